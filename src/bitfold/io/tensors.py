@@ -1,0 +1,102 @@
+"""Named arrays, packed or plain, in one safetensors file.
+
+The header's metadata has one key, `bitfold`, so that equal contents give equal bytes. It holds JSON:
+the format `version`, the caller's `metadata`, and an entry under `tensors` for each name. A packed
+weight's arrays are stored as `<name>:<part>`.
+"""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from bitfold.formats import QArray, from_stored, to_stored
+from bitfold.io.atomic import StrPath, atomic_file
+
+VERSION = 1
+
+
+def write_tensors(
+    path: StrPath, tensors: Mapping[str, Any], metadata: Mapping[str, str] | None = None
+) -> None:
+    """Writes arrays and `QArray`s by name, atomically."""
+    arrays: dict[str, np.ndarray] = {}
+    entries: dict[str, dict[str, Any]] = {}
+    for name, tensor in tensors.items():
+        if isinstance(tensor, QArray):
+            parts, description = to_stored(tensor)
+            entries[name] = {"packed": description, "parts": list(parts)}
+            stored = {f"{name}:{part}": array for part, array in parts.items()}
+        else:
+            array = np.asarray(tensor)
+            entries[name] = {"dtype": array.dtype.name}
+            stored = {name: array.view(np.uint8) if _is_narrow(array.dtype) else array}
+        if clash := arrays.keys() & stored.keys():
+            raise ValueError(f"Two tensors would be stored as {min(clash)}. Rename one of them.")
+        # safetensors writes an array's memory as it lies, whatever its strides.
+        arrays.update({key: np.asarray(array, order="C") for key, array in stored.items()})
+    header = {"version": VERSION, "metadata": dict(metadata or {}), "tensors": entries}
+    with atomic_file(path) as draft:
+        try:
+            safetensors.numpy.save_file(arrays, draft, {"bitfold": json.dumps(header)})
+        except safetensors.SafetensorError as error:
+            raise OSError(f"Cannot write {path}: {error}.") from None
+
+
+def read_tensors(path: StrPath) -> tuple[dict[str, Any], dict[str, str]]:
+    """Returns what `write_tensors` wrote: NumPy arrays and `QArray`s by name, and the metadata."""
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no file at {path}.")
+    try:
+        # Mapping the file instead would keep its pages resident beside the arrays made from them.
+        with safetensors.safe_open(path, "np", backend="pread") as file:
+            header = _read_header(path, file)
+            tensors = {
+                name: _read_tensor(path, file, name, entry)
+                for name, entry in header["tensors"].items()
+            }
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"{path} is truncated or is not a safetensors file ({error}). Copy or save it again."
+        ) from None
+    return tensors, header["metadata"]
+
+
+def _read_header(path: StrPath, file: Any) -> dict[str, Any]:
+    text = (file.metadata() or {}).get("bitfold")
+    if text is None:
+        raise ValueError(f"{path} was not written by bitfold. Quantize the model and save it.")
+    try:
+        header = json.loads(text)
+    except ValueError:
+        header = None
+    match header:
+        case {"version": int(version)} if version > VERSION:
+            raise ValueError(
+                f"{path} has format version {version}, and this bitfold reads up to {VERSION}. "
+                "Upgrade bitfold."
+            )
+        case {"version": int(), "metadata": dict(), "tensors": dict()}:
+            return header
+    raise ValueError(f"{path} has a damaged header. Copy or save it again.")
+
+
+def _read_tensor(path: StrPath, file: Any, name: str, entry: Any) -> np.ndarray | QArray:
+    try:
+        if "packed" in entry:
+            parts = {part: file.get_tensor(f"{name}:{part}") for part in entry["parts"]}
+            return from_stored(parts, entry["packed"])
+        array, dtype = file.get_tensor(name), jnp.dtype(entry["dtype"])
+        return array.view(dtype) if _is_narrow(dtype) else array
+    except (KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
+        raise ValueError(f"{name} in {path} is damaged: {error}") from None
+
+
+def _is_narrow(dtype: np.dtype) -> bool:
+    """Whether this is a type such as float8 or int4, which safetensors cannot read into NumPy."""
+    return dtype.itemsize == 1 and dtype.name not in ("bool", "int8", "uint8")
