@@ -1,0 +1,24 @@
+"""Quantize any JAX model to 2-8 bits, and run it faster."""
+
+import importlib
+from types import ModuleType
+
+from bitfold.formats import Format, QArray, pack
+from bitfold.ops import attention, lookup, matmul
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Format",
+    "QArray",
+    "attention",
+    "lookup",
+    "matmul",
+    "pack",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "models":  # On first use, because it brings in tokenizers and templates.
+        return importlib.import_module("bitfold.models")
+    raise AttributeError(f"module 'bitfold' has no attribute {name!r}")

@@ -1,0 +1,79 @@
+"""How a weight is stored, and how the activations that meet it are rounded."""
+
+import dataclasses
+import re
+from typing import Any
+
+from bitfold.formats.grids import GRIDS
+
+_ACTIVATIONS = ("auto", "float", "int8", "int8/row")
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """A weight is `scale * level`, with one scale for each group along the contracted axes.
+
+    Attributes:
+      grid: the levels: "int2" to "int8", "nl4", "nf4" or "mxfp4".
+      group: how many weights share a scale, or None for all that feed one output.
+      zero_point: each group also stores which code means zero (integer grids only).
+      activations: "float" leaves them alone, "int8" rounds them with a scale for every 32,
+        "int8/row" with one for the row, and "auto" is "int8" on a CPU and "float" elsewhere.
+    """
+
+    grid: str = "int4"
+    group: int | None = 32
+    zero_point: bool = False
+    activations: str = "auto"
+
+    def __post_init__(self) -> None:
+        if self.grid not in GRIDS:
+            raise ValueError(f"Unknown format {self.grid!r}. Use one of {', '.join(GRIDS)}.")
+        if self.group is not None and (type(self.group) is not int or self.group < 1):
+            raise ValueError(f"A group size must be a positive integer, not {self.group!r}.")
+        if self.zero_point and GRIDS[self.grid].table is not None:
+            raise ValueError(f"{self.grid} has no zero point. Use one of int2 to int8.")
+        if self.activations not in _ACTIVATIONS:
+            raise ValueError(
+                f"Unknown activations {self.activations!r}. Use one of {', '.join(_ACTIVATIONS)}."
+            )
+
+    @classmethod
+    def parse(cls, format: "str | Format", activations: str | None = None) -> "Format":
+        """Reads a spelling such as "int4", "int4/g128", "int8/row" or "int3/g64/asym"."""
+        if isinstance(format, str):
+            format = cls(**_fields(format))
+        if not isinstance(format, Format):
+            raise TypeError(f"A format is a string such as 'int4' or a Format, not {format!r}.")
+        if activations is None:
+            return format
+        return dataclasses.replace(format, activations=activations)
+
+    @property
+    def bits(self) -> int:
+        return GRIDS[self.grid].bits
+
+    def __str__(self) -> str:
+        group = {32: "", None: "/row"}.get(self.group, f"/g{self.group}")
+        return f"{self.grid}{group}{'/asym' if self.zero_point else ''}"
+
+
+def group_size(format: Format, depth: int) -> int:
+    """Returns how many of a column's `depth` weights share a scale; the last group may be short."""
+    return min(format.group or depth, depth)
+
+
+def _fields(spelling: str) -> dict[str, Any]:
+    grid, *suffixes = spelling.strip().lower().split("/")
+    fields: dict[str, Any] = {"grid": grid}
+    for suffix in suffixes:
+        if suffix == "asym" and "zero_point" not in fields:
+            fields["zero_point"] = True
+        elif re.fullmatch(r"row|g[0-9]{1,9}", suffix) and "group" not in fields:
+            fields["group"] = None if suffix == "row" else int(suffix[1:])
+        else:
+            raise ValueError(
+                f"Unknown format {spelling!r}. After the grid may come one group size "
+                "(/g128 or /row) and /asym."
+            )
+    return fields

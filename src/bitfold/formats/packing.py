@@ -1,0 +1,118 @@
+"""Turns float arrays into QArrays."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from bitfold.formats.format import Format, group_size
+from bitfold.formats.grids import GRIDS
+from bitfold.formats.layout import BLOCK, TILE, ceil_div, split_last, to_words
+from bitfold.formats.qarray import Parts, QArray, assemble, storage_order
+from bitfold.formats.search import round_groups
+
+_WEIGHTS_AT_ONCE = 2**18  # The search passes over them many times, so they should stay in cache.
+
+
+def pack(
+    array: Any,
+    format: str | Format,
+    axis: int | Sequence[int] = 0,
+    *,
+    activations: str | None = None,
+) -> QArray:
+    """Rounds a float array to `format`, in groups that run along `axis`.
+
+    `axis` is the one that will be contracted: 0 for the `w` of `x @ w`, 1 for a table whose rows
+    are looked up. Several axes count as one, flattened. Any size works.
+
+    Weights that are not finite, or too large for the format's scales, raise a ValueError. Under
+    `jit`, where they cannot be seen, the first make their group NaN and the second saturate.
+    """
+    format = Format.parse(format, activations)
+    if isinstance(array, QArray):
+        raise TypeError("This array is packed already. Pack the original, or its dequantize().")
+    traced = isinstance(array, jax.core.Tracer)
+    array = array if traced else np.asarray(array)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(f"Only float arrays can be packed, not {array.dtype}.")
+    axes = tuple(sorted(normalize_axis_tuple(axis, array.ndim)))
+    if not axes or not array.size:
+        raise ValueError(f"Nothing to pack in an array of shape {array.shape} along axes {axes}.")
+
+    stack, columns, depth = matrix_sizes(array.shape, axes)
+    flat = array.transpose(storage_order(array.ndim, axes)[1]).reshape(-1, depth)
+    if traced:
+        parts = _encode(jax.lax.stop_gradient(flat), format)
+    else:
+        with jax.core.eval_context():  # A constant is packed at once, even while tracing.
+            parts = _encode_in_pieces(flat, format)
+    parts = jax.tree.map(lambda part: part.reshape(*stack, columns, -1), parts)
+    return assemble(parts, format, array.shape, axes, jax.dtypes.canonicalize_dtype(array.dtype))
+
+
+def packed_bytes(shape: Sequence[int], format: str | Format, axis: int | Sequence[int] = 0) -> int:
+    """Returns the `nbytes` that `pack` would give an array of this shape."""
+    format = Format.parse(format)
+    stack, columns, depth = matrix_sizes(shape, normalize_axis_tuple(axis, len(shape)))
+    column = sum(n * dtype.itemsize for n, dtype in column_parts(format, depth).values())
+    return math.prod(stack) * ceil_div(columns, TILE) * TILE * column
+
+
+def matrix_sizes(shape: Sequence[int], axes: tuple[int, ...]) -> tuple[tuple[int, ...], int, int]:
+    """Returns the stack, columns and depth of an array packed along `axes`."""
+    rank, order = storage_order(len(shape), axes)
+    columns = math.prod(shape[axis] for axis in order[rank : -len(axes)])
+    return tuple(shape[:rank]), columns, math.prod(shape[axis] for axis in axes)
+
+
+def column_parts(format: Format, depth: int) -> dict[str, tuple[int, np.dtype]]:
+    """Returns the length and dtype of each thing that one column stores."""
+    groups = ceil_div(depth, group_size(format, depth))
+    return {
+        "codes": (ceil_div(depth, BLOCK) * format.bits, np.dtype(np.uint32)),
+        "scales": (groups, GRIDS[format.grid].scale_dtype),
+        **({"zeros": (groups, np.dtype(np.uint8))} if format.zero_point else {}),
+    }
+
+
+@jax.jit(static_argnums=1)
+def _encode(columns: jax.Array, format: Format) -> Parts:
+    count, depth = columns.shape
+    size = group_size(format, depth)
+    groups = split_last(columns.astype(jnp.float32), size).reshape(-1, size)
+    parts = round_groups(groups.T, format)
+    codes, scales, zeros = jax.tree.map(lambda part: part.T.reshape(count, -1), parts)
+    return to_words(codes[:, :depth], format.bits), scales, zeros
+
+
+def _encode_in_pieces(columns: np.ndarray, format: Format) -> Parts:
+    """Encodes a few columns at a time, so that one compiled program serves a whole depth."""
+    count, depth = columns.shape
+    step = max(1, _WEIGHTS_AT_ONCE // depth)
+    pieces = []
+    for start in range(0, count, step):
+        piece = columns[start : start + step]
+        _check_range(piece, format)
+        padded = np.zeros((step, depth), np.float32)
+        padded[: len(piece)] = piece
+        pieces.append(jax.device_get(_encode(padded, format)))
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *pieces)
+
+
+def _check_range(weights: np.ndarray, format: Format) -> None:
+    largest = float(np.abs(weights.astype(np.promote_types(weights.dtype, np.float32))).max())
+    if not math.isfinite(largest):
+        raise ValueError("The weights are not finite: they hold NaN or infinity.")
+    grid = GRIDS[format.grid]
+    largest_scale = 2.0**124 if grid.exponent_scales else float(np.finfo(np.float16).max)
+    limit = largest_scale * float(grid.levels.max())
+    if largest > limit:
+        raise ValueError(
+            f"A weight of size {largest:.3g} is too large for {format}, which reaches "
+            f"{limit:.3g}. Use more bits, or leave these weights in float."
+        )

@@ -1,0 +1,139 @@
+"""The packed array type."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from bitfold.formats.format import Format, group_size
+from bitfold.formats.grids import GRIDS
+from bitfold.formats.layout import BLOCK, TILE, ceil_div, deinterleave, from_words, interleave
+
+Parts = tuple[Any, Any, Any]  # Codes, scales, and zero points or None.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class QArray:
+    """An array held as packed codes and scales. Make one with `pack`.
+
+    It is stored as a stack of matrices. The contracted axes, flattened, are a matrix's depth;
+    the axes before them form the stack, as long as one is left; the rest, flattened, are its
+    columns. Stack axes lead every leaf, so `vmap` and `scan` can run over them.
+    """
+
+    codes: jax.Array  # uint32 [*stack, tiles, blocks * bits, TILE]; see layout.py.
+    scales: jax.Array  # [*stack, tiles, groups, TILE]
+    zeros: jax.Array | None  # uint8, shaped as the scales.
+    format: Format = dataclasses.field(metadata={"static": True})
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})
+    _dims: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # After the stack.
+    _axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # Among the dims.
+
+    @property
+    def stack(self) -> tuple[int, ...]:
+        return self.codes.shape[:-3]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Follows the leaves, so that it is a shard's own shape inside `shard_map`."""
+        dims = list(self._dims)
+        others = [axis for axis in range(len(dims)) if axis not in self._axes]
+        tiles, words, _ = self.codes.shape[-3:]
+        for axes, held, unit in (
+            (others, tiles * TILE, TILE),
+            (self._axes, words // self.format.bits * BLOCK, BLOCK),
+        ):
+            whole = math.prod(dims[axis] for axis in axes)
+            if held == ceil_div(whole, unit) * unit:
+                continue
+            if whole % unit or dims[axes[0]] * held % whole:
+                raise ValueError(f"A packed {self._dims} array does not split evenly this way.")
+            dims[axes[0]] = dims[axes[0]] * held // whole
+        return (*self.stack, *dims)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.stack) + len(self._dims)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The contracted axes, along which groups run."""
+        return tuple(len(self.stack) + axis for axis in self._axes)
+
+    @property
+    def depth(self) -> int:
+        return math.prod(self.shape[axis] for axis in self.axes)
+
+    @property
+    def columns(self) -> int:
+        return math.prod(self.shape[len(self.stack) :]) // self.depth
+
+    @property
+    def pitch(self) -> int:
+        """Column `c` of the stack's `i`th matrix has the flat index `i * pitch + c`."""
+        return self.codes.shape[-3] * TILE
+
+    def unpack(self) -> Parts:
+        """Returns uint8 codes `[*stack, columns, depth]`, and each group's scale and zero point."""
+        words, scales, zeros = jax.tree.map(
+            lambda leaf: deinterleave(leaf, self.columns), (self.codes, self.scales, self.zeros)
+        )
+        return from_words(words, self.format.bits, self.depth), scales, zeros
+
+    def dequantize(self, dtype: DTypeLike | None = None) -> jax.Array:
+        """Returns the float array, in `dtype` or else that of the array that was packed."""
+        return _dequantize(self, self.dtype if dtype is None else np.dtype(dtype))
+
+    def __repr__(self) -> str:
+        if not hasattr(self.codes, "shape"):  # JAX also builds trees of placeholders.
+            return f"QArray({self.format})"
+        return f"QArray({self.format}, shape={self.shape}, axes={self.axes}, dtype={self.dtype})"
+
+
+def storage_order(ndim: int, axes: tuple[int, ...]) -> tuple[int, list[int]]:
+    """Returns how many axes form the stack, and all axes as stored: the contracted ones last."""
+    others = [axis for axis in range(ndim) if axis not in axes]
+    return max(0, min(*axes, len(others) - 1)), [*others, *axes]
+
+
+def assemble(
+    parts: Parts, format: Format, shape: tuple[int, ...], axes: tuple[int, ...], dtype: DTypeLike
+) -> QArray:
+    """Builds a QArray from words, scales and zero points, each `[*stack, columns, n]`."""
+    rank, _ = storage_order(len(shape), axes)
+    codes, scales, zeros = jax.tree.map(lambda part: jax.device_put(interleave(part)), parts)
+    matrix_axes = tuple(axis - rank for axis in axes)
+    return QArray(codes, scales, zeros, format, np.dtype(dtype), shape[rank:], matrix_axes)
+
+
+def levels_and_scales(parts: Parts, format: Format) -> tuple[jax.Array, jax.Array]:
+    """Turns unpacked parts into two float32 arrays `[..., depth]`, whose product is the weights."""
+    codes, scales, zeros = parts
+    grid, depth = GRIDS[format.grid], codes.shape[-1]
+    scales, zeros = jax.tree.map(
+        lambda part: jnp.repeat(part, group_size(format, depth), -1)[..., :depth], (scales, zeros)
+    )
+    return grid.decode(codes, zeros), grid.decode_scales(scales)
+
+
+@jax.jit(static_argnums=1)
+def _dequantize(w: QArray, dtype: np.dtype) -> jax.Array:
+    levels, scales = levels_and_scales(w.unpack(), w.format)
+    _, order = storage_order(w.ndim, w.axes)
+    stored = (levels * scales).reshape([w.shape[axis] for axis in order])
+    # Rounding can carry a weight past the largest value of a narrow dtype.
+    largest = min(float(jnp.finfo(dtype).max), float(jnp.finfo(jnp.float32).max))
+    return jnp.clip(stored, -largest, largest).transpose(np.argsort(order)).astype(dtype)

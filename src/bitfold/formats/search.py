@@ -1,0 +1,93 @@
+"""Rounds groups of weights to codes, choosing each group's scale for the least squared error."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bitfold.formats.format import Format
+from bitfold.formats.grids import GRIDS, Grid
+from bitfold.formats.qarray import Parts
+
+# Where to try putting a group's largest weight: within so many steps of the grid's last level...
+_OFFSETS = (0, -1, -0.8, -0.6, -0.4, -0.2, 0.2, 0.4)
+# ...or so many times beyond it, clipping outliers, which pays with few bits or wide groups.
+_CLIPS = (1.07, 1.12, 1.2, 1.35, 1.5, 1.75, 2.0)
+
+
+def round_groups(groups: jax.Array, format: Format) -> Parts:
+    """Rounds float32 `[size, count]`, a group in each column, to codes, scales and zero points."""
+    grid = GRIDS[format.grid]
+    low, high = jnp.minimum(groups.min(0), 0), jnp.maximum(groups.max(0), 0)
+    extent = high - low if format.zero_point else jnp.where(high > -low, high, low)
+    per_extent = _reciprocal(extent)  # Keeps squared errors within float32's range.
+
+    def origin(scale: jax.Array) -> jax.Array | int:
+        if not format.zero_point:
+            return 2 ** (grid.bits - 1)
+        last = 2**grid.bits - 1
+        return jnp.clip(jnp.round((last - (low + high) * _reciprocal(scale)) / 2), 0, last)
+
+    def nearest(scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return _nearest(groups * _reciprocal(scale), grid, origin(scale))
+
+    def keep_better(
+        best: tuple[jax.Array, jax.Array], scale: jax.Array
+    ) -> tuple[tuple[jax.Array, jax.Array], None]:
+        scale = grid.decode_scales(grid.encode_scales(scale))
+        error = jnp.square((groups - scale * nearest(scale)[1]) * per_extent).sum(0)
+        return (jnp.where(error < best[1], scale, best[0]), jnp.minimum(error, best[1])), None
+
+    near, clipping = _reaches(grid, format.zero_point)
+    # A group of one sign is an offset, not a bell with tails: clipping would only bias it.
+    two_signed = (low < 0) & (high > 0)
+    reaches = jnp.concatenate(
+        [
+            jnp.broadcast_to(near[:, None], (len(near), len(extent))),
+            jnp.where(two_signed[None], clipping[:, None], near[0]),
+        ]
+    )
+    best = jnp.zeros_like(extent), jnp.square(groups * per_extent).sum(0)
+    best, _ = jax.lax.scan(keep_better, best, extent[None] / reaches)
+
+    levels = nearest(best[0])[1]
+    least_squares = (groups * levels).sum(0) * _reciprocal(jnp.square(levels).sum(0))
+    (scale, _), _ = keep_better(best, jnp.where(two_signed, least_squares, best[0]))
+
+    codes = nearest(scale)[0].astype(jnp.uint8)
+    zeros = jnp.asarray(origin(scale), jnp.uint8) if format.zero_point else None
+    # Traced weights cannot be checked beforehand, so let bad ones show in every result.
+    scale = jnp.where(jnp.isfinite(groups).all(0), scale, jnp.nan)
+    return codes, grid.encode_scales(scale), zeros
+
+
+def _reaches(grid: Grid, zero_point: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the candidates for `extent / scale`: those that fit the grid, and those that clip."""
+    if grid.exponent_scales:  # Rounded down, these give the two powers of two that can fit.
+        return np.array([4, 2], np.float32), np.zeros(0, np.float32)
+    levels = np.sort(grid.levels)
+    if zero_point:
+        ends = [(len(levels) - 1, 1)]
+    elif grid.table is None:  # The scale's sign gives the largest weight the longer side.
+        ends = [(levels[0], -1)]
+    else:
+        ends = [(levels[0], levels[0] - levels[1]), (levels[-1], levels[-1] - levels[-2])]
+    near = [end + offset * step for end, step in ends for offset in _OFFSETS]
+    clipping = [end * factor for end, _ in ends for factor in _CLIPS]
+    return np.array(near, np.float32), np.array(clipping, np.float32)
+
+
+def _nearest(x: jax.Array, grid: Grid, origin: jax.Array | int) -> tuple[jax.Array, jax.Array]:
+    """Returns the code of the level nearest to `x`, and that level."""
+    if grid.table is None:
+        codes = jnp.clip(jnp.round(x) + origin, 0, 2**grid.bits - 1)
+        return codes, codes - origin
+    levels, indices = np.unique(grid.levels, return_index=True)
+    codes, nearest = jnp.full_like(x, indices[0]), jnp.full_like(x, levels[0])
+    for below, level, index in zip(levels, levels[1:], indices[1:], strict=False):
+        above = x > (below + level) / 2
+        codes, nearest = jnp.where(above, float(index), codes), jnp.where(above, level, nearest)
+    return codes, nearest
+
+
+def _reciprocal(x: jax.Array) -> jax.Array:
+    return jnp.where(jnp.abs(x) >= np.finfo(np.float32).tiny, 1 / x, 0)

@@ -1,0 +1,57 @@
+"""A QArray as files hold it: plain arrays, column after column, and a description."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from bitfold.formats.format import Format
+from bitfold.formats.layout import deinterleave
+from bitfold.formats.packing import column_parts, matrix_sizes
+from bitfold.formats.qarray import QArray, assemble
+
+
+def to_stored(w: QArray) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """Returns "codes", "scales" and perhaps "zeros", each `[*stack, columns, n]`, and JSON."""
+    arrays = {
+        name: np.ascontiguousarray(deinterleave(np.asarray(getattr(w, name)), w.columns))
+        for name in column_parts(w.format, w.depth)
+    }
+    description = {
+        "format": dataclasses.asdict(w.format),
+        "shape": list(w.shape),
+        "axes": list(w.axes),
+        "dtype": w.dtype.name,
+    }
+    return arrays, description
+
+
+def from_stored(arrays: Mapping[str, np.ndarray], description: Mapping[str, Any]) -> QArray:
+    """Undoes `to_stored`, and raises a ValueError if the arrays do not fit their description."""
+    try:
+        format = Format(**description["format"])
+        shape, axes = tuple(description["shape"]), tuple(description["axes"])
+        dtype = jnp.dtype(description["dtype"])
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"The description of a packed array is damaged: {error}") from error
+    if not (
+        all(type(n) is int for n in shape + axes)
+        and min(shape, default=0) > 0
+        and axes
+        and axes == tuple(axis for axis in range(len(shape)) if axis in axes)
+        and jnp.issubdtype(dtype, jnp.floating)
+    ):
+        raise ValueError(f"No packed array has shape {shape}, axes {axes} and dtype {dtype}.")
+
+    stack, columns, depth = matrix_sizes(shape, axes)
+    expected = {
+        name: ((*stack, columns, n), part_dtype.name)
+        for name, (n, part_dtype) in column_parts(format, depth).items()
+    }
+    found = {name: (array.shape, array.dtype.name) for name, array in arrays.items()}
+    if found != expected:
+        raise ValueError(f"A {format} array of shape {shape} needs {expected}, but has {found}.")
+    parts = arrays["codes"], arrays["scales"], arrays.get("zeros")
+    return assemble(parts, format, shape, axes, dtype)

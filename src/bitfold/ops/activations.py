@@ -1,0 +1,30 @@
+"""Rounds activations to int8, as the kernels do."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bitfold.formats import BLOCK, Format
+from bitfold.formats.layout import split_last
+
+MODES = ("float", "int8", "int8/row")  # In the order of `Rounding` in kernels/cpu/kernels.h.
+
+
+def activation_mode(format: Format) -> str:
+    """Returns the format's way with activations, "auto" resolved for the default back end."""
+    if format.activations != "auto":
+        return format.activations
+    return "int8" if jax.default_backend() == "cpu" else "float"
+
+
+def round_activations(x: jax.Array, mode: str) -> tuple[jax.Array, jax.Array]:
+    """Returns integers from -128 to 127 and their scales, both float32 and shaped as `x`."""
+    depth = x.shape[-1]
+    groups = split_last(x, BLOCK if mode == "int8" else depth)
+    scales = jnp.maximum(groups * (1 / 127), groups * (-1 / 128)).max(-1, keepdims=True)
+    codes = jnp.round(groups * jnp.where(scales >= np.finfo(np.float32).tiny, 1 / scales, 0))
+    codes, scales = (
+        jax.lax.collapse(jnp.broadcast_to(part, groups.shape), -2)[..., :depth]
+        for part in (codes, scales)
+    )
+    return codes, scales

@@ -1,0 +1,198 @@
+"""Products of activations with packed weights."""
+
+import functools
+import math
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bitfold.formats import BLOCK, Format, QArray
+from bitfold.formats.grids import GRIDS
+from bitfold.formats.layout import split_last
+from bitfold.ops import native
+from bitfold.ops.activations import MODES, activation_mode, round_activations
+from bitfold.ops.batching import any_batched, batch_all, merge_leading
+from bitfold.ops.spans import Span, flat_columns
+
+Spans = tuple[Span, ...]
+
+
+def matmul(x: jax.Array, w: QArray | jax.Array) -> jax.Array:
+    """Computes `x @ w.dequantize()` without building the float matrix.
+
+    `x` is `[..., k]` and `w` is `[k, n]`, packed along axis 0. The result is `[..., n]` in the
+    dtype of `x`, summed in float32. Activations are rounded as the format of `w` says; the
+    derivative ignores that rounding, and none reaches `w`.
+    """
+    if not isinstance(w, QArray):
+        return jnp.matmul(x, w)
+    x = jnp.asarray(x)
+    if w.ndim != 2 or w.axes != (0,):
+        raise ValueError(f"matmul needs a [k, n] weight packed along axis 0, not {w}.")
+    if x.shape[-1:] != w.shape[:1]:
+        raise ValueError(f"Cannot multiply activations {x.shape} by a weight {w.shape}.")
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"Activations must be floats, not {x.dtype}.")
+    return _matmul(x, w, _target(w.format))
+
+
+def span_matmul(x: jax.Array, *spans: Span) -> list[jax.Array]:
+    """Multiplies `x` `[batch, rows, depth]` by each span, in one kernel call.
+
+    Each result is float32 `[batch, rows, count]`.
+    """
+    return _checked_product(x, None, spans)
+
+
+def ragged_matmul(x: jax.Array, span: Span, sizes: jax.Array) -> jax.Array:
+    """Multiplies consecutive runs of `sizes[i]` rows of `x` by the span's `i`th entry.
+
+    `x` is `[rows, depth]` and the result float32 `[rows, count]`; rows past the last run give 0.
+    """
+    return _checked_product(x[None], jnp.asarray(sizes, jnp.int32), (span,))[0][0]
+
+
+def kernel_for(format: Format) -> str:
+    """Says, for a report, what multiplies by a weight of this format."""
+    if native.kernels() == "jax":
+        forced = jax.default_backend() == "cpu"
+        return f"plain JAX: {'BITFOLD_KERNELS=jax' if forced else 'no kernel for this device'}"
+    if not native.reads(format):
+        return f"plain JAX: the kernels need groups that are a multiple of {BLOCK}"
+    return f"{native.kernels()}, {activation_mode(format)} activations"
+
+
+def _target(*formats: Format) -> str:
+    target = native.kernels()
+    for format in formats:
+        if target != "jax" and not native.reads(format):
+            warnings.warn(f"{format} runs slowly, in {kernel_for(format)}.", stacklevel=3)
+            return "jax"
+    return target
+
+
+@jax.jit(static_argnums=2)
+def _matmul(x: jax.Array, w: QArray, target: str) -> jax.Array:
+    *lead, depth = x.shape
+    rows = x.reshape(1, math.prod(lead), depth).astype(jnp.float32)
+    (y,) = _product(target, rows, None, (Span(w, jnp.zeros(1, jnp.int32), w.columns),))
+    return y.reshape(*lead, w.columns).astype(x.dtype)
+
+
+def _checked_product(x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
+    spans = tuple(Span(s.weight, jnp.asarray(s.first, jnp.int32), s.count) for s in spans)
+    batch = x.shape[:1] if sizes is None else sizes.shape
+    for span in spans:
+        w = span.weight
+        if x.shape[2:] != (w.depth,) or span.first.shape != batch or span.count > flat_columns(w):
+            raise ValueError(
+                f"Cannot multiply {x.shape} by {span.first.shape} spans of {span.count} in {w}."
+            )
+    formats = [span.weight.format for span in spans]
+    if len({activation_mode(format) for format in formats}) != 1:
+        raise ValueError("Weights that share a call must round their activations alike.")
+    return _product(_target(*formats), x.astype(jnp.float32), sizes, spans)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _differentiable(
+    target: str, x: jax.Array, sizes: jax.Array | None, spans: Spans
+) -> list[jax.Array]:
+    mode = activation_mode(spans[0].weight.format)
+    if target == "jax":
+        return [_definition(x, sizes, span, mode) for span in spans]
+    return _kernel(target, mode, x, sizes, spans)
+
+
+@_differentiable.defjvp
+def _differentiable_jvp(target: str, primals: Any, tangents: Any) -> Any:
+    x, sizes, spans = primals
+    # The checkpoint keeps the packed weights for the backward pass, not their float copies.
+    linear = jax.checkpoint(functools.partial(_definition, mode="float"))
+    return _product(target, x, sizes, spans), [linear(tangents[0], sizes, span) for span in spans]
+
+
+_product = jax.jit(_differentiable, static_argnums=0)  # Equal layers are traced only once.
+
+
+def _definition(x: jax.Array, sizes: jax.Array | None, span: Span, mode: str) -> jax.Array:
+    def dot(x: jax.Array, w: jax.Array) -> jax.Array:
+        if sizes is None:
+            return jnp.einsum("bmk,bnk->bmn", x, w, precision="highest")
+        runs = jnp.clip(sizes, 0, x.shape[1])
+        return jax.lax.ragged_dot(x[0], w.mT, runs, precision=jax.lax.Precision.HIGHEST)[None]
+
+    levels, scales = span.decode()
+    if mode == "float":
+        return dot(x, levels * scales)
+
+    # Within a piece both scales are constant, so its sum is one of integers, and exact.
+    format = span.weight.format
+    size, unit = math.gcd(format.group or BLOCK, BLOCK), GRIDS[format.grid].unit
+    operands = *round_activations(x, mode), jnp.round(levels / unit), scales
+    pieces = [jnp.moveaxis(split_last(operand, size), -2, 0) for operand in operands]
+
+    def term(piece: list[jax.Array]) -> jax.Array:
+        codes, steps, levels, scales = piece
+        return dot(codes, levels) * dot(steps[..., :1], scales[..., :1])
+
+    first, rest = [part[0] for part in pieces], [part[1:] for part in pieces]
+    total, _ = jax.lax.scan(lambda total, piece: (total + term(piece), None), term(first), rest)
+    return total * unit
+
+
+def _kernel(
+    target: str, mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans
+) -> list[jax.Array]:
+    @jax.custom_batching.custom_vmap
+    def call(x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
+        return native.call(
+            "matmul",
+            target,
+            [(*x.shape[:2], span.count) for span in spans],
+            *jax.tree.leaves((x, sizes, spans)),
+            rounding=np.int32(MODES.index(mode)),
+            ragged=np.bool_(sizes is not None),
+            **native.describe([span.weight for span in spans]),
+        )
+
+    @call.def_vmap
+    def _(size: int, batched: Any, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> Any:
+        return _batched(call, size, batched, x, sizes, spans), [True] * len(spans)
+
+    return call(x, sizes, spans)
+
+
+def _batched(
+    call: Any, size: int, batched: Any, x: jax.Array, sizes: jax.Array | None, spans: Spans
+) -> list[jax.Array]:
+    x_batched, sizes_batched, spans_batched = batched
+    if sizes is None and not any_batched(spans_batched):  # The same weights meet more rows.
+        _, batch, rows, depth = x.shape
+        ys = call(x.swapaxes(0, 1).reshape(batch, size * rows, depth), None, spans)
+        return [y.reshape(batch, size, rows, y.shape[2]).swapaxes(0, 1) for y in ys]
+
+    x, sizes = batch_all(size, (x, sizes), (x_batched, sizes_batched))
+    spans = tuple(_batched_span(size, *pair) for pair in zip(spans, spans_batched, strict=True))
+    if sizes is None:
+        merged = tuple(Span(s.weight, merge_leading(s.first), s.count) for s in spans)
+        return [y.reshape(*x.shape[:3], y.shape[2]) for y in call(merge_leading(x), None, merged)]
+    (span,) = spans
+    return jax.lax.map(
+        lambda each: call(each[0], each[1], (Span(span.weight, each[2], span.count),)),
+        (x, sizes, span.first),
+    )
+
+
+def _batched_span(size: int, span: Span, batched: Any) -> Span:
+    """Gives `first` the batch axis; a weight's own batch axis joins its stack."""
+    first = batch_all(size, span.first, batched.first)
+    if not any_batched(batched.weight):
+        return Span(span.weight, first, span.count)
+    weight = batch_all(size, span.weight, batched.weight)
+    stride = flat_columns(weight) // size
+    offsets = stride * jnp.arange(size, dtype=jnp.int32)[:, None]
+    return Span(weight, jnp.clip(first, 0, stride - span.count) + offsets, span.count)

@@ -1,0 +1,97 @@
+"""Loads the native kernels, chooses among their instruction sets, and calls them."""
+
+import collections
+import ctypes
+import functools
+import importlib.util
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from bitfold.formats import BLOCK, Format, QArray
+from bitfold.formats.grids import GRIDS
+
+_OPS = ("matmul", "lookup", "attention")  # In the order of `Op` in kernels/cpu/handler.h.
+_MAX_THREADS = 256
+
+
+def kernels() -> str:
+    """Names the path in use: an instruction set, or "jax" for the plain definitions."""
+    forced = os.environ.get("BITFOLD_KERNELS", "").strip().lower()
+    if forced == "jax" or (not forced and jax.default_backend() != "cpu"):
+        return "jax"
+    if forced and forced not in targets():
+        raise ValueError(
+            f"BITFOLD_KERNELS is {forced!r}, but this machine runs {', '.join(targets())} and jax."
+        )
+    return forced or targets()[0]
+
+
+@functools.cache
+def targets() -> tuple[str, ...]:
+    """Returns the instruction sets that this CPU runs, fastest first."""
+    return tuple(_library().bitfold_targets().decode().split())
+
+
+def threads() -> int:
+    """Returns how many threads a kernel uses, the caller's included."""
+    return _library().bitfold_threads()
+
+
+def kernel_calls() -> collections.Counter[str]:
+    """Counts the native calls that have run so far, by operation."""
+    return collections.Counter({op: _library().bitfold_calls(i) for i, op in enumerate(_OPS)})
+
+
+def reads(format: Format) -> bool:
+    """Whether the kernels can read this format: they apply one scale to a whole block."""
+    return format.group is None or format.group % BLOCK == 0
+
+
+def call(
+    op: str, target: str, shapes: Sequence[tuple[int, ...]], *operands: Any, **attributes: Any
+) -> list[jax.Array]:
+    """Calls a kernel whose results are float32 arrays of the given shapes."""
+    _library()
+    types = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+    results = jax.ffi.ffi_call(f"bitfold_{op}", types)(*operands, target=target, **attributes)
+    # Inside shard_map, a foreign call forgets which mesh axes its operands vary over.
+    varying = frozenset().union(*(jax.typeof(operand).mat.varying for operand in operands))
+    return [
+        jax.lax.pcast(y, tuple(missing), to="varying")
+        if (missing := varying - jax.typeof(y).mat.varying)
+        else y
+        for y in results
+    ]
+
+
+def describe(weights: Sequence[QArray]) -> dict[str, np.ndarray]:
+    """Returns the attributes from which `ReadWeight` in kernels/cpu/handler.h learns formats."""
+    formats, tables = [], []
+    for w in weights:
+        grid = GRIDS[w.format.grid]
+        group_blocks = (w.format.group or 0) // BLOCK
+        formats += [grid.bits, min(group_blocks, 2**30), w.format.zero_point, bool(grid.table)]
+        tables += [*np.divide(grid.table or [0] * 16, grid.unit), grid.unit]
+    return {"formats": np.array(formats, np.int32), "tables": np.array(tables, np.float32)}
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    spec = importlib.util.find_spec("bitfold._kernels")
+    if spec is None:
+        raise ImportError("bitfold's kernels are not built. Install it with `pip install .`.")
+    library = ctypes.CDLL(spec.origin)
+    library.bitfold_targets.restype = ctypes.c_char_p
+    library.bitfold_calls.restype = ctypes.c_int64
+    if count := os.environ.get("BITFOLD_THREADS", "").strip():
+        if not count.isdecimal() or not 1 <= int(count) <= _MAX_THREADS:
+            raise ValueError(f"BITFOLD_THREADS is {count!r}. Give it 1 to {_MAX_THREADS}.")
+        library.bitfold_set_threads(int(count))
+    for op in _OPS:
+        handler = jax.ffi.pycapsule(getattr(library, f"bitfold_{op}"))
+        jax.ffi.register_ffi_target(f"bitfold_{op}", handler, platform="cpu")
+    return library
