@@ -1,0 +1,218 @@
+"""The commands: each parses its arguments, calls the library, and prints."""
+
+import dataclasses
+import enum
+import math
+import re
+import resource
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import jax
+import typer
+
+import bitfold
+from bitfold import models, ops
+from bitfold.cli.console import note, progress_bar, show, size, table
+from bitfold.cli.demo import compare
+from bitfold.models.checkpoint import Checkpoint
+from bitfold.models.folders import check_destination
+from bitfold.models.hub import locate
+
+app = typer.Typer(
+    help="Quantize language models to 2-8 bits, and run them faster.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hugging Face hub name.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+
+
+class ExportFormat(enum.StrEnum):
+    GGUF = "gguf"
+
+
+@app.command()
+def demo(model: Model = "HuggingFaceTB/SmolLM2-135M-Instruct", as_json: Json = False) -> None:
+    """Show a model's size, quality and speed before and after int4."""
+    show(as_json, *compare(model))
+
+
+@app.command()
+def quantize(
+    model: Model,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    to: Annotated[
+        str,
+        typer.Option(
+            metavar="FORMAT",
+            help="The format of the matrices: int2 to int8, nl4, nf4 or mxfp4, then optionally "
+            "/g128 or /row, and /asym. The vocabulary table is int8.",
+        ),
+    ] = "nl4",
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace DIR if bitfold wrote it.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Quantize a float model into a folder that stands alone."""
+    format = bitfold.Format.parse(to)
+    out = out.expanduser()
+    check_destination(out, overwrite)
+    source = locate(model)
+    start = time.perf_counter()
+    with progress_bar(f"Quantizing to {format}") as progress:
+        lm = models.quantize(source, format, progress=progress)
+        models.save(out, lm, overwrite=overwrite)
+    seconds = time.perf_counter() - start
+    result = _footprint(lm) | {"seconds": seconds, "format": str(format), "path": str(out)}
+    show(as_json, result, f"Wrote {out} in {seconds:.1f} s: {format}, {_footprint_text(lm)}")
+
+
+@app.command("eval")
+def evaluate(
+    model: Model,
+    text: Annotated[Path, typer.Option(metavar="FILE", help="The UTF-8 text to score.")],
+    reference: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="A model to measure the divergence from.")
+    ] = None,
+    chunks: Annotated[int, typer.Option(min=1, help="How many chunks to score.")] = 16,
+    context: Annotated[int, typer.Option(min=4, help="The tokens in a chunk.")] = 512,
+    as_json: Json = False,
+) -> None:
+    """Measure perplexity on a text, and KL divergence from a reference."""
+    content = _read_text(text.expanduser())
+    lm, original = models.load(model), None if reference is None else models.load(reference)
+    with progress_bar("Scoring") as progress:
+        scores = models.evaluate(
+            lm, content, original, chunks=chunks, context=context, progress=progress
+        )
+    if scores.chunks < chunks:
+        note(f"The text fills only {scores.chunks} of the {chunks} chunks.")
+    rows = [("perplexity", f"{scores.perplexity:.3f}"), ("tokens scored", str(scores.tokens))]
+    if original is not None:
+        rows += [
+            ("reference perplexity", f"{scores.reference_perplexity:.3f}"),
+            ("KL divergence", f"{scores.kl:.4f} nats"),
+            ("same top token", f"{scores.top1:.1%}"),
+        ]
+    result = {key: value for key, value in vars(scores).items() if value is not None}
+    show(as_json, result, table(rows, "<<"))
+
+
+@app.command()
+def generate(
+    model: Model,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT")],
+    max_tokens: Annotated[int, typer.Option(min=1, help="The most new tokens.")] = 256,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
+    seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Answer a prompt, or continue it if the model has no chat template."""
+    lm = models.load(model)
+    pieces = models.stream(
+        lm, prompt, max_tokens=max_tokens, temperature=temperature, seed=seed, raw=raw
+    )
+    for piece in pieces:
+        if not as_json:
+            print(piece, end="", flush=True)
+    assert pieces.completion is not None
+    show(as_json, dataclasses.asdict(pieces.completion), "")
+    if pieces.completion.ended_by == "context":
+        note(f"Stopped: the model's context of {lm.config.context} tokens is full.")
+
+
+@app.command()
+def bench(
+    model: Model,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="The tokens to prefill.")] = 256,
+    new_tokens: Annotated[int, typer.Option(min=1, help="The tokens to decode.")] = 64,
+    as_json: Json = False,
+) -> None:
+    """Measure prefill and decoding speed, each from an empty cache."""
+    lm = models.load(model)
+    with progress_bar("Timing") as progress:
+        speed = models.bench(lm, prompt_tokens, new_tokens, progress=progress)
+    peak = _peak_memory()
+    rows = [
+        (f"prefill of {prompt_tokens}", f"{speed.prefill_tokens_per_s:.1f} tokens/s"),
+        (f"decoding of {new_tokens}", f"{speed.decode_tokens_per_s:.1f} tokens/s"),
+        ("peak memory", size(peak)),
+    ]
+    show(as_json, dataclasses.asdict(speed) | {"peak_rss_bytes": peak}, table(rows, "<<"))
+
+
+@app.command()
+def inspect(model: Model, as_json: Json = False) -> None:
+    """List a model's tensors, with their formats and sizes as stored."""
+    lm = Checkpoint(locate(model)).model
+    weights, rows = [], [("tensor", "inputs x outputs", "format", "size", "kernel")]
+    for name, w in lm.params.items():
+        packed = isinstance(w, bitfold.QArray)
+        format, kernel = (str(w.format), ops.kernel_for(w.format)) if packed else (w.dtype.name, "")
+        weights.append({"name": name, "shape": w.shape, "format": format, "bytes": w.nbytes})
+        rows.append((name, " x ".join(map(str, w.shape)), format, size(w.nbytes), kernel))
+    count = sum(math.prod(w.shape) for w in lm.params.values())
+    summary = f"{lm.config.family}, {count:,} weights: {_footprint_text(lm)}"
+    show(as_json, _footprint(lm) | {"weights": weights}, f"{table(rows, '<><><')}\n\n{summary}")
+
+
+@app.command()
+def export(
+    model: Model,
+    format: Annotated[ExportFormat, typer.Option(case_sensitive=False, help="The kind of file.")],
+    out: Annotated[Path, typer.Option(metavar="PATH", help="The file to write.")],
+    as_json: Json = False,
+) -> None:
+    """Write a model as GGUF, for llama.cpp. Float matrices become F16."""
+    source, out = locate(model), out.expanduser()
+    with progress_bar("Exporting") as progress:
+        models.export_gguf(out, source, progress=progress)
+    written = out.stat().st_size
+    show(as_json, {"path": str(out), "bytes": written}, f"Wrote {out}: {format}, {size(written)}")
+
+
+@app.command()
+def info(as_json: Json = False) -> None:
+    """Show the versions, and the kernels and threads in use."""
+    result = {
+        "version": bitfold.__version__,
+        "jax": jax.__version__,
+        "kernels": ops.kernels(),
+        "threads": ops.threads(),
+    }
+    show(as_json, result, table([(key, str(value)) for key, value in result.items()], "<<"))
+
+
+def _footprint(lm: models.LanguageModel) -> dict[str, object]:
+    return {"weight_bytes": lm.weight_bytes, "bits_per_weight": lm.bits_per_weight}
+
+
+def _footprint_text(lm: models.LanguageModel) -> str:
+    return f"{size(lm.weight_bytes)}, {lm.bits_per_weight:.2f} bits a weight"
+
+
+def _read_text(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 at byte {error.start}. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise ValueError(f"{path} has NUL bytes, as UTF-16 and binary files do. Save it as UTF-8.")
+    if not text.strip():
+        raise ValueError(f"{path} is empty. Give a text to score.")
+    return text
+
+
+def _peak_memory() -> int:
+    if sys.platform == "linux":  # There, `getrusage` can report the peak of the parent process.
+        [kilobytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        return 1024 * int(kilobytes)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

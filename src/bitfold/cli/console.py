@@ -1,0 +1,45 @@
+"""What the commands print: results on stdout, progress and notes on stderr."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def show(as_json: bool, result: dict[str, Any], text: str) -> None:
+    print(json.dumps(result) if as_json else text)
+
+
+def table(rows: Iterable[Sequence[str]], align: str) -> str:
+    """Lays out rows in columns, each aligned by its "<" or ">" in `align`."""
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    specs = [f"{side}{width}" for side, width in zip(align, widths, strict=True)]
+    return "\n".join("  ".join(map(format, row, specs)).rstrip() for row in rows)
+
+
+def size(count: int) -> str:
+    for unit, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
+        if count >= unit:
+            return f"{count / unit:.1f} {name}"
+    return f"{count} B"
+
+
+@contextlib.contextmanager
+def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
+    """Yields a function to call with the work done and its total. It draws on terminals only."""
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich.console import Console  # Slow to import, and generation has no use for it.
+    from rich.progress import Progress
+
+    # Drawn on updates only, since a thread that redraws would disturb what is being timed.
+    with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
+        task = bar.add_task(description, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total, refresh=True)

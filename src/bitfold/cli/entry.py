@@ -1,0 +1,44 @@
+"""Sets up the process, runs a command, and turns a user's mistake into one line."""
+
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import typer
+
+from bitfold.cli.commands import app
+from bitfold.cli.console import note
+from bitfold.models.programs import keep_programs
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    """Runs the command in `args`, by default the process's own, and returns its exit status."""
+    args = sys.argv[1:] if args is None else args
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A model can say what a terminal cannot show.
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    keep_programs(Path(cache, "bitfold") if os.path.isabs(cache) else None)
+    # Being terminated unwinds as Ctrl-C does, which removes half-written output.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        return app(args or ["--help"], prog_name="bitfold", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        describe = getattr(error, "format_message", error.__str__)
+        return _fail(f"{describe().rstrip('.')}. See --help.", status=2)
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}." if error.filename else str(error))
+    except (ValueError, TypeError) as error:
+        return _fail(str(error))
+    except MemoryError:
+        return _fail("Out of memory. Use a smaller or quantized model, or fewer tokens.")
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        keep_programs(None)
+
+
+def _fail(message: str, status: int = 1) -> int:
+    note(f"error: {' '.join(message.split())}")
+    return status

@@ -1,0 +1,28 @@
+"""Llama-family and GPT-2 language models from Hugging Face folders, float or quantized."""
+
+from bitfold.models.evaluation import Evaluation, evaluate
+from bitfold.models.folders import export_gguf, load, quantize, save
+from bitfold.models.generation import Completion, Stream, generate, generate_batch, stream
+from bitfold.models.model import LanguageModel
+from bitfold.models.timing import Speed, bench, time_decode, time_prefill
+from bitfold.models.tokenizer import Tokenizer
+
+__all__ = [
+    "Completion",
+    "Evaluation",
+    "LanguageModel",
+    "Speed",
+    "Stream",
+    "Tokenizer",
+    "bench",
+    "evaluate",
+    "export_gguf",
+    "generate",
+    "generate_batch",
+    "load",
+    "quantize",
+    "save",
+    "stream",
+    "time_decode",
+    "time_prefill",
+]

@@ -1,0 +1,112 @@
+"""Causal attention over the keys and values of the tokens so far."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bitfold import ops
+from bitfold.models.config import Config
+
+CACHE_DTYPES = ("float32", "float16", "int8")
+
+
+class Store(NamedTuple):
+    """Keys or values `[B, capacity, kv_heads, H]`, and for int8 a scale for each head's vector."""
+
+    data: jax.Array
+    scale: jax.Array | None = None
+
+
+LayerCache = tuple[Store, Store]
+Cache = Sequence[LayerCache]
+
+
+def empty_cache(config: Config, capacity: int, dtype: str) -> Cache:
+    """Returns room for `capacity` tokens of one sequence."""
+    shape = (1, capacity, config.kv_heads, config.head_size)
+
+    def store() -> Store:
+        # Made by NumPy, because even `jnp.zeros` compiles a program.
+        scale = jax.device_put(np.zeros(shape[:-1], np.float32)) if dtype == "int8" else None
+        return Store(jax.device_put(np.zeros(shape, dtype)), scale)
+
+    return [(store(), store()) for _ in range(config.layers)]
+
+
+def capacity_of(cache: Cache) -> int:
+    return cache[0][0].data.shape[1]
+
+
+def join_caches(caches: Sequence[Cache], capacity: int) -> Cache:
+    """Stacks the sequences of `caches` into one cache with room for `capacity` tokens each.
+
+    The old arrays are deleted as it goes, so that the two never lie in memory together.
+    """
+    if len(caches) == 1 and capacity_of(caches[0]) == capacity:
+        return caches[0]
+
+    def join(*parts: jax.Array) -> jax.Array:
+        rows = [row for part in parts for row in np.array(part)]
+        joined = np.zeros((len(rows), capacity, *rows[0].shape[1:]), rows[0].dtype)
+        for target, row in zip(joined, rows, strict=True):
+            target[: len(row)] = row
+        for part in parts:
+            part.delete()
+        return jax.device_put(joined)
+
+    return jax.tree.map(join, *caches)
+
+
+def visible_keys(positions: jax.Array, window: int | None) -> jax.Array:
+    """Returns the `[B, T, 2]` range of keys that the queries at `positions` attend to."""
+    stop = positions + 1
+    start = jnp.zeros_like(stop) if window is None else jnp.maximum(stop - window, 0)
+    return jnp.stack([start, stop], axis=-1)
+
+
+def attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    cache: LayerCache | None,
+    positions: jax.Array,
+    key_range: jax.Array,
+    scale: float,
+) -> tuple[jax.Array, LayerCache | None]:
+    """Writes `k` and `v` at `positions`, and returns the `[B, T, heads * H]` result and the cache.
+
+    Without a cache, `k` and `v` are the whole sequence.
+    """
+    keys, values = Store(k), Store(v)
+    if cache is not None:
+        cache = keys, values = _write(cache[0], k, positions), _write(cache[1], v, positions)
+    y = ops.attention(
+        q,
+        keys.data,
+        values.data,
+        scale=scale,
+        key_range=key_range,
+        key_scale=keys.scale,
+        value_scale=values.scale,
+    )
+    return y.reshape(*q.shape[:2], -1), cache
+
+
+def _write(store: Store, x: jax.Array, positions: jax.Array) -> Store:
+    def put(old: jax.Array, new: jax.Array) -> jax.Array:
+        new = new.astype(old.dtype)
+        if len(old) == 1:  # XLA fuses this form with the work that makes `new`
+            return jax.lax.dynamic_update_slice_in_dim(
+                old, new, positions[0, 0], axis=1, allow_negative_indices=False
+            )
+        return old.at[jnp.arange(len(old))[:, None], positions].set(new, unique_indices=True)
+
+    if store.scale is None:
+        largest = float(jnp.finfo(store.data.dtype).max)
+        return Store(put(store.data, jnp.clip(x, -largest, largest)))
+    scale = jnp.max(jnp.abs(x), axis=-1) / 127
+    codes = jnp.round(x / jnp.where(scale > 0, scale, 1)[..., None])
+    return Store(put(store.data, codes), put(store.scale, scale))

@@ -1,0 +1,259 @@
+"""What config.json says about a network, with the defaults that transformers applies."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from bitfold.models.files import CONFIG, parse_json
+from bitfold.models.layers import ACTIVATIONS
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    """Rotary positions: pair `i` of a head of size H turns by `base**(-2i/H) / divisors[i]`."""
+
+    kind: str
+    base: float
+    divisors: tuple[float, ...]
+    amplitude: float = 1.0
+
+    def frequencies(self) -> np.ndarray:
+        plain = _plain_frequencies(self.base, len(self.divisors))
+        return (plain / self.divisors).astype(np.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """The static description of a network. It is hashable, and keys compiled programs."""
+
+    family: str
+    vocabulary: int
+    context: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    epsilon: float
+    activation: str
+    tied: bool
+    windows: tuple[int | None, ...]  # for each layer, how many keys a query sees; None is all
+    attention_scales: tuple[float, ...]  # for each layer
+    rope: Rope | None = None
+    biased: tuple[str, ...] = ()  # the Llama projections that have a bias
+    # Checkpoints of one family differ in these names, so opening one fills them in.
+    prefix: str = ""
+    table: str = ""
+    head: str = ""
+
+    @property
+    def layers(self) -> int:
+        return len(self.windows)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Settings:
+    """Checked reads of a JSON object, in which null means the same as absent."""
+
+    values: dict[str, Any]
+
+    def get(self, key: str, kind: type | tuple[type, ...], default: Any = None) -> Any:
+        value = self.values.get(key)
+        if value is None:
+            value = default
+        if value is None:
+            raise ValueError(f"{CONFIG} has no {key}. Restore the file.")
+        if not isinstance(value, kind):
+            raise ValueError(f"{CONFIG} has {key} = {value!r}, of the wrong type. Correct it.")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, (int, float), default)
+        if not 0 < value < math.inf:
+            raise ValueError(f"{CONFIG} has {key} = {value}, which must be positive. Correct it.")
+        return float(value)
+
+    def size(self, key: str, default: int | None = None) -> int:
+        self.get(key, int, default)
+        return int(self.number(key, default))
+
+    def choice(self, key: str, options: Any, default: str | None = None) -> str:
+        value: str = self.get(key, str, default)
+        if value not in options:
+            raise ValueError(
+                f"{CONFIG} has {key} = {value!r}, which is not supported. "
+                f"Supported: {', '.join(options)}."
+            )
+        return value
+
+
+_LLAMA_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 8,
+        "sliding_window": 4096,
+    },
+    "qwen2": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096},
+    "qwen3": {
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 32,
+        "sliding_window": 4096,
+        "head_dim": 128,
+    },
+}
+_MOST_LAYERS = 4096
+
+
+def parse_config(data: bytes) -> Config:
+    """Returns the `Config` for the contents of a config.json, or refuses what it cannot run."""
+    values = parse_json(data, CONFIG)
+    family = _Settings(values).choice("model_type", [*_LLAMA_DEFAULTS, "gpt2"])
+    if values.get("quantization_config"):
+        raise ValueError(
+            f"{CONFIG} has a quantization_config: another library has quantized this checkpoint. "
+            "Use the float original."
+        )
+    if family == "gpt2":
+        return _gpt2(_Settings(values))
+    return _llama(family, _Settings(_LLAMA_DEFAULTS[family] | values))
+
+
+def _layer_count(settings: _Settings, key: str) -> int:
+    layers = settings.size(key)
+    if layers > _MOST_LAYERS:
+        raise ValueError(f"{CONFIG} has {key} = {layers}. At most {_MOST_LAYERS} are supported.")
+    return layers
+
+
+def _gpt2(settings: _Settings) -> Config:
+    width, heads = settings.size("n_embd"), settings.size("n_head")
+    layers = _layer_count(settings, "n_layer")
+    if width % heads:
+        raise ValueError(f"{CONFIG} has n_head = {heads}, which must divide n_embd = {width}.")
+    scale = (width // heads) ** -0.5 if settings.get("scale_attn_weights", bool, True) else 1.0
+    by_depth = settings.get("scale_attn_by_inverse_layer_idx", bool, False)
+    return Config(
+        family="gpt2",
+        vocabulary=settings.size("vocab_size"),
+        context=settings.size("n_positions", 1024),
+        width=width,
+        mlp_width=settings.size("n_inner", 4 * width),
+        heads=heads,
+        kv_heads=heads,
+        head_size=width // heads,
+        epsilon=settings.number("layer_norm_epsilon", 1e-5),
+        activation=settings.choice("activation_function", ACTIVATIONS, "gelu_new"),
+        tied=settings.get("tie_word_embeddings", bool, True),
+        windows=(None,) * layers,
+        attention_scales=tuple(scale / (i + 1) if by_depth else scale for i in range(layers)),
+    )
+
+
+def _llama(family: str, settings: _Settings) -> Config:
+    width, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
+    kv_heads = settings.size("num_key_value_heads", heads)
+    head_size = settings.size("head_dim", width // heads)
+    layers = _layer_count(settings, "num_hidden_layers")
+    if heads % kv_heads:
+        raise ValueError(
+            f"{CONFIG} has num_key_value_heads = {kv_heads}, "
+            f"which must divide num_attention_heads = {heads}."
+        )
+    if head_size % 2:
+        raise ValueError(f"{CONFIG} gives heads of size {head_size}, and RoPE needs an even size.")
+    return Config(
+        family=family,
+        vocabulary=settings.size("vocab_size"),
+        context=settings.size("max_position_embeddings"),
+        width=width,
+        mlp_width=settings.size("intermediate_size"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        epsilon=settings.number("rms_norm_eps", 1e-6),
+        activation=settings.choice("hidden_act", ACTIVATIONS, "silu"),
+        tied=settings.get("tie_word_embeddings", bool, False),
+        windows=_windows(family, settings, layers),
+        attention_scales=(head_size**-0.5,) * layers,
+        rope=_rope(settings, head_size // 2),
+        biased=_biased(family, settings),
+    )
+
+
+def _biased(family: str, settings: _Settings) -> tuple[str, ...]:
+    names: tuple[str, ...] = ()
+    if family == "qwen2":
+        names += ("q_proj", "k_proj", "v_proj")
+    if family in ("llama", "qwen3") and settings.get("attention_bias", bool, False):
+        names += ("q_proj", "k_proj", "v_proj", "o_proj")
+    if family == "llama" and settings.get("mlp_bias", bool, False):
+        names += ("gate_proj", "up_proj", "down_proj")
+    return names
+
+
+def _windows(family: str, settings: _Settings, layers: int) -> tuple[int | None, ...]:
+    slides = family == "mistral" or (
+        family != "llama" and settings.get("use_sliding_window", bool, False)
+    )
+    if not slides or settings.values["sliding_window"] is None:
+        return (None,) * layers
+    window = settings.size("sliding_window")
+    if family == "mistral":
+        return (window,) * layers
+    first = settings.get("max_window_layers", int, 28)
+    by_layer = {"full_attention": None, "sliding_attention": window}
+    usual = ["full_attention" if i < first else "sliding_attention" for i in range(layers)]
+    kinds = settings.get("layer_types", list, usual)
+    if len(kinds) != layers or not all(str(kind) in by_layer for kind in kinds):
+        raise ValueError(f"{CONFIG} needs {layers} layer_types, each {' or '.join(by_layer)}.")
+    return tuple(by_layer[kind] for kind in kinds)
+
+
+def _plain_frequencies(base: float, pairs: int) -> np.ndarray:
+    return base ** (-np.arange(pairs) / pairs)
+
+
+def _rope(settings: _Settings, pairs: int) -> Rope:
+    # Old files have `rope_scaling`, which wins, and keep some of its keys at the top level.
+    inner = settings.get("rope_scaling", dict, {}) or settings.get("rope_parameters", dict, {})
+    rope = _Settings(settings.values | {"rope_type": inner.get("type")} | inner)
+    if rope.number("partial_rotary_factor", 1.0) != 1.0:
+        raise ValueError(f"{CONFIG} has a partial_rotary_factor. Only 1.0 is supported.")
+    if any(isinstance(value, dict) for value in inner.values()):
+        raise ValueError(f"{CONFIG} has rope_parameters by layer type. Only one set is supported.")
+    kind = rope.choice("rope_type", ("default", "linear", "llama3", "yarn"), "default")
+    base = rope.number("rope_theta", 10000.0)
+    if kind == "default":
+        return Rope(kind, base, (1.0,) * pairs)
+    factor = rope.number("factor")
+    if kind == "linear":
+        return Rope(kind, base, (factor,) * pairs)
+
+    # Both slow the low frequencies by `factor`, keep the high ones, and blend in between.
+    context = rope.number("original_max_position_embeddings", rope.size("max_position_embeddings"))
+    amplitude = 1.0
+    if kind == "llama3":
+        turns = context * _plain_frequencies(base, pairs) / (2 * math.pi)
+        bounds = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        slowed = np.interp(turns, bounds, (1, 0))
+    else:
+        low, high = (
+            pairs * math.log(context / (2 * math.pi * turns), base)
+            for turns in (rope.number("beta_fast", 32), rope.number("beta_slow", 1))
+        )
+        if rope.get("truncate", bool, True):
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, 2 * pairs - 1)
+        slowed = np.clip((np.arange(pairs) - low) / ((high - low) or 1e-3), 0, 1)
+        amplitude = rope.number("attention_factor", _yarn_amplitude(rope, factor))
+    return Rope(kind, base, tuple((1 / (slowed / factor + 1 - slowed)).tolist()), amplitude)
+
+
+def _yarn_amplitude(rope: _Settings, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
+        return (1 + growth * rope.number("mscale")) / (1 + growth * rope.number("mscale_all_dim"))
+    return 1 + growth

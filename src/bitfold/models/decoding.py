@@ -1,0 +1,172 @@
+"""The compiled steps of generation, on token ids: prefill, and a loop of decoding."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bitfold.models import network
+from bitfold.models.cache import CACHE_DTYPES, Cache, capacity_of, empty_cache, join_caches
+from bitfold.models.config import Config
+from bitfold.models.layers import Params
+from bitfold.models.model import LanguageModel
+from bitfold.models.programs import Program
+from bitfold.models.sampling import Sampling, sample
+
+# Every shape costs a compilation, so there are few: two sizes of prompt chunk, and caches whose
+# capacity is a power of two. `_LARGE_CHUNK` must divide `_LEAST_CAPACITY`.
+_SMALL_CHUNK, _LARGE_CHUNK = 32, 256
+_LEAST_CAPACITY = 512
+# A cache starts with room for at most this many new tokens, and doubles when they are used.
+_HEADROOM = 1024
+MOST_STEPS = 64
+
+
+class Rows(NamedTuple):
+    """For each sequence: its last token, where that goes in the cache, and how many may follow."""
+
+    token: jax.Array | np.ndarray
+    position: jax.Array | np.ndarray
+    remaining: jax.Array | np.ndarray
+
+
+@Program
+def prefill_chunk(
+    config: Config,
+    params: Params,
+    cache: Cache,
+    ids: jax.Array,
+    start: jax.Array,
+    last: jax.Array,
+    sampling: Sampling,
+    draw: jax.Array,
+) -> tuple[Cache, jax.Array]:
+    """Adds `ids [T]` to the cache from `start` on, and picks the token that follows `ids[last]`."""
+    hidden, cache = network.hidden_states(config, params, ids[None], start[None], cache)
+    return cache, sample(network.logits(config, params, hidden[:, last]), sampling, draw[None])[0]
+
+
+@Program
+def decode_steps(
+    config: Config,
+    params: Params,
+    cache: Cache,
+    rows: Rows,
+    steps: jax.Array,
+    stops: jax.Array,
+    sampling: Sampling,
+    draws: jax.Array,
+) -> tuple[Cache, Rows, jax.Array]:
+    """Takes up to `steps` steps, and returns tokens `[MOST_STEPS, B]` with -1 after a row's end."""
+    State = tuple[jax.Array, Cache, Rows, jax.Array]
+
+    def unfinished(state: State) -> jax.Array:
+        step, _, rows, _ = state
+        return (step < steps) & jnp.any(rows.remaining > 0)
+
+    def advance(state: State) -> State:
+        step, cache, rows, tokens = state
+        hidden, cache = network.hidden_states(
+            config, params, jnp.asarray(rows.token)[:, None], jnp.asarray(rows.position), cache
+        )
+        token = sample(network.logits(config, params, hidden[:, 0]), sampling, draws[step])
+        live = (rows.remaining > 0) & ~jnp.any(token[:, None] == stops[None], axis=1)
+        rows = Rows(
+            token,
+            jnp.where(live, rows.position + 1, rows.position),
+            jnp.where(live, rows.remaining - 1, 0),
+        )
+        return step + 1, cache, rows, tokens.at[step].set(jnp.where(live, token, -1))
+
+    start = jnp.int32(0), cache, rows, jnp.full(draws.shape, -1, jnp.int32)
+    return jax.lax.while_loop(unfinished, advance, start)[1:]
+
+
+class Decoder:
+    """Continues a batch of prompts. It owns their cache, so each thread needs its own."""
+
+    def __init__(
+        self,
+        lm: LanguageModel,
+        prompts: Sequence[np.ndarray],
+        max_tokens: int,
+        *,
+        sampling: Sampling | None = None,
+        seed: int | None = None,
+        stops: Sequence[int] = (),
+        cache: str | None = None,
+    ) -> None:
+        if cache is None:
+            cache = "float16" if network.is_packed(lm.params) else "float32"
+        if cache not in CACHE_DTYPES:
+            raise ValueError(f"Unknown cache type {cache!r}. Use {', '.join(CACHE_DTYPES)}.")
+        if seed is not None and seed < 0:
+            raise ValueError(f"The seed must be 0 or more, not {seed}.")
+        self._lm, self._prompts = lm, prompts
+        self._sampling = sampling or Sampling.of()
+        self._stops = np.array(stops, np.int32)
+        # A stream of draws for each row, so that a row's tokens do not depend on its neighbours.
+        self._streams = [
+            np.random.default_rng(None if seed is None else seed + row)
+            for row in range(len(prompts))
+        ]
+        self._budgets = [min(max_tokens, lm.config.context - len(prompt)) for prompt in prompts]
+        self._capacities = [
+            _round_capacity(len(prompt) + min(budget, _HEADROOM))
+            for prompt, budget in zip(prompts, self._budgets, strict=True)
+        ]
+        self._caches = [empty_cache(lm.config, capacity, cache) for capacity in self._capacities]
+
+    def run(self, steps: int = MOST_STEPS) -> Iterator[np.ndarray]:
+        """Yields the new tokens as arrays `[at most steps, B]`, with -1 after a row's end."""
+        # Each prompt is read alone: a chunk fills the kernels, and none is padded to the longest.
+        first = np.array([self._prefill(row) for row in range(len(self._prompts))], np.int32)
+        live = ~np.isin(first, self._stops)
+        yield np.where(live, first, -1)[None]
+
+        position = np.array([len(prompt) for prompt in self._prompts], np.int32)
+        rows = Rows(first, position, np.where(live, np.array(self._budgets, np.int32) - 1, 0))
+        cache = join_caches(self._caches, max(self._capacities))
+        while rows.remaining.any():
+            needed = (rows.position + np.minimum(rows.remaining, steps)).max() + 1
+            cache = join_caches([cache], max(capacity_of(cache), _round_capacity(int(needed))))
+            draws = np.zeros((MOST_STEPS, len(first)), np.float32)
+            draws[:steps] = np.transpose([s.random(steps, np.float32) for s in self._streams])
+            cache, *results = decode_steps(
+                self._lm.config,
+                self._lm.params,
+                cache,
+                rows,
+                np.int32(steps),
+                self._stops,
+                self._sampling,
+                draws,
+            )
+            rows, tokens = jax.device_get(results)
+            yield tokens[:steps]
+
+    def _prefill(self, row: int) -> int:
+        prompt, start = self._prompts[row], 0
+        draw = np.float32(self._streams[row].random(dtype=np.float32))
+        while start < len(prompt):
+            size = _LARGE_CHUNK if len(prompt) - start > 0.75 * _LARGE_CHUNK else _SMALL_CHUNK
+            ids = prompt[start : start + size]
+            # What the padding leaves in the cache is overwritten before any query can see it.
+            self._caches[row], token = prefill_chunk(
+                self._lm.config,
+                self._lm.params,
+                self._caches[row],
+                np.pad(ids, (0, size - len(ids))),
+                np.int32(start),
+                np.int32(len(ids) - 1),
+                self._sampling,
+                draw,
+            )
+            start += size
+        return int(token)
+
+
+def _round_capacity(tokens: int) -> int:
+    return max(_LEAST_CAPACITY, 1 << (tokens - 1).bit_length())

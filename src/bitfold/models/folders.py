@@ -1,0 +1,131 @@
+"""Loads, quantizes and saves whole model folders."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from bitfold import transform
+from bitfold.formats import Format, QArray
+from bitfold.io import atomic_folder, write_tensors
+from bitfold.models import files
+from bitfold.models.checkpoint import Checkpoint, tables, to_float32
+from bitfold.models.hub import locate
+from bitfold.models.model import AnyModel, LanguageModel, unwrap
+from bitfold.models.network import is_packed
+
+StrPath = str | os.PathLike[str]
+
+
+def load(model: StrPath) -> LanguageModel:
+    """Loads a float or quantized model from a folder, or from the Hugging Face hub by name.
+
+    Float weights become float32, in which XLA multiplies fastest on a CPU.
+    """
+    checkpoint = Checkpoint(locate(model))
+    params = {}
+    for name, w in checkpoint.model.params.items():
+        params[name] = w if isinstance(w, QArray) else jax.device_put(to_float32(name, w))
+        checkpoint.release()
+    return dataclasses.replace(checkpoint.model, params=params)
+
+
+def quantize(
+    model: StrPath,
+    format: str | Format = "nl4",
+    *,
+    progress: Callable[[int, int], None] | None = None,
+) -> LanguageModel:
+    """Quantizes a folder or hub model a tensor at a time, without loading it in float.
+
+    The matrices take `format` and the vocabulary tables int8; the rest stays float32.
+    `progress` is called with the weights done and their total.
+    """
+    format = Format.parse(format)
+    checkpoint = Checkpoint(locate(model))
+    if checkpoint.packed:
+        raise ValueError(f"{model} is quantized already. Quantize its float original.")
+    lm = checkpoint.model
+    if files.TOKENIZER in lm.tokenizer.files:  # A damaged one should not wait for its first use.
+        lm.tokenizer.encode("")
+        lm.tokenizer.named_ids("eos_token")
+    formats = {name: format for name, w in lm.params.items() if w.ndim == 2}
+    for name in tables(lm.config):
+        formats.pop(name, None)
+    for name in (lm.config.table, lm.config.head):
+        formats[name] = Format("int8", activations=format.activations)
+    params = {
+        name: w if name in formats else jax.device_put(to_float32(name, w))
+        for name, w in lm.params.items()
+    }
+    total, done = sum(params[name].size for name in formats), 0
+
+    def choose(name: str, weight: Any) -> Format | None:
+        nonlocal done
+        checkpoint.release()
+        if progress:
+            progress(done, total)
+        done += weight.size if name in formats else 0
+        return formats.get(name)
+
+    example = np.zeros((1, 1), np.int32)
+    packed = transform.quantize(dataclasses.replace(lm, params=params), choose, example)
+    if progress:
+        progress(total, total)
+    return unwrap(packed)
+
+
+def save(folder: StrPath, lm: AnyModel, *, overwrite: bool = False) -> None:
+    """Writes a quantized model, with its config and tokenizer, as a folder that stands alone.
+
+    The folder appears whole or not at all. `overwrite` replaces only a folder that bitfold wrote.
+    """
+    lm = unwrap(lm)
+    if not is_packed(lm.params):
+        raise ValueError("This model has no quantized weights. Quantize it before saving it.")
+    check_destination(Path(folder), overwrite)
+    with atomic_folder(folder, overwrite) as draft:
+        write_tensors(draft / files.PACKED_WEIGHTS, lm.params)
+        for name, data in lm.tokenizer.files.items():
+            (draft / name).write_bytes(data)
+
+
+def check_destination(folder: Path, overwrite: bool) -> None:
+    """Raises what `save` would raise about `folder`, so that it can be asked before long work."""
+    if not folder.exists():
+        parent = next(parent for parent in folder.absolute().parents if parent.exists())
+        if not parent.is_dir() or not os.access(parent, os.W_OK):
+            raise OSError(f"Cannot make {folder}: {parent} is not a writable folder.")
+        return
+    if not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file. Give the name of a folder to write.")
+    if not any(folder.iterdir()):
+        return
+    # Float weights in or below it, such as the source's, could not be made again.
+    floats = (file for file in folder.rglob("*.safetensors") if file.name != files.PACKED_WEIGHTS)
+    if not (folder / files.PACKED_WEIGHTS).is_file() or any(floats):
+        raise FileExistsError(
+            f"{folder} is not empty, and holds files that bitfold did not write, so it is never "
+            "overwritten. Choose another folder."
+        )
+    if not overwrite:
+        raise FileExistsError(f"{folder} already exists. Choose another folder, or --overwrite it.")
+
+
+def export_gguf(
+    path: StrPath, model: AnyModel | StrPath, *, progress: Callable[[int, int], None] | None = None
+) -> None:
+    """Writes a model, folder or hub model as a GGUF file for llama.cpp, atomically.
+
+    int4, int5, int8, nl4 and mxfp4 become Q4_0, Q5_0, Q8_0, IQ4_NL and MXFP4 without loss, and
+    float matrices become F16. An existing file is replaced only if it is GGUF. `progress` is called
+    with the tensors done and their total.
+    """
+    from bitfold.models.export import write_model  # The gguf package is slow to import.
+
+    named = isinstance(model, str | os.PathLike)
+    write_model(path, Checkpoint(locate(model)).model if named else unwrap(model), progress)

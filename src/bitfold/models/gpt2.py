@@ -1,0 +1,66 @@
+"""GPT-2 in float JAX."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from bitfold.models.cache import Cache, LayerCache, attend, visible_keys
+from bitfold.models.config import Config
+from bitfold.models.layers import ACTIVATIONS, Params, Shapes, embed, layer_norm, linear, scope
+
+PREFIX = "transformer."
+TABLE = "wte.weight"
+POSITIONS = "wpe.weight"
+
+
+def shapes(config: Config) -> Shapes:
+    """Returns the shape of each tensor but the vocabulary tables, by its name without a prefix."""
+    width, inner = config.width, config.mlp_width
+    block: Shapes = {
+        "ln_1": (width,),
+        "attn.c_attn": (width, 3 * width),
+        "attn.c_proj": (width, width),
+        "ln_2": (width,),
+        "mlp.c_fc": (width, inner),
+        "mlp.c_proj": (inner, width),
+    }
+    modules = {f"h.{i}.{name}": block[name] for i in range(config.layers) for name in block}
+    tensors: Shapes = {POSITIONS: (width, config.context)}
+    for name, shape in (modules | {"ln_f": (width,)}).items():
+        tensors |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
+    return tensors
+
+
+def hidden_states(
+    config: Config, params: Params, ids: jax.Array, positions: jax.Array, cache: Cache | None
+) -> tuple[jax.Array, Cache]:
+    """Returns the normalized last states `[B, T, width]`, and the cache with `ids` added."""
+    x = embed(params[config.table], ids) + embed(params[config.prefix + POSITIONS], positions)
+    params = scope(params, config.prefix)
+    key_range = visible_keys(positions, None)
+    updated = []
+    for i, scale in enumerate(config.attention_scales):
+        past = None if cache is None else cache[i]
+        x, past = _block(config, scale, scope(params, f"h.{i}."), x, past, positions, key_range)
+        updated.append(past)
+    return layer_norm(params, "ln_f", x, config.epsilon), updated
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))  # so that it is traced once, not once a layer
+def _block(
+    config: Config,
+    scale: float,
+    params: Params,
+    x: jax.Array,
+    cache: LayerCache | None,
+    positions: jax.Array,
+    key_range: jax.Array,
+) -> tuple[jax.Array, LayerCache | None]:
+    h = linear(params, "attn.c_attn", layer_norm(params, "ln_1", x, config.epsilon))
+    q, k, v = jnp.split(h.reshape(*x.shape[:2], -1, config.head_size), 3, axis=2)
+    h, cache = attend(q, k, v, cache, positions, key_range, scale)
+    x += linear(params, "attn.c_proj", h)
+
+    h = linear(params, "mlp.c_fc", layer_norm(params, "ln_2", x, config.epsilon))
+    return x + linear(params, "mlp.c_proj", ACTIVATIONS[config.activation](h)), cache

@@ -1,0 +1,51 @@
+"""The float layers that the families share. Matrices are `[inputs, outputs]`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from bitfold import ops
+
+Params = dict[str, Any]
+Shapes = dict[str, tuple[int, ...]]
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_new": functools.partial(jax.nn.gelu, approximate=True),
+    "gelu_pytorch_tanh": functools.partial(jax.nn.gelu, approximate=True),
+}
+
+
+def scope(params: Params, prefix: str) -> Params:
+    """Returns the tensors whose names start with `prefix`, without it."""
+    return {name.removeprefix(prefix): w for name, w in params.items() if name.startswith(prefix)}
+
+
+def embed(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """Returns the columns `ids` of a `[width, entries]` table.
+
+    A table lies like any other matrix, so a tied one serves as the head with no transposed copy.
+    """
+    return ops.lookup(table.astype(jnp.float32).T, ids)
+
+
+def linear(params: Params, name: str, x: jax.Array) -> jax.Array:
+    y = x @ params[f"{name}.weight"].astype(jnp.float32)
+    bias = params.get(f"{name}.bias")
+    return y if bias is None else y + bias.reshape(1, 1, -1)
+
+
+def rms_norm(params: Params, name: str, x: jax.Array, epsilon: float) -> jax.Array:
+    gain = jnp.broadcast_to(params[f"{name}.weight"], x.shape)
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * gain
+
+
+def layer_norm(params: Params, name: str, x: jax.Array, epsilon: float) -> jax.Array:
+    centred = x - jnp.mean(x, axis=-1, keepdims=True)
+    return rms_norm(params, name, centred, epsilon) + params[f"{name}.bias"].reshape(1, 1, -1)

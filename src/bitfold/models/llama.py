@@ -1,0 +1,93 @@
+"""The Llama family in float JAX: Llama, SmolLM, Mistral, Qwen2 and Qwen3."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bitfold.models.cache import Cache, LayerCache, attend, visible_keys
+from bitfold.models.config import Config, Rope
+from bitfold.models.layers import ACTIVATIONS, Params, Shapes, embed, linear, rms_norm, scope
+
+PREFIX = "model."
+TABLE = "embed_tokens.weight"
+
+
+def shapes(config: Config) -> Shapes:
+    """Returns the shape of each tensor but the vocabulary tables, by its name without a prefix."""
+    width, inner = config.width, config.mlp_width
+    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+    matrices = {
+        "self_attn.q_proj": (width, queries),
+        "self_attn.k_proj": (width, keys),
+        "self_attn.v_proj": (width, keys),
+        "self_attn.o_proj": (queries, width),
+        "mlp.gate_proj": (width, inner),
+        "mlp.up_proj": (width, inner),
+        "mlp.down_proj": (inner, width),
+    }
+    block: Shapes = {f"{name}_layernorm.weight": (width,) for name in ("input", "post_attention")}
+    for name, shape in matrices.items():
+        block[f"{name}.weight"] = shape
+        if name.endswith(config.biased):
+            block[f"{name}.bias"] = shape[1:]
+    if config.family == "qwen3":
+        block |= {f"self_attn.{name}_norm.weight": (config.head_size,) for name in "qk"}
+    blocks = {f"layers.{i}.{name}": block[name] for i in range(config.layers) for name in block}
+    return blocks | {"norm.weight": (width,)}
+
+
+def hidden_states(
+    config: Config, params: Params, ids: jax.Array, positions: jax.Array, cache: Cache | None
+) -> tuple[jax.Array, Cache]:
+    """Returns the normalized last states `[B, T, width]`, and the cache with `ids` added."""
+    assert config.rope is not None
+    x = embed(params[config.table], ids)
+    params = scope(params, config.prefix)
+    rotation = _rotation(config.rope, positions)
+    ranges = {window: visible_keys(positions, window) for window in dict.fromkeys(config.windows)}
+    updated = []
+    for i, window in enumerate(config.windows):
+        block = scope(params, f"layers.{i}.")
+        past = None if cache is None else cache[i]
+        x, past = _block(config, block, x, past, positions, ranges[window], rotation)
+        updated.append(past)
+    return rms_norm(params, "norm", x, config.epsilon), updated
+
+
+def _rotation(rope: Rope, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the factors `[B, T, 1, 2, H / 2]` of a head's two halves, and of the two swapped."""
+    angles = positions.astype(jnp.float32)[..., None, None, None]
+    angles *= np.stack([-rope.frequencies(), rope.frequencies()]).reshape(1, 1, 1, 2, -1)
+    return rope.amplitude * jnp.cos(angles), rope.amplitude * jnp.sin(angles)
+
+
+def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    halves = x.reshape(*x.shape[:-1], 2, -1)
+    return (halves * cos + jnp.flip(halves, axis=-2) * sin).reshape(x.shape)
+
+
+@functools.partial(jax.jit, static_argnums=0)  # so that it is traced once, not once a layer
+def _block(
+    config: Config,
+    params: Params,
+    x: jax.Array,
+    cache: LayerCache | None,
+    positions: jax.Array,
+    key_range: jax.Array,
+    rotation: tuple[jax.Array, jax.Array],
+) -> tuple[jax.Array, LayerCache | None]:
+    h = rms_norm(params, "input_layernorm", x, config.epsilon)
+    q, k, v = [linear(params, f"self_attn.{name}_proj", h) for name in "qkv"]
+    q, k, v = [y.reshape(*x.shape[:2], -1, config.head_size) for y in (q, k, v)]
+    if config.family == "qwen3":
+        q = rms_norm(params, "self_attn.q_norm", q, config.epsilon)
+        k = rms_norm(params, "self_attn.k_norm", k, config.epsilon)
+    q, k = _rotate(q, *rotation), _rotate(k, *rotation)
+    h, cache = attend(q, k, v, cache, positions, key_range, config.attention_scales[0])
+    x += linear(params, "self_attn.o_proj", h)
+
+    h = rms_norm(params, "post_attention_layernorm", x, config.epsilon)
+    gate, up = linear(params, "mlp.gate_proj", h), linear(params, "mlp.up_proj", h)
+    return x + linear(params, "mlp.down_proj", ACTIVATIONS[config.activation](gate) * up), cache

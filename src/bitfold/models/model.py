@@ -1,0 +1,101 @@
+"""A language model: a callable pytree of weights, with its tokenizer."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bitfold.models import network
+from bitfold.models.config import Config
+from bitfold.models.layers import Params
+from bitfold.models.tokenizer import Tokenizer
+from bitfold.transform import Quantized
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class LanguageModel:
+    """Maps token ids `[B, T]` to float32 logits `[B, T, vocabulary]`.
+
+    `params` holds arrays or `QArray`s by the checkpoint's tensor names, which are also their paths
+    in the pytree. Every matrix is `[inputs, outputs]` and every table `[width, entries]`.
+    """
+
+    config: Config
+    params: Params
+    tokenizer: Tokenizer
+
+    def __call__(self, ids: Any) -> jax.Array:
+        ids = jnp.asarray(ids)
+        if ids.ndim != 2 or 0 in ids.shape or not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise ValueError(
+                f"ids must be integers of shape [batch, tokens], with at least one of each, "
+                f"not {ids.dtype}{list(ids.shape)}."
+            )
+        self.check_length(ids.shape[1], "The input")
+        return _logits(self.config, self.params, ids)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(w.nbytes for w in self.params.values())
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.weight_bytes / sum(math.prod(w.shape) for w in self.params.values())
+
+    def check_length(self, tokens: int, what: str) -> None:
+        if tokens > self.config.context:
+            raise ValueError(
+                f"{what} needs {tokens} tokens, and the model's context holds "
+                f"{self.config.context}. Shorten it."
+            )
+
+    def check_ids(self, ids: Any, what: str) -> np.ndarray:
+        """Returns `ids` as int32, if they are all in the vocabulary."""
+        array = np.asarray(ids)
+        if array.dtype.kind not in "iu":
+            raise TypeError(f"{what} must be text or integer token ids, not {array.dtype} values.")
+        outside = array[(array < 0) | (array >= self.config.vocabulary)]
+        if outside.size:
+            raise ValueError(
+                f"{what} has the token id {outside[0]}, outside the model's vocabulary of "
+                f"{self.config.vocabulary}. Use the model's own tokenizer."
+            )
+        return array.astype(np.int32)
+
+    def __repr__(self) -> str:
+        return (
+            f"LanguageModel({self.config.family}, {self.config.layers} layers, "
+            f"{self.weight_bytes / 1e6:.1f} MB, {self.bits_per_weight:.2f} bits a weight)"
+        )
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
+        children = [(jax.tree_util.DictKey(name), w) for name, w in self.params.items()]
+        return children, (self.config, tuple(self.params), self.tokenizer)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, children: Any) -> "LanguageModel":
+        config, names, tokenizer = static
+        return cls(config, dict(zip(names, children, strict=True)), tokenizer)
+
+
+AnyModel = LanguageModel | Quantized
+
+
+def unwrap(lm: AnyModel) -> LanguageModel:
+    """Accepts what `bitfold.quantize` makes of a language model, as well as the model itself."""
+    model = lm.model if isinstance(lm, Quantized) else lm
+    if not isinstance(model, LanguageModel):
+        raise TypeError(
+            f"Expected a language model, not {type(model).__name__}. Use bitfold.models.load."
+        )
+    return model
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _logits(config: Config, params: Params, ids: jax.Array) -> jax.Array:
+    return network.logits(config, params, network.hidden_states(config, params, ids)[0])

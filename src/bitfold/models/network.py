@@ -1,0 +1,51 @@
+"""Runs the network of either family, on float or packed weights."""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from bitfold.formats import QArray
+from bitfold.models import gpt2, llama
+from bitfold.models.cache import Cache
+from bitfold.models.config import Config
+from bitfold.models.layers import Params
+from bitfold.transform import intercept
+
+
+def family_of(config: Config) -> ModuleType:
+    return gpt2 if config.family == "gpt2" else llama
+
+
+def is_packed(params: Params) -> bool:
+    return any(isinstance(w, QArray) for w in params.values())
+
+
+def hidden_states(
+    config: Config,
+    params: Params,
+    ids: jax.Array,
+    start: jax.Array | None = None,
+    cache: Cache | None = None,
+) -> tuple[jax.Array, Cache]:
+    """Returns the last states `[B, T, width]` of `ids`, and the cache with `ids` added.
+
+    Row `b` of `ids` follows the `start[b]` tokens that `cache` holds for it.
+    """
+    positions = jax.lax.broadcasted_iota(jnp.int32, ids.shape, 1)
+    if start is not None:
+        positions += start[:, None]
+    body = functools.partial(family_of(config).hidden_states, config)
+    return _call(body, params, ids, positions, cache)
+
+
+def logits(config: Config, params: Params, hidden: jax.Array) -> jax.Array:
+    """Returns `[..., vocabulary]` for the last states `[..., width]`."""
+    return _call(lambda params, x: x @ params[config.head].astype(jnp.float32), params, hidden)
+
+
+def _call(function: Callable[..., Any], params: Params, *args: Any) -> Any:
+    return (intercept(function) if is_packed(params) else function)(params, *args)

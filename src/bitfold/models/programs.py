@@ -1,0 +1,106 @@
+"""Compiled programs that can be kept on disk between runs.
+
+JAX's persistent cache is keyed by the lowered program, so a run still traces and lowers it, which
+takes longer than all the rest of start-up. This one is keyed by what the program is made from.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import pickle
+import platform
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jaxlib
+import numpy as np
+from jax.experimental import serialize_executable
+
+from bitfold import ops
+from bitfold.io import atomic_file
+from bitfold.models.config import Config
+
+_MOST_PROGRAMS = 64
+_folder: Path | None = None
+
+
+def keep_programs(folder: Path | None) -> None:
+    """Keeps compiled programs in `folder`, whose files will be run; None keeps them in memory only.
+
+    This is for the command line, where JAX's settings come from the environment alone.
+    """
+    global _folder
+    _folder = folder
+
+
+class Program:
+    """`jax.jit` for a function of a static `Config` and arrays, which donates any `cache`."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._name = f"{function.__module__}.{function.__name__}"
+        donated = {"cache"} & set(function.__annotations__)
+        self.jitted = jax.jit(function, static_argnums=0, donate_argnames=tuple(donated))
+        self._loaded: dict[Any, Callable[..., Any]] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, config: Config, *args: Any) -> Any:
+        if _folder is None:
+            return self.jitted(config, *args)
+        leaves, tree = jax.tree.flatten(args)
+        signature = config, tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+        with self._lock:
+            program = self._loaded.get(signature)
+            if program is None:
+                key = repr((self._name, signature, _environment())).encode()
+                path = _folder / f"{hashlib.sha256(key).hexdigest()}.program"
+                program = _read(path) or _write(path, self.jitted.lower(config, *args).compile())
+                self._loaded[signature] = program
+        return program(*args)
+
+
+@functools.cache
+def _environment() -> Any:
+    """Everything but the arguments that can change what is compiled."""
+    package = Path(__file__).parents[1]
+    sources = {str(file): file.stat() for file in sorted(package.rglob("*.py"))}
+    variables = sorted(os.environ.items())
+    return (
+        [(name, stat.st_size, stat.st_mtime_ns) for name, stat in sources.items()],
+        [(name, value) for name, value in variables if name.startswith(("JAX", "XLA", "BITFOLD"))],
+        (platform.python_version(), jax.__version__, jaxlib.__version__),
+        # Machines with different processors can share a home folder.
+        (platform.node(), np.show_config(mode="dicts")["SIMD Extensions"]),
+        [device.device_kind for device in jax.devices()],
+        (ops.kernels(), ops.threads()),
+    )
+
+
+def _read(path: Path) -> jax.stages.Compiled | None:
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    digest, payload = data[:32], data[32:]
+    if hashlib.sha256(payload).digest() != digest:
+        return None
+    with contextlib.suppress(OSError):
+        path.touch()  # the least recently used programs are removed first
+    return serialize_executable.deserialize_and_load(
+        *pickle.loads(payload), execution_devices=jax.devices()[:1]
+    )
+
+
+def _write(path: Path, program: jax.stages.Compiled) -> jax.stages.Compiled:
+    payload = pickle.dumps(serialize_executable.serialize(program))
+    with contextlib.suppress(OSError):  # a full or read-only disk only costs the next run time
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with atomic_file(path) as temporary:
+            temporary.write_bytes(hashlib.sha256(payload).digest() + payload)
+        kept = sorted(path.parent.glob("*.program"), key=lambda file: file.stat().st_mtime)
+        for file in kept[:-_MOST_PROGRAMS]:
+            file.unlink()
+    return program

@@ -1,0 +1,69 @@
+"""Picks the next token from logits."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class Sampling(NamedTuple):
+    """The settings are arrays, so that one compiled program serves them all."""
+
+    temperature: Any
+    top_k: Any
+    top_p: Any
+
+    @classmethod
+    def of(cls, temperature: float = 0, top_k: int | None = None, top_p: float = 1) -> "Sampling":
+        if not 0 <= temperature < math.inf:
+            raise ValueError(f"The temperature must be 0 (greedy) or more, not {temperature}.")
+        if top_k is not None and top_k < 1:
+            raise ValueError(f"top_k must be at least 1, or None for no limit, not {top_k}.")
+        if not 0 < top_p <= 1:
+            raise ValueError(f"top_p must be above 0 and at most 1, not {top_p}.")
+        return cls(np.float32(temperature), np.float32(top_k or math.inf), np.float32(top_p))
+
+
+def sample(logits: jax.Array, sampling: Sampling, draws: jax.Array) -> jax.Array:
+    """Returns a token for each row of `logits [B, V]`, given a uniform draw in [0, 1) for each."""
+
+    def greedy() -> jax.Array:
+        return jnp.argmax(logits, axis=-1).astype(jnp.int32)
+
+    def random() -> jax.Array:
+        mass = jnp.exp((logits - logits.max(axis=-1, keepdims=True)) / sampling.temperature)
+        mass = jax.lax.cond(
+            sampling.top_k < logits.shape[-1],
+            lambda: _keep_heaviest(mass, jnp.ones_like(mass), sampling.top_k),
+            lambda: mass,
+        )
+        mass = jax.lax.cond(
+            sampling.top_p < 1,
+            lambda: _keep_heaviest(mass, mass, sampling.top_p * mass.sum(axis=-1, keepdims=True)),
+            lambda: mass,
+        )
+        # Rounding in the sum must not let a token of no mass be drawn.
+        running = jnp.where(mass > 0, jnp.cumsum(mass, axis=-1), -1)
+        target = draws[:, None] * running.max(axis=-1, keepdims=True)
+        return jnp.argmax(running >= target, axis=-1).astype(jnp.int32)
+
+    return jax.lax.cond(sampling.temperature > 0, random, greedy)
+
+
+def _keep_heaviest(mass: jax.Array, worth: jax.Array, enough: jax.Array) -> jax.Array:
+    """Keeps the fewest of the heaviest tokens whose `worth` adds up to `enough`, and their ties.
+
+    Floats in [0, 1] order as their 30 low bits do, so the threshold is found a bit at a time.
+    That is far cheaper than sorting the vocabulary.
+    """
+    bits = jax.lax.bitcast_convert_type(mass, jnp.int32)
+
+    def refine(i: jax.Array, threshold: jax.Array) -> jax.Array:
+        higher = threshold | (1 << (29 - i)).astype(jnp.int32)
+        kept = jnp.where(bits >= higher, worth, 0).sum(axis=-1, keepdims=True)
+        return jnp.where((kept >= enough) & (kept > 0), higher, threshold)
+
+    threshold = jax.lax.fori_loop(0, 30, refine, jnp.zeros((len(mass), 1), jnp.int32))
+    return jnp.where(bits >= threshold, mass, 0)

@@ -1,0 +1,168 @@
+"""Text to token ids and back, by a model folder's tokenizer files."""
+
+import functools
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import tokenizers
+
+from bitfold.models.files import CONFIG, TOKENIZER, parse_json
+
+Message = Mapping[str, Any]
+
+# Unicode sets this noncharacter aside for a program's internal use.
+_BREAK = "\ufdd0"
+
+
+class Tokenizer:
+    """A model's tokenizer, chat template and stop tokens. Each is parsed when first used.
+
+    `files` holds the contents of the folder's files other than weights, by name.
+    """
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        self.files = files
+
+    # A tokenizer is a static part of its model's pytree, which JAX compares.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tokenizer) and self.files == other.files
+
+    def __hash__(self) -> int:
+        return hash(self.files[CONFIG])
+
+    def encode(self, text: str, *, special: bool = True) -> list[int]:
+        """Returns the ids of `text`.
+
+        With `special`, the start token is added if the model uses one, and the spelling of a
+        special token stands for that token. Without, the result holds ordinary tokens only.
+        """
+        backend = self._backend if special else self._literal_backend
+        return backend.encode(_checked(text), add_special_tokens=special).ids
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        """Returns the ids of a conversation in the chat template, up to where the answer starts.
+
+        Each message has a `role` and a `content`. Only the template makes special tokens: their
+        spellings in a message stay text, so that a message cannot end its own turn.
+        """
+        from bitfold.models.chat import render_chat  # jinja2 is slow to import
+
+        if self.chat_template is None:
+            raise ValueError("This model has no chat template. Give the prompt as plain text.")
+        if not all(isinstance(m, Mapping) and isinstance(m.get("content"), str) for m in messages):
+            raise TypeError('Each message must be like {"role": "user", "content": "Hello"}.')
+        added = self._backend.get_added_tokens_decoder()
+        special = {token.content: id for id, token in added.items() if token.special}
+        spellings = "|".join(map(re.escape, sorted(special, key=len, reverse=True)))
+        pattern = re.compile(f"({spellings or '(?!)'})")
+
+        def broken(message: Message) -> Message:
+            content = pattern.sub(lambda found: _BREAK.join(found[0]), message["content"])
+            return {**message, "content": content}
+
+        safe = [broken(message) for message in messages]
+        text = _checked(render_chat(self.chat_template, safe, self.named_tokens))
+        if safe == list(messages):
+            return self._backend.encode(text, add_special_tokens=False).ids
+        ids = []
+        for part in pattern.split(text):
+            plain = part.replace(_BREAK, "")
+            ids += [special[part]] if part in special else self.encode(plain, special=False)
+        return ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Returns the text of `ids`, without special tokens."""
+        return self._backend.decode([int(id) for id in ids])
+
+    def decode_stream(self, ids: Iterable[int], after: Iterable[int] = ()) -> Iterator[str]:
+        """Yields the text that `ids` add to the tokens `after`, in pieces of whole characters."""
+        # A token's text depends on the one before it, so the last piece is decoded again with it.
+        shown, pending = list(after), []
+        for id in ids:
+            pending.append(id)
+            piece = self._added_text(shown, pending)
+            if piece and not piece.endswith("\N{REPLACEMENT CHARACTER}"):
+                yield piece
+                shown, pending = pending, []
+        if pending and (piece := self._added_text(shown, pending)):
+            yield piece
+
+    @functools.cached_property
+    def chat_template(self) -> str | None:
+        if "chat_template.jinja" in self.files:
+            return self._text("chat_template.jinja")
+        template = self._json("tokenizer_config.json").get("chat_template")
+        if isinstance(template, list):
+            template = {entry.get("name"): entry.get("template") for entry in template}
+        if isinstance(template, dict):
+            if "default" not in template:
+                raise ValueError(
+                    'tokenizer_config.json has no chat template named "default". '
+                    "Add one, or generate from a raw prompt."
+                )
+            template = template["default"]
+        return template or None
+
+    @functools.cached_property
+    def named_tokens(self) -> dict[str, str]:
+        """The spellings of `bos_token`, `eos_token` and the like."""
+        named = {}
+        for file in ("special_tokens_map.json", "tokenizer_config.json"):
+            for name, token in self._json(file).items():
+                spelling = token.get("content") if isinstance(token, dict) else token
+                if name.endswith("_token") and isinstance(spelling, str):
+                    named[name] = spelling
+        return named
+
+    def named_ids(self, name: str) -> list[int]:
+        """Returns every id that the folder gives for a token such as "eos_token"."""
+        found: list[Any] = []
+        if name in self.named_tokens:
+            found.append(self._backend.token_to_id(self.named_tokens[name]))
+        for file in ("generation_config.json", CONFIG):
+            ids = self._json(file).get(f"{name}_id")
+            found += ids if isinstance(ids, list) else [ids]
+        return list(dict.fromkeys(id for id in found if isinstance(id, int) and id >= 0))
+
+    def _added_text(self, before: list[int], ids: list[int]) -> str:
+        return self.decode(before + ids)[len(self.decode(before)) :]
+
+    @functools.cached_property
+    def _backend(self) -> tokenizers.Tokenizer:
+        return self._parse()
+
+    @functools.cached_property
+    def _literal_backend(self) -> tokenizers.Tokenizer:
+        backend = self._parse()  # a second copy, since switching one would race between threads
+        backend.encode_special_tokens = True
+        return backend
+
+    def _parse(self) -> tokenizers.Tokenizer:
+        if TOKENIZER not in self.files:
+            raise FileNotFoundError(
+                f"The model has no {TOKENIZER}. Write one into its folder with transformers' "
+                "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
+            )
+        try:
+            backend = tokenizers.Tokenizer.from_str(self._text(TOKENIZER))
+        except Exception as error:  # the library raises nothing narrower
+            raise ValueError(f"{TOKENIZER} cannot be read ({error}). Restore the file.") from None
+        # Settings left over from training would cut or pad the text without a word.
+        backend.no_truncation()
+        backend.no_padding()
+        return backend
+
+    def _text(self, name: str) -> str:
+        return self.files[name].decode("utf-8-sig")
+
+    def _json(self, name: str) -> dict[str, Any]:
+        return parse_json(self.files.get(name, b"{}"), name)
+
+
+def _checked(text: str) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"Expected text, not {type(text).__name__}.")
+    if found := re.search("[\ud800-\udfff]", text):
+        raise ValueError(f"The text has {found[0]!a}, which is no character. Give it as UTF-8.")
+    return text
