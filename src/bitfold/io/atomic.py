@@ -39,7 +39,9 @@ def atomic_folder(path: StrPath, overwrite: bool = False) -> Iterator[Path]:
     if target.exists() and any(target.iterdir()) and not overwrite:
         raise FileExistsError(f"{path} is not empty. Choose another folder, or overwrite it.")
     if Path.cwd().is_relative_to(target):
-        raise OSError(f"{path} holds the working directory, so it cannot be replaced. Leave it first.")
+        raise OSError(
+            f"{path} holds the working directory, so it cannot be replaced. Leave it first."
+        )
     with _scratch_beside(target) as scratch:
         draft, old = scratch / "new", scratch / "old"
         draft.mkdir()

@@ -1,0 +1,182 @@
+"""Rules for steps that run an inner program once: jit, remat, custom derivatives and shard_map.
+
+Each replays the inner program inside the same construct, rebuilt with JAX's public functions.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from bitfold.formats import QArray
+from bitfold.transform.jaxprs import Program, Step, conform
+from bitfold.transform.uses import Use
+from bitfold.transform.views import Value, View, stored_axes
+from bitfold.transform.weights import Leaf, Weights
+
+Replay = Callable[[Weights, Program, Sequence[Value]], list[Value]]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Unchanged:
+    """Stands for a result that is one of the operands, so that the weight need not be returned."""
+
+    operand: int
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Record:
+    """Carries uses out of a `jax.jit`, also when its cache spares the replay."""
+
+    uses: tuple[tuple[int, Use], ...]
+
+
+def mark_unchanged(results: Sequence[Value], operands: Sequence[Value]) -> list[Value]:
+    views = [(place, view) for place, view in enumerate(operands) if isinstance(view, View)]
+
+    def mark(result: Value) -> Value:
+        if isinstance(result, View):
+            for place, view in views:
+                if view.source == result.source and view.same_as(result):
+                    return Unchanged(place)
+        return result
+
+    return [mark(result) for result in results]
+
+
+def restore_unchanged(results: Sequence[Value], operands: Sequence[Value]) -> list[Value]:
+    return [operands[r.operand] if isinstance(r, Unchanged) else r for r in results]
+
+
+def jit(
+    replay: Replay, weights: Weights, step: Step, *operands: Value, body: Program
+) -> list[Value]:
+    # Layers that share a jitted block differ only in which weights, or which matrix of a stack,
+    # they pass. With that taken out of the views' structure, the block is replayed and lowered once.
+    sources = list(_leaves_of(weights, operands))
+    places = {source: place for place, source in enumerate(sources)}
+
+    def generalize(view: View) -> View:
+        if isinstance(leaf := weights.leaves[view.source], QArray):
+            spanned = stored_axes(piece for dim in view.dims for piece in dim)
+            for axis in range(len(leaf.stack)):
+                if leaf.shape[axis] > 1 and axis not in spanned:
+                    view = view.trace_start(axis)
+        return view.replace(source=places[view.source])
+
+    leaves = [weights.leaves[source] for source in sources]
+    results, record = _block(replay, body, leaves, _map_views(generalize, operands))
+    weights.uses += [(sources[place], use) for place, use in record.uses]
+    results = _map_views(lambda view: view.replace(source=sources[view.source]), results)
+    return restore_unchanged(results, operands)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _block(
+    replay: Replay, body: Program, leaves: Sequence[Leaf], operands: Sequence[Value]
+) -> tuple[list[Value], _Record]:
+    weights = Weights(dict(enumerate(leaves)))
+    results = mark_unchanged(replay(weights, body, operands), operands)
+    return results, _Record(tuple(weights.uses))
+
+
+def remat(
+    replay: Replay, weights: Weights, step: Step, *operands: Value, body: Program, **options: Any
+) -> list[Value]:
+    def run() -> list[Value]:
+        return mark_unchanged(replay(weights, body, operands), operands)
+
+    return restore_unchanged(jax.checkpoint(run, **options)(), operands)
+
+
+def custom_derivative(
+    replay: Replay, weights: Weights, step: Step, *operands: Value, body: Program
+) -> list[Value]:
+    """Computes the value with kernels, and derivatives by the author's rule on float weights."""
+
+    @jax.custom_jvp
+    def call(leaves: dict[int, Leaf], operands: Sequence[Value]) -> list[jax.Array]:
+        inner = Weights(leaves)
+        results = zip(replay(inner, body, operands), body.outputs, strict=True)
+        arrays = [inner.as_array(result, var, step.name) for result, var in results]
+        weights.uses += inner.uses
+        return arrays
+
+    def derivative(primals: Any, tangents: Any) -> Any:
+        (leaves, operands), (_, tangents) = primals, tangents
+        # The author's rule may refuse tangents for what it closed over, so pass only real ones.
+        moving = {
+            place: tangent
+            for place, tangent in enumerate(tangents)
+            if not isinstance(tangent, View | jax.custom_derivatives.SymbolicZero)
+        }
+
+        def original(moved: dict[int, jax.Array]) -> list[jax.Array]:
+            arrays = [
+                conform(Weights(leaves).read(value), var) if isinstance(value, View) else value
+                for value, var in zip(operands, step.inputs, strict=True)
+            ]
+            return step.bind(*(moved.get(place, array) for place, array in enumerate(arrays)))
+
+        _, changes = jax.jvp(original, ({place: operands[place] for place in moving},), (moving,))
+        return call(leaves, operands), changes
+
+    call.defjvp(derivative, symbolic_zeros=True)
+    return call(_leaves_of(weights, operands), operands)
+
+
+def shard_map(
+    replay: Replay,
+    weights: Weights,
+    step: Step,
+    *operands: Value,
+    body: Program,
+    in_specs: Sequence[PartitionSpec],
+    out_specs: Sequence[PartitionSpec],
+    **options: Any,
+) -> list[Value]:
+    """Gives each device the whole of every packed weight, and a view of its own shard."""
+
+    def own_shard(value: Value, spec: PartitionSpec, shape: Sequence[int]) -> Value:
+        if not isinstance(value, View):
+            return value
+        for dim, names in enumerate(spec):
+            if shape[dim] < value.shape[dim]:
+                value = value.window(dim, lax.axis_index(names) * shape[dim], shape[dim])
+        return value.replace(in_loop=True)
+
+    unchanged: dict[int, Value] = {}
+
+    def run(leaves: dict[int, Leaf], values: Sequence[Value]) -> list[jax.Array | None]:
+        inner = Weights(leaves)
+        shards = list(map(own_shard, values, in_specs, (var.aval.shape for var in body.inputs)))
+        results = replay(inner, body, shards)
+        for place, mark in enumerate(mark_unchanged(results, shards)):
+            if isinstance(mark, Unchanged) and in_specs[mark.operand] == out_specs[place]:
+                unchanged[place] = operands[mark.operand]
+        arrays = [
+            None if place in unchanged else inner.as_array(result, var, step.name)
+            for place, (result, var) in enumerate(zip(results, body.outputs, strict=True))
+        ]
+        weights.uses += inner.uses
+        return arrays
+
+    whole = PartitionSpec()
+    specs = [whole if isinstance(v, View) else s for v, s in zip(operands, in_specs, strict=True)]
+    mapped = jax.shard_map(run, in_specs=(whole, specs), out_specs=list(out_specs), **options)
+    results = mapped(_leaves_of(weights, operands), list(operands))
+    return [unchanged.get(place, result) for place, result in enumerate(results)]
+
+
+def _leaves_of(weights: Weights, values: Sequence[Value]) -> dict[int, Leaf]:
+    return {v.source: weights.leaves[v.source] for v in values if isinstance(v, View)}
+
+
+def _map_views(change: Callable[[View], View], values: Sequence[Value]) -> list[Value]:
+    return [change(value) if isinstance(value, View) else value for value in values]

@@ -1,0 +1,69 @@
+"""The transformation: calls a float function with `QArray`s in place of some of its arrays."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from bitfold.formats import QArray
+from bitfold.transform import nnx, tracing
+from bitfold.transform.calls import restore_unchanged
+from bitfold.transform.reports import Report
+from bitfold.transform.trees import Skeleton, as_pytree, flatten, places
+from bitfold.transform.weights import Weights
+
+
+def intercept(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a function that was written for float arrays accept `QArray`s in any of its arguments.
+
+    Matmuls, convolutions and lookups run on the packed weights. Any other use dequantizes them,
+    with a warning. The result is jitted, with every argument that is not an array static.
+    """
+    tree = as_pytree(function)
+
+    @functools.wraps(function, updated=())
+    def intercepted(*args: Any, **kwargs: Any) -> Any:
+        return call(tree, args, kwargs)
+
+    return intercepted
+
+
+def call(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], report: Report | None = None
+) -> Any:
+    """Calls `function` through the replay. What `report` says already is not warned about."""
+    skeleton, arrays, objects = flatten((function, args, kwargs))
+    outcome, results = _intercepted(skeleton, report, arrays)
+    result, changes = outcome.build(restore_unchanged(results, arrays), known=objects)
+    for (index, name), value in changes.items():
+        nnx.assign(objects[index], name, value)
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _intercepted(
+    call: Skeleton, report: Report | None, arrays: Sequence[Any]
+) -> tuple[Skeleton, list[Any]]:
+    packed = {index: array for index, array in enumerate(arrays) if isinstance(array, QArray)}
+    weights = Weights(packed)
+    outcome = tracing.run(call, arrays, weights, {index: index for index in packed})
+
+    named = report.weights if report else ()
+    misses = {
+        source: miss
+        for source, use in weights.uses
+        if (miss := use.miss(packed[source].axes))
+        and not any(w.shape == packed[source].shape and miss in w.note for w in named)
+    }
+    if misses:
+        source, miss = next(iter(misses.items()))
+        _, _, path = places(call.build(arrays))[source].path.partition(".")
+        others = f" and {len(misses) - 1} more" if len(misses) > 1 else ""
+        warnings.warn(
+            f"This call dequantizes weight {path}{others} every time ({miss}). Quantize with a "
+            "`call=` that covers it, or leave the weight in float.",
+            stacklevel=1,  # How far up the caller is depends on JAX.
+        )
+    return outcome

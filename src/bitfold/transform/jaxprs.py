@@ -1,0 +1,238 @@
+"""Everything that depends on parts of JAX with no promise of stability.
+
+That is the structure of a jaxpr, the names and parameters of primitives, and how to bind one. The
+other files see only `Program` and `Step`, so a new JAX release should need changes here alone.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import Literal
+
+Var = Any  # A variable or a literal. Its `aval` has a shape and a dtype.
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A jaxpr, open or closed. Two are equal if they are the same object."""
+
+    jaxpr: Any
+
+    @property
+    def _open(self) -> Any:
+        return getattr(self.jaxpr, "jaxpr", self.jaxpr)
+
+    @property
+    def inputs(self) -> Sequence[Var]:
+        return self._open.invars
+
+    @property
+    def outputs(self) -> Sequence[Var]:
+        return self._open.outvars
+
+    def constants(self) -> dict[Var, Any]:
+        return dict(zip(self._open.constvars, getattr(self.jaxpr, "consts", ()), strict=True))
+
+    def steps(self) -> list["Step"]:
+        return [Step(equation) for equation in self._open.eqns]
+
+
+class Step:
+    """One equation. `op` names the rule that understands it, and is None if none does."""
+
+    def __init__(self, equation: Any) -> None:
+        self._equation = equation
+        self.name: str = equation.primitive.name
+        self.inputs: Sequence[Var] = equation.invars
+        self.outputs: Sequence[Var] = equation.outvars
+        self.has_effects = bool(equation.effects)
+        self.op, self._read = _OPS.get(self.name, (None, _nothing))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments of the rule."""
+        return self._read(self._equation, **self._equation.params)
+
+    def bind(self, *operands: Any) -> list[Any]:
+        """Runs the equation as it was traced."""
+        primitive, params = self._equation.primitive, self._equation.params
+        results = primitive.bind(*operands, **primitive.get_bind_params(params))
+        return list(results) if primitive.multiple_results else [results]
+
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        """Restores the settings, source lines and named scopes that the equation was traced in."""
+        source = self._equation.source_info
+        names = source_info_util.current_name_stack() + source.name_stack
+        with source_info_util.user_context(source.traceback, name_stack=names):
+            with self._equation.ctx.manager:
+                yield
+
+
+def is_literal(var: Var) -> bool:
+    return isinstance(var, Literal)
+
+
+def literal_value(var: Var) -> Any:
+    return var.val
+
+
+def varying_axes(aval: Any) -> frozenset[Any]:
+    """The mesh axes of an enclosing `shard_map` over which a value differs."""
+    return aval.mat.varying
+
+
+def conform(value: jax.Array, var: Var) -> jax.Array:
+    """Gives `value` the type of the variable it stands for, as later equations expect."""
+    wanted = var.aval
+    value = value.astype(wanted.dtype)
+    if missing := varying_axes(wanted) - varying_axes(jax.typeof(value)):
+        value = lax.pcast(value, tuple(missing), to="varying")
+    if any(wanted.sharding.spec) or any(jax.typeof(value).sharding.spec):
+        value = jax.sharding.reshard(value, wanted.sharding)
+    return value
+
+
+def _nothing(equation: Any, **_: Any) -> dict[str, Any]:
+    return {}
+
+
+def _take(**names: str) -> Callable[..., dict[str, Any]]:
+    """Reads each option from the parameter named."""
+    return lambda _, **params: {option: params[name] for option, name in names.items()}
+
+
+def _shape(equation: Any) -> tuple[int, ...]:
+    return equation.outvars[0].aval.shape
+
+
+def _cast(equation: Any, **_: Any) -> dict[str, Any]:
+    return {"dtype": equation.outvars[0].aval.dtype}
+
+
+def _reshape(equation: Any, dimensions: Any, **_: Any) -> dict[str, Any]:
+    return {"shape": _shape(equation), "order": dimensions}
+
+
+def _squeeze(equation: Any, **_: Any) -> dict[str, Any]:
+    return {"shape": _shape(equation), "order": None}
+
+
+def _broadcast(equation: Any, broadcast_dimensions: Any, **_: Any) -> dict[str, Any]:
+    return {"shape": _shape(equation), "places": broadcast_dimensions}
+
+
+def _slice(equation: Any, start_indices: Any, strides: Any, **_: Any) -> dict[str, Any]:
+    steps = strides or (1,) * len(start_indices)
+    return {"starts": start_indices, "sizes": _shape(equation), "steps": steps}
+
+
+def _gather(
+    equation: Any, dimension_numbers: Any, slice_sizes: Any, mode: Any, fill_value: Any, **_: Any
+) -> dict[str, Any]:
+    fills = {"FILL_OR_DROP": fill_value, "ONE_HOT": 0.0}
+    return {"numbers": dimension_numbers, "sizes": slice_sizes, "fill": fills.get(mode.name)}
+
+
+def _ragged_dot(
+    equation: Any, ragged_dot_dimension_numbers: Any, group_offset: Any, **_: Any
+) -> dict[str, Any]:
+    return {"numbers": ragged_dot_dimension_numbers, "offset": group_offset}
+
+
+def _call(equation: Any, **params: Any) -> dict[str, Any]:
+    return {"body": Program(params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"])}
+
+
+def _remat(equation: Any, jaxpr: Any, prevent_cse: Any, policy: Any, **_: Any) -> dict[str, Any]:
+    prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
+    return {"body": Program(jaxpr), "prevent_cse": prevent_cse, "policy": policy}
+
+
+def _scan(
+    equation: Any, jaxpr: Any, length: int, reverse: bool, unroll: int, **_: Any
+) -> dict[str, Any]:
+    # Releases count operands in different ways, but a scanned value always loses an axis inside.
+    def unscanned(outside: Sequence[Var], inside: Sequence[Var]) -> int:
+        ranks = [[getattr(var.aval, "ndim", None) for var in side] for side in (outside, inside)]
+        return sum(a == b for a, b in zip(*ranks, strict=True))
+
+    body = Program(jaxpr)
+    carries = unscanned(equation.outvars, body.outputs)
+    return {
+        "body": body,
+        "constants": unscanned(equation.invars, body.inputs) - carries,
+        "carries": carries,
+        "length": length,
+        "reverse": reverse,
+        "unroll": unroll,
+    }
+
+
+def _while(equation: Any, **params: Any) -> dict[str, Any]:
+    return {
+        "test": Program(params["cond_jaxpr"]),
+        "body": Program(params["body_jaxpr"]),
+        "test_constants": params["cond_nconsts"],
+        "body_constants": params["body_nconsts"],
+    }
+
+
+def _cond(equation: Any, branches: Any, branches_platforms: Any = None, **_: Any) -> dict[str, Any]:
+    return {"branches": [Program(branch) for branch in branches], "platforms": branches_platforms}
+
+
+def _shard_map(equation: Any, jaxpr: Any, **params: Any) -> dict[str, Any]:
+    kept = {name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
+    return {"body": Program(jaxpr), "axis_names": params["newly_manual_axes"], **kept}
+
+
+_CONVOLUTION = _take(
+    strides="window_strides",
+    padding="padding",
+    input_dilation="lhs_dilation",
+    kernel_dilation="rhs_dilation",
+    numbers="dimension_numbers",
+    groups="feature_group_count",
+    batch_groups="batch_group_count",
+)
+
+# Keyed by name, so that a primitive which a release lacks costs nothing.
+_OPS: dict[str, tuple[str | None, Callable[..., dict[str, Any]]]] = {
+    "copy": ("identity", _nothing),
+    "device_put": ("identity", _nothing),
+    "name": ("identity", _nothing),
+    "pvary": ("identity", _nothing),
+    "reshard": ("identity", _nothing),
+    "sharding_constraint": ("identity", _nothing),
+    "stop_gradient": ("identity", _nothing),
+    "convert_element_type": ("cast", _cast),
+    "transpose": ("transpose", _take(order="permutation")),
+    "reshape": ("reshape", _reshape),
+    "squeeze": ("reshape", _squeeze),
+    "broadcast_in_dim": ("broadcast", _broadcast),
+    "rev": ("reverse", _take(dims="dimensions")),
+    "slice": ("slice", _slice),
+    "split": ("split", _take(dim="axis", sizes="sizes")),
+    "unstack": ("unstack", _take(dim="axis")),
+    "dynamic_slice": ("dynamic_slice", _take(sizes="slice_sizes")),
+    "gather": ("gather", _gather),
+    "select_n": ("select", _nothing),
+    "dot_general": ("dot", _take(numbers="dimension_numbers")),
+    "ragged_dot_general": ("ragged_dot", _ragged_dot),
+    "conv_general_dilated": ("convolution", _CONVOLUTION),
+    "jit": ("jit", _call),
+    "closed_call": ("jit", _call),
+    "remat2": ("remat", _remat),
+    "custom_jvp_call": ("custom_derivative", _call),
+    "custom_vjp_call": ("custom_derivative", _call),
+    "scan": ("scan", _scan),
+    "while": ("while", _while),
+    "cond": ("cond", _cond),
+    "shard_map": ("shard_map", _shard_map),
+}

@@ -1,0 +1,100 @@
+"""Rules for matrix products with a weight."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from bitfold.transform.jaxprs import Step, conform
+from bitfold.transform.views import Unsupported, Value, View, stored_axes
+from bitfold.transform.weights import Weights
+
+
+class Factor(NamedTuple):
+    """The role of each dimension of one operand of a dot."""
+
+    batch: tuple[int, ...]
+    summed: tuple[int, ...]
+    free: tuple[int, ...]
+
+
+def factor(step: Step, side: int) -> Factor:
+    summed, batch = (tuple(pair[side]) for pair in step.options["numbers"])
+    dims = range(step.inputs[side].aval.ndim)
+    return Factor(batch, summed, tuple(dim for dim in dims if dim not in batch + summed))
+
+
+def weight_side(operands: Sequence[Value]) -> int:
+    """Which operand of a dot is the weight: the view, or the larger of two."""
+
+    def claim(side: int) -> tuple[bool, int]:
+        view = operands[side]
+        if not isinstance(view, View):
+            return False, 0
+        return not view.picked_axes, math.prod(view.shape)
+
+    return max((1, 0), key=claim)
+
+
+def dot(weights: Weights, x: Value, dots: Sequence[tuple[Step, int, View]]) -> list[jax.Array]:
+    """Runs dots, each given with the side and view of its weight, that treat `x` alike."""
+    first, side, _ = dots[0]
+    x = activation(weights, first, x, 1 - side)
+    ours = factor(first, 1 - side)
+    x = merge(x, ours.batch, ours.free, ours.summed)
+    views = [view.group(*factor(step, side)) for step, side, view in dots]
+
+    results = []
+    for (step, side, _), y in zip(dots, weights.multiply("matmul", x, views), strict=True):
+        (output,) = step.outputs
+        y = y.swapaxes(1, 2) if side == 0 else y
+        results.append(conform(y.reshape(output.aval.shape), output))
+    return results
+
+
+def ragged_dot(
+    weights: Weights,
+    step: Step,
+    x: Value,
+    view: Value,
+    sizes: jax.Array,
+    *,
+    numbers: lax.RaggedDotDimensionNumbers,
+    offset: Any,
+) -> list[jax.Array]:
+    (x_summed, summed), (x_batch, _) = numbers.dot_dimension_numbers
+    groups = tuple(numbers.rhs_group_dimensions)
+    if not isinstance(view, View) or view.in_range is not None or offset is not None:
+        raise Unsupported
+    free = [dim for dim in range(len(view.dims)) if dim not in (*groups, *summed)]
+    view, rows = view.group(groups, summed, free), tuple(numbers.lhs_ragged_dimensions)
+    is_plain = not x_batch and groups and len(x.shape) == len(x_summed) + 1 and sizes.ndim == 1
+    if not is_plain or len(stored_axes(view.dims[2])) < len(view.dims[2]):
+        raise Unsupported("used by a ragged_dot that is not rows by a stack of matrices")
+    x = merge(activation(weights, step, x, 0), rows, x_summed)
+    y = weights.multiply_ragged(x, view, sizes.astype(np.int32))
+    return [conform(y.reshape(step.outputs[0].aval.shape), step.outputs[0])]
+
+
+def activation(weights: Weights, step: Step, x: Value, side: int) -> jax.Array:
+    """The operand that is not the weight, in a dtype that the kernels take."""
+    result = step.outputs[0].aval
+    if not jnp.issubdtype(result.dtype, jnp.floating):
+        raise Unsupported(f"used in a product of type {result.dtype}")
+    if 0 in result.shape or 0 in step.inputs[side].aval.shape:
+        raise Unsupported("multiplied by an empty array")
+    x = jnp.asarray(
+        weights.as_array(x, step.inputs[side], step.name, "multiplied by another weight")
+    )
+    return x if x.dtype in (jnp.bfloat16, jnp.float16) else x.astype(np.float32)
+
+
+def merge(x: jax.Array, *groups: Iterable[int]) -> jax.Array:
+    """Makes one axis of each group of axes, as `View.group` does."""
+    axes = [list(group) for group in groups]
+    shape = [math.prod(x.shape[axis] for axis in group) for group in axes]
+    return x.transpose([axis for group in axes for axis in group]).reshape(shape)

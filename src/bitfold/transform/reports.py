@@ -1,0 +1,75 @@
+"""What became of each weight of a model."""
+
+import dataclasses
+import functools
+import math
+
+from bitfold import ops
+from bitfold.formats import Format
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """One float array of the original model."""
+
+    path: str
+    shape: tuple[int, ...]
+    format: Format | None  # None if it stayed float.
+    bytes: int
+    dtype: str
+    axes: tuple[int, ...] = ()  # The axes that it is packed along.
+    uses: tuple[str, ...] = ()  # Such as "matmul" or "lookup".
+    note: str = ""  # Why it stayed float, or why a use misses the kernel.
+    aliases: tuple[str, ...] = ()  # Other paths to the same array.
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """Every weight's format, size and uses. It prints as a table."""
+
+    weights: tuple[Weight, ...]
+
+    @property
+    def weight_bytes(self) -> int:
+        """The memory that all weights take, packed or not. Shared ones count once."""
+        return sum(weight.bytes for weight in self.weights)
+
+    @property
+    def bits_per_weight(self) -> float:
+        count = sum(math.prod(weight.shape) for weight in self.weights)
+        return 8 * self.weight_bytes / max(count, 1)
+
+    def __repr__(self) -> str:
+        rows = [("weight", "shape", "format", "axes", "bytes", "uses", "note")]
+        rows += map(_cells, self.weights)
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        layout = "  ".join(f"{{:{side}{n}}}" for side, n in zip("<<<<><<", widths, strict=True))
+        formats = [weight.format for weight in self.weights if weight.format]
+        total = (
+            f"{len(formats)} of {len(self.weights)} weights packed: "
+            f"{self.weight_bytes:,} bytes, {self.bits_per_weight:.2f} bits a weight"
+        )
+        kernels = dict.fromkeys(f"{f}: {ops.kernel_for(f)}" for f in dict.fromkeys(formats))
+        return "\n".join([*(layout.format(*row).rstrip() for row in rows), total, *kernels])
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        # A report is static data of a jitted call, so it is hashed every time. Strings are left
+        # out, since their hashes would not survive pickling.
+        return hash(tuple((weight.shape, weight.bytes) for weight in self.weights))
+
+
+def _cells(weight: Weight) -> tuple[str, str, str, str, str, str, str]:
+    notes = [weight.note, *(f"also {alias}" for alias in weight.aliases)]
+    return (
+        weight.path,
+        "x".join(map(str, weight.shape)),
+        str(weight.format or weight.dtype),
+        ",".join(map(str, weight.axes)),
+        f"{weight.bytes:,}",
+        ", ".join(weight.uses),
+        "; ".join(filter(None, notes)),
+    )

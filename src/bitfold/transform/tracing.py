@@ -1,0 +1,66 @@
+"""Traces a call with abstract float weights, and replays it with stand-ins for them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from bitfold.formats import QArray
+from bitfold.transform import nnx
+from bitfold.transform.calls import Unchanged
+from bitfold.transform.jaxprs import Program, varying_axes
+from bitfold.transform.replay import replay
+from bitfold.transform.trees import Skeleton, flatten
+from bitfold.transform.views import View
+from bitfold.transform.weights import Leaf, Weights
+
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
+
+def run(
+    call: Skeleton, arrays: Sequence[Any], weights: Weights, sources: Mapping[int, int]
+) -> tuple[Skeleton, list[Any]]:
+    """Runs a flattened `(function, args, kwargs)`, with array `i` taken from `sources[i]`, if set.
+
+    Returns `(result, changes to NNX objects)`, flattened. A weight that is returned as it came is
+    an `Unchanged` there.
+    """
+
+    def flat_call(*arrays: Any) -> tuple[Skeleton, list[Any]]:
+        function, args, kwargs = tree = call.build(arrays)
+        objects = flatten(tree).objects
+        watch = nnx.Watch(objects)
+        result = function(*args, **kwargs)
+        return flatten((result, watch.changes()), known=objects)[:2]
+
+    views = {source: View.whole(source, leaf) for source, leaf in weights.leaves.items()}
+    operands, abstract = list(arrays), list(arrays)
+    for index, source in sources.items():
+        operands[index], abstract[index] = views[source], _float_type(weights.leaves[source])
+    try:
+        jaxpr, shapes = jax.make_jaxpr(flat_call, return_shape=True)(*abstract)
+    except _NEEDS_VALUES as error:
+        raise TypeError(
+            f"The call needs an array's value in Python ({type(error).__name__}), so it cannot be "
+            "traced. If it is a method that only drives others, call it as "
+            "`Model.method(qmodel, ...)`, and each inner call is intercepted."
+        ) from error
+
+    program = Program(jaxpr)
+    results = [
+        Unchanged(result.source)
+        if isinstance(result, View) and result.same_as(views[result.source])
+        else weights.as_array(result, var, "return", "returned by the call")
+        for result, var in zip(replay(weights, program, operands), program.outputs, strict=True)
+    ]
+    return jax.tree.structure(shapes).unflatten(results)
+
+
+def _float_type(leaf: Leaf) -> jax.ShapeDtypeStruct:
+    if any(varying_axes(jax.typeof(part)) for part in jax.tree.leaves(leaf)):
+        return jax.eval_shape(QArray.dequantize, leaf)  # Keeps the type that `shard_map` checks.
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)

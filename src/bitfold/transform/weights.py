@@ -1,0 +1,78 @@
+"""The weights behind a replay's views, and the record of how they were used.
+
+Rules reduce all that a model does with a weight to three operations: `read`, `multiply` and
+`multiply_ragged`. A new kind of leaf, such as one that observes activations or one that trains,
+gives its meaning to these three and needs no rule of its own.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bitfold.formats import QArray
+from bitfold.transform import packed
+from bitfold.transform.jaxprs import Var, conform
+from bitfold.transform.uses import Use, product_use, reading_use
+from bitfold.transform.views import Value, View
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    """Stands in for a weight, as zeros, in a replay that is run only for its record of uses."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+Leaf = QArray | Probe
+
+
+class Weights:
+    """Leaves by the `source` of their views."""
+
+    def __init__(self, leaves: Mapping[int, Leaf]) -> None:
+        self.leaves = leaves
+        self.uses: list[tuple[int, Use]] = []
+
+    def record(self, view: View, use: Use) -> None:
+        self.uses.append((view.source, use))
+
+    def read(self, view: View) -> jax.Array:
+        """The view's values. The caller records why it needed them."""
+        leaf = self.leaves[view.source]
+        if isinstance(leaf, Probe):
+            return jnp.zeros(view.shape, view.dtype)
+        return packed.read(leaf, view)
+
+    def as_array(self, value: Value, var: Var, reader: str, reason: str = "") -> jax.Array:
+        """`value` as an array of the type of `var`, for the primitive named `reader`."""
+        if not isinstance(value, View):
+            return value
+        shape = self.leaves[value.source].shape
+        self.record(value, reading_use(value, shape, reader, reason or f"used by {reader}"))
+        return conform(self.read(value), var)
+
+    def multiply(self, kind: str, x: jax.Array, views: Sequence[View]) -> list[jax.Array]:
+        """Multiplies `x` `[B, M, K]` by each `[B, K, N]` view, giving float32 `[B, M, N]`."""
+        factors = {}
+        for view in views:
+            self.record(view, product_use(kind, view))
+            if isinstance(leaf := self.leaves[view.source], QArray):
+                factors[view] = (leaf, view)
+        sums = dict(zip(factors, packed.multiply(x, list(factors.values())), strict=True))
+        return [
+            sums[view] if view in sums else jnp.zeros((*x.shape[:2], view.shape[2]), np.float32)
+            for view in views
+        ]
+
+    def multiply_ragged(self, x: jax.Array, view: View, sizes: jax.Array) -> jax.Array:
+        """As `lax.ragged_dot` of `x` `[M, K]` and a `[G, K, N]` view, giving float32 `[M, N]`."""
+        self.record(view, product_use("experts", view))
+        leaf = self.leaves[view.source]
+        if isinstance(leaf, Probe):
+            return jnp.zeros((len(x), view.shape[2]), np.float32)
+        return packed.multiply_ragged(x, leaf, view, sizes)
