@@ -1,0 +1,213 @@
+import dataclasses
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import bitfold
+from bitfold import models
+from bitfold.cli import main
+
+from ..models.checkpoints import TEXT, edit_tensors
+
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+@dataclasses.dataclass
+class Shell:
+    capsys: pytest.CaptureFixture
+
+    def run(self, *args):
+        self.capsys.readouterr()
+        return main([str(arg) for arg in args]), *self.capsys.readouterr()
+
+    def text(self, *args):
+        status, out, err = self.run(*args)
+        assert status == 0, err
+        return out
+
+    def json(self, *args):
+        return json.loads(self.text(*args, "--json"))
+
+    def error(self, *args):
+        status, out, err = self.run(*args)
+        assert status != 0
+        assert (out, err.count("\n"), err[:7]) == ("", 1, "error: ")
+        return err
+
+
+@pytest.fixture
+def shell(capsys, monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+    return Shell(capsys)
+
+
+def test_quantize_and_inspect_agree_on_the_size(shell, llama_folder, tmp_path):
+    written = shell.json("quantize", llama_folder, "--out", tmp_path / "new" / "[q] é")
+    found = shell.json("inspect", tmp_path / "new" / "[q] é")
+    assert written["weight_bytes"] == found["weight_bytes"]
+    assert found["weight_bytes"] == sum(weight["bytes"] for weight in found["weights"])
+    assert 4.5 < written["bits_per_weight"] == found["bits_per_weight"] < 6
+    assert written["seconds"] > 0
+    assert {weight["format"] for weight in found["weights"]} == {"nl4", "int8", "float32"}
+    assert shell.json("inspect", llama_folder)["bits_per_weight"] == 32
+    assert UP in shell.text("inspect", tmp_path / "new" / "[q] é")
+
+
+def test_generate_prints_the_new_text_alone(shell, int4_folder):
+    args = "generate", int4_folder, "the cat", "--max-tokens", 20, "--temperature", 1, "--seed", 2
+    options = {"max_tokens": 20, "temperature": 1, "seed": 2}
+    expected = models.generate(models.load(int4_folder), "the cat", **options)
+    assert shell.json(*args) == dataclasses.asdict(expected)
+    assert shell.text(*args) == expected.text + "\n"
+    assert shell.json(*args, "--raw")["ids"] != expected.ids
+
+
+def test_generate_says_when_the_context_ends_it(shell, gpt2_folder):
+    status, _, err = shell.run("generate", gpt2_folder, "a" + " cat" * 75)
+    assert (status, err) == (0, "Stopped: the model's context of 80 tokens is full.\n")
+
+
+def test_eval_reads_a_windows_file_as_a_clean_one(shell, int4_folder, llama_folder, tmp_path):
+    text = TEXT.replace(" . ", ".\n")
+    (tmp_path / "clean").write_bytes(text.encode())
+    (tmp_path / "windows").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    args = "eval", int4_folder, "--chunks", 2, "--context", 37, "--text"
+    clean = shell.json(*args, tmp_path / "clean", "--reference", llama_folder)
+    assert shell.json(*args, tmp_path / "windows", "--reference", llama_folder) == clean
+    assert clean["tokens"] == 36 and clean["kl"] > 0 and 0 < clean["top1"] < 1
+    assert "kl" not in shell.json(*args, tmp_path / "clean")
+    assert f"{clean['perplexity']:.3f}" in shell.text(*args, tmp_path / "clean")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "No such file"),
+        (b"", "is empty"),
+        (b" \r\n" * 999, "is empty"),
+        (b"the cat", "too short"),
+        (TEXT.encode("utf-16"), "UTF-8"),
+        ("the cat".encode("utf-16-le"), "UTF-8"),
+        ("café".encode("cp1252"), "UTF-8"),
+    ],
+    ids=range(7),
+)
+def test_a_text_that_cannot_be_scored_is_refused(shell, llama_folder, content, message, tmp_path):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    assert message in shell.error("eval", llama_folder, "--text", tmp_path / "text")
+
+
+def test_bench_reports_speed_and_memory(shell, int4_folder):
+    result = shell.json("bench", int4_folder, "--prompt-tokens", 40, "--new-tokens", 70)
+    assert min(result["prefill_tokens_per_s"], result["decode_tokens_per_s"]) > 0
+    assert result["peak_rss_bytes"] > 50e6
+    assert "context holds 2048" in shell.error("bench", int4_folder, "--new-tokens", 10**9)
+
+
+def test_export_reports_the_file(shell, int4_folder, tmp_path):
+    out = tmp_path / "m.gguf"
+    result = shell.json("export", int4_folder, "--format", "gguf", "--out", out)
+    assert result == {"path": str(out), "bytes": out.stat().st_size}
+
+
+def test_info_names_the_kernels(shell):
+    result = shell.json("info")
+    assert set(result) == {"version", "jax", "kernels", "threads"}
+    assert (result["version"], result["kernels"]) == (bitfold.__version__, bitfold.ops.kernels())
+
+
+def test_demo_compares_float_and_int4(shell, gpt2_folder):
+    result = shell.json("demo", gpt2_folder)
+    assert result["float"]["weight_bytes"] > 3 * result["int4"]["weight_bytes"]
+    assert 0 < result["int4"]["kl"] < 0.2 and result["int4"]["top1"] > 0.5
+    assert f"{result['int4']['kl']:.3f}" in shell.text("demo", gpt2_folder)
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: (folder / "config.json").unlink(), "no config.json"),
+        (lambda folder: truncate(folder / "config.json"), "config.json is not valid JSON"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "no model.safetensors"),
+        (lambda folder: truncate(folder / "model.safetensors"), "model.safetensors is truncated"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b""), "is truncated"),
+        (lambda folder: truncate(folder / "tokenizer.json"), "tokenizer.json"),
+        (lambda folder: edit_tensors(folder, lambda t: t.pop(UP)), f"no tensor {UP}"),
+        (lambda folder: edit_tensors(folder, lambda t: np.put(t[UP], 3, np.inf)), UP),
+        (lambda folder: edit_tensors(folder, lambda t: np.put(t[UP], 3, 1e9)), UP),
+    ],
+)
+def test_a_damaged_checkpoint_gets_one_line_and_no_output(shell, folder, damage, message, tmp_path):
+    damage(folder)
+    assert message in shell.error("quantize", folder, "--to", "int4", "--out", tmp_path / "out")
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["quantize", "./m", "--out", "o", "--to", "int9"], "Unknown format 'int9'"),
+        (["quantize", "./m"], "--out"),
+        (["generate", "./m", "hi"], "no folder"),
+        (["generate", "./m", "hi", "--max-tokens", "many"], "--max-tokens"),
+        (["export", "./m", "--format", "onnx", "--out", "o"], "gguf"),
+        (["frobnicate"], "frobnicate"),
+    ],
+)
+def test_a_mistyped_command_gets_one_line(shell, args, message):
+    assert message in shell.error(*args)
+
+
+def test_only_a_folder_that_bitfold_wrote_is_overwritten(shell, folder, tmp_path):
+    args, out = ("quantize", folder, "--out"), tmp_path / "out"
+    before = shell.json(*args, out, "--to", "int4")
+    assert "--overwrite" in shell.error(*args, out)
+    assert shell.json(*args, out, "--to", "int8", "--overwrite") != before
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes" / "todo.txt").write_text("keep")
+    for precious in (folder, tmp_path, tmp_path / "notes"):
+        assert "never overwritten" in shell.error(*args, precious, "--overwrite")
+    assert "is a file" in shell.error(*args, tmp_path / "notes" / "todo.txt", "--overwrite")
+    inside = folder.rename(out / "source")
+    assert "never overwritten" in shell.error("quantize", inside, "--out", out, "--overwrite")
+
+
+def test_a_failed_overwrite_keeps_the_old_folder(shell, folder, tmp_path):
+    args = "quantize", folder, "--to", "int4", "--out", tmp_path / "out", "--overwrite"
+    before = shell.json(*args)
+    edit_tensors(folder, lambda tensors: np.put(tensors[UP], 0, np.nan))
+    shell.error(*args)
+    assert shell.json("inspect", tmp_path / "out")["weight_bytes"] == before["weight_bytes"]
+
+
+def test_being_terminated_while_writing_leaves_nothing(shell, llama_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        models.folders, "write_tensors", lambda *_: signal.raise_signal(signal.SIGTERM)
+    )
+    with pytest.raises(SystemExit):
+        shell.run("quantize", llama_folder, "--out", tmp_path / "out")
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_second_run_compiles_nothing_and_a_damaged_cache_is_rebuilt(int4_folder, tmp_path):
+    def run():
+        command = sys.executable, "-m", "bitfold.cli", "generate", int4_folder, "cat", "--json"
+        settings = {"XDG_CACHE_HOME": str(tmp_path), "JAX_LOG_COMPILES": "1"}
+        done = subprocess.run(command, env=os.environ | settings, capture_output=True, check=True)
+        return done.stdout, done.stderr.count(b"Finished XLA compilation")
+
+    text, compilations = run()
+    assert compilations == 2
+    assert run() == (text, 0)
+    truncate(next(tmp_path.glob("bitfold/*")))
+    assert run() == (text, 1)
