@@ -129,11 +129,16 @@ def levels_and_scales(parts: Parts, format: Format) -> tuple[jax.Array, jax.Arra
     return grid.decode(codes, zeros), grid.decode_scales(scales)
 
 
+def narrow(weights: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Casts decoded weights, which rounding may have carried past the range of a small dtype."""
+    if (largest := float(jnp.finfo(dtype).max)) < 1e38:
+        weights = jnp.clip(weights, -largest, largest)
+    return weights.astype(dtype)
+
+
 @jax.jit(static_argnums=1)
 def _dequantize(w: QArray, dtype: np.dtype) -> jax.Array:
     levels, scales = levels_and_scales(w.unpack(), w.format)
     _, order = storage_order(w.ndim, w.axes)
     stored = (levels * scales).reshape([w.shape[axis] for axis in order])
-    # Rounding can carry a weight past the largest value of a narrow dtype.
-    largest = min(float(jnp.finfo(dtype).max), float(jnp.finfo(jnp.float32).max))
-    return jnp.clip(stored, -largest, largest).transpose(np.argsort(order)).astype(dtype)
+    return narrow(stored, dtype).transpose(np.argsort(order).tolist())

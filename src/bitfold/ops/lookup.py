@@ -5,8 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from bitfold.formats import QArray
+from bitfold.formats.qarray import narrow
 from bitfold.ops import native
 from bitfold.ops.batching import any_batched, batch_all
 from bitfold.ops.spans import decode_columns, flat_columns
@@ -18,6 +20,8 @@ def lookup(table: QArray | jax.Array, ids: jax.Array, padding_id: int | None = N
     A packed table has its groups along axis 1. Ids outside the vocabulary, negative ones
     included, and `padding_id` give rows of zeros.
     """
+    if isinstance(ids, np.ndarray | np.generic) and ids.dtype in (np.int64, np.uint64):
+        ids = np.clip(ids, -1, 2**31 - 1)  # JAX would keep the low 32 bits: another row's id.
     ids = jnp.asarray(ids)
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(f"Ids must be integers, not {ids.dtype}.")
@@ -32,7 +36,7 @@ def lookup(table: QArray | jax.Array, ids: jax.Array, padding_id: int | None = N
         return jnp.where(valid[..., None], jnp.take(table, ids, axis=0, mode="clip"), 0)
     if table.axes != (1,):
         raise ValueError(f"lookup needs a table packed along axis 1, not {table}.")
-    return take_columns(table, jnp.where(valid, ids.astype(jnp.int32), -1)).astype(table.dtype)
+    return narrow(take_columns(table, jnp.where(valid, ids.astype(jnp.int32), -1)), table.dtype)
 
 
 def take_columns(w: QArray, ids: jax.Array) -> jax.Array:

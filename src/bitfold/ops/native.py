@@ -14,7 +14,7 @@ import numpy as np
 from bitfold.formats import BLOCK, Format, QArray
 from bitfold.formats.grids import GRIDS
 
-_OPS = ("matmul", "lookup", "attention")  # In the order of `Op` in kernels/cpu/handler.h.
+_OPS = ("matmul", "lookup", "attention")  # In the order of `Op` in kernels/cpu/ffi.cc.
 _MAX_THREADS = 256
 
 
@@ -69,13 +69,13 @@ def call(
 
 
 def describe(weights: Sequence[QArray]) -> dict[str, np.ndarray]:
-    """Returns the attributes from which `ReadWeight` in kernels/cpu/handler.h learns formats."""
+    """Returns the attributes from which `ReadWeight` in kernels/cpu/ffi.cc learns formats."""
     formats, tables = [], []
     for w in weights:
         grid = GRIDS[w.format.grid]
         group_blocks = (w.format.group or 0) // BLOCK
         formats += [grid.bits, min(group_blocks, 2**30), w.format.zero_point, bool(grid.table)]
-        tables += [*np.divide(grid.table or [0] * 16, grid.unit), grid.unit]
+        tables += [*(grid.table or [0] * 16), grid.unit]
     return {"formats": np.array(formats, np.int32), "tables": np.array(tables, np.float32)}
 
 

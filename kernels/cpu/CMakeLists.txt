@@ -1,0 +1,33 @@
+# The arithmetic and the threads, which know nothing of XLA.
+add_library(core STATIC attention.cc lookup.cc matmul.cc pool.cc targets.cc)
+target_include_directories(core PUBLIC .)
+target_link_libraries(core PUBLIC Threads::Threads)
+
+# One source, compiled once for each instruction set. targets.cc chooses at run time.
+function(add_target name)
+  add_library(${name} OBJECT simd/target.cc)
+  target_include_directories(${name} PRIVATE .)
+  target_compile_definitions(${name} PRIVATE BITFOLD_TARGET=${name})
+  target_compile_options(${name} PRIVATE ${ARGN})
+  # GCC 12 warns about its own AVX-512 header.
+  target_compile_options(${name} PRIVATE
+    "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
+  target_sources(core PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+add_target(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_target(avx2 ${avx2_flags})
+  add_target(avx512 ${avx512_flags})
+  add_target(avx512vnni ${avx512_flags} -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_target(neon -march=armv8.2-a+dotprod)
+endif()
+
+add_library(_kernels MODULE ffi.cc)
+set_target_properties(_kernels PROPERTIES PREFIX "" SUFFIX ".so")
+target_include_directories(_kernels SYSTEM PRIVATE "${jaxlib}/include")
+target_link_libraries(_kernels PRIVATE core)
+install(TARGETS _kernels LIBRARY DESTINATION bitfold)

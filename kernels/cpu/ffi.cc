@@ -1,0 +1,284 @@
+// The entry points: XLA's handlers, which check their operands, and what ctypes calls.
+#include "xla/ffi/api/ffi.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "ops.h"
+#include "pool.h"
+#include "targets.h"
+
+namespace bitfold {
+namespace {
+
+namespace ffi = xla::ffi;
+using ffi::AnyBuffer;
+using ffi::DataType;
+
+enum Op { kMatmul, kLookup, kAttention, kOps };
+std::atomic<int64_t> calls[kOps];
+
+void Require(bool holds, const char* otherwise) {
+  if (!holds) throw std::invalid_argument(otherwise);
+}
+
+// Runs a handler's body on the named target, and turns its exceptions into errors for Python.
+template <typename Body>
+ffi::Error Handle(Op op, std::string_view target, const Body& body) {
+  try {
+    const auto named = [&](const Kernels* kernels) { return kernels->name == target; };
+    const auto found = std::find_if(Targets().begin(), Targets().end(), named);
+    Require(found != Targets().end(), "this program was compiled for instructions this CPU lacks");
+    body(**found);
+    calls[op].fetch_add(1, std::memory_order_relaxed);
+    return ffi::Error::Success();
+  } catch (const std::invalid_argument& error) {
+    return ffi::Error::InvalidArgument(std::string("bitfold: ") + error.what());
+  } catch (const std::bad_alloc&) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "bitfold: out of memory");
+  }
+}
+
+bool HasShape(const AnyBuffer& buffer, DataType type, std::initializer_list<int64_t> shape) {
+  const auto dims = buffer.dimensions();
+  return buffer.element_type() == type &&
+         std::equal(dims.begin(), dims.end(), shape.begin(), shape.end());
+}
+
+template <typename T>
+T* Data(const AnyBuffer& buffer) {
+  return static_cast<T*>(buffer.untyped_data());
+}
+
+// Hands out a call's optional and repeated operands in order.
+class Operands {
+ public:
+  explicit Operands(ffi::RemainingArgs args) : args_(args) {}
+  size_t left() const { return args_.size() - next_; }
+
+  AnyBuffer Next() {
+    Require(left() > 0, "too few operands");
+    const auto buffer = args_.get<AnyBuffer>(next_++);
+    Require(buffer.has_value(), "an operand is not an array");
+    return *buffer;
+  }
+
+  template <typename T>
+  const T* Next(DataType type, std::initializer_list<int64_t> shape, const char* otherwise) {
+    const AnyBuffer buffer = Next();
+    Require(HasShape(buffer, type, shape), otherwise);
+    return Data<T>(buffer);
+  }
+
+ private:
+  ffi::RemainingArgs args_;
+  size_t next_ = 0;
+};
+
+// Reads the `index`th weight. Each has 4 entries in `formats` (bits, blocks in a group or 0 for
+// all, has zero points, has a table) and 17 in `tables` (the levels, and their unit).
+Weight ReadWeight(Operands& operands, ffi::Span<const int32_t> formats,
+                  ffi::Span<const float> tables, size_t index, int64_t depth) {
+  Require(formats.size() >= 4 * (index + 1) && tables.size() >= 17 * (index + 1),
+          "a weight has no format");
+  const int32_t* format = &formats[4 * index];
+  const float* table = &tables[17 * index];
+  Weight w{};
+  w.bits = format[0];
+  w.blocks = CeilDiv(depth, kBlock);
+  w.group_blocks = format[1] ? format[1] : w.blocks;
+  w.has_table = format[3];
+  w.unit = table[16];
+  Require(2 <= w.bits && w.bits <= 8 && w.blocks > 0 && w.group_blocks > 0 &&
+              (!w.has_table || (w.bits == 4 && !format[2])),
+          "a weight's format is not valid");
+  w.groups = CeilDiv(w.blocks, w.group_blocks);
+  for (int code = 0; w.has_table && code < 16; ++code) {
+    w.levels[code] = table[code];
+    w.level_bytes[code] = std::lrint(table[code] / w.unit) + 128;
+  }
+
+  const auto tiles_in = [](const AnyBuffer& buffer, int64_t length) -> int64_t {
+    const auto dims = buffer.dimensions();
+    Require(dims.size() >= 3 && dims.back() == kTile && dims[dims.size() - 2] == length,
+            "a weight's arrays do not fit its format and the activations' width");
+    return buffer.element_count() / (length * kTile);
+  };
+  const AnyBuffer codes = operands.Next(), scales = operands.Next();
+  Require(codes.element_type() == DataType::U32, "codes must be uint32");
+  w.codes = Data<uint32_t>(codes);
+  w.tiles = tiles_in(codes, w.blocks * w.bits);
+  w.scales = scales.untyped_data();
+  w.exponent_scales = w.has_table && scales.element_type() == DataType::U8;
+  Require(w.exponent_scales || scales.element_type() == DataType::F16, "scales must be float16");
+  Require(tiles_in(scales, w.groups) == w.tiles, "a weight's scales do not fit its codes");
+  if (format[2]) {
+    const AnyBuffer zeros = operands.Next();
+    Require(zeros.element_type() == DataType::U8 && tiles_in(zeros, w.groups) == w.tiles,
+            "a weight's zero points do not fit its codes");
+    w.zeros = Data<uint8_t>(zeros);
+  }
+  return w;
+}
+
+// Operands: x, the runs' sizes if ragged, and for each result a weight and its first columns.
+ffi::Error MatmulHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
+                         ffi::RemainingRets results, std::string_view target, int32_t rounding,
+                         bool ragged, ffi::Span<const int32_t> formats,
+                         ffi::Span<const float> tables) {
+  return Handle(kMatmul, target, [&](const Kernels& kernels) {
+    Require(0 <= rounding && rounding <= int(Rounding::kByRow), "unknown rounding");
+    const auto dims = x.dimensions();
+    Activations in{x.typed_data(), dims[0] * dims[1], dims[2],
+                   dims[0],        nullptr,           Rounding(rounding)};
+    Operands operands(args);
+    if (ragged) {
+      const AnyBuffer sizes = operands.Next();
+      Require(sizes.element_type() == DataType::S32, "sizes must be int32");
+      in.batch = sizes.element_count();
+      in.sizes = Data<int32_t>(sizes);
+    }
+    std::vector<Span> spans(results.size());
+    for (size_t i = 0; i < spans.size(); ++i) {
+      Span& span = spans[i];
+      span.weight = ReadWeight(operands, formats, tables, i, in.depth);
+      span.first = operands.Next<int32_t>(DataType::S32, {in.batch}, "first must be int32 [batch]");
+      auto result = results.get<AnyBuffer>(i);
+      Require(result.has_value() && (*result)->dimensions().size() == 3, "a result must be 3-D");
+      span.count = (*result)->dimensions()[2];
+      span.y = Data<float>(**result);
+      Require(HasShape(**result, DataType::F32, {dims[0], dims[1], span.count}) &&
+                  span.count <= span.weight.tiles * kTile,
+              "a result does not fit the activations and the weight");
+    }
+    Require(operands.left() == 0, "too many operands");
+    Matmul(kernels, in, spans);
+  });
+}
+
+ffi::Error LookupHandler(ffi::Buffer<ffi::S32> ids, ffi::RemainingArgs args,
+                         ffi::ResultBuffer<ffi::F32> out, std::string_view target,
+                         ffi::Span<const int32_t> formats, ffi::Span<const float> tables) {
+  return Handle(kLookup, target, [&](const Kernels& kernels) {
+    const auto dims = out->dimensions(), id_dims = ids.dimensions();
+    Require(dims.size() == id_dims.size() + 1 &&
+                std::equal(id_dims.begin(), id_dims.end(), dims.begin()),
+            "the result does not fit the ids");
+    Operands operands(args);
+    const Weight weight = ReadWeight(operands, formats, tables, 0, dims.back());
+    Require(operands.left() == 0, "too many operands");
+    Lookup(kernels, weight, ids.typed_data(), ids.element_count(), dims.back(), out->typed_data());
+  });
+}
+
+CacheType ToCacheType(DataType type) {
+  if (type == DataType::F16) return CacheType::kF16;
+  if (type == DataType::BF16) return CacheType::kBf16;
+  if (type == DataType::S8) return CacheType::kInt8;
+  Require(type == DataType::F32, "keys must be float32, float16, bfloat16 or int8");
+  return CacheType::kF32;
+}
+
+void ReadMask(const AnyBuffer& mask, Attention& a) {
+  const auto dims = mask.dimensions();
+  Require(mask.element_type() == DataType::PRED && dims.size() == 4 && dims[3] == a.keys,
+          "a mask must be boolean [batch, heads, queries, keys]");
+  int64_t stride = a.keys;
+  const auto step = [&](int64_t dim, int64_t whole) {
+    Require(dim == 1 || dim == whole, "the mask does not broadcast");
+    const int64_t before = stride;
+    stride *= dim;
+    return dim == 1 ? 0 : before;
+  };
+  a.mask = Data<uint8_t>(mask);
+  a.mask_query = step(dims[2], a.queries);
+  a.mask_head = step(dims[1], a.heads);
+  a.mask_batch = step(dims[0], a.batch);
+}
+
+// Operands after k: v, the key ranges, perhaps a mask, and the scales of an int8 cache.
+ffi::Error AttentionHandler(ffi::BufferR4<ffi::F32> q, AnyBuffer k, ffi::RemainingArgs args,
+                            ffi::ResultBufferR4<ffi::F32> out, std::string_view target,
+                            float scale) {
+  return Handle(kAttention, target, [&](const Kernels& kernels) {
+    const auto dims = q.dimensions(), key_dims = k.dimensions();
+    Require(key_dims.size() == 4 && key_dims[0] == dims[0] && key_dims[3] == dims[3] &&
+                key_dims[2] > 0 && dims[2] % key_dims[2] == 0 && out->dimensions() == dims,
+            "queries, keys and result do not fit");
+    Require(dims[3] <= kMaxHead && key_dims[1] <= INT32_MAX, "heads or keys are too large");
+    Attention a{};
+    a.batch = dims[0], a.queries = dims[1], a.heads = dims[2], a.size = dims[3];
+    a.keys = key_dims[1], a.key_heads = key_dims[2];
+    a.q = q.typed_data(), a.k = k.untyped_data(), a.out = out->typed_data();
+    a.type = ToCacheType(k.element_type());
+    a.scale = scale;
+    Operands operands(args);
+    a.v = operands.Next<void>(k.element_type(), {a.batch, a.keys, a.key_heads, a.size},
+                              "values must be shaped and typed as keys");
+    a.key_range = operands.Next<int32_t>(DataType::S32, {a.batch, a.queries, 2},
+                                         "key ranges must be int32 [batch, queries, 2]");
+    if (operands.left() % 2) ReadMask(operands.Next(), a);
+    if (a.type == CacheType::kInt8) {
+      for (const float** scales : {&a.key_scale, &a.value_scale}) {
+        *scales = operands.Next<float>(DataType::F32, {a.batch, a.keys, a.key_heads},
+                                       "scales must be float32 [batch, keys, key heads]");
+      }
+    }
+    Require(operands.left() == 0, "too many operands");
+    if (q.element_count() > 0) Attend(kernels, a);
+  });
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_matmul, MatmulHandler,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::BufferR3<ffi::F32>>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attr<std::string_view>("target")
+                                  .Attr<int32_t>("rounding")
+                                  .Attr<bool>("ragged")
+                                  .Attr<ffi::Span<const int32_t>>("formats")
+                                  .Attr<ffi::Span<const float>>("tables"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_lookup, LookupHandler,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::Buffer<ffi::S32>>()
+                                  .RemainingArgs()
+                                  .Ret<ffi::Buffer<ffi::F32>>()
+                                  .Attr<std::string_view>("target")
+                                  .Attr<ffi::Span<const int32_t>>("formats")
+                                  .Attr<ffi::Span<const float>>("tables"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_attention, AttentionHandler,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::BufferR4<ffi::F32>>()
+                                  .Arg<AnyBuffer>()
+                                  .RemainingArgs()
+                                  .Ret<ffi::BufferR4<ffi::F32>>()
+                                  .Attr<std::string_view>("target")
+                                  .Attr<float>("scale"));
+
+extern "C" const char* bitfold_targets() {
+  static const std::string names = [] {
+    std::string joined;
+    for (const Kernels* kernels : Targets()) joined += std::string(kernels->name) + " ";
+    return joined;
+  }();
+  return names.c_str();
+}
+
+extern "C" int bitfold_threads() { return Threads(); }
+extern "C" void bitfold_set_threads(int count) { SetThreads(count); }
+extern "C" int64_t bitfold_calls(int op) { return 0 <= op && op < kOps ? calls[op].load() : 0; }
+
+#pragma GCC visibility pop
+
+}  // namespace bitfold

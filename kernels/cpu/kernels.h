@@ -1,0 +1,85 @@
+// What the threaded operations ask of one instruction set.
+//
+// Every target's code includes this file, so it holds plain data only: the linker could resolve
+// an inline function to a copy that was compiled for instructions this CPU lacks.
+#pragma once
+
+#include <cstdint>
+
+namespace bitfold {
+
+constexpr int kBlock = 32;     // Codes that are packed, and activations that are rounded, together.
+constexpr int kTile = 16;      // Columns that are interleaved in memory.
+constexpr int kMaxHead = 256;  // Attention keeps whole heads on the stack.
+
+// A stack of packed matrices, seen as one run of tiles. bitfold/formats/layout.py has the layout.
+struct Weight {
+  const uint32_t* codes;  // [tiles, blocks, bits, kTile]
+  const void* scales;     // [tiles, groups, kTile]: float16, or exponent bytes.
+  const uint8_t* zeros;   // [tiles, groups, kTile], or null.
+  int64_t tiles, blocks, groups, group_blocks;
+  int bits;
+  bool exponent_scales;
+  bool has_table;           // If so, the codes are 4 bits wide and index the two tables.
+  float levels[16];         // The level of each code...
+  uint8_t level_bytes[16];  // ...and round(level / unit) + 128.
+  float unit;
+};
+
+enum class Rounding { kNone, kByBlock, kByRow };
+
+struct RoundedBlock {
+  int8_t codes[kBlock];
+  float scale;
+  int32_t negated_sum;  // Times a weight's zero point, this corrects a sum over unsigned codes.
+};
+
+// Some rows of activations times columns [first, first + count) of a weight.
+struct Product {
+  const Weight* weight;
+  const RoundedBlock* rounded;  // [rows, blocks], or null when activations stay in...
+  const float* floats;          // ...[rows, blocks * kBlock].
+  float* y;                     // [rows, count]
+  int64_t rows, first, count;
+};
+
+enum class CacheType { kF32, kF16, kBf16, kInt8 };
+
+struct Attention {
+  const float* q;                        // [batch, queries, heads, size]
+  const void *k, *v;                     // [batch, keys, key_heads, size]
+  const float *key_scale, *value_scale;  // [batch, keys, key_heads], for an int8 cache.
+  const int32_t* key_range;              // [batch, queries, 2]
+  const uint8_t* mask;                   // Null, or indexed by the strides below, then by key.
+  int64_t mask_batch, mask_head, mask_query;
+  float* out;  // Shaped as q.
+  int64_t batch, queries, keys, heads, key_heads, size;
+  CacheType type;
+  float scale;
+};
+
+// The largest score of one query head over some keys, and the sum of exp(score - max).
+struct PartialSoftmax {
+  float max, sum;
+};
+
+struct Kernels {
+  const char* name;
+  int lanes;       // Floats in a vector.
+  int query_tile;  // Query heads that `attend_tile` takes at once.
+
+  // Rounds one row of `depth` activations into ceil(depth / kBlock) blocks.
+  void (*round_row)(const float* x, int64_t depth, Rounding rounding, RoundedBlock* out);
+  // Computes the part of a product that lies in tiles [begin, end) of its weight.
+  void (*multiply)(const Product& product, int64_t begin, int64_t end);
+  // Unpacks the first `depth` weights of one column.
+  void (*unpack_column)(const Weight& weight, int64_t column, int64_t depth, float* out);
+  // Finishes one tile of the (query, head) pairs that share a key head, from pair `first` on.
+  void (*attend_tile)(const Attention& a, int64_t batch, int64_t key_head, int64_t first);
+  // Attends all heads of one query over keys [begin, end), giving [heads] softmaxes and
+  // [heads, size] sums. `size` must be a multiple of `lanes`.
+  void (*attend_keys)(const Attention& a, int64_t batch, int64_t query, int64_t begin, int64_t end,
+                      PartialSoftmax* softmaxes, float* sums);
+};
+
+}  // namespace bitfold

@@ -1,0 +1,112 @@
+#include <algorithm>
+#include <memory>
+
+#include "ops.h"
+#include "pool.h"
+
+namespace bitfold {
+namespace {
+
+constexpr int64_t kTaskTiles = 2;              // The widest inner kernel takes two at once.
+constexpr int64_t kRowMultiple = 12;           // Of every inner kernel's row count.
+constexpr int64_t kRowBytesInCache = 256'000;  // Activations that stay in L2 as weights stream by.
+constexpr int64_t kSerialBlocks = 256;         // Less work than this is not worth sharing.
+
+// The activations in the form that the inner kernels read, each row padded to whole blocks.
+class Rows {
+ public:
+  Rows(const Kernels& kernels, const Activations& in) : blocks_(CeilDiv(in.depth, kBlock)) {
+    if (in.rounding == Rounding::kNone) {
+      floats_.reset(new float[in.rows * blocks_ * kBlock]);
+    } else {
+      rounded_.reset(new RoundedBlock[in.rows * blocks_]);
+    }
+    ParallelIf(in.rows * blocks_ > 2 * kSerialBlocks, in.rows, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        const float* x = in.x + row * in.depth;
+        if (rounded_) {
+          kernels.round_row(x, in.depth, in.rounding, rounded(row));
+        } else {
+          std::fill(std::copy_n(x, in.depth, floats(row)), floats(row + 1), 0.0f);
+        }
+      }
+    });
+  }
+
+  RoundedBlock* rounded(int64_t row) const {
+    return rounded_ ? rounded_.get() + row * blocks_ : nullptr;
+  }
+  float* floats(int64_t row) const {
+    return floats_ ? floats_.get() + row * blocks_ * kBlock : nullptr;
+  }
+
+  // Cuts `rows` into equal chunks that fit the cache, and returns their length.
+  int64_t ChunkLength(int64_t rows) const {
+    const int64_t bytes = blocks_ * (rounded_ ? sizeof(RoundedBlock) : sizeof(float[kBlock]));
+    const int64_t chunks = std::max<int64_t>(1, CeilDiv(rows * bytes, kRowBytesInCache));
+    return std::max<int64_t>(1, CeilDiv(CeilDiv(rows, chunks), kRowMultiple)) * kRowMultiple;
+  }
+
+ private:
+  int64_t blocks_;
+  std::unique_ptr<RoundedBlock[]> rounded_;
+  std::unique_ptr<float[]> floats_;
+};
+
+// A product, and the tasks that its tiles are numbered as.
+struct Piece {
+  Product product;
+  int64_t begin_tile, end_tile, begin_task, end_task;
+};
+
+std::vector<Piece> Plan(const Activations& in, const Rows& rows, const std::vector<Span>& spans) {
+  std::vector<Piece> pieces;
+  pieces.reserve(in.batch * spans.size());
+  int64_t row = 0, task = 0;
+  for (int64_t entry = 0; entry < in.batch; ++entry) {
+    const int64_t run = in.sizes ? in.sizes[entry] : in.rows / in.batch;
+    const int64_t end_row = std::clamp(row + run, row, in.rows);
+    for (const int64_t chunk = rows.ChunkLength(end_row - row); row < end_row;) {
+      const int64_t length = std::min(chunk, end_row - row);
+      for (const Span& span : spans) {
+        if (span.count == 0) continue;
+        const int64_t last_start = span.weight.tiles * kTile - span.count;
+        const int64_t first = std::clamp<int64_t>(span.first[entry], 0, last_start);
+        const int64_t begin = first / kTile, end = CeilDiv(first + span.count, kTile);
+        const Product product{
+            &span.weight, rows.rounded(row), rows.floats(row), span.y + row * span.count, length,
+            first,        span.count};
+        pieces.push_back({product, begin, end, task, task + CeilDiv(end - begin, kTaskTiles)});
+        task = pieces.back().end_task;
+      }
+      row += length;
+    }
+  }
+  for (const Span& span : spans) {  // Rows that no run covers.
+    std::fill(span.y + row * span.count, span.y + in.rows * span.count, 0.0f);
+  }
+  return pieces;
+}
+
+}  // namespace
+
+void Matmul(const Kernels& kernels, const Activations& in, const std::vector<Span>& spans) {
+  const Rows rows(kernels, in);
+  const std::vector<Piece> pieces = Plan(in, rows, spans);
+  if (pieces.empty()) return;
+  const int64_t tasks = pieces.back().end_task;
+  const double blocks = 1.0 * tasks * kTaskTiles * CeilDiv(in.depth, kBlock) * in.rows;
+  ParallelIf(blocks > kSerialBlocks, tasks, [&](int64_t begin, int64_t end) {
+    auto piece = std::partition_point(pieces.begin(), pieces.end(),
+                                      [&](const Piece& p) { return p.end_task <= begin; });
+    for (; begin < end; begin = piece->end_task, ++piece) {
+      const auto tile = [&](int64_t task) {
+        return std::min(piece->begin_tile + (task - piece->begin_task) * kTaskTiles,
+                        piece->end_tile);
+      };
+      kernels.multiply(piece->product, tile(begin), tile(end));
+    }
+  });
+}
+
+}  // namespace bitfold

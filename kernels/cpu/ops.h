@@ -1,0 +1,37 @@
+// The operations, spread over the thread pool. Callers have checked the shapes; indices that
+// arrive as data are checked here. They throw std::bad_alloc if scratch memory runs out.
+#pragma once
+
+#include <vector>
+
+#include "kernels.h"
+
+namespace bitfold {
+
+// For each batch entry, `count` columns of a weight from `first[entry]`, and their results.
+struct Span {
+  Weight weight;
+  const int32_t* first;
+  int64_t count;
+  float* y;  // [rows, count]
+};
+
+struct Activations {
+  const float* x;  // [rows, depth]
+  int64_t rows, depth;
+  int64_t batch;         // The rows are cut into this many runs...
+  const int32_t* sizes;  // ...of these lengths, or of equal ones if null.
+  Rounding rounding;
+};
+
+void Matmul(const Kernels& kernels, const Activations& in, const std::vector<Span>& spans);
+
+// Unpacks `count` columns into `out`, [count, depth]. An id out of range gives zeros.
+void Lookup(const Kernels& kernels, const Weight& weight, const int32_t* ids, int64_t count,
+            int64_t depth, float* out);
+
+void Attend(const Kernels& kernels, const Attention& attention);
+
+constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+}  // namespace bitfold

@@ -1,0 +1,234 @@
+// Each thread owns a contiguous share of a job's tasks and takes them from the front. Once done,
+// it takes from the back of the others' shares, so a thread that is asleep or has lost its core
+// holds nobody up. Idle workers spin briefly, since the next job is usually near, and then sleep.
+#include "pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cmath>
+#include <condition_variable>
+#include <fstream>
+#include <mutex>
+#include <string>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+namespace bitfold {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+constexpr auto kYieldAfter = std::chrono::microseconds(20);
+constexpr auto kSleepAfter = std::chrono::microseconds(1000);
+
+void Pause() {
+#if defined(__x86_64__)
+  _mm_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// XLA's threads flush subnormals, and a result must not depend on which thread computed it.
+void FlushSubnormals() {
+#if defined(__x86_64__)
+  _mm_setcsr(_mm_getcsr() | 0x8040);
+#elif defined(__aarch64__)
+  uint64_t control;
+  asm volatile("mrs %0, fpcr" : "=r"(control));
+  asm volatile("msr fpcr, %0" : : "r"(control | 1 << 24));
+#endif
+}
+
+// Returns whether `ready` came true before it was time to sleep.
+template <typename Ready>
+bool SpinUntil(const Ready& ready) {
+  if (ready()) return true;
+  for (const auto start = Clock::now();;) {
+    for (int i = 0; i < 16; ++i) {
+      Pause();
+      if (ready()) return true;
+    }
+    const auto waited = Clock::now() - start;
+    if (waited > kSleepAfter) return false;
+    if (waited > kYieldAfter) std::this_thread::yield();
+  }
+}
+
+// Lets threads wait for a condition over sequentially consistent atomics.
+class Signal {
+ public:
+  template <typename Ready>
+  void Await(const Ready& ready) {
+    while (!SpinUntil(ready)) {
+      std::unique_lock lock(mutex_);
+      ++sleepers_;
+      if (!ready()) wake_.wait(lock);
+      --sleepers_;
+    }
+  }
+
+  void Notify() {
+    if (sleepers_ == 0) return;
+    std::lock_guard lock(mutex_);
+    wake_.notify_all();
+  }
+
+ private:
+  alignas(64) std::atomic<int> sleepers_{0};
+  std::mutex mutex_;
+  std::condition_variable wake_;
+};
+
+// One thread's tasks. `run` and `context` may be read only while holding some of them: until
+// those are reported done, the job cannot end.
+struct alignas(128) Share {
+  struct alignas(8) Range {
+    uint32_t begin, end;
+  };
+  std::atomic<Range> range{Range{0, 0}};
+  TaskRange run;
+  const void* context;
+
+  bool Empty() const {
+    const Range left = range;
+    return left.begin == left.end;
+  }
+
+  // Runs tasks until none is left, in shrinking bites, and returns how many.
+  int64_t Drain(bool from_front) {
+    int64_t done = 0;
+    for (Range left = range; left.begin != left.end;) {
+      const uint32_t bite = std::clamp<uint32_t>((left.end - left.begin) / 3, 1, 64);
+      const uint32_t begin = from_front ? left.begin : left.end - bite;
+      const Range rest = from_front ? Range{begin + bite, left.end} : Range{left.begin, begin};
+      if (!range.compare_exchange_weak(left, rest)) continue;
+      run(context, begin, begin + bite);
+      done += bite;
+      left = range;
+    }
+    return done;
+  }
+};
+
+class Pool {
+ public:
+  explicit Pool(int threads) : shares_(threads) {}
+
+  void StartWorkers() {
+    try {
+      for (size_t id = 1; id < shares_.size(); ++id) std::thread(&Pool::Serve, this, id).detach();
+    } catch (const std::system_error&) {
+      // The threads that did start take over the others' shares.
+    }
+  }
+
+  bool TryRun(int64_t tasks, TaskRange run, const void* context) {
+    if (busy_.exchange(true, std::memory_order_acquire)) return false;
+    pending_.store(tasks, std::memory_order_relaxed);
+    const int64_t threads = std::min<int64_t>(shares_.size(), tasks);
+    for (int64_t id = threads - 1; id >= 0; --id) {
+      shares_[id].run = run;
+      shares_[id].context = context;
+      shares_[id].range = {uint32_t(tasks * id / threads), uint32_t(tasks * (id + 1) / threads)};
+    }
+    started_.Notify();
+    Work(0);
+    finished_.Await([this] { return pending_ == 0; });
+    busy_.store(false, std::memory_order_release);
+    return true;
+  }
+
+ private:
+  void Serve(size_t id) {
+    FlushSubnormals();
+    while (true) {
+      started_.Await([&] { return !shares_[id].Empty(); });
+      Work(id);
+    }
+  }
+
+  void Work(size_t id) {
+    int64_t done = 0;
+    for (size_t i = 0; i < shares_.size(); ++i) {
+      done += shares_[(id + i) % shares_.size()].Drain(i == 0);
+    }
+    if (done > 0 && (pending_ -= done) == 0) finished_.Notify();
+  }
+
+  std::vector<Share> shares_;
+  Signal started_, finished_;
+  alignas(128) std::atomic<bool> busy_{false};
+  alignas(128) std::atomic<int64_t> pending_{0};
+};
+
+// The least CPU quota of this process's cgroup and its parents, in cores.
+double CgroupQuota() {
+  double cores = HUGE_VAL, quota, period;
+  std::ifstream groups("/proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    if (line.rfind("0::/", 0) != 0) continue;
+    for (std::string path = line.substr(3);; path.erase(path.rfind('/'))) {
+      if (std::ifstream("/sys/fs/cgroup" + path + "/cpu.max") >> quota >> period) {
+        cores = std::min(cores, quota / period);
+      }
+      if (path.empty()) break;
+    }
+  }
+  if (std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") >> quota && quota > 0 &&
+      std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_period_us") >> period) {  // Version 1.
+    cores = std::min(cores, quota / period);
+  }
+  return cores;
+}
+
+int AvailableCores() {
+  double cores = std::thread::hardware_concurrency();
+#if defined(__linux__)
+  if (cpu_set_t mask; sched_getaffinity(0, sizeof mask, &mask) == 0) cores = CPU_COUNT(&mask);
+#endif
+  return std::max(1.0, std::min(cores, std::round(CgroupQuota())));
+}
+
+std::atomic<int> thread_count{0};
+std::atomic<Pool*> shared_pool{nullptr};  // Never freed: its workers outlive static destructors.
+
+// A forked child has none of the workers, and starts a pool of its own.
+[[maybe_unused]] const int kForkHandler =
+    pthread_atfork(nullptr, nullptr, [] { shared_pool = nullptr; });
+
+Pool& SharedPool() {
+  Pool* pool = shared_pool;
+  if (pool) return *pool;
+  Pool* fresh = new Pool(Threads());
+  if (!shared_pool.compare_exchange_strong(pool, fresh)) {
+    delete fresh;
+    return *pool;
+  }
+  fresh->StartWorkers();
+  return *fresh;
+}
+
+}  // namespace
+
+int Threads() {
+  if (thread_count == 0) thread_count = AvailableCores();
+  return thread_count;
+}
+
+void SetThreads(int count) { thread_count = count; }
+
+void RunTasks(int64_t tasks, TaskRange run, const void* context) {
+  const bool shareable = tasks > 1 && tasks <= UINT32_MAX && Threads() > 1;
+  if (!shareable || !SharedPool().TryRun(tasks, run, context)) run(context, 0, tasks);
+}
+
+}  // namespace bitfold

@@ -1,0 +1,155 @@
+// Attention for one query, as in decoding: a vector holds part of a head, and the query heads
+// that share a key head are served by one pass over it.
+#pragma once
+
+#include "cache.h"
+
+namespace bitfold {
+namespace {
+
+constexpr int kKeysAtOnce = 32;
+
+// `count` consecutive keys of one key head, met by `kHeads` query heads.
+template <typename T, int kHeads>
+class KeyRun {
+ public:
+  KeyRun(const Attention& a, int64_t batch, int64_t key, int count, int64_t key_head)
+      : a_(a),
+        key_(key),
+        slot_((batch * a.keys + key) * a.key_heads + key_head),
+        stride_(a.key_heads * a.size),
+        count_(count) {}
+
+  // Folds the run into the heads' running softmaxes and sums.
+  void Attend(int64_t batch, int64_t query, int64_t head, PartialSoftmax* softmaxes, float* sums) {
+    Score(a_.q + ((batch * a_.queries + query) * a_.heads + head) * a_.size);
+    float decays[kHeads];
+    for (int h = 0; h < kHeads; ++h) {
+      const uint8_t* mask = a_.mask ? MaskRow(a_, batch, query, head + h) + key_ : nullptr;
+      decays[h] = Soften(weights_[h], mask, softmaxes[h]);
+    }
+    constexpr int kWide = kRegisters / 8;
+    int64_t at = 0;
+    for (; at + kWide * kLanes <= a_.size; at += kWide * kLanes) AddValues<kWide>(at, decays, sums);
+    for (; at < a_.size; at += kLanes) AddValues<1>(at, decays, sums);
+  }
+
+ private:
+  // Leaves in each head's vector the dot products with `kKeys` keys, each spread over
+  // `kLanes / kKeys` lanes. Past the run's end, its last key stands in.
+  template <int kKeys>
+  BITFOLD_INLINE void Dots(const float* q, int first, F32 (&dots)[kHeads]) const {
+    F32 halves[2][kHeads] = {};
+    if constexpr (kKeys > 2) {
+      Dots<kKeys / 2>(q, first, halves[0]);
+      Dots<kKeys / 2>(q, first + kKeys / 2, halves[1]);
+    } else {
+      const T* keys = static_cast<const T*>(a_.k) + slot_ * a_.size;
+      const T* pair[2] = {keys + Min(first, count_ - 1) * stride_,
+                          keys + Min(first + 1, count_ - 1) * stride_};
+      for (int64_t at = 0; at < a_.size; at += kLanes) {
+        BITFOLD_UNROLL
+        for (int i = 0; i < 2 * kHeads; ++i) {
+          halves[i % 2][i / 2] +=
+              LoadCached(pair[i % 2] + at) * Load<F32>(q + i / 2 * a_.size + at);
+        }
+      }
+    }
+    BITFOLD_UNROLL
+    for (int h = 0; h < kHeads; ++h) dots[h] = AddPairs(halves[0][h], halves[1][h], LaneIndices{});
+  }
+
+  void Score(const float* q) {
+    for (int first = 0; first < count_; first += kLanes) {
+      F32 dots[kHeads];
+      Dots<kLanes>(q, first, dots);
+      BITFOLD_UNROLL
+      for (int h = 0; h < kHeads; ++h) Store(weights_[h] + first, dots[h] * a_.scale);
+    }
+  }
+
+  void ScaleBy(const float* scales, float* row) const {
+    for (int i = 0; scales && i < count_; ++i) row[i] *= scales[slot_ + i * a_.key_heads];
+  }
+
+  // Turns one head's scores into weights, and returns the factor by which earlier ones shrink.
+  BITFOLD_INLINE float Soften(float* row, const uint8_t* mask, PartialSoftmax& softmax) const {
+    ScaleBy(a_.key_scale, row);
+    for (int i = 0; mask && i < count_; ++i) row[i] = mask[i] ? row[i] : kMasked;
+    for (int i = count_; i % kLanes; ++i) row[i] = kMasked;
+    F32 max = Splat(softmax.max), sum{};
+    for (int i = 0; i < count_; i += kLanes) max = Max(Load<F32>(row + i), max);
+    max = MaxOfLanes(max);
+    for (int i = 0; i < count_; i += kLanes) {
+      const F32 weights = Exp(Load<F32>(row + i) - max);
+      Store(row + i, weights);
+      sum += weights;
+    }
+    ScaleBy(a_.value_scale, row);
+    const float decay = Exp(softmax.max - max)[0];
+    softmax = {max[0], softmax.sum * decay + SumOfLanes(sum)};
+    return decay;
+  }
+
+  template <int kVectors>
+  BITFOLD_INLINE void AddValues(int64_t at, const float* decays, float* sums) const {
+    F32 totals[kHeads][kVectors];
+    const auto sum = [&](int i) {
+      return sums + i / kVectors * a_.size + at + i % kVectors * kLanes;
+    };
+    BITFOLD_UNROLL
+    for (int i = 0; i < kHeads * kVectors; ++i) {
+      totals[i / kVectors][i % kVectors] = Load<F32>(sum(i)) * decays[i / kVectors];
+    }
+    const T* value = static_cast<const T*>(a_.v) + slot_ * a_.size + at;
+    for (int key = 0; key < count_; ++key) {
+      BITFOLD_UNROLL
+      for (int i = 0; i < kHeads * kVectors; ++i) {
+        const int h = i / kVectors, v = i % kVectors;
+        totals[h][v] += LoadCached(value + key * stride_ + v * kLanes) * weights_[h][key];
+      }
+    }
+    BITFOLD_UNROLL
+    for (int i = 0; i < kHeads * kVectors; ++i) Store(sum(i), totals[i / kVectors][i % kVectors]);
+  }
+
+  const Attention& a_;
+  const int64_t key_, slot_, stride_;
+  const int count_;
+  alignas(64) float weights_[kHeads][kKeysAtOnce];
+};
+
+void AttendKeys(const Attention& a, int64_t batch, int64_t query, int64_t begin, int64_t end,
+                PartialSoftmax* softmaxes, float* sums) {
+  for (int64_t head = 0; head < a.heads; ++head) softmaxes[head] = {kLowestScore, 0};
+  __builtin_memset(sums, 0, a.heads * a.size * sizeof(float));
+  const int64_t group = a.heads / a.key_heads;
+  WithCacheType(a.type, [&](auto element) {
+    for (int64_t key = begin; key < end; key += kKeysAtOnce) {
+      const int count = Min<int64_t>(kKeysAtOnce, end - key);
+      for (int64_t head = 0; head < a.heads;) {
+        const auto attend = [&](auto heads) {
+          KeyRun<decltype(element), decltype(heads)::value>(a, batch, key, count, head / group)
+              .Attend(batch, query, head, softmaxes + head, sums + head * a.size);
+          head += heads;
+        };
+        switch (group - head % group) {
+          case 1:
+            attend(std::integral_constant<int, 1>{});
+            break;
+          case 2:
+            attend(std::integral_constant<int, 2>{});
+            break;
+          case 3:
+            attend(std::integral_constant<int, 3>{});
+            break;
+          default:
+            attend(std::integral_constant<int, 4>{});
+        }
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace bitfold

@@ -1,0 +1,111 @@
+// Exact sums of products of unsigned codes with signed activations, four bytes to a lane.
+//
+// A `DotSum<kBits>` starts from a value and takes the eight quads of one block, in order. Each
+// code enters the sum as `code - kOffset`.
+#pragma once
+
+#include "vectors.h"
+
+namespace bitfold {
+namespace {
+
+#if defined(__AVX512VNNI__)
+
+template <int kBits>
+struct DotSum {
+  static constexpr int kOffset = 0, kMaxRows = 6;
+  I32 sum;
+
+  BITFOLD_INLINE void Start(I32 value) { sum = value; }
+  BITFOLD_INLINE void Add(U32 codes, I32 x, int) {
+    sum = I32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(x)));
+  }
+  BITFOLD_INLINE I32 Total() const { return sum; }
+};
+
+#elif defined(__ARM_FEATURE_DOTPROD)
+
+// SDOT takes signed bytes, so the widest codes are shifted down to fit.
+template <int kBits>
+struct DotSum {
+  static constexpr int kOffset = kBits == 8 ? 128 : 0, kMaxRows = 6;
+  I32 sum;
+
+  BITFOLD_INLINE void Start(I32 value) { sum = value; }
+  BITFOLD_INLINE void Add(U32 codes, I32 x, int) {
+    sum = vdotq_s32(sum, int8x16_t(codes ^ (kOffset * 0x01010101u)), int8x16_t(x));
+  }
+  BITFOLD_INLINE I32 Total() const { return sum; }
+};
+
+#else
+
+// Multiplies bytes and adds neighbours, into 16 bits.
+BITFOLD_INLINE I16 MultiplyPairs(U32 codes, I32 x) {
+#if defined(__AVX512F__)
+  return I16(_mm512_maddubs_epi16(__m512i(codes), __m512i(x)));
+#elif defined(__AVX2__)
+  return I16(_mm256_maddubs_epi16(__m256i(codes), __m256i(x)));
+#else
+  return I16(U16(codes) & 0xff) * (I16(U16(x) << 8) >> 8) + I16(U16(codes) >> 8) * (I16(x) >> 8);
+#endif
+}
+
+// Adds neighbours, times `factor`, into 32 bits.
+BITFOLD_INLINE I32 Widen(I16 pairs, int16_t factor) {
+#if defined(__AVX512F__)
+  return I32(_mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi16(factor)));
+#elif defined(__AVX2__)
+  return I32(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(factor)));
+#else
+  return ((I32(U32(pairs) << 16) >> 16) + (I32(pairs) >> 16)) * factor;
+#endif
+}
+
+// Stops the compiler from regrouping a chain of sums into a tree, which overflows the registers.
+template <typename V>
+BITFOLD_INLINE void Pin([[maybe_unused]] V& x) {
+#if defined(__AVX2__)
+  asm("" : "+v"(x));
+#endif
+}
+
+// Sums stay in 16 bits for as many quads as cannot overflow them.
+template <int kBits>
+struct DotSum {
+  static constexpr int kOffset = 0, kMaxRows = kRegisters == 32 ? 6 : 4;
+  static constexpr int kQuadsInPairs = kBits <= 4 ? 8 : 1 << (7 - kBits);
+  I32 sum;
+  I16 pairs;
+
+  BITFOLD_INLINE void Start(I32 value) { sum = value; }
+  BITFOLD_INLINE void Add(U32 codes, I32 x, int quad) {
+    pairs = quad % kQuadsInPairs ? pairs + MultiplyPairs(codes, x) : MultiplyPairs(codes, x);
+    Pin(pairs);
+    if ((quad + 1) % kQuadsInPairs) return;
+    sum += Widen(pairs, 1);
+    Pin(sum);
+  }
+  BITFOLD_INLINE I32 Total() const { return sum; }
+};
+
+// Even one pair of 8-bit products can overflow 16 bits, so each nibble has a sum of its own.
+template <>
+struct DotSum<8> {
+  static constexpr int kOffset = 0, kMaxRows = kRegisters == 32 ? 4 : 2;
+  I32 start;
+  I16 low, high;
+
+  BITFOLD_INLINE void Start(I32 value) { start = value, low = high = I16{}; }
+  BITFOLD_INLINE void Add(U32 codes, I32 x, int) {
+    low += MultiplyPairs(codes & 0x0f0f0f0f, x);
+    high += MultiplyPairs(codes >> 4 & 0x0f0f0f0f, x);
+    Pin(low), Pin(high);
+  }
+  BITFOLD_INLINE I32 Total() const { return start + Widen(low, 1) + Widen(high, 16); }
+};
+
+#endif
+
+}  // namespace
+}  // namespace bitfold

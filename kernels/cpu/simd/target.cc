@@ -1,0 +1,25 @@
+// Compiled once for each instruction set, with BITFOLD_TARGET as its name. Everything in this
+// folder has internal linkage and uses no library templates, so that no code leaks between targets.
+#include "attend_keys.h"
+#include "attend_tile.h"
+#include "multiply.h"
+#include "round.h"
+#include "unpack.h"
+
+#define BITFOLD_QUOTE(name) #name
+#define BITFOLD_NAME(name) BITFOLD_QUOTE(name)
+
+namespace bitfold {
+
+extern const Kernels BITFOLD_TARGET = {
+    BITFOLD_NAME(BITFOLD_TARGET),
+    kLanes,
+    kQueryTile,
+    RoundRow,
+    Multiply,
+    UnpackColumn,
+    AttendTile,
+    AttendKeys,
+};
+
+}  // namespace bitfold

@@ -1,0 +1,81 @@
+// Reads codes and scales out of a packed weight.
+#pragma once
+
+#include "vectors.h"
+
+namespace bitfold {
+namespace {
+
+// Returns codes 4 * quad to 4 * quad + 3 of one block, a byte each. `Words` is a vector of
+// columns, or uint32_t for one.
+template <int kBits, typename Words>
+BITFOLD_INLINE Words UnpackQuad(const uint32_t* block, int quad) {
+  Words codes{};
+  int low = 0;
+  BITFOLD_UNROLL
+  for (int width = 8; width > 0; width /= 2) {
+    if (!(kBits & width)) continue;
+    const Words word = Load<Words>(block + (low + quad % width) * kTile);
+    const int shift = quad / width * width - low;
+    const uint32_t mask = ((1u << width) - 1) * 0x01010101u << low;
+    codes |= (shift >= 0 ? word >> shift : word << -shift) & mask;
+    low += width;
+  }
+  return codes;
+}
+
+// The scales of a vector of columns, from entry `index` of the weight's scales.
+BITFOLD_INLINE F32 LoadScales(const Weight& w, int64_t index, bool exponents) {
+  if (exponents) return F32(LoadWidened(static_cast<const uint8_t*>(w.scales) + index) << 23);
+  return LoadHalves(static_cast<const uint16_t*>(w.scales) + index);
+}
+
+// Calls `f` with the weight's width as a type whose `value` is a constant.
+template <typename F>
+void WithBits(int bits, F f) {
+  switch (bits) {
+    case 2:
+      return f(std::integral_constant<int, 2>{});
+    case 3:
+      return f(std::integral_constant<int, 3>{});
+    case 4:
+      return f(std::integral_constant<int, 4>{});
+    case 5:
+      return f(std::integral_constant<int, 5>{});
+    case 6:
+      return f(std::integral_constant<int, 6>{});
+    case 7:
+      return f(std::integral_constant<int, 7>{});
+    default:
+      return f(std::integral_constant<int, 8>{});
+  }
+}
+
+void UnpackColumn(const Weight& w, int64_t column, int64_t depth, float* out) {
+  const int64_t tile = column / kTile, lane = column % kTile;
+  WithBits(w.bits, [&](auto bits) {
+    constexpr int kBits = decltype(bits)::value;
+    for (int64_t block = 0; block < w.blocks; ++block) {
+      const int64_t group = (tile * w.groups + block / w.group_blocks) * kTile + lane;
+      const float scale = LoadScales(w, group - lane % kLanes, w.exponent_scales)[lane % kLanes];
+      const int32_t origin = w.zeros ? w.zeros[group] : 1 << (kBits - 1);
+      const uint32_t* words = w.codes + (tile * w.blocks + block) * kBits * kTile + lane;
+      uint8_t codes[kBlock];
+      BITFOLD_UNROLL
+      for (int quad = 0; quad < 8; ++quad) {
+        Store(codes + 4 * quad, UnpackQuad<kBits, uint32_t>(words, quad));
+      }
+      float values[kBlock];
+      for (int i = 0; i < kBlock; i += kLanes) {
+        const I32 code = LoadWidened(codes + i);
+        const F32 level = w.has_table ? LookUpFloats(w.levels, code) : ToFloat(code - origin);
+        Store(values + i, level * scale);
+      }
+      const int64_t count = Min<int64_t>(kBlock, depth - block * kBlock);
+      __builtin_memcpy(out + block * kBlock, values, count * sizeof(float));
+    }
+  });
+}
+
+}  // namespace
+}  // namespace bitfold

@@ -1,0 +1,160 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from bitfold import formats, pack
+from bitfold.formats import layout
+
+FORMATS = [*(f"int{bits}" for bits in range(2, 9)), "int2/asym", "int4/asym", "nl4", "nf4", "mxfp4"]
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
+
+
+def squared_error(w, format):
+    return float(np.square(pack(w, format).dequantize() - w).mean())
+
+
+@pytest.mark.parametrize("bits", range(2, 9))
+def test_codes_survive_bit_packing(bits):
+    codes = np.random.default_rng(bits).integers(2**bits, size=(3, 70), dtype=np.uint8)
+    words = layout.to_words(codes, bits)
+    assert words.shape == (3, 3 * bits)
+    np.testing.assert_array_equal(layout.from_words(words, bits, 70), codes)
+
+
+def test_four_bit_codes_lie_as_in_gguf():
+    codes = np.random.default_rng(0).integers(16, size=32, dtype=np.uint8)
+    stored = np.asarray(layout.to_words(codes, 4)).view(np.uint8)
+    np.testing.assert_array_equal(stored, codes[:16] | codes[16:] << 4)
+
+
+@pytest.mark.parametrize(
+    ("format", "bits"),
+    [("int2", 2.5), ("int4", 4.5), ("int7", 7.5), ("int4/asym", 4.75), ("mxfp4", 4.25)],
+)
+def test_weights_take_the_bits_they_should(format, bits):
+    w = pack(normal(96, 64), format)
+    assert w.nbytes == formats.packed_bytes((96, 64), format) == 96 * 64 * bits / 8
+
+
+def test_each_bit_cuts_the_error_about_fourfold():
+    errors = [squared_error(normal(96, 64), f"int{bits}") for bits in range(2, 9)]
+    assert (np.divide(errors[:-1], errors[1:]) > 3.5).all()
+
+
+@pytest.mark.parametrize(("format", "limit"), [("nl4", 0.006), ("nf4", 0.007), ("mxfp4", 0.014)])
+def test_lookup_grids_fit_a_bell_curve(format, limit):
+    assert squared_error(normal(96, 64), format) < limit
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_searched_scales_beat_those_from_the_largest_weight(bits):
+    w, top = normal(96, 64), 2 ** (bits - 1)
+    groups = w.reshape(3, 32, 64)
+    scale = np.take_along_axis(groups, np.abs(groups).argmax(1, keepdims=True), 1) / -top
+    plain = np.clip(np.round(groups / scale), -top, top - 1) * scale
+    assert squared_error(w, f"int{bits}") < 0.95 * np.square(plain - groups).mean()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_zero_and_vanishing_groups_decode_to_zero(format):
+    w = normal(96, 64)
+    untouched = pack(w, format).dequantize()[64:]
+    w[:32], w[32:64] = 0, 1e-39
+    decoded = pack(w, format).dequantize()
+    assert not decoded[:64].any()
+    np.testing.assert_array_equal(decoded[64:], untouched)
+
+
+@pytest.mark.parametrize("format", ["int4", "int4/asym", "int2", "int2/asym"])
+def test_a_group_of_one_sign_is_within_half_a_step(format):
+    rising = np.linspace(10, 14, 32)
+    w = np.stack([np.full(32, 5), rising, -rising, np.geomspace(1, 9, 32)], 1).astype(np.float32)
+    packed = pack(w, format)
+    step = np.abs(packed.unpack()[1][:, 0].astype(np.float32))
+    assert (np.abs(packed.dequantize() - w).max(0) <= 0.51 * step).all()
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(576, 5), (33, 1), (7, 50257)])
+def test_any_width_works_and_padding_moves_no_scale(depth, columns):
+    w = normal(depth, columns)
+    decoded = pack(w, "int4/g128").dequantize()
+    assert decoded.shape == w.shape
+    last = slice(depth // 128 * 128, None)
+    alone = pack(w[last, :64], "int4/row").dequantize()
+    np.testing.assert_allclose(decoded[last, :64], alone, atol=0.01)
+    assert np.std(decoded - w) < 0.12
+
+
+@pytest.mark.parametrize(("largest", "error"), [(1e-8, 1), (1e-6, 0.2), (4e5, 0.13)])
+def test_scales_at_the_ends_of_float16_stay_finite(largest, error):
+    w = np.linspace(-largest, largest, 32, dtype=np.float32)[:, None]
+    assert np.abs(pack(w, "int4").dequantize() - w).max() <= error * largest
+
+
+def test_the_largest_float16_weights_do_not_overflow():
+    w = np.linspace(-65504, 65504, 32).astype(np.float16)[:, None]
+    assert np.isfinite(pack(w, "int4").dequantize()).all()
+
+
+@pytest.mark.parametrize(
+    ("value", "message"), [(np.nan, "not finite"), (-np.inf, "not finite"), (1e6, "too large")]
+)
+def test_weights_that_cannot_be_held_are_refused(value, message):
+    w = normal(96, 64)
+    w[50, 60] = value
+    with pytest.raises(ValueError, match=message):
+        pack(w, "int4")
+
+
+@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+def test_under_jit_a_bad_weight_spoils_its_group_alone(format):
+    w = normal(96, 64)
+    w[50, 60] = np.nan
+    decoded = jax.jit(lambda w: pack(w, format))(w).dequantize()
+    assert np.argwhere(~np.isfinite(decoded)).tolist() == [[row, 60] for row in range(32, 64)]
+
+
+def test_a_constant_can_be_packed_while_tracing():
+    w = jnp.asarray(normal(96, 64))
+    decoded = jax.jit(lambda: pack(w, "int4").dequantize())()
+    np.testing.assert_array_equal(decoded, pack(w, "int4").dequantize())
+
+
+@pytest.mark.parametrize("array", [np.zeros((4, 4), int), np.zeros((0, 4)), np.float32(1)])
+def test_arrays_that_are_no_weights_are_refused(array):
+    with pytest.raises((TypeError, ValueError)):
+        pack(array, "int4")
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1, (0, 1), (0, 2), (0, 1, 2)])
+def test_groups_run_along_the_given_axes(axis):
+    w = normal(3, 5, 7)
+    sizes = np.random.default_rng(0).choice([1, 1000], w.max(axis, keepdims=True).shape)
+    packed = pack((w * sizes).astype(jnp.bfloat16), "int8", axis)
+    assert (packed.shape, packed.dtype) == (w.shape, jnp.bfloat16)
+    np.testing.assert_allclose(packed.dequantize(np.float32) / sizes, w, atol=0.03)
+
+
+@pytest.mark.parametrize("format", ["int3/g64/asym", "mxfp4"])
+def test_the_stored_form_gives_the_same_array(format):
+    w = pack(normal(2, 70, 5), format, axis=1, activations="float")
+    arrays, description = formats.to_stored(w)
+    assert arrays["codes"].shape == (2, 5, 3 * w.format.bits)
+    restored = formats.from_stored(arrays, json.loads(json.dumps(description)))
+    jax.tree.map(np.testing.assert_array_equal, restored, w)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"shape": [128, 64]}, {"axes": [2]}, {"dtype": "int8"}, {"format": {"x": 1}}, {"shape": 3}],
+)
+def test_a_description_that_does_not_fit_is_refused(change):
+    arrays, description = formats.to_stored(pack(normal(96, 64), "int4"))
+    with pytest.raises(ValueError, match="array"):
+        formats.from_stored(arrays, description | change)

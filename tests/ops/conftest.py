@@ -1,0 +1,39 @@
+import jax
+import pytest
+
+from bitfold.ops import native
+
+
+@pytest.fixture(params=[*native.targets(), "jax"])
+def path(request, monkeypatch):
+    """Runs a test on each instruction set that this machine has, and on the plain definitions."""
+    monkeypatch.setenv("BITFOLD_KERNELS", request.param)
+    return request.param
+
+
+@pytest.fixture(params=native.targets())
+def against_definition(request, monkeypatch):
+    """Returns a function that calls `f` on one instruction set, and then on the definitions."""
+
+    def run(f):
+        results = []
+        for name in (request.param, "jax"):
+            monkeypatch.setenv("BITFOLD_KERNELS", name)
+            before = native.kernel_calls().total()
+            results.append(jax.block_until_ready(f()))
+            assert (native.kernel_calls().total() > before) == (name != "jax")
+        return results
+
+    return run
+
+
+@pytest.fixture
+def count_calls():
+    """Returns a function that gives the result of `f`, and how many kernel calls it made."""
+
+    def run(f, *args):
+        before = native.kernel_calls().total()
+        result = jax.block_until_ready(f(*args))
+        return result, native.kernel_calls().total() - before
+
+    return run

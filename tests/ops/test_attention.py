@@ -1,0 +1,129 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from bitfold import attention
+
+
+def operands(batch=2, queries=9, keys=9, heads=6, key_heads=2, size=16, dtype=np.float32):
+    rng = np.random.default_rng(0)
+    q = rng.normal(size=(batch, queries, heads, size)).astype(np.float32)
+    k, v = rng.normal(size=(2, batch, keys, key_heads, size)).astype(dtype)
+    return q, k, v
+
+
+def assert_close(actual, expected):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_it_agrees_with_jax(path, causal):
+    q, k, v = operands(queries=70, keys=75)
+    expected = jax.nn.dot_product_attention(q, k, v, is_causal=causal, scale=0.3)
+    assert_close(attention(q, k, v, causal=causal, scale=0.3), expected)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads", "key_heads", "size", "dtype"),
+    [
+        (1, 700, 9, 3, 64, jnp.float16),
+        (1, 37, 7, 1, 80, jnp.bfloat16),
+        (1, 5, 4, 2, 7, jnp.float32),
+        (2, 33, 2, 2, 256, jnp.float32),
+        (1, 90, 4, 2, 32, jnp.int8),
+        (45, 100, 9, 3, 64, jnp.float16),
+        (33, 41, 2, 2, 21, jnp.bfloat16),
+        (30, 50, 4, 1, 40, jnp.int8),
+    ],
+)
+@pytest.mark.parametrize("masked", [False, True])
+def test_kernels_compute_the_definition(
+    against_definition, queries, keys, heads, key_heads, size, dtype, masked
+):
+    q, k, v = operands(3, queries, keys, heads, key_heads, size)
+    rng = np.random.default_rng(1)
+    options = {"key_range": np.sort(rng.integers(-9, keys + 9, (3, queries, 2)))}
+    options["key_range"][0] = -(2**31), 2**31 - 1
+    if masked:
+        options["mask"] = rng.random((3, heads, queries, keys)) < 0.7
+    if dtype == jnp.int8:
+        k, v = k * 20, v * 20
+        options["key_scale"], options["value_scale"] = rng.random((2, *k.shape[:3]), "f") / 20
+    k, v = k.astype(dtype), v.astype(dtype)
+    assert_close(*against_definition(lambda: attention(q, k, v, **options)))
+
+
+@pytest.mark.parametrize("shape", [(9,), (9, 9), (2, 1, 1, 9), (6, 1, 9), (2, 1, 9, 1)])
+def test_masks_broadcast(shape):
+    q, k, v = operands()
+    mask = np.random.default_rng(2).random(shape) < 0.6
+    whole = np.broadcast_to(mask, (2, 6, 9, 9))
+    assert_close(attention(q, k, v, mask), attention(q, k, v, whole))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+def test_a_query_that_sees_nothing_gives_zero(path, dtype):
+    q, k, v = (x.astype(dtype) for x in operands())
+    real = np.arange(9) >= 3
+    out = attention(q, k, v, real, causal=True)
+    assert out.dtype == dtype
+    assert not out[:, :3].any()
+    unpadded = attention(q[:, 3:], k[:, 3:], v[:, 3:], causal=True)
+    np.testing.assert_allclose(out[:, 3:].astype("f"), unpadded.astype("f"), rtol=0.01, atol=1e-5)
+    gradients = jax.grad(lambda x: attention(*x, real, causal=True).astype("f").sum())((q, k, v))
+    assert all(jnp.isfinite(gradient).all() for gradient in gradients)
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_keys_outside_the_range_are_not_read(queries):
+    q, k, v = operands(queries=queries, keys=60)
+    expected = attention(q, k[:, 5:42], v[:, 5:42])
+    for x in (k, v):
+        x[:, :5] = x[:, 42:] = np.nan
+    assert_close(attention(q, k, v, key_range=np.array([5, 42])), expected)
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_large_scores_do_not_overflow(path, queries):
+    q, k, v = operands(queries=queries, keys=70)
+    assert_close(attention(q * 1e6, k, v), jax.nn.dot_product_attention(q * 1e6, k, v))
+
+
+@pytest.mark.parametrize("empty", ["batch", "queries", "keys"])
+def test_empty_operands_work(path, empty):
+    q, k, v = operands(**{empty: 0})
+    np.testing.assert_array_equal(attention(q, k, v), np.zeros_like(q))
+
+
+def test_gradients_agree_with_jax():
+    x = operands()
+    ours = jax.grad(lambda x: jnp.sin(attention(*x, causal=True)).sum())(x)
+    theirs = jax.grad(lambda x: jnp.sin(jax.nn.dot_product_attention(*x, is_causal=True)).sum())(x)
+    jax.tree.map(assert_close, ours, theirs)
+
+
+def test_vmap_makes_one_call(count_calls):
+    q, k, v = operands()
+    mask = np.arange(9) > 2
+    out, calls = count_calls(jax.vmap(lambda q: attention(q, k, v, mask)), np.stack([q, -q]))
+    assert calls == 1
+    assert_close(out[1], attention(-q, k, v, mask))
+
+
+def test_very_wide_heads_work_with_a_warning():
+    q, k, v = operands(size=300)
+    with pytest.warns(UserWarning, match="plain JAX"):
+        assert_close(attention(q, k, v), jax.nn.dot_product_attention(q, k, v))
+
+
+def test_bad_operands_are_refused():
+    q, k, v = operands()
+    with pytest.raises(ValueError, match="K dividing N"):
+        attention(q[:, :, :5], k, v)
+    with pytest.raises(ValueError, match="does not broadcast"):
+        attention(q, k, v, np.ones((3, 9), bool))
+    with pytest.raises(TypeError, match="boolean"):
+        attention(q, k, v, np.ones(9))
+    with pytest.raises(ValueError, match="key_scale"):
+        attention(q, k.astype(np.int8), v.astype(np.int8))

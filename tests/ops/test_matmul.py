@@ -1,0 +1,235 @@
+import concurrent.futures
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+
+from bitfold import Format, matmul, ops, pack
+from bitfold.ops import Span, native
+
+WIDTHS = [f"int{bits}" for bits in range(2, 9)]
+FORMATS = [*WIDTHS, *(f"{f}/g64/asym" for f in WIDTHS), "int4/row", "nl4", "nf4", "mxfp4"]
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
+
+
+@functools.cache
+def weight(format="int4", shape=(165, 37), axis=0):
+    return pack(normal(*shape), format, axis)
+
+
+def with_activations(w, mode):
+    return dataclasses.replace(w, format=Format.parse(w.format, mode))
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("mode", ["int8", "float"])
+@pytest.mark.parametrize("format", FORMATS)
+def test_kernels_compute_the_definition(against_definition, format, mode):
+    # 23 rows and 37 columns take every inner kernel, whole and cropped.
+    w, x = with_activations(weight(format), mode), normal(23, 165)
+    assert_close(*against_definition(lambda: matmul(x, w)))
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 1, 1), (1, 576, 1000), (130, 4100, 70)])
+@pytest.mark.parametrize("mode", ["int8", "int8/row"])
+def test_kernels_compute_the_definition_at_any_size(against_definition, rows, depth, columns, mode):
+    w, x = with_activations(weight("int4", (depth, columns)), mode), normal(rows, depth)
+    assert_close(*against_definition(lambda: matmul(x, w)))
+
+
+@pytest.mark.parametrize("format", ["int2", "int4", "int5/g64/asym", "int8", "nl4", "mxfp4"])
+def test_error_is_that_of_rounding_the_activations(path, format):
+    w, x = weight(format), normal(23, 165)
+    dense = np.asarray(w.dequantize())
+    half_step = np.abs(x).max(1, keepdims=True) / 254
+    assert (np.abs(matmul(x, w) - x @ dense) <= half_step * np.abs(dense).sum(0)).all()
+    assert_close(matmul(x, w), x @ dense, 0.015)
+    assert_close(matmul(x, with_activations(w, "float")), x @ dense)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "total"), [(127, 127, 66064384), (-128, -1, 524288), (-128, -128, 67108864)]
+)
+def test_int8_sums_do_not_saturate(path, a, b, total):
+    for x, w in ((a, b), (b, a)):
+        packed = pack(np.full((4096, 3), w, np.float32), "int8")
+        assert (matmul(np.full((7, 4096), x, np.float32), packed) == total).all()
+
+
+@pytest.mark.parametrize("format", [*WIDTHS, "nl4"])
+@pytest.mark.parametrize("value", [-128, 127])
+def test_the_largest_codes_do_not_saturate(path, format, value):
+    w = weight(format, (64, 16))
+    w = dataclasses.replace(w, codes=jnp.full_like(w.codes, 2**32 - 1))
+    x = np.full((7, 64), value, np.float32)
+    assert_close(matmul(x, w), x @ w.dequantize())
+
+
+@pytest.mark.parametrize("size", [0, 1e-39, 1e-20, 3000, 1e30])
+def test_activations_of_any_size_stay_finite(path, size):
+    w, x = weight(), np.full((1, 165), size, np.float32)
+    expected = x.astype(np.float64) @ np.asarray(w.dequantize())
+    np.testing.assert_allclose(matmul(x, w), expected, rtol=1e-3, atol=1e-36)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_an_activation_that_is_not_finite_spoils_its_row_alone(path, bad):
+    x = normal(3, 165)
+    x[1, 164] = bad
+    assert np.isfinite(matmul(x, weight())).sum(1).tolist() == [37, 0, 37]
+
+
+def test_subnormal_scales_are_read(path):
+    w, x = pack(normal(165, 37) * 1e-6, "int4"), normal(23, 165)
+    assert_close(matmul(x, w), x @ w.dequantize(), 0.015)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("lead", [(), (2, 3), (0,)])
+def test_the_result_has_the_dtype_and_leading_shape_of_x(dtype, lead):
+    x = normal(*lead, 165).astype(dtype)
+    y = matmul(x, weight())
+    assert (y.shape, y.dtype) == ((*lead, 37), dtype)
+    np.testing.assert_array_equal(y, matmul(x.astype(np.float32), weight()).astype(dtype))
+
+
+def test_spans_of_several_weights_share_one_call(against_definition, count_calls):
+    stack, other, x = weight("int3", (3, 165, 37), 1), weight("int8"), normal(2, 5, 165)
+    spans = Span(stack, np.array([2 * stack.pitch + 3, 17]), 20), Span(other, np.zeros(2), 37)
+    kernel, definition = against_definition(lambda: ops.span_matmul(x, *spans))
+    dense = stack.dequantize()
+    assert_close(kernel[0], np.stack([x[0] @ dense[2, :, 3:23], x[1] @ dense[0, :, 17:]]), 0.015)
+    jax.tree.map(assert_close, kernel, definition)
+
+
+def test_a_span_out_of_range_is_moved_inside(path):
+    w, x = weight(), normal(2, 1, 165)
+    (y,) = ops.span_matmul(x, Span(w, np.array([-(2**31), 2**31 - 1]), 20))
+    np.testing.assert_array_equal(y, ops.span_matmul(x, Span(w, np.array([0, 28]), 20))[0])
+
+
+@pytest.mark.parametrize("sizes", [(3, 0, 6), (1, 2, 3), (8, 2**31 - 1, 5), (-4, 2, 0)])
+def test_ragged_runs_meet_their_own_expert(path, sizes):
+    w, x = weight("int3", (3, 165, 37), 1), normal(9, 165)
+    y = ops.ragged_matmul(x, Span(w, np.arange(3) * w.pitch, 37), np.array(sizes))
+    expected = jax.lax.ragged_dot(x, w.dequantize(), np.clip(sizes, 0, 9))
+    assert_close(y, expected, 0.015)
+
+
+def test_vmap_makes_one_call(count_calls):
+    w, x = weight(), normal(2, 3, 165)
+    y, calls = count_calls(jax.jit(jax.vmap(jax.vmap(matmul, (0, None)), (1, None), 1)), x, w)
+    assert calls == 1
+    np.testing.assert_array_equal(y, matmul(x, w))
+
+
+@pytest.mark.parametrize("x_axis", [0, None])
+def test_vmap_runs_over_a_stack_of_weights(path, x_axis):
+    w, x = weight("int3", (3, 165, 37), 1), normal(3, 165)
+    y = jax.vmap(matmul, (x_axis, 0))(x if x_axis == 0 else x[0], w)
+    assert_close(y, np.einsum("ek,ekn->en", x if x_axis == 0 else x[:1], w.dequantize()), 0.015)
+
+
+def test_vmap_runs_over_ragged_sizes():
+    w, x, sizes = weight("int3", (3, 165, 37), 1), normal(9, 165), np.array([[3, 0, 6], [1, 7, 1]])
+    run = functools.partial(ops.ragged_matmul, x, Span(w, np.arange(3) * w.pitch, 37))
+    np.testing.assert_array_equal(jax.vmap(run)(sizes), [run(each) for each in sizes])
+
+
+def test_scan_runs_over_a_stack_of_weights(count_calls):
+    w, x = weight("int8", (3, 40, 40), 1), normal(2, 40)
+    y, calls = count_calls(lambda: jax.lax.scan(lambda x, w: (matmul(x, w), None), x, w)[0])
+    assert calls == 3
+    assert_close(y, functools.reduce(np.matmul, w.dequantize(), x), 0.03)
+
+
+def test_derivatives_are_those_of_the_dequantized_weights(path):
+    w, x, cotangent = weight(), normal(4, 165), normal(37)
+    dense = w.dequantize()
+    gradient = jax.vmap(jax.grad(lambda x: matmul(x, w) @ cotangent))(x)
+    assert_close(gradient, np.tile(dense @ cotangent, (4, 1)))
+    assert_close(jax.jvp(lambda x: matmul(x, w), (x,), (x,))[1], x @ dense)
+
+
+def test_the_backward_pass_keeps_no_float_copy():
+    w = weight()
+    _, backward = jax.vjp(lambda x: matmul(x, w), normal(4, 165))
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(backward)) <= w.nbytes + 64
+
+
+@pytest.mark.parametrize("split", ["rows", "columns", "depth"])
+def test_shard_map_splits_the_work(path, split):
+    w, x = weight("int4", (128, 64)), normal(4, 128)
+    x_spec, w_spec, y_spec = {
+        "rows": (P("d"), P(), P("d")),
+        "columns": (P(), P("d"), P(None, "d")),
+        "depth": (P(None, "d"), P(None, "d"), P()),
+    }[split]
+
+    @jax.shard_map(
+        mesh=jax.sharding.Mesh(jax.devices(), "d"), in_specs=(x_spec, w_spec), out_specs=y_spec
+    )
+    def sharded(x, w):
+        return jax.lax.psum(matmul(x, w), "d") if split == "depth" else matmul(x, w)
+
+    assert_close(jax.jit(sharded)(x, w), matmul(x, w))
+    gradient = jax.jit(jax.grad(lambda x, w: sharded(x, w).sum()))(x, w)
+    assert_close(gradient, np.tile(w.dequantize().sum(1), (4, 1)))
+
+
+def test_threads_may_call_at_once():
+    w, xs = weight("int4", (576, 1000)), normal(64, 1, 576)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        ys = list(pool.map(lambda x: np.asarray(matmul(x, w)), xs))
+    np.testing.assert_array_equal(ys, matmul(xs, w))
+
+
+def test_groups_that_the_kernels_cannot_read_work_with_a_warning():
+    w, x = weight("int4/g24"), normal(3, 165)
+    with pytest.warns(UserWarning, match="multiple of 32"):
+        assert_close(matmul(x, w), x @ w.dequantize(), 0.015)
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "message"),
+    [
+        (normal(164), (165, 37, 0), "Cannot multiply"),
+        (normal(165), (165, 37, 1), "along axis 0"),
+        (np.zeros(165, np.int32), (165, 37, 0), "must be floats"),
+    ],
+)
+def test_operands_that_do_not_fit_are_refused(x, w, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        matmul(x, weight("int4", w[:2], w[2]))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda w: {"codes": w.codes[:, :-4]},
+        lambda w: {"codes": w.codes.astype(jnp.uint8)},
+        lambda w: {"scales": w.scales[:-1]},
+        lambda w: {"scales": w.scales.astype(jnp.uint8)},
+        lambda w: {"format": Format("int8")},
+        lambda w: {"format": Format(zero_point=True)},
+        lambda w: {"codes": w.codes[:1], "scales": w.scales[:1]},
+    ],
+)
+def test_the_handler_checks_its_operands(change):
+    w = dataclasses.replace(weight(), **change(weight()))
+    operands = jax.tree.leaves((normal(1, 2, 165), w, np.zeros(1, np.int32)))
+    attributes = {"rounding": np.int32(1), "ragged": np.False_, **native.describe([w])}
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="bitfold: "):
+        jax.block_until_ready(
+            native.call("matmul", "portable", [(1, 2, 37)], *operands, **attributes)
+        )
