@@ -70,4 +70,9 @@ def choose_axes(uses: Sequence[Use], shape: Sequence[int]) -> tuple[int, ...] | 
     votes = collections.Counter(use.along for use in products or voters)
     # Of equally popular choices, take the one that leaves the fewest uses without a kernel.
     best = max(votes, key=lambda a: (votes[a], sum(not u.miss(a) for u in uses)), default=None)
-    return None if best is None else tuple(sorted(best))
+    if best is None:
+        return None
+    # An axis of size 1 must not be the last one left: `[out, in, 1, 1]` would be stored as a stack
+    # of single columns, each padded to a tile.
+    padded = best | {axis for axis, size in enumerate(shape) if size == 1}
+    return tuple(sorted(padded if len(padded) < len(shape) else best))

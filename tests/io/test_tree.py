@@ -1,0 +1,96 @@
+from functools import partial
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from bitfold.io import load, read_tensors, save, write_tensors
+from bitfold.transform import quantize, report
+
+KEY = jax.random.key(0)
+X = jax.random.normal(KEY, (40,))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+def mlp(width=64, dtype=None):
+    return eqx.nn.MLP(40, 21, width, 1, key=KEY, dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_model_loads_into_an_abstract_one_with_the_same_results_and_report(path, dtype):
+    x = X.astype(dtype)
+    q = quantize(
+        mlp(dtype=dtype),
+        lambda path, _: "nf4" if "0" in path else "int3/asym",
+        x,
+        activations="float",
+    )
+    save(path, q)
+    for like in (eqx.filter_eval_shape(mlp), q):
+        loaded = load(path, like=like)
+        np.testing.assert_array_equal(loaded(x), q(x), strict=True)
+        assert report(loaded) == report(q)
+
+
+def test_nnx_sharing_and_random_state_survive(path):
+    def build():
+        rngs = nnx.Rngs(0)
+        linear = nnx.Linear(40, 40, rngs=rngs)
+        return nnx.Sequential(linear, nnx.Dropout(0.5, rngs=rngs), linear)
+
+    q = quantize(build(), "int4", X)
+    q(X)
+    save(path, q)
+    loaded = load(path, like=nnx.eval_shape(build))
+    assert loaded.model.layers[0] is loaded.model.layers[2]
+    np.testing.assert_array_equal(loaded(X), q(X))
+
+
+def test_tied_arrays_are_stored_once_and_are_still_shared(path):
+    def f(p, ids):
+        return p["embed"][ids] @ p["head"].T
+
+    table = jax.random.normal(KEY, (50, 40))
+    save(path, quantize(partial(f, {"embed": table, "head": table}), "int8", jnp.arange(3)))
+    assert list(read_tensors(path)[0]) == ["embed"]
+    (params,) = load(path, like=partial(f, {"embed": table + 0, "head": table + 0})).model.args
+    assert params["embed"] is params["head"]
+
+
+@pytest.mark.parametrize(
+    ("like", "message"),
+    [
+        (partial(mlp, width=32), r"layers.0.weight has shape \(64, 40\) .* not \(32, 40\)"),
+        (lambda: {"other": X}, "has no array other"),
+        (lambda: {"layers": mlp().layers[:1]}, "layers.1.bias that the model lacks"),
+    ],
+)
+def test_another_model_is_refused_by_the_name_of_the_difference(path, like, message):
+    save(path, quantize(mlp(), "int4", X))
+    with pytest.raises(ValueError, match=message):
+        load(path, like=like())
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"), [({}, "no model"), ({"model": "[]"}, "damaged header")]
+)
+def test_a_file_without_a_model_is_refused(path, metadata, message):
+    write_tensors(path, {"x": X}, metadata)
+    with pytest.raises(ValueError, match=message):
+        load(path, like=mlp())
+
+
+def test_float_models_and_clashing_paths_are_refused_before_writing(path):
+    with pytest.raises(TypeError, match="from quantize"):
+        save(path, mlp())
+    params = {"a.b": jnp.eye(40), "a": {"b": jnp.eye(40)}}
+    with pytest.raises(ValueError, match=r"path a\.b"):
+        save(path, quantize(partial(lambda p, x: x @ p["a.b"], params), "int4", X))
+    assert not path.exists()
