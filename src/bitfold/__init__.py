@@ -4,17 +4,25 @@ import importlib
 from types import ModuleType
 
 from bitfold.formats import Format, QArray, pack
+from bitfold.io import load, save
 from bitfold.ops import attention, lookup, matmul
+from bitfold.transform import Quantized, intercept, quantize, report
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Format",
     "QArray",
+    "Quantized",
     "attention",
+    "intercept",
+    "load",
     "lookup",
     "matmul",
     "pack",
+    "quantize",
+    "report",
+    "save",
 ]
 
 
