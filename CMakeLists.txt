@@ -14,3 +14,8 @@ execute_process(
   OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE)
 
 add_subdirectory(kernels/cpu)
+
+option(BITFOLD_TESTS "Build the programs that the sanitizer and emulator tests run" OFF)
+if(BITFOLD_TESTS)
+  add_subdirectory(tests/kernels)
+endif()

@@ -1,0 +1,54 @@
+"""Times bitfold and its peers in turn, with the same threads, and prints Markdown tables."""
+
+import argparse
+import importlib.metadata
+import tempfile
+from pathlib import Path
+
+from benchmarks import chart, checkpoints, language_models, matmuls, quality, resources
+from benchmarks.limits import measure_limits
+from bitfold import ops
+
+PARTS = ("models", "widths", "matmul", "mlp", "resources", "quality")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--models", nargs="+", default=checkpoints.MODELS, help="names or folders")
+    parser.add_argument("--rounds", type=int, default=7, help="timed runs of each contender")
+    parser.add_argument("--text", type=Path, help="to score; without it, quality is skipped")
+    parser.add_argument("--chart", type=Path, help="where to draw the language models' speeds")
+    parser.add_argument("--work", type=Path, help="keeps quantized models for the next run (8 GB)")
+    args = parser.parse_args()
+    text = args.text and args.text.read_text("utf-8-sig")
+
+    with tempfile.TemporaryDirectory() as temporary:
+        work = args.work or Path(temporary)
+        work.mkdir(parents=True, exist_ok=True)
+        limits = measure_limits(ops.threads(), work)
+        machine = f"{ops.threads()} threads, {ops.kernels()}"
+        packages = "jax", "llama-cpp-python", "onnxruntime", "torch"
+        print(
+            f"{machine}; reads {limits.bytes_per_s / 1e9:.0f} GB/s; "
+            f"int8 peak {limits.int8_ops_per_s / 1e9:.0f} Gop/s;",
+            ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages),
+        )
+        if "models" in args.only:
+            results = language_models.compare(args.models, work, limits, args.rounds)
+            if args.chart:
+                chart.draw(results, machine, args.chart)
+        if "widths" in args.only:
+            language_models.compare_widths(args.models[0], work, args.rounds)
+        if "matmul" in args.only:
+            matmuls.compare(limits, args.rounds)
+        if "mlp" in args.only:
+            matmuls.compare_own_models(args.rounds)
+        if "resources" in args.only:
+            resources.measure(args.models, work, args.rounds)
+        if "quality" in args.only and text:
+            quality.compare(args.models[0], text, work)
+
+
+if __name__ == "__main__":
+    main()

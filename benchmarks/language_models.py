@@ -1,0 +1,105 @@
+"""Decoding and prefill, against llama.cpp on the same weights and against float32 JAX."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from benchmarks import checkpoints
+from benchmarks.limits import Limits
+from benchmarks.measure import Table, Timer, race
+from benchmarks.peers import LlamaCpp
+from bitfold import QArray, models, ops
+
+NEW_TOKENS, PROMPT, LONG = 64, 256, 2048
+DECODE, PREFILL = "decode", f"prefill {PROMPT}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    model: str
+    format: str
+    task: str
+    tokens_per_s: dict[str, float]
+
+
+def compare(names: Sequence[str], work: Path, limits: Limits, rounds: int) -> list[Result]:
+    table = Table(
+        "Language models, tokens a second",
+        *("Model", "Weights", "Task", "bitfold", "llama.cpp", "JAX float32"),
+        *("To llama.cpp", "To float32", "Share of the limit"),
+    )
+    results = []
+    for name in names:
+        for format in ("int4", "int8"):
+            folder = checkpoints.quantized(name, format, work)
+            lm = models.load(folder)
+            float_lm = models.load(checkpoints.source(name, work)) if format == "int4" else None
+            # Which of its two kinds of attention is faster depends on the task.
+            peers = [
+                LlamaCpp(checkpoints.exported(folder), ops.threads(), LONG + NEW_TOKENS, flash)
+                for flash in (False, True)
+            ]
+            tasks = [(DECODE, NEW_TOKENS, 0), (PREFILL, PROMPT, None)]
+            if format == "int4":
+                tasks += [
+                    (f"prefill {LONG}", LONG, None),
+                    (f"decode after {LONG}", NEW_TOKENS, LONG),
+                ]
+            for task, tokens, context in tasks:
+                short = task in (DECODE, PREFILL)
+                timers = _timers(lm, float_lm if short else None, peers, tokens, context)
+                seconds = race(timers, rounds if short else max(1, rounds // 3))
+                seconds["llama.cpp"] = min(seconds.pop(f"peer {i}") for i in range(len(peers)))
+                speeds = {who: tokens / time for who, time in seconds.items()}
+                results.append(Result(checkpoints.short_name(name), format, task, speeds))
+                share = f"{_share(lm, task, speeds['bitfold'], limits):.0%}" if short else ""
+                table.add([*_cells(results[-1]), share])
+    return results
+
+
+def compare_widths(name: str, work: Path, rounds: int) -> None:
+    formats = [*(f"int{bits}" for bits in range(2, 9)), "nl4", "nf4", "mxfp4"]
+    lms = {format: models.load(checkpoints.quantized(name, format, work)) for format in formats}
+    decode = race({f: partial(models.time_decode, lm, NEW_TOKENS) for f, lm in lms.items()}, rounds)
+    prefill = race({f: partial(models.time_prefill, lm, PROMPT) for f, lm in lms.items()}, rounds)
+    title = f"{checkpoints.short_name(name)} in each format, speed relative to int4"
+    table = Table(title, "Format", "MB", "Decode", "Prefill")
+    for format, lm in lms.items():
+        ratios = [f"{seconds['int4'] / seconds[format]:.2f}" for seconds in (decode, prefill)]
+        table.add([format, f"{lm.weight_bytes / 1e6:.1f}", *ratios])
+
+
+def _timers(
+    lm: models.LanguageModel,
+    float_lm: models.LanguageModel | None,
+    peers: list[LlamaCpp],
+    tokens: int,
+    context: int | None,
+) -> dict[str, Timer]:
+    """Times decoding after `context` tokens, or prefill if that is None."""
+    ours = {"bitfold": lm} | ({"JAX float32": float_lm} if float_lm else {})
+    if context is None:
+        timers = {who: partial(models.time_prefill, m, tokens) for who, m in ours.items()}
+        theirs = [partial(peer.time_prefill, tokens) for peer in peers]
+    else:
+        timers = {
+            w: partial(models.time_decode, m, tokens, context=context) for w, m in ours.items()
+        }
+        theirs = [partial(peer.time_decode, tokens, context) for peer in peers]
+    return {**timers, **{f"peer {i}": timer for i, timer in enumerate(theirs)}}
+
+
+def _share(lm: models.LanguageModel, task: str, tokens_per_s: float, limits: Limits) -> float:
+    if task == DECODE:  # Every weight is read once a token.
+        return tokens_per_s * lm.weight_bytes / limits.bytes_per_s
+    tables = lm.config.table, lm.config.head
+    matrices = [w for name, w in lm.params.items() if isinstance(w, QArray) and name not in tables]
+    return tokens_per_s * 2 * sum(w.size for w in matrices) / limits.int8_ops_per_s
+
+
+def _cells(result: Result) -> list[str]:
+    ours, *others = map(result.tokens_per_s.get, ("bitfold", "llama.cpp", "JAX float32"))
+    speeds = [f"{speed:.0f}" if speed else "" for speed in (ours, *others)]
+    ratios = [f"{ours / other:.2f}" if ours and other else "" for other in others]
+    return [result.model, result.format, result.task, *speeds, *ratios]

@@ -1,0 +1,38 @@
+"""Interleaved timing, and tables of results."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+Timer = Callable[[], float]  # Does the work once, and returns the seconds that count.
+
+
+def timed(work: Callable[[], object]) -> Timer:
+    def timer() -> float:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    return timer
+
+
+def race(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:
+    """Returns median seconds. The timers take turns, so that noise falls on all alike."""
+    runs: dict[str, list[float]] = {name: [] for name in timers}
+    for _ in range(rounds + 1):
+        for name, timer in timers.items():
+            time.sleep(0.1)  # Until the last one's threads have stopped spinning.
+            runs[name].append(timer())
+    return {name: statistics.median(seconds[1:]) for name, seconds in runs.items()}
+
+
+class Table:
+    """Prints Markdown, a row as soon as it is known."""
+
+    def __init__(self, title: str, *columns: str) -> None:
+        print(f"\n{title}\n")
+        self.add(columns)
+        self.add(["---"] * len(columns))
+
+    def add(self, cells: Sequence[object]) -> None:
+        print("|", " | ".join(map(str, cells)), "|", flush=True)

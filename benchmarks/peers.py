@@ -1,0 +1,105 @@
+"""The peers, each set up in its fastest way."""
+
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+
+from bitfold import QArray
+
+Matmuls = Callable[[np.ndarray], np.ndarray]
+
+
+class LlamaCpp:
+    """Times llama.cpp as `llama-bench` does: `llama_decode` alone, with no sampling."""
+
+    def __init__(self, gguf: Path, threads: int, context: int, flash_attention: bool) -> None:
+        self._llama = llama_cpp.Llama(
+            str(gguf),
+            n_ctx=context,
+            n_threads=threads,
+            n_threads_batch=threads,
+            flash_attn=flash_attention,
+            verbose=False,
+        )
+        self._memory = llama_cpp.llama_get_memory(self._llama.ctx)
+        self._ids = np.random.default_rng(0).integers(self._llama.n_vocab(), size=context).tolist()
+        self._filled = 0
+
+    def time_prefill(self, tokens: int) -> float:
+        self._fill(0)
+        start = time.perf_counter()
+        self._fill(tokens)
+        return time.perf_counter() - start
+
+    def time_decode(self, tokens: int, context: int) -> float:
+        self._fill(context)
+        start = time.perf_counter()
+        for step in range(1, tokens + 1):
+            self._fill(context + step)
+        return time.perf_counter() - start
+
+    def _fill(self, tokens: int) -> None:
+        """Cuts or extends the cache to this many tokens."""
+        if tokens < self._filled:
+            llama_cpp.llama_memory_seq_rm(self._memory, 0, tokens, -1)
+        for start in range(self._filled, tokens, self._llama.n_batch):
+            ids = self._ids[start : min(tokens, start + self._llama.n_batch)]
+            array = (llama_cpp.llama_token * len(ids))(*ids)  # The batch only points to it.
+            batch = llama_cpp.llama_batch_get_one(array, len(ids))
+            if llama_cpp.llama_decode(self._llama.ctx, batch) != 0:
+                raise RuntimeError("llama_decode failed.")
+        self._filled = tokens
+
+
+def onnx_matmuls(w: QArray, copies: int, threads: int) -> Matmuls:
+    """Chains MatMulNBits, with int8 activations, over copies of the same square int4 weight."""
+    codes, scales, _ = map(np.asarray, w.unpack())
+    packed = (codes[:, ::2] | codes[:, 1::2] << 4).reshape(w.columns, -1, 16)
+    options = {"K": w.depth, "N": w.columns, "bits": 4, "block_size": 32, "accuracy_level": 4}
+    nodes, weights = [], []
+    for i in range(copies):
+        inputs = [f"x{i}", f"codes{i}", f"scales{i}"]
+        nodes.append(
+            onnx.helper.make_node(
+                "MatMulNBits", inputs, [f"x{i + 1}"], domain="com.microsoft", **options
+            )
+        )
+        weights.append(onnx.numpy_helper.from_array(packed, inputs[1]))
+        weights.append(onnx.numpy_helper.from_array(scales.astype(np.float32), inputs[2]))
+    x, y = (
+        onnx.helper.make_tensor_value_info(f"x{i}", onnx.TensorProto.FLOAT, ["rows", w.depth])
+        for i in (0, copies)
+    )
+    model = onnx.helper.make_model(
+        onnx.helper.make_graph(nodes, "matmuls", [x], [y], weights),
+        opset_imports=[
+            onnx.helper.make_opsetid("", 21),
+            onnx.helper.make_opsetid("com.microsoft", 1),
+        ],
+        ir_version=10,
+    )
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
+    return lambda x: session.run(None, {"x0": x})[0]
+
+
+def torch_matmuls(w: np.ndarray, copies: int, threads: int) -> Matmuls:
+    """Chains PyTorch's dynamic int8 linear layer over copies of the same square weight."""
+    torch.set_num_threads(threads)
+    linear = torch.nn.Linear(*w.shape, bias=False)
+    linear.weight.data = torch.from_numpy(w.T.copy())
+    with warnings.catch_warnings(action="ignore"):  # That this interface is deprecated.
+        layers = [
+            torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(linear), dtype=torch.qint8)
+            for _ in range(copies)
+        ]
+    chain = torch.nn.Sequential(*layers)
+    return torch.inference_mode()(lambda x: chain(torch.from_numpy(x)).numpy())

@@ -1,0 +1,93 @@
+"""Start-up, memory, and behaviour on a busy or an idle machine. Linux only."""
+
+import functools
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from benchmarks import checkpoints
+from benchmarks.measure import Table, race, timed
+from bitfold import models
+from bitfold.models import network
+from bitfold.models.cache import empty_cache
+
+# Runs a command and prints its peak memory. It is a process of its own, because a child's peak
+# starts from the size of its parent.
+_PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, capture_output=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
+"""
+
+
+def measure(names: list[str], work: Path, rounds: int) -> None:
+    table = Table(
+        "Resources, int4",
+        *("Model", "First token, in imports of JAX", "Peak memory beyond the weights, MB"),
+        *("Scratch of a decoding step, MB", "Speed kept beside a busy process", "Idle CPU"),
+    )
+    for name in names:
+        folder = checkpoints.quantized(name, "int4", work)
+        command = [sys.executable, "-m", "bitfold.cli", "generate", str(folder), "Why is ice cold?"]
+        imports = timed(lambda: subprocess.run([sys.executable, "-c", "import jax"], check=True))
+        starts = race({"ours": functools.partial(_first_output, command), "jax": imports}, rounds)
+        peak = int(subprocess.check_output([sys.executable, "-c", _PEAK, *command]))
+
+        lm = models.load(folder)
+        decode = functools.partial(models.time_decode, lm, 128)
+        speeds = race(
+            {"alone": decode, "busy": functools.partial(_beside_a_busy_process, lm)}, rounds
+        )
+        table.add(
+            [
+                checkpoints.short_name(name),
+                f"{starts['ours'] / starts['jax']:.1f}",
+                f"{(peak - lm.weight_bytes) / 1e6:.0f}",
+                f"{_scratch_bytes(lm) / 1e6:.2f}",
+                f"{speeds['alone'] / speeds['busy']:.0%}",
+                f"{_idle_cpu():.1%}",
+            ]
+        )
+
+
+def _first_output(command: list[str]) -> float:
+    start = time.perf_counter()
+    with subprocess.Popen([*command, "--max-tokens", "8"], stdout=subprocess.PIPE) as process:
+        assert process.stdout and process.stdout.read(1)
+        seconds = time.perf_counter() - start
+        process.stdout.read()
+    return seconds
+
+
+def _beside_a_busy_process(lm: models.LanguageModel) -> float:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            os.sched_setaffinity(busy.pid, {max(os.sched_getaffinity(0))})
+            time.sleep(0.2)
+            return models.time_decode(lm, 128)
+        finally:
+            busy.kill()
+
+
+def _scratch_bytes(lm: models.LanguageModel) -> int:
+    def step(params: dict, cache: list, token: jax.Array, position: jax.Array) -> tuple:
+        hidden, cache = network.hidden_states(lm.config, params, token[None], position, cache)
+        return network.logits(lm.config, params, hidden), cache
+
+    one = np.zeros(1, np.int32)
+    lowered = jax.jit(step, donate_argnums=1).lower(
+        lm.params, empty_cache(lm.config, 2048, "float16"), one, one
+    )
+    return lowered.compile().memory_analysis().temp_size_in_bytes
+
+
+def _idle_cpu() -> float:
+    time.sleep(0.1)
+    before = time.process_time()
+    time.sleep(1)
+    return time.process_time() - before
