@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 from bitfold.io import load, read_tensors, save, write_tensors
 from bitfold.transform import quantize, report
@@ -40,6 +39,8 @@ def test_a_model_loads_into_an_abstract_one_with_the_same_results_and_report(pat
 
 
 def test_nnx_sharing_and_random_state_survive(path):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
     def build():
         rngs = nnx.Rngs(0)
         linear = nnx.Linear(40, 40, rngs=rngs)

@@ -57,3 +57,9 @@ def test_a_depthwise_convolution_is_dequantized_and_reported(bench):
     f = functools.partial(convolve, feature_group_count=32)
     q = bench.function(f, bench.normal(32, 1, 5, 5), bench.normal(2, 32, 6, 6))
     assert report(q).weights[0].note == "dequantized: a convolution with narrow groups"
+
+
+@pytest.mark.parametrize(("shape", "blocks"), [((2, 32, 127, 64), 16), ((64, 32, 16, 16), 16)])
+def test_large_inputs_make_their_patches_a_block_at_a_time(bench, shape, blocks):
+    f = functools.partial(convolve, window_strides=(2, 1), rhs_dilation=(2, 1))
+    bench.function(f, bench.normal(21, 32, 3, 3), bench.normal(*shape), matmul=blocks)

@@ -1,8 +1,8 @@
 """Named arrays, packed or plain, in one safetensors file.
 
-The header's metadata has one key, `bitfold`, so that equal contents give equal bytes. It holds JSON:
-the format `version`, the caller's `metadata`, and an entry under `tensors` for each name. A packed
-weight's arrays are stored as `<name>:<part>`.
+The header's metadata has one key, `bitfold`, so that equal contents give equal bytes. It holds
+JSON: the format `version`, the caller's `metadata`, and an entry under `tensors` for each name. A
+packed weight's arrays are stored as `<name>:<part>`.
 """
 
 import json

@@ -58,7 +58,7 @@ def jit(
     replay: Replay, weights: Weights, step: Step, *operands: Value, body: Program
 ) -> list[Value]:
     # Layers that share a jitted block differ only in which weights, or which matrix of a stack,
-    # they pass. With that taken out of the views' structure, the block is replayed and lowered once.
+    # they pass. With that taken out of the views' structure, the block is lowered only once.
     sources = list(_leaves_of(weights, operands))
     places = {source: place for place, source in enumerate(sources)}
 

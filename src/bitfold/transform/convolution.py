@@ -1,7 +1,9 @@
 """The rule for convolutions: a matmul of the input's patches by the weight."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +12,38 @@ from jax import lax
 
 from bitfold.formats import TILE
 from bitfold.transform.jaxprs import Step, conform
-from bitfold.transform.products import activation, merge
+from bitfold.transform.products import activation
 from bitfold.transform.uses import product_use
 from bitfold.transform.views import Unsupported, Value, View, divide
 from bitfold.transform.weights import Weights
+
+# Patches are many times the size of the input. Blocks of this size stay in the CPU's cache.
+_BLOCK_BYTES = 1 << 20
+
+
+class _Windows(NamedTuple):
+    """The windows of a convolution along one spatial axis."""
+
+    places: int
+    taps: int
+    stride: int
+    dilation: int
+
+    @property
+    def reach(self) -> int:
+        return (self.places - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+    def gather(self, x: jax.Array, axis: int) -> jax.Array:
+        """Leaves `places` along `axis`, and lines up each one's taps along the last axis."""
+        if self.taps == self.stride and self.dilation == 1:  # The windows tile the axis.
+            x = lax.slice_in_dim(x, 0, self.reach, axis=axis)
+            x = x.reshape(*x.shape[:axis], self.places, self.taps, *x.shape[axis + 1 :])
+            x = jnp.moveaxis(x, axis + 1, -2)
+            return x.reshape(*x.shape[:-2], -1)
+        span = (self.places - 1) * self.stride + 1
+        starts = range(0, self.taps * self.dilation, self.dilation)
+        taps = [lax.slice_in_dim(x, start, start + span, self.stride, axis) for start in starts]
+        return jnp.concatenate(taps, axis=-1)
 
 
 def convolution(
@@ -30,7 +60,7 @@ def convolution(
     groups: int,
     batch_groups: int,
 ) -> list[jax.Array]:
-    if not isinstance(view, View) or batch_groups > 1:
+    if not isinstance(view, View) or batch_groups > 1 or len(view.dims) < 3:
         raise Unsupported
     outputs, inputs, *taps = numbers.rhs_spec
     matrix = view.group([outputs], [*taps, inputs])
@@ -49,26 +79,46 @@ def convolution(
         x = lax.pad(x, jnp.zeros_like(x, shape=()), [(0, 0, 0), *margins, (0, 0, 0)])
     (output,) = step.outputs
     places = [output.aval.shape[dim] for dim in numbers.out_spec[2:]]
-    for dim in reversed(range(len(space))):
-        x = _windows(
-            x, 1 + dim, places[dim], view.shape[taps[dim]], strides[dim], kernel_dilation[dim]
-        )
-
-    # The axes of `x` are now batch, a place and a tap for each spatial axis, group and feature.
-    x = x.reshape(*x.shape[:-1], groups, -1)
-    last = x.ndim - 1
-    patches = merge(x, [last - 1], [0, *range(1, last - 1, 2)], [*range(2, last - 1, 2), last])
-    (y,) = weights.multiply("convolution", patches, [matrix])
-    y = jnp.moveaxis(y, 0, 1).reshape(len(x), *places, -1)
+    sizes = [view.shape[dim] for dim in taps]
+    windows = list(map(_Windows, places, sizes, strides, kernel_dilation))
+    y = _convolve_in_blocks(weights, x, matrix, windows)
     batch, features, *space = numbers.out_spec
     return [conform(y.transpose(np.argsort([batch, *space, features]).tolist()), output)]
 
 
-def _windows(x: jax.Array, axis: int, places: int, taps: int, stride: int, gap: int) -> jax.Array:
-    """Replaces an axis by two: the place of a window, and the tap within it."""
-    if taps == stride and gap == 1:  # Windows that tile the axis need no copy.
-        x = lax.slice_in_dim(x, 0, places * taps, axis=axis)
-        return x.reshape(*x.shape[:axis], places, taps, *x.shape[axis + 1 :])
-    reach = (places - 1) * stride + 1
-    starts = range(0, taps * gap, gap)
-    return jnp.stack([lax.slice_in_dim(x, at, at + reach, stride, axis) for at in starts], axis + 1)
+def _convolve_in_blocks(
+    weights: Weights, x: jax.Array, matrix: View, windows: Sequence[_Windows]
+) -> jax.Array:
+    """As `_convolve`, on a few images, or a few lines of one image, at a time."""
+    groups, depth, _ = matrix.shape
+    places = [window.places for window in windows]
+    image_bytes = 4 * math.prod(places) * groups * depth
+    is_patchwork = any(window.taps > window.stride for window in windows)
+    if not is_patchwork or len(x) * image_bytes <= 2 * _BLOCK_BYTES:
+        return _convolve(weights, x, matrix, windows)
+    images = _largest_divisor(len(x), _BLOCK_BYTES // image_bytes)
+    lines = _largest_divisor(places[0], _BLOCK_BYTES * places[0] // image_bytes)
+    band, bands = windows[0]._replace(places=lines), places[0] // lines
+
+    def block(index: jax.Array) -> jax.Array:
+        part = lax.dynamic_slice_in_dim(x, index // bands * images, images)
+        part = lax.dynamic_slice_in_dim(part, index % bands * lines * band.stride, band.reach, 1)
+        return _convolve(weights, part, matrix, [band, *windows[1:]])
+
+    return lax.map(block, lax.iota(np.int32, len(x) // images * bands)).reshape(len(x), *places, -1)
+
+
+def _convolve(
+    weights: Weights, x: jax.Array, matrix: View, windows: Sequence[_Windows]
+) -> jax.Array:
+    """Convolves padded `x` `[batch, *space, features]` with a `[groups, taps * inputs, N]` view."""
+    groups, depth, _ = matrix.shape
+    patches = jnp.moveaxis(x.reshape(*x.shape[:-1], groups, -1), -2, 0)
+    for dim, window in reversed(list(enumerate(windows))):
+        patches = window.gather(patches, 2 + dim)
+    (y,) = weights.multiply("convolution", patches.reshape(groups, -1, depth), [matrix])
+    return jnp.moveaxis(y, 0, 1).reshape(*patches.shape[1:-1], -1)
+
+
+def _largest_divisor(number: int, limit: int) -> int:
+    return max((size for size in range(1, min(number, limit) + 1) if number % size == 0), default=1)

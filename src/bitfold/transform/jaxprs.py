@@ -69,9 +69,9 @@ class Step:
         """Restores the settings, source lines and named scopes that the equation was traced in."""
         source = self._equation.source_info
         names = source_info_util.current_name_stack() + source.name_stack
-        with source_info_util.user_context(source.traceback, name_stack=names):
-            with self._equation.ctx.manager:
-                yield
+        settings = self._equation.ctx.manager
+        with source_info_util.user_context(source.traceback, name_stack=names), settings:
+            yield
 
 
 def is_literal(var: Var) -> bool:

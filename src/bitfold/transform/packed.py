@@ -48,7 +48,7 @@ def multiply(x: jax.Array, factors: Sequence[tuple[QArray, View]]) -> list[jax.A
 
 
 def multiply_ragged(x: jax.Array, weight: QArray, view: View, sizes: jax.Array) -> jax.Array:
-    """Multiplies each run of `sizes[g]` rows of `x` `[M, K]` by matrix `g` of a `[G, K, N]` view."""
+    """Multiplies runs of `sizes[g]` rows of `x` `[M, K]` by matrix `g` of a `[G, K, N]` view."""
     if not product_use("experts", view).miss(weight.axes):
         product = _Product.plan(weight, view)
         if not product.outer:

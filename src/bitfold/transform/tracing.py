@@ -57,7 +57,7 @@ def run(
         else weights.as_array(result, var, "return", "returned by the call")
         for result, var in zip(replay(weights, program, operands), program.outputs, strict=True)
     ]
-    return jax.tree.structure(shapes).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _float_type(leaf: Leaf) -> jax.ShapeDtypeStruct:

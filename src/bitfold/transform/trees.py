@@ -160,7 +160,8 @@ def _follow_links(tree: Any, objects: Sequence[Any]) -> Any:
     leaves, structure = jax.tree.flatten(tree, lambda node: isinstance(node, types))
     if not any(isinstance(leaf, _Link) for leaf in leaves):
         return tree
-    return structure.unflatten([objects[x.index] if isinstance(x, _Link) else x for x in leaves])
+    leaves = [objects[leaf.index] if isinstance(leaf, _Link) else leaf for leaf in leaves]
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _is_opaque(node: Any) -> bool:

@@ -54,7 +54,9 @@ def reading_use(view: View, shape: Sequence[int], reader: str, reason: str) -> U
     row = [axes for dim in view.dims if (axes := stored_axes(dim) - indexed)]
     along = frozenset().union(*row)
     if view.picked_axes:
-        return Use("lookup", along, frozenset(indexed))
+        # Taking part of each row, as `w[ids, 3:20]` does, indexes the row's own axis too.
+        along = along or frozenset(stored_axes(piece for dim in view.dims for piece in dim))
+        return Use("lookup", along, frozenset(indexed - along))
     if len(row) > 1 or len(along) == len(shape):
         return float_use(reader, reason)
     across = indexed or {axis for axis, size in enumerate(shape) if size > 1} - along

@@ -30,9 +30,7 @@ class Piece(NamedTuple):
 Dim = tuple[Piece, ...]
 """One dimension of a view: pieces from major to minor, none of size 1."""
 
-
-def _static(**kwargs: Any) -> Any:
-    return dataclasses.field(metadata={"static": True}, **kwargs)
+_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -45,14 +43,14 @@ class View:
     indexed by the element's coordinate on `PICKS`.
     """
 
-    source: int = _static()  # Which of the replay's weights.
-    dtype: np.dtype = _static()
-    dims: tuple[Dim, ...] = _static()
-    starts: tuple[int, ...] = _static()
-    shifts: tuple[Index | None, ...]
+    source: int = dataclasses.field(metadata=_STATIC)  # Which of the replay's weights.
+    dtype: np.dtype = dataclasses.field(metadata=_STATIC)
+    dims: tuple[Dim, ...] = dataclasses.field(metadata=_STATIC)
+    starts: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
+    shifts: tuple[Index, ...]
     in_range: jax.Array | None = None  # Indexed like a shift. Elsewhere the value is `fill`.
     fill: jax.Array | None = None
-    in_loop: bool = _static(default=False)
+    in_loop: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     @staticmethod
     def whole(source: int, weight: Any) -> "View":
@@ -76,10 +74,8 @@ class View:
         """Whether `other` is known to hold the same values."""
         if not isinstance(other, View):
             return False
-        (ours, structure), (theirs, other_structure) = map(jax.tree.flatten, (self, other))
-        return structure == other_structure and all(
-            a is b for a, b in zip(ours, theirs, strict=True)
-        )
+        ours, theirs = (jax.tree.map(id, view) for view in (self, other))
+        return vars(ours) == vars(theirs)
 
     def group(self, *groups: Iterable[int]) -> "View":
         """Makes one dimension of each group of dimensions: a transpose, then a merge."""
