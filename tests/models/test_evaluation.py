@@ -57,10 +57,10 @@ def test_a_reference_with_another_tokenizer_is_refused(lm, folder):
 def test_smollm_keeps_its_quality_on_text_sampled_from_it():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     lm = models.load(name)
-    ids = models.generate(
-        lm, "Once", raw=True, max_tokens=512, temperature=1, seed=0, stop_ids=()
-    ).ids
+    options = {"max_tokens": 256, "temperature": 0.8, "seed": 0, "stop_ids": (), "raw": True}
+    texts = models.generate_batch(lm, ["The history of"] * 8, **options)
+    ids = [id for text in texts for id in text.ids]
     int4 = models.quantize(name, "int4")
     assert int4.weight_bytes <= 91e6
-    assert models.evaluate(int4, ids, lm).kl < 0.25
-    assert models.evaluate(models.quantize(name, "int8"), ids, lm).kl < 0.005
+    assert models.evaluate(int4, ids, lm, context=256).kl < 0.2
+    assert models.evaluate(models.quantize(name, "int8"), ids, lm, context=256).kl < 0.005

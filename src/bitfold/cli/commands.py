@@ -85,7 +85,7 @@ def evaluate(
     context: Annotated[int, typer.Option(min=4, help="The tokens in a chunk.")] = 512,
     as_json: Json = False,
 ) -> None:
-    """Measure perplexity on a text, and KL divergence from a reference."""
+    """Measure perplexity, and divergence from a reference."""
     content = _read_text(text.expanduser())
     lm, original = models.load(model), None if reference is None else models.load(reference)
     with progress_bar("Scoring") as progress:
@@ -115,7 +115,7 @@ def generate(
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Answer a prompt, or continue it if the model has no chat template."""
+    """Answer a chat prompt, or continue a text."""
     lm = models.load(model)
     pieces = models.stream(
         lm, prompt, max_tokens=max_tokens, temperature=temperature, seed=seed, raw=raw

@@ -78,7 +78,7 @@ def _time(
     lms: list[models.LanguageModel], progress: Callable[[int, int], None]
 ) -> list[dict[str, Any]]:
     """The models take turns, so that a busy moment slows both. The first round compiles."""
-    room = lms[0].config.context - 2
+    room = lms[0].config.context - 1
     prompt, new = min(_PROMPT_TOKENS, room), min(_NEW_TOKENS, room)
     rounds = []
     for done in range(_REPEATS + 1):

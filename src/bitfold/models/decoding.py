@@ -148,7 +148,8 @@ class Decoder:
             yield tokens[:steps]
 
     def _prefill(self, row: int) -> int:
-        prompt, start = self._prompts[row], 0
+        """Returns the token after a prompt. With no prompt, as when timing, any token will do."""
+        prompt, start, token = self._prompts[row], 0, 0
         draw = np.float32(self._streams[row].random(dtype=np.float32))
         while start < len(prompt):
             size = _LARGE_CHUNK if len(prompt) - start > 0.75 * _LARGE_CHUNK else _SMALL_CHUNK

@@ -127,5 +127,6 @@ def export_gguf(
     """
     from bitfold.models.export import write_model  # The gguf package is slow to import.
 
-    named = isinstance(model, str | os.PathLike)
-    write_model(path, Checkpoint(locate(model)).model if named else unwrap(model), progress)
+    if isinstance(model, str | os.PathLike):
+        model = Checkpoint(locate(model)).model
+    write_model(path, unwrap(model), progress)

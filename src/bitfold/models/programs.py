@@ -89,8 +89,9 @@ def _read(path: Path) -> jax.stages.Compiled | None:
         return None
     with contextlib.suppress(OSError):
         path.touch()  # the least recently used programs are removed first
+    executable, inputs, outputs = pickle.loads(payload)
     return serialize_executable.deserialize_and_load(
-        *pickle.loads(payload), execution_devices=jax.devices()[:1]
+        executable, inputs, outputs, execution_devices=jax.devices()[:1]
     )
 
 

@@ -19,6 +19,7 @@ class Speed:
 
 def time_prefill(lm: AnyModel, tokens: int = 256, *, cache: str | None = None) -> float:
     """Returns the seconds to read a prompt of `tokens`. The first call for a size compiles."""
+    _check_count(tokens)
     blocks = _decoder(unwrap(lm), tokens, 1, cache).run()
     start = time.perf_counter()
     next(blocks)
@@ -30,10 +31,10 @@ def time_decode(
 ) -> float:
     """Returns the seconds to decode `tokens`, after an untimed prompt of `context` tokens.
 
-    The prompt has at least the one token that decoding starts from. The first call for a size
-    compiles.
+    The first call for a size compiles.
     """
-    blocks = _decoder(unwrap(lm), max(context, 1), tokens + 1, cache).run()
+    _check_count(tokens)
+    blocks = _decoder(unwrap(lm), context, tokens + 1, cache).run()
     next(blocks)
     start = time.perf_counter()
     list(blocks)
@@ -54,7 +55,7 @@ def bench(
     """
     if min(prompt_tokens, new_tokens, repeats) < 1:
         raise ValueError("The prompt tokens, new tokens and repeats must each be at least 1.")
-    unwrap(lm).check_length(max(prompt_tokens + 1, new_tokens + 2), "The benchmark")
+    unwrap(lm).check_length(max(prompt_tokens, new_tokens) + 1, "The benchmark")
     runs = []
     for done in range(1, repeats + 2):
         runs.append((time_prefill(lm, prompt_tokens), time_decode(lm, new_tokens)))
@@ -64,9 +65,12 @@ def bench(
     return Speed(prompt_tokens / prefill, new_tokens / decode)
 
 
+def _check_count(tokens: int) -> None:
+    if tokens < 1:
+        raise ValueError(f"There must be at least 1 token to time, not {tokens}.")
+
+
 def _decoder(lm: LanguageModel, prompt_tokens: int, new_tokens: int, cache: str | None) -> Decoder:
-    if min(prompt_tokens, new_tokens) < 1:
-        raise ValueError("There must be at least 1 token to time.")
     lm.check_length(prompt_tokens + new_tokens, "The benchmark")
     prompt = np.random.default_rng(0).integers(lm.config.vocabulary, size=prompt_tokens)
     return Decoder(lm, [prompt.astype(np.int32)], new_tokens, cache=cache)
