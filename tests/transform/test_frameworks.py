@@ -111,6 +111,27 @@ def test_linen_keyword_arguments_and_mutable_collections(bench):
     assert set(q(x)[1]) == {"batch_stats"}
 
 
+def test_linen_lstm_that_concatenates_its_gates(bench):
+    net, x = linen.RNN(linen.OptimizedLSTMCell(32)), bench.normal(2, 5, 40)
+    q = bench.model(partial(net.apply, jax.jit(net.init)(KEY, x)), x, matmul=2 * 5)
+    assert len(packed(q)) == 8
+
+
+def test_equinox_custom_derivative(bench):
+    @eqx.filter_custom_vjp
+    def tripled(x, layer):
+        return layer(x)
+
+    tripled.def_fwd(lambda perturbed, x, layer: (layer(x), None))
+    tripled.def_bwd(lambda _, g, perturbed, x, layer: 3 * g @ layer.weight)
+    x = bench.normal(40)
+    q = bench.function(
+        lambda layer, x: tripled(x, layer), eqx.nn.Linear(40, 21, key=KEY), x, matmul=1
+    )
+    expected = 3 * q.model.args[0].weight.dequantize().sum(0)
+    bench.close(jax.grad(lambda x: q(x).sum())(x), expected)
+
+
 def test_haiku_mobilenet(bench):
     def forward(x):
         channels = (32, 64)

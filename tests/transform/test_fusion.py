@@ -60,3 +60,17 @@ def test_widths_are_fused_but_ways_of_rounding_activations_are_not(bench):
     )
     q = quantize(model, lambda path, _: formats[path], x)
     bench.close(bench.counted(q, x, matmul=2), bench.dequantized(q)(x), tolerance=0.02)
+
+
+def test_weights_concatenated_for_one_product_stay_packed(bench):
+    ws, x = [bench.normal(40, 21), bench.normal(40, 33)], bench.normal(3, 40)
+    bench.function(lambda ws, x: x @ jnp.concatenate(ws, axis=1), ws, x, matmul=1)
+    bench.function(lambda ws, x: jnp.concatenate([w.T for w in ws]) @ x.T, ws, x, matmul=1)
+
+
+def test_a_concatenation_with_another_purpose_stays_float(bench):
+    def f(ws, x):
+        kept, stacked = jnp.concatenate(ws[1:], axis=1), jnp.concatenate(ws[1:], axis=0)
+        return x @ ws[0], x @ kept, kept, jnp.tile(x, 2) @ stacked
+
+    bench.function(f, [bench.normal(40, 21) for _ in range(3)], bench.normal(3, 40), matmul=1)

@@ -141,3 +141,14 @@ def test_lora_factors_train_beside_packed_weights(bench):
     losses = [step(q, optimizer) for _ in range(30)]
     assert packed(q) == {"kernel": (0,)}
     assert losses[-1] < 0.7 * losses[0]
+
+
+def test_a_module_that_is_not_a_pytree_is_refused():
+    class Hidden(nnx.Module, pytree=False):
+        def __init__(self):
+            self.layers = [nnx.Linear(40, 40, rngs=nnx.Rngs(0))]
+
+    with pytest.raises(TypeError, match=r"Hidden hides.*pytree=False"):
+        quantize(
+            nnx.Sequential(nnx.Linear(40, 40, rngs=nnx.Rngs(0)), Hidden()), "int4", jnp.ones(40)
+        )

@@ -5,6 +5,7 @@ import dataclasses
 import pickle
 import subprocess
 import sys
+import types
 from functools import partial
 
 import jax
@@ -201,6 +202,43 @@ def test_equal_static_values_of_different_types_are_told_apart():
 def test_a_weight_that_is_returned_untouched_stays_packed(bench):
     w = pack(bench.normal(64, 32), "int4")
     assert intercept(lambda p: p)({"w": w})["w"] is w
+
+
+def test_arrays_returned_inside_an_ordinary_object_are_refused(x):
+    with pytest.raises(TypeError, match="SimpleNamespace, which is not a pytree"):
+        intercept(lambda x: types.SimpleNamespace(y=x + 1))(x)
+
+
+def test_the_librarys_own_ops_work_inside_a_model(bench):
+    def f(p, ids):
+        x = ops.matmul(ops.lookup(p["table"], ids), p["w"]).reshape(1, 3, 2, 16)
+        return ops.attention(x, x, x, causal=True)
+
+    p = {"table": bench.normal(50, 40), "w": bench.normal(40, 32)}
+    bench.function(f, p, jnp.array([3, 50, -1]), matmul=1, lookup=1)
+
+
+def test_strict_promotion_is_no_obstacle(bench):
+    def f(p, ids):
+        x = jnp.take(p["table"], ids, axis=0)
+        return jnp.einsum("td,tdf->tf", x, jnp.take(p["w"], ids % 3, axis=0)[:, 4:])
+
+    p = {"table": bench.normal(50, 40), "w": bench.normal(3, 44, 32)}
+    ids = jnp.array([3, 49, 7])
+    q = quantize(partial(f, p), "int8", ids)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        bench.close(bench.counted(q, ids, matmul=1, lookup=1), f(p, ids), 0.03)
+
+
+def test_an_empty_batch_gives_an_empty_result(bench, model, x):
+    assert bench.counted(quantize(model, "int4", x), x[:0]).shape == (0, 32)
+
+
+def test_float64_models_keep_their_dtype(bench):
+    with jax.enable_x64():
+        w, ids = bench.normal(3, 50, 40, dtype=jnp.float64), jnp.array([3, 49, 7])
+        f = lambda w, ids: jax.lax.map(lambda w: w[ids] @ w.T, w)  # noqa: E731
+        bench.function(f, w, ids, matmul=3, lookup=3)
 
 
 def test_the_transformation_does_not_import_flax():

@@ -101,10 +101,13 @@ def custom_derivative(
     """Computes the value with kernels, and derivatives by the author's rule on float weights."""
 
     @jax.custom_jvp
-    def call(leaves: dict[int, Leaf], operands: Sequence[Value]) -> list[jax.Array]:
+    def call(leaves: dict[int, Leaf], operands: Sequence[Value]) -> list[Value]:
         inner = Weights(leaves)
-        results = zip(replay(inner, body, operands), body.outputs, strict=True)
-        arrays = [inner.as_array(result, var, step.name) for result, var in results]
+        results = mark_unchanged(replay(inner, body, operands), operands)
+        arrays = [
+            inner.as_array(result, var, step.name)
+            for result, var in zip(results, body.outputs, strict=True)
+        ]
         weights.uses += inner.uses
         return arrays
 
@@ -125,10 +128,12 @@ def custom_derivative(
             return step.bind(*(moved.get(place, array) for place, array in enumerate(arrays)))
 
         _, changes = jax.jvp(original, ({place: operands[place] for place in moving},), (moving,))
-        return call(leaves, operands), changes
+        results = call(leaves, operands)
+        pairs = zip(results, changes, strict=True)
+        return results, [r if isinstance(r, Unchanged) else change for r, change in pairs]
 
     call.defjvp(derivative, symbolic_zeros=True)
-    return call(_leaves_of(weights, operands), operands)
+    return restore_unchanged(call(_leaves_of(weights, operands), operands), operands)
 
 
 def shard_map(

@@ -17,7 +17,9 @@ from bitfold.transform.uses import product_use
 from bitfold.transform.views import Unsupported, Value, View, divide
 from bitfold.transform.weights import Weights
 
-# Patches are many times the size of the input. Blocks of this size stay in the CPU's cache.
+# Patches are many times the size of the input. Past the first size, they are made in blocks of the
+# second, which stay in the CPU's cache. Below it, the loop costs more than it saves.
+_MOST_PATCH_BYTES = 8 << 20
 _BLOCK_BYTES = 1 << 20
 
 
@@ -94,7 +96,7 @@ def _convolve_in_blocks(
     places = [window.places for window in windows]
     image_bytes = 4 * math.prod(places) * groups * depth
     is_patchwork = any(window.taps > window.stride for window in windows)
-    if not is_patchwork or len(x) * image_bytes <= 2 * _BLOCK_BYTES:
+    if not is_patchwork or len(x) * image_bytes <= _MOST_PATCH_BYTES:
         return _convolve(weights, x, matrix, windows)
     images = _largest_divisor(len(x), _BLOCK_BYTES // image_bytes)
     lines = _largest_divisor(places[0], _BLOCK_BYTES * places[0] // image_bytes)

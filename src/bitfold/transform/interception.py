@@ -60,9 +60,10 @@ def _intercepted(
     if misses:
         source, miss = next(iter(misses.items()))
         _, _, path = places(call.build(arrays))[source].path.partition(".")
+        name = f"{path} {packed[source].shape}".lstrip()
         others = f" and {len(misses) - 1} more" if len(misses) > 1 else ""
         warnings.warn(
-            f"This call dequantizes weight {path}{others} every time ({miss}). Quantize with a "
+            f"This call dequantizes weight {name}{others} every time ({miss}). Quantize with a "
             "`call=` that covers it, or leave the weight in float.",
             stacklevel=1,  # How far up the caller is depends on JAX.
         )

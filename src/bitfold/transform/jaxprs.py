@@ -223,6 +223,7 @@ _OPS: dict[str, tuple[str | None, Callable[..., dict[str, Any]]]] = {
     "dynamic_slice": ("dynamic_slice", _take(sizes="slice_sizes")),
     "gather": ("gather", _gather),
     "select_n": ("select", _nothing),
+    "concatenate": ("concatenate", _take(dim="dimension")),
     "dot_general": ("dot", _take(numbers="dimension_numbers")),
     "ragged_dot_general": ("ragged_dot", _ragged_dot),
     "conv_general_dilated": ("convolution", _CONVOLUTION),

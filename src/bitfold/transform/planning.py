@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.formats import Format, QArray, pack, packed_bytes
-from bitfold.transform import tracing
+from bitfold.transform import nnx, tracing
 from bitfold.transform.quantized import Quantized
 from bitfold.transform.reports import Report, Weight
 from bitfold.transform.trees import as_pytree, first_occurrences, flatten, places
@@ -43,7 +43,7 @@ def quantize(
     rule = _as_rule(format, activations)
     model = as_pytree(model)
     skeleton, arrays, _ = flatten(model)
-    _check_model(model, arrays, call)
+    _check_model(model, call)
     where, firsts = places(model), first_occurrences(arrays)
     paths = collections.defaultdict(list)
     for place, first in zip(where, firsts, strict=True):
@@ -83,9 +83,15 @@ def _as_rule(format: Any, activations: Any) -> Callable[[str, Any], Format | Non
     return lambda path, weight: None if (choice := format(path, weight)) is None else parse(choice)
 
 
-def _check_model(model: Any, arrays: Sequence[Any], call: Any) -> None:
+def _check_model(model: Any, call: Any) -> None:
+    skeleton, arrays, _ = flatten(model)
     if isinstance(model, Quantized):
         raise TypeError("This model is quantized already. Start from the float model.")
+    for leaf in skeleton.leaves:
+        if leaf and isinstance(leaf[1], nnx.object_types()):
+            raise TypeError(
+                f"{leaf[0].__name__} hides its weights from JAX. Define it without pytree=False."
+            )
     if not arrays:
         raise TypeError(
             f"This {type(model).__name__} holds no arrays that JAX can see. Pass a pytree such as "

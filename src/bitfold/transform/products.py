@@ -22,6 +22,12 @@ class Factor(NamedTuple):
     free: tuple[int, ...]
 
 
+class Joined(NamedTuple):
+    """Weights that are concatenated only to be multiplied. Their products are joined instead."""
+
+    views: tuple[View, ...]
+
+
 def factor(step: Step, side: int) -> Factor:
     summed, batch = (tuple(pair[side]) for pair in step.options["numbers"])
     dims = range(step.inputs[side].aval.ndim)
@@ -42,18 +48,33 @@ def weight_side(operands: Sequence[Value]) -> int:
 
 def dot(weights: Weights, x: Value, dots: Sequence[tuple[Step, int, View]]) -> list[jax.Array]:
     """Runs dots, each given with the side and view of its weight, that treat `x` alike."""
-    first, side, _ = dots[0]
-    x = activation(weights, first, x, 1 - side)
-    ours = factor(first, 1 - side)
-    x = merge(x, ours.batch, ours.free, ours.summed)
-    views = [view.group(*factor(step, side)) for step, side, view in dots]
+    sums = _multiply(weights, x, dots)
+    return [_as_result(y, step, side) for (step, side, _), y in zip(dots, sums, strict=True)]
 
-    results = []
-    for (step, side, _), y in zip(dots, weights.multiply("matmul", x, views), strict=True):
-        (output,) = step.outputs
-        y = y.swapaxes(1, 2) if side == 0 else y
-        results.append(conform(y.reshape(output.aval.shape), output))
-    return results
+
+def joined_dot(weights: Weights, x: Value, step: Step, side: int, joined: Joined) -> jax.Array:
+    sums = _multiply(weights, x, [(step, side, view) for view in joined.views])
+    return _as_result(jnp.concatenate(sums, axis=2), step, side)
+
+
+def can_join(step: Step, side: int, dim: int) -> bool:
+    """Whether `joined_dot` can serve a step whose operand `side` is concatenated along `dim`."""
+    return step.op == "dot" and factor(step, side).free[:1] == (dim,) and not _obstacle(step)
+
+
+def _multiply(
+    weights: Weights, x: Value, dots: Sequence[tuple[Step, int, View]]
+) -> list[jax.Array]:
+    first, side, _ = dots[0]
+    ours = factor(first, 1 - side)
+    x = merge(activation(weights, first, x, 1 - side), ours.batch, ours.free, ours.summed)
+    views = [view.group(*factor(step, side)) for step, side, view in dots]
+    return weights.multiply("matmul", x, views)
+
+
+def _as_result(y: jax.Array, step: Step, side: int) -> jax.Array:
+    (output,) = step.outputs
+    return conform((y.swapaxes(1, 2) if side == 0 else y).reshape(output.aval.shape), output)
 
 
 def ragged_dot(
@@ -82,15 +103,21 @@ def ragged_dot(
 
 def activation(weights: Weights, step: Step, x: Value, side: int) -> jax.Array:
     """The operand that is not the weight, in a dtype that the kernels take."""
-    result = step.outputs[0].aval
-    if not jnp.issubdtype(result.dtype, jnp.floating):
-        raise Unsupported(f"used in a product of type {result.dtype}")
-    if 0 in result.shape or 0 in step.inputs[side].aval.shape:
-        raise Unsupported("multiplied by an empty array")
+    if obstacle := _obstacle(step):
+        raise Unsupported(obstacle)
     x = jnp.asarray(
         weights.as_array(x, step.inputs[side], step.name, "multiplied by another weight")
     )
     return x if x.dtype in (jnp.bfloat16, jnp.float16) else x.astype(np.float32)
+
+
+def _obstacle(step: Step) -> str | None:
+    dtype = step.outputs[0].aval.dtype
+    if not jnp.issubdtype(dtype, jnp.floating):
+        return f"used in a product of type {dtype}"
+    if any(0 in var.aval.shape for var in (*step.inputs, *step.outputs)):
+        return "multiplied by an empty array"
+    return None
 
 
 def merge(x: jax.Array, *groups: Iterable[int]) -> jax.Array:

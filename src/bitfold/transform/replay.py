@@ -4,9 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
+
 from bitfold.transform import calls, control, products, rearrange
 from bitfold.transform.convolution import convolution
-from bitfold.transform.jaxprs import Program, Step, Var, is_literal, literal_value
+from bitfold.transform.jaxprs import Program, Step, Var, conform, is_literal, literal_value
+from bitfold.transform.products import Joined
 from bitfold.transform.siblings import MOST_FUSED, Siblings
 from bitfold.transform.views import Unsupported, Value, View, stored_axes
 from bitfold.transform.weights import Weights
@@ -63,7 +66,7 @@ class _Frame:
             return
         operands = [self._get(var) for var in step.inputs]
         with step.context():
-            if not any(isinstance(operand, View) for operand in operands):
+            if not any(isinstance(operand, View | Joined) for operand in operands):
                 return self._finish(step, step.bind(*operands))
             try:
                 return self._finish(step, self._apply_rule(step, operands))
@@ -76,6 +79,10 @@ class _Frame:
             self._finish(step, step.bind(*arrays))
 
     def _apply_rule(self, step: Step, operands: Sequence[Value]) -> list[Value]:
+        if step.op in ("dot", "convolution", "gather") and 0 in step.outputs[0].aval.shape:
+            return [conform(jnp.zeros(step.outputs[0].aval.shape), step.outputs[0])]
+        if step.op == "concatenate":
+            return [self._join(step, operands)]
         if step.op == "dot":
             return self._dot(step, operands)
         if step.op in _RULES:
@@ -88,8 +95,24 @@ class _Frame:
             return [self._weights.as_array(results[0], step.outputs[0], step.name)]
         return results
 
+    def _join(self, step: Step, operands: Sequence[Value]) -> Joined:
+        (output,) = step.outputs
+        reader = self._siblings.only_reader(output)
+        if reader is None or not all(isinstance(operand, View) for operand in operands):
+            raise Unsupported
+        others = [self._values.get(var) for var in reader.inputs if not is_literal(var)]
+        is_first = not any(isinstance(other, Joined) for other in others)
+        if not (
+            is_first and products.can_join(reader, reader.inputs.index(output), **step.options)
+        ):
+            raise Unsupported
+        return Joined(tuple(operands))
+
     def _dot(self, step: Step, operands: Sequence[Value]) -> list[Any]:
         """Runs a dot, and with it the later dots of the same activation by other weights."""
+        for side, operand in enumerate(operands):
+            if isinstance(operand, Joined):
+                return [products.joined_dot(self._weights, operands[1 - side], step, side, operand)]
         side = products.weight_side(operands)
         x, dots = operands[1 - side], [(step, side, operands[side])]
         for other, other_side in [] if isinstance(x, View) else self._siblings.of(step, 1 - side):

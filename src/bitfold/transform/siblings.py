@@ -1,6 +1,7 @@
 """Finds dots that share an input, such as those of a query, key and value, to run as one."""
 
 import collections
+import itertools
 from collections.abc import Container, Hashable, Iterator, Sequence
 
 import jax.numpy as jnp
@@ -21,6 +22,10 @@ class Siblings:
 
     def __init__(self, steps: Sequence[Step], outputs: Sequence[Var]) -> None:
         self._producers = {var: step for step in steps for var in step.outputs}
+        self._readers: dict[Var, list[Step | None]] = collections.defaultdict(list)
+        for reader, variables in [*((step, step.inputs) for step in steps), (None, outputs)]:
+            for var in itertools.filterfalse(is_literal, variables):
+                self._readers[var].append(reader)
         self._originals: dict[Var, Var] = {}
         self._dots: dict[Hashable, list[tuple[Step, int]]] = collections.defaultdict(list)
         seen: dict[Hashable, Var] = {}
@@ -38,6 +43,11 @@ class Siblings:
     def of(self, step: Step, side: int) -> list[tuple[Step, int]]:
         """Dots that treat operand `side` of `step` as it does, with their other operand's side."""
         return [] if is_literal(step.inputs[side]) else self._dots.get(self._key(step, side), [])
+
+    def only_reader(self, var: Var) -> Step | None:
+        """The step that reads `var`, if it does so once and nothing else needs it."""
+        readers = self._readers[var]
+        return readers[0] if len(readers) == 1 else None
 
     def prerequisites(self, var: Var, known: Container[Var]) -> list[Step] | None:
         """The steps that compute `var` from `known`, or None if any is too costly to run early."""

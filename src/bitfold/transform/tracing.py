@@ -35,6 +35,7 @@ def run(
         objects = flatten(tree).objects
         watch = nnx.Watch(objects)
         result = function(*args, **kwargs)
+        _check_result(result)
         return flatten((result, watch.changes()), known=objects)[:2]
 
     views = {source: View.whole(source, leaf) for source, leaf in weights.leaves.items()}
@@ -58,6 +59,19 @@ def run(
         for result, var in zip(replay(weights, program, operands), program.outputs, strict=True)
     ]
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _check_result(result: Any) -> None:
+    """Leaves that are not arrays are handed back as they are, so they must hide no traced value."""
+    for leaf in jax.tree.leaves(result):
+        attributes = {} if isinstance(leaf, jax.Array) else getattr(leaf, "__dict__", {})
+        if any(
+            isinstance(part, jax.core.Tracer) for part in jax.tree.leaves([*attributes.values()])
+        ):
+            raise TypeError(
+                f"The call returns arrays inside a {type(leaf).__name__}, which is not a pytree. "
+                "Register it, as with jax.tree_util.register_dataclass, or return a dict."
+            )
 
 
 def _float_type(leaf: Leaf) -> jax.ShapeDtypeStruct:
