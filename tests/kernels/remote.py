@@ -47,8 +47,8 @@ def ffi_call(name, types):
     return call
 
 
-def pytest_configure():
-    targets = tuple(subprocess.check_output(RUNNER, text=True).split())
-    native.targets = lambda: targets
-    native.kernel_calls = calls.copy
-    jax.ffi.ffi_call = ffi_call
+# On import, since conftest.py asks for the targets before any of pytest's hooks runs.
+TARGETS = tuple(subprocess.check_output(RUNNER, text=True).split())
+native.targets = lambda: TARGETS
+native.kernel_calls = calls.copy
+jax.ffi.ffi_call = ffi_call

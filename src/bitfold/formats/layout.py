@@ -49,7 +49,7 @@ def from_words(words: jax.Array, bits: int, depth: int) -> jax.Array:
     blocks = split_last(words, bits)
     quads = jnp.zeros((*blocks.shape[:-1], 8), jnp.uint32)
     for low, width in _planes(bits):
-        shifts = np.arange(0, 8, width, dtype=np.uint32)[:, None]
+        shifts = np.arange(0, 8, width, dtype=np.uint32).reshape(*[1] * (blocks.ndim - 1), -1, 1)
         fields = (blocks[..., None, low : low + width] >> shifts) & _byte_mask(width)
         quads |= fields.reshape(quads.shape) << low
     codes = jax.lax.bitcast_convert_type(quads, jnp.uint8)

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from bitfold.formats.format import Format, group_size
 from bitfold.formats.grids import GRIDS
 from bitfold.formats.layout import BLOCK, TILE, ceil_div, deinterleave, from_words, interleave
+from bitfold.formats.memory import to_device
 
 Parts = tuple[Any, Any, Any]  # Codes, scales, and zero points or None.
 
@@ -114,7 +115,7 @@ def assemble(
 ) -> QArray:
     """Builds a QArray from words, scales and zero points, each `[*stack, columns, n]`."""
     rank, _ = storage_order(len(shape), axes)
-    codes, scales, zeros = jax.tree.map(lambda part: jax.device_put(interleave(part)), parts)
+    codes, scales, zeros = jax.tree.map(lambda part: to_device(interleave(part)), parts)
     matrix_axes = tuple(axis - rank for axis in axes)
     return QArray(codes, scales, zeros, format, np.dtype(dtype), shape[rank:], matrix_axes)
 

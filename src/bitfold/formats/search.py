@@ -17,7 +17,7 @@ _CLIPS = (1.07, 1.12, 1.2, 1.35, 1.5, 1.75, 2.0)
 def round_groups(groups: jax.Array, format: Format) -> Parts:
     """Rounds float32 `[size, count]`, a group in each column, to codes, scales and zero points."""
     grid = GRIDS[format.grid]
-    low, high = jnp.minimum(groups.min(0), 0), jnp.maximum(groups.max(0), 0)
+    low, high = jnp.minimum(groups.min(0)[None], 0), jnp.maximum(groups.max(0)[None], 0)
     extent = high - low if format.zero_point else jnp.where(high > -low, high, low)
     per_extent = _reciprocal(extent)  # Keeps squared errors within float32's range.
 
@@ -34,7 +34,7 @@ def round_groups(groups: jax.Array, format: Format) -> Parts:
         best: tuple[jax.Array, jax.Array], scale: jax.Array
     ) -> tuple[tuple[jax.Array, jax.Array], None]:
         scale = grid.decode_scales(grid.encode_scales(scale))
-        error = jnp.square((groups - scale * nearest(scale)[1]) * per_extent).sum(0)
+        error = jnp.square((groups - scale * nearest(scale)[1]) * per_extent).sum(0, keepdims=True)
         return (jnp.where(error < best[1], scale, best[0]), jnp.minimum(error, best[1])), None
 
     near, clipping = _reaches(grid, format.zero_point)
@@ -42,21 +42,23 @@ def round_groups(groups: jax.Array, format: Format) -> Parts:
     two_signed = (low < 0) & (high > 0)
     reaches = jnp.concatenate(
         [
-            jnp.broadcast_to(near[:, None], (len(near), len(extent))),
-            jnp.where(two_signed[None], clipping[:, None], near[0]),
+            jnp.broadcast_to(near[:, None], (len(near), extent.size)),
+            jnp.where(two_signed, clipping[:, None], near[0]),
         ]
     )
-    best = jnp.zeros_like(extent), jnp.square(groups * per_extent).sum(0)
-    best, _ = jax.lax.scan(keep_better, best, extent[None] / reaches)
+    best = jnp.zeros_like(extent), jnp.square(groups * per_extent).sum(0, keepdims=True)
+    best, _ = jax.lax.scan(keep_better, best, (extent / reaches)[:, None])
 
     levels = nearest(best[0])[1]
-    least_squares = (groups * levels).sum(0) * _reciprocal(jnp.square(levels).sum(0))
+    least_squares = (groups * levels).sum(0, keepdims=True) * _reciprocal(
+        jnp.square(levels).sum(0, keepdims=True)
+    )
     (scale, _), _ = keep_better(best, jnp.where(two_signed, least_squares, best[0]))
 
     codes = nearest(scale)[0].astype(jnp.uint8)
     zeros = jnp.asarray(origin(scale), jnp.uint8) if format.zero_point else None
     # Traced weights cannot be checked beforehand, so let bad ones show in every result.
-    scale = jnp.where(jnp.isfinite(groups).all(0), scale, jnp.nan)
+    scale = jnp.where(jnp.isfinite(groups).all(0, keepdims=True), scale, jnp.nan)
     return codes, grid.encode_scales(scale), zeros
 
 
