@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <memory>
 
+#include "lookahead.h"
 #include "ops.h"
 #include "pool.h"
 
@@ -57,6 +58,11 @@ class Rows {
 struct Piece {
   Product product;
   int64_t begin_tile, end_tile, begin_task, end_task;
+
+  // Where a task starts, or the piece's nearer end if it is another piece's task.
+  int64_t Tile(int64_t task) const {
+    return std::clamp(begin_tile + (task - begin_task) * kTaskTiles, begin_tile, end_tile);
+  }
 };
 
 std::vector<Piece> Plan(const Activations& in, const Rows& rows, const std::vector<Span>& spans) {
@@ -88,6 +94,22 @@ std::vector<Piece> Plan(const Activations& in, const Rows& rows, const std::vect
   return pieces;
 }
 
+// Tells this thread's lookahead that its share of the job is `tasks` tasks from `begin` on.
+void Announce(const Piece* piece, const Piece* last, int64_t begin, int64_t tasks) {
+  Lookahead* lookahead = Lookahead::current;
+  const auto tile_words = [](const Weight& w) { return w.blocks * w.bits * kTile; };
+  const Weight& key = *last->product.weight;
+  if (!lookahead || !lookahead->Begin(key.codes + last->begin_tile * tile_words(key))) return;
+  for (; piece <= last && piece->begin_task < begin + tasks; ++piece) {
+    const Weight& w = *piece->product.weight;
+    const int64_t tile = piece->Tile(begin), tiles = piece->Tile(begin + tasks) - tile;
+    const int64_t scales = w.groups * kTile * (w.exponent_scales ? 1 : 2),
+                  codes = 4 * tile_words(w);
+    lookahead->WillRead(w.scales, tile * scales, std::min<int64_t>(tiles * scales, 32 << 10));
+    lookahead->WillRead(w.codes, tile * codes, tiles * codes);
+  }
+}
+
 }  // namespace
 
 void Matmul(const Kernels& kernels, const Activations& in, const std::vector<Span>& spans) {
@@ -99,12 +121,9 @@ void Matmul(const Kernels& kernels, const Activations& in, const std::vector<Spa
   ParallelIf(blocks > kSerialBlocks, tasks, [&](int64_t begin, int64_t end) {
     auto piece = std::partition_point(pieces.begin(), pieces.end(),
                                       [&](const Piece& p) { return p.end_task <= begin; });
-    for (; begin < end; begin = piece->end_task, ++piece) {
-      const auto tile = [&](int64_t task) {
-        return std::min(piece->begin_tile + (task - piece->begin_task) * kTaskTiles,
-                        piece->end_tile);
-      };
-      kernels.multiply(piece->product, tile(begin), tile(end));
+    Announce(&*piece, &pieces.back(), begin, CeilDiv(tasks, Threads()));
+    for (; piece != pieces.end() && piece->begin_task < end; ++piece) {
+      kernels.multiply(piece->product, piece->Tile(begin), piece->Tile(end));
     }
   });
 }

@@ -5,6 +5,7 @@
 
 #include <pthread.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -17,6 +18,8 @@
 #include <system_error>
 #include <thread>
 #include <vector>
+
+#include "lookahead.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -66,14 +69,13 @@ bool SpinUntil(const Ready& ready) {
 // Lets threads wait for a condition over sequentially consistent atomics.
 class Signal {
  public:
+  // May also return early.
   template <typename Ready>
-  void Await(const Ready& ready) {
-    while (!SpinUntil(ready)) {
-      std::unique_lock lock(mutex_);
-      ++sleepers_;
-      if (!ready()) wake_.wait(lock);
-      --sleepers_;
-    }
+  void Sleep(const Ready& ready) {
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    if (!ready()) wake_.wait(lock);
+    --sleepers_;
   }
 
   void Notify() {
@@ -119,20 +121,62 @@ struct alignas(128) Share {
   }
 };
 
+int CurrentCpu() {
+#if defined(__linux__)
+  return sched_getcpu();
+#else
+  return -1;
+#endif
+}
+
+// Keeps a worker off the caller's CPU. Left alone, Linux often wakes it there, and takes
+// milliseconds to move it to an idle one.
+struct alignas(128) Worker {
+  pthread_t thread;
+  std::atomic<int> cpu{kAnywhere};  // Where it last ran, unless it has slept since.
+  int barred = -1;
+
+  static constexpr int kAnywhere = -2;
+
+  void KeepOff(int callers) {
+    const int last = cpu.load(std::memory_order_relaxed);
+    if (callers == barred || (last != callers && last != kAnywhere)) return;
+    barred = callers;
+#if defined(__linux__)
+    cpu_set_t mask;
+    if (sched_getaffinity(getpid(), sizeof mask, &mask) != 0) return;
+    CPU_CLR(callers, &mask);
+    if (CPU_COUNT(&mask) > 0) pthread_setaffinity_np(thread, sizeof mask, &mask);
+#endif
+  }
+
+  void Publish(int now) {
+    if (cpu.load(std::memory_order_relaxed) != now) cpu.store(now, std::memory_order_relaxed);
+  }
+};
+
 class Pool {
  public:
-  explicit Pool(int threads) : shares_(threads) {}
+  explicit Pool(int threads) : shares_(threads), workers_(threads - 1) {}
 
   void StartWorkers() {
     try {
-      for (size_t id = 1; id < shares_.size(); ++id) std::thread(&Pool::Serve, this, id).detach();
+      for (Worker& worker : workers_) {
+        std::thread thread(&Pool::Serve, this, started_workers_ + 1);
+        worker.thread = thread.native_handle();
+        thread.detach();
+        ++started_workers_;
+      }
     } catch (const std::system_error&) {
       // The threads that did start take over the others' shares.
     }
+    busy_.store(false, std::memory_order_release);
   }
 
   bool TryRun(int64_t tasks, TaskRange run, const void* context) {
     if (busy_.exchange(true, std::memory_order_acquire)) return false;
+    const int cpu = CurrentCpu();
+    for (size_t i = 0; i < started_workers_; ++i) workers_[i].KeepOff(cpu);
     pending_.store(tasks, std::memory_order_relaxed);
     const int64_t threads = std::min<int64_t>(shares_.size(), tasks);
     for (int64_t id = threads - 1; id >= 0; --id) {
@@ -142,7 +186,8 @@ class Pool {
     }
     started_.Notify();
     Work(0);
-    finished_.Await([this] { return pending_ == 0; });
+    const auto done = [this] { return pending_ == 0; };
+    while (!SpinUntil(done)) finished_.Sleep(done);
     busy_.store(false, std::memory_order_release);
     return true;
   }
@@ -150,9 +195,20 @@ class Pool {
  private:
   void Serve(size_t id) {
     FlushSubnormals();
+    Worker& worker = workers_[id - 1];
+    const auto has_tasks = [&] { return !shares_[id].Empty(); };
+    Lookahead lookahead;
+    Lookahead::current = &lookahead;
     while (true) {
-      started_.Await([&] { return !shares_[id].Empty(); });
-      Work(id);
+      worker.Publish(CurrentCpu());
+      while (!has_tasks() && lookahead.Step())
+        Pause();  // Prefetches that come too fast are dropped.
+      if (SpinUntil(has_tasks)) {
+        Work(id);
+      } else {
+        worker.Publish(Worker::kAnywhere);
+        started_.Sleep(has_tasks);
+      }
     }
   }
 
@@ -165,8 +221,10 @@ class Pool {
   }
 
   std::vector<Share> shares_;
+  std::vector<Worker> workers_;
+  size_t started_workers_ = 0;
   Signal started_, finished_;
-  alignas(128) std::atomic<bool> busy_{false};
+  alignas(128) std::atomic<bool> busy_{true};  // Until the workers have started.
   alignas(128) std::atomic<int64_t> pending_{0};
 };
 

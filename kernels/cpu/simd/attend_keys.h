@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cache.h"
+#include "prefetch.h"
 
 namespace bitfold {
 namespace {
@@ -18,7 +19,9 @@ class KeyRun {
         key_(key),
         slot_((batch * a.keys + key) * a.key_heads + key_head),
         stride_(a.key_heads * a.size),
-        count_(count) {}
+        count_(count),
+        next_keys_(Following(a.k, key_head)),
+        next_values_(Following(a.v, key_head)) {}
 
   // Folds the run into the heads' running softmaxes and sums.
   void Attend(int64_t batch, int64_t query, int64_t head, PartialSoftmax* softmaxes, float* sums) {
@@ -35,15 +38,23 @@ class KeyRun {
   }
 
  private:
+  // The heads of a key lie together, so each key head fetches its share of the next run in order.
+  Prefetcher Following(const void* cache, int64_t key_head) const {
+    const int64_t run = (slot_ - key_head) * a_.size + kKeysAtOnce * stride_;
+    return {cache, (run + key_head * kKeysAtOnce * a_.size) * int64_t(sizeof(T)),
+            a_.size * int64_t(sizeof(T))};
+  }
+
   // Leaves in each head's vector the dot products with `kKeys` keys, each spread over
   // `kLanes / kKeys` lanes. Past the run's end, its last key stands in.
   template <int kKeys>
-  BITFOLD_INLINE void Dots(const float* q, int first, F32 (&dots)[kHeads]) const {
+  BITFOLD_INLINE void Dots(const float* q, int first, F32 (&dots)[kHeads]) {
     F32 halves[2][kHeads] = {};
     if constexpr (kKeys > 2) {
       Dots<kKeys / 2>(q, first, halves[0]);
       Dots<kKeys / 2>(q, first + kKeys / 2, halves[1]);
     } else {
+      next_keys_.Step<kMaxHead * sizeof(T)>(), next_keys_.Step<kMaxHead * sizeof(T)>();
       const T* keys = static_cast<const T*>(a_.k) + slot_ * a_.size;
       const T* pair[2] = {keys + Min(first, count_ - 1) * stride_,
                           keys + Min(first + 1, count_ - 1) * stride_};
@@ -92,7 +103,7 @@ class KeyRun {
   }
 
   template <int kVectors>
-  BITFOLD_INLINE void AddValues(int64_t at, const float* decays, float* sums) const {
+  BITFOLD_INLINE void AddValues(int64_t at, const float* decays, float* sums) {
     F32 totals[kHeads][kVectors];
     const auto sum = [&](int i) {
       return sums + i / kVectors * a_.size + at + i % kVectors * kLanes;
@@ -103,6 +114,7 @@ class KeyRun {
     }
     const T* value = static_cast<const T*>(a_.v) + slot_ * a_.size + at;
     for (int key = 0; key < count_; ++key) {
+      if (at == 0) next_values_.Step<kMaxHead * sizeof(T)>();
       BITFOLD_UNROLL
       for (int i = 0; i < kHeads * kVectors; ++i) {
         const int h = i / kVectors, v = i % kVectors;
@@ -116,6 +128,7 @@ class KeyRun {
   const Attention& a_;
   const int64_t key_, slot_, stride_;
   const int count_;
+  Prefetcher next_keys_, next_values_;
   alignas(64) float weights_[kHeads][kKeysAtOnce];
 };
 

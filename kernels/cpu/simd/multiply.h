@@ -3,13 +3,13 @@
 #pragma once
 
 #include "dot.h"
+#include "prefetch.h"
 #include "unpack.h"
 
 namespace bitfold {
 namespace {
 
 constexpr int kTileVectors = kTile / kLanes;
-constexpr int kPrefetchBytes = 2048;
 
 // What the inner loops need to know of a weight at compile time.
 template <int kWidth, bool kHasTable, bool kHasZeros>
@@ -40,17 +40,6 @@ class Panel {
     return Splat(1 << (C::kDotBits - 1));
   }
 
-  BITFOLD_INLINE void Prefetch() const {
-    BITFOLD_UNROLL
-    for (int vector = 0; vector < kVectors; vector += kTileVectors) {
-      const auto at = reinterpret_cast<uintptr_t>(codes_ + Offset(vector, w_.blocks * C::kBits));
-      BITFOLD_UNROLL
-      for (int word = 0; word < C::kBits; ++word) {
-        __builtin_prefetch(reinterpret_cast<void*>(at + kPrefetchBytes + word * 4 * kTile));
-      }
-    }
-  }
-
   BITFOLD_INLINE void NextBlock() {
     codes_ += C::kBits * kTile;
     if (--left_in_group_ == 0) group_ += kTile, left_in_group_ = w_.group_blocks;
@@ -64,6 +53,22 @@ class Panel {
   const Weight& w_;
   const uint32_t* codes_;
   int64_t group_, left_in_group_;
+};
+
+// Fetches the next panel while the passes over this one run, a little with each block.
+template <typename C>
+struct NextPanel {
+  static constexpr int kBlockBytes = 2 * kLanes * C::kBits * 4;
+  Prefetcher codes, scales;
+
+  static NextPanel After(const Weight& w, int64_t column, int64_t passes) {
+    const int64_t next = column + (2 * kLanes > kTile ? 2 * kLanes : kTile);
+    const int64_t scale_bytes = w.exponent_scales ? 1 : 2;
+    const int64_t scale_step = 2 * kLanes * scale_bytes * w.groups / w.blocks;
+    return {{w.codes, next * w.blocks * C::kBits * 4, (kBlockBytes + passes - 1) / passes},
+            {w.scales, next * w.groups * scale_bytes, (scale_step + passes - 1) / passes}};
+  }
+  BITFOLD_INLINE void Step() { codes.Step<kBlockBytes>(), scales.Step<kCacheLine>(); }
 };
 
 // Stores the lanes of `y` that fall inside the product's columns.
@@ -94,14 +99,16 @@ BITFOLD_INLINE void StoreResults(const Product& p, int64_t row, int64_t column,
 }
 
 template <typename C, int kRows, int kVectors>
-__attribute__((noinline)) void MultiplyRounded(const Product& p, int64_t row, int64_t column) {
+__attribute__((noinline)) void MultiplyRounded(const Product& p, int64_t row, int64_t column,
+                                               NextPanel<C>& upcoming) {
+  NextPanel<C> next = upcoming;
   using Sum = DotSum<C::kDotBits>;
   const Weight& w = *p.weight;
   const int64_t blocks = w.blocks;
   Panel<C, kVectors> panel(w, column);
   F32 y[kRows][kVectors] = {};
   for (const RoundedBlock *x = p.rounded + row * blocks, *end = x + blocks; x < end; ++x) {
-    if constexpr (kRows <= 2) panel.Prefetch();
+    next.Step();
     Sum sums[kRows][kVectors];
     BITFOLD_UNROLL
     for (int i = 0; i < kRows * kVectors; ++i) {
@@ -129,6 +136,7 @@ __attribute__((noinline)) void MultiplyRounded(const Product& p, int64_t row, in
     }
     panel.NextBlock();
   }
+  upcoming = next;
   StoreResults(p, row, column, y, C::kTable ? w.unit : 1);
 }
 
@@ -175,14 +183,15 @@ void MultiplyPanel(const Product& p, int64_t column) {
     return;
   }
   constexpr int kMaxRows = DotSum<C::kDotBits>::kMaxRows;
+  auto next = NextPanel<C>::After(*p.weight, column, (p.rows + kMaxRows - 1) / kMaxRows);
   for (; row + kMaxRows <= p.rows; row += kMaxRows) {
-    MultiplyRounded<C, kMaxRows, kVectors>(p, row, column);
+    MultiplyRounded<C, kMaxRows, kVectors>(p, row, column, next);
   }
   if constexpr (kMaxRows > 4) {
-    for (; row + 4 <= p.rows; row += 4) MultiplyRounded<C, 4, kVectors>(p, row, column);
+    for (; row + 4 <= p.rows; row += 4) MultiplyRounded<C, 4, kVectors>(p, row, column, next);
   }
-  for (; row + 2 <= p.rows; row += 2) MultiplyRounded<C, 2, kVectors>(p, row, column);
-  if (row < p.rows) MultiplyRounded<C, 1, kVectors>(p, row, column);
+  for (; row + 2 <= p.rows; row += 2) MultiplyRounded<C, 2, kVectors>(p, row, column, next);
+  if (row < p.rows) MultiplyRounded<C, 1, kVectors>(p, row, column, next);
 }
 
 template <typename C>

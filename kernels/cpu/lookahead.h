@@ -1,0 +1,43 @@
+// Puts a worker's idle time to use. Between two matmuls the caller runs XLA's small operations
+// alone, and memory, which bounds decoding, would sit idle. A model meets its weights in the same
+// order every step, so the worker fetches what followed the last weight the time before.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <unordered_map>
+
+namespace bitfold {
+
+class Lookahead {
+ public:
+  // The calling thread's, or null if it is not a worker.
+  static thread_local Lookahead* current;
+
+  // Announces work on `weight`. If that is news, the caller then lists what it will read.
+  bool Begin(const void* weight);
+  void WillRead(const void* base, int64_t offset, int64_t bytes);
+
+  // Fetches a few cache lines, and returns whether there were any left.
+  bool Step();
+
+ private:
+  // Integers, since the memory may have been freed. Prefetching it is harmless even then.
+  struct Region {
+    uintptr_t begin, end;
+  };
+  struct Reads {
+    std::array<Region, 8> regions;
+    size_t count = 0;
+    int64_t bytes = 0;
+  };
+
+  const void *previous_ = nullptr, *latest_ = nullptr;
+  bool unfiled_ = false;
+  Reads latest_reads_, upcoming_;
+  size_t next_region_ = 0;
+  std::unordered_map<const void*, Reads> reads_after_;
+};
+
+}  // namespace bitfold
