@@ -58,9 +58,14 @@ def hidden_states(
 
 def _rotation(rope: Rope, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the factors `[B, T, 1, 2, H / 2]` of a head's two halves, and of the two swapped."""
-    angles = positions.astype(jnp.float32)[..., None, None, None]
-    angles *= np.stack([-rope.frequencies(), rope.frequencies()]).reshape(1, 1, 1, 2, -1)
-    return rope.amplitude * jnp.cos(angles), rope.amplitude * jnp.sin(angles)
+
+    def factors(frequencies: jax.Array) -> tuple[jax.Array, jax.Array]:
+        angles = positions.astype(jnp.float32)[..., None, None] * frequencies.reshape(1, 1, 1, -1)
+        return rope.amplitude * jnp.cos(angles), rope.amplitude * jnp.sin(angles)
+
+    # A loop, because XLA would otherwise compute them again inside each layer.
+    cos, sin = jax.lax.map(factors, np.stack([-rope.frequencies(), rope.frequencies()]))
+    return jnp.moveaxis(cos, 0, -2), jnp.moveaxis(sin, 0, -2)
 
 
 def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+_RUN = 256
+
 
 class Sampling(NamedTuple):
     """The settings are arrays, so that one compiled program serves them all."""
@@ -29,8 +31,12 @@ class Sampling(NamedTuple):
 def sample(logits: jax.Array, sampling: Sampling, draws: jax.Array) -> jax.Array:
     """Returns a token for each row of `logits [B, V]`, given a uniform draw in [0, 1) for each."""
 
+    rows = jnp.arange(len(logits))
+
     def greedy() -> jax.Array:
-        return jnp.argmax(logits, axis=-1).astype(jnp.int32)
+        runs = _in_runs(logits, -jnp.inf)
+        run = runs.max(axis=-1).argmax(axis=-1)
+        return _token(run, runs[rows, run].argmax(axis=-1))
 
     def random() -> jax.Array:
         mass = jnp.exp((logits - logits.max(axis=-1, keepdims=True)) / sampling.temperature)
@@ -44,12 +50,30 @@ def sample(logits: jax.Array, sampling: Sampling, draws: jax.Array) -> jax.Array
             lambda: _keep_heaviest(mass, mass, sampling.top_p * mass.sum(axis=-1, keepdims=True)),
             lambda: mass,
         )
-        # Rounding in the sum must not let a token of no mass be drawn.
-        running = jnp.where(mass > 0, jnp.cumsum(mass, axis=-1), -1)
-        target = draws[:, None] * running.max(axis=-1, keepdims=True)
-        return jnp.argmax(running >= target, axis=-1).astype(jnp.int32)
+        runs = _in_runs(mass, 0)
+        totals = runs.sum(axis=-1)
+        run, rest = _locate(totals, draws * totals.sum(axis=-1))
+        return _token(run, _locate(runs[rows, run], rest)[0])
 
     return jax.lax.cond(sampling.temperature > 0, random, greedy)
+
+
+def _in_runs(x: jax.Array, padding: float) -> jax.Array:
+    """Cuts `[B, V]` into `[B, runs, _RUN]`. XLA's argmax and cumsum are slow over a long axis."""
+    padded = jnp.pad(x, [(0, 0), (0, -x.shape[1] % _RUN)], constant_values=padding)
+    return padded.reshape(len(x), -1, _RUN)
+
+
+def _token(run: jax.Array, place: jax.Array) -> jax.Array:
+    return (run * _RUN + place).astype(jnp.int32)
+
+
+def _locate(mass: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns where the running sum of `mass` reaches `target`, and how far into that entry."""
+    # Rounding in the sums must not let an entry of no mass be drawn.
+    running = jnp.where(mass > 0, jnp.cumsum(mass, axis=-1), -1)
+    place = jnp.argmax(running >= jnp.minimum(target, running.max(axis=-1))[:, None], axis=-1)
+    return place, target - (running - mass)[jnp.arange(len(mass)), place]
 
 
 def _keep_heaviest(mass: jax.Array, worth: jax.Array, enough: jax.Array) -> jax.Array:
