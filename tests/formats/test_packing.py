@@ -61,6 +61,12 @@ def test_searched_scales_beat_those_from_the_largest_weight(bits):
     assert squared_error(w, f"int{bits}") < 0.95 * np.square(plain - groups).mean()
 
 
+@pytest.mark.parametrize("format", ["int2", "int3/asym", "int4", "nl4"])
+def test_rounding_does_not_shrink_the_weights(format):
+    w = normal(96, 64)
+    assert np.vdot(pack(w, format).dequantize(), w) / np.vdot(w, w) == pytest.approx(1, abs=1e-3)
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_zero_and_vanishing_groups_decode_to_zero(format):
     w = normal(96, 64)

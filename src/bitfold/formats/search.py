@@ -1,4 +1,4 @@
-"""Rounds groups of weights to codes, choosing each group's scale for the least squared error."""
+"""Rounds groups of weights to codes, searching for each group's scale."""
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,10 @@ from bitfold.formats.qarray import Parts
 
 # Where to try putting a group's largest weight: within so many steps of the grid's last level...
 _OFFSETS = (0, -1, -0.8, -0.6, -0.4, -0.2, 0.2, 0.4)
-# ...or so many times beyond it, clipping outliers, which pays with few bits or wide groups.
+# ...or so many times beyond it. Clipping outliers pays only when they crowd the other weights
+# onto few levels: large weights matter more to a model than their squared error says.
 _CLIPS = (1.07, 1.12, 1.2, 1.35, 1.5, 1.75, 2.0)
+_CROWDED = 4  # Weights to a level.
 
 
 def round_groups(groups: jax.Array, format: Format) -> Parts:
@@ -38,28 +40,31 @@ def round_groups(groups: jax.Array, format: Format) -> Parts:
         return (jnp.where(error < best[1], scale, best[0]), jnp.minimum(error, best[1])), None
 
     near, clipping = _reaches(grid, format.zero_point)
+    crowd = _CROWDED * 2**grid.bits
+    clipping = clipping if len(groups) > crowd else clipping[:0]
     # A group of one sign is an offset, not a bell with tails: clipping would only bias it.
     two_signed = (low < 0) & (high > 0)
     reaches = jnp.concatenate(
         [
             jnp.broadcast_to(near[:, None], (len(near), extent.size)),
-            jnp.where(two_signed, clipping[:, None], near[0]),
+            jnp.where(two_signed & ((groups != 0).sum(0) > crowd), clipping[:, None], near[0]),
         ]
     )
     best = jnp.zeros_like(extent), jnp.square(groups * per_extent).sum(0, keepdims=True)
-    best, _ = jax.lax.scan(keep_better, best, (extent / reaches)[:, None])
+    (scale, _), _ = jax.lax.scan(keep_better, best, (extent / reaches)[:, None])
 
-    levels = nearest(best[0])[1]
-    least_squares = (groups * levels).sum(0, keepdims=True) * _reciprocal(
-        jnp.square(levels).sum(0, keepdims=True)
-    )
-    (scale, _), _ = keep_better(best, jnp.where(two_signed, least_squares, best[0]))
-
-    codes = nearest(scale)[0].astype(jnp.uint8)
+    codes, levels = nearest(scale)
     zeros = jnp.asarray(origin(scale), jnp.uint8) if format.zero_point else None
+    if not grid.exponent_scales:
+        # The least error shrinks every group a little, and that bias adds up over a model's layers.
+        # This scale leaves an error at right angles to the weights.
+        relative = groups * per_extent
+        overlap = (relative * levels).sum(0, keepdims=True)
+        unbiased = (relative * groups).sum(0, keepdims=True) * _reciprocal(overlap)
+        scale = jnp.where(two_signed, unbiased, scale)
     # Traced weights cannot be checked beforehand, so let bad ones show in every result.
     scale = jnp.where(jnp.isfinite(groups).all(0, keepdims=True), scale, jnp.nan)
-    return codes, grid.encode_scales(scale), zeros
+    return codes.astype(jnp.uint8), grid.encode_scales(scale), zeros
 
 
 def _reaches(grid: Grid, zero_point: bool) -> tuple[np.ndarray, np.ndarray]:
