@@ -12,6 +12,7 @@ import bitfold
 from benchmarks import peers
 from benchmarks.limits import Limits
 from benchmarks.measure import Table, race, timed
+from bitfold.formats import from_stored, to_stored
 
 WIDTH = 4096
 
@@ -25,13 +26,16 @@ def compare(limits: Limits, rounds: int) -> None:
         *("Rows", "bitfold int4", "ONNX Runtime int4", "PyTorch int8", "JAX float32"),
         *("To ONNX Runtime", "To the best peer", "Share of the limit"),
     )
-    # With few rows, a chain of copies makes every weight come from memory, not from a cache.
+    # With few rows, a long chain makes every weight come from memory, not from a cache. The weights
+    # differ, or ONNX Runtime would keep only one.
     for copies, row_counts in ((24, (1, 4, 16)), (2, (64, 256, 2048))):
+        packed = [_shift_columns(w, i) for i in range(copies)]
+        floats = [np.roll(dense, i, axis=1) for i in range(copies)]
         chains = {
-            "bitfold": _chain(w, copies),
-            "onnx": peers.onnx_matmuls(w, copies, threads),
-            "torch": peers.torch_matmuls(dense, copies, threads),
-            "float32": _chain(dense, copies),
+            "bitfold": _chain(packed),
+            "onnx": peers.onnx_matmuls(packed, threads),
+            "torch": peers.torch_matmuls(floats, threads),
+            "float32": _chain(jax.device_put(floats)),
         }
         for rows in row_counts:
             x = rng.standard_normal((rows, WIDTH), np.float32)
@@ -49,7 +53,7 @@ def compare_own_models(rounds: int) -> None:
     layers = [f for _ in range(6) for f in (nnx.Linear(WIDTH, WIDTH, rngs=rngs), jax.nn.relu)]
     cases = {
         "Equinox": (eqx.nn.MLP(WIDTH, WIDTH, WIDTH, 5, key=jax.random.key(0)), eqx.filter_jit),
-        "Flax NNX": (nnx.Sequential(*layers), nnx.jit),
+        "Flax NNX": (nnx.Sequential(*layers), jax.jit),  # nnx.jit would copy the weights out.
     }
     title = f"An MLP of six {WIDTH}-wide layers at one row, milliseconds"
     table = Table(title, "Library", "float32, jitted", "After quantize", "Speed-up")
@@ -66,7 +70,11 @@ def compare_own_models(rounds: int) -> None:
         table.add([name, f"{before:.2f}", f"{after:.2f}", f"{before / after:.1f}"])
 
 
-def _chain(w: bitfold.QArray | np.ndarray, copies: int) -> peers.Matmuls:
-    weights = [jax.tree.map(lambda a: jax.device_put(np.array(a)), w) for _ in range(copies)]
+def _shift_columns(w: bitfold.QArray, shift: int) -> bitfold.QArray:
+    arrays, description = to_stored(w)
+    return from_stored({name: np.roll(a, shift, 0) for name, a in arrays.items()}, description)
+
+
+def _chain(weights: list[bitfold.QArray] | list[jax.Array]) -> peers.Matmuls:
     run = jax.jit(lambda x, weights: functools.reduce(bitfold.matmul, weights, x))
     return lambda x: np.asarray(run(x, weights))

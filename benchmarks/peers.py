@@ -58,13 +58,13 @@ class LlamaCpp:
         self._filled = tokens
 
 
-def onnx_matmuls(w: QArray, copies: int, threads: int) -> Matmuls:
-    """Chains MatMulNBits, with int8 activations, over copies of the same square int4 weight."""
-    codes, scales, _ = map(np.asarray, w.unpack())
-    packed = (codes[:, ::2] | codes[:, 1::2] << 4).reshape(w.columns, -1, 16)
-    options = {"K": w.depth, "N": w.columns, "bits": 4, "block_size": 32, "accuracy_level": 4}
+def onnx_matmuls(chain: list[QArray], threads: int) -> Matmuls:
+    """Chains MatMulNBits, with int8 activations, over square int4 weights."""
     nodes, weights = [], []
-    for i in range(copies):
+    for i, w in enumerate(chain):
+        codes, scales, _ = map(np.asarray, w.unpack())
+        packed = (codes[:, ::2] | codes[:, 1::2] << 4).reshape(w.columns, -1, 16)
+        options = {"K": w.depth, "N": w.columns, "bits": 4, "block_size": 32, "accuracy_level": 4}
         inputs = [f"x{i}", f"codes{i}", f"scales{i}"]
         nodes.append(
             onnx.helper.make_node(
@@ -75,7 +75,7 @@ def onnx_matmuls(w: QArray, copies: int, threads: int) -> Matmuls:
         weights.append(onnx.numpy_helper.from_array(scales.astype(np.float32), inputs[2]))
     x, y = (
         onnx.helper.make_tensor_value_info(f"x{i}", onnx.TensorProto.FLOAT, ["rows", w.depth])
-        for i in (0, copies)
+        for i in (0, len(chain))
     )
     model = onnx.helper.make_model(
         onnx.helper.make_graph(nodes, "matmuls", [x], [y], weights),
@@ -91,15 +91,14 @@ def onnx_matmuls(w: QArray, copies: int, threads: int) -> Matmuls:
     return lambda x: session.run(None, {"x0": x})[0]
 
 
-def torch_matmuls(w: np.ndarray, copies: int, threads: int) -> Matmuls:
-    """Chains PyTorch's dynamic int8 linear layer over copies of the same square weight."""
+def torch_matmuls(weights: list[np.ndarray], threads: int) -> Matmuls:
+    """Chains PyTorch's dynamic int8 linear layer over square weights."""
     torch.set_num_threads(threads)
-    linear = torch.nn.Linear(*w.shape, bias=False)
-    linear.weight.data = torch.from_numpy(w.T.copy())
+    layers = [torch.nn.Linear(*w.shape, bias=False) for w in weights]
+    for layer, w in zip(layers, weights, strict=True):
+        layer.weight.data = torch.from_numpy(w.T.copy())
     with warnings.catch_warnings(action="ignore"):  # That this interface is deprecated.
-        layers = [
-            torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(linear), dtype=torch.qint8)
-            for _ in range(copies)
-        ]
-    chain = torch.nn.Sequential(*layers)
+        chain = torch.ao.quantization.quantize_dynamic(
+            torch.nn.Sequential(*layers), dtype=torch.qint8
+        )
     return torch.inference_mode()(lambda x: chain(torch.from_numpy(x)).numpy())
