@@ -79,13 +79,15 @@ class Operands {
   size_t next_ = 0;
 };
 
-// Reads the `index`th weight. Each has 4 entries in `formats` (bits, blocks in a group or 0 for
-// all, has zero points, has a table) and 17 in `tables` (the levels, and their unit).
+enum Channels { kPlain, kScaled, kRotated };
+
+// Reads the `index`th weight. Each has 5 entries in `formats` (bits, blocks in a group or 0 for
+// all, has zero points, has a table, channels) and 17 in `tables` (the levels, and their unit).
 Weight ReadWeight(Operands& operands, ffi::Span<const int32_t> formats,
                   ffi::Span<const float> tables, size_t index, int64_t depth) {
-  Require(formats.size() >= 4 * (index + 1) && tables.size() >= 17 * (index + 1),
+  Require(formats.size() >= 5 * (index + 1) && tables.size() >= 17 * (index + 1),
           "a weight has no format");
-  const int32_t* format = &formats[4 * index];
+  const int32_t* format = &formats[5 * index];
   const float* table = &tables[17 * index];
   Weight w{};
   w.bits = format[0];
@@ -121,6 +123,15 @@ Weight ReadWeight(Operands& operands, ffi::Span<const int32_t> formats,
     Require(zeros.element_type() == DataType::U8 && tiles_in(zeros, w.groups) == w.tiles,
             "a weight's zero points do not fit its codes");
     w.zeros = Data<uint8_t>(zeros);
+  }
+  w.matrix_tiles = codes.dimensions()[codes.dimensions().size() - 3];
+  if (format[4] != kPlain) {
+    const AnyBuffer gains = operands.Next();
+    Require(gains.element_type() == DataType::F16 &&
+                int64_t(gains.element_count()) * w.matrix_tiles == w.tiles * depth,
+            "a weight's gains do not fit its codes");
+    w.gains = Data<uint16_t>(gains);
+    w.rotated = format[4] == kRotated;
   }
   return w;
 }

@@ -8,17 +8,20 @@
 
 namespace bitfold {
 
-constexpr int kBlock = 32;     // Codes that are packed, and activations that are rounded, together.
-constexpr int kTile = 16;      // Columns that are interleaved in memory.
-constexpr int kMaxHead = 256;  // Attention keeps whole heads on the stack.
+constexpr int kBlock = 32;  // Codes that are packed, and activations that are rounded, together.
+constexpr int kTile = 16;   // Columns that are interleaved in memory.
+constexpr int kRotatedBlock = 64;  // Channels that a rotation mixes.
+constexpr int kMaxHead = 256;      // Attention keeps whole heads on the stack.
 
 // A stack of packed matrices, seen as one run of tiles. bitfold/formats/layout.py has the layout.
 struct Weight {
   const uint32_t* codes;  // [tiles, blocks, bits, kTile]
   const void* scales;     // [tiles, groups, kTile]: float16, or exponent bytes.
   const uint8_t* zeros;   // [tiles, groups, kTile], or null.
-  int64_t tiles, blocks, groups, group_blocks;
+  const uint16_t* gains;  // float16 [matrices, depth], or null.
+  int64_t tiles, matrix_tiles, blocks, groups, group_blocks;
   int bits;
+  bool rotated;
   bool exponent_scales;
   bool has_table;           // If so, the codes are 4 bits wide and index the two tables.
   float levels[16];         // The level of each code...
@@ -68,11 +71,14 @@ struct Kernels {
   int lanes;       // Floats in a vector.
   int query_tile;  // Query heads that `attend_tile` takes at once.
 
+  // Multiplies one row by float16 gains. `out` may be `x`.
+  void (*scale_row)(const float* x, const uint16_t* gains, int64_t depth, float* out);
+  void (*rotate_row)(float* x, int64_t depth);
   // Rounds one row of `depth` activations into ceil(depth / kBlock) blocks.
   void (*round_row)(const float* x, int64_t depth, Rounding rounding, RoundedBlock* out);
   // Computes the part of a product that lies in tiles [begin, end) of its weight.
   void (*multiply)(const Product& product, int64_t begin, int64_t end);
-  // Unpacks the first `depth` weights of one column.
+  // Unpacks the first `depth` weights of one column, as they are stored.
   void (*unpack_column)(const Weight& weight, int64_t column, int64_t depth, float* out);
   // Finishes one tile of the (query, head) pairs that share a key head, from pair `first` on.
   void (*attend_tile)(const Attention& a, int64_t batch, int64_t key_head, int64_t first);

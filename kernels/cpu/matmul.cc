@@ -13,18 +13,47 @@ constexpr int64_t kRowMultiple = 12;           // Of every inner kernel's row co
 constexpr int64_t kRowBytesInCache = 256'000;  // Activations that stay in L2 as weights stream by.
 constexpr int64_t kSerialBlocks = 256;         // Less work than this is not worth sharing.
 
-// The activations in the form that the inner kernels read, each row padded to whole blocks.
+// Where each batch entry's rows start, and where the last one's end.
+std::vector<int64_t> RunBounds(const Activations& in) {
+  std::vector<int64_t> bounds(in.batch + 1);
+  for (int64_t entry = 0; entry < in.batch; ++entry) {
+    const int64_t run = in.sizes ? in.sizes[entry] : in.rows / in.batch;
+    bounds[entry + 1] = std::clamp(bounds[entry] + run, bounds[entry], in.rows);
+  }
+  return bounds;
+}
+
+int64_t FirstColumn(const Span& span, int64_t entry) {
+  return std::clamp<int64_t>(span.first[entry], 0, span.weight.tiles * kTile - span.count);
+}
+
+// The activations in the form that the inner kernels read, each row padded to whole blocks. They
+// suit the weight of `span`, and if that has no gains, any other that has none.
 class Rows {
  public:
-  Rows(const Kernels& kernels, const Activations& in) : blocks_(CeilDiv(in.depth, kBlock)) {
+  Rows(const Kernels& kernels, const Activations& in, const std::vector<int64_t>& bounds,
+       const Span& span)
+      : blocks_(CeilDiv(in.depth, kBlock)) {
+    const Weight& w = span.weight;
+    const int64_t rows = bounds.back(), slices = std::min<int64_t>(rows, 4 * Threads());
     if (in.rounding == Rounding::kNone) {
-      floats_.reset(new float[in.rows * blocks_ * kBlock]);
+      floats_.reset(new float[rows * blocks_ * kBlock]);
     } else {
-      rounded_.reset(new RoundedBlock[in.rows * blocks_]);
+      rounded_.reset(new RoundedBlock[rows * blocks_]);
     }
-    ParallelIf(in.rows * blocks_ > 2 * kSerialBlocks, in.rows, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) {
+    if (rows == 0) return;
+    const std::unique_ptr<float[]> scratch(w.gains ? new float[slices * in.depth] : nullptr);
+    ParallelIf(rows * blocks_ > 2 * kSerialBlocks, slices, [&](int64_t begin, int64_t end) {
+      int64_t entry = 0;
+      for (int64_t row = rows * begin / slices; row < rows * end / slices; ++row) {
         const float* x = in.x + row * in.depth;
+        if (w.gains) {
+          while (row >= bounds[entry + 1]) ++entry;
+          float* moved = scratch.get() + begin * in.depth;
+          kernels.scale_row(x, GainsOf(w, FirstColumn(span, entry), in.depth), in.depth, moved);
+          if (w.rotated) kernels.rotate_row(moved, in.depth);
+          x = moved;
+        }
         if (rounded_) {
           kernels.round_row(x, in.depth, in.rounding, rounded(row));
         } else {
@@ -65,31 +94,49 @@ struct Piece {
   }
 };
 
-std::vector<Piece> Plan(const Activations& in, const Rows& rows, const std::vector<Span>& spans) {
+// A span that has columns, and the activations that it meets.
+struct Factors {
+  const Span* span;
+  std::shared_ptr<const Rows> rows;
+};
+
+std::vector<Factors> Prepare(const Kernels& kernels, const Activations& in,
+                             const std::vector<int64_t>& bounds, const std::vector<Span>& spans) {
+  std::vector<Factors> factors;
+  factors.reserve(spans.size());
+  std::shared_ptr<const Rows> plain;
+  for (const Span& span : spans) {
+    if (span.count == 0) continue;
+    const bool shares = !span.weight.gains;
+    auto rows = shares && plain ? plain : std::make_shared<const Rows>(kernels, in, bounds, span);
+    if (shares) plain = rows;
+    factors.push_back({&span, std::move(rows)});
+  }
+  return factors;
+}
+
+std::vector<Piece> Plan(const std::vector<int64_t>& bounds, const std::vector<Factors>& factors) {
   std::vector<Piece> pieces;
-  pieces.reserve(in.batch * spans.size());
-  int64_t row = 0, task = 0;
-  for (int64_t entry = 0; entry < in.batch; ++entry) {
-    const int64_t run = in.sizes ? in.sizes[entry] : in.rows / in.batch;
-    const int64_t end_row = std::clamp(row + run, row, in.rows);
-    for (const int64_t chunk = rows.ChunkLength(end_row - row); row < end_row;) {
-      const int64_t length = std::min(chunk, end_row - row);
-      for (const Span& span : spans) {
-        if (span.count == 0) continue;
-        const int64_t last_start = span.weight.tiles * kTile - span.count;
-        const int64_t first = std::clamp<int64_t>(span.first[entry], 0, last_start);
-        const int64_t begin = first / kTile, end = CeilDiv(first + span.count, kTile);
-        const Product product{
-            &span.weight, rows.rounded(row), rows.floats(row), span.y + row * span.count, length,
-            first,        span.count};
+  pieces.reserve((bounds.size() - 1) * factors.size());
+  int64_t task = 0;
+  for (size_t entry = 0; entry + 1 < bounds.size() && !factors.empty(); ++entry) {
+    const int64_t end_row = bounds[entry + 1];
+    const int64_t chunk = factors[0].rows->ChunkLength(end_row - bounds[entry]);
+    for (int64_t row = bounds[entry]; row < end_row; row += chunk) {
+      for (const auto& [span, rows] : factors) {
+        const int64_t first = FirstColumn(*span, entry), length = std::min(chunk, end_row - row);
+        const int64_t begin = first / kTile, end = CeilDiv(first + span->count, kTile);
+        const Product product{&span->weight,
+                              rows->rounded(row),
+                              rows->floats(row),
+                              span->y + row * span->count,
+                              length,
+                              first,
+                              span->count};
         pieces.push_back({product, begin, end, task, task + CeilDiv(end - begin, kTaskTiles)});
         task = pieces.back().end_task;
       }
-      row += length;
     }
-  }
-  for (const Span& span : spans) {  // Rows that no run covers.
-    std::fill(span.y + row * span.count, span.y + in.rows * span.count, 0.0f);
   }
   return pieces;
 }
@@ -113,8 +160,12 @@ void Announce(const Piece* piece, const Piece* last, int64_t begin, int64_t task
 }  // namespace
 
 void Matmul(const Kernels& kernels, const Activations& in, const std::vector<Span>& spans) {
-  const Rows rows(kernels, in);
-  const std::vector<Piece> pieces = Plan(in, rows, spans);
+  const std::vector<int64_t> bounds = RunBounds(in);
+  for (const Span& span : spans) {  // Rows that no run covers.
+    std::fill(span.y + bounds.back() * span.count, span.y + in.rows * span.count, 0.0f);
+  }
+  const std::vector<Factors> factors = Prepare(kernels, in, bounds, spans);
+  const std::vector<Piece> pieces = Plan(bounds, factors);
   if (pieces.empty()) return;
   const int64_t tasks = pieces.back().end_task;
   const double blocks = 1.0 * tasks * kTaskTiles * CeilDiv(in.depth, kBlock) * in.rows;

@@ -32,6 +32,11 @@ void Lookup(const Kernels& kernels, const Weight& weight, const int32_t* ids, in
 
 void Attend(const Kernels& kernels, const Attention& attention);
 
+// The gains of the matrix that holds a column.
+inline const uint16_t* GainsOf(const Weight& weight, int64_t column, int64_t depth) {
+  return weight.gains + column / kTile / weight.matrix_tiles * depth;
+}
+
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 }  // namespace bitfold

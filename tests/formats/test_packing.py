@@ -42,6 +42,12 @@ def test_weights_take_the_bits_they_should(format, bits):
     assert w.nbytes == formats.packed_bytes((96, 64), format) == 96 * 64 * bits / 8
 
 
+def test_rotation_spreads_outliers():
+    w = normal(133, 64) ** 3
+    assert squared_error(w, "int4/row/rotated") < 0.5 * squared_error(w, "int4/row")
+    assert pack(w, "int4/rotated").nbytes == formats.packed_bytes(w.shape, "int4/rotated")
+
+
 def test_each_bit_cuts_the_error_about_fourfold():
     errors = [squared_error(normal(96, 64), f"int{bits}") for bits in range(2, 9)]
     assert (np.divide(errors[:-1], errors[1:]) > 3.5).all()
@@ -147,13 +153,19 @@ def test_groups_run_along_the_given_axes(axis):
     np.testing.assert_allclose(packed.dequantize(np.float32) / sizes, w, atol=0.03)
 
 
-@pytest.mark.parametrize("format", ["int3/g64/asym", "mxfp4"])
+@pytest.mark.parametrize("format", ["int3/g64/asym", "mxfp4", "nl4/rotated"])
 def test_the_stored_form_gives_the_same_array(format):
     w = pack(normal(2, 70, 5), format, axis=1, activations="float")
     arrays, description = formats.to_stored(w)
     assert arrays["codes"].shape == (2, 5, 3 * w.format.bits)
     restored = formats.from_stored(arrays, json.loads(json.dumps(description)))
     jax.tree.map(np.testing.assert_array_equal, restored, w)
+
+
+def test_stored_scales_that_are_not_finite_are_refused():
+    arrays, description = formats.to_stored(pack(normal(96, 64), "int4"))
+    with pytest.raises(ValueError, match="not finite"):
+        formats.from_stored(arrays | {"scales": arrays["scales"] * np.float16("nan")}, description)
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,38 @@ def test_kernels_compute_the_definition(against_definition, format, mode):
     assert_close(*against_definition(lambda: matmul(x, w)))
 
 
+@pytest.mark.parametrize("format", ["int2", "int3/g64/asym", "int8", "nl4", "mxfp4"])
+def test_a_single_row_gives_what_it_does_among_others(path, format):
+    w, x = weight(format), normal(23, 165)
+    assert_close(matmul(x[:1], w), matmul(x, w)[:1])
+
+
+@pytest.mark.parametrize("mode", ["int8", "float"])
+@pytest.mark.parametrize("channels", ["scaled", "rotated"])
+def test_kernels_apply_each_matrix_own_gains(against_definition, channels, mode):
+    w = with_activations(weight(f"int4/{channels}", (3, 165, 37), 1), mode)
+    # With few digits, sums are exact, and so both round the activations alike.
+    x, gains = np.round(16 * normal(2, 5, 165)) / 16, np.round(4 * normal(3, 1, 165)) / 4
+    w = dataclasses.replace(w, gains=jnp.asarray(gains, jnp.float16))
+    spans = (
+        Span(w, np.array([2, 0]) * w.pitch, 37),
+        Span(with_activations(weight(), mode), np.zeros(2), 37),
+    )
+    experts, sizes = Span(w, np.arange(3) * w.pitch, 37), np.array([3, 0, 6])
+    kernel, definition = against_definition(
+        lambda: (
+            *ops.span_matmul(x, *spans),
+            ops.ragged_matmul(x.reshape(10, 165), experts, sizes),
+            ops.take_columns(w, np.array([2 * w.pitch + 1, 4, -1])),
+        )
+    )
+    jax.tree.map(assert_close, kernel, definition)
+    dense = np.asarray(w.dequantize())
+    assert_close(kernel[0], x @ dense[[2, 0]], 0.03)
+    assert_close(kernel[2], jax.lax.ragged_dot(x.reshape(10, 165), dense, sizes), 0.03)
+    assert_close(kernel[3], [dense[2, :, 1], dense[0, :, 4], np.zeros(165)])
+
+
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 1, 1), (1, 576, 1000), (130, 4100, 70)])
 @pytest.mark.parametrize("mode", ["int8", "int8/row"])
 def test_kernels_compute_the_definition_at_any_size(against_definition, rows, depth, columns, mode):
@@ -167,6 +199,13 @@ def test_the_backward_pass_keeps_no_float_copy():
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(backward)) <= w.nbytes + 64
 
 
+def test_the_backward_pass_unpacks_one_layer_at_a_time():
+    w = weight("int4", (256, 256))
+    gradient = jax.jit(jax.grad(lambda x, layers: functools.reduce(matmul, layers, x).sum()))
+    memory = gradient.lower(normal(2, 256), [w] * 8).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 2 * 4 * w.size
+
+
 @pytest.mark.parametrize("split", ["rows", "columns", "depth"])
 def test_shard_map_splits_the_work(path, split):
     w, x = weight("int4", (128, 64)), normal(4, 128)
@@ -221,6 +260,7 @@ def test_operands_that_do_not_fit_are_refused(x, w, message):
         lambda w: {"scales": w.scales[:-1]},
         lambda w: {"scales": w.scales.astype(jnp.uint8)},
         lambda w: {"format": Format("int8")},
+        lambda w: {"format": Format(channels="scaled"), "gains": jnp.ones((1, 164), jnp.float16)},
         lambda w: {"format": Format(zero_point=True)},
         lambda w: {"codes": w.codes[:1], "scales": w.scales[:1]},
     ],

@@ -71,6 +71,23 @@ struct NextPanel {
   BITFOLD_INLINE void Step() { codes.Step<kBlockBytes>(), scales.Step<kCacheLine>(); }
 };
 
+// For a single row, which makes one pass: fetches a fixed distance ahead of one tile's codes.
+template <typename C>
+struct FurtherOn {
+  static constexpr int kBlockBytes = kTile * C::kBits * 4, kBlocksAhead = 6144 / kBlockBytes;
+  Prefetcher codes, scales;
+
+  static FurtherOn From(const Weight& w, int64_t tile) {
+    const int64_t group_bytes = kTile * (w.exponent_scales ? 1 : 2);
+    const int64_t scale_step = group_bytes * w.groups / w.blocks;
+    return {{w.codes, (tile * w.blocks + kBlocksAhead) * kBlockBytes, kBlockBytes},
+            {w.scales, tile * w.groups * group_bytes + 2 * kBlocksAhead * scale_step, scale_step}};
+  }
+  BITFOLD_INLINE void Step() {
+    codes.Step<kBlockBytes, kIntoL1>(), scales.Step<kCacheLine, kIntoL1>();
+  }
+};
+
 // Stores the lanes of `y` that fall inside the product's columns.
 __attribute__((noinline)) void StoreCropped(const Product& p, int64_t row, int64_t at, F32 y) {
   for (int lane = 0; lane < kLanes; ++lane) {
@@ -98,10 +115,10 @@ BITFOLD_INLINE void StoreResults(const Product& p, int64_t row, int64_t column,
   }
 }
 
-template <typename C, int kRows, int kVectors>
+template <typename C, int kRows, int kVectors, typename Upcoming>
 __attribute__((noinline)) void MultiplyRounded(const Product& p, int64_t row, int64_t column,
-                                               NextPanel<C>& upcoming) {
-  NextPanel<C> next = upcoming;
+                                               Upcoming& upcoming) {
+  Upcoming next = upcoming;
   using Sum = DotSum<C::kDotBits>;
   const Weight& w = *p.weight;
   const int64_t blocks = w.blocks;
@@ -196,6 +213,13 @@ void MultiplyPanel(const Product& p, int64_t column) {
 
 template <typename C>
 void MultiplyTiles(const Product& p, int64_t begin, int64_t end) {
+  if (p.rows == 1 && p.rounded) {  // Memory sets the pace, and is fastest read in order.
+    for (int64_t tile = begin; tile < end; ++tile) {
+      auto next = FurtherOn<C>::From(*p.weight, tile);
+      MultiplyRounded<C, 1, kTileVectors>(p, 0, tile * kTile, next);
+    }
+    return;
+  }
   int64_t column = begin * kTile;
   for (; column + 2 * kLanes <= end * kTile; column += 2 * kLanes) MultiplyPanel<C, 2>(p, column);
   if constexpr (kLanes == kTile) {

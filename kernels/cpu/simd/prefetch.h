@@ -7,7 +7,7 @@ namespace bitfold {
 namespace {
 
 constexpr int kCacheLine = 64;
-constexpr int kIntoL2 = 2;
+constexpr int kIntoL2 = 2, kIntoL1 = 3;
 
 // Holds an integer, not a pointer: it runs past the end of an array, which a prefetch may do.
 class Prefetcher {
@@ -16,12 +16,12 @@ class Prefetcher {
       : at_(reinterpret_cast<uintptr_t>(base) + offset), step_(bytes_each_step) {}
 
   // Fetches the next bytes, which must number no more than `kMostBytes`.
-  template <int kMostBytes>
+  template <int kMostBytes, int kInto = kIntoL2>
   BITFOLD_INLINE void Step() {
     BITFOLD_UNROLL
     for (int i = 0; i < kMostBytes; i += kCacheLine) {
       if (i > 0 && i >= step_) break;
-      __builtin_prefetch(reinterpret_cast<const void*>(at_ + i), 0, kIntoL2);
+      __builtin_prefetch(reinterpret_cast<const void*>(at_ + i), 0, kInto);
     }
     at_ += step_;
   }

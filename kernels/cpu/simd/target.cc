@@ -2,6 +2,7 @@
 // folder has internal linkage and uses no library templates, so that no code leaks between targets.
 #include "attend_keys.h"
 #include "attend_tile.h"
+#include "channels.h"
 #include "multiply.h"
 #include "round.h"
 #include "unpack.h"
@@ -15,6 +16,8 @@ extern const Kernels BITFOLD_TARGET = {
     BITFOLD_NAME(BITFOLD_TARGET),
     kLanes,
     kQueryTile,
+    ScaleRow,
+    RotateRow,
     RoundRow,
     Multiply,
     UnpackColumn,

@@ -7,6 +7,7 @@ from typing import Any
 from bitfold.formats.grids import GRIDS
 
 _ACTIVATIONS = ("auto", "float", "int8", "int8/row")
+CHANNELS = ("plain", "scaled", "rotated")  # In the order of `Channels` in kernels/cpu/ffi.cc.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,12 +20,15 @@ class Format:
       zero_point: each group also stores which code means zero (integer grids only).
       activations: "float" leaves them alone, "int8" rounds them with a scale for every 32,
         "int8/row" with one for the row, and "auto" is "int8" on a CPU and "float" elsewhere.
+      channels: "scaled" keeps a gain for each input channel, and "rotated" also mixes each block of
+        64 with a Hadamard transform. The kernels do the same to the activations.
     """
 
     grid: str = "int4"
     group: int | None = 32
     zero_point: bool = False
     activations: str = "auto"
+    channels: str = "plain"
 
     def __post_init__(self) -> None:
         if self.grid not in GRIDS:
@@ -37,10 +41,12 @@ class Format:
             raise ValueError(
                 f"Unknown activations {self.activations!r}. Use one of {', '.join(_ACTIVATIONS)}."
             )
+        if self.channels not in CHANNELS:
+            raise ValueError(f"Unknown channels {self.channels!r}. Use {', '.join(CHANNELS)}.")
 
     @classmethod
     def parse(cls, format: "str | Format", activations: str | None = None) -> "Format":
-        """Reads a spelling such as "int4", "int4/g128", "int8/row" or "int3/g64/asym"."""
+        """Reads a spelling such as "int4", "int4/g128", "int8/row" or "int3/asym/rotated"."""
         if isinstance(format, str):
             format = cls(**_fields(format))
         if not isinstance(format, Format):
@@ -55,7 +61,8 @@ class Format:
 
     def __str__(self) -> str:
         group = {32: "", None: "/row"}.get(self.group, f"/g{self.group}")
-        return f"{self.grid}{group}{'/asym' if self.zero_point else ''}"
+        channels = "" if self.channels == "plain" else f"/{self.channels}"
+        return f"{self.grid}{group}{'/asym' if self.zero_point else ''}{channels}"
 
 
 def group_size(format: Format, depth: int) -> int:
@@ -69,11 +76,13 @@ def _fields(spelling: str) -> dict[str, Any]:
     for suffix in suffixes:
         if suffix == "asym" and "zero_point" not in fields:
             fields["zero_point"] = True
+        elif suffix in CHANNELS[1:] and "channels" not in fields:
+            fields["channels"] = suffix
         elif re.fullmatch(r"row|g[0-9]{1,9}", suffix) and "group" not in fields:
             fields["group"] = None if suffix == "row" else int(suffix[1:])
         else:
             raise ValueError(
                 f"Unknown format {spelling!r}. After the grid may come one group size "
-                "(/g128 or /row) and /asym."
+                "(/g128 or /row), /asym, and /scaled or /rotated."
             )
     return fields

@@ -14,7 +14,7 @@ import numpy as np
 _HUGE_PAGE = 2 << 20
 _ALIGNMENT = 64
 # Smaller arrays share a mapping of this size, which is freed with the last of them.
-_SHARED = 4 * _HUGE_PAGE
+_SHARED = 16 * _HUGE_PAGE
 
 _lock = threading.Lock()
 _unused = np.empty(0, np.uint8)
@@ -30,7 +30,7 @@ def to_device(array: np.ndarray | jax.Array) -> jax.Array:
 
 def _allocate(size: int) -> np.ndarray:
     global _unused
-    if size >= _HUGE_PAGE:
+    if size > _SHARED // 2:
         return _map(size)
     with _lock:
         if size > len(_unused):

@@ -1,7 +1,7 @@
 """Turns float arrays into QArrays."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from bitfold.formats.channels import ROTATED_BLOCK, signs, to_stored_basis
 from bitfold.formats.format import Format, group_size
 from bitfold.formats.grids import GRIDS
 from bitfold.formats.layout import BLOCK, TILE, ceil_div, split_last, to_words
@@ -44,15 +45,22 @@ def pack(
     if not axes or not array.size:
         raise ValueError(f"Nothing to pack in an array of shape {array.shape} along axes {axes}.")
 
+    matrices = as_matrices(array, axes)
     stack, columns, depth = matrix_sizes(array.shape, axes)
-    flat = array.transpose(storage_order(array.ndim, axes)[1]).reshape(-1, depth)
+    gains = None if format.channels == "plain" else signs(format, depth)
+
+    def encode(flat: Any) -> Parts:
+        return encode_columns(flat, gains, np.ones(1, np.float32), format)
+
     if traced:
-        parts = _encode(jax.lax.stop_gradient(flat), format)
+        parts = encode(jax.lax.stop_gradient(matrices).reshape(-1, depth))
     else:
         with jax.core.eval_context():  # A constant is packed at once, even while tracing.
-            parts = _encode_in_pieces(flat, format)
+            parts = encode_in_pieces(encode, matrices.reshape(-1, depth), format)
     parts = jax.tree.map(lambda part: part.reshape(*stack, columns, -1), parts)
-    return assemble(parts, format, array.shape, axes, jax.dtypes.canonicalize_dtype(array.dtype))
+    gains = None if gains is None else np.broadcast_to(gains, (*stack, depth))
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    return assemble(parts, gains, format, array.shape, axes, dtype)
 
 
 def packed_bytes(shape: Sequence[int], format: str | Format, axis: int | Sequence[int] = 0) -> int:
@@ -60,7 +68,14 @@ def packed_bytes(shape: Sequence[int], format: str | Format, axis: int | Sequenc
     format = Format.parse(format)
     stack, columns, depth = matrix_sizes(shape, normalize_axis_tuple(axis, len(shape)))
     column = sum(n * dtype.itemsize for n, dtype in column_parts(format, depth).values())
-    return math.prod(stack) * ceil_div(columns, TILE) * TILE * column
+    gains = 0 if format.channels == "plain" else 2 * depth
+    return math.prod(stack) * (ceil_div(columns, TILE) * TILE * column + gains)
+
+
+def as_matrices(array: Any, axes: tuple[int, ...]) -> Any:
+    """Returns the `[matrices, columns, depth]` of an array that is to be packed along `axes`."""
+    _, columns, depth = matrix_sizes(array.shape, axes)
+    return array.transpose(storage_order(array.ndim, axes)[1]).reshape(-1, columns, depth)
 
 
 def matrix_sizes(shape: Sequence[int], axes: tuple[int, ...]) -> tuple[tuple[int, ...], int, int]:
@@ -80,37 +95,57 @@ def column_parts(format: Format, depth: int) -> dict[str, tuple[int, np.dtype]]:
     }
 
 
-@jax.jit(static_argnums=1)
-def _encode(columns: jax.Array, format: Format) -> Parts:
+def round_columns(columns: jax.Array, importance: jax.Array, format: Format) -> Parts:
+    """Rounds `[count, depth]` to uint8 codes of that shape, and `[count, groups]` scales and zeros.
+
+    `importance` has one entry, or one for each input channel.
+    """
     count, depth = columns.shape
     size = group_size(format, depth)
-    groups = split_last(columns.astype(jnp.float32), size).reshape(-1, size)
-    parts = round_groups(groups.T, format)
+    groups = split_last(columns, size).reshape(-1, size).T
+    if len(importance) > 1:
+        importance = jnp.tile(split_last(importance, size).T, (1, count))
+    parts = round_groups(groups, jnp.atleast_2d(importance), format)
     codes, scales, zeros = jax.tree.map(lambda part: part.T.reshape(count, -1), parts)
-    return to_words(codes[:, :depth], format.bits), scales, zeros
+    return codes[:, :depth], scales, zeros
 
 
-def _encode_in_pieces(columns: np.ndarray, format: Format) -> Parts:
+@jax.jit(static_argnums=3)
+def encode_columns(
+    columns: jax.Array, gains: jax.Array | None, importance: jax.Array, format: Format
+) -> Parts:
+    """Returns the words, scales and zero points of `[count, depth]`, each weight rounded alone."""
+    stored = to_stored_basis(columns.astype(jnp.float32), gains, format)
+    codes, scales, zeros = round_columns(stored, importance, format)
+    return to_words(codes, format.bits), scales, zeros
+
+
+def encode_in_pieces(
+    encode: Callable[[np.ndarray], Parts], columns: np.ndarray, format: Format
+) -> Parts:
     """Encodes a few columns at a time, so that one compiled program serves a whole depth."""
     count, depth = columns.shape
     step = max(1, _WEIGHTS_AT_ONCE // depth)
     pieces = []
     for start in range(0, count, step):
         piece = columns[start : start + step]
-        _check_range(piece, format)
+        check_range(piece, format)
         padded = np.zeros((step, depth), np.float32)
         padded[: len(piece)] = piece
-        pieces.append(jax.device_get(_encode(padded, format)))
+        pieces.append(jax.device_get(encode(padded)))
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *pieces)
 
 
-def _check_range(weights: np.ndarray, format: Format) -> None:
+def check_range(weights: np.ndarray, format: Format) -> None:
+    """Raises a ValueError if the format cannot hold these weights."""
     largest = float(np.abs(weights.astype(np.promote_types(weights.dtype, np.float32))).max())
     if not math.isfinite(largest):
         raise ValueError("The weights are not finite: they hold NaN or infinity.")
     grid = GRIDS[format.grid]
     largest_scale = 2.0**124 if grid.exponent_scales else float(np.finfo(np.float16).max)
     limit = largest_scale * float(grid.levels.max())
+    if format.channels == "rotated":  # It can gather a block into one weight.
+        limit /= math.sqrt(ROTATED_BLOCK)
     if largest > limit:
         raise ValueError(
             f"A weight of size {largest:.3g} is too large for {format}, which reaches "

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from bitfold.formats.channels import ROTATED_BLOCK, from_stored_basis
 from bitfold.formats.format import Format, group_size
 from bitfold.formats.grids import GRIDS
 from bitfold.formats.layout import BLOCK, TILE, ceil_div, deinterleave, from_words, interleave
@@ -30,6 +31,7 @@ class QArray:
     codes: jax.Array  # uint32 [*stack, tiles, blocks * bits, TILE]; see layout.py.
     scales: jax.Array  # [*stack, tiles, groups, TILE]
     zeros: jax.Array | None  # uint8, shaped as the scales.
+    gains: jax.Array | None  # float16 [*stack, 1, depth]; see channels.py.
     format: Format = dataclasses.field(metadata={"static": True})
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
     _dims: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # After the stack.
@@ -45,14 +47,15 @@ class QArray:
         dims = list(self._dims)
         others = [axis for axis in range(len(dims)) if axis not in self._axes]
         tiles, words, _ = self.codes.shape[-3:]
-        for axes, held, unit in (
-            (others, tiles * TILE, TILE),
-            (self._axes, words // self.format.bits * BLOCK, BLOCK),
+        unsplit = ROTATED_BLOCK if self.format.channels == "rotated" else BLOCK
+        for axes, held, unit, least in (
+            (others, tiles * TILE, TILE, TILE),
+            (self._axes, words // self.format.bits * BLOCK, BLOCK, unsplit),
         ):
             whole = math.prod(dims[axis] for axis in axes)
             if held == ceil_div(whole, unit) * unit:
                 continue
-            if whole % unit or dims[axes[0]] * held % whole:
+            if whole % unit or held % least or dims[axes[0]] * held % whole:
                 raise ValueError(f"A packed {self._dims} array does not split evenly this way.")
             dims[axes[0]] = dims[axes[0]] * held // whole
         return (*self.stack, *dims)
@@ -111,13 +114,19 @@ def storage_order(ndim: int, axes: tuple[int, ...]) -> tuple[int, list[int]]:
 
 
 def assemble(
-    parts: Parts, format: Format, shape: tuple[int, ...], axes: tuple[int, ...], dtype: DTypeLike
+    parts: Parts,
+    gains: Any,
+    format: Format,
+    shape: tuple[int, ...],
+    axes: tuple[int, ...],
+    dtype: DTypeLike,
 ) -> QArray:
     """Builds a QArray from words, scales and zero points, each `[*stack, columns, n]`."""
     rank, _ = storage_order(len(shape), axes)
     codes, scales, zeros = jax.tree.map(lambda part: to_device(interleave(part)), parts)
+    gains = None if gains is None else to_device(gains.reshape(*shape[:rank], 1, -1))
     matrix_axes = tuple(axis - rank for axis in axes)
-    return QArray(codes, scales, zeros, format, np.dtype(dtype), shape[rank:], matrix_axes)
+    return QArray(codes, scales, zeros, gains, format, np.dtype(dtype), shape[rank:], matrix_axes)
 
 
 def levels_and_scales(parts: Parts, format: Format) -> tuple[jax.Array, jax.Array]:
@@ -141,5 +150,6 @@ def narrow(weights: jax.Array, dtype: DTypeLike) -> jax.Array:
 def _dequantize(w: QArray, dtype: np.dtype) -> jax.Array:
     levels, scales = levels_and_scales(w.unpack(), w.format)
     _, order = storage_order(w.ndim, w.axes)
-    stored = (levels * scales).reshape([w.shape[axis] for axis in order])
+    columns = from_stored_basis(levels * scales, w.gains, w.format)
+    stored = columns.reshape([w.shape[axis] for axis in order])
     return narrow(stored, dtype).transpose(np.argsort(order).tolist())

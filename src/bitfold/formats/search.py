@@ -16,27 +16,33 @@ _CLIPS = (1.07, 1.12, 1.2, 1.35, 1.5, 1.75, 2.0)
 _CROWDED = 4  # Weights to a level.
 
 
-def round_groups(groups: jax.Array, format: Format) -> Parts:
-    """Rounds float32 `[size, count]`, a group in each column, to codes, scales and zero points."""
+def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Parts:
+    """Rounds float32 `[size, count]`, a group in each column, to codes, scales and zero points.
+
+    `importance` broadcasts to the groups, and weighs each weight's squared error.
+    """
     grid = GRIDS[format.grid]
     low, high = jnp.minimum(groups.min(0)[None], 0), jnp.maximum(groups.max(0)[None], 0)
     extent = high - low if format.zero_point else jnp.where(high > -low, high, low)
-    per_extent = _reciprocal(extent)  # Keeps squared errors within float32's range.
+    per_extent = reciprocal(extent)  # Keeps squared errors within float32's range.
 
     def origin(scale: jax.Array) -> jax.Array | int:
         if not format.zero_point:
             return 2 ** (grid.bits - 1)
         last = 2**grid.bits - 1
-        return jnp.clip(jnp.round((last - (low + high) * _reciprocal(scale)) / 2), 0, last)
+        return jnp.clip(jnp.round((last - (low + high) * reciprocal(scale)) / 2), 0, last)
 
-    def nearest(scale: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return _nearest(groups * _reciprocal(scale), grid, origin(scale))
+    def rounded(scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return nearest(groups * reciprocal(scale), grid, origin(scale))
+
+    def total(x: jax.Array) -> jax.Array:
+        return (importance * x).sum(0, keepdims=True)
 
     def keep_better(
         best: tuple[jax.Array, jax.Array], scale: jax.Array
     ) -> tuple[tuple[jax.Array, jax.Array], None]:
         scale = grid.decode_scales(grid.encode_scales(scale))
-        error = jnp.square((groups - scale * nearest(scale)[1]) * per_extent).sum(0, keepdims=True)
+        error = total(jnp.square((groups - scale * rounded(scale)[1]) * per_extent))
         return (jnp.where(error < best[1], scale, best[0]), jnp.minimum(error, best[1])), None
 
     near, clipping = _reaches(grid, format.zero_point)
@@ -50,17 +56,16 @@ def round_groups(groups: jax.Array, format: Format) -> Parts:
             jnp.where(two_signed & ((groups != 0).sum(0) > crowd), clipping[:, None], near[0]),
         ]
     )
-    best = jnp.zeros_like(extent), jnp.square(groups * per_extent).sum(0, keepdims=True)
+    best = jnp.zeros_like(extent), total(jnp.square(groups * per_extent))
     (scale, _), _ = jax.lax.scan(keep_better, best, (extent / reaches)[:, None])
 
-    codes, levels = nearest(scale)
+    codes, levels = rounded(scale)
     zeros = jnp.asarray(origin(scale), jnp.uint8) if format.zero_point else None
     if not grid.exponent_scales:
         # The least error shrinks every group a little, and that bias adds up over a model's layers.
         # This scale leaves an error at right angles to the weights.
         relative = groups * per_extent
-        overlap = (relative * levels).sum(0, keepdims=True)
-        unbiased = (relative * groups).sum(0, keepdims=True) * _reciprocal(overlap)
+        unbiased = total(relative * groups) * reciprocal(total(relative * levels))
         scale = jnp.where(two_signed, unbiased, scale)
     # Traced weights cannot be checked beforehand, so let bad ones show in every result.
     scale = jnp.where(jnp.isfinite(groups).all(0, keepdims=True), scale, jnp.nan)
@@ -83,7 +88,7 @@ def _reaches(grid: Grid, zero_point: bool) -> tuple[np.ndarray, np.ndarray]:
     return np.array(near, np.float32), np.array(clipping, np.float32)
 
 
-def _nearest(x: jax.Array, grid: Grid, origin: jax.Array | int) -> tuple[jax.Array, jax.Array]:
+def nearest(x: jax.Array, grid: Grid, origin: jax.Array | int) -> tuple[jax.Array, jax.Array]:
     """Returns the code of the level nearest to `x`, and that level."""
     if grid.table is None:
         codes = jnp.clip(jnp.round(x) + origin, 0, 2**grid.bits - 1)
@@ -96,5 +101,5 @@ def _nearest(x: jax.Array, grid: Grid, origin: jax.Array | int) -> tuple[jax.Arr
     return codes, nearest
 
 
-def _reciprocal(x: jax.Array) -> jax.Array:
+def reciprocal(x: jax.Array) -> jax.Array:
     return jnp.where(jnp.abs(x) >= np.finfo(np.float32).tiny, 1 / x, 0)

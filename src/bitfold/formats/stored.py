@@ -14,11 +14,13 @@ from bitfold.formats.qarray import QArray, assemble
 
 
 def to_stored(w: QArray) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """Returns "codes", "scales" and perhaps "zeros", each `[*stack, columns, n]`, and JSON."""
+    """Returns "codes", "scales", and perhaps "zeros" and "gains", and a description in JSON."""
     arrays = {
         name: np.ascontiguousarray(deinterleave(np.asarray(getattr(w, name)), w.columns))
         for name in column_parts(w.format, w.depth)
     }
+    if w.gains is not None:
+        arrays["gains"] = np.asarray(w.gains)
     description = {
         "format": dataclasses.asdict(w.format),
         "shape": list(w.shape),
@@ -50,8 +52,12 @@ def from_stored(arrays: Mapping[str, np.ndarray], description: Mapping[str, Any]
         name: ((*stack, columns, n), part_dtype.name)
         for name, (n, part_dtype) in column_parts(format, depth).items()
     }
+    if format.channels != "plain":
+        expected["gains"] = (*stack, 1, depth), "float16"
     found = {name: (array.shape, array.dtype.name) for name, array in arrays.items()}
     if found != expected:
         raise ValueError(f"A {format} array of shape {shape} needs {expected}, but has {found}.")
+    if not all(np.isfinite(arrays[name]).all() for name in arrays.keys() & {"scales", "gains"}):
+        raise ValueError("The scales of a packed array are not finite.")
     parts = arrays["codes"], arrays["scales"], arrays.get("zeros")
-    return assemble(parts, format, shape, axes, dtype)
+    return assemble(parts, arrays.get("gains"), format, shape, axes, dtype)

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.formats import QArray
+from bitfold.formats.channels import from_stored_basis
 from bitfold.formats.qarray import narrow
 from bitfold.ops import native
 from bitfold.ops.batching import any_batched, batch_all
-from bitfold.ops.spans import decode_columns, flat_columns
+from bitfold.ops.spans import decode_columns, flat_columns, gains_of
 
 
 def lookup(table: QArray | jax.Array, ids: jax.Array, padding_id: int | None = None) -> jax.Array:
@@ -52,7 +53,8 @@ def _take(target: str, w: QArray, ids: jax.Array) -> jax.Array:
 
 def _definition(w: QArray, ids: jax.Array) -> jax.Array:
     levels, scales = decode_columns(w, ids)
-    return jnp.where(((ids >= 0) & (ids < flat_columns(w)))[..., None], levels * scales, 0)
+    columns = from_stored_basis(levels * scales, gains_of(w, ids), w.format)
+    return jnp.where(((ids >= 0) & (ids < flat_columns(w)))[..., None], columns, 0)
 
 
 def _kernel(target: str, w: QArray, ids: jax.Array) -> jax.Array:

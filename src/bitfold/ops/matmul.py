@@ -10,14 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.formats import BLOCK, Format, QArray
+from bitfold.formats.channels import meet_stored_basis
 from bitfold.formats.grids import GRIDS
-from bitfold.formats.layout import split_last
+from bitfold.formats.layout import ceil_div, split_last
 from bitfold.ops import native
 from bitfold.ops.activations import MODES, activation_mode, round_activations
 from bitfold.ops.batching import any_batched, batch_all, merge_leading
-from bitfold.ops.spans import Span, flat_columns
+from bitfold.ops.spans import Span, flat_columns, gains_of
 
 Spans = tuple[Span, ...]
+
+_WEIGHTS_AT_ONCE = 2**20  # In float, for a derivative.
 
 
 def matmul(x: jax.Array, w: QArray | jax.Array) -> jax.Array:
@@ -110,27 +113,56 @@ def _differentiable(
 @_differentiable.defjvp
 def _differentiable_jvp(target: str, primals: Any, tangents: Any) -> Any:
     x, sizes, spans = primals
-    # The checkpoint keeps the packed weights for the backward pass, not their float copies.
-    linear = jax.checkpoint(functools.partial(_definition, mode="float"))
-    return _product(target, x, sizes, spans), [linear(tangents[0], sizes, span) for span in spans]
+    return _product(target, x, sizes, spans), [_linear(tangents[0], sizes, span) for span in spans]
+
+
+def _linear(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
+    """The product with unrounded activations, a part of the columns at a time.
+
+    Without the checkpoint, the backward pass would keep float weights. Without the loop, XLA would
+    unpack those of all layers before it needs any.
+    """
+    parts = max(2, ceil_div(span.count * span.weight.depth, _WEIGHTS_AT_ONCE))
+    width = ceil_div(span.count, parts)
+    x = _in_stored_basis(x, sizes, span)
+
+    @jax.checkpoint
+    def part(offset: jax.Array) -> jax.Array:
+        return _dot(x, jnp.multiply(*span.decode(offset, width)), sizes)
+
+    ys = jax.lax.map(part, width * jnp.arange(parts, dtype=jnp.int32))
+    return jax.lax.collapse(jnp.moveaxis(ys, 0, 2), 2)[..., : span.count]
 
 
 _product = jax.jit(_differentiable, static_argnums=0)  # Equal layers are traced only once.
 
 
-def _definition(x: jax.Array, sizes: jax.Array | None, span: Span, mode: str) -> jax.Array:
-    def dot(x: jax.Array, w: jax.Array) -> jax.Array:
-        if sizes is None:
-            return jnp.einsum("bmk,bnk->bmn", x, w, precision="highest")
-        runs = jnp.clip(sizes, 0, x.shape[1])
-        return jax.lax.ragged_dot(x[0], w.mT, runs, precision=jax.lax.Precision.HIGHEST)[None]
+def _dot(x: jax.Array, columns: jax.Array, sizes: jax.Array | None) -> jax.Array:
+    if sizes is None:
+        return jnp.einsum("bmk,bnk->bmn", x, columns, precision="highest")
+    runs = jnp.clip(sizes, 0, x.shape[1])
+    return jax.lax.ragged_dot(x[0], columns.mT, runs, precision=jax.lax.Precision.HIGHEST)[None]
 
-    levels, scales = span.decode()
+
+def _in_stored_basis(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
+    if (gains := gains_of(span.weight, span.starts())) is None:
+        return x
+    if sizes is None:
+        gains = gains[:, None]
+    else:
+        rows = x.shape[1]
+        gains = jnp.repeat(gains, jnp.clip(sizes, 0, rows), axis=0, total_repeat_length=rows)
+    return meet_stored_basis(x, gains, span.weight.format)
+
+
+def _definition(x: jax.Array, sizes: jax.Array | None, span: Span, mode: str) -> jax.Array:
+    dot, format = functools.partial(_dot, sizes=sizes), span.weight.format
+    x = _in_stored_basis(x, sizes, span)
+    levels, scales = span.decode(0, span.count)
     if mode == "float":
         return dot(x, levels * scales)
 
     # Within a piece both scales are constant, so its sum is one of integers, and exact.
-    format = span.weight.format
     size, unit = math.gcd(format.group or BLOCK, BLOCK), GRIDS[format.grid].unit
     operands = *round_activations(x, mode), jnp.round(levels / unit), scales
     pieces = [jnp.moveaxis(split_last(operand, size), -2, 0) for operand in operands]

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from bitfold.formats import BLOCK, Format, QArray
+from bitfold.formats.format import CHANNELS
 from bitfold.formats.grids import GRIDS
 
 _OPS = ("matmul", "lookup", "attention")  # In the order of `Op` in kernels/cpu/ffi.cc.
@@ -75,6 +76,7 @@ def describe(weights: Sequence[QArray]) -> dict[str, np.ndarray]:
         grid = GRIDS[w.format.grid]
         group_blocks = (w.format.group or 0) // BLOCK
         formats += [grid.bits, min(group_blocks, 2**30), w.format.zero_point, bool(grid.table)]
+        formats += [CHANNELS.index(w.format.channels)]
         tables += [*(grid.table or [0] * 16), grid.unit]
     return {"formats": np.array(formats, np.int32), "tables": np.array(tables, np.float32)}
 

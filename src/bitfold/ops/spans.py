@@ -16,7 +16,8 @@ from bitfold.formats.qarray import levels_and_scales
 class Span:
     """For each entry of `first`, `count` adjacent columns of `weight` from that flat index.
 
-    As in `dynamic_slice`, a span that would overhang the weight is moved back inside it.
+    As in `dynamic_slice`, a span that would overhang the weight is moved back inside it. It
+    takes the gains of its first column, so if there are any, it must keep to one matrix.
     """
 
     weight: QArray
@@ -26,9 +27,9 @@ class Span:
     def starts(self) -> jax.Array:
         return jnp.clip(self.first, 0, flat_columns(self.weight) - self.count)
 
-    def decode(self) -> tuple[jax.Array, jax.Array]:
-        """Returns the levels and scales of the columns, each `[batch, count, depth]`."""
-        offsets = jnp.arange(self.count, dtype=jnp.int32)
+    def decode(self, offset: int | jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+        """Returns the levels and scales, each `[batch, count, depth]`, of some of the columns."""
+        offsets = offset + jnp.arange(count, dtype=jnp.int32)
         return decode_columns(self.weight, self.starts()[:, None] + offsets[None])
 
 
@@ -44,3 +45,8 @@ def decode_columns(w: QArray, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
         (w.codes, w.scales, w.zeros),
     )
     return levels_and_scales((from_words(words, w.format.bits, w.depth), scales, zeros), w.format)
+
+
+def gains_of(w: QArray, ids: jax.Array) -> jax.Array | None:
+    """Returns the gains `[*ids.shape, depth]` of the columns at `ids`, if the weight has any."""
+    return None if w.gains is None else jnp.reshape(w.gains, (-1, w.depth))[ids // w.pitch]

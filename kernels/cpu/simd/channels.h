@@ -1,0 +1,51 @@
+// Rescales and rotates a row, as bitfold/formats/channels.py defines it.
+#pragma once
+
+#include "vectors.h"
+
+namespace bitfold {
+namespace {
+
+void ScaleRow(const float* x, const uint16_t* gains, int64_t depth, float* out) {
+  int64_t i = 0;
+  for (; i + kLanes <= depth; i += kLanes) Store(out + i, Load<F32>(x + i) * LoadHalves(gains + i));
+  if (i == depth) return;
+  uint16_t last[kLanes] = {};
+  __builtin_memcpy(last, gains + i, (depth - i) * sizeof *last);
+  const F32 rest = LoadHalves(last);
+  for (int lane = 0; i + lane < depth; ++lane) out[i + lane] = x[i + lane] * rest[lane];
+}
+
+// The butterflies between the lanes of one vector.
+template <int kDistance = kLanes / 2, int... kLane>
+BITFOLD_INLINE F32 MixLanes(F32 x, std::integer_sequence<int, kLane...> lanes) {
+  x = x * F32{(kLane & kDistance ? -1.0f : 1.0f)...} + SwapLanes<kDistance>(x, lanes);
+  if constexpr (kDistance > 1) x = MixLanes<kDistance / 2>(x, lanes);
+  return x;
+}
+
+void RotateRow(float* x, int64_t depth) {
+  constexpr int kVectors = kRotatedBlock / kLanes;
+  for (; depth >= kRotatedBlock; depth -= kRotatedBlock, x += kRotatedBlock) {
+    F32 v[kVectors];
+    BITFOLD_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      v[i] = MixLanes(Load<F32>(x + i * kLanes) * 0.125f, LaneIndices{});
+    }
+    BITFOLD_UNROLL
+    for (int stage = 0; stage < __builtin_ctz(kVectors); ++stage) {
+      BITFOLD_UNROLL
+      for (int i = 0; i < kVectors; ++i) {
+        const int other = i | 1 << stage;
+        if (other == i) continue;
+        const F32 difference = v[i] - v[other];
+        v[i] += v[other], v[other] = difference;
+      }
+    }
+    BITFOLD_UNROLL
+    for (int i = 0; i < kVectors; ++i) Store(x + i * kLanes, v[i]);
+  }
+}
+
+}  // namespace
+}  // namespace bitfold
