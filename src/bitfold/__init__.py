@@ -6,15 +6,19 @@ from types import ModuleType
 from bitfold.formats import Format, QArray, pack
 from bitfold.io import load, save
 from bitfold.ops import attention, lookup, matmul
-from bitfold.transform import Quantized, intercept, quantize, report
+from bitfold.ptq import Budget, awq, gptq, quantize, rtn
+from bitfold.transform import Quantized, intercept, report
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Budget",
     "Format",
     "QArray",
     "Quantized",
     "attention",
+    "awq",
+    "gptq",
     "intercept",
     "load",
     "lookup",
@@ -22,6 +26,7 @@ __all__ = [
     "pack",
     "quantize",
     "report",
+    "rtn",
     "save",
 ]
 

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from bitfold import quantize, report
 from bitfold.io import load, read_tensors, save, write_tensors
-from bitfold.transform import quantize, report
 
 KEY = jax.random.key(0)
 X = jax.random.normal(KEY, (40,))

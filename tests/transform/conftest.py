@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bitfold import QArray, ops
-from bitfold.transform import quantize
+from bitfold import QArray, ops, quantize
 
 
 class Bench:

@@ -9,8 +9,7 @@ import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from bitfold import pack
-from bitfold.transform import intercept, quantize, report
+from bitfold import intercept, pack, quantize, report
 
 
 def layer(x, w):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen
 
-from bitfold.transform import quantize, report
+from bitfold import quantize, report
 
 KEY = jax.random.key(0)
 

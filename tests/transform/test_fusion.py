@@ -5,8 +5,7 @@ import functools
 import jax.numpy as jnp
 from jax import lax
 
-from bitfold import Format
-from bitfold.transform import quantize
+from bitfold import Format, quantize
 
 
 def test_projections_of_one_input_are_fused_across_other_work(bench):

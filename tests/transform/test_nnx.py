@@ -6,8 +6,7 @@ import numpy as np
 import optax
 import pytest
 
-from bitfold import QArray
-from bitfold.transform import quantize, report
+from bitfold import QArray, quantize, report
 
 # NNX uses private parts of JAX, so it fails to import on a JAX release newer than itself.
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)

@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bitfold import Format, QArray, ops, pack
-from bitfold.transform import intercept, quantize, report
+from bitfold import Format, QArray, intercept, ops, pack, quantize, report
 
 
 @jax.tree_util.register_dataclass

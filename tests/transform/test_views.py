@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from bitfold import pack
-from bitfold.transform import intercept, quantize, report
+from bitfold import intercept, pack, quantize, report
 
 # The function, the shapes of the weight and the input, and the axes to pack along.
 PRODUCTS = {

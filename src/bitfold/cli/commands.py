@@ -18,7 +18,8 @@ from bitfold import models, ops
 from bitfold.cli.console import note, progress_bar, show, size, table
 from bitfold.cli.demo import compare
 from bitfold.models.checkpoint import Checkpoint
-from bitfold.models.folders import check_destination
+from bitfold.models.files import read_text
+from bitfold.models.folders import DEFAULT_BUDGET, check_destination
 from bitfold.models.hub import locate
 
 app = typer.Typer(
@@ -30,7 +31,17 @@ app = typer.Typer(
 )
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hugging Face hub name.")]
+Calibration = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="UTF-8 text to calibrate on, in place of the model's own."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+
+
+class Method(enum.StrEnum):
+    RTN = "rtn"
+    AWQ = "awq"
+    GPTQ = "gptq"
 
 
 class ExportFormat(enum.StrEnum):
@@ -48,30 +59,52 @@ def quantize(
     model: Model,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
     to: Annotated[
-        str,
+        str | None,
         typer.Option(
             metavar="FORMAT",
-            help="The format of the matrices: int2 to int8, nl4, nf4 or mxfp4, then optionally "
-            "/g128 or /row, and /asym. The vocabulary table is int8.",
+            help="One format for all matrices, such as int4, nl4 or int3/g128/rotated. The "
+            "vocabulary table is int8.",
         ),
-    ] = "nl4",
+    ] = None,
+    bits_per_weight: Annotated[
+        float | None,
+        typer.Option(
+            metavar="B",
+            help="A size from 2.2 to 8.5, within which each weight's format is chosen. Without "
+            f"--to, the default is {DEFAULT_BUDGET.bits_per_weight}.",
+        ),
+    ] = None,
+    method: Annotated[
+        Method | None,
+        typer.Option(case_sensitive=False, help="The default is rtn with --to, and else gptq."),
+    ] = None,
+    calibration: Calibration = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace DIR if bitfold wrote it.")
     ] = False,
     as_json: Json = False,
 ) -> None:
     """Quantize a float model into a folder that stands alone."""
-    format = bitfold.Format.parse(to)
-    out = out.expanduser()
+    if to is not None and bits_per_weight is not None:
+        raise ValueError("--to fixes the format and --bits-per-weight chooses it. Give only one.")
+    budget = DEFAULT_BUDGET if bits_per_weight is None else bitfold.Budget(bits_per_weight)
+    format = budget if to is None else bitfold.Format.parse(to)
+    out, calibration = out.expanduser(), calibration and calibration.expanduser()
     check_destination(out, overwrite)
     source = locate(model)
     start = time.perf_counter()
-    with progress_bar(f"Quantizing to {format}") as progress:
-        lm = models.quantize(source, format, progress=progress)
+    with progress_bar("Quantizing") as progress:
+        lm = models.quantize(
+            source,
+            format,
+            method=method and method.value,
+            calibration=calibration,
+            progress=progress,
+        )
         models.save(out, lm, overwrite=overwrite)
     seconds = time.perf_counter() - start
-    result = _footprint(lm) | {"seconds": seconds, "format": str(format), "path": str(out)}
-    show(as_json, result, f"Wrote {out} in {seconds:.1f} s: {format}, {_footprint_text(lm)}")
+    result = _footprint(lm) | {"seconds": seconds, "path": str(out)}
+    show(as_json, result, f"Wrote {out} in {seconds:.1f} s: {_footprint_text(lm)}")
 
 
 @app.command("eval")
@@ -86,7 +119,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure perplexity, and divergence from a reference."""
-    content = _read_text(text.expanduser())
+    content = read_text(text.expanduser())
     lm, original = models.load(model), None if reference is None else models.load(reference)
     with progress_bar("Scoring") as progress:
         scores = models.evaluate(
@@ -197,18 +230,6 @@ def _footprint(lm: models.LanguageModel) -> dict[str, object]:
 
 def _footprint_text(lm: models.LanguageModel) -> str:
     return f"{size(lm.weight_bytes)}, {lm.bits_per_weight:.2f} bits a weight"
-
-
-def _read_text(path: Path) -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 at byte {error.start}. Save it as UTF-8.") from None
-    if "\0" in text:
-        raise ValueError(f"{path} has NUL bytes, as UTF-16 and binary files do. Save it as UTF-8.")
-    if not text.strip():
-        raise ValueError(f"{path} is empty. Give a text to score.")
-    return text
 
 
 def _peak_memory() -> int:

@@ -6,6 +6,7 @@ import os
 import platform
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -31,7 +32,9 @@ def main(args: Sequence[str] | None = None) -> int:
     # Being terminated unwinds as Ctrl-C does, which removes half-written output.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        return app(args or ["--help"], prog_name="bitfold", standalone_mode=False) or 0
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+            return app(args or ["--help"], prog_name="bitfold", standalone_mode=False) or 0
     except typer.TyperException as error:
         describe = getattr(error, "format_message", error.__str__)
         return _fail(f"{describe().rstrip('.')}. See --help.", status=2)

@@ -60,6 +60,11 @@ def join_caches(caches: Sequence[Cache], capacity: int) -> Cache:
     return jax.tree.map(join, *caches)
 
 
+def positions_of(x: jax.Array) -> jax.Array:
+    """Returns the positions `[B, T]` of whole sequences `[B, T, ...]`."""
+    return jax.lax.broadcasted_iota(jnp.int32, x.shape[:2], 1)
+
+
 def visible_keys(positions: jax.Array, window: int | None) -> jax.Array:
     """Returns the `[B, T, 2]` range of keys that the queries at `positions` attend to."""
     stop = positions + 1

@@ -33,6 +33,19 @@ def parse_json(data: bytes, name: str | Path) -> dict[str, Any]:
     return value
 
 
+def read_text(path: Path) -> str:
+    """Returns the contents of a text file that a user gave."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 at byte {error.start}. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise ValueError(f"{path} has NUL bytes, as UTF-16 and binary files do. Save it as UTF-8.")
+    if not text.strip():
+        raise ValueError(f"{path} is empty. Give a file with text in it.")
+    return text
+
+
 def read_side_files(folder: Path) -> dict[str, bytes]:
     """Returns the contents of each of `SIDE_FILES` that `folder` has."""
     if not (folder / CONFIG).is_file():

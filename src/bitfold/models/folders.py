@@ -4,21 +4,23 @@ import dataclasses
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
-import numpy as np
 
-from bitfold import transform
 from bitfold.formats import Format, QArray
 from bitfold.io import atomic_folder, write_tensors
 from bitfold.models import files
-from bitfold.models.checkpoint import Checkpoint, tables, to_float32
+from bitfold.models.checkpoint import Checkpoint, to_float32
 from bitfold.models.hub import locate
 from bitfold.models.model import AnyModel, LanguageModel, unwrap
 from bitfold.models.network import is_packed
+from bitfold.models.quantization import quantize_language_model
+from bitfold.ptq import Budget
+from bitfold.ptq.methods import METHODS
 
 StrPath = str | os.PathLike[str]
+
+DEFAULT_BUDGET = Budget(4.7)
 
 
 def load(model: StrPath) -> LanguageModel:
@@ -36,47 +38,31 @@ def load(model: StrPath) -> LanguageModel:
 
 def quantize(
     model: StrPath,
-    format: str | Format = "nl4",
+    format: str | Format | Budget = DEFAULT_BUDGET,
     *,
+    method: str | None = None,
+    calibration: StrPath | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> LanguageModel:
-    """Quantizes a folder or hub model a tensor at a time, without loading it in float.
+    """Quantizes a folder or hub model. A language model is never held whole in float.
 
-    The matrices take `format` and the vocabulary tables int8; the rest stays float32.
-    `progress` is called with the weights done and their total.
+    Args:
+        format: A `Budget`, or one format for all matrices, with the vocabulary in int8.
+        method: "rtn", "awq" or "gptq". By default "gptq" for a budget, and otherwise "rtn", which
+            then uses no data unless it is given `calibration`.
+        calibration: A UTF-8 text file. By default a language model writes its own text.
+        progress: Is called with the steps done and their total.
     """
-    format = Format.parse(format)
+    format = format if isinstance(format, Budget) else Format.parse(format)
+    if method is None:
+        method = "gptq" if isinstance(format, Budget) else "rtn"
+    if method not in METHODS:
+        raise ValueError(f"Unknown method {method!r}. Use one of {', '.join(METHODS)}.")
     checkpoint = Checkpoint(locate(model))
     if checkpoint.packed:
         raise ValueError(f"{model} is quantized already. Quantize its float original.")
-    lm = checkpoint.model
-    if files.TOKENIZER in lm.tokenizer.files:  # A damaged one should not wait for its first use.
-        lm.tokenizer.encode("")
-        lm.tokenizer.named_ids("eos_token")
-    formats = {name: format for name, w in lm.params.items() if w.ndim == 2}
-    for name in tables(lm.config):
-        formats.pop(name, None)
-    for name in (lm.config.table, lm.config.head):
-        formats[name] = Format("int8", activations=format.activations)
-    params = {
-        name: w if name in formats else jax.device_put(to_float32(name, w))
-        for name, w in lm.params.items()
-    }
-    total, done = sum(params[name].size for name in formats), 0
-
-    def choose(name: str, weight: Any) -> Format | None:
-        nonlocal done
-        checkpoint.release()
-        if progress:
-            progress(done, total)
-        done += weight.size if name in formats else 0
-        return formats.get(name)
-
-    example = np.zeros((1, 1), np.int32)
-    packed = transform.quantize(dataclasses.replace(lm, params=params), choose, example)
-    if progress:
-        progress(total, total)
-    return unwrap(packed)
+    text = None if calibration is None else files.read_text(Path(calibration))
+    return quantize_language_model(checkpoint, format, method, text, progress)
 
 
 def save(folder: StrPath, lm: AnyModel, *, overwrite: bool = False) -> None:

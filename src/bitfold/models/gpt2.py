@@ -5,11 +5,12 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from bitfold.models.cache import Cache, LayerCache, attend, visible_keys
+from bitfold.models.cache import Cache, LayerCache, attend, positions_of, visible_keys
 from bitfold.models.config import Config
 from bitfold.models.layers import ACTIVATIONS, Params, Shapes, embed, layer_norm, linear, scope
 
 PREFIX = "transformer."
+LAYERS = "h"
 TABLE = "wte.weight"
 POSITIONS = "wpe.weight"
 
@@ -36,15 +37,34 @@ def hidden_states(
     config: Config, params: Params, ids: jax.Array, positions: jax.Array, cache: Cache | None
 ) -> tuple[jax.Array, Cache]:
     """Returns the normalized last states `[B, T, width]`, and the cache with `ids` added."""
-    x = embed(params[config.table], ids) + embed(params[config.prefix + POSITIONS], positions)
-    params = scope(params, config.prefix)
+    x = embedded(config, params, ids, positions)
     key_range = visible_keys(positions, None)
     updated = []
     for i, scale in enumerate(config.attention_scales):
         past = None if cache is None else cache[i]
-        x, past = _block(config, scale, scope(params, f"h.{i}."), x, past, positions, key_range)
+        block = scope(params, f"{config.prefix}{LAYERS}.{i}.")
+        x, past = _block(config, scale, block, x, past, positions, key_range)
         updated.append(past)
-    return layer_norm(params, "ln_f", x, config.epsilon), updated
+    return normalized(config, params, x), updated
+
+
+def embedded(
+    config: Config, params: Params, ids: jax.Array, positions: jax.Array | None = None
+) -> jax.Array:
+    positions = positions_of(ids) if positions is None else positions
+    return embed(params[config.table], ids) + embed(params[config.prefix + POSITIONS], positions)
+
+
+def layer_alone(
+    config: Config, window: int | None, scale: float, params: Params, x: jax.Array
+) -> jax.Array:
+    """Runs one layer on whole sequences, given its own `params`."""
+    positions = positions_of(x)
+    return _block(config, scale, params, x, None, positions, visible_keys(positions, window))[0]
+
+
+def normalized(config: Config, params: Params, x: jax.Array) -> jax.Array:
+    return layer_norm(params, config.prefix + "ln_f", x, config.epsilon)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))  # so that it is traced once, not once a layer

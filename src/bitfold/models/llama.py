@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold.models.cache import Cache, LayerCache, attend, visible_keys
+from bitfold.models.cache import Cache, LayerCache, attend, positions_of, visible_keys
 from bitfold.models.config import Config, Rope
 from bitfold.models.layers import ACTIVATIONS, Params, Shapes, embed, linear, rms_norm, scope
 
 PREFIX = "model."
+LAYERS = "layers"
 TABLE = "embed_tokens.weight"
 
 
@@ -43,17 +44,34 @@ def hidden_states(
 ) -> tuple[jax.Array, Cache]:
     """Returns the normalized last states `[B, T, width]`, and the cache with `ids` added."""
     assert config.rope is not None
-    x = embed(params[config.table], ids)
-    params = scope(params, config.prefix)
+    x = embedded(config, params, ids)
     rotation = _rotation(config.rope, positions)
     ranges = {window: visible_keys(positions, window) for window in dict.fromkeys(config.windows)}
     updated = []
     for i, window in enumerate(config.windows):
-        block = scope(params, f"layers.{i}.")
+        block = scope(params, f"{config.prefix}{LAYERS}.{i}.")
         past = None if cache is None else cache[i]
         x, past = _block(config, block, x, past, positions, ranges[window], rotation)
         updated.append(past)
-    return rms_norm(params, "norm", x, config.epsilon), updated
+    return normalized(config, params, x), updated
+
+
+def embedded(config: Config, params: Params, ids: jax.Array) -> jax.Array:
+    return embed(params[config.table], ids)
+
+
+def layer_alone(
+    config: Config, window: int | None, scale: float, params: Params, x: jax.Array
+) -> jax.Array:
+    """Runs one layer on whole sequences, given its own `params`."""
+    assert config.rope is not None and scale == config.attention_scales[0]
+    positions = positions_of(x)
+    rotation = _rotation(config.rope, positions)
+    return _block(config, params, x, None, positions, visible_keys(positions, window), rotation)[0]
+
+
+def normalized(config: Config, params: Params, x: jax.Array) -> jax.Array:
+    return rms_norm(params, config.prefix + "norm", x, config.epsilon)
 
 
 def _rotation(rope: Rope, positions: jax.Array) -> tuple[jax.Array, jax.Array]:

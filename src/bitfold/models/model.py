@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -23,11 +24,13 @@ class LanguageModel:
 
     `params` holds arrays or `QArray`s by the checkpoint's tensor names, which are also their paths
     in the pytree. Every matrix is `[inputs, outputs]` and every table `[width, entries]`.
+    `errors` has the `Weight.error` of each packed weight.
     """
 
     config: Config
     params: Params
     tokenizer: Tokenizer
+    errors: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     def __call__(self, ids: Any) -> jax.Array:
         ids = jnp.asarray(ids)
@@ -75,12 +78,17 @@ class LanguageModel:
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
         children = [(jax.tree_util.DictKey(name), w) for name, w in self.params.items()]
-        return children, (self.config, tuple(self.params), self.tokenizer)
+        return children, (
+            self.config,
+            tuple(self.params),
+            self.tokenizer,
+            tuple(self.errors.items()),
+        )
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> "LanguageModel":
-        config, names, tokenizer = static
-        return cls(config, dict(zip(names, children, strict=True)), tokenizer)
+        config, names, tokenizer, errors = static
+        return cls(config, dict(zip(names, children, strict=True)), tokenizer, dict(errors))
 
 
 AnyModel = LanguageModel | Quantized

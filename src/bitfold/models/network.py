@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from bitfold.formats import QArray
 from bitfold.models import gpt2, llama
-from bitfold.models.cache import Cache
+from bitfold.models.cache import Cache, positions_of
 from bitfold.models.config import Config
 from bitfold.models.layers import Params
 from bitfold.transform import intercept
@@ -35,7 +35,7 @@ def hidden_states(
 
     Row `b` of `ids` follows the `start[b]` tokens that `cache` holds for it.
     """
-    positions = jax.lax.broadcasted_iota(jnp.int32, ids.shape, 1)
+    positions = positions_of(ids)
     if start is not None:
         positions += start[:, None]
     body = functools.partial(family_of(config).hidden_states, config)

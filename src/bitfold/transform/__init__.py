@@ -1,8 +1,8 @@
 """Runs unedited float models on packed weights, by tracing them and replaying the trace."""
 
 from bitfold.transform.interception import intercept
-from bitfold.transform.planning import quantize
+from bitfold.transform.planning import Outcome, Plan, Target
 from bitfold.transform.quantized import Quantized, report
 from bitfold.transform.reports import Report, Weight
 
-__all__ = ["Quantized", "Report", "Weight", "intercept", "quantize", "report"]
+__all__ = ["Outcome", "Plan", "Quantized", "Report", "Target", "Weight", "intercept", "report"]

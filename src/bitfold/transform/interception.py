@@ -10,6 +10,7 @@ import jax
 from bitfold.formats import QArray
 from bitfold.transform import nnx, tracing
 from bitfold.transform.calls import restore_unchanged
+from bitfold.transform.observed import Observed
 from bitfold.transform.reports import Report
 from bitfold.transform.trees import Skeleton, as_pytree, flatten, places
 from bitfold.transform.weights import Weights
@@ -55,6 +56,7 @@ def _intercepted(
         source: miss
         for source, use in weights.uses
         if (miss := use.miss(packed[source].axes))
+        and not isinstance(packed[source], Observed)  # Its report is still to come.
         and not any(w.shape == packed[source].shape and miss in w.note for w in named)
     }
     if misses:

@@ -12,6 +12,7 @@ from jax import lax
 
 from bitfold import ops
 from bitfold.formats import TILE, QArray
+from bitfold.transform.observed import tap_lookup, tap_product, unobserved
 from bitfold.transform.uses import product_use
 from bitfold.transform.views import PICKS, Dim, Piece, View, length, simplify
 
@@ -19,9 +20,10 @@ from bitfold.transform.views import PICKS, Dim, Piece, View, length, simplify
 def read(weight: QArray, view: View) -> jax.Array:
     """The view's values. Only the columns that it covers are unpacked."""
     if view.same_as(View.whole(view.source, weight).replace(dtype=view.dtype)):
-        return weight.dequantize(view.dtype)
+        return unobserved(weight).dequantize(view.dtype)
     pieces = [piece for dim in view.dims for piece in dim]
-    columns = ops.take_columns(weight, jnp.asarray(view.locate(pieces, _column_strides(weight))))
+    ids = jnp.asarray(view.locate(pieces, _column_strides(weight)))
+    columns = tap_lookup(weight, ops.take_columns(unobserved(weight), ids), ids)
     values = _take_last(columns, view.locate(pieces, _depth_strides(weight)))
     if view.in_range is not None and view.fill is not None:
         values = jnp.where(view.spread(view.in_range, pieces), values, view.fill)
@@ -41,9 +43,12 @@ def multiply(x: jax.Array, factors: Sequence[tuple[QArray, View]]) -> list[jax.A
             calls[product.feed_key][index] = product
     for products in calls.values():
         first, *_ = products.values()
-        sums = ops.span_matmul(first.feed(x), *(product.span for product in products.values()))
-        for (index, product), y in zip(products.items(), sums, strict=True):
-            results[index] = product.finish(x, y)
+        fed, spans = first.feed(x), [product.span for product in products.values()]
+        sums = ops.span_matmul(fed, *spans)
+        for (index, product), span, y in zip(products.items(), spans, sums, strict=True):
+            results[index] = product.finish(
+                x, tap_product(product.weight, y, span.first, None, fed)
+            )
     return [results[index] for index in range(len(factors))]
 
 
@@ -52,7 +57,8 @@ def multiply_ragged(x: jax.Array, weight: QArray, view: View, sizes: jax.Array) 
     if not product_use("experts", view).miss(weight.axes):
         product = _Product.plan(weight, view)
         if not product.outer:
-            y = ops.ragged_matmul(product.feed(x[None])[0], product.span, sizes)
+            fed, span = product.feed(x[None])[0], product.span
+            y = tap_product(weight, ops.ragged_matmul(fed, span, sizes), span.first, sizes, fed)
             return product.finish(x[None], y[None])[0]
     return lax.ragged_dot(x.astype(np.float32), read(weight, _as_float32(view)), sizes)
 
@@ -75,10 +81,12 @@ class _Product:
     @staticmethod
     def plan(weight: QArray, view: View) -> "_Product":
         strides = _column_strides(weight)
+        # Matrices with gains of their own cannot share a window.
+        apart = range(PICKS, 0 if weight.gains is None else len(weight.stack))
         steps = {
             place: piece.stride * strides[piece.axis]
             for place, piece in enumerate(view.dims[2])
-            if piece.stride > 0 and piece.axis != PICKS
+            if piece.stride > 0 and piece.axis not in apart
         }
         inner: tuple[int, ...] = ()
         count = 1
@@ -95,7 +103,7 @@ class _Product:
         first = self.view.locate(pieces, _column_strides(self.weight))
         library = np if isinstance(first, np.ndarray | np.generic) else jnp
         first = library.broadcast_to(first, [piece.size for piece in pieces]).ravel()
-        return ops.Span(self.weight, jnp.asarray(first), self.count)
+        return ops.Span(unobserved(self.weight), jnp.asarray(first), self.count)
 
     @property
     def feed_key(self) -> Hashable:

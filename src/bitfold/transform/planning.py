@@ -1,17 +1,15 @@
-"""Finds how a model uses each of its weights, and packs them to suit."""
+"""Finds how a model uses each of its weights, and so along which axes to pack them."""
 
 import collections
-import dataclasses
 import operator
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold.formats import Format, QArray, pack, packed_bytes
+from bitfold.formats import QArray
 from bitfold.transform import nnx, tracing
 from bitfold.transform.quantized import Quantized
 from bitfold.transform.reports import Report, Weight
@@ -19,68 +17,88 @@ from bitfold.transform.trees import as_pytree, first_occurrences, flatten, place
 from bitfold.transform.uses import Use, choose_axes
 from bitfold.transform.weights import Probe, Weights
 
-FormatRule = Callable[[str, Any], str | Format | None]
+
+class Target(NamedTuple):
+    """A weight that kernels could serve if it were packed along `axes`."""
+
+    weight: Any
+    axes: tuple[int, ...]
 
 
-def quantize(
-    model: Any,
-    format: str | Format | FormatRule,
-    *args: Any,
-    call: Callable[..., Any] | None = None,
-    activations: str | None = None,
-    **kwargs: Any,
-) -> Quantized:
-    """Returns a copy of `model` whose weights are packed, and which is called in the same way.
+class Outcome(NamedTuple):
+    """What became of a target. `packed` is None if it stays float."""
 
-    Args:
-        model: A callable pytree: a Flax NNX or Equinox module, or `partial(f, params)`.
-        format: Such as `"int4"`, or a function of a weight's path and array that returns a format,
-            or None to leave it in float.
-        *args, **kwargs: Example inputs. Only the shapes and dtypes of their arrays matter.
-        call: Traced as `call(model, *args, **kwargs)`, for when calling the model misses weights.
-        activations: How the kernels round activations, in place of the format's own setting.
+    packed: QArray | None
+    error: float | None = None
+    note: str = ""
+
+
+class Plan:
+    """A model's weights, by path, as one traced call uses them.
+
+    Attributes:
+      weights: every float weight. One that is shared appears under its first path.
+      targets: those that can be packed.
     """
-    rule = _as_rule(format, activations)
-    model = as_pytree(model)
-    skeleton, arrays, _ = flatten(model)
-    _check_model(model, call)
-    where, firsts = places(model), first_occurrences(arrays)
-    paths = collections.defaultdict(list)
-    for place, first in zip(where, firsts, strict=True):
-        if not place.is_state and jnp.issubdtype(arrays[first].dtype, jnp.floating):
-            paths[first].append(place.path)
-    sources = {
-        index: first
-        for index, first in enumerate(firsts)
-        if first in paths and not where[index].is_state and _is_matrix(arrays[first])
-    }
-    uses = _find_uses((model, as_pytree(call or operator.call), args, kwargs), sources)
 
-    rows, leaves = [], {}
-    for first in dict.fromkeys(firsts):
-        leaf = arrays[first]
-        if first in paths:
-            leaf, note = _pack(paths[first][0], leaf, uses[first], rule)
-        # A NumPy leaf would be sent to the device on every call.
-        leaves[first] = leaf = jnp.array(leaf) if isinstance(leaf, np.ndarray) else leaf
-        if first in paths:
-            rows.append(_describe(paths[first], leaf, uses[first], note))
-    if not any(row.format for row in rows):
-        warnings.warn("No weight was quantized. Print report(model) to see why.", stacklevel=2)
-    return Quantized(skeleton.build([leaves[first] for first in firsts]), Report(tuple(rows)))
+    def __init__(
+        self,
+        model: Any,
+        call: Callable[..., Any] | None,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> None:
+        model = as_pytree(model)
+        _check_model(model, call)
+        self.call = as_pytree(call or operator.call)
+        self._skeleton, self._arrays, _ = flatten(model)
+        arrays, where = self._arrays, places(model)
+        self._firsts = first_occurrences(arrays)
+        self._paths: dict[int, list[str]] = collections.defaultdict(list)
+        for place, first in zip(where, self._firsts, strict=True):
+            if not place.is_state and jnp.issubdtype(arrays[first].dtype, jnp.floating):
+                self._paths[first].append(place.path)
+        sources = {
+            index: first
+            for index, first in enumerate(self._firsts)
+            if first in self._paths and not where[index].is_state and _is_matrix(arrays[first])
+        }
+        self._uses = _find_uses((model, self.call, args, kwargs), sources)
 
+        self.weights = {paths[0]: arrays[first] for first, paths in self._paths.items()}
+        if len(self.weights) < len(self._paths):
+            raise ValueError("Two weights have the same path. Rename the keys that lead there.")
+        self.targets: dict[str, Target] = {}
+        self._notes: dict[str, str] = {}
+        for first, (path, *_) in self._paths.items():
+            axes, self._notes[path] = _axes_or_reason(arrays[first], self._uses[first])
+            if axes:
+                dtype = _probe(arrays[first]).dtype
+                self.targets[path] = Target(arrays[first].astype(dtype, copy=False), axes)
 
-def _as_rule(format: Any, activations: Any) -> Callable[[str, Any], Format | None]:
-    def parse(choice: str | Format) -> Format:
-        parsed = Format.parse(choice)
-        return (
-            parsed if activations is None else dataclasses.replace(parsed, activations=activations)
+    def model(self, packed: Mapping[str, QArray | None]) -> Any:
+        """Returns the model with these weights in place of its own."""
+        leaves = {}
+        for first in dict.fromkeys(self._firsts):
+            leaf = packed.get(self._paths[first][0]) if first in self._paths else None
+            leaf = self._arrays[first] if leaf is None else leaf
+            # A NumPy leaf would be sent to the device on every call.
+            leaves[first] = jnp.array(leaf) if isinstance(leaf, np.ndarray) else leaf
+        return self._skeleton.build([leaves[first] for first in self._firsts])
+
+    def finish(self, outcomes: Mapping[str, Outcome]) -> Quantized:
+        model = self.model({path: outcome.packed for path, outcome in outcomes.items()})
+        leaves = flatten(model).arrays
+        rows = (
+            _describe(
+                paths,
+                leaves[first],
+                self._uses[first],
+                outcomes.get(paths[0], Outcome(None, note=self._notes[paths[0]])),
+            )
+            for first, paths in sorted(self._paths.items())
         )
-
-    if not callable(format):
-        fixed = parse(format)
-        return lambda path, weight: fixed
-    return lambda path, weight: None if (choice := format(path, weight)) is None else parse(choice)
+        return Quantized(model, Report(tuple(rows)))
 
 
 def _check_model(model: Any, call: Any) -> None:
@@ -131,33 +149,24 @@ def _probe(weight: Any) -> Probe:
     return Probe(tuple(weight.shape), jax.dtypes.canonicalize_dtype(weight.dtype))
 
 
-def _pack(
-    path: str, weight: Any, uses: Sequence[Use], rule: Callable[[str, Any], Format | None]
-) -> tuple[Any, str]:
-    """The packed weight, or else the weight as it was and the reason."""
+def _axes_or_reason(weight: Any, uses: Sequence[Use]) -> tuple[tuple[int, ...] | None, str]:
     if isinstance(weight, QArray):
-        return weight, ""
+        return None, ""
     if not _is_matrix(weight):
-        return weight, "not a matrix"
+        return None, "not a matrix"
     if not uses:
-        return weight, "not used by the example call"
+        return None, "not used by the example call"
     if (axes := choose_axes(uses, weight.shape)) is None:
         reasons = (use.veto or "not used as a matrix or a table" for use in uses)
-        return weight, "; ".join(dict.fromkeys(reasons))
-    if (format := rule(path, weight)) is None:
-        return weight, "left in float by the format function"
-    if packed_bytes(weight.shape, format, axes) >= weight.size * _probe(weight).dtype.itemsize:
-        return weight, f"no smaller as {format}"
-    try:
-        return pack(weight.astype(_probe(weight).dtype, copy=False), format, axes), ""
-    except ValueError as error:
-        raise ValueError(f"Cannot quantize {path}: {error}") from None
+        return None, "; ".join(dict.fromkeys(reasons))
+    return axes, ""
 
 
-def _describe(paths: Sequence[str], leaf: Any, uses: Sequence[Use], note: str) -> Weight:
+def _describe(paths: Sequence[str], leaf: Any, uses: Sequence[Use], outcome: Outcome) -> Weight:
     format, axes = (leaf.format, leaf.axes) if isinstance(leaf, QArray) else (None, ())
+    notes = [outcome.note]
     if format and (misses := dict.fromkeys(filter(None, (use.miss(axes) for use in uses)))):
-        note = "dequantized: " + "; ".join(misses)
+        notes.insert(0, "dequantized: " + "; ".join(misses))
     # A loop that reads one layer's bias is not worth calling a lookup.
     kinds = dict.fromkeys(use.kind for use in uses if format or not use.veto)
     return Weight(
@@ -168,6 +177,7 @@ def _describe(paths: Sequence[str], leaf: Any, uses: Sequence[Use], note: str) -
         dtype=leaf.dtype.name,
         axes=tuple(axes),
         uses=tuple(kinds),
-        note=note,
+        note="; ".join(filter(None, notes)),
         aliases=tuple(paths[1:]),
+        error=outcome.error,
     )

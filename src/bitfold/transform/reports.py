@@ -21,6 +21,8 @@ class Weight:
     uses: tuple[str, ...] = ()  # Such as "matmul" or "lookup".
     note: str = ""  # Why it stayed float, or why a use misses the kernel.
     aliases: tuple[str, ...] = ()  # Other paths to the same array.
+    # The root-mean-square error, relative: of its outputs if it was calibrated, else of its values.
+    error: float | None = None
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -40,10 +42,10 @@ class Report:
         return 8 * self.weight_bytes / max(count, 1)
 
     def __repr__(self) -> str:
-        rows = [("weight", "shape", "format", "axes", "bytes", "uses", "note")]
+        rows = [("weight", "shape", "format", "axes", "bytes", "error", "uses", "note")]
         rows += map(_cells, self.weights)
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        layout = "  ".join(f"{{:{side}{n}}}" for side, n in zip("<<<<><<", widths, strict=True))
+        layout = "  ".join(f"{{:{side}{n}}}" for side, n in zip("<<<<>><<", widths, strict=True))
         formats = [weight.format for weight in self.weights if weight.format]
         total = (
             f"{len(formats)} of {len(self.weights)} weights packed: "
@@ -62,7 +64,7 @@ class Report:
         return hash(tuple((weight.shape, weight.bytes) for weight in self.weights))
 
 
-def _cells(weight: Weight) -> tuple[str, str, str, str, str, str, str]:
+def _cells(weight: Weight) -> tuple[str, str, str, str, str, str, str, str]:
     notes = [weight.note, *(f"also {alias}" for alias in weight.aliases)]
     return (
         weight.path,
@@ -70,6 +72,7 @@ def _cells(weight: Weight) -> tuple[str, str, str, str, str, str, str]:
         str(weight.format or weight.dtype),
         ",".join(map(str, weight.axes)),
         f"{weight.bytes:,}",
+        "" if weight.error is None else f"{weight.error:.1%}",
         ", ".join(weight.uses),
         "; ".join(filter(None, notes)),
     )

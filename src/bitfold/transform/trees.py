@@ -137,7 +137,7 @@ class _Visitor:
 
     def is_leaf(self, node: Any) -> bool:
         if not isinstance(node, self._types):
-            return type(node) is QArray
+            return isinstance(node, QArray)
         if id(node) in self._indices:
             return True
         if jax.tree_util.is_tree_node(type(node)):

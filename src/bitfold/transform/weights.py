@@ -1,8 +1,8 @@
 """The weights behind a replay's views, and the record of how they were used.
 
 Rules reduce all that a model does with a weight to three operations: `read`, `multiply` and
-`multiply_ragged`. A new kind of leaf, such as one that observes activations or one that trains,
-gives its meaning to these three and needs no rule of its own.
+`multiply_ragged`. A new kind of leaf, such as one that trains, gives its meaning to these three
+and needs no rule of its own.
 """
 
 import dataclasses

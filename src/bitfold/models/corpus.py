@@ -1,0 +1,62 @@
+"""The token sequences that a language model is calibrated on."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from bitfold.models import files
+from bitfold.models.decoding import Decoder
+from bitfold.models.model import LanguageModel
+from bitfold.models.sampling import Sampling
+
+SEQUENCES, _LENGTH = 48, 256
+_MOST_SEQUENCES = 128  # Of a user's text.
+_LEAST_TOKENS = 16
+_MOST_CACHE_BYTES = 400e6
+
+
+def sampled(lm: LanguageModel) -> Iterator[np.ndarray]:
+    """Yields `SEQUENCES` sequences of the model's own text, seeded, as batches `[B, T]`."""
+    config, rng = lm.config, np.random.default_rng(0)
+    length = min(_LENGTH, config.context)
+    has_tokenizer = files.TOKENIZER in lm.tokenizer.files
+    opening = lm.tokenizer.encode("") if has_tokenizer else []
+    # A random token leads to any kind of text. From the start of a text, a chat model chats.
+    prompts = [[*opening, token] for token in rng.integers(config.vocabulary, size=SEQUENCES)]
+    if starts := opening or (has_tokenizer and lm.tokenizer.named_ids("bos_token")[:1]):
+        prompts[::4] = [list(starts)] * len(prompts[::4])
+    cache_bytes = 4 * config.layers * config.kv_heads * config.head_size * 2 * _LENGTH
+    batch = max(n for n in (2, 4, 8, 12, 16, 24) if n == 2 or n * cache_bytes <= _MOST_CACHE_BYTES)
+    for start in range(0, SEQUENCES, batch):
+        own = [np.array(prompt, np.int32) for prompt in prompts[start : start + batch]]
+        decoder = Decoder(lm, own, length - 1, sampling=Sampling.of(temperature=1.0), seed=start)
+        endings = np.concatenate(list(decoder.run())).T
+        yield np.stack([np.concatenate(row)[:length] for row in zip(own, endings, strict=True)])
+
+
+def from_text(lm: LanguageModel, text: str) -> np.ndarray:
+    """Returns sequences `[B, T]` from evenly spread places in a text, or all of a short one."""
+    length = min(_LENGTH, lm.config.context)
+    opening = lm.tokenizer.encode("")
+    room = length - len(opening)
+    reach = 8 * room  # Characters that nearly always make enough tokens.
+    if len(text) <= _MOST_SEQUENCES * reach:
+        pieces = [text]
+    else:
+        starts = np.linspace(0, len(text) - reach, _MOST_SEQUENCES).astype(int)
+        pieces = [text[start : start + reach] for start in starts]
+    ids = list(itertools.chain(*(lm.tokenizer.encode(piece, special=False) for piece in pieces)))
+    if len(ids) < _LEAST_TOKENS:
+        raise ValueError(
+            f"The calibration text is too short: it has {len(ids)} tokens. "
+            f"Give about {SEQUENCES * _LENGTH:,}, or none to use the model's own."
+        )
+    room = min(room, len(ids))
+    count = min(_MOST_SEQUENCES, len(ids) // room)
+    # Shuffled, so that the first few are a fair sample.
+    starts = np.random.default_rng(0).permutation(
+        np.linspace(0, len(ids) - room, count).astype(int)
+    )
+    sequences = [[*opening, *ids[start : start + room]] for start in starts]
+    return lm.check_ids(sequences, "The calibration text")

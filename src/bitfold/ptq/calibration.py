@@ -1,0 +1,125 @@
+"""Runs calibration batches through a model, forward and then back from a random probe."""
+
+import functools
+import itertools
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bitfold.formats import Format, QArray, pack
+from bitfold.ptq.methods import Method
+from bitfold.ptq.statistics import Recorder, Statistics
+from bitfold.transform import Plan, Target, interception
+from bitfold.transform.observed import Observed
+from bitfold.transform.trees import Skeleton, flatten
+
+# Calibration runs on a copy in this format, which is small, fast and close to the float model.
+STAND_IN = Format("int6")
+
+
+def stand_in(path: str, target: Target) -> QArray:
+    try:
+        return pack(target.weight, STAND_IN, target.axes)
+    except ValueError as error:
+        raise ValueError(f"Cannot quantize {path}: {error}") from None
+
+
+def calibrate(
+    plan: Plan, paths: Sequence[str], method: Method, kwargs: Mapping[str, Any]
+) -> dict[str, dict[int, Statistics]]:
+    """Returns the statistics of each matrix in the targets at `paths`."""
+    recorder = Recorder()
+    observed = {path: recorder.observe(stand_in(path, plan.targets[path])) for path in paths}
+    model, differentiable = plan.model(observed), True
+    for seed, (args, mask) in enumerate(_batches(method)):
+        recorder.mask = mask
+        skeleton, arrays, _ = flatten((plan.call, (model, *args), kwargs))
+        if differentiable:
+            try:
+                _probe(skeleton, method.logits, arrays, mask, seed)
+            except (NotImplementedError, TypeError, ValueError) as error:
+                _run(skeleton, arrays)  # A fault of the batch shows here too.
+                warnings.warn(
+                    "The model cannot be differentiated, so calibration weighs all activations "
+                    f"alike: {str(error).strip().splitlines()[0]}",
+                    stacklevel=3,
+                )
+                differentiable = False
+                continue
+            jax.effects_barrier()
+        if not all(map(recorder.has_gradients, observed.values())):
+            _run(skeleton, arrays)
+    return {path: recorder.take(weight) for path, weight in observed.items()}
+
+
+def _batches(method: Method) -> Iterator[tuple[tuple[Any, ...], np.ndarray | None]]:
+    if hasattr(method.batches, "shape"):
+        raise TypeError(f"{method.name}() takes several batches. Put a single one in a list.")
+    has_masks, count = method.masks is not None, 0
+    masks = itertools.repeat(None) if method.masks is None else iter(method.masks)
+    for count, batch in enumerate(method.batches, start=1):
+        args, mask = batch if isinstance(batch, tuple) else (batch,), next(masks, None)
+        if has_masks and mask is None:
+            raise ValueError(f"Calibration batch {count} has no mask. Give one for each batch.")
+        if mask is not None:
+            mask = np.asarray(mask, bool)
+            if not any(_begins_with(leaf, mask) for leaf in jax.tree.leaves(args)):
+                raise ValueError(f"No input's shape begins with that of the mask, {mask.shape}.")
+            args = jax.tree.map(functools.partial(_blank_frames, mask), args)
+        yield args, mask
+    if not count:
+        raise ValueError("There are no calibration batches. An iterator can be used only once.")
+
+
+def _begins_with(leaf: Any, mask: Any) -> bool:
+    return (
+        mask is not None
+        and getattr(leaf, "shape", None) is not None
+        and (leaf.shape[: mask.ndim] == mask.shape)
+    )
+
+
+def _blank(mask: Any, array: Any) -> jax.Array:
+    return jnp.where(jnp.expand_dims(mask, range(mask.ndim, array.ndim)), array, 0)
+
+
+def _blank_frames(mask: np.ndarray, leaf: Any) -> Any:
+    """Zeroes padded frames, which may hold NaN. An input of the mask's own shape may be a mask."""
+    has_frames = _begins_with(leaf, mask) and leaf.ndim > mask.ndim
+    return _blank(mask, leaf) if has_frames and jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+
+def _outputs(call: Skeleton, arrays: Sequence[Any]) -> list[jax.Array]:
+    results = flatten(interception.call(*call.build(arrays))).arrays
+    return [
+        y for y in results if isinstance(y, jax.Array) and jnp.issubdtype(y.dtype, jnp.floating)
+    ]
+
+
+def _run(call: Skeleton, arrays: Sequence[Any]) -> None:
+    _outputs(call, arrays)
+    jax.effects_barrier()
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _probe(call: Skeleton, logits: bool, arrays: Sequence[Any], mask: Any, seed: int) -> None:
+    """Sends back noise whose covariance is the Hessian of the loss at the outputs."""
+    observed = {i: array for i, array in enumerate(arrays) if isinstance(array, Observed)}
+    outputs, backward = jax.vjp(
+        lambda observed: _outputs(call, [observed.get(i, a) for i, a in enumerate(arrays)]),
+        observed,
+    )
+
+    def noise(key: jax.Array, y: jax.Array) -> jax.Array:
+        z = jax.random.normal(key, y.shape, jnp.float32)
+        if logits and y.ndim:
+            p = jax.nn.softmax(y.astype(jnp.float32))
+            z *= jnp.sqrt(p)
+            z -= p * z.sum(axis=-1, keepdims=True)
+        return (_blank(mask, z) if _begins_with(y, mask) else z).astype(y.dtype)
+
+    backward(list(map(noise, jax.random.split(jax.random.key(seed), len(outputs)), outputs)))

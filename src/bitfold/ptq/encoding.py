@@ -1,0 +1,182 @@
+"""Packs one weight with the help of its statistics, and says what that costs."""
+
+import functools
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+
+from bitfold import ops
+from bitfold.formats import Format, QArray, pack
+from bitfold.formats.channels import meet_stored_basis, signs, to_stored_basis
+from bitfold.formats.grids import GRIDS
+from bitfold.formats.layout import to_words
+from bitfold.formats.packing import (
+    as_matrices,
+    check_range,
+    encode_columns,
+    encode_in_pieces,
+    matrix_sizes,
+)
+from bitfold.formats.qarray import Parts, assemble
+from bitfold.ptq import feedback
+from bitfold.ptq.feedback import Factors, factor, round_with_feedback
+from bitfold.ptq.gains import channel_energy, choose_gains, importance
+from bitfold.ptq.statistics import STEPS, Statistics
+from bitfold.transform import Outcome, Target
+
+UNREACHED = "not reached by calibration"
+SINGULAR = "rounded without GPTQ, since its statistics could not be factored"
+_WEIGHTS_AT_ONCE = 2**22
+_ERROR_SAMPLE = 128  # Columns.
+
+Found = Mapping[int, Statistics]  # By the matrix's place in its stack.
+
+
+def encode(
+    path: str, target: Target, format: Format, method: str = "rtn", found: Found | None = None
+) -> Outcome:
+    """Packs a weight by the method of this name, or with no statistics by plain rounding."""
+    try:
+        if found:
+            packed, notes = _pack(target, format, method, found)
+        else:
+            packed = pack(target.weight, format, target.axes)
+            notes = [] if found is None else [UNREACHED]
+    except ValueError as error:
+        raise ValueError(f"Cannot quantize {path}: {error}") from None
+    return Outcome(packed, _relative_error(target, packed, found or {}), "; ".join(notes))
+
+
+def sensitivity(target: Target, method: str, found: Found) -> float:
+    """Predicts the loss that a rotated format adds, for each unit of its relative squared error."""
+    format, total = Format(channels="rotated"), 0.0
+    matrices = as_matrices(np.asarray(target.weight), target.axes)
+    for index, statistics in found.items():
+        if not np.isfinite(statistics.inputs).all():
+            continue  # `encode` refuses it by name.
+        gains = choose_gains(matrices[index], statistics, format)
+        hessian = _stored_hessian(statistics, gains, format)
+        energy = (channel_energy(matrices[index], statistics) / np.square(gains, dtype="f4")).mean()
+        cost = float(np.trace(hessian))
+        if method == "gptq" and (inputs := factor(hessian, _shrinkage(statistics))):
+            cost = float(inputs.pivots.sum())
+            if outputs := _output_factors(statistics):
+                total_pivots = sum(float(factors.pivots.sum()) for factors in outputs)
+                cost *= min(
+                    1, total_pivots / float(statistics.columns.sum()) / (1 + feedback.OUT_SHRINK)
+                )
+        total += energy * cost / 2
+    return total
+
+
+def _pack(target: Target, format: Format, method: str, found: Found) -> tuple[QArray, list[str]]:
+    weight = np.asarray(target.weight)
+    stack, _, depth = matrix_sizes(weight.shape, target.axes)
+    matrices, results, notes = as_matrices(weight, target.axes), [], {}
+    for index, columns in enumerate(matrices):
+        parts, gains, note = _encode_matrix(columns, format, method, found.get(index))
+        results.append((parts, gains))
+        notes[note] = notes.get(note, 0) + 1
+    parts, gains = jax.tree.map(lambda *x: np.stack(x).reshape(*stack, *x[0].shape), *results)
+    packed = assemble(parts, gains, format, weight.shape, target.axes, weight.dtype)
+    remarks = [
+        note if count == len(matrices) else f"{count} of {len(matrices)} matrices {note}"
+        for note, count in notes.items()
+        if note
+    ]
+    if (rows := min(statistics.rows for statistics in found.values())) < depth:
+        remarks.append(f"calibrated on only {rows} rows, for {depth} inputs")
+    return packed, remarks
+
+
+def _encode_matrix(
+    columns: np.ndarray, format: Format, method: str, statistics: Statistics | None
+) -> tuple[Parts, np.ndarray | None, str]:
+    depth = columns.shape[1]
+    if statistics is None:
+        gains = None if format.channels == "plain" else signs(format, depth)
+        return _round_alone(columns, gains, np.ones(depth, np.float32), format), gains, UNREACHED
+    if not np.isfinite(statistics.inputs).all():
+        raise ValueError("Its calibration activations are not finite. Check the data, or mask it.")
+    gains = choose_gains(columns, statistics, format)
+    hessian = _stored_hessian(statistics, gains, format)
+    parts = _round_alone(columns, gains, importance(np.diag(hessian)), format)
+    if method != "gptq":
+        return parts, gains, ""
+    if (inputs := factor(hessian, _shrinkage(statistics))) is None:
+        return parts, gains, SINGULAR
+    del hessian
+
+    _, scales, zeros = parts
+    outputs = _output_factors(statistics)
+    block = len(outputs[0].order) if outputs else min(len(columns), 64 * STEPS)
+    step, words = max(1, _WEIGHTS_AT_ONCE // (depth * block)) * block, []
+    for start in range(0, len(columns), step):
+        count = min(step, len(columns) - start)
+        piece, piece_scales, piece_zeros = jax.tree.map(
+            lambda x: np.pad(x[start : start + count], ((0, -count % block), (0, 0))),  # noqa: B023
+            (columns, scales, zeros),
+        )
+        stored, steps = jax.device_get(_prepare(piece.astype("f4"), gains, piece_scales, format))
+        own = outputs and outputs[start // block : (start + step) // block]
+        codes = round_with_feedback(stored, steps, piece_zeros, inputs, own, format)
+        words.append(np.asarray(_to_words(codes, format.bits))[:count])
+    return (np.concatenate(words), scales, zeros), gains, ""
+
+
+def _round_alone(
+    columns: np.ndarray, gains: np.ndarray | None, importance: np.ndarray, format: Format
+) -> Parts:
+    def encode(piece: np.ndarray) -> Parts:
+        if gains is not None:
+            check_range(piece / gains[None], format)
+        return encode_columns(piece, gains, importance, format)
+
+    return encode_in_pieces(encode, columns, format)
+
+
+def _shrinkage(statistics: Statistics) -> float:
+    """With few rows, most of what lies off the diagonal is chance."""
+    return feedback.IN_SHRINK * len(statistics.inputs) / statistics.rows
+
+
+def _output_factors(statistics: Statistics) -> list[Factors] | None:
+    if statistics.outputs is None or statistics.rows < statistics.outputs.shape[1]:
+        return None
+    factors = [factor(block, feedback.OUT_SHRINK) for block in statistics.outputs]
+    return [f for f in factors if f] if all(factors) else None
+
+
+def _stored_hessian(statistics: Statistics, gains: np.ndarray | None, format: Format) -> np.ndarray:
+    if gains is None:
+        return statistics.inputs
+    return np.asarray(_meet(np.asarray(_meet(statistics.inputs, gains, format)).T, gains, format))
+
+
+def _relative_error(target: Target, packed: QArray, found: Found) -> float:
+    """Estimates `Weight.error` from evenly spread columns."""
+    matrices = as_matrices(np.asarray(target.weight), target.axes)
+    places = np.linspace(0, len(matrices) * packed.columns - 1, _ERROR_SAMPLE).astype(int)
+    indices, columns = np.divmod(places, packed.columns)
+    true = matrices[indices, columns].astype(np.float64)
+    both = np.stack(
+        [np.asarray(ops.take_columns(packed, indices * packed.pitch + columns)) - true, true]
+    )
+    both = (both / (np.abs(true).max() or 1)).astype(np.float32)
+    sums = np.zeros(2)
+    for index in found or np.unique(indices):
+        own = both[:, indices == index]
+        sums += (own * (own @ found[index].inputs if found else own)).sum(axis=(1, 2), dtype="f8")
+    return float(np.sqrt(max(sums[0], 0) / sums[1])) if sums[1] > 0 else 0.0
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _prepare(
+    columns: jax.Array, gains: jax.Array | None, scales: jax.Array, format: Format
+) -> tuple[jax.Array, jax.Array]:
+    return to_stored_basis(columns, gains, format), GRIDS[format.grid].decode_scales(scales)
+
+
+_meet = jax.jit(meet_stored_basis, static_argnums=2)
+_to_words = jax.jit(to_words, static_argnums=1)

@@ -1,0 +1,96 @@
+"""Takes a model from float to packed: plan, calibrate, choose formats, encode."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from bitfold.formats import Format, packed_bytes
+from bitfold.ptq.budget import Allotment, Budget
+from bitfold.ptq.calibration import calibrate
+from bitfold.ptq.encoding import encode, sensitivity
+from bitfold.ptq.methods import Method, format_for
+from bitfold.transform import Outcome, Plan, Quantized, report
+
+FormatRule = Callable[[str, Any], str | Format | None]
+
+
+def quantize(
+    model: Any,
+    format: str | Format | FormatRule | Budget,
+    *args: Any,
+    method: Method | None = None,
+    call: Callable[..., Any] | None = None,
+    activations: str | None = None,
+    **kwargs: Any,
+) -> Quantized:
+    """Returns a copy of `model` whose weights are packed, and which is called in the same way.
+
+    Args:
+        model: A callable pytree: a Flax NNX or Equinox module, or `partial(f, params)`.
+        format: Such as `"int4"`; or a function of a weight's path and array that returns a format,
+            or None to leave it in float; or a `Budget`, which needs a `method`.
+        *args, **kwargs: Example inputs. Only the shapes and dtypes of their arrays matter, but
+            calibration passes `kwargs` as they are with every batch.
+        method: `gptq`, `awq` or `rtn` of calibration batches. Without it no data is used.
+        call: Traced as `call(model, *args, **kwargs)`, for when calling the model misses weights.
+        activations: How the kernels round activations, in place of the format's own setting.
+    """
+    if not isinstance(method, Method | None):
+        raise TypeError(
+            f"method must be bitfold.gptq(batches), awq(batches) or rtn(batches), not {method!r}. "
+            "If it is the model's own argument, bind it with functools.partial."
+        )
+    if isinstance(format, Budget) and method is None:
+        raise ValueError(
+            "A budget needs data to weigh errors by. Pass method=bitfold.gptq(batches)."
+        )
+    if not isinstance(format, Budget) and not callable(format):
+        format = Format.parse(format, activations)
+    plan, name = Plan(model, call, args, kwargs), method.name if method else "rtn"
+
+    if isinstance(format, Budget):
+        assert method is not None
+        allotment = Allotment(format, plan.weights, plan.targets, activations)
+        found = calibrate(plan, list(plan.targets), method, kwargs)
+        chosen = allotment.choose(
+            {path: sensitivity(target, name, found[path]) for path, target in plan.targets.items()}
+        )
+        choices = {path: choice or "no smaller when packed" for path, choice in chosen.items()}
+    else:
+        choices = {path: _choose(plan, path, format, name, activations) for path in plan.targets}
+        paths = [path for path, choice in choices.items() if isinstance(choice, Format)]
+        found = calibrate(plan, paths, method, kwargs) if method else {}
+
+    outcomes = {
+        path: encode(path, plan.targets[path], choice, name, found.pop(path, None))
+        if isinstance(choice, Format)
+        else Outcome(None, note=choice)
+        for path, choice in choices.items()
+    }
+    warn_of_calibration(outcomes)
+    qmodel = plan.finish(outcomes)
+    if not any(weight.format for weight in report(qmodel).weights):
+        warnings.warn("No weight was quantized. Print report(model) to see why.", stacklevel=2)
+    return qmodel
+
+
+def warn_of_calibration(outcomes: Mapping[str, Outcome]) -> None:
+    """Warns once of all weights that were packed with a remark."""
+    notes = [f"{path}: {o.note}" for path, o in outcomes.items() if o.packed is not None and o.note]
+    if notes:
+        others = f" ({len(notes) - 1} more have such notes)" if len(notes) > 1 else ""
+        warnings.warn(f"Too little calibration data. {notes[0]}{others}.", stacklevel=3)
+
+
+def _choose(
+    plan: Plan, path: str, rule: Format | FormatRule, method: str, activations: str | None
+) -> Format | str:
+    """Returns a target's format, or the reason why it stays float."""
+    weight, axes = plan.targets[path]
+    choice = rule(path, plan.weights[path]) if callable(rule) else rule
+    if choice is None:
+        return "left in float by the format function"
+    format = format_for(method, Format.parse(choice, activations))
+    if packed_bytes(weight.shape, format, axes) >= weight.nbytes:
+        return f"no smaller as {format}"
+    return format

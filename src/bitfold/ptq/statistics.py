@@ -1,0 +1,149 @@
+"""What calibration learns about a matrix: how much each error in it costs at the model's output.
+
+To second order, an error `E` `[columns, depth]` costs `trace(outputs @ E @ inputs @ E.T) / 2`, with
+`outputs` scaled to a trace of 1. Both come from the gradients of random probes of the output, so a
+row of activations counts as much as it matters, and padding not at all.
+"""
+
+import itertools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from bitfold.formats import QArray
+from bitfold.formats.layout import ceil_div
+from bitfold.transform.observed import Observed
+
+STEPS = 8  # A block of columns is rounded in this many parts.
+_WIDEST_BLOCK = 1024  # Columns whose errors may make up for one another's.
+_MOST_COUPLED = 2**15  # Wider matrices are vocabularies, whose columns are too rarely seen.
+TEMPER = 0.5
+
+
+class Statistics:
+    """Sums over the calibration data for one matrix.
+
+    Attributes:
+      rows: how many rows of activations counted.
+      inputs: `[depth, depth]`.
+      columns: `[columns]`, the diagonal of `outputs`.
+      outputs: its diagonal blocks `[blocks, size, size]`, padded, or None if they are unknown.
+      has_gradients: if not, all rows and all columns count alike.
+    """
+
+    def __init__(self, columns: int, depth: int, has_gradients: bool) -> None:
+        self.rows, self.has_gradients = 0, has_gradients
+        self.inputs = np.zeros((depth, depth), np.float32)
+        self.columns = np.full(columns, not has_gradients, np.float32)
+        self.outputs: np.ndarray | None = None
+        if has_gradients and columns <= _MOST_COUPLED:
+            blocks = ceil_div(columns, _WIDEST_BLOCK)
+            size = ceil_div(columns, blocks * STEPS) * STEPS
+            self.outputs = np.zeros((blocks, size, size), np.float32)
+
+    def add_inputs(self, x: np.ndarray) -> None:
+        self.rows += int(x.any(axis=1).sum())
+        self.inputs += x.T @ x
+
+    def add_product(self, x: np.ndarray, gradient: np.ndarray, start: int) -> None:
+        """Adds rows of activations, and the gradients of the outputs from column `start` on."""
+        energy = np.einsum("ij,ij->i", gradient, gradient)
+        # A few rows have most of the energy, and weighing by it in full would waste the others.
+        weights = energy**TEMPER
+        weights *= energy.sum() / weights.sum()
+        self.add_inputs(x * np.sqrt(weights)[:, None])
+        stop = start + gradient.shape[1]
+        self.columns[start:stop] += np.einsum("ij,ij->j", gradient, gradient)
+        if self.outputs is None:
+            return
+        for block, first in zip(self.outputs, itertools.count(0, self.outputs.shape[1])):
+            low, high = max(start, first), min(stop, first + len(block))
+            if low < high:
+                part = gradient[:, low - start : high - start]
+                block[low - first : high - first, low - first : high - first] += part.T @ part
+
+    def add_lookup(self, ids: np.ndarray, gradient: np.ndarray) -> None:
+        """Adds columns that were read: an error in one meets its gradient as it would an input."""
+        self.add_inputs(gradient)
+        np.add.at(self.columns, ids, np.einsum("ij,ij->i", gradient, gradient))
+        self.outputs = None
+
+
+class Recorder:
+    """Gathers the statistics of the weights that it observes. It is a `transform` `Observer`."""
+
+    def __init__(self) -> None:
+        self.mask: np.ndarray | None = None  # Of the batch in hand, for rows without gradients.
+        self._keys = itertools.count()
+        self._weights: dict[int, tuple[int, int, int]] = {}
+        self._found: dict[int, dict[int, Statistics]] = {}
+        self._lock = threading.Lock()
+
+    def observe(self, weight: QArray) -> Observed:
+        key = next(self._keys)
+        self._weights[key], self._found[key] = (weight.columns, weight.depth, weight.pitch), {}
+        return Observed.of(weight, self, key)
+
+    def has_gradients(self, weight: Observed) -> bool:
+        return any(found.has_gradients for found in self._found[int(weight.key)].values())
+
+    def take(self, weight: Observed) -> dict[int, Statistics]:
+        """Hands over the statistics of each matrix of the stack that was reached."""
+        key = int(weight.key)
+        found, self._found[key] = self._found[key], {}
+        return {matrix: statistics for matrix, statistics in found.items() if statistics.rows}
+
+    def product(self, key: Any, first: Any, sizes: Any, x: Any, gradient: Any) -> None:
+        key, x = int(np.asarray(key)), np.asarray(x)
+        columns, _, pitch = self._weights[key]
+        with self._lock, np.errstate(all="ignore"):
+            for start, rows in zip(np.asarray(first).tolist(), _runs(sizes), strict=False):
+                if gradient is None:
+                    self._add_plain(key, start // pitch, x[rows])
+                    continue
+                outputs = np.asarray(gradient)[rows]
+                stop = start + outputs.shape[1]
+                for matrix in range(start // pitch, ceil_div(stop, pitch)):
+                    low, high = max(start, matrix * pitch), min(stop, matrix * pitch + columns)
+                    inputs, part = _live(x[rows], outputs[:, low - start : max(low, high) - start])
+                    if len(part):
+                        self._at(key, matrix, True).add_product(inputs, part, low % pitch)
+
+    def lookup(self, key: Any, ids: Any, gradient: Any) -> None:
+        if gradient is None:
+            return
+        key, ids = int(np.asarray(key)), np.ravel(ids)
+        columns, depth, pitch = self._weights[key]
+        ids, gradient = _live(ids, np.asarray(gradient).reshape(-1, depth))
+        with self._lock, np.errstate(all="ignore"):
+            for matrix in np.unique(ids // pitch).tolist():
+                own = (ids // pitch == matrix) & (ids % pitch < columns)
+                self._at(key, matrix, True).add_lookup(ids[own] % pitch, gradient[own])
+
+    def _add_plain(self, key: int, matrix: int, x: np.ndarray) -> None:
+        if not (statistics := self._at(key, matrix, False)).has_gradients:
+            is_masked = self.mask is not None and self.mask.size == len(x)
+            statistics.add_inputs(x[np.ravel(self.mask)] if is_masked else x)  # type: ignore[arg-type]
+
+    def _at(self, key: int, matrix: int, has_gradients: bool) -> Statistics:
+        """Statistics with gradients replace those without."""
+        found = self._found[key]
+        if matrix not in found or has_gradients > found[matrix].has_gradients:
+            found[matrix] = Statistics(*self._weights[key][:2], has_gradients)
+        return found[matrix]
+
+
+def _runs(sizes: Any) -> Iterator[int | slice]:
+    """Yields the index of each batch entry's rows."""
+    if sizes is None:
+        return itertools.count()
+    ends = np.cumsum(np.maximum(sizes, 0), dtype=np.int64).tolist()
+    return itertools.starmap(slice, itertools.pairwise([0, *ends]))
+
+
+def _live(rows: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Drops the rows that have no effect on the output."""
+    live = np.einsum("ij,ij->i", gradient, gradient) != 0
+    return (rows, gradient) if live.all() else (rows[live], gradient[live])
