@@ -5,11 +5,11 @@ import importlib.metadata
 import tempfile
 from pathlib import Path
 
-from benchmarks import chart, checkpoints, language_models, matmuls, quality, resources
+from benchmarks import chart, checkpoints, encoders, language_models, matmuls, quality, resources
 from benchmarks.limits import measure_limits
 from bitfold import ops
 
-PARTS = ("models", "widths", "matmul", "mlp", "resources", "quality")
+PARTS = ("models", "widths", "matmul", "mlp", "resources", "quality", "encoders")
 
 
 def main() -> None:
@@ -18,6 +18,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=checkpoints.MODELS, help="names or folders")
     parser.add_argument("--rounds", type=int, default=7, help="timed runs of each contender")
     parser.add_argument("--text", type=Path, help="to score; without it, quality is skipped")
+    parser.add_argument("--data", type=Path, help="to score the encoders on; see docs/encoders.md")
     parser.add_argument("--chart", type=Path, help="where to draw the language models' speeds")
     parser.add_argument("--work", type=Path, help="keeps quantized models for the next run (8 GB)")
     args = parser.parse_args()
@@ -48,6 +49,8 @@ def main() -> None:
             resources.measure(args.models, work, args.rounds)
         if "quality" in args.only and text:
             quality.compare(args.models[0], text, work)
+        if "encoders" in args.only:
+            encoders.compare(args.data, work, args.rounds)
 
 
 if __name__ == "__main__":

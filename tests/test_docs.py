@@ -7,7 +7,7 @@ import runpy
 import pytest
 
 ROOT = pathlib.Path(__file__).parent.parent
-DOWNLOADS = {"language-models.md"}
+DOWNLOADS = {"encoders.md", "language-models.md"}
 PAGES = [
     pytest.param(page, id=page.name, marks=[pytest.mark.slow] if page.name in DOWNLOADS else [])
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

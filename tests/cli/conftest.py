@@ -1,1 +1,2 @@
 from ..models.checkpoints import folder, gpt2_folder, int4_folder, llama_folder  # noqa: F401
+from ..models.encoder_checkpoints import resnet_folder, sentence_folder  # noqa: F401

@@ -211,3 +211,21 @@ def test_a_second_run_compiles_nothing_and_a_damaged_cache_is_rebuilt(int4_folde
     assert run() == (text, 0)
     truncate(next(tmp_path.glob("bitfold/*")))
     assert run() == (text, 1)
+
+
+def test_an_encoder_is_quantized_and_inspected(shell, sentence_folder, tmp_path):
+    written = shell.json("quantize", sentence_folder, "--out", tmp_path / "out", "--to", "int4")
+    found = shell.json("inspect", tmp_path / "out")
+    assert written["weight_bytes"] == found["weight_bytes"]
+    assert {weight["format"] for weight in found["weights"]} == {"int4", "int8", "float32"}
+
+
+@pytest.mark.parametrize("command", ["generate", "eval", "bench", "demo", "export"])
+def test_commands_for_language_models_refuse_an_encoder(shell, resnet_folder, tmp_path, command):
+    (tmp_path / "text").write_text("the cat")
+    options = {
+        "generate": ["the cat"],
+        "eval": ["--text", tmp_path / "text"],
+        "export": ["--format", "gguf", "--out", tmp_path / "out"],
+    }
+    assert "resnet is an encoder" in shell.error(command, resnet_folder, *options.get(command, []))

@@ -86,7 +86,7 @@ def test_json_files_may_have_a_byte_order_mark_and_windows_line_ends(folder, lm)
     ("settings", "message"),
     [
         ({"tie_word_embeddings": False}, "no tensor lm_head.weight"),
-        ({"model_type": "bert"}, "'bert', which is not supported"),
+        ({"model_type": "t5"}, "'t5', which is not supported"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope', which is not supported"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "xielu"}, "hidden_act"),
@@ -230,8 +230,8 @@ def test_an_interrupted_download_is_completed(hub):
 
 
 def test_an_unsupported_hub_model_is_refused_before_its_weights_download(hub):
-    edit_json(hub.remote / "config.json", model_type="bert")
-    with pytest.raises(ValueError, match="bert"):
+    edit_json(hub.remote / "config.json", model_type="t5")
+    with pytest.raises(ValueError, match="t5"):
         models.load("someone/tiny")
     assert not (hub.cache / "model.safetensors").exists()
 

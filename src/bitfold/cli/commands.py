@@ -17,12 +17,15 @@ import bitfold
 from bitfold import models, ops
 from bitfold.cli.console import note, progress_bar, show, size, table
 from bitfold.cli.demo import compare
+from bitfold.models import base
 from bitfold.models.checkpoint import Checkpoint
+from bitfold.models.files import read_text
 from bitfold.models.folders import check_destination
 from bitfold.models.hub import locate
+from bitfold.models.model import unwrap
 
 app = typer.Typer(
-    help="Quantize language models to 2-8 bits, and run them faster.",
+    help="Quantize language models and encoders to 2-8 bits, and run them faster.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -86,7 +89,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure perplexity, and divergence from a reference."""
-    content = _read_text(text.expanduser())
+    content = read_text(text.expanduser())
     lm, original = models.load(model), None if reference is None else models.load(reference)
     with progress_bar("Scoring") as progress:
         scores = models.evaluate(
@@ -116,7 +119,7 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Answer a chat prompt, or continue a text."""
-    lm = models.load(model)
+    lm = unwrap(models.load(model))
     pieces = models.stream(
         lm, prompt, max_tokens=max_tokens, temperature=temperature, seed=seed, raw=raw
     )
@@ -191,24 +194,12 @@ def info(as_json: Json = False) -> None:
     show(as_json, result, table([(key, str(value)) for key, value in result.items()], "<<"))
 
 
-def _footprint(lm: models.LanguageModel) -> dict[str, object]:
+def _footprint(lm: base.Model) -> dict[str, object]:
     return {"weight_bytes": lm.weight_bytes, "bits_per_weight": lm.bits_per_weight}
 
 
-def _footprint_text(lm: models.LanguageModel) -> str:
+def _footprint_text(lm: base.Model) -> str:
     return f"{size(lm.weight_bytes)}, {lm.bits_per_weight:.2f} bits a weight"
-
-
-def _read_text(path: Path) -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 at byte {error.start}. Save it as UTF-8.") from None
-    if "\0" in text:
-        raise ValueError(f"{path} has NUL bytes, as UTF-16 and binary files do. Save it as UTF-8.")
-    if not text.strip():
-        raise ValueError(f"{path} is empty. Give a text to score.")
-    return text
 
 
 def _peak_memory() -> int:

@@ -9,6 +9,7 @@ from bitfold import models, ops
 from bitfold.cli.console import note, progress_bar, size, table
 from bitfold.models.checkpoint import Checkpoint
 from bitfold.models.hub import locate
+from bitfold.models.model import unwrap
 
 _OPENINGS = (
     "The history of the city begins",
@@ -26,16 +27,17 @@ _CHUNK, _PROMPT_TOKENS, _NEW_TOKENS, _REPEATS = 128, 256, 32, 3
 
 def compare(model: str) -> tuple[dict[str, Any], str]:
     """Returns the figures for `model` in float and in int4, and the same as text."""
-    note(f"Quantizing {model} to int4, and comparing it with the original.")
     folder = locate(model)
+    stored_bytes = unwrap(Checkpoint(folder).model).weight_bytes
+    note(f"Quantizing {model} to int4, and comparing it with the original.")
     with progress_bar("Quantizing") as progress:
-        packed = models.quantize(folder, "int4", progress=progress)
-    original = models.load(folder)
+        packed = unwrap(models.quantize(folder, "int4", progress=progress))
+    original = unwrap(models.load(folder))
     with progress_bar("Sampling text from the float model, and scoring it") as progress:
         scores = _score(packed, original, progress)
     with progress_bar("Timing") as progress:
         before, after = _time([original, packed], progress)
-    before["weight_bytes"] = Checkpoint(folder).model.weight_bytes
+    before["weight_bytes"] = stored_bytes
     after |= {"weight_bytes": packed.weight_bytes, "kl": scores.kl, "top1": scores.top1}
     prompt = _QUESTION if packed.tokenizer.chat_template else _STORY
     sample = models.generate(packed, prompt, max_tokens=64).text

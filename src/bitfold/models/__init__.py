@@ -1,5 +1,6 @@
-"""Llama-family and GPT-2 language models from Hugging Face folders, float or quantized."""
+"""Language models, and text and image encoders, from Hugging Face folders, float or quantized."""
 
+from bitfold.models.encoders import ImageEncoder, TextEncoder, classify, embed
 from bitfold.models.evaluation import Evaluation, evaluate
 from bitfold.models.folders import export_gguf, load, quantize, save
 from bitfold.models.generation import Completion, Stream, generate, generate_batch, stream
@@ -10,11 +11,15 @@ from bitfold.models.tokenizer import Tokenizer
 __all__ = [
     "Completion",
     "Evaluation",
+    "ImageEncoder",
     "LanguageModel",
     "Speed",
     "Stream",
+    "TextEncoder",
     "Tokenizer",
     "bench",
+    "classify",
+    "embed",
     "evaluate",
     "export_gguf",
     "generate",

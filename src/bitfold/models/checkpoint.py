@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import mmap
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,19 @@ import safetensors
 from bitfold.formats import QArray
 from bitfold.io import read_tensors
 from bitfold.models import files, gpt2
-from bitfold.models.config import Config, parse_config
-from bitfold.models.layers import Params
+from bitfold.models.config import FAMILIES, Config, parse_config
+from bitfold.models.encoders.config import ENCODER_FAMILIES, EncoderConfig, parse_encoder
+from bitfold.models.encoders.model import ImageEncoder, TextEncoder, assemble, network_of
+from bitfold.models.layers import Params, Shapes
 from bitfold.models.model import LanguageModel
 from bitfold.models.network import family_of
+from bitfold.models.settings import Settings
 from bitfold.models.tokenizer import Tokenizer
 
 _HEAD = "lm_head.weight"
 _FLOATS = {"F16": np.float16, "BF16": jnp.bfloat16, "F32": np.float32, "F64": np.float64}
+# By rank. PyTorch's matrices and kernels are `[outputs, inputs, *space]`.
+_FROM_TORCH = {2: (1, 0), 4: (2, 3, 1, 0)}
 
 
 class Checkpoint:
@@ -29,7 +35,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         side_files = files.read_side_files(folder)
-        config = parse_config(side_files[files.CONFIG])
+        config = read_config(side_files)
         names = files.weight_files(folder)
         if not names:
             raise FileNotFoundError(
@@ -41,12 +47,19 @@ class Checkpoint:
         tensors: Params = {}
         for name in names:
             tensors |= read_tensors(folder / name)[0] if self.packed else self._map(folder / name)
-        config = _bind(config, tensors)
-        params = {
-            name: self._checked(config, name, tensors.get(name), shape)
-            for name, shape in _shapes(config).items()
-        }
-        self.model = LanguageModel(config, params, Tokenizer(side_files))
+        self.model: LanguageModel | TextEncoder | ImageEncoder
+        if isinstance(config, Config):
+            config = _bind(config, tensors)
+            # GPT-2's Conv1D layers are the only ones to be stored as they are used.
+            flipped = tables(config) if config.family == "gpt2" else None
+            params = self._select(tensors, _shapes(config), flipped)
+            self.model = LanguageModel(config, params, Tokenizer(side_files))
+        else:
+            tensors = {_modern_name(name): tensor for name, tensor in tensors.items()}
+            if any(name.startswith(f"{config.family}.") for name in tensors):
+                config = dataclasses.replace(config, prefix=f"{config.family}.")
+            params = self._select(tensors, network_of(config).shapes(config))
+            self.model = assemble(config, params, side_files)
         self.release()
 
     def release(self) -> None:
@@ -80,23 +93,26 @@ class Checkpoint:
 
         return {name: view(entry) for name, entry in header.items()}
 
-    def _checked(self, config: Config, name: str, tensor: Any, shape: tuple[int, ...]) -> Any:
-        if tensor is None:
-            raise ValueError(
-                f"The checkpoint has no tensor {name}, which {files.CONFIG} calls for. "
-                "Check that the two belong together."
-            )
-        if isinstance(tensor, str):
-            raise ValueError(f"{name} is stored as {tensor}. Use a {'/'.join(_FLOATS)} checkpoint.")
-        # PyTorch's matrices are [outputs, inputs], but for the Conv1D layers of GPT-2.
-        flipped = not self.packed and (config.family != "gpt2" or name in tables(config))
-        expected = shape[::-1] if flipped else shape
-        if tensor.shape != expected:
-            raise ValueError(
-                f"{name} has shape {tensor.shape}, where {files.CONFIG} calls for {expected}. "
-                "Check that the two belong together."
-            )
-        return tensor.T if flipped else tensor
+    def _select(self, tensors: Params, shapes: Shapes, flipped: list[str] | None = None) -> Params:
+        """Returns the tensors of `shapes`. Those `flipped`, by default all, lie as in PyTorch."""
+        params = {}
+        for name, shape in shapes.items():
+            is_flipped = not self.packed and (flipped is None or name in flipped)
+            axes = _FROM_TORCH.get(len(shape)) if is_flipped else None
+            params[name] = _checked(name, tensors.get(name), shape, axes)
+        return params
+
+
+def read_config(side_files: Mapping[str, bytes]) -> Config | EncoderConfig:
+    """Returns the description of a folder's network, or refuses what cannot be run."""
+    settings = Settings(files.parse_json(side_files[files.CONFIG], files.CONFIG))
+    family = settings.choice("model_type", (*FAMILIES, *ENCODER_FAMILIES))
+    if settings.values.get("quantization_config"):
+        raise ValueError(
+            f"{files.CONFIG} has a quantization_config: another library has quantized this "
+            "checkpoint. Use the float original."
+        )
+    return parse_config(settings) if family in FAMILIES else parse_encoder(settings, side_files)
 
 
 def tables(config: Config) -> list[str]:
@@ -116,6 +132,29 @@ def to_float32(name: str, tensor: np.ndarray) -> np.ndarray:
             raise ValueError(f"{name} is not finite: it holds NaN or infinity. Restore the file.")
         result[..., start : start + 256] = strip
     return result
+
+
+def _checked(name: str, tensor: Any, shape: tuple[int, ...], axes: tuple[int, ...] | None) -> Any:
+    """Returns `tensor`, transposed by any `axes`, if it then has `shape`."""
+    if tensor is None:
+        raise ValueError(
+            f"The checkpoint has no tensor {name}, which {files.CONFIG} calls for. "
+            "Check that the two belong together."
+        )
+    if isinstance(tensor, str):
+        raise ValueError(f"{name} is stored as {tensor}. Use a {'/'.join(_FLOATS)} checkpoint.")
+    expected = tuple(shape[axis] for axis in np.argsort(axes)) if axes else shape
+    if tensor.shape != expected:
+        raise ValueError(
+            f"{name} has shape {tensor.shape}, where {files.CONFIG} calls for {expected}. "
+            "Check that the two belong together."
+        )
+    return tensor.transpose(axes) if axes else tensor
+
+
+def _modern_name(name: str) -> str:
+    """The first BERT checkpoints have TensorFlow's names for a norm's weights."""
+    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
 def _bind(config: Config, tensors: Params) -> Config:

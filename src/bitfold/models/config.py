@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from bitfold.models.files import CONFIG, parse_json
+from bitfold.models.files import CONFIG
 from bitfold.models.layers import ACTIVATIONS
+from bitfold.models.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,42 +54,6 @@ class Config:
         return len(self.windows)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Settings:
-    """Checked reads of a JSON object, in which null means the same as absent."""
-
-    values: dict[str, Any]
-
-    def get(self, key: str, kind: type | tuple[type, ...], default: Any = None) -> Any:
-        value = self.values.get(key)
-        if value is None:
-            value = default
-        if value is None:
-            raise ValueError(f"{CONFIG} has no {key}. Restore the file.")
-        if not isinstance(value, kind):
-            raise ValueError(f"{CONFIG} has {key} = {value!r}, of the wrong type. Correct it.")
-        return value
-
-    def number(self, key: str, default: float | None = None) -> float:
-        value = self.get(key, (int, float), default)
-        if not 0 < value < math.inf:
-            raise ValueError(f"{CONFIG} has {key} = {value}, which must be positive. Correct it.")
-        return float(value)
-
-    def size(self, key: str, default: int | None = None) -> int:
-        self.get(key, int, default)
-        return int(self.number(key, default))
-
-    def choice(self, key: str, options: Any, default: str | None = None) -> str:
-        value: str = self.get(key, str, default)
-        if value not in options:
-            raise ValueError(
-                f"{CONFIG} has {key} = {value!r}, which is not supported. "
-                f"Supported: {', '.join(options)}."
-            )
-        return value
-
-
 _LLAMA_DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
     "mistral": {
@@ -104,33 +69,20 @@ _LLAMA_DEFAULTS: dict[str, dict[str, Any]] = {
         "head_dim": 128,
     },
 }
-_MOST_LAYERS = 4096
+FAMILIES = (*_LLAMA_DEFAULTS, "gpt2")
 
 
-def parse_config(data: bytes) -> Config:
+def parse_config(settings: Settings) -> Config:
     """Returns the `Config` for the contents of a config.json, or refuses what it cannot run."""
-    values = parse_json(data, CONFIG)
-    family = _Settings(values).choice("model_type", [*_LLAMA_DEFAULTS, "gpt2"])
-    if values.get("quantization_config"):
-        raise ValueError(
-            f"{CONFIG} has a quantization_config: another library has quantized this checkpoint. "
-            "Use the float original."
-        )
+    family = settings.choice("model_type", FAMILIES)
     if family == "gpt2":
-        return _gpt2(_Settings(values))
-    return _llama(family, _Settings(_LLAMA_DEFAULTS[family] | values))
+        return _gpt2(settings)
+    return _llama(family, Settings(_LLAMA_DEFAULTS[family] | settings.values))
 
 
-def _layer_count(settings: _Settings, key: str) -> int:
-    layers = settings.size(key)
-    if layers > _MOST_LAYERS:
-        raise ValueError(f"{CONFIG} has {key} = {layers}. At most {_MOST_LAYERS} are supported.")
-    return layers
-
-
-def _gpt2(settings: _Settings) -> Config:
+def _gpt2(settings: Settings) -> Config:
     width, heads = settings.size("n_embd"), settings.size("n_head")
-    layers = _layer_count(settings, "n_layer")
+    layers = settings.layer_count("n_layer")
     if width % heads:
         raise ValueError(f"{CONFIG} has n_head = {heads}, which must divide n_embd = {width}.")
     scale = (width // heads) ** -0.5 if settings.get("scale_attn_weights", bool, True) else 1.0
@@ -152,11 +104,11 @@ def _gpt2(settings: _Settings) -> Config:
     )
 
 
-def _llama(family: str, settings: _Settings) -> Config:
+def _llama(family: str, settings: Settings) -> Config:
     width, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
     kv_heads = settings.size("num_key_value_heads", heads)
     head_size = settings.size("head_dim", width // heads)
-    layers = _layer_count(settings, "num_hidden_layers")
+    layers = settings.layer_count("num_hidden_layers")
     if heads % kv_heads:
         raise ValueError(
             f"{CONFIG} has num_key_value_heads = {kv_heads}, "
@@ -183,7 +135,7 @@ def _llama(family: str, settings: _Settings) -> Config:
     )
 
 
-def _biased(family: str, settings: _Settings) -> tuple[str, ...]:
+def _biased(family: str, settings: Settings) -> tuple[str, ...]:
     names: tuple[str, ...] = ()
     if family == "qwen2":
         names += ("q_proj", "k_proj", "v_proj")
@@ -194,7 +146,7 @@ def _biased(family: str, settings: _Settings) -> tuple[str, ...]:
     return names
 
 
-def _windows(family: str, settings: _Settings, layers: int) -> tuple[int | None, ...]:
+def _windows(family: str, settings: Settings, layers: int) -> tuple[int | None, ...]:
     slides = family == "mistral" or (
         family != "llama" and settings.get("use_sliding_window", bool, False)
     )
@@ -216,10 +168,10 @@ def _plain_frequencies(base: float, pairs: int) -> np.ndarray:
     return base ** (-np.arange(pairs) / pairs)
 
 
-def _rope(settings: _Settings, pairs: int) -> Rope:
+def _rope(settings: Settings, pairs: int) -> Rope:
     # Old files have `rope_scaling`, which wins, and keep some of its keys at the top level.
     inner = settings.get("rope_scaling", dict, {}) or settings.get("rope_parameters", dict, {})
-    rope = _Settings(settings.values | {"rope_type": inner.get("type")} | inner)
+    rope = Settings(settings.values | {"rope_type": inner.get("type")} | inner)
     if rope.number("partial_rotary_factor", 1.0) != 1.0:
         raise ValueError(f"{CONFIG} has a partial_rotary_factor. Only 1.0 is supported.")
     if any(isinstance(value, dict) for value in inner.values()):
@@ -252,7 +204,7 @@ def _rope(settings: _Settings, pairs: int) -> Rope:
     return Rope(kind, base, tuple((1 / (slowed / factor + 1 - slowed)).tolist()), amplitude)
 
 
-def _yarn_amplitude(rope: _Settings, factor: float) -> float:
+def _yarn_amplitude(rope: Settings, factor: float) -> float:
     growth = 0.1 * math.log(max(factor, 1))
     if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
         return (1 + growth * rope.number("mscale")) / (1 + growth * rope.number("mscale_all_dim"))

@@ -13,7 +13,9 @@ from bitfold import transform
 from bitfold.formats import Format, QArray
 from bitfold.io import atomic_folder, write_tensors
 from bitfold.models import files
+from bitfold.models.base import Model
 from bitfold.models.checkpoint import Checkpoint, tables, to_float32
+from bitfold.models.encoders import ImageEncoder, TextEncoder
 from bitfold.models.hub import locate
 from bitfold.models.model import AnyModel, LanguageModel, unwrap
 from bitfold.models.network import is_packed
@@ -21,7 +23,7 @@ from bitfold.models.network import is_packed
 StrPath = str | os.PathLike[str]
 
 
-def load(model: StrPath) -> LanguageModel:
+def load(model: StrPath) -> LanguageModel | TextEncoder | ImageEncoder:
     """Loads a float or quantized model from a folder, or from the Hugging Face hub by name.
 
     Float weights become float32, in which XLA multiplies fastest on a CPU.
@@ -39,7 +41,7 @@ def quantize(
     format: str | Format = "nl4",
     *,
     progress: Callable[[int, int], None] | None = None,
-) -> LanguageModel:
+) -> LanguageModel | TextEncoder | ImageEncoder:
     """Quantizes a folder or hub model a tensor at a time, without loading it in float.
 
     The matrices take `format` and the vocabulary tables int8; the rest stays float32.
@@ -50,14 +52,17 @@ def quantize(
     if checkpoint.packed:
         raise ValueError(f"{model} is quantized already. Quantize its float original.")
     lm = checkpoint.model
-    if files.TOKENIZER in lm.tokenizer.files:  # A damaged one should not wait for its first use.
-        lm.tokenizer.encode("")
+    if files.TOKENIZER in lm.side_files and not isinstance(lm, ImageEncoder):
+        lm.tokenizer.encode("")  # A damaged one should not wait for its first use.
         lm.tokenizer.named_ids("eos_token")
-    formats = {name: format for name, w in lm.params.items() if w.ndim == 2}
-    for name in tables(lm.config):
-        formats.pop(name, None)
-    for name in (lm.config.table, lm.config.head):
-        formats[name] = Format("int8", activations=format.activations)
+    if isinstance(lm, LanguageModel):
+        looked_up, vocabulary = tables(lm.config), [lm.config.table, lm.config.head]
+        example: tuple[np.ndarray, ...] = (np.zeros((1, 1), np.int32),)
+    else:
+        looked_up, vocabulary, example = [*lm.tables], [*lm.tables[:1]], lm.example
+    matrices = (name for name, w in lm.params.items() if w.ndim in (2, 4))
+    formats = {name: format for name in matrices if name not in looked_up}
+    formats |= dict.fromkeys(vocabulary, Format("int8", activations=format.activations))
     params = {
         name: w if name in formats else jax.device_put(to_float32(name, w))
         for name, w in lm.params.items()
@@ -72,11 +77,10 @@ def quantize(
         done += weight.size if name in formats else 0
         return formats.get(name)
 
-    example = np.zeros((1, 1), np.int32)
-    packed = transform.quantize(dataclasses.replace(lm, params=params), choose, example)
+    packed = transform.quantize(dataclasses.replace(lm, params=params), choose, *example)
     if progress:
         progress(total, total)
-    return unwrap(packed)
+    return packed.model
 
 
 def save(folder: StrPath, lm: AnyModel, *, overwrite: bool = False) -> None:
@@ -84,13 +88,16 @@ def save(folder: StrPath, lm: AnyModel, *, overwrite: bool = False) -> None:
 
     The folder appears whole or not at all. `overwrite` replaces only a folder that bitfold wrote.
     """
-    lm = unwrap(lm)
+    lm = lm.model if isinstance(lm, transform.Quantized) else lm
+    if not isinstance(lm, Model):
+        raise TypeError(f"A {type(lm).__name__} has no folder. Save it with bitfold.save.")
     if not is_packed(lm.params):
         raise ValueError("This model has no quantized weights. Quantize it before saving it.")
     check_destination(Path(folder), overwrite)
     with atomic_folder(folder, overwrite) as draft:
         write_tensors(draft / files.PACKED_WEIGHTS, lm.params)
-        for name, data in lm.tokenizer.files.items():
+        for name, data in lm.side_files.items():
+            (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_bytes(data)
 
 

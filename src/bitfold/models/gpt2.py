@@ -7,7 +7,16 @@ import jax.numpy as jnp
 
 from bitfold.models.cache import Cache, LayerCache, attend, visible_keys
 from bitfold.models.config import Config
-from bitfold.models.layers import ACTIVATIONS, Params, Shapes, embed, layer_norm, linear, scope
+from bitfold.models.layers import (
+    ACTIVATIONS,
+    Params,
+    Shapes,
+    embed,
+    layer_norm,
+    linear,
+    scope,
+    with_biases,
+)
 
 PREFIX = "transformer."
 TABLE = "wte.weight"
@@ -26,10 +35,7 @@ def shapes(config: Config) -> Shapes:
         "mlp.c_proj": (inner, width),
     }
     modules = {f"h.{i}.{name}": block[name] for i in range(config.layers) for name in block}
-    tensors: Shapes = {POSITIONS: (width, config.context)}
-    for name, shape in (modules | {"ln_f": (width,)}).items():
-        tensors |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
-    return tensors
+    return {POSITIONS: (width, config.context)} | with_biases(modules | {"ln_f": (width,)})
 
 
 def hidden_states(

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from bitfold.models import files
-from bitfold.models.config import parse_config
+from bitfold.models.checkpoint import read_config
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
@@ -31,7 +31,9 @@ def _from_hub(name: str) -> Path:
     with contextlib.suppress(OSError):
         folder = _snapshot(name, offline=True)
         weights = files.weight_files(folder)
-        if weights and all((folder / file).is_file() for file in [files.TOKENIZER, *weights]):
+        inputs = files.TOKENIZER, files.WORD_PIECES, files.PREPROCESSOR
+        reads_inputs = any((folder / file).is_file() for file in inputs)
+        if reads_inputs and weights and all((folder / file).is_file() for file in weights):
             return folder
     return _snapshot(name, offline=False)
 
@@ -39,7 +41,7 @@ def _from_hub(name: str) -> Path:
 def _snapshot(name: str, *, offline: bool) -> Path:
     folder = _fetch(name, [*files.SIDE_FILES, files.SHARD_INDEX], offline)
     # An unsupported model is refused before its weights are downloaded.
-    parse_config(files.read_side_files(folder)[files.CONFIG])
+    read_config(files.read_side_files(folder))
     weights = files.weight_files(folder) or [files.PACKED_WEIGHTS, files.FLOAT_WEIGHTS]
     return _fetch(name, weights, offline)
 

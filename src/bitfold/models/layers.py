@@ -27,6 +27,14 @@ def scope(params: Params, prefix: str) -> Params:
     return {name.removeprefix(prefix): w for name, w in params.items() if name.startswith(prefix)}
 
 
+def with_biases(modules: Shapes) -> Shapes:
+    """Returns the shapes of each module's weight, as given, and of its bias."""
+    tensors: Shapes = {}
+    for name, shape in modules.items():
+        tensors |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
+    return tensors
+
+
 def embed(table: jax.Array, ids: jax.Array) -> jax.Array:
     """Returns the columns `ids` of a `[width, entries]` table.
 
@@ -39,6 +47,17 @@ def linear(params: Params, name: str, x: jax.Array) -> jax.Array:
     y = x @ params[f"{name}.weight"].astype(jnp.float32)
     bias = params.get(f"{name}.bias")
     return y if bias is None else y + bias.reshape(1, 1, -1)
+
+
+def convolve(
+    params: Params, name: str, x: jax.Array, strides: tuple[int, int], *, padded: bool
+) -> jax.Array:
+    """Convolves `[batch, height, width, inputs]`, if `padded` with half a kernel of zeros."""
+    w, bias = params[f"{name}.weight"].astype(jnp.float32), params.get(f"{name}.bias")
+    margins = [(padded * (taps // 2),) * 2 for taps in w.shape[:2]]
+    layout = "NHWC", "HWIO", "NHWC"
+    y = jax.lax.conv_general_dilated(x, w, strides, margins, dimension_numbers=layout)
+    return y if bias is None else y + bias.reshape(1, 1, 1, -1)
 
 
 def rms_norm(params: Params, name: str, x: jax.Array, epsilon: float) -> jax.Array:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,23 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.models import network
+from bitfold.models.base import Model
 from bitfold.models.config import Config
 from bitfold.models.layers import Params
 from bitfold.models.tokenizer import Tokenizer
 from bitfold.transform import Quantized
 
 
-@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class LanguageModel:
-    """Maps token ids `[B, T]` to float32 logits `[B, T, vocabulary]`.
-
-    `params` holds arrays or `QArray`s by the checkpoint's tensor names, which are also their paths
-    in the pytree. Every matrix is `[inputs, outputs]` and every table `[width, entries]`.
-    """
+class LanguageModel(Model):
+    """Maps token ids `[B, T]` to float32 logits `[B, T, vocabulary]`."""
 
     config: Config
-    params: Params
     tokenizer: Tokenizer
 
     def __call__(self, ids: Any) -> jax.Array:
@@ -40,12 +35,8 @@ class LanguageModel:
         return _logits(self.config, self.params, ids)
 
     @property
-    def weight_bytes(self) -> int:
-        return sum(w.nbytes for w in self.params.values())
-
-    @property
-    def bits_per_weight(self) -> float:
-        return 8 * self.weight_bytes / sum(math.prod(w.shape) for w in self.params.values())
+    def side_files(self) -> Mapping[str, bytes]:
+        return self.tokenizer.files
 
     def check_length(self, tokens: int, what: str) -> None:
         if tokens > self.config.context:
@@ -67,28 +58,18 @@ class LanguageModel:
             )
         return array.astype(np.int32)
 
-    def __repr__(self) -> str:
-        return (
-            f"LanguageModel({self.config.family}, {self.config.layers} layers, "
-            f"{self.weight_bytes / 1e6:.1f} MB, {self.bits_per_weight:.2f} bits a weight)"
-        )
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
-        children = [(jax.tree_util.DictKey(name), w) for name, w in self.params.items()]
-        return children, (self.config, tuple(self.params), self.tokenizer)
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, children: Any) -> "LanguageModel":
-        config, names, tokenizer = static
-        return cls(config, dict(zip(names, children, strict=True)), tokenizer)
-
-
-AnyModel = LanguageModel | Quantized
+AnyModel = Model | Quantized
 
 
 def unwrap(lm: AnyModel) -> LanguageModel:
     """Accepts what `bitfold.quantize` makes of a language model, as well as the model itself."""
     model = lm.model if isinstance(lm, Quantized) else lm
+    if isinstance(model, Model) and not isinstance(model, LanguageModel):
+        raise TypeError(
+            f"This needs a language model, and {model.config.family} is an encoder. "
+            "Run it with bitfold.models.embed or classify."
+        )
     if not isinstance(model, LanguageModel):
         raise TypeError(
             f"Expected a language model, not {type(model).__name__}. Use bitfold.models.load."

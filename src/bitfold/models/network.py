@@ -39,13 +39,14 @@ def hidden_states(
     if start is not None:
         positions += start[:, None]
     body = functools.partial(family_of(config).hidden_states, config)
-    return _call(body, params, ids, positions, cache)
+    return run(body, params, ids, positions, cache)
 
 
 def logits(config: Config, params: Params, hidden: jax.Array) -> jax.Array:
     """Returns `[..., vocabulary]` for the last states `[..., width]`."""
-    return _call(lambda params, x: x @ params[config.head].astype(jnp.float32), params, hidden)
+    return run(lambda params, x: x @ params[config.head].astype(jnp.float32), params, hidden)
 
 
-def _call(function: Callable[..., Any], params: Params, *args: Any) -> Any:
+def run(function: Callable[..., Any], params: Params, *args: Any) -> Any:
+    """Calls a float function of `params`, through the kernels if any of them is packed."""
     return (intercept(function) if is_packed(params) else function)(params, *args)

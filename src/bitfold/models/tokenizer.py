@@ -7,12 +7,16 @@ from typing import Any
 
 import tokenizers
 
-from bitfold.models.files import CONFIG, TOKENIZER, parse_json
+from bitfold.models.files import CONFIG, TOKENIZER, WORD_PIECES, parse_json
+from bitfold.models.settings import Settings
 
 Message = Mapping[str, Any]
 
 # Unicode sets this noncharacter aside for a program's internal use.
 _BREAK = "\ufdd0"
+_WORD_PIECE_CLASSES = [
+    f"{size}BertTokenizer{kind}" for size in ("", "Distil") for kind in ("", "Fast")
+]
 
 
 class Tokenizer:
@@ -23,6 +27,7 @@ class Tokenizer:
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
         self.files = files
+        self._truncating_backends: dict[int, tokenizers.Tokenizer] = {}
 
     # A tokenizer is a static part of its model's pytree, which JAX compares.
     def __eq__(self, other: object) -> bool:
@@ -39,6 +44,15 @@ class Tokenizer:
         """
         backend = self._backend if special else self._literal_backend
         return backend.encode(_checked(text), add_special_tokens=special).ids
+
+    def encode_segments(self, *texts: str, limit: int) -> tuple[list[int], list[int]]:
+        """Returns the ids of a text or a pair, cut to `limit`, and which text each is from."""
+        if limit not in self._truncating_backends:
+            backend = self._parse()
+            backend.enable_truncation(limit)
+            self._truncating_backends[limit] = backend
+        encoding = self._truncating_backends[limit].encode(*map(_checked, texts))
+        return encoding.ids[:limit], encoding.type_ids[:limit]
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """Returns the ids of a conversation in the chat template, up to where the answer starts.
@@ -87,6 +101,10 @@ class Tokenizer:
                 shown, pending = pending, []
         if pending and (piece := self._added_text(shown, pending)):
             yield piece
+
+    @property
+    def size(self) -> int:
+        return self._backend.get_vocab_size()
 
     @functools.cached_property
     def chat_template(self) -> str | None:
@@ -139,6 +157,8 @@ class Tokenizer:
         return backend
 
     def _parse(self) -> tokenizers.Tokenizer:
+        if TOKENIZER not in self.files and WORD_PIECES in self.files:
+            return self._parse_word_pieces()
         if TOKENIZER not in self.files:
             raise FileNotFoundError(
                 f"The model has no {TOKENIZER}. Write one into its folder with transformers' "
@@ -152,6 +172,27 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         return backend
+
+    def _parse_word_pieces(self) -> tokenizers.Tokenizer:
+        """Builds what transformers' `BertTokenizer` does from a list of word pieces."""
+        settings = Settings(self._json("tokenizer_config.json"), "tokenizer_config.json")
+        settings.choice("tokenizer_class", _WORD_PIECE_CLASSES, "BertTokenizer")
+        pieces = re.split(r"\r?\n", self._text(WORD_PIECES).rstrip("\r\n"))
+        names = ("unk", "sep", "cls", "pad", "mask")
+        special = {
+            f"{n}_token": self.named_tokens.get(f"{n}_token", f"[{n.upper()}]") for n in names
+        }
+        if missing := set(special.values()).difference(pieces):
+            raise ValueError(f"{WORD_PIECES} has no {min(missing)}. Restore the file.")
+        lowercase = settings.get("do_lower_case", bool, True)
+        built = tokenizers.BertWordPieceTokenizer(
+            {piece: id for id, piece in enumerate(pieces)},
+            lowercase=lowercase,
+            strip_accents=settings.get("strip_accents", bool, lowercase),
+            handle_chinese_chars=settings.get("tokenize_chinese_chars", bool, True),
+            **special,
+        )
+        return tokenizers.Tokenizer.from_str(built.to_str())
 
     def _text(self, name: str) -> str:
         return self.files[name].decode("utf-8-sig")

@@ -1,0 +1,77 @@
+"""Texts to padded batches of token ids, and the texts that calibrate a model."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from bitfold.models import files
+from bitfold.models.encoders.samples import invent_texts, read_lines, spread
+from bitfold.models.settings import Settings
+from bitfold.models.tokenizer import Tokenizer
+
+Text = str | tuple[str, str]
+
+_SHORTEST = 16
+_BATCH_TOKENS, _BATCHES = 512, 32  # for calibration, padding included
+
+
+class Tokens(NamedTuple):
+    """A padded batch, as the arguments of a text encoder. Each is `[texts, tokens]`."""
+
+    ids: np.ndarray
+    mask: np.ndarray  # false on padding
+    segments: np.ndarray  # 1 on the second text of a pair
+
+
+@dataclasses.dataclass(frozen=True)
+class TextPreprocessor:
+    tokenizer: Tokenizer
+    max_tokens: int
+    lowercase: bool
+
+    @classmethod
+    def read(cls, tokenizer: Tokenizer, context: int) -> Self:
+        name = files.SENTENCE_CONFIG
+        settings = Settings(files.parse_json(tokenizer.files.get(name, b"{}"), name), name)
+        max_tokens = min(settings.size("max_seq_length", context), context)
+        return cls(tokenizer, max_tokens, settings.get("do_lower_case", bool, False))
+
+    def __call__(self, texts: Sequence[Text], length: int | None = None) -> Tokens:
+        """Tokenizes texts, or pairs of them, and cuts or pads each to `length` tokens.
+
+        By default that is the power of two that holds the longest, so that few shapes are compiled,
+        but no more than `max_tokens`.
+        """
+        if isinstance(texts, str) or not len(texts):
+            raise TypeError('Expected a list of one or more texts, such as ["Hello"].')
+        rows = [self._encode(text, length or self.max_tokens) for text in texts]
+        length = length or self._bucket(max(len(ids) for ids, _ in rows))
+        ids, segments = np.zeros((2, len(rows), length), np.int32)
+        ids[:] = next(iter(self.tokenizer.named_ids("pad_token")), 0)
+        mask = np.arange(length) < np.array([[len(row)] for row, _ in rows])
+        ids[mask], segments[mask] = (np.concatenate(part) for part in zip(*rows, strict=True))
+        return Tokens(ids, mask, segments)
+
+    def calibration_batches(self, path: Path | None) -> Iterator[Tokens]:
+        most = _BATCHES * _BATCH_TOKENS // _SHORTEST
+        texts = invent_texts(self.tokenizer, most) if path is None else read_lines(path)
+        lengths = [len(self._encode(text, self.max_tokens)[0]) for text in spread(texts, 256)]
+        # A few long texts should not make the others mostly padding.
+        length = min(self._bucket(int(np.quantile(lengths, 0.75))), _BATCH_TOKENS // 2)
+        rows = _BATCH_TOKENS // length
+        texts = spread(texts, _BATCHES * rows)
+        for start in range(0, len(texts), rows):
+            batch = self(texts[start : start + rows], length)
+            yield Tokens(*(np.pad(part, [(0, rows - len(part)), (0, 0)]) for part in batch))
+
+    def _encode(self, text: Text, limit: int) -> tuple[list[int], list[int]]:
+        parts = text if isinstance(text, tuple | list) and len(text) == 2 else [text]
+        if self.lowercase:
+            parts = [part.lower() if isinstance(part, str) else part for part in parts]
+        return self.tokenizer.encode_segments(*parts, limit=limit)
+
+    def _bucket(self, tokens: int) -> int:
+        return min(max(_SHORTEST, 1 << (tokens - 1).bit_length()), self.max_tokens)
