@@ -12,11 +12,17 @@ from bitfold import ops
 Params = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
 
+
+def _gelu(x: jax.Array) -> jax.Array:
+    """`jax.nn.gelu` uses erfc for accuracy in the far tail, and takes three times as long."""
+    return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
+
+
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
     "relu": jax.nn.relu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu": _gelu,
     "gelu_new": functools.partial(jax.nn.gelu, approximate=True),
     "gelu_pytorch_tanh": functools.partial(jax.nn.gelu, approximate=True),
 }

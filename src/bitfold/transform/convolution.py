@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from numpy.typing import ArrayLike
 
 from bitfold.formats import TILE
 from bitfold.transform.jaxprs import Step, conform
@@ -34,18 +35,6 @@ class _Windows(NamedTuple):
     @property
     def reach(self) -> int:
         return (self.places - 1) * self.stride + (self.taps - 1) * self.dilation + 1
-
-    def gather(self, x: jax.Array, axis: int) -> jax.Array:
-        """Leaves `places` along `axis`, and lines up each one's taps along the last axis."""
-        if self.taps == self.stride and self.dilation == 1:  # The windows tile the axis.
-            x = lax.slice_in_dim(x, 0, self.reach, axis=axis)
-            x = x.reshape(*x.shape[:axis], self.places, self.taps, *x.shape[axis + 1 :])
-            x = jnp.moveaxis(x, axis + 1, -2)
-            return x.reshape(*x.shape[:-2], -1)
-        span = (self.places - 1) * self.stride + 1
-        starts = range(0, self.taps * self.dilation, self.dilation)
-        taps = [lax.slice_in_dim(x, start, start + span, self.stride, axis) for start in starts]
-        return jnp.concatenate(taps, axis=-1)
 
 
 def convolution(
@@ -95,8 +84,7 @@ def _convolve_in_blocks(
     groups, depth, _ = matrix.shape
     places = [window.places for window in windows]
     image_bytes = 4 * math.prod(places) * groups * depth
-    is_patchwork = any(window.taps > window.stride for window in windows)
-    if not is_patchwork or len(x) * image_bytes <= _MOST_PATCH_BYTES:
+    if _is_pointwise(windows) or len(x) * image_bytes <= _MOST_PATCH_BYTES:
         return _convolve(weights, x, matrix, windows)
     images = _largest_divisor(len(x), _BLOCK_BYTES // image_bytes)
     lines = _largest_divisor(places[0], _BLOCK_BYTES * places[0] // image_bytes)
@@ -115,11 +103,45 @@ def _convolve(
 ) -> jax.Array:
     """Convolves padded `x` `[batch, *space, features]` with a `[groups, taps * inputs, N]` view."""
     groups, depth, _ = matrix.shape
-    patches = jnp.moveaxis(x.reshape(*x.shape[:-1], groups, -1), -2, 0)
-    for dim, window in reversed(list(enumerate(windows))):
-        patches = window.gather(patches, 2 + dim)
+    batch, *space, _ = x.shape
+    images = jnp.moveaxis(x.reshape(batch, *space, groups, -1), -2, 0)
+    patches = _patches(lax.collapse(images, 0, 2), windows)
     (y,) = weights.multiply("convolution", patches.reshape(groups, -1, depth), [matrix])
-    return jnp.moveaxis(y, 0, 1).reshape(*patches.shape[1:-1], -1)
+    return jnp.moveaxis(y, 0, 1).reshape(batch, *(window.places for window in windows), -1)
+
+
+def _patches(x: jax.Array, windows: Sequence[_Windows]) -> jax.Array:
+    """Returns the values of `x` `[batch, *space, C]` in the order `[batch, *places, *taps, C]`."""
+    if _is_pointwise(windows):
+        return x[:, *(slice(0, window.reach, window.stride) for window in windows)]
+    starts = [np.arange(len(x)), *(window.stride * np.arange(window.places) for window in windows)]
+    corners, sizes = _grid(starts), [window.taps for window in windows]
+    if any(window.dilation > 1 for window in windows):  # Each tap is then a slice of its own.
+        taps = _grid([[0], *(window.dilation * np.arange(window.taps) for window in windows)])
+        corners, sizes = (corners[:, None] + taps).reshape(-1, len(starts)), [1] * len(windows)
+    # One gather is several times as fast as slicing and concatenating. Joining the channels to the
+    # last spatial axis gives it long runs to copy, however few they are.
+    corners[:, -1] *= x.shape[-1]
+    sizes[-1] *= x.shape[-1]
+    axes = tuple(range(len(starts)))
+    numbers = lax.GatherDimensionNumbers(axes[1:], (0,), axes)
+
+    def gather(x: jax.Array) -> jax.Array:
+        return lax.gather(x, corners, numbers, (1, *sizes), mode="promise_in_bounds")
+
+    # XLA would fuse the padding before it and the reshape after it into a scalar loop, ten times
+    # as slow. It fuses across a barrier too, but not across a branch that it cannot foresee.
+    return lax.cond(lax.optimization_barrier(np.True_), gather, gather, lax.collapse(x, -2))
+
+
+def _grid(axes: Sequence[ArrayLike]) -> np.ndarray:
+    """Returns every combination of one value from each axis, as the rows of a matrix."""
+    points = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1)
+    return points.reshape(-1, len(axes)).astype(np.int32)
+
+
+def _is_pointwise(windows: Sequence[_Windows]) -> bool:
+    return all(window.taps == 1 for window in windows)
 
 
 def _largest_divisor(number: int, limit: int) -> int:

@@ -45,13 +45,19 @@ def shapes(config: ResNetConfig) -> Shapes:
 
 def forward(config: ResNetConfig, params: Params, pixels: jax.Array) -> jax.Array:
     x = _layer(_stem(config), scope(params, config.prefix), pixels)
-    x = ACTIVATIONS[config.activation](x)
-    margins = [(0, 0), (1, 1), (1, 1), (0, 0)]
-    x = jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), margins)
+    x = _max_pool(ACTIVATIONS[config.activation](x))
     for prefix, block in _blocks(config):
         x = _block(block, config.activation, scope(params, prefix), x)
     x = jnp.mean(x, axis=(1, 2))
     return linear(params, _HEAD, x[:, None])[:, 0] if config.labels else x
+
+
+def _max_pool(x: jax.Array) -> jax.Array:
+    """Over 3 x 3 windows, with stride 2. On a CPU, `reduce_window` is six times slower."""
+    _, height, width, _ = x.shape
+    x = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=-jnp.inf)
+    taps = (x[:, i : i + height : 2, j : j + width : 2] for i in range(3) for j in range(3))
+    return functools.reduce(jnp.maximum, taps)
 
 
 def _stem(config: ResNetConfig) -> _Layer:
