@@ -166,7 +166,9 @@ def test_embed_and_classify_keep_the_order_of_their_inputs(sentence_folder, resn
 @pytest.mark.parametrize("family", ["distilbert", "vit", "resnet"])
 def test_a_quantized_encoder_computes_its_dequantized_weights_and_reloads(family, tmp_path):
     task = "Sequence" if family == "distilbert" else "Image"
-    reference = write_encoder(tmp_path / "float", family, f"AutoModelFor{task}Classification")
+    auto = f"AutoModelFor{task}Classification"
+    shape = {"hidden_sizes": [64], "depths": [1]} if family == "resnet" else {}
+    reference = write_encoder(tmp_path / "float", family, auto, **shape)
     reference.bfloat16().save_pretrained(tmp_path / "float")
     packed = models.quantize(tmp_path / "float", bitfold.Format("int4", activations="float"))
     shutil.rmtree(tmp_path / "float")

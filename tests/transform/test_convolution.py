@@ -1,5 +1,6 @@
 import functools
 
+import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
@@ -13,6 +14,7 @@ CASES = {
     "pointwise": ((2, 5, 6, 40), (1, 1, 40, 21), {"dimension_numbers": NHWC}),
     "strided pointwise": ((2, 40, 5, 6), (21, 40, 1, 1), {"window_strides": (2, 2)}),
     "channels last": ((2, 7, 6, 5), (3, 3, 5, 21), {"dimension_numbers": NHWC}),
+    "many channels": ((2, 5, 4, 65), (2, 3, 65, 21), {"dimension_numbers": NHWC}),
     "channels first": ((2, 5, 7, 6), (21, 5, 3, 2), {"window_strides": (2, 1)}),
     "patches": ((2, 3, 9, 8), (21, 3, 4, 4), {"window_strides": (4, 4), "padding": "VALID"}),
     "dilated": ((2, 5, 9, 8), (21, 5, 3, 3), {"rhs_dilation": (2, 3)}),
@@ -41,6 +43,16 @@ def test_a_convolution_is_one_kernel_call(bench, case):
     f = functools.partial(convolve, **options)
     (weight,) = report(bench.function(f, bench.normal(*w), bench.normal(*x), matmul=1)).weights
     assert (weight.uses, weight.note) == (("convolution",), "")
+
+
+def test_a_convolution_can_be_mapped_and_differentiated(bench):
+    f = functools.partial(convolve, window_strides=(2, 1))
+    xs = bench.normal(3, 2, 5, 7, 6)
+    q = bench.function(f, bench.normal(21, 5, 3, 2), xs[0], matmul=1)
+    ours, theirs = (
+        jax.vmap(jax.grad(lambda x, f=f: jnp.sum(f(x) ** 2)))(xs) for f in (q, bench.dequantized(q))
+    )
+    bench.close(ours, theirs)
 
 
 def test_a_flipped_kernel_stays_packed(bench):

@@ -45,13 +45,16 @@ class Tokenizer:
         backend = self._backend if special else self._literal_backend
         return backend.encode(_checked(text), add_special_tokens=special).ids
 
-    def encode_segments(self, *texts: str, limit: int) -> tuple[list[int], list[int]]:
+    def encode_segments(
+        self, text: str, pair: str | None = None, *, limit: int
+    ) -> tuple[list[int], list[int]]:
         """Returns the ids of a text or a pair, cut to `limit`, and which text each is from."""
         if limit not in self._truncating_backends:
             backend = self._parse()
             backend.enable_truncation(limit)
             self._truncating_backends[limit] = backend
-        encoding = self._truncating_backends[limit].encode(*map(_checked, texts))
+        pair = pair if pair is None else _checked(pair)
+        encoding = self._truncating_backends[limit].encode(_checked(text), pair)
         return encoding.ids[:limit], encoding.type_ids[:limit]
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:

@@ -22,6 +22,7 @@ from bitfold.transform.weights import Weights
 # second, which stay in the CPU's cache. Below it, the loop costs more than it saves.
 _MOST_PATCH_BYTES = 8 << 20
 _BLOCK_BYTES = 1 << 20
+_MANY_CHANNELS = 64  # Enough to be copied at full speed, a pixel at a time.
 
 
 class _Windows(NamedTuple):
@@ -119,19 +120,20 @@ def _patches(x: jax.Array, windows: Sequence[_Windows]) -> jax.Array:
     if any(window.dilation > 1 for window in windows):  # Each tap is then a slice of its own.
         taps = _grid([[0], *(window.dilation * np.arange(window.taps) for window in windows)])
         corners, sizes = (corners[:, None] + taps).reshape(-1, len(starts)), [1] * len(windows)
-    # One gather is several times as fast as slicing and concatenating. Joining the channels to the
-    # last spatial axis gives it long runs to copy, however few they are.
-    corners[:, -1] *= x.shape[-1]
-    sizes[-1] *= x.shape[-1]
-    axes = tuple(range(len(starts)))
-    numbers = lax.GatherDimensionNumbers(axes[1:], (0,), axes)
+    if x.shape[-1] < _MANY_CHANNELS:  # Joined to the last spatial axis, they make longer runs.
+        corners[:, -1] *= x.shape[-1]
+        sizes[-1] *= x.shape[-1]
+        x = lax.collapse(x, -2)
+    else:
+        sizes.append(x.shape[-1])
+    numbers = lax.GatherDimensionNumbers(tuple(range(1, x.ndim)), (0,), tuple(range(len(starts))))
 
     def gather(x: jax.Array) -> jax.Array:
         return lax.gather(x, corners, numbers, (1, *sizes), mode="promise_in_bounds")
 
     # XLA would fuse the padding before it and the reshape after it into a scalar loop, ten times
     # as slow. It fuses across a barrier too, but not across a branch that it cannot foresee.
-    return lax.cond(lax.optimization_barrier(np.True_), gather, gather, lax.collapse(x, -2))
+    return lax.cond(lax.optimization_barrier(np.True_), gather, gather, x)
 
 
 def _grid(axes: Sequence[ArrayLike]) -> np.ndarray:

@@ -74,6 +74,7 @@ class ImagePreprocessor:
         return (pixels - np.array(self.mean, np.float32)) / np.array(self.deviation, np.float32)
 
     def calibration_batches(self, path: Path | None) -> Iterator[tuple[np.ndarray]]:
+        images: Iterator[np.ndarray | Path]
         if path is None:
             count, images = _CALIBRATION_IMAGES, invent_images()
         else:
