@@ -61,7 +61,7 @@ def invent_images() -> Iterator[np.ndarray]:
     tint = np.array([[1, 1, 1], [0.4, 0, -0.4], [-0.15, 0.3, -0.15]])  # Brightness varies most.
     while True:
         leaf = np.zeros((_SIDE, _SIDE), np.int32)
-        radii = np.sort(5 / rng.random(_LEAVES) ** 0.6)[::-1]
+        radii = np.sort(3 * 10 ** rng.random() / rng.random(_LEAVES) ** 0.6)[::-1]
         for i, (radius, (y, x)) in enumerate(
             zip(radii, _SIDE * rng.random((_LEAVES, 2)), strict=True)
         ):
