@@ -17,13 +17,16 @@ import bitfold
 from bitfold import models, ops
 from bitfold.cli.console import note, progress_bar, show, size, table
 from bitfold.cli.demo import compare
+from bitfold.models import base
 from bitfold.models.checkpoint import Checkpoint
 from bitfold.models.files import read_text
-from bitfold.models.folders import DEFAULT_BUDGET, check_destination
+from bitfold.models.folders import check_destination
 from bitfold.models.hub import locate
+from bitfold.models.model import unwrap
+from bitfold.models.quantization import DEFAULT_BUDGET
 
 app = typer.Typer(
-    help="Quantize language models to 2-8 bits, and run them faster.",
+    help="Quantize language models and encoders to 2-8 bits, and run them faster.",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -149,7 +152,7 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Answer a chat prompt, or continue a text."""
-    lm = models.load(model)
+    lm = unwrap(models.load(model))
     pieces = models.stream(
         lm, prompt, max_tokens=max_tokens, temperature=temperature, seed=seed, raw=raw
     )
@@ -224,11 +227,11 @@ def info(as_json: Json = False) -> None:
     show(as_json, result, table([(key, str(value)) for key, value in result.items()], "<<"))
 
 
-def _footprint(lm: models.LanguageModel) -> dict[str, object]:
+def _footprint(lm: base.Model) -> dict[str, object]:
     return {"weight_bytes": lm.weight_bytes, "bits_per_weight": lm.bits_per_weight}
 
 
-def _footprint_text(lm: models.LanguageModel) -> str:
+def _footprint_text(lm: base.Model) -> str:
     return f"{size(lm.weight_bytes)}, {lm.bits_per_weight:.2f} bits a weight"
 
 

@@ -1,20 +1,26 @@
-"""Llama-family and GPT-2 language models from Hugging Face folders, float or quantized."""
+"""Language models, and text and image encoders, from Hugging Face folders, float or quantized."""
 
+from bitfold.models.encoders import ImageEncoder, TextEncoder, classify, embed
 from bitfold.models.evaluation import Evaluation, evaluate
-from bitfold.models.folders import export_gguf, load, quantize, save
+from bitfold.models.folders import export_gguf, load, save
 from bitfold.models.generation import Completion, Stream, generate, generate_batch, stream
 from bitfold.models.model import LanguageModel
+from bitfold.models.quantization import quantize
 from bitfold.models.timing import Speed, bench, time_decode, time_prefill
 from bitfold.models.tokenizer import Tokenizer
 
 __all__ = [
     "Completion",
     "Evaluation",
+    "ImageEncoder",
     "LanguageModel",
     "Speed",
     "Stream",
+    "TextEncoder",
     "Tokenizer",
     "bench",
+    "classify",
+    "embed",
     "evaluate",
     "export_gguf",
     "generate",

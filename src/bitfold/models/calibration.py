@@ -21,6 +21,7 @@ from bitfold.models.sampling import Sampling, sample
 from bitfold.ptq.encoding import Found
 from bitfold.ptq.statistics import Recorder
 from bitfold.transform import intercept
+from bitfold.transform.observed import Observed
 
 _PAIRS = 4  # Of tokens, drawn at each position to probe its prediction.
 _MOST_ACTIVATIONS = 2**21  # In the widest layer of one batch.
@@ -50,12 +51,12 @@ class Calibration:
         draw = functools.partial(_draw, config, self._outer())
         self._drawn = np.stack([draw(*row) for row in zip(x, draws, strict=True)])
 
-    def sweep(self, sequences: int) -> Iterator[tuple[str, Found]]:
-        """Yields each packed weight's statistics over about this many of the sequences.
+    def sweep(self, sequences: int) -> Iterator[dict[str, Found]]:
+        """Yields the statistics of a layer's packed weights at a time, over so many sequences.
 
         A weight is not needed again in the sweep that has yielded it.
         """
-        config, count = self._config, max(1, sequences // self._batch) * self._batch
+        config, count = self._config, min(sequences, len(self._ids))
         outer = self._observe(self._outer())
         x = self._kept(config.layers)[:count]
         gradient = self._map(_backward, (_probe, config), outer, x, self._drawn[:count], None)
@@ -64,10 +65,10 @@ class Calibration:
             observed = self._observe({k: w for k, w in self.params.items() if k.startswith(prefix)})
             x = self._kept(index)[:count]
             gradient = self._map(_backward, *self._layer(index, observed), x, None, gradient)
-            yield from self._take(observed)
+            yield self._take(observed)
         embedded = network.family_of(config).embedded, config
         self._map(_backward, embedded, outer, None, self._ids[:count], gradient)
-        yield from self._take(outer)
+        yield self._take(outer)
 
     def _outer(self) -> Params:
         layers = _layer_prefix(self._config, "").removesuffix(".")
@@ -83,11 +84,10 @@ class Calibration:
         observe = self._recorder.observe
         return {name: observe(w) if isinstance(w, QArray) else w for name, w in params.items()}
 
-    def _take(self, observed: Params) -> Iterator[tuple[str, Found]]:
+    def _take(self, observed: Params) -> dict[str, Found]:
         jax.effects_barrier()
-        for name, w in observed.items():
-            if isinstance(w, QArray):
-                yield name, self._recorder.take(w)
+        take = self._recorder.take
+        return {name: take(w) for name, w in observed.items() if isinstance(w, Observed)}
 
     def _map(self, run: Callable[..., Any], stage: Stage, params: Params, *arrays: Any) -> Any:
         """Calls `run` on a batch of each array at a time, and joins the results."""

@@ -11,13 +11,13 @@ from bitfold.models.model import LanguageModel
 from bitfold.models.sampling import Sampling
 
 SEQUENCES, _LENGTH = 48, 256
-_MOST_SEQUENCES = 128  # Of a user's text.
+_MOST_SEQUENCES = 64  # Of a user's text.
 _LEAST_TOKENS = 16
 _MOST_CACHE_BYTES = 400e6
 
 
 def sampled(lm: LanguageModel) -> Iterator[np.ndarray]:
-    """Yields `SEQUENCES` sequences of the model's own text, seeded, as batches `[B, T]`."""
+    """Yields `SEQUENCES` sequences of the model's own text, seeded."""
     config, rng = lm.config, np.random.default_rng(0)
     length = min(_LENGTH, config.context)
     has_tokenizer = files.TOKENIZER in lm.tokenizer.files
@@ -32,7 +32,7 @@ def sampled(lm: LanguageModel) -> Iterator[np.ndarray]:
         own = [np.array(prompt, np.int32) for prompt in prompts[start : start + batch]]
         decoder = Decoder(lm, own, length - 1, sampling=Sampling.of(temperature=1.0), seed=start)
         endings = np.concatenate(list(decoder.run())).T
-        yield np.stack([np.concatenate(row)[:length] for row in zip(own, endings, strict=True)])
+        yield from (np.concatenate(row)[:length] for row in zip(own, endings, strict=True))
 
 
 def from_text(lm: LanguageModel, text: str) -> np.ndarray:

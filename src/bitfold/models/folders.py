@@ -1,29 +1,28 @@
-"""Loads, quantizes and saves whole model folders."""
+"""Loads, saves and exports whole model folders."""
 
 import dataclasses
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
 
 import jax
 
-from bitfold.formats import Format, QArray
+from bitfold import transform
+from bitfold.formats import QArray
 from bitfold.io import atomic_folder, write_tensors
 from bitfold.models import files
+from bitfold.models.base import Model
 from bitfold.models.checkpoint import Checkpoint, to_float32
+from bitfold.models.encoders import ImageEncoder, TextEncoder
 from bitfold.models.hub import locate
 from bitfold.models.model import AnyModel, LanguageModel, unwrap
 from bitfold.models.network import is_packed
-from bitfold.models.quantization import quantize_language_model
-from bitfold.ptq import Budget
-from bitfold.ptq.methods import METHODS
 
 StrPath = str | os.PathLike[str]
 
-DEFAULT_BUDGET = Budget(4.7)
 
-
-def load(model: StrPath) -> LanguageModel:
+def load(model: StrPath) -> LanguageModel | TextEncoder | ImageEncoder:
     """Loads a float or quantized model from a folder, or from the Hugging Face hub by name.
 
     Float weights become float32, in which XLA multiplies fastest on a CPU.
@@ -36,47 +35,24 @@ def load(model: StrPath) -> LanguageModel:
     return dataclasses.replace(checkpoint.model, params=params)
 
 
-def quantize(
-    model: StrPath,
-    format: str | Format | Budget = DEFAULT_BUDGET,
-    *,
-    method: str | None = None,
-    calibration: StrPath | None = None,
-    progress: Callable[[int, int], None] | None = None,
-) -> LanguageModel:
-    """Quantizes a folder or hub model. A language model is never held whole in float.
-
-    Args:
-        format: A `Budget`, or one format for all matrices, with the vocabulary in int8.
-        method: "rtn", "awq" or "gptq". By default "gptq" for a budget, and otherwise "rtn", which
-            then uses no data unless it is given `calibration`.
-        calibration: A UTF-8 text file. By default a language model writes its own text.
-        progress: Is called with the steps done and their total.
-    """
-    format = format if isinstance(format, Budget) else Format.parse(format)
-    if method is None:
-        method = "gptq" if isinstance(format, Budget) else "rtn"
-    if method not in METHODS:
-        raise ValueError(f"Unknown method {method!r}. Use one of {', '.join(METHODS)}.")
-    checkpoint = Checkpoint(locate(model))
-    if checkpoint.packed:
-        raise ValueError(f"{model} is quantized already. Quantize its float original.")
-    text = None if calibration is None else files.read_text(Path(calibration))
-    return quantize_language_model(checkpoint, format, method, text, progress)
-
-
 def save(folder: StrPath, lm: AnyModel, *, overwrite: bool = False) -> None:
     """Writes a quantized model, with its config and tokenizer, as a folder that stands alone.
 
     The folder appears whole or not at all. `overwrite` replaces only a folder that bitfold wrote.
     """
-    lm = unwrap(lm)
+    rows = transform.report(lm).weights if isinstance(lm, transform.Quantized) else ()
+    lm = lm.model if isinstance(lm, transform.Quantized) else lm
+    if not isinstance(lm, Model):
+        raise TypeError(f"A {type(lm).__name__} has no folder. Save it with bitfold.save.")
     if not is_packed(lm.params):
         raise ValueError("This model has no quantized weights. Quantize it before saving it.")
-    check_destination(Path(folder), overwrite)
+    folder = Path(folder).expanduser()
+    check_destination(folder, overwrite)
+    errors = {row.path: row.error for row in rows if row.error is not None} or dict(lm.errors)
     with atomic_folder(folder, overwrite) as draft:
-        write_tensors(draft / files.PACKED_WEIGHTS, lm.params)
-        for name, data in lm.tokenizer.files.items():
+        write_tensors(draft / files.PACKED_WEIGHTS, lm.params, {"errors": json.dumps(errors)})
+        for name, data in lm.side_files.items():
+            (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_bytes(data)
 
 
@@ -89,17 +65,33 @@ def check_destination(folder: Path, overwrite: bool) -> None:
         return
     if not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file. Give the name of a folder to write.")
+    if folder.samefile(Path.cwd()):
+        raise OSError(f"Cannot replace {folder}, the working folder. Name a new one inside it.")
     if not any(folder.iterdir()):
         return
-    # Float weights in or below it, such as the source's, could not be made again.
-    floats = (file for file in folder.rglob("*.safetensors") if file.name != files.PACKED_WEIGHTS)
-    if not (folder / files.PACKED_WEIGHTS).is_file() or any(floats):
+    # Other weights in or below it, such as the source's, could not be made again.
+    foreign = (file for file in folder.rglob("*") if file != folder / files.PACKED_WEIGHTS)
+    if not (folder / files.PACKED_WEIGHTS).is_file() or any(map(_is_weights, foreign)):
         raise FileExistsError(
             f"{folder} is not empty, and holds files that bitfold did not write, so it is never "
             "overwritten. Choose another folder."
         )
     if not overwrite:
         raise FileExistsError(f"{folder} already exists. Choose another folder, or --overwrite it.")
+
+
+def _is_weights(file: Path) -> bool:
+    return file.suffix in (
+        ".bin",
+        ".ckpt",
+        ".gguf",
+        ".h5",
+        ".msgpack",
+        ".onnx",
+        ".pt",
+        ".pth",
+        ".safetensors",
+    )
 
 
 def export_gguf(

@@ -1,135 +1,148 @@
-"""Quantizes a checkpoint a tensor at a time, without ever holding it in float."""
+"""Quantizes a checkpoint: which weights take which format, and what they are calibrated on."""
 
 import dataclasses
-import tempfile
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import jax
-import numpy as np
 
+from bitfold import ptq
 from bitfold.formats import Format
-from bitfold.models import corpus, files
-from bitfold.models.calibration import Calibration
+from bitfold.models import files
+from bitfold.models.base import Model
 from bitfold.models.checkpoint import Checkpoint, tables, to_float32
+from bitfold.models.encoders import ImageEncoder, TextEncoder
+from bitfold.models.hub import locate
+from bitfold.models.layerwise import calibrate_and_encode
 from bitfold.models.model import LanguageModel
+from bitfold.models.progress import Progress, Steps
 from bitfold.ptq import Budget
 from bitfold.ptq.budget import Allotment
-from bitfold.ptq.calibration import stand_in
-from bitfold.ptq.encoding import encode, sensitivity
-from bitfold.ptq.methods import format_for
-from bitfold.ptq.quantization import warn_of_calibration
-from bitfold.transform import Outcome, Target
+from bitfold.ptq.encoding import encode
+from bitfold.ptq.methods import METHODS, Method, format_for
+from bitfold.ptq.threads import serial_blas
+from bitfold.transform import Outcome, Target, report
 
-Progress = Callable[[int, int], None]
-T = TypeVar("T")
+StrPath = str | os.PathLike[str]
 
-_SURVEYED = 16  # Sequences that a budget's sensitivities are measured on.
+DEFAULT_BUDGET = Budget(4.7)
+
+
+def quantize(
+    model: StrPath,
+    format: str | Format | Budget = DEFAULT_BUDGET,
+    *,
+    method: str | None = None,
+    calibration: StrPath | None = None,
+    progress: Progress | None = None,
+) -> LanguageModel | TextEncoder | ImageEncoder:
+    """Quantizes a folder or hub model. A language model is never held whole in float.
+
+    Args:
+        format: A `Budget`, or one format for all matrices, with the vocabulary in int8.
+        method: "rtn", "awq" or "gptq". By default "gptq" for a budget, and otherwise "rtn", which
+            then uses no data unless it is given `calibration`.
+        calibration: A UTF-8 text file, or for an image model a folder of images. By default a
+            language model writes its own text, and an encoder's inputs are invented.
+        progress: Is called with the steps done and their total.
+    """
+    format = format if isinstance(format, Budget) else Format.parse(format)
+    if method is None:
+        method = "gptq" if isinstance(format, Budget) else "rtn"
+    if method not in METHODS:
+        raise ValueError(f"Unknown method {method!r}. Use one of {', '.join(METHODS)}.")
+    checkpoint = open_float(model)
+    steps, original = Steps(progress, checkpoint.release), checkpoint.model
+    data = None if calibration is None else Path(calibration).expanduser()
+    if isinstance(original, LanguageModel):
+        return quantize_language_model(original, [format], method, data, steps)[0]
+    return _quantize_encoder(original, format, method, data, steps)
+
+
+def open_float(model: StrPath) -> Checkpoint:
+    checkpoint = Checkpoint(locate(model))
+    if checkpoint.packed:
+        raise ValueError(f"{model} is quantized already. Quantize its float original.")
+    original = checkpoint.model
+    if files.TOKENIZER in original.side_files and not isinstance(original, ImageEncoder):
+        original.tokenizer.encode("")  # A damaged one should not wait for its first use.
+        original.tokenizer.named_ids("eos_token")
+    return checkpoint
 
 
 def quantize_language_model(
-    checkpoint: Checkpoint,
+    lm: LanguageModel,
+    formats: Sequence[Format] | Sequence[Budget],
+    method: str,
+    data: Path | None,
+    steps: Steps,
+) -> list[LanguageModel]:
+    """Returns the model in each format, from one calibration."""
+    text = None if data is None else files.read_text(data)
+    looked_up, vocabulary = tables(lm.config), [lm.config.table, lm.config.head]
+    plain = [
+        _formats(lm, f, method, looked_up, vocabulary) for f in formats if isinstance(f, Format)
+    ]
+    names = plain[0] if plain else [name for name, w in lm.params.items() if w.ndim == 2]
+    targets = {name: Target(lm.params[name], (0,)) for name in names}
+    floats = {name: _float32(lm, name) for name in lm.params if name not in targets}
+    lm = dataclasses.replace(lm, params=lm.params | floats)
+
+    if _needs_data(formats[0], method, data):
+        budgets = [Allotment(f, lm.params, targets, None) for f in formats if isinstance(f, Budget)]
+        with serial_blas():
+            results = calibrate_and_encode(lm, targets, plain or budgets, method, text, steps)
+    else:
+        steps.expect(len(plain) * len(targets))
+        results = [
+            {n: encode(n, targets[n], own[n]) for n in steps.count(targets)} for own in plain
+        ]
+    return [_with_outcomes(lm, outcomes) for outcomes in results]
+
+
+def _quantize_encoder(
+    encoder: TextEncoder | ImageEncoder,
     format: Format | Budget,
     method: str,
-    text: str | None,
-    progress: Progress | None,
-) -> LanguageModel:
-    lm = checkpoint.model
-    if files.TOKENIZER in lm.tokenizer.files:  # A damaged one should not wait for its first use.
-        lm.tokenizer.encode("")
-        lm.tokenizer.named_ids("eos_token")
-    targets = {name: Target(w, (0,)) for name, w in lm.params.items() if w.ndim == 2}
-    formats = None if isinstance(format, Budget) else _plain_formats(lm, format, method)
-    targets = {name: targets[name] for name in formats or targets}
-    floats = {
-        name: jax.device_put(to_float32(name, w))
-        for name, w in lm.params.items()
-        if name not in targets
-    }
-
-    if formats and method == "rtn" and text is None:
-        steps = _Steps(checkpoint, progress, len(targets))
-        outcomes = {name: encode(name, targets[name], formats[name]) for name in steps(targets)}
-    else:
-        choice = formats or Allotment(format, lm.params | floats, targets, None)  # type: ignore[arg-type]
-        outcomes = _calibrated(checkpoint, floats, targets, choice, method, text, progress)
-
-    def leaf(name: str) -> jax.Array:
-        packed = outcomes[name].packed if name in outcomes else floats[name]
-        return jax.device_put(to_float32(name, lm.params[name])) if packed is None else packed
-
-    errors = {name: o.error for name, o in outcomes.items() if o.error is not None}
-    return dataclasses.replace(lm, params={name: leaf(name) for name in lm.params}, errors=errors)
+    data: Path | None,
+    steps: Steps,
+) -> Any:
+    params = {name: _float32(encoder, name) for name in encoder.params}
+    encoder = dataclasses.replace(encoder, params=params)
+    rule: Any = format
+    if isinstance(format, Format):
+        formats = _formats(encoder, format, method, encoder.tables, encoder.tables[:1])
+        rule = lambda name, _: formats.get(name)  # noqa: E731
+    calibrated = None
+    if _needs_data(format, method, data):
+        batches = list(encoder.calibration_batches(data))
+        steps.expect(len(batches))
+        calibrated = Method(method, steps.count(batches), None, encoder.gives_logits)
+    packed = ptq.quantize(encoder, rule, *encoder.example, method=calibrated)
+    errors = tuple((w.path, w.error) for w in report(packed).weights if w.error is not None)
+    return dataclasses.replace(packed.model, errors=errors)
 
 
-def _plain_formats(lm: LanguageModel, format: Format, method: str) -> dict[str, Format]:
-    """The vocabulary is int8, and positions stay float, as GGUF wants them."""
-    vocabulary = Format("int8", activations=format.activations)
-    matrices = [name for name, w in lm.params.items() if w.ndim == 2]
-    formats = {
-        name: format_for(method, format) for name in matrices if name not in tables(lm.config)
-    }
-    return formats | dict.fromkeys((lm.config.table, lm.config.head), vocabulary)
+def _needs_data(format: Format | Budget, method: str, data: Path | None) -> bool:
+    return isinstance(format, Budget) or method != "rtn" or data is not None
 
 
-def _calibrated(
-    checkpoint: Checkpoint,
-    floats: Mapping[str, jax.Array],
-    targets: Mapping[str, Target],
-    choice: Mapping[str, Format | None] | Allotment,
-    method: str,
-    text: str | None,
-    progress: Progress | None,
-) -> dict[str, Outcome]:
-    lm = checkpoint.model
-    ids = None if text is None else corpus.from_text(lm, text)
-    sweeps = 1 + isinstance(choice, Allotment)
-    total = (1 + sweeps) * len(targets) + lm.config.layers + corpus.SEQUENCES * (ids is None)
-    steps = _Steps(checkpoint, progress, total)
-
-    params = {**floats, **{name: stand_in(name, targets[name]) for name in steps(targets)}}
-    if ids is None:
-        batches = corpus.sampled(dataclasses.replace(lm, params=params))
-        ids = np.stack(list(steps(row for batch in batches for row in batch)))
-    elif ids.size < (needed := 2 * max(lm.config.width, lm.config.mlp_width)):
-        warnings.warn(
-            f"Too little calibration data: the text gave {ids.size} tokens, and this model wants "
-            f"at least {needed}.",
-            stacklevel=4,
-        )
-
-    with tempfile.TemporaryDirectory(prefix="bitfold-") as folder:
-        calibration = Calibration(lm.config, params, ids, Path(folder))
-        list(steps(calibration.forward()))
-        if isinstance(choice, Allotment):
-            survey = steps(calibration.sweep(min(_SURVEYED, len(ids))))
-            choice = choice.choose(
-                {name: sensitivity(targets[name], method, found) for name, found in survey}
-            )
-        outcomes = {}
-        for name, found in steps(calibration.sweep(len(ids))):
-            del params[name]  # The result takes the stand-in's place in memory.
-            if format := choice[name]:
-                outcomes[name] = encode(name, targets[name], format, method, found)
-            else:
-                outcomes[name] = Outcome(None)
-    if text is None or ids.size >= needed:
-        warn_of_calibration(outcomes)
-    return outcomes
+def _formats(
+    model: Model, format: Format, method: str, looked_up: Sequence[str], vocabulary: Sequence[str]
+) -> dict[str, Format]:
+    """The vocabulary is int8, and the other tables stay float, as GGUF wants them."""
+    matrices = (n for n, w in model.params.items() if w.ndim in (2, 4) and n not in looked_up)
+    formats = dict.fromkeys(matrices, format_for(method, format))
+    return formats | dict.fromkeys(vocabulary, Format("int8", activations=format.activations))
 
 
-class _Steps:
-    """Counts the items of loops as progress, and lets go of the checkpoint's pages after each."""
+def _with_outcomes(lm: LanguageModel, outcomes: Mapping[str, Outcome]) -> LanguageModel:
+    packed = {n: _float32(lm, n) if o.packed is None else o.packed for n, o in outcomes.items()}
+    errors = tuple((name, o.error) for name, o in outcomes.items() if o.error is not None)
+    return dataclasses.replace(lm, params=lm.params | packed, errors=errors)
 
-    def __init__(self, checkpoint: Checkpoint, progress: Progress | None, total: int) -> None:
-        self._checkpoint, self._progress, self._total, self._done = checkpoint, progress, total, 0
 
-    def __call__(self, items: Iterable[T]) -> Iterator[T]:
-        for item in items:
-            yield item
-            self._checkpoint.release()
-            self._done += 1
-            if self._progress:
-                self._progress(self._done, self._total)
+def _float32(model: Model, name: str) -> jax.Array:
+    return jax.device_put(to_float32(name, model.params[name]))

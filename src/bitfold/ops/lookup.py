@@ -21,9 +21,7 @@ def lookup(table: QArray | jax.Array, ids: jax.Array, padding_id: int | None = N
     A packed table has its groups along axis 1. Ids outside the vocabulary, negative ones
     included, and `padding_id` give rows of zeros.
     """
-    if isinstance(ids, np.ndarray | np.generic) and ids.dtype in (np.int64, np.uint64):
-        ids = np.clip(ids, -1, 2**31 - 1)  # JAX would keep the low 32 bits: another row's id.
-    ids = jnp.asarray(ids)
+    ids = as_ids(ids)
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(f"Ids must be integers, not {ids.dtype}.")
     if table.ndim != 2:
@@ -38,6 +36,13 @@ def lookup(table: QArray | jax.Array, ids: jax.Array, padding_id: int | None = N
     if table.axes != (1,):
         raise ValueError(f"lookup needs a table packed along axis 1, not {table}.")
     return narrow(take_columns(table, jnp.where(valid, ids.astype(jnp.int32), -1)), table.dtype)
+
+
+def as_ids(ids: Any) -> jax.Array:
+    """As `jnp.asarray`, which would keep the low 32 bits of a huge id: another row's."""
+    if isinstance(ids, np.ndarray | np.generic) and ids.dtype in (np.int64, np.uint64):
+        ids = np.clip(ids, -1, 2**31 - 1)
+    return jnp.asarray(ids)
 
 
 def take_columns(w: QArray, ids: jax.Array) -> jax.Array:

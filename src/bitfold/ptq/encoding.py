@@ -23,6 +23,7 @@ from bitfold.ptq import feedback
 from bitfold.ptq.feedback import Factors, factor, round_with_feedback
 from bitfold.ptq.gains import channel_energy, choose_gains, importance
 from bitfold.ptq.statistics import STEPS, Statistics
+from bitfold.ptq.threads import for_each
 from bitfold.transform import Outcome, Target
 
 UNREACHED = "not reached by calibration"
@@ -31,6 +32,29 @@ _WEIGHTS_AT_ONCE = 2**22
 _ERROR_SAMPLE = 128  # Columns.
 
 Found = Mapping[int, Statistics]  # By the matrix's place in its stack.
+
+
+def encode_all(
+    targets: Mapping[str, Target],
+    formats: Mapping[str, Format | None],
+    method: str,
+    found: Mapping[str, Found],
+) -> dict[str, Outcome]:
+    """Encodes the targets in `formats`, where None is a budget's choice of float."""
+
+    def one(path: str) -> Outcome:
+        if (format := formats[path]) is None:
+            return Outcome(None, note="no smaller when packed")
+        return encode(path, targets[path], format, method, found.get(path))
+
+    return for_each(one, formats)
+
+
+def sensitivities(
+    targets: Mapping[str, Target], method: str, found: Mapping[str, Found]
+) -> dict[str, float]:
+    """Predicts the loss that a rotated format adds, for each unit of its relative squared error."""
+    return for_each(lambda path: _sensitivity(targets[path], method, found[path]), found)
 
 
 def encode(
@@ -48,8 +72,7 @@ def encode(
     return Outcome(packed, _relative_error(target, packed, found or {}), "; ".join(notes))
 
 
-def sensitivity(target: Target, method: str, found: Found) -> float:
-    """Predicts the loss that a rotated format adds, for each unit of its relative squared error."""
+def _sensitivity(target: Target, method: str, found: Found) -> float:
     format, total = Format(channels="rotated"), 0.0
     matrices = as_matrices(np.asarray(target.weight), target.axes)
     for index, statistics in found.items():

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
 
 from bitfold.formats import Format
 from bitfold.formats.format import group_size
@@ -23,7 +22,7 @@ from bitfold.ptq.statistics import STEPS
 
 _ROWS = 64  # Channels that one compiled loop rounds. Between loops, errors move by a matmul.
 _DAMPINGS = (0.01, 0.1, 1.0)  # Shares of the mean diagonal, tried until the factoring works.
-IN_SHRINK, OUT_SHRINK = 0.0, 0.3
+IN_SHRINK, OUT_SHRINK = 3.0, 0.7
 
 
 class Factors(NamedTuple):
@@ -34,6 +33,8 @@ class Factors(NamedTuple):
 
 def factor(hessian: np.ndarray, shrinkage: float) -> Factors | None:
     """Factors a Hessian whose diagonal is raised by `shrinkage` times itself, or gives up."""
+    import scipy.linalg  # Slow to import.
+
     diagonal = np.diag(hessian)
     order = np.argsort(-diagonal, kind="stable")
     unit = float(diagonal.mean())

@@ -7,8 +7,9 @@ from typing import Any
 from bitfold.formats import Format, packed_bytes
 from bitfold.ptq.budget import Allotment, Budget
 from bitfold.ptq.calibration import calibrate
-from bitfold.ptq.encoding import encode, sensitivity
+from bitfold.ptq.encoding import encode_all, sensitivities
 from bitfold.ptq.methods import Method, format_for
+from bitfold.ptq.threads import serial_blas
 from bitfold.transform import Outcome, Plan, Quantized, report
 
 FormatRule = Callable[[str, Any], str | Format | None]
@@ -48,25 +49,24 @@ def quantize(
         format = Format.parse(format, activations)
     plan, name = Plan(model, call, args, kwargs), method.name if method else "rtn"
 
-    if isinstance(format, Budget):
-        assert method is not None
-        allotment = Allotment(format, plan.weights, plan.targets, activations)
-        found = calibrate(plan, list(plan.targets), method, kwargs)
-        chosen = allotment.choose(
-            {path: sensitivity(target, name, found[path]) for path, target in plan.targets.items()}
-        )
-        choices = {path: choice or "no smaller when packed" for path, choice in chosen.items()}
-    else:
-        choices = {path: _choose(plan, path, format, name, activations) for path in plan.targets}
-        paths = [path for path, choice in choices.items() if isinstance(choice, Format)]
-        found = calibrate(plan, paths, method, kwargs) if method else {}
-
-    outcomes = {
-        path: encode(path, plan.targets[path], choice, name, found.pop(path, None))
-        if isinstance(choice, Format)
-        else Outcome(None, note=choice)
-        for path, choice in choices.items()
-    }
+    formats: Mapping[str, Format | None]
+    skipped: dict[str, Outcome] = {}
+    with serial_blas():
+        if isinstance(format, Budget):
+            assert method is not None
+            allotment = Allotment(format, plan.weights, plan.targets, activations)
+            found = calibrate(plan, list(plan.targets), method, kwargs)
+            formats = allotment.choose(sensitivities(plan.targets, name, found))
+        else:
+            choices = {
+                path: _choose(plan, path, format, name, activations) for path in plan.targets
+            }
+            formats = {path: c for path, c in choices.items() if isinstance(c, Format)}
+            skipped = {
+                path: Outcome(None, note=c) for path, c in choices.items() if isinstance(c, str)
+            }
+            found = calibrate(plan, list(formats), method, kwargs) if method else {}
+        outcomes = encode_all(plan.targets, formats, name, found) | skipped
     warn_of_calibration(outcomes)
     qmodel = plan.finish(outcomes)
     if not any(weight.format for weight in report(qmodel).weights):

@@ -79,11 +79,12 @@ class Recorder:
         self._keys = itertools.count()
         self._weights: dict[int, tuple[int, int, int]] = {}
         self._found: dict[int, dict[int, Statistics]] = {}
-        self._lock = threading.Lock()
+        self._locks: dict[int, threading.Lock] = {}
 
     def observe(self, weight: QArray) -> Observed:
         key = next(self._keys)
         self._weights[key], self._found[key] = (weight.columns, weight.depth, weight.pitch), {}
+        self._locks[key] = threading.Lock()
         return Observed.of(weight, self, key)
 
     def has_gradients(self, weight: Observed) -> bool:
@@ -98,7 +99,7 @@ class Recorder:
     def product(self, key: Any, first: Any, sizes: Any, x: Any, gradient: Any) -> None:
         key, x = int(np.asarray(key)), np.asarray(x)
         columns, _, pitch = self._weights[key]
-        with self._lock, np.errstate(all="ignore"):
+        with self._locks[key], np.errstate(all="ignore"):
             for start, rows in zip(np.asarray(first).tolist(), _runs(sizes), strict=False):
                 if gradient is None:
                     self._add_plain(key, start // pitch, x[rows])
@@ -117,7 +118,7 @@ class Recorder:
         key, ids = int(np.asarray(key)), np.ravel(ids)
         columns, depth, pitch = self._weights[key]
         ids, gradient = _live(ids, np.asarray(gradient).reshape(-1, depth))
-        with self._lock, np.errstate(all="ignore"):
+        with self._locks[key], np.errstate(all="ignore"):
             for matrix in np.unique(ids // pitch).tolist():
                 own = (ids // pitch == matrix) & (ids % pitch < columns)
                 self._at(key, matrix, True).add_lookup(ids[own] % pitch, gradient[own])

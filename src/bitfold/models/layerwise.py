@@ -1,0 +1,73 @@
+"""Quantizes a language model with calibration, without ever holding it in float."""
+
+import dataclasses
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from bitfold.formats import Format
+from bitfold.models import corpus
+from bitfold.models.calibration import Calibration
+from bitfold.models.model import LanguageModel
+from bitfold.models.progress import Steps
+from bitfold.ptq.budget import Allotment
+from bitfold.ptq.calibration import stand_in
+from bitfold.ptq.encoding import encode_all, sensitivities
+from bitfold.ptq.quantization import warn_of_calibration
+from bitfold.transform import Outcome, Target
+
+_SURVEYED = 8  # Sequences that a budget's sensitivities are measured on.
+
+Formats = Mapping[str, Format | None]
+
+
+def calibrate_and_encode(
+    lm: LanguageModel,
+    targets: Mapping[str, Target],
+    recipes: Sequence[Formats | Allotment],
+    method: str,
+    text: str | None,
+    steps: Steps,
+) -> list[dict[str, Outcome]]:
+    """Returns each recipe's packed targets. The other weights of `lm` must be float32 already."""
+    ids = None if text is None else corpus.from_text(lm, text)
+    wanted = 2 * max(lm.config.width, lm.config.mlp_width)
+    if is_short := ids is not None and ids.size < wanted:
+        warnings.warn(
+            f"Too little calibration data: the text gave {np.size(ids)} tokens, and this model "
+            f"wants at least {wanted}.",
+            stacklevel=4,
+        )
+    has_budget, layers = any(isinstance(r, Allotment) for r in recipes), lm.config.layers
+    steps.expect(
+        len(targets) + corpus.SEQUENCES * (ids is None) + layers + (1 + has_budget) * (layers + 1)
+    )
+
+    params = dict(lm.params)
+    params |= {name: stand_in(name, targets[name]) for name in steps.count(targets)}
+    if ids is None:
+        sampled = corpus.sampled(dataclasses.replace(lm, params=params))
+        ids = np.stack(list(steps.count(sampled)))
+
+    with tempfile.TemporaryDirectory(prefix="bitfold-") as folder:
+        calibration = Calibration(lm.config, params, ids, Path(folder))
+        list(steps.count(calibration.forward()))
+        costs: dict[str, float] = {}
+        for found in steps.count(calibration.sweep(_SURVEYED) if has_budget else ()):
+            costs |= sensitivities(targets, method, found)
+            found.clear()
+        chosen = [r.choose(costs) if isinstance(r, Allotment) else r for r in recipes]
+
+        results: list[dict[str, Outcome]] = [{} for _ in recipes]
+        for found in steps.count(calibration.sweep(len(ids))):
+            for name in found:
+                del params[name]  # The result takes the stand-in's place in memory.
+            for outcomes, formats in zip(results, chosen, strict=True):
+                outcomes |= encode_all(targets, {n: formats[n] for n in found}, method, found)
+            found.clear()
+    if not is_short:
+        warn_of_calibration(results[0])
+    return results
