@@ -51,11 +51,47 @@ def test_quantize_and_inspect_agree_on_the_size(shell, llama_folder, tmp_path):
     found = shell.json("inspect", tmp_path / "new" / "[q] é")
     assert written["weight_bytes"] == found["weight_bytes"]
     assert found["weight_bytes"] == sum(weight["bytes"] for weight in found["weights"])
-    assert 4.5 < written["bits_per_weight"] == found["bits_per_weight"] < 6
+    assert 4.6 < written["bits_per_weight"] == found["bits_per_weight"] <= 4.7
     assert written["seconds"] > 0
-    assert {weight["format"] for weight in found["weights"]} == {"nl4", "int8", "float32"}
+    matrices = [weight for weight in found["weights"] if len(weight["shape"]) == 2]
+    assert all("rotated" in w["format"] and 0 < w["error"] < 0.5 for w in matrices)
     assert shell.json("inspect", llama_folder)["bits_per_weight"] == 32
     assert UP in shell.text("inspect", tmp_path / "new" / "[q] é")
+
+
+def test_a_short_calibration_text_is_counted_aloud(shell, llama_folder, tmp_path):
+    (tmp_path / "text").write_text("the cat sat on the mat " * 10)
+    options = "--to", "int4", "--method", "awq", "--calibration", tmp_path / "text"
+    status, _, err = shell.run("quantize", llama_folder, "--out", tmp_path / "out", *options)
+    count = len(models.load(llama_folder).tokenizer.encode("the cat sat on the mat " * 10))
+    assert status == 0 and err.count("\n") == 1 and f"gave {count} tokens" in err
+    formats = {weight["format"] for weight in shell.json("inspect", tmp_path / "out")["weights"]}
+    assert formats == {"int4/scaled", "int8", "float32"}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--to", "int4", "--bits-per-weight", "4"], "only one"),
+        (["--bits-per-weight", "nan"], "2.2 to 8.5"),
+        (["--bits-per-weight", "2.2"], "needs at least"),
+        (["--method", "best"], "best"),
+        (["--calibration", "absent.txt"], "absent.txt"),
+    ],
+)
+def test_a_recipe_that_cannot_be_followed_is_refused(
+    shell, llama_folder, tmp_path, options, message
+):
+    assert message in shell.error("quantize", llama_folder, "--out", tmp_path / "out", *options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_plot_shows_that_more_bits_lose_less(shell, llama_folder, tmp_path):
+    sizes = "--bits-per-weight", 6, "--bits-per-weight", 4.7
+    small, large = shell.json("plot", llama_folder, "--out", tmp_path / "a.svg", *sizes)["points"]
+    assert small["weight_bytes"] < large["weight_bytes"] and small["kl"] > 2 * large["kl"]
+    assert "<svg" in (tmp_path / "a.svg").read_text()
+    assert ".png or .svg" in shell.error("plot", llama_folder, "--out", tmp_path / "a.txt")
 
 
 def test_generate_prints_the_new_text_alone(shell, int4_folder):
@@ -126,7 +162,8 @@ def test_demo_compares_float_and_int4(shell, gpt2_folder):
     result = shell.json("demo", gpt2_folder)
     assert result["float"]["weight_bytes"] > 3 * result["int4"]["weight_bytes"]
     assert 0 < result["int4"]["kl"] < 0.2 and result["int4"]["top1"] > 0.5
-    assert f"{result['int4']['kl']:.3f}" in shell.text("demo", gpt2_folder)
+    assert f"{result['int4']['kl']:.3f}" in shell.text("demo", gpt2_folder, "--quick")
+    assert result["default"]["weight_bytes"] < result["int4"]["weight_bytes"]
 
 
 def truncate(path):

@@ -7,6 +7,8 @@ import re
 import resource
 import sys
 import time
+import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -15,15 +17,16 @@ import typer
 
 import bitfold
 from bitfold import models, ops
+from bitfold.cli import trade
 from bitfold.cli.console import note, progress_bar, show, size, table
-from bitfold.cli.demo import compare
+from bitfold.cli.demo import Demo
 from bitfold.models import base
 from bitfold.models.checkpoint import Checkpoint
 from bitfold.models.files import read_text
 from bitfold.models.folders import check_destination
 from bitfold.models.hub import locate
 from bitfold.models.model import unwrap
-from bitfold.models.quantization import DEFAULT_BUDGET
+from bitfold.models.quantization import DEFAULT_BUDGET, open_float
 
 app = typer.Typer(
     help="Quantize language models and encoders to 2-8 bits, and run them faster.",
@@ -36,7 +39,9 @@ app = typer.Typer(
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hugging Face hub name.")]
 Calibration = Annotated[
     Path | None,
-    typer.Option(metavar="FILE", help="UTF-8 text to calibrate on, in place of the model's own."),
+    typer.Option(
+        metavar="FILE", help="UTF-8 text to calibrate on, or a folder of images for an image model."
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
@@ -52,9 +57,24 @@ class ExportFormat(enum.StrEnum):
 
 
 @app.command()
-def demo(model: Model = "HuggingFaceTB/SmolLM2-135M-Instruct", as_json: Json = False) -> None:
-    """Show a model's size, quality and speed before and after int4."""
-    show(as_json, *compare(model))
+def demo(
+    model: Model = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    quick: Annotated[bool, typer.Option("--quick", help="Stop after plain int4.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show size, quality and speed in float, in plain int4, and with the default recipe."""
+    stages: list[tuple[str, bitfold.Format | bitfold.Budget, str]] = [
+        ("int4", bitfold.Format("int4"), "to plain int4, which needs no data"),
+        ("default", DEFAULT_BUDGET, "by the default recipe, which takes some minutes"),
+    ]
+    comparison = Demo(model)
+    for name, format, how in stages[:1] if quick else stages:
+        note(f"Quantizing {model} {how}.")
+        text = comparison.compare(name, format)
+        if not as_json:
+            print(text, flush=True)
+    if as_json:
+        show(as_json, comparison.result, "")
 
 
 @app.command()
@@ -95,6 +115,10 @@ def quantize(
     out, calibration = out.expanduser(), calibration and calibration.expanduser()
     check_destination(out, overwrite)
     source = locate(model)
+    original = open_float(source).model
+    if not isinstance(original, models.ImageEncoder):
+        original.tokenizer.encode("")  # Without one, the folder would be of no use to the commands.
+    _note_slow_formats([format] if isinstance(format, bitfold.Format) else [])
     start = time.perf_counter()
     with progress_bar("Quantizing") as progress:
         lm = models.quantize(
@@ -152,7 +176,7 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Answer a chat prompt, or continue a text."""
-    lm = unwrap(models.load(model))
+    lm = _load(model)
     pieces = models.stream(
         lm, prompt, max_tokens=max_tokens, temperature=temperature, seed=seed, raw=raw
     )
@@ -187,17 +211,45 @@ def bench(
 
 @app.command()
 def inspect(model: Model, as_json: Json = False) -> None:
-    """List a model's tensors, with their formats and sizes as stored."""
+    """List a model's tensors, with their formats, sizes and relative errors."""
     lm = Checkpoint(locate(model)).model
-    weights, rows = [], [("tensor", "inputs x outputs", "format", "size", "kernel")]
+    weights, rows = [], [("tensor", "inputs x outputs", "format", "size", "error", "kernel")]
+    errors = dict(lm.errors)
     for name, w in lm.params.items():
-        packed = isinstance(w, bitfold.QArray)
+        packed, error = isinstance(w, bitfold.QArray), errors.get(name)
         format, kernel = (str(w.format), ops.kernel_for(w.format)) if packed else (w.dtype.name, "")
-        weights.append({"name": name, "shape": w.shape, "format": format, "bytes": w.nbytes})
-        rows.append((name, " x ".join(map(str, w.shape)), format, size(w.nbytes), kernel))
+        weights.append(
+            {"name": name, "shape": w.shape, "format": format, "bytes": w.nbytes, "error": error}
+        )
+        shape, share = " x ".join(map(str, w.shape)), "" if error is None else f"{error:.1%}"
+        rows.append((name, shape, format, size(w.nbytes), share, kernel))
     count = sum(math.prod(w.shape) for w in lm.params.values())
     summary = f"{lm.config.family}, {count:,} weights: {_footprint_text(lm)}"
-    show(as_json, _footprint(lm) | {"weights": weights}, f"{table(rows, '<><><')}\n\n{summary}")
+    show(as_json, _footprint(lm) | {"weights": weights}, f"{table(rows, '<><>><')}\n\n{summary}")
+
+
+@app.command()
+def plot(
+    model: Model,
+    out: Annotated[Path, typer.Option(metavar="PATH", help="The PNG or SVG file to write.")],
+    bits_per_weight: Annotated[
+        list[float] | None,
+        typer.Option(metavar="B", help="A size to try. Repeat it. The default is 3, 4, 5 and 6."),
+    ] = None,
+    text: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="UTF-8 text to score, in place of its own.")
+    ] = None,
+    calibration: Calibration = None,
+    as_json: Json = False,
+) -> None:
+    """Quantize a language model to several sizes, and plot KL divergence against size."""
+    budgets = [bitfold.Budget(bits) for bits in sorted(set(bits_per_weight or (3, 4, 5, 6)))]
+    out = out.expanduser()
+    points = trade.plot(model, budgets, text, calibration, out)
+    rows = [("bits a weight", "size", "KL")]
+    rows += [(f"{p.bits_per_weight:.2f}", size(p.weight_bytes), f"{p.kl:.4f}") for p in points]
+    result = {"path": str(out), "points": [point._asdict() for point in points]}
+    show(as_json, result, f"{table(rows, '>>>')}\n\nWrote {out}")
 
 
 @app.command()
@@ -225,6 +277,20 @@ def info(as_json: Json = False) -> None:
         "threads": ops.threads(),
     }
     show(as_json, result, table([(key, str(value)) for key, value in result.items()], "<<"))
+
+
+def _load(model: str) -> models.LanguageModel:
+    lm = unwrap(models.load(model))
+    _note_slow_formats(w.format for w in lm.params.values() if isinstance(w, bitfold.QArray))
+    return lm
+
+
+def _note_slow_formats(formats: Iterable[bitfold.Format]) -> None:
+    """The library warns only while it compiles, and the commands keep their compiled programs."""
+    warnings.filterwarnings("ignore", ".* runs slowly, in plain JAX: the kernels need groups")
+    for format in dict.fromkeys(formats):
+        if not ops.native.reads(format):
+            note(f"warning: {format} runs slowly, in {ops.kernel_for(format)}.")
 
 
 def _footprint(lm: base.Model) -> dict[str, object]:

@@ -1,54 +1,60 @@
-"""The first look: one model before and after int4, with no data set."""
+"""The first look: one model before and after quantizing, with no data set."""
 
 import statistics
 import textwrap
 from collections.abc import Callable
 from typing import Any
 
-from bitfold import models, ops
-from bitfold.cli.console import note, progress_bar, size, table
-from bitfold.models.checkpoint import Checkpoint
+from bitfold import Budget, Format, models, ops
+from bitfold.cli.console import progress_bar, size, table
+from bitfold.models.evaluation import sampled_text
 from bitfold.models.hub import locate
 from bitfold.models.model import unwrap
+from bitfold.models.quantization import open_float
 
-_OPENINGS = (
-    "The history of the city begins",
-    "Once upon a time,",
-    "In this tutorial, we will",
-    "Scientists have long wondered why",
-    "To make a good soup,",
-    "The committee met on Tuesday to",
-    "def binary_search(items, target):",
-    "Dear Ana, I am writing to",
-)
 _QUESTION, _STORY = "Why is the sky blue?", "The sky is blue because"
-_CHUNK, _PROMPT_TOKENS, _NEW_TOKENS, _REPEATS = 128, 256, 32, 3
+_PROMPT_TOKENS, _NEW_TOKENS, _REPEATS = 256, 32, 3
 
 
-def compare(model: str) -> tuple[dict[str, Any], str]:
-    """Returns the figures for `model` in float and in int4, and the same as text."""
-    folder = locate(model)
-    stored_bytes = unwrap(Checkpoint(folder).model).weight_bytes
-    note(f"Quantizing {model} to int4, and comparing it with the original.")
-    with progress_bar("Quantizing") as progress:
-        packed = unwrap(models.quantize(folder, "int4", progress=progress))
-    original = unwrap(models.load(folder))
-    with progress_bar("Sampling text from the float model, and scoring it") as progress:
-        scores = _score(packed, original, progress)
-    with progress_bar("Timing") as progress:
-        before, after = _time([original, packed], progress)
-    before["weight_bytes"] = stored_bytes
-    after |= {"weight_bytes": packed.weight_bytes, "kl": scores.kl, "top1": scores.top1}
-    prompt = _QUESTION if packed.tokenizer.chat_template else _STORY
-    sample = models.generate(packed, prompt, max_tokens=64).text
+class Demo:
+    """Compares quantized forms of a model with the original. `result` gathers the figures."""
 
+    def __init__(self, model: str) -> None:
+        self._folder = locate(model)
+        self._stored_bytes = unwrap(open_float(self._folder).model).weight_bytes
+        self._original = unwrap(models.load(self._folder))
+        self._text = sampled_text(self._original)
+        prompt = _QUESTION if self._original.tokenizer.chat_template else _STORY
+        self.result: dict[str, Any] = {"prompt": prompt}
+
+    def compare(self, name: str, format: Format | Budget) -> str:
+        """Adds the figures under `name`, and returns them as text."""
+        with progress_bar("Quantizing") as progress:
+            packed = unwrap(models.quantize(self._folder, format, progress=progress))
+        with progress_bar("Scoring") as progress:
+            scores = models.evaluate(
+                packed, reference=self._original, progress=progress, **self._text
+            )
+        with progress_bar("Timing") as progress:
+            before, after = _time([self._original, packed], progress)
+        prompt = self.result["prompt"]
+        sample = models.generate(packed, prompt, max_tokens=64).text
+        before["weight_bytes"] = self._stored_bytes
+        after |= {"weight_bytes": packed.weight_bytes, "kl": scores.kl, "top1": scores.top1}
+        self.result |= {"float": before, name: after | {"text": sample}}
+        return f"{_describe(name, before, after, scores)}\n\n> {prompt}\n{sample}\n"
+
+
+def _describe(
+    name: str, before: dict[str, Any], after: dict[str, Any], scores: models.Evaluation
+) -> str:
     def speeds(name: str) -> tuple[str, str, str]:
         old, new = before[f"{name}_tokens_per_s"], after[f"{name}_tokens_per_s"]
         return f"{old:.0f}", f"{new:.0f}", f"{new / old:.1f}x as fast"
 
     old, new = before["weight_bytes"], after["weight_bytes"]
     rows = [
-        ("", "float", "int4", ""),
+        ("", "float", name, ""),
         ("Weights on disk", size(old), size(new), f"{old / new:.1f}x smaller"),
         ("Decoding, tokens/s", *speeds("decode")),
         ("Prefill, tokens/s", *speeds("prefill")),
@@ -59,21 +65,7 @@ def compare(model: str) -> tuple[dict[str, Any], str]:
         f"Quality is over {scores.tokens} tokens sampled from the float model. Speed is against "
         f"float32 JAX, with {ops.kernels()} kernels on {ops.threads()} threads."
     )
-    text = "\n\n".join([table(rows, "<>><"), textwrap.fill(method, 80), f"> {prompt}\n{sample}"])
-    return {"float": before, "int4": after, "prompt": prompt, "text": sample}, text
-
-
-def _score(
-    lm: models.LanguageModel, original: models.LanguageModel, progress: Callable[[int, int], None]
-) -> models.Evaluation:
-    chunk = min(_CHUNK, lm.config.context)
-    prompts = [lm.tokenizer.encode(opening)[: chunk // 4] for opening in _OPENINGS]
-    endings = models.generate_batch(
-        original, prompts, max_tokens=chunk, temperature=0.8, seed=0, stop_ids=()
-    )
-    texts = [prompt + ending.ids for prompt, ending in zip(prompts, endings, strict=True)]
-    ids = [id for text in texts for id in text[:chunk]]
-    return models.evaluate(lm, ids, original, chunks=len(texts), context=chunk, progress=progress)
+    return f"{table(rows, '<>><')}\n\n{textwrap.fill(method, 80)}"
 
 
 def _time(

@@ -38,11 +38,14 @@ def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Pa
     def total(x: jax.Array) -> jax.Array:
         return (importance * x).sum(0, keepdims=True)
 
+    def error_of(scale: jax.Array, levels: jax.Array) -> jax.Array:
+        return total(jnp.square((groups - scale * levels) * per_extent))
+
     def keep_better(
         best: tuple[jax.Array, jax.Array], scale: jax.Array
     ) -> tuple[tuple[jax.Array, jax.Array], None]:
         scale = grid.decode_scales(grid.encode_scales(scale))
-        error = total(jnp.square((groups - scale * rounded(scale)[1]) * per_extent))
+        error = error_of(scale, rounded(scale)[1])
         return (jnp.where(error < best[1], scale, best[0]), jnp.minimum(error, best[1])), None
 
     near, clipping = _reaches(grid, format.zero_point)
@@ -57,7 +60,7 @@ def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Pa
         ]
     )
     best = jnp.zeros_like(extent), total(jnp.square(groups * per_extent))
-    (scale, _), _ = jax.lax.scan(keep_better, best, (extent / reaches)[:, None])
+    (scale, least), _ = jax.lax.scan(keep_better, best, (extent / reaches)[:, None])
 
     codes, levels = rounded(scale)
     zeros = jnp.asarray(origin(scale), jnp.uint8) if format.zero_point else None
@@ -66,7 +69,8 @@ def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Pa
         # This scale leaves an error at right angles to the weights.
         relative = groups * per_extent
         unbiased = total(relative * groups) * reciprocal(total(relative * levels))
-        scale = jnp.where(two_signed, unbiased, scale)
+        # It is far off if an important weight was rounded to zero.
+        scale = jnp.where(two_signed & (error_of(unbiased, levels) <= 2 * least), unbiased, scale)
     # Traced weights cannot be checked beforehand, so let bad ones show in every result.
     scale = jnp.where(jnp.isfinite(groups).all(0, keepdims=True), scale, jnp.nan)
     return codes.astype(jnp.uint8), grid.encode_scales(scale), zeros

@@ -13,7 +13,7 @@ StrPath = str | os.PathLike[str]
 @contextlib.contextmanager
 def atomic_file(path: StrPath) -> Iterator[Path]:
     """Yields a temporary path to write, which replaces `path` if the block ends without error."""
-    target = Path(path).resolve()
+    target = Path(path).expanduser().resolve()
     if target.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the name of a file to write.")
     with _scratch_beside(target) as scratch:
@@ -33,7 +33,7 @@ def atomic_folder(path: StrPath, overwrite: bool = False) -> Iterator[Path]:
 
     A folder that already holds files is refused on entry, unless `overwrite` is set.
     """
-    target = Path(path).resolve()
+    target = Path(path).expanduser().resolve()
     if target.exists() and not target.is_dir():
         raise NotADirectoryError(f"{path} is a file. Give the name of a folder to write.")
     if target.exists() and any(target.iterdir()) and not overwrite:

@@ -50,7 +50,7 @@ def write_tensors(
 
 def read_tensors(path: StrPath) -> tuple[dict[str, Any], dict[str, str]]:
     """Returns what `write_tensors` wrote: NumPy arrays and `QArray`s by name, and the metadata."""
-    if not Path(path).is_file():
+    if not (path := Path(path).expanduser()).is_file():
         raise FileNotFoundError(f"There is no file at {path}.")
     try:
         # Mapping the file instead would keep its pages resident beside the arrays made from them.

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 
 from bitfold.models import network
 from bitfold.models.config import Config
+from bitfold.models.generation import generate_batch
 from bitfold.models.layers import Params
 from bitfold.models.model import AnyModel, LanguageModel, unwrap
 from bitfold.models.programs import Program
@@ -16,6 +18,17 @@ from bitfold.models.tokenizer import Tokenizer
 
 # Positions whose logits are in memory at once.
 _BLOCK = 64
+_OPENINGS = (
+    "The history of the city begins",
+    "Once upon a time,",
+    "In this tutorial, we will",
+    "Scientists have long wondered why",
+    "To make a good soup,",
+    "The committee met on Tuesday to",
+    "def binary_search(items, target):",
+    "Dear Ana, I am writing to",
+)
+_SAMPLED_CHUNK = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +93,18 @@ def evaluate(
     return dataclasses.replace(
         result, kl=max(kl, 0.0), top1=top1, reference_perplexity=float(np.exp(reference_loss))
     )
+
+
+def sampled_text(original: LanguageModel) -> dict[str, Any]:
+    """Returns the arguments with which `evaluate` scores seeded text that `original` wrote."""
+    chunk = min(_SAMPLED_CHUNK, original.config.context)
+    prompts = [original.tokenizer.encode(opening)[: chunk // 4] for opening in _OPENINGS]
+    endings = generate_batch(
+        original, prompts, max_tokens=chunk, temperature=0.8, seed=0, stop_ids=()
+    )
+    texts = [prompt + ending.ids for prompt, ending in zip(prompts, endings, strict=True)]
+    ids = [id for text in texts for id in text[:chunk]]
+    return {"text": ids, "chunks": len(texts), "context": chunk}
 
 
 def _chunks_of(

@@ -3,7 +3,7 @@
 import dataclasses
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +15,14 @@ from bitfold.models.model import LanguageModel
 from bitfold.models.progress import Steps
 from bitfold.ptq.budget import Allotment
 from bitfold.ptq.calibration import stand_in
-from bitfold.ptq.encoding import encode_all, sensitivities
+from bitfold.ptq.encoding import Found, encode_all, sensitivities
 from bitfold.ptq.quantization import warn_of_calibration
+from bitfold.ptq.statistics import statistics_bytes
 from bitfold.transform import Outcome, Target
 
-_SURVEYED = 8  # Sequences that a budget's sensitivities are measured on.
+# A budget needs every weight's statistics before it can choose. If they are too large to hold, it
+# takes what it needs from a first sweep over a few sequences.
+_MOST_HELD_BYTES, _SURVEYED = 1e9, 16
 
 Formats = Mapping[str, Format | None]
 
@@ -56,13 +59,20 @@ def calibrate_and_encode(
         calibration = Calibration(lm.config, params, ids, Path(folder))
         list(steps.count(calibration.forward()))
         costs: dict[str, float] = {}
-        for found in steps.count(calibration.sweep(_SURVEYED) if has_budget else ()):
-            costs |= sensitivities(targets, method, found)
-            found.clear()
+        sweep: Iterable[dict[str, Found]] = calibration.sweep(len(ids))
+        if has_budget and sum(map(statistics_bytes, targets.values())) > _MOST_HELD_BYTES:
+            share = min(1, _SURVEYED / len(ids))
+            for found in steps.count(calibration.sweep(_SURVEYED)):
+                costs |= sensitivities(targets, method, found, share)
+                found.clear()
+        elif has_budget:
+            sweep = list(steps.count(sweep))
+            for found in sweep:
+                costs |= sensitivities(targets, method, found)
         chosen = [r.choose(costs) if isinstance(r, Allotment) else r for r in recipes]
 
         results: list[dict[str, Outcome]] = [{} for _ in recipes]
-        for found in steps.count(calibration.sweep(len(ids))):
+        for found in steps.count(sweep):
             for name in found:
                 del params[name]  # The result takes the stand-in's place in memory.
             for outcomes, formats in zip(results, chosen, strict=True):

@@ -115,7 +115,8 @@ class Tokenizer:
             return self._text("chat_template.jinja")
         template = self._json("tokenizer_config.json").get("chat_template")
         if isinstance(template, list):
-            template = {entry.get("name"): entry.get("template") for entry in template}
+            entries = (entry for entry in template if isinstance(entry, dict))
+            template = {entry.get("name"): entry.get("template") for entry in entries}
         if isinstance(template, dict):
             if "default" not in template:
                 raise ValueError(
@@ -164,8 +165,8 @@ class Tokenizer:
             return self._parse_word_pieces()
         if TOKENIZER not in self.files:
             raise FileNotFoundError(
-                f"The model has no {TOKENIZER}. Write one into its folder with transformers' "
-                "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
+                f"The model has no {TOKENIZER}. Write one into the float model's folder with "
+                "transformers' AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
             )
         try:
             backend = tokenizers.Tokenizer.from_str(self._text(TOKENIZER))
@@ -174,7 +175,20 @@ class Tokenizer:
         # Settings left over from training would cut or pad the text without a word.
         backend.no_truncation()
         backend.no_padding()
+        backend.add_tokens([t for t in self._declared() if backend.token_to_id(t.content) is None])
         return backend
+
+    def _declared(self) -> list[tokenizers.AddedToken]:
+        """The added tokens of tokenizer_config.json, where a fine-tune may have its only copy."""
+        flags = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+        entries = self._json("tokenizer_config.json").get("added_tokens_decoder") or {}
+        try:
+            return [
+                tokenizers.AddedToken(**{k: v for k, v in entries[id].items() if k in flags})
+                for id in sorted(entries, key=int)
+            ]
+        except (AttributeError, TypeError, ValueError):
+            raise ValueError("tokenizer_config.json has a damaged added_tokens_decoder.") from None
 
     def _parse_word_pieces(self) -> tokenizers.Tokenizer:
         """Builds what transformers' `BertTokenizer` does from a list of word pieces."""

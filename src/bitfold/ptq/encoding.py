@@ -19,7 +19,6 @@ from bitfold.formats.packing import (
     matrix_sizes,
 )
 from bitfold.formats.qarray import Parts, assemble
-from bitfold.ptq import feedback
 from bitfold.ptq.feedback import Factors, factor, round_with_feedback
 from bitfold.ptq.gains import channel_energy, choose_gains, importance
 from bitfold.ptq.statistics import STEPS, Statistics
@@ -28,6 +27,9 @@ from bitfold.transform import Outcome, Target
 
 UNREACHED = "not reached by calibration"
 SINGULAR = "rounded without GPTQ, since its statistics could not be factored"
+# Much of what lies off a sampled Hessian's diagonal is chance, so the diagonal is raised by these
+# shares of itself: for the inputs, times their number over that of the rows.
+_INPUT_SHRINKAGE, _OUTPUT_SHRINKAGE = 3.0, 0.7
 _WEIGHTS_AT_ONCE = 2**22
 _ERROR_SAMPLE = 128  # Columns.
 
@@ -51,10 +53,13 @@ def encode_all(
 
 
 def sensitivities(
-    targets: Mapping[str, Target], method: str, found: Mapping[str, Found]
+    targets: Mapping[str, Target], method: str, found: Mapping[str, Found], share: float = 1.0
 ) -> dict[str, float]:
-    """Predicts the loss that a rotated format adds, for each unit of its relative squared error."""
-    return for_each(lambda path: _sensitivity(targets[path], method, found[path]), found)
+    """Predicts the loss that a rotated format adds, for each unit of its relative squared error.
+
+    `found` comes from this `share` of the data that the weights will be encoded with.
+    """
+    return for_each(lambda path: _sensitivity(targets[path], method, found[path], share), found)
 
 
 def encode(
@@ -72,7 +77,7 @@ def encode(
     return Outcome(packed, _relative_error(target, packed, found or {}), "; ".join(notes))
 
 
-def _sensitivity(target: Target, method: str, found: Found) -> float:
+def _sensitivity(target: Target, method: str, found: Found, share: float) -> float:
     format, total = Format(channels="rotated"), 0.0
     matrices = as_matrices(np.asarray(target.weight), target.axes)
     for index, statistics in found.items():
@@ -82,13 +87,11 @@ def _sensitivity(target: Target, method: str, found: Found) -> float:
         hessian = _stored_hessian(statistics, gains, format)
         energy = (channel_energy(matrices[index], statistics) / np.square(gains, dtype="f4")).mean()
         cost = float(np.trace(hessian))
-        if method == "gptq" and (inputs := factor(hessian, _shrinkage(statistics))):
+        if method == "gptq" and (inputs := factor(hessian, share * _shrinkage(statistics))):
             cost = float(inputs.pivots.sum())
             if outputs := _output_factors(statistics):
-                total_pivots = sum(float(factors.pivots.sum()) for factors in outputs)
-                cost *= min(
-                    1, total_pivots / float(statistics.columns.sum()) / (1 + feedback.OUT_SHRINK)
-                )
+                pivots = sum(float(factors.pivots.sum()) for factors in outputs)
+                cost *= min(1, pivots / float(statistics.columns.sum()) / (1 + _OUTPUT_SHRINKAGE))
         total += energy * cost / 2
     return total
 
@@ -160,14 +163,13 @@ def _round_alone(
 
 
 def _shrinkage(statistics: Statistics) -> float:
-    """With few rows, most of what lies off the diagonal is chance."""
-    return feedback.IN_SHRINK * len(statistics.inputs) / statistics.rows
+    return min(1.0, _INPUT_SHRINKAGE * len(statistics.inputs) / statistics.rows)
 
 
 def _output_factors(statistics: Statistics) -> list[Factors] | None:
     if statistics.outputs is None or statistics.rows < statistics.outputs.shape[1]:
         return None
-    factors = [factor(block, feedback.OUT_SHRINK) for block in statistics.outputs]
+    factors = [factor(block, _OUTPUT_SHRINKAGE) for block in statistics.outputs]
     return [f for f in factors if f] if all(factors) else None
 
 

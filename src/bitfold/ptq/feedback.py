@@ -22,7 +22,6 @@ from bitfold.ptq.statistics import STEPS
 
 _ROWS = 64  # Channels that one compiled loop rounds. Between loops, errors move by a matmul.
 _DAMPINGS = (0.01, 0.1, 1.0)  # Shares of the mean diagonal, tried until the factoring works.
-IN_SHRINK, OUT_SHRINK = 3.0, 0.7
 
 
 class Factors(NamedTuple):

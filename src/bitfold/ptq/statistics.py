@@ -6,6 +6,7 @@ row of activations counts as much as it matters, and padding not at all.
 """
 
 import itertools
+import math
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -14,12 +15,13 @@ import numpy as np
 
 from bitfold.formats import QArray
 from bitfold.formats.layout import ceil_div
+from bitfold.formats.packing import matrix_sizes
+from bitfold.transform import Target
 from bitfold.transform.observed import Observed
 
 STEPS = 8  # A block of columns is rounded in this many parts.
 _WIDEST_BLOCK = 1024  # Columns whose errors may make up for one another's.
-_MOST_COUPLED = 2**15  # Wider matrices are vocabularies, whose columns are too rarely seen.
-TEMPER = 0.5
+_MOST_COUPLED = 30_000  # Wider matrices are vocabularies, whose columns are too rarely seen.
 
 
 class Statistics:
@@ -37,11 +39,8 @@ class Statistics:
         self.rows, self.has_gradients = 0, has_gradients
         self.inputs = np.zeros((depth, depth), np.float32)
         self.columns = np.full(columns, not has_gradients, np.float32)
-        self.outputs: np.ndarray | None = None
-        if has_gradients and columns <= _MOST_COUPLED:
-            blocks = ceil_div(columns, _WIDEST_BLOCK)
-            size = ceil_div(columns, blocks * STEPS) * STEPS
-            self.outputs = np.zeros((blocks, size, size), np.float32)
+        blocks, size = _output_blocks(columns) if has_gradients else (0, 0)
+        self.outputs = np.zeros((blocks, size, size), np.float32) if blocks else None
 
     def add_inputs(self, x: np.ndarray) -> None:
         self.rows += int(x.any(axis=1).sum())
@@ -51,7 +50,7 @@ class Statistics:
         """Adds rows of activations, and the gradients of the outputs from column `start` on."""
         energy = np.einsum("ij,ij->i", gradient, gradient)
         # A few rows have most of the energy, and weighing by it in full would waste the others.
-        weights = energy**TEMPER
+        weights = np.sqrt(energy)
         weights *= energy.sum() / weights.sum()
         self.add_inputs(x * np.sqrt(weights)[:, None])
         stop = start + gradient.shape[1]
@@ -69,6 +68,19 @@ class Statistics:
         self.add_inputs(gradient)
         np.add.at(self.columns, ids, np.einsum("ij,ij->i", gradient, gradient))
         self.outputs = None
+
+
+def statistics_bytes(target: Target) -> int:
+    stack, columns, depth = matrix_sizes(target.weight.shape, target.axes)
+    blocks, size = _output_blocks(columns)
+    return 4 * math.prod(stack) * (depth**2 + blocks * size**2)
+
+
+def _output_blocks(columns: int) -> tuple[int, int]:
+    if columns > _MOST_COUPLED:
+        return 0, 0
+    blocks = ceil_div(columns, _WIDEST_BLOCK)
+    return blocks, ceil_div(columns, blocks * STEPS) * STEPS
 
 
 class Recorder:

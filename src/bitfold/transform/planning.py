@@ -14,7 +14,7 @@ from bitfold.transform import nnx, tracing
 from bitfold.transform.quantized import Quantized
 from bitfold.transform.reports import Report, Weight
 from bitfold.transform.trees import as_pytree, first_occurrences, flatten, places
-from bitfold.transform.uses import Use, choose_axes
+from bitfold.transform.uses import OVERWRITE, Use, choose_axes
 from bitfold.transform.weights import Probe, Weights
 
 
@@ -156,6 +156,8 @@ def _axes_or_reason(weight: Any, uses: Sequence[Use]) -> tuple[tuple[int, ...] |
         return None, "not a matrix"
     if not uses:
         return None, "not used by the example call"
+    if OVERWRITE in uses:
+        return None, str(OVERWRITE.veto)
     if (axes := choose_axes(uses, weight.shape)) is None:
         reasons = (use.veto or "not used as a matrix or a table" for use in uses)
         return None, "; ".join(dict.fromkeys(reasons))

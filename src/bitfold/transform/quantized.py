@@ -28,7 +28,9 @@ class Quantized:
         self._bitfold_report = report
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return call(self.model, args, kwargs, self._bitfold_report)
+        result = call(self.model, args, kwargs, self._bitfold_report)
+        # A method may return its own module, as those of a builder do.
+        return _forward(self, result) if isinstance(result, nnx.object_types()) else result
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name in Quantized.__slots__:
@@ -45,6 +47,12 @@ class Quantized:
                 raise
         # The property computes with a weight, which only the replay can do.
         return call(member.fget, (self.model,), {}, self._bitfold_report)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in Quantized.__slots__:
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.model, name, value.model if isinstance(value, Quantized) else value)
 
     def __getitem__(self, key: Any) -> Any:
         return _forward(self, self.model[key])

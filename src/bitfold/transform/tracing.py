@@ -1,5 +1,6 @@
 """Traces a call with abstract float weights, and replays it with stand-ins for them."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from bitfold.transform.calls import Unchanged
 from bitfold.transform.jaxprs import Program, varying_axes
 from bitfold.transform.replay import replay
 from bitfold.transform.trees import Skeleton, flatten
+from bitfold.transform.uses import OVERWRITE
 from bitfold.transform.views import View
 from bitfold.transform.weights import Leaf, Weights
 
@@ -33,9 +35,19 @@ def run(
     def flat_call(*arrays: Any) -> tuple[Skeleton, list[Any]]:
         function, args, kwargs = tree = call.build(arrays)
         objects = flatten(tree).objects
-        watch = nnx.Watch(objects)
+        watch, before = nnx.Watch(objects), _identities((args, kwargs), objects)
+        _check_visible((args, kwargs), "is passed")
         result = function(*args, **kwargs)
-        _check_result(result)
+        _check_visible((args, kwargs), "leaves")
+        _check_visible(result, "returns")
+        if _identities((args, kwargs), objects) != before:
+            warnings.warn(
+                "The call changes a list or dict that it is passed. As under jax.jit, the caller "
+                "will not see that. Return the new value instead.",
+                stacklevel=1,
+            )
+        overwritten = set(map(id, watch.overwritten()))
+        weights.uses += [(s, OVERWRITE) for i, s in sources.items() if id(arrays[i]) in overwritten]
         return flatten((result, watch.changes()), known=objects)[:2]
 
     views = {source: View.whole(source, leaf) for source, leaf in weights.leaves.items()}
@@ -61,16 +73,19 @@ def run(
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def _check_result(result: Any) -> None:
-    """Leaves that are not arrays are handed back as they are, so they must hide no traced value."""
-    for leaf in jax.tree.leaves(result):
-        attributes = {} if isinstance(leaf, jax.Array) else getattr(leaf, "__dict__", {})
-        if any(
-            isinstance(part, jax.core.Tracer) for part in jax.tree.leaves([*attributes.values()])
-        ):
+def _identities(tree: Any, known: Sequence[Any]) -> list[int]:
+    return list(map(id, flatten(tree, known).arrays))
+
+
+def _check_visible(tree: Any, verb: str) -> None:
+    """Leaves that are not arrays are static, so but for layers they must hide no array."""
+    for leaf in jax.tree.leaves(tree):
+        is_opaque = not isinstance(leaf, jax.Array) and not callable(leaf)
+        attributes = getattr(leaf, "__dict__", {}) if is_opaque else {}
+        if any(isinstance(part, jax.Array) for part in jax.tree.leaves([*attributes.values()])):
             raise TypeError(
-                f"The call returns arrays inside a {type(leaf).__name__}, which is not a pytree. "
-                "Register it, as with jax.tree_util.register_dataclass, or return a dict."
+                f"The call {verb} arrays inside a {type(leaf).__name__}, which is not a pytree. "
+                "Register it, as with jax.tree_util.register_dataclass, or use a dict."
             )
 
 

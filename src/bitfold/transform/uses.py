@@ -37,6 +37,9 @@ def float_use(kind: str, reason: str) -> Use:
     return Use(kind, obstacle=reason, veto=reason)
 
 
+OVERWRITE = float_use("assignment", "overwritten by the call")
+
+
 def product_use(kind: str, view: View) -> Use:
     """The use of multiplying by a `[batch, depth, columns]` view."""
     batch, depth, columns = view.dims

@@ -1,0 +1,75 @@
+"""Measures and draws the trade between a language model's size and its quality."""
+
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bitfold import Budget, models
+from bitfold.cli.console import progress_bar
+from bitfold.io import atomic_file
+from bitfold.models.evaluation import sampled_text
+from bitfold.models.files import read_text
+from bitfold.models.model import unwrap
+from bitfold.models.progress import Steps
+from bitfold.models.quantization import open_float, quantize_language_model
+
+
+class Point(NamedTuple):
+    bits_per_weight: float
+    weight_bytes: int
+    kl: float
+
+
+def plot(
+    model: str, budgets: Sequence[Budget], text: Path | None, calibration: Path | None, out: Path
+) -> list[Point]:
+    if out.suffix.lower() not in (".png", ".svg"):
+        raise ValueError(f"Cannot tell which kind of picture {out} is. End it with .png or .svg.")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("Plotting needs matplotlib. Install it with `pip install matplotlib`.")
+    with atomic_file(out) as draft:  # First, so that a path that cannot be written wastes no work.
+        points = _measure(model, budgets, text, calibration)
+        _draw(points, Path(model).name, draft)
+    return points
+
+
+def _measure(
+    model: str, budgets: Sequence[Budget], text: Path | None, calibration: Path | None
+) -> list[Point]:
+    checkpoint = open_float(model)
+    stored, original = unwrap(checkpoint.model), unwrap(models.load(model))
+    scored: dict[str, Any] = {"context": min(512, original.config.context)}
+    if text is None:
+        scored = sampled_text(original)
+    else:
+        scored["text"] = read_text(text.expanduser())
+        models.evaluate(original, **scored, chunks=1)  # A text that is too short is refused now.
+    with progress_bar("Quantizing") as progress:
+        steps, data = Steps(progress, checkpoint.release), calibration and calibration.expanduser()
+        lms = quantize_language_model(stored, budgets, "gptq", data, steps)
+    points = []
+    for lm in lms:
+        with progress_bar(f"Scoring {lm.bits_per_weight:.2f} bits a weight") as progress:
+            kl = models.evaluate(lm, reference=original, progress=progress, **scored).kl
+        assert kl is not None
+        points.append(Point(lm.bits_per_weight, lm.weight_bytes, kl))
+    return points
+
+
+def _draw(points: Sequence[Point], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    axes = figure.subplots()
+    places = [(point.weight_bytes / 1e6, point.kl) for point in points]
+    axes.semilogy(*zip(*places, strict=True), marker="o")
+    for point, place in zip(points, places, strict=True):
+        axes.annotate(
+            f"{point.bits_per_weight:.1f} bits", place, (6, 6), textcoords="offset points"
+        )
+    axes.set(xlabel="Weights, MB", ylabel="KL divergence from the float model, nats")
+    axes.set_title(title, parse_math=False)
+    axes.margins(0.15)
+    axes.grid(which="both", alpha=0.3)
+    figure.savefig(path, dpi=150)
