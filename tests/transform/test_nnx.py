@@ -142,6 +142,25 @@ def test_lora_factors_train_beside_packed_weights(bench):
     assert losses[-1] < 0.7 * losses[0]
 
 
+def test_a_variable_that_the_call_overwrites_stays_float(bench):
+    class Memory(nnx.Module):
+        def __init__(self):
+            self.w, self.state = nnx.Param(bench.normal(64, 64)), nnx.Variable(bench.normal(64, 64))
+            self.rate = 1.0
+
+        def __call__(self, x):
+            self.state[...] += self.rate
+            return x @ self.w[...] @ self.state[...]
+
+    model, x = Memory(), bench.normal(64)
+    qmodel = quantize(model, "int4", x)
+    notes = {weight.path: weight.note for weight in report(qmodel).weights}
+    assert notes == {"state": "overwritten by the call", "w": ""}
+    qmodel.rate = 2.0
+    qmodel(x)
+    bench.close(qmodel.model.state[...], model.state[...] + 2)
+
+
 def test_a_module_that_is_not_a_pytree_is_refused():
     class Hidden(nnx.Module, pytree=False):
         def __init__(self):

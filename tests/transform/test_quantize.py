@@ -211,9 +211,9 @@ def test_arrays_returned_inside_an_ordinary_object_are_refused(x):
 def test_arguments_that_hide_arrays_or_are_changed_do_not_pass_in_silence(bench):
     w, x = bench.normal(64, 64), bench.normal(64)
     with pytest.raises(TypeError, match="is passed arrays inside a SimpleNamespace"):
-        quantize(functools.partial(lambda w, b: b.x @ w, w), "int4", types.SimpleNamespace(x=x))
+        quantize(partial(lambda w, b: b.x @ w, w), "int4", types.SimpleNamespace(x=x))
     with pytest.warns(UserWarning, match="changes a list or dict"):
-        quantize(functools.partial(lambda w, c: c.update(h=c["h"] @ w), w), "int4", {"h": x})
+        quantize(partial(lambda w, c: c.update(h=c["h"] @ w), w), "int4", {"h": x})
 
 
 def test_the_librarys_own_ops_work_inside_a_model(bench):
