@@ -81,28 +81,39 @@ class Operands {
 
 enum Channels { kPlain, kScaled, kRotated };
 
-// Reads the `index`th weight. Each has 5 entries in `formats` (bits, blocks in a group or 0 for
-// all, has zero points, has a table, channels) and 17 in `tables` (the levels, and their unit).
+// Reads the `index`th weight. Each has 6 entries in `formats` (bits, group size or 0 for all, has
+// zero points, levels, scales, channels) and 17 in `tables` (the levels, and their unit).
 Weight ReadWeight(Operands& operands, ffi::Span<const int32_t> formats,
                   ffi::Span<const float> tables, size_t index, int64_t depth) {
-  Require(formats.size() >= 5 * (index + 1) && tables.size() >= 17 * (index + 1),
+  Require(formats.size() >= 6 * (index + 1) && tables.size() >= 17 * (index + 1),
           "a weight has no format");
-  const int32_t* format = &formats[5 * index];
+  const int32_t* format = &formats[6 * index];
   const float* table = &tables[17 * index];
   Weight w{};
   w.bits = format[0];
   w.blocks = CeilDiv(depth, kBlock);
-  w.group_blocks = format[1] ? format[1] : w.blocks;
-  w.has_table = format[3];
-  w.unit = table[16];
-  Require(2 <= w.bits && w.bits <= 8 && w.blocks > 0 && w.group_blocks > 0 &&
-              (!w.has_table || (w.bits == 4 && !format[2])),
-          "a weight's format is not valid");
-  w.groups = CeilDiv(w.blocks, w.group_blocks);
-  for (int code = 0; w.has_table && code < 16; ++code) {
+  const int64_t group = format[1] ? format[1] : w.blocks * kBlock;
+  w.level_type = Levels(format[3]);
+  w.scale_type = Scales(format[4]);
+  w.scale_bytes = w.scale_type == Scales::kFloat16 ? 2 : 1;
+  w.unit = w.level_type == Levels::kTable ? table[16] : 1;
+  w.narrow_table = true;
+  for (int code = 0; w.level_type == Levels::kTable && code < 16; ++code) {
     w.levels[code] = table[code];
-    w.level_bytes[code] = std::lrint(table[code] / w.unit) + 128;
+    const int level = w.level_bytes[code] = std::lrint(table[code] / w.unit);
+    w.narrow_table &= std::max(level, ~level) < 1 << (kNarrowTableBits - 1);
   }
+  const bool has_table = w.level_type == Levels::kTable, halves = w.scale_type == Scales::kE4M3;
+  const bool codes_fit = w.level_type == Levels::kIntegers
+                             ? 2 <= w.bits && w.bits <= 8
+                             : w.bits == (has_table ? 4 : 8) && !format[2];
+  const bool groups_fit = halves ? group == kBlock / 2 && w.narrow_table : group % kBlock == 0;
+  Require(depth > 0 && group > 0 && codes_fit && groups_fit && (has_table || w.scale_bytes == 2) &&
+              uint32_t(format[3]) <= int(Levels::kE4M3) &&
+              uint32_t(format[4]) <= int(Scales::kE4M3),
+          "a weight's format is not valid");
+  w.group_blocks = CeilDiv(group, kBlock);
+  w.groups = CeilDiv(depth, group);
 
   const auto tiles_in = [](const AnyBuffer& buffer, int64_t length) -> int64_t {
     const auto dims = buffer.dimensions();
@@ -115,8 +126,8 @@ Weight ReadWeight(Operands& operands, ffi::Span<const int32_t> formats,
   w.codes = Data<uint32_t>(codes);
   w.tiles = tiles_in(codes, w.blocks * w.bits);
   w.scales = scales.untyped_data();
-  w.exponent_scales = w.has_table && scales.element_type() == DataType::U8;
-  Require(w.exponent_scales || scales.element_type() == DataType::F16, "scales must be float16");
+  Require(scales.element_type() == (w.scale_bytes == 2 ? DataType::F16 : DataType::U8),
+          "a weight's scales have the wrong type");
   Require(tiles_in(scales, w.groups) == w.tiles, "a weight's scales do not fit its codes");
   if (format[2]) {
     const AnyBuffer zeros = operands.Next();
@@ -125,13 +136,20 @@ Weight ReadWeight(Operands& operands, ffi::Span<const int32_t> formats,
     w.zeros = Data<uint8_t>(zeros);
   }
   w.matrix_tiles = codes.dimensions()[codes.dimensions().size() - 3];
-  if (format[4] != kPlain) {
+  if (format[5] != kPlain) {
     const AnyBuffer gains = operands.Next();
     Require(gains.element_type() == DataType::F16 &&
                 int64_t(gains.element_count()) * w.matrix_tiles == w.tiles * depth,
             "a weight's gains do not fit its codes");
     w.gains = Data<uint16_t>(gains);
-    w.rotated = format[4] == kRotated;
+    w.rotated = format[5] == kRotated;
+  }
+  if (halves) {
+    const AnyBuffer matrix_scales = operands.Next();
+    Require(matrix_scales.element_type() == DataType::F32 &&
+                int64_t(matrix_scales.element_count()) * w.matrix_tiles == w.tiles,
+            "a weight's matrix scales do not fit its codes");
+    w.matrix_scales = Data<float>(matrix_scales);
   }
   return w;
 }

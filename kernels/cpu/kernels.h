@@ -11,39 +11,52 @@ namespace bitfold {
 constexpr int kBlock = 32;  // Codes that are packed, and activations that are rounded, together.
 constexpr int kTile = 16;   // Columns that are interleaved in memory.
 constexpr int kRotatedBlock = 64;  // Channels that a rotation mixes.
-constexpr int kMaxHead = 256;      // Attention keeps whole heads on the stack.
+constexpr int kMaxStretch = 128;   // See RoundedBlock.
+constexpr int kNarrowTableBits = 6;
+constexpr int kMaxHead = 256;  // Attention keeps whole heads on the stack.
+
+enum class Levels { kIntegers, kTable, kE4M3 };  // A table's codes are 4 bits wide.
+enum class Scales { kFloat16, kE8M0, kE4M3 };    // E4M3 scales cover half a block each.
 
 // A stack of packed matrices, seen as one run of tiles. bitfold/formats/layout.py has the layout.
 struct Weight {
-  const uint32_t* codes;  // [tiles, blocks, bits, kTile]
-  const void* scales;     // [tiles, groups, kTile]: float16, or exponent bytes.
-  const uint8_t* zeros;   // [tiles, groups, kTile], or null.
-  const uint16_t* gains;  // float16 [matrices, depth], or null.
+  const uint32_t* codes;       // [tiles, blocks, bits, kTile]
+  const void* scales;          // [tiles, groups, kTile]
+  const uint8_t* zeros;        // [tiles, groups, kTile], or null.
+  const uint16_t* gains;       // float16 [matrices, depth], or null.
+  const float* matrix_scales;  // [matrices], with E4M3 scales only.
   int64_t tiles, matrix_tiles, blocks, groups, group_blocks;
-  int bits;
+  int bits, scale_bytes;
   bool rotated;
-  bool exponent_scales;
-  bool has_table;           // If so, the codes are 4 bits wide and index the two tables.
-  float levels[16];         // The level of each code...
-  uint8_t level_bytes[16];  // ...and round(level / unit) + 128.
+  Levels level_type;
+  Scales scale_type;
+  float levels[16];        // A table's levels...
+  int8_t level_bytes[16];  // ...and round(level / unit).
+  bool narrow_table;       // Those all fit in kNarrowTableBits.
   float unit;
 };
 
 enum class Rounding { kNone, kByBlock, kByRow };
 
+// A stretch is the activations whose products are summed as integers before scales are applied.
+// Times a weight's zero point, its negated sum corrects a sum over unsigned codes.
 struct RoundedBlock {
   int8_t codes[kBlock];
   float scale;
-  int32_t negated_sum;  // Times a weight's zero point, this corrects a sum over unsigned codes.
+  union {
+    int32_t negated_sum;        // Of the stretch that starts here.
+    int16_t negated_halves[2];  // If a stretch is half a block.
+  };
 };
 
 // Some rows of activations times columns [first, first + count) of a weight.
 struct Product {
   const Weight* weight;
-  const RoundedBlock* rounded;  // [rows, blocks], or null when activations stay in...
+  const RoundedBlock* rounded;  // [rows, blocks], or null when activations are in...
   const float* floats;          // ...[rows, blocks * kBlock].
   float* y;                     // [rows, count]
   int64_t rows, first, count;
+  int stretch;
 };
 
 enum class CacheType { kF32, kF16, kBf16, kInt8 };
@@ -68,14 +81,16 @@ struct PartialSoftmax {
 
 struct Kernels {
   const char* name;
-  int lanes;       // Floats in a vector.
-  int query_tile;  // Query heads that `attend_tile` takes at once.
+  int lanes;            // Floats in a vector.
+  int query_tile;       // Query heads that `attend_tile` takes at once.
+  int longest_stretch;  // That `multiply` takes.
 
   // Multiplies one row by float16 gains. `out` may be `x`.
   void (*scale_row)(const float* x, const uint16_t* gains, int64_t depth, float* out);
   void (*rotate_row)(float* x, int64_t depth);
   // Rounds one row of `depth` activations into ceil(depth / kBlock) blocks.
-  void (*round_row)(const float* x, int64_t depth, Rounding rounding, RoundedBlock* out);
+  void (*round_row)(const float* x, int64_t depth, Rounding rounding, int stretch,
+                    RoundedBlock* out);
   // Computes the part of a product that lies in tiles [begin, end) of its weight.
   void (*multiply)(const Product& product, int64_t begin, int64_t end);
   // Unpacks the first `depth` weights of one column, as they are stored.

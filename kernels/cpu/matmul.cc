@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <memory>
+#include <numeric>
 
 #include "lookahead.h"
 #include "ops.h"
@@ -27,20 +28,25 @@ int64_t FirstColumn(const Span& span, int64_t entry) {
   return std::clamp<int64_t>(span.first[entry], 0, span.weight.tiles * kTile - span.count);
 }
 
+// The longest stretch over which neither side's scale changes, or 0 for float arithmetic.
+int Stretch(const Kernels& kernels, const Weight& w, Rounding rounding) {
+  if (rounding == Rounding::kNone || w.level_type == Levels::kE4M3) return 0;
+  if (w.scale_type == Scales::kE4M3) return kBlock / 2;
+  if (rounding == Rounding::kByBlock || w.zeros) return kBlock;
+  return std::gcd(w.groups == 1 ? 0 : w.group_blocks * kBlock, kernels.longest_stretch);
+}
+
 // The activations in the form that the inner kernels read, each row padded to whole blocks. They
-// suit the weight of `span`, and if that has no gains, any other that has none.
+// suit the weight of `span`, and if that has no gains, any other with none and the same stretch.
 class Rows {
  public:
   Rows(const Kernels& kernels, const Activations& in, const std::vector<int64_t>& bounds,
        const Span& span)
-      : blocks_(CeilDiv(in.depth, kBlock)) {
+      : blocks_(CeilDiv(in.depth, kBlock)), stretch_(Stretch(kernels, span.weight, in.rounding)) {
     const Weight& w = span.weight;
     const int64_t rows = bounds.back(), slices = std::min<int64_t>(rows, 4 * Threads());
-    if (in.rounding == Rounding::kNone) {
-      floats_.reset(new float[rows * blocks_ * kBlock]);
-    } else {
-      rounded_.reset(new RoundedBlock[rows * blocks_]);
-    }
+    if (!stretch_) floats_.reset(new float[rows * blocks_ * kBlock]);
+    if (in.rounding != Rounding::kNone) rounded_.reset(new RoundedBlock[rows * blocks_]);
     if (rows == 0) return;
     const std::unique_ptr<float[]> scratch(w.gains ? new float[slices * in.depth] : nullptr);
     ParallelIf(rows * blocks_ > 2 * kSerialBlocks, slices, [&](int64_t begin, int64_t end) {
@@ -55,14 +61,17 @@ class Rows {
           x = moved;
         }
         if (rounded_) {
-          kernels.round_row(x, in.depth, in.rounding, rounded(row));
+          kernels.round_row(x, in.depth, in.rounding, stretch_ ? stretch_ : kBlock, rounded(row));
+          if (floats_) Expand(row);
         } else {
           std::fill(std::copy_n(x, in.depth, floats(row)), floats(row + 1), 0.0f);
         }
       }
     });
+    if (floats_) rounded_.reset();
   }
 
+  int stretch() const { return stretch_; }
   RoundedBlock* rounded(int64_t row) const {
     return rounded_ ? rounded_.get() + row * blocks_ : nullptr;
   }
@@ -78,7 +87,15 @@ class Rows {
   }
 
  private:
+  void Expand(int64_t row) {
+    float* out = floats(row);
+    for (const RoundedBlock* block = rounded(row); block < rounded(row + 1); ++block) {
+      for (const int8_t code : block->codes) *out++ = code * block->scale;
+    }
+  }
+
   int64_t blocks_;
+  int stretch_;
   std::unique_ptr<RoundedBlock[]> rounded_;
   std::unique_ptr<float[]> floats_;
 };
@@ -107,9 +124,10 @@ std::vector<Factors> Prepare(const Kernels& kernels, const Activations& in,
   std::shared_ptr<const Rows> plain;
   for (const Span& span : spans) {
     if (span.count == 0) continue;
-    const bool shares = !span.weight.gains;
-    auto rows = shares && plain ? plain : std::make_shared<const Rows>(kernels, in, bounds, span);
-    if (shares) plain = rows;
+    const bool shares = !span.weight.gains && plain &&
+                        plain->stretch() == Stretch(kernels, span.weight, in.rounding);
+    auto rows = shares ? plain : std::make_shared<const Rows>(kernels, in, bounds, span);
+    if (!span.weight.gains) plain = rows;
     factors.push_back({&span, std::move(rows)});
   }
   return factors;
@@ -132,7 +150,8 @@ std::vector<Piece> Plan(const std::vector<int64_t>& bounds, const std::vector<Fa
                               span->y + row * span->count,
                               length,
                               first,
-                              span->count};
+                              span->count,
+                              rows->stretch()};
         pieces.push_back({product, begin, end, task, task + CeilDiv(end - begin, kTaskTiles)});
         task = pieces.back().end_task;
       }
@@ -150,8 +169,7 @@ void Announce(const Piece* piece, const Piece* last, int64_t begin, int64_t task
   for (; piece <= last && piece->begin_task < begin + tasks; ++piece) {
     const Weight& w = *piece->product.weight;
     const int64_t tile = piece->Tile(begin), tiles = piece->Tile(begin + tasks) - tile;
-    const int64_t scales = w.groups * kTile * (w.exponent_scales ? 1 : 2),
-                  codes = 4 * tile_words(w);
+    const int64_t scales = w.groups * kTile * w.scale_bytes, codes = 4 * tile_words(w);
     lookahead->WillRead(w.scales, tile * scales, std::min<int64_t>(tiles * scales, 32 << 10));
     lookahead->WillRead(w.codes, tile * codes, tiles * codes);
   }

@@ -3,7 +3,9 @@ import pytest
 from bitfold import Format
 
 
-@pytest.mark.parametrize("spelling", ["int2", "int4/g128", "int8/row", "int3/g64/asym", "nl4"])
+@pytest.mark.parametrize(
+    "spelling", ["int2", "int4/g128", "int8/row", "int3/g64/asym", "nvfp4", "fp8/row/scaled"]
+)
 def test_a_spelling_survives_parsing(spelling):
     assert str(Format.parse(spelling)) == spelling
 
@@ -13,7 +15,18 @@ def test_case_spaces_and_the_order_of_suffixes_do_not_matter():
 
 
 @pytest.mark.parametrize(
-    "spelling", ["", "int1", "int9", "q4", "int4/", "int4/g0", "int4/g32/row", "nf4/asym"]
+    "spelling",
+    [
+        "",
+        "int1",
+        "int9",
+        "int4/",
+        "int4/g0",
+        "int4/g32/row",
+        "nf4/asym",
+        "ternary/asym",
+        "nvfp4/g32",
+    ],
 )
 def test_an_unknown_format_is_refused(spelling):
     with pytest.raises(ValueError, match=r"format|group size|zero point"):

@@ -9,6 +9,7 @@ from bitfold import formats, pack
 from bitfold.formats import layout
 
 FORMATS = [*(f"int{bits}" for bits in range(2, 9)), "int2/asym", "int4/asym", "nl4", "nf4", "mxfp4"]
+FORMATS += ["nvfp4", "fp8", "ternary"]
 
 
 def normal(*shape):
@@ -35,11 +36,20 @@ def test_four_bit_codes_lie_as_in_gguf():
 
 @pytest.mark.parametrize(
     ("format", "bits"),
-    [("int2", 2.5), ("int4", 4.5), ("int7", 7.5), ("int4/asym", 4.75), ("mxfp4", 4.25)],
+    {
+        "int2": 2.5,
+        "int4": 4.5,
+        "int7": 7.5,
+        "int4/asym": 4.75,
+        "mxfp4": 4.25,
+        "fp8": 8.5,
+        "ternary": 2.5,
+        "nvfp4": 4.5 + 1 / 192,
+    }.items(),
 )
 def test_weights_take_the_bits_they_should(format, bits):
     w = pack(normal(96, 64), format)
-    assert w.nbytes == formats.packed_bytes((96, 64), format) == 96 * 64 * bits / 8
+    assert w.nbytes == formats.packed_bytes((96, 64), format) == round(96 * 64 * bits / 8)
 
 
 def test_rotation_spreads_outliers():
@@ -56,6 +66,11 @@ def test_each_bit_cuts_the_error_about_fourfold():
 @pytest.mark.parametrize(("format", "limit"), [("nl4", 0.006), ("nf4", 0.007), ("mxfp4", 0.014)])
 def test_lookup_grids_fit_a_bell_curve(format, limit):
     assert squared_error(normal(96, 64), format) < limit
+
+
+def test_bell4_fits_wide_groups_as_well_as_nl4():
+    w = normal(512, 64)
+    assert squared_error(w, "bell4/g128") < 1.01 * squared_error(w, "nl4/g128")
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
@@ -83,13 +98,28 @@ def test_zero_and_vanishing_groups_decode_to_zero(format):
     np.testing.assert_array_equal(decoded[64:], untouched)
 
 
-@pytest.mark.parametrize("format", ["int4", "int4/asym", "int2", "int2/asym"])
+@pytest.mark.parametrize("format", ["int4", "int4/asym", "int2", "int2/asym", "ternary"])
 def test_a_group_of_one_sign_is_within_half_a_step(format):
     rising = np.linspace(10, 14, 32)
     w = np.stack([np.full(32, 5), rising, -rising, np.geomspace(1, 9, 32)], 1).astype(np.float32)
     packed = pack(w, format)
     step = np.abs(packed.unpack()[1][:, 0].astype(np.float32))
     assert (np.abs(packed.dequantize() - w).max(0) <= 0.51 * step).all()
+
+
+@pytest.mark.parametrize(("format", "error"), [("nvfp4", 0.17), ("fp8", 0.04)])
+def test_float_grids_hold_a_group_of_one_sign(format, error):
+    rising = np.linspace(10, 14, 32)
+    w = np.stack([np.full(32, 5), rising, -rising], 1).astype(np.float32)
+    assert (np.abs(pack(w, format).dequantize() - w) <= error * np.abs(w).max(0)).all()
+
+
+@pytest.mark.parametrize(("format", "error"), [("nvfp4", 0.17), ("fp8", 0.07), ("ternary", 0.51)])
+@pytest.mark.parametrize("largest", [0, 1e-8, 1e-6, 6e4])
+def test_other_grids_hold_weights_of_any_size(format, error, largest):
+    w = np.linspace(-largest, largest, 33, dtype=np.float32)[:, None]
+    least = 0 if format == "nvfp4" else 2**-25  # Half of float16's least step.
+    assert np.abs(pack(w, format).dequantize() - w).max() <= error * largest + least
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(576, 5), (33, 1), (7, 50257)])
@@ -124,12 +154,13 @@ def test_weights_that_cannot_be_held_are_refused(value, message):
         pack(w, "int4")
 
 
-@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+@pytest.mark.parametrize("format", ["int4", "mxfp4", "nvfp4", "fp8"])
 def test_under_jit_a_bad_weight_spoils_its_group_alone(format):
     w = normal(96, 64)
     w[50, 60] = np.nan
     decoded = jax.jit(lambda w: pack(w, format))(w).dequantize()
-    assert np.argwhere(~np.isfinite(decoded)).tolist() == [[row, 60] for row in range(32, 64)]
+    rows = range(48 if format == "nvfp4" else 32, 64)
+    assert np.argwhere(~np.isfinite(decoded)).tolist() == [[row, 60] for row in rows]
 
 
 def test_a_constant_can_be_packed_while_tracing():
@@ -153,7 +184,7 @@ def test_groups_run_along_the_given_axes(axis):
     np.testing.assert_allclose(packed.dequantize(np.float32) / sizes, w, atol=0.03)
 
 
-@pytest.mark.parametrize("format", ["int3/g64/asym", "mxfp4", "nl4/rotated"])
+@pytest.mark.parametrize("format", ["int3/g64/asym", "mxfp4", "nl4/rotated", "nvfp4/scaled"])
 def test_the_stored_form_gives_the_same_array(format):
     w = pack(normal(2, 70, 5), format, axis=1, activations="float")
     arrays, description = formats.to_stored(w)
@@ -162,10 +193,19 @@ def test_the_stored_form_gives_the_same_array(format):
     jax.tree.map(np.testing.assert_array_equal, restored, w)
 
 
-def test_stored_scales_that_are_not_finite_are_refused():
-    arrays, description = formats.to_stored(pack(normal(96, 64), "int4"))
+@pytest.mark.parametrize(
+    ("format", "part", "nan"),
+    [
+        ("int4", "scales", np.nan),
+        ("mxfp4", "scales", 255),
+        ("nvfp4", "scales", 127),
+        ("nvfp4", "matrix_scale", np.nan),
+    ],
+)
+def test_stored_scales_that_are_not_finite_are_refused(format, part, nan):
+    arrays, description = formats.to_stored(pack(normal(96, 64), format))
     with pytest.raises(ValueError, match="not finite"):
-        formats.from_stored(arrays | {"scales": arrays["scales"] * np.float16("nan")}, description)
+        formats.from_stored(arrays | {part: np.full_like(arrays[part], nan)}, description)
 
 
 @pytest.mark.parametrize(

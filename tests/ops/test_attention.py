@@ -85,6 +85,30 @@ def test_keys_outside_the_range_are_not_read(queries):
 
 
 @pytest.mark.parametrize("queries", [1, 40])
+def test_keys_that_the_mask_hides_may_hold_nan(path, queries):
+    q, k, v = operands(queries=queries, keys=70)
+    real = np.arange(70) % 3 > 0
+    expected = attention(q, k, v, real)
+    k[:, ~real] = v[:, ~real] = np.nan
+    assert_close(attention(q, k, v, real), expected)
+
+
+def test_the_scale_may_be_traced_and_differentiated():
+    q, k, v = operands()
+
+    def run(f):
+        return jax.jit(jax.value_and_grad(lambda s: f(q, k, v, scale=s).mean()))(0.3)
+
+    assert_close(run(attention), run(jax.nn.dot_product_attention))
+
+
+def test_the_batch_axis_may_be_left_out():
+    q, k, v = (x[0] for x in operands())
+    mask = np.random.default_rng(2).random((6, 9, 9)) < 0.8
+    assert_close(attention(q, k, v, mask), jax.nn.dot_product_attention(q, k, v, mask=mask))
+
+
+@pytest.mark.parametrize("queries", [1, 40])
 def test_large_scores_do_not_overflow(path, queries):
     q, k, v = operands(queries=queries, keys=70)
     assert_close(attention(q * 1e6, k, v), jax.nn.dot_product_attention(q * 1e6, k, v))

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ from bitfold import lookup, pack
 
 TABLE = np.random.default_rng(0).normal(size=(37, 165)).astype(np.float32)
 FORMATS = ["int2", "int3/asym", "int4", "int5/g64", "int6", "int7/row", "int8", "nf4", "mxfp4"]
+FORMATS += ["nvfp4", "fp8"]
 
 
 @pytest.fixture(scope="module", params=FORMATS)
@@ -17,6 +20,13 @@ def packed(request):
 def test_rows_are_exactly_the_dequantized_ones(path, packed):
     ids = np.random.default_rng(1).integers(37, size=(3, 40))
     np.testing.assert_array_equal(lookup(packed, ids), packed.dequantize()[ids])
+
+
+def test_every_fp8_code_is_read(path):
+    table = pack(np.ones((16, 32), np.float32), "fp8", axis=1)
+    codes = (np.arange(512) % 256).astype(np.uint8).view(np.uint32).reshape(table.codes.shape)
+    table = dataclasses.replace(table, codes=codes)
+    np.testing.assert_array_equal(lookup(table, np.arange(16)), table.dequantize())
 
 
 @pytest.mark.parametrize("format", [None, "int8", "nl4"])

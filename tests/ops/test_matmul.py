@@ -13,6 +13,7 @@ from bitfold.ops import Span, native
 
 WIDTHS = [f"int{bits}" for bits in range(2, 9)]
 FORMATS = [*WIDTHS, *(f"{f}/g64/asym" for f in WIDTHS), "int4/row", "nl4", "nf4", "mxfp4"]
+FORMATS += ["nvfp4", "fp8", "ternary"]
 
 
 def normal(*shape, seed=0):
@@ -40,10 +41,60 @@ def test_kernels_compute_the_definition(against_definition, format, mode):
     assert_close(*against_definition(lambda: matmul(x, w)))
 
 
-@pytest.mark.parametrize("format", ["int2", "int3/g64/asym", "int8", "nl4", "mxfp4"])
+@pytest.mark.parametrize(
+    "format",
+    [
+        "int3/row",
+        "int5/g64",
+        "int6/g128",
+        "int7/g96",
+        "nl4/g128",
+        "bell4/g128",
+        "int4/asym",
+        "nvfp4",
+        "fp8",
+    ],
+)
+def test_kernels_sum_whole_groups_under_one_scale_for_the_row(against_definition, format):
+    # Deep enough to be unpacked in several parts, the last of them ending inside a group.
+    w, x = with_activations(weight(format, (805, 37)), "int8/row"), normal(23, 805)
+    assert_close(*against_definition(lambda: matmul(x, w)))
+
+
+@pytest.mark.parametrize(
+    "format", ["int2", "int3/g64/asym", "int8", "nl4", "mxfp4", "nvfp4", "int6/g128", "nl4/row"]
+)
 def test_a_single_row_gives_what_it_does_among_others(path, format):
-    w, x = weight(format), normal(23, 165)
+    mode = "int8" if Format.parse(format).group == 32 else "int8/row"
+    w, x = with_activations(weight(format), mode), normal(23, 165)
     assert_close(matmul(x[:1], w), matmul(x, w)[:1])
+
+
+@pytest.mark.parametrize("mode", ["int8/row", "float"])
+def test_weights_of_unlike_formats_share_a_call(against_definition, mode):
+    sizes = np.float32([1, 3, 9])[:, None, None]
+    stack = pack(normal(3, 165, 37) * sizes, "nvfp4", 1, activations=mode)
+    others = [with_activations(weight(f), mode) for f in ("int6/g128", "int2", "fp8")]
+    # The first span crosses from one matrix, and its scale, into the next.
+    spans = [Span(stack, np.array([20, 2 * stack.pitch]), 37)]
+    spans += [Span(w, np.zeros(2), 37) for w in others]
+    x, ids = normal(2, 5, 165), np.array([2 * stack.pitch + 1, 4])
+    kernel, definition = against_definition(
+        lambda: (*ops.span_matmul(x, *spans), ops.take_columns(stack, ids))
+    )
+    jax.tree.map(assert_close, kernel, definition)
+    assert_close(kernel[0][1], x[1] @ stack.dequantize()[2], 0.03)
+
+
+@pytest.mark.parametrize("format", ["nvfp4/rotated", "fp8/scaled", "ternary/row/rotated"])
+def test_any_grid_takes_gains(path, format):
+    w, x = weight(format), normal(23, 165)
+    assert_close(matmul(x, w), x @ w.dequantize(), 0.015)
+
+
+def test_the_report_says_that_fp8_is_multiplied_in_float():
+    assert "float arithmetic" in ops.kernel_for(Format("fp8"))
+    assert "float" not in ops.kernel_for(Format("nvfp4"))
 
 
 @pytest.mark.parametrize("mode", ["int8", "float"])
@@ -72,7 +123,9 @@ def test_kernels_apply_each_matrix_own_gains(against_definition, channels, mode)
     assert_close(kernel[3], [dense[2, :, 1], dense[0, :, 4], np.zeros(165)])
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 1, 1), (1, 576, 1000), (130, 4100, 70)])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(1, 1, 1), (1, 576, 1000), (130, 4100, 70), (205, 805, 9)]
+)
 @pytest.mark.parametrize("mode", ["int8", "int8/row"])
 def test_kernels_compute_the_definition_at_any_size(against_definition, rows, depth, columns, mode):
     w, x = with_activations(weight("int4", (depth, columns)), mode), normal(rows, depth)
@@ -98,7 +151,7 @@ def test_int8_sums_do_not_saturate(path, a, b, total):
         assert (matmul(np.full((7, 4096), x, np.float32), packed) == total).all()
 
 
-@pytest.mark.parametrize("format", [*WIDTHS, "nl4"])
+@pytest.mark.parametrize("format", [*WIDTHS, "nl4", "bell4"])
 @pytest.mark.parametrize("value", [-128, 127])
 def test_the_largest_codes_do_not_saturate(path, format, value):
     w = weight(format, (64, 16))
@@ -262,6 +315,8 @@ def test_operands_that_do_not_fit_are_refused(x, w, message):
         lambda w: {"format": Format("int8")},
         lambda w: {"format": Format(channels="scaled"), "gains": jnp.ones((1, 164), jnp.float16)},
         lambda w: {"format": Format(zero_point=True)},
+        lambda w: {"format": Format("int4", 16)},
+        lambda w: vars(weight("nvfp4")) | {"matrix_scale": jnp.ones((2, 1))},
         lambda w: {"codes": w.codes[:1], "scales": w.scales[:1]},
     ],
 )

@@ -27,8 +27,10 @@ class KeyRun {
   void Attend(int64_t batch, int64_t query, int64_t head, PartialSoftmax* softmaxes, float* sums) {
     Score(a_.q + ((batch * a_.queries + query) * a_.heads + head) * a_.size);
     float decays[kHeads];
+    hidden_ = a_.mask ? ~0u : 0;
     for (int h = 0; h < kHeads; ++h) {
       const uint8_t* mask = a_.mask ? MaskRow(a_, batch, query, head + h) + key_ : nullptr;
+      for (int i = 0; mask && i < count_; ++i) hidden_ &= ~(uint32_t(mask[i] != 0) << i);
       decays[h] = Soften(weights_[h], mask, softmaxes[h]);
     }
     constexpr int kWide = kRegisters / 8;
@@ -115,6 +117,7 @@ class KeyRun {
     const T* value = static_cast<const T*>(a_.v) + slot_ * a_.size + at;
     for (int key = 0; key < count_; ++key) {
       if (at == 0) next_values_.Step<kMaxHead * sizeof(T)>();
+      if (hidden_ >> key & 1) continue;
       BITFOLD_UNROLL
       for (int i = 0; i < kHeads * kVectors; ++i) {
         const int h = i / kVectors, v = i % kVectors;
@@ -128,6 +131,7 @@ class KeyRun {
   const Attention& a_;
   const int64_t key_, slot_, stride_;
   const int count_;
+  uint32_t hidden_;  // A bit for each key that no head sees, whose value may be NaN.
   Prefetcher next_keys_, next_values_;
   alignas(64) float weights_[kHeads][kKeysAtOnce];
 };

@@ -73,9 +73,13 @@ class QueryTile {
       for (int i = 0; i < count; i += kOutputsAtOnce) {
         Combine(rows_ + i * width_, width_, 1, q_, a_.size, nullptr, weights_ + i);
       }
-      if (a_.mask || key < all_.start || key + count > all_.stop) Mask(key, count);
+      const bool masks = a_.mask || key < all_.start || key + count > all_.stop;
+      uint32_t hidden = masks ? Mask(key, count) : 0;
       const Across decay = Soften(count);
       Convert(static_cast<const T*>(a_.v), a_.value_scale, key, count);
+      for (; hidden; hidden &= hidden - 1) {  // A weight of 0 would not cancel a NaN.
+        __builtin_memset(rows_ + __builtin_ctz(hidden) * width_, 0, width_ * sizeof(float));
+      }
       for (int64_t h = 0; h < a_.size; h += kOutputsAtOnce) {
         Combine(rows_ + h, 1, width_, weights_, count, &decay, out_ + h);
       }
@@ -108,7 +112,9 @@ class QueryTile {
                      (-count & (kOutputsAtOnce - 1)) * width_ * sizeof(float));
   }
 
-  void Mask(int32_t key, int count) {
+  // Returns a bit for each key that no pair sees.
+  uint32_t Mask(int32_t key, int count) {
+    uint32_t hidden = 0;
     for (int i = 0; i < count; ++i) {
       for (int v = 0; v < kQueryVectors; ++v) {
         const I32 starts = Load<I32>(starts_ + v * kLanes), stops = Load<I32>(stops_ + v * kLanes);
@@ -119,7 +125,11 @@ class QueryTile {
       for (int pair = 0; a_.mask && pair < pairs_; ++pair) {
         if (!masks_[pair][key + i]) weights_[i][pair] = kMasked;
       }
+      int pair = pairs_;  // Under a causal mask, the last pair sees the most.
+      while (pair > 0 && weights_[i][pair - 1] == kMasked) --pair;
+      hidden |= uint32_t(pair == 0) << i;
     }
+    return hidden;
   }
 
   // Turns scores into weights, and returns the factor by which earlier ones shrink.

@@ -1,7 +1,8 @@
 // Exact sums of products of unsigned codes with signed activations, four bytes to a lane.
 //
 // A `DotSum<kBits>` starts from a value and takes the eight quads of one block, in order. Each
-// code enters the sum as `code - kOffset`.
+// code enters the sum as `code - kOffset`. A quad's codes are first made an `Operand`, which many
+// rows can share. Each row should take `kQuadsAtOnce` quads before the next row does.
 #pragma once
 
 #include "vectors.h"
@@ -9,16 +10,36 @@
 namespace bitfold {
 namespace {
 
+// Without a dot-product instruction the vector units set the pace, so it pays to unpack codes once
+// for many rows. With one, loads do.
+#if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
+constexpr bool kUnpackingPays = false;
+constexpr int kLongestStretch = kMaxStretch;
+#elif defined(__AVX2__)
+constexpr bool kUnpackingPays = true;
+constexpr int kLongestStretch = kMaxStretch;
+#else  // The last resort is kept small.
+constexpr bool kUnpackingPays = false;
+constexpr int kLongestStretch = kBlock;
+#endif
+
+template <int kCount>
+struct Operand {
+  static constexpr int kParts = kCount;
+  U32 parts[kParts];
+};
+
 #if defined(__AVX512VNNI__)
 
 template <int kBits>
 struct DotSum {
-  static constexpr int kOffset = 0, kMaxRows = 6;
+  static constexpr int kOffset = 0, kMaxRows = 6, kQuadsAtOnce = 1;
   I32 sum;
 
+  static BITFOLD_INLINE Operand<1> Prepare(U32 codes) { return {codes}; }
   BITFOLD_INLINE void Start(I32 value) { sum = value; }
-  BITFOLD_INLINE void Add(U32 codes, I32 x, int) {
-    sum = I32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(x)));
+  BITFOLD_INLINE void Add(const Operand<1>& codes, I32 x, int) {
+    sum = I32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes.parts[0]), __m512i(x)));
   }
   BITFOLD_INLINE I32 Total() const { return sum; }
 };
@@ -28,12 +49,13 @@ struct DotSum {
 // SDOT takes signed bytes, so the widest codes are shifted down to fit.
 template <int kBits>
 struct DotSum {
-  static constexpr int kOffset = kBits == 8 ? 128 : 0, kMaxRows = 6;
+  static constexpr int kOffset = kBits == 8 ? 128 : 0, kMaxRows = 6, kQuadsAtOnce = 1;
   I32 sum;
 
+  static BITFOLD_INLINE Operand<1> Prepare(U32 codes) { return {codes ^ kOffset * 0x01010101u}; }
   BITFOLD_INLINE void Start(I32 value) { sum = value; }
-  BITFOLD_INLINE void Add(U32 codes, I32 x, int) {
-    sum = vdotq_s32(sum, int8x16_t(codes ^ (kOffset * 0x01010101u)), int8x16_t(x));
+  BITFOLD_INLINE void Add(const Operand<1>& codes, I32 x, int) {
+    sum = vdotq_s32(sum, int8x16_t(codes.parts[0]), int8x16_t(x));
   }
   BITFOLD_INLINE I32 Total() const { return sum; }
 };
@@ -75,12 +97,15 @@ template <int kBits>
 struct DotSum {
   static constexpr int kOffset = 0, kMaxRows = kRegisters == 32 ? 6 : 4;
   static constexpr int kQuadsInPairs = kBits <= 4 ? 8 : 1 << (7 - kBits);
+  static constexpr int kQuadsAtOnce = kQuadsInPairs == 2 ? 2 : 1;  // Frees `pairs` at once.
   I32 sum;
   I16 pairs;
 
+  static BITFOLD_INLINE Operand<1> Prepare(U32 codes) { return {codes}; }
   BITFOLD_INLINE void Start(I32 value) { sum = value; }
-  BITFOLD_INLINE void Add(U32 codes, I32 x, int quad) {
-    pairs = quad % kQuadsInPairs ? pairs + MultiplyPairs(codes, x) : MultiplyPairs(codes, x);
+  BITFOLD_INLINE void Add(const Operand<1>& codes, I32 x, int quad) {
+    const I16 products = MultiplyPairs(codes.parts[0], x);
+    pairs = quad % kQuadsInPairs ? pairs + products : products;
     Pin(pairs);
     if ((quad + 1) % kQuadsInPairs) return;
     sum += Widen(pairs, 1);
@@ -92,20 +117,26 @@ struct DotSum {
 // Even one pair of 8-bit products can overflow 16 bits, so each nibble has a sum of its own.
 template <>
 struct DotSum<8> {
-  static constexpr int kOffset = 0, kMaxRows = kRegisters == 32 ? 4 : 2;
+  static constexpr int kOffset = 0, kMaxRows = kRegisters == 32 ? 4 : 2, kQuadsAtOnce = 1;
   I32 start;
   I16 low, high;
 
+  static BITFOLD_INLINE Operand<2> Prepare(U32 codes) {
+    return {codes & 0x0f0f0f0f, codes >> 4 & 0x0f0f0f0f};
+  }
   BITFOLD_INLINE void Start(I32 value) { start = value, low = high = I16{}; }
-  BITFOLD_INLINE void Add(U32 codes, I32 x, int) {
-    low += MultiplyPairs(codes & 0x0f0f0f0f, x);
-    high += MultiplyPairs(codes >> 4 & 0x0f0f0f0f, x);
+  BITFOLD_INLINE void Add(const Operand<2>& codes, I32 x, int) {
+    low += MultiplyPairs(codes.parts[0], x);
+    high += MultiplyPairs(codes.parts[1], x);
     Pin(low), Pin(high);
   }
   BITFOLD_INLINE I32 Total() const { return start + Widen(low, 1) + Widen(high, 16); }
 };
 
 #endif
+
+template <int kBits>
+using OperandOf = decltype(DotSum<kBits>::Prepare(U32{}));
 
 }  // namespace
 }  // namespace bitfold

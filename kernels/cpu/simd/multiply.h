@@ -1,92 +1,11 @@
 // The inner loops of matmul. Each keeps a few rows by a few vectors of columns in registers, and
-// runs down the whole depth.
+// runs down the depth. All add in the same order, so a row's result does not depend on the others.
 #pragma once
 
-#include "dot.h"
-#include "prefetch.h"
-#include "unpack.h"
+#include "panel.h"
 
 namespace bitfold {
 namespace {
-
-constexpr int kTileVectors = kTile / kLanes;
-
-// What the inner loops need to know of a weight at compile time.
-template <int kWidth, bool kHasTable, bool kHasZeros>
-struct Codes {
-  static constexpr int kBits = kWidth;
-  static constexpr bool kTable = kHasTable, kZeros = kHasZeros;
-  static constexpr int kDotBits = kTable ? 8 : kBits;  // Tables hold whole bytes.
-};
-
-// Walks `kVectors` adjacent vectors of columns down a weight, a block at a time.
-template <typename C, int kVectors>
-class Panel {
- public:
-  BITFOLD_INLINE Panel(const Weight& w, int64_t column)
-      : w_(w),
-        codes_(w.codes + column / kTile * w.blocks * C::kBits * kTile + column % kTile),
-        group_(column / kTile * w.groups * kTile + column % kTile),
-        left_in_group_(w.group_blocks) {}
-
-  BITFOLD_INLINE U32 Quad(int vector, int quad) const {
-    return UnpackQuad<C::kBits, U32>(codes_ + Offset(vector, w_.blocks * C::kBits), quad);
-  }
-  BITFOLD_INLINE F32 Scales(int vector) const {
-    return LoadScales(w_, group_ + Offset(vector, w_.groups), C::kTable && w_.exponent_scales);
-  }
-  BITFOLD_INLINE I32 Origins(int vector) const {
-    if constexpr (C::kZeros) return LoadWidened(w_.zeros + group_ + Offset(vector, w_.groups));
-    return Splat(1 << (C::kDotBits - 1));
-  }
-
-  BITFOLD_INLINE void NextBlock() {
-    codes_ += C::kBits * kTile;
-    if (--left_in_group_ == 0) group_ += kTile, left_in_group_ = w_.group_blocks;
-  }
-
- private:
-  static BITFOLD_INLINE int64_t Offset(int vector, int64_t tile_length) {
-    return vector / kTileVectors * tile_length * kTile + vector % kTileVectors * kLanes;
-  }
-
-  const Weight& w_;
-  const uint32_t* codes_;
-  int64_t group_, left_in_group_;
-};
-
-// Fetches the next panel while the passes over this one run, a little with each block.
-template <typename C>
-struct NextPanel {
-  static constexpr int kBlockBytes = 2 * kLanes * C::kBits * 4;
-  Prefetcher codes, scales;
-
-  static NextPanel After(const Weight& w, int64_t column, int64_t passes) {
-    const int64_t next = column + (2 * kLanes > kTile ? 2 * kLanes : kTile);
-    const int64_t scale_bytes = w.exponent_scales ? 1 : 2;
-    const int64_t scale_step = 2 * kLanes * scale_bytes * w.groups / w.blocks;
-    return {{w.codes, next * w.blocks * C::kBits * 4, (kBlockBytes + passes - 1) / passes},
-            {w.scales, next * w.groups * scale_bytes, (scale_step + passes - 1) / passes}};
-  }
-  BITFOLD_INLINE void Step() { codes.Step<kBlockBytes>(), scales.Step<kCacheLine>(); }
-};
-
-// For a single row, which makes one pass: fetches a fixed distance ahead of one tile's codes.
-template <typename C>
-struct FurtherOn {
-  static constexpr int kBlockBytes = kTile * C::kBits * 4, kBlocksAhead = 6144 / kBlockBytes;
-  Prefetcher codes, scales;
-
-  static FurtherOn From(const Weight& w, int64_t tile) {
-    const int64_t group_bytes = kTile * (w.exponent_scales ? 1 : 2);
-    const int64_t scale_step = group_bytes * w.groups / w.blocks;
-    return {{w.codes, (tile * w.blocks + kBlocksAhead) * kBlockBytes, kBlockBytes},
-            {w.scales, tile * w.groups * group_bytes + 2 * kBlocksAhead * scale_step, scale_step}};
-  }
-  BITFOLD_INLINE void Step() {
-    codes.Step<kBlockBytes, kIntoL1>(), scales.Step<kCacheLine, kIntoL1>();
-  }
-};
 
 // Stores the lanes of `y` that fall inside the product's columns.
 __attribute__((noinline)) void StoreCropped(const Product& p, int64_t row, int64_t at, F32 y) {
@@ -115,50 +34,161 @@ BITFOLD_INLINE void StoreResults(const Product& p, int64_t row, int64_t column,
   }
 }
 
-template <typename C, int kRows, int kVectors, typename Upcoming>
-__attribute__((noinline)) void MultiplyRounded(const Product& p, int64_t row, int64_t column,
-                                               Upcoming& upcoming) {
-  Upcoming next = upcoming;
-  using Sum = DotSum<C::kDotBits>;
-  const Weight& w = *p.weight;
-  const int64_t blocks = w.blocks;
-  Panel<C, kVectors> panel(w, column);
-  F32 y[kRows][kVectors] = {};
-  for (const RoundedBlock *x = p.rounded + row * blocks, *end = x + blocks; x < end; ++x) {
-    next.Step();
-    Sum sums[kRows][kVectors];
+// Adds to `sums` the products of quads [first, first + kQuads) of one block.
+template <int kQuads, typename P, int kRows, typename Sum>
+BITFOLD_INLINE void AddQuads(const P& panel, const RoundedBlock* x, int64_t stride, int first,
+                             Sum (&sums)[kRows][P::kVectors]) {
+  constexpr int kVectors = P::kVectors, kAtOnce = Sum::kQuadsAtOnce;
+  BITFOLD_UNROLL
+  for (int step = 0; step < kQuads; step += kAtOnce) {
+    OperandOf<P::kDotBits> codes[kAtOnce][kVectors];
     BITFOLD_UNROLL
-    for (int i = 0; i < kRows * kVectors; ++i) {
-      const int r = i / kVectors, v = i % kVectors;
-      sums[r][v].Start(Splat(x[r * blocks].negated_sum) * (panel.Origins(v) - Sum::kOffset));
+    for (int i = 0; i < kAtOnce * kVectors; ++i) {
+      codes[i / kVectors][i % kVectors] = panel.Operand(i % kVectors, first + step + i / kVectors);
     }
     BITFOLD_UNROLL
-    for (int quad = 0; quad < 8; ++quad) {
-      U32 codes[kVectors];
+    for (int i = 0; i < kRows * kAtOnce * kVectors; ++i) {
+      const int r = i / kVectors / kAtOnce, q = i / kVectors % kAtOnce, v = i % kVectors;
+      const int quad = first + step + q;
+      sums[r][v].Add(codes[q][v], Splat(Load<int32_t>(x[r * stride].codes + 4 * quad)), quad);
+    }
+  }
+}
+
+// Adds to `y` the products of the next `count` blocks. With `kLong`, a stretch has several.
+template <bool kLong, typename P, int kRows, typename Upcoming>
+BITFOLD_INLINE void AddBlocks(const Product& p, P panel, const RoundedBlock* x, int64_t count,
+                              Upcoming& upcoming, F32 (&y)[kRows][P::kVectors]) {
+  using Sum = DotSum<P::kDotBits>;
+  constexpr int kVectors = P::kVectors, kQuads = 8 / P::kScales;
+  const int64_t stride = p.weight->blocks, stretch = p.stretch / kBlock;
+  Upcoming next = upcoming;
+  for (const RoundedBlock* end = x + count; x < end; ++x, panel.NextBlock()) {
+    next.Step();
+    BITFOLD_UNROLL
+    for (int part = 0; part < P::kScales; ++part) {
+      const RoundedBlock* first = x;
+      Sum sums[kRows][kVectors];
       BITFOLD_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        codes[v] = panel.Quad(v, quad);
-        if constexpr (C::kTable) codes[v] = LookUpBytes(w.level_bytes, codes[v]);
+      for (int i = 0; i < kRows * kVectors; ++i) {
+        const RoundedBlock& own = x[i / kVectors * stride];
+        const int32_t negated = P::kScales > 1 ? own.negated_halves[part] : own.negated_sum;
+        sums[i / kVectors][i % kVectors].Start(Splat(negated) *
+                                               (panel.Origins(i % kVectors) - Sum::kOffset));
+      }
+      for (const RoundedBlock* last = x + Min(stretch, end - x) - 1;; ++x, panel.NextBlock()) {
+        AddQuads<kQuads>(panel, x, stride, part * kQuads, sums);
+        if (!kLong || x == last) break;
+        next.Step();
+        BITFOLD_UNROLL
+        for (int i = 0; i < kRows * kVectors; ++i) {
+          Sum& sum = sums[i / kVectors][i % kVectors];
+          sum.Start(sum.Total());
+        }
       }
       BITFOLD_UNROLL
       for (int i = 0; i < kRows * kVectors; ++i) {
         const int r = i / kVectors, v = i % kVectors;
-        sums[r][v].Add(codes[v], Splat(Load<int32_t>(x[r * blocks].codes + 4 * quad)), quad);
+        y[r][v] += ToFloat(sums[r][v].Total()) * (panel.Scale(v, part) * first[r * stride].scale);
       }
     }
-    BITFOLD_UNROLL
-    for (int i = 0; i < kRows * kVectors; ++i) {
-      const int r = i / kVectors, v = i % kVectors;
-      y[r][v] += ToFloat(sums[r][v].Total()) * (panel.Scales(v) * x[r * blocks].scale);
-    }
-    panel.NextBlock();
   }
   upcoming = next;
+}
+
+template <typename C, bool kLong, int kRows, int kVectors, typename Upcoming>
+__attribute__((noinline)) void MultiplyPacked(const Product& p, int64_t row, int64_t column,
+                                              Upcoming& upcoming) {
+  const Weight& w = *p.weight;
+  F32 y[kRows][kVectors] = {};
+  AddBlocks<kLong>(p, Panel<C, kVectors>(w, column), p.rounded + row * w.blocks, w.blocks, upcoming,
+                   y);
   StoreResults(p, row, column, y, C::kTable ? w.unit : 1);
+}
+
+// Takes some rows through `count` blocks from `block`. Their sums wait in `partial` for the rest.
+template <bool kLong, typename P, int kRows>
+__attribute__((noinline)) void MultiplyUnpacked(const Product& p, int64_t row, int64_t column,
+                                                P panel, int64_t block, int64_t count,
+                                                NextPanel& next,
+                                                F32 (&partial)[kRows][P::kVectors]) {
+  const Weight& w = *p.weight;
+  constexpr int kVectors = P::kVectors;
+  F32 y[kRows][kVectors];
+  BITFOLD_UNROLL
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    y[i / kVectors][i % kVectors] = block ? partial[i / kVectors][i % kVectors] : F32{};
+  }
+  AddBlocks<kLong>(p, panel, p.rounded + row * w.blocks + block, count, next, y);
+  if (block + count == w.blocks) return StoreResults(p, row, column, y, w.unit);
+  BITFOLD_UNROLL
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    partial[i / kVectors][i % kVectors] = y[i / kVectors][i % kVectors];
+  }
+}
+
+// Unpacks as much of a panel as stays in L1, for many passes. Returns how many rows it has done.
+template <typename C, bool kLong, int kVectors>
+int64_t MultiplyManyRows(const Product& p, int64_t column, NextPanel& next) {
+  using Unpacked = UnpackedPanel<C::kDotBits, kVectors>;
+  constexpr int kRows = DotSum<C::kDotBits>::kMaxRows, kMaxPasses = 192 / kRows;
+  constexpr int kMaxBlocks = 24 / OperandOf<C::kDotBits>::kParts;
+  static_assert(kMaxBlocks * kBlock % kMaxStretch == 0);
+  typename Unpacked::Block blocks[kMaxBlocks];
+  F32 partial[kMaxPasses][kRows][kVectors];
+  const Weight& w = *p.weight;
+  int64_t row = 0;
+  for (int passes; (passes = Min<int64_t>(kMaxPasses, (p.rows - row) / kRows));
+       row += passes * kRows) {
+    Panel<C, kVectors> packed(w, column);
+    for (int64_t block = 0; block < w.blocks; block += kMaxBlocks) {
+      const int count = Min<int64_t>(kMaxBlocks, w.blocks - block);
+      for (int i = 0; i < count; ++i) blocks[i].Take(packed);
+      for (int pass = 0; pass < passes; ++pass) {
+        MultiplyUnpacked<kLong>(p, row + pass * kRows, column, Unpacked{blocks}, block, count, next,
+                                partial[pass]);
+      }
+    }
+  }
+  return row;
+}
+
+// Memory sets the pace for a single row, and is fastest read in order.
+template <typename C, bool kLong>
+__attribute__((noinline)) void MultiplyRow(const Product& p, int64_t row, int64_t begin,
+                                           int64_t end) {
+  for (int64_t tile = begin; tile < end; ++tile) {
+    auto next = FurtherOn<C::kBits>::From(*p.weight, tile);
+    MultiplyPacked<C, kLong, 1, kTileVectors>(p, row, tile * kTile, next);
+  }
+}
+
+template <typename C, bool kLong, int kVectors>
+void MultiplyRounded(const Product& p, int64_t column) {
+  constexpr int kMaxRows = DotSum<C::kDotBits>::kMaxRows;
+  auto next = NextPanel::After(*p.weight, column, (p.rows + kMaxRows - 1) / kMaxRows);
+  int64_t row = 0;
+  if constexpr (kUnpackingPays && !C::kZeros && C::kScales == 1) {
+    row = MultiplyManyRows<C, kLong, kVectors>(p, column, next);
+  } else {
+    for (; row + kMaxRows <= p.rows; row += kMaxRows) {
+      MultiplyPacked<C, kLong, kMaxRows, kVectors>(p, row, column, next);
+    }
+  }
+  if constexpr (kMaxRows > 4 && kVectors > 1) {
+    for (; row + 4 <= p.rows; row += 4) MultiplyPacked<C, kLong, 4, kVectors>(p, row, column, next);
+  }
+  if constexpr (kMaxRows > 2 && kVectors > 1) {
+    for (; row + 2 <= p.rows; row += 2) MultiplyPacked<C, kLong, 2, kVectors>(p, row, column, next);
+  }
+  // The tiles that end in this panel.
+  const int64_t begin = column / kTile, end = (column + kVectors * kLanes) / kTile;
+  for (; row < p.rows; ++row) MultiplyRow<C, kLong>(p, row, begin, end);
 }
 
 template <typename C, int kRows, int kVectors>
 __attribute__((noinline)) void MultiplyFloats(const Product& p, int64_t row, int64_t column) {
+  constexpr int kQuads = 8 / C::kScales;
   const Weight& w = *p.weight;
   const int64_t depth = w.blocks * kBlock;
   Panel<C, kVectors> panel(w, column);
@@ -169,71 +199,86 @@ __attribute__((noinline)) void MultiplyFloats(const Product& p, int64_t row, int
     for (int i = 0; i < 8 * kVectors; ++i) {
       quads[i / kVectors][i % kVectors] = panel.Quad(i % kVectors, i / kVectors);
     }
-    F32 sums[kRows][kVectors] = {};
-    for (int quad = 0; quad < 8; ++quad) {
-      BITFOLD_UNROLL
-      for (int i = 0; i < 4 * kVectors; ++i) {
-        const int byte = i / kVectors, v = i % kVectors;
-        const I32 code = I32(quads[quad][v] >> 8 * byte & 0xff);
-        const F32 level =
-            C::kTable ? LookUpFloats(w.levels, code) : ToFloat(code - panel.Origins(v));
+    for (int part = 0; part < C::kScales; ++part) {
+      F32 sums[kRows][kVectors] = {};
+      for (int quad = part * kQuads; quad < (part + 1) * kQuads; ++quad) {
         BITFOLD_UNROLL
-        for (int r = 0; r < kRows; ++r) sums[r][v] += level * x[r * depth + 4 * quad + byte];
+        for (int i = 0; i < 4 * kVectors; ++i) {
+          const int byte = i / kVectors, v = i % kVectors;
+          const I32 code = I32(quads[quad][v] >> 8 * byte & 0xff);
+          const F32 level = Decode(w, C::kLevels, code, panel.Origins(v));
+          BITFOLD_UNROLL
+          for (int r = 0; r < kRows; ++r) sums[r][v] += level * x[r * depth + 4 * quad + byte];
+        }
       }
-    }
-    BITFOLD_UNROLL
-    for (int i = 0; i < kRows * kVectors; ++i) {
-      const int r = i / kVectors, v = i % kVectors;
-      y[r][v] += sums[r][v] * panel.Scales(v);
+      BITFOLD_UNROLL
+      for (int i = 0; i < kRows * kVectors; ++i) {
+        const int r = i / kVectors, v = i % kVectors;
+        y[r][v] += sums[r][v] * panel.Scale(v, part);
+      }
     }
     panel.NextBlock();
   }
   StoreResults(p, row, column, y, 1);
 }
 
-template <typename C, int kVectors>
-void MultiplyPanel(const Product& p, int64_t column) {
-  int64_t row = 0;
-  if (p.floats) {
+// Calls `f` with each panel's first column, and its number of vectors as a type.
+template <typename F>
+BITFOLD_INLINE void ForPanels(int64_t begin, int64_t end, F f) {
+  int64_t column = begin * kTile;
+  for (; column + 2 * kLanes <= end * kTile; column += 2 * kLanes) {
+    f(column, std::integral_constant<int, 2>{});
+  }
+  if constexpr (kLanes == kTile) {
+    if (column < end * kTile) f(column, std::integral_constant<int, 1>{});
+  }
+}
+
+template <typename C>
+void MultiplyFloatTiles(const Product& p, int64_t begin, int64_t end) {
+  ForPanels(begin, end, [&](int64_t column, auto vectors) {
+    constexpr int kVectors = decltype(vectors)::value;
+    int64_t row = 0;
     for (; row + 4 <= p.rows; row += 4) MultiplyFloats<C, 4, kVectors>(p, row, column);
     for (; row < p.rows; ++row) MultiplyFloats<C, 1, kVectors>(p, row, column);
-    return;
-  }
-  constexpr int kMaxRows = DotSum<C::kDotBits>::kMaxRows;
-  auto next = NextPanel<C>::After(*p.weight, column, (p.rows + kMaxRows - 1) / kMaxRows);
-  for (; row + kMaxRows <= p.rows; row += kMaxRows) {
-    MultiplyRounded<C, kMaxRows, kVectors>(p, row, column, next);
-  }
-  if constexpr (kMaxRows > 4) {
-    for (; row + 4 <= p.rows; row += 4) MultiplyRounded<C, 4, kVectors>(p, row, column, next);
-  }
-  for (; row + 2 <= p.rows; row += 2) MultiplyRounded<C, 2, kVectors>(p, row, column, next);
-  if (row < p.rows) MultiplyRounded<C, 1, kVectors>(p, row, column, next);
+  });
+}
+
+template <typename C, bool kLong>
+void MultiplyRoundedTiles(const Product& p, int64_t begin, int64_t end) {
+  if (p.rows == 1) return MultiplyRow<C, kLong>(p, 0, begin, end);
+  ForPanels(begin, end, [&](int64_t column, auto vectors) {
+    MultiplyRounded<C, kLong, decltype(vectors)::value>(p, column);
+  });
 }
 
 template <typename C>
 void MultiplyTiles(const Product& p, int64_t begin, int64_t end) {
-  if (p.rows == 1 && p.rounded) {  // Memory sets the pace, and is fastest read in order.
-    for (int64_t tile = begin; tile < end; ++tile) {
-      auto next = FurtherOn<C>::From(*p.weight, tile);
-      MultiplyRounded<C, 1, kTileVectors>(p, 0, tile * kTile, next);
-    }
-    return;
+  using Floats = Codes<C::kBits, C::kLevels, C::kZeros, C::kBits, C::kScales>;
+  if (p.floats) return MultiplyFloatTiles<Floats>(p, begin, end);
+  if constexpr (kLongestStretch > kBlock && !C::kZeros && C::kScales == 1) {
+    if (p.stretch > kBlock) return MultiplyRoundedTiles<C, true>(p, begin, end);
   }
-  int64_t column = begin * kTile;
-  for (; column + 2 * kLanes <= end * kTile; column += 2 * kLanes) MultiplyPanel<C, 2>(p, column);
-  if constexpr (kLanes == kTile) {
-    if (column < end * kTile) MultiplyPanel<C, 1>(p, column);
-  }
+  MultiplyRoundedTiles<C, false>(p, begin, end);
 }
 
 void Multiply(const Product& p, int64_t begin, int64_t end) {
   const Weight& w = *p.weight;
-  if (w.has_table) return MultiplyTiles<Codes<4, true, false>>(p, begin, end);
+  if (w.level_type == Levels::kE4M3)
+    return MultiplyFloatTiles<Codes<8, Levels::kE4M3>>(p, begin, end);
+  if (w.level_type == Levels::kTable) {
+    // Narrow levels save work only where whole bytes have to be split.
+    constexpr int kNarrow = OperandOf<8>::kParts > 1 ? kNarrowTableBits : 8;
+    if (w.matrix_scales)
+      return MultiplyTiles<Codes<4, Levels::kTable, false, kNarrow, 2>>(p, begin, end);
+    if (w.narrow_table)
+      return MultiplyTiles<Codes<4, Levels::kTable, false, kNarrow>>(p, begin, end);
+    return MultiplyTiles<Codes<4, Levels::kTable, false, 8>>(p, begin, end);
+  }
   WithBits(w.bits, [&](auto bits) {
     constexpr int kBits = decltype(bits)::value;
-    w.zeros ? MultiplyTiles<Codes<kBits, false, true>>(p, begin, end)
-            : MultiplyTiles<Codes<kBits, false, false>>(p, begin, end);
+    w.zeros ? MultiplyTiles<Codes<kBits, Levels::kIntegers, true>>(p, begin, end)
+            : MultiplyTiles<Codes<kBits, Levels::kIntegers>>(p, begin, end);
   });
 }
 

@@ -26,6 +26,14 @@ class Prefetcher {
     at_ += step_;
   }
 
+  // Fetches the next bytes, however many.
+  BITFOLD_INLINE void Step() {
+    int64_t i = 0;
+    do __builtin_prefetch(reinterpret_cast<const void*>(at_ + i), 0, kIntoL2);
+    while (__builtin_expect((i += kCacheLine) < step_, 0));
+    at_ += step_;
+  }
+
  private:
   uintptr_t at_;
   int64_t step_;

@@ -16,6 +16,7 @@ extern const Kernels BITFOLD_TARGET = {
     BITFOLD_NAME(BITFOLD_TARGET),
     kLanes,
     kQueryTile,
+    kLongestStretch,
     ScaleRow,
     RotateRow,
     RoundRow,

@@ -25,9 +25,19 @@ BITFOLD_INLINE Words UnpackQuad(const uint32_t* block, int quad) {
 }
 
 // The scales of a vector of columns, from entry `index` of the weight's scales.
-BITFOLD_INLINE F32 LoadScales(const Weight& w, int64_t index, bool exponents) {
-  if (exponents) return F32(LoadWidened(static_cast<const uint8_t*>(w.scales) + index) << 23);
-  return LoadHalves(static_cast<const uint16_t*>(w.scales) + index);
+BITFOLD_INLINE F32 LoadScales(const Weight& w, int64_t index, Scales type) {
+  if (type == Scales::kFloat16) return LoadHalves(static_cast<const uint16_t*>(w.scales) + index);
+  const U32 bytes = U32(LoadWidened(static_cast<const uint8_t*>(w.scales) + index));
+  return type == Scales::kE8M0 ? F32(bytes << 23) : FromE4M3(bytes);
+}
+
+BITFOLD_INLINE float MatrixScale(const Weight& w, int64_t column) {
+  return w.matrix_scales ? w.matrix_scales[column / kTile / w.matrix_tiles] : 1;
+}
+
+BITFOLD_INLINE F32 Decode(const Weight& w, Levels type, I32 codes, I32 origins) {
+  if (type == Levels::kIntegers) return ToFloat(codes - origins);
+  return type == Levels::kTable ? LookUpFloats(w.levels, codes) : FromE4M3(U32(codes));
 }
 
 // Calls `f` with the weight's width as a type whose `value` is a constant.
@@ -53,11 +63,17 @@ void WithBits(int bits, F f) {
 
 void UnpackColumn(const Weight& w, int64_t column, int64_t depth, float* out) {
   const int64_t tile = column / kTile, lane = column % kTile;
+  const float matrix_scale = MatrixScale(w, column);
   WithBits(w.bits, [&](auto bits) {
     constexpr int kBits = decltype(bits)::value;
     for (int64_t block = 0; block < w.blocks; ++block) {
-      const int64_t group = (tile * w.groups + block / w.group_blocks) * kTile + lane;
-      const float scale = LoadScales(w, group - lane % kLanes, w.exponent_scales)[lane % kLanes];
+      const int64_t own = w.matrix_scales ? 2 * block : block / w.group_blocks;
+      const int64_t group = (tile * w.groups + own) * kTile + lane;
+      const auto scale = [&](int64_t at) {
+        return LoadScales(w, at - lane % kLanes, w.scale_type)[lane % kLanes] * matrix_scale;
+      };
+      const float first = scale(group);
+      const float second = w.matrix_scales && own + 1 < w.groups ? scale(group + kTile) : first;
       const int32_t origin = w.zeros ? w.zeros[group] : 1 << (kBits - 1);
       const uint32_t* words = w.codes + (tile * w.blocks + block) * kBits * kTile + lane;
       uint8_t codes[kBlock];
@@ -67,9 +83,8 @@ void UnpackColumn(const Weight& w, int64_t column, int64_t depth, float* out) {
       }
       float values[kBlock];
       for (int i = 0; i < kBlock; i += kLanes) {
-        const I32 code = LoadWidened(codes + i);
-        const F32 level = w.has_table ? LookUpFloats(w.levels, code) : ToFloat(code - origin);
-        Store(values + i, level * scale);
+        const F32 levels = Decode(w, w.level_type, LoadWidened(codes + i), Splat(origin));
+        Store(values + i, levels * (i < kBlock / 2 ? first : second));
       }
       const int64_t count = Min<int64_t>(kBlock, depth - block * kBlock);
       __builtin_memcpy(out + block * kBlock, values, count * sizeof(float));

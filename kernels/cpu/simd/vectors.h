@@ -131,6 +131,14 @@ BITFOLD_INLINE F32 LoadHalves(const uint16_t* from) {
 #endif
 }
 
+// Reads the low byte of each lane as an E4M3FN float, without passing through a subnormal.
+BITFOLD_INLINE F32 FromE4M3(U32 bytes) {
+  const U32 size = bytes << 20 & 0x7f << 20;
+  const F32 normal = F32(size + (120 << 23));
+  const F32 finite = Min(normal, 2 * normal - 0x1p-6f);  // The second is less if the exponent is 0.
+  return F32(U32(finite) | U32(size == 0x7f << 20) | (bytes << 24 & 1u << 31));
+}
+
 // Rounds values below 2**22 to the nearest integer, ties to even.
 BITFOLD_INLINE I32 RoundToInt(F32 x) {
 #if defined(__AVX512F__)
@@ -157,18 +165,28 @@ BITFOLD_INLINE void StoreNarrowed(int8_t* to, I32 x) {
 #endif
 }
 
-// Replaces each byte, which must be below 16, by that entry of `table`.
-BITFOLD_INLINE U32 LookUpBytes(const uint8_t* table, U32 indices) {
+// Fills a vector with copies of 16 bytes.
+BITFOLD_INLINE U32 LoadTable(const int8_t* from) {
 #if defined(__AVX512F__)
-  return U32(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(Load<__m128i>(table)), __m512i(indices)));
+  return U32(_mm512_broadcast_i32x4(Load<__m128i>(from)));
 #elif defined(__AVX2__)
-  return U32(
-      _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(Load<__m128i>(table)), __m256i(indices)));
+  return U32(_mm256_broadcastsi128_si256(Load<__m128i>(from)));
+#else
+  return Load<U32>(from);
+#endif
+}
+
+// Replaces each byte, which must be below 16, by that entry of a loaded table.
+BITFOLD_INLINE U32 LookUpBytes(U32 table, U32 indices) {
+#if defined(__AVX512F__)
+  return U32(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+#elif defined(__AVX2__)
+  return U32(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
 #elif defined(__ARM_FEATURE_DOTPROD)
-  return U32(vqtbl1q_u8(vld1q_u8(table), U8(indices)));
+  return U32(vqtbl1q_u8(U8(table), U8(indices)));
 #else
   U8 bytes = U8(indices);
-  for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = table[bytes[i]];
+  for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = U8(table)[bytes[i]];
   return U32(bytes);
 #endif
 }

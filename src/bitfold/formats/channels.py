@@ -13,7 +13,7 @@ import numpy as np
 from bitfold.formats.format import Format
 
 ROTATED_BLOCK = 64
-_HADAMARD = functools.reduce(np.kron, [np.float32([[1, 1], [1, -1]])] * 6) / np.float32(8)
+_HADAMARD = (functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 6) / 8).astype(np.float32)
 
 
 def rotate(x: jax.Array, format: Format) -> jax.Array:

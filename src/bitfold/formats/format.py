@@ -8,6 +8,7 @@ from bitfold.formats.grids import GRIDS
 
 _ACTIVATIONS = ("auto", "float", "int8", "int8/row")
 CHANNELS = ("plain", "scaled", "rotated")  # In the order of `Channels` in kernels/cpu/ffi.cc.
+_USUAL: Any = ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,9 +16,11 @@ class Format:
     """A weight is `scale * level`, with one scale for each group along the contracted axes.
 
     Attributes:
-      grid: the levels: "int2" to "int8", "nl4", "nf4" or "mxfp4".
-      group: how many weights share a scale, or None for all that feed one output.
-      zero_point: each group also stores which code means zero (integer grids only).
+      grid: the levels: "int2" to "int8", "ternary", "nl4", "bell4", "nf4", "mxfp4", "nvfp4"
+        or "fp8".
+      group: how many weights share a scale, or None for all that feed one output. It is 32 by
+        default, and always 16 for nvfp4.
+      zero_point: each group also stores which code means zero (int2 to int8 only).
       activations: "float" leaves them alone, "int8" rounds them with a scale for every 32,
         "int8/row" with one for the row, and "auto" is "int8" on a CPU and "float" elsewhere.
       channels: "scaled" keeps a gain for each input channel, and "rotated" also mixes each block of
@@ -25,7 +28,7 @@ class Format:
     """
 
     grid: str = "int4"
-    group: int | None = 32
+    group: int | None = _USUAL
     zero_point: bool = False
     activations: str = "auto"
     channels: str = "plain"
@@ -33,9 +36,14 @@ class Format:
     def __post_init__(self) -> None:
         if self.grid not in GRIDS:
             raise ValueError(f"Unknown format {self.grid!r}. Use one of {', '.join(GRIDS)}.")
+        grid = GRIDS[self.grid]
+        if self.group is _USUAL:
+            object.__setattr__(self, "group", grid.group)
         if self.group is not None and (type(self.group) is not int or self.group < 1):
             raise ValueError(f"A group size must be a positive integer, not {self.group!r}.")
-        if self.zero_point and GRIDS[self.grid].table is not None:
+        if grid.has_matrix_scale and self.group != grid.group:
+            raise ValueError(f"The group size of {self.grid} is {grid.group}. Give it no other.")
+        if self.zero_point and (grid.table or grid.first_code):
             raise ValueError(f"{self.grid} has no zero point. Use one of int2 to int8.")
         if self.activations not in _ACTIVATIONS:
             raise ValueError(
@@ -60,7 +68,7 @@ class Format:
         return GRIDS[self.grid].bits
 
     def __str__(self) -> str:
-        group = {32: "", None: "/row"}.get(self.group, f"/g{self.group}")
+        group = {GRIDS[self.grid].group: "", None: "/row"}.get(self.group, f"/g{self.group}")
         channels = "" if self.channels == "plain" else f"/{self.channels}"
         return f"{self.grid}{group}{'/asym' if self.zero_point else ''}{channels}"
 

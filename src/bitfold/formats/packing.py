@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from bitfold.formats.channels import ROTATED_BLOCK, signs, to_stored_basis
 from bitfold.formats.format import Format, group_size
-from bitfold.formats.grids import GRIDS
+from bitfold.formats.grids import E4M3, GRIDS
 from bitfold.formats.layout import BLOCK, TILE, ceil_div, split_last, to_words
 from bitfold.formats.qarray import Parts, QArray, assemble, storage_order
 from bitfold.formats.search import round_groups
@@ -53,14 +53,16 @@ def pack(
         return encode_columns(flat, gains, np.ones(1, np.float32), format)
 
     if traced:
-        parts = encode(jax.lax.stop_gradient(matrices).reshape(-1, depth))
+        matrices, matrix_scale = normalize(jax.lax.stop_gradient(matrices), gains, format)
+        parts = encode(matrices.reshape(-1, depth))
     else:
         with jax.core.eval_context():  # A constant is packed at once, even while tracing.
+            matrices, matrix_scale = jax.device_get(normalize(matrices, gains, format))
             parts = encode_in_pieces(encode, matrices.reshape(-1, depth), format)
     parts = jax.tree.map(lambda part: part.reshape(*stack, columns, -1), parts)
     gains = None if gains is None else np.broadcast_to(gains, (*stack, depth))
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-    return assemble(parts, gains, format, array.shape, axes, dtype)
+    return assemble(parts, gains, format, array.shape, axes, dtype, matrix_scale)
 
 
 def packed_bytes(shape: Sequence[int], format: str | Format, axis: int | Sequence[int] = 0) -> int:
@@ -68,8 +70,8 @@ def packed_bytes(shape: Sequence[int], format: str | Format, axis: int | Sequenc
     format = Format.parse(format)
     stack, columns, depth = matrix_sizes(shape, normalize_axis_tuple(axis, len(shape)))
     column = sum(n * dtype.itemsize for n, dtype in column_parts(format, depth).values())
-    gains = 0 if format.channels == "plain" else 2 * depth
-    return math.prod(stack) * (ceil_div(columns, TILE) * TILE * column + gains)
+    shared = sum(n * dtype.itemsize for n, dtype in matrix_parts(format, depth).values())
+    return math.prod(stack) * (ceil_div(columns, TILE) * TILE * column + shared)
 
 
 def as_matrices(array: Any, axes: tuple[int, ...]) -> Any:
@@ -93,6 +95,39 @@ def column_parts(format: Format, depth: int) -> dict[str, tuple[int, np.dtype]]:
         "scales": (groups, GRIDS[format.grid].scale_dtype),
         **({"zeros": (groups, np.dtype(np.uint8))} if format.zero_point else {}),
     }
+
+
+def matrix_parts(format: Format, depth: int) -> dict[str, tuple[int, np.dtype]]:
+    """Returns the length and dtype of each thing that the columns of a matrix share."""
+    parts: dict[str, tuple[int, np.dtype]] = {}
+    if format.channels != "plain":
+        parts["gains"] = depth, np.dtype(np.float16)
+    if GRIDS[format.grid].has_matrix_scale:
+        parts["matrix_scale"] = 1, np.dtype(np.float32)
+    return parts
+
+
+def normalize(matrices: Any, gains: Any, format: Format) -> tuple[Any, jax.Array | None]:
+    """Divides `[..., columns, depth]` by its matrix scales, if the format has any. Returns both.
+
+    The functions below round what this returns.
+    """
+    if not GRIDS[format.grid].has_matrix_scale:
+        return matrices, None
+    return _normalize(matrices, gains, format)
+
+
+@jax.jit(static_argnums=2)
+def _normalize(
+    matrices: jax.Array, gains: jax.Array | None, format: Format
+) -> tuple[jax.Array, jax.Array]:
+    matrices = matrices.astype(jnp.float32)
+    sizes = jnp.abs(to_stored_basis(matrices, gains, format))
+    largest = sizes.max((-2, -1), keepdims=True, where=jnp.isfinite(sizes), initial=0)
+    # As NVIDIA defines it: the largest weight is the largest level times the largest scale.
+    reach = GRIDS[format.grid].levels.max() * np.float32(jnp.finfo(E4M3).max)
+    scale = jnp.maximum(largest / reach, np.finfo(np.float32).tiny)
+    return matrices / scale, scale
 
 
 def round_columns(columns: jax.Array, importance: jax.Array, format: Format) -> Parts:
@@ -142,8 +177,8 @@ def check_range(weights: np.ndarray, format: Format) -> None:
     if not math.isfinite(largest):
         raise ValueError("The weights are not finite: they hold NaN or infinity.")
     grid = GRIDS[format.grid]
-    largest_scale = 2.0**124 if grid.exponent_scales else float(np.finfo(np.float16).max)
-    limit = largest_scale * float(grid.levels.max())
+    largest_scale = float(np.finfo(np.float16).max) if grid.scale_type == np.float16 else 2.0**124
+    limit = largest_scale * float(np.nanmax(grid.levels))
     if format.channels == "rotated":  # It can gather a block into one weight.
         limit /= math.sqrt(ROTATED_BLOCK)
     if largest > limit:

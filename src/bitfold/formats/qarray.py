@@ -32,6 +32,7 @@ class QArray:
     scales: jax.Array  # [*stack, tiles, groups, TILE]
     zeros: jax.Array | None  # uint8, shaped as the scales.
     gains: jax.Array | None  # float16 [*stack, 1, depth]; see channels.py.
+    matrix_scale: jax.Array | None  # float32 [*stack, 1, 1]; it multiplies the scales of nvfp4.
     format: Format = dataclasses.field(metadata={"static": True})
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
     _dims: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # After the stack.
@@ -120,23 +121,31 @@ def assemble(
     shape: tuple[int, ...],
     axes: tuple[int, ...],
     dtype: DTypeLike,
+    matrix_scale: Any = None,
 ) -> QArray:
     """Builds a QArray from words, scales and zero points, each `[*stack, columns, n]`."""
     rank, _ = storage_order(len(shape), axes)
     codes, scales, zeros = jax.tree.map(lambda part: to_device(interleave(part)), parts)
-    gains = None if gains is None else to_device(gains.reshape(*shape[:rank], 1, -1))
-    matrix_axes = tuple(axis - rank for axis in axes)
-    return QArray(codes, scales, zeros, gains, format, np.dtype(dtype), shape[rank:], matrix_axes)
+    if GRIDS[format.grid].has_matrix_scale and matrix_scale is None:
+        raise ValueError(f"{format} needs the matrix scale that `normalize` gives.")
+    gains, matrix_scale = jax.tree.map(
+        lambda part: to_device(part.reshape(*shape[:rank], 1, -1)), (gains, matrix_scale)
+    )
+    dims, own = shape[rank:], tuple(axis - rank for axis in axes)
+    return QArray(codes, scales, zeros, gains, matrix_scale, format, np.dtype(dtype), dims, own)
 
 
-def levels_and_scales(parts: Parts, format: Format) -> tuple[jax.Array, jax.Array]:
+def levels_and_scales(
+    parts: Parts, format: Format, matrix_scale: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array]:
     """Turns unpacked parts into two float32 arrays `[..., depth]`, whose product is the weights."""
     codes, scales, zeros = parts
     grid, depth = GRIDS[format.grid], codes.shape[-1]
     scales, zeros = jax.tree.map(
         lambda part: jnp.repeat(part, group_size(format, depth), -1)[..., :depth], (scales, zeros)
     )
-    return grid.decode(codes, zeros), grid.decode_scales(scales)
+    scales = grid.decode_scales(scales)
+    return grid.decode(codes, zeros), scales if matrix_scale is None else scales * matrix_scale
 
 
 def narrow(weights: jax.Array, dtype: DTypeLike) -> jax.Array:
@@ -148,7 +157,7 @@ def narrow(weights: jax.Array, dtype: DTypeLike) -> jax.Array:
 
 @jax.jit(static_argnums=1)
 def _dequantize(w: QArray, dtype: np.dtype) -> jax.Array:
-    levels, scales = levels_and_scales(w.unpack(), w.format)
+    levels, scales = levels_and_scales(w.unpack(), w.format, w.matrix_scale)
     _, order = storage_order(w.ndim, w.axes)
     columns = from_stored_basis(levels * scales, w.gains, w.format)
     stored = columns.reshape([w.shape[axis] for axis in order])

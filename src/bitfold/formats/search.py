@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.formats.format import Format
-from bitfold.formats.grids import GRIDS, Grid
+from bitfold.formats.grids import E8M0, GRIDS, Grid, to_e4m3
 from bitfold.formats.qarray import Parts
 
 # Where to try putting a group's largest weight: within so many steps of the grid's last level...
@@ -61,7 +61,7 @@ def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Pa
 
     codes, levels = rounded(scale)
     zeros = jnp.asarray(origin(scale), jnp.uint8) if format.zero_point else None
-    if not grid.exponent_scales:
+    if grid.scale_type == np.float16:  # Others are too coarse to be refitted.
         # The least error shrinks every group a little, and that bias adds up over a model's layers.
         # This scale leaves an error at right angles to the weights.
         relative = groups * per_extent
@@ -74,11 +74,18 @@ def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Pa
 
 def _reaches(grid: Grid, zero_point: bool) -> tuple[np.ndarray, np.ndarray]:
     """Returns the candidates for `extent / scale`: those that fit the grid, and those that clip."""
-    if grid.exponent_scales:  # Rounded down, these give the two powers of two that can fit.
-        return np.array([4, 2], np.float32), np.zeros(0, np.float32)
+    none = np.zeros(0, np.float32)
+    if grid.scale_type == E8M0:  # Rounded down, these give the two powers of two that can fit.
+        return np.array([4, 2], np.float32), none
+    if grid.is_float8:  # Its precision is relative, so candidates differ only by luck.
+        return np.array([448, 400, 352, 304, 256], np.float32), none
+    if grid.first_code:  # With one level to a side, the best scale lies well inside the group.
+        return np.linspace(1, 1.5, 6, dtype=np.float32), np.geomspace(1.65, 8, 14, dtype=np.float32)
     levels = np.sort(grid.levels)
     if zero_point:
         ends = [(len(levels) - 1, 1)]
+    elif grid.has_matrix_scale:  # Its scales have no sign.
+        ends = [(levels[-1], levels[-1] - levels[-2])]
     elif grid.table is None:  # The scale's sign gives the largest weight the longer side.
         ends = [(levels[0], -1)]
     else:
@@ -91,8 +98,11 @@ def _reaches(grid: Grid, zero_point: bool) -> tuple[np.ndarray, np.ndarray]:
 def nearest(x: jax.Array, grid: Grid, origin: jax.Array | int) -> tuple[jax.Array, jax.Array]:
     """Returns the code of the level nearest to `x`, and that level."""
     if grid.table is None:
-        codes = jnp.clip(jnp.round(x) + origin, 0, 2**grid.bits - 1)
+        codes = jnp.clip(jnp.round(x) + origin, grid.first_code, 2**grid.bits - 1)
         return codes, codes - origin
+    if grid.is_float8:
+        codes = to_e4m3(x)
+        return codes.astype(x.dtype), grid.decode(codes)
     levels, indices = np.unique(grid.levels, return_index=True)
     codes, nearest = jnp.full_like(x, indices[0]), jnp.full_like(x, levels[0])
     for below, level, index in zip(levels, levels[1:], indices[1:], strict=False):

@@ -8,19 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.formats.format import Format
+from bitfold.formats.grids import GRIDS
 from bitfold.formats.layout import deinterleave
-from bitfold.formats.packing import column_parts, matrix_sizes
+from bitfold.formats.packing import column_parts, matrix_parts, matrix_sizes
 from bitfold.formats.qarray import QArray, assemble
 
 
 def to_stored(w: QArray) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """Returns "codes", "scales", and perhaps "zeros" and "gains", and a description in JSON."""
+    """Returns the leaves by name, and a description in JSON."""
     arrays = {
         name: np.ascontiguousarray(deinterleave(np.asarray(getattr(w, name)), w.columns))
         for name in column_parts(w.format, w.depth)
     }
-    if w.gains is not None:
-        arrays["gains"] = np.asarray(w.gains)
+    arrays |= {name: np.asarray(getattr(w, name)) for name in matrix_parts(w.format, w.depth)}
     description = {
         "format": dataclasses.asdict(w.format),
         "shape": list(w.shape),
@@ -49,15 +49,18 @@ def from_stored(arrays: Mapping[str, np.ndarray], description: Mapping[str, Any]
 
     stack, columns, depth = matrix_sizes(shape, axes)
     expected = {
-        name: ((*stack, columns, n), part_dtype.name)
-        for name, (n, part_dtype) in column_parts(format, depth).items()
+        name: ((*stack, count, n), part_dtype.name)
+        for count, describe in ((columns, column_parts), (1, matrix_parts))
+        for name, (n, part_dtype) in describe(format, depth).items()
     }
-    if format.channels != "plain":
-        expected["gains"] = (*stack, 1, depth), "float16"
     found = {name: (array.shape, array.dtype.name) for name, array in arrays.items()}
     if found != expected:
         raise ValueError(f"A {format} array of shape {shape} needs {expected}, but has {found}.")
-    if not all(np.isfinite(arrays[name]).all() for name in arrays.keys() & {"scales", "gains"}):
+    scales = [arrays["scales"].view(GRIDS[format.grid].scale_type)]
+    scales += [arrays[name] for name in matrix_parts(format, depth)]
+    if not all(np.isfinite(each).all() for each in scales):
         raise ValueError("The scales of a packed array are not finite.")
     parts = arrays["codes"], arrays["scales"], arrays.get("zeros")
-    return assemble(parts, arrays.get("gains"), format, shape, axes, dtype)
+    return assemble(
+        parts, arrays.get("gains"), format, shape, axes, dtype, arrays.get("matrix_scale")
+    )

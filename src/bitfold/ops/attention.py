@@ -32,26 +32,33 @@ def attention(
     mask: jax.Array | None = None,
     causal: bool = False,
     *,
-    scale: float | None = None,
+    scale: float | jax.Array | None = None,
     key_range: jax.Array | None = None,
     key_scale: jax.Array | None = None,
     value_scale: jax.Array | None = None,
 ) -> jax.Array:
     """Computes `softmax(scale * q @ k.T) @ v` for each head, in float32.
 
-    Shapes follow `jax.nn.dot_product_attention`, but a query that may see no key gives 0.
+    Shapes follow `jax.nn.dot_product_attention`, but a query that may see no key gives 0. A key
+    that no query may see can hold anything, NaN included. A NaN value that some queries see may
+    reach the others too. The derivative builds the whole `[B, N, T, S]` matrix of scores.
 
     Args:
-      q: `[B, T, N, H]`. The result has its shape and dtype.
+      q: `[B, T, N, H]`. The result has its shape and dtype. `B` may be left out everywhere.
       k, v: `[B, S, K, H]`, where `K` divides `N`: floats, or int8 with the scales below.
       mask: booleans that broadcast to `[B, N, T, S]`, true where a query may see a key.
       causal: query `t` sees keys 0 to `t` only.
-      scale: `H ** -0.5` by default.
+      scale: a scalar, `H ** -0.5` by default.
       key_range: integers that broadcast to `[B, T, 2]`: a query sees keys `start <= s < stop`
         only. Unlike a mask it saves the work, so use it for a partly filled cache or a window.
       key_scale, value_scale: `[B, S, K]`; they multiply an int8 `k` and `v`.
     """
     q, k, v = map(jnp.asarray, (q, k, v))
+    shape, dtype = q.shape, q.dtype
+    if q.ndim == k.ndim == 3:
+        q, k, v, key_scale, value_scale = jax.tree.map(
+            lambda x: x[None], (q, k, v, key_scale, value_scale)
+        )
     _check(q, k, v, key_scale, value_scale)
     (batch, queries, heads, size), keys = q.shape, k.shape[1]
     if k.dtype != v.dtype or k.dtype not in _CACHE_DTYPES:
@@ -70,8 +77,14 @@ def attention(
     if target != "jax" and size > _MAX_HEAD:
         warnings.warn(f"Heads wider than {_MAX_HEAD} run slowly, in plain JAX.", stacklevel=2)
         target = "jax"
-    operands = _Operands(q.astype(jnp.float32), k, v, bounds, mask, key_scale, value_scale)
-    return _attend(target, size**-0.5 if scale is None else float(scale), operands).astype(q.dtype)
+    scale = size**-0.5 if scale is None else scale
+    if np.ndim(scale):
+        raise ValueError(f"The scale must be a scalar, not of shape {np.shape(scale)}.")
+    q = q.astype(jnp.float32)
+    if isinstance(scale, jax.Array):  # It may be traced, and the kernels take a constant.
+        q, scale = q * scale.astype(jnp.float32), 1.0
+    operands = _Operands(q, k, v, bounds, mask, key_scale, value_scale)
+    return _attend(target, float(scale), operands).reshape(shape).astype(dtype)
 
 
 def _check(q: jax.Array, k: jax.Array, v: jax.Array, *scales: jax.Array | None) -> None:
@@ -131,6 +144,8 @@ def _definition(scale: float, operands: _Operands) -> jax.Array:
     seen = (key_range[:, None, :, :1] <= position) & (position < key_range[:, None, :, 1:])
     if mask is not None:
         seen &= mask
+    used = seen.any(2).mT[..., None]  # A weight of 0 would not cancel a NaN.
+    k, v = jnp.where(used, k, 0), jnp.where(used, v, 0)
     scores = scale * jnp.einsum("btnh,bsnh->bnts", q, k, precision="highest")
     weights = jax.nn.softmax(jnp.where(seen, scores, jnp.finfo(jnp.float32).min))
     return jnp.einsum("bnts,bsnh->btnh", jnp.where(seen, weights, 0), v, precision="highest")

@@ -65,7 +65,9 @@ def kernel_for(format: Format) -> str:
         return f"plain JAX: {'BITFOLD_KERNELS=jax' if forced else 'no kernel for this device'}"
     if not native.reads(format):
         return f"plain JAX: the kernels need groups that are a multiple of {BLOCK}"
-    return f"{native.kernels()}, {activation_mode(format)} activations"
+    mode = activation_mode(format)
+    in_float = ", in float arithmetic" if GRIDS[format.grid].is_float8 and mode != "float" else ""
+    return f"{native.kernels()}, {mode} activations{in_float}"
 
 
 def _target(*formats: Format) -> str:
@@ -162,7 +164,7 @@ def _definition(x: jax.Array, sizes: jax.Array | None, span: Span, mode: str) ->
     if mode == "float":
         return dot(x, levels * scales)
 
-    # Within a piece both scales are constant, so its sum is one of integers, and exact.
+    # Within a piece both scales are constant, so its sum is one of integers.
     size, unit = math.gcd(format.group or BLOCK, BLOCK), GRIDS[format.grid].unit
     operands = *round_activations(x, mode), jnp.round(levels / unit), scales
     pieces = [jnp.moveaxis(split_last(operand, size), -2, 0) for operand in operands]

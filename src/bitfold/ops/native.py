@@ -11,11 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from bitfold.formats import BLOCK, Format, QArray
+from bitfold.formats import Format, QArray
 from bitfold.formats.format import CHANNELS
-from bitfold.formats.grids import GRIDS
+from bitfold.formats.grids import E4M3, E8M0, GRIDS
 
 _OPS = ("matmul", "lookup", "attention")  # In the order of `Op` in kernels/cpu/ffi.cc.
+_SCALES = (np.dtype(np.float16), E8M0, E4M3)  # In the order of `Scales` in kernels/cpu/kernels.h.
 _MAX_THREADS = 256
 
 
@@ -48,8 +49,8 @@ def kernel_calls() -> collections.Counter[str]:
 
 
 def reads(format: Format) -> bool:
-    """Whether the kernels can read this format: they apply one scale to a whole block."""
-    return format.group is None or format.group % BLOCK == 0
+    """Whether the kernels can read this format: but for nvfp4, a block has one scale."""
+    return format.group is None or format.group % GRIDS[format.grid].group == 0
 
 
 def call(
@@ -74,10 +75,10 @@ def describe(weights: Sequence[QArray]) -> dict[str, np.ndarray]:
     formats, tables = [], []
     for w in weights:
         grid = GRIDS[w.format.grid]
-        group_blocks = (w.format.group or 0) // BLOCK
-        formats += [grid.bits, min(group_blocks, 2**30), w.format.zero_point, bool(grid.table)]
-        formats += [CHANNELS.index(w.format.channels)]
-        tables += [*(grid.table or [0] * 16), grid.unit]
+        levels = 2 if grid.is_float8 else 1 if grid.table else 0  # `Levels` in kernels.h.
+        formats += [grid.bits, min(w.format.group or 0, 2**30), w.format.zero_point, levels]
+        formats += [_SCALES.index(grid.scale_type), CHANNELS.index(w.format.channels)]
+        tables += [*(grid.levels if levels == 1 else [0] * 16), grid.unit]
     return {"formats": np.array(formats, np.int32), "tables": np.array(tables, np.float32)}
 
 

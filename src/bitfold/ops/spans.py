@@ -44,9 +44,14 @@ def decode_columns(w: QArray, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
         lambda leaf: jax.lax.collapse(jnp.asarray(leaf), 0, -2)[ids // TILE, :, ids % TILE],
         (w.codes, w.scales, w.zeros),
     )
-    return levels_and_scales((from_words(words, w.format.bits, w.depth), scales, zeros), w.format)
+    parts = from_words(words, w.format.bits, w.depth), scales, zeros
+    return levels_and_scales(parts, w.format, _of_matrix(w.matrix_scale, ids // w.pitch))
 
 
 def gains_of(w: QArray, ids: jax.Array) -> jax.Array | None:
     """Returns the gains `[*ids.shape, depth]` of the columns at `ids`, if the weight has any."""
-    return None if w.gains is None else jnp.reshape(w.gains, (-1, w.depth))[ids // w.pitch]
+    return _of_matrix(w.gains, ids // w.pitch)
+
+
+def _of_matrix(leaf: jax.Array | None, matrices: jax.Array) -> jax.Array | None:
+    return None if leaf is None else jnp.reshape(leaf, (-1, leaf.shape[-1]))[matrices]
