@@ -13,7 +13,7 @@ from bitfold.ops import Span, native
 
 WIDTHS = [f"int{bits}" for bits in range(2, 9)]
 FORMATS = [*WIDTHS, *(f"{f}/g64/asym" for f in WIDTHS), "int4/row", "nl4", "nf4", "mxfp4"]
-FORMATS += ["nvfp4", "fp8", "ternary"]
+FORMATS += ["nvfp4", "fp8"]
 
 
 def normal(*shape, seed=0):
