@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 import huggingface_hub
@@ -9,11 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
-from bitfold import models
+from bitfold import Budget, models
 from bitfold.io import atomic_folder
 from bitfold.models import llama
+from bitfold.models.progress import Steps
+from bitfold.models.quantization import open_float, quantize_language_model
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT = "default"
 RANDOM = "random-1B"
 MODELS = (SMALL, "HuggingFaceTB/SmolLM2-360M-Instruct", RANDOM)
 
@@ -30,11 +34,26 @@ def source(model: str, work: Path) -> str:
     return str(work / RANDOM)
 
 
-def quantized(model: str, format: str, work: Path) -> Path:
-    folder = work / f"{short_name(model)}-{format}"
+def quantized(model: str, recipe: str, work: Path) -> Path:
+    """A recipe is `DEFAULT`, a format, or a format and a method, as in "int4 gptq"."""
+    folder = _folder(model, recipe, work)
     if not folder.exists():
-        models.save(folder, models.quantize(source(model, work), format))
+        format, _, method = recipe.partition(" ")
+        options = {} if recipe == DEFAULT else {"format": format, "method": method or None}
+        models.save(folder, models.quantize(source(model, work), **options))
     return folder
+
+
+def budgeted(model: str, sizes: Sequence[float], work: Path) -> list[Path]:
+    """Returns the model at so many bits a weight each, from one calibration."""
+    folders = {bits: _folder(model, f"{bits} bits", work) for bits in sizes}
+    if missing := [Budget(bits) for bits, folder in folders.items() if not folder.exists()]:
+        checkpoint = open_float(source(model, work))
+        steps = Steps(None, checkpoint.release)
+        lms = quantize_language_model(checkpoint.model, missing, "gptq", None, steps)
+        for budget, lm in zip(missing, lms, strict=True):
+            models.save(folders[budget.bits_per_weight], lm)
+    return list(folders.values())
 
 
 def exported(folder: Path) -> Path:
@@ -42,6 +61,10 @@ def exported(folder: Path) -> Path:
     if not gguf.exists():
         models.export_gguf(gguf, folder)
     return gguf
+
+
+def _folder(model: str, recipe: str, work: Path) -> Path:
+    return work / f"{short_name(model)} {recipe}".replace(" ", "-")
 
 
 def _write_random_llama(folder: Path) -> None:

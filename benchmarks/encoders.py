@@ -1,4 +1,4 @@
-"""Text and image encoders at 4 bits against their float selves: speed, and quality on real data."""
+"""Text and image encoders by the default recipe against their float selves: speed and quality."""
 
 import functools
 from collections.abc import Callable
@@ -13,7 +13,6 @@ from benchmarks.measure import Table, race, timed
 from bitfold import models
 from bitfold.models.encoders import Encoder
 
-FORMAT = "nl4"
 TOKENS = (16, 128)  # A sentence and a paragraph.
 
 
@@ -47,21 +46,21 @@ TASKS: dict[str, tuple[str, Callable[[Encoder, Path], float]]] = {
 
 def compare(data: Path | None, work: Path, rounds: int) -> None:
     title = "Encoders at batch 1, milliseconds"
-    table = Table(title, "Model", "Input", "JAX float32", FORMAT, "Speed-up")
+    table = Table(title, "Model", "Input", "JAX float32", "Quantized", "Speed-up")
     for name in TASKS:
         pair = _load_both(name, work)
         for label, inputs in _inputs(pair[0]).items():
             calls = 3 if isinstance(pair[0], models.ImageEncoder) else 20
             timers = {
                 key: timed(functools.partial(_call, encoder, jax.device_put(inputs), calls))
-                for key, encoder in zip(("float", FORMAT), pair, strict=True)
+                for key, encoder in zip(("float", "quantized"), pair, strict=True)
             }
             before, after = (1e3 * time / calls for time in race(timers, rounds).values())
             figures = f"{before:.2f}", f"{after:.2f}", f"{before / after:.1f}"
             table.add([checkpoints.short_name(name), label, *figures])
     if data is None:
         return
-    columns = "Model", "Measure", "float32", FORMAT, "Change", "MB in float32", f"MB in {FORMAT}"
+    columns = "Model", "Measure", "float32", "Quantized", "Change", "MB in float32", "MB quantized"
     table = Table("Encoders, quality", *columns)
     for name, (measure, score) in TASKS.items():
         pair = _load_both(name, work)
@@ -72,7 +71,7 @@ def compare(data: Path | None, work: Path, rounds: int) -> None:
 
 
 def _load_both(name: str, work: Path) -> tuple[Encoder, Encoder]:
-    return models.load(name), models.load(checkpoints.quantized(name, FORMAT, work))
+    return models.load(name), models.load(checkpoints.quantized(name, checkpoints.DEFAULT, work))
 
 
 def _inputs(encoder: Encoder) -> dict[str, tuple[np.ndarray, ...]]:

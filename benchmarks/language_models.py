@@ -59,7 +59,7 @@ def compare(names: Sequence[str], work: Path, limits: Limits, rounds: int) -> li
 
 
 def compare_widths(name: str, work: Path, rounds: int) -> None:
-    formats = [*(f"int{bits}" for bits in range(2, 9)), "nl4", "nf4", "mxfp4"]
+    formats = [*(f"int{bits}" for bits in range(2, 9)), "nl4", "nf4", "mxfp4", checkpoints.DEFAULT]
     lms = {format: models.load(checkpoints.quantized(name, format, work)) for format in formats}
     decode = race({f: partial(models.time_decode, lm, NEW_TOKENS) for f, lm in lms.items()}, rounds)
     prefill = race({f: partial(models.time_prefill, lm, PROMPT) for f, lm in lms.items()}, rounds)

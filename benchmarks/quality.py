@@ -1,10 +1,13 @@
-"""What each format costs in quality, by the method of `bitfold eval`."""
+"""What each recipe costs in quality, by the method of `bitfold eval`."""
 
 from pathlib import Path
 
 from benchmarks import checkpoints
 from benchmarks.measure import Table
 from bitfold import Format, models
+
+RECIPES = ("int8", "nl4", "int4", "int4 gptq", checkpoints.DEFAULT)
+SIZES = (3.5, 5.35, 6.18)  # For SmolLM2-135M, the last two are the sizes of Q4_0 and Q4_K_M.
 
 
 def compare(name: str, text: str, work: Path) -> None:
@@ -19,7 +22,9 @@ def compare(name: str, text: str, work: Path) -> None:
         figures = f"{score.perplexity:.2f}", f"{score.kl:.4f}", f"{score.top1:.1%}"
         table.add([label, f"{lm.weight_bytes / 1e6:.1f}", *figures])
 
-    for format in ("int8", "int6", "int5", "nl4", "nf4", "int4", "mxfp4", "int3"):
-        add(format, models.load(checkpoints.quantized(name, format, work)))
+    for recipe in RECIPES:
+        add(recipe, models.load(checkpoints.quantized(name, recipe, work)))
     unrounded = Format("int4", activations="float")
     add("int4, float activations", models.quantize(checkpoints.source(name, work), unrounded))
+    for bits, folder in zip(SIZES, checkpoints.budgeted(name, SIZES, work), strict=True):
+        add(f"{bits} bits a weight", models.load(folder))

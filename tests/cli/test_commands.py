@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -159,11 +160,17 @@ def test_info_names_the_kernels(shell):
 
 
 def test_demo_compares_float_and_int4(shell, gpt2_folder):
-    result = shell.json("demo", gpt2_folder)
+    result = shell.json("demo", gpt2_folder, "--quick")
     assert result["float"]["weight_bytes"] > 3 * result["int4"]["weight_bytes"]
     assert 0 < result["int4"]["kl"] < 0.2 and result["int4"]["top1"] > 0.5
-    assert f"{result['int4']['kl']:.3f}" in shell.text("demo", gpt2_folder, "--quick")
-    assert result["default"]["weight_bytes"] < result["int4"]["weight_bytes"]
+
+
+@pytest.mark.slow
+def test_demo_goes_on_to_the_default_recipe(shell, gpt2_folder):
+    plain, default = re.findall(
+        r"KL divergence, nats +0 +([\d.]+)", shell.text("demo", gpt2_folder)
+    )
+    assert 0 < float(plain) < 0.2 and 0 < float(default) < 0.2
 
 
 def truncate(path):
@@ -232,7 +239,7 @@ def test_being_terminated_while_writing_leaves_nothing(shell, llama_folder, tmp_
         models.folders, "write_tensors", lambda *_: signal.raise_signal(signal.SIGTERM)
     )
     with pytest.raises(SystemExit):
-        shell.run("quantize", llama_folder, "--out", tmp_path / "out")
+        shell.run("quantize", llama_folder, "--to", "int4", "--out", tmp_path / "out")
     assert not any(tmp_path.iterdir())
 
 

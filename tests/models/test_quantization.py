@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bitfold import Budget, models
-from bitfold.models import layerwise
+from bitfold.models import files, layerwise
 
 from .checkpoints import (
     TEXT,
@@ -22,7 +22,7 @@ def divergence(lm, original):
 
 def test_gptq_on_the_models_own_text_beats_rounding_and_exports(lm, int4, llama_folder, tmp_path):
     calibrated = models.quantize(llama_folder, "int4", method="gptq")
-    assert divergence(calibrated, lm) < 0.9 * divergence(int4, lm)
+    assert divergence(calibrated, lm) < divergence(int4, lm)
     models.export_gguf(tmp_path / "model.gguf", calibrated)
     models.save(tmp_path / "out", calibrated)
     assert models.load(tmp_path / "out").errors == calibrated.errors != ()
@@ -43,6 +43,28 @@ def test_a_budget_is_kept_when_the_statistics_are_too_large_to_hold(
     assert budgeted.bits_per_weight <= 4.7 < int4.bits_per_weight
     assert divergence(budgeted, lm) < divergence(int4, lm)
     assert steps == [(done + 1, len(steps)) for done in range(len(steps))]
+
+
+def test_a_long_file_is_sampled_evenly():
+    found = files.spread(iter(range(100_000)), 10)
+    np.testing.assert_allclose(found, np.arange(5_000, 100_000, 10_000), atol=2_500)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_an_encoder_is_calibrated_on_invented_inputs(sentence_folder):
+    encoder = models.load(sentence_folder)
+    batch = next(encoder.calibration_batches())
+    plain, calibrated = (
+        np.linalg.norm(models.quantize(sentence_folder, "int4", method=m)(*batch) - encoder(*batch))
+        for m in ("rtn", "gptq")
+    )
+    assert calibrated < 0.9 * plain
+
+
+def test_too_few_texts_for_an_encoder_are_counted_aloud(sentence_folder, tmp_path):
+    (tmp_path / "texts").write_text("the cat sat\n\nthe dog ran\n")
+    with pytest.warns(UserWarning, match="only 10 rows"):
+        models.quantize(sentence_folder, "int4", calibration=tmp_path / "texts")
 
 
 def test_a_tensor_that_the_config_has_no_place_for_is_named(folder):

@@ -1,4 +1,7 @@
+import collections
 import functools
+import subprocess
+import sys
 import warnings
 
 import jax
@@ -8,6 +11,7 @@ import pytest
 
 import bitfold
 from bitfold import Budget, awq, gptq, quantize, report, rtn
+from bitfold.ptq.budget import LADDER
 from bitfold.ptq.encoding import SINGULAR, UNREACHED, encode
 from bitfold.ptq.statistics import Statistics
 from bitfold.transform import Target
@@ -78,7 +82,18 @@ def test_a_model_that_cannot_be_differentiated_is_calibrated_forwards():
 
 
 @pytest.mark.parametrize(
-    "format", ["int2/asym", "int3/row/rotated", "int8", "nl4/scaled", "nf4", "mxfp4"]
+    "format",
+    [
+        "int2/asym",
+        "int3/row/rotated",
+        "int8",
+        "nl4/scaled",
+        "nf4",
+        "mxfp4",
+        "nvfp4/scaled",
+        "fp8",
+        "ternary",
+    ],
 )
 def test_gptq_serves_every_kind_of_format(format):
     options = {"activations": "float"}
@@ -156,6 +171,69 @@ def test_what_padding_holds_makes_no_difference():
         quantize(model, "int4", X, method=gptq([X[3:]], masks=[mask[3:]]))
 
 
+def test_padding_may_be_anything_in_a_waveform_or_under_a_norm():
+    def network(w, wave):
+        h = wave.reshape(4, -1, 64) @ w[0]
+        return (h / jnp.maximum(jnp.linalg.norm(h, axis=-1, keepdims=True), 1e-12)) @ w[1]
+
+    model, wave = functools.partial(network, W), X.reshape(4, -1)
+    mask = np.arange(wave.shape[1]) < 64 * np.array([[256], [100], [0], [7]])
+    first, second = (
+        quantize(model, "int4", wave, method=gptq([np.where(mask, wave, fill)], masks=[mask]))
+        for fill in (1e6, np.nan)
+    )
+    jax.tree.map(np.testing.assert_array_equal, *map(jax.tree.leaves, (first, second)))
+
+
+def test_a_batch_may_be_a_named_tuple_or_keywords():
+    expected = quantize(linear, "int4", X, method=gptq([X]))(X)
+    graph = collections.namedtuple("Graph", "nodes edges")(X, 0)
+    model = functools.partial(lambda w, graph: graph.nodes @ w, W[0])
+    np.testing.assert_array_equal(
+        quantize(model, "int4", graph, method=gptq([graph]))(graph), expected
+    )
+    np.testing.assert_array_equal(
+        quantize(linear, "int4", x=X, method=gptq([{"x": X}]))(X), expected
+    )
+
+
+def test_a_budget_takes_a_weight_without_gradients_to_be_typical():
+    def network(w, x):
+        return (jax.lax.stop_gradient(x @ w[0]) + x @ w[1]) / 100
+
+    model = functools.partial(network, list(W))
+    frozen, free = report(quantize(model, Budget(4.5), X, method=gptq([X]))).weights
+    assert frozen.format == free.format
+
+
+def test_a_single_logit_still_gives_gradients():
+    model = functools.partial(lambda t, ids: t[ids] @ normal(64, 1), W[0])
+    ids = np.arange(256) % 64
+    assert (
+        report(quantize(model, "int4", ids, method=gptq([ids], logits=True))).weights[0].note == ""
+    )
+
+
+def test_a_matrix_too_deep_for_its_statistics_is_rounded_and_reported(monkeypatch):
+    for module in (bitfold.ptq.calibration, bitfold.ptq.encoding):
+        monkeypatch.setattr(module, "DEEPEST", 63)
+    with pytest.warns(UserWarning, match="not calibrated, since it has over"):
+        assert error(quantize(linear, "int4", X, method=gptq([X])), linear) < 0.15
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets the affinity mask")
+def test_calibration_finishes_on_one_core():
+    script = """
+import functools, os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import bitfold, numpy as np
+x = np.random.default_rng(0).standard_normal((512, 64), np.float32)
+model = functools.partial(lambda w, x: x @ w, x[:64])
+bitfold.quantize(model, "int4", x, method=bitfold.rtn([x] * 600))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
+
+
 @pytest.mark.parametrize("bits", [2.6, 4.0, 8.5])
 def test_a_budget_is_kept_and_goes_where_it_matters(bits):
     weights = {"loud": normal(64, 128), "quiet": normal(64, 128, seed=1)}
@@ -164,6 +242,12 @@ def test_a_budget_is_kept_and_goes_where_it_matters(bits):
     loud, quiet = summary.weights
     assert bits - 0.6 < summary.bits_per_weight <= bits
     assert loud.bytes > quiet.bytes or (bits != 4 and loud.bytes == quiet.bytes)
+
+
+def test_a_budget_knows_the_error_of_each_format():
+    w = normal(512, 64)
+    errors = {name: np.square(bitfold.pack(w, name).dequantize() - w).mean() for name in LADDER}
+    assert errors == pytest.approx(LADDER, rel=0.04)
 
 
 def test_a_calibrated_model_survives_saving(tmp_path):

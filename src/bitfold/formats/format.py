@@ -22,7 +22,7 @@ class Format:
         default, and always 16 for nvfp4.
       zero_point: each group also stores which code means zero (int2 to int8 only).
       activations: "float" leaves them alone, "int8" rounds them with a scale for every 32,
-        "int8/row" with one for the row, and "auto" is "int8" on a CPU and "float" elsewhere.
+        and "int8/row" with one for the row. "auto" takes each back end's fast way.
       channels: "scaled" keeps a gain for each input channel, and "rotated" also mixes each block of
         64 with a Hadamard transform. The kernels do the same to the activations.
     """

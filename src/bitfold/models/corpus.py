@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -35,17 +36,15 @@ def sampled(lm: LanguageModel) -> Iterator[np.ndarray]:
         yield from (np.concatenate(row)[:length] for row in zip(own, endings, strict=True))
 
 
-def from_text(lm: LanguageModel, text: str) -> np.ndarray:
+def from_file(lm: LanguageModel, path: Path) -> np.ndarray:
     """Returns sequences `[B, T]` from evenly spread places in a text, or all of a short one."""
     length = min(_LENGTH, lm.config.context)
     opening = lm.tokenizer.encode("")
     room = length - len(opening)
     reach = 8 * room  # Characters that nearly always make enough tokens.
-    if len(text) <= _MOST_SEQUENCES * reach:
-        pieces = [text]
-    else:
-        starts = np.linspace(0, len(text) - reach, _MOST_SEQUENCES).astype(int)
-        pieces = [text[start : start + reach] for start in starts]
+    pieces = files.spread(files.read_pieces(path, reach), _MOST_SEQUENCES)
+    if len(pieces) < _MOST_SEQUENCES:
+        pieces = ["".join(pieces)]
     ids = list(itertools.chain(*(lm.tokenizer.encode(piece, special=False) for piece in pieces)))
     if len(ids) < _LEAST_TOKENS:
         raise ValueError(

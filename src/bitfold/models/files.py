@@ -1,8 +1,12 @@
-"""The names of the files in a model folder, and the reading of its small ones."""
+"""The names of the files in a model folder, and the reading of small files and users' texts."""
 
+import functools
 import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 CONFIG = "config.json"
 TOKENIZER = "tokenizer.json"
@@ -47,15 +51,38 @@ def parse_json(data: bytes, name: str | Path, kind: type = dict) -> Any:
 
 def read_text(path: Path) -> str:
     """Returns the contents of a user's UTF-8 file, which must hold some text."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 at byte {error.start}. Save it as UTF-8.") from None
-    if "\0" in text:
-        raise ValueError(f"{path} has NUL bytes, as UTF-16 and binary files do. Save it as UTF-8.")
-    if not text.strip():
+    return "".join(read_pieces(path, -1))
+
+
+def read_pieces(path: Path, size: int | None = None) -> Iterator[str]:
+    """As `read_text`, but yields `size` characters at a time, or by default a line."""
+    is_empty = True
+    with path.open(encoding="utf-8-sig") as file:
+        try:
+            for piece in iter(functools.partial(file.read, size), "") if size else file:
+                if "\0" in piece:
+                    raise ValueError(
+                        f"{path} has NUL bytes, as UTF-16 and binary files do. Save it as UTF-8."
+                    )
+                is_empty = is_empty and piece.isspace()
+                yield piece
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{path} is not UTF-8 ({error.reason}). Save it as UTF-8.") from None
+    if is_empty:
         raise ValueError(f"{path} is empty. Give a file with text in it.")
-    return text
+
+
+def spread(items: Iterable[T], most: int) -> list[T]:
+    """Returns at most `most` of the items, at even steps, without holding many more."""
+    kept: list[T] = []
+    stride = 1
+    for index, item in enumerate(items):
+        if index % stride == 0:
+            kept.append(item)
+            if len(kept) > 8 * most:
+                kept, stride = kept[::2], 2 * stride
+    count = min(most, len(kept))
+    return [kept[(2 * i + 1) * len(kept) // (2 * count)] for i in range(count)]
 
 
 def read_side_files(folder: Path) -> dict[str, bytes]:

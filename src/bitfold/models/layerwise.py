@@ -32,11 +32,11 @@ def calibrate_and_encode(
     targets: Mapping[str, Target],
     recipes: Sequence[Formats | Allotment],
     method: str,
-    text: str | None,
+    text: Path | None,
     steps: Steps,
 ) -> list[dict[str, Outcome]]:
     """Returns each recipe's packed targets. The other weights of `lm` must be float32 already."""
-    ids = None if text is None else corpus.from_text(lm, text)
+    ids = None if text is None else corpus.from_file(lm, text)
     wanted = 2 * max(lm.config.width, lm.config.mlp_width)
     if is_short := ids is not None and ids.size < wanted:
         warnings.warn(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,12 +23,14 @@ from bitfold.ptq import Budget
 from bitfold.ptq.budget import Allotment
 from bitfold.ptq.encoding import encode
 from bitfold.ptq.methods import METHODS, Method, format_for
+from bitfold.ptq.quantization import TOO_LITTLE
 from bitfold.ptq.threads import serial_blas
 from bitfold.transform import Outcome, Target, report
 
 StrPath = str | os.PathLike[str]
 
 DEFAULT_BUDGET = Budget(4.7)
+_ENOUGH_SAMPLES = 64
 
 
 def quantize(
@@ -74,13 +77,12 @@ def open_float(model: StrPath) -> Checkpoint:
 
 def quantize_language_model(
     lm: LanguageModel,
-    formats: Sequence[Format] | Sequence[Budget],
+    formats: Sequence[Format | Budget],
     method: str,
     data: Path | None,
     steps: Steps,
 ) -> list[LanguageModel]:
-    """Returns the model in each format, from one calibration."""
-    text = None if data is None else files.read_text(data)
+    """Returns the model in each format, or else for each budget, from one calibration."""
     looked_up, vocabulary = tables(lm.config), [lm.config.table, lm.config.head]
     plain = [
         _formats(lm, f, method, looked_up, vocabulary) for f in formats if isinstance(f, Format)
@@ -93,7 +95,7 @@ def quantize_language_model(
     if _needs_data(formats[0], method, data):
         budgets = [Allotment(f, lm.params, targets, None) for f in formats if isinstance(f, Budget)]
         with serial_blas():
-            results = calibrate_and_encode(lm, targets, plain or budgets, method, text, steps)
+            results = calibrate_and_encode(lm, targets, plain or budgets, method, data, steps)
     else:
         steps.expect(len(plain) * len(targets))
         results = [
@@ -115,12 +117,16 @@ def _quantize_encoder(
     if isinstance(format, Format):
         formats = _formats(encoder, format, method, encoder.tables, encoder.tables[:1])
         rule = lambda name, _: formats.get(name)  # noqa: E731
-    calibrated = None
+    calibrated, is_short = None, False
     if _needs_data(format, method, data):
         batches = list(encoder.calibration_batches(data))
         steps.expect(len(batches))
         calibrated = Method(method, steps.count(batches), None, encoder.gives_logits)
-    packed = ptq.quantize(encoder, rule, *encoder.example, method=calibrated)
+        is_short = sum(len(batch[0]) for batch in batches) < _ENOUGH_SAMPLES
+    with warnings.catch_warnings():
+        if not is_short:  # A head sees one row for each sample, so it never has as many as inputs.
+            warnings.filterwarnings("ignore", TOO_LITTLE)
+        packed = ptq.quantize(encoder, rule, *encoder.example, method=calibrated)
     errors = tuple((w.path, w.error) for w in report(packed).weights if w.error is not None)
     return dataclasses.replace(packed.model, errors=errors)
 

@@ -14,7 +14,11 @@ def activation_mode(format: Format) -> str:
     """Returns the format's way with activations, "auto" resolved for the default back end."""
     if format.activations != "auto":
         return format.activations
-    return "int8" if jax.default_backend() == "cpu" else "float"
+    if jax.default_backend() != "cpu":
+        return "float"
+    # Rotation leaves no outliers, and one scale lets the kernels sum a wide group as integers.
+    is_wide = format.group is None or format.group > BLOCK
+    return "int8/row" if format.channels == "rotated" and is_wide else "int8"
 
 
 def round_activations(x: jax.Array, mode: str) -> tuple[jax.Array, jax.Array]:

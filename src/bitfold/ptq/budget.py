@@ -1,7 +1,6 @@
 """Shares out a size among weights, so that their errors cost the least at the model's output."""
 
 import dataclasses
-import functools
 import heapq
 import math
 import numbers
@@ -10,22 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from bitfold.formats import Format, pack, packed_bytes
+from bitfold.formats import Format, packed_bytes
 from bitfold.transform import Target
 
 LEAST_BITS, MOST_BITS = 2.2, 8.5
-# Rotated weights are close to normal, so wide groups lose less than more scales would cost.
-_LADDER = (
-    "int2/row",
-    "int3/row",
-    "int3/g128",
-    "nl4/g128",
-    "int5/g128",
-    "int6/g128",
-    "int7/g128",
-    "int8/g128",
-    "int8",
-)
+# The formats to choose from, and their mean squared errors on standard normal weights. Rotated
+# weights are close to normal, so wide groups lose less than more scales would cost.
+LADDER = {
+    "int2/row": 0.172,
+    "int3/row": 0.0403,
+    "int3/g128": 0.0361,
+    "bell4/g128": 0.00759,
+    "int5/g128": 0.00250,
+    "int6/g128": 0.000619,
+    "int7/g128": 0.000154,
+    "int8/g128": 0.0000384,
+    "int8": 0.0000245,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,8 +52,10 @@ class Allotment:
         targets: Mapping[str, Target],
         activations: str | None,
     ) -> None:
-        ladder = [Format.parse(f"{name}/rotated", activations) for name in _LADDER]
-        self._options = {
+        self._errors: dict[Format | None, float] = {None: 0.0}
+        ladder = [Format.parse(f"{name}/rotated", activations) for name in LADDER]
+        self._errors |= zip(ladder, LADDER.values(), strict=True)
+        self._options: dict[str, list[tuple[int, Format | None]]] = {
             path: [(packed_bytes(w.shape, format, axes), format) for format in ladder]
             for path, (w, axes) in targets.items()
         }
@@ -88,7 +90,7 @@ class Allotment:
             (size, format), *larger = self._options[path][chosen[path] :]
             sensitivity = sensitivities[path] or typical * sizes[path]
             for place, (new_size, new) in enumerate(larger, chosen[path] + 1):
-                if (gain := sensitivity * (_distortion(format) - _distortion(new))) > 0:
+                if (gain := sensitivity * (self._errors[format] - self._errors[new])) > 0:
                     heapq.heappush(
                         steps, (-gain / max(new_size - size, 1), path, chosen[path], place)
                     )
@@ -102,13 +104,3 @@ class Allotment:
                 chosen[path], spare = new, spare - extra
                 offer(path)
         return {path: self._options[path][place][1] for path, place in chosen.items()}
-
-
-@functools.cache
-def _distortion(format: Format | None) -> float:
-    """Returns a format's mean squared error on standard normal weights."""
-    if format is None:
-        return 0.0
-    w = np.random.default_rng(0).standard_normal((512, 64), np.float32)
-    plain = dataclasses.replace(format, channels="plain")
-    return float(np.square(np.asarray(pack(w, plain).dequantize()) - w).mean())

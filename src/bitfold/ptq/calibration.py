@@ -12,7 +12,7 @@ import numpy as np
 
 from bitfold.formats import Format, QArray, pack
 from bitfold.ptq.methods import Method
-from bitfold.ptq.statistics import Recorder, Statistics
+from bitfold.ptq.statistics import DEEPEST, Recorder, Statistics
 from bitfold.transform import Plan, Target, interception
 from bitfold.transform.observed import Observed
 from bitfold.transform.trees import Skeleton, flatten
@@ -29,15 +29,21 @@ def stand_in(path: str, target: Target) -> QArray:
 
 
 def calibrate(
-    plan: Plan, paths: Sequence[str], method: Method, kwargs: Mapping[str, Any]
+    plan: Plan,
+    paths: Sequence[str],
+    method: Method,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
 ) -> dict[str, dict[int, Statistics]]:
-    """Returns the statistics of each matrix in the targets at `paths`."""
+    """Returns the statistics of each matrix in the targets at `paths`, given the example call."""
     recorder = Recorder()
-    observed = {path: recorder.observe(stand_in(path, plan.targets[path])) for path in paths}
-    model, differentiable = plan.model(observed), True
-    for seed, (args, mask) in enumerate(_batches(method)):
+    packed = {path: stand_in(path, plan.targets[path]) for path in paths}
+    observed = {path: recorder.observe(w) for path, w in packed.items() if w.depth <= DEEPEST}
+    model, differentiable = plan.model(packed | observed), True
+    for seed, (batch, mask) in enumerate(_batches(method)):
         recorder.mask = mask
-        skeleton, arrays, _ = flatten((plan.call, (model, *args), kwargs))
+        own_args, own_kwargs = _arguments(batch, args)
+        skeleton, arrays, _ = flatten((plan.call, (model, *own_args), {**kwargs, **own_kwargs}))
         if differentiable:
             try:
                 _probe(skeleton, method.logits, arrays, mask, seed)
@@ -53,26 +59,42 @@ def calibrate(
             jax.effects_barrier()
         if not all(map(recorder.has_gradients, observed.values())):
             _run(skeleton, arrays)
-    return {path: recorder.take(weight) for path, weight in observed.items()}
+    return {path: recorder.take(observed[path]) if path in observed else {} for path in paths}
 
 
-def _batches(method: Method) -> Iterator[tuple[tuple[Any, ...], np.ndarray | None]]:
+def _batches(method: Method) -> Iterator[tuple[Any, np.ndarray | None]]:
     if hasattr(method.batches, "shape"):
         raise TypeError(f"{method.name}() takes several batches. Put a single one in a list.")
     has_masks, count = method.masks is not None, 0
     masks = itertools.repeat(None) if method.masks is None else iter(method.masks)
     for count, batch in enumerate(method.batches, start=1):
-        args, mask = batch if isinstance(batch, tuple) else (batch,), next(masks, None)
+        mask = next(masks, None)
         if has_masks and mask is None:
             raise ValueError(f"Calibration batch {count} has no mask. Give one for each batch.")
         if mask is not None:
             mask = np.asarray(mask, bool)
-            if not any(_begins_with(leaf, mask) for leaf in jax.tree.leaves(args)):
+            if not any(_begins_with(leaf, mask) for leaf in jax.tree.leaves(batch)):
                 raise ValueError(f"No input's shape begins with that of the mask, {mask.shape}.")
-            args = jax.tree.map(functools.partial(_blank_frames, mask), args)
-        yield args, mask
+            batch = jax.tree.map(functools.partial(_blank_frames, mask), batch)
+        if any(_is_float(leaf) and jnp.isnan(leaf).any() for leaf in jax.tree.leaves(batch)):
+            raise ValueError(
+                f"Calibration batch {count} is not finite. Remove its NaNs, or mask them."
+            )
+        yield batch, mask
     if not count:
         raise ValueError("There are no calibration batches. An iterator can be used only once.")
+
+
+def _arguments(batch: Any, example: tuple[Any, ...]) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+    if isinstance(batch, Mapping) and not example:
+        return (), batch
+    if type(batch) is tuple or (isinstance(batch, tuple) and len(example) > 1):
+        return batch, {}
+    return (batch,), {}
+
+
+def _is_float(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
 def _begins_with(leaf: Any, mask: Any) -> bool:
@@ -88,20 +110,24 @@ def _blank(mask: Any, array: Any) -> jax.Array:
 
 
 def _blank_frames(mask: np.ndarray, leaf: Any) -> Any:
-    """Zeroes padded frames, which may hold NaN. An input of the mask's own shape may be a mask."""
-    has_frames = _begins_with(leaf, mask) and leaf.ndim > mask.ndim
-    return _blank(mask, leaf) if has_frames and jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+    """Zeroes padded frames, which may hold NaN."""
+    if not (_is_float(leaf) and _begins_with(leaf, mask)):
+        return leaf
+    is_a_mask = leaf.ndim == mask.ndim and len(np.unique(np.asarray(leaf)[mask])) == 1
+    return leaf if is_a_mask else _blank(mask, leaf)
 
 
 def _outputs(call: Skeleton, arrays: Sequence[Any]) -> list[jax.Array]:
     results = flatten(interception.call(*call.build(arrays))).arrays
-    return [
-        y for y in results if isinstance(y, jax.Array) and jnp.issubdtype(y.dtype, jnp.floating)
-    ]
+    return list(filter(_is_float, results))
 
 
 def _run(call: Skeleton, arrays: Sequence[Any]) -> None:
-    _outputs(call, arrays)
+    try:
+        _outputs(call, arrays)
+    except TypeError as error:
+        error.add_note("A calibration batch is a tuple of the model's arguments, or the only one.")
+        raise
     jax.effects_barrier()
 
 
@@ -113,10 +139,12 @@ def _probe(call: Skeleton, logits: bool, arrays: Sequence[Any], mask: Any, seed:
         lambda observed: _outputs(call, [observed.get(i, a) for i, a in enumerate(arrays)]),
         observed,
     )
+    if not outputs:
+        raise TypeError("It returns no floats. Trace its logits, with call=.")
 
     def noise(key: jax.Array, y: jax.Array) -> jax.Array:
         z = jax.random.normal(key, y.shape, jnp.float32)
-        if logits and y.ndim:
+        if logits and y.ndim and y.shape[-1] > 1:
             p = jax.nn.softmax(y.astype(jnp.float32))
             z *= jnp.sqrt(p)
             z -= p * z.sum(axis=-1, keepdims=True)

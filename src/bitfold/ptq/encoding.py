@@ -1,5 +1,6 @@
 """Packs one weight with the help of its statistics, and says what that costs."""
 
+import collections
 import functools
 from collections.abc import Mapping
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from bitfold import ops
 from bitfold.formats import Format, QArray, pack
-from bitfold.formats.channels import meet_stored_basis, signs, to_stored_basis
+from bitfold.formats.channels import meet_stored_basis, to_stored_basis
 from bitfold.formats.grids import GRIDS
 from bitfold.formats.layout import to_words
 from bitfold.formats.packing import (
@@ -17,15 +18,17 @@ from bitfold.formats.packing import (
     encode_columns,
     encode_in_pieces,
     matrix_sizes,
+    normalize,
 )
 from bitfold.formats.qarray import Parts, assemble
 from bitfold.ptq.feedback import Factors, factor, round_with_feedback
 from bitfold.ptq.gains import channel_energy, choose_gains, importance
-from bitfold.ptq.statistics import STEPS, Statistics
+from bitfold.ptq.statistics import DEEPEST, STEPS, Statistics
 from bitfold.ptq.threads import for_each
 from bitfold.transform import Outcome, Target
 
 UNREACHED = "not reached by calibration"
+TOO_DEEP = f"not calibrated, since it has over {DEEPEST} inputs"
 SINGULAR = "rounded without GPTQ, since its statistics could not be factored"
 # Much of what lies off a sampled Hessian's diagonal is chance, so the diagonal is raised by these
 # shares of itself: for the inputs, times their number over that of the rows.
@@ -59,7 +62,15 @@ def sensitivities(
 
     `found` comes from this `share` of the data that the weights will be encoded with.
     """
-    return for_each(lambda path: _sensitivity(targets[path], method, found[path], share), found)
+    # Statistics without gradients are in other units, so beside those with them they say nothing.
+    best = any(s.has_gradients for own in found.values() for s in own.values())
+
+    def one(path: str) -> float:
+        own = {i: s for i, s in found[path].items() if s.has_gradients == best}
+        total = _sensitivity(targets[path], method, own, share)
+        return total * len(found[path]) / max(len(own), 1)
+
+    return for_each(one, found)
 
 
 def encode(
@@ -71,7 +82,7 @@ def encode(
             packed, notes = _pack(target, format, method, found)
         else:
             packed = pack(target.weight, format, target.axes)
-            notes = [] if found is None else [UNREACHED]
+            notes = [] if found is None else [TOO_DEEP if packed.depth > DEEPEST else UNREACHED]
     except ValueError as error:
         raise ValueError(f"Cannot quantize {path}: {error}") from None
     return Outcome(packed, _relative_error(target, packed, found or {}), "; ".join(notes))
@@ -84,6 +95,7 @@ def _sensitivity(target: Target, method: str, found: Found, share: float) -> flo
         if not np.isfinite(statistics.inputs).all():
             continue  # `encode` refuses it by name.
         gains = choose_gains(matrices[index], statistics, format)
+        assert gains is not None
         hessian = _stored_hessian(statistics, gains, format)
         energy = (channel_energy(matrices[index], statistics) / np.square(gains, dtype="f4")).mean()
         cost = float(np.trace(hessian))
@@ -99,13 +111,21 @@ def _sensitivity(target: Target, method: str, found: Found, share: float) -> flo
 def _pack(target: Target, format: Format, method: str, found: Found) -> tuple[QArray, list[str]]:
     weight = np.asarray(target.weight)
     stack, _, depth = matrix_sizes(weight.shape, target.axes)
-    matrices, results, notes = as_matrices(weight, target.axes), [], {}
+    if not all(np.isfinite(statistics.inputs).all() for statistics in found.values()):
+        raise ValueError("Its calibration activations are not finite. Check the data, or mask it.")
+    matrices, results = as_matrices(weight, target.axes), []
+    notes: collections.Counter[str] = collections.Counter()
     for index, columns in enumerate(matrices):
-        parts, gains, note = _encode_matrix(columns, format, method, found.get(index))
-        results.append((parts, gains))
-        notes[note] = notes.get(note, 0) + 1
-    parts, gains = jax.tree.map(lambda *x: np.stack(x).reshape(*stack, *x[0].shape), *results)
-    packed = assemble(parts, gains, format, weight.shape, target.axes, weight.dtype)
+        statistics = found.get(index)
+        gains = choose_gains(columns, statistics, format)
+        columns, matrix_scale = jax.device_get(normalize(columns, gains, format))
+        parts, note = _encode_matrix(columns, gains, format, method, statistics)
+        results.append((parts, gains, matrix_scale))
+        notes[note] += 1
+    parts, gains, matrix_scale = jax.tree.map(
+        lambda *x: np.stack(x).reshape(*stack, *x[0].shape), *results
+    )
+    packed = assemble(parts, gains, format, weight.shape, target.axes, weight.dtype, matrix_scale)
     remarks = [
         note if count == len(matrices) else f"{count} of {len(matrices)} matrices {note}"
         for note, count in notes.items()
@@ -117,21 +137,21 @@ def _pack(target: Target, format: Format, method: str, found: Found) -> tuple[QA
 
 
 def _encode_matrix(
-    columns: np.ndarray, format: Format, method: str, statistics: Statistics | None
-) -> tuple[Parts, np.ndarray | None, str]:
+    columns: np.ndarray,
+    gains: np.ndarray | None,
+    format: Format,
+    method: str,
+    statistics: Statistics | None,
+) -> tuple[Parts, str]:
     depth = columns.shape[1]
     if statistics is None:
-        gains = None if format.channels == "plain" else signs(format, depth)
-        return _round_alone(columns, gains, np.ones(depth, np.float32), format), gains, UNREACHED
-    if not np.isfinite(statistics.inputs).all():
-        raise ValueError("Its calibration activations are not finite. Check the data, or mask it.")
-    gains = choose_gains(columns, statistics, format)
+        return _round_alone(columns, gains, np.ones(depth, np.float32), format), UNREACHED
     hessian = _stored_hessian(statistics, gains, format)
     parts = _round_alone(columns, gains, importance(np.diag(hessian)), format)
     if method != "gptq":
-        return parts, gains, ""
+        return parts, ""
     if (inputs := factor(hessian, _shrinkage(statistics))) is None:
-        return parts, gains, SINGULAR
+        return parts, SINGULAR
     del hessian
 
     _, scales, zeros = parts
@@ -148,7 +168,7 @@ def _encode_matrix(
         own = outputs and outputs[start // block : (start + step) // block]
         codes = round_with_feedback(stored, steps, piece_zeros, inputs, own, format)
         words.append(np.asarray(_to_words(codes, format.bits))[:count])
-    return (np.concatenate(words), scales, zeros), gains, ""
+    return (np.concatenate(words), scales, zeros), ""
 
 
 def _round_alone(

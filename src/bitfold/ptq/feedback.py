@@ -69,8 +69,8 @@ def round_with_feedback(
     codes = np.empty(columns.shape, np.uint8)
 
     def round_some(which: np.ndarray, target: np.ndarray) -> np.ndarray:
-        grids = [part[which].T[groups].astype(np.float32) for part in (scales, origins)]
-        found, rounded = _round_channels(target, *grids, inputs.upper, format)
+        steps, middles = (part[which].T[groups].astype(np.float32) for part in (scales, origins))
+        found, rounded = _round_channels(target, steps, middles, inputs.upper, format)
         codes[np.ix_(which, inputs.order)] = found.T
         return rounded
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from bitfold.formats import Format
 from bitfold.formats.channels import signs, to_stored_basis
-from bitfold.formats.packing import round_columns
+from bitfold.formats.packing import normalize, round_columns
 from bitfold.formats.qarray import levels_and_scales
 from bitfold.ptq.statistics import Statistics
 
@@ -17,10 +17,14 @@ _POWERS = (0, 0.1, 0.2, 0.25, 0.3, 0.4, 0.5)
 _WIDEST_RATIO = 256.0  # Between a gain and the typical one.
 
 
-def choose_gains(columns: np.ndarray, statistics: Statistics, format: Format) -> np.ndarray | None:
+def choose_gains(
+    columns: np.ndarray, statistics: Statistics | None, format: Format
+) -> np.ndarray | None:
     """Returns float16 `[depth]` for a matrix `[columns, depth]`, or None for a plain format."""
     if format.channels == "plain":
         return None
+    if statistics is None:
+        return signs(format, columns.shape[1])
     inputs, weights = _floored(np.diag(statistics.inputs)), channel_energy(columns, statistics)
     if format.channels == "rotated":
         # Rotation spreads errors evenly, so they cost sum(inputs * g**2) * sum(weights / g**2).
@@ -58,7 +62,9 @@ def _power(ratio: np.ndarray, power: float) -> np.ndarray:
 
 @functools.partial(jax.jit, static_argnums=3)
 def _cost(columns: jax.Array, gains: jax.Array, hessian: jax.Array, format: Format) -> jax.Array:
+    columns, matrix_scale = normalize(columns, gains, format)
     stored, gains = to_stored_basis(columns, gains, format), gains.astype(jnp.float32)
     parts = round_columns(stored, jnp.diag(hessian) * gains**2 + 1e-12, format)
     error = (stored - jnp.multiply(*levels_and_scales(parts, format))) * gains[None]
+    error = error if matrix_scale is None else error * matrix_scale
     return jnp.vdot(error @ hessian, error)

@@ -48,7 +48,7 @@ def gptq(
 
     Args:
         batches: Inputs like the example: each a tuple of positional arguments, or the only one.
-            They are read once, one at a time.
+            If the example has only keywords, each is a dict of them. They are read once.
         masks: For each batch, booleans that are false at padding. Their shape is how the shapes of
             the padded inputs and outputs begin, such as `[batch, time]`.
         logits: The outputs are logits along their last axis, so keep their KL divergence low

@@ -12,6 +12,8 @@ from bitfold.ptq.methods import Method, format_for
 from bitfold.ptq.threads import serial_blas
 from bitfold.transform import Outcome, Plan, Quantized, report
 
+TOO_LITTLE = "Too little calibration data"
+
 FormatRule = Callable[[str, Any], str | Format | None]
 
 
@@ -55,7 +57,7 @@ def quantize(
         if isinstance(format, Budget):
             assert method is not None
             allotment = Allotment(format, plan.weights, plan.targets, activations)
-            found = calibrate(plan, list(plan.targets), method, kwargs)
+            found = calibrate(plan, list(plan.targets), method, args, kwargs)
             formats = allotment.choose(sensitivities(plan.targets, name, found))
         else:
             choices = {
@@ -65,7 +67,7 @@ def quantize(
             skipped = {
                 path: Outcome(None, note=c) for path, c in choices.items() if isinstance(c, str)
             }
-            found = calibrate(plan, list(formats), method, kwargs) if method else {}
+            found = calibrate(plan, list(formats), method, args, kwargs) if method else {}
         outcomes = encode_all(plan.targets, formats, name, found) | skipped
     warn_of_calibration(outcomes)
     qmodel = plan.finish(outcomes)
@@ -79,7 +81,7 @@ def warn_of_calibration(outcomes: Mapping[str, Outcome]) -> None:
     notes = [f"{path}: {o.note}" for path, o in outcomes.items() if o.packed is not None and o.note]
     if notes:
         others = f" ({len(notes) - 1} more have such notes)" if len(notes) > 1 else ""
-        warnings.warn(f"Too little calibration data. {notes[0]}{others}.", stacklevel=3)
+        warnings.warn(f"{TOO_LITTLE}. {notes[0]}{others}.", stacklevel=3)
 
 
 def _choose(

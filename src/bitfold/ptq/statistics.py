@@ -19,6 +19,7 @@ from bitfold.formats.packing import matrix_sizes
 from bitfold.transform import Target
 from bitfold.transform.observed import Observed
 
+DEEPEST = 2**15  # Inputs of a matrix. Its statistics take 4 GB at that.
 STEPS = 8  # A block of columns is rounded in this many parts.
 _WIDEST_BLOCK = 1024  # Columns whose errors may make up for one another's.
 _MOST_COUPLED = 30_000  # Wider matrices are vocabularies, whose columns are too rarely seen.
@@ -100,7 +101,9 @@ class Recorder:
         return Observed.of(weight, self, key)
 
     def has_gradients(self, weight: Observed) -> bool:
-        return any(found.has_gradients for found in self._found[int(weight.key)].values())
+        """Whether every matrix of the stack has."""
+        found = self._found[int(weight.key)].values()
+        return sum(statistics.has_gradients for statistics in found) == math.prod(weight.stack)
 
     def take(self, weight: Observed) -> dict[int, Statistics]:
         """Hands over the statistics of each matrix of the stack that was reached."""
@@ -109,14 +112,14 @@ class Recorder:
         return {matrix: statistics for matrix, statistics in found.items() if statistics.rows}
 
     def product(self, key: Any, first: Any, sizes: Any, x: Any, gradient: Any) -> None:
-        key, x = int(np.asarray(key)), np.asarray(x)
+        key = int(key)
         columns, _, pitch = self._weights[key]
         with self._locks[key], np.errstate(all="ignore"):
-            for start, rows in zip(np.asarray(first).tolist(), _runs(sizes), strict=False):
+            for start, rows in zip(first.tolist(), _runs(sizes), strict=False):
                 if gradient is None:
                     self._add_plain(key, start // pitch, x[rows])
                     continue
-                outputs = np.asarray(gradient)[rows]
+                outputs = gradient[rows]
                 stop = start + outputs.shape[1]
                 for matrix in range(start // pitch, ceil_div(stop, pitch)):
                     low, high = max(start, matrix * pitch), min(stop, matrix * pitch + columns)
@@ -127,9 +130,9 @@ class Recorder:
     def lookup(self, key: Any, ids: Any, gradient: Any) -> None:
         if gradient is None:
             return
-        key, ids = int(np.asarray(key)), np.ravel(ids)
+        key, ids = int(key), np.ravel(ids)
         columns, depth, pitch = self._weights[key]
-        ids, gradient = _live(ids, np.asarray(gradient).reshape(-1, depth))
+        ids, gradient = _live(ids, gradient.reshape(-1, depth))
         with self._locks[key], np.errstate(all="ignore"):
             for matrix in np.unique(ids // pitch).tolist():
                 own = (ids // pitch == matrix) & (ids % pitch < columns)
@@ -157,6 +160,7 @@ def _runs(sizes: Any) -> Iterator[int | slice]:
 
 
 def _live(rows: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Drops the rows that have no effect on the output."""
-    live = np.einsum("ij,ij->i", gradient, gradient) != 0
+    """Drops the rows that have no effect on the output, or no derivative, as a norm has at 0."""
+    energy = np.einsum("ij,ij->i", gradient, gradient)
+    live = (energy > 0) & np.isfinite(energy)
     return (rows, gradient) if live.all() else (rows[live], gradient[live])

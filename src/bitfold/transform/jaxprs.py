@@ -10,11 +10,32 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
+from jax.experimental.buffer_callback import buffer_callback
 from jax.extend import source_info_util
 from jax.extend.core import Literal
 
 Var = Any  # A variable or a literal. Its `aval` has a shape and a dtype.
+
+
+def call_on_host(function: Callable[..., None], *operands: Any) -> None:
+    """Calls `function` when the program runs, with NumPy arrays that last only for the call."""
+
+    def receive(*operands: Any) -> None:
+        function(*jax.tree.map(np.asarray, operands))
+
+    if jax.default_backend() != "cpu":
+        jax.debug.callback(receive, *operands)
+        return
+    # That one copies its operands in XLA's pool, and waits for ever if it holds the only thread.
+    nothing = jax.ShapeDtypeStruct((), np.float32)
+    buffer_callback(
+        lambda _, __, *operands: receive(*operands),
+        nothing,
+        has_side_effect=True,
+        vmap_method="sequential",
+    )(*operands)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from bitfold.formats import QArray
+from bitfold.transform.jaxprs import call_on_host
 
 
 class Observer(Protocol):
-    """Is called on the host, perhaps from several threads, with the `key` of a weight."""
+    """Is called on the host, perhaps from several threads, with NumPy arrays."""
 
     def product(self, key: Any, first: Any, sizes: Any, x: Any, gradient: Any) -> None:
         """Takes the operands of `ops.span_matmul`, or with `sizes` of `ops.ragged_matmul`.
@@ -58,12 +59,12 @@ def tap_lookup(weight: QArray, columns: jax.Array, ids: jax.Array) -> jax.Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _tap(report: Any, y: jax.Array, operands: tuple[Any, ...]) -> jax.Array:
-    jax.debug.callback(report, *operands, None)
+    call_on_host(report, *operands, None)
     return y
 
 
 def _backward(report: Any, operands: tuple[Any, ...], gradient: jax.Array) -> tuple[Any, None]:
-    jax.debug.callback(report, *operands, gradient)
+    call_on_host(report, *operands, gradient.astype(jnp.float32))
     return gradient, None
 
 

@@ -12,6 +12,7 @@ from jax import lax
 
 from bitfold import ops
 from bitfold.formats import TILE, QArray
+from bitfold.ops.activations import activation_mode
 from bitfold.transform.observed import tap_lookup, tap_product, unobserved
 from bitfold.transform.uses import product_use
 from bitfold.transform.views import PICKS, Dim, Piece, View, length, simplify
@@ -112,7 +113,8 @@ class _Product:
         starts = [(view.starts[axis], id(view.shifts[axis])) for axis in weight.axes]
         strides = _depth_strides(weight).values()
         repeats = length(self._columns(self.outer))
-        return (weight.depth, weight.format.activations, repeats, self._depth, *starts, *strides)
+        mode = activation_mode(weight.format)
+        return (weight.depth, mode, repeats, self._depth, *starts, *strides)
 
     def feed(self, x: jax.Array) -> jax.Array:
         """Arranges `x` `[B, M, K]` as the kernel's `[B * outer, M, depth]`."""

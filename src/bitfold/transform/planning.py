@@ -67,7 +67,9 @@ class Plan:
 
         self.weights = {paths[0]: arrays[first] for first, paths in self._paths.items()}
         if len(self.weights) < len(self._paths):
-            raise ValueError("Two weights have the same path. Rename the keys that lead there.")
+            counts = collections.Counter(paths[0] for paths in self._paths.values())
+            [(path, _)] = counts.most_common(1)
+            raise ValueError(f"Two weights have the path {path}. Rename the keys that lead there.")
         self.targets: dict[str, Target] = {}
         self._notes: dict[str, str] = {}
         for first, (path, *_) in self._paths.items():

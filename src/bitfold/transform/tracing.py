@@ -31,23 +31,25 @@ def run(
     Returns `(result, changes to NNX objects)`, flattened. A weight that is returned as it came is
     an `Unchanged` there.
     """
+    assigned: set[int] = set()
 
     def flat_call(*arrays: Any) -> tuple[Skeleton, list[Any]]:
         function, args, kwargs = tree = call.build(arrays)
         objects = flatten(tree).objects
-        watch, before = nnx.Watch(objects), _identities((args, kwargs), objects)
-        _check_visible((args, kwargs), "is passed")
+        watch, before = nnx.Watch(objects), _contents((args, kwargs))
+        passed = jax.tree.leaves((args, kwargs))
+        _check_visible(passed, "is passed")
         result = function(*args, **kwargs)
-        _check_visible((args, kwargs), "leaves")
+        _check_visible(passed, "leaves")
         _check_visible(result, "returns")
-        if _identities((args, kwargs), objects) != before:
+        if list(map(id, _contents((args, kwargs)))) != list(map(id, before)):
             warnings.warn(
                 "The call changes a list or dict that it is passed. As under jax.jit, the caller "
                 "will not see that. Return the new value instead.",
                 stacklevel=1,
             )
         overwritten = set(map(id, watch.overwritten()))
-        weights.uses += [(s, OVERWRITE) for i, s in sources.items() if id(arrays[i]) in overwritten]
+        assigned.update(source for i, source in sources.items() if id(arrays[i]) in overwritten)
         return flatten((result, watch.changes()), known=objects)[:2]
 
     views = {source: View.whole(source, leaf) for source, leaf in weights.leaves.items()}
@@ -70,11 +72,14 @@ def run(
         else weights.as_array(result, var, "return", "returned by the call")
         for result, var in zip(replay(weights, program, operands), program.outputs, strict=True)
     ]
+    # NNX's transformations assign every variable, mostly the value that it had.
+    assigned -= {result.operand for result in results if isinstance(result, Unchanged)}
+    weights.uses += [(source, OVERWRITE) for source in sorted(assigned)]
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def _identities(tree: Any, known: Sequence[Any]) -> list[int]:
-    return list(map(id, flatten(tree, known).arrays))
+def _contents(tree: Any) -> list[Any]:
+    return jax.tree.leaves(tree, is_leaf=lambda node: not isinstance(node, tuple | list | dict))
 
 
 def _check_visible(tree: Any, verb: str) -> None:

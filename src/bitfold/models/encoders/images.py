@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from bitfold.models import files
-from bitfold.models.encoders.samples import find_images, invent_images, spread
+from bitfold.models.encoders.samples import find_images, invent_images
 from bitfold.models.settings import Settings
 
 # What transformers' image processors assume. 2 and 3 are Pillow's bilinear and bicubic filters.
@@ -78,7 +78,7 @@ class ImagePreprocessor:
         if path is None:
             count, images = _CALIBRATION_IMAGES, invent_images()
         else:
-            found = spread(find_images(path), _CALIBRATION_IMAGES)
+            found = files.spread(find_images(path), _CALIBRATION_IMAGES)
             count, images = len(found), iter(found)
         size = 1 if count % 2 else 2
         for _ in range(count // size):

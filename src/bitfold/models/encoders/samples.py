@@ -1,30 +1,21 @@
 """Texts and images to calibrate on: the user's own, or seeded inventions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
 from bitfold.models import files
 from bitfold.models.tokenizer import Tokenizer
 
-T = TypeVar("T")
-
 _IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
 _SIDE, _LEAVES = 256, 400
 
 
-def spread(items: Sequence[T], most: int) -> list[T]:
-    """Returns at most `most` of the items, at even steps from first to last."""
-    count = min(most, len(items))
-    return [items[(2 * i + 1) * len(items) // (2 * count)] for i in range(count)]
-
-
-def read_lines(path: Path) -> list[str]:
+def read_lines(path: Path, most: int) -> list[str]:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give a file with a text on each line.")
-    return [line for line in map(str.strip, files.read_text(path).splitlines()) if line]
+    return files.spread(filter(None, map(str.strip, files.read_pieces(path))), most)
 
 
 def find_images(folder: Path) -> list[Path]:

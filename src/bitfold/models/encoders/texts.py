@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from bitfold.models import files
-from bitfold.models.encoders.samples import invent_texts, read_lines, spread
+from bitfold.models.encoders.samples import invent_texts, read_lines
 from bitfold.models.settings import Settings
 from bitfold.models.tokenizer import Tokenizer
 
@@ -57,12 +57,12 @@ class TextPreprocessor:
 
     def calibration_batches(self, path: Path | None) -> Iterator[Tokens]:
         most = _BATCHES * _BATCH_TOKENS // _SHORTEST
-        texts = invent_texts(self.tokenizer, most) if path is None else read_lines(path)
-        lengths = [len(self._encode(text, self.max_tokens)[0]) for text in spread(texts, 256)]
+        texts = invent_texts(self.tokenizer, most) if path is None else read_lines(path, most)
+        lengths = [len(self._encode(text, self.max_tokens)[0]) for text in files.spread(texts, 256)]
         # A few long texts should not make the others mostly padding.
         length = min(self._bucket(int(np.quantile(lengths, 0.75))), _BATCH_TOKENS // 2)
         rows = _BATCH_TOKENS // length
-        texts = spread(texts, _BATCHES * rows)
+        texts = files.spread(texts, _BATCHES * rows)
         for start in range(0, len(texts), rows):
             batch = self(texts[start : start + rows], length)
             yield Tokens(*(np.pad(part, [(0, rows - len(part)), (0, 0)]) for part in batch))
