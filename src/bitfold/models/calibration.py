@@ -5,7 +5,7 @@ of random probes of the predictions back through the layers, last to first.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,12 @@ from bitfold.models.layers import Params, embed, scope
 from bitfold.models.sampling import Sampling, sample
 from bitfold.ptq.encoding import Found
 from bitfold.ptq.statistics import Recorder
+from bitfold.ptq.threads import for_each
 from bitfold.transform import intercept
 from bitfold.transform.observed import Observed
 
 _PAIRS = 4  # Of tokens, drawn at each position to probe its prediction.
+_LANES = 2  # Threads that sweep. A program that calls the host keeps only one core busy.
 _MOST_ACTIVATIONS = 2**21  # In the widest layer of one batch.
 
 Stage = tuple[Any, ...]  # A function of its own settings, the parameters, states and token ids.
@@ -36,7 +38,9 @@ class Calibration:
         self._config, self.params, self._ids, self._folder = config, params, ids, folder
         self._recorder = Recorder()
         most = _MOST_ACTIVATIONS // (ids.shape[1] * max(config.width, config.mlp_width))
-        self._batch = max(n for n in (1, 2, 4) if n == 1 or (n <= most and len(ids) % n == 0))
+        self._batch = max(
+            n for n in (1, 2, 4) if n == 1 or (n <= most and len(ids) % (n * _LANES) == 0)
+        )
 
     def forward(self) -> Iterator[None]:
         """Prepares for sweeps, and yields after each layer."""
@@ -44,7 +48,8 @@ class Calibration:
         x = self._map(_forward, (family.embedded, config), self._outer(), None, self._ids)
         for index in range(config.layers):
             self._keep(index, x)
-            x = self._map(_forward, *self._layer(index, self.params), x, None)
+            own = scope(self.params, _layer_prefix(config, index))
+            x = self._map(_forward, self._stage(index), own, x, None)
             yield
         self._keep(config.layers, x)
         draws = np.random.default_rng(0).random((*self._ids.shape, 2 * _PAIRS), np.float32)
@@ -59,35 +64,49 @@ class Calibration:
         config, count = self._config, min(sequences, len(self._ids))
         outer = self._observe(self._outer())
         x = self._kept(config.layers)[:count]
-        gradient = self._map(_backward, (_probe, config), outer, x, self._drawn[:count], None)
+        gradient = self._back((_probe, config), outer, x, self._drawn[:count], None)
         for index in reversed(range(config.layers)):
             prefix = _layer_prefix(config, index)
-            observed = self._observe({k: w for k, w in self.params.items() if k.startswith(prefix)})
-            x = self._kept(index)[:count]
-            gradient = self._map(_backward, *self._layer(index, observed), x, None, gradient)
-            yield self._take(observed)
+            lanes = self._observe({k: w for k, w in self.params.items() if k.startswith(prefix)})
+            own, x = [scope(lane, prefix) for lane in lanes], self._kept(index)[:count]
+            gradient = self._back(self._stage(index), own, x, None, gradient)
+            yield self._take(lanes)
         embedded = network.family_of(config).embedded, config
-        self._map(_backward, embedded, outer, None, self._ids[:count], gradient)
+        self._back(embedded, outer, None, self._ids[:count], gradient)
         yield self._take(outer)
 
     def _outer(self) -> Params:
         layers = _layer_prefix(self._config, "").removesuffix(".")
         return {name: w for name, w in self.params.items() if not name.startswith(layers)}
 
-    def _layer(self, index: int, params: Params) -> tuple[Stage, Params]:
+    def _stage(self, index: int) -> Stage:
         config = self._config
         settings = config, config.windows[index], config.attention_scales[index]
-        stage = network.family_of(config).layer_alone, *settings
-        return stage, scope(params, _layer_prefix(config, index))
+        return network.family_of(config).layer_alone, *settings
 
-    def _observe(self, params: Params) -> Params:
+    def _observe(self, params: Params) -> list[Params]:
+        """Each lane has sums of its own, so that no result depends on which is faster."""
         observe = self._recorder.observe
-        return {name: observe(w) if isinstance(w, QArray) else w for name, w in params.items()}
+        return [
+            {name: observe(w) if isinstance(w, QArray) else w for name, w in params.items()}
+            for _ in range(_LANES)
+        ]
 
-    def _take(self, observed: Params) -> dict[str, Found]:
-        jax.effects_barrier()
-        take = self._recorder.take
-        return {name: take(w) for name, w in observed.items() if isinstance(w, Observed)}
+    def _take(self, lanes: list[Params]) -> dict[str, Found]:
+        names = (name for name, w in lanes[0].items() if isinstance(w, Observed))
+        return {name: self._recorder.take(*(lane[name] for lane in lanes)) for name in names}
+
+    def _back(self, stage: Stage, lanes: list[Params], *arrays: Any) -> Any:
+        """Returns the gradient of a stage's states. Each lane takes a part of the sequences."""
+
+        def run(lane: int) -> Any:
+            own = jax.tree.map(lambda a: np.array_split(a, _LANES)[lane], arrays)
+            gradient = self._map(_backward, stage, lanes[lane], *own)
+            jax.effects_barrier()
+            return gradient
+
+        count = len(jax.tree.leaves(arrays)[0])
+        return _join(for_each(run, range(min(_LANES, count))).values())
 
     def _map(self, run: Callable[..., Any], stage: Stage, params: Params, *arrays: Any) -> Any:
         """Calls `run` on a batch of each array at a time, and joins the results."""
@@ -95,7 +114,7 @@ class Calibration:
         for start in range(0, count, self._batch):
             batch = [None if a is None else a[start : start + self._batch] for a in arrays]
             results.append(jax.device_get(run(stage, params, *batch)))
-        return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
+        return _join(results)
 
     def _keep(self, index: int, x: np.ndarray) -> None:
         x.astype(jnp.bfloat16).tofile(self._folder / str(index))
@@ -103,6 +122,10 @@ class Calibration:
     def _kept(self, index: int) -> np.ndarray:
         x = np.fromfile(self._folder / str(index), jnp.bfloat16)
         return x.reshape(*self._ids.shape, -1).astype(np.float32)
+
+
+def _join(results: Iterable[Any]) -> Any:
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
 
 
 def _layer_prefix(config: Config, index: int | str) -> str:

@@ -43,6 +43,15 @@ class Statistics:
         blocks, size = _output_blocks(columns) if has_gradients else (0, 0)
         self.outputs = np.zeros((blocks, size, size), np.float32) if blocks else None
 
+    def merge(self, other: "Statistics") -> None:
+        self.rows += other.rows
+        self.inputs += other.inputs
+        self.columns += other.columns
+        if self.outputs is None or other.outputs is None:
+            self.outputs = None
+        else:
+            self.outputs += other.outputs
+
     def add_inputs(self, x: np.ndarray) -> None:
         self.rows += int(x.any(axis=1).sum())
         self.inputs += x.T @ x
@@ -105,10 +114,14 @@ class Recorder:
         found = self._found[int(weight.key)].values()
         return sum(statistics.has_gradients for statistics in found) == math.prod(weight.stack)
 
-    def take(self, weight: Observed) -> dict[int, Statistics]:
-        """Hands over the statistics of each matrix of the stack that was reached."""
-        key = int(weight.key)
-        found, self._found[key] = self._found[key], {}
+    def take(self, *copies: Observed) -> dict[int, Statistics]:
+        """Hands over the statistics of each matrix of a stack that was reached, in any copy."""
+        found: dict[int, Statistics] = {}
+        for key in (int(weight.key) for weight in copies):
+            own, self._found[key] = self._found[key], {}
+            for matrix, statistics in own.items():
+                if found.setdefault(matrix, statistics) is not statistics:
+                    found[matrix].merge(statistics)
         return {matrix: statistics for matrix, statistics in found.items() if statistics.rows}
 
     def product(self, key: Any, first: Any, sizes: Any, x: Any, gradient: Any) -> None:

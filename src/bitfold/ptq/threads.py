@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from bitfold import ops
 
+K = TypeVar("K")
 T = TypeVar("T")
 _MOST_THREADS = 4  # Each holds a few copies of a Hessian.
 
@@ -21,8 +22,8 @@ def serial_blas() -> Iterator[None]:
         yield
 
 
-def for_each(function: Callable[[str], T], paths: Iterable[str]) -> dict[str, T]:
-    """Calls `function` on a few weights' paths at a time."""
-    paths = list(paths)
+def for_each(function: Callable[[K], T], keys: Iterable[K]) -> dict[K, T]:
+    """Calls `function` on a few keys, such as the paths of weights, at a time."""
+    keys = list(keys)
     with ThreadPoolExecutor(min(ops.threads(), _MOST_THREADS)) as pool:
-        return dict(zip(paths, pool.map(function, paths), strict=True))
+        return dict(zip(keys, pool.map(function, keys), strict=True))
