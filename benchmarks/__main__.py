@@ -17,6 +17,9 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--models", nargs="+", default=checkpoints.MODELS, help="names or folders")
     parser.add_argument("--rounds", type=int, default=7, help="timed runs of each contender")
+    parser.add_argument(
+        "--long", type=int, default=2048, help="tokens of a long context; 0 skips it"
+    )
     parser.add_argument("--text", type=Path, help="to score; without it, quality is skipped")
     parser.add_argument("--data", type=Path, help="to score the encoders on; see docs/encoders.md")
     parser.add_argument("--chart", type=Path, help="where to draw the language models' speeds")
@@ -36,7 +39,7 @@ def main() -> None:
             ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages),
         )
         if "models" in args.only:
-            results = language_models.compare(args.models, work, limits, args.rounds)
+            results = language_models.compare(args.models, work, limits, args.rounds, args.long)
             if args.chart:
                 chart.draw(results, machine, args.chart)
         if "widths" in args.only:

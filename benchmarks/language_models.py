@@ -11,7 +11,7 @@ from benchmarks.measure import Table, Timer, race
 from benchmarks.peers import LlamaCpp
 from bitfold import QArray, models, ops
 
-NEW_TOKENS, PROMPT, LONG = 64, 256, 2048
+NEW_TOKENS, PROMPT = 64, 256
 DECODE, PREFILL = "decode", f"prefill {PROMPT}"
 
 
@@ -23,7 +23,9 @@ class Result:
     tokens_per_s: dict[str, float]
 
 
-def compare(names: Sequence[str], work: Path, limits: Limits, rounds: int) -> list[Result]:
+def compare(
+    names: Sequence[str], work: Path, limits: Limits, rounds: int, long: int
+) -> list[Result]:
     table = Table(
         "Language models, tokens a second",
         *("Model", "Weights", "Task", "bitfold", "llama.cpp", "JAX float32"),
@@ -37,14 +39,19 @@ def compare(names: Sequence[str], work: Path, limits: Limits, rounds: int) -> li
             float_lm = models.load(checkpoints.source(name, work)) if format == "int4" else None
             # Which of its two kinds of attention is faster depends on the task.
             peers = [
-                LlamaCpp(checkpoints.exported(folder), ops.threads(), LONG + NEW_TOKENS, flash)
+                LlamaCpp(
+                    checkpoints.exported(folder),
+                    ops.threads(),
+                    max(long, PROMPT) + NEW_TOKENS,
+                    flash,
+                )
                 for flash in (False, True)
             ]
             tasks = [(DECODE, NEW_TOKENS, 0), (PREFILL, PROMPT, None)]
-            if format == "int4":
+            if format == "int4" and long:
                 tasks += [
-                    (f"prefill {LONG}", LONG, None),
-                    (f"decode after {LONG}", NEW_TOKENS, LONG),
+                    (f"prefill {long}", long, None),
+                    (f"decode after {long}", NEW_TOKENS, long),
                 ]
             for task, tokens, context in tasks:
                 short = task in (DECODE, PREFILL)

@@ -4,6 +4,7 @@ import functools
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -28,7 +29,11 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
 def measure(names: list[str], work: Path, rounds: int) -> None:
     table = Table(
         "Resources, int4",
-        *("Model", "First token, in imports of JAX", "Peak memory beyond the weights, MB"),
+        *(
+            "Model",
+            "First token, in imports of JAX",
+            "Peak MB beyond the weights: first run, second",
+        ),
         *("Scratch of a decoding step, MB", "Speed kept beside a busy process", "Idle CPU"),
     )
     for name in names:
@@ -36,7 +41,9 @@ def measure(names: list[str], work: Path, rounds: int) -> None:
         command = [sys.executable, "-m", "bitfold.cli", "generate", str(folder), "Why is ice cold?"]
         imports = timed(lambda: subprocess.run([sys.executable, "-c", "import jax"], check=True))
         starts = race({"ours": functools.partial(_first_output, command), "jax": imports}, rounds)
-        peak = int(subprocess.check_output([sys.executable, "-c", _PEAK, *command]))
+        with tempfile.TemporaryDirectory() as cache:
+            env, measured = os.environ | {"XDG_CACHE_HOME": cache}, [sys.executable, "-c", _PEAK]
+            peaks = [int(subprocess.check_output([*measured, *command], env=env)) for _ in range(2)]
 
         lm = models.load(folder)
         decode = functools.partial(models.time_decode, lm, 128)
@@ -47,7 +54,7 @@ def measure(names: list[str], work: Path, rounds: int) -> None:
             [
                 checkpoints.short_name(name),
                 f"{starts['ours'] / starts['jax']:.1f}",
-                f"{(peak - lm.weight_bytes) / 1e6:.0f}",
+                ", ".join(f"{(peak - lm.weight_bytes) / 1e6:.0f}" for peak in peaks),
                 f"{_scratch_bytes(lm) / 1e6:.2f}",
                 f"{speeds['alone'] / speeds['busy']:.0%}",
                 f"{_idle_cpu():.1%}",
