@@ -87,6 +87,7 @@ def test_a_recipe_that_cannot_be_followed_is_refused(
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_plot_shows_that_more_bits_lose_less(shell, llama_folder, tmp_path):
     sizes = "--bits-per-weight", 6, "--bits-per-weight", 4.7
     small, large = shell.json("plot", llama_folder, "--out", tmp_path / "a.svg", *sizes)["points"]

@@ -28,6 +28,7 @@ def test_gptq_on_the_models_own_text_beats_rounding_and_exports(lm, int4, llama_
     assert models.load(tmp_path / "out").errors == calibrated.errors != ()
 
 
+@pytest.mark.slow
 def test_a_budget_is_kept_when_the_statistics_are_too_large_to_hold(
     lm, int4, llama_folder, tmp_path, monkeypatch
 ):
