@@ -7,7 +7,7 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
-#elif defined(__ARM_FEATURE_DOTPROD)
+#elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
 
@@ -145,7 +145,7 @@ BITFOLD_INLINE I32 RoundToInt(F32 x) {
   return I32(_mm512_cvtps_epi32(x));
 #elif defined(__AVX2__)
   return I32(_mm256_cvtps_epi32(x));
-#elif defined(__ARM_FEATURE_DOTPROD)
+#elif defined(__aarch64__)  // The sum below would fuse with a product, and break ties differently.
   return vcvtnq_s32_f32(x);
 #else
   return I32(U32(x + 0x1.8p23f) - 0x4b400000);
