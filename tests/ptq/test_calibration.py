@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import functools
 import subprocess
 import sys
@@ -215,7 +216,7 @@ def test_a_single_logit_still_gives_gradients():
 
 
 def test_a_matrix_too_deep_for_its_statistics_is_rounded_and_reported(monkeypatch):
-    for module in (bitfold.ptq.calibration, bitfold.ptq.encoding):
+    for module in (bitfold.ptq.statistics, bitfold.ptq.encoding):
         monkeypatch.setattr(module, "DEEPEST", 63)
     with pytest.warns(UserWarning, match="not calibrated, since it has over"):
         assert error(quantize(linear, "int4", X, method=gptq([X])), linear) < 0.15
@@ -284,3 +285,12 @@ def test_what_cannot_be_calibrated_is_refused(format, method, message):
 def test_a_budget_out_of_range_is_refused(bits):
     with pytest.raises(ValueError, match=r"2\.2 to 8\.5"):
         Budget(bits)
+
+
+def test_doubt_protects_the_channels_that_calibration_never_excited():
+    quiet = [batch * np.where(np.arange(64) % 2, 1, 1e-3).astype("f4") for batch in BATCHES]
+    trusting, doubting = (
+        error(quantize(linear, "int4/rotated", X, method=method), linear)
+        for method in (gptq(quiet), dataclasses.replace(gptq(quiet), doubt=1.0))
+    )
+    assert doubting < 0.15 < trusting

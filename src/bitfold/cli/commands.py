@@ -112,7 +112,7 @@ def quantize(
         raise ValueError("--to fixes the format and --bits-per-weight chooses it. Give only one.")
     budget = DEFAULT_BUDGET if bits_per_weight is None else bitfold.Budget(bits_per_weight)
     format = budget if to is None else bitfold.Format.parse(to)
-    out, calibration = out.expanduser(), calibration and calibration.expanduser()
+    out = out.expanduser()
     check_destination(out, overwrite)
     source = locate(model)
     original = open_float(source).model

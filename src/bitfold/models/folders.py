@@ -40,7 +40,7 @@ def save(folder: StrPath, lm: AnyModel, *, overwrite: bool = False) -> None:
 
     The folder appears whole or not at all. `overwrite` replaces only a folder that bitfold wrote.
     """
-    rows = transform.report(lm).weights if isinstance(lm, transform.Quantized) else ()
+    reported = transform.report(lm).errors if isinstance(lm, transform.Quantized) else {}
     lm = lm.model if isinstance(lm, transform.Quantized) else lm
     if not isinstance(lm, Model):
         raise TypeError(f"A {type(lm).__name__} has no folder. Save it with bitfold.save.")
@@ -48,7 +48,7 @@ def save(folder: StrPath, lm: AnyModel, *, overwrite: bool = False) -> None:
         raise ValueError("This model has no quantized weights. Quantize it before saving it.")
     folder = Path(folder).expanduser()
     check_destination(folder, overwrite)
-    errors = {row.path: row.error for row in rows if row.error is not None} or dict(lm.errors)
+    errors = reported or dict(lm.errors)
     with atomic_folder(folder, overwrite) as draft:
         write_tensors(draft / files.PACKED_WEIGHTS, lm.params, {"errors": json.dumps(errors)})
         for name, data in lm.side_files.items():

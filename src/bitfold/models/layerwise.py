@@ -16,7 +16,7 @@ from bitfold.models.progress import Steps
 from bitfold.ptq.budget import Allotment
 from bitfold.ptq.calibration import stand_in
 from bitfold.ptq.encoding import Found, encode_all, sensitivities
-from bitfold.ptq.quantization import warn_of_calibration
+from bitfold.ptq.quantization import TOO_LITTLE, warn_of_calibration
 from bitfold.ptq.statistics import statistics_bytes
 from bitfold.transform import Outcome, Target
 
@@ -40,7 +40,7 @@ def calibrate_and_encode(
     wanted = 2 * max(lm.config.width, lm.config.mlp_width)
     if is_short := ids is not None and ids.size < wanted:
         warnings.warn(
-            f"Too little calibration data: the text gave {np.size(ids)} tokens, and this model "
+            f"{TOO_LITTLE}: the text gave {np.size(ids)} tokens, and this model "
             f"wants at least {wanted}.",
             stacklevel=4,
         )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,6 @@ from bitfold.ptq import Budget
 from bitfold.ptq.budget import Allotment
 from bitfold.ptq.encoding import encode
 from bitfold.ptq.methods import METHODS, Method, format_for
-from bitfold.ptq.quantization import TOO_LITTLE
 from bitfold.ptq.threads import serial_blas
 from bitfold.transform import Outcome, Target, report
 
@@ -31,6 +29,7 @@ StrPath = str | os.PathLike[str]
 
 DEFAULT_BUDGET = Budget(4.7)
 _ENOUGH_SAMPLES = 64
+_IMAGE_DOUBTS = 0.2, 1.0  # A few photographs show few kinds of thing, and invented images none.
 
 
 def quantize(
@@ -117,18 +116,17 @@ def _quantize_encoder(
     if isinstance(format, Format):
         formats = _formats(encoder, format, method, encoder.tables, encoder.tables[:1])
         rule = lambda name, _: formats.get(name)  # noqa: E731
-    calibrated, is_short = None, False
+    calibrated = None
     if _needs_data(format, method, data):
         batches = list(encoder.calibration_batches(data))
         steps.expect(len(batches))
-        calibrated = Method(method, steps.count(batches), None, encoder.gives_logits)
-        is_short = sum(len(batch[0]) for batch in batches) < _ENOUGH_SAMPLES
-    with warnings.catch_warnings():
-        if not is_short:  # A head sees one row for each sample, so it never has as many as inputs.
-            warnings.filterwarnings("ignore", TOO_LITTLE)
-        packed = ptq.quantize(encoder, rule, *encoder.example, method=calibrated)
-    errors = tuple((w.path, w.error) for w in report(packed).weights if w.error is not None)
-    return dataclasses.replace(packed.model, errors=errors)
+        is_ample = sum(len(batch[0]) for batch in batches) >= _ENOUGH_SAMPLES
+        doubt = _IMAGE_DOUBTS[data is None] if isinstance(encoder, ImageEncoder) else 0.0
+        calibrated = Method(
+            method, steps.count(batches), None, encoder.gives_logits, doubt, is_ample
+        )
+    packed = ptq.quantize(encoder, rule, *encoder.example, method=calibrated)
+    return dataclasses.replace(packed.model, errors=tuple(report(packed).errors.items()))
 
 
 def _needs_data(format: Format | Budget, method: str, data: Path | None) -> bool:

@@ -12,9 +12,10 @@ import numpy as np
 
 from bitfold.formats import Format, QArray, pack
 from bitfold.ptq.methods import Method
-from bitfold.ptq.statistics import DEEPEST, Recorder, Statistics
+from bitfold.ptq.statistics import Recorder, Statistics
 from bitfold.transform import Plan, Target, interception
 from bitfold.transform.observed import Observed
+from bitfold.transform.planning import naming
 from bitfold.transform.trees import Skeleton, flatten
 
 # Calibration runs on a copy in this format, which is small, fast and close to the float model.
@@ -22,10 +23,8 @@ STAND_IN = Format("int6")
 
 
 def stand_in(path: str, target: Target) -> QArray:
-    try:
+    with naming(path):
         return pack(target.weight, STAND_IN, target.axes)
-    except ValueError as error:
-        raise ValueError(f"Cannot quantize {path}: {error}") from None
 
 
 def calibrate(
@@ -37,9 +36,8 @@ def calibrate(
 ) -> dict[str, dict[int, Statistics]]:
     """Returns the statistics of each matrix in the targets at `paths`, given the example call."""
     recorder = Recorder()
-    packed = {path: stand_in(path, plan.targets[path]) for path in paths}
-    observed = {path: recorder.observe(w) for path, w in packed.items() if w.depth <= DEEPEST}
-    model, differentiable = plan.model(packed | observed), True
+    observed = {path: recorder.observe(stand_in(path, plan.targets[path])) for path in paths}
+    model, differentiable = plan.model(observed), True
     for seed, (batch, mask) in enumerate(_batches(method)):
         recorder.mask = mask
         own_args, own_kwargs = _arguments(batch, args)
@@ -57,9 +55,13 @@ def calibrate(
                 differentiable = False
                 continue
             jax.effects_barrier()
-        if not all(map(recorder.has_gradients, observed.values())):
+        if any(map(recorder.lacks_gradients, observed.values())):
             _run(skeleton, arrays)
-    return {path: recorder.take(observed[path]) if path in observed else {} for path in paths}
+    found = {path: recorder.take(weight) for path, weight in observed.items()}
+    for matrices in found.values() if method.doubt else ():
+        for statistics in matrices.values():
+            statistics.even_out(method.doubt)
+    return found
 
 
 def _batches(method: Method) -> Iterator[tuple[Any, np.ndarray | None]]:

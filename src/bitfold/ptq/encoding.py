@@ -26,6 +26,7 @@ from bitfold.ptq.gains import channel_energy, choose_gains, importance
 from bitfold.ptq.statistics import DEEPEST, STEPS, Statistics
 from bitfold.ptq.threads import for_each
 from bitfold.transform import Outcome, Target
+from bitfold.transform.planning import naming
 
 UNREACHED = "not reached by calibration"
 TOO_DEEP = f"not calibrated, since it has over {DEEPEST} inputs"
@@ -77,14 +78,12 @@ def encode(
     path: str, target: Target, format: Format, method: str = "rtn", found: Found | None = None
 ) -> Outcome:
     """Packs a weight by the method of this name, or with no statistics by plain rounding."""
-    try:
+    with naming(path):
         if found:
             packed, notes = _pack(target, format, method, found)
         else:
             packed = pack(target.weight, format, target.axes)
             notes = [] if found is None else [TOO_DEEP if packed.depth > DEEPEST else UNREACHED]
-    except ValueError as error:
-        raise ValueError(f"Cannot quantize {path}: {error}") from None
     return Outcome(packed, _relative_error(target, packed, found or {}), "; ".join(notes))
 
 

@@ -17,6 +17,8 @@ class Method:
     batches: Iterable[Any]
     masks: Iterable[Any] | None
     logits: bool
+    doubt: float = 0.0  # That the batches are like real inputs; see `Statistics.even_out`.
+    is_ample: bool = False  # There are enough samples, though a head sees one row for each.
 
 
 def rtn(

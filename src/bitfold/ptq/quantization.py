@@ -69,7 +69,8 @@ def quantize(
             }
             found = calibrate(plan, list(formats), method, args, kwargs) if method else {}
         outcomes = encode_all(plan.targets, formats, name, found) | skipped
-    warn_of_calibration(outcomes)
+    if method and not method.is_ample:
+        warn_of_calibration(outcomes)
     qmodel = plan.finish(outcomes)
     if not any(weight.format for weight in report(qmodel).weights):
         warnings.warn("No weight was quantized. Print report(model) to see why.", stacklevel=2)

@@ -52,6 +52,19 @@ class Statistics:
         else:
             self.outputs += other.outputs
 
+    def even_out(self, doubt: float) -> None:
+        """Adds `doubt` times as much of data that excites all inputs and all outputs alike.
+
+        Deep layers have channels for things that the calibration data may never have shown. Errors
+        would be moved there, as if they cost nothing.
+        """
+        inputs, outputs = np.einsum("ii->i", self.inputs), _typical(self.columns)
+        inputs += doubt * _typical(inputs)
+        self.inputs /= 1 + doubt
+        self.columns += doubt * outputs
+        if self.outputs is not None:
+            np.einsum("bii->bi", self.outputs)[:] += doubt * outputs
+
     def add_inputs(self, x: np.ndarray) -> None:
         self.rows += int(x.any(axis=1).sum())
         self.inputs += x.T @ x
@@ -86,6 +99,11 @@ def statistics_bytes(target: Target) -> int:
     return 4 * math.prod(stack) * (depth**2 + blocks * size**2)
 
 
+def _typical(energy: np.ndarray) -> float:
+    """Returns a mean that a few huge channels do not sway."""
+    return float(np.minimum(energy, np.percentile(energy, 98)).mean())
+
+
 def _output_blocks(columns: int) -> tuple[int, int]:
     if columns > _MOST_COUPLED:
         return 0, 0
@@ -103,21 +121,26 @@ class Recorder:
         self._found: dict[int, dict[int, Statistics]] = {}
         self._locks: dict[int, threading.Lock] = {}
 
-    def observe(self, weight: QArray) -> Observed:
+    def observe(self, weight: QArray) -> QArray:
+        """Returns the weight to run in place of this one, which is itself if it is too deep."""
+        if weight.depth > DEEPEST:
+            return weight
         key = next(self._keys)
         self._weights[key], self._found[key] = (weight.columns, weight.depth, weight.pitch), {}
         self._locks[key] = threading.Lock()
         return Observed.of(weight, self, key)
 
-    def has_gradients(self, weight: Observed) -> bool:
-        """Whether every matrix of the stack has."""
+    def lacks_gradients(self, weight: QArray) -> bool:
+        """Whether it is observed, and some matrix of its stack does."""
+        if not isinstance(weight, Observed):
+            return False
         found = self._found[int(weight.key)].values()
-        return sum(statistics.has_gradients for statistics in found) == math.prod(weight.stack)
+        return sum(statistics.has_gradients for statistics in found) < math.prod(weight.stack)
 
-    def take(self, *copies: Observed) -> dict[int, Statistics]:
+    def take(self, *copies: QArray) -> dict[int, Statistics]:
         """Hands over the statistics of each matrix of a stack that was reached, in any copy."""
         found: dict[int, Statistics] = {}
-        for key in (int(weight.key) for weight in copies):
+        for key in (int(weight.key) for weight in copies if isinstance(weight, Observed)):
             own, self._found[key] = self._found[key], {}
             for matrix, statistics in own.items():
                 if found.setdefault(matrix, statistics) is not statistics:

@@ -67,9 +67,9 @@ class Watch:
         deleted = dict.fromkeys(self._before.keys() - after.keys(), _Deleted)
         return deleted | {key: value for key, value in after.items() if self._differs(key, value)}
 
-    def overwritten(self) -> list[Any]:
-        """The leaves that variables held before the call changed them."""
-        keys = (key for key in self.changes() if key[1] == _VALUE)
+    def overwritten(self, changes: Changes) -> list[Any]:
+        """The leaves that variables held before these changes."""
+        keys = (key for key in changes if key[1] == _VALUE)
         return [leaf for key in keys for leaf in self._before[key][0]]
 
     def _contents(self) -> Changes:

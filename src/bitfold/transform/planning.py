@@ -1,8 +1,9 @@
 """Finds how a model uses each of its weights, and so along which axes to pack them."""
 
 import collections
+import contextlib
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -31,6 +32,15 @@ class Outcome(NamedTuple):
     packed: QArray | None
     error: float | None = None
     note: str = ""
+
+
+@contextlib.contextmanager
+def naming(path: str) -> Iterator[None]:
+    """Makes a ValueError say which weight it is about."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"Cannot quantize {path}: {error}") from None
 
 
 class Plan:

@@ -41,6 +41,11 @@ class Report:
         count = sum(math.prod(weight.shape) for weight in self.weights)
         return 8 * self.weight_bytes / max(count, 1)
 
+    @property
+    def errors(self) -> dict[str, float]:
+        """The error of each weight that has one, by path."""
+        return {weight.path: weight.error for weight in self.weights if weight.error is not None}
+
     def __repr__(self) -> str:
         rows = [("weight", "shape", "format", "axes", "bytes", "error", "uses", "note")]
         rows += map(_cells, self.weights)

@@ -48,9 +48,10 @@ def run(
                 "will not see that. Return the new value instead.",
                 stacklevel=1,
             )
-        overwritten = set(map(id, watch.overwritten()))
+        changes = watch.changes()
+        overwritten = set(map(id, watch.overwritten(changes)))
         assigned.update(source for i, source in sources.items() if id(arrays[i]) in overwritten)
-        return flatten((result, watch.changes()), known=objects)[:2]
+        return flatten((result, changes), known=objects)[:2]
 
     views = {source: View.whole(source, leaf) for source, leaf in weights.leaves.items()}
     operands, abstract = list(arrays), list(arrays)
