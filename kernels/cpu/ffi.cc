@@ -160,7 +160,7 @@ ffi::Error MatmulHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
                          bool ragged, ffi::Span<const int32_t> formats,
                          ffi::Span<const float> tables) {
   return Handle(kMatmul, target, [&](const Kernels& kernels) {
-    Require(0 <= rounding && rounding <= int(Rounding::kByRow), "unknown rounding");
+    Require(0 <= rounding && rounding <= int(Rounding::kWhole), "unknown rounding");
     const auto dims = x.dimensions();
     Activations in{x.typed_data(), dims[0] * dims[1], dims[2],
                    dims[0],        nullptr,           Rounding(rounding)};

@@ -36,7 +36,7 @@ struct Weight {
   float unit;
 };
 
-enum class Rounding { kNone, kByBlock, kByRow };
+enum class Rounding { kNone, kByBlock, kByRow, kWhole };  // The last are int8 codes already.
 
 // A stretch is the activations whose products are summed as integers before scales are applied.
 // Times a weight's zero point, its negated sum corrects a sum over unsigned codes.

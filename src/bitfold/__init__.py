@@ -7,6 +7,7 @@ from bitfold.formats import Format, QArray, pack
 from bitfold.io import load, save
 from bitfold.ops import attention, lookup, matmul
 from bitfold.ptq import Budget, awq, gptq, quantize, rtn
+from bitfold.qat import trainable
 from bitfold.transform import Quantized, intercept, report
 
 __version__ = "0.1.0"
@@ -28,10 +29,11 @@ __all__ = [
     "report",
     "rtn",
     "save",
+    "trainable",
 ]
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "models":  # On first use, because it brings in tokenizers and templates.
-        return importlib.import_module("bitfold.models")
+    if name in ("models", "nn"):  # On first use, because they bring in tokenizers or Flax.
+        return importlib.import_module(f"bitfold.{name}")
     raise AttributeError(f"module 'bitfold' has no attribute {name!r}")

@@ -50,10 +50,11 @@ void RoundRow(const float* x, int64_t depth, Rounding rounding, int stretch, Rou
   const auto block = [&](int64_t i) { return i < whole ? x + i * kBlock : last; };
 
   Step step{};
-  if (rounding == Rounding::kByRow) {
+  if (rounding != Rounding::kByBlock) {
     I32 most{};
     for (int64_t i = 0; i < blocks; ++i) most = Max(most, ScaleBits(block(i)));
     step = Step::Fitting(most);
+    if (rounding == Rounding::kWhole && step.size < 2) step = {1, 1};  // NaN stays.
   }
   for (int64_t i = 0; i < blocks;) {
     if (rounding == Rounding::kByBlock) step = Step::Fitting(ScaleBits(block(i)));

@@ -6,7 +6,8 @@ from typing import Any
 
 from bitfold.formats.grids import GRIDS
 
-_ACTIVATIONS = ("auto", "float", "int8", "int8/row")
+_FIXED_BITS = {f"int{bits}": bits for bits in range(2, 8)} | {"int8/fixed": 8}
+_ACTIVATIONS = ("auto", "float", "int8", "int8/row", *_FIXED_BITS)
 CHANNELS = ("plain", "scaled", "rotated")  # In the order of `Channels` in kernels/cpu/ffi.cc.
 _USUAL: Any = ...
 
@@ -22,7 +23,8 @@ class Format:
         default, and always 16 for nvfp4.
       zero_point: each group also stores which code means zero (int2 to int8 only).
       activations: "float" leaves them alone, "int8" rounds them with a scale for every 32,
-        and "int8/row" with one for the row. "auto" takes each back end's fast way.
+        and "int8/row" with one for the row. "auto" takes each back end's fast way. "int2" to
+        "int7" and "int8/fixed" round them with one step for the matrix, which `trainable` learns.
       channels: "scaled" keeps a gain for each input channel, and "rotated" also mixes each block of
         64 with a Hadamard transform. The kernels do the same to the activations.
     """
@@ -51,6 +53,11 @@ class Format:
             )
         if self.channels not in CHANNELS:
             raise ValueError(f"Unknown channels {self.channels!r}. Use {', '.join(CHANNELS)}.")
+        if self.fixed_bits and self.channels != "plain":
+            raise ValueError(
+                f"{self.activations} activations cannot be {self.channels}. Use int8 activations, "
+                f"or a format that is not {self.channels}."
+            )
 
     @classmethod
     def parse(cls, format: "str | Format", activations: str | None = None) -> "Format":
@@ -67,6 +74,11 @@ class Format:
     def bits(self) -> int:
         return GRIDS[self.grid].bits
 
+    @property
+    def fixed_bits(self) -> int | None:
+        """The width of the activations, if they are rounded with a stored step."""
+        return _FIXED_BITS.get(self.activations)
+
     def __str__(self) -> str:
         group = {GRIDS[self.grid].group: "", None: "/row"}.get(self.group, f"/g{self.group}")
         channels = "" if self.channels == "plain" else f"/{self.channels}"
@@ -76,6 +88,16 @@ class Format:
 def group_size(format: Format, depth: int) -> int:
     """Returns how many of a column's `depth` weights share a scale; the last group may be short."""
     return min(format.group or depth, depth)
+
+
+def fixed_activations(bits: int) -> str:
+    """Names the activations of this width that have a stored step."""
+    return next(name for name, width in _FIXED_BITS.items() if width == bits)
+
+
+def lowest_codes(bits: int) -> range:
+    """Returns where the codes of fixed activations may start, to hold 0 and to fit in int8."""
+    return range(max(-128, 1 - 2**bits), min(0, 128 - 2**bits) + 1)
 
 
 def _fields(spelling: str) -> dict[str, Any]:

@@ -104,6 +104,8 @@ def matrix_parts(format: Format, depth: int) -> dict[str, tuple[int, np.dtype]]:
         parts["gains"] = depth, np.dtype(np.float16)
     if GRIDS[format.grid].has_matrix_scale:
         parts["matrix_scale"] = 1, np.dtype(np.float32)
+    if format.fixed_bits:
+        parts["input_grid"] = 2, np.dtype(np.float32)
     return parts
 
 

@@ -37,6 +37,8 @@ class QArray:
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
     _dims: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # After the stack.
     _axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # Among the dims.
+    # float32 [*stack, 1, 2]: the step of fixed activations, and their lowest code.
+    input_grid: jax.Array | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def stack(self) -> tuple[int, ...]:
@@ -122,17 +124,24 @@ def assemble(
     axes: tuple[int, ...],
     dtype: DTypeLike,
     matrix_scale: Any = None,
+    input_grid: Any = None,
 ) -> QArray:
     """Builds a QArray from words, scales and zero points, each `[*stack, columns, n]`."""
     rank, _ = storage_order(len(shape), axes)
     codes, scales, zeros = jax.tree.map(lambda part: to_device(interleave(part)), parts)
     if GRIDS[format.grid].has_matrix_scale and matrix_scale is None:
         raise ValueError(f"{format} needs the matrix scale that `normalize` gives.")
-    gains, matrix_scale = jax.tree.map(
-        lambda part: to_device(part.reshape(*shape[:rank], 1, -1)), (gains, matrix_scale)
+    if format.fixed_bits and input_grid is None:
+        raise ValueError(
+            f"{format.activations} activations need a step. Get it with bitfold.trainable(), and "
+            "then call quantize() on that."
+        )
+    gains, matrix_scale, input_grid = jax.tree.map(
+        lambda part: to_device(part.reshape(*shape[:rank], 1, -1)),
+        (gains, matrix_scale, input_grid),
     )
-    dims, own = shape[rank:], tuple(axis - rank for axis in axes)
-    return QArray(codes, scales, zeros, gains, matrix_scale, format, np.dtype(dtype), dims, own)
+    static = format, np.dtype(dtype), shape[rank:], tuple(axis - rank for axis in axes)
+    return QArray(codes, scales, zeros, gains, matrix_scale, *static, input_grid=input_grid)
 
 
 def levels_and_scales(
@@ -148,6 +157,13 @@ def levels_and_scales(
     return grid.decode(codes, zeros), scales if matrix_scale is None else scales * matrix_scale
 
 
+def from_matrices(matrices: jax.Array, like: QArray) -> jax.Array:
+    """Arranges `[..., columns, depth]` in the shape of the array that was packed."""
+    _, order = storage_order(like.ndim, like.axes)
+    stored = matrices.reshape([like.shape[axis] for axis in order])
+    return stored.transpose(np.argsort(order).tolist())
+
+
 def narrow(weights: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Casts decoded weights, which rounding may have carried past the range of a small dtype."""
     if (largest := float(jnp.finfo(dtype).max)) < 1e38:
@@ -158,7 +174,4 @@ def narrow(weights: jax.Array, dtype: DTypeLike) -> jax.Array:
 @jax.jit(static_argnums=1)
 def _dequantize(w: QArray, dtype: np.dtype) -> jax.Array:
     levels, scales = levels_and_scales(w.unpack(), w.format, w.matrix_scale)
-    _, order = storage_order(w.ndim, w.axes)
-    columns = from_stored_basis(levels * scales, w.gains, w.format)
-    stored = columns.reshape([w.shape[axis] for axis in order])
-    return narrow(stored, dtype).transpose(np.argsort(order).tolist())
+    return narrow(from_matrices(from_stored_basis(levels * scales, w.gains, w.format), w), dtype)

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold.formats.format import Format
+from bitfold.formats.format import Format, lowest_codes
 from bitfold.formats.grids import GRIDS
 from bitfold.formats.layout import deinterleave
 from bitfold.formats.packing import column_parts, matrix_parts, matrix_sizes
@@ -16,6 +16,8 @@ from bitfold.formats.qarray import QArray, assemble
 
 def to_stored(w: QArray) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """Returns the leaves by name, and a description in JSON."""
+    if type(w) is not QArray:
+        raise TypeError("This weight has LoRA factors. Save them apart from the quantized model.")
     arrays = {
         name: np.ascontiguousarray(deinterleave(np.asarray(getattr(w, name)), w.columns))
         for name in column_parts(w.format, w.depth)
@@ -60,7 +62,10 @@ def from_stored(arrays: Mapping[str, np.ndarray], description: Mapping[str, Any]
     scales += [arrays[name] for name in matrix_parts(format, depth)]
     if not all(np.isfinite(each).all() for each in scales):
         raise ValueError("The scales of a packed array are not finite.")
+    if format.fixed_bits:
+        step, lowest = np.moveaxis(arrays["input_grid"], -1, 0)
+        if (step <= 0).any() or not np.isin(lowest, lowest_codes(format.fixed_bits)).all():
+            raise ValueError(f"No {format.activations} activations have the stored steps.")
     parts = arrays["codes"], arrays["scales"], arrays.get("zeros")
-    return assemble(
-        parts, arrays.get("gains"), format, shape, axes, dtype, arrays.get("matrix_scale")
-    )
+    shared = {name: arrays.get(name) for name in ("matrix_scale", "input_grid")}
+    return assemble(parts, arrays.get("gains"), format, shape, axes, dtype, **shared)

@@ -7,11 +7,14 @@ import numpy as np
 from bitfold.formats import BLOCK, Format
 from bitfold.formats.layout import split_last
 
-MODES = ("float", "int8", "int8/row")  # In the order of `Rounding` in kernels/cpu/kernels.h.
+# In the order of `Rounding` in kernels/cpu/kernels.h.
+MODES = ("float", "int8", "int8/row", "fixed")
 
 
 def activation_mode(format: Format) -> str:
     """Returns the format's way with activations, "auto" resolved for the default back end."""
+    if format.fixed_bits:
+        return "fixed"
     if format.activations != "auto":
         return format.activations
     if jax.default_backend() != "cpu":
@@ -21,8 +24,15 @@ def activation_mode(format: Format) -> str:
     return "int8/row" if format.channels == "rotated" and is_wide else "int8"
 
 
+def fixed_codes(x: jax.Array, step: jax.Array, lowest: jax.Array, bits: int) -> jax.Array:
+    """Returns the nearest of `2**bits` integers from `lowest` on to `x / step`, as floats."""
+    return jnp.clip(jnp.round(x * (1 / step)), lowest, lowest + (2**bits - 1))
+
+
 def round_activations(x: jax.Array, mode: str) -> tuple[jax.Array, jax.Array]:
     """Returns integers from -128 to 127 and their scales, both float32 and shaped as `x`."""
+    if mode == "fixed":  # They are the result of `fixed_codes`.
+        return x, jnp.ones_like(x)
     depth = x.shape[-1]
     groups = split_last(x, BLOCK if mode == "int8" else depth)
     scales = jnp.maximum(groups * (1 / 127), groups * (-1 / 128)).max(-1, keepdims=True)

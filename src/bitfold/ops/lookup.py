@@ -1,5 +1,6 @@
 """Reads rows of a table, unpacking those alone."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -48,7 +49,8 @@ def as_ids(ids: Any) -> jax.Array:
 def take_columns(w: QArray, ids: jax.Array) -> jax.Array:
     """Returns the columns at flat `ids` as float32 `[*ids.shape, depth]`, or 0 out of range."""
     target = native.kernels() if native.reads(w.format) else "jax"
-    return _take(target, jax.lax.stop_gradient(w), jnp.asarray(ids, jnp.int32))
+    w = jax.lax.stop_gradient(dataclasses.replace(w, input_grid=None))
+    return _take(target, w, jnp.asarray(ids, jnp.int32))
 
 
 @jax.jit(static_argnums=0)

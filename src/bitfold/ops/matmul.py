@@ -1,5 +1,6 @@
 """Products of activations with packed weights."""
 
+import dataclasses
 import functools
 import math
 import warnings
@@ -14,9 +15,9 @@ from bitfold.formats.channels import meet_stored_basis
 from bitfold.formats.grids import GRIDS
 from bitfold.formats.layout import ceil_div, split_last
 from bitfold.ops import native
-from bitfold.ops.activations import MODES, activation_mode, round_activations
+from bitfold.ops.activations import MODES, activation_mode, fixed_codes, round_activations
 from bitfold.ops.batching import any_batched, batch_all, merge_leading
-from bitfold.ops.spans import Span, flat_columns, gains_of
+from bitfold.ops.spans import Span, flat_columns
 
 Spans = tuple[Span, ...]
 
@@ -67,7 +68,8 @@ def kernel_for(format: Format) -> str:
         return f"plain JAX: the kernels need groups that are a multiple of {BLOCK}"
     mode = activation_mode(format)
     in_float = ", in float arithmetic" if GRIDS[format.grid].is_float8 and mode != "float" else ""
-    return f"{native.kernels()}, {mode} activations{in_float}"
+    name = format.activations if format.fixed_bits else mode
+    return f"{native.kernels()}, {name} activations{in_float}"
 
 
 def _target(*formats: Format) -> str:
@@ -107,6 +109,23 @@ def _differentiable(
     target: str, x: jax.Array, sizes: jax.Array | None, spans: Spans
 ) -> list[jax.Array]:
     mode = activation_mode(spans[0].weight.format)
+    if mode == "fixed":
+        return [_with_fixed_step(target, x, sizes, span) for span in spans]
+    return _multiply(target, mode, x, sizes, spans)
+
+
+def _with_fixed_step(target: str, x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
+    w = span.weight
+    assert w.input_grid is not None and w.format.fixed_bits
+    step, lowest = jnp.split(span.for_rows(w.input_grid, sizes, x.shape[1]), 2, axis=-1)
+    bare = Span(dataclasses.replace(w, input_grid=None), span.first, span.count)
+    codes = fixed_codes(x, step, lowest, w.format.fixed_bits)
+    return _multiply(target, "fixed", codes, sizes, (bare,))[0] * step
+
+
+def _multiply(
+    target: str, mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans
+) -> list[jax.Array]:
     if target == "jax":
         return [_definition(x, sizes, span, mode) for span in spans]
     return _kernel(target, mode, x, sizes, spans)
@@ -130,7 +149,7 @@ def _linear(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
 
     @jax.checkpoint
     def part(offset: jax.Array) -> jax.Array:
-        return _dot(x, jnp.multiply(*span.decode(offset, width)), sizes)
+        return dot_columns(x, jnp.multiply(*span.decode(offset, width)), sizes)
 
     ys = jax.lax.map(part, width * jnp.arange(parts, dtype=jnp.int32))
     return jax.lax.collapse(jnp.moveaxis(ys, 0, 2), 2)[..., : span.count]
@@ -139,7 +158,8 @@ def _linear(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
 _product = jax.jit(_differentiable, static_argnums=0)  # Equal layers are traced only once.
 
 
-def _dot(x: jax.Array, columns: jax.Array, sizes: jax.Array | None) -> jax.Array:
+def dot_columns(x: jax.Array, columns: jax.Array, sizes: jax.Array | None) -> jax.Array:
+    """As `span_matmul`, or with `sizes` as `ragged_matmul`, by float `[batch, count, depth]`."""
     if sizes is None:
         return jnp.einsum("bmk,bnk->bmn", x, columns, precision="highest")
     runs = jnp.clip(sizes, 0, x.shape[1])
@@ -147,18 +167,13 @@ def _dot(x: jax.Array, columns: jax.Array, sizes: jax.Array | None) -> jax.Array
 
 
 def _in_stored_basis(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
-    if (gains := gains_of(span.weight, span.starts())) is None:
-        return x
-    if sizes is None:
-        gains = gains[:, None]
-    else:
-        rows = x.shape[1]
-        gains = jnp.repeat(gains, jnp.clip(sizes, 0, rows), axis=0, total_repeat_length=rows)
-    return meet_stored_basis(x, gains, span.weight.format)
+    w = span.weight
+    gains = None if w.gains is None else span.for_rows(w.gains, sizes, x.shape[1])
+    return meet_stored_basis(x, gains, w.format)
 
 
 def _definition(x: jax.Array, sizes: jax.Array | None, span: Span, mode: str) -> jax.Array:
-    dot, format = functools.partial(_dot, sizes=sizes), span.weight.format
+    dot, format = functools.partial(dot_columns, sizes=sizes), span.weight.format
     x = _in_stored_basis(x, sizes, span)
     levels, scales = span.decode(0, span.count)
     if mode == "float":

@@ -27,6 +27,13 @@ class Span:
     def starts(self) -> jax.Array:
         return jnp.clip(self.first, 0, flat_columns(self.weight) - self.count)
 
+    def for_rows(self, leaf: jax.Array, sizes: jax.Array | None, rows: int) -> jax.Array:
+        """Spreads a leaf `[*stack, 1, n]` as `[batch, 1, n]`, or over runs as `[1, rows, n]`."""
+        own = jnp.reshape(leaf, (-1, leaf.shape[-1]))[self.starts() // self.weight.pitch]
+        if sizes is None:
+            return own[:, None]
+        return jnp.repeat(own, jnp.clip(sizes, 0, rows), axis=0, total_repeat_length=rows)[None]
+
     def decode(self, offset: int | jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
         """Returns the levels and scales, each `[batch, count, depth]`, of some of the columns."""
         offsets = offset + jnp.arange(count, dtype=jnp.int32)
@@ -54,4 +61,5 @@ def gains_of(w: QArray, ids: jax.Array) -> jax.Array | None:
 
 
 def _of_matrix(leaf: jax.Array | None, matrices: jax.Array) -> jax.Array | None:
+    """Returns the rows of a leaf `[*stack, 1, n]` for these matrices of the stack."""
     return None if leaf is None else jnp.reshape(leaf, (-1, leaf.shape[-1]))[matrices]

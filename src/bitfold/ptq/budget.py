@@ -41,6 +41,16 @@ class Budget:
                 f"A budget is {LEAST_BITS} to {MOST_BITS} bits a weight, not {bits!r}."
             )
 
+    def spare_bytes(self, weights: Mapping[str, Any], least: int) -> int:
+        """Returns what is left beyond the `least` bytes that these weights can take."""
+        count = sum(math.prod(w.shape) for w in weights.values())
+        if (spare := math.floor(self.bits_per_weight * count / 8) - least) < 0:
+            raise ValueError(
+                f"This model needs at least {math.ceil(800 * least / count) / 100} bits a weight, "
+                f"with its scales and what stays in float, so {self.bits_per_weight} is too few."
+            )
+        return spare
+
 
 class Allotment:
     """The formats open to each target, and the bytes that a budget leaves for them all."""
@@ -63,17 +73,11 @@ class Allotment:
             size = weights[path].nbytes
             smaller = [option for option in options if option[0] < size]
             self._options[path] = smaller if smaller == options else [*smaller, (size, None)]
-        count = sum(math.prod(w.shape) for w in weights.values())
         least = sum(
             self._options[path][0][0] if path in targets else w.nbytes
             for path, w in weights.items()
         )
-        self._spare = math.floor(budget.bits_per_weight * count / 8) - least
-        if self._spare < 0:
-            raise ValueError(
-                f"This model needs at least {math.ceil(800 * least / count) / 100} bits a weight, "
-                f"with its scales and what stays in float, so {budget.bits_per_weight} is too few."
-            )
+        self._spare = budget.spare_bytes(weights, least)
 
     def choose(self, sensitivities: Mapping[str, float]) -> dict[str, Format | None]:
         """Starts from the smallest formats, and keeps taking the step that gains most for a byte.

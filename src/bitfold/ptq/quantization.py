@@ -10,7 +10,8 @@ from bitfold.ptq.calibration import calibrate
 from bitfold.ptq.encoding import encode_all, sensitivities
 from bitfold.ptq.methods import Method, format_for
 from bitfold.ptq.threads import serial_blas
-from bitfold.transform import Outcome, Plan, Quantized, report
+from bitfold.transform import Outcome, Plan, Quantized, Student, report
+from bitfold.transform.student import graduate
 
 TOO_LITTLE = "Too little calibration data"
 
@@ -19,7 +20,7 @@ FormatRule = Callable[[str, Any], str | Format | None]
 
 def quantize(
     model: Any,
-    format: str | Format | FormatRule | Budget,
+    format: str | Format | FormatRule | Budget | None = None,
     *args: Any,
     method: Method | None = None,
     call: Callable[..., Any] | None = None,
@@ -29,7 +30,8 @@ def quantize(
     """Returns a copy of `model` whose weights are packed, and which is called in the same way.
 
     Args:
-        model: A callable pytree: a Flax NNX or Equinox module, or `partial(f, params)`.
+        model: A callable pytree: a Flax NNX or Equinox module, or `partial(f, params)`. A student
+            from `trainable` is packed as it has learned, and takes no other argument.
         format: Such as `"int4"`; or a function of a weight's path and array that returns a format,
             or None to leave it in float; or a `Budget`, which needs a `method`.
         *args, **kwargs: Example inputs. Only the shapes and dtypes of their arrays matter, but
@@ -38,6 +40,16 @@ def quantize(
         call: Traced as `call(model, *args, **kwargs)`, for when calling the model misses weights.
         activations: How the kernels round activations, in place of the format's own setting.
     """
+    if isinstance(model, Student):
+        if (
+            args
+            or kwargs
+            or any(given is not None for given in (format, method, call, activations))
+        ):
+            raise TypeError("A student has its formats already. Call quantize(student) alone.")
+        return graduate(model)
+    if format is None:
+        raise TypeError("quantize() needs a format, as in quantize(model, 'int4', x).")
     if not isinstance(method, Method | None):
         raise TypeError(
             f"method must be bitfold.gptq(batches), awq(batches) or rtn(batches), not {method!r}. "
@@ -61,7 +73,7 @@ def quantize(
             formats = allotment.choose(sensitivities(plan.targets, name, found))
         else:
             choices = {
-                path: _choose(plan, path, format, name, activations) for path in plan.targets
+                path: choose_format(plan, path, format, name, activations) for path in plan.targets
             }
             formats = {path: c for path, c in choices.items() if isinstance(c, Format)}
             skipped = {
@@ -85,7 +97,7 @@ def warn_of_calibration(outcomes: Mapping[str, Outcome]) -> None:
         warnings.warn(f"{TOO_LITTLE}. {notes[0]}{others}.", stacklevel=3)
 
 
-def _choose(
+def choose_format(
     plan: Plan, path: str, rule: Format | FormatRule, method: str, activations: str | None
 ) -> Format | str:
     """Returns a target's format, or the reason why it stays float."""

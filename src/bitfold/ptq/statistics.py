@@ -151,7 +151,7 @@ class Recorder:
         key = int(key)
         columns, _, pitch = self._weights[key]
         with self._locks[key], np.errstate(all="ignore"):
-            for start, rows in zip(first.tolist(), _runs(sizes), strict=False):
+            for start, rows in zip(first.tolist(), runs(sizes), strict=False):
                 if gradient is None:
                     self._add_plain(key, start // pitch, x[rows])
                     continue
@@ -187,7 +187,7 @@ class Recorder:
         return found[matrix]
 
 
-def _runs(sizes: Any) -> Iterator[int | slice]:
+def runs(sizes: Any) -> Iterator[int | slice]:
     """Yields the index of each batch entry's rows."""
     if sizes is None:
         return itertools.count()

@@ -4,5 +4,16 @@ from bitfold.transform.interception import intercept
 from bitfold.transform.planning import Outcome, Plan, Target
 from bitfold.transform.quantized import Quantized, report
 from bitfold.transform.reports import Report, Weight
+from bitfold.transform.student import Student
 
-__all__ = ["Outcome", "Plan", "Quantized", "Report", "Target", "Weight", "intercept", "report"]
+__all__ = [
+    "Outcome",
+    "Plan",
+    "Quantized",
+    "Report",
+    "Student",
+    "Target",
+    "Weight",
+    "intercept",
+    "report",
+]

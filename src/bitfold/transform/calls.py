@@ -14,6 +14,8 @@ from jax.sharding import PartitionSpec
 
 from bitfold.formats import QArray
 from bitfold.transform.jaxprs import Program, Step, conform
+from bitfold.transform.observed import Observed
+from bitfold.transform.taps import Tapped
 from bitfold.transform.uses import Use
 from bitfold.transform.views import Value, View, stored_axes
 from bitfold.transform.weights import Leaf, Weights
@@ -112,22 +114,30 @@ def custom_derivative(
         return arrays
 
     def derivative(primals: Any, tangents: Any) -> Any:
-        (leaves, operands), (_, tangents) = primals, tangents
+        leaves, operands = primals
         # The author's rule may refuse tangents for what it closed over, so pass only real ones.
+        learning = {
+            source: leaf
+            for source, leaf in leaves.items()
+            if isinstance(leaf, Tapped) and not isinstance(leaf, Observed)
+        }
+        inputs, structure = jax.tree.flatten((learning, operands))
+        changes = structure.flatten_up_to(({s: tangents[0][s] for s in learning}, tangents[1]))
         moving = {
-            place: tangent
-            for place, tangent in enumerate(tangents)
-            if not isinstance(tangent, View | jax.custom_derivatives.SymbolicZero)
+            place: change
+            for place, change in enumerate(changes)
+            if not isinstance(change, jax.custom_derivatives.SymbolicZero)
         }
 
         def original(moved: dict[int, jax.Array]) -> list[jax.Array]:
+            own, values = structure.unflatten([moved.get(p, x) for p, x in enumerate(inputs)])
             arrays = [
-                conform(Weights(leaves).read(value), var) if isinstance(value, View) else value
-                for value, var in zip(operands, step.inputs, strict=True)
+                conform(Weights(leaves | own).read(v), var) if isinstance(v, View) else v
+                for v, var in zip(values, step.inputs, strict=True)
             ]
-            return step.bind(*(moved.get(place, array) for place, array in enumerate(arrays)))
+            return step.bind(*arrays)
 
-        _, changes = jax.jvp(original, ({place: operands[place] for place in moving},), (moving,))
+        _, changes = jax.jvp(original, ({place: inputs[place] for place in moving},), (moving,))
         results = call(leaves, operands)
         pairs = zip(results, changes, strict=True)
         return results, [r if isinstance(r, Unchanged) else change for r, change in pairs]

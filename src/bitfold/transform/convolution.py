@@ -12,8 +12,11 @@ from jax import lax
 from numpy.typing import ArrayLike
 
 from bitfold.formats import TILE
+from bitfold.transform import packed
 from bitfold.transform.jaxprs import Step, conform
+from bitfold.transform.learning import Learning
 from bitfold.transform.products import activation
+from bitfold.transform.taps import with_derivative
 from bitfold.transform.uses import product_use
 from bitfold.transform.views import Unsupported, Value, View, divide
 from bitfold.transform.weights import Weights
@@ -64,6 +67,7 @@ def convolution(
         x = weights.as_array(x, step.inputs[0], step.name)
         return step.bind(x, conform(weights.read(view), step.inputs[1]))
 
+    given = x
     batch, features, *space = numbers.lhs_spec
     x = activation(weights, step, x, 0).transpose(batch, *space, features)
     margins = [(*ends, gap - 1) for ends, gap in zip(padding, input_dilation, strict=True)]
@@ -75,7 +79,14 @@ def convolution(
     windows = list(map(_Windows, places, sizes, strides, kernel_dilation))
     y = _convolve_in_blocks(weights, x, matrix, windows)
     batch, features, *space = numbers.out_spec
-    return [conform(y.transpose(np.argsort([batch, *space, features]).tolist()), output)]
+    y = conform(y.transpose(np.argsort([batch, *space, features]).tolist()), output)
+
+    # The derivative of a float convolution is much faster than that of the patches.
+    if isinstance(leaf := weights.leaf(view), Learning) and not isinstance(given, View):
+        rounded = packed.rounded_input(given, leaf, matrix)
+        if rounded is not None:
+            y = with_derivative(y, *step.bind(rounded, conform(weights.read(view), step.inputs[1])))
+    return [y]
 
 
 def _convolve_in_blocks(

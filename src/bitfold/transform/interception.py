@@ -32,14 +32,24 @@ def intercept(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def call(
-    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], report: Report | None = None
+    function: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    report: Report | None = None,
+    stand_ins: Mapping[int, Any] | None = None,
 ) -> Any:
-    """Calls `function` through the replay. What `report` says already is not warned about."""
+    """Calls `function` through the replay. What `report` says already is not warned about.
+
+    `stand_ins` has what to run in place of some arrays, by their `id`.
+    """
     skeleton, arrays, objects = flatten((function, args, kwargs))
-    outcome, results = _intercepted(skeleton, report, arrays)
+    stand_ins = stand_ins or {}
+    outcome, results = _intercepted(skeleton, report, [stand_ins.get(id(a), a) for a in arrays])
     result, changes = outcome.build(restore_unchanged(results, arrays), known=objects)
     for (index, name), value in changes.items():
-        nnx.assign(objects[index], name, value)
+        # NNX's transformations assign every variable, and would put the stand-in there.
+        if not stand_ins or id(nnx.contents(objects[index]).get(name)) not in stand_ins:
+            nnx.assign(objects[index], name, value)
     return result
 
 

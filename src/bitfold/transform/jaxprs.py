@@ -231,7 +231,7 @@ _OPS: dict[str, tuple[str | None, Callable[..., dict[str, Any]]]] = {
     "pvary": ("identity", _nothing),
     "reshard": ("identity", _nothing),
     "sharding_constraint": ("identity", _nothing),
-    "stop_gradient": ("identity", _nothing),
+    "stop_gradient": ("stop_gradient", _nothing),
     "convert_element_type": ("cast", _cast),
     "transpose": ("transpose", _take(order="permutation")),
     "reshape": ("reshape", _reshape),

@@ -33,6 +33,18 @@ def is_state(node: Any) -> bool:
     return _is_instance(node, "Cache", "BatchStat", "Intermediate", "Perturbation", "RngState")
 
 
+def as_parameters(tree: Any) -> Any:
+    """Makes a `Param` of each leaf, so that NNX's optimizers and transformations train it."""
+    return jax.tree.map(sys.modules["flax.nnx"].Param, tree)
+
+
+def values(tree: Any) -> Any:
+    """Replaces each variable by its value."""
+    return jax.tree.map(
+        lambda x: x.get_raw_value() if is_variable(x) else x, tree, is_leaf=is_variable
+    )
+
+
 def only_sets_attributes(node: Any, method: str) -> bool:
     return _is_instance(node, "Module") and method in ("train", "eval", "set_attributes")
 

@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from bitfold.formats import QArray
+from bitfold.ops import Span
 from bitfold.transform.jaxprs import call_on_host
+from bitfold.transform.taps import Tapped
 
 
 class Observer(Protocol):
@@ -26,7 +28,7 @@ class Observer(Protocol):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Observed(QArray):
+class Observed(Tapped):
     """A `QArray` that the replay reports on. Differentiate by it to get gradients reported."""
 
     key: jax.Array  # A float, so that there is something to differentiate by.
@@ -36,25 +38,16 @@ class Observed(QArray):
     def of(weight: QArray, observer: Observer, key: int) -> "Observed":
         return Observed(**vars(weight), key=jnp.float32(key), observer=observer)
 
+    def after_product(
+        self, y: jax.Array, x: jax.Array, span: Span, sizes: jax.Array | None
+    ) -> jax.Array:
+        x = x.astype(jnp.float32)
+        if sizes is None:
+            return _tap(self.observer.product, y, (self.key, span.first, None, x))
+        return _tap(self.observer.product, y[0], (self.key, span.first, sizes, x[0]))[None]
 
-def unobserved(weight: QArray) -> QArray:
-    if not isinstance(weight, Observed):
-        return weight
-    return QArray(*(getattr(weight, field.name) for field in dataclasses.fields(QArray)))
-
-
-def tap_product(weight: QArray, y: jax.Array, first: Any, sizes: Any, x: jax.Array) -> jax.Array:
-    """Returns the product `y` unchanged."""
-    if not isinstance(weight, Observed):
-        return y
-    return _tap(weight.observer.product, y, (weight.key, first, sizes, x.astype(jnp.float32)))
-
-
-def tap_lookup(weight: QArray, columns: jax.Array, ids: jax.Array) -> jax.Array:
-    """Returns `columns` unchanged."""
-    if not isinstance(weight, Observed):
-        return columns
-    return _tap(weight.observer.lookup, columns, (weight.key, ids))
+    def after_lookup(self, columns: jax.Array, ids: jax.Array) -> jax.Array:
+        return _tap(self.observer.lookup, columns, (self.key, ids))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -12,8 +12,10 @@ from jax import lax
 
 from bitfold import ops
 from bitfold.formats import TILE, QArray
+from bitfold.formats.qarray import narrow
 from bitfold.ops.activations import activation_mode
-from bitfold.transform.observed import tap_lookup, tap_product, unobserved
+from bitfold.transform.learning import Learning
+from bitfold.transform.taps import Tapped, untapped
 from bitfold.transform.uses import product_use
 from bitfold.transform.views import PICKS, Dim, Piece, View, length, simplify
 
@@ -21,10 +23,14 @@ from bitfold.transform.views import PICKS, Dim, Piece, View, length, simplify
 def read(weight: QArray, view: View) -> jax.Array:
     """The view's values. Only the columns that it covers are unpacked."""
     if view.same_as(View.whole(view.source, weight).replace(dtype=view.dtype)):
-        return unobserved(weight).dequantize(view.dtype)
+        if not isinstance(weight, Tapped):
+            return weight.dequantize(view.dtype)
+        return narrow(weight.after_dequantize(untapped(weight).dequantize("f4")), view.dtype)
     pieces = [piece for dim in view.dims for piece in dim]
     ids = jnp.asarray(view.locate(pieces, _column_strides(weight)))
-    columns = tap_lookup(weight, ops.take_columns(unobserved(weight), ids), ids)
+    columns = ops.take_columns(untapped(weight), ids)
+    if isinstance(weight, Tapped):
+        columns = weight.after_lookup(columns, ids)
     values = _take_last(columns, view.locate(pieces, _depth_strides(weight)))
     if view.in_range is not None and view.fill is not None:
         values = jnp.where(view.spread(view.in_range, pieces), values, view.fill)
@@ -41,15 +47,16 @@ def multiply(x: jax.Array, factors: Sequence[tuple[QArray, View]]) -> list[jax.A
             results[index] = jnp.matmul(x.astype(np.float32), read(weight, _as_float32(view)))
         else:
             product = _Product.plan(weight, view)
-            calls[product.feed_key][index] = product
+            calls[index if isinstance(weight, Tapped) else product.feed_key][index] = product
     for products in calls.values():
         first, *_ = products.values()
         fed, spans = first.feed(x), [product.span for product in products.values()]
-        sums = ops.span_matmul(fed, *spans)
-        for (index, product), span, y in zip(products.items(), spans, sums, strict=True):
-            results[index] = product.finish(
-                x, tap_product(product.weight, y, span.first, None, fed)
-            )
+        if isinstance(first.weight, Tapped):
+            sums = [_tapped(first.weight, fed, spans[0], None)]
+        else:
+            sums = ops.span_matmul(fed, *spans)
+        for (index, product), y in zip(products.items(), sums, strict=True):
+            results[index] = product.finish(x, y)
     return [results[index] for index in range(len(factors))]
 
 
@@ -58,10 +65,27 @@ def multiply_ragged(x: jax.Array, weight: QArray, view: View, sizes: jax.Array) 
     if not product_use("experts", view).miss(weight.axes):
         product = _Product.plan(weight, view)
         if not product.outer:
-            fed, span = product.feed(x[None])[0], product.span
-            y = tap_product(weight, ops.ragged_matmul(fed, span, sizes), span.first, sizes, fed)
-            return product.finish(x[None], y[None])[0]
+            fed, span = product.feed(x[None]), product.span
+            if isinstance(weight, Tapped):
+                return product.finish(x[None], _tapped(weight, fed, span, sizes))[0]
+            return product.finish(x[None], ops.ragged_matmul(fed[0], span, sizes)[None])[0]
     return lax.ragged_dot(x.astype(np.float32), read(weight, _as_float32(view)), sizes)
+
+
+def rounded_input(x: jax.Array, weight: Learning, view: View) -> jax.Array | None:
+    """Rounds `x` as a product with the view does, or gives None if that is not all in one way."""
+    if product_use("matmul", view).miss(weight.axes):
+        return x
+    span = _Product.plan(weight, view).span
+    if len(span.first) > 1:
+        return None
+    return weight.rounded_input(x.reshape(1, 1, -1), span, None).reshape(x.shape).astype(x.dtype)
+
+
+def _tapped(weight: Tapped, x: jax.Array, span: ops.Span, sizes: jax.Array | None) -> jax.Array:
+    x = weight.before_product(x, span, sizes)
+    y = ops.span_matmul(x, span)[0] if sizes is None else ops.ragged_matmul(x[0], span, sizes)[None]
+    return weight.after_product(y, x, span, sizes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,8 +106,9 @@ class _Product:
     @staticmethod
     def plan(weight: QArray, view: View) -> "_Product":
         strides = _column_strides(weight)
-        # Matrices with gains of their own cannot share a window.
-        apart = range(PICKS, 0 if weight.gains is None else len(weight.stack))
+        # Matrices that each treat the activation in their own way cannot share a window.
+        is_plain = type(weight) is QArray and weight.gains is None and weight.input_grid is None
+        apart = range(PICKS, 0 if is_plain else len(weight.stack))
         steps = {
             place: piece.stride * strides[piece.axis]
             for place, piece in enumerate(view.dims[2])
@@ -104,7 +129,7 @@ class _Product:
         first = self.view.locate(pieces, _column_strides(self.weight))
         library = np if isinstance(first, np.ndarray | np.generic) else jnp
         first = library.broadcast_to(first, [piece.size for piece in pieces]).ravel()
-        return ops.Span(unobserved(self.weight), jnp.asarray(first), self.count)
+        return ops.Span(untapped(self.weight), jnp.asarray(first), self.count)
 
     @property
     def feed_key(self) -> Hashable:

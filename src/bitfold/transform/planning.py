@@ -88,7 +88,12 @@ class Plan:
                 dtype = _probe(arrays[first]).dtype
                 self.targets[path] = Target(arrays[first].astype(dtype, copy=False), axes)
 
-    def model(self, packed: Mapping[str, QArray | None]) -> Any:
+    def is_multiplied(self, path: str) -> bool:
+        """Whether a kernel would multiply by this target, and so could round activations."""
+        (uses,) = (self._uses[first] for first, paths in self._paths.items() if paths[0] == path)
+        return any(u.kind != "lookup" and not u.miss(self.targets[path].axes) for u in uses)
+
+    def model(self, packed: Mapping[str, Any]) -> Any:
         """Returns the model with these weights in place of its own."""
         leaves = {}
         for first in dict.fromkeys(self._firsts):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from bitfold.transform import calls, control, products, rearrange
 from bitfold.transform.convolution import convolution
 from bitfold.transform.jaxprs import Program, Step, Var, conform, is_literal, literal_value
+from bitfold.transform.learning import Learning
 from bitfold.transform.products import Joined
 from bitfold.transform.siblings import MOST_FUSED, Siblings
 from bitfold.transform.views import Unsupported, Value, View, stored_axes
@@ -24,7 +25,12 @@ def replay(weights: Weights, program: Program, operands: Sequence[Value]) -> lis
     return _Frame(weights, program, operands).run()
 
 
+def _stop_gradient(weights: Weights, step: Step, view: View) -> list[Value]:
+    return [view.replace(frozen=isinstance(weights.leaves[view.source], Learning))]
+
+
 _RULES: dict[str | None, Callable[..., list[Value]]] = {
+    "stop_gradient": _stop_gradient,
     "ragged_dot": products.ragged_dot,
     "convolution": convolution,
     "jit": functools.partial(calls.jit, replay),

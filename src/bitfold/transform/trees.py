@@ -71,6 +71,10 @@ class Place(NamedTuple):
     is_state: bool  # It is a cache or a statistic rather than a weight.
 
 
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, _ARRAYS)
+
+
 def flatten(tree: Any, known: Sequence[Any] = ()) -> Flat:
     """Takes `tree` apart. The NNX objects in `known` are referred to instead of being entered."""
     visitor = _Visitor(known)

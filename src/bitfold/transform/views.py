@@ -51,6 +51,7 @@ class View:
     in_range: jax.Array | None = None  # Indexed like a shift. Elsewhere the value is `fill`.
     fill: jax.Array | None = None
     in_loop: bool = dataclasses.field(default=False, metadata=_STATIC)
+    frozen: bool = dataclasses.field(default=False, metadata=_STATIC)  # By `stop_gradient`.
 
     @staticmethod
     def whole(source: int, weight: Any) -> "View":

@@ -41,9 +41,13 @@ class Weights:
     def record(self, view: View, use: Use) -> None:
         self.uses.append((view.source, use))
 
+    def leaf(self, view: View) -> Leaf:
+        leaf = self.leaves[view.source]
+        return jax.lax.stop_gradient(leaf) if view.frozen else leaf
+
     def read(self, view: View) -> jax.Array:
         """The view's values. The caller records why it needed them."""
-        leaf = self.leaves[view.source]
+        leaf = self.leaf(view)
         if isinstance(leaf, Probe):
             return jnp.zeros(view.shape, view.dtype)
         return packed.read(leaf, view)
@@ -61,7 +65,7 @@ class Weights:
         factors = {}
         for view in views:
             self.record(view, product_use(kind, view))
-            if isinstance(leaf := self.leaves[view.source], QArray):
+            if isinstance(leaf := self.leaf(view), QArray):
                 factors[view] = (leaf, view)
         sums = dict(zip(factors, packed.multiply(x, list(factors.values())), strict=True))
         return [
@@ -72,7 +76,7 @@ class Weights:
     def multiply_ragged(self, x: jax.Array, view: View, sizes: jax.Array) -> jax.Array:
         """As `lax.ragged_dot` of `x` `[M, K]` and a `[G, K, N]` view, giving float32 `[M, N]`."""
         self.record(view, product_use("experts", view))
-        leaf = self.leaves[view.source]
+        leaf = self.leaf(view)
         if isinstance(leaf, Probe):
             return jnp.zeros((len(x), view.shape[2]), np.float32)
         return packed.multiply_ragged(x, leaf, view, sizes)

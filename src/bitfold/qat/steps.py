@@ -1,0 +1,205 @@
+"""The learned steps of one weight, and its rounding in any format."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from bitfold.formats import Format, QArray
+from bitfold.formats.channels import from_stored_basis, to_stored_basis
+from bitfold.formats.format import group_size, lowest_codes
+from bitfold.formats.grids import E8M0, GRIDS, Grid
+from bitfold.formats.layout import deinterleave, to_words
+from bitfold.formats.packing import matrix_sizes
+from bitfold.formats.qarray import assemble, narrow
+from bitfold.formats.search import nearest, reciprocal
+from bitfold.transform.learning import Learning, Rounding
+from bitfold.transform.taps import with_derivative
+
+# A learned number counts so many times, so that a learning rate that suits weights suits it too.
+_PACE = 4.0
+_REACH = 0.49  # Of a step past the last level, within which a weight keeps its gradient.
+_STATIC = {"static": True}
+
+Start = tuple[np.ndarray, np.ndarray]  # Each matrix's activation step, and its lowest code.
+
+
+def growth(learned: jax.Array) -> jax.Array:
+    """A positive factor like `exp`, from operations that every compiler rounds alike."""
+    size = 1 + jnp.where(learned >= 0, _PACE, -_PACE) * learned
+    return jnp.where(learned >= 0, size, 1 / size)
+
+
+def as_stored(scales: jax.Array, grid: Grid) -> jax.Array:
+    """Rounds scales as a `QArray` does. Without the barrier, XLA may skip that as needless."""
+    stored = lax.optimization_barrier(grid.encode_scales(lax.stop_gradient(scales)))
+    return grid.decode_scales(stored)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Groups:
+    """Sees a weight as `[before, groups, size, after]`, without moving it if that can be."""
+
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]
+    format: Format
+
+    @property
+    def _sides(self) -> tuple[list[int], list[int]]:
+        others = [axis for axis in range(len(self.shape)) if axis not in self.axes]
+        cut = self.axes[0] if self.format.channels == "plain" else len(others)
+        return others[:cut], others[cut:]
+
+    @property
+    def _sizes(self) -> list[int]:
+        before, after = self._sides
+        return [math.prod(self.shape[a] for a in axes) for axes in (before, self.axes, after)]
+
+    def split(self, w: jax.Array, gains: jax.Array | None) -> jax.Array:
+        (first, last), (before, depth, after) = self._sides, self._sizes
+        w = w.transpose(*first, *self.axes, *last)
+        if gains is not None:
+            w = to_stored_basis(w.reshape(len(gains), -1, depth), gains, self.format)
+        size = group_size(self.format, depth)
+        w = jnp.pad(w.reshape(before, depth, after), [(0, 0), (0, -depth % size), (0, 0)])
+        return w.reshape(before, -1, size, after)
+
+    def join(self, groups: jax.Array, gains: jax.Array | None) -> jax.Array:
+        (first, last), depth = self._sides, self._sizes[1]
+        w, order = lax.collapse(groups, 1, 3)[:, :depth], [*first, *self.axes, *last]
+        if gains is not None:
+            w = from_stored_basis(w.reshape(len(gains), -1, depth), gains, self.format)
+        return w.reshape([self.shape[a] for a in order]).transpose(np.argsort(order).tolist())
+
+    def from_columns(self, part: Any) -> Any:
+        """Turns `[..., columns, groups]` into `[before, groups, 1, after]`."""
+        before, _, after = self._sizes
+        return part.reshape(before, after, -1).swapaxes(1, 2)[:, :, None]
+
+    def to_columns(self, part: jax.Array) -> jax.Array:
+        stack, columns, depth = matrix_sizes(self.shape, self.axes)
+        return lax.collapse(part, 1, 3).swapaxes(1, 2).reshape(*stack, columns, -1)[..., :depth]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class WeightSteps:
+    """A step is `start * growth(learned)`, so it never crosses zero, and it decays as weights do.
+
+    Every leaf is float32, for optimizers' sake. Only the two `learned` ones get gradients.
+    """
+
+    start: jax.Array  # As `_Groups.from_columns` gives, like the next two.
+    learned: jax.Array
+    zeros: jax.Array | None
+    gains: jax.Array | None  # [matrices, 1, depth]
+    matrix_scale: jax.Array | None  # [matrices]
+    input_start: jax.Array | None  # [matrices], like the next two.
+    input_learned: jax.Array | None
+    input_lowest: jax.Array | None
+    format: Format = dataclasses.field(metadata=_STATIC)
+    axes: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
+    dtype: np.dtype = dataclasses.field(metadata=_STATIC)
+    rounding: Rounding = dataclasses.field(metadata=_STATIC)
+
+    @staticmethod
+    def of(w: QArray, format: Format, inputs: Start | None, rounding: Rounding) -> "WeightSteps":
+        """Starts from the scales of `w`, whose format differs at most in its activations."""
+        grid, groups = GRIDS[format.grid], _Groups(w.shape, w.axes, format)
+        scales, zeros = jax.tree.map(
+            lambda part: groups.from_columns(deinterleave(np.asarray(part), w.columns)),
+            (grid.decode_scales(w.scales), w.zeros),
+        )
+        # A group of zeros has a scale of 0, with which it could never learn.
+        live = np.abs(scales) > np.finfo(np.float32).tiny
+        usual = 1 / (math.sqrt(w.depth) * np.nanmax(grid.levels))
+        scales = np.where(live, scales, np.median(np.abs(scales[live])) if live.any() else usual)
+        matrix_scale = None if w.matrix_scale is None else np.ravel(w.matrix_scale)
+        if matrix_scale is not None:
+            matrix_scale = np.where(matrix_scale > np.finfo(np.float32).tiny, matrix_scale, 1)
+        if grid.scale_type == E8M0:  # These are rounded down.
+            scales *= math.sqrt(2)
+        gains = None if w.gains is None else w.gains.reshape(-1, 1, w.depth)
+        of_inputs = (inputs[0], 0 * inputs[0], inputs[1]) if inputs else (None, None, None)
+        leaves = scales, np.zeros_like(scales), zeros, gains, matrix_scale, *of_inputs
+        leaves = jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf, np.float32)), leaves)
+        return WeightSteps(*leaves, format, w.axes, w.dtype, rounding)
+
+    @jax.jit
+    def stand_in(self, w: jax.Array, bits: jax.Array | None = None) -> jax.Array | Learning:
+        """Returns what runs in place of `w`. A learned width, `bits`, replaces the format's."""
+        # Rounding again in the backward pass is faster than keeping its every stage.
+        values = jax.checkpoint(WeightSteps._values, prevent_cse=False)(self, w, bits)
+        if self.format.activations == "float":
+            return narrow(values, self.dtype)
+        packed = self._pack(lax.stop_gradient(w), bits, self.format.bits if bits is None else 8)
+        return Learning.of(packed, values, self.rounding)
+
+    def pack(self, w: jax.Array, bits: int | None = None) -> QArray:
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((self, w))):
+            raise ValueError("Its weights or steps are not finite. Training has diverged.")
+        return self._pack(w, None if bits is None else np.float32(bits), bits or self.format.bits)
+
+    def _values(self, w: jax.Array, bits: jax.Array | None) -> jax.Array:
+        _, levels, _, steps = self._round(w, bits)
+        return _Groups(w.shape, self.axes, self.format).join(levels * steps, self._gains())
+
+    @jax.jit(static_argnums=3)
+    def _pack(self, w: jax.Array, bits: jax.Array | None, width: int) -> QArray:
+        codes, _, scales, _ = lax.stop_gradient(self._round(w, bits))
+        format, groups = self.format, _Groups(w.shape, self.axes, self.format)
+        if bits is not None:
+            codes += 2 ** (width - 1) - 128
+            format = dataclasses.replace(format, grid=f"int{width}")
+        codes, scales, zeros = jax.tree.map(groups.to_columns, (codes, scales, self._zeros()))
+        parts = (
+            to_words(codes.astype(jnp.uint8), width),
+            GRIDS[format.grid].encode_scales(scales),
+            None if zeros is None else zeros.astype(jnp.uint8),
+        )
+        gains = None if (found := self._gains()) is None else found.astype(jnp.float16)
+        shared = lax.stop_gradient(self.matrix_scale), self._input_grid()
+        return assemble(parts, gains, format, w.shape, self.axes, self.dtype, *shared)
+
+    def _round(self, w: jax.Array, bits: jax.Array | None) -> tuple[jax.Array, ...]:
+        """Returns codes, levels, scales and steps. The last are scales times the matrix's."""
+        grid, groups = GRIDS[self.format.grid], _Groups(w.shape, self.axes, self.format)
+        scales, zeros = lax.stop_gradient(self.start) * growth(self.learned), self._zeros()
+        if bits is not None:  # The range stays as it is, and the levels divide it more finely.
+            whole = jnp.ldexp(1.0, bits.astype(jnp.int32) - 1)
+            half = with_derivative(whole, whole * math.log(2) * bits)
+            scales, grid = scales * (2 ** (grid.bits - 1) / half), GRIDS["int8"]
+        steps = scales = with_derivative(as_stored(scales, grid), scales)
+        if self.matrix_scale is not None:
+            each = jnp.repeat(self.matrix_scale, matrix_sizes(w.shape, self.axes)[1])
+            steps = scales * groups.from_columns(lax.stop_gradient(each))
+        x = groups.split(w.astype(jnp.float32), self._gains()) * reciprocal(steps)
+
+        origin = 2 ** (grid.bits - 1) if zeros is None else zeros
+        low, high, reach = grid.first_code - origin, 2**grid.bits - 1 - origin, _REACH
+        if bits is not None:
+            low, high = -half, half - 1
+        elif grid.table is not None:
+            known = np.unique(grid.levels[np.isfinite(grid.levels)])
+            low, high, reach = known[0], known[-1], _REACH * (known[-1] - known[-2])
+        x = jnp.clip(x, low - reach, high + reach)
+        codes, levels = nearest(lax.stop_gradient(x), grid, origin)
+        return codes, with_derivative(levels, x if grid.table else self.rounding(x)), scales, steps
+
+    def _zeros(self) -> jax.Array | None:
+        return None if self.zeros is None else jnp.round(lax.stop_gradient(self.zeros))
+
+    def _gains(self) -> jax.Array | None:
+        return None if self.gains is None else as_stored(self.gains, GRIDS["int8"])
+
+    def _input_grid(self) -> jax.Array | None:
+        if self.input_learned is None or self.input_lowest is None or not self.format.fixed_bits:
+            return None
+        step = lax.stop_gradient(self.input_start) * growth(self.input_learned)
+        allowed = lowest_codes(self.format.fixed_bits)
+        lowest = jnp.clip(jnp.round(lax.stop_gradient(self.input_lowest)), allowed[0], allowed[-1])
+        return lax.optimization_barrier(jnp.stack([step, lowest], axis=-1))

@@ -1,0 +1,66 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import bitfold
+from bitfold import nn, ops, qat
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+X = np.random.default_rng(0).normal(size=(4, 9, 3)).astype(np.float32)
+
+
+class Network(nnx.Module):
+    def __init__(self, weight, **options):
+        first, second = (
+            qat.Scheme(weight=weight, input=qat.LSQ(signed=signed), bias=qat.Uniform(), bits=4)
+            for signed in (True, False)
+        )
+        self.conv = nn.QuantConv(3, 16, 3, first, kernel_dilation=2, rngs=nnx.Rngs(0), **options)
+        self.dense = nn.QuantDense(16, 5, second, rngs=nnx.Rngs(1), **options)
+
+    def __call__(self, x):
+        return self.dense(nnx.relu(self.conv(x)))
+
+
+def test_layers_train_with_nnx_and_deploy_as_they_trained(tmp_path):
+    model = Network(qat.StepRange(calibration="max"))
+    with pytest.raises(ValueError, match=r"bitfold\.nn\.calibrate"):
+        model(X)
+    nn.calibrate(model, X)
+    nn.prune(model, 0.25)
+    penalty = qat.penalize_size(model, weight_budget=0.1)
+    chain = optax.chain(penalty, qat.constrain(optax.adam(1e-2), model))
+    optimizer, start = nnx.Optimizer(model, chain, wrt=nnx.Param), nnx.clone(model)
+
+    @nnx.jit
+    def step(model, optimizer):
+        loss, gradients = nnx.value_and_grad(lambda m: jnp.square(m(X) - 1).mean())(model)
+        optimizer.update(model, gradients)
+        return loss
+
+    losses = [step(model, optimizer) for _ in range(20)]
+    assert losses[-1] < 0.5 * losses[0]
+    assert model.dense.scheme.weight.range[...] != start.dense.scheme.weight.range[...]
+    assert model.dense.scheme.bias.range[...] == start.dense.scheme.bias.range[...]
+
+    deployed, calls = nn.deploy(model, X), ops.kernel_calls()["matmul"]
+    np.testing.assert_allclose(deployed(X), model(X), atol=1e-5)
+    assert ops.kernel_calls()["matmul"] == calls + 2
+    kernel = deployed.model.dense.kernel.get_value()
+    assert kernel.format.activations == "int4" and kernel.shape == (16, 5)
+    assert not kernel.dequantize()[model.dense.mask[...] == 0].any()
+    bitfold.save(tmp_path / "model", deployed)
+    np.testing.assert_array_equal(bitfold.load(tmp_path / "model", deployed)(X), deployed(X))
+
+
+def test_a_layer_keeps_its_dtype_and_pads_for_a_dilated_window():
+    model = Network(qat.DuQ(), dtype=jnp.bfloat16)
+    nn.calibrate(model, X)
+    y = nnx.jit(lambda m: m(X))(model)
+    assert (y.shape, y.dtype) == ((4, 9, 5), jnp.bfloat16)
+    assert jax.eval_shape(model, X[0]).shape == (9, 5)
+    with pytest.raises(ValueError, match="groups must divide 3 inputs"):
+        nn.QuantConv(3, 4, 3, qat.Scheme(), groups=2, rngs=nnx.Rngs(0))
