@@ -47,6 +47,17 @@ def shell(capsys, monkeypatch, tmp_path_factory):
     return Shell(capsys)
 
 
+def test_tune_shows_its_progress_and_leaves_only_the_folder(
+    shell, int4_folder, llama_folder, tmp_path
+):
+    (text := tmp_path / "text").write_text(TEXT, "utf-8")
+    command = "tune", int4_folder, "--reference", llama_folder, "--out", tmp_path / "out"
+    status, out, err = shell.run(*command, "--text", text, "--steps", 20, "--json")
+    assert status == 0 and 0 < json.loads(out)["kl"] != json.loads(out)["kl_before"]
+    assert "Tuning scales: 100%" in err and sorted(os.listdir(tmp_path)) == ["out", "text"]
+    assert "already exists" in shell.error(*command)
+
+
 def test_quantize_and_inspect_agree_on_the_size(shell, llama_folder, tmp_path):
     written = shell.json("quantize", llama_folder, "--out", tmp_path / "new" / "[q] é")
     found = shell.json("inspect", tmp_path / "new" / "[q] é")

@@ -92,6 +92,18 @@ def test_any_grid_takes_gains(path, format):
     assert_close(matmul(x, w), x @ w.dequantize(), 0.015)
 
 
+@pytest.mark.parametrize(("format", "mode"), [("int2/row", "int2"), ("int8", "int8/fixed")])
+def test_kernels_take_each_matrix_own_fixed_step(against_definition, format, mode):
+    w, x = with_activations(weight(format, (2, 165, 37), 1), mode), normal(2, 7, 165)
+    half = 2 ** (w.format.fixed_bits - 1)
+    grid = np.float32([[[2 / half, -half]], [[0.5 / half, -half]]])
+    span = Span(dataclasses.replace(w, input_grid=grid), np.array([0, w.pitch]), 37)
+    kernel, definition = against_definition(lambda: ops.span_matmul(x, span)[0])
+    steps = grid[..., :1]
+    assert_close(kernel, definition)
+    assert_close(kernel, steps * np.clip(np.round(x / steps), -half, half - 1) @ w.dequantize())
+
+
 def test_the_report_says_that_fp8_is_multiplied_in_float():
     assert "float arithmetic" in ops.kernel_for(Format("fp8"))
     assert "float" not in ops.kernel_for(Format("nvfp4"))

@@ -17,7 +17,7 @@ import typer
 
 import bitfold
 from bitfold import models, ops
-from bitfold.cli import trade
+from bitfold.cli import distil, trade
 from bitfold.cli.console import note, progress_bar, show, size, table
 from bitfold.cli.demo import Demo
 from bitfold.models import base
@@ -43,6 +43,8 @@ Calibration = Annotated[
         metavar="FILE", help="UTF-8 text to calibrate on, or a folder of images for an image model."
     ),
 ]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace DIR if bitfold wrote it.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 
@@ -80,7 +82,7 @@ def demo(
 @app.command()
 def quantize(
     model: Model,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    out: Out,
     to: Annotated[
         str | None,
         typer.Option(
@@ -102,9 +104,7 @@ def quantize(
         typer.Option(case_sensitive=False, help="The default is rtn with --to, and else gptq."),
     ] = None,
     calibration: Calibration = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace DIR if bitfold wrote it.")
-    ] = False,
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Quantize a float model into a folder that stands alone."""
@@ -132,6 +132,31 @@ def quantize(
     seconds = time.perf_counter() - start
     result = _footprint(lm) | {"seconds": seconds, "path": str(out)}
     show(as_json, result, f"Wrote {out} in {seconds:.1f} s: {_footprint_text(lm)}")
+
+
+@app.command()
+def tune(
+    model: Model,
+    reference: Annotated[str, typer.Option(metavar="MODEL", help="Its float original.")],
+    out: Out,
+    text: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="UTF-8 text to use, in place of its own.")
+    ] = None,
+    minutes: Annotated[float | None, typer.Option(help="How long. The default is 20.")] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="How many steps, instead.")] = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Distil a quantized language model against its original. It resumes if interrupted."""
+    if minutes is not None and steps is not None:
+        raise ValueError("--minutes and --steps both say when to stop. Give only one.")
+    out = out.expanduser()
+    check_destination(out, overwrite)
+    scores = distil.tune(
+        model, reference, out, overwrite, text, 20 if minutes is None else minutes, steps
+    )
+    summary = "KL on unseen text of the original's went from {kl_before:.4f} to {kl:.4f}"
+    show(as_json, scores | {"path": str(out)}, f"Wrote {out}: {summary.format(**scores)}")
 
 
 @app.command("eval")

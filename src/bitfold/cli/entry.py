@@ -1,9 +1,7 @@
 """Sets up the process, runs a command, and turns a user's mistake into one line."""
 
-import ctypes
 import io
 import os
-import platform
 import signal
 import sys
 import warnings
@@ -14,9 +12,8 @@ import typer
 
 from bitfold.cli.commands import app
 from bitfold.cli.console import note
+from bitfold.cli.heap import share_one_heap
 from bitfold.models.programs import keep_programs
-
-_M_ARENA_MAX = -8  # From glibc's malloc.h.
 
 
 def main(args: Sequence[str] | None = None) -> int:
@@ -24,9 +21,7 @@ def main(args: Sequence[str] | None = None) -> int:
     args = sys.argv[1:] if args is None else args
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model can say what a terminal cannot show.
-    if platform.libc_ver()[0] == "glibc":
-        # With a heap for each thread, what the compiler's threads free is never used again.
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    share_one_heap()
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     keep_programs(Path(cache, "bitfold") if os.path.isabs(cache) else None)
     # Being terminated unwinds as Ctrl-C does, which removes half-written output.

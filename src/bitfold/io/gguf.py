@@ -92,6 +92,13 @@ def _type_of(tensor: Tensor) -> Type:
             f"{tensor.source} is {w.format}, which GGUF cannot hold. "
             f"Quantize to one of {', '.join(_TYPES)}."
         )
+    if w.format.fixed_bits:
+        raise ValueError(
+            f"{tensor.source} has {w.format.activations} activations, whose step GGUF cannot hold. "
+            'Train with activations="int8".'
+        )
+    if type(w) is not QArray:
+        raise TypeError(f"{tensor.source} has LoRA factors. Export the model without them.")
     if w.ndim != 2 or w.axes != (0,):
         raise ValueError(f"{tensor.source} must be a matrix packed along axis 0, not {w}.")
     if w.depth % _BLOCK:

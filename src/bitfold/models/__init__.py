@@ -8,6 +8,7 @@ from bitfold.models.model import LanguageModel
 from bitfold.models.quantization import quantize
 from bitfold.models.timing import Speed, bench, time_decode, time_prefill
 from bitfold.models.tokenizer import Tokenizer
+from bitfold.models.tuning import tune
 
 __all__ = [
     "Completion",
@@ -31,4 +32,5 @@ __all__ = [
     "stream",
     "time_decode",
     "time_prefill",
+    "tune",
 ]

@@ -47,7 +47,7 @@ class Calibration:
         x = self._map(_forward, (family.embedded, config), self._outer(), None, self._ids)
         for index in range(config.layers):
             self._keep(index, x)
-            own = scope(self.params, _layer_prefix(config, index))
+            own = scope(self.params, network.layer_prefix(config, index))
             x = self._map(_forward, self._stage(index), own, x, None)
             yield
         self._keep(config.layers, x)
@@ -65,7 +65,7 @@ class Calibration:
         x = self._kept(config.layers)[:count]
         gradient = self._back((_probe, config), outer, x, self._drawn[:count], None)
         for index in reversed(range(config.layers)):
-            prefix = _layer_prefix(config, index)
+            prefix = network.layer_prefix(config, index)
             lanes = self._observe({k: w for k, w in self.params.items() if k.startswith(prefix)})
             own, x = [scope(lane, prefix) for lane in lanes], self._kept(index)[:count]
             gradient = self._back(self._stage(index), own, x, None, gradient)
@@ -75,7 +75,7 @@ class Calibration:
         yield self._take(outer)
 
     def _outer(self) -> Params:
-        layers = _layer_prefix(self._config, "").removesuffix(".")
+        layers = network.layer_prefix(self._config, "").removesuffix(".")
         return {name: w for name, w in self.params.items() if not name.startswith(layers)}
 
     def _stage(self, index: int) -> Stage:
@@ -125,10 +125,6 @@ class Calibration:
 
 def _join(results: Iterable[Any]) -> Any:
     return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
-
-
-def _layer_prefix(config: Config, index: int | str) -> str:
-    return f"{config.prefix}{network.family_of(config).LAYERS}.{index}."
 
 
 def _apply(stage: Stage, params: Params, x: Any, ids: Any) -> jax.Array:

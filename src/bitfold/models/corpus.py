@@ -1,4 +1,4 @@
-"""The token sequences that a language model is calibrated on."""
+"""The token sequences that a language model is calibrated or tuned on."""
 
 import itertools
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from bitfold.models import files
+from bitfold.models.config import Config
 from bitfold.models.decoding import Decoder
 from bitfold.models.model import LanguageModel
 from bitfold.models.sampling import Sampling
@@ -17,10 +18,14 @@ _LEAST_TOKENS = 16
 _MOST_CACHE_BYTES = 400e6
 
 
-def sampled(lm: LanguageModel) -> Iterator[np.ndarray]:
-    """Yields `SEQUENCES` sequences of the model's own text, seeded."""
-    config, rng = lm.config, np.random.default_rng(0)
-    length = min(_LENGTH, config.context)
+def sequence_length(config: Config) -> int:
+    return min(_LENGTH, config.context)
+
+
+def sampled(lm: LanguageModel, seed: int = 0) -> Iterator[np.ndarray]:
+    """Yields `SEQUENCES` sequences of the model's own text."""
+    config, rng = lm.config, np.random.default_rng(seed)
+    length = sequence_length(config)
     has_tokenizer = files.TOKENIZER in lm.tokenizer.files
     opening = lm.tokenizer.encode("") if has_tokenizer else []
     # A random token leads to any kind of text. From the start of a text, a chat model chats.
@@ -31,19 +36,20 @@ def sampled(lm: LanguageModel) -> Iterator[np.ndarray]:
     batch = max(n for n in (2, 4, 8, 12, 16, 24) if n == 2 or n * cache_bytes <= _MOST_CACHE_BYTES)
     for start in range(0, SEQUENCES, batch):
         own = [np.array(prompt, np.int32) for prompt in prompts[start : start + batch]]
-        decoder = Decoder(lm, own, length - 1, sampling=Sampling.of(temperature=1.0), seed=start)
+        sampling = Sampling.of(temperature=1.0)
+        decoder = Decoder(lm, own, length - 1, sampling=sampling, seed=seed * SEQUENCES + start)
         endings = np.concatenate(list(decoder.run())).T
         yield from (np.concatenate(row)[:length] for row in zip(own, endings, strict=True))
 
 
-def from_file(lm: LanguageModel, path: Path) -> np.ndarray:
+def from_file(lm: LanguageModel, path: Path, most: int = _MOST_SEQUENCES) -> np.ndarray:
     """Returns sequences `[B, T]` from evenly spread places in a text, or all of a short one."""
-    length = min(_LENGTH, lm.config.context)
+    length = sequence_length(lm.config)
     opening = lm.tokenizer.encode("")
     room = length - len(opening)
     reach = 8 * room  # Characters that nearly always make enough tokens.
-    pieces = files.spread(files.read_pieces(path, reach), _MOST_SEQUENCES)
-    if len(pieces) < _MOST_SEQUENCES:
+    pieces = files.spread(files.read_pieces(path, reach), most)
+    if len(pieces) < most:
         pieces = ["".join(pieces)]
     ids = list(itertools.chain(*(lm.tokenizer.encode(piece, special=False) for piece in pieces)))
     if len(ids) < _LEAST_TOKENS:
@@ -52,7 +58,7 @@ def from_file(lm: LanguageModel, path: Path) -> np.ndarray:
             f"Give about {SEQUENCES * _LENGTH:,}, or none to use the model's own."
         )
     room = min(room, len(ids))
-    count = min(_MOST_SEQUENCES, len(ids) // room)
+    count = min(most, len(ids) // room)
     # Shuffled, so that the first few are a fair sample.
     starts = np.random.default_rng(0).permutation(
         np.linspace(0, len(ids) - room, count).astype(int)

@@ -9,6 +9,7 @@ from bitfold.models.cache import Cache, LayerCache, attend, positions_of, visibl
 from bitfold.models.config import Config
 from bitfold.models.layers import (
     ACTIVATIONS,
+    Half,
     Params,
     Shapes,
     embed,
@@ -22,6 +23,7 @@ PREFIX = "transformer."
 LAYERS = "h"
 TABLE = "wte.weight"
 POSITIONS = "wpe.weight"
+HALVES = Half(("attn.c_attn",), "attn.c_proj"), Half(("mlp.c_fc",), "mlp.c_proj")
 
 
 def shapes(config: Config) -> Shapes:
@@ -69,6 +71,17 @@ def layer_alone(
     return _block(config, scale, params, x, None, positions, visible_keys(positions, window))[0]
 
 
+def half_alone(
+    config: Config, window: int | None, scale: float, half: Half, params: Params, x: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the input of a half's readers, and that of its writer."""
+    if half == HALVES[1]:
+        return _mlp(config, params, x)
+    positions = positions_of(x)
+    key_range = visible_keys(positions, window)
+    return _attention(config, scale, params, x, None, positions, key_range)[:2]
+
+
 def normalized(config: Config, params: Params, x: jax.Array) -> jax.Array:
     return layer_norm(params, config.prefix + "ln_f", x, config.epsilon)
 
@@ -83,10 +96,26 @@ def _block(
     positions: jax.Array,
     key_range: jax.Array,
 ) -> tuple[jax.Array, LayerCache | None]:
-    h = linear(params, "attn.c_attn", layer_norm(params, "ln_1", x, config.epsilon))
-    q, k, v = jnp.split(h.reshape(*x.shape[:2], -1, config.head_size), 3, axis=2)
-    h, cache = attend(q, k, v, cache, positions, key_range, scale)
-    x += linear(params, "attn.c_proj", h)
+    _, mixed, cache = _attention(config, scale, params, x, cache, positions, key_range)
+    x += linear(params, "attn.c_proj", mixed)
+    return x + linear(params, "mlp.c_proj", _mlp(config, params, x)[1]), cache
 
-    h = linear(params, "mlp.c_fc", layer_norm(params, "ln_2", x, config.epsilon))
-    return x + linear(params, "mlp.c_proj", ACTIVATIONS[config.activation](h)), cache
+
+def _attention(
+    config: Config,
+    scale: float,
+    params: Params,
+    x: jax.Array,
+    cache: LayerCache | None,
+    positions: jax.Array,
+    key_range: jax.Array,
+) -> tuple[jax.Array, jax.Array, LayerCache | None]:
+    h = layer_norm(params, "ln_1", x, config.epsilon)
+    heads = linear(params, "attn.c_attn", h).reshape(*x.shape[:2], -1, config.head_size)
+    q, k, v = jnp.split(heads, 3, axis=2)
+    return h, *attend(q, k, v, cache, positions, key_range, scale)
+
+
+def _mlp(config: Config, params: Params, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    h = layer_norm(params, "ln_2", x, config.epsilon)
+    return h, ACTIVATIONS[config.activation](linear(params, "mlp.c_fc", h))

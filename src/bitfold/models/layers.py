@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,13 @@ from bitfold import ops
 
 Params = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
+
+
+class Half(NamedTuple):
+    """The matrices of a layer's attention or MLP: they read the states, or write to them."""
+
+    readers: tuple[str, ...]
+    writer: str
 
 
 def _gelu(x: jax.Array) -> jax.Array:

@@ -8,11 +8,15 @@ import numpy as np
 
 from bitfold.models.cache import Cache, LayerCache, attend, positions_of, visible_keys
 from bitfold.models.config import Config, Rope
-from bitfold.models.layers import ACTIVATIONS, Params, Shapes, embed, linear, rms_norm, scope
+from bitfold.models.layers import ACTIVATIONS, Half, Params, Shapes, embed, linear, rms_norm, scope
 
 PREFIX = "model."
 LAYERS = "layers"
 TABLE = "embed_tokens.weight"
+HALVES = (
+    Half(("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), "self_attn.o_proj"),
+    Half(("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj"),
+)
 
 
 def shapes(config: Config) -> Shapes:
@@ -70,6 +74,18 @@ def layer_alone(
     return _block(config, params, x, None, positions, visible_keys(positions, window), rotation)[0]
 
 
+def half_alone(
+    config: Config, window: int | None, scale: float, half: Half, params: Params, x: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the input of a half's readers, and that of its writer."""
+    if half == HALVES[1]:
+        return _mlp(config, params, x)
+    assert config.rope is not None
+    positions = positions_of(x)
+    ranges, rotation = visible_keys(positions, window), _rotation(config.rope, positions)
+    return _attention(config, params, x, None, positions, ranges, rotation)[:2]
+
+
 def normalized(config: Config, params: Params, x: jax.Array) -> jax.Array:
     return rms_norm(params, config.prefix + "norm", x, config.epsilon)
 
@@ -101,6 +117,20 @@ def _block(
     key_range: jax.Array,
     rotation: tuple[jax.Array, jax.Array],
 ) -> tuple[jax.Array, LayerCache | None]:
+    _, mixed, cache = _attention(config, params, x, cache, positions, key_range, rotation)
+    x += linear(params, "self_attn.o_proj", mixed)
+    return x + linear(params, "mlp.down_proj", _mlp(config, params, x)[1]), cache
+
+
+def _attention(
+    config: Config,
+    params: Params,
+    x: jax.Array,
+    cache: LayerCache | None,
+    positions: jax.Array,
+    key_range: jax.Array,
+    rotation: tuple[jax.Array, jax.Array],
+) -> tuple[jax.Array, jax.Array, LayerCache | None]:
     h = rms_norm(params, "input_layernorm", x, config.epsilon)
     q, k, v = [linear(params, f"self_attn.{name}_proj", h) for name in "qkv"]
     q, k, v = [y.reshape(*x.shape[:2], -1, config.head_size) for y in (q, k, v)]
@@ -108,9 +138,10 @@ def _block(
         q = rms_norm(params, "self_attn.q_norm", q, config.epsilon)
         k = rms_norm(params, "self_attn.k_norm", k, config.epsilon)
     q, k = _rotate(q, *rotation), _rotate(k, *rotation)
-    h, cache = attend(q, k, v, cache, positions, key_range, config.attention_scales[0])
-    x += linear(params, "self_attn.o_proj", h)
+    return h, *attend(q, k, v, cache, positions, key_range, config.attention_scales[0])
 
+
+def _mlp(config: Config, params: Params, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     h = rms_norm(params, "post_attention_layernorm", x, config.epsilon)
     gate, up = linear(params, "mlp.gate_proj", h), linear(params, "mlp.up_proj", h)
-    return x + linear(params, "mlp.down_proj", ACTIVATIONS[config.activation](gate) * up), cache
+    return h, ACTIVATIONS[config.activation](gate) * up

@@ -20,6 +20,10 @@ def family_of(config: Config) -> ModuleType:
     return gpt2 if config.family == "gpt2" else llama
 
 
+def layer_prefix(config: Config, index: int | str) -> str:
+    return f"{config.prefix}{family_of(config).LAYERS}.{index}."
+
+
 def is_packed(params: Params) -> bool:
     return any(isinstance(w, QArray) for w in params.values())
 

@@ -17,6 +17,7 @@ from bitfold.formats.layout import ceil_div, split_last
 from bitfold.ops import native
 from bitfold.ops.activations import MODES, activation_mode, fixed_codes, round_activations
 from bitfold.ops.batching import any_batched, batch_all, merge_leading
+from bitfold.ops.lookup import take_columns
 from bitfold.ops.spans import Span, flat_columns
 
 Spans = tuple[Span, ...]
@@ -145,11 +146,12 @@ def _linear(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
     """
     parts = max(2, ceil_div(span.count * span.weight.depth, _WEIGHTS_AT_ONCE))
     width = ceil_div(span.count, parts)
-    x = _in_stored_basis(x, sizes, span)
+    x, stored = _in_stored_basis(x, sizes, span), _without_gains(span.weight)
 
     @jax.checkpoint
     def part(offset: jax.Array) -> jax.Array:
-        return dot_columns(x, jnp.multiply(*span.decode(offset, width)), sizes)
+        ids = span.starts()[:, None] + (offset + jnp.arange(width, dtype=jnp.int32))[None]
+        return dot_columns(x, take_columns(stored, ids), sizes)
 
     ys = jax.lax.map(part, width * jnp.arange(parts, dtype=jnp.int32))
     return jax.lax.collapse(jnp.moveaxis(ys, 0, 2), 2)[..., : span.count]
@@ -166,6 +168,12 @@ def dot_columns(x: jax.Array, columns: jax.Array, sizes: jax.Array | None) -> ja
     return jax.lax.ragged_dot(x[0], columns.mT, runs, precision=jax.lax.Precision.HIGHEST)[None]
 
 
+def _without_gains(w: QArray) -> QArray:
+    return dataclasses.replace(
+        w, gains=None, format=dataclasses.replace(w.format, channels="plain")
+    )
+
+
 def _in_stored_basis(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
     w = span.weight
     gains = None if w.gains is None else span.for_rows(w.gains, sizes, x.shape[1])
@@ -175,7 +183,7 @@ def _in_stored_basis(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.A
 def _definition(x: jax.Array, sizes: jax.Array | None, span: Span, mode: str) -> jax.Array:
     dot, format = functools.partial(dot_columns, sizes=sizes), span.weight.format
     x = _in_stored_basis(x, sizes, span)
-    levels, scales = span.decode(0, span.count)
+    levels, scales = span.decode()
     if mode == "float":
         return dot(x, levels * scales)
 

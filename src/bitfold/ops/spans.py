@@ -34,9 +34,9 @@ class Span:
             return own[:, None]
         return jnp.repeat(own, jnp.clip(sizes, 0, rows), axis=0, total_repeat_length=rows)[None]
 
-    def decode(self, offset: int | jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-        """Returns the levels and scales, each `[batch, count, depth]`, of some of the columns."""
-        offsets = offset + jnp.arange(count, dtype=jnp.int32)
+    def decode(self) -> tuple[jax.Array, jax.Array]:
+        """Returns the levels and scales of the columns, each `[batch, count, depth]`."""
+        offsets = jnp.arange(self.count, dtype=jnp.int32)
         return decode_columns(self.weight, self.starts()[:, None] + offsets[None])
 
 

@@ -65,6 +65,12 @@ class Statistics:
         if self.outputs is not None:
             np.einsum("bii->bi", self.outputs)[:] += doubt * outputs
 
+    def blend_inputs(self, inputs: np.ndarray) -> None:
+        """Adds another estimate of `inputs`, in any units, which counts as much as this one."""
+        if (typical := np.median(np.diag(inputs))) > 0:
+            self.inputs += inputs * (np.median(np.diag(self.inputs)) / typical)
+            self.rows *= 2
+
     def add_inputs(self, x: np.ndarray) -> None:
         self.rows += int(x.any(axis=1).sum())
         self.inputs += x.T @ x

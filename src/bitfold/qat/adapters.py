@@ -48,15 +48,16 @@ class LowRank(Tapped):
 class Rescaled(Tapped):
     """A packed matrix times a factor for each input and each output, which `folded` stores."""
 
-    inputs: jax.Array | None  # [depth], if there are gains to hold them.
-    outputs: jax.Array | None  # [columns], if the scales are fine enough to.
+    inputs: jax.Array | None = None  # [depth], if there are gains to hold them.
+    outputs: jax.Array | None = None  # [columns], if the scales are fine enough to.
 
     @staticmethod
-    def ones(w: QArray) -> tuple[jax.Array | None, jax.Array | None]:
-        is_fine = GRIDS[w.format.grid].scale_type == np.float16
-        return None if w.gains is None else jnp.ones(w.depth), jnp.ones(
-            w.columns
-        ) if is_fine else None
+    def ones(w: QArray) -> dict[str, jax.Array]:
+        """Returns the factors that `w` can store."""
+        factors = {} if w.gains is None else {"inputs": jnp.ones(w.depth)}
+        if GRIDS[w.format.grid].scale_type == np.float16:
+            factors["outputs"] = jnp.ones(w.columns)
+        return factors
 
     def folded(self) -> QArray:
         w, encode = untapped(self), GRIDS["int8"].encode_scales
@@ -67,12 +68,12 @@ class Rescaled(Tapped):
         return w
 
     def before_product(self, x: jax.Array, span: Span, sizes: jax.Array | None) -> jax.Array:
-        return x if self.inputs is None else x * self.inputs[None, None]
+        return x if self.inputs is None else _times(x, jnp.tile(self.inputs, (len(x), 1)))
 
     def after_product(
         self, y: jax.Array, x: jax.Array, span: Span, sizes: jax.Array | None
     ) -> jax.Array:
-        return y if self.outputs is None else y * take_span(self.outputs, span)[:, None]
+        return y if self.outputs is None else _times(y, take_span(self.outputs, span))
 
     def after_lookup(self, columns: jax.Array, ids: jax.Array) -> jax.Array:
         if self.inputs is not None:
@@ -82,6 +83,22 @@ class Rescaled(Tapped):
     def after_dequantize(self, values: jax.Array) -> jax.Array:
         ones = jnp.ones((self.columns, self.depth))
         return values * from_matrices(self.after_lookup(ones, jnp.arange(self.columns)), self)
+
+
+@jax.custom_vjp
+def _times(x: jax.Array, factors: jax.Array) -> jax.Array:
+    """Multiplies `[batch, rows, n]` by `[batch, n]`."""
+    return x * factors[:, None]
+
+
+def _times_backward(operands: Any, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, factors = operands
+    # On a CPU, XLA sums over rows many times as fast if that is a dot which it cannot see through.
+    ones = jax.lax.optimization_barrier(jnp.ones_like(x, shape=(len(x), 1, x.shape[1])))
+    return _times(gradient, factors), jnp.matmul(ones, gradient * x, precision="highest")[:, 0]
+
+
+_times.defvjp(lambda x, factors: (_times(x, factors), (x, factors)), _times_backward)
 
 
 def lora_factors(

@@ -1,0 +1,66 @@
+"""Tunes a quantized language model into a folder, saying how it goes."""
+
+import dataclasses
+import statistics
+from pathlib import Path
+
+from bitfold import models
+from bitfold.cli.console import note
+from bitfold.cli.heap import keeping_freed_memory
+from bitfold.models.evaluation import sampled_text
+from bitfold.models.model import unwrap
+
+_NOTES = 10
+
+
+class _Notes:
+    """Prints a line for each tenth of a stage, so that a log shows progress too."""
+
+    def __init__(self) -> None:
+        self._printed: tuple[str, int] | None = None
+        self._recent: list[float] = []
+
+    def __call__(self, stage: str, done: float, kl: float | None) -> None:
+        self._recent += [] if kl is None else [kl]
+        if self._printed != (place := (stage, int(_NOTES * done))):
+            score = f", training KL {statistics.fmean(self._recent):.4f}" if self._recent else ""
+            note(f"{stage}: {done:.0%}{score}")
+            self._printed, self._recent = place, []
+
+
+def tune(
+    model: str,
+    reference: str,
+    out: Path,
+    overwrite: bool,
+    text: Path | None,
+    minutes: float,
+    steps: int | None,
+) -> dict[str, float | None]:
+    """Returns the KL before and after, on text that the original writes and tuning has not seen."""
+    lm, original = unwrap(models.load(model)), unwrap(models.load(reference))
+    lm.tokenizer.encode("")  # The last scores need one.
+    state = out.resolve().with_name(f"{out.resolve().name}.tuning")
+    if state.exists():
+        note(f"Resuming from {state}.")
+    try:
+        with keeping_freed_memory():
+            tuned = models.tune(
+                lm,
+                original,
+                text=text,
+                minutes=minutes,
+                steps=steps,
+                state=state,
+                progress=_Notes(),
+            )
+    except (KeyboardInterrupt, SystemExit):
+        note("Interrupted. The same command resumes the work.")
+        raise
+    models.save(out, tuned, overwrite=overwrite)
+    state.unlink()
+    scored = sampled_text(dataclasses.replace(original, tokenizer=lm.tokenizer))
+    before, after = (models.evaluate(each, reference=original, **scored).kl for each in (lm, tuned))
+    if (after or 0) > (before or 0):
+        note("warning: on the original's own text, the tuned model is no better than before.")
+    return {"kl_before": before, "kl": after}

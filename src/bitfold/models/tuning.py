@@ -1,0 +1,199 @@
+"""Distils a quantized language model against its float original, in stages that can be resumed."""
+
+import dataclasses
+import hashlib
+import json
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from bitfold.formats import QArray, pack
+from bitfold.io import read_tensors, write_tensors
+from bitfold.io.atomic import StrPath
+from bitfold.models import corpus, network, rescaling
+from bitfold.models.evaluation import evaluate
+from bitfold.models.layers import Params
+from bitfold.models.model import AnyModel, LanguageModel, unwrap
+from bitfold.models.refitting import refit
+from bitfold.models.rescaling import Factors
+from bitfold.ptq.threads import serial_blas
+
+Progress = Callable[[str, float, float | None], None]
+
+_MOST_SEQUENCES = 4096
+_MOST_STATE_BYTES = 1e9  # Of both models, for the sequences that refitting sees.
+_LEAST_TO_REFIT = 2 * corpus.SEQUENCES
+_HELD_OUT = 4  # Sequences that judge the refit.
+# Rough costs, in runs of the original on one sequence.
+_TO_REFIT, _TO_REFIT_ON_ONE, _TO_RESCALE_ON_ONE = 700, 6, 7
+_REFIT_SHARE = 0.7  # Of the time.
+_SAVE_SECONDS = 30
+
+
+@dataclasses.dataclass
+class _Work:
+    """All that is needed to go on."""
+
+    job: str  # A digest of the models and the text.
+    params: Params
+    factors: Factors
+    ids: np.ndarray
+    sequences: int = 0  # That are wanted, or 0 until that is planned.
+    layers: int = 0  # That are refitted, or need not be.
+    seconds: float = 0.0
+    seconds_before_steps: float = 0.0
+
+    def save(self, path: Path) -> None:
+        counts = {name: x for name, x in vars(self).items() if isinstance(x, str | int | float)}
+        tensors = {**self.params, **self.factors._asdict(), "ids": self.ids}
+        write_tensors(path, tensors, {"tuning": json.dumps(counts)})
+
+    def resumed(self, path: Path) -> "_Work":
+        tensors, metadata = read_tensors(path)
+        counts = json.loads(metadata.get("tuning", "{}"))
+        if counts.get("job") != self.job:
+            raise ValueError(
+                f"{path} is not the work of tuning this model, with this reference and text. "
+                "Repeat the first call, or move that file away."
+            )
+        factors, ids = Factors(*map(tensors.pop, Factors._fields)), tensors.pop("ids")
+        params = {name: jax.device_put(tensors[name]) for name in self.params}
+        return _Work(**counts, params=params, factors=factors, ids=ids)
+
+
+def tune(
+    lm: AnyModel,
+    original: AnyModel,
+    *,
+    text: StrPath | None = None,
+    minutes: float = 20.0,
+    steps: int | None = None,
+    state: StrPath | None = None,
+    progress: Progress | None = None,
+) -> LanguageModel:
+    """Returns `lm` with a lower KL divergence from `original`, in the same formats and size.
+
+    Args:
+        text: A UTF-8 file to learn from. By default the original writes its own.
+        minutes, steps: When to stop. With `steps`, time does not count and the result repeats.
+        state: A file that keeps the work so far. If it exists, the work resumes from it.
+        progress: Is called with a stage's name, its share done, and in the last a batch's KL.
+    """
+    lm, original = unwrap(lm), unwrap(original)
+    _check_pair(lm, original)
+    if not (0 < minutes < math.inf if steps is None else steps >= 1):
+        given = f"{minutes} minutes" if steps is None else f"{steps} steps"
+        raise ValueError(f"Cannot tune for {given}. Give a positive number.")
+    config, path = lm.config, state and Path(state).expanduser()
+    ids = np.zeros((0, corpus.sequence_length(config)), np.int32)
+    if text is not None:
+        ids = corpus.from_file(lm, Path(text).expanduser(), _MOST_SEQUENCES)
+    work = _Work(_digest(lm, original, ids), lm.params, Factors.ones(config, lm.params), ids)
+    if path and path.exists():
+        work = work.resumed(path)
+    started, saved = time.monotonic() - work.seconds, work.seconds
+
+    def note(stage: str, done: float, kl: float | None = None) -> None:
+        nonlocal saved
+        work.seconds = time.monotonic() - started
+        if path and work.seconds > saved + _SAVE_SECONDS:
+            work.save(path)
+            saved = work.seconds
+        if progress:
+            progress(stage, done, kl)
+
+    def share_done() -> float:
+        if steps is not None:
+            return min(1.0, int(work.factors.steps) / steps)
+        left = 60 * minutes - (time.monotonic() - started)
+        return 1 - left / (60 * minutes - work.seconds_before_steps) if left > 0 else 1.0
+
+    if path:
+        work.save(path)  # A file that cannot be written should waste no work.
+    try:
+        work.sequences = work.sequences or _plan(original, minutes, steps)
+        if text is None:
+            _write_text(work, dataclasses.replace(lm, params=original.params), note)
+        if work.layers < config.layers and not work.factors.steps:
+            _refit(work, lm, original, note)
+        work.seconds_before_steps = work.seconds_before_steps or time.monotonic() - started
+        while (done := share_done()) < 1:
+            work.factors, kl = work.factors.step(
+                config, work.params, original.params, work.ids, done
+            )
+            note("Tuning scales", share_done(), kl)
+    finally:
+        if path:
+            work.save(path)
+    return dataclasses.replace(lm, params=work.factors.folded(config, work.params), errors=())
+
+
+def _check_pair(lm: LanguageModel, original: LanguageModel) -> None:
+    if not network.is_packed(lm.params):
+        raise ValueError("This model has no quantized weights. Quantize it before tuning it.")
+    if any(type(w) is not QArray for w in lm.params.values() if isinstance(w, QArray)):
+        raise TypeError("This model has LoRA factors. Pass the quantized model without them.")
+    if network.is_packed(original.params):
+        raise ValueError("The reference is quantized. Give the model's float original.")
+    if lm.config != original.config:
+        raise ValueError("The reference has another architecture. Give the model's float original.")
+
+
+def _digest(lm: LanguageModel, original: LanguageModel, ids: np.ndarray) -> str:
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves((lm.params, original.params, ids)):
+        digest.update(np.asarray(leaf).tobytes())
+    return digest.hexdigest()
+
+
+def _plan(original: LanguageModel, minutes: float, steps: int | None) -> int:
+    """Returns how many sequences there is time for. If they are few, there will be no refit."""
+    length = corpus.sequence_length(original.config)
+    most = max(_LEAST_TO_REFIT, int(_MOST_STATE_BYTES / (8 * length * original.config.width)))
+    if steps is not None:
+        return min(most, rescaling.BATCH * steps)
+    times, ids = [], np.zeros((rescaling.BATCH, length), np.int32)
+    for _ in range(3):
+        start = time.monotonic()
+        original(ids).block_until_ready()
+        times.append((time.monotonic() - start) / len(ids))
+    runs = 60 * minutes / min(times)
+    if (count := (_REFIT_SHARE * runs - _TO_REFIT) / _TO_REFIT_ON_ONE) >= _LEAST_TO_REFIT:
+        return int(min(most, count))
+    return min(_LEAST_TO_REFIT - 1, math.ceil(runs / _TO_RESCALE_ON_ONE))
+
+
+def _write_text(work: _Work, original: LanguageModel, note: Callable[..., None]) -> None:
+    """In int8, the original writes several times as fast."""
+    params = {name: pack(w, "int8") if w.ndim == 2 else w for name, w in original.params.items()}
+    writer = dataclasses.replace(original, params=params)
+    while len(work.ids) < work.sequences:
+        seed = 1 + len(work.ids) // corpus.SEQUENCES  # Calibration has seen the text of seed 0.
+        new = zip(range(len(work.ids), work.sequences), corpus.sampled(writer, seed), strict=False)
+        work.ids = np.concatenate([work.ids, [sequence for _, sequence in new]])
+        note("Writing text", len(work.ids) / work.sequences)
+
+
+def _refit(
+    work: _Work, lm: LanguageModel, original: LanguageModel, note: Callable[..., None]
+) -> None:
+    """Keeps the new weights only if they are better, which those of a trained model may not be."""
+    ids, layers = work.ids[: work.sequences], lm.config.layers
+    if len(ids) < _LEAST_TO_REFIT:
+        return
+    held = {"text": ids[:_HELD_OUT].ravel().tolist(), "chunks": _HELD_OUT, "context": ids.shape[1]}
+
+    def divergence(params: Params) -> float:
+        return evaluate(dataclasses.replace(lm, params=params), reference=original, **held).kl or 0
+
+    note("Refitting layers", work.layers / layers)
+    with serial_blas():
+        for params in refit(lm.config, work.params, original.params, ids[_HELD_OUT:], work.layers):
+            if work.layers + 1 == layers:
+                params = min(params, lm.params, key=divergence)
+            work.params, work.layers = params, work.layers + 1
+            note("Refitting layers", work.layers / layers)
