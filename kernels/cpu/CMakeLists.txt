@@ -1,5 +1,5 @@
 # The arithmetic and the threads, which know nothing of XLA.
-add_library(core STATIC attention.cc lookahead.cc lookup.cc matmul.cc pool.cc targets.cc)
+add_library(core STATIC attention.cc lookahead.cc lookup.cc matmul.cc nearest.cc pool.cc targets.cc)
 target_include_directories(core PUBLIC .)
 target_link_libraries(core PUBLIC Threads::Threads)
 

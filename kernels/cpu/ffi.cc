@@ -19,7 +19,7 @@ namespace ffi = xla::ffi;
 using ffi::AnyBuffer;
 using ffi::DataType;
 
-enum Op { kMatmul, kLookup, kAttention, kOps };
+enum Op { kMatmul, kLookup, kAttention, kNearest, kOps };
 std::atomic<int64_t> calls[kOps];
 
 void Require(bool holds, const char* otherwise) {
@@ -262,6 +262,22 @@ ffi::Error AttentionHandler(ffi::BufferR4<ffi::F32> q, AnyBuffer k, ffi::Remaini
   });
 }
 
+ffi::Error NearestHandler(ffi::BufferR3<ffi::F32> x, ffi::BufferR3<ffi::F32> codes,
+                          ffi::ResultBufferR2<ffi::S32> ids, ffi::ResultBufferR2<ffi::F32> costs,
+                          std::string_view target, bool dot) {
+  return Handle(kNearest, target, [&](const Kernels& kernels) {
+    const auto dims = x.dimensions(), code_dims = codes.dimensions();
+    Require(code_dims.last(2) == dims.last(2) && ids->dimensions() == dims.first(2) &&
+                costs->dimensions() == dims.first(2),
+            "vectors, codes and results do not fit");
+    Require(codes.element_count() > 0 && code_dims[0] <= INT32_MAX - kTile &&
+                dims[2] <= kMaxSearchDepth,
+            "the codebook is empty or too large");
+    Nearest(kernels, {x.typed_data(), codes.typed_data(), ids->typed_data(), costs->typed_data(),
+                      dims[0], code_dims[0], dims[1], dims[2], dot});
+  });
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -294,6 +310,15 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_attention, AttentionHandler,
                                   .Ret<ffi::BufferR4<ffi::F32>>()
                                   .Attr<std::string_view>("target")
                                   .Attr<float>("scale"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_nearest, NearestHandler,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::BufferR3<ffi::F32>>()
+                                  .Arg<ffi::BufferR3<ffi::F32>>()
+                                  .Ret<ffi::BufferR2<ffi::S32>>()
+                                  .Ret<ffi::BufferR2<ffi::F32>>()
+                                  .Attr<std::string_view>("target")
+                                  .Attr<bool>("dot"));
 
 extern "C" const char* bitfold_targets() {
   static const std::string names = [] {

@@ -13,7 +13,8 @@ constexpr int kTile = 16;   // Columns that are interleaved in memory.
 constexpr int kRotatedBlock = 64;  // Channels that a rotation mixes.
 constexpr int kMaxStretch = 128;   // See RoundedBlock.
 constexpr int kNarrowTableBits = 6;
-constexpr int kMaxHead = 256;  // Attention keeps whole heads on the stack.
+constexpr int kMaxHead = 256;             // Attention keeps whole heads on the stack.
+constexpr int kMaxSearchDepth = 1 << 16;  // Beyond it, the screen's error could overflow.
 
 enum class Levels { kIntegers, kTable, kE4M3 };  // A table's codes are 4 bits wide.
 enum class Scales { kFloat16, kE8M0, kE4M3 };    // E4M3 scales cover half a block each.
@@ -79,11 +80,33 @@ struct PartialSoftmax {
   float max, sum;
 };
 
+// One group's codes, as `prepare_codes` arranges them.
+struct Codebook {
+  float* exact;         // [tiles, depth, kTile]
+  int32_t* rounded;     // [tiles, pairs, kTile], each two int16.
+  float* factors;       // [tiles * kTile], like the next. A cost is at least...
+  float* floors;        // ...floor - factor * rounded product * the row's length, plus its square.
+  const float* centre;  // [depth], the origin of all that is rounded.
+  int64_t tiles, depth, pairs;
+  bool by_dot;
+};
+
+// At most `search_rows` vectors, which lie `stride` vectors apart, as their results do.
+struct Queries {
+  const float* x;
+  int32_t* ids;
+  float* costs;
+  int64_t count, stride;
+  int32_t* rounded;  // Scratch: [pairs, search_rows]
+  float* bounds;     // Scratch: [tiles, search_rows]
+};
+
 struct Kernels {
   const char* name;
   int lanes;            // Floats in a vector.
   int query_tile;       // Query heads that `attend_tile` takes at once.
   int longest_stretch;  // That `multiply` takes.
+  int search_rows;      // That `search` takes at once.
 
   // Multiplies one row by float16 gains. `out` may be `x`.
   void (*scale_row)(const float* x, const uint16_t* gains, int64_t depth, float* out);
@@ -101,6 +124,10 @@ struct Kernels {
   // [heads, size] sums. `size` must be a multiple of `lanes`.
   void (*attend_keys)(const Attention& a, int64_t batch, int64_t query, int64_t begin, int64_t end,
                       PartialSoftmax* softmaxes, float* sums);
+  // Fills one tile of `book` from `count` codes that lie `stride` floats apart.
+  void (*prepare_codes)(const Codebook& book, const float* codes, int64_t stride, int64_t count,
+                        int64_t tile);
+  void (*search)(const Codebook& book, const Queries& queries);
 };
 
 }  // namespace bitfold

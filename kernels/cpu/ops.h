@@ -32,6 +32,17 @@ void Lookup(const Kernels& kernels, const Weight& weight, const int32_t* ids, in
 
 void Attend(const Kernels& kernels, const Attention& attention);
 
+struct CodeSearch {
+  const float* x;      // [rows, groups, depth]
+  const float* codes;  // [count, groups, depth]
+  int32_t* ids;        // [rows, groups], like the next.
+  float* costs;
+  int64_t rows, count, groups, depth;
+  bool by_dot;
+};
+
+void Nearest(const Kernels& kernels, const CodeSearch& search);
+
 // The gains of the matrix that holds a column.
 inline const uint16_t* GainsOf(const Weight& weight, int64_t column, int64_t depth) {
   return weight.gains + column / kTile / weight.matrix_tiles * depth;

@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from bitfold import vq
 from bitfold.formats import Format, QArray, pack
 from bitfold.io import load, save
 from bitfold.ops import attention, lookup, matmul
@@ -30,6 +31,7 @@ __all__ = [
     "rtn",
     "save",
     "trainable",
+    "vq",
 ]
 
 

@@ -40,7 +40,7 @@ def ffi_call(name, types):
             calls[op] += 1
             ends = np.cumsum([type.size for type in types])
             flat = np.split(np.frombuffer(done.stdout, np.float32), ends)
-            return [y.reshape(type.shape) for y, type in zip(flat, types, strict=False)]
+            return [y.view(t.dtype).reshape(t.shape) for y, t in zip(flat, types, strict=False)]
 
         return jax.pure_callback(run, types, *operands)
 

@@ -11,7 +11,8 @@ import pytest
 
 HERE = pathlib.Path(__file__).parent
 ROOT = HERE.parent.parent
-SUITE = [ROOT / "tests" / "ops" / f"test_{op}.py" for op in ("matmul", "lookup", "attention")]
+OPS = "matmul", "lookup", "attention", "nearest"
+SUITE = [ROOT / "tests" / "ops" / f"test_{op}.py" for op in OPS]
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's tools")
 

@@ -1,56 +1,18 @@
 """The functions and layers give the numbers of the projects that they follow."""
 
 import dataclasses
-import json
-import pathlib
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
-import pytest
 from flax import nnx
 
 from bitfold import nn, qat
 from bitfold.transform.nnx import values
 
+from ..conformance import cases
+
 KINDS = {"static": qat.Uniform, "lsq": qat.LSQ, "step_range": qat.StepRange, "duq": qat.DuQ}
-
-
-class Case:
-    def __init__(self, settings, arrays):
-        self.settings, self.arrays = settings, arrays
-
-    def __getitem__(self, name):
-        return jnp.asarray(self.arrays[name])
-
-    def get(self, name):
-        return self[name] if name in self.arrays else None
-
-    def take(self, *names):
-        return {name: self.settings[name] for name in names if name in self.settings}
-
-    def check(self, name, actual):
-        expected = self.arrays[name]
-        actual = np.asarray(actual).reshape(expected.shape)
-        np.testing.assert_allclose(actual, expected, err_msg=name, **self.take("rtol", "atol"))
-
-    def check_all(self, found):
-        """Checks what was found, and that it covers every expected output and gradient."""
-        assert {name for name in self.arrays if "grad_" in name or name == "y"} <= found.keys()
-        for name in found.keys() & self.arrays.keys():
-            self.check(name, found[name])
-
-
-def cases(*files, where=lambda name: True):
-    found = []
-    for file in files:
-        data = np.load(pathlib.Path(__file__).parent / "conformance" / f"qat_{file}.npz")
-        for name, settings in json.loads(str(data["config"]))["cases"].items():
-            arrays = {k.partition("/")[2]: data[k] for k in data if k.startswith(f"{name}/")}
-            if where(name):
-                found.append(pytest.param(Case(settings, arrays), id=f"{file}-{name}"))
-    return pytest.mark.parametrize("case", found)
 
 
 def quantizer(settings):
@@ -72,7 +34,7 @@ def value_and_gradients(function, cotangent, *args):
     return y, backward(cotangent)
 
 
-@cases("surrogates")
+@cases("qat", "surrogates")
 def test_surrogates(case):
     rule, scale, alpha = case.take("rule", "g_scale", "alpha").values()
     y, (grad,) = value_and_gradients(
@@ -81,17 +43,19 @@ def test_surrogates(case):
     case.check_all({"y": y, "grad_x": grad})
 
 
-@cases("calibration")
+@cases("qat", "calibration")
 def test_calibration(case):
     method, axes = case.take("calibration", "axes").values()
     case.check("range", qat.find_range(case["x"], method, axes, **case.take("bits", "percentile")))
 
 
-@cases("quantizers")
+@cases("qat", "quantizers")
 def test_quantizers(case):
     x, offered = case["x"], case.take("max_abs").values()
     started = quantizer(case.settings).calibrate(x, *offered)
-    q = dataclasses.replace(started, **{k: case[k].reshape(v.shape) for k, v in named(started).items()})
+    q = dataclasses.replace(
+        started, **{k: case[k].reshape(v.shape) for k, v in named(started).items()}
+    )
     y, (grad, grad_x) = value_and_gradients(lambda q, x: q(x), case["cotangent"], q, x)
     found = {"y": y, "grad_x": grad_x} | named(started, "initial_") | named(grad, "grad_")
     if isinstance(q, qat.StepRange):
@@ -100,7 +64,7 @@ def test_quantizers(case):
     case.check_all(found)
 
 
-@cases("penalty", where=lambda name: name != "projection")
+@cases("qat", "penalty", where=lambda name: name != "projection")
 def test_penalty(case):
     options = {k: v for k, v in case.settings.items() if k not in ("rtol", "atol")}
     value, (weights, activations) = jax.value_and_grad(qat.size_penalty, (0, 1))(
@@ -111,7 +75,7 @@ def test_penalty(case):
     )
 
 
-@cases("penalty", where=lambda name: name == "projection")
+@cases("qat", "penalty", where=lambda name: name == "projection")
 def test_projection(case):
     q = qat.StepRange(step=case["step"], range=case["range"])
     gradients = dataclasses.replace(q, step=case["grad_step"], range=case["grad_range"])
@@ -124,7 +88,7 @@ def test_projection(case):
         np.testing.assert_allclose(moved, case[name], rtol=1e-6, atol=1e-7)
 
 
-@cases("dense", "conv")
+@cases("qat", "dense", "conv")
 def test_layers(case):
     settings, x, kernel, bias = case.settings, case["x"], case["kernel"], case.get("bias")
     signs = {"input": {"signed": settings["signed_input"]}}

@@ -95,12 +95,17 @@ def test_a_penalty_brings_learned_widths_down_to_their_budget():
     model = {name: qat.StepRange(bits=6, calibration="max").calibrate(X) for name in "abcd"}
     budget = 4 * 3.5 * X.size / 8000
     optimizer = optax.chain(
-        qat.penalize_size(model, optax.linear_schedule(0, 1, 10), weight_budget=budget, weight_lambda=1e3),
+        qat.penalize_size(
+            model, optax.linear_schedule(0, 1, 10), weight_budget=budget, weight_lambda=1e3
+        ),
         qat.constrain(optax.adam(optax.cosine_decay_schedule(2e-2, 300)), model),
     )
 
     def loss(model):
-        return sum(c * jnp.square(q(X) - X).mean() for c, q in zip((1, 4, 16, 64), model.values(), strict=True))
+        return sum(
+            c * jnp.square(q(X) - X).mean()
+            for c, q in zip((1, 4, 16, 64), model.values(), strict=True)
+        )
 
     def update(carry, _):
         updates, state = optimizer.update(jax.grad(loss)(carry[0]), carry[1], carry[0])

@@ -4,6 +4,7 @@
 #include "attend_tile.h"
 #include "channels.h"
 #include "multiply.h"
+#include "nearest.h"
 #include "round.h"
 #include "unpack.h"
 
@@ -17,6 +18,7 @@ extern const Kernels BITFOLD_TARGET = {
     kLanes,
     kQueryTile,
     kLongestStretch,
+    kSearchRows,
     ScaleRow,
     RotateRow,
     RoundRow,
@@ -24,6 +26,8 @@ extern const Kernels BITFOLD_TARGET = {
     UnpackColumn,
     AttendTile,
     AttendKeys,
+    PrepareCodes,
+    Search,
 };
 
 }  // namespace bitfold

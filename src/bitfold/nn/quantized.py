@@ -10,14 +10,11 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from bitfold import qat
+from bitfold.nn.variables import Fixed
 from bitfold.qat.layers import Key, Padding
 from bitfold.transform import Plan, Quantized
 from bitfold.transform.nnx import values
 from bitfold.transform.planning import naming
-
-
-class Fixed(nnx.Variable):
-    """A mask or a calibrated range, which is not trained."""
 
 
 class _QuantLayer(nnx.Module):

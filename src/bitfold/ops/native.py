@@ -15,7 +15,7 @@ from bitfold.formats import Format, QArray
 from bitfold.formats.format import CHANNELS
 from bitfold.formats.grids import E4M3, E8M0, GRIDS
 
-_OPS = ("matmul", "lookup", "attention")  # In the order of `Op` in kernels/cpu/ffi.cc.
+_OPS = ("matmul", "lookup", "attention", "nearest")  # As `Op` in kernels/cpu/ffi.cc.
 _SCALES = (np.dtype(np.float16), E8M0, E4M3)  # In the order of `Scales` in kernels/cpu/kernels.h.
 _MAX_THREADS = 256
 
@@ -54,11 +54,11 @@ def reads(format: Format) -> bool:
 
 
 def call(
-    op: str, target: str, shapes: Sequence[tuple[int, ...]], *operands: Any, **attributes: Any
+    op: str, target: str, shapes: Sequence[Any], *operands: Any, **attributes: Any
 ) -> list[jax.Array]:
-    """Calls a kernel whose results are float32 arrays of the given shapes."""
+    """Calls a kernel whose results have the given shapes. A bare shape means float32."""
     _library()
-    types = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+    types = [jax.ShapeDtypeStruct(s, np.float32) if isinstance(s, tuple) else s for s in shapes]
     results = jax.ffi.ffi_call(f"bitfold_{op}", types)(*operands, target=target, **attributes)
     # Inside shard_map, a foreign call forgets which mesh axes its operands vary over.
     varying = frozenset().union(*(jax.typeof(operand).mat.varying for operand in operands))

@@ -1,0 +1,130 @@
+"""The search for each vector's nearest code, which never forms the matrix of distances."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from bitfold.ops import native
+from bitfold.ops.batching import batch_all
+
+METRICS = ("l2", "dot")
+_MOST_DEPTH = 2**16  # `kMaxSearchDepth` in kernels/cpu/kernels.h.
+_TERMS_AT_ONCE = 2**21  # In the definition.
+
+Found = tuple[jax.Array, jax.Array]  # Ids and their costs.
+Search = Callable[[jax.Array, jax.Array], Found]
+
+
+def nearest(x: ArrayLike, codebook: ArrayLike, metric: str = "l2") -> jax.Array:
+    """Returns the int32 id of the code nearest to each vector, as float32 arithmetic finds it.
+
+    `x` `[..., D]` with a codebook `[V, D]` gives `[...]`. `x` `[..., G, D]` with `[V, G, D]` gives
+    `[..., G]`, each group searching its own codes. The metric is "l2", or "dot" for the largest
+    product. Ties go to the lowest id. A code with a NaN is never chosen, and a vector with a NaN,
+    or infinitely far from every code, gets the id -1.
+    """
+    return search(x, codebook, metric)[0]
+
+
+def search(x: ArrayLike, codebook: ArrayLike, metric: str = "l2") -> Found:
+    """As `nearest`, with each code's cost: its squared distance, or its negated product."""
+    x, codebook = jnp.asarray(x), jnp.asarray(codebook)
+    if metric not in METRICS:
+        raise ValueError(f"Unknown metric {metric!r}. Use {' or '.join(METRICS)}.")
+    check_codebook(codebook)
+    if x.shape[1 - codebook.ndim :] != codebook.shape[1:]:
+        wanted = ", ".join(map(str, codebook.shape[1:]))
+        raise ValueError(f"The codebook {codebook.shape} needs x [..., {wanted}], not {x.shape}.")
+    if jnp.iscomplexobj(x) or jnp.iscomplexobj(codebook):
+        raise TypeError("Vectors and codes must be real. Stack their real and imaginary parts.")
+    return _search(native.kernels(), metric, x, codebook, row_sharding(x, codebook.ndim - 1))
+
+
+def check_codebook(codebook: jax.Array) -> None:
+    if codebook.ndim not in (2, 3) or 0 in codebook.shape:
+        raise ValueError(f"A codebook is [V, D] or [V, G, D], and not empty, not {codebook.shape}.")
+    if codebook.shape[-1] > _MOST_DEPTH:
+        raise ValueError(f"A code has at most {_MOST_DEPTH} numbers, not {codebook.shape[-1]}.")
+
+
+def row_sharding(x: jax.Array, inner: int) -> jax.NamedSharding | None:
+    """Returns how the axes before the last `inner` are spread over devices, if that is known."""
+    sharding = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else x.sharding
+    if not isinstance(sharding, jax.NamedSharding):
+        return None
+    rows = tuple(sharding.spec)[: x.ndim - inner]
+    return jax.NamedSharding(sharding.mesh, PartitionSpec(*rows)) if any(rows) else None
+
+
+@jax.jit(static_argnums=(0, 1, 4))
+def _search(
+    target: str, metric: str, x: jax.Array, codebook: jax.Array, rows: jax.NamedSharding | None
+) -> Found:
+    def local(x: jax.Array, codebook: jax.Array) -> Found:
+        codes = codebook.astype(jnp.float32).reshape(len(codebook), -1, codebook.shape[-1])
+        flat = x.astype(jnp.float32).reshape(-1, *codes.shape[1:])
+        run = _definition if target == "jax" else functools.partial(_kernel, target)
+        ids, costs = run(metric, flat, codes)
+        return ids.reshape(x.shape[:-1]), costs.reshape(x.shape[:-1])
+
+    x, codebook = jax.lax.stop_gradient((x, codebook))
+    if rows is None:
+        return local(x, codebook)
+    specs = rows.spec, PartitionSpec()
+    if rows.mesh.explicit_axes:
+        x, codebook = jax.reshard((x, codebook), tuple(rows.update(spec=spec) for spec in specs))
+    return jax.shard_map(local, mesh=rows.mesh, in_specs=specs, out_specs=rows.spec)(x, codebook)
+
+
+def _definition(metric: str, x: jax.Array, codes: jax.Array) -> Found:
+    def one(x: jax.Array) -> Found:
+        # Expanding the square would lose small distances between large vectors.
+        costs = jnp.sum(jnp.square(codes - x[None]) if metric == "l2" else -codes * x[None], -1)
+        costs = jnp.where(jnp.isnan(costs), jnp.inf, costs)
+        least = costs.min(0)
+        return jnp.where(least < jnp.inf, costs.argmin(0).astype(jnp.int32), -1), least
+
+    return jax.lax.map(one, x, batch_size=max(1, _TERMS_AT_ONCE // codes.size))
+
+
+def _split_by_rows(local: Search) -> Search:
+    """Tells XLA that each device can search its own rows. It gathers a foreign call's otherwise."""
+    if jax.device_count() == 1 or jax.sharding.get_abstract_mesh().manual_axes:
+        return local
+
+    def partition(mesh: Any, operands: Any, results: Any) -> Any:
+        rows = jax.NamedSharding(mesh, PartitionSpec(*tuple(operands[0].sharding.spec)[:1]))
+        return mesh, local, (rows, rows), (rows, rows.update(spec=PartitionSpec()))
+
+    split = custom_partitioning(local)
+    rule, whole = "n g d, v g d -> n g, n g", ("g", "d", "v")
+    split.def_partition(partition, sharding_rule=rule, need_replication_factors=whole)
+    return lambda x, codes: split(x, codes)
+
+
+def _kernel(target: str, metric: str, x: jax.Array, codes: jax.Array) -> Found:
+    def local(x: jax.Array, codes: jax.Array) -> Found:
+        types = [jax.ShapeDtypeStruct(x.shape[:2], dtype) for dtype in (np.int32, np.float32)]
+        ids, costs = native.call("nearest", target, types, x, codes, dot=np.bool_(metric == "dot"))
+        return ids, costs
+
+    call = jax.custom_batching.custom_vmap(_split_by_rows(local))
+
+    @call.def_vmap
+    def _(size: int, batched: Any, x: jax.Array, codes: jax.Array) -> Any:
+        x = batch_all(size, x, batched[0])
+        _, rows, groups, _ = x.shape
+        if not batched[1]:  # The same codes meet more rows.
+            found = call(jax.lax.collapse(x, 0, 2), codes)
+            return tuple(y.reshape(size, rows, groups) for y in found), (True, True)
+        found = call(*(jax.lax.collapse(a.swapaxes(0, 1), 1, 3) for a in (x, codes)))
+        return tuple(y.reshape(rows, size, groups).swapaxes(0, 1) for y in found), (True, True)
+
+    return call(x, codes)

@@ -1,0 +1,64 @@
+"""Points that may be spread over devices. Whatever is made of them is the same on each."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from bitfold.vq.codes import keep
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Points:
+    x: jax.Array  # float32 [N, D], and zero where not `valid`.
+    valid: jax.Array  # [N]
+    axis_name: Hashable | None = dataclasses.field(metadata={"static": True})
+
+    @staticmethod
+    def of(x: jax.Array, valid: jax.Array, axis_name: Hashable | None) -> "Points":
+        """Points that are not finite count as padding."""
+        valid &= jnp.isfinite(x).all(-1)
+        return Points(keep(valid, x.astype(jnp.float32)), valid, axis_name)
+
+    def total(self, tree: Any) -> Any:
+        return tree if self.axis_name is None else jax.lax.psum(tree, self.axis_name)
+
+    def any(self) -> jax.Array:
+        return self.total(self.valid.sum(dtype=jnp.int32)) > 0
+
+    def offsets(self, ids: jax.Array, codes: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns how many points each code has, and the sum of their differences from it.
+
+        Unlike sums of the points, these lose nothing to a distant origin.
+        """
+        ids, parts = (
+            jnp.where(self.valid, ids, -1),
+            (jnp.ones_like(self.x[:, 0]), self.x - codes[ids]),
+        )
+        return self.total(tuple(jax.ops.segment_sum(part, ids, len(codes)) for part in parts))
+
+    def draw(self, key: jax.Array, weights: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+        """Returns points drawn in proportion to `weights`, and those. If all are 0, any will do.
+
+        Where there is no valid point, or by a rare rounding error, a zero comes with weight -1.
+        """
+        weights = jnp.where(self.valid & jnp.isfinite(weights), weights, 0)
+        chances = jnp.where(self.total(weights.sum()) > 0, weights, self.valid.astype(jnp.float32))
+        ends = jnp.cumsum(chances)
+        places, is_mine = jax.random.uniform(key, (count,), jnp.float32), True
+        if self.axis_name is None:
+            places *= ends[-1]
+        else:
+            device = jax.lax.axis_index(self.axis_name)
+            device_ends = jnp.cumsum(jax.lax.all_gather(ends[-1], self.axis_name))
+            places *= device_ends[-1]
+            is_mine = jnp.searchsorted(device_ends, places, side="right") == device
+            places -= jnp.where(device > 0, device_ends[device - 1], 0)
+        rows = jnp.minimum(jnp.searchsorted(ends, places, side="right"), len(ends) - 1)
+        found = is_mine & (chances[rows] > 0)
+        parts = self.x[rows], weights[rows], found.astype(jnp.int32)
+        drawn, weights, found = self.total(tuple(keep(found, part) for part in parts))
+        return drawn, jnp.where(found == 1, weights, -1)
