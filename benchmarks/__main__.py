@@ -5,11 +5,22 @@ import importlib.metadata
 import tempfile
 from pathlib import Path
 
-from benchmarks import chart, checkpoints, encoders, language_models, matmuls, quality, resources
+from benchmarks import (
+    chart,
+    checkpoints,
+    codes,
+    encoders,
+    language_models,
+    matmuls,
+    quality,
+    resources,
+    training,
+)
 from benchmarks.limits import measure_limits
 from bitfold import ops
 
 PARTS = ("models", "widths", "matmul", "mlp", "resources", "quality", "encoders")
+PARTS += ("qat", "surrogates", "learned-widths", "step", "tune", "nearest", "kmeans", "vq-vae")
 
 
 def main() -> None:
@@ -21,7 +32,7 @@ def main() -> None:
         "--long", type=int, default=2048, help="tokens of a long context; 0 skips it"
     )
     parser.add_argument("--text", type=Path, help="to score; without it, quality is skipped")
-    parser.add_argument("--data", type=Path, help="to score the encoders on; see docs/encoders.md")
+    parser.add_argument("--data", type=Path, help="data sets; see docs/benchmarks.md")
     parser.add_argument("--chart", type=Path, help="where to draw the language models' speeds")
     parser.add_argument("--work", type=Path, help="keeps quantized models for the next run (8 GB)")
     args = parser.parse_args()
@@ -32,7 +43,7 @@ def main() -> None:
         work.mkdir(parents=True, exist_ok=True)
         limits = measure_limits(ops.threads(), work)
         machine = f"{ops.threads()} threads, {ops.kernels()}"
-        packages = "jax", "llama-cpp-python", "onnxruntime", "torch"
+        packages = "jax", "brevitas", "faiss-cpu", "llama-cpp-python", "onnxruntime", "torch"
         print(
             f"{machine}; reads {limits.bytes_per_s / 1e9:.0f} GB/s; "
             f"int8 peak {limits.int8_ops_per_s / 1e9:.0f} Gop/s;",
@@ -54,6 +65,25 @@ def main() -> None:
             quality.compare(args.models[0], text, work)
         if "encoders" in args.only:
             encoders.compare(args.data, work, args.rounds)
+        on_images = {
+            "qat": training.accuracy,
+            "surrogates": training.surrogates,
+            "learned-widths": training.widths,
+        }
+        if args.data and (chosen := [run for part, run in on_images.items() if part in args.only]):
+            trials = training.Trials(args.data)
+            for run in chosen:
+                run(trials)
+        if "step" in args.only:
+            training.cost(args.models[0], work, args.rounds)
+        if "tune" in args.only and text:
+            training.tuning(args.models[0], text, work)
+        if "nearest" in args.only:
+            codes.search(args.data, args.rounds)
+        if "kmeans" in args.only:
+            codes.kmeans(args.data, args.rounds)
+        if "vq-vae" in args.only and args.data:
+            codes.autoencoder(args.data)
 
 
 if __name__ == "__main__":
