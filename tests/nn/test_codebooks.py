@@ -39,7 +39,7 @@ def test_a_gumbel_layer_samples_on_a_schedule_until_evaluation():
     first, second = call(layer), call(layer)
     assert (second.extras["step"], second.extras["temperature"]) == (1, 1)
     assert (first.ids != second.ids).any() and first.extras["probs"].shape == (8, 32, 2, 16)
-    layer.eval()
+    layer = nnx.view(layer, deterministic=True)
     assert (call(layer).ids == layer.encode(X)).all() and layer.step[...] == 2
     assert 0.9 < np.abs(layer.kernel[...]).max() / (6 / 36) ** 0.5 <= 1
 

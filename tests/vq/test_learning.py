@@ -33,6 +33,7 @@ def test_kmeans_finds_clusters_anywhere_and_leaves_out_nan():
     assert_finds_the_clusters(vq.kmeans(KEY, X + 1e4, 4), 1e4)
     spoiled = np.where(np.arange(64)[:, None] < 16, np.nan, X)
     assert np.abs(vq.kmeans(KEY, spoiled, 4)[:, None] - X[16:]).sum(-1).min(1).max() < 0.2
+    assert_finds_the_clusters(vq.kmeans(KEY, X * 1e18, 4) / 1e18)
     assert (vq.kmeans(KEY, np.ones_like(X), 4) == 1).all()
 
 
@@ -60,7 +61,7 @@ def test_kmeans_of_sharded_points_is_that_of_all():
 
 def test_updates_follow_the_moving_averages_of_counts_and_sums():
     state = vq.MovingAverages.create(KEY, CENTRES, kmeans_iterations=None, decay=0.8)
-    counts, sums = 0, 0
+    counts, sums = 16, 16 * CENTRES
     for x in (X, X + 0.5, X - 0.2):
         state, _ = step(state, x)
         counts, sums = 0.8 * counts + 0.2 * 16, 0.8 * sums + 0.2 * x.reshape(4, 16, 2).sum(1)
@@ -71,10 +72,27 @@ def test_updates_follow_the_moving_averages_of_counts_and_sums():
 def test_a_dead_code_comes_back_for_good():
     codes = np.float32([[3, 3], [3, -3], [-3, 0], [1000, 1000]])
     state = vq.MovingAverages.create(KEY, codes, kmeans_iterations=None, decay=0.8)
+    state, _ = step(state, X)
     for _ in range(3):
         state, _ = step(state, X)
         assert np.abs(state.codebook[3] - X).sum(1).min() < 0.2
     assert len(np.unique(vq.nearest(X, state.codebook))) == 4
+
+
+def test_small_batches_do_not_kill_codes_in_even_use():
+    state = vq.MovingAverages.create(KEY, X, kmeans_iterations=None)
+    batches = X[np.random.default_rng(0).integers(64, size=(300, 2))]
+    np.testing.assert_array_equal(jax.lax.scan(step, state, batches)[0].codebook, X)
+
+
+def test_an_explicit_mesh_gives_what_one_device_does():
+    mesh, state = jax.make_mesh((2,), ("data",)), vq.MovingAverages.create(KEY, CENTRES)
+    sharded = jax.device_put(X, jax.NamedSharding(mesh, P("data")))
+    with jax.set_mesh(mesh):
+        found = step(jax.device_get(state), sharded)
+    for ours, expected in zip(*map(jax.tree.leaves, (found, step(state, X))), strict=True):
+        np.testing.assert_allclose(ours, expected, rtol=1e-5)
+    assert state(sharded, beta=1).vectors.sharding.shard_shape(X.shape) == (32, 2)
 
 
 def test_devices_keep_one_codebook_and_it_is_that_of_the_whole_batch():
@@ -82,7 +100,6 @@ def test_devices_keep_one_codebook_and_it_is_that_of_the_whole_batch():
         def run(x):
             now, _ = step(state, x)
             now = jax.tree.map(lambda a: a.at[0].set(1000) if a.ndim == 2 else a, now)
-            now = jax.tree.map(lambda a: a.at[0].set(0) if a.shape == (4,) else a, now)
             now, _ = jax.lax.scan(lambda now, _: step(now, x), now, length=3)
             return now.codebook[None], now.counts[None]
 

@@ -114,7 +114,7 @@ class MovingAverageVQ(_CodebookLayer):
         codebook = _small_codes(rngs, _shape(codes, groups, features))
         state = vq.MovingAverages.create(rngs.params(), codebook, **options)
         arrays, self._structure = jax.tree.flatten(state)
-        self.codebook, self.counts, self.key_data = map(nnx.BatchStat, arrays)
+        self.codebook, self.counts, self.debts, self.key_data = map(nnx.BatchStat, arrays)
 
     def __call__(self, x: ArrayLike, paddings: ArrayLike | None = None) -> vq.Result:
         if self.use_running_average:
@@ -122,14 +122,23 @@ class MovingAverageVQ(_CodebookLayer):
         state = self._state().start(x, paddings)
         result = state(x, paddings, beta=self.beta, rotate=self.rotate)
         arrays = jax.tree.leaves(state.update(x, result.ids))
-        self.codebook[...], self.counts[...], self.key_data[...] = arrays
+        for variable, array in zip(self._variables(), arrays, strict=True):
+            variable.set_value(array)
         return result
+
+    def set_view(self, use_running_average: bool | None = None) -> None:
+        """Is called by `nnx.view`."""
+        if use_running_average is not None:
+            self.use_running_average = use_running_average
 
     def _evaluate(self, x: ArrayLike, paddings: ArrayLike | None) -> vq.Result:
         return self._state()(x, paddings, beta=self.beta, rotate=self.rotate)
 
     def _state(self) -> vq.MovingAverages:
-        return self._structure.unflatten(values([self.codebook, self.counts, self.key_data]))
+        return self._structure.unflatten(values(self._variables()))
+
+    def _variables(self) -> list[nnx.Variable]:
+        return [self.codebook, self.counts, self.debts, self.key_data]
 
 
 class GumbelVQ(_CodebookLayer):
@@ -162,6 +171,11 @@ class GumbelVQ(_CodebookLayer):
         result = self._evaluate(x, paddings, temperature=temperature, key=self.rngs())
         self.step[...] = step + 1
         return result._replace(extras=result.extras | {"step": step})
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """Is called by `nnx.view`."""
+        if deterministic is not None:
+            self.deterministic = deterministic
 
     def _evaluate(self, x: ArrayLike, paddings: ArrayLike | None, **sampling: Any) -> vq.Result:
         kernel, bias, codebook = values((self.kernel, self.bias, self.codebook))

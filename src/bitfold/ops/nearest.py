@@ -57,10 +57,10 @@ def check_codebook(codebook: jax.Array) -> None:
 def row_sharding(x: jax.Array, inner: int) -> jax.NamedSharding | None:
     """Returns how the axes before the last `inner` are spread over devices, if that is known."""
     sharding = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else x.sharding
-    if not isinstance(sharding, jax.NamedSharding):
+    if not isinstance(sharding, jax.NamedSharding) or not any(sharding.spec):
         return None
     rows = tuple(sharding.spec)[: x.ndim - inner]
-    return jax.NamedSharding(sharding.mesh, PartitionSpec(*rows)) if any(rows) else None
+    return jax.NamedSharding(sharding.mesh, PartitionSpec(*rows))
 
 
 @jax.jit(static_argnums=(0, 1, 4))

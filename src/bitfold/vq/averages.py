@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Hashable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,13 @@ from jax.typing import ArrayLike
 
 from bitfold.ops.nearest import check_codebook, nearest
 from bitfold.vq.clustering import cluster
-from bitfold.vq.codes import check_count, split_groups, unit, unpadded
+from bitfold.vq.codes import check_count, keep, split_groups, unit, unpadded
+from bitfold.vq.meshes import on_any_mesh
 from bitfold.vq.points import Points
 from bitfold.vq.quantizers import quantize
 from bitfold.vq.results import Result
 
+_MOST_DEBT = 3
 _STATIC = {"static": True}
 
 
@@ -28,10 +30,11 @@ class MovingAverages:
     Attributes:
       codebook: float32 `[V, D]` or `[V, G, D]`.
       counts: `[V]` or `[V, G]`, the moving average of each code's frames in a batch. A code times
-        its count is the moving average of their sum. All are 0 until the first update.
+        its count is the moving average of their sum. All are 0 until it has seen a batch.
+      debts: shaped alike, how many frames each code has fallen behind its due.
       decay: the share of its history that an update keeps.
-      revive_below: a code whose count is below this share of the mean moves to a frame of the
-        batch, drawn by its squared error, and its history starts again. 0 revives none.
+      revive_below: a code's due is this share of the average code's frames. Three frames behind,
+        it moves to a frame of the batch, drawn by its squared error, and loses its history.
       kmeans_iterations: of the k-means that the first batch starts the codes with. None keeps them.
       cosine: inputs and codes are scaled to length 1.
       axis_name: that of the batch inside `shard_map`. Sums then span the devices, and they must
@@ -40,6 +43,7 @@ class MovingAverages:
 
     codebook: Any
     counts: Any
+    debts: Any
     key_data: Any
     decay: float = dataclasses.field(default=0.9, metadata=_STATIC)
     revive_below: float = dataclasses.field(default=0.1, metadata=_STATIC)
@@ -62,7 +66,7 @@ class MovingAverages:
         codes = jnp.array(codebook, jnp.float32)
         check_codebook(codes)
         bits = jax.random.bits(key, (2,), jnp.uint32)
-        new = cls(codes, jnp.zeros(codes.shape[:-1], jnp.float32), bits, **options)
+        new = cls(codes, *jnp.zeros((2, *codes.shape[:-1]), jnp.float32), bits, **options)
         return dataclasses.replace(new, codebook=unit(codes)) if new.cosine else new
 
     def __call__(
@@ -74,10 +78,12 @@ class MovingAverages:
         result = quantize(x, codes, paddings, beta=beta, rotate=rotate, **normalized)
         return result._replace(loss=beta * result.extras["commitment_loss"])
 
+    @on_any_mesh(by_frame=False)
     def start(self, x: ArrayLike, paddings: ArrayLike | None = None) -> Self:
-        """Runs k-means on a batch if there has been no update yet, and otherwise does nothing."""
+        """Runs k-means on a batch if it is the first, and otherwise does nothing."""
         return self if self.kmeans_iterations is None else _start(self, *self._frames(x, paddings))
 
+    @on_any_mesh(by_frame=False)
     def update(self, x: ArrayLike, ids: ArrayLike) -> Self:
         """Learns from a batch and the ids that it was given. Those of -1 count for nothing."""
         ids, (frames, _) = jnp.asarray(ids), self._frames(x, None)
@@ -90,32 +96,45 @@ class MovingAverages:
         x, valid = unpadded(x, paddings)
         if not valid.size:
             raise ValueError(f"A codebook cannot learn from an empty batch, {x.shape}.")
+        named = {*jax.tree.leaves(self.axis_name), *jax.typeof(self.codebook).mat.varying}
+        if unnamed := jax.typeof(x).mat.varying - named:
+            raise ValueError(
+                f"x is split over {set(unnamed)}. Give that as axis_name, to share codes."
+            )
         frames = split_groups(lax.stop_gradient(x), self.codebook)
         frames = frames.reshape(valid.size, -1, frames.shape[-1])
         return unit(frames) if self.cosine else frames, valid.ravel()
 
     def _each_group(self, function: Any, *arrays: jax.Array) -> Self:
-        """Maps a key, codes `[V, D]`, counts `[V]` and parts of `arrays` to codes and counts."""
+        """Replaces each group's `_Book` by `function(key, book, *its part of the arrays)`."""
         size, groups = len(self.codebook), arrays[0].shape[1]
         key = jax.random.wrap_key_data(self.key_data, impl="threefry2x32")
-        keys = jax.random.split(key, (1, groups))
-        own = self.codebook.reshape(size, groups, -1), self.counts.reshape(size, groups)
-        codes, counts = jax.vmap(function, 1, 1)(keys, *lax.stop_gradient(own), *arrays)
-        return dataclasses.replace(
-            self,
-            codebook=codes.reshape(self.codebook.shape),
-            counts=counts.reshape(self.counts.shape),
-            key_data=jax.random.key_data(jax.random.fold_in(key, groups)),
+        tallies = (x.reshape(size, groups) for x in (self.counts, self.debts))
+        books = lax.stop_gradient(_Book(self.codebook.reshape(size, groups, -1), *tallies))
+        books = jax.vmap(function, (0, 1, *[1] * len(arrays)), 1)(
+            jax.random.split(key, groups), books, *arrays
         )
+        new = {name: x.reshape(getattr(self, name).shape) for name, x in books._asdict().items()}
+        next_key = jax.random.key_data(jax.random.fold_in(key, groups))
+        return dataclasses.replace(self, **new, key_data=next_key)
+
+
+class _Book(NamedTuple):
+    codebook: jax.Array  # [V, D]
+    counts: jax.Array
+    debts: jax.Array
+
+    def if_any(self, points: Points, otherwise: "_Book") -> "_Book":
+        return jax.tree.map(functools.partial(jnp.where, points.count() > 0), self, otherwise)
 
 
 @jax.jit
 def _start(state: MovingAverages, frames: jax.Array, valid: jax.Array) -> MovingAverages:
-    def one(key: Any, codes: jax.Array, counts: jax.Array, x: jax.Array) -> tuple[jax.Array, ...]:
+    def one(key: jax.Array, book: _Book, x: jax.Array) -> _Book:
         points = Points.of(x, valid, state.axis_name)
-        found = cluster(key[0], points, len(codes), state.kmeans_iterations or 0, state.cosine)
-        counts, _ = points.offsets(nearest(points.x, found), found)
-        return jnp.where(points.any(), found, codes), counts
+        codes = cluster(key, points, len(book.counts), state.kmeans_iterations or 0, state.cosine)
+        counts, _ = points.offsets(nearest(points.x, codes), codes)
+        return _Book(codes, counts, book.debts).if_any(points, book)
 
     started = lax.stop_gradient(state)
     return lax.cond(state.counts.any(), lambda: started, lambda: started._each_group(one, frames))
@@ -123,28 +142,23 @@ def _start(state: MovingAverages, frames: jax.Array, valid: jax.Array) -> Moving
 
 @jax.jit
 def _update(state: MovingAverages, frames: jax.Array, ids: jax.Array) -> MovingAverages:
-    return state._each_group(functools.partial(_update_group, state), frames, ids)
+    def one(key: jax.Array, book: _Book, x: jax.Array, ids: jax.Array) -> _Book:
+        codes, rate = book.codebook, 1 - state.decay
+        points = Points.of(x, (ids >= 0) & (ids < len(codes)), state.axis_name)
+        hits, offsets = points.offsets(ids, codes)
+        # Codes that were given count as having had equal use.
+        counts = state.decay * jnp.where(book.counts.any(), book.counts, hits.mean()) + rate * hits
+        moved = codes + offsets * jnp.where(hits > 0, rate / counts, 0)[:, None]
+        debts = jnp.maximum(book.debts + state.revive_below * hits.mean() - hits, 0)
+        new = _Book(moved, counts, debts)
+        if state.revive_below:
+            drawn, errors = points.draw(key, jnp.square(points.x - codes[ids]).sum(-1), len(codes))
+            stays = (debts < _MOST_DEBT) | (errors < 0)
+            new = _Book(
+                jnp.where(stays[:, None], moved, drawn), keep(stays, counts), keep(stays, debts)
+            )
+        if state.cosine:
+            new = new._replace(codebook=unit(new.codebook))
+        return new.if_any(points, book)
 
-
-def _update_group(
-    state: MovingAverages,
-    key: Any,
-    codes: jax.Array,
-    before: jax.Array,
-    x: jax.Array,
-    ids: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    points, rate = Points.of(x, (ids >= 0) & (ids < len(codes)), state.axis_name), 1 - state.decay
-    frames, offsets = points.offsets(ids, codes)
-    counts = state.decay * before + rate * frames
-    moved = codes + offsets * jnp.where(frames > 0, rate / counts, 0)[:, None]
-    if state.revive_below:
-        least = state.revive_below * counts.mean()
-        drawn, errors = points.draw(key[0], jnp.square(points.x - codes[ids]).sum(-1), len(codes))
-        revived = (counts < least) & (errors >= 0)
-        moved, counts = (
-            jnp.where(revived[:, None], drawn, moved),
-            jnp.where(revived, 2 * least, counts),
-        )
-    moved = unit(moved) if state.cosine else moved
-    return jnp.where(points.any(), moved, codes), jnp.where(points.any(), counts, before)
+    return state._each_group(one, frames, ids)

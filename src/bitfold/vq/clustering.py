@@ -58,7 +58,7 @@ def _kmeans(
 
     if rows is None:
         return local(key, x, axis_name)
-    run = functools.partial(local, axis_name=tuple(jax.tree.leaves(tuple(rows.spec))))
+    run = functools.partial(local, axis_name=tuple(jax.tree.leaves(tuple(rows.spec))) or None)
     x, whole = jax.reshard(x, rows) if rows.mesh.explicit_axes else x, PartitionSpec()
     return jax.shard_map(run, mesh=rows.mesh, in_specs=(whole, rows.spec), out_specs=whole)(key, x)
 
@@ -91,7 +91,7 @@ def _seed(key: jax.Array, points: Points, k: int) -> tuple[jax.Array, jax.Array]
         key, count, seeds, ids, costs = state
         key, for_drawing, for_accepting = jax.random.split(key, 3)
         proposals, before = points.draw(for_drawing, costs, size)
-        needed = jax.random.uniform(for_accepting, (size,), jnp.float32) * before
+        needed = points.uniform(for_accepting, size) * before
         # Before there is any seed, distances say nothing, and only one proposal can be taken.
         accepted = _accept(proposals, before, needed, jnp.where(count > 0, k - count, 1))
         order = jnp.argsort(~accepted, stable=True)
@@ -102,10 +102,12 @@ def _seed(key: jax.Array, points: Points, k: int) -> tuple[jax.Array, jax.Array]
         count += accepted.sum(dtype=jnp.int32)
         return key, count, seeds, ids, jnp.minimum(costs, new_costs)
 
-    seeds, column = jnp.zeros((k + size, points.x.shape[1]), jnp.float32), points.x[:, 0]
-    start = key, 0, seeds, jnp.full_like(column, -1, jnp.int32), jnp.full_like(column, jnp.inf)
-    has_points = points.any()
-    _, _, seeds, ids, _ = lax.while_loop(lambda s: has_points & (s[1] < k), add_seeds, start)
+    # Made like these, the loop's state varies over the right axes of a `shard_map`.
+    total, column = points.count(), points.x[:, 0]
+    seeds = jnp.zeros_like(total, jnp.float32, (k + size, points.x.shape[1]))
+    unseeded = jnp.full_like(column, -1, jnp.int32), jnp.full_like(column, jnp.inf)
+    start = key, 0 * total, seeds, *unseeded
+    _, _, seeds, ids, _ = lax.while_loop(lambda s: (total > 0) & (s[1] < k), add_seeds, start)
     return seeds[:k], ids
 
 

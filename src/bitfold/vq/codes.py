@@ -10,8 +10,10 @@ from jax.typing import ArrayLike
 
 from bitfold.ops.lookup import as_ids
 from bitfold.ops.nearest import check_codebook
+from bitfold.vq.meshes import on_any_mesh
 
 
+@on_any_mesh(by_frame=True)
 def decode(ids: ArrayLike, codebook: ArrayLike) -> jax.Array:
     """Returns `[..., D]` for ids `[...]` and `[V, D]`, or for ids `[..., G]` and `[V, G, D]`.
 
@@ -57,7 +59,7 @@ def unpadded(x: ArrayLike, paddings: ArrayLike | None) -> tuple[jax.Array, jax.A
     return keep(valid, x), valid
 
 
-def keep(valid: jax.Array, x: jax.Array, otherwise: int = 0) -> jax.Array:
+def keep(valid: jax.Array, x: jax.Array, otherwise: float = 0) -> jax.Array:
     """Selects by a mask of the leading axes, so that not even a NaN leaks."""
     return jnp.where(jnp.expand_dims(valid, range(valid.ndim, x.ndim)), x, otherwise)
 

@@ -26,19 +26,29 @@ class Points:
     def total(self, tree: Any) -> Any:
         return tree if self.axis_name is None else jax.lax.psum(tree, self.axis_name)
 
-    def any(self) -> jax.Array:
-        return self.total(self.valid.sum(dtype=jnp.int32)) > 0
+    def count(self) -> jax.Array:
+        return self.total(self.valid.sum(dtype=jnp.int32))
+
+    def uniform(self, key: jax.Array, count: int) -> jax.Array:
+        """Returns the first device's random numbers, in case each has a key of its own."""
+        numbers = jax.random.uniform(key, (count,), jnp.float32)
+        if self.axis_name is None:
+            return numbers
+        return self.total(jnp.where(jax.lax.axis_index(self.axis_name) == 0, numbers, 0))
 
     def offsets(self, ids: jax.Array, codes: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns how many points each code has, and the sum of their differences from it.
 
         Unlike sums of the points, these lose nothing to a distant origin.
         """
-        ids, parts = (
-            jnp.where(self.valid, ids, -1),
-            (jnp.ones_like(self.x[:, 0]), self.x - codes[ids]),
+        ids = jnp.where(self.valid, ids, -1)
+        counts, sums = self.total(
+            [
+                jax.ops.segment_sum(p, ids, len(codes))
+                for p in (jnp.ones_like(ids), self.x - codes[ids])
+            ]
         )
-        return self.total(tuple(jax.ops.segment_sum(part, ids, len(codes)) for part in parts))
+        return counts.astype(jnp.float32), sums
 
     def draw(self, key: jax.Array, weights: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
         """Returns points drawn in proportion to `weights`, and those. If all are 0, any will do.
@@ -46,9 +56,9 @@ class Points:
         Where there is no valid point, or by a rare rounding error, a zero comes with weight -1.
         """
         weights = jnp.where(self.valid & jnp.isfinite(weights), weights, 0)
-        chances = jnp.where(self.total(weights.sum()) > 0, weights, self.valid.astype(jnp.float32))
-        ends = jnp.cumsum(chances)
-        places, is_mine = jax.random.uniform(key, (count,), jnp.float32), True
+        chances = weights / self.total(weights.max())  # Their sum could overflow.
+        chances = jnp.where(self.total(chances.sum()) > 0, chances, self.valid.astype(jnp.float32))
+        ends, places, is_mine = jnp.cumsum(chances), self.uniform(key, count), jnp.bool_(True)
         if self.axis_name is None:
             places *= ends[-1]
         else:

@@ -5,6 +5,7 @@ or 1 for the frames to ignore. The first three follow Apple's AXLearn.
 """
 
 import math
+import numbers
 from collections.abc import Callable, Sequence
 
 import jax
@@ -15,11 +16,13 @@ from jax.typing import ArrayLike
 from bitfold.ops.nearest import check_codebook, nearest
 from bitfold.transform.taps import with_derivative
 from bitfold.vq.codes import decode, keep, split_groups, unit, unpadded
+from bitfold.vq.meshes import on_any_mesh
 from bitfold.vq.results import Result, Usage, usage_of
 
 Stage = Callable[[jax.Array, ArrayLike | None], Result]
 
 
+@on_any_mesh(by_frame=True)
 def random_projection(
     x: ArrayLike,
     projection: ArrayLike,
@@ -38,11 +41,12 @@ def random_projection(
     if matrix.shape != (wanted := (x.shape[-1], math.prod(codes.shape[1:]))):
         raise ValueError(f"The projection must be {wanted} for these shapes, not {matrix.shape}.")
     z = split_groups(_project(x, matrix), codes)
-    ids = keep(valid, nearest(unit(z) if normalize_inputs else z, codes, metric), -1)
+    ids = _choose(unit(z) if normalize_inputs else z, valid, codes, metric)
     vectors = decode(ids, codes).astype(x.dtype)
     return Result(ids, vectors, jnp.float32(0), usage_of(ids, valid, len(codes)), {})
 
 
+@on_any_mesh(by_frame=True)
 def quantize(
     x: ArrayLike,
     codebook: ArrayLike,
@@ -66,7 +70,7 @@ def quantize(
     raw = split_groups(x, codes).astype(jnp.float32)
     inputs = unit(raw) if normalize_inputs else raw
     codes = unit(codes) if normalize_codebook else codes.astype(jnp.float32)
-    ids = keep(valid, nearest(inputs, codes, "dot" if normalize_codebook else "l2"), -1)
+    ids = _choose(inputs, valid, codes, "dot" if normalize_codebook else "l2")
     chosen = decode(ids, codes)
 
     count = jnp.maximum(valid.sum(dtype=jnp.float32) * x.shape[-1], 1)
@@ -78,6 +82,7 @@ def quantize(
     return Result(ids, vectors, loss, usage_of(ids, valid, len(codes)), extras)
 
 
+@on_any_mesh(by_frame=True)
 def gumbel(
     x: ArrayLike,
     kernel: ArrayLike,
@@ -109,9 +114,9 @@ def gumbel(
     ids, extras = ids.astype(jnp.int32), {}
     vectors = decode(ids, codes).astype(jnp.float32)
     if temperature is not None:
-        if isinstance(temperature, int | float) and not temperature > 0:
+        if isinstance(temperature, numbers.Real) and not float(temperature) > 0:
             raise ValueError(f"The temperature must be positive, not {temperature}.")
-        probs = keep(valid, jax.nn.softmax(logits / jnp.float32(temperature)))
+        probs = keep(valid, jax.nn.softmax(logits / jnp.maximum(jnp.float32(temperature), 1e-6)))
         terms = "...gv,vgd->...gd" if codes.ndim == 3 else "...v,vd->...d"
         soft = jnp.einsum(terms, probs, stop_gradient(codes.astype(jnp.float32)))
         vectors = with_derivative(vectors, vectors + soft)
@@ -141,6 +146,11 @@ def residual(stages: Sequence[Stage], x: ArrayLike, paddings: ArrayLike | None =
     usage = usage._replace(entropy=jnp.log(usage.perplexity))
     extras = {"perplexities": jnp.stack([each.perplexity for each in usages])}
     return Result(jnp.stack(ids, -1), vectors, jnp.stack(losses).sum(), usage, extras)
+
+
+def _choose(x: jax.Array, valid: jax.Array, codes: jax.Array, metric: str) -> jax.Array:
+    """A NaN gets the id -1 at once, where a zero would tie with every code."""
+    return nearest(keep(valid, x, jnp.nan), codes, metric)
 
 
 def _project(x: jax.Array, matrix: jax.Array) -> jax.Array:

@@ -52,6 +52,6 @@ def usage_of(ids: jax.Array, valid: jax.Array, codes: int) -> Usage:
 
 def _histogram(ids: jax.Array, codes: int) -> jax.Array:
     if codes <= 64 * len(ids):
-        return jax.ops.segment_sum(jnp.ones_like(ids, jnp.float32), ids, codes)
+        return jax.ops.segment_sum(jnp.ones_like(ids), ids, codes).astype(jnp.float32)
     found, counts = jnp.unique_counts(ids, size=len(ids))  # Scalar quantizers have billions.
     return jnp.where(found >= 0, counts, 0).astype(jnp.float32)

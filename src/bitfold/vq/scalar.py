@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from bitfold.transform.taps import with_derivative
 from bitfold.vq.codes import check_count, integer_ids, keep, unpadded
+from bitfold.vq.meshes import on_any_mesh
 from bitfold.vq.results import Result, usage_of
 
 _MOST_BITS = 31
@@ -45,6 +46,7 @@ class FSQ:
         """How many codes there are."""
         return math.prod(self.levels)
 
+    @on_any_mesh(by_frame=True)
     def __call__(self, x: ArrayLike, paddings: ArrayLike | None = None) -> Result:
         x, valid = unpadded(x, paddings)
         ids = keep(valid, self.encode(x), -1)
@@ -102,6 +104,7 @@ class LFQ:
     def size(self) -> int:
         return 2**self.bits
 
+    @on_any_mesh(by_frame=True)
     def __call__(self, x: ArrayLike, paddings: ArrayLike | None = None) -> Result:
         x, valid = unpadded(x, paddings)
         ids, wide = keep(valid, self.encode(x), -1), x.astype(jnp.float32)
