@@ -1,6 +1,7 @@
 """A small CNN for Fashion-MNIST, in JAX and in Brevitas, trained on the same batches."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ SHAPES = {
     "dense1": (576, 64),
     "dense2": (64, 10),
 }
+OUTER = "conv1", "dense2"
 Params = dict[str, dict[str, jax.Array]]
 
 
@@ -78,8 +80,9 @@ def _pool(x: jax.Array) -> jax.Array:
     return x[:, : 2 * half, : 2 * half].reshape(len(x), half, 2, half, 2, -1).max((2, 4))
 
 
-def adam(steps: int) -> optax.GradientTransformation:
-    return optax.adam(optax.cosine_decay_schedule(RATE, steps))
+@functools.cache  # So that `step` is compiled once.
+def adam(steps: int, rate: float = RATE) -> optax.GradientTransformation:
+    return optax.adam(optax.cosine_decay_schedule(rate, steps))
 
 
 @jax.jit(static_argnums=0)
@@ -100,18 +103,20 @@ def train(model: Any, optimizer: optax.GradientTransformation, batches: list[Ima
 
 
 def train_in_brevitas(
-    start: Network, bits: int, learned: bool, batches: list[Images]
+    start: Network, batches: list[Images], bits: int, rate: float
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """Uses all levels, and a scale for each output: its largest weight's, or a `learned` one."""
+    """Uses all levels, and learns a scale for each output. The outer layers have 8 bits."""
     import torch
     from brevitas import nn, quant
 
-    weights = quant.Int8WeightPerChannelFloatMSE if learned else quant.Int8WeightPerChannelFloat
-    options = {"weight_quant": weights, "weight_bit_width": bits, "weight_narrow_range": False}
-    if learned:
-        options["weight_scaling_impl_type"] = "parameter_from_stats"
     layers: list[torch.nn.Module] = []
     for name, (*window, inputs, outputs) in SHAPES.items():
+        options = {
+            "weight_quant": quant.Int8WeightPerChannelFloatMSE,
+            "weight_scaling_impl_type": "parameter_from_stats",
+            "weight_bit_width": 8 if name in OUTER else bits,
+            "weight_narrow_range": False,
+        }
         w, b = (torch.tensor(np.asarray(start.params[name][part])) for part in "wb")
         if window:
             layer = nn.QuantConv2d(inputs, outputs, 3, padding=1, **options)
@@ -123,13 +128,15 @@ def train_in_brevitas(
             layer.weight.data = w.T.contiguous()
         layer.bias.data = b
         layers += [layer, *after, *[torch.nn.Flatten()] * (name == "conv3")]
-        layers.append(nn.QuantReLU(bit_width=bits, collect_stats_steps=30))
+        layers.append(
+            nn.QuantReLU(bit_width=8 if name == "dense1" else bits, collect_stats_steps=30)
+        )
     model = torch.nn.Sequential(*layers[:-1])
 
     def run(pixels: np.ndarray) -> torch.Tensor:
         return model(torch.tensor(pixels).permute(0, 3, 1, 2))
 
-    optimizer = torch.optim.Adam(model.parameters(), RATE)
+    optimizer = torch.optim.Adam(model.parameters(), rate)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
     for pixels, labels in batches:
         optimizer.zero_grad()

@@ -1,6 +1,5 @@
 """Quantization-aware training: its accuracy beside Brevitas, its learned widths, and its cost."""
 
-import dataclasses
 import functools
 import statistics
 import subprocess
@@ -20,6 +19,7 @@ from bitfold import Format, models, qat
 from bitfold.qat.surrogates import RULES
 
 SEEDS, FLOAT_EPOCHS, EPOCHS = range(3), 10, 5
+FAST_RATE, SHORT_STEPS = 5e-3, 150
 BUDGETS = (2.5, 3.0, 4.0)
 
 
@@ -34,8 +34,6 @@ class Trials:
         for seed in SEEDS:
             start = cnn.train(cnn.Network.random(seed), adam, train.batches(FLOAT_EPOCHS, seed))
             self.runs.append((start, train.batches(EPOCHS, 100 + seed)))
-        self.steps = len(self.runs[0][1])
-        self.adam = cnn.adam(self.steps)
 
     def score(self, make: Callable[..., Any], *args: Any) -> str:
         return self.summary(make(start, batches, *args) for start, batches in self.runs)
@@ -44,24 +42,15 @@ class Trials:
         scores = [self.test.accuracy(model) for model in trained]
         return f"{statistics.fmean(scores):.2f} ± {statistics.stdev(scores):.2f}"
 
-    def in_float(self, start: cnn.Network, batches: list[cnn.Images]) -> Any:
-        return jax.jit(cnn.train(start, self.adam, batches).__call__)
-
-    def student(self, start: Any, batches: list[cnn.Images], format: Any, **options: Any) -> Any:
-        student = bitfold.trainable(start, format, batches[0].pixels, **options)
-        return bitfold.quantize(cnn.train(student, self.adam, batches))
-
 
 def accuracy(trials: Trials) -> None:
     table = Table("Fashion-MNIST, accuracy in %", "Method", "4 bits", "2 bits")
-    table.add(["float32, as many steps", *[trials.score(trials.in_float)] * 2])
+    in_float = trials.score(lambda *run: jax.jit(_train(*run, FAST_RATE).__call__))
+    table.add(["float32, as many steps", in_float, in_float])
     contenders: dict[str, Callable[..., Any]] = {
         "GPTQ, no training": _after_training,
-        "`trainable`": lambda start, batches, bits: trials.student(start, batches, _formats(bits)),
-        "Brevitas": lambda start, batches, bits: cnn.train_in_brevitas(start, bits, False, batches),
-        "Brevitas, learned scales": lambda s, batches, n: cnn.train_in_brevitas(
-            s, n, True, batches
-        ),
+        "`trainable`": lambda start, batches, bits: _student(start, batches, _formats(bits)),
+        "Brevitas": functools.partial(cnn.train_in_brevitas, rate=FAST_RATE),
     }
     for name, make in contenders.items():
         table.add([name, *(trials.score(make, bits) for bits in (4, 2))])
@@ -69,21 +58,23 @@ def accuracy(trials: Trials) -> None:
 
 def surrogates(trials: Trials) -> None:
     table = Table("Surrogate gradients at 2 bits, with a scale of 0.2", "Rule", "Accuracy, %")
-    for rule in RULES:
-        if rule != "off":
-            rounding = functools.partial(qat.round, rule=rule, scale=0.2, key=jax.random.key(0))
-            make = functools.partial(trials.student, rounding=rounding)
-            table.add([rule, trials.score(make, _formats(2))])
+    for rule in (rule for rule in RULES if rule != "off"):
+        rounding = functools.partial(qat.round, rule=rule, scale=0.2, key=jax.random.key(0))
+        found = (
+            _student(start, batches[:SHORT_STEPS], _formats(2), rounding=rounding)
+            for start, batches in trials.runs
+        )
+        table.add([rule, trials.summary(found)])
 
 
 def widths(trials: Trials) -> None:
     table = Table("Learned widths", "Method", "Budget, bits", "Share of it used", "Accuracy, %")
     for bits in BUDGETS:
-        found = [trials.student(*run, bitfold.Budget(bits)) for run in trials.runs]
+        found = [_student(*run, bitfold.Budget(bits), cnn.RATE) for run in trials.runs]
         shares = [bitfold.report(model).bits_per_weight / bits for model in found]
         table.add(["`trainable`", bits, _spread(shares), trials.summary(found)])
     for bits in BUDGETS:
-        found, shares = zip(*(_penalized(trials, *run, bits) for run in trials.runs), strict=True)
+        found, shares = zip(*(_penalized(*run, bits) for run in trials.runs), strict=True)
         table.add(["`StepRange`, penalty", bits, _spread(shares), trials.summary(found)])
 
 
@@ -123,30 +114,41 @@ def tuning(name: str, text: str, work: Path) -> None:
         table.add([label, f"{models.evaluate(model, text, original).kl:.4f}"])
 
 
+def _train(model: Any, batches: list[cnn.Images], rate: float) -> Any:
+    return cnn.train(model, cnn.adam(len(batches), rate), batches)
+
+
+def _student(
+    start: Any, batches: list[cnn.Images], format: Any, rate: float = FAST_RATE, **options: Any
+) -> Any:
+    student = bitfold.trainable(start, format, batches[0].pixels, **options)
+    return bitfold.quantize(_train(student, batches, rate))
+
+
 def _formats(bits: int) -> Callable[[str, Any], Format]:
-    """A scale for each output, as the peer has. Pixels keep their 8 bits."""
+    """A scale for each output, as the peer has. As is usual, the outer layers have 8 bits."""
     inner = Format(f"int{bits}", None, activations=f"int{bits}")
-    first = dataclasses.replace(inner, activations="int8/fixed")
-    return lambda path, _: first if "conv1" in path else inner
+    outer = Format("int8", None, activations="int8/fixed")
+    return lambda path, _: outer if any(name in path for name in cnn.OUTER) else inner
 
 
 def _after_training(start: cnn.Network, batches: list[cnn.Images], bits: int) -> Any:
     pixels = [batch.pixels for batch in batches[:8]]
     method = bitfold.gptq(pixels, logits=True)
-    packed = bitfold.quantize(start, f"int{bits}/row", pixels[0], method=method)
+    packed = bitfold.quantize(start, _formats(bits), pixels[0], method=method, activations="float")
     return bitfold.quantize(bitfold.trainable(packed, _formats(bits), pixels[0]))
 
 
-def _penalized(
-    trials: Trials, start: cnn.Network, batches: list[cnn.Images], bits: float
-) -> tuple[Any, float]:
+def _penalized(start: cnn.Network, batches: list[cnn.Images], bits: float) -> tuple[Any, float]:
     """Returns a network whose layers learned their widths, and its share of the budget."""
     scheme = qat.Scheme(weight=qat.StepRange(calibration="max"), bits=6, backward="quantized")
     schemes = {name: scheme.calibrate(None, own["w"]) for name, own in start.params.items()}
     model = cnn.Network(start.params, schemes)
     budget = bits * sum(own["w"].size for own in start.params.values())
     penalty = qat.penalize_size(model, weight_budget=budget / 8000, weight_lambda=0.1)
-    model = cnn.train(model, optax.chain(penalty, qat.constrain(trials.adam, model)), batches)
+    model = cnn.train(
+        model, optax.chain(penalty, qat.constrain(cnn.adam(len(batches)), model)), batches
+    )
     return jax.jit(model.__call__), float(qat.sizes(model)[0].sum() / budget)
 
 

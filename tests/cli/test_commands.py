@@ -54,7 +54,8 @@ def test_tune_shows_its_progress_and_leaves_only_the_folder(
     command = "tune", int4_folder, "--reference", llama_folder, "--out", tmp_path / "out"
     status, out, err = shell.run(*command, "--text", text, "--steps", 20, "--json")
     assert status == 0 and 0 < json.loads(out)["kl"] != json.loads(out)["kl_before"]
-    assert "Tuning scales: 100%" in err and sorted(os.listdir(tmp_path)) == ["out", "text"]
+    assert "Tuning scales: 100%" in err and "Only scales will be tuned" in err
+    assert sorted(os.listdir(tmp_path)) == ["out", "text"]
     assert "already exists" in shell.error(*command)
 
 

@@ -86,6 +86,22 @@ def test_a_student_starts_as_the_quantized_model_and_beats_it():
     assert jnp.square(quantize(student)(x) - x @ W).mean() < 0.3 * losses[0]
 
 
+def test_a_bare_dict_trains_rounded_and_weight_decay_spares_its_zero_points():
+    def apply(params, x):
+        return x @ params["w"] + params["b"]
+
+    params = {"w": W, "b": normal(20)}
+    student = trainable(params, "int2/asym", X, call=apply)
+    packed = quantize(student).model["w"]
+    for y in (apply(student, X), bitfold.intercept(apply)(student, X)):
+        np.testing.assert_allclose(y, X @ packed.dequantize() + params["b"], atol=1e-5)
+    with pytest.raises(TypeError, match="bypass the student's rounding"):
+        student.items()
+    decayed = jax.jit(lambda s: jax.tree.map(lambda x: x / 4, s), donate_argnums=0)(student)
+    np.testing.assert_array_equal(quantize(decayed).model["w"].zeros, packed.zeros)
+    assert not params["b"].is_deleted()
+
+
 def test_steps_that_are_pushed_down_stay_positive_and_zero_weights_learn():
     student = trainable(linear(0 * W), "int4", X, activations="int4")
     pushed = jax.tree.map(lambda leaf: jnp.where(leaf == 0, -1e3, leaf), student)

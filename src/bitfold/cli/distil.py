@@ -38,6 +38,12 @@ def tune(
     steps: int | None,
 ) -> dict[str, float | None]:
     """Returns the KL before and after, on text that the original writes and tuning has not seen."""
+    if (
+        out.exists()
+        and Path(model).expanduser().exists()
+        and out.samefile(Path(model).expanduser())
+    ):
+        raise ValueError(f"{out} is the model itself, and tuning may not improve it. Name another.")
     lm, original = unwrap(models.load(model)), unwrap(models.load(reference))
     lm.tokenizer.encode("")  # The last scores need one.
     state = out.resolve().with_name(f"{out.resolve().name}.tuning")

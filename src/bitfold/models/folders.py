@@ -16,7 +16,7 @@ from bitfold.models.base import Model
 from bitfold.models.checkpoint import Checkpoint, to_float32
 from bitfold.models.encoders import ImageEncoder, TextEncoder
 from bitfold.models.hub import locate
-from bitfold.models.model import AnyModel, LanguageModel, unwrap
+from bitfold.models.model import AnyModel, LanguageModel, refuse_student, unwrap
 from bitfold.models.network import is_packed
 
 StrPath = str | os.PathLike[str]
@@ -40,15 +40,16 @@ def save(folder: StrPath, lm: AnyModel, *, overwrite: bool = False) -> None:
 
     The folder appears whole or not at all. `overwrite` replaces only a folder that bitfold wrote.
     """
-    reported = transform.report(lm).errors if isinstance(lm, transform.Quantized) else {}
+    reported = transform.report(lm).errors if isinstance(lm, transform.Quantized) else None
     lm = lm.model if isinstance(lm, transform.Quantized) else lm
+    refuse_student(lm)
     if not isinstance(lm, Model):
         raise TypeError(f"A {type(lm).__name__} has no folder. Save it with bitfold.save.")
     if not is_packed(lm.params):
         raise ValueError("This model has no quantized weights. Quantize it before saving it.")
     folder = Path(folder).expanduser()
     check_destination(folder, overwrite)
-    errors = reported or dict(lm.errors)
+    errors = dict(lm.errors) if reported is None else reported
     with atomic_folder(folder, overwrite) as draft:
         write_tensors(draft / files.PACKED_WEIGHTS, lm.params, {"errors": json.dumps(errors)})
         for name, data in lm.side_files.items():

@@ -15,7 +15,7 @@ from bitfold.models.config import Config
 from bitfold.models.layers import Params
 from bitfold.models.tokenizer import Tokenizer
 from bitfold.ops.lookup import as_ids
-from bitfold.transform import Quantized
+from bitfold.transform import Quantized, Student
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -63,8 +63,14 @@ class LanguageModel(Model):
 AnyModel = Model | Quantized
 
 
+def refuse_student(model: Any) -> None:
+    if isinstance(model, Student):
+        raise TypeError("This model is a student. Pass bitfold.quantize(student).")
+
+
 def unwrap(lm: AnyModel) -> LanguageModel:
     """Accepts what `bitfold.quantize` makes of a language model, as well as the model itself."""
+    refuse_student(lm)
     model = lm.model if isinstance(lm, Quantized) else lm
     if isinstance(model, Model) and not isinstance(model, LanguageModel):
         raise TypeError(

@@ -1,7 +1,7 @@
 """Lowers a quantized language model's KL divergence by gradient, with its codes as they are.
 
 A factor is learned for each gain, each column's scales and each float weight. That needs no
-gradient of a matrix, and there are too few of them to learn a text by heart.
+gradient of a matrix.
 """
 
 import functools
@@ -51,7 +51,7 @@ class Factors(NamedTuple):
 
 
 def _ones(config: Config, params: Params) -> Params:
-    factors = {
+    factors: Params = {
         name: Rescaled.ones(w) if isinstance(w, QArray) else jnp.ones(w.shape[-1:])
         for name, w in params.items()
     }

@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -27,6 +28,7 @@ Progress = Callable[[str, float, float | None], None]
 _MOST_SEQUENCES = 4096
 _MOST_STATE_BYTES = 1e9  # Of both models, for the sequences that refitting sees.
 _LEAST_TO_REFIT = 2 * corpus.SEQUENCES
+_MOST_PASSES = 2  # Over a user's text. More would learn it by heart.
 _HELD_OUT = 4  # Sequences that judge the refit.
 # Rough costs, in runs of the original on one sequence.
 _TO_REFIT, _TO_REFIT_ON_ONE, _TO_RESCALE_ON_ONE = 700, 6, 7
@@ -38,7 +40,7 @@ _SAVE_SECONDS = 30
 class _Work:
     """All that is needed to go on."""
 
-    job: str  # A digest of the models and the text.
+    job: str  # A digest of the models and the text, and the length asked for.
     params: Params
     factors: Factors
     ids: np.ndarray
@@ -57,8 +59,8 @@ class _Work:
         counts = json.loads(metadata.get("tuning", "{}"))
         if counts.get("job") != self.job:
             raise ValueError(
-                f"{path} is not the work of tuning this model, with this reference and text. "
-                "Repeat the first call, or move that file away."
+                f"{path} is not the work of tuning this model with this reference, text and "
+                "length. Repeat the first call, or move that file away."
             )
         factors, ids = Factors(*map(tensors.pop, Factors._fields)), tensors.pop("ids")
         params = {name: jax.device_put(tensors[name]) for name in self.params}
@@ -85,14 +87,15 @@ def tune(
     """
     lm, original = unwrap(lm), unwrap(original)
     _check_pair(lm, original)
+    length = f"{minutes:g} minutes" if steps is None else f"{steps} steps"
     if not (0 < minutes < math.inf if steps is None else steps >= 1):
-        given = f"{minutes} minutes" if steps is None else f"{steps} steps"
-        raise ValueError(f"Cannot tune for {given}. Give a positive number.")
-    config, path = lm.config, state and Path(state).expanduser()
+        raise ValueError(f"Cannot tune for {length}. Give a positive number.")
+    config, path = lm.config, None if state is None else Path(state).expanduser()
     ids = np.zeros((0, corpus.sequence_length(config)), np.int32)
     if text is not None:
         ids = corpus.from_file(lm, Path(text).expanduser(), _MOST_SEQUENCES)
-    work = _Work(_digest(lm, original, ids), lm.params, Factors.ones(config, lm.params), ids)
+    job = f"{_digest(lm, original, ids)} for {length}"
+    work = _Work(job, lm.params, Factors.ones(config, lm.params), ids)
     if path and path.exists():
         work = work.resumed(path)
     started, saved = time.monotonic() - work.seconds, work.seconds
@@ -107,10 +110,13 @@ def tune(
             progress(stage, done, kl)
 
     def share_done() -> float:
+        taken = int(work.factors.steps)
+        read = 0 if text is None else taken * rescaling.BATCH / (_MOST_PASSES * len(ids))
         if steps is not None:
-            return min(1.0, int(work.factors.steps) / steps)
+            return min(1.0, max(read, taken / steps))
         left = 60 * minutes - (time.monotonic() - started)
-        return 1 - left / (60 * minutes - work.seconds_before_steps) if left > 0 else 1.0
+        spent = 1 - left / (60 * minutes - work.seconds_before_steps) if left > 0 else 1.0
+        return min(1.0, max(read, spent))
 
     if path:
         work.save(path)  # A file that cannot be written should waste no work.
@@ -184,6 +190,11 @@ def _refit(
     """Keeps the new weights only if they are better, which those of a trained model may not be."""
     ids, layers = work.ids[: work.sequences], lm.config.layers
     if len(ids) < _LEAST_TO_REFIT:
+        warnings.warn(
+            f"There is text or time for only {ids.size:,} tokens, and refitting the layers needs "
+            f"{_LEAST_TO_REFIT * ids.shape[1]:,}. Only scales will be tuned.",
+            stacklevel=3,
+        )
         return
     held = {"text": ids[:_HELD_OUT].ravel().tolist(), "chunks": _HELD_OUT, "context": ids.shape[1]}
 

@@ -135,7 +135,7 @@ class MovingAverageVQ(_CodebookLayer):
         return self._state()(x, paddings, beta=self.beta, rotate=self.rotate)
 
     def _state(self) -> vq.MovingAverages:
-        return self._structure.unflatten(values(self._variables()))
+        return jax.tree.unflatten(self._structure, values(self._variables()))
 
     def _variables(self) -> list[nnx.Variable]:
         return [self.codebook, self.counts, self.debts, self.key_data]

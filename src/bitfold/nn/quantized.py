@@ -28,6 +28,7 @@ class _QuantLayer(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         self.dtype, self.precision, self.calibrating = dtype, precision, False
+        self._rank = len(shape)
         self.kernel = nnx.Param(nnx.initializers.lecun_normal()(rngs.params(), shape, jnp.float32))
         self.bias = nnx.data(nnx.Param(jnp.zeros(shape[-1], jnp.float32)) if use_bias else None)
         self.mask: Fixed | None = nnx.data(None)
@@ -149,6 +150,8 @@ def deploy(
     """
     model = nnx.clone(model)
     for path, layer in _layers(model).items():
+        if layer.kernel.ndim != layer._rank:
+            raise ValueError(f"{path} is a stack of layers. Unstack it, or use bitfold.trainable.")
         with naming(path):
             scheme, kernel, bias = values(layer.scheme).deploy(
                 *layer._weights(), values(layer.mask)

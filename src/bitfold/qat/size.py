@@ -60,7 +60,7 @@ def size_penalty(
         for size, budget, factor in terms
         if budget is not None
     )
-    return strength * sum(excess, jnp.float32(0))
+    return jnp.multiply(strength, sum(excess, jnp.float32(0)))
 
 
 def penalize_size(

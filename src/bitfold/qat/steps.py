@@ -40,6 +40,14 @@ def as_stored(scales: jax.Array, grid: Grid) -> jax.Array:
     return grid.decode_scales(stored)
 
 
+def _over_groups(steps: jax.Array, size: int) -> jax.Array:
+    """Repeats along axis 2. The gradient adds halves, many times as fast as a sum on a CPU."""
+    doubled = jnp.repeat(steps, size // math.gcd(size, 32), axis=2)
+    while doubled.shape[2] < size:
+        doubled = jnp.concatenate([doubled, doubled], axis=2)
+    return with_derivative(jnp.broadcast_to(steps, doubled.shape), doubled)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Groups:
     """Sees a weight as `[before, groups, size, after]`, without moving it if that can be."""
@@ -87,20 +95,39 @@ class _Groups:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class _Constant:
+    """Holds values and then a 1 to divide them by, so that weight decay leaves them as they are."""
+
+    held: jax.Array
+    shape: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
+
+    @staticmethod
+    def of(values: Any) -> "_Constant | None":
+        if values is None:
+            return None
+        return _Constant(jnp.asarray(np.append(values, 1).astype(np.float32)), np.shape(values))
+
+    def __call__(self) -> jax.Array:
+        values = lax.stop_gradient(self.held[:-1] / self.held[-1])
+        return lax.optimization_barrier(values).reshape(self.shape)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class WeightSteps:
     """A step is `start * growth(learned)`, so it never crosses zero, and it decays as weights do.
 
     Every leaf is float32, for optimizers' sake. Only the two `learned` ones get gradients.
     """
 
-    start: jax.Array  # As `_Groups.from_columns` gives, like the next two.
+    start: jax.Array  # As `_Groups.from_columns` gives, like the next.
     learned: jax.Array
-    zeros: jax.Array | None
-    gains: jax.Array | None  # [matrices, 1, depth]
-    matrix_scale: jax.Array | None  # [matrices]
-    input_start: jax.Array | None  # [matrices], like the next two.
-    input_learned: jax.Array | None
-    input_lowest: jax.Array | None
+    input_learned: jax.Array | None  # [matrices], like the next two.
+    input_start: _Constant | None
+    input_lowest: _Constant | None
+    zeros: _Constant | None  # Shaped as `start`.
+    gains: _Constant | None  # [matrices, 1, depth]
+    matrix_scale: _Constant | None  # [matrices]
     format: Format = dataclasses.field(metadata=_STATIC)
     axes: tuple[int, ...] = dataclasses.field(metadata=_STATIC)
     dtype: np.dtype = dataclasses.field(metadata=_STATIC)
@@ -124,10 +151,12 @@ class WeightSteps:
         if grid.scale_type == E8M0:  # These are rounded down.
             scales *= math.sqrt(2)
         gains = None if w.gains is None else w.gains.reshape(-1, 1, w.depth)
-        of_inputs = (inputs[0], 0 * inputs[0], inputs[1]) if inputs else (None, None, None)
-        leaves = scales, np.zeros_like(scales), zeros, gains, matrix_scale, *of_inputs
-        leaves = jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf, np.float32)), leaves)
-        return WeightSteps(*leaves, format, w.axes, w.dtype, rounding)
+        start = jnp.asarray(np.asarray(scales, np.float32))
+        input_learned = jnp.zeros(len(inputs[0]), jnp.float32) if inputs else None
+        constants = map(_Constant.of, (*(inputs or (None, None)), zeros, gains, matrix_scale))
+        leaves: Any = start, jnp.zeros_like(start), input_learned, *constants
+        static: Any = {"format": format, "axes": w.axes, "dtype": w.dtype, "rounding": rounding}
+        return WeightSteps(*leaves, **static)
 
     @jax.jit
     def stand_in(self, w: jax.Array, bits: jax.Array | None = None) -> jax.Array | Learning:
@@ -162,11 +191,11 @@ class WeightSteps:
             None if zeros is None else zeros.astype(jnp.uint8),
         )
         gains = None if (found := self._gains()) is None else found.astype(jnp.float16)
-        shared = lax.stop_gradient(self.matrix_scale), self._input_grid()
+        shared = self.matrix_scale and self.matrix_scale(), self._input_grid()
         return assemble(parts, gains, format, w.shape, self.axes, self.dtype, *shared)
 
     def _round(self, w: jax.Array, bits: jax.Array | None) -> tuple[jax.Array, ...]:
-        """Returns codes, levels, scales and steps. The last are scales times the matrix's."""
+        """Returns codes, levels, scales and steps. The last are each weight's whole scale."""
         grid, groups = GRIDS[self.format.grid], _Groups(w.shape, self.axes, self.format)
         scales, zeros = lax.stop_gradient(self.start) * growth(self.learned), self._zeros()
         if bits is not None:  # The range stays as it is, and the levels divide it more finely.
@@ -175,9 +204,12 @@ class WeightSteps:
             scales, grid = scales * (2 ** (grid.bits - 1) / half), GRIDS["int8"]
         steps = scales = with_derivative(as_stored(scales, grid), scales)
         if self.matrix_scale is not None:
-            each = jnp.repeat(self.matrix_scale, matrix_sizes(w.shape, self.axes)[1])
-            steps = scales * groups.from_columns(lax.stop_gradient(each))
-        x = groups.split(w.astype(jnp.float32), self._gains()) * reciprocal(steps)
+            each = jnp.repeat(self.matrix_scale(), matrix_sizes(w.shape, self.axes)[1])
+            steps = scales * groups.from_columns(each)
+        w, inverse = groups.split(w.astype(jnp.float32), self._gains()), reciprocal(steps)
+        x, inverse = lax.stop_gradient((w * inverse, inverse))
+        steps = _over_groups(steps, w.shape[2])
+        x = with_derivative(x, (w - x * steps) * inverse)  # That of `w / steps`.
 
         origin = 2 ** (grid.bits - 1) if zeros is None else zeros
         low, high, reach = grid.first_code - origin, 2**grid.bits - 1 - origin, _REACH
@@ -191,15 +223,16 @@ class WeightSteps:
         return codes, with_derivative(levels, x if grid.table else self.rounding(x)), scales, steps
 
     def _zeros(self) -> jax.Array | None:
-        return None if self.zeros is None else jnp.round(lax.stop_gradient(self.zeros))
+        return None if self.zeros is None else jnp.round(self.zeros())
 
     def _gains(self) -> jax.Array | None:
-        return None if self.gains is None else as_stored(self.gains, GRIDS["int8"])
+        return None if self.gains is None else as_stored(self.gains(), GRIDS["int8"])
 
     def _input_grid(self) -> jax.Array | None:
-        if self.input_learned is None or self.input_lowest is None or not self.format.fixed_bits:
+        if not (self.input_start and self.input_lowest and self.format.fixed_bits):
             return None
-        step = lax.stop_gradient(self.input_start) * growth(self.input_learned)
+        assert self.input_learned is not None
+        step = self.input_start() * growth(self.input_learned)
         allowed = lowest_codes(self.format.fixed_bits)
-        lowest = jnp.clip(jnp.round(lax.stop_gradient(self.input_lowest)), allowed[0], allowed[-1])
+        lowest = jnp.clip(jnp.round(self.input_lowest()), allowed[0], allowed[-1])
         return lax.optimization_barrier(jnp.stack([step, lowest], axis=-1))

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from bitfold.formats import Format, QArray, pack
+from bitfold.ops.activations import activation_mode
 from bitfold.ptq import Budget
 from bitfold.ptq.quantization import FormatRule, choose_format
 from bitfold.qat import surrogates
@@ -18,6 +19,7 @@ from bitfold.qat.widths import Widths
 from bitfold.transform import Outcome, Plan, Quantized, Student, Target, report
 from bitfold.transform.learning import Rounding
 from bitfold.transform.planning import naming
+from bitfold.transform.student import unshared
 from bitfold.transform.trees import as_pytree, first_occurrences, flatten, places
 
 _LEARNED_WIDTH = Format("int4", 128)  # Whose scales a learned width starts from.
@@ -72,9 +74,10 @@ def trainable(
             each weight learns its width, from 2 to 8 bits.
         *args, **kwargs: Example inputs. Learned activation steps start from their values.
         activations: "int8" and "int8/row" round them as the kernels do. "int2" to "int7" and
-            "int8/fixed" learn a step for each matrix. A format's "auto" means "float" here, since
-            what it does differs from one device to another.
+            "int8/fixed" learn a step for each matrix. "auto" differs from one device to another:
+            here it means "float", or for a quantized start what that did on this device.
         rounding: The surrogate gradient, such as `functools.partial(qat.round, rule="ewgs")`.
+            Weights on uneven grids, such as nl4, pass theirs straight through.
         call: As for `quantize`.
     """
     model, starts = _unpacked(model)
@@ -105,7 +108,7 @@ def trainable(
         else jnp.array(plan.weights[path], "f4")
         for path in formats
     }
-    return Student(plan.model(masters), _Steps(steps, widths), summary)
+    return Student(unshared(plan.model(masters)), _Steps(steps, widths), summary)
 
 
 def _unpacked(model: Any) -> tuple[Any, dict[str, QArray]]:
@@ -132,6 +135,8 @@ def _choose(
         if path not in starts:
             return "float in the quantized model"
         choice: Format | str = Format.parse(starts[path].format, activations)
+        if isinstance(choice, Format) and choice.activations == "auto":
+            choice = Format.parse(choice, activation_mode(choice))
     else:
         rule = _LEARNED_WIDTH if isinstance(rule, Budget) else rule
         choice = choose_format(plan, path, rule, "rtn", activations)

@@ -121,6 +121,7 @@ def custom_derivative(
             for source, leaf in leaves.items()
             if isinstance(leaf, Tapped) and not isinstance(leaf, Observed)
         }
+        structure: Any
         inputs, structure = jax.tree.flatten((learning, operands))
         changes = structure.flatten_up_to(({s: tangents[0][s] for s in learning}, tangents[1]))
         moving = {

@@ -14,6 +14,7 @@ from bitfold.transform.observed import Observed
 from bitfold.transform.reports import Report
 from bitfold.transform.trees import Skeleton, as_pytree, flatten, places
 from bitfold.transform.weights import Weights
+from bitfold.transform.wrapper import Wrapper
 
 
 def intercept(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -26,7 +27,15 @@ def intercept(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function, updated=())
     def intercepted(*args: Any, **kwargs: Any) -> Any:
-        return call(tree, args, kwargs)
+        stand_ins: dict[int, Any] = {}
+
+        def opened(x: Any) -> Any:  # A student's weights are rounded here as in its own calls.
+            own = x._bitfold_stand_ins() if isinstance(x, Wrapper) else {}
+            stand_ins.update(own)
+            return x.model if own else x
+
+        args, kwargs = tuple(map(opened, args)), {name: opened(x) for name, x in kwargs.items()}
+        return call(tree, args, kwargs, None, stand_ins)
 
     return intercepted
 

@@ -1,7 +1,8 @@
 """The wrapper that makes a model train as it will run once its weights are packed."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -55,17 +56,32 @@ class Student(Wrapper):
 
         self._bitfold_model = _map_leaves(hide, model)
 
-    def _bitfold_call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _bitfold_stand_ins(self) -> Mapping[int, Any]:
         arrays, rows = _by_path(self.model), _packed_rows(self)
         found = nnx.values(self._bitfold_steps).stand_ins({r.path: arrays[r.path] for r in rows})
         # Copies of a tied weight drift apart in training, so only the first counts.
-        stand_ins = {id(arrays[path]): found[r.path] for r in rows for path in (r.path, *r.aliases)}
-        return call(function, args, kwargs, self._bitfold_report, stand_ins)
+        return {id(arrays[path]): found[r.path] for r in rows for path in (r.path, *r.aliases)}
+
+    def _bitfold_call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return call(function, args, kwargs, self._bitfold_report, self._bitfold_stand_ins())
 
     def _bitfold_part(self, part: Any) -> Any:
-        if is_array(part) or nnx.is_variable(part) or not flatten(as_pytree(part)).arrays:
+        """Never gives out a float weight, which would train without its rounding."""
+        if is_array(part):
+            return self._bitfold_stand_ins().get(id(part), part)
+        is_variable = nnx.is_variable(part)
+        is_weight = is_variable and id(nnx.values(part)) in self._bitfold_stand_ins()
+        if is_weight or (inspect.isbuiltin(part) and flatten(part.__self__).arrays):
+            raise TypeError(
+                "This would bypass the student's rounding. Compute with "
+                "bitfold.intercept(function)(student, ...), or read student.model."
+            )
+        if is_variable or not flatten(as_pytree(part)).arrays:
             return part
         return _Part(as_pytree(part), self)
+
+    def __contains__(self, key: Any) -> bool:  # Flax's TrainState asks.
+        return isinstance(self.model, Container) and key in self.model
 
     def __repr__(self) -> str:
         return f"<Student {type(self.model).__name__}>"
@@ -78,6 +94,9 @@ class _Part(Wrapper):
 
     def __init__(self, model: Any, owner: Student) -> None:
         self.model, self._bitfold_owner = model, owner
+
+    def _bitfold_stand_ins(self) -> Mapping[int, Any]:
+        return self._bitfold_owner._bitfold_stand_ins()
 
     def _bitfold_call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return self._bitfold_owner._bitfold_call(function, args, kwargs)
@@ -102,7 +121,14 @@ def graduate(student: Student) -> Quantized:
     skeleton, leaves, _ = flatten(model)
     leaves = [packed.get(p.path, leaf) for p, leaf in zip(places(model), leaves, strict=True)]
     summary = Report(tuple(map(update, student._bitfold_report.weights)))
-    return Quantized(skeleton.build(leaves), summary)
+    return Quantized(unshared(skeleton.build(leaves)), summary)
+
+
+def unshared(model: Any) -> Any:
+    """Copies a model's plain arrays and keeps their ties, so that buffers can be donated."""
+    skeleton, arrays, _ = flatten(model)
+    copies = {id(array): array.copy() for array in arrays if isinstance(array, jax.Array)}
+    return skeleton.build([copies.get(id(array), array) for array in arrays])
 
 
 def _packed_rows(student: Student) -> list[Weight]:

@@ -23,6 +23,10 @@ class Wrapper(abc.ABC):
     def _bitfold_part(self, part: Any) -> Any:
         """Wraps a method, submodule or container, if its calls need that."""
 
+    def _bitfold_stand_ins(self) -> Mapping[int, Any]:
+        """Returns what to run in place of some of the model's arrays, by their `id`."""
+        return {}
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         result = self._bitfold_call(self.model, args, kwargs)
         # A method may return its own module, as those of a builder do.

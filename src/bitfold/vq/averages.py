@@ -66,7 +66,8 @@ class MovingAverages:
         codes = jnp.array(codebook, jnp.float32)
         check_codebook(codes)
         bits = jax.random.bits(key, (2,), jnp.uint32)
-        new = cls(codes, *jnp.zeros((2, *codes.shape[:-1]), jnp.float32), bits, **options)
+        counts, missed = jnp.zeros((2, *codes.shape[:-1]), jnp.float32)
+        new = cls(codes, counts, missed, bits, **options)
         return dataclasses.replace(new, codebook=unit(codes)) if new.cosine else new
 
     def __call__(

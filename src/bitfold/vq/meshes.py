@@ -29,7 +29,8 @@ def on_any_mesh(*, by_frame: bool) -> Callable[[Callable[P, T]], Callable[P, T]]
             sharding = jax.typeof(x).sharding
 
             def run(arrays: dict[int, jax.Array]) -> T:
-                args, kwargs = structure.unflatten(arrays.get(*pair) for pair in enumerate(leaves))
+                filled = [arrays.get(*pair) for pair in enumerate(leaves)]
+                args, kwargs = jax.tree.unflatten(structure, filled)
                 return function(*args, **kwargs)
 
             def spec(y: Any) -> PartitionSpec:
