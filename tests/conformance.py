@@ -24,7 +24,9 @@ class Case:
     def check(self, name, actual):
         expected = self.arrays[name]
         actual = np.asarray(actual).reshape(expected.shape)
-        np.testing.assert_allclose(actual, expected, err_msg=name, **self.take("rtol", "atol"))
+        slack = self.settings.get("scaled_atol", 0) * np.abs(expected).max(initial=0)
+        rtol, atol = self.settings.get("rtol", 0), self.settings.get("atol", 0) + slack
+        np.testing.assert_allclose(actual.astype(np.float64), expected, rtol, atol, err_msg=name)
 
     def check_all(self, found):
         """Checks what was found, and that it covers every expected output and gradient."""
@@ -36,7 +38,8 @@ class Case:
 def cases(part, *files, where=lambda name: True):
     found = []
     for file in files:
-        data = np.load(pathlib.Path(__file__).parent / part / "conformance" / f"{part}_{file}.npz")
+        (path,) = (pathlib.Path(__file__).parent / part / "conformance").glob(f"*{file}.npz")
+        data = np.load(path)
         for name, settings in json.loads(str(data["config"]))["cases"].items():
             arrays = {k.partition("/")[2]: data[k] for k in data if k.startswith(f"{name}/")}
             if where(name):

@@ -2,10 +2,20 @@ import os
 
 import jax
 
-jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 2)))
 
 # Tiny programs spend their time compiling, and these halve it. XLA_FLAGS= turns them off.
 if "XLA_FLAGS" not in os.environ:
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     if jax.__version_info__ < (0, 11):
         os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+
+# tests/sharding/test_clusters.py runs the tests beside it in two processes.
+if address := os.environ.get("BITFOLD_TEST_COORDINATOR"):
+    jax.distributed.initialize(
+        address,
+        num_processes=2,
+        process_id=int(os.environ["BITFOLD_TEST_PROCESS"]),
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+    )

@@ -3,12 +3,13 @@
 import importlib
 from types import ModuleType
 
-from bitfold import vq
+from bitfold import layers, sharding, vq
 from bitfold.formats import Format, QArray, pack
 from bitfold.io import load, save
-from bitfold.ops import attention, lookup, matmul
+from bitfold.ops import attention, bernoulli, cross_entropy, lookup, matmul, temporal_shift
 from bitfold.ptq import Budget, awq, gptq, quantize, rtn
 from bitfold.qat import trainable
+from bitfold.sharding import shard
 from bitfold.transform import Quantized, intercept, report
 
 __version__ = "0.1.0"
@@ -20,8 +21,11 @@ __all__ = [
     "Quantized",
     "attention",
     "awq",
+    "bernoulli",
+    "cross_entropy",
     "gptq",
     "intercept",
+    "layers",
     "load",
     "lookup",
     "matmul",
@@ -30,6 +34,9 @@ __all__ = [
     "report",
     "rtn",
     "save",
+    "shard",
+    "sharding",
+    "temporal_shift",
     "trainable",
     "vq",
 ]

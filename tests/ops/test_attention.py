@@ -151,3 +151,26 @@ def test_bad_operands_are_refused():
         attention(q, k, v, np.ones(9))
     with pytest.raises(ValueError, match="key_scale"):
         attention(q, k.astype(np.int8), v.astype(np.int8))
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 1, 40), (6, 530, 40)])
+def test_long_sequences_have_the_same_gradients_in_blocks(shape):
+    x = operands(queries=530, keys=40, size=4)
+    mask = (np.random.default_rng(2).random(shape) < 0.6) | (np.arange(40) == 0)
+
+    def gradient(f):
+        return jax.jit(jax.grad(lambda x: jnp.sin(f(*x)).sum() / 20))
+
+    ours = gradient(lambda *x: attention(*x, mask, causal=True))
+    theirs = gradient(lambda *x: jax.nn.dot_product_attention(*x, mask=mask, is_causal=True))
+    jax.tree.map(assert_close, ours(x), theirs(x))
+    assert "x530x40xf32" not in ours.lower(x).as_text()
+
+
+def test_dropout_keeps_its_rate_and_its_mask_in_both_passes():
+    q, k, _ = operands(queries=600, keys=600, heads=2, size=1, dtype=jnp.bfloat16)
+    options = {"scale": 0, "dropout_rate": 0.001, "dropout_key": jax.random.key(0)}
+    y, backward = jax.vjp(lambda v: attention(q, k, v, **options), jnp.ones(k.shape))
+    dropped = 600 * (1 - 0.999 * np.asarray(y))
+    np.testing.assert_allclose(dropped.mean(), 0.6, rtol=0.1)
+    np.testing.assert_allclose(backward(y)[0].sum(), (y * y).sum(), rtol=1e-5)

@@ -207,7 +207,8 @@ def test_shard_map_inside_a_model_gives_each_device_its_window(bench, mesh, chec
         return mapped(x, *p)
 
     p = [bench.normal(40, 66), bench.normal(66, 40)]
-    q = bench.function(f, p, bench.normal(3, 40), matmul=4)
+    with pytest.warns(UserWarning, match="gives every device all of"):
+        q = bench.function(f, p, bench.normal(3, 40), matmul=4)
     assert [weight.note for weight in report(q).weights] == ["", ""]
 
 

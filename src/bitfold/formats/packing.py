@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from bitfold import meshes
+from bitfold.formats import shards
 from bitfold.formats.channels import ROTATED_BLOCK, signs, to_stored_basis
 from bitfold.formats.format import Format, group_size
 from bitfold.formats.grids import E4M3, GRIDS
@@ -29,7 +31,8 @@ def pack(
     """Rounds a float array to `format`, in groups that run along `axis`.
 
     `axis` is the one that will be contracted: 0 for the `w` of `x @ w`, 1 for a table whose rows
-    are looked up. Several axes count as one, flattened. Any size works.
+    are looked up. Several axes count as one, flattened. Any size works. A sharded
+    array gives a result that is sharded alike.
 
     Weights that are not finite, or too large for the format's scales, raise a ValueError. Under
     `jit`, where they cannot be seen, the first make their group NaN and the second saturate.
@@ -38,7 +41,8 @@ def pack(
     if isinstance(array, QArray):
         raise TypeError("This array is packed already. Pack the original, or its dequantize().")
     traced = isinstance(array, jax.core.Tracer)
-    array = array if traced else np.asarray(array)
+    sharding = None if traced else meshes.sharding_of(array)
+    array = array if traced else meshes.to_host(array)
     if not jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(f"Only float arrays can be packed, not {array.dtype}.")
     axes = tuple(sorted(normalize_axis_tuple(axis, array.ndim)))
@@ -62,7 +66,8 @@ def pack(
     parts = jax.tree.map(lambda part: part.reshape(*stack, columns, -1), parts)
     gains = None if gains is None else np.broadcast_to(gains, (*stack, depth))
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-    return assemble(parts, gains, format, array.shape, axes, dtype, matrix_scale)
+    packed = assemble(parts, gains, format, array.shape, axes, dtype, matrix_scale)
+    return shards.put(packed, sharding)
 
 
 def packed_bytes(shape: Sequence[int], format: str | Format, axis: int | Sequence[int] = 0) -> int:

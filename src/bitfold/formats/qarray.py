@@ -7,12 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from bitfold import meshes
 from bitfold.formats.channels import ROTATED_BLOCK, from_stored_basis
 from bitfold.formats.format import Format, group_size
 from bitfold.formats.grids import GRIDS
-from bitfold.formats.layout import BLOCK, TILE, ceil_div, deinterleave, from_words, interleave
+from bitfold.formats.layout import BLOCK, TILE, deinterleave, from_words, interleave
 from bitfold.formats.memory import to_device
 
 Parts = tuple[Any, Any, Any]  # Codes, scales, and zero points or None.
@@ -56,7 +58,7 @@ class QArray:
             (self._axes, words // self.format.bits * BLOCK, BLOCK, unsplit),
         ):
             whole = math.prod(dims[axis] for axis in axes)
-            if held == ceil_div(whole, unit) * unit:
+            if held >= whole:  # Sharding may have added tiles of padding.
                 continue
             if whole % unit or held % least or dims[axes[0]] * held % whole:
                 raise ValueError(f"A packed {self._dims} array does not split evenly this way.")
@@ -93,6 +95,19 @@ class QArray:
         """Column `c` of the stack's `i`th matrix has the flat index `i * pitch + c`."""
         return self.codes.shape[-3] * TILE
 
+    @property
+    def sharding(self) -> NamedSharding | None:
+        """How its float values would be sharded, or None if it lies on one device."""
+        if (sharding := meshes.sharding_of(self.codes)) is None:
+            return None
+        *stack, columns, depth, _ = meshes.axes_of(self.codes)
+        dims = stack + [()] * len(self._dims)
+        for axes, own in ((columns, column_axes(self)), (depth, self.axes)):
+            count = meshes.count_shards(sharding.mesh, axes)
+            for dim in [dim for dim in own if self.shape[dim] % count == 0][:1]:
+                dims[dim] = axes
+        return sharding.update(spec=PartitionSpec(*dims))
+
     def unpack(self) -> Parts:
         """Returns uint8 codes `[*stack, columns, depth]`, and each group's scale and zero point."""
         words, scales, zeros = jax.tree.map(
@@ -102,12 +117,18 @@ class QArray:
 
     def dequantize(self, dtype: DTypeLike | None = None) -> jax.Array:
         """Returns the float array, in `dtype` or else that of the array that was packed."""
-        return _dequantize(self, self.dtype if dtype is None else np.dtype(dtype))
+        dtype = self.dtype if dtype is None else np.dtype(dtype)
+        spec = self.sharding.spec if self.sharding else PartitionSpec()
+        return meshes.automatically(lambda w: _dequantize(w, dtype), spec, self)
 
     def __repr__(self) -> str:
         if not hasattr(self.codes, "shape"):  # JAX also builds trees of placeholders.
             return f"QArray({self.format})"
         return f"QArray({self.format}, shape={self.shape}, axes={self.axes}, dtype={self.dtype})"
+
+
+def column_axes(w: QArray) -> list[int]:
+    return [axis for axis in range(len(w.stack), w.ndim) if axis not in w.axes]
 
 
 def storage_order(ndim: int, axes: tuple[int, ...]) -> tuple[int, list[int]]:

@@ -12,6 +12,7 @@ from bitfold.formats.grids import GRIDS
 from bitfold.formats.layout import deinterleave
 from bitfold.formats.packing import column_parts, matrix_parts, matrix_sizes
 from bitfold.formats.qarray import QArray, assemble
+from bitfold.meshes import to_host
 
 
 def to_stored(w: QArray) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
@@ -19,10 +20,10 @@ def to_stored(w: QArray) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     if type(w) is not QArray:
         raise TypeError("This weight has LoRA factors. Save them apart from the quantized model.")
     arrays = {
-        name: np.ascontiguousarray(deinterleave(np.asarray(getattr(w, name)), w.columns))
+        name: np.ascontiguousarray(deinterleave(to_host(getattr(w, name)), w.columns))
         for name in column_parts(w.format, w.depth)
     }
-    arrays |= {name: np.asarray(getattr(w, name)) for name in matrix_parts(w.format, w.depth)}
+    arrays |= {name: to_host(getattr(w, name)) for name in matrix_parts(w.format, w.depth)}
     description = {
         "format": dataclasses.asdict(w.format),
         "shape": list(w.shape),

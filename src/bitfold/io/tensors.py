@@ -15,6 +15,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from bitfold import meshes
 from bitfold.formats import QArray, from_stored, to_stored
 from bitfold.io.atomic import StrPath, atomic_file
 
@@ -24,7 +25,10 @@ VERSION = 1
 def write_tensors(
     path: StrPath, tensors: Mapping[str, Any], metadata: Mapping[str, str] | None = None
 ) -> None:
-    """Writes arrays and `QArray`s by name, atomically."""
+    """Writes arrays and `QArray`s by name, atomically.
+
+    If they span processes, all must call this, and the first one writes.
+    """
     arrays: dict[str, np.ndarray] = {}
     entries: dict[str, dict[str, Any]] = {}
     for name, tensor in tensors.items():
@@ -33,7 +37,7 @@ def write_tensors(
             entries[name] = {"packed": description, "parts": list(parts)}
             stored = {f"{name}:{part}": array for part, array in parts.items()}
         else:
-            array = np.asarray(tensor)
+            array = meshes.to_host(tensor)
             entries[name] = {"dtype": array.dtype.name}
             stored = {name: array.view(np.uint8) if _is_narrow(array.dtype) else array}
         if clash := arrays.keys() & stored.keys():
@@ -41,11 +45,15 @@ def write_tensors(
         # safetensors writes an array's memory as it lies, whatever its strides.
         arrays.update({key: np.asarray(array, order="C") for key, array in stored.items()})
     header = {"version": VERSION, "metadata": dict(metadata or {}), "tensors": entries}
-    with atomic_file(path) as draft:
-        try:
-            safetensors.numpy.save_file(arrays, draft, {"bitfold": json.dumps(header)})
-        except safetensors.SafetensorError as error:
-            raise OSError(f"Cannot write {path}: {error}.") from None
+
+    def write() -> None:
+        with atomic_file(path) as draft:
+            try:
+                safetensors.numpy.save_file(arrays, draft, {"bitfold": json.dumps(header)})
+            except safetensors.SafetensorError as error:
+                raise OSError(f"Cannot write {path}: {error}.") from None
+
+    meshes.write_once(write, tensors)
 
 
 def read_tensors(path: StrPath) -> tuple[dict[str, Any], dict[str, str]]:

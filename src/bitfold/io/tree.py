@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from bitfold.formats import QArray
+from bitfold import meshes
+from bitfold.formats import QArray, shards
 from bitfold.io.atomic import StrPath
 from bitfold.io.tensors import read_tensors, write_tensors
 from bitfold.transform import Quantized, Report, Weight, report
@@ -37,7 +38,8 @@ def load(path: StrPath, like: Any) -> Quantized:
     """Reads a model that `save` wrote.
 
     The file holds no code, so `like` gives the structure. It is the float model or its quantized
-    form, and may be abstract, as from `jax.eval_shape`: only its arrays' shapes are looked at.
+    form, and may be abstract, as from `jax.eval_shape`: only its arrays' shapes are looked at,
+    and their shardings, which the result takes.
     """
     like = like.model if isinstance(like, Quantized) else as_pytree(like)
     tensors, metadata = read_tensors(path)
@@ -58,7 +60,11 @@ def load(path: StrPath, like: Any) -> Quantized:
             raise ValueError(f"{name} has shape {shape} in {path}, not {array.shape}. {advice}")
     if extra := arrays.keys() - names:
         raise ValueError(f"{path} has an array {min(extra)} that the model lacks. {advice}")
-    return Quantized(skeleton.build([arrays[name] for name in names]), summary)
+    placed: dict[int, Any] = {}  # Tied weights stay tied.
+    for name, array in zip(names, expected, strict=True):
+        if id(arrays[name]) not in placed:
+            placed[id(arrays[name])] = shards.put(arrays[name], meshes.sharding_of(array))
+    return Quantized(skeleton.build([placed[id(arrays[name])] for name in names]), summary)
 
 
 def _names(model: Any) -> Sequence[str]:

@@ -5,6 +5,7 @@ from bitfold.models.evaluation import Evaluation, evaluate
 from bitfold.models.folders import export_gguf, load, save
 from bitfold.models.generation import Completion, Stream, generate, generate_batch, stream
 from bitfold.models.model import LanguageModel
+from bitfold.models.parallel import shard
 from bitfold.models.quantization import quantize
 from bitfold.models.timing import Speed, bench, time_decode, time_prefill
 from bitfold.models.tokenizer import Tokenizer
@@ -29,6 +30,7 @@ __all__ = [
     "load",
     "quantize",
     "save",
+    "shard",
     "stream",
     "time_decode",
     "time_prefill",

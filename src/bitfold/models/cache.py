@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold import ops
+from bitfold import meshes, ops
 from bitfold.models.config import Config
 
 CACHE_DTYPES = ("float32", "float16", "int8")
@@ -24,14 +24,16 @@ LayerCache = tuple[Store, Store]
 Cache = Sequence[LayerCache]
 
 
-def empty_cache(config: Config, capacity: int, dtype: str) -> Cache:
+def empty_cache(
+    config: Config, capacity: int, dtype: str, sharding: jax.NamedSharding | None = None
+) -> Cache:
     """Returns room for `capacity` tokens of one sequence."""
     shape = (1, capacity, config.kv_heads, config.head_size)
 
     def store() -> Store:
         # Made by NumPy, because even `jnp.zeros` compiles a program.
-        scale = jax.device_put(np.zeros(shape[:-1], np.float32)) if dtype == "int8" else None
-        return Store(jax.device_put(np.zeros(shape, dtype)), scale)
+        scale = meshes.put(np.zeros(shape[:-1], np.float32), sharding) if dtype == "int8" else None
+        return Store(meshes.put(np.zeros(shape, dtype), sharding), scale)
 
     return [(store(), store()) for _ in range(config.layers)]
 
@@ -49,13 +51,14 @@ def join_caches(caches: Sequence[Cache], capacity: int) -> Cache:
         return caches[0]
 
     def join(*parts: jax.Array) -> jax.Array:
-        rows = [row for part in parts for row in np.array(part)]
+        rows = [row for part in parts for row in meshes.to_host(part).copy()]
+        sharding = meshes.sharding_of(parts[0])
         joined = np.zeros((len(rows), capacity, *rows[0].shape[1:]), rows[0].dtype)
         for target, row in zip(joined, rows, strict=True):
             target[: len(row)] = row
         for part in parts:
             part.delete()
-        return jax.device_put(joined)
+        return meshes.put(joined, sharding)
 
     return jax.tree.map(join, *caches)
 

@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold import meshes
 from bitfold.models import network
 from bitfold.models.cache import CACHE_DTYPES, Cache, capacity_of, empty_cache, join_caches
 from bitfold.models.config import Config
 from bitfold.models.layers import Params
 from bitfold.models.model import LanguageModel
+from bitfold.models.parallel import cache_sharding
 from bitfold.models.programs import Program
 from bitfold.models.sampling import Sampling, sample
 
@@ -117,7 +119,10 @@ class Decoder:
             _round_capacity(len(prompt) + min(budget, _HEADROOM))
             for prompt, budget in zip(prompts, self._budgets, strict=True)
         ]
-        self._caches = [empty_cache(lm.config, capacity, cache) for capacity in self._capacities]
+        self._caches = [
+            empty_cache(lm.config, capacity, cache, cache_sharding(lm))
+            for capacity in self._capacities
+        ]
 
     def run(self, steps: int = MOST_STEPS) -> Iterator[np.ndarray]:
         """Yields the new tokens as arrays `[at most steps, B]`, with -1 after a row's end."""
@@ -144,7 +149,7 @@ class Decoder:
                 self._sampling,
                 draws,
             )
-            rows, tokens = jax.device_get(results)
+            rows, tokens = jax.tree.map(meshes.to_host, results)
             yield tokens[:steps]
 
     def _prefill(self, row: int) -> int:

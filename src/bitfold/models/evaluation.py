@@ -1,13 +1,14 @@
 """Perplexity and divergence from a reference, by the method of llama.cpp's `llama-perplexity`."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold.meshes import to_host
 from bitfold.models import network
 from bitfold.models.config import Config
 from bitfold.models.generation import generate_batch
@@ -15,9 +16,8 @@ from bitfold.models.layers import Params
 from bitfold.models.model import AnyModel, LanguageModel, unwrap
 from bitfold.models.programs import Program
 from bitfold.models.tokenizer import Tokenizer
+from bitfold.ops.losses import summarize
 
-# Positions whose logits are in memory at once.
-_BLOCK = 64
 _OPENINGS = (
     "The history of the city begins",
     "Once upon a time,",
@@ -73,12 +73,10 @@ def evaluate(
 
     scores = []
     for done, chunk in enumerate(ids, start=1):
-        targets = chunk[context // 2 + 1 :]
-        blocks = zip(*(_log_probabilities(model, chunk) for model in models), strict=True)
-        for start, block in zip(range(0, len(targets), _BLOCK), blocks, strict=True):
-            wanted = targets[start : start + _BLOCK]
-            rows = _score(np.pad(wanted, (0, _BLOCK - len(wanted))), *block)
-            scores.append(np.asarray(rows, np.float64)[: len(wanted)])
+        hidden = [_hidden(model.config, model.params, chunk) for model in models]
+        heads = [model.params[model.config.head] for model in models]
+        rows = _score(models[0].config, heads, jax.tree.map(to_host, hidden), chunk)
+        scores.append(to_host(rows).astype(np.float64))
         if progress:
             progress(done, len(ids))
 
@@ -141,33 +139,19 @@ def _first_tokens(tokenizer: Tokenizer, text: str, count: int) -> list[int]:
         characters *= 2
 
 
-def _log_probabilities(lm: LanguageModel, chunk: np.ndarray) -> Iterator[jax.Array]:
-    """Yields `[_BLOCK, vocabulary]` for the scored positions of `chunk`; the last is padded."""
-    hidden = np.asarray(_hidden(lm.config, lm.params, chunk))[len(chunk) // 2 : -1]
-    hidden = np.pad(hidden, ((0, -len(hidden) % _BLOCK), (0, 0)))
-    for block in hidden.reshape(-1, _BLOCK, hidden.shape[-1]):
-        yield _predict(lm.config, lm.params, block)
-
-
 @Program
 def _hidden(config: Config, params: Params, ids: jax.Array) -> jax.Array:
-    return network.hidden_states(config, params, ids[None])[0][0]
+    """Returns the states whose predictions count."""
+    return network.hidden_states(config, params, ids[None])[0][0, len(ids) // 2 : -1]
 
 
 @Program
-def _predict(config: Config, params: Params, hidden: jax.Array) -> jax.Array:
-    return jax.nn.log_softmax(network.logits(config, params, hidden))
-
-
-@jax.jit
-def _score(targets: jax.Array, model: jax.Array, reference: jax.Array | None = None) -> jax.Array:
+def _score(config: Config, heads: list[Any], hidden: list[jax.Array], ids: jax.Array) -> jax.Array:
     """Returns for each position the loss, then the reference's loss, the KL and the agreement."""
-    rows = jnp.arange(len(targets))
-    columns = [-model[rows, targets]]
-    if reference is not None:
-        columns += [
-            -reference[rows, targets],
-            jnp.sum(jnp.exp(reference) * (reference - model), axis=-1),
-            (model.argmax(axis=-1) == reference.argmax(axis=-1)).astype(jnp.float32),
-        ]
+    logits = list(map(network.lazy_logits, heads, hidden))
+    model, *references = summarize(logits, ids[len(ids) // 2 + 1 :])
+    columns = [model.cross_entropy()]
+    for reference in references:
+        agreement = (model.argmax == reference.argmax).astype(jnp.float32)
+        columns += [reference.cross_entropy(), reference.divergence(model), agreement]
     return jnp.stack(columns, axis=-1)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from bitfold import transform
+from bitfold import meshes, transform
 from bitfold.formats import QArray
 from bitfold.io import atomic_folder, write_tensors
 from bitfold.models import files
@@ -48,13 +48,18 @@ def save(folder: StrPath, lm: AnyModel, *, overwrite: bool = False) -> None:
     if not is_packed(lm.params):
         raise ValueError("This model has no quantized weights. Quantize it before saving it.")
     folder = Path(folder).expanduser()
-    check_destination(folder, overwrite)
     errors = dict(lm.errors) if reported is None else reported
-    with atomic_folder(folder, overwrite) as draft:
-        write_tensors(draft / files.PACKED_WEIGHTS, lm.params, {"errors": json.dumps(errors)})
-        for name, data in lm.side_files.items():
-            (draft / name).parent.mkdir(exist_ok=True)
-            (draft / name).write_bytes(data)
+    params = {name: meshes.gathered(w) for name, w in lm.params.items()}
+
+    def write() -> None:
+        check_destination(folder, overwrite)
+        with atomic_folder(folder, overwrite) as draft:
+            write_tensors(draft / files.PACKED_WEIGHTS, params, {"errors": json.dumps(errors)})
+            for name, data in lm.side_files.items():
+                (draft / name).parent.mkdir(exist_ok=True)
+                (draft / name).write_bytes(data)
+
+    meshes.write_once(write, lm.params)
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:
@@ -108,4 +113,6 @@ def export_gguf(
 
     if isinstance(model, str | os.PathLike):
         model = Checkpoint(locate(model)).model
-    write_model(path, unwrap(model), progress)
+    lm = unwrap(model)
+    whole = dataclasses.replace(lm, params={n: meshes.gathered(w) for n, w in lm.params.items()})
+    meshes.write_once(lambda: write_model(path, whole, progress), lm.params)

@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold import meshes
 from bitfold.models import network
 from bitfold.models.base import Model
 from bitfold.models.config import Config
 from bitfold.models.layers import Params
 from bitfold.models.tokenizer import Tokenizer
 from bitfold.ops.lookup import as_ids
+from bitfold.ops.matmul import product_spec
 from bitfold.transform import Quantized, Student
 
 
@@ -86,4 +88,7 @@ def unwrap(lm: AnyModel) -> LanguageModel:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _logits(config: Config, params: Params, ids: jax.Array) -> jax.Array:
-    return network.logits(config, params, network.hidden_states(config, params, ids)[0])
+    def run(params: Params, ids: jax.Array) -> jax.Array:
+        return network.logits(config, params, network.hidden_states(config, params, ids)[0])
+
+    return meshes.automatically(run, product_spec(ids[..., None], params[config.head]), params, ids)

@@ -13,6 +13,7 @@ from bitfold.models import gpt2, llama
 from bitfold.models.cache import Cache, positions_of
 from bitfold.models.config import Config
 from bitfold.models.layers import Params
+from bitfold.ops.losses import Logits
 from bitfold.transform import intercept
 
 
@@ -49,6 +50,14 @@ def hidden_states(
 def logits(config: Config, params: Params, hidden: jax.Array) -> jax.Array:
     """Returns `[..., vocabulary]` for the last states `[..., width]`."""
     return run(lambda params, x: x @ params[config.head].astype(jnp.float32), params, hidden)
+
+
+def lazy_logits(head: Any, hidden: jax.Array) -> Logits:
+    """As `logits` with the matrix `head`, for a loss to compute a block at a time."""
+    return Logits(hidden, head, axis=1, multiply=_multiply)
+
+
+_multiply = intercept(lambda x, head: x @ head.astype(jnp.float32))
 
 
 def run(function: Callable[..., Any], params: Params, *args: Any) -> Any:

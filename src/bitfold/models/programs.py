@@ -19,8 +19,9 @@ import jax
 import jaxlib
 import numpy as np
 from jax.experimental import serialize_executable
+from jax.sharding import PartitionSpec
 
-from bitfold import ops
+from bitfold import meshes, ops
 from bitfold.io import atomic_file
 from bitfold.models.config import Config
 
@@ -43,7 +44,9 @@ class Program:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._name = f"{function.__module__}.{function.__name__}"
         donated = {"cache"} & set(function.__annotations__)
-        self.jitted = jax.jit(function, static_argnums=0, donate_argnames=tuple(donated))
+        self.jitted = jax.jit(
+            _on_any_mesh(function), static_argnums=0, donate_argnames=tuple(donated)
+        )
         self._loaded: dict[Any, Callable[..., Any]] = {}
         self._lock = threading.Lock()
 
@@ -60,6 +63,20 @@ class Program:
                 program = _read(path) or _write(path, self.jitted.lower(config, *args).compile())
                 self._loaded[signature] = program
         return program(*args)
+
+
+def _on_any_mesh(function: Callable[..., Any]) -> Callable[..., Any]:
+    """On explicit axes, results are replicated, but for a cache, which stays as it came."""
+
+    @functools.wraps(function)
+    def run(config: Any, params: Any, *args: Any) -> Any:
+        def specs(results: Any) -> Any:
+            known = {x.shape: meshes.axes_of(x) for x in jax.tree.leaves(args)}
+            return jax.tree.map(lambda y: PartitionSpec(*known.get(y.shape, ())), results)
+
+        return meshes.automatically(functools.partial(function, config), specs, params, *args)
+
+    return run
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from bitfold.formats import QArray
 from bitfold.models import network
 from bitfold.models.config import Config
 from bitfold.models.layers import Params
+from bitfold.ops.losses import Logits, summarize
 from bitfold.qat.adapters import Rescaled
 
 BATCH = 2  # Sequences.
@@ -74,13 +75,13 @@ def _rescaled(params: Params, factors: Params) -> Params:
 def _gradient(
     config: Config, factors: jax.Array, params: Params, original: Params, ids: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    def predict(params: Params) -> jax.Array:
+    def predict(params: Params) -> Logits:
         hidden = network.hidden_states(config, params, ids)[0]
-        return jax.nn.log_softmax(network.logits(config, params, hidden))
+        return network.lazy_logits(params[config.head], hidden)
 
     def divergence(factors: jax.Array) -> jax.Array:
-        ours = predict(_rescaled(params, unravel(factors)))
-        return jnp.sum(jnp.exp(theirs) * (theirs - ours), axis=-1).mean()
+        student, teacher = summarize([predict(_rescaled(params, unravel(factors))), theirs])
+        return teacher.divergence(student).mean()
 
     theirs, (_, unravel) = predict(original), ravel_pytree(_ones(config, params))
     return jax.value_and_grad(divergence)(factors)

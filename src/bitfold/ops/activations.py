@@ -29,13 +29,19 @@ def fixed_codes(x: jax.Array, step: jax.Array, lowest: jax.Array, bits: int) -> 
     return jnp.clip(jnp.round(x * (1 / step)), lowest, lowest + (2**bits - 1))
 
 
-def round_activations(x: jax.Array, mode: str) -> tuple[jax.Array, jax.Array]:
-    """Returns integers from -128 to 127 and their scales, both float32 and shaped as `x`."""
+def round_activations(
+    x: jax.Array, mode: str, row_axes: tuple[str, ...] = ()
+) -> tuple[jax.Array, jax.Array]:
+    """Returns integers from -128 to 127 and their scales, both float32 and shaped as `x`.
+
+    A row with one scale may be split over the mesh axes `row_axes`.
+    """
     if mode == "fixed":  # They are the result of `fixed_codes`.
         return x, jnp.ones_like(x)
     depth = x.shape[-1]
     groups = split_last(x, BLOCK if mode == "int8" else depth)
     scales = jnp.maximum(groups * (1 / 127), groups * (-1 / 128)).max(-1, keepdims=True)
+    scales = jax.lax.pmax(scales, row_axes) if row_axes else scales
     codes = jnp.round(groups * jnp.where(scales >= np.finfo(np.float32).tiny, 1 / scales, 0))
     codes, scales = (
         jax.lax.collapse(jnp.broadcast_to(part, groups.shape), -2)[..., :depth]

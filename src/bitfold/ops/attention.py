@@ -7,11 +7,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
+from bitfold import meshes
 from bitfold.ops import native
 from bitfold.ops.batching import batch_all, merge_leading
+from bitfold.ops.blocks import map_rows
+from bitfold.ops.masks import bernoulli
+from bitfold.ops.partitioning import partitioned
 
 _MAX_HEAD = 256  # `kMaxHead` in kernels/cpu/kernels.h.
+_LONG, _BLOCK = 512, 128  # Past the first number of queries, XLA takes the second at a time.
+_LOWEST = np.finfo(np.float32).min
 _CACHE_DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16, jnp.int8)
 
 
@@ -36,12 +43,15 @@ def attention(
     key_range: jax.Array | None = None,
     key_scale: jax.Array | None = None,
     value_scale: jax.Array | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: jax.Array | None = None,
+    keep: jax.Array | None = None,
 ) -> jax.Array:
     """Computes `softmax(scale * q @ k.T) @ v` for each head, in float32.
 
     Shapes follow `jax.nn.dot_product_attention`, but a query that may see no key gives 0. A key
     that no query may see can hold anything, NaN included. A NaN value that some queries see may
-    reach the others too. The derivative builds the whole `[B, N, T, S]` matrix of scores.
+    reach the others too. Neither pass holds the scores of a long sequence all at once.
 
     Args:
       q: `[B, T, N, H]`. The result has its shape and dtype. `B` may be left out everywhere.
@@ -52,6 +62,9 @@ def attention(
       key_range: integers that broadcast to `[B, T, 2]`: a query sees keys `start <= s < stop`
         only. Unlike a mask it saves the work, so use it for a partly filled cache or a window.
       key_scale, value_scale: `[B, S, K]`; they multiply an int8 `k` and `v`.
+      dropout_rate: This share of the weights is dropped after the softmax, and the rest grow to
+        make up for it. They are drawn from `dropout_key`, or given by `keep`, which is shaped as a
+        mask. With dropout, the forward pass runs in XLA as the backward pass does.
     """
     q, k, v = map(jnp.asarray, (q, k, v))
     shape, dtype = q.shape, q.dtype
@@ -71,7 +84,12 @@ def attention(
     if causal:
         bounds = bounds.at[..., 1].min(jnp.arange(1, queries + 1, dtype=jnp.int32)[None])
     if mask is not None:
-        mask = _checked_mask(jnp.asarray(mask), (batch, heads, queries, keys))
+        mask = _checked_mask("mask", mask, (batch, heads, queries, keys))
+    check_dropout_rate(dropout_rate)
+    if keep is not None:
+        keep = _checked_mask("keep", keep, (batch, heads, queries, keys))
+    elif dropout_rate and dropout_key is None:
+        raise ValueError("dropout_rate needs a dropout_key, such as jax.random.key(0).")
 
     target = native.kernels()
     if target != "jax" and size > _MAX_HEAD:
@@ -84,7 +102,17 @@ def attention(
     if isinstance(scale, jax.Array):  # It may be traced, and the kernels take a constant.
         q, scale = q * scale.astype(jnp.float32), 1.0
     operands = _Operands(q, k, v, bounds, mask, key_scale, value_scale)
-    return _attend(target, float(scale), operands).reshape(shape).astype(dtype)
+    run = functools.partial(_attend, target, float(scale))
+    if dropout_rate or keep is not None:
+        run = functools.partial(_with_dropout, float(scale), float(dropout_rate))
+    dropout = (dropout_key, keep) if dropout_rate or keep is not None else ()
+    y = meshes.automatically(run, PartitionSpec(*meshes.axes_of(q)), operands, *dropout)
+    return y.reshape(shape).astype(dtype)
+
+
+def check_dropout_rate(rate: float) -> None:
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout_rate is {rate}. Give at least 0 and less than 1.")
 
 
 def _check(q: jax.Array, k: jax.Array, v: jax.Array, *scales: jax.Array | None) -> None:
@@ -111,12 +139,12 @@ def _check(q: jax.Array, k: jax.Array, v: jax.Array, *scales: jax.Array | None) 
         )
 
 
-def _checked_mask(mask: jax.Array, full: tuple[int, ...]) -> jax.Array:
-    if mask.dtype != bool:
-        raise TypeError(f"A mask must be boolean, not {mask.dtype}.")
+def _checked_mask(name: str, mask: jax.Array, full: tuple[int, ...]) -> jax.Array:
+    if (mask := jnp.asarray(mask)).dtype != bool:
+        raise TypeError(f"{name} must be boolean, true to attend, not {mask.dtype}.")
     shape = (1,) * (4 - mask.ndim) + mask.shape
     if mask.ndim > 4 or any(n not in (1, whole) for n, whole in zip(shape, full, strict=True)):
-        raise ValueError(f"A mask of shape {mask.shape} does not broadcast to {full}.")
+        raise ValueError(f"{name} of shape {mask.shape} does not broadcast to {full}.")
     return jnp.broadcast_to(mask, (*shape[:3], full[3]))
 
 
@@ -127,35 +155,93 @@ def _differentiable(target: str, scale: float, operands: _Operands) -> jax.Array
 
 @_differentiable.defjvp
 def _differentiable_jvp(target: str, scale: float, primals: Any, tangents: Any) -> Any:
-    return jax.jvp(functools.partial(_definition, scale), primals, tangents)
+    _, tangent = jax.jvp(functools.partial(_definition, scale), primals, tangents)
+    return _differentiable(target, scale, *primals), tangent
 
 
 _attend = jax.jit(_differentiable, static_argnums=(0, 1))
 
 
-def _definition(scale: float, operands: _Operands) -> jax.Array:
+@jax.jit(static_argnums=(0, 1))
+def _with_dropout(
+    scale: float, rate: float, operands: _Operands, key: jax.Array | None, keep: jax.Array | None
+) -> jax.Array:
+    # A key for each query, so that the mask does not depend on the blocks.
+    keys = None if key is None or keep is not None else jax.random.split(key, operands.q.shape[1])
+    return _definition(scale, operands, rate, keys, keep)
+
+
+def _definition(
+    scale: float,
+    operands: _Operands,
+    rate: float = 0.0,
+    keys: jax.Array | None = None,
+    keep: jax.Array | None = None,
+) -> jax.Array:
     q, k, v, key_range, mask, key_scale, value_scale = operands
+    (batch, queries, heads, size), (_, length, key_heads, _) = q.shape, k.shape
+    dot = functools.partial(jnp.einsum, precision=None if k.dtype == jnp.bfloat16 else "highest")
     k, v = k.astype(jnp.float32), v.astype(jnp.float32)
     if key_scale is not None and value_scale is not None:
         k, v = k * key_scale[..., None], v * value_scale[..., None]
-    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
+    k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
 
-    position = jnp.arange(k.shape[1]).reshape(1, 1, 1, -1)
-    seen = (key_range[:, None, :, :1] <= position) & (position < key_range[:, None, :, 1:])
-    if mask is not None:
-        seen &= mask
-    used = seen.any(2).mT[..., None]  # A weight of 0 would not cancel a NaN.
-    k, v = jnp.where(used, k, 0), jnp.where(used, v, 0)
-    scores = scale * jnp.einsum("btnh,bsnh->bnts", q, k, precision="highest")
-    weights = jax.nn.softmax(jnp.where(seen, scores, jnp.finfo(jnp.float32).min))
-    return jnp.einsum("bnts,bsnh->btnh", jnp.where(seen, weights, 0), v, precision="highest")
+    def by_key_head(x: jax.Array) -> jax.Array:
+        """Turns `[T, B, N, n]` into `[B, K, N / K, T, n]`, keeping axes of size 1."""
+        split = (key_heads, heads // key_heads) if x.shape[2] > 1 else (1, 1)
+        return jnp.moveaxis(x.reshape(*x.shape[:2], *split, x.shape[3]), 0, 3)
+
+    masks = {
+        n: jnp.moveaxis(m, 2, 0) for n, m in dict(mask=mask, keep=keep).items() if m is not None
+    }
+    shared = {name: each for name, each in masks.items() if len(each) != queries}
+
+    def attend(rows: dict[str, jax.Array]) -> jax.Array:
+        if "keys" in rows:
+            draw = functools.partial(bernoulli, p=1 - rate, shape=(batch, heads, length))
+            rows = {"keep": jax.vmap(draw)(rows.pop("keys")), **rows}
+        own = jax.tree.map(by_key_head, shared | rows)
+        position = jnp.arange(length, dtype=jnp.int32).reshape(1, 1, 1, 1, -1)
+        seen = (own["range"][..., :1] <= position) & (position < own["range"][..., 1:])
+        seen &= own.get("mask", True)
+        used = seen.any((2, 3))[..., None]  # A weight of 0 would not cancel a NaN.
+        scores = dot("bkgth,bksh->bkgts", own["q"], jnp.where(used, k, 0))
+        scores = jnp.where(seen, scores, -jnp.inf)
+        best = jax.lax.stop_gradient(scores).max(-1, keepdims=True, initial=_LOWEST)
+        weights = jnp.exp(scores - best)
+        kept = jnp.where(own["keep"], weights, 0) if "keep" in own else weights
+        # Dividing last touches a head's few outputs, not its many weights.
+        total = weights.sum(-1, keepdims=True) * (1 - rate)
+        y = dot("bkgts,bksh->bkgth", kept, jnp.where(used, v, 0)) / jnp.where(total == 0, 1, total)
+        return jnp.moveaxis(y, 3, 0).reshape(len(rows["q"]), batch, heads, size)
+
+    rows = {"q": (scale * q).swapaxes(0, 1), "range": key_range.swapaxes(0, 1)[:, :, None]}
+    rows |= {name: masks[name] for name in masks.keys() - shared.keys()}
+    rows |= {} if keys is None else {"keys": keys}
+    return map_rows(attend, rows, _BLOCK if queries > _LONG else _LONG).swapaxes(0, 1)
+
+
+def _labels(operands: _Operands) -> tuple[_Operands, PartitionSpec]:
+    """Splits by sequence, by head and by query."""
+    heads = "head" if operands.k.shape[2] > 1 else None
+    queries, keys = PartitionSpec("batch", "query", "head"), PartitionSpec("batch", None, heads)
+    mask: Any = None
+    if operands.mask is not None:
+        pairs = zip(("batch", "head", "query"), operands.mask.shape, strict=False)
+        mask = PartitionSpec(*(label if size > 1 else None for label, size in pairs))
+    scales = None if operands.key_scale is None else keys
+    specs: Any = queries, keys, keys, PartitionSpec("batch", "query"), mask, scales, scales
+    return _Operands(*specs), queries
 
 
 def _kernel(target: str, scale: float, operands: _Operands) -> jax.Array:
-    @jax.custom_batching.custom_vmap
-    def call(operands: _Operands) -> jax.Array:
+    def local(operands: _Operands) -> jax.Array:
         shapes, leaves = [operands.q.shape], jax.tree.leaves(operands)
         return native.call("attention", target, shapes, *leaves, scale=np.float32(scale))[0]
+
+    @jax.custom_batching.custom_vmap
+    def call(operands: _Operands) -> jax.Array:
+        return partitioned(local, (operands,), lambda: _labels(operands))
 
     @call.def_vmap
     def _(size: int, batched: Any, operands: _Operands) -> tuple[jax.Array, bool]:

@@ -9,16 +9,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
-from bitfold.formats import BLOCK, Format, QArray
-from bitfold.formats.channels import meet_stored_basis
+from bitfold import meshes
+from bitfold.formats import BLOCK, TILE, Format, QArray
 from bitfold.formats.grids import GRIDS
 from bitfold.formats.layout import ceil_div, split_last
-from bitfold.ops import native
+from bitfold.ops import native, sharded
 from bitfold.ops.activations import MODES, activation_mode, fixed_codes, round_activations
 from bitfold.ops.batching import any_batched, batch_all, merge_leading
 from bitfold.ops.lookup import take_columns
-from bitfold.ops.spans import Span, flat_columns
+from bitfold.ops.partitioning import may_split
+from bitfold.ops.spans import Span, flat_columns, in_stored_basis, without_gains
 
 Spans = tuple[Span, ...]
 
@@ -84,14 +86,23 @@ def _target(*formats: Format) -> str:
 
 @jax.jit(static_argnums=2)
 def _matmul(x: jax.Array, w: QArray, target: str) -> jax.Array:
-    *lead, depth = x.shape
-    rows = x.reshape(1, math.prod(lead), depth).astype(jnp.float32)
-    (y,) = _product(target, rows, None, (Span(w, jnp.zeros(1, jnp.int32), w.columns),))
-    return y.reshape(*lead, w.columns).astype(x.dtype)
+    def product(x: jax.Array, w: QArray) -> jax.Array:
+        *lead, depth = x.shape
+        rows = x.reshape(1, math.prod(lead), depth).astype(jnp.float32)
+        span = Span(w, jnp.zeros(1, jnp.int32), w.columns, whole=True)
+        return _product(target, rows, None, (span,))[0].reshape(*lead, w.columns).astype(x.dtype)
+
+    return meshes.automatically(product, product_spec(x, w), x, w)
+
+
+def product_spec(x: jax.Array, w: QArray | jax.Array, outputs: int = 1) -> PartitionSpec:
+    """How to shard the product of `x` and a matrix that has its outputs on this axis."""
+    columns = meshes.axes_of(w)[outputs]
+    return PartitionSpec(*meshes.without(meshes.axes_of(x)[:-1], [columns]), columns)
 
 
 def _checked_product(x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
-    spans = tuple(Span(s.weight, jnp.asarray(s.first, jnp.int32), s.count) for s in spans)
+    spans = tuple(s.replace(first=jnp.asarray(s.first, jnp.int32)) for s in spans)
     batch = x.shape[:1] if sizes is None else sizes.shape
     for span in spans:
         w = span.weight
@@ -119,7 +130,7 @@ def _with_fixed_step(target: str, x: jax.Array, sizes: jax.Array | None, span: S
     w = span.weight
     assert w.input_grid is not None and w.format.fixed_bits
     step, lowest = jnp.split(span.for_rows(w.input_grid, sizes, x.shape[1]), 2, axis=-1)
-    bare = Span(dataclasses.replace(w, input_grid=None), span.first, span.count)
+    bare = span.replace(weight=dataclasses.replace(w, input_grid=None))
     codes = fixed_codes(x, step, lowest, w.format.fixed_bits)
     return _multiply(target, "fixed", codes, sizes, (bare,))[0] * step
 
@@ -127,9 +138,18 @@ def _with_fixed_step(target: str, x: jax.Array, sizes: jax.Array | None, span: S
 def _multiply(
     target: str, mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans
 ) -> list[jax.Array]:
-    if target == "jax":
-        return [_definition(x, sizes, span, mode) for span in spans]
-    return _kernel(target, mode, x, sizes, spans)
+    run = _definitions if target == "jax" else functools.partial(_kernel, target)
+    if may_split():
+        run = functools.partial(sharded.multiply, run)
+    elif target == "jax":
+        return run(mode, x, sizes, spans)
+    call = jax.custom_batching.custom_vmap(functools.partial(run, mode))
+
+    @call.def_vmap
+    def _(size: int, batched: Any, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> Any:
+        return _batched(call, size, batched, x, sizes, spans), [True] * len(spans)
+
+    return call(x, sizes, spans)
 
 
 @_differentiable.defjvp
@@ -145,16 +165,20 @@ def _linear(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
     unpack those of all layers before it needs any.
     """
     parts = max(2, ceil_div(span.count * span.weight.depth, _WEIGHTS_AT_ONCE))
-    width = ceil_div(span.count, parts)
-    x, stored = _in_stored_basis(x, sizes, span), _without_gains(span.weight)
+    # Neighbouring columns would all lie on one device, so then a part has some of every tile.
+    is_strided = span.whole and may_split()
+    parts = min(TILE, 1 << (parts - 1).bit_length()) if is_strided else parts
+    width = span.weight.pitch // parts if is_strided else ceil_div(span.count, parts)
+    step, stride = (1, parts) if is_strided else (width, 1)
+    x, stored = in_stored_basis(x, sizes, span), without_gains(span.weight)
 
     @jax.checkpoint
     def part(offset: jax.Array) -> jax.Array:
-        ids = span.starts()[:, None] + (offset + jnp.arange(width, dtype=jnp.int32))[None]
-        return dot_columns(x, take_columns(stored, ids), sizes)
+        ids = span.starts()[:, None] + (offset + stride * jnp.arange(width, dtype=jnp.int32))[None]
+        return dot_columns(x, take_columns(stored, ids, is_strided, span.along), sizes)
 
-    ys = jax.lax.map(part, width * jnp.arange(parts, dtype=jnp.int32))
-    return jax.lax.collapse(jnp.moveaxis(ys, 0, 2), 2)[..., : span.count]
+    ys = jax.lax.map(part, step * jnp.arange(parts, dtype=jnp.int32))
+    return jax.lax.collapse(jnp.moveaxis(ys, 0, 3 if is_strided else 2), 2)[..., : span.count]
 
 
 _product = jax.jit(_differentiable, static_argnums=0)  # Equal layers are traced only once.
@@ -168,21 +192,13 @@ def dot_columns(x: jax.Array, columns: jax.Array, sizes: jax.Array | None) -> ja
     return jax.lax.ragged_dot(x[0], columns.mT, runs, precision=jax.lax.Precision.HIGHEST)[None]
 
 
-def _without_gains(w: QArray) -> QArray:
-    return dataclasses.replace(
-        w, gains=None, format=dataclasses.replace(w.format, channels="plain")
-    )
-
-
-def _in_stored_basis(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
-    w = span.weight
-    gains = None if w.gains is None else span.for_rows(w.gains, sizes, x.shape[1])
-    return meet_stored_basis(x, gains, w.format)
+def _definitions(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
+    return [_definition(x, sizes, span, mode) for span in spans]
 
 
 def _definition(x: jax.Array, sizes: jax.Array | None, span: Span, mode: str) -> jax.Array:
     dot, format = functools.partial(dot_columns, sizes=sizes), span.weight.format
-    x = _in_stored_basis(x, sizes, span)
+    x = in_stored_basis(x, sizes, span)
     levels, scales = span.decode()
     if mode == "float":
         return dot(x, levels * scales)
@@ -204,23 +220,15 @@ def _definition(x: jax.Array, sizes: jax.Array | None, span: Span, mode: str) ->
 def _kernel(
     target: str, mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans
 ) -> list[jax.Array]:
-    @jax.custom_batching.custom_vmap
-    def call(x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
-        return native.call(
-            "matmul",
-            target,
-            [(*x.shape[:2], span.count) for span in spans],
-            *jax.tree.leaves((x, sizes, spans)),
-            rounding=np.int32(MODES.index(mode)),
-            ragged=np.bool_(sizes is not None),
-            **native.describe([span.weight for span in spans]),
-        )
-
-    @call.def_vmap
-    def _(size: int, batched: Any, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> Any:
-        return _batched(call, size, batched, x, sizes, spans), [True] * len(spans)
-
-    return call(x, sizes, spans)
+    return native.call(
+        "matmul",
+        target,
+        [(*x.shape[:2], span.count) for span in spans],
+        *jax.tree.leaves((x, sizes, spans)),
+        rounding=np.int32(MODES.index(mode)),
+        ragged=np.bool_(sizes is not None),
+        **native.describe([span.weight for span in spans]),
+    )
 
 
 def _batched(
@@ -235,11 +243,11 @@ def _batched(
     x, sizes = batch_all(size, (x, sizes), (x_batched, sizes_batched))
     spans = tuple(_batched_span(size, *pair) for pair in zip(spans, spans_batched, strict=True))
     if sizes is None:
-        merged = tuple(Span(s.weight, merge_leading(s.first), s.count) for s in spans)
+        merged = tuple(s.replace(first=merge_leading(s.first)) for s in spans)
         return [y.reshape(*x.shape[:3], y.shape[2]) for y in call(merge_leading(x), None, merged)]
     (span,) = spans
     return jax.lax.map(
-        lambda each: call(each[0], each[1], (Span(span.weight, each[2], span.count),)),
+        lambda each: call(each[0], each[1], (span.replace(first=each[2], along=None),)),
         (x, sizes, span.first),
     )
 
@@ -248,8 +256,9 @@ def _batched_span(size: int, span: Span, batched: Any) -> Span:
     """Gives `first` the batch axis; a weight's own batch axis joins its stack."""
     first = batch_all(size, span.first, batched.first)
     if not any_batched(batched.weight):
-        return Span(span.weight, first, span.count)
+        return span.replace(first=first, along=None)
     weight = batch_all(size, span.weight, batched.weight)
     stride = flat_columns(weight) // size
     offsets = stride * jnp.arange(size, dtype=jnp.int32)[:, None]
-    return Span(weight, jnp.clip(first, 0, stride - span.count) + offsets, span.count)
+    first = jnp.clip(first, 0, stride - span.count) + offsets
+    return span.replace(weight=weight, first=first, along=0 if first.shape[1] == 1 else None)

@@ -1,25 +1,23 @@
 """The search for each vector's nearest code, which never forms the matrix of distances."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from bitfold.ops import native
 from bitfold.ops.batching import batch_all
+from bitfold.ops.partitioning import partitioned
 
 METRICS = ("l2", "dot")
 _MOST_DEPTH = 2**16  # `kMaxSearchDepth` in kernels/cpu/kernels.h.
 _TERMS_AT_ONCE = 2**21  # In the definition.
 
 Found = tuple[jax.Array, jax.Array]  # Ids and their costs.
-Search = Callable[[jax.Array, jax.Array], Found]
 
 
 def nearest(x: ArrayLike, codebook: ArrayLike, metric: str = "l2") -> jax.Array:
@@ -94,28 +92,16 @@ def _definition(metric: str, x: jax.Array, codes: jax.Array) -> Found:
     return jax.lax.map(one, x, batch_size=max(1, _TERMS_AT_ONCE // codes.size))
 
 
-def _split_by_rows(local: Search) -> Search:
-    """Tells XLA that each device can search its own rows. It gathers a foreign call's otherwise."""
-    if jax.device_count() == 1 or jax.sharding.get_abstract_mesh().manual_axes:
-        return local
-
-    def partition(mesh: Any, operands: Any, results: Any) -> Any:
-        rows = jax.NamedSharding(mesh, PartitionSpec(*tuple(operands[0].sharding.spec)[:1]))
-        return mesh, local, (rows, rows), (rows, rows.update(spec=PartitionSpec()))
-
-    split = custom_partitioning(local)
-    rule, whole = "n g d, v g d -> n g, n g", ("g", "d", "v")
-    split.def_partition(partition, sharding_rule=rule, need_replication_factors=whole)
-    return lambda x, codes: split(x, codes)
-
-
 def _kernel(target: str, metric: str, x: jax.Array, codes: jax.Array) -> Found:
     def local(x: jax.Array, codes: jax.Array) -> Found:
         types = [jax.ShapeDtypeStruct(x.shape[:2], dtype) for dtype in (np.int32, np.float32)]
         ids, costs = native.call("nearest", target, types, x, codes, dot=np.bool_(metric == "dot"))
         return ids, costs
 
-    call = jax.custom_batching.custom_vmap(_split_by_rows(local))
+    @jax.custom_batching.custom_vmap
+    def call(x: jax.Array, codes: jax.Array) -> Found:
+        rows = PartitionSpec("row")
+        return partitioned(local, (x, codes), lambda: ((rows, PartitionSpec()), (rows, rows)))
 
     @call.def_vmap
     def _(size: int, batched: Any, x: jax.Array, codes: jax.Array) -> Any:

@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from bitfold.formats import TILE, QArray
+from bitfold.formats.channels import meet_stored_basis
 from bitfold.formats.layout import from_words
 from bitfold.formats.qarray import levels_and_scales
 
@@ -18,18 +20,31 @@ class Span:
 
     As in `dynamic_slice`, a span that would overhang the weight is moved back inside it. It
     takes the gains of its first column, so if there are any, it must keep to one matrix.
+
+    Two promises spare a sharded weight's devices each other's results: that each entry is a `whole`
+    matrix, and that entry `i` lies at `i` on the stack's axis `along`.
     """
 
     weight: QArray
     first: jax.Array  # int32 [batch]
     count: int = dataclasses.field(metadata={"static": True})
+    whole: bool = dataclasses.field(default=False, metadata={"static": True})
+    along: int | None = dataclasses.field(default=None, metadata={"static": True})
+
+    def replace(self, **changes: Any) -> "Span":
+        return dataclasses.replace(self, **changes)
 
     def starts(self) -> jax.Array:
         return jnp.clip(self.first, 0, flat_columns(self.weight) - self.count)
 
     def for_rows(self, leaf: jax.Array, sizes: jax.Array | None, rows: int) -> jax.Array:
-        """Spreads a leaf `[*stack, 1, n]` as `[batch, 1, n]`, or over runs as `[1, rows, n]`."""
+        """Spreads each entry's row of a leaf `[*stack, 1, n]`."""
         own = jnp.reshape(leaf, (-1, leaf.shape[-1]))[self.starts() // self.weight.pitch]
+        return self.spread(own, sizes, rows)
+
+    @staticmethod
+    def spread(own: jax.Array, sizes: jax.Array | None, rows: int) -> jax.Array:
+        """Turns `[batch, n]` into `[batch, 1, n]`, or over runs into `[1, rows, n]`."""
         if sizes is None:
             return own[:, None]
         return jnp.repeat(own, jnp.clip(sizes, 0, rows), axis=0, total_repeat_length=rows)[None]
@@ -43,6 +58,19 @@ class Span:
 def flat_columns(w: QArray) -> int:
     """Returns how many flat indices there are, the padding of each matrix included."""
     return math.prod(w.stack) * w.pitch
+
+
+def without_gains(w: QArray) -> QArray:
+    return dataclasses.replace(
+        w, gains=None, format=dataclasses.replace(w.format, channels="plain")
+    )
+
+
+def in_stored_basis(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
+    """Returns what meets the span's columns `without_gains`, in place of `x`."""
+    w = span.weight
+    gains = None if w.gains is None else span.for_rows(w.gains, sizes, x.shape[1])
+    return meet_stored_basis(x, gains, w.format)
 
 
 def decode_columns(w: QArray, ids: jax.Array) -> tuple[jax.Array, jax.Array]:

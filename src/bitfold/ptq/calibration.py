@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold import meshes
 from bitfold.formats import Format, QArray, pack
 from bitfold.ptq.methods import Method
 from bitfold.ptq.statistics import Recorder, Statistics
 from bitfold.transform import Plan, Target, interception
-from bitfold.transform.observed import Observed
+from bitfold.transform.observed import Observed, observing
 from bitfold.transform.planning import naming
 from bitfold.transform.trees import Skeleton, flatten
 
@@ -36,32 +37,39 @@ def calibrate(
 ) -> dict[str, dict[int, Statistics]]:
     """Returns the statistics of each matrix in the targets at `paths`, given the example call."""
     recorder = Recorder()
-    observed = {path: recorder.observe(stand_in(path, plan.targets[path])) for path in paths}
+    stand_ins = {path: plan.placed(path, stand_in(path, plan.targets[path])) for path in paths}
+    observed = {path: recorder.observe(w) for path, w in stand_ins.items()}
     model, differentiable = plan.model(observed), True
     for seed, (batch, mask) in enumerate(_batches(method)):
         recorder.mask = mask
         own_args, own_kwargs = _arguments(batch, args)
         skeleton, arrays, _ = flatten((plan.call, (model, *own_args), {**kwargs, **own_kwargs}))
-        if differentiable:
-            try:
-                _probe(skeleton, method.logits, arrays, mask, seed)
-            except (NotImplementedError, TypeError, ValueError) as error:
-                _run(skeleton, arrays)  # A fault of the batch shows here too.
-                warnings.warn(
-                    "The model cannot be differentiated, so calibration weighs all activations "
-                    f"alike: {str(error).strip().splitlines()[0]}",
-                    stacklevel=3,
-                )
-                differentiable = False
-                continue
-            jax.effects_barrier()
-        if any(map(recorder.lacks_gradients, observed.values())):
-            _run(skeleton, arrays)
+        with observing(recorder, arrays):
+            differentiable = differentiable and _try_probe(skeleton, method, arrays, mask, seed)
+            if any(map(recorder.lacks_gradients, observed.values())):
+                _run(skeleton, arrays)
     found = {path: recorder.take(weight) for path, weight in observed.items()}
     for matrices in found.values() if method.doubt else ():
         for statistics in matrices.values():
             statistics.even_out(method.doubt)
     return found
+
+
+def _try_probe(call: Skeleton, method: Method, arrays: Sequence[Any], mask: Any, seed: int) -> bool:
+    try:
+        _probe(call, method.logits, arrays, mask, seed)
+    except (NotImplementedError, TypeError, ValueError) as error:
+        jax.eval_shape(
+            functools.partial(_run, call), arrays
+        )  # A fault of the batch shows here too.
+        warnings.warn(
+            "The model cannot be differentiated, so calibration weighs all activations "
+            f"alike: {str(error).strip().splitlines()[0]}",
+            stacklevel=4,
+        )
+        return False
+    jax.effects_barrier()
+    return True
 
 
 def _batches(method: Method) -> Iterator[tuple[Any, np.ndarray | None]]:
@@ -74,7 +82,7 @@ def _batches(method: Method) -> Iterator[tuple[Any, np.ndarray | None]]:
         if has_masks and mask is None:
             raise ValueError(f"Calibration batch {count} has no mask. Give one for each batch.")
         if mask is not None:
-            mask = np.asarray(mask, bool)
+            mask = meshes.to_host(mask).astype(bool)
             if not any(_begins_with(leaf, mask) for leaf in jax.tree.leaves(batch)):
                 raise ValueError(f"No input's shape begins with that of the mask, {mask.shape}.")
             batch = jax.tree.map(functools.partial(_blank_frames, mask), batch)
@@ -115,7 +123,7 @@ def _blank_frames(mask: np.ndarray, leaf: Any) -> Any:
     """Zeroes padded frames, which may hold NaN."""
     if not (_is_float(leaf) and _begins_with(leaf, mask)):
         return leaf
-    is_a_mask = leaf.ndim == mask.ndim and len(np.unique(np.asarray(leaf)[mask])) == 1
+    is_a_mask = leaf.ndim == mask.ndim and len(np.unique(meshes.to_host(leaf)[mask])) == 1
     return leaf if is_a_mask else _blank(mask, leaf)
 
 
@@ -150,6 +158,7 @@ def _probe(call: Skeleton, logits: bool, arrays: Sequence[Any], mask: Any, seed:
             p = jax.nn.softmax(y.astype(jnp.float32))
             z *= jnp.sqrt(p)
             z -= p * z.sum(axis=-1, keepdims=True)
-        return (_blank(mask, z) if _begins_with(y, mask) else z).astype(y.dtype)
+        z = (_blank(mask, z) if _begins_with(y, mask) else z).astype(y.dtype)
+        return meshes.put(z, meshes.sharding_of(y)) if any(meshes.axes_of(y)) else z
 
     backward(list(map(noise, jax.random.split(jax.random.key(seed), len(outputs)), outputs)))

@@ -122,6 +122,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self.mask: np.ndarray | None = None  # Of the batch in hand, for rows without gradients.
+        self.device = 0
         self._keys = itertools.count()
         self._weights: dict[int, tuple[int, int, int]] = {}
         self._found: dict[int, dict[int, Statistics]] = {}

@@ -13,7 +13,7 @@ from bitfold.formats.format import lowest_codes
 from bitfold.ptq.statistics import runs
 from bitfold.qat.steps import Start
 from bitfold.transform import Plan, interception
-from bitfold.transform.observed import Observed
+from bitfold.transform.observed import Observed, observing
 
 _SAMPLE = 4096  # Quantiles of a matrix's activations, which stand for them all.
 _CLIPS = np.geomspace(0.03, 1, 40)  # Shares of their extent that the levels might cover.
@@ -23,7 +23,7 @@ class _Sampler:
     """An `Observer` that keeps a sorted sample of each matrix's activations."""
 
     def __init__(self, weights: Sequence[QArray]) -> None:
-        self._weights = weights
+        self._weights, self.device = weights, 0
         self.samples: dict[tuple[int, int], list[np.ndarray]] = collections.defaultdict(list)
 
     def product(self, key: Any, first: Any, sizes: Any, x: Any, gradient: Any) -> None:
@@ -47,10 +47,12 @@ def calibrate_inputs(
 
     A matrix that the example does not reach starts from the others of its stack.
     """
+    packed = {path: plan.placed(path, w) for path, w in packed.items()}
     sampler = _Sampler([packed[path] for path in bits])
     observed = {path: Observed.of(packed[path], sampler, key) for key, path in enumerate(bits)}
     model = plan.model({**packed, **observed})
-    jax.block_until_ready(interception.call(plan.call, (model, *args), kwargs))
+    with observing(sampler, (model, args, kwargs)):
+        jax.block_until_ready(interception.call(plan.call, (model, *args), kwargs))
     jax.effects_barrier()
 
     starts = {}

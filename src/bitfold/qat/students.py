@@ -7,14 +7,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
-from bitfold.formats import Format, QArray, pack
+from bitfold import meshes
+from bitfold.formats import Format, QArray, pack, shards
 from bitfold.ops.activations import activation_mode
 from bitfold.ptq import Budget
 from bitfold.ptq.quantization import FormatRule, choose_format
 from bitfold.qat import surrogates
 from bitfold.qat.inputs import calibrate_inputs
-from bitfold.qat.steps import Start, WeightSteps
+from bitfold.qat.steps import WeightSteps
 from bitfold.qat.widths import Widths
 from bitfold.transform import Outcome, Plan, Quantized, Student, Target, report
 from bitfold.transform.learning import Rounding
@@ -35,19 +37,32 @@ class _Steps:
 
     def stand_ins(self, weights: Mapping[str, jax.Array]) -> dict[str, Any]:
         bits = self._bits()
-        return {path: self.weights[path].stand_in(w, bits.get(path)) for path, w in weights.items()}
+        return {
+            path: _stand_in(self.weights[path], w, bits.get(path)) for path, w in weights.items()
+        }
 
     def pack(self, weights: Mapping[str, jax.Array]) -> dict[str, QArray]:
         bits, packed = {path: int(width) for path, width in self._bits().items()}, {}
         for path, w in weights.items():
             with naming(path):
-                packed[path] = self.weights[path].pack(w, bits.get(path))
+                whole = WeightSteps.pack(*meshes.gathered((self.weights[path], w)), bits.get(path))
+                packed[path] = shards.put(whole, meshes.sharding_of(w))
         return packed
 
     def _bits(self) -> dict[str, jax.Array]:
         if self.widths is None:
             return {}
         return dict(zip(sorted(self.weights), self.widths(), strict=True))
+
+
+def _stand_in(steps: WeightSteps, w: jax.Array, bits: jax.Array | None) -> Any:
+    def specs(found: Any) -> Any:
+        sharding = meshes.sharding_of(w)
+        if isinstance(found, QArray) and sharding is not None:
+            return shards.specs_without_padding(found, sharding)
+        return PartitionSpec() if sharding is None else sharding.spec
+
+    return meshes.automatically(WeightSteps.stand_in, specs, steps, w, bits)
 
 
 def _straight_through(x: jax.Array) -> jax.Array:
@@ -85,7 +100,9 @@ def trainable(
         raise TypeError("A float model needs a format, as in trainable(model, 'int4', x).")
     jax.eval_shape(rounding, jnp.zeros(1))  # A rule that lacks a key should fail now.
     plan = Plan(model, call, args, kwargs)
-    plan.targets |= {path: Target(plan.weights[path], w.axes) for path, w in starts.items()}
+    plan.targets |= {
+        path: Target(meshes.gathered(plan.weights[path]), w.axes) for path, w in starts.items()
+    }
     choices = {path: _choose(plan, path, format, starts, activations) for path in plan.targets}
     formats = {path: choice for path, choice in choices.items() if isinstance(choice, Format)}
     if not formats:
@@ -151,14 +168,14 @@ def _start(path: str, target: Target, format: Format, known: QArray | None) -> Q
     """Returns the weight as training starts, without rounding of activations."""
     format = dataclasses.replace(format, activations="float")
     if known is not None and Format.parse(known.format, "float") == format:
-        return dataclasses.replace(known, format=format, input_grid=None)
+        return dataclasses.replace(meshes.gathered(known), format=format, input_grid=None)
     with naming(path):
         return pack(target.weight, format, target.axes)
 
 
-def _known_inputs(starts: Mapping[str, QArray], formats: Mapping[str, Format]) -> dict[str, Start]:
+def _known_inputs(starts: Mapping[str, QArray], formats: Mapping[str, Format]) -> dict[str, Any]:
     return {
-        path: tuple(jax.device_get(w.input_grid).reshape(-1, 2).T)
+        path: tuple(meshes.to_host(w.input_grid).reshape(-1, 2).T)
         for path, w in starts.items()
         if path in formats and w.format.fixed_bits
         if w.format.activations == formats[path].activations

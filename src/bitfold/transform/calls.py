@@ -1,4 +1,4 @@
-"""Rules for steps that run an inner program once: jit, remat, custom derivatives and shard_map.
+"""Rules for steps that run an inner program once: jit, remat and custom derivatives.
 
 Each replays the inner program inside the same construct, rebuilt with JAX's public functions.
 """
@@ -9,8 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import lax
-from jax.sharding import PartitionSpec
 
 from bitfold.formats import QArray
 from bitfold.transform.jaxprs import Program, Step, conform
@@ -61,7 +59,8 @@ def jit(
 ) -> list[Value]:
     # Layers that share a jitted block differ only in which weights, or which matrix of a stack,
     # they pass. With that taken out of the views' structure, the block is lowered only once.
-    sources = list(_leaves_of(weights, operands))
+    own = weights.leaves_of(operands)
+    sources = list(own)
     places = {source: place for place, source in enumerate(sources)}
 
     def generalize(view: View) -> View:
@@ -72,8 +71,7 @@ def jit(
                     view = view.trace_start(axis)
         return view.replace(source=places[view.source])
 
-    leaves = [weights.leaves[source] for source in sources]
-    results, record = _block(replay, body, leaves, _map_views(generalize, operands))
+    results, record = _block(replay, body, list(own.values()), _map_views(generalize, operands))
     weights.uses += [(sources[place], use) for place, use in record.uses]
     results = _map_views(lambda view: view.replace(source=sources[view.source]), results)
     return restore_unchanged(results, operands)
@@ -144,54 +142,7 @@ def custom_derivative(
         return results, [r if isinstance(r, Unchanged) else change for r, change in pairs]
 
     call.defjvp(derivative, symbolic_zeros=True)
-    return restore_unchanged(call(_leaves_of(weights, operands), operands), operands)
-
-
-def shard_map(
-    replay: Replay,
-    weights: Weights,
-    step: Step,
-    *operands: Value,
-    body: Program,
-    in_specs: Sequence[PartitionSpec],
-    out_specs: Sequence[PartitionSpec],
-    **options: Any,
-) -> list[Value]:
-    """Gives each device the whole of every packed weight, and a view of its own shard."""
-
-    def own_shard(value: Value, spec: PartitionSpec, shape: Sequence[int]) -> Value:
-        if not isinstance(value, View):
-            return value
-        for dim, names in enumerate(spec):
-            if shape[dim] < value.shape[dim]:
-                value = value.window(dim, lax.axis_index(names) * shape[dim], shape[dim])
-        return value.replace(in_loop=True)
-
-    unchanged: dict[int, Value] = {}
-
-    def run(leaves: dict[int, Leaf], values: Sequence[Value]) -> list[jax.Array | None]:
-        inner = Weights(leaves)
-        shards = list(map(own_shard, values, in_specs, (var.aval.shape for var in body.inputs)))
-        results = replay(inner, body, shards)
-        for place, mark in enumerate(mark_unchanged(results, shards)):
-            if isinstance(mark, Unchanged) and in_specs[mark.operand] == out_specs[place]:
-                unchanged[place] = operands[mark.operand]
-        arrays = [
-            None if place in unchanged else inner.as_array(result, var, step.name)
-            for place, (result, var) in enumerate(zip(results, body.outputs, strict=True))
-        ]
-        weights.uses += inner.uses
-        return arrays
-
-    whole = PartitionSpec()
-    specs = [whole if isinstance(v, View) else s for v, s in zip(operands, in_specs, strict=True)]
-    mapped = jax.shard_map(run, in_specs=(whole, specs), out_specs=list(out_specs), **options)
-    results = mapped(_leaves_of(weights, operands), list(operands))
-    return [unchanged.get(place, result) for place, result in enumerate(results)]
-
-
-def _leaves_of(weights: Weights, values: Sequence[Value]) -> dict[int, Leaf]:
-    return {v.source: weights.leaves[v.source] for v in values if isinstance(v, View)}
+    return restore_unchanged(call(weights.leaves_of(operands), operands), operands)
 
 
 def _map_views(change: Callable[[View], View], values: Sequence[Value]) -> list[Value]:

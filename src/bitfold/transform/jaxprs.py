@@ -16,6 +16,8 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.extend import source_info_util
 from jax.extend.core import Literal
 
+from bitfold import meshes
+
 Var = Any  # A variable or a literal. Its `aval` has a shape and a dtype.
 
 
@@ -114,7 +116,8 @@ def conform(value: jax.Array, var: Var) -> jax.Array:
     value = value.astype(wanted.dtype)
     if missing := varying_axes(wanted) - varying_axes(jax.typeof(value)):
         value = lax.pcast(value, tuple(missing), to="varying")
-    if any(wanted.sharding.spec) or any(jax.typeof(value).sharding.spec):
+    is_split = any(wanted.sharding.spec) or any(jax.typeof(value).sharding.spec)
+    if is_split and meshes.explicit_mesh(value) is not None:
         value = jax.sharding.reshard(value, wanted.sharding)
     return value
 

@@ -1,12 +1,16 @@
 """Packed weights that report what meets them, for calibration."""
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
+from bitfold import meshes
 from bitfold.formats import QArray
 from bitfold.ops import Span
 from bitfold.transform.jaxprs import call_on_host
@@ -15,6 +19,9 @@ from bitfold.transform.taps import Tapped
 
 class Observer(Protocol):
     """Is called on the host, perhaps from several threads, with NumPy arrays."""
+
+    # On a mesh, every device is handed all the rows. This one of a process's reports them.
+    device: int
 
     def product(self, key: Any, first: Any, sizes: Any, x: Any, gradient: Any) -> None:
         """Takes the operands of `ops.span_matmul`, or with `sizes` of `ops.ragged_matmul`.
@@ -50,14 +57,42 @@ class Observed(Tapped):
         return _tap(self.observer.lookup, columns, (self.key, ids))
 
 
+@contextlib.contextmanager
+def observing(observer: Observer, arrays: Any) -> Iterator[None]:
+    """Lets the observer be called once in each process, if any of `arrays` is sharded."""
+    mesh: Any = meshes.mesh_of(arrays) or jax.sharding.get_mesh()
+    if mesh.empty:
+        yield
+        return
+    observer.device = list(mesh.devices.flat).index(mesh.local_devices[0])
+    with jax.set_mesh(mesh):
+        yield
+
+
+def _report(report: Any, *operands: Any) -> None:
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty or mesh.manual_axes:
+        return call_on_host(report, *operands)
+
+    def receive(device: Any, *operands: Any) -> None:
+        if device == report.__self__.device:
+            report(*operands)
+
+    @jax.shard_map(in_specs=PartitionSpec(), out_specs=None, check_vma=False)
+    def on_each_device(*operands: Any) -> None:
+        call_on_host(receive, jax.lax.axis_index(mesh.axis_names), *operands)
+
+    on_each_device(*operands)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _tap(report: Any, y: jax.Array, operands: tuple[Any, ...]) -> jax.Array:
-    call_on_host(report, *operands, None)
+    _report(report, *operands, None)
     return y
 
 
 def _backward(report: Any, operands: tuple[Any, ...], gradient: jax.Array) -> tuple[Any, None]:
-    call_on_host(report, *operands, gradient.astype(jnp.float32))
+    _report(report, *operands, gradient.astype(jnp.float32))
     return gradient, None
 
 

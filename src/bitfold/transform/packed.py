@@ -12,7 +12,7 @@ from jax import lax
 
 from bitfold import ops
 from bitfold.formats import TILE, QArray
-from bitfold.formats.qarray import narrow
+from bitfold.formats.qarray import column_axes, narrow
 from bitfold.ops.activations import activation_mode
 from bitfold.transform.learning import Learning
 from bitfold.transform.taps import Tapped, untapped
@@ -129,7 +129,13 @@ class _Product:
         first = self.view.locate(pieces, _column_strides(self.weight))
         library = np if isinstance(first, np.ndarray | np.generic) else jnp
         first = library.broadcast_to(first, [piece.size for piece in pieces]).ravel()
-        return ops.Span(untapped(self.weight), jnp.asarray(first), self.count)
+        w, along = untapped(self.weight), None
+        match pieces:
+            case [Piece(axis, 1, size)] if 0 <= axis < len(w.stack) and size == w.stack[axis]:
+                along = axis
+        is_whole = self.count == length(self._columns(self.inner)) == w.columns
+        is_whole &= all(piece.axis >= len(w.stack) for piece in self._columns(self.inner))
+        return ops.Span(w, jnp.asarray(first), self.count, is_whole, along)
 
     @property
     def feed_key(self) -> Hashable:
@@ -202,8 +208,7 @@ def _depth_strides(weight: QArray) -> dict[int, int]:
 
 def _column_strides(weight: QArray) -> dict[int, int]:
     stack = range(len(weight.stack))
-    columns = [axis for axis in range(len(stack), weight.ndim) if axis not in weight.axes]
-    return _row_major(weight, stack, weight.pitch) | _row_major(weight, columns)
+    return _row_major(weight, stack, weight.pitch) | _row_major(weight, column_axes(weight))
 
 
 def _flatten(pieces: Dim, strides: dict[int, int]) -> Dim:

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold.formats import QArray
+from bitfold import meshes
+from bitfold.formats import QArray, shards
 from bitfold.transform import nnx, tracing
 from bitfold.transform.quantized import Quantized
 from bitfold.transform.reports import Report, Weight
@@ -85,13 +86,17 @@ class Plan:
         for first, (path, *_) in self._paths.items():
             axes, self._notes[path] = _axes_or_reason(arrays[first], self._uses[first])
             if axes:
-                dtype = _probe(arrays[first]).dtype
-                self.targets[path] = Target(arrays[first].astype(dtype, copy=False), axes)
+                w = meshes.gathered(arrays[first])
+                self.targets[path] = Target(w.astype(_probe(w).dtype, copy=False), axes)
 
     def is_multiplied(self, path: str) -> bool:
         """Whether a kernel would multiply by this target, and so could round activations."""
         (uses,) = (self._uses[first] for first, paths in self._paths.items() if paths[0] == path)
         return any(u.kind != "lookup" and not u.miss(self.targets[path].axes) for u in uses)
+
+    def placed(self, path: str, packed: QArray) -> QArray:
+        """Shards a target's packed form as its float one is."""
+        return shards.put(packed, meshes.sharding_of(self.weights[path]))
 
     def model(self, packed: Mapping[str, Any]) -> Any:
         """Returns the model with these weights in place of its own."""
@@ -104,7 +109,8 @@ class Plan:
         return self._skeleton.build([leaves[first] for first in self._firsts])
 
     def finish(self, outcomes: Mapping[str, Outcome]) -> Quantized:
-        model = self.model({path: outcome.packed for path, outcome in outcomes.items()})
+        packed = {path: o.packed for path, o in outcomes.items() if o.packed is not None}
+        model = self.model({path: self.placed(path, w) for path, w in packed.items()})
         leaves = flatten(model).arrays
         rows = (
             _describe(
@@ -163,7 +169,8 @@ def _find_uses(example: tuple[Any, ...], sources: Mapping[int, int]) -> dict[int
 
 
 def _probe(weight: Any) -> Probe:
-    return Probe(tuple(weight.shape), jax.dtypes.canonicalize_dtype(weight.dtype))
+    dtype = jax.dtypes.canonicalize_dtype(weight.dtype)
+    return Probe(tuple(weight.shape), dtype, meshes.sharding_of(weight))
 
 
 def _axes_or_reason(weight: Any, uses: Sequence[Use]) -> tuple[tuple[int, ...] | None, str]:

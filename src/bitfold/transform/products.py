@@ -48,13 +48,21 @@ def weight_side(operands: Sequence[Value]) -> int:
 
 def dot(weights: Weights, x: Value, dots: Sequence[tuple[Step, int, View]]) -> list[jax.Array]:
     """Runs dots, each given with the side and view of its weight, that treat `x` alike."""
-    sums = _multiply(weights, x, dots)
-    return [_as_result(y, step, side) for (step, side, _), y in zip(dots, sums, strict=True)]
+    steps, sides, views = zip(*dots, strict=True)
+
+    def run(weights: Weights, x: Value, views: Sequence[View]) -> list[jax.Array]:
+        sums = _multiply(weights, x, list(zip(steps, sides, views, strict=True)))
+        return list(map(_as_result, sums, steps, sides))
+
+    return weights.compute([step.outputs[0] for step in steps], run, x, views)
 
 
 def joined_dot(weights: Weights, x: Value, step: Step, side: int, joined: Joined) -> jax.Array:
-    sums = _multiply(weights, x, [(step, side, view) for view in joined.views])
-    return _as_result(jnp.concatenate(sums, axis=2), step, side)
+    def run(weights: Weights, x: Value, joined: Joined) -> list[jax.Array]:
+        sums = _multiply(weights, x, [(step, side, view) for view in joined.views])
+        return [_as_result(jnp.concatenate(sums, axis=2), step, side)]
+
+    return weights.compute(step.outputs, run, x, joined)[0]
 
 
 def can_join(step: Step, side: int, dim: int) -> bool:

@@ -10,6 +10,7 @@ from bitfold.transform import calls, control, products, rearrange
 from bitfold.transform.convolution import convolution
 from bitfold.transform.jaxprs import Program, Step, Var, conform, is_literal, literal_value
 from bitfold.transform.learning import Learning
+from bitfold.transform.manual import shard_map
 from bitfold.transform.products import Joined
 from bitfold.transform.siblings import MOST_FUSED, Siblings
 from bitfold.transform.views import Unsupported, Value, View, stored_axes
@@ -29,14 +30,20 @@ def _stop_gradient(weights: Weights, step: Step, view: View) -> list[Value]:
     return [view.replace(frozen=isinstance(weights.leaves[view.source], Learning))]
 
 
+def _compute(
+    rule: Callable[..., list[Value]], weights: Weights, step: Step, *operands: Value, **options: Any
+) -> list[Value]:
+    return weights.compute(step.outputs, lambda own, *x: rule(own, step, *x, **options), *operands)
+
+
 _RULES: dict[str | None, Callable[..., list[Value]]] = {
     "stop_gradient": _stop_gradient,
-    "ragged_dot": products.ragged_dot,
-    "convolution": convolution,
+    "ragged_dot": functools.partial(_compute, products.ragged_dot),
+    "convolution": functools.partial(_compute, convolution),
     "jit": functools.partial(calls.jit, replay),
     "remat": functools.partial(calls.remat, replay),
     "custom_derivative": functools.partial(calls.custom_derivative, replay),
-    "shard_map": functools.partial(calls.shard_map, replay),
+    "shard_map": functools.partial(shard_map, replay),
     "scan": functools.partial(control.scan, replay),
     "while": functools.partial(control.while_loop, replay),
     "cond": functools.partial(control.cond, replay),

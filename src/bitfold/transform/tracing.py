@@ -98,4 +98,7 @@ def _check_visible(tree: Any, verb: str) -> None:
 def _float_type(leaf: Leaf) -> jax.ShapeDtypeStruct:
     if any(varying_axes(jax.typeof(part)) for part in jax.tree.leaves(leaf)):
         return jax.eval_shape(QArray.dequantize, leaf)  # Keeps the type that `shard_map` checks.
-    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+    is_typed = leaf.sharding and leaf.sharding.mesh.explicit_axes
+    return jax.ShapeDtypeStruct(
+        leaf.shape, leaf.dtype, sharding=leaf.sharding if is_typed else None
+    )

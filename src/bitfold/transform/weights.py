@@ -6,12 +6,14 @@ and needs no rule of its own.
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold import meshes
 from bitfold.formats import QArray
 from bitfold.transform import packed
 from bitfold.transform.jaxprs import Var, conform
@@ -26,6 +28,7 @@ class Probe:
 
     shape: tuple[int, ...]
     dtype: np.dtype
+    sharding: jax.NamedSharding | None = None
 
 
 Leaf = QArray | Probe
@@ -58,7 +61,27 @@ class Weights:
             return value
         shape = self.leaves[value.source].shape
         self.record(value, reading_use(value, shape, reader, reason or f"used by {reader}"))
-        return conform(self.read(value), var)
+        return self.compute([var], lambda own, view: [conform(own.read(view), var)], value)[0]
+
+    def compute(
+        self, outputs: Sequence[Var], rule: Callable[..., list[jax.Array]], *operands: Any
+    ) -> list[jax.Array]:
+        """Returns `rule(weights, *operands)`, which need not say how its steps are sharded."""
+
+        def run(leaves: Mapping[int, Leaf], operands: Any) -> list[jax.Array]:
+            inner = Weights(leaves)
+            results = rule(inner, *operands)
+            self.uses += inner.uses
+            return results
+
+        specs = [var.aval.sharding.spec for var in outputs]
+        return meshes.automatically(run, specs, self.leaves_of(operands), operands)
+
+    def leaves_of(self, values: Any) -> dict[int, Leaf]:
+        """The leaves behind the views in a tree, typed for the mesh as it is seen here."""
+        views = jax.tree.leaves(values, lambda node: isinstance(node, View))
+        leaves = {v.source: self.leaves[v.source] for v in views if isinstance(v, View)}
+        return meshes.as_seen_here(leaves)
 
     def multiply(self, kind: str, x: jax.Array, views: Sequence[View]) -> list[jax.Array]:
         """Multiplies `x` `[B, M, K]` by each `[B, K, N]` view, giving float32 `[B, M, N]`."""

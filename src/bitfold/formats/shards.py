@@ -1,0 +1,93 @@
+"""Spreads a packed array over a mesh, as a float one of its shape would be."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from bitfold import meshes
+from bitfold.formats.channels import ROTATED_BLOCK
+from bitfold.formats.format import group_size
+from bitfold.formats.layout import BLOCK
+from bitfold.formats.qarray import QArray, column_axes
+from bitfold.meshes import Axes
+
+
+def leaf_specs(w: QArray, stack: Sequence[Any], columns: Any, depth: Any) -> Any:
+    """Returns `w` with a `PartitionSpec` for each leaf, given the entries for its three parts."""
+    by_group = PartitionSpec(*stack, columns, depth if w.scales.shape[-2] > 1 else None)
+    specs: dict[str, Any] = {
+        "codes": PartitionSpec(*stack, columns, depth),
+        "scales": by_group,
+        "zeros": by_group,
+        "gains": PartitionSpec(*stack, None, depth),
+        "matrix_scale": PartitionSpec(*stack),
+        "input_grid": PartitionSpec(*stack),
+    }
+    present = {name: spec for name, spec in specs.items() if getattr(w, name) is not None}
+    return dataclasses.replace(jax.tree.map(lambda _: PartitionSpec(), w), **present)
+
+
+def depth_units(w: QArray) -> int:
+    """Returns into how many equal parts the depth can be cut, between blocks and groups."""
+    group = group_size(w.format, w.depth)
+    block = ROTATED_BLOCK if w.format.channels == "rotated" else BLOCK
+    unit = math.lcm(block, group if group < w.depth else 1)
+    return 1 if w.depth % unit else w.depth // unit
+
+
+def parts_of(w: QArray, dims: Sequence[Axes]) -> tuple[list[Axes], Axes, Axes]:
+    """Turns mesh axes for each dimension into those for the stack, the columns and the depth."""
+    flattened = column_axes(w), w.axes
+    columns, depth = (tuple(name for dim in own for name in dims[dim]) for own in flattened)
+    return list(dims[: len(w.stack)]), columns, depth
+
+
+def put(w: Any, sharding: NamedSharding | None) -> Any:
+    """Shards an array, packed or not.
+
+    A depth that cannot be cut so finely gives its mesh axes to the columns, and those are padded.
+    """
+    if sharding is None:
+        return w
+    if not isinstance(w, QArray):
+        return meshes.put(w, sharding)
+    if len(sharding.spec) > w.ndim:
+        raise ValueError(f"{sharding.spec} has more entries than {w} has dimensions.")
+    stack, columns, depth = parts_of(w, meshes.axes_by_dim(sharding.spec, w.ndim))
+    while depth_units(w) % meshes.count_shards(sharding.mesh, depth):
+        columns, depth = (*columns, depth[-1]), depth[:-1]
+    w = _padded(w, meshes.count_shards(sharding.mesh, columns))
+    specs = leaf_specs(w, stack, columns, depth)
+    return jax.tree.map(lambda leaf, spec: meshes.put(leaf, sharding.update(spec=spec)), w, specs)
+
+
+def specs_without_padding(w: QArray, sharding: NamedSharding) -> Any:
+    """Returns a spec for each leaf, which leaves whole what does not divide as `sharding` asks."""
+    stack, columns, depth = parts_of(w, meshes.axes_by_dim(sharding.spec, w.ndim))
+    columns, depth = (
+        () if units % meshes.count_shards(sharding.mesh, axes) else axes
+        for axes, units in ((columns, w.codes.shape[-3]), (depth, depth_units(w)))
+    )
+    return leaf_specs(w, stack, columns, depth)
+
+
+def _padded(w: QArray, shards: int) -> QArray:
+    if not (missing := -w.codes.shape[-3] % shards):
+        return w
+    if type(w) is not QArray:
+        raise ValueError("This weight has LoRA factors. Shard the quantized model before them.")
+    margins = [(0, 0)] * len(w.stack) + [(0, missing), (0, 0), (0, 0)]
+
+    def pad(leaf: Any) -> Any:
+        if isinstance(leaf, jax.core.Tracer):
+            return jnp.pad(leaf, margins)
+        return np.pad(meshes.to_host(leaf), margins)
+
+    parts = {name: getattr(w, name) for name in ("codes", "scales", "zeros")}
+    return dataclasses.replace(w, **jax.tree.map(pad, parts))

@@ -1,0 +1,127 @@
+"""Loops over blocks of an axis, which keep nothing for the backward pass but their inputs.
+
+The axis is seen as one run for each device that could hold a part of it, and a block takes a piece
+of every run. So if it is sharded, all devices work on each block, and no array has to move.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from bitfold.formats.layout import ceil_div
+
+
+class _Blocks(NamedTuple):
+    runs: int
+    length: int  # Of a run.
+    piece: int
+    number: int
+
+    @staticmethod
+    def of(total: int, size: int) -> "_Blocks":
+        runs = math.gcd(total, jax.device_count())
+        length, count = total // runs, min(total // runs, ceil_div(total, size))
+        return _Blocks(runs, length, ceil_div(length, count), count)
+
+    def start(self, block: jax.Array) -> jax.Array:
+        return jnp.minimum(block * self.piece, self.length - self.piece)
+
+    def in_runs(self, x: jax.Array, axis: int) -> jax.Array:
+        return x.reshape(*x.shape[:axis], self.runs, -1, *x.shape[axis + 1 :])
+
+    def take(self, block: jax.Array, x: jax.Array, axis: int) -> jax.Array:
+        pieces = lax.dynamic_slice_in_dim(x, self.start(block), self.piece, axis + 1)
+        return lax.collapse(pieces, axis, axis + 2)
+
+    def add(self, block: jax.Array, x: jax.Array, update: jax.Array, axis: int) -> jax.Array:
+        pieces = self.in_runs(self.take(block, x, axis) + update, axis)
+        return lax.dynamic_update_slice_in_dim(x, pieces, self.start(block), axis + 1)
+
+    def indices(self, block: jax.Array) -> jax.Array:
+        """The last block overlaps those before it, and has -1 there."""
+        run, place = jnp.indices((self.runs, self.piece), jnp.int32)
+        place += self.start(block)
+        return jnp.where(place >= block * self.piece, run * self.length + place, -1).ravel()
+
+
+def map_rows(function: Callable[[Any], Any], rows: Any, size: int) -> Any:
+    """Returns `function(rows)` for a function that treats each index of the leading axis alone."""
+    total = len(jax.tree.leaves(rows)[0])
+    if total <= size:
+        return function(rows)
+    runs, length, piece, count = _Blocks.of(total, size)
+
+    def split(x: jax.Array) -> jax.Array:
+        x = x.reshape(runs, length, *x.shape[1:])
+        x = jnp.concatenate([x, x[:, : count * piece - length]], axis=1)
+        return lax.collapse(x.reshape(runs, count, piece, *x.shape[2:]).swapaxes(0, 1), 1, 3)
+
+    def join(y: jax.Array) -> jax.Array:
+        y = y.reshape(count, runs, piece, *y.shape[2:]).swapaxes(0, 1)
+        return lax.collapse(lax.collapse(y, 1, 3)[:, :length], 0, 2)
+
+    blocks = lax.map(jax.checkpoint(function, prevent_cse=False), jax.tree.map(split, rows))
+    return jax.tree.map(join, blocks)
+
+
+def map_columns(
+    function: Callable[[Any, list[jax.Array], jax.Array], Any],
+    shared: Any,
+    arrays: list[jax.Array],
+    axes: list[int],
+    size: int,
+) -> Any:
+    """Stacks `function(shared, blocks of arrays, their indices)`, which must ignore index -1.
+
+    The arrays are never copied, and their gradients are written a block at a time.
+    """
+    blocks = _Blocks.of(arrays[0].shape[axes[0]], size)
+    return _map_columns(function, blocks, tuple(axes), shared, arrays)
+
+
+def _cut(blocks: _Blocks, axes: tuple[int, ...], block: jax.Array, runs: Any) -> list[jax.Array]:
+    return list(map(functools.partial(blocks.take, block), runs, axes))
+
+
+def _forward(function: Any, blocks: _Blocks, axes: Any, shared: Any, arrays: Any) -> Any:
+    runs = list(map(blocks.in_runs, arrays, axes))
+
+    def one(block: jax.Array) -> Any:
+        return function(shared, _cut(blocks, axes, block, runs), blocks.indices(block))
+
+    return lax.map(one, jnp.arange(blocks.number, dtype=jnp.int32))
+
+
+def _backward(function: Any, blocks: _Blocks, axes: Any, inputs: Any, cotangents: Any) -> Any:
+    shared, arrays = inputs
+    runs = list(map(blocks.in_runs, arrays, axes))
+
+    def accumulate(total: Any, part: Any) -> Any:
+        return None if total is None else total + part
+
+    def one(totals: Any, step: Any) -> Any:
+        block, cotangent = step
+        own = shared, _cut(blocks, axes, block, runs)
+        of_shared, of_blocks = jax.vjp(lambda *own: function(*own, blocks.indices(block)), *own)[1](
+            cotangent
+        )
+        return (
+            jax.tree.map(accumulate, totals[0], of_shared, is_leaf=lambda x: x is None),
+            list(map(functools.partial(blocks.add, block), totals[1], of_blocks, axes)),
+        ), None
+
+    def zero(x: jax.Array) -> jax.Array | None:
+        return jnp.zeros_like(x) if jnp.issubdtype(x.dtype, jnp.floating) else None
+
+    steps = jnp.arange(blocks.number, dtype=jnp.int32), cotangents
+    (of_shared, of_runs), _ = lax.scan(one, jax.tree.map(zero, (shared, runs)), steps)
+    return of_shared, [total.reshape(x.shape) for total, x in zip(of_runs, arrays, strict=True)]
+
+
+_map_columns = jax.custom_vjp(_forward, nondiff_argnums=(0, 1, 2))
+_map_columns.defvjp(lambda *args: (_forward(*args), args[3:]), _backward)

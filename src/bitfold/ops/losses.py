@@ -1,0 +1,227 @@
+"""Losses over a vocabulary, which never hold more than a block of the logits."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from bitfold import meshes
+from bitfold.formats import QArray
+from bitfold.ops.blocks import map_columns, map_rows
+from bitfold.ops.lookup import check_table, checked_ids, transposed
+from bitfold.ops.matmul import matmul, product_spec
+
+_LOGITS_AT_ONCE = 2**22
+_LEAST_TOKENS, _LEAST_POSITIONS = 256, 128  # In a block. Products with fewer are slow.
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Logits:
+    """All that is needed to compute them. A packed table goes to `multiply` as `[M, V]`."""
+
+    x: jax.Array
+    table: Any
+    bias: jax.Array | None = None
+    axis: int = dataclasses.field(default=0, metadata=_STATIC)  # The table's, of the vocabulary.
+    soft_cap: float | None = dataclasses.field(default=None, metadata=_STATIC)
+    abs_cap: float | None = dataclasses.field(default=None, metadata=_STATIC)
+    multiply: Callable[..., jax.Array] = dataclasses.field(default=matmul, metadata=_STATIC)
+
+    @property
+    def vocabulary(self) -> int:
+        return self.table.shape[self.axis]
+
+    def checked(self) -> "Logits":
+        check_table(self.table, self.axis)
+        x, width = jnp.asarray(self.x), self.table.shape[1 - self.axis]
+        if x.shape[-1:] != (width,) or not self.vocabulary:
+            raise ValueError(f"The table {self.table.shape} needs x [..., {width}], not {x.shape}.")
+        if not all(jnp.issubdtype(each.dtype, jnp.floating) for each in (x, self.table)):
+            raise TypeError(f"x and the table must be floats, not {x.dtype}, {self.table.dtype}.")
+        if self.bias is not None and np.shape(self.bias) != (self.vocabulary,):
+            raise ValueError(f"bias must be [{self.vocabulary}], not {np.shape(self.bias)}.")
+        for name in ("soft_cap", "abs_cap"):
+            if not 0 <= (getattr(self, name) or 0) < math.inf:
+                raise ValueError(f"{name} is {getattr(self, name)}. Give a positive one, or None.")
+        return dataclasses.replace(self, x=x)
+
+    def raw(self) -> jax.Array:
+        """Returns float32 `[..., vocabulary]`, before the caps."""
+        spec = product_spec(self.x, self.table, self.axis)
+        return meshes.automatically(Logits._product, spec, self)
+
+    def capped(self, raw: jax.Array) -> jax.Array:
+        logits = self.soft_cap * jnp.tanh(raw / self.soft_cap) if self.soft_cap else raw
+        return jnp.clip(logits, -self.abs_cap, self.abs_cap) if self.abs_cap else logits
+
+    def _product(self) -> jax.Array:
+        if isinstance(self.table, QArray):
+            table = self.table if self.axis else transposed(self.table)
+            y = self.multiply(self.x.astype(jnp.float32), table)
+        else:
+            summed = [self.x.ndim - 1], [1 - self.axis]
+            y = jnp.tensordot(self.x, self.table, summed, preferred_element_type=jnp.float32)
+        if self.bias is None:
+            return y
+        return y + jnp.broadcast_to(self.bias.astype(jnp.float32), y.shape)
+
+
+class Summary(NamedTuple):
+    """What losses need to know of each position's logits `l`, with its target `t`."""
+
+    best: jax.Array  # max(l), with no gradient.
+    argmax: jax.Array
+    spread: jax.Array  # sum(exp(l - best))
+    total: jax.Array  # sum(l)
+    score: jax.Array  # sum(t * l)
+    mass: jax.Array  # sum(t)
+    lead: jax.Array  # sum(exp(l - best) * (l - the first model's l))
+
+    @property
+    def normalizer(self) -> jax.Array:
+        return self.best + jnp.log(self.spread)
+
+    def cross_entropy(self, on_target: float = 1, on_all: float = 0, count: int = 0) -> jax.Array:
+        """Returns it for the target `on_target * t + on_all`, over `count` classes."""
+        loss = on_target * (self.mass * self.normalizer - self.score)
+        return loss + on_all * (count * self.normalizer - self.total) if on_all else loss
+
+    def divergence(self, first: "Summary") -> jax.Array:
+        """Returns KL(this model || the first one)."""
+        return self.lead / self.spread - (self.normalizer - first.normalizer)
+
+
+def cross_entropy(
+    x: jax.Array,
+    table: jax.Array | QArray,
+    ids: jax.Array,
+    soft_cap: float | None = None,
+    smoothing: float = 0.0,
+) -> jax.Array:
+    """Returns each position's float32 loss for the logits `x @ table.T`, without holding them.
+
+    Args:
+        x: `[..., M]`.
+        table: `[V, M]`, in float or packed along axis 1. It may be sharded.
+        ids: `[...]`. One outside the vocabulary is no target: without smoothing, its loss is 0.
+        soft_cap: Logits become `soft_cap * tanh(logits / soft_cap)`.
+        smoothing: This share of the target is spread over all `V` classes, as in Optax.
+    """
+    logits, ids = Logits(x, table, soft_cap=soft_cap).checked(), checked_ids(ids, "ids")
+    check_smoothing(smoothing)
+    if ids.shape != logits.x.shape[:-1]:
+        raise ValueError(f"ids must have the shape {logits.x.shape[:-1]}, not {ids.shape}.")
+    return _cross_entropy(logits, ids, float(smoothing))
+
+
+def check_smoothing(smoothing: float) -> None:
+    if not 0 <= smoothing <= 1:
+        raise ValueError(f"smoothing is {smoothing}. Give a share from 0 to 1.")
+
+
+@jax.jit(static_argnums=2)
+def _cross_entropy(logits: Logits, ids: jax.Array, smoothing: float) -> jax.Array:
+    (summary,) = summarize([logits], ids)
+    return summary.cross_entropy(1 - smoothing, smoothing / logits.vocabulary, logits.vocabulary)
+
+
+def summarize(models: Sequence[Logits], targets: jax.Array | None = None) -> list[Summary]:
+    """Summarizes logits for the same positions. Targets are ids, or a distribution `[..., V]`."""
+    spec = PartitionSpec(*meshes.axes_of(models[0].x)[:-1])
+    return meshes.automatically(_summarize, spec, list(models), targets)
+
+
+def _summarize(models: list[Logits], targets: jax.Array | None) -> list[Summary]:
+    *lead, _ = models[0].x.shape
+    positions, vocabulary = math.prod(lead), models[0].vocabulary
+    xs = [model.x.reshape(positions, model.x.shape[-1]) for model in models]
+    if targets is not None:
+        targets = lax.stop_gradient(targets).reshape(positions, *targets.shape[len(lead) :])
+
+    if any(isinstance(model.table, QArray) for model in models):
+        # A packed table has no gradient to sum over blocks, and is fastest in one piece.
+        def of_rows(rows: Any) -> list[Summary]:
+            own = [dataclasses.replace(m, x=x) for m, x in zip(models, rows[0], strict=True)]
+            return _of_block(own, rows[1], jnp.arange(vocabulary, dtype=jnp.int32))
+
+        found = map_rows(
+            of_rows, (xs, targets), max(_LEAST_POSITIONS, _LOGITS_AT_ONCE // vocabulary)
+        )
+    else:
+        found = _by_columns(models, xs, targets)
+    return jax.tree.map(lambda part: part.reshape(lead), found)
+
+
+def _by_columns(models: list[Logits], xs: list[jax.Array], targets: Any) -> list[Summary]:
+    ids, distribution = (None, targets) if np.ndim(targets) == 2 else (targets, None)
+    arrays, structure = jax.tree.flatten(([(m.table, m.bias) for m in models], distribution))
+    axes = [axis for m in models for axis in ([m.axis] if m.bias is None else [m.axis, 0])]
+    axes += [] if distribution is None else [1]
+    settings = [(dataclasses.replace(m, x=None, table=None, bias=None), m.x.dtype) for m in models]  # type: ignore[arg-type]
+
+    def of_columns(shared: Any, blocks: list[jax.Array], tokens: jax.Array) -> list[Summary]:
+        (xs, ids), (weights, distribution) = shared, jax.tree.unflatten(structure, blocks)
+        own = [
+            dataclasses.replace(model, x=x.astype(dtype), table=table, bias=bias)
+            for (model, dtype), x, (table, bias) in zip(settings, xs, weights, strict=True)
+        ]
+        return _of_block(own, ids if distribution is None else distribution, tokens)
+
+    xs = [x.astype(jnp.float32) for x in xs]  # Their gradients are long sums.
+    size = min(_LOGITS_AT_ONCE // max(1, len(xs[0])), models[0].vocabulary // 16)
+    return list(
+        map(_merge, map_columns(of_columns, (xs, ids), arrays, axes, max(_LEAST_TOKENS, size)))
+    )
+
+
+def _of_block(models: list[Logits], targets: Any, tokens: jax.Array) -> list[Summary]:
+    """Summarizes `[positions, len(tokens)]` logits, but for those of the token -1."""
+    each = [model.capped(model.raw()) for model in models]
+    tokens = jnp.broadcast_to(tokens, each[0].shape)
+    if targets is None:
+        targets = jnp.zeros_like(each[0])
+    elif targets.ndim == 1:
+        targets = tokens == targets[:, None].astype(jnp.int32)
+    targets = jnp.where(tokens >= 0, targets.astype(jnp.float32), 0)
+
+    def summary(logits: jax.Array) -> Summary:
+        real = jnp.where(tokens >= 0, logits, -jnp.inf)
+        best = lax.stop_gradient(real).max(-1, initial=np.finfo(np.float32).min)
+        weights = jnp.exp(real - best[:, None])
+        return Summary(
+            best=best,
+            argmax=jnp.where(real == best[:, None], tokens, np.iinfo(np.int32).max).min(-1),
+            spread=weights.sum(-1),
+            total=jnp.where(tokens >= 0, logits, 0).sum(-1),
+            score=(targets * jnp.where(targets != 0, logits, 0)).sum(-1),
+            mass=targets.sum(-1),
+            lead=(weights * (logits - each[0])).sum(-1)
+            if logits is not each[0]
+            else jnp.zeros_like(best),
+        )
+
+    return list(map(summary, each))
+
+
+def _merge(blocks: Summary) -> Summary:
+    best = lax.stop_gradient(blocks.best)
+    highest = best.max(0, keepdims=True)
+    factors, add = jnp.exp(best - highest), functools.partial(jnp.sum, axis=0)
+    return Summary(
+        best=highest[0],
+        argmax=jnp.where(best == highest, blocks.argmax, np.iinfo(np.int32).max).min(0),
+        spread=add(blocks.spread * factors),
+        total=add(blocks.total),
+        score=add(blocks.score),
+        mass=add(blocks.mass),
+        lead=add(blocks.lead * factors),
+    )

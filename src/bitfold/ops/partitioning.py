@@ -1,0 +1,151 @@
+"""Tells XLA how a kernel call splits over devices. It would gather every operand otherwise."""
+
+import collections
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.custom_partitioning import (
+    ArrayMapping,
+    CompoundFactor,
+    SdyShardingRule,
+    custom_partitioning,
+)
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from bitfold.meshes import Axes, count_shards
+
+Labels = Sequence[str | None]  # For each dimension of an array.
+Splits = Mapping[str | None, Axes]  # By label.
+
+
+def may_split() -> bool:
+    """Whether the compiler might spread what is being traced over devices."""
+    return jax.device_count() > 1 and not jax.sharding.get_abstract_mesh().manual_axes
+
+
+def partitioned(
+    function: Callable[..., Any],
+    operands: tuple[Any, ...],
+    labels: Callable[[], tuple[Any, Any]],
+    *,
+    on_shard: Callable[..., Any] | None = None,
+    weights: int = 0,
+    units: Mapping[str, int] | None = None,
+) -> Any:
+    """Returns `function(*operands)`, computed where the operands lie. It has no derivative.
+
+    Args:
+        labels: Gives trees like the operands and the results, of `PartitionSpec`s whose entries are
+            labels. Dimensions with one label are split alike, as the first operand that splits one
+            has it, and those with none are never split.
+        on_shard: Runs on each device in place of `function`, with the `Splits` before the operands.
+        weights: So many operands, the first, stay where they are and may split in unrelated ways.
+        units: For some labels, a number that their count of shards must divide.
+    """
+    if not may_split():
+        return function(*operands)
+    function = jax.jit(function)  # It must close over no constants.
+    results = jax.eval_shape(function, *operands)
+    shapes = [x.shape for x in jax.tree.leaves((operands, results))]
+    if any(0 in shape for shape in shapes):
+        return function(*operands)
+    specs = jax.tree.leaves(labels())
+    dims = [(*s, *[None] * (len(shape) - len(s))) for s, shape in zip(specs, shapes, strict=True)]
+    sizes: dict[Any, int] = collections.defaultdict(int, units or {})
+    for label, size in zip(itertools.chain(*dims), itertools.chain(*shapes), strict=True):
+        sizes[label] = math.gcd(sizes[label], size)
+    count, fixed = len(jax.tree.leaves(operands)), len(jax.tree.leaves(operands[:weights]))
+    structure = jax.tree.structure((operands, results))
+
+    def partition(mesh: Mesh, arriving: Any, _: Any) -> Any:
+        leaves = jax.tree.leaves(arriving)
+        mesh = _prime_mesh(mesh, leaves[0])
+        given = [_axes_on(mesh, leaf) for leaf in leaves]
+        splits = _choose(mesh, dims[:count], given, sizes, fixed)
+        placed = [NamedSharding(mesh, PartitionSpec(*(splits[d] for d in own))) for own in dims]
+        inputs, outputs = jax.tree.unflatten(structure, placed)
+        local = function if on_shard is None else lambda *shards: on_shard(splits, *shards)
+        return mesh, local, outputs, inputs
+
+    split = custom_partitioning(lambda *operands: function(*operands))
+    rule = _rule(dims, shapes, sizes, count)
+    split.def_partition(partition, decode_shardings=False, sharding_rule=rule)
+    return split(*operands)
+
+
+def _rule(
+    dims: Sequence[Labels], shapes: Sequence[Any], sizes: Mapping[Any, int], operands: int
+) -> SdyShardingRule:
+    """Lets shardings pass between dimensions with one label, as their common major factor."""
+    fresh = (f"own{i}" for i in itertools.count())
+    inner: dict[str, Any] = {}
+
+    def factors(label: str | None, size: int) -> Any:
+        if label is None or sizes[label] == 1:
+            return next(fresh)
+        if size == sizes[label]:
+            return label
+        minor = next(fresh)
+        inner.update({label: sizes[label], minor: size // sizes[label]})
+        return CompoundFactor(label, minor)
+
+    found = [ArrayMapping(*map(factors, *pair)) for pair in zip(dims, shapes, strict=True)]
+    alone = {factor for mapping in found for factor in mapping if isinstance(factor, str)}
+    inner = {factor: size for factor, size in inner.items() if factor not in alone}
+    return SdyShardingRule(tuple(found[:operands]), tuple(found[operands:]), **inner)
+
+
+def _prime_mesh(mesh: Mesh, x: Any) -> Mesh:
+    """Cuts a mesh's axes into ones of prime sizes, since XLA may use only a part of one."""
+    devices = mesh.devices
+    if mesh.empty:  # The program's inputs lie on several meshes.
+        devices = np.array(list(x.sharding.devices_indices_map((x.sharding.num_devices,) * x.ndim)))
+    sizes = []
+    for size in devices.shape:
+        for prime in range(2, size + 1):
+            while size % prime == 0:
+                sizes.append(prime)
+                size //= prime
+    return Mesh(devices.reshape(sizes), tuple(f"axis{i}" for i in range(len(sizes))))
+
+
+def _axes_on(mesh: Mesh, x: Any) -> list[Axes]:
+    """Returns the axes of `mesh` along which each dimension's shards differ."""
+    indices = x.sharding.devices_indices_map((mesh.size,) * x.ndim)
+    steps = {}
+    for name, place in zip(mesh.axis_names, np.eye(mesh.devices.ndim, dtype=int), strict=True):
+        steps[name] = [part.start or 0 for part in indices[mesh.devices[tuple(place)]]]
+    moving = [sorted((-step[d], n) for n, step in steps.items() if step[d]) for d in range(x.ndim)]
+    return [tuple(name for _, name in own) for own in moving]
+
+
+def _choose(
+    mesh: Mesh,
+    dims: Sequence[Labels],
+    given: Sequence[list[Axes]],
+    sizes: Mapping[Any, int],
+    fixed: int,
+) -> Splits:
+    """Gives each label the first axes that are offered for it, as far as they are free and fit."""
+    splits: dict[str | None, Axes] = collections.defaultdict(tuple)
+    for index, (own, offered) in enumerate(zip(dims, given, strict=True)):
+        for label, axes in zip(own, offered, strict=True):
+            taken = {name for other in (own if index < fixed else splits) for name in splits[other]}
+            axes = tuple(itertools.takewhile(lambda name: name not in taken, axes))  # noqa: B023
+            while sizes[label] % count_shards(mesh, axes):
+                axes = axes[:-1]
+            if label is not None and not splits[label]:
+                splits[label] = axes
+    for own, offered in zip(dims[:fixed], given, strict=False):
+        if {*itertools.chain(*offered)} - {name for label in own for name in splits[label]}:
+            warnings.warn(
+                "A packed weight is split where its kernel cannot follow, so every call gathers "
+                "it. Place it with bitfold.shard.",
+                stacklevel=1,
+            )
+    return splits

@@ -1,0 +1,50 @@
+"""Places a model's arrays, packed or not, on a mesh."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from bitfold.formats import shards
+from bitfold.transform.trees import as_pytree, first_occurrences, flatten, places
+from bitfold.transform.wrapper import Wrapper
+
+T = TypeVar("T")
+Rule = PartitionSpec | Mapping[str, PartitionSpec] | Callable[[str, Any], PartitionSpec | None]
+
+
+def shard(model: T, specs: Rule, mesh: Mesh | None = None) -> T:
+    """Returns an array, a `QArray` or a whole model, spread over `mesh` or else the active one.
+
+    `specs` is one `PartitionSpec` for every array, a dict of them by path, or a function of a path
+    and its array. Arrays that get none are replicated. For a `QArray`, a spec is that of its float
+    values. If it would cut the groups, the columns are split in their place.
+    """
+    mesh = jax.sharding.get_mesh() if mesh is None else mesh
+    if mesh.empty:
+        raise ValueError("There is no mesh. Pass mesh=, or call this within jax.set_mesh.")
+    tree = as_pytree(model)
+    skeleton, arrays, _ = flatten(tree)
+    prefix = "model." if isinstance(model, Wrapper) else ""
+    paths = [place.path.removeprefix(prefix) for place in places(tree)]
+    if isinstance(specs, Mapping) and (unknown := specs.keys() - paths):
+        raise ValueError(f"specs has {min(unknown)!r}. Use the model's paths, as {paths[:3]}.")
+
+    firsts = first_occurrences(arrays)
+    chosen: dict[int, PartitionSpec] = {}
+    for path, first in zip(paths, firsts, strict=True):
+        spec = specs.get(path) if isinstance(specs, Mapping) else specs
+        spec = spec(path, arrays[first]) if callable(spec) else spec
+        if not isinstance(spec, PartitionSpec | None):
+            raise TypeError(f"specs gives {spec!r} for {path}. Give a PartitionSpec, or None.")
+        if spec is not None:
+            chosen.setdefault(first, spec)
+    placed = {}
+    for first in dict.fromkeys(firsts):
+        try:
+            sharding = NamedSharding(mesh, chosen.get(first, PartitionSpec()))
+            placed[first] = shards.put(arrays[first], sharding)
+        except ValueError as error:
+            raise ValueError(f"Cannot shard {paths[first]}: {error}") from None
+    return skeleton.build([placed[first] for first in firsts])

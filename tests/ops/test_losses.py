@@ -1,0 +1,83 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from bitfold import cross_entropy, pack
+from bitfold.ops.losses import Logits, summarize
+
+
+def operands(positions, vocabulary, width=32):
+    rng = np.random.default_rng(0)
+    x, table = (rng.normal(size=(n, width)).astype("f") / 2 for n in (positions, vocabulary))
+    return x, table, rng.integers(vocabulary, size=positions)
+
+
+def plain(x, table, ids, soft_cap=None, smoothing=0.0):
+    logits = x @ table.T if soft_cap is None else soft_cap * jnp.tanh(x @ table.T / soft_cap)
+    targets = optax.smooth_labels(jax.nn.one_hot(ids, len(table)), smoothing)
+    return optax.softmax_cross_entropy(logits, targets)
+
+
+def with_gradients(loss, x, table, ids, wrt=(0, 1), **options):
+    def weighted(x, table):
+        losses = loss(x, table, ids, **options)
+        return (losses * jnp.cos(jnp.arange(len(x)))).sum(), losses
+
+    return jax.jit(jax.grad(weighted, wrt, has_aux=True))(x, table)
+
+
+assert_close = functools.partial(
+    jax.tree.map, functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=2e-5)
+)
+
+
+@pytest.mark.parametrize("vocabulary", [7, 1001, 1030])
+@pytest.mark.parametrize("options", [{}, {"soft_cap": 3.0, "smoothing": 0.1}])
+def test_it_agrees_with_optax(vocabulary, options):
+    x, table, ids = operands(9, vocabulary)
+    ids[:3] = -1, vocabulary, vocabulary - 1
+    found = (with_gradients(loss, x, table, ids, **options) for loss in (cross_entropy, plain))
+    assert_close(*found)
+
+
+def test_a_packed_table_agrees_with_its_values(monkeypatch):
+    monkeypatch.setattr("bitfold.ops.losses._LOGITS_AT_ONCE", 1)
+    x, table, ids = operands(302, 37)
+    table = pack(table, "int4/rotated", axis=1, activations="float")
+    expected = with_gradients(plain, x, table.dequantize(), ids, 0)
+    assert_close(with_gradients(cross_entropy, x, table, ids, 0), expected)
+
+
+def test_the_divergence_of_two_models_is_their_kl():
+    x, table, _ = operands(9, 1001)
+
+    def fused(x):
+        ours, theirs = summarize([Logits(x, table), Logits(-x[::-1], table.T, axis=1)])
+        return theirs.divergence(ours).sum(), ours.argmax
+
+    def whole(x):
+        ours, theirs = (jax.nn.log_softmax(each @ table.T) for each in (x, -x[::-1]))
+        return (jnp.exp(theirs) * (theirs - ours)).sum(), ours.argmax(-1)
+
+    assert_close(*(jax.jit(jax.value_and_grad(f, has_aux=True))(x) for f in (fused, whole)))
+
+
+def test_large_logits_any_shape_and_vmap_work():
+    x, table, ids = operands(6, 600)
+    np.testing.assert_allclose(cross_entropy(1e4 * x, table, ids), plain(1e4 * x, table, ids), 1e-5)
+    mapped = jax.vmap(cross_entropy, (0, None, 0))(x, table, ids)
+    assert_close(cross_entropy(x.reshape(2, 3, -1), table, ids.reshape(2, 3)).ravel(), mapped)
+    assert cross_entropy(x[:0], table, ids[:0]).shape == (0,)
+
+
+@pytest.mark.parametrize("format", [None, "int8"])
+def test_no_pass_has_an_array_of_all_the_logits(format):
+    x, table, ids = operands(1024, 8192)
+    table = pack(table, format, axis=1) if format else table
+    gradient = jax.grad(lambda *args: cross_entropy(*args, ids).sum(), 0 if format else (0, 1))
+    text = jax.jit(gradient).lower(x, table).as_text()
+    assert "1024x8192" not in text and "8192x1024" not in text
