@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import (
+    blocks,
     chart,
     checkpoints,
     codes,
@@ -21,6 +22,7 @@ from bitfold import ops
 
 PARTS = ("models", "widths", "matmul", "mlp", "resources", "quality", "encoders")
 PARTS += ("qat", "surrogates", "learned-widths", "step", "tune", "nearest", "kmeans", "vq-vae")
+PARTS += ("blocks",)
 
 
 def main() -> None:
@@ -84,6 +86,8 @@ def main() -> None:
             codes.kmeans(args.data, args.rounds)
         if "vq-vae" in args.only and args.data:
             codes.autoencoder(args.data)
+        if "blocks" in args.only:
+            blocks.compare(args.rounds)
 
 
 if __name__ == "__main__":

@@ -85,7 +85,7 @@ def put(x: Any, sharding: NamedSharding | None) -> jax.Array:
     if not isinstance(x, jax.core.Tracer):
         if sharding.is_fully_addressable or spans_processes(x):
             return jax.device_put(x, sharding)
-        return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
+        return jax.make_array_from_callback(x.shape, sharding, np.asarray(x).__getitem__)
     if sharding.mesh.explicit_axes:
         return jax.sharding.reshard(x, sharding)
     return jax.lax.with_sharding_constraint(x, sharding)

@@ -26,7 +26,9 @@ class _Blocks(NamedTuple):
     def of(total: int, size: int) -> "_Blocks":
         runs = math.gcd(total, jax.device_count())
         length, count = total // runs, min(total // runs, ceil_div(total, size))
-        return _Blocks(runs, length, ceil_div(length, count), count)
+        count = next((n for n in range(count, 2 * count) if length % n == 0), count)
+        piece = ceil_div(length, count)
+        return _Blocks(runs, length, piece, ceil_div(length, piece))
 
     def start(self, block: jax.Array) -> jax.Array:
         return jnp.minimum(block * self.piece, self.length - self.piece)
@@ -42,11 +44,14 @@ class _Blocks(NamedTuple):
         pieces = self.in_runs(self.take(block, x, axis) + update, axis)
         return lax.dynamic_update_slice_in_dim(x, pieces, self.start(block), axis + 1)
 
-    def indices(self, block: jax.Array) -> jax.Array:
-        """The last block overlaps those before it, and has -1 there."""
-        run, place = jnp.indices((self.runs, self.piece), jnp.int32)
+    def indices(self, block: jax.Array) -> tuple[jax.Array, Any]:
+        """Returns them, and which are new. The last block may overlap those before it."""
+        run, place = jnp.indices((self.runs, self.piece), jnp.int32).reshape(2, -1)
         place += self.start(block)
-        return jnp.where(place >= block * self.piece, run * self.length + place, -1).ravel()
+        return (
+            run * self.length + place,
+            self.length % self.piece == 0 or place >= block * self.piece,
+        )
 
 
 def map_rows(function: Callable[[Any], Any], rows: Any, size: int) -> Any:
@@ -70,13 +75,13 @@ def map_rows(function: Callable[[Any], Any], rows: Any, size: int) -> Any:
 
 
 def map_columns(
-    function: Callable[[Any, list[jax.Array], jax.Array], Any],
+    function: Callable[[Any, list[jax.Array], jax.Array, Any], Any],
     shared: Any,
     arrays: list[jax.Array],
     axes: list[int],
     size: int,
 ) -> Any:
-    """Stacks `function(shared, blocks of arrays, their indices)`, which must ignore index -1.
+    """Stacks `function(shared, blocks of arrays, their indices, which of those count)`.
 
     The arrays are never copied, and their gradients are written a block at a time.
     """
@@ -92,7 +97,7 @@ def _forward(function: Any, blocks: _Blocks, axes: Any, shared: Any, arrays: Any
     runs = list(map(blocks.in_runs, arrays, axes))
 
     def one(block: jax.Array) -> Any:
-        return function(shared, _cut(blocks, axes, block, runs), blocks.indices(block))
+        return function(shared, _cut(blocks, axes, block, runs), *blocks.indices(block))
 
     return lax.map(one, jnp.arange(blocks.number, dtype=jnp.int32))
 
@@ -107,9 +112,8 @@ def _backward(function: Any, blocks: _Blocks, axes: Any, inputs: Any, cotangents
     def one(totals: Any, step: Any) -> Any:
         block, cotangent = step
         own = shared, _cut(blocks, axes, block, runs)
-        of_shared, of_blocks = jax.vjp(lambda *own: function(*own, blocks.indices(block)), *own)[1](
-            cotangent
-        )
+        _, backward = jax.vjp(lambda *own: function(*own, *blocks.indices(block)), *own)
+        of_shared, of_blocks = backward(cotangent)
         return (
             jax.tree.map(accumulate, totals[0], of_shared, is_leaf=lambda x: x is None),
             list(map(functools.partial(blocks.add, block), totals[1], of_blocks, axes)),

@@ -83,8 +83,8 @@ class Summary(NamedTuple):
     spread: jax.Array  # sum(exp(l - best))
     total: jax.Array  # sum(l)
     score: jax.Array  # sum(t * l)
-    mass: jax.Array  # sum(t)
     lead: jax.Array  # sum(exp(l - best) * (l - the first model's l))
+    mass: Any = None  # sum(t)
 
     @property
     def normalizer(self) -> jax.Array:
@@ -146,18 +146,22 @@ def _summarize(models: list[Logits], targets: jax.Array | None) -> list[Summary]
     xs = [model.x.reshape(positions, model.x.shape[-1]) for model in models]
     if targets is not None:
         targets = lax.stop_gradient(targets).reshape(positions, *targets.shape[len(lead) :])
+        targets = targets.astype(jnp.int32) if targets.dtype == jnp.uint32 else targets
 
     if any(isinstance(model.table, QArray) for model in models):
         # A packed table has no gradient to sum over blocks, and is fastest in one piece.
         def of_rows(rows: Any) -> list[Summary]:
             own = [dataclasses.replace(m, x=x) for m, x in zip(models, rows[0], strict=True)]
-            return _of_block(own, rows[1], jnp.arange(vocabulary, dtype=jnp.int32))
+            return _of_block(own, rows[1], jnp.arange(vocabulary, dtype=jnp.int32), True)
 
         found = map_rows(
             of_rows, (xs, targets), max(_LEAST_POSITIONS, _LOGITS_AT_ONCE // vocabulary)
         )
     else:
         found = _by_columns(models, xs, targets)
+    if targets is not None:
+        mass = targets.sum(1) if targets.ndim == 2 else (targets >= 0) & (targets < vocabulary)
+        found = [summary._replace(mass=mass.astype(jnp.float32)) for summary in found]
     return jax.tree.map(lambda part: part.reshape(lead), found)
 
 
@@ -168,13 +172,13 @@ def _by_columns(models: list[Logits], xs: list[jax.Array], targets: Any) -> list
     axes += [] if distribution is None else [1]
     settings = [(dataclasses.replace(m, x=None, table=None, bias=None), m.x.dtype) for m in models]  # type: ignore[arg-type]
 
-    def of_columns(shared: Any, blocks: list[jax.Array], tokens: jax.Array) -> list[Summary]:
+    def of_columns(shared: Any, blocks: list[jax.Array], *tokens: Any) -> list[Summary]:
         (xs, ids), (weights, distribution) = shared, jax.tree.unflatten(structure, blocks)
         own = [
             dataclasses.replace(model, x=x.astype(dtype), table=table, bias=bias)
             for (model, dtype), x, (table, bias) in zip(settings, xs, weights, strict=True)
         ]
-        return _of_block(own, ids if distribution is None else distribution, tokens)
+        return _of_block(own, ids if distribution is None else distribution, *tokens)
 
     xs = [x.astype(jnp.float32) for x in xs]  # Their gradients are long sums.
     size = min(_LOGITS_AT_ONCE // max(1, len(xs[0])), models[0].vocabulary // 16)
@@ -183,31 +187,25 @@ def _by_columns(models: list[Logits], xs: list[jax.Array], targets: Any) -> list
     )
 
 
-def _of_block(models: list[Logits], targets: Any, tokens: jax.Array) -> list[Summary]:
-    """Summarizes `[positions, len(tokens)]` logits, but for those of the token -1."""
+def _of_block(models: list[Logits], targets: Any, tokens: jax.Array, counted: Any) -> list[Summary]:
+    """Summarizes the logits `[positions, len(tokens)]` of those `tokens` that are `counted`."""
     each = [model.capped(model.raw()) for model in models]
-    tokens = jnp.broadcast_to(tokens, each[0].shape)
-    if targets is None:
-        targets = jnp.zeros_like(each[0])
-    elif targets.ndim == 1:
-        targets = tokens == targets[:, None].astype(jnp.int32)
-    targets = jnp.where(tokens >= 0, targets.astype(jnp.float32), 0)
+    tokens, counted = (jnp.broadcast_to(row, each[0].shape) for row in (tokens, counted))
 
     def summary(logits: jax.Array) -> Summary:
-        real = jnp.where(tokens >= 0, logits, -jnp.inf)
+        real = jnp.where(counted, logits, -jnp.inf)
         best = lax.stop_gradient(real).max(-1, initial=np.finfo(np.float32).min)
         weights = jnp.exp(real - best[:, None])
-        return Summary(
-            best=best,
-            argmax=jnp.where(real == best[:, None], tokens, np.iinfo(np.int32).max).min(-1),
-            spread=weights.sum(-1),
-            total=jnp.where(tokens >= 0, logits, 0).sum(-1),
-            score=(targets * jnp.where(targets != 0, logits, 0)).sum(-1),
-            mass=targets.sum(-1),
-            lead=(weights * (logits - each[0])).sum(-1)
-            if logits is not each[0]
-            else jnp.zeros_like(best),
-        )
+        score = lead = jnp.zeros_like(best)
+        if np.ndim(targets) == 1:
+            score = jnp.where(counted & (tokens == targets[:, None]), logits, 0).sum(-1)
+        elif targets is not None:
+            score = (targets * jnp.where(counted & (targets != 0), logits, 0)).sum(-1)
+        if logits is not each[0]:
+            lead = (weights * (logits - each[0])).sum(-1)
+        argmax = jnp.where(real == best[:, None], tokens, np.iinfo(np.int32).max).min(-1)
+        total = jnp.where(counted, logits, 0).sum(-1)
+        return Summary(best, argmax, weights.sum(-1), total, score, lead)
 
     return list(map(summary, each))
 
@@ -222,6 +220,5 @@ def _merge(blocks: Summary) -> Summary:
         spread=add(blocks.spread * factors),
         total=add(blocks.total),
         score=add(blocks.score),
-        mass=add(blocks.mass),
         lead=add(blocks.lead * factors),
     )

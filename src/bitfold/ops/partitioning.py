@@ -15,7 +15,7 @@ from jax.experimental.custom_partitioning import (
     SdyShardingRule,
     custom_partitioning,
 )
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from bitfold.meshes import Axes, count_shards
 
@@ -69,7 +69,12 @@ def partitioned(
         splits = _choose(mesh, dims[:count], given, sizes, fixed)
         placed = [NamedSharding(mesh, PartitionSpec(*(splits[d] for d in own))) for own in dims]
         inputs, outputs = jax.tree.unflatten(structure, placed)
-        local = function if on_shard is None else lambda *shards: on_shard(splits, *shards)
+
+        def local(*shards: Any) -> Any:
+            # The user's mesh may still be active, and its shardings mean nothing for one device.
+            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+                return function(*shards) if on_shard is None else on_shard(splits, *shards)
+
         return mesh, local, outputs, inputs
 
     split = custom_partitioning(lambda *operands: function(*operands))

@@ -218,7 +218,8 @@ class WeightSteps:
         elif grid.table is not None:
             known = np.unique(grid.levels[np.isfinite(grid.levels)])
             low, high, reach = known[0], known[-1], _REACH * (known[-1] - known[-2])
-        x = jnp.clip(x, low - reach, high + reach)
+        # The derivative of `clip` divides, and XLA would store its masks rather than repeat that.
+        x = jnp.where(x < low - reach, low - reach, jnp.where(x > high + reach, high + reach, x))
         codes, levels = nearest(lax.stop_gradient(x), grid, origin)
         return codes, with_derivative(levels, x if grid.table else self.rounding(x)), scales, steps
 

@@ -1,0 +1,60 @@
+"""The fused cross-entropy, attention and Bernoulli masks, against the usual ways to write them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import bitfold
+from benchmarks.measure import Table, race, timed
+
+POSITIONS, VOCABULARY, WIDTH, HEADS, HEAD_SIZE = 4096, 49152, 576, 9, 64
+
+
+def compare(rounds: int, only: str = "") -> None:
+    columns = "Job", "bitfold, ms", "Peer, ms", "Speed-up", "Scratch, MB", "Peer's scratch, MB"
+    table = Table("Blocks against Optax and JAX", *columns)
+    key = jax.random.key(0)
+
+    def add(label: str, pair: list[Callable[..., Any]], *args: Any) -> None:
+        if only not in label:
+            return
+        programs = [jax.jit(function).lower(*args).compile() for function in pair]
+        timers = {str(i): timed(functools.partial(_run, p, args)) for i, p in enumerate(programs)}
+        ours, theirs = (1e3 * seconds for seconds in race(timers, rounds).values())
+        scratch = (f"{p.memory_analysis().temp_size_in_bytes / 1e6:.0f}" for p in programs)
+        table.add([label, f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}", *scratch])
+
+    x, rows = (jax.random.normal(key, (n, WIDTH)) / 5 for n in (POSITIONS, VOCABULARY))
+    ids = jax.random.randint(key, (POSITIONS,), 0, VOCABULARY)
+    losses = [_with_gradients(loss, 2) for loss in (bitfold.cross_entropy, _optax_loss)]
+    add("Cross-entropy, with gradients", losses, x, rows, ids)
+    for dtype, causal in (("float32", False), ("bfloat16", False), ("bfloat16", True)):
+        qkv = list(jax.random.normal(key, (3, 1, POSITIONS, HEADS, HEAD_SIZE), dtype))
+        label = f"{'Causal attention' if causal else 'Attention'} in {dtype}"
+        pair = [
+            functools.partial(bitfold.attention, causal=causal),
+            functools.partial(jax.nn.dot_product_attention, is_causal=causal),
+        ]
+        add(label, pair, *qkv)
+        add(f"{label}, with gradients", [_with_gradients(attend, 3) for attend in pair], *qkv)
+    draws = bitfold.bernoulli, jax.random.bernoulli
+    add("Bernoulli mask", [functools.partial(f, p=0.9, shape=(2048, 2048)) for f in draws], key)
+
+
+def _optax_loss(x: jax.Array, table: jax.Array, ids: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(x @ table.T, ids)
+
+
+def _with_gradients(function: Callable[..., jax.Array], count: int) -> Callable[..., Any]:
+    def objective(*args: Any) -> jax.Array:
+        return jnp.square(function(*args).astype(jnp.float32)).mean()
+
+    return jax.value_and_grad(objective, range(count))
+
+
+def _run(program: Any, args: tuple[Any, ...]) -> None:
+    jax.block_until_ready(program(*args))
