@@ -47,6 +47,7 @@ def shell(capsys, monkeypatch, tmp_path_factory):
     return Shell(capsys)
 
 
+@pytest.mark.slow
 def test_tune_shows_its_progress_and_leaves_only_the_folder(
     shell, int4_folder, llama_folder, tmp_path
 ):

@@ -35,4 +35,4 @@ def test_an_unknown_format_is_refused(spelling):
 
 def test_unknown_activations_are_refused():
     with pytest.raises(ValueError, match="int8/row"):
-        Format.parse("int4", activations="int4")
+        Format.parse("int4", activations="int9")

@@ -15,6 +15,7 @@ def int2(lm):
     return dataclasses.replace(lm, params=params)
 
 
+@pytest.mark.slow
 def test_tuning_lowers_the_divergence_and_resumes_exactly(lm, int2, tmp_path):
     seen, options = [], {"steps": 48, "state": tmp_path / "state"}
 
@@ -34,6 +35,14 @@ def test_tuning_lowers_the_divergence_and_resumes_exactly(lm, int2, tmp_path):
     assert after < 0.9 * before and whole.weight_bytes == int2.weight_bytes
     with pytest.raises(ValueError, match="is not the work of tuning this model"):
         models.tune(whole, lm, **options)
+
+
+def test_a_few_steps_on_the_scales_lower_the_divergence(lm, int2, tmp_path):
+    (tmp_path / "text").write_text(TEXT, "utf-8")
+    with pytest.warns(UserWarning, match="Only scales"):
+        tuned = models.tune(int2, lm, text=tmp_path / "text", steps=4)
+    before, after = (models.evaluate(m, TEXT, lm, chunks=1, context=256).kl for m in (int2, tuned))
+    assert after < before
 
 
 def test_mistakes_name_their_cause(lm, int2, gpt2_folder):

@@ -10,41 +10,27 @@ import sys
 import pytest
 
 HERE = pathlib.Path(__file__).parent
-SOME = "(saved_and_loaded or vocabulary_gathers_nothing) and auto and not matmul"
-SELECTIONS = pytest.mark.parametrize(
-    "selection", [pytest.param(SOME, id="some"), pytest.param("", id="all", marks=pytest.mark.slow)]
-)
+
+pytestmark = pytest.mark.slow
 
 
-def run_in_processes(selection, environments):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-x",
-        "-k",
-        selection,
-        HERE,
-        "--ignore",
-        __file__,
-    ]
+def run_in_processes(environments):
+    command = [sys.executable, "-m", "pytest", "-qx", "-m", "", HERE, "--ignore", __file__]
+    common = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"}
     with contextlib.ExitStack() as stack:
-        processes = [subprocess.Popen(command, env=os.environ | each) for each in environments]
+        processes = [subprocess.Popen(command, env=common | each) for each in environments]
         for process in processes:
             stack.callback(process.kill)
         assert [process.wait(timeout=1200) for process in processes] == [0] * len(processes)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("devices", ["4", "8"])
 def test_they_pass_on_more_devices(devices):
-    run_in_processes("", [{"JAX_NUM_CPU_DEVICES": devices}])
+    run_in_processes([{"JAX_NUM_CPU_DEVICES": devices}])
 
 
-@SELECTIONS
-def test_they_pass_in_two_processes(selection, tmp_path):
+def test_they_pass_in_two_processes(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     common = {"BITFOLD_TEST_COORDINATOR": address, "BITFOLD_TEST_FOLDER": str(tmp_path)}
-    run_in_processes(selection, [common | {"BITFOLD_TEST_PROCESS": index} for index in "01"])
+    run_in_processes([common | {"BITFOLD_TEST_PROCESS": index} for index in "01"])

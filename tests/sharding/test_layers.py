@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import P
 
@@ -28,7 +29,7 @@ def test_a_tied_table_split_by_vocabulary_gathers_nothing(cluster, kind):
     cluster.close(found, jax.jit(run)(0.5, table, ids), 1e-4)
 
 
-@pytest.mark.parametrize("rate", [0.0, 0.2])
+@pytest.mark.parametrize("rate", [0.0, pytest.param(0.2, marks=pytest.mark.slow)])
 def test_attention_splits_by_sequence_and_head(cluster, rate):
     x, kernels = cluster.normal(2, 520, 8), [cluster.normal(8, 4, 4) for _ in "qkv"]
     out, mask = cluster.normal(16, 8), cluster.rng.random((2, 520)) < 0.8
@@ -45,6 +46,17 @@ def test_attention_splits_by_sequence_and_head(cluster, rate):
     cluster.close(found, jax.jit(run)(kernels, out, x, mask), 1e-4)
 
 
+def test_operands_may_be_sharded_in_ways_that_clash(cluster):
+    def run(table, ids, weights):
+        x = layers.embed(table, ids, padding_id=0)
+        return layers.Head().loss(x, table, ids, weights=weights).mean
+
+    args = cluster.normal(16, 8), np.arange(16).reshape(4, 4), cluster.normal(4, 4) + 2
+    specs = ("data", "model"), ("model",), (None, "model")
+    split = (cluster.put(x, *spec) for x, spec in zip(args, specs, strict=True))
+    cluster.close(jax.jit(run)(*split), run(*args))
+
+
 def test_videos_and_masks_do_not_depend_on_the_mesh(cluster):
     def run(x):
         keep = bitfold.bernoulli(jax.random.key(0), 0.7, (24, 8))
@@ -54,7 +66,9 @@ def test_videos_and_masks_do_not_depend_on_the_mesh(cluster):
     cluster.close(cluster.run(run, cluster.put(x, ("data", "model"))), run(x))
 
 
-@pytest.mark.parametrize("name", ["int4_folder", "gpt2_folder"])
+@pytest.mark.parametrize(
+    "name", ["int4_folder", pytest.param("gpt2_folder", marks=pytest.mark.slow)]
+)
 def test_language_models_run_tensor_parallel(cluster, request, common_path, name):
     lm, ids = models.load(request.getfixturevalue(name)), cluster.rng.integers(300, size=(2, 8))
     split = models.shard(lm, cluster.mesh)

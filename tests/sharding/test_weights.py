@@ -113,6 +113,15 @@ def test_a_sharded_model_is_quantized_saved_and_loaded_as_it_lies(cluster, commo
     cluster.close(bitfold.load(common_path / "mlp", model), whole, 0)
 
 
+def test_an_abstract_model_of_any_size_says_where_to_load(cluster, common_path):
+    model = functools.partial(lambda w, x: x @ w, cluster.normal(32, 101))
+    split = shard(bitfold.quantize(model, "int4", np.ones(32)), P(None, "model"), cluster.mesh)
+    bitfold.save(common_path / "odd", split)
+    with cluster.active():
+        like = jax.eval_shape(lambda q: q, split) if cluster.mesh.explicit_axes else split
+        assert cluster.share(bitfold.load(common_path / "odd", like)) == 1 / cluster.shards
+
+
 def test_a_models_own_shard_map_gets_each_devices_part(cluster):
     def manual(p, x):
         def block(x, up, down):
@@ -143,7 +152,7 @@ def test_calibration_on_sharded_batches_finds_the_same(cluster, weights):
     assert np.mean(np.equal(*codes)) > 0.8
 
 
-@pytest.mark.parametrize("activations", ["float", "int4"])
+@pytest.mark.parametrize("activations", ["float", pytest.param("int4", marks=pytest.mark.slow)])
 def test_a_student_trains_and_graduates_on_a_mesh(cluster, activations):
     model, split, x = both_mlps(cluster)
     rows, gradient = cluster.put(x, "data"), jax.jit(jax.grad(lambda s, x: jnp.sin(s(x)).sum()))

@@ -97,7 +97,7 @@ class QArray:
 
     @property
     def sharding(self) -> NamedSharding | None:
-        """How its float values would be sharded, or None if it lies on one device."""
+        """How its float values would be sharded, where they divide. None on one device."""
         if (sharding := meshes.sharding_of(self.codes)) is None:
             return None
         *stack, columns, depth, _ = meshes.axes_of(self.codes)

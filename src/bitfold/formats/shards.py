@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from bitfold import meshes
 from bitfold.formats.channels import ROTATED_BLOCK
@@ -65,6 +65,21 @@ def put(w: Any, sharding: NamedSharding | None) -> Any:
     w = _padded(w, meshes.count_shards(sharding.mesh, columns))
     specs = leaf_specs(w, stack, columns, depth)
     return jax.tree.map(lambda leaf, spec: meshes.put(leaf, sharding.update(spec=spec)), w, specs)
+
+
+def put_like(w: Any, like: Any) -> Any:
+    """Shards an array as another of its shape is, either of which may be packed."""
+    if (sharding := meshes.sharding_of(like)) is None:
+        return w
+    if isinstance(like, QArray) and isinstance(w, QArray):  # They may split where floats cannot.
+        *stack, columns, depth, _ = meshes.axes_of(like.codes)
+        own = dict(enumerate(stack)) | {column_axes(like)[0]: columns, like.axes[0]: depth}
+        sharding = sharding.update(spec=PartitionSpec(*map(own.get, range(like.ndim))))
+    if isinstance(sharding.mesh, AbstractMesh):  # As from `jax.eval_shape`.
+        if jax.sharding.get_mesh().empty:
+            raise ValueError("`like` is sharded, but names no devices. Use jax.set_mesh.")
+        sharding = sharding.update(mesh=jax.sharding.get_mesh())
+    return put(w, sharding)
 
 
 def specs_without_padding(w: QArray, sharding: NamedSharding) -> Any:

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from bitfold import meshes
 from bitfold.formats import QArray, shards
 from bitfold.io.atomic import StrPath
 from bitfold.io.tensors import read_tensors, write_tensors
@@ -63,7 +62,7 @@ def load(path: StrPath, like: Any) -> Quantized:
     placed: dict[int, Any] = {}  # Tied weights stay tied.
     for name, array in zip(names, expected, strict=True):
         if id(arrays[name]) not in placed:
-            placed[id(arrays[name])] = shards.put(arrays[name], meshes.sharding_of(array))
+            placed[id(arrays[name])] = shards.put_like(arrays[name], array)
     return Quantized(skeleton.build([placed[id(arrays[name])] for name in names]), summary)
 
 

@@ -1,5 +1,6 @@
 """One embedding, with the options of Lingvo's and of neon's."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,14 @@ from jax.typing import DTypeLike
 
 from bitfold import meshes, ops
 from bitfold.formats import QArray
-from bitfold.ops.lookup import check_table, checked_ids, checked_padding, lookup_spec, transposed
+from bitfold.ops.lookup import (
+    check_table,
+    checked_ids,
+    checked_padding,
+    hold_padding,
+    lookup_spec,
+    transposed,
+)
 from bitfold.sharding.annotations import Annotation, constrain
 
 STYLES = ("index", "matmul")
@@ -47,15 +55,13 @@ def embed(
     check_table(table, vocabulary_axis)
     ids, table = checked_ids(ids, "ids"), transposed(table) if vocabulary_axis else table
     padding_id = checked_padding(padding_id, table.shape[0])
-    dtype = table.dtype if dtype is None else dtype
+    dtype = jax.dtypes.canonicalize_dtype(table.dtype if dtype is None else dtype)
     if style == "index" or isinstance(table, QArray):
-        rows = ops.lookup(table, ids).astype(dtype)
+        rows = ops.lookup(table, ids, padding_id).astype(dtype)
     else:
-        rows = meshes.automatically(_by_matmul, lookup_spec(table, ids), table.astype(dtype), ids)
-    if frozen:
-        rows = jax.lax.stop_gradient(rows)
-    elif padding_id is not None:
-        rows = jnp.where((ids == padding_id)[..., None], jax.lax.stop_gradient(rows), rows)
+        multiply = functools.partial(_by_matmul, padding_id)
+        rows = meshes.automatically(multiply, lookup_spec(table, ids), table.astype(dtype), ids)
+    rows = jax.lax.stop_gradient(rows) if frozen else rows
     rows = rows * table.shape[1] ** 0.5 if scale else rows
     rows = rows if order is None else rows.transpose(_positions(order, id_axes, ids.ndim))
     return constrain(rows, sharding)
@@ -66,9 +72,9 @@ def check_style(style: str) -> None:
         raise ValueError(f"Unknown style {style!r}. Use {' or '.join(map(repr, STYLES))}.")
 
 
-def _by_matmul(table: jax.Array, ids: jax.Array) -> jax.Array:
+def _by_matmul(padding_id: int | None, table: jax.Array, ids: jax.Array) -> jax.Array:
     hot = jax.nn.one_hot(ids, len(table), dtype=table.dtype)
-    return jnp.tensordot(hot, table, 1, precision="highest")
+    return hold_padding(jnp.tensordot(hot, table, 1, precision="highest"), ids, padding_id)
 
 
 def _positions(order: Sequence[int | str], id_axes: Sequence[str], rank: int) -> list[int]:

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
+from bitfold import meshes
 from bitfold.formats import QArray
 from bitfold.ops.lookup import checked_ids
 from bitfold.ops.losses import Logits, check_smoothing, summarize
@@ -123,7 +125,9 @@ class Head:
         (summary,) = summarize([logits], targets)
         losses = summary.cross_entropy(1 - share - on_all * is_full, on_all, classes)
 
+        spec = PartitionSpec(*meshes.axes_of(losses))
         weights = jnp.ones_like(losses) if weights is None else weights
+        weights = meshes.automatically(jnp.asarray, spec, weights)
         total, total_weight = (weights * jnp.where(weights != 0, losses, 0)).sum(), weights.sum()
         squares = (weights * jnp.square(jnp.where(weights != 0, summary.normalizer, 0))).sum()
         if (self.denominator or ("weights" if is_full else "positions")) == "weights":

@@ -82,7 +82,10 @@ def attention(
     bounds = jnp.asarray([0, keys] if key_range is None else key_range, jnp.int32)
     bounds = jnp.broadcast_to(bounds, (batch, queries, 2))
     if causal:
-        bounds = bounds.at[..., 1].min(jnp.arange(1, queries + 1, dtype=jnp.int32)[None])
+        limits = jnp.stack(
+            [jnp.full(queries, keys, jnp.int32), jnp.arange(queries, dtype="i4") + 1], -1
+        )
+        bounds = jnp.minimum(bounds, limits[None])
     if mask is not None:
         mask = _checked_mask("mask", mask, (batch, heads, queries, keys))
     check_dropout_rate(dropout_rate)

@@ -24,7 +24,7 @@ class _Blocks(NamedTuple):
 
     @staticmethod
     def of(total: int, size: int) -> "_Blocks":
-        runs = math.gcd(total, jax.device_count())
+        runs = math.gcd(total, _possible_shards())
         length, count = total // runs, min(total // runs, ceil_div(total, size))
         count = next((n for n in range(count, 2 * count) if length % n == 0), count)
         piece = ceil_div(length, count)
@@ -52,6 +52,12 @@ class _Blocks(NamedTuple):
             run * self.length + place,
             self.length % self.piece == 0 or place >= block * self.piece,
         )
+
+
+def _possible_shards() -> int:
+    """Returns a multiple of every likely number. A mesh that is not active cannot be seen."""
+    mesh, devices = jax.sharding.get_abstract_mesh(), jax.device_count()
+    return math.lcm(devices, *range(1, min(devices, 5))) if mesh.empty else mesh.size
 
 
 def map_rows(function: Callable[[Any], Any], rows: Any, size: int) -> Any:

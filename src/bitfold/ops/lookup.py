@@ -50,6 +50,10 @@ def _rows(padding_id: int | None, table: QArray | jax.Array, ids: jax.Array) -> 
     if isinstance(table, QArray):
         return narrow(take_columns(table, jnp.where(valid, ids.astype(jnp.int32), -1)), table.dtype)
     rows = jnp.where(valid[..., None], jnp.take(table, ids, axis=0, mode="clip"), 0)
+    return hold_padding(rows, ids, padding_id)
+
+
+def hold_padding(rows: jax.Array, ids: jax.Array, padding_id: int | None) -> jax.Array:
     if padding_id is None:
         return rows
     return jnp.where((ids == padding_id)[..., None], jax.lax.stop_gradient(rows), rows)

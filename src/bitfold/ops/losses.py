@@ -18,7 +18,7 @@ from bitfold.ops.blocks import map_columns, map_rows
 from bitfold.ops.lookup import check_table, checked_ids, transposed
 from bitfold.ops.matmul import matmul, product_spec
 
-_LOGITS_AT_ONCE = 2**22
+_LOGITS_AT_ONCE = 3 * 2**20  # Rows that lie a power of two apart would crowd the cache.
 _LEAST_TOKENS, _LEAST_POSITIONS = 256, 128  # In a block. Products with fewer are slow.
 _STATIC = {"static": True}
 

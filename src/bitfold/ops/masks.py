@@ -25,7 +25,7 @@ def bernoulli(
     """
     if not isinstance(p, jax.Array) and not np.all(np.greater_equal(p, 0) & np.less_equal(p, 1)):
         raise ValueError(f"p is {p}. Give a probability from 0 to 1.")
-    shape = np.shape(p) if shape is None else tuple(shape)
+    shape = np.shape(p) if shape is None else np.broadcast_shapes(shape)
     if np.broadcast_shapes(np.shape(p), shape) != shape:
         raise ValueError(f"p of shape {np.shape(p)} does not broadcast to the shape {shape}.")
     p = jax.lax.stop_gradient(jnp.asarray(p, jnp.float32))

@@ -22,6 +22,11 @@ from bitfold.meshes import Axes, count_shards
 Labels = Sequence[str | None]  # For each dimension of an array.
 Splits = Mapping[str | None, Axes]  # By label.
 
+_GATHERED = (
+    "A packed weight is split where its kernel cannot follow, so every call gathers it. "
+    "Place it with bitfold.shard."
+)
+
 
 def may_split() -> bool:
     """Whether the compiler might spread what is being traced over devices."""
@@ -66,7 +71,11 @@ def partitioned(
         leaves = jax.tree.leaves(arriving)
         mesh = _prime_mesh(mesh, leaves[0])
         given = [_axes_on(mesh, leaf) for leaf in leaves]
-        splits = _choose(mesh, dims[:count], given, sizes, fixed)
+        splits = _choose(mesh, dims, given, sizes, fixed)
+        for leaf, own, axes in zip(leaves[:fixed], dims, given, strict=False):
+            kept = {name for label in own for name in splits[label]}
+            if leaf.dtype == np.uint32 and not kept.issuperset(itertools.chain(*axes)):
+                warnings.warn(_GATHERED, stacklevel=1)
         placed = [NamedSharding(mesh, PartitionSpec(*(splits[d] for d in own))) for own in dims]
         inputs, outputs = jax.tree.unflatten(structure, placed)
 
@@ -138,19 +147,12 @@ def _choose(
 ) -> Splits:
     """Gives each label the first axes that are offered for it, as far as they are free and fit."""
     splits: dict[str | None, Axes] = collections.defaultdict(tuple)
-    for index, (own, offered) in enumerate(zip(dims, given, strict=True)):
+    for index, (own, offered) in enumerate(zip(dims, given, strict=False)):
         for label, axes in zip(own, offered, strict=True):
-            taken = {name for other in (own if index < fixed else splits) for name in splits[other]}
-            axes = tuple(itertools.takewhile(lambda name: name not in taken, axes))  # noqa: B023
-            while sizes[label] % count_shards(mesh, axes):
+            rivals = [each for each in dims if label in each or index >= fixed]
+            taken = {name for other in itertools.chain(*rivals) for name in splits[other]}
+            while not taken.isdisjoint(axes) or sizes[label] % count_shards(mesh, axes):
                 axes = axes[:-1]
             if label is not None and not splits[label]:
                 splits[label] = axes
-    for own, offered in zip(dims[:fixed], given, strict=False):
-        if {*itertools.chain(*offered)} - {name for label in own for name in splits[label]}:
-            warnings.warn(
-                "A packed weight is split where its kernel cannot follow, so every call gathers "
-                "it. Place it with bitfold.shard.",
-                stacklevel=1,
-            )
     return splits
