@@ -9,6 +9,8 @@ from jax import P
 import bitfold
 from bitfold import layers, models
 
+from ..models.checkpoints import write_checkpoint
+
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
@@ -83,3 +85,12 @@ def test_language_models_run_tensor_parallel(cluster, request, common_path, name
     if name == "int4_folder":
         models.save(common_path / "saved", split)
         cluster.close(models.load(common_path / "saved"), lm, 0)
+
+
+@pytest.mark.slow
+def test_a_language_model_keeps_its_logits_apart(cluster, tmp_path):
+    lm = models.quantize(write_checkpoint(tmp_path, vocab_size=2048), "int4/row")
+    ids = cluster.rng.integers(2048, size=(1, 4))
+    found = cluster.run(lambda lm: lm(ids), models.shard(lm, cluster.mesh), most=4 * 256)
+    assert cluster.share(found) == 1 / cluster.shards
+    cluster.close(found, lm(ids), 0.01)

@@ -87,7 +87,10 @@ def partitioned(
         return mesh, local, outputs, inputs
 
     split = custom_partitioning(lambda *operands: function(*operands))
-    rule = _rule(dims, shapes, sizes, count)
+    # A weight's codes speak for it. XLA would split its replicated scales, only to gather them.
+    mute = [i for i, x in enumerate(jax.tree.leaves(operands)[:fixed]) if x.dtype != np.uint32]
+    linked = [[None] * len(own) if i in mute else own for i, own in enumerate(dims)]
+    rule = _rule(linked, shapes, sizes, count)
     split.def_partition(partition, decode_shardings=False, sharding_rule=rule)
     return split(*operands)
 
