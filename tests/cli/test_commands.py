@@ -257,6 +257,7 @@ def test_being_terminated_while_writing_leaves_nothing(shell, llama_folder, tmp_
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_second_run_compiles_nothing_and_a_damaged_cache_is_rebuilt(int4_folder, tmp_path):
     def run():
         command = sys.executable, "-m", "bitfold.cli", "generate", int4_folder, "cat", "--json"

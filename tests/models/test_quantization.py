@@ -20,6 +20,7 @@ def divergence(lm, original):
     return models.evaluate(lm, TEXT, original, chunks=4, context=256).kl
 
 
+@pytest.mark.slow
 def test_gptq_on_the_models_own_text_beats_rounding_and_exports(lm, int4, llama_folder, tmp_path):
     calibrated = models.quantize(llama_folder, "int4", method="gptq")
     assert divergence(calibrated, lm) < divergence(int4, lm)

@@ -223,6 +223,7 @@ def test_a_matrix_too_deep_for_its_statistics_is_rounded_and_reported(monkeypatc
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="sets the affinity mask")
+@pytest.mark.slow
 def test_calibration_finishes_on_one_core():
     script = """
 import functools, os

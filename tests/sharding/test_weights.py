@@ -26,9 +26,9 @@ def with_gradient(f):
     ("format", "spec"),
     [
         ("int4", P(None, "model")),
-        ("int3/g64/asym", P("model", "data")),
+        pytest.param("int3/g64/asym", P("model", "data"), marks=pytest.mark.slow),
         ("nl4/g128/rotated", P("model")),
-        ("int8/row", P("model")),
+        pytest.param("int8/row", P("model"), marks=pytest.mark.slow),
     ],
 )
 def test_a_matrix_splits_by_rows_or_columns(cluster, format, spec):
@@ -137,7 +137,7 @@ def test_a_models_own_shard_map_gets_each_devices_part(cluster):
     cluster.close(found, bitfold.matmul(jnp.tanh(bitfold.matmul(x, up)), down))
 
 
-@pytest.mark.parametrize("weights", ["whole", "split"])
+@pytest.mark.parametrize("weights", ["whole", pytest.param("split", marks=pytest.mark.slow)])
 def test_calibration_on_sharded_batches_finds_the_same(cluster, weights):
     model, split, x = both_mlps(cluster)
     batches = [cluster.normal(256, 64) * np.geomspace(0.1, 9, 64, dtype="f")[None] for _ in "ab"]
