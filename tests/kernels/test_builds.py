@@ -28,7 +28,8 @@ def run_suite(*runner):
     paths = os.pathsep.join([str(HERE), *sys.path])
     env = {**os.environ, "BITFOLD_RUNNER": shlex.join(runner), "PYTHONPATH": paths}
     env.pop("XLA_FLAGS", None)  # Only the C++ is on trial, so let XLA compile quickly.
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "remote", *SUITE]
+    # The runner is reached by a callback, which XLA cannot make from a partitioned call.
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "remote", "-k", "not sharded", *SUITE]
     return subprocess.run(command, env=env, cwd=ROOT).returncode
 
 
