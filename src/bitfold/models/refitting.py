@@ -27,7 +27,7 @@ from bitfold.transform import Target
 
 BATCH = 4  # Sequences.
 # All of the change would shrink what is uncertain in every layer, and the predictions would suffer.
-_SHARE = 0.35
+_SHARE = 0.5
 _SHRINKAGE = 6.0  # Of the inputs' covariance to its diagonal, times their number over that of rows.
 
 Stage = tuple[Config, int | None, float, Half]  # The settings of a family's `half_alone`.
