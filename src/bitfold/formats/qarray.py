@@ -118,7 +118,7 @@ class QArray:
     def dequantize(self, dtype: DTypeLike | None = None) -> jax.Array:
         """Returns the float array, in `dtype` or else that of the array that was packed."""
         dtype = self.dtype if dtype is None else np.dtype(dtype)
-        spec = self.sharding.spec if self.sharding else PartitionSpec()
+        spec = PartitionSpec(*meshes.axes_of(self))
         return meshes.automatically(lambda w: _dequantize(w, dtype), spec, self)
 
     def __repr__(self) -> str:

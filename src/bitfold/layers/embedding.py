@@ -53,7 +53,7 @@ def embed(
     """
     check_style(style)
     check_table(table, vocabulary_axis)
-    ids, table = checked_ids(ids, "ids"), transposed(table) if vocabulary_axis else table
+    ids, table = checked_ids(ids), transposed(table) if vocabulary_axis else table
     padding_id = checked_padding(padding_id, table.shape[0])
     dtype = jax.dtypes.canonicalize_dtype(table.dtype if dtype is None else dtype)
     if style == "index" or isinstance(table, QArray):

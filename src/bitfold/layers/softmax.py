@@ -92,7 +92,7 @@ class Head:
             if targets.shape != (wanted := (*lead, logits.vocabulary)):
                 raise ValueError(f"distribution must have the shape {wanted}, not {targets.shape}.")
         elif ids is not None:
-            targets = _by_position("ids", checked_ids(ids, "ids"), lead)
+            targets = _by_position("ids", checked_ids(ids), lead)
         else:
             raise ValueError("There are no targets. Pass ids or distribution.")
         if weights is not None:

@@ -119,10 +119,8 @@ class Decoder:
             _round_capacity(len(prompt) + min(budget, _HEADROOM))
             for prompt, budget in zip(prompts, self._budgets, strict=True)
         ]
-        self._caches = [
-            empty_cache(lm.config, capacity, cache, cache_sharding(lm))
-            for capacity in self._capacities
-        ]
+        sharding = cache_sharding(lm)
+        self._caches = [empty_cache(lm.config, n, cache, sharding) for n in self._capacities]
 
     def run(self, steps: int = MOST_STEPS) -> Iterator[np.ndarray]:
         """Yields the new tokens as arrays `[at most steps, B]`, with -1 after a row's end."""

@@ -1,6 +1,5 @@
 """A projection, self-attention, and the wrapper for video networks."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,7 +12,6 @@ from bitfold.ops.attention import check_dropout_rate
 from bitfold.sharding.annotations import Annotation, constrain, hashable
 from bitfold.transform.nnx import values
 
-Initializer = Callable[..., jax.Array]
 _GLOROT, _LECUN = nnx.initializers.glorot_uniform(), nnx.initializers.lecun_normal()
 
 
@@ -25,7 +23,7 @@ class Projection(nnx.Module):
         in_features: int,
         out_features: int,
         *,
-        kernel_init: Initializer = _GLOROT,
+        kernel_init: nnx.Initializer = _GLOROT,
         kernel_sharding: Annotation = None,
         sharding: Annotation = None,
         rngs: nnx.Rngs,
@@ -52,8 +50,8 @@ class SelfAttention(nnx.Module):
         dropout_rate: float = 0.0,
         dtype: DTypeLike = jnp.float32,
         precision: jax.lax.PrecisionLike = None,
-        kernel_init: Initializer = _LECUN,
-        bias_init: Initializer = nnx.initializers.zeros,
+        kernel_init: nnx.Initializer = _LECUN,
+        bias_init: nnx.Initializer = nnx.initializers.zeros,
         kernel_sharding: Annotation = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -62,7 +60,9 @@ class SelfAttention(nnx.Module):
             raise ValueError(f"heads is {heads}. Give a divisor of qkv_features, which is {width}.")
         check_dropout_rate(dropout_rate)
 
-        def start(init: Initializer, *lead: int) -> jax.Array:  # As a matrix, for the right fans.
+        def start(
+            init: nnx.Initializer, *lead: int
+        ) -> jax.Array:  # As a matrix, for the right fans.
             return init(rngs.params(), (*lead, width), jnp.float32).reshape(*lead, heads, -1)
 
         kernels = (constrain(start(kernel_init, features), kernel_sharding) for _ in "qkv")

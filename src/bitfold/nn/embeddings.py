@@ -1,7 +1,7 @@
 """An embedding, and the softmax head that shares its table."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,8 +17,6 @@ from bitfold.ops.lookup import check_table, checked_padding
 from bitfold.sharding.annotations import Annotation, constrain, hashable
 from bitfold.transform.nnx import values
 
-Initializer = Callable[..., jax.Array]
-
 
 class Embedding(nnx.Module):
     """`layers.embed`, with its table. A frozen or packed one is no `nnx.Param`.
@@ -32,7 +30,7 @@ class Embedding(nnx.Module):
         vocabulary: int,
         features: int,
         *,
-        table: Initializer | jax.Array | QArray = jax.random.normal,
+        table: nnx.Initializer | jax.Array | QArray = jax.random.normal,
         style: str = "index",
         scale: bool = False,
         padding_id: int | None = None,

@@ -105,11 +105,12 @@ def attention(
     if isinstance(scale, jax.Array):  # It may be traced, and the kernels take a constant.
         q, scale = q * scale.astype(jnp.float32), 1.0
     operands = _Operands(q, k, v, bounds, mask, key_scale, value_scale)
-    run = functools.partial(_attend, target, float(scale))
+    spec = PartitionSpec(*meshes.axes_of(q))
     if dropout_rate or keep is not None:
         run = functools.partial(_with_dropout, float(scale), float(dropout_rate))
-    dropout = (dropout_key, keep) if dropout_rate or keep is not None else ()
-    y = meshes.automatically(run, PartitionSpec(*meshes.axes_of(q)), operands, *dropout)
+        y = meshes.automatically(run, spec, operands, dropout_key, keep)
+    else:
+        y = meshes.automatically(functools.partial(_attend, target, float(scale)), spec, operands)
     return y.reshape(shape).astype(dtype)
 
 

@@ -26,7 +26,7 @@ def lookup(table: QArray | jax.Array, ids: jax.Array, padding_id: int | None = N
     A packed table has its groups along axis 1. Ids outside the vocabulary, negative ones included,
     give rows of zeros. The row `padding_id`, which may count from the end, gets no gradient.
     """
-    ids = checked_ids(ids, "ids")
+    ids = checked_ids(ids)
     check_table(table, 0)
     padding_id = checked_padding(padding_id, table.shape[0])
     rows = functools.partial(_rows, padding_id)
@@ -80,10 +80,10 @@ def checked_padding(padding_id: int | None, vocabulary: int) -> int | None:
     return int(padding_id) % vocabulary
 
 
-def checked_ids(ids: Any, name: str) -> jax.Array:
+def checked_ids(ids: Any) -> jax.Array:
     ids = as_ids(ids)
     if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(f"{name} must be integers, not {ids.dtype}. Cast them with astype(int).")
+        raise TypeError(f"ids must be integers, not {ids.dtype}. Cast them with astype(int).")
     # Narrow ones cannot be compared with the size of the vocabulary.
     return ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
 

@@ -116,7 +116,7 @@ def cross_entropy(
         soft_cap: Logits become `soft_cap * tanh(logits / soft_cap)`.
         smoothing: This share of the target is spread over all `V` classes, as in Optax.
     """
-    logits, ids = Logits(x, table, soft_cap=soft_cap).checked(), checked_ids(ids, "ids")
+    logits, ids = Logits(x, table, soft_cap=soft_cap).checked(), checked_ids(ids)
     check_smoothing(smoothing)
     if ids.shape != logits.x.shape[:-1]:
         raise ValueError(f"ids must have the shape {logits.x.shape[:-1]}, not {ids.shape}.")

@@ -20,9 +20,7 @@ from bitfold.ops.activations import MODES, activation_mode, fixed_codes, round_a
 from bitfold.ops.batching import any_batched, batch_all, merge_leading
 from bitfold.ops.lookup import take_columns
 from bitfold.ops.partitioning import may_split
-from bitfold.ops.spans import Span, flat_columns, in_stored_basis, without_gains
-
-Spans = tuple[Span, ...]
+from bitfold.ops.spans import Span, Spans, flat_columns, in_stored_basis, without_gains
 
 _WEIGHTS_AT_ONCE = 2**20  # In float, for a derivative.
 

@@ -16,9 +16,8 @@ from bitfold.formats.shards import depth_units, leaf_specs
 from bitfold.meshes import Axes
 from bitfold.ops.activations import round_activations
 from bitfold.ops.partitioning import Splits, partitioned
-from bitfold.ops.spans import Span, flat_columns, in_stored_basis, without_gains
+from bitfold.ops.spans import Span, Spans, flat_columns, in_stored_basis, without_gains
 
-Spans = tuple[Span, ...]
 Multiply = Callable[[str, jax.Array, jax.Array | None, Spans], list[jax.Array]]
 _ENTRY = "entry"
 

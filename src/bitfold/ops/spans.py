@@ -55,6 +55,9 @@ class Span:
         return decode_columns(self.weight, self.starts()[:, None] + offsets[None])
 
 
+Spans = tuple[Span, ...]
+
+
 def flat_columns(w: QArray) -> int:
     """Returns how many flat indices there are, the padding of each matrix included."""
     return math.prod(w.stack) * w.pitch

@@ -59,9 +59,8 @@ def _try_probe(call: Skeleton, method: Method, arrays: Sequence[Any], mask: Any,
     try:
         _probe(call, method.logits, arrays, mask, seed)
     except (NotImplementedError, TypeError, ValueError) as error:
-        jax.eval_shape(
-            functools.partial(_run, call), arrays
-        )  # A fault of the batch shows here too.
+        # A fault of the batch shows here too.
+        jax.eval_shape(functools.partial(_run, call), arrays)
         warnings.warn(
             "The model cannot be differentiated, so calibration weighs all activations "
             f"alike: {str(error).strip().splitlines()[0]}",
