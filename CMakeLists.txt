@@ -1,5 +1,13 @@
 cmake_minimum_required(VERSION 3.18)
-project(bitfold LANGUAGES CXX)
+project(bitfold LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(WARNING "There is no C++ compiler, so bitfold will have no kernels, and will be slow.")
+  return()
+endif()
+enable_language(CXX)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

@@ -11,6 +11,7 @@ from benchmarks import (
     checkpoints,
     codes,
     encoders,
+    exchange,
     language_models,
     matmuls,
     quality,
@@ -22,7 +23,7 @@ from bitfold import ops
 
 PARTS = ("models", "widths", "matmul", "mlp", "resources", "quality", "encoders")
 PARTS += ("qat", "surrogates", "learned-widths", "step", "tune", "nearest", "kmeans", "vq-vae")
-PARTS += ("blocks",)
+PARTS += ("blocks", "exchange")
 
 
 def main() -> None:
@@ -34,6 +35,7 @@ def main() -> None:
         "--long", type=int, default=2048, help="tokens of a long context; 0 skips it"
     )
     parser.add_argument("--text", type=Path, help="to score; without it, quality is skipped")
+    parser.add_argument("--calibration", type=Path, help="another text, for the GGUF comparison")
     parser.add_argument("--data", type=Path, help="data sets; see docs/benchmarks.md")
     parser.add_argument("--chart", type=Path, help="where to draw the language models' speeds")
     parser.add_argument("--work", type=Path, help="keeps quantized models for the next run (8 GB)")
@@ -88,6 +90,8 @@ def main() -> None:
             codes.autoencoder(args.data)
         if "blocks" in args.only:
             blocks.compare(args.rounds)
+        if "exchange" in args.only and text and args.calibration:
+            exchange.compare(args.models[0], args.text, args.calibration, work)
 
 
 if __name__ == "__main__":

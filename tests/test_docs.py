@@ -1,10 +1,16 @@
-"""Every Python block of the docs runs, and so does every example."""
+"""Every Python block and command of the docs runs, and so does every example."""
 
 import pathlib
 import re
 import runpy
+import shlex
 
 import pytest
+
+from bitfold.cli import main
+
+from .models.checkpoints import TEXT, llama_folder  # noqa: F401
+from .models.encoder_checkpoints import sentence_folder  # noqa: F401
 
 ROOT = pathlib.Path(__file__).parent.parent
 DOWNLOADS = {"encoders.md", "language-models.md"}
@@ -25,6 +31,31 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
 def test_the_links_of_a_page_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https:|#)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page.values[0] for page in PAGES], ids=lambda page: page.name)
+def test_the_commands_of_a_page_run(page, llama_folder, sentence_folder, tmp_path, monkeypatch):  # noqa: F811
+    """Tiny models stand in for the named ones. test_packaging.py does the installing."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "notes.txt").write_text(TEXT, "utf-8")
+    blocks = re.findall(r"^```sh\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+    for index, line in enumerate(re.findall(r"(?:^|&& )bitfold (.*)", "".join(blocks), re.M)):
+        for pattern, stand_in in {
+            r"\bMODEL\b|HuggingFaceTB/\S+": llama_folder,
+            r"sentence-transformers/\S+": sentence_folder,
+            r"^demo$": f"demo {llama_folder}",
+            r"\bDIR\b": f"folder{index}",
+            r"--minutes \d+": "--steps 2",
+        }.items():
+            line = re.sub(pattern, str(stand_in), line)
+        assert main(shlex.split(line, comments=True)) == 0, line
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    built = runpy.run_path(str(ROOT / "docs" / "build_api.py"))["render"]()
+    assert built == (ROOT / "docs" / "api.md").read_text("utf-8"), "Run docs/build_api.py."
 
 
 @pytest.mark.slow

@@ -4,8 +4,9 @@ import importlib
 from types import ModuleType
 
 from bitfold import layers, sharding, vq
+from bitfold.audit import audit
 from bitfold.formats import Format, QArray, pack
-from bitfold.io import load, save
+from bitfold.io import export_savedmodel, export_stablehlo, load, save
 from bitfold.ops import attention, bernoulli, cross_entropy, lookup, matmul, temporal_shift
 from bitfold.ptq import Budget, awq, gptq, quantize, rtn
 from bitfold.qat import trainable
@@ -20,9 +21,12 @@ __all__ = [
     "QArray",
     "Quantized",
     "attention",
+    "audit",
     "awq",
     "bernoulli",
     "cross_entropy",
+    "export_savedmodel",
+    "export_stablehlo",
     "gptq",
     "intercept",
     "layers",
@@ -43,6 +47,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("models", "nn"):  # On first use, because they bring in tokenizers or Flax.
+    if name in ("models", "nn", "testing"):  # On first use, because they bring in other packages.
         return importlib.import_module(f"bitfold.{name}")
     raise AttributeError(f"module 'bitfold' has no attribute {name!r}")

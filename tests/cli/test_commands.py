@@ -161,10 +161,38 @@ def test_bench_reports_speed_and_memory(shell, int4_folder):
     assert "context holds 2048" in shell.error("bench", int4_folder, "--new-tokens", 10**9)
 
 
-def test_export_reports_the_file(shell, int4_folder, tmp_path):
-    out = tmp_path / "m.gguf"
-    result = shell.json("export", int4_folder, "--format", "gguf", "--out", out)
-    assert result == {"path": str(out), "bytes": out.stat().st_size}
+@pytest.mark.parametrize(
+    "format",
+    ["gguf", "compressed-tensors", "stablehlo", pytest.param("savedmodel", marks=pytest.mark.slow)],
+)
+def test_export_reports_what_it_wrote(shell, int4_folder, format, tmp_path):
+    out = tmp_path / "m"
+    result = shell.json("export", int4_folder, "--format", format, "--out", out)
+    written = sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
+    assert result == {"path": str(out), "bytes": written}
+    if format in ("gguf", "compressed-tensors"):
+        assert "int4" in shell.text("inspect", out)
+
+
+def test_a_hostile_file_gets_one_short_line(shell, folder):
+    (folder / "config.json").write_text(json.dumps({"model_type": "\x1b[2J\n" * 10**5}))
+    assert len(shell.error("inspect", folder)) < 2100
+    assert "not GGUF" in shell.error("inspect", folder / "model.safetensors")
+    assert "hf download" in shell.error("inspect", "someone/model.gguf")
+
+
+def test_audit_lists_the_products_and_fails_on_a_finding(
+    shell, int4_folder, llama_folder, tmp_path
+):
+    result = shell.json("audit", int4_folder)
+    assert result["findings"] == []
+    assert {tuple(p["operands"]) for p in result["products"]} == {
+        ("int8", "int4"),
+        ("int8", "int8"),
+    }
+    models.save(tmp_path / "slow", models.quantize(llama_folder, "int4/g8"))
+    status, out, _ = shell.run("audit", tmp_path / "slow")
+    assert status == 1 and "unpacked" in out
 
 
 def test_info_names_the_kernels(shell):

@@ -58,9 +58,10 @@ def test_a_missing_shard_is_named(folder):
         models.load(folder)
 
 
-def test_an_index_cannot_point_outside_its_folder(folder):
+@pytest.mark.parametrize("path", ["../other.safetensors", "/other.safetensors", "a/../../b"])
+def test_an_index_cannot_point_outside_its_folder(folder, path):
     shard(folder)
-    edit_json(folder / "model.safetensors.index.json", weight_map={UP: "../other.safetensors"})
+    edit_json(folder / "model.safetensors.index.json", weight_map={UP: path})
     with pytest.raises(ValueError, match="same folder"):
         models.load(folder)
 
@@ -87,10 +88,12 @@ def test_json_files_may_have_a_byte_order_mark_and_windows_line_ends(folder, lm)
     [
         ({"tie_word_embeddings": False}, "no tensor lm_head.weight"),
         ({"model_type": "t5"}, "'t5', which is not supported"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope', which is not supported"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic', which is not supported"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "xielu"}, "hidden_act"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "float original"),
+        ({"rope_parameters": {"rope_type": "longrope", "short_factor": [1]}}, "longrope"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "'hqq', which is not supported"),
+        ({"head_dim": 2**40}, "at most 4096"),
         ({"hidden_size": "96"}, "hidden_size"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),

@@ -14,6 +14,12 @@ LLAMA3 = {
     "original_max_position_embeddings": 64,
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+LONGROPE = {
+    "rope_type": "longrope",
+    "factor": 1.0,
+    "attention_factor": 1.1,
+    "original_max_position_embeddings": 2048,
+} | dict.fromkeys(["short_factor", "long_factor"], [1.0 + i for i in range(8)])  # noqa: RUF024
 VARIANTS = {
     "llama": {},
     "llama-biases-wide-heads": {"attention_bias": True, "mlp_bias": True, "head_dim": 24},
@@ -22,6 +28,7 @@ VARIANTS = {
         "rope_parameters": {"rope_type": "linear", "factor": 3.0},
         "hidden_act": "gelu",
     },
+    "llama-fixed-longrope": {"rope_parameters": LONGROPE},
     "mistral-window-f16": {"sliding_window": 5, "dtype": "float16"},
     "mistral-no-window": {"sliding_window": None},
     "qwen2-yarn": {"rope_parameters": YARN, "tie_word_embeddings": True},

@@ -65,6 +65,11 @@ def test_the_start_token_is_added_once():
     [
         ("{{ raise_exception('No system role') }}", "No system role"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ lipsum.__globals__.os.getcwd() }}", "unsafe"),
+        ("{% include 'config.json' %}", "no loader"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "2 sec"),
+        ("{{ messages[0].role | center(2 * 10**9) }}", "over 512 MiB"),
+        ("{{ messages[0].role * 10**6 }}", "over 1000000 characters"),
         ("{% for %}", "chat template failed"),
         (None, "no chat template"),
     ],
@@ -72,6 +77,7 @@ def test_the_start_token_is_added_once():
 def test_a_template_that_fails_says_why(template, message):
     with pytest.raises(ValueError, match=message):
         tokenizer_of(byte_level_tokenizer(), chat_template=template).encode_chat(MESSAGES)
+    assert tokenizer_of(byte_level_tokenizer(), chat_template="a").encode_chat(MESSAGES)
 
 
 def test_saved_truncation_and_padding_do_not_change_the_text(lm):

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import math
+import os
 import re
 import resource
 import sys
@@ -22,6 +23,7 @@ from bitfold.cli.console import note, progress_bar, show, size, table
 from bitfold.cli.demo import Demo
 from bitfold.models import base
 from bitfold.models.checkpoint import Checkpoint
+from bitfold.models.export import example_inputs
 from bitfold.models.files import read_text
 from bitfold.models.folders import check_destination
 from bitfold.models.hub import locate
@@ -36,7 +38,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hugging Face hub name.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A folder, a GGUF file or a Hugging Face hub name.")
+]
 Calibration = Annotated[
     Path | None,
     typer.Option(
@@ -56,6 +60,14 @@ class Method(enum.StrEnum):
 
 class ExportFormat(enum.StrEnum):
     GGUF = "gguf"
+    COMPRESSED_TENSORS = "compressed-tensors"
+    SAVEDMODEL = "savedmodel"
+    STABLEHLO = "stablehlo"
+
+
+class Target(enum.StrEnum):
+    GGUF = "gguf"
+    COMPRESSED_TENSORS = "compressed-tensors"
 
 
 @app.command()
@@ -104,6 +116,10 @@ def quantize(
         typer.Option(case_sensitive=False, help="The default is rtn with --to, and else gptq."),
     ] = None,
     calibration: Calibration = None,
+    target: Annotated[
+        Target | None,
+        typer.Option(case_sensitive=False, help="Keep to the formats that this export holds."),
+    ] = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
@@ -126,6 +142,7 @@ def quantize(
             format,
             method=method and method.value,
             calibration=calibration,
+            target=target and target.value,
             progress=progress,
         )
         models.save(out, lm, overwrite=overwrite)
@@ -254,6 +271,19 @@ def inspect(model: Model, as_json: Json = False) -> None:
 
 
 @app.command()
+def audit(model: Model, as_json: Json = False) -> None:
+    """Show the types that each product is compiled to. Any finding makes the exit status 1."""
+    loaded = models.load(model)
+    result = bitfold.audit(loaded, *example_inputs(loaded))
+    parts = {
+        name: [vars(each) | {"source": str(each.source)} for each in items]
+        for name, items in vars(result).items()
+    }
+    show(as_json, parts, str(result))
+    raise typer.Exit(1 if result.findings else 0)
+
+
+@app.command()
 def plot(
     model: Model,
     out: Annotated[Path, typer.Option(metavar="PATH", help="The PNG or SVG file to write.")],
@@ -281,14 +311,24 @@ def plot(
 def export(
     model: Model,
     format: Annotated[ExportFormat, typer.Option(case_sensitive=False, help="The kind of file.")],
-    out: Annotated[Path, typer.Option(metavar="PATH", help="The file to write.")],
+    out: Annotated[Path, typer.Option(metavar="PATH", help="The file or new folder to write.")],
     as_json: Json = False,
 ) -> None:
-    """Write a model as GGUF, for llama.cpp. Float matrices become F16."""
+    """Write a model for llama.cpp, transformers and vLLM, TensorFlow, or JAX alone."""
     source, out = locate(model), out.expanduser()
     with progress_bar("Exporting") as progress:
-        models.export_gguf(out, source, progress=progress)
-    written = out.stat().st_size
+        match format:
+            case ExportFormat.GGUF:
+                models.export_gguf(out, source, progress=progress)
+            case ExportFormat.COMPRESSED_TENSORS:
+                models.export_compressed_tensors(out, source, progress=progress)
+            case ExportFormat.SAVEDMODEL:
+                os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # It greets on stderr.
+                os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+                models.export_savedmodel(out, source)
+            case ExportFormat.STABLEHLO:
+                models.export_stablehlo(out, source)
+    written = sum(file.stat().st_size for file in (out, *out.rglob("*")) if file.is_file())
     show(as_json, {"path": str(out), "bytes": written}, f"Wrote {out}: {format}, {size(written)}")
 
 

@@ -15,6 +15,8 @@ from bitfold.cli.console import note
 from bitfold.cli.heap import share_one_heap
 from bitfold.models.programs import keep_programs
 
+_LONGEST = 2000
+
 
 def main(args: Sequence[str] | None = None) -> int:
     """Runs the command in `args`, by default the process's own, and returns its exit status."""
@@ -35,7 +37,7 @@ def main(args: Sequence[str] | None = None) -> int:
         return _fail(f"{describe().rstrip('.')}. See --help.", status=2)
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}." if error.filename else str(error))
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, ModuleNotFoundError) as error:
         return _fail(str(error))
     except MemoryError:
         return _fail("Out of memory. Use a smaller or quantized model, or fewer tokens.")
@@ -45,5 +47,7 @@ def main(args: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str, status: int = 1) -> int:
-    note(f"error: {' '.join(message.split())}")
+    # Names from a damaged or hostile file can be huge, or hold a terminal's control codes.
+    line = "".join(c if c.isprintable() else "?" for c in " ".join(message[:_LONGEST].split()))
+    note(f"error: {line}")
     return status

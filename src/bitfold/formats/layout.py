@@ -52,7 +52,10 @@ def from_words(words: jax.Array, bits: int, depth: int) -> jax.Array:
         shifts = np.arange(0, 8, width, dtype=np.uint32).reshape(*[1] * (blocks.ndim - 1), -1, 1)
         fields = (blocks[..., None, low : low + width] >> shifts) & _byte_mask(width)
         quads |= fields.reshape(quads.shape) << low
-    codes = jax.lax.bitcast_convert_type(quads, jnp.uint8)
+    if any(map(jax.export.is_symbolic_dim, quads.shape)):  # XLA cannot size that bitcast later.
+        codes = jnp.stack([quads >> shift for shift in (0, 8, 16, 24)], -1).astype(jnp.uint8)
+    else:
+        codes = jax.lax.bitcast_convert_type(quads, jnp.uint8)
     return codes.reshape(*words.shape[:-1], blocks.shape[-2] * BLOCK)[..., :depth]
 
 

@@ -32,6 +32,12 @@ def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Pa
         last = 2**grid.bits - 1
         return jnp.clip(jnp.round((last - (low + high) * reciprocal(scale)) / 2), 0, last)
 
+    def encoded(scale: jax.Array) -> jax.Array:
+        if str(format) == "int4/asym":
+            # With 7 bits, its product with a zero point fits in float16, as GGUF's Q4_1 needs.
+            scale = jax.lax.reduce_precision(scale, exponent_bits=8, mantissa_bits=6)
+        return grid.encode_scales(scale)
+
     def rounded(scale: jax.Array) -> tuple[jax.Array, jax.Array]:
         return nearest(groups * reciprocal(scale), grid, origin(scale))
 
@@ -44,7 +50,7 @@ def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Pa
     def keep_better(
         best: tuple[jax.Array, jax.Array], scale: jax.Array
     ) -> tuple[tuple[jax.Array, jax.Array], None]:
-        scale = grid.decode_scales(grid.encode_scales(scale))
+        scale = grid.decode_scales(encoded(scale))
         error = error_of(scale, rounded(scale)[1])
         return (jnp.where(error < best[1], scale, best[0]), jnp.minimum(error, best[1])), None
 
@@ -73,7 +79,7 @@ def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Pa
         scale = jnp.where(two_signed & (error_of(unbiased, levels) <= 2 * least), unbiased, scale)
     # Traced weights cannot be checked beforehand, so let bad ones show in every result.
     scale = jnp.where(jnp.isfinite(groups).all(0, keepdims=True), scale, jnp.nan)
-    return codes.astype(jnp.uint8), grid.encode_scales(scale), zeros
+    return codes.astype(jnp.uint8), encoded(scale), zeros
 
 
 def _reaches(grid: Grid, zero_point: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -4,14 +4,15 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from bitfold.formats.format import Format, lowest_codes
 from bitfold.formats.grids import GRIDS
-from bitfold.formats.layout import deinterleave
+from bitfold.formats.layout import deinterleave, to_words
 from bitfold.formats.packing import column_parts, matrix_parts, matrix_sizes
-from bitfold.formats.qarray import QArray, assemble
+from bitfold.formats.qarray import Parts, QArray, assemble
 from bitfold.meshes import to_host
 
 
@@ -70,3 +71,31 @@ def from_stored(arrays: Mapping[str, np.ndarray], description: Mapping[str, Any]
     parts = arrays["codes"], arrays["scales"], arrays.get("zeros")
     shared = {name: arrays.get(name) for name in ("matrix_scale", "input_grid")}
     return assemble(parts, arrays.get("gains"), format, shape, axes, dtype, **shared)
+
+
+def to_codes(w: QArray) -> Parts:
+    """As `QArray.unpack`, in NumPy arrays."""
+    return jax.device_get(_unpack(w))
+
+
+def from_codes(
+    codes: np.ndarray,
+    scales: np.ndarray,
+    zeros: np.ndarray | None,
+    format: Format,
+    matrix_scale: np.ndarray | None = None,
+) -> QArray:
+    """Returns the `[depth, columns]` matrix of which `to_codes` would give these parts."""
+    arrays = {
+        "codes": np.asarray(_to_words(codes, format.bits)),
+        "scales": scales,
+        "zeros": zeros,
+        "matrix_scale": None if matrix_scale is None else matrix_scale.reshape(1, 1),
+    }
+    description = {"shape": codes.shape[::-1], "axes": (0,), "dtype": "float32"}
+    given = {name: array for name, array in arrays.items() if array is not None}
+    return from_stored(given, description | {"format": dataclasses.asdict(format)})
+
+
+_unpack = jax.jit(QArray.unpack)
+_to_words = jax.jit(to_words, static_argnums=1)

@@ -37,7 +37,7 @@ def atomic_folder(path: StrPath, overwrite: bool = False) -> Iterator[Path]:
     if target.exists() and not target.is_dir():
         raise NotADirectoryError(f"{path} is a file. Give the name of a folder to write.")
     if target.exists() and any(target.iterdir()) and not overwrite:
-        raise FileExistsError(f"{path} is not empty. Choose another folder, or overwrite it.")
+        raise FileExistsError(f"{path} is not empty. Choose another folder, or remove it.")
     if Path.cwd().is_relative_to(target):
         raise OSError(
             f"{path} holds the working directory, so it cannot be replaced. Leave it first."

@@ -81,7 +81,7 @@ def _read_header(path: StrPath, file: Any) -> dict[str, Any]:
         raise ValueError(f"{path} was not written by bitfold. Quantize the model and save it.")
     try:
         header = json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         header = None
     match header:
         case {"version": int(version)} if version > VERSION:

@@ -2,7 +2,13 @@
 
 from bitfold.models.encoders import ImageEncoder, TextEncoder, classify, embed
 from bitfold.models.evaluation import Evaluation, evaluate
-from bitfold.models.folders import export_gguf, load, save
+from bitfold.models.export import (
+    export_compressed_tensors,
+    export_gguf,
+    export_savedmodel,
+    export_stablehlo,
+)
+from bitfold.models.folders import load, save
 from bitfold.models.generation import Completion, Stream, generate, generate_batch, stream
 from bitfold.models.model import LanguageModel
 from bitfold.models.parallel import shard
@@ -24,7 +30,10 @@ __all__ = [
     "classify",
     "embed",
     "evaluate",
+    "export_compressed_tensors",
     "export_gguf",
+    "export_savedmodel",
+    "export_stablehlo",
     "generate",
     "generate_batch",
     "load",

@@ -1,57 +1,60 @@
-"""Renders chat templates in the environment that transformers gives them."""
+"""Renders chat templates, within limits, by asking template_worker.py."""
 
-import datetime
-import functools
+import atexit
+import contextlib
 import json
+import subprocess
+import sys
+import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any
 
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-import jinja2.sandbox
+_SECONDS, _MEMORY, _GROWTH = 2, 512 << 20, 1_000_000  # Of processor time, bytes and characters.
+
+_lock = threading.Lock()
+_worker: subprocess.Popen[bytes] | None = None
 
 
 def render_chat(
     template: str, messages: Sequence[Mapping[str, Any]], named_tokens: Mapping[str, str]
 ) -> str:
     """Returns the text of a conversation, ending where the assistant's answer starts."""
-    try:
-        return _compile(template).render(
-            messages=messages,
-            add_generation_prompt=True,
-            tools=None,
-            documents=None,
-            **named_tokens,
-        )
-    except Exception as error:  # a template is a program, and can fail in any way
+    variables = {"messages": messages, "add_generation_prompt": True, "tools": None}
+    request = json.dumps([template, {**named_tokens, **variables, "documents": None}])
+    with _lock:
+        reply = _ask(request.encode())
+    answer = json.loads(reply) if reply else {"error": f"it ran for over {_SECONDS} seconds"}
+    if "error" in answer:
         raise ValueError(
-            f"The chat template failed: {error}. Change the messages, or use a raw prompt."
-        ) from error
+            f"The chat template failed: {answer['error']}. Change the chat, or use a raw prompt."
+        )
+    return answer["text"]
 
 
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's words for training, and renders as its body."""
+def _ask(request: bytes) -> bytes:
+    """Returns the worker's reply, or nothing if it ended instead."""
+    global _worker
+    if _worker is None or _worker.poll() is not None:
+        script = Path(__file__).with_name("template_worker.py")
+        command = [sys.executable, "-P", str(script), *map(str, (_SECONDS, _MEMORY, _GROWTH))]
+        _worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert _worker.stdin and _worker.stdout
+    reply = b""
+    try:
+        _worker.stdin.write(request + b"\n")
+        _worker.stdin.flush()
+        reply = _worker.stdout.readline()
+    finally:
+        if not reply:  # After an interruption, its answer would be taken for the next one.
+            _stop()
+    return reply
 
-    tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-@functools.lru_cache(maxsize=8)
-def _compile(template: str) -> jinja2.Template:
-    # Templates come with downloaded models, so they run in the sandbox.
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-    )
-    # Jinja's own filter escapes HTML.
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
-    return environment.from_string(template)
+@atexit.register
+def _stop() -> None:
+    global _worker
+    if _worker is not None:
+        with contextlib.suppress(BrokenPipeError), _worker:
+            _worker.kill()
+        _worker = None

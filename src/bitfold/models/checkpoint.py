@@ -1,124 +1,101 @@
-"""A folder's tensors: mapped from disk, checked against the config, and laid out for the model."""
+"""A model's tensors: mapped from disk, checked against the config, and laid out for the model."""
 
 import dataclasses
 import json
-import math
-import mmap
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-import safetensors
 
 from bitfold.formats import QArray
 from bitfold.io import read_tensors
+from bitfold.io.mapped import DTYPES, FLOATS, MappedFiles
 from bitfold.models import files, gpt2
 from bitfold.models.config import FAMILIES, Config, parse_config
 from bitfold.models.encoders.config import ENCODER_FAMILIES, EncoderConfig, parse_encoder
 from bitfold.models.encoders.model import ImageEncoder, TextEncoder, assemble, network_of
+from bitfold.models.exchange.imported import Imported
+from bitfold.models.exchange.linears import SECTION, read_linears
+from bitfold.models.exchange.schemes import parse_scheme
 from bitfold.models.layers import Params, Shapes
 from bitfold.models.model import LanguageModel
-from bitfold.models.network import family_of
+from bitfold.models.network import HEAD, family_of
 from bitfold.models.settings import Settings
 from bitfold.models.tokenizer import Tokenizer
 
-_HEAD = "lm_head.weight"
-_FLOATS = {"F16": np.float16, "BF16": jnp.bfloat16, "F32": np.float32, "F64": np.float64}
 # By rank. PyTorch's matrices and kernels are `[outputs, inputs, *space]`.
 _FROM_TORCH = {2: (1, 0), 4: (2, 3, 1, 0)}
+_QUANTIZED = "is quantized already. Quantize its float original."
 
 
 class Checkpoint:
-    """Opens a folder as `model`, whose float tensors are views of the files, in their own dtype."""
+    """Opens a folder or a GGUF file as `model`, whose float tensors are views, in their own dtype.
 
-    def __init__(self, folder: Path) -> None:
-        side_files = files.read_side_files(folder)
-        config = read_config(side_files)
-        names = files.weight_files(folder)
-        if not names:
-            raise FileNotFoundError(
-                f"{folder} has no {files.FLOAT_WEIGHTS} or {files.SHARD_INDEX}. "
-                "Weights must be safetensors; transformers' save_pretrained writes them."
-            )
-        self._maps: list[mmap.mmap] = []
-        self.packed = names == [files.PACKED_WEIGHTS]
-        tensors: Params = {}
-        metadata: dict[str, str] = {}
-        if self.packed:
-            tensors, metadata = read_tensors(folder / files.PACKED_WEIGHTS)
-        for name in () if self.packed else names:
-            tensors |= self._map(folder / name)
-        self.model: LanguageModel | TextEncoder | ImageEncoder
-        if isinstance(config, Config):
-            config = _bind(config, tensors)
-            # GPT-2's Conv1D layers are the only ones to be stored as they are used.
-            flipped = tables(config) if config.family == "gpt2" else None
-            params = self._select(tensors, _shapes(config), flipped)
-            _check_unused(tensors, params)
-            self.model = LanguageModel(config, params, Tokenizer(side_files))
-        else:
-            tensors = {_modern_name(name): tensor for name, tensor in tensors.items()}
-            if any(name.startswith(f"{config.family}.") for name in tensors):
-                config = dataclasses.replace(config, prefix=f"{config.family}.")
-            params = self._select(tensors, network_of(config).shapes(config))
-            self.model = assemble(config, params, side_files)
-        errors = files.parse_json(metadata.get("errors", "{}").encode(), folder / names[0])
-        known = [(name, error) for name, error in errors.items() if isinstance(error, float)]
-        self.model = dataclasses.replace(self.model, errors=tuple(known))
+    With `float_only`, a quantized one is refused before its weights are read.
+    """
+
+    def __init__(self, path: Path, *, float_only: bool = False) -> None:
+        self._path, self._float_only = path, float_only
+        self._files = MappedFiles()
+        self.release = self._files.release
+        self._imported = Imported(self.release)
+        self.model = self._open_folder() if path.is_dir() else self._open_gguf()
+        self._imported.announce(path)
         self.release()
 
-    def release(self) -> None:
-        """Lets go of the pages read so far, which would otherwise add up to the whole files."""
-        for mapping in self._maps:
-            mapping.madvise(mmap.MADV_DONTNEED)
+    def _open_folder(self) -> LanguageModel | TextEncoder | ImageEncoder:
+        folder = self._path
+        side_files = files.read_side_files(folder)
+        config, names = read_config(side_files), files.weight_files(folder)
+        if not names:
+            raise FileNotFoundError(
+                f"{folder} has no {files.FLOAT_WEIGHTS} or {files.SHARD_INDEX}. Weights must be "
+                "safetensors, as transformers' save_pretrained writes. For GGUF, name the file."
+            )
+        values = files.parse_json(side_files[files.CONFIG], files.CONFIG)
+        scheme, is_own = parse_scheme(Settings(values)), names == [files.PACKED_WEIGHTS]
+        if self._float_only and (scheme or is_own):
+            raise ValueError(f"{folder} {_QUANTIZED}")
+        if is_own:
+            tensors, metadata = read_tensors(folder / files.PACKED_WEIGHTS)
+            errors = files.parse_json(str(metadata.get("errors", {})).encode(), folder / names[0])
+            known = [(name, error) for name, error in errors.items() if isinstance(error, float)]
+            model = _assemble(config, tensors, side_files, as_used=True)
+            return dataclasses.replace(model, errors=tuple(known))
 
-    def _map(self, path: Path) -> Params:
-        """Returns a file's float tensors, and for any other the name of its dtype."""
-        if not path.is_file():
-            raise FileNotFoundError(f"{path} is missing, though the index lists it. Restore it.")
+        tensors = {}
+        for path in (folder / name for name in names):
+            if not path.is_file():
+                raise FileNotFoundError(
+                    f"{path} is missing, though the index lists it. Restore it."
+                )
+            tensors |= self._files.read_safetensors(path)
+        if scheme:
+            tensors = read_linears(scheme, tensors, self._imported)
+            del values[SECTION]  # It would not describe a folder that this model is saved to.
+            side_files[files.CONFIG] = json.dumps(values, indent=2).encode()
+        return _assemble(config, tensors, side_files, as_used=False)
+
+    def _open_gguf(self) -> LanguageModel | TextEncoder | ImageEncoder:
+        from bitfold.models.exchange.gguf_import import GgufModel  # gguf is slow to import.
+
+        data = self._files.read_bytes(self._path)
         try:
-            with safetensors.safe_open(path, "np"):
-                pass  # It checks the header against the file, but would copy every tensor.
-        except safetensors.SafetensorError as error:
-            raise ValueError(
-                f"{path} is truncated or is not a safetensors file ({error}). Download it again."
-            ) from None
-        with path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            start, mapping = file.tell(), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self._maps.append(mapping)
-        header.pop("__metadata__", None)
-
-        def view(entry: dict[str, Any]) -> np.ndarray | str:
-            if entry["dtype"] not in _FLOATS:
-                return str(entry["dtype"])
-            count, offset = math.prod(entry["shape"]), start + entry["data_offsets"][0]
-            flat = np.frombuffer(mapping, _FLOATS[entry["dtype"]], count, offset)
-            return flat.reshape(entry["shape"])
-
-        return {name: view(entry) for name, entry in header.items()}
-
-    def _select(self, tensors: Params, shapes: Shapes, flipped: list[str] | None = None) -> Params:
-        """Returns the tensors of `shapes`. Those `flipped`, by default all, lie as in PyTorch."""
-        params = {}
-        for name, shape in shapes.items():
-            is_flipped = not self.packed and (flipped is None or name in flipped)
-            axes = _FROM_TORCH.get(len(shape)) if is_flipped else None
-            params[name] = _checked(name, tensors.get(name), shape, axes)
-        return params
+            source = GgufModel(data)
+            if self._float_only and source.is_packed:
+                raise ValueError(f"It {_QUANTIZED}")
+            config, tensors = read_config(source.side_files), source.tensors(self._imported)
+            return _assemble(config, tensors, source.side_files, as_used=True)
+        except ValueError as error:
+            raise ValueError(f"{self._path}: {error}") from None
 
 
 def read_config(side_files: Mapping[str, bytes]) -> Config | EncoderConfig:
     """Returns the description of a folder's network, or refuses what cannot be run."""
     settings = Settings(files.parse_json(side_files[files.CONFIG], files.CONFIG))
     family = settings.choice("model_type", (*FAMILIES, *ENCODER_FAMILIES))
-    if settings.values.get("quantization_config"):
-        raise ValueError(
-            f"{files.CONFIG} has a quantization_config: another library has quantized this "
-            "checkpoint. Use the float original."
-        )
+    parse_scheme(settings)
     return parse_config(settings) if family in FAMILIES else parse_encoder(settings, side_files)
 
 
@@ -141,30 +118,61 @@ def to_float32(name: str, tensor: np.ndarray) -> np.ndarray:
     return result
 
 
+def _assemble(
+    config: Config | EncoderConfig, tensors: Params, side_files: Mapping[str, bytes], as_used: bool
+) -> LanguageModel | TextEncoder | ImageEncoder:
+    """Float tensors lie as in PyTorch, unless they lie `as_used`. Packed ones always do."""
+
+    def select(shapes: Shapes, flipped: Container[str]) -> Params:
+        params = {}
+        for name, shape in shapes.items():
+            tensor = tensors.get(name)
+            is_flipped = name in flipped and not as_used and not isinstance(tensor, QArray)
+            axes = _FROM_TORCH.get(len(shape)) if is_flipped else None
+            params[name] = _checked(name, tensor, shape, axes)
+        return params
+
+    if isinstance(config, Config):
+        config = _bind(config, tensors)
+        shapes = _shapes(config)
+        # GPT-2's Conv1D layers are the only ones to be stored as they are used.
+        params = select(shapes, tables(config) if config.family == "gpt2" else shapes)
+        _check_unused(tensors, params)
+        return LanguageModel(config, params, Tokenizer(side_files))
+    tensors = {_modern_name(name): tensor for name, tensor in tensors.items()}
+    if any(name.startswith(f"{config.family}.") for name in tensors):
+        config = dataclasses.replace(config, prefix=f"{config.family}.")
+    shapes = network_of(config).shapes(config)
+    return assemble(config, select(shapes, shapes), side_files)
+
+
 def _checked(name: str, tensor: Any, shape: tuple[int, ...], axes: tuple[int, ...] | None) -> Any:
     """Returns `tensor`, transposed by any `axes`, if it then has `shape`."""
     if tensor is None:
         raise ValueError(
-            f"The checkpoint has no tensor {name}, which {files.CONFIG} calls for. "
+            f"The checkpoint has no tensor {name}, which its config calls for. "
             "Check that the two belong together."
         )
-    if isinstance(tensor, str):
-        raise ValueError(f"{name} is stored as {tensor}. Use a {'/'.join(_FLOATS)} checkpoint.")
+    if isinstance(tensor, str) or tensor.dtype not in FLOATS.values():
+        kind = next((k for k in DTYPES if DTYPES[k] == getattr(tensor, "dtype", None)), tensor)
+        raise ValueError(f"{name} is stored as {kind}. Use a {'/'.join(FLOATS)} checkpoint.")
     expected = tuple(shape[axis] for axis in np.argsort(axes)) if axes else shape
     if tensor.shape != expected:
         raise ValueError(
-            f"{name} has shape {tensor.shape}, where {files.CONFIG} calls for {expected}. "
+            f"{name} has shape {tensor.shape}, where the config calls for {expected}. "
             "Check that the two belong together."
         )
     return tensor.transpose(axes) if axes else tensor
 
 
 def _check_unused(tensors: Params, params: Params) -> None:
-    buffers = ("rotary_emb.inv_freq", "attn.bias", "attn.masked_bias", _HEAD)
-    for name in tensors:
-        if name not in params and not name.endswith(buffers):
+    buffers = ("rotary_emb.inv_freq", "attn.bias", "attn.masked_bias", HEAD)
+    for name, tensor in tensors.items():
+        # AutoGPTQ gave every layer a bias.
+        is_idle = name.endswith(".bias") and isinstance(tensor, np.ndarray) and not tensor.any()
+        if name not in params and not name.endswith(buffers) and not is_idle:
             raise ValueError(
-                f"The checkpoint has a tensor {name}, which {files.CONFIG} has no place for. "
+                f"The checkpoint has a tensor {name}, which its config has no place for. "
                 "Check that the two belong together."
             )
 
@@ -178,7 +186,7 @@ def _bind(config: Config, tensors: Params) -> Config:
     """Fills in the names that this checkpoint gives its tensors, tying as transformers does."""
     family = family_of(config)
     prefix = family.PREFIX if any(name.startswith(family.PREFIX) for name in tensors) else ""
-    table, head = prefix + family.TABLE, _HEAD
+    table, head = prefix + family.TABLE, HEAD
     if config.tied and (head not in tensors or _same(tensors.get(table), tensors[head])):
         head = table
     elif config.tied and table not in tensors:

@@ -70,6 +70,7 @@ _LLAMA_DEFAULTS: dict[str, dict[str, Any]] = {
     },
 }
 FAMILIES = (*_LLAMA_DEFAULTS, "gpt2")
+_WIDEST_HEAD = 4096
 
 
 def parse_config(settings: Settings) -> Config:
@@ -114,8 +115,11 @@ def _llama(family: str, settings: Settings) -> Config:
             f"{CONFIG} has num_key_value_heads = {kv_heads}, "
             f"which must divide num_attention_heads = {heads}."
         )
-    if head_size % 2:
-        raise ValueError(f"{CONFIG} gives heads of size {head_size}, and RoPE needs an even size.")
+    if head_size % 2 or head_size > _WIDEST_HEAD:
+        raise ValueError(
+            f"{CONFIG} gives heads of size {head_size}, and RoPE needs an even size, "
+            f"of at most {_WIDEST_HEAD}."
+        )
     return Config(
         family=family,
         vocabulary=settings.size("vocab_size"),
@@ -174,11 +178,19 @@ def _rope(settings: Settings, pairs: int) -> Rope:
         raise ValueError(f"{CONFIG} has a partial_rotary_factor. Only 1.0 is supported.")
     if any(isinstance(value, dict) for value in inner.values()):
         raise ValueError(f"{CONFIG} has rope_parameters by layer type. Only one set is supported.")
-    kind = rope.choice("rope_type", ("default", "linear", "llama3", "yarn"), "default")
+    kind = rope.choice("rope_type", ("default", "linear", "llama3", "longrope", "yarn"), "default")
     if (base := rope.number("rope_theta", 10000.0)) <= 1:
         raise ValueError(f"{CONFIG} has rope_theta = {base}, which must be above 1. Correct it.")
     if kind == "default":
         return Rope(kind, base, (1.0,) * pairs)
+    if kind == "longrope":
+        divisors = rope.numbers("short_factor")
+        if len(divisors) != pairs or divisors != rope.numbers("long_factor"):
+            raise ValueError(
+                f"{CONFIG} has longrope, which is supported only if short_factor and long_factor "
+                f"are the same {pairs} numbers."
+            )
+        return Rope(kind, base, divisors, rope.number("attention_factor"))
     factor = rope.number("factor")
     if kind == "linear":
         return Rope(kind, base, (factor,) * pairs)

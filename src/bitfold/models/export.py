@@ -1,105 +1,94 @@
-"""Exports a language model as GGUF, in the names and conventions that llama.cpp expects."""
+"""Exports a model for other runtimes. Nothing is rounded again, unless a warning says so."""
 
+import dataclasses
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-import gguf
 import numpy as np
 
-from bitfold.formats import QArray
-from bitfold.io.gguf import Tensor, write_gguf
-from bitfold.models import gpt2
-from bitfold.models.config import Config
-from bitfold.models.gguf_vocabulary import add_vocabulary
-from bitfold.models.model import LanguageModel
-from bitfold.models.network import family_of
-
-_ARCHITECTURES = {
-    "llama": gguf.MODEL_ARCH.LLAMA,
-    "mistral": gguf.MODEL_ARCH.LLAMA,
-    "qwen2": gguf.MODEL_ARCH.QWEN2,
-    "qwen3": gguf.MODEL_ARCH.QWEN3,
-    "gpt2": gguf.MODEL_ARCH.GPT2,
-}
+from bitfold import io, meshes
+from bitfold.models.base import Model
+from bitfold.models.checkpoint import Checkpoint
+from bitfold.models.encoders import ImageEncoder, TextEncoder
+from bitfold.models.exchange import compressed_export
+from bitfold.models.folders import StrPath, load
+from bitfold.models.hub import locate
+from bitfold.models.model import AnyModel, LanguageModel, refuse_student, unwrap
+from bitfold.models.progress import Progress
+from bitfold.transform import Quantized
 
 
-def write_model(
-    path: str | os.PathLike[str], lm: LanguageModel, progress: Callable[[int, int], None] | None
+def export_gguf(
+    path: StrPath, model: AnyModel | StrPath, *, progress: Progress | None = None
 ) -> None:
-    if feature := _missing_feature(lm.config):
-        raise ValueError(f"This {lm.config.family} model cannot be exported with {feature}.")
-    target = Path(path)
-    if target.is_file() and target.stat().st_size:
-        with target.open("rb") as file:
-            if file.read(4) != b"GGUF":
-                raise FileExistsError(f"{path} exists and is not GGUF. Choose another path.")
+    """Writes a language model, or one that `load` would find, as a GGUF file for llama.cpp.
 
-    def describe(writer: gguf.GGUFWriter) -> None:
-        _add_shape(writer, lm.config)
-        add_vocabulary(writer, lm.tokenizer, lm.config.vocabulary)
+    int4, int4/asym, int5, int8, nl4 and mxfp4 become Q4_0, Q4_1, Q5_0, Q8_0, IQ4_NL and MXFP4
+    without loss, and float matrices become F16. An existing file is replaced only if it is GGUF.
+    `progress` is called with the tensors done and their total.
+    """
+    from bitfold.models.exchange import gguf_export  # The gguf package is slow to import.
 
-    architecture = gguf.MODEL_ARCH_NAMES[_ARCHITECTURES[lm.config.family]]
-    write_gguf(path, architecture, describe, list(_tensors(lm)), progress)
+    _write_tensors(gguf_export.write_model, path, model, progress)
 
 
-def _missing_feature(config: Config) -> str | None:
-    """Names a setting that llama.cpp would ignore or refuse."""
-    family = config.family
-    activations = ("gelu_new", "gelu_pytorch_tanh") if family == "gpt2" else ("silu", "swish")
-    rope_kinds = ("default", "linear") if "qwen" in family else ("default", "linear", "llama3")
-    if config.activation not in activations:
-        return f"the activation {config.activation}: llama.cpp always uses {activations[0]}"
-    if set(config.attention_scales) != {config.head_size**-0.5}:
-        return "its scaling of attention: llama.cpp has no setting for it"
-    if config.rope and config.rope.kind not in rope_kinds:
-        return f"{config.rope.kind} RoPE: the export holds {', '.join(rope_kinds)}"
-    if family == "qwen2" and config.heads * config.head_size != config.width:
-        return "a head_dim of its own: llama.cpp derives it from the hidden size"
-    if family == "qwen3" and config.biased:
-        return "attention_bias: llama.cpp has no output bias for it"
-    return None
+def export_compressed_tensors(
+    folder: StrPath, model: AnyModel | StrPath, *, progress: Progress | None = None
+) -> None:
+    """Writes a quantized language model as a new folder for transformers and vLLM.
+
+    int2 to int8 keep their codes and scales, in any groups and with any zero points. The vocabulary
+    table and the head become float16, with a warning.
+    """
+    _write_tensors(compressed_export.write_model, folder, model, progress)
 
 
-def _add_shape(writer: gguf.GGUFWriter, config: Config) -> None:
-    writer.add_block_count(config.layers)
-    # llama.cpp has no sliding window for these families, and within one there is no difference.
-    writer.add_context_length(min([config.context, *filter(None, config.windows)]))
-    writer.add_embedding_length(config.width)
-    writer.add_feed_forward_length(config.mlp_width)
-    writer.add_head_count(config.heads)
-    if config.rope is None:
-        writer.add_layer_norm_eps(config.epsilon)
-        return
-    writer.add_head_count_kv(config.kv_heads)
-    writer.add_key_length(config.head_size)
-    writer.add_value_length(config.head_size)
-    writer.add_layer_norm_rms_eps(config.epsilon)
-    writer.add_rope_dimension_count(config.head_size)
-    writer.add_rope_freq_base(config.rope.base)
-    if config.rope.kind == "linear":
-        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
-        writer.add_rope_scaling_factor(config.rope.divisors[0])
+def export_stablehlo(path: StrPath, model: AnyModel | StrPath) -> None:
+    """As `bitfold.export_stablehlo`, for any number of images, or of sequences of any length."""
+    _write_program(io.export_stablehlo, path, model)
 
 
-def _tensors(lm: LanguageModel) -> Iterator[Tensor]:
-    config, family = lm.config, family_of(lm.config)
-    architecture = _ARCHITECTURES[config.family]
-    names = gguf.get_tensor_name_map(architecture, config.layers)
-    for source, w in lm.params.items():
-        if source in (config.table, config.head):
-            name = "token_embd.weight" if source == config.table else "output.weight"
-        else:
-            usual = family.PREFIX + source.removeprefix(config.prefix)
-            name = str(names.get_name(usual, try_suffixes=(".weight", ".bias")))
-        order = None
-        if architecture == gguf.MODEL_ARCH.LLAMA and name.split(".")[-2] in ("attn_q", "attn_k"):
-            # Its RoPE turns neighbours, where transformers pairs a head's two halves.
-            order = np.arange(w.shape[-1]).reshape(-1, 2, config.head_size // 2).mT.ravel()
-        if source.endswith(gpt2.POSITIONS) and isinstance(w, QArray):
-            w = w.dequantize(np.float32)
-        half = w.ndim == 2 and not source.endswith(gpt2.POSITIONS)
-        float_type = gguf.GGMLQuantizationType.F16 if half else gguf.GGMLQuantizationType.F32
-        yield Tensor(name, source, w, order, float_type)
-    if config.rope and config.rope.kind == "llama3":
-        yield Tensor("rope_freqs.weight", "RoPE", np.array(config.rope.divisors, np.float32))
+def export_savedmodel(folder: StrPath, model: AnyModel | StrPath) -> None:
+    """As `bitfold.export_savedmodel`, for any number of images, or of sequences of any length."""
+    _write_program(io.export_savedmodel, folder, model)
+
+
+def example_inputs(model: Model) -> tuple[np.ndarray, ...]:
+    """Returns arguments for a call that uses every weight."""
+    if isinstance(model, TextEncoder | ImageEncoder):
+        return model.example
+    return (np.zeros((1, min(2, model.config.context)), np.int32),)
+
+
+def _write_tensors(
+    write: Callable[[Path, LanguageModel, Progress | None], None],
+    path: StrPath,
+    model: AnyModel | StrPath,
+    progress: Progress | None,
+) -> None:
+    lm = unwrap(Checkpoint(locate(model)).model if isinstance(model, str | os.PathLike) else model)
+    whole = _gathered(lm)
+    meshes.write_once(lambda: write(Path(path).expanduser(), whole, progress), lm.params)
+
+
+def _write_program(write: Callable[..., None], path: StrPath, model: AnyModel | StrPath) -> None:
+    refuse_student(model)
+    loaded: Any = load(model) if isinstance(model, str | os.PathLike) else model
+    own = loaded.model if isinstance(loaded, Quantized) else loaded
+    if not isinstance(own, Model):
+        raise TypeError(
+            f"A {type(own).__name__} needs example inputs. Use bitfold.{write.__name__}."
+        )
+    sizes = {}
+    if not isinstance(own, ImageEncoder):
+        sizes = {"shapes": "batch, tokens", "constraints": [f"tokens <= {own.config.context}"]}
+    whole = _gathered(own)
+    meshes.write_once(lambda: write(path, whole, *example_inputs(own), **sizes), own.params)
+
+
+def _gathered(model: Any) -> Any:
+    return dataclasses.replace(
+        model, params={n: meshes.gathered(w) for n, w in model.params.items()}
+    )

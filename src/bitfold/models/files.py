@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -35,13 +35,14 @@ SIDE_FILES = (
     POOLING,
     SENTENCE_CONFIG,
 )
+_MOST_BYTES = 64 << 20
 
 
 def parse_json(data: bytes, name: str | Path, kind: type = dict) -> Any:
     """Returns the JSON object, or list, in `data`, the contents of the file `name`."""
     try:
         value = json.loads(data)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{name} is not valid JSON ({error}). Restore the file.") from None
     if not isinstance(value, kind):
         noun = "object" if kind is dict else "list"
@@ -89,7 +90,13 @@ def read_side_files(folder: Path) -> dict[str, bytes]:
     """Returns the contents of each of `SIDE_FILES` that `folder` has."""
     if not (folder / CONFIG).is_file():
         raise FileNotFoundError(f"{folder} has no {CONFIG}. Give a Hugging Face model folder.")
-    return {name: (folder / name).read_bytes() for name in SIDE_FILES if (folder / name).is_file()}
+    return {name: _read_small(folder / name) for name in SIDE_FILES if (folder / name).is_file()}
+
+
+def write_side_files(folder: Path, side_files: Mapping[str, bytes]) -> None:
+    for name, data in side_files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(data)
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -100,9 +107,15 @@ def weight_files(folder: Path) -> list[str]:
     index = folder / SHARD_INDEX
     if not index.is_file():
         return []
-    shards = parse_json(index.read_bytes(), index).get("weight_map")
+    shards = parse_json(_read_small(index), index).get("weight_map")
     if not isinstance(shards, dict) or not all(
         isinstance(name, str) and name == Path(name).name for name in shards.values()
     ):
         raise ValueError(f"{index} needs a weight_map from tensors to files in the same folder.")
     return sorted(set(shards.values()))
+
+
+def _read_small(path: Path) -> bytes:
+    if path.stat().st_size > _MOST_BYTES:
+        raise ValueError(f"{path} is over the limit of {_MOST_BYTES >> 20} MiB. Restore the file.")
+    return path.read_bytes()

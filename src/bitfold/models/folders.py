@@ -1,9 +1,8 @@
-"""Loads, saves and exports whole model folders."""
+"""Loads and saves whole model folders."""
 
 import dataclasses
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -16,16 +15,17 @@ from bitfold.models.base import Model
 from bitfold.models.checkpoint import Checkpoint, to_float32
 from bitfold.models.encoders import ImageEncoder, TextEncoder
 from bitfold.models.hub import locate
-from bitfold.models.model import AnyModel, LanguageModel, refuse_student, unwrap
+from bitfold.models.model import AnyModel, LanguageModel, refuse_student
 from bitfold.models.network import is_packed
 
 StrPath = str | os.PathLike[str]
 
 
 def load(model: StrPath) -> LanguageModel | TextEncoder | ImageEncoder:
-    """Loads a float or quantized model from a folder, or from the Hugging Face hub by name.
+    """Loads a float or quantized model from a folder or a GGUF file, or from the hub by name.
 
-    Float weights become float32, in which XLA multiplies fastest on a CPU.
+    A folder may be bitfold's, or in compressed-tensors, GPTQ or AWQ. A warning says if any weights
+    had to be converted. Float weights become float32, in which XLA multiplies fastest on a CPU.
     """
     checkpoint = Checkpoint(locate(model))
     params = {}
@@ -55,9 +55,7 @@ def save(folder: StrPath, lm: AnyModel, *, overwrite: bool = False) -> None:
         check_destination(folder, overwrite)
         with atomic_folder(folder, overwrite) as draft:
             write_tensors(draft / files.PACKED_WEIGHTS, params, {"errors": json.dumps(errors)})
-            for name, data in lm.side_files.items():
-                (draft / name).parent.mkdir(exist_ok=True)
-                (draft / name).write_bytes(data)
+            files.write_side_files(draft, lm.side_files)
 
     meshes.write_once(write, lm.params)
 
@@ -98,21 +96,3 @@ def _is_weights(file: Path) -> bool:
         ".pth",
         ".safetensors",
     )
-
-
-def export_gguf(
-    path: StrPath, model: AnyModel | StrPath, *, progress: Callable[[int, int], None] | None = None
-) -> None:
-    """Writes a model, folder or hub model as a GGUF file for llama.cpp, atomically.
-
-    int4, int5, int8, nl4 and mxfp4 become Q4_0, Q5_0, Q8_0, IQ4_NL and MXFP4 without loss, and
-    float matrices become F16. An existing file is replaced only if it is GGUF. `progress` is called
-    with the tensors done and their total.
-    """
-    from bitfold.models.export import write_model  # The gguf package is slow to import.
-
-    if isinstance(model, str | os.PathLike):
-        model = Checkpoint(locate(model)).model
-    lm = unwrap(model)
-    whole = dataclasses.replace(lm, params={n: meshes.gathered(w) for n, w in lm.params.items()})
-    meshes.write_once(lambda: write_model(path, whole, progress), lm.params)

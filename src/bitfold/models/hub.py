@@ -12,15 +12,17 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
 def locate(model: str | os.PathLike[str]) -> Path:
-    """Returns the folder of `model`. A string that names no folder is taken as a hub name."""
+    """Returns the folder or GGUF file of `model`. A string that names neither is a hub name."""
     name = os.fspath(model)
     if not name:
         raise ValueError("The model name is empty. Give a folder or a Hugging Face hub name.")
     path = Path(os.path.expanduser(name))
-    if path.is_dir():
+    if path.is_dir() or path.is_file():
         return path
-    if path.exists():
-        raise NotADirectoryError(f"{path} is a file. Give the folder that holds {files.CONFIG}.")
+    if name.lower().endswith(".gguf"):
+        raise FileNotFoundError(
+            f"There is no file {path}. Fetch one from the hub with `hf download`."
+        )
     if not isinstance(model, str) or not _HUB_NAME.fullmatch(name):
         raise FileNotFoundError(f"There is no folder {path}. Give a folder or a hub name.")
     return _from_hub(name)

@@ -44,7 +44,8 @@ def calibrate_and_encode(
             f"wants at least {wanted}.",
             stacklevel=4,
         )
-    has_budget, layers = any(isinstance(r, Allotment) for r in recipes), lm.config.layers
+    channels = next((r.channels for r in recipes if isinstance(r, Allotment)), "")
+    has_budget, layers = bool(channels), lm.config.layers
     steps.expect(
         len(targets) + corpus.SEQUENCES * (ids is None) + layers + (1 + has_budget) * (layers + 1)
     )
@@ -63,12 +64,12 @@ def calibrate_and_encode(
         if has_budget and sum(map(statistics_bytes, targets.values())) > _MOST_HELD_BYTES:
             share = min(1, _SURVEYED / len(ids))
             for found in steps.count(calibration.sweep(_SURVEYED)):
-                costs |= sensitivities(targets, method, found, share)
+                costs |= sensitivities(targets, method, found, share, channels)
                 found.clear()
         elif has_budget:
             sweep = list(steps.count(sweep))
             for found in sweep:
-                costs |= sensitivities(targets, method, found)
+                costs |= sensitivities(targets, method, found, channels=channels)
         chosen = [r.choose(costs) if isinstance(r, Allotment) else r for r in recipes]
 
         results: list[dict[str, Outcome]] = [{} for _ in recipes]

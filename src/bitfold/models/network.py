@@ -16,6 +16,8 @@ from bitfold.models.layers import Params
 from bitfold.ops.losses import Logits
 from bitfold.transform import intercept
 
+HEAD = "lm_head.weight"
+
 
 def family_of(config: Config) -> ModuleType:
     return gpt2 if config.family == "gpt2" else llama

@@ -14,12 +14,13 @@ from bitfold.models import files
 from bitfold.models.base import Model
 from bitfold.models.checkpoint import Checkpoint, tables, to_float32
 from bitfold.models.encoders import ImageEncoder, TextEncoder
+from bitfold.models.exchange import recipes
 from bitfold.models.hub import locate
 from bitfold.models.layerwise import calibrate_and_encode
 from bitfold.models.model import LanguageModel
 from bitfold.models.progress import Progress, Steps
 from bitfold.ptq import Budget
-from bitfold.ptq.budget import Allotment
+from bitfold.ptq.budget import Allotment, rotated_ladder
 from bitfold.ptq.encoding import encode
 from bitfold.ptq.methods import METHODS, Method, format_for
 from bitfold.ptq.threads import serial_blas
@@ -38,9 +39,10 @@ def quantize(
     *,
     method: str | None = None,
     calibration: StrPath | None = None,
+    target: str | None = None,
     progress: Progress | None = None,
 ) -> LanguageModel | TextEncoder | ImageEncoder:
-    """Quantizes a folder or hub model. A language model is never held whole in float.
+    """Quantizes a folder, GGUF file or hub model. A language model is never held whole in float.
 
     Args:
         format: A `Budget`, or one format for all matrices, with the vocabulary in int8.
@@ -48,6 +50,8 @@ def quantize(
             then uses no data unless it is given `calibration`.
         calibration: A UTF-8 text file, or for an image model a folder of images. By default a
             language model writes its own text, and an encoder's inputs are invented.
+        target: "gguf" or "compressed-tensors". A budget keeps to the formats of that export, and
+            what it could not hold is refused before any work.
         progress: Is called with the steps done and their total.
     """
     format = format if isinstance(format, Budget) else Format.parse(format)
@@ -59,14 +63,14 @@ def quantize(
     steps, original = Steps(progress, checkpoint.release), checkpoint.model
     data = None if calibration is None else Path(calibration).expanduser()
     if isinstance(original, LanguageModel):
-        return quantize_language_model(original, [format], method, data, steps)[0]
+        return quantize_language_model(original, [format], method, data, steps, target)[0]
+    if target is not None:
+        raise ValueError(f"Only language models are exported as {target}. Give no target.")
     return _quantize_encoder(original, format, method, data, steps)
 
 
 def open_float(model: StrPath) -> Checkpoint:
-    checkpoint = Checkpoint(locate(model))
-    if checkpoint.packed:
-        raise ValueError(f"{model} is quantized already. Quantize its float original.")
+    checkpoint = Checkpoint(locate(model), float_only=True)
     original = checkpoint.model
     if files.TOKENIZER in original.side_files and not isinstance(original, ImageEncoder):
         original.tokenizer.encode("")  # A damaged one should not wait for its first use.
@@ -80,6 +84,7 @@ def quantize_language_model(
     method: str,
     data: Path | None,
     steps: Steps,
+    target: str | None = None,
 ) -> list[LanguageModel]:
     """Returns the model in each format, or else for each budget, from one calibration."""
     looked_up, vocabulary = tables(lm.config), [lm.config.table, lm.config.head]
@@ -87,12 +92,23 @@ def quantize_language_model(
         _formats(lm, f, method, looked_up, vocabulary) for f in formats if isinstance(f, Format)
     ]
     names = plain[0] if plain else [name for name, w in lm.params.items() if w.ndim == 2]
+    if target is not None:
+        recipes.check_model(target, lm)
+        for own in plain:
+            recipes.check_formats(target, lm, own)
+        names = names if plain else recipes.packable(target, lm)
     targets = {name: Target(lm.params[name], (0,)) for name in names}
     floats = {name: _float32(lm, name) for name in lm.params if name not in targets}
     lm = dataclasses.replace(lm, params=lm.params | floats)
 
     if _needs_data(formats[0], method, data):
-        budgets = [Allotment(f, lm.params, targets, None) for f in formats if isinstance(f, Budget)]
+        budgets = [
+            recipes.allot(target, f, lm, targets)
+            if target
+            else Allotment(f, lm.params, targets, rotated_ladder())
+            for f in formats
+            if isinstance(f, Budget)
+        ]
         with serial_blas():
             results = calibrate_and_encode(lm, targets, plain or budgets, method, data, steps)
     else:

@@ -1,7 +1,8 @@
 """Checked reads of a model folder's JSON files."""
 
 import dataclasses
-import math
+import reprlib
+import sys
 from typing import Any
 
 from bitfold.models.files import CONFIG
@@ -23,16 +24,20 @@ class Settings:
         if value is None:
             raise ValueError(f"{self.file} has no {key}. Restore the file.")
         if not isinstance(value, kind):
-            raise ValueError(f"{self.file} has {key} = {value!r}, of the wrong type. Correct it.")
+            shown = reprlib.repr(value)
+            raise ValueError(f"{self.file} has {key} = {shown}, of the wrong type. Correct it.")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, (int, float), default)
-        if not 0 < value < math.inf:
+        if not 0 < value <= sys.float_info.max:
             raise ValueError(
                 f"{self.file} has {key} = {value}, which must be positive. Correct it."
             )
         return float(value)
+
+    def numbers(self, key: str) -> tuple[float, ...]:
+        return tuple(Settings({key: value}, self.file).number(key) for value in self.get(key, list))
 
     def size(self, key: str, default: int | None = None) -> int:
         self.get(key, int, default)

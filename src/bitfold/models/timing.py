@@ -13,6 +13,8 @@ from bitfold.models.model import AnyModel, LanguageModel, unwrap
 
 @dataclasses.dataclass(frozen=True)
 class Speed:
+    """What `bench` measures."""
+
     prefill_tokens_per_s: float
     decode_tokens_per_s: float
 

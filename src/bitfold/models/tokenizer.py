@@ -7,6 +7,7 @@ from typing import Any
 
 import tokenizers
 
+from bitfold.models.chat import render_chat
 from bitfold.models.files import CONFIG, TOKENIZER, WORD_PIECES, parse_json
 from bitfold.models.settings import Settings
 
@@ -63,8 +64,6 @@ class Tokenizer:
         Each message has a `role` and a `content`. Only the template makes special tokens: their
         spellings in a message stay text, so that a message cannot end its own turn.
         """
-        from bitfold.models.chat import render_chat  # jinja2 is slow to import
-
         if self.chat_template is None:
             raise ValueError("This model has no chat template. Give the prompt as plain text.")
         if not all(isinstance(m, Mapping) and isinstance(m.get("content"), str) for m in messages):

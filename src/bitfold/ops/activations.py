@@ -6,6 +6,7 @@ import numpy as np
 
 from bitfold.formats import BLOCK, Format
 from bitfold.formats.layout import split_last
+from bitfold.ops import native
 
 # In the order of `Rounding` in kernels/cpu/kernels.h.
 MODES = ("float", "int8", "int8/row", "fixed")
@@ -17,7 +18,7 @@ def activation_mode(format: Format) -> str:
         return "fixed"
     if format.activations != "auto":
         return format.activations
-    if jax.default_backend() != "cpu":
+    if native.is_bare() or jax.default_backend() != "cpu":
         return "float"
     # Rotation leaves no outliers, and one scale lets the kernels sum a wide group as integers.
     is_wide = format.group is None or format.group > BLOCK

@@ -198,7 +198,7 @@ def _definition(
     masks = {
         n: jnp.moveaxis(m, 2, 0) for n, m in dict(mask=mask, keep=keep).items() if m is not None
     }
-    shared = {name: each for name, each in masks.items() if len(each) != queries}
+    shared = {name: each for name, each in masks.items() if each.shape[0] != queries}
 
     def attend(rows: dict[str, jax.Array]) -> jax.Array:
         if "keys" in rows:
@@ -217,12 +217,13 @@ def _definition(
         # Dividing last touches a head's few outputs, not its many weights.
         total = weights.sum(-1, keepdims=True) * (1 - rate)
         y = dot("bkgts,bksh->bkgth", kept, jnp.where(used, v, 0)) / jnp.where(total == 0, 1, total)
-        return jnp.moveaxis(y, 3, 0).reshape(len(rows["q"]), batch, heads, size)
+        return jnp.moveaxis(y, 3, 0).reshape(rows["q"].shape[0], batch, heads, size)
 
     rows = {"q": (scale * q).swapaxes(0, 1), "range": key_range.swapaxes(0, 1)[:, :, None]}
     rows |= {name: masks[name] for name in masks.keys() - shared.keys()}
     rows |= {} if keys is None else {"keys": keys}
-    return map_rows(attend, rows, _BLOCK if queries > _LONG else _LONG).swapaxes(0, 1)
+    is_long = not jax.export.is_symbolic_dim(queries) and queries > _LONG
+    return map_rows(attend, rows, _BLOCK if is_long else _LONG).swapaxes(0, 1)
 
 
 def _labels(operands: _Operands) -> tuple[_Operands, PartitionSpec]:

@@ -62,8 +62,8 @@ def _possible_shards() -> int:
 
 def map_rows(function: Callable[[Any], Any], rows: Any, size: int) -> Any:
     """Returns `function(rows)` for a function that treats each index of the leading axis alone."""
-    total = len(jax.tree.leaves(rows)[0])
-    if total <= size:
+    total = jax.tree.leaves(rows)[0].shape[0]
+    if jax.export.is_symbolic_dim(total) or total <= size:
         return function(rows)
     runs, length, piece, count = _Blocks.of(total, size)
 

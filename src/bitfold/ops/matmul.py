@@ -63,8 +63,11 @@ def ragged_matmul(x: jax.Array, span: Span, sizes: jax.Array) -> jax.Array:
 def kernel_for(format: Format) -> str:
     """Says, for a report, what multiplies by a weight of this format."""
     if native.kernels() == "jax":
-        forced = jax.default_backend() == "cpu"
-        return f"plain JAX: {'BITFOLD_KERNELS=jax' if forced else 'no kernel for this device'}"
+        if jax.default_backend() != "cpu":
+            return "plain JAX: no kernel for this device"
+        return (
+            f"plain JAX: {'BITFOLD_KERNELS=jax' if native.is_built() else 'no kernels were built'}"
+        )
     if not native.reads(format):
         return f"plain JAX: the kernels need groups that are a multiple of {BLOCK}"
     mode = activation_mode(format)
@@ -121,6 +124,8 @@ def _differentiable(
     mode = activation_mode(spans[0].weight.format)
     if mode == "fixed":
         return [_with_fixed_step(target, x, sizes, span) for span in spans]
+    if mode == "float" and native.is_bare():
+        return [_linear(x, sizes, span) for span in spans]
     return _multiply(target, mode, x, sizes, spans)
 
 

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import importlib.util
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,37 +16,59 @@ from bitfold.formats import Format, QArray
 from bitfold.formats.format import CHANNELS
 from bitfold.formats.grids import E4M3, E8M0, GRIDS
 
+_MODULE = "bitfold._kernels"
 _OPS = ("matmul", "lookup", "attention", "nearest")  # As `Op` in kernels/cpu/ffi.cc.
 _SCALES = (np.dtype(np.float16), E8M0, E4M3)  # In the order of `Scales` in kernels/cpu/kernels.h.
 _MAX_THREADS = 256
+_NOT_BUILT = (
+    "bitfold was installed without its kernels, so it is on the slow path: models are smaller, but "
+    "run in plain JAX. Install a C++17 compiler, and then bitfold again."
+)
+
+# While true, programs are traced for another runtime, which has no kernels. JAX's caches see it.
+exporting = jax.make_user_context(False)
 
 
 def kernels() -> str:
     """Names the path in use: an instruction set, or "jax" for the plain definitions."""
     forced = os.environ.get("BITFOLD_KERNELS", "").strip().lower()
-    if forced == "jax" or (not forced and jax.default_backend() != "cpu"):
+    if exporting.value or forced == "jax" or (not forced and jax.default_backend() != "cpu"):
+        return "jax"
+    if not forced and not is_built():
+        _say_slow()
         return "jax"
     if forced and forced not in targets():
-        raise ValueError(
-            f"BITFOLD_KERNELS is {forced!r}, but this machine runs {', '.join(targets())} and jax."
-        )
+        known = ", ".join(targets()) or "no kernels"
+        raise ValueError(f"BITFOLD_KERNELS is {forced!r}, but this machine runs {known} and jax.")
     return forced or targets()[0]
+
+
+@functools.cache
+def is_built() -> bool:
+    """Whether the kernels were compiled. Installing without a compiler leaves them out."""
+    return importlib.util.find_spec(_MODULE) is not None
+
+
+def is_bare() -> bool:
+    """Whether XLA has to do without kernels, and so is fastest with float activations."""
+    return exporting.value or not is_built()
 
 
 @functools.cache
 def targets() -> tuple[str, ...]:
     """Returns the instruction sets that this CPU runs, fastest first."""
-    return tuple(_library().bitfold_targets().decode().split())
+    return tuple(_library().bitfold_targets().decode().split()) if is_built() else ()
 
 
 def threads() -> int:
-    """Returns how many threads a kernel uses, the caller's included."""
-    return _library().bitfold_threads()
+    """Returns how many threads a kernel uses, the caller's included, or 0 if there are none."""
+    return _library().bitfold_threads() if is_built() else 0
 
 
 def kernel_calls() -> collections.Counter[str]:
     """Counts the native calls that have run so far, by operation."""
-    return collections.Counter({op: _library().bitfold_calls(i) for i, op in enumerate(_OPS)})
+    ops = _OPS if is_built() else ()
+    return collections.Counter({op: _library().bitfold_calls(i) for i, op in enumerate(ops)})
 
 
 def reads(format: Format) -> bool:
@@ -83,10 +106,14 @@ def describe(weights: Sequence[QArray]) -> dict[str, np.ndarray]:
 
 
 @functools.cache
+def _say_slow() -> None:
+    warnings.warn(_NOT_BUILT, stacklevel=1)
+
+
+@functools.cache
 def _library() -> ctypes.CDLL:
-    spec = importlib.util.find_spec("bitfold._kernels")
-    if spec is None:
-        raise ImportError("bitfold's kernels are not built. Install it with `pip install .`.")
+    spec = importlib.util.find_spec(_MODULE)
+    assert spec is not None
     library = ctypes.CDLL(spec.origin)
     library.bitfold_targets.restype = ctypes.c_char_p
     library.bitfold_calls.restype = ctypes.c_int64

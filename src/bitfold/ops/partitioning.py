@@ -18,6 +18,7 @@ from jax.experimental.custom_partitioning import (
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from bitfold.meshes import Axes, count_shards
+from bitfold.ops.native import exporting
 
 Labels = Sequence[str | None]  # For each dimension of an array.
 Splits = Mapping[str | None, Axes]  # By label.
@@ -30,7 +31,8 @@ _GATHERED = (
 
 def may_split() -> bool:
     """Whether the compiler might spread what is being traced over devices."""
-    return jax.device_count() > 1 and not jax.sharding.get_abstract_mesh().manual_axes
+    is_whole = exporting.value or jax.sharding.get_abstract_mesh().manual_axes
+    return jax.device_count() > 1 and not is_whole
 
 
 def partitioned(

@@ -4,7 +4,7 @@ import dataclasses
 import heapq
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,25 @@ LADDER = {
     "int8/g128": 0.0000384,
     "int8": 0.0000245,
 }
+# The same for the formats that other tools hold. They have no rotation, and so need small groups.
+PLAIN_ERRORS = {
+    "int2": 0.127,
+    "int3": 0.0277,
+    "mxfp4": 0.0125,
+    "int4": 0.00667,
+    "nl4": 0.00544,
+    "int5": 0.00163,
+    "int6": 0.000400,
+    "int7": 0.0000990,
+    "int8": 0.0000245,
+}
+
+Ladder = Mapping[Format, float]  # From the smallest format up.
+Bundle = tuple[str, ...]
+
+
+def rotated_ladder(activations: str | None = None) -> Ladder:
+    return {Format.parse(f"{name}/rotated", activations): error for name, error in LADDER.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,30 +72,40 @@ class Budget:
 
 
 class Allotment:
-    """The formats open to each target, and the bytes that a budget leaves for them all."""
+    """The formats open to each target, and the bytes that a budget leaves for them all.
+
+    The targets of each of `bundles` get one format. Those in `fixed` are not chosen, nor counted.
+    """
 
     def __init__(
         self,
         budget: Budget,
         weights: Mapping[str, Any],
         targets: Mapping[str, Target],
-        activations: str | None,
+        ladder: Ladder,
+        bundles: Iterable[Bundle] = (),
+        fixed: Mapping[str, Format] | None = None,
     ) -> None:
+        self.channels = next(iter(ladder)).channels
         self._errors: dict[Format | None, float] = {None: 0.0}
-        ladder = [Format.parse(f"{name}/rotated", activations) for name in LADDER]
-        self._errors |= zip(ladder, LADDER.values(), strict=True)
-        self._options: dict[str, list[tuple[int, Format | None]]] = {
-            path: [(packed_bytes(w.shape, format, axes), format) for format in ladder]
-            for path, (w, axes) in targets.items()
-        }
-        for path, options in self._options.items():  # Float is an option too, if it is as small.
-            size = weights[path].nbytes
+        self._errors |= ladder.items()
+        self._fixed = dict(fixed or {})
+        weights = {path: w for path, w in weights.items() if path not in self._fixed}
+        bundle_of = {path: bundle for bundle in bundles for path in bundle}
+        free = (bundle_of.get(path, (path,)) for path in targets if path in weights)
+        self._options: dict[Bundle, list[tuple[int, Format | None]]] = {}
+        for bundle in dict.fromkeys(free):
+            own = [targets[path] for path in bundle]
+            options: list[tuple[int, Format | None]] = [
+                (sum(packed_bytes(w.shape, format, axes) for w, axes in own), format)
+                for format in ladder
+            ]
+            size = sum(weights[path].nbytes for path in bundle)
             smaller = [option for option in options if option[0] < size]
-            self._options[path] = smaller if smaller == options else [*smaller, (size, None)]
-        least = sum(
-            self._options[path][0][0] if path in targets else w.nbytes
-            for path, w in weights.items()
-        )
+            # Float is an option too, if it is as small.
+            self._options[bundle] = smaller if smaller == options else [*smaller, (size, None)]
+        least = sum(options[0][0] for options in self._options.values())
+        least += sum(w.nbytes for path, w in weights.items() if path not in targets)
         self._spare = budget.spare_bytes(weights, least)
 
     def choose(self, sensitivities: Mapping[str, float]) -> dict[str, Format | None]:
@@ -84,27 +113,29 @@ class Allotment:
 
         A weight whose sensitivity is unknown, 0, is taken to be typical for its size.
         """
-        sizes = {path: options[0][0] for path, options in self._options.items()}
-        known = [value / sizes[path] for path, value in sensitivities.items() if value > 0]
+        costs = {bundle: sum(sensitivities[path] for path in bundle) for bundle in self._options}
+        sizes = {bundle: options[0][0] for bundle, options in self._options.items()}
+        known = [value / sizes[bundle] for bundle, value in costs.items() if value > 0]
         typical = float(np.median(known)) if known else 1.0
         chosen, spare = dict.fromkeys(self._options, 0), self._spare
-        steps: list[tuple[float, str, int, int]] = []
+        steps: list[tuple[float, Bundle, int, int]] = []
 
-        def offer(path: str) -> None:
-            (size, format), *larger = self._options[path][chosen[path] :]
-            sensitivity = sensitivities[path] or typical * sizes[path]
-            for place, (new_size, new) in enumerate(larger, chosen[path] + 1):
+        def offer(bundle: Bundle) -> None:
+            (size, format), *larger = self._options[bundle][chosen[bundle] :]
+            sensitivity = costs[bundle] or typical * sizes[bundle]
+            for place, (new_size, new) in enumerate(larger, chosen[bundle] + 1):
                 if (gain := sensitivity * (self._errors[format] - self._errors[new])) > 0:
                     heapq.heappush(
-                        steps, (-gain / max(new_size - size, 1), path, chosen[path], place)
+                        steps, (-gain / max(new_size - size, 1), bundle, chosen[bundle], place)
                     )
 
-        for path in chosen:
-            offer(path)
+        for bundle in chosen:
+            offer(bundle)
         while steps:
-            _, path, old, new = heapq.heappop(steps)
-            extra = self._options[path][new][0] - self._options[path][old][0]
-            if chosen[path] == old and extra <= spare:
-                chosen[path], spare = new, spare - extra
-                offer(path)
-        return {path: self._options[path][place][1] for path, place in chosen.items()}
+            _, bundle, old, new = heapq.heappop(steps)
+            extra = self._options[bundle][new][0] - self._options[bundle][old][0]
+            if chosen[bundle] == old and extra <= spare:
+                chosen[bundle], spare = new, spare - extra
+                offer(bundle)
+        formats = {p: self._options[b][place][1] for b, place in chosen.items() for p in b}
+        return formats | self._fixed

@@ -57,9 +57,13 @@ def encode_all(
 
 
 def sensitivities(
-    targets: Mapping[str, Target], method: str, found: Mapping[str, Found], share: float = 1.0
+    targets: Mapping[str, Target],
+    method: str,
+    found: Mapping[str, Found],
+    share: float = 1.0,
+    channels: str = "rotated",
 ) -> dict[str, float]:
-    """Predicts the loss that a rotated format adds, for each unit of its relative squared error.
+    """Predicts the loss that such `channels` add, for each unit of relative squared error.
 
     `found` comes from this `share` of the data that the weights will be encoded with.
     """
@@ -68,7 +72,7 @@ def sensitivities(
 
     def one(path: str) -> float:
         own = {i: s for i, s in found[path].items() if s.has_gradients == best}
-        total = _sensitivity(targets[path], method, own, share)
+        total = _sensitivity(targets[path], Format(channels=channels), method, own, share)
         return total * len(found[path]) / max(len(own), 1)
 
     return for_each(one, found)
@@ -87,16 +91,16 @@ def encode(
     return Outcome(packed, _relative_error(target, packed, found or {}), "; ".join(notes))
 
 
-def _sensitivity(target: Target, method: str, found: Found, share: float) -> float:
-    format, total = Format(channels="rotated"), 0.0
+def _sensitivity(target: Target, format: Format, method: str, found: Found, share: float) -> float:
+    total = 0.0
     matrices = as_matrices(np.asarray(target.weight), target.axes)
     for index, statistics in found.items():
         if not np.isfinite(statistics.inputs).all():
             continue  # `encode` refuses it by name.
         gains = choose_gains(matrices[index], statistics, format)
-        assert gains is not None
         hessian = _stored_hessian(statistics, gains, format)
-        energy = (channel_energy(matrices[index], statistics) / np.square(gains, dtype="f4")).mean()
+        squares = 1 if gains is None else np.square(gains, dtype="f4")
+        energy = (channel_energy(matrices[index], statistics) / squares).mean()
         cost = float(np.trace(hessian))
         if method == "gptq" and (inputs := factor(hessian, share * _shrinkage(statistics))):
             cost = float(inputs.pivots.sum())

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from bitfold.formats import Format, packed_bytes
-from bitfold.ptq.budget import Allotment, Budget
+from bitfold.ptq.budget import Allotment, Budget, rotated_ladder
 from bitfold.ptq.calibration import calibrate
 from bitfold.ptq.encoding import encode_all, sensitivities
 from bitfold.ptq.methods import Method, format_for
@@ -68,7 +68,7 @@ def quantize(
     with serial_blas():
         if isinstance(format, Budget):
             assert method is not None
-            allotment = Allotment(format, plan.weights, plan.targets, activations)
+            allotment = Allotment(format, plan.weights, plan.targets, rotated_ladder(activations))
             found = calibrate(plan, list(plan.targets), method, args, kwargs)
             formats = allotment.choose(sensitivities(plan.targets, name, found))
         else:

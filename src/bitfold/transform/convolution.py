@@ -11,7 +11,9 @@ import numpy as np
 from jax import lax
 from numpy.typing import ArrayLike
 
-from bitfold.formats import TILE
+from bitfold.formats import TILE, QArray
+from bitfold.ops.activations import activation_mode
+from bitfold.ops.native import exporting
 from bitfold.transform import packed
 from bitfold.transform.jaxprs import Step, conform
 from bitfold.transform.learning import Learning
@@ -61,9 +63,13 @@ def convolution(
     matrix = view.group([outputs], [*taps, inputs])
     group, columns = divide(matrix.dims[0], (groups, view.shape[outputs] // groups))
     matrix = matrix.replace(dims=(group, matrix.dims[1], columns))
-    if groups > 1 and matrix.shape[2] < TILE:  # The kernel would compute mostly padding.
+    leaf = weights.leaf(view)
+    is_narrow = groups > 1 and matrix.shape[2] < TILE  # The kernel would compute mostly padding.
+    is_float = exporting.value and type(leaf) is QArray and activation_mode(leaf.format) == "float"
+    if is_narrow or is_float:
+        obstacle = None if is_float else "a convolution with narrow groups"
         use = product_use("convolution", matrix)
-        weights.record(view, dataclasses.replace(use, obstacle="a convolution with narrow groups"))
+        weights.record(view, dataclasses.replace(use, obstacle=obstacle))
         x = weights.as_array(x, step.inputs[0], step.name)
         return step.bind(x, conform(weights.read(view), step.inputs[1]))
 
@@ -82,7 +88,7 @@ def convolution(
     y = conform(y.transpose(np.argsort([batch, *space, features]).tolist()), output)
 
     # The derivative of a float convolution is much faster than that of the patches.
-    if isinstance(leaf := weights.leaf(view), Learning) and not isinstance(given, View):
+    if isinstance(leaf, Learning) and not isinstance(given, View):
         rounded = packed.rounded_input(given, leaf, matrix)
         if rounded is not None:
             y = with_derivative(y, *step.bind(rounded, conform(weights.read(view), step.inputs[1])))
@@ -93,6 +99,8 @@ def _convolve_in_blocks(
     weights: Weights, x: jax.Array, matrix: View, windows: Sequence[_Windows]
 ) -> jax.Array:
     """As `_convolve`, on a few images, or a few lines of one image, at a time."""
+    if jax.export.is_symbolic_dim(x.shape[0]):
+        return jax.vmap(lambda image: _convolve(weights, image[None], matrix, windows)[0])(x)
     groups, depth, _ = matrix.shape
     places = [window.places for window in windows]
     image_bytes = 4 * math.prod(places) * groups * depth

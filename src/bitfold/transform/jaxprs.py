@@ -6,19 +6,38 @@ other files see only `Program` and `Step`, so a new JAX release should need chan
 
 import contextlib
 import dataclasses
+import itertools
+import math
+import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
 from jax.experimental.buffer_callback import buffer_callback
 from jax.extend import source_info_util
-from jax.extend.core import Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.interpreters import partial_eval
 
 from bitfold import meshes
 
 Var = Any  # A variable or a literal. Its `aval` has a shape and a dtype.
+LABEL = re.compile(r"bitfold_product_\d+")  # See `Program.labelled`.
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+class Arithmetic(NamedTuple):
+    """How a product sums: how many terms, and what the program asks for."""
+
+    terms: int
+    accumulator: np.dtype | None
+    is_highest: bool
 
 
 def call_on_host(function: Callable[..., None], *operands: Any) -> None:
@@ -64,9 +83,39 @@ class Program:
     def steps(self) -> list["Step"]:
         return [Step(equation) for equation in self._open.eqns]
 
+    def run(self, constants: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+        """Evaluates it, with these in place of the values of its `constants`."""
+        return jax.core.eval_jaxpr(self._open, constants, *operands)
+
+    def labelled(self) -> "Program":
+        """Drops unused steps, and gives each product a `label` that its compiled form will have."""
+        numbers, done = itertools.count(), {}
+
+        def in_parameter(value: Any) -> Any:
+            if type(value) in (tuple, list):
+                return type(value)(map(in_parameter, value))
+            if not isinstance(value, Jaxpr | ClosedJaxpr):
+                return value
+            if id(value) not in done:  # Layers share a body, and should still compile once.
+                inner: Any = getattr(value, "jaxpr", value)
+                new = inner.replace(eqns=list(map(in_equation, inner.eqns)))
+                done[id(value)] = new if inner is value else value.replace(jaxpr=new)
+            return done[id(value)]
+
+        def in_equation(equation: Any) -> Any:
+            source = equation.source_info
+            if Step(equation).op in ("dot", "ragged_dot", "convolution"):
+                names = source.name_stack.extend(f"bitfold_product_{next(numbers)}")
+                source = source.replace(name_stack=names)
+            params = {name: in_parameter(value) for name, value in equation.params.items()}
+            return equation.replace(params=params, source_info=source)
+
+        live, _ = partial_eval.dce_jaxpr(self._open, True, instantiate=True)
+        return Program(ClosedJaxpr(in_parameter(live), list(self.constants().values())))
+
 
 class Step:
-    """One equation. `op` names the rule that understands it, and is None if none does."""
+    """One equation. `op` names the kind of step that it is, or is None if no rule knows it."""
 
     def __init__(self, equation: Any) -> None:
         self._equation = equation
@@ -80,6 +129,47 @@ class Step:
     def options(self) -> dict[str, Any]:
         """The keyword arguments of the rule."""
         return self._read(self._equation, **self._equation.params)
+
+    @property
+    def label(self) -> str | None:
+        return next(iter(LABEL.findall(str(self._equation.source_info.name_stack))), None)
+
+    @property
+    def is_backward(self) -> bool:
+        return "transpose(" in str(self._equation.source_info.name_stack)
+
+    def frames(self) -> list[Frame]:
+        """The Python calls that made it, from the innermost out to the start of its trace."""
+        traceback = self._equation.source_info.traceback
+        frames = traceback.frames if traceback else ()
+        return [Frame(frame.file_name, frame.line_num, frame.function_name) for frame in frames]
+
+    def bodies(self) -> list[tuple[Program, Sequence[int]]]:
+        """The programs that it calls, each with the places of its operands among the step's."""
+        count = len(self.inputs)
+        if self.op == "while":
+            return [(self.options["body"], range(self.options["test_constants"], count))]
+        if self.name.startswith(("reduce", "scatter", "select_and")):
+            return []  # Theirs combine two elements.
+        values = jax.tree.leaves(list(self._equation.params.values()), _is_jaxpr_or_opaque)
+        programs = [Program(value) for value in values if isinstance(value, Jaxpr | ClosedJaxpr)]
+        return [
+            (p, range(count - len(p.inputs), count)) for p in programs if len(p.inputs) <= count
+        ]
+
+    def arithmetic(self) -> Arithmetic:
+        """For a dot or a convolution."""
+        params, shape = self._equation.params, self.inputs[1].aval.shape
+        if self.op == "convolution":
+            summed = params["dimension_numbers"].rhs_spec[1:]
+        else:
+            numbers = self.options["numbers"]
+            summed = getattr(numbers, "dot_dimension_numbers", numbers)[0][1]
+        precision = params["precision"]
+        total = getattr(precision, "accumulation_type", None)
+        is_highest = precision in (lax.Precision.HIGHEST, (lax.Precision.HIGHEST,) * 2)
+        terms = math.prod(shape[dim] for dim in summed)
+        return Arithmetic(terms, None if total is None else np.dtype(total), is_highest)
 
     def bind(self, *operands: Any) -> list[Any]:
         """Runs the equation as it was traced."""
@@ -120,6 +210,10 @@ def conform(value: jax.Array, var: Var) -> jax.Array:
     if is_split and meshes.explicit_mesh(value) is not None:
         value = jax.sharding.reshard(value, wanted.sharding)
     return value
+
+
+def _is_jaxpr_or_opaque(value: Any) -> bool:
+    return type(value) not in (tuple, list)
 
 
 def _nothing(equation: Any, **_: Any) -> dict[str, Any]:
@@ -216,6 +310,20 @@ def _shard_map(equation: Any, jaxpr: Any, **params: Any) -> dict[str, Any]:
     return {"body": Program(jaxpr), "axis_names": params["newly_manual_axes"], **kept}
 
 
+def _sum(equation: Any, **params: Any) -> dict[str, Any]:
+    given, result = equation.invars[0].aval, equation.outvars[0].aval
+    if "axis" in params:
+        return {"terms": given.shape[params["axis"]]}
+    if "window_dimensions" in params:
+        return {"terms": math.prod(params["window_dimensions"])}
+    given = equation.invars[-1].aval  # A scatter's updates, which may fall unevenly.
+    return {"terms": given.size // max(result.size, 1)}
+
+
+def _foreign(equation: Any, target_name: str, attributes: Any, **_: Any) -> dict[str, Any]:
+    return {"target": target_name, "attributes": dict(attributes)}
+
+
 _CONVOLUTION = _take(
     strides="window_strides",
     padding="padding",
@@ -260,4 +368,9 @@ _OPS: dict[str, tuple[str | None, Callable[..., dict[str, Any]]]] = {
     "while": ("while", _while),
     "cond": ("cond", _cond),
     "shard_map": ("shard_map", _shard_map),
+    # Only the audit knows these.
+    "add": ("add", _nothing),
+    "reduce_max": ("max", _nothing),
+    "ffi_call": ("foreign", _foreign),
+    **dict.fromkeys(("reduce_sum", "cumsum", "reduce_window_sum", "scatter-add"), ("sum", _sum)),
 }

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bitfold.transform.views import PICKS, Piece, Unsupported, Value, View, divide, simplify
+from bitfold.transform.views import PICKS, Piece, Unsupported, Value, View, simplify
 
 
 def _identity(*views: Value) -> list[Value]:
@@ -102,7 +102,7 @@ def _gather(
 
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     windows = [pieces for dim, pieces in enumerate(view.dims) if dim not in dropped]
-    dims = list(divide((Piece(PICKS, 1, count),), batch))
+    dims = [simplify([Piece(PICKS, math.prod(batch[i + 1 :]), n)]) for i, n in enumerate(batch)]
     for place, pieces in zip(numbers.offset_dims, windows, strict=True):
         dims.insert(place, pieces)
     return [view.replace(dims=tuple(dims))]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+from jax.errors import InconclusiveDimensionOperation
 
 from bitfold.transform import calls, control, products, rearrange
 from bitfold.transform.convolution import convolution
@@ -102,7 +103,10 @@ class _Frame:
             return _RULES[step.op](self._weights, step, *operands, **step.options)
         if step.op not in rearrange.RULES:
             raise Unsupported
-        results = rearrange.RULES[step.op](*operands, **step.options)
+        try:
+            results = rearrange.RULES[step.op](*operands, **step.options)
+        except InconclusiveDimensionOperation:
+            raise Unsupported("rearranged by a size that is left open") from None
         # Gathered rows are activations from here on. Gathered matrices are still weights.
         if step.op == "gather" and sum(bool(stored_axes(dim)) for dim in results[0].dims) < 2:
             return [self._weights.as_array(results[0], step.outputs[0], step.name)]

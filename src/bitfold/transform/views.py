@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.export import is_symbolic_dim
 
 Index = Any  # An int, or an integer array that may be traced.
 
@@ -139,7 +140,8 @@ class View:
         if not np.ndim(values):
             return values
         picks = self.locate(pieces, {PICKS: 1})
-        if isinstance(picks, np.ndarray) and np.array_equal(picks.ravel(), range(len(values))):
+        is_all = isinstance(picks, np.ndarray) and values.shape == (picks.size,)
+        if is_all and np.array_equal(picks.ravel(), range(picks.size)):
             return values.reshape(picks.shape)
         return jnp.asarray(values)[picks]
 
@@ -172,7 +174,7 @@ def simplify(pieces: Iterable[Piece]) -> Dim:
             continue
         if kept and kept[-1].axis == axis and kept[-1].stride == stride * size:
             size *= kept.pop().size
-        kept.append(Piece(axis, int(stride), int(size)))
+        kept.append(Piece(axis, _plain(stride), _plain(size)))
     return tuple(kept)
 
 
@@ -194,12 +196,19 @@ def divide(pieces: Dim, shape: Sequence[int]) -> tuple[Dim, ...]:
     return tuple(dims)
 
 
-def _offsets(pieces: Sequence[Piece], strides: Mapping[int, int]) -> np.ndarray:
-    offsets = np.zeros((1,) * len(pieces), np.int64)
+def _offsets(pieces: Sequence[Piece], strides: Mapping[int, int]) -> Index:
+    offsets: Index = np.zeros((1,) * len(pieces), np.int64)
     for place, (axis, stride, size) in enumerate(pieces):
-        if step := stride * strides.get(axis, 0):
-            offsets = offsets + step * np.arange(size).reshape(-1, *[1] * (len(pieces) - place - 1))
+        if (step := stride * strides.get(axis, 0)) != 0:
+            library = jnp if is_symbolic_dim(step) or is_symbolic_dim(size) else np
+            positions = library.arange(size).reshape(-1, *[1] * (len(pieces) - place - 1))
+            offsets = offsets + positions * step
     return offsets
+
+
+def _plain(number: Any) -> Any:
+    """An export leaves sizes open. Others become Python's integers, to be compared and hashed."""
+    return number if is_symbolic_dim(number) else int(number)
 
 
 def _with(items: tuple[Any, ...], index: int, item: Any) -> tuple[Any, ...]:

@@ -22,7 +22,7 @@ _PROPOSALS = 16, 1024  # The least and the most in a round.
 def kmeans(
     key: jax.Array, x: ArrayLike, k: int, iterations: int = 10, *, axis_name: Hashable | None = None
 ) -> jax.Array:
-    """Returns a float32 codebook `[k, D]` for the points `x` `[..., D]`.
+    """Returns a codebook `[k, D]` for `x` `[..., D]`: float32, or half precision as `x` is.
 
     It starts as k-means++ does (Arthur and Vassilvitskii, 2007). Points that are not finite are
     left out, and if too few distinct ones remain, codes repeat.
@@ -39,7 +39,8 @@ def kmeans(
     count = x.size // x.shape[-1] * (1 if axis_name is None else lax.axis_size(axis_name))
     if k > count:
         raise ValueError(f"Cannot make {k} clusters of {count} points. Give more, or a lower k.")
-    return _kmeans(key, x, int(k), int(iterations), axis_name, row_sharding(x, 1), kernels())
+    codes = _kmeans(key, x, int(k), int(iterations), axis_name, row_sharding(x, 1), kernels())
+    return codes.astype(x.dtype) if x.dtype in (jnp.bfloat16, jnp.float16) else codes
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))

@@ -28,7 +28,7 @@ def shapes(config: VitConfig) -> Shapes:
 
 
 def forward(config: VitConfig, params: Params, pixels: jax.Array) -> jax.Array:
-    embeddings, batch = scope(params, f"{config.prefix}embeddings."), len(pixels)
+    embeddings, batch = scope(params, f"{config.prefix}embeddings."), pixels.shape[0]
     patches = convolve(embeddings, _PROJECTION, pixels, config.patch, padded=False)
     first = jnp.broadcast_to(embeddings["cls_token"], (batch, 1, config.width))
     x = jnp.concatenate([first, patches.reshape(batch, -1, config.width)], axis=1)

@@ -1,4 +1,4 @@
-"""Writes GGUF, llama.cpp's file format. Packed weights keep their codes and scales exactly."""
+"""Writes a GGUF file, a tensor at a time."""
 
 import collections
 import dataclasses
@@ -12,19 +12,14 @@ from gguf import LlamaFileType as FileType
 
 from bitfold.formats import QArray
 from bitfold.io.atomic import StrPath, atomic_file
+from bitfold.io.gguf.blocks import TYPES, to_blocks
+from bitfold.io.targets import GGUF, as_rows, check_weight
 
-_BLOCK = 32
-_TYPES = {
-    "int4": Type.Q4_0,
-    "int5": Type.Q5_0,
-    "int8": Type.Q8_0,
-    "nl4": Type.IQ4_NL,
-    "mxfp4": Type.MXFP4,
-}
 _FILE_TYPES = {
     Type.F32: FileType.ALL_F32,
     Type.F16: FileType.MOSTLY_F16,
     Type.Q4_0: FileType.MOSTLY_Q4_0,
+    Type.Q4_1: FileType.MOSTLY_Q4_1,
     Type.Q5_0: FileType.MOSTLY_Q5_0,
     Type.Q8_0: FileType.MOSTLY_Q8_0,
     Type.IQ4_NL: FileType.MOSTLY_IQ4_NL,
@@ -75,7 +70,8 @@ def write_gguf(
             writer.write_ti_data_to_file()
             for done, (tensor, kind) in enumerate(zip(tensors, types, strict=True), start=1):
                 w = tensor.weight
-                rows = _blocks(w, kind) if isinstance(w, QArray) else _floats(tensor, kind)
+                dtype = np.float16 if kind == Type.F16 else np.float32
+                rows = to_blocks(w) if isinstance(w, QArray) else as_rows(tensor.source, w, dtype)
                 writer.write_tensor_data(rows if tensor.order is None else rows[tensor.order])
                 if progress:
                     progress(done, len(tensors))
@@ -87,53 +83,5 @@ def _type_of(tensor: Tensor) -> Type:
     w = tensor.weight
     if not isinstance(w, QArray):
         return tensor.float_type
-    if str(w.format) not in _TYPES:
-        raise ValueError(
-            f"{tensor.source} is {w.format}, which GGUF cannot hold. "
-            f"Quantize to one of {', '.join(_TYPES)}."
-        )
-    if w.format.fixed_bits:
-        raise ValueError(
-            f"{tensor.source} has {w.format.activations} activations, whose step GGUF cannot hold. "
-            'Train with activations="int8".'
-        )
-    if type(w) is not QArray:
-        raise TypeError(f"{tensor.source} has LoRA factors. Export the model without them.")
-    if w.ndim != 2 or w.axes != (0,):
-        raise ValueError(f"{tensor.source} must be a matrix packed along axis 0, not {w}.")
-    if w.depth % _BLOCK:
-        raise ValueError(
-            f"{tensor.source} has {w.depth} inputs, and GGUF's blocks need a multiple of {_BLOCK}. "
-            "Export the float model."
-        )
-    return _TYPES[str(w.format)]
-
-
-def _floats(tensor: Tensor, kind: Type) -> np.ndarray:
-    dtype = np.float16 if kind == Type.F16 else np.float32
-    with np.errstate(over="ignore"):
-        rows = np.asarray(tensor.weight).T.astype(dtype, order="C")
-    if not np.isfinite(rows).all():
-        raise ValueError(
-            f"{tensor.source} is not finite in {kind.name}: it holds NaN, infinity or too large a "
-            "value. Check the checkpoint."
-        )
-    return rows
-
-
-def _blocks(w: QArray, kind: Type) -> np.ndarray:
-    """Returns uint8 `[outputs, blocks, bytes]`: in each block the scale, then the codes."""
-    codes, scales, _ = jax.device_get(_unpack(w))
-    codes = codes.reshape(len(codes), -1, _BLOCK)
-    fields = [np.ascontiguousarray(scales)[..., None].view(np.uint8)]
-    if kind == Type.Q8_0:
-        fields.append(codes ^ 0x80)  # From an offset of 128 to two's complement.
-    else:
-        if kind == Type.Q5_0:
-            fields.append(np.packbits(codes >> 4, axis=-1, bitorder="little"))
-        low, high = np.split(codes & 0xF, 2, axis=-1)
-        fields.append(low | high << 4)
-    return np.concatenate(fields, axis=-1)
-
-
-_unpack = jax.jit(QArray.unpack)
+    check_weight(GGUF, tensor.source, w)
+    return TYPES[str(w.format)]

@@ -4,18 +4,14 @@ import pytest
 
 from bitfold import models
 
-from .checkpoints import (
-    TEXT,
+from ..checkpoints import (
     VOCABULARY,
     edit_json,
     edit_tensors,
-    random_ids,
-    sentencepiece_tokenizer,
     write_checkpoint,
 )
-from .test_networks import VARIANTS
-
-UP = "model.layers.1.mlp.up_proj.weight"
+from ..test_networks import VARIANTS
+from .foreign import UP
 
 
 def read(path):
@@ -28,7 +24,14 @@ def read(path):
 
 @pytest.mark.parametrize(
     ("format", "kind"),
-    [("int4", "Q4_0"), ("int5", "Q5_0"), ("int8", "Q8_0"), ("nl4", "IQ4_NL"), ("mxfp4", "MXFP4")],
+    [
+        ("int4", "Q4_0"),
+        ("int4/asym", "Q4_1"),
+        ("int5", "Q5_0"),
+        ("int8", "Q8_0"),
+        ("nl4", "IQ4_NL"),
+        ("mxfp4", "MXFP4"),
+    ],
 )
 def test_packed_weights_are_exported_without_loss(llama_folder, format, kind, tmp_path):
     lm = models.quantize(llama_folder, format)
@@ -65,9 +68,11 @@ def test_float_gpt2_is_transposed_into_f16(gpt2_folder, tmp_path):
     assert (types["blk.0.attn_qkv.weight"], types["blk.0.attn_qkv.bias"]) == ("F16", "F32")
 
 
-@pytest.mark.parametrize("format", ["int3", "int4/g128", "int4/asym", "nf4"])
+@pytest.mark.parametrize("format", ["int3", "int4/g128", "int5/asym", "nf4"])
 def test_a_format_that_gguf_cannot_hold_is_refused_by_tensor(llama_folder, format, tmp_path):
-    with pytest.raises(ValueError, match=f"layers.0.self_attn.q_proj.weight is {format}"):
+    with pytest.raises(
+        ValueError, match=f"layers.0.self_attn.q_proj.weight is {format}.*--target gguf"
+    ):
         models.export_gguf(tmp_path / "m.gguf", models.quantize(llama_folder, format))
     assert not any(tmp_path.iterdir())
 
@@ -104,68 +109,3 @@ def test_only_a_gguf_file_is_replaced(folder):
         models.export_gguf(folder / "m.gguf", folder)
     with pytest.raises(FileExistsError, match="not GGUF"):
         models.export_gguf(folder / "model.safetensors", folder)
-
-
-def open_in_llama_cpp(path, context):
-    import llama_cpp
-
-    return llama_cpp.Llama(str(path), n_ctx=context, n_threads=2, logits_all=True, verbose=False)
-
-
-def peer_logits(peer, ids):
-    peer.reset()
-    peer.eval(list(ids))
-    return np.array(peer.scores[: len(ids)], np.float64)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [
-        ("llama", VARIANTS["llama-biases-wide-heads"]),
-        ("llama", VARIANTS["llama-llama3-bf16"]),
-        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
-        ("mistral", {}),
-        ("qwen2", {"tie_word_embeddings": True}),
-        ("qwen3", {}),
-        ("gpt2", {}),
-    ],
-)
-def test_llama_cpp_gives_our_logits(family, settings, tmp_path):
-    models.export_gguf(tmp_path / "m.gguf", write_checkpoint(tmp_path, family, **settings))
-    ids = random_ids(60)
-    logits = peer_logits(open_in_llama_cpp(tmp_path / "m.gguf", 64), ids)
-    np.testing.assert_allclose(logits, models.load(tmp_path)(ids[None])[0], atol=0.03)
-
-
-@pytest.mark.slow
-def test_llama_cpp_splits_text_as_a_sentencepiece_tokenizer_does(folder):
-    (folder / "tokenizer.json").write_text(sentencepiece_tokenizer(), "utf-8")
-    models.export_gguf(folder / "m.gguf", folder)
-    peer = open_in_llama_cpp(folder / "m.gguf", 64)
-    assert peer.tokenize(TEXT.encode()) == models.load(folder).tokenizer.encode(TEXT)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "format"),
-    [
-        *(("HuggingFaceTB/SmolLM2-135M-Instruct", f) for f in (None, "int8", "int4", "nl4")),
-        ("distilbert/distilgpt2", "int4"),
-    ],
-)
-def test_llama_cpp_finds_our_perplexity(name, format, tmp_path):
-    from pydoc_data.topics import topics  # English prose that every Python has.
-
-    text = " ".join(" ".join(topics[topic] for topic in sorted(topics)).split())[:30000]
-    lm = models.quantize(name, format) if format else models.load(name)
-    models.export_gguf(tmp_path / "m.gguf", lm)
-    peer = open_in_llama_cpp(tmp_path / "m.gguf", 512)
-    ids = peer.tokenize(text.encode(), add_bos=False)
-    assert ids == lm.tokenizer.encode(text, special=False)
-    losses = []
-    for chunk in np.reshape(ids[: 8 * 512], (8, 512)):
-        logits = peer_logits(peer, chunk)[256:-1]
-        losses.append(np.logaddexp.reduce(logits, axis=-1) - logits[np.arange(255), chunk[257:]])
-    ours = models.evaluate(lm, text, chunks=8).perplexity
-    assert np.exp(np.mean(losses)) == pytest.approx(ours, rel=0.005)

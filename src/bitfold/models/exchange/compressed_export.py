@@ -1,0 +1,137 @@
+"""Exports a language model as a compressed-tensors folder, for transformers and vLLM."""
+
+import collections
+import json
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from bitfold.formats import Format, QArray
+from bitfold.formats.stored import to_codes
+from bitfold.io.atomic import atomic_folder
+from bitfold.io.bitstreams import to_stream
+from bitfold.io.targets import COMPRESSED_TENSORS, as_rows, check_weight
+from bitfold.models import files
+from bitfold.models.config import Config
+from bitfold.models.exchange.linears import SECTION
+from bitfold.models.model import LanguageModel
+from bitfold.models.network import HEAD, family_of, layer_prefix
+
+_PACKING = "pack-quantized"
+
+
+def check_model(lm: LanguageModel) -> None:
+    """Refuses a model that no format of its weights would make exportable."""
+    if lm.config.family == "gpt2":
+        raise ValueError(
+            "compressed-tensors has no place for GPT-2's Conv1D layers, such as attn.c_attn: "
+            "transformers would load them wrongly. Export this model as GGUF or StableHLO."
+        )
+
+
+def fused(config: Config) -> list[tuple[str, ...]]:
+    """Names the matrices that vLLM joins, and so needs in one format."""
+    return [
+        tuple(f"{layer_prefix(config, layer)}{name}.weight" for name in half.readers)
+        for layer in range(config.layers)
+        for half in family_of(config).HALVES
+    ]
+
+
+def write_model(
+    folder: Path, lm: LanguageModel, progress: Callable[[int, int], None] | None
+) -> None:
+    check_model(lm)
+    config, family = lm.config, family_of(lm.config)
+    packed = {name: w for name, w in lm.params.items() if isinstance(w, QArray)}
+    widened = [name for name in {config.table: 0, config.head: 0} if packed.pop(name, None)]
+    if not packed:
+        raise ValueError("This model has no quantized layers. Quantize it with --to int4 first.")
+    for name, w in packed.items():
+        check_weight(COMPRESSED_TENSORS, name, w)
+    names = {name: family.PREFIX + name.removeprefix(config.prefix) for name in lm.params}
+    names |= {config.head: HEAD} | {config.table: family.PREFIX + family.TABLE}
+    formats = {
+        names[name].removesuffix(".weight"): packed[name].format if name in packed else None
+        for name, w in lm.params.items()
+        if w.ndim == 2 and name not in (config.table, config.head)
+    }
+    values = files.parse_json(lm.side_files[files.CONFIG], files.CONFIG)
+    # In bfloat16, the scales would be rounded as they are loaded.
+    values |= {"dtype": "float16", "torch_dtype": "float16", "tie_word_embeddings": config.tied}
+    values[SECTION] = _describe(formats)
+
+    with atomic_folder(folder) as draft:
+        tensors: dict[str, np.ndarray] = {}
+        for done, (name, w) in enumerate(lm.params.items(), start=1):
+            parts = _packed_parts(w) if name in packed else {"": _floats(name, w)}
+            tensors |= {names[name] + suffix: part for suffix, part in parts.items()}
+            if progress:
+                progress(done, len(lm.params))
+        # The library's own writer would leave the file readable by its owner alone.
+        weights = safetensors.numpy.save(tensors, {"format": "pt"})
+        own = {files.CONFIG: json.dumps(values, indent=2).encode(), files.FLOAT_WEIGHTS: weights}
+        files.write_side_files(draft, {**lm.side_files, **own})
+
+    if widened:
+        warnings.warn(
+            f"{' and '.join(widened)} went out in float16, as transformers needs.", stacklevel=3
+        )
+    for group in fused(config):
+        if len({name in packed and str(packed[name].format) for name in group}) > 1:
+            warnings.warn(
+                f"{' and '.join(group)} differ in format, which transformers loads and vLLM does "
+                f"not. Quantize with --target {COMPRESSED_TENSORS}.",
+                stacklevel=3,
+            )
+            break
+
+
+def _describe(formats: dict[str, Format | None]) -> dict[str, Any]:
+    modules = collections.defaultdict(list)
+    for module, format in formats.items():
+        if format:
+            modules[format.bits, format.group, format.zero_point].append(module)
+    ignored = [HEAD.removesuffix(".weight"), *(name for name in formats if not formats[name])]
+    groups = {
+        f"group_{index}": {
+            "targets": targets if len(modules) > 1 else ["Linear"],
+            "format": _PACKING,
+            "weights": {
+                "type": "int",
+                "num_bits": bits,
+                "symmetric": not zero_point,
+                "strategy": "group" if group else "channel",
+                "group_size": group,
+            },
+        }
+        for index, ((bits, group, zero_point), targets) in enumerate(modules.items())
+    }
+    return {
+        "quant_method": COMPRESSED_TENSORS,
+        "format": _PACKING,
+        "quantization_status": "compressed",
+        "ignore": ignored,
+        "config_groups": groups,
+    }
+
+
+def _packed_parts(w: QArray) -> dict[str, np.ndarray]:
+    codes, scales, zeros = to_codes(w)
+    parts = {
+        "_packed": to_stream(codes, w.format.bits),
+        "_scale": scales,
+        "_shape": np.array(codes.shape, np.int64),
+    }
+    if zeros is not None:
+        parts["_zero_point"] = to_stream(zeros.T, w.format.bits).T
+    return {suffix: np.ascontiguousarray(part) for suffix, part in parts.items()}
+
+
+def _floats(name: str, w: Any) -> np.ndarray:
+    values = w.dequantize(np.float32) if isinstance(w, QArray) else w
+    return as_rows(name, values, np.float16 if w.ndim == 2 else np.float32)

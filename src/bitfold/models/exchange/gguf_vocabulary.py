@@ -1,0 +1,190 @@
+"""Translates between a tokenizer.json and GGUF's description of one, so that both split alike."""
+
+import json
+import re
+from typing import Any
+
+import gguf
+import numpy as np
+import tokenizers
+from gguf import TokenType
+from tokenizers import decoders, normalizers, pre_tokenizers
+
+from bitfold.models.files import TOKENIZER, parse_json
+from bitfold.models.settings import Settings
+from bitfold.models.tokenizer import Tokenizer
+
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# llama.cpp's names for the ways to split text before byte-level BPE, and the steps they take.
+_SPLITS = {
+    "gpt-2": ("words",),
+    "smollm": ("digits", "words"),
+    "llama-bpe": (_WORDS % r"\p{N}{1,3}", "bytes"),
+    "qwen2": (_WORDS % r"\p{N}", "bytes"),
+}
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_ID_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_LONGEST_PIECE = 256
+
+
+def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) -> None:
+    """Adds `size` tokens, one for each row of the table, and the rules that go with them."""
+    marks = tokenizer.encode("")  # The tokens put around every text. This also checks the file.
+    spec = parse_json(tokenizer.files[TOKENIZER], TOKENIZER)
+    model = spec["model"]
+    if "merges" not in model:
+        raise ValueError(f"{TOKENIZER} is not BPE, the only kind that the GGUF export holds.")
+    merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
+
+    entries = {id: (token, TokenType.NORMAL) for token, id in model["vocab"].items()}
+    for added in spec.get("added_tokens", []):
+        kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+        entries[added["id"]] = added["content"], kind
+    rows = [entries.get(id, (f"[PAD{id}]", TokenType.UNUSED)) for id in range(size)]
+    tokens, kinds = [token for token, _ in rows], [kind for _, kind in rows]
+
+    if model.get("byte_fallback"):
+        # SentencePiece merges the pair whose result scores best: that is, has the earliest merge.
+        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+        writer.add_tokenizer_model("llama")
+        writer.add_tokenizer_pre("default")
+        writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
+        first = tokenizer.encode("a", special=False)[0]
+        writer.add_add_space_prefix(tokens[first].startswith(_SPACE))
+        kinds = [TokenType.BYTE if re.fullmatch("<0x..>", token) else kind for token, kind in rows]
+    else:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(_split_rule(spec.get("pre_tokenizer") or {}))
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+    writer.add_token_list(tokens)
+    writer.add_token_types(kinds)
+
+    named = {}
+    for name in _ID_KEYS:
+        if ids := [id for id in tokenizer.named_ids(f"{name}_token") if id < size]:
+            named[name] = ids[0]
+            getattr(writer, f"add_{name}_token_id")(ids[0])
+            if name == "eos":  # A chat model may stop at several.
+                for add, id in zip(
+                    (writer.add_eot_token_id, writer.add_eom_token_id), ids[1:], strict=False
+                ):
+                    add(id)
+    writer.add_add_bos_token(marks[:1] == [named.get("bos")])
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.chat_template)
+
+
+def read_vocabulary(header: Settings) -> tuple[dict[str, bytes], dict[str, Any]]:
+    """Undoes `add_vocabulary`. Returns the tokenizer's files, and the ids for config.json."""
+    tokens = header.get("tokenizer.ggml.tokens", list)
+    kinds = _per_token(header, "token_type", len(tokens))
+    # Unused tokens at the end only pad the table.
+    used = max((id + 1 for id, kind in enumerate(kinds) if kind != TokenType.UNUSED), default=0)
+    vocabulary = {token: id for id, token in enumerate(tokens[:used])}
+    is_piecewise = header.choice("tokenizer.ggml.model", ("gpt2", "llama")) == "llama"
+
+    def id_of(name: str) -> int | None:
+        id = header.get(f"tokenizer.ggml.{name}_token_id", int, -1)
+        return id if 0 <= id < len(tokens) else None
+
+    ids = {name: id for name, key in _ID_KEYS.items() if (id := id_of(key)) is not None}
+    named = {f"{name}_token": tokens[id] for name, id in ids.items()}
+    if is_piecewise:
+        backend = _sentencepiece(header, vocabulary, kinds, named.get("unk_token"))
+    else:
+        backend = _byte_level(header, vocabulary)
+    backend.add_tokens(
+        [
+            tokenizers.AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)
+            for token, kind in zip(tokens, kinds, strict=True)
+            if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+        ]
+    )
+    usually = is_piecewise or header.values["tokenizer.ggml.pre"] == "llama-bpe"
+    if header.get("tokenizer.ggml.add_bos_token", bool, usually) and "bos" in ids:
+        start = {"id": "start", "ids": [ids["bos"]], "tokens": [named["bos_token"]]}
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            "start $A", special_tokens=[start]
+        )
+
+    settings = named | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    if template := header.get("tokenizer.chat_template", str, ""):
+        settings["chat_template"] = template
+    files = {TOKENIZER: backend.to_str(), "tokenizer_config.json": json.dumps(settings, indent=2)}
+    stops = [id for id in dict.fromkeys(map(id_of, ("eos", "eot", "eom"))) if id is not None]
+    special = {"bos_token_id": ids.get("bos"), "eos_token_id": stops or None}
+    return {name: text.encode() for name, text in files.items()}, special
+
+
+def _per_token(header: Settings, name: str, count: int) -> list[Any]:
+    values = header.get(f"tokenizer.ggml.{name}", np.ndarray)
+    if len(values) != count:
+        raise ValueError(f"It has {count} tokens, but {len(values)} of their {name}.")
+    return values.tolist()
+
+
+def _byte_level(header: Settings, vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
+    rule = header.choice("tokenizer.ggml.pre", _SPLITS)
+    merges = [merge.partition(" ")[::2] for merge in header.get("tokenizer.ggml.merges", list)]
+    if not all(part in vocabulary for a, b in merges for part in (a, b, a + b)):
+        raise ValueError("It merges tokens that it does not have. Download or write it again.")
+    known = {
+        "words": pre_tokenizers.ByteLevel(add_prefix_space=False),
+        "bytes": pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        "digits": pre_tokenizers.Digits(individual_digits=True),
+    }
+    steps = [
+        known.get(step) or pre_tokenizers.Split(tokenizers.Regex(step), "isolated")
+        for step in _SPLITS[rule]
+    ]
+    bpe = tokenizers.models.BPE(vocabulary, merges, ignore_merges=rule == "llama-bpe")
+    backend = tokenizers.Tokenizer(bpe)
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+    return backend
+
+
+def _sentencepiece(
+    header: Settings, vocabulary: dict[str, int], kinds: list[int], unknown: str | None
+) -> tokenizers.Tokenizer:
+    scores = _per_token(header, "scores", len(kinds))
+    pieces = [token for token, id in vocabulary.items() if kinds[id] == TokenType.NORMAL]
+    if max(map(len, pieces), default=0) > _LONGEST_PIECE:
+        raise ValueError(f"It has a token that is over the limit of {_LONGEST_PIECE} characters.")
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(pieces, key=lambda piece: -scores[vocabulary[piece]])
+        for cut in range(1, len(piece))
+        if piece[:cut] in vocabulary and piece[cut:] in vocabulary
+    ]
+    bpe = tokenizers.models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True)
+    backend = tokenizers.Tokenizer(bpe)
+    has_prefix = header.get("tokenizer.ggml.add_space_prefix", bool, True)
+    prefix = [normalizers.Prepend(_SPACE)] * has_prefix
+    backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", int(has_prefix))])
+    return backend
+
+
+def _split_rule(pre_tokenizer: dict[str, Any]) -> str:
+    def summary(step: dict[str, Any]) -> str | None:
+        match step:
+            case {"type": "ByteLevel", "add_prefix_space": False}:
+                return "words" if step.get("use_regex", True) else "bytes"
+            case {"type": "Digits", "individual_digits": True}:
+                return "digits"
+            case {"type": "Split", "pattern": {"Regex": str(pattern)}}:
+                return pattern
+        return None
+
+    steps: Any = tuple(map(summary, pre_tokenizer.get("pretokenizers", [pre_tokenizer])))
+    rules = {own: rule for rule, own in _SPLITS.items()}
+    if steps not in rules:
+        raise ValueError(
+            f"{TOKENIZER} has a pre_tokenizer that the GGUF export cannot name. "
+            f"It knows those of {', '.join(_SPLITS)} and SentencePiece."
+        )
+    return rules[steps]

@@ -1,0 +1,34 @@
+"""Keeps track of an import: what it had to change, and which tensor an error is about."""
+
+import collections
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+
+class Imported:
+    """`release` is called after each tensor, to free the pages that it was read from."""
+
+    def __init__(self, release: Callable[[], None]) -> None:
+        self._release = release
+        self._changes: collections.Counter[str] = collections.Counter()
+
+    @contextlib.contextmanager
+    def reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise ValueError(f"{name} cannot be read. {error}") from None
+        self._release()
+
+    def note(self, change: str) -> None:
+        """Records what happened to one matrix."""
+        self._changes[change] += 1
+
+    def announce(self, path: Path) -> None:
+        if self._changes:
+            parts = (
+                f"{n} {'matrix' if n == 1 else 'matrices'} {c}" for c, n in self._changes.items()
+            )
+            warnings.warn(f"{path} is not held exactly: {'; '.join(parts)}.", stacklevel=4)
