@@ -13,7 +13,7 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=fast)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi;-ffp-contract=fast>")
 
 find_package(Threads REQUIRED)
 find_package(Python REQUIRED COMPONENTS Interpreter)
@@ -23,7 +23,13 @@ execute_process(
 
 add_subdirectory(kernels/cpu)
 
-option(BITFOLD_TESTS "Build the programs that the sanitizer and emulator tests run" OFF)
+option(BITFOLD_CUDA "Build the CUDA kernels if there is an nvcc" ON)
+option(BITFOLD_TESTS "Build the programs that the sanitizer and emulator tests run, and no CUDA" OFF)
 if(BITFOLD_TESTS)
   add_subdirectory(tests/kernels)
+elseif(BITFOLD_CUDA)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    add_subdirectory(kernels/cuda)
+  endif()
 endif()

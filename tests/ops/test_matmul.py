@@ -109,7 +109,7 @@ def test_the_report_says_that_fp8_is_multiplied_in_float():
     assert "float" not in ops.kernel_for(Format("nvfp4"))
 
 
-@pytest.mark.parametrize("mode", ["int8", "float"])
+@pytest.mark.parametrize("mode", ["int8", "float", "half"])
 @pytest.mark.parametrize("channels", ["scaled", "rotated"])
 def test_kernels_apply_each_matrix_own_gains(against_definition, channels, mode):
     w = with_activations(weight(f"int4/{channels}", (3, 165, 37), 1), mode)

@@ -7,8 +7,8 @@ from typing import Any
 from bitfold.formats.grids import GRIDS
 
 _FIXED_BITS = {f"int{bits}": bits for bits in range(2, 8)} | {"int8/fixed": 8}
-_ACTIVATIONS = ("auto", "float", "int8", "int8/row", *_FIXED_BITS)
-CHANNELS = ("plain", "scaled", "rotated")  # In the order of `Channels` in kernels/cpu/ffi.cc.
+_ACTIVATIONS = ("auto", "float", "half", "int8", "int8/row", *_FIXED_BITS)
+CHANNELS = ("plain", "scaled", "rotated")  # In the order of `Channels` in kernels/operands.h.
 _USUAL: Any = ...
 
 
@@ -22,9 +22,10 @@ class Format:
       group: how many weights share a scale, or None for all that feed one output. It is 32 by
         default, and always 16 for nvfp4.
       zero_point: each group also stores which code means zero (int2 to int8 only).
-      activations: "float" leaves them alone, "int8" rounds them with a scale for every 32,
-        and "int8/row" with one for the row. "auto" takes each back end's fast way. "int2" to
-        "int7" and "int8/fixed" round them with one step for the matrix, which `trainable` learns.
+      activations: "float" leaves them alone, "half" rounds float32 to bfloat16, "int8" rounds them
+        with a scale for every 32, and "int8/row" with one for the row. "auto" takes each back end's
+        fast way. "int2" to "int7" and "int8/fixed" round them with one step for the matrix, which
+        `trainable` learns.
       channels: "scaled" keeps a gain for each input channel, and "rotated" also mixes each block of
         64 with a Hadamard transform. The kernels do the same to the activations.
     """

@@ -18,6 +18,8 @@ def activation_mode(format: Format) -> str:
         return "fixed"
     if format.activations != "auto":
         return format.activations
+    if native.kernels() == native.CUDA:
+        return "half"
     if native.is_bare() or jax.default_backend() != "cpu":
         return "float"
     # Rotation leaves no outliers, and one scale lets the kernels sum a wide group as integers.

@@ -94,7 +94,7 @@ def attention(
     elif dropout_rate and dropout_key is None:
         raise ValueError("dropout_rate needs a dropout_key, such as jax.random.key(0).")
 
-    target = native.kernels()
+    target = native.cpu_kernels()
     if target != "jax" and size > _MAX_HEAD:
         warnings.warn(f"Heads wider than {_MAX_HEAD} run slowly, in plain JAX.", stacklevel=2)
         target = "jax"

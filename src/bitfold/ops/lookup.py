@@ -102,7 +102,7 @@ def take_columns(
 
     The last two are as for `sharded.take`.
     """
-    target = native.kernels() if native.reads(w.format) else "jax"
+    target = native.cpu_kernels() if native.reads(w.format) else "jax"
     w = jax.lax.stop_gradient(dataclasses.replace(w, input_grid=None))
     return _take(target, w, jnp.asarray(ids, jnp.int32), whole, along)
 

@@ -15,7 +15,7 @@ from bitfold import meshes
 from bitfold.formats import BLOCK, TILE, Format, QArray
 from bitfold.formats.grids import GRIDS
 from bitfold.formats.layout import ceil_div, split_last
-from bitfold.ops import native, sharded
+from bitfold.ops import cuda, native, sharded
 from bitfold.ops.activations import MODES, activation_mode, fixed_codes, round_activations
 from bitfold.ops.batching import any_batched, batch_all, merge_leading
 from bitfold.ops.lookup import take_columns
@@ -62,24 +62,35 @@ def ragged_matmul(x: jax.Array, span: Span, sizes: jax.Array) -> jax.Array:
 
 def kernel_for(format: Format) -> str:
     """Says, for a report, what multiplies by a weight of this format."""
-    if native.kernels() == "jax":
-        if jax.default_backend() != "cpu":
-            return "plain JAX: no kernel for this device"
+    target = native.kernels()
+    if target == "jax" and jax.default_backend() == "gpu":
+        return "plain JAX: the CUDA kernels are used only with BITFOLD_KERNELS=cuda"
+    if target == "jax" and jax.default_backend() != "cpu":
+        return "plain JAX: no kernel for this device"
+    if target == "jax":
         return (
             f"plain JAX: {'BITFOLD_KERNELS=jax' if native.is_built() else 'no kernels were built'}"
         )
-    if not native.reads(format):
-        return f"plain JAX: the kernels need groups that are a multiple of {BLOCK}"
+    if obstacle := _obstacle(target, format):
+        return f"plain JAX: {obstacle}"
     mode = activation_mode(format)
     in_float = ", in float arithmetic" if GRIDS[format.grid].is_float8 and mode != "float" else ""
     name = format.activations if format.fixed_bits else mode
-    return f"{native.kernels()}, {name} activations{in_float}"
+    return f"{target}, {name} activations{in_float}"
+
+
+def _obstacle(target: str, format: Format) -> str | None:
+    if not native.reads(format):
+        return f"the kernels need groups that are a multiple of {BLOCK}"
+    return (
+        "fp8 has no CUDA kernel" if target == native.CUDA and GRIDS[format.grid].is_float8 else None
+    )
 
 
 def _target(*formats: Format) -> str:
     target = native.kernels()
     for format in formats:
-        if target != "jax" and not native.reads(format):
+        if target != "jax" and _obstacle(target, format):
             warnings.warn(f"{format} runs slowly, in {kernel_for(format)}.", stacklevel=3)
             return "jax"
     return target
@@ -89,7 +100,7 @@ def _target(*formats: Format) -> str:
 def _matmul(x: jax.Array, w: QArray, target: str) -> jax.Array:
     def product(x: jax.Array, w: QArray) -> jax.Array:
         *lead, depth = x.shape
-        rows = x.reshape(1, math.prod(lead), depth).astype(jnp.float32)
+        rows = _narrowed(x.reshape(1, math.prod(lead), depth))
         span = Span(w, jnp.zeros(1, jnp.int32), w.columns, whole=True)
         return _product(target, rows, None, (span,))[0].reshape(*lead, w.columns).astype(x.dtype)
 
@@ -114,7 +125,12 @@ def _checked_product(x: jax.Array, sizes: jax.Array | None, spans: Spans) -> lis
     formats = [span.weight.format for span in spans]
     if len({activation_mode(format) for format in formats}) != 1:
         raise ValueError("Weights that share a call must round their activations alike.")
-    return _product(_target(*formats), x.astype(jnp.float32), sizes, spans)
+    return _product(_target(*formats), _narrowed(x), sizes, spans)
+
+
+def _narrowed(x: jax.Array) -> jax.Array:
+    """Half precision stays, since a GPU multiplies it as it is. The rest becomes float32."""
+    return x if x.dtype in (jnp.bfloat16, jnp.float16) else x.astype(jnp.float32)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -134,14 +150,15 @@ def _with_fixed_step(target: str, x: jax.Array, sizes: jax.Array | None, span: S
     assert w.input_grid is not None and w.format.fixed_bits
     step, lowest = jnp.split(span.for_rows(w.input_grid, sizes, x.shape[1]), 2, axis=-1)
     bare = span.replace(weight=dataclasses.replace(w, input_grid=None))
-    codes = fixed_codes(x, step, lowest, w.format.fixed_bits)
+    codes = fixed_codes(x.astype(jnp.float32), step, lowest, w.format.fixed_bits)
     return _multiply(target, "fixed", codes, sizes, (bare,))[0] * step
 
 
 def _multiply(
     target: str, mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans
 ) -> list[jax.Array]:
-    run = _definitions if target == "jax" else functools.partial(_kernel, target)
+    others = {"jax": _definitions, native.CUDA: cuda.multiply}
+    run: Any = others.get(target) or functools.partial(_kernel, target)
     if may_split():
         run = functools.partial(sharded.multiply, run)
     elif target == "jax":
@@ -201,9 +218,9 @@ def _definitions(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans)
 
 def _definition(x: jax.Array, sizes: jax.Array | None, span: Span, mode: str) -> jax.Array:
     dot, format = functools.partial(dot_columns, sizes=sizes), span.weight.format
-    x = in_stored_basis(x, sizes, span)
+    x = _as_half(x, sizes, span) if mode == "half" else in_stored_basis(x, sizes, span)
     levels, scales = span.decode()
-    if mode == "float":
+    if mode in ("float", "half"):
         return dot(x, levels * scales)
 
     # Within a piece both scales are constant, so its sum is one of integers.
@@ -220,14 +237,24 @@ def _definition(x: jax.Array, sizes: jax.Array | None, span: Span, mode: str) ->
     return total * unit
 
 
+def _as_half(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
+    """As `in_stored_basis`, and rounded to bfloat16 unless it is still in half precision."""
+    stored = in_stored_basis(x, sizes, span)
+    is_kept = x.dtype != np.float32 and span.weight.gains is None
+    return stored if is_kept else jax.lax.reduce_precision(stored, exponent_bits=8, mantissa_bits=7)
+
+
 def _kernel(
     target: str, mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans
 ) -> list[jax.Array]:
+    if mode == "half":  # A CPU gains nothing by it, so it has no kernel of its own.
+        pairs = ((_as_half(x, sizes, s), s.replace(weight=without_gains(s.weight))) for s in spans)
+        return [_kernel(target, "float", own, sizes, (span,))[0] for own, span in pairs]
     return native.call(
         "matmul",
         target,
         [(*x.shape[:2], span.count) for span in spans],
-        *jax.tree.leaves((x, sizes, spans)),
+        *jax.tree.leaves((x.astype(jnp.float32), sizes, spans)),
         rounding=np.int32(MODES.index(mode)),
         ragged=np.bool_(sizes is not None),
         **native.describe([span.weight for span in spans]),

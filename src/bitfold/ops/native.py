@@ -16,24 +16,31 @@ from bitfold.formats import Format, QArray
 from bitfold.formats.format import CHANNELS
 from bitfold.formats.grids import E4M3, E8M0, GRIDS
 
-_MODULE = "bitfold._kernels"
+CUDA = "cuda"
+_MODULE, _CUDA_MODULE = "bitfold._kernels", "bitfold._cuda"
+_CUDA_OPS = ("matmul", "rotation", "nearest")  # As `Op` in kernels/cuda/ffi.cc.
 _OPS = ("matmul", "lookup", "attention", "nearest")  # As `Op` in kernels/cpu/ffi.cc.
-_SCALES = (np.dtype(np.float16), E8M0, E4M3)  # In the order of `Scales` in kernels/cpu/kernels.h.
+_SCALES = (np.dtype(np.float16), E8M0, E4M3)  # In the order of `Scales` in kernels/weight.h.
 _MAX_THREADS = 256
 _NOT_BUILT = (
     "bitfold was installed without its kernels, so it is on the slow path: models are smaller, but "
     "run in plain JAX. Install a C++17 compiler, and then bitfold again."
 )
 
+_loaded: list[tuple[ctypes.CDLL, Sequence[str]]] = []
+
 # While true, programs are traced for another runtime, which has no kernels. JAX's caches see it.
 exporting = jax.make_user_context(False)
 
 
 def kernels() -> str:
-    """Names the path in use: an instruction set, or "jax" for the plain definitions."""
+    """Names the path in use: an instruction set, "cuda", or "jax" for the plain definitions."""
     forced = os.environ.get("BITFOLD_KERNELS", "").strip().lower()
     if exporting.value or forced == "jax" or (not forced and jax.default_backend() != "cpu"):
         return "jax"
+    if forced == CUDA:
+        _cuda_library()
+        return CUDA
     if not forced and not is_built():
         _say_slow()
         return "jax"
@@ -41,6 +48,11 @@ def kernels() -> str:
         known = ", ".join(targets()) or "no kernels"
         raise ValueError(f"BITFOLD_KERNELS is {forced!r}, but this machine runs {known} and jax.")
     return forced or targets()[0]
+
+
+def cpu_kernels() -> str:
+    """As `kernels`, for an operation that has none on a GPU."""
+    return "jax" if (target := kernels()) == CUDA else target
 
 
 @functools.cache
@@ -67,8 +79,10 @@ def threads() -> int:
 
 def kernel_calls() -> collections.Counter[str]:
     """Counts the native calls that have run so far, by operation."""
-    ops = _OPS if is_built() else ()
-    return collections.Counter({op: _library().bitfold_calls(i) for i, op in enumerate(ops)})
+    counts: collections.Counter[str] = collections.Counter()
+    for library, ops in _loaded:
+        counts.update({op: library.bitfold_calls(index) for index, op in enumerate(ops)})
+    return counts
 
 
 def reads(format: Format) -> bool:
@@ -80,9 +94,13 @@ def call(
     op: str, target: str, shapes: Sequence[Any], *operands: Any, **attributes: Any
 ) -> list[jax.Array]:
     """Calls a kernel whose results have the given shapes. A bare shape means float32."""
-    _library()
+    if target == CUDA:
+        name = f"bitfold_{op}_cuda"
+    else:
+        _library()
+        name, attributes = f"bitfold_{op}", {"target": target, **attributes}
     types = [jax.ShapeDtypeStruct(s, np.float32) if isinstance(s, tuple) else s for s in shapes]
-    results = jax.ffi.ffi_call(f"bitfold_{op}", types)(*operands, target=target, **attributes)
+    results = jax.ffi.ffi_call(name, types)(*operands, **attributes)
     # Inside shard_map, a foreign call forgets which mesh axes its operands vary over.
     varying = frozenset().union(*(jax.typeof(operand).mat.varying for operand in operands))
     return [
@@ -94,11 +112,11 @@ def call(
 
 
 def describe(weights: Sequence[QArray]) -> dict[str, np.ndarray]:
-    """Returns the attributes from which `ReadWeight` in kernels/cpu/ffi.cc learns formats."""
+    """Returns the attributes from which `ReadWeight` in kernels/operands.h learns formats."""
     formats, tables = [], []
     for w in weights:
         grid = GRIDS[w.format.grid]
-        levels = 2 if grid.is_float8 else 1 if grid.table else 0  # `Levels` in kernels.h.
+        levels = 2 if grid.is_float8 else 1 if grid.table else 0  # `Levels` in weight.h.
         formats += [grid.bits, min(w.format.group or 0, 2**30), w.format.zero_point, levels]
         formats += [_SCALES.index(grid.scale_type), CHANNELS.index(w.format.channels)]
         tables += [*(grid.levels if levels == 1 else [0] * 16), grid.unit]
@@ -114,14 +132,35 @@ def _say_slow() -> None:
 def _library() -> ctypes.CDLL:
     spec = importlib.util.find_spec(_MODULE)
     assert spec is not None
-    library = ctypes.CDLL(spec.origin)
+    count = os.environ.get("BITFOLD_THREADS", "").strip()
+    if count and not (count.isdecimal() and 1 <= int(count) <= _MAX_THREADS):
+        raise ValueError(f"BITFOLD_THREADS is {count!r}. Give it 1 to {_MAX_THREADS}.")
+    library = _register(spec.origin, _OPS, "", "cpu")
     library.bitfold_targets.restype = ctypes.c_char_p
-    library.bitfold_calls.restype = ctypes.c_int64
-    if count := os.environ.get("BITFOLD_THREADS", "").strip():
-        if not count.isdecimal() or not 1 <= int(count) <= _MAX_THREADS:
-            raise ValueError(f"BITFOLD_THREADS is {count!r}. Give it 1 to {_MAX_THREADS}.")
+    if count:
         library.bitfold_set_threads(int(count))
-    for op in _OPS:
-        handler = jax.ffi.pycapsule(getattr(library, f"bitfold_{op}"))
-        jax.ffi.register_ffi_target(f"bitfold_{op}", handler, platform="cpu")
+    return library
+
+
+@functools.cache
+def _cuda_library() -> ctypes.CDLL:
+    if jax.default_backend() != "gpu":
+        raise ValueError(
+            f"BITFOLD_KERNELS is 'cuda', but JAX runs on the {jax.default_backend()}. "
+            "It needs an NVIDIA GPU, and bitfold's `cuda` extra."
+        )
+    if (spec := importlib.util.find_spec(_CUDA_MODULE)) is None:
+        raise ValueError(
+            "BITFOLD_KERNELS is 'cuda', but those kernels were not built. Put nvcc on the path, "
+            "and install bitfold again."
+        )
+    return _register(spec.origin, _CUDA_OPS, "_cuda", "CUDA")
+
+
+def _register(path: str | None, ops: Sequence[str], suffix: str, platform: str) -> ctypes.CDLL:
+    library = ctypes.CDLL(path)
+    library.bitfold_calls.restype = ctypes.c_int64
+    for name in (f"bitfold_{op}{suffix}" for op in ops):
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform)
+    _loaded.append((library, ops))
     return library

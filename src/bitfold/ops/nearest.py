@@ -1,6 +1,7 @@
 """The search for each vector's nearest code, which never forms the matrix of distances."""
 
 import functools
+import warnings
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from bitfold.ops import native
+from bitfold.ops import cuda, native
 from bitfold.ops.batching import batch_all
 from bitfold.ops.partitioning import partitioned
 
@@ -42,7 +43,12 @@ def search(x: ArrayLike, codebook: ArrayLike, metric: str = "l2") -> Found:
         raise ValueError(f"The codebook {codebook.shape} needs x [..., {wanted}], not {x.shape}.")
     if jnp.iscomplexobj(x) or jnp.iscomplexobj(codebook):
         raise TypeError("Vectors and codes must be real. Stack their real and imaginary parts.")
-    return _search(native.kernels(), metric, x, codebook, row_sharding(x, codebook.ndim - 1))
+    target = native.kernels()
+    if target == native.CUDA and codebook.shape[-1] > cuda.MOST_SEARCH_DEPTH:
+        message = f"On a GPU, codes of over {cuda.MOST_SEARCH_DEPTH} numbers are searched slowly."
+        warnings.warn(message, stacklevel=3)
+        target = "jax"
+    return _search(target, metric, x, codebook, row_sharding(x, codebook.ndim - 1))
 
 
 def check_codebook(codebook: jax.Array) -> None:
@@ -95,7 +101,11 @@ def _definition(metric: str, x: jax.Array, codes: jax.Array) -> Found:
 def _kernel(target: str, metric: str, x: jax.Array, codes: jax.Array) -> Found:
     def local(x: jax.Array, codes: jax.Array) -> Found:
         types = [jax.ShapeDtypeStruct(x.shape[:2], dtype) for dtype in (np.int32, np.float32)]
-        ids, costs = native.call("nearest", target, types, x, codes, dot=np.bool_(metric == "dot"))
+        operands, attributes = [x, codes], dict[str, Any](dot=np.bool_(metric == "dot"))
+        if target == native.CUDA:
+            bounds, attributes["error"] = cuda.search_operands(metric, x, codes)
+            operands += bounds
+        ids, costs = native.call("nearest", target, types, *operands, **attributes)
         return ids, costs
 
     @jax.custom_batching.custom_vmap

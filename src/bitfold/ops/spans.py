@@ -70,10 +70,10 @@ def without_gains(w: QArray) -> QArray:
 
 
 def in_stored_basis(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
-    """Returns what meets the span's columns `without_gains`, in place of `x`."""
+    """Returns the float32 that meets the span's columns `without_gains`, in place of `x`."""
     w = span.weight
     gains = None if w.gains is None else span.for_rows(w.gains, sizes, x.shape[1])
-    return meet_stored_basis(x, gains, w.format)
+    return meet_stored_basis(x.astype(jnp.float32), gains, w.format)
 
 
 def decode_columns(w: QArray, ids: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,0 +1,173 @@
+"""The CUDA kernels against XLA's bfloat16 and PyTorch's int4. `.ci/gpu` runs this."""
+
+import argparse
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+import bitfold
+from benchmarks.measure import Table, Timer, race, timed
+
+FORMAT, GROUP = "int4/g128", 128
+KEY = jax.random.key(0)
+_ROTATED_BYTES = 500e6  # Of packed weights, which is many times any L2 cache.
+
+
+@dataclasses.dataclass(frozen=True)
+class Llama:
+    """Llama-3-8B's shapes."""
+
+    layers: int = 32
+    width: int = 4096
+    inner: int = 14336
+    kv_width: int = 1024
+    vocabulary: int = 128256
+    head: int = 128
+    tokens: int = 128
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=9, help="timed runs of each contender")
+    parser.add_argument(
+        "--tiny", action="store_true", help="only check that it runs, on any device"
+    )
+    args = parser.parse_args()
+    if not args.tiny and bitfold.ops.kernels() != "cuda":
+        parser.error("this needs a GPU and BITFOLD_KERNELS=cuda")
+    print(f"{jax.devices()[0].device_kind}, {bitfold.ops.kernels()}, JAX {jax.__version__}")
+    compare_matmuls([(256, 64)] if args.tiny else [(8192, 28672), (4096, 4096)], args.rounds)
+    compare_decoding(Llama(2, 128, 256, 64, 300, 32, 4) if args.tiny else Llama(), args.rounds)
+    compare_search(*((100, 50) if args.tiny else (262144, 8192)), args.rounds)
+
+
+def compare_matmuls(shapes: list[tuple[int, int]], rounds: int) -> None:
+    columns = "bitfold", "XLA bf16", "PyTorch int4", "To XLA", "To PyTorch"
+    table = Table(f"A matmul by {FORMAT}, microseconds", "Weight", "Rows", *columns)
+    run = jax.jit(lambda xs, ws: list(map(bitfold.matmul, xs, ws)))
+    for shape in shapes:
+        copies = min(64, int(_ROTATED_BYTES / (shape[0] * shape[1] / 2)) + 1)
+        packed = [_random(shape, FORMAT) for _ in range(copies)]
+        floats = [_random(shape, None) for _ in range(copies)]
+        for rows in (1, 16, 32, 256, 2048):
+            # Each has its own activations, or XLA would join the products into one.
+            xs = [_random((rows, shape[0]), None) for _ in range(copies)]
+            timers = {"ours": _timer(run, xs, packed), "xla": _timer(run, xs, floats)}
+            if jax.default_backend() == "gpu":
+                timers["torch"] = _torch_int4(rows, *shape, copies)
+            times = [seconds / copies for seconds in race(timers, rounds).values()]
+            ours, xla, torch = [*times, float("nan")][:3]
+            cells = [f"{1e6 * time:.1f}" for time in (ours, xla, torch)]
+            table.add(
+                [
+                    f"{shape[0]} x {shape[1]}",
+                    rows,
+                    *cells,
+                    f"{xla / ours:.2f}",
+                    f"{torch / ours:.2f}",
+                ]
+            )
+
+
+def compare_decoding(llama: Llama, rounds: int) -> None:
+    decode, timers, sizes = jax.jit(bitfold.intercept(functools.partial(_decode, llama))), {}, {}
+    for format in (None, FORMAT):
+        params = _params(llama, format)
+        memory = decode.lower(params).compile().memory_analysis()
+        sizes[format] = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+        timers[format] = _timer(decode, params)
+    seconds = race(timers, rounds)
+    table = Table(f"Decoding {llama}", "Weights", "Tokens/s", "GB", "Speed-up")
+    for format, time in seconds.items():
+        figures = f"{llama.tokens / time:.1f}", f"{sizes[format] / 1e9:.2f}"
+        table.add([format or "bfloat16", *figures, f"{seconds[None] / time:.2f}"])
+
+
+def compare_search(vectors: int, size: int, rounds: int) -> None:
+    x, codes = (jax.random.normal(jax.random.key(n), (n, 128)) for n in (vectors, size))
+    plain = jax.jit(lambda x, codes: (jnp.square(codes).sum(1) - 2 * x @ codes.T).argmin(1))
+    fused = jax.jit(bitfold.vq.nearest)
+    ours, xla = race(
+        {"ours": _timer(fused, x, codes), "xla": _timer(plain, x, codes)}, rounds
+    ).values()
+    same = float((fused(x, codes) == plain(x, codes)).mean())
+    title = f"The nearest of {size} codes of 128, for {vectors} vectors"
+    table = Table(title, "bitfold, ms", "XLA, ms", "Speed-up", "Same ids")
+    table.add([f"{1e3 * ours:.2f}", f"{1e3 * xla:.2f}", f"{xla / ours:.2f}", f"{same:.2%}"])
+
+
+def _timer(function: Callable[..., object], *args: object) -> Timer:
+    return timed(lambda: jax.block_until_ready(function(*args)))
+
+
+def _random(shape: tuple[int, int], format: str | None) -> jax.Array | bitfold.QArray:
+    """Packed weights are drawn as codes, which is quicker than rounding any."""
+    if format is None:
+        return jax.random.normal(KEY, shape, jnp.bfloat16) / shape[0] ** 0.5
+    like = jax.eval_shape(lambda: bitfold.pack(jnp.zeros(shape, jnp.bfloat16) + 1, format))
+    scales = jnp.full(
+        like.scales.shape, shape[0] ** -0.5 / 2 ** (like.format.bits - 2), jnp.float16
+    )
+    return dataclasses.replace(like, codes=jax.random.bits(KEY, like.codes.shape), scales=scales)
+
+
+def _params(llama: Llama, format: str | None) -> dict[str, object]:
+    width, inner, kv = llama.width, llama.inner, llama.kv_width
+    shapes = {"q": (width, width), "k": (width, kv), "v": (width, kv), "o": (width, width)}
+    shapes |= {"gate": (width, inner), "up": (width, inner), "down": (inner, width)}
+    layers = [{name: _random(s, format) for name, s in shapes.items()} for _ in range(llama.layers)]
+    table, head = (_random((width, llama.vocabulary), format and "int8") for _ in range(2))
+    return {"layers": layers, "table": table, "head": head}
+
+
+def _decode(llama: Llama, params: dict) -> jax.Array:
+    """Greedy decoding in bfloat16, as a user might write it, but for rotary positions."""
+
+    def norm(x: jax.Array) -> jax.Array:
+        return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-5)
+
+    def step(position: jax.Array, state: tuple) -> tuple:
+        token, caches = state
+        x, updated = params["table"].T[token], []
+        for w, cache in zip(params["layers"], caches, strict=True):
+            h = norm(x)
+            q, *new = ((h @ w[name]).reshape(1, 1, -1, llama.head) for name in "qkv")
+            k, v = (old.at[:, position].set(y[:, 0]) for old, y in zip(cache, new, strict=True))
+            seen = position[None] + 1
+            x += (
+                jax.nn.dot_product_attention(q, k, v, key_value_seq_lengths=seen).reshape(1, -1)
+                @ w["o"]
+            )
+            h = norm(x)
+            x += (jax.nn.silu(h @ w["gate"]) * (h @ w["up"])) @ w["down"]
+            updated.append((k, v))
+        return (norm(x) @ params["head"]).argmax(-1), updated
+
+    empty = jnp.zeros((1, llama.tokens, llama.kv_width // llama.head, llama.head), jnp.bfloat16)
+    start = jnp.zeros(1, jnp.int32), [(empty, empty)] * llama.layers
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(llama.tokens), step, start)[0]
+
+
+def _torch_int4(rows: int, depth: int, columns: int, copies: int) -> Timer:
+    """It replays a CUDA graph, so that Python's overhead does not count against it."""
+    import torch
+
+    def operands() -> tuple[object, ...]:
+        x = torch.randn(rows, depth, dtype=torch.bfloat16, device="cuda")
+        nibbles = torch.randint(256, (columns, depth // 2), dtype=torch.uint8, device="cuda")
+        scales_and_zeros = torch.rand(depth // GROUP, columns, 2, dtype=x.dtype, device="cuda")
+        return x, torch._convert_weight_to_int4pack(nibbles, 8), GROUP, scales_and_zeros
+
+    calls, graph = [operands() for _ in range(copies)], torch.cuda.CUDAGraph()
+    torch._weight_int4pack_mm(*calls[0])
+    with torch.cuda.graph(graph):
+        for call in calls:
+            torch._weight_int4pack_mm(*call)
+    return timed(lambda: (graph.replay(), torch.cuda.synchronize(), calls))  # Keeps them alive.
+
+
+if __name__ == "__main__":
+    main()

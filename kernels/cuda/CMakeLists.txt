@@ -1,0 +1,18 @@
+# Machine code for Ampere and Hopper, and PTX for what came after. CUDAARCHS chooses others.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+endif()
+enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
+  message(WARNING "nvcc is older than 12, so bitfold will have no CUDA kernels.")
+  return()
+endif()
+
+# The CUDA runtime is linked in, so the library loads on a machine that has none.
+add_library(_cuda MODULE ffi.cc matmul.cu nearest.cu rotation.cu)
+set_target_properties(_cuda PROPERTIES
+  PREFIX "" SUFFIX ".so" CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
+target_include_directories(_cuda PRIVATE . gpu)
+target_include_directories(_cuda SYSTEM PRIVATE "${jaxlib}/include")
+target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>)
+install(TARGETS _cuda LIBRARY DESTINATION bitfold)

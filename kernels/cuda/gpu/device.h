@@ -1,0 +1,120 @@
+// All that the kernels ask of CUDA. tests/kernels/emulator/device.h gives the same names on a CPU.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <cstdint>
+#include <stdexcept>
+
+#include "ops.h"
+
+#define BITFOLD_DEVICE __device__ __forceinline__
+#define BITFOLD_KERNEL(threads, blocks) __global__ void __launch_bounds__(threads, blocks)
+#define BITFOLD_UNROLL _Pragma("unroll")
+
+namespace bitfold::cuda {
+
+BITFOLD_DEVICE int ThreadIndex() { return threadIdx.x; }
+BITFOLD_DEVICE int BlockIndex() { return blockIdx.x; }
+BITFOLD_DEVICE void Barrier() { __syncthreads(); }
+
+BITFOLD_DEVICE uint8_t* Shared() {
+  extern __shared__ __align__(16) uint8_t shared[];
+  return shared;
+}
+
+// Each of the selector's four low nibbles, from 0 to 7, picks a byte of `low` or `high`.
+BITFOLD_DEVICE uint32_t Permute(uint32_t low, uint32_t high, uint32_t selector) {
+  return __byte_perm(low, high, selector);
+}
+
+// These need every lane of the warp.
+BITFOLD_DEVICE uint32_t Ballot(bool vote) { return __ballot_sync(~0u, vote); }
+BITFOLD_DEVICE int FromLane(int value, int lane) { return __shfl_sync(~0u, value, lane); }
+BITFOLD_DEVICE float FromPartner(float value, int mask) {
+  return __shfl_xor_sync(~0u, value, mask);
+}
+
+BITFOLD_DEVICE int LowestBit(uint64_t bits) { return __ffsll(bits) - 1; }
+BITFOLD_DEVICE float FromBits(uint32_t bits) { return __uint_as_float(bits); }
+BITFOLD_DEVICE float FromFloat16(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
+
+__host__ __device__ inline uint16_t ToHalf(Half type, float value) {
+  return type == Half::kFloat16 ? __half_raw(__float2half_rn(value)).x
+                                : __nv_bfloat16_raw(__float2bfloat16_rn(value)).x;
+}
+
+// A pair is two 16-bit floats in a word, the first in its low half.
+template <Half kType>
+BITFOLD_DEVICE uint32_t SubtractPairs(uint32_t a, uint32_t b) {
+  uint32_t difference;
+  if constexpr (kType == Half::kFloat16) {
+    asm("sub.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
+  } else {  // Ampere has no other arithmetic on these.
+    asm("fma.rn.bf16x2 %0, %2, %3, %1;" : "=r"(difference) : "r"(a), "r"(b), "r"(0xBF80BF80));
+  }
+  return difference;
+}
+
+// Adds A [16, 16] times B [16, 8] to C, on the tensor cores. With g = lane / 4 and t = lane % 4:
+// a[0] and a[2] are of row g, and a[1] and a[3] of row g + 8. They meet the pairs b0 and b1 of
+// column g, a[0] and a[1] the first. c[0], c[1] are row g and c[2], c[3] row g + 8, at 2t and 2t
+// + 1.
+template <Half kType>
+BITFOLD_DEVICE void MultiplyTiles(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define BITFOLD_MMA(type)                                                             \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (kType == Half::kFloat16) {
+    BITFOLD_MMA("f16");
+  } else {
+    BITFOLD_MMA("bf16");
+  }
+#undef BITFOLD_MMA
+}
+
+// Starts to copy 16 aligned bytes into shared memory.
+BITFOLD_DEVICE void StartCopy(uint8_t* to, const void* from) {
+  const uint32_t address = __cvta_generic_to_shared(to);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+}
+
+BITFOLD_DEVICE void EndCopyGroup() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups of copies but the last `kPending`.
+template <int kPending>
+BITFOLD_DEVICE void WaitForCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+inline void Check(cudaError_t status) {
+  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
+}
+
+inline Limits DeviceLimits() {
+  int device, generation;
+  Limits limits;
+  Check(cudaGetDevice(&device));
+  Check(cudaDeviceGetAttribute(&generation, cudaDevAttrComputeCapabilityMajor, device));
+  if (generation < 8) throw std::runtime_error("the CUDA kernels need an Ampere or newer GPU");
+  Check(cudaDeviceGetAttribute(&limits.processors, cudaDevAttrMultiProcessorCount, device));
+  Check(cudaDeviceGetAttribute(&limits.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
+                               device));
+  return limits;
+}
+
+// It neither allocates nor waits, so that a CUDA graph can record it.
+template <typename... Args>
+void Launch(void (*kernel)(Args...), const Grid& grid, Stream stream, Args... args) {
+  // Always the same value, since another thread may be about to launch this kernel.
+  const int most = DeviceLimits().shared_bytes;
+  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
+  kernel<<<grid.CheckedBlocks(), grid.threads, grid.shared_bytes, stream>>>(args...);
+  Check(cudaGetLastError());
+}
+
+}  // namespace bitfold::cuda

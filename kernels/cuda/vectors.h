@@ -1,0 +1,29 @@
+// Small arithmetic, and loads of several words at once.
+#pragma once
+
+#include "device.h"
+
+namespace bitfold::cuda {
+
+template <typename T, int kCount>
+struct alignas(sizeof(T) * kCount) Vector {
+  T at[kCount];
+};
+
+template <typename T, int kCount>
+BITFOLD_DEVICE Vector<T, kCount> Load(const void* from) {
+  return *static_cast<const Vector<T, kCount>*>(from);
+}
+
+template <typename T>
+BITFOLD_DEVICE T Least(T a, T b) {
+  return b < a ? b : a;
+}
+
+BITFOLD_DEVICE int64_t Clamp(int64_t value, int64_t low, int64_t high) {
+  return value < low ? low : Least(value, high);
+}
+
+inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+}  // namespace bitfold::cuda
