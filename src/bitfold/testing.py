@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from filecheck.matcher import Matcher
 from filecheck.options import Options
+from jax.typing import DTypeLike
 
 from bitfold.audit import KINDS, Audit, audit
 from bitfold.transform.trees import as_pytree, flatten
@@ -18,25 +20,31 @@ from bitfold.transform.trees import as_pytree, flatten
 __all__ = ["assert_clean", "assert_lowering", "assert_operands", "lowering"]
 
 
-def assert_clean(f: Callable[..., Any], /, *args: Any, allow: Collection[str] = ()) -> Audit:
-    """Fails if `bitfold.audit(f, *args)` has findings, other than of the kinds to `allow`."""
+def assert_clean(
+    f: Callable[..., Any], /, *args: Any, allow: Collection[str] = (), **kwargs: Any
+) -> Audit:
+    """Fails if `bitfold.audit` has findings for this call, other than of the kinds to `allow`."""
     __tracebackhide__ = True
     allow = [allow] if isinstance(allow, str) else allow
     if unknown := set(allow).difference(KINDS):
         raise ValueError(f"No finding is of the kind {min(unknown)!r}. Use {', '.join(KINDS)}.")
-    result = audit(f, *args)
+    result = audit(f, *args, **kwargs)
     if findings := [finding for finding in result.findings if finding.kind not in allow]:
         raise AssertionError("\n".join(["The audit has findings:", *map(str, findings)]))
     return result
 
 
-def assert_operands(f: Callable[..., Any], /, *args: Any, types: Collection[str]) -> Audit:
-    """Fails unless `f(*args)` has matmuls or convolutions, and all their operands have these types.
+def assert_operands(
+    f: Callable[..., Any], /, *args: Any, types: DTypeLike | Collection[DTypeLike], **kwargs: Any
+) -> Audit:
+    """Fails unless the call has matmuls or convolutions, and all their operands have these types.
 
-    A type is the name of a dtype or a format, such as "bfloat16" or "int4".
+    A type is a dtype, or the name of a dtype or a format, such as "bfloat16" or "int4".
     """
     __tracebackhide__ = True
-    allowed, result = {types} if isinstance(types, str) else set(types), audit(f, *args)
+    given: Any = types if isinstance(types, Collection) and not isinstance(types, str) else [types]
+    allowed = {kind if isinstance(kind, str) else np.dtype(kind).name for kind in given}
+    result = audit(f, *args, **kwargs)
     if not result.products:
         raise AssertionError("The function has no matmul or convolution.")
     if others := [p for p in dict.fromkeys(result.products) if not allowed.issuperset(p.operands)]:
@@ -73,8 +81,8 @@ def assert_lowering(f: Callable[..., Any], /, *args: Any, checks: str) -> None:
     matches around it. `CHECK-LABEL:`, `CHECK-COUNT-n:` and `{{regular expressions}}` work too.
     """
     __tracebackhide__ = True
-    known = r"CHECK(-(SAME|NEXT|DAG|NOT|LABEL|EMPTY|COUNT-\d+))?(\{LITERAL\})?"
-    directives = re.findall(r"\bCHECK\S*(?=:\s|:$)", checks, re.MULTILINE)
+    known = r"CHECK(-(SAME|NEXT|DAG|NOT|LABEL|EMPTY|COUNT-\d+))?(\{LITERAL\})?:"
+    directives = re.findall(r"^\W*(CHECK[^\s:]*:?)", checks, re.MULTILINE)
     if not directives or not all(re.fullmatch(known, directive) for directive in directives):
         # FileCheck would take a misspelt one for a comment, and pass.
         raise ValueError(

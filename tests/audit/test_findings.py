@@ -140,6 +140,7 @@ def test_a_norm_that_is_not_cast_back_widens_every_later_product():
     [
         lambda x, w: jax.nn.softmax(x.astype(F32) @ w.astype(F32) / 8).astype(BF16) @ w,
         lambda x, w: jnp.dot(x.astype(F32), w.astype(F32), precision="highest"),
+        lambda x, w: jax.nn.log_softmax(jnp.float32(x) @ jnp.asarray(w, F32)),
         lambda x, w: jnp.dot(x, w, preferred_element_type=F32),
         lambda x, w: (2.0 * x) @ w,
         lambda x, w: jnp.sum(x, axis=0) + jnp.var(x, axis=0),
@@ -161,6 +162,16 @@ def test_a_numpy_scalar_before_a_softmax_is_still_an_accident():
     assert found(scores, X, W) == ["widened"]
 
 
+@pytest.mark.parametrize(
+    "after", [lambda y: y.max(0), lambda y: jax.nn.softmax(y.astype(BF16).astype(F32))]
+)
+def test_only_a_softmax_of_its_own_result_excuses_a_wide_product(after):
+    def model(x, w):
+        return after(x.astype(F32) @ w)  # widened
+
+    assert found(model, X, W) == ["widened"]
+
+
 def test_faults_are_followed_through_calls_loops_and_branches():
     @jax.jit
     def scaled(x):
@@ -177,8 +188,8 @@ def test_faults_are_followed_through_calls_loops_and_branches():
     assert found(loop, X, W.astype(F32)) == ["widened"]
 
 
-def running_total(x):
-    return lax.scan(lambda total, row: (total + row, None), x[0], x)[0]  # narrow-sum
+def running(add):
+    return lambda x: lax.scan(lambda total, row: (add(total, row), None), x[0], x)[0]
 
 
 @pytest.mark.parametrize(
@@ -187,12 +198,19 @@ def running_total(x):
         lambda x: lax.reduce_sum(x, (0,)),  # narrow-sum
         lambda x: jax.ops.segment_sum(x, jnp.zeros(len(x), int), 1),  # narrow-sum
         lambda x: lax.reduce_window(x, 0.0, lax.add, (len(x), 1), (1, 1), "VALID"),  # narrow-sum
-        running_total,
+        running(lambda total, row: total + row),  # narrow-sum
+        running(jax.checkpoint(lambda total, row: total - row)),  # narrow-sum
+        running(lambda total, row: jnp.where(row > 0, total + row, total)),  # narrow-sum
+        running(lambda total, row: (total.astype(F32) + row).astype(row.dtype)),  # narrow-sum
     ],
 )
 def test_a_sum_is_narrow_only_if_it_is_long(f):
     assert found(f, X) == ["narrow-sum"]
     assert found(f, X[:64]) == found(f, X.astype(F32)) == []
+
+
+def test_a_carry_that_is_no_total_is_no_sum():
+    assert found(running(lambda state, row: jnp.tanh(state + row)), X) == []
 
 
 def test_an_int8_product_needs_a_wider_accumulator():
@@ -214,6 +232,7 @@ def test_weights_unpacked_by_hand_are_found_and_images_are_not():
     assert found(by_hand, X, W.astype(jnp.int8), W[0]) == ["unpacked"]
     assert found(dequantized, X, bitfold.pack(W, "int3/asym")) == ["unpacked"]
     assert found(lambda image, w: image.astype(BF16) @ w, X.astype(jnp.uint8), W) == []
+    assert found(lambda w, image: w @ image.astype(BF16).T, W, X.astype(jnp.uint8)) == []
 
 
 def test_a_layer_of_a_stack_that_is_unpacked_in_a_loop_is_found():

@@ -21,13 +21,13 @@ def test_assert_clean_shows_the_findings_that_are_not_allowed():
     assert testing.assert_clean(layer, X, W).products
     with pytest.raises(AssertionError, match=r"test_testing.py:\d+: widened.*\n    return jnp"):
         testing.assert_clean(widened, X, W, allow=["constant"])
-    assert testing.assert_clean(widened, X, W, allow="widened").findings
+    assert testing.assert_clean(layer, X, W, gain=np.float32(2), allow="widened").findings
     with pytest.raises(ValueError, match="'wide'"):
         testing.assert_clean(layer, X, W, allow=["wide"])
 
 
 def test_assert_operands_names_the_products_of_other_types():
-    testing.assert_operands(layer, X, W, types="bfloat16")
+    testing.assert_operands(layer, X, W, gain=3.0, types=jnp.bfloat16)
     packed = bitfold.quantize(functools.partial(lambda w, x: layer(x, w), W), "int4", X)
     testing.assert_operands(packed, X, types={"int8", "int4"})
     with pytest.raises(AssertionError, match="float32 x bfloat16"):
@@ -45,6 +45,7 @@ def test_assert_operands_names_the_products_of_other_types():
         ("CHECK: tanh\nCHECK-NEXT: dot_general", "CHECK: sine\nCHECK-NEXT: dot_general"),
         ("CHECK-DAG: tanh\nCHECK-DAG: sine", "CHECK-DAG: tanh\nCHECK-DAG: cosine"),
         ("CHECK-NOT: xf32>", "CHECK-NOT: xbf16>"),
+        ("// CHECK-NOT:xf32>", "// CHECK-NOT:xbf16>"),
         ("CHECK: tanh\nCHECK-NOT: sine", "CHECK: sine\nCHECK-NOT: tanh\nCHECK: return"),
         ("CHECK: [[Y:%[0-9]+]] = {{.*}}tanh\nCHECK: general [[Y]]", "CHECK-COUNT-2: tanh"),
     ],
@@ -56,7 +57,14 @@ def test_a_lowering_is_checked_as_by_filecheck(holds, fails, capsys):
     assert capsys.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize("checks", ["", "stablehlo.sine", "CHECK: sine\nCHECK-SAEM: f32"])
+@pytest.mark.parametrize(
+    "checks",
+    [
+        "",
+        "stablehlo.sine",
+        *(f"CHECK: sine\nCHECK-{typo}f32" for typo in ("SAEM: ", "NOT ", "NOT : ", "NTO:")),
+    ],
+)
 def test_checks_that_would_check_nothing_are_refused(checks):
     with pytest.raises(ValueError, match="directives"):
         testing.assert_lowering(layer, X, W, checks=checks)

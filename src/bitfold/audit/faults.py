@@ -57,7 +57,8 @@ class Faults:
         if is_full and (is_wide(aval) or is_half(aval)):
             message = (
                 f"the {origin.packed} weight {origin.name} is unpacked to {aval.dtype.name} in "
-                "full, on every call. bitfold's kernels serve matmuls, convolutions and lookups."
+                "full, on every call. bitfold's kernels serve matmuls, lookups, and convolutions "
+                "that are not grouped."
             )
             self._add(UNPACKED, origin.name, source, message)
 

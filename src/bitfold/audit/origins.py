@@ -65,7 +65,9 @@ def _describe(name: str, standing: int, array: Any) -> Origin:
         sizes = array.depth * array.columns, size
         return Origin(name, _PART_OF_A_MODEL, packed=str(array.format), sizes=sizes, is_qarray=True)
     is_number = jnp.issubdtype(dtype, jnp.integer) or jnp.issubdtype(dtype, jnp.floating)
-    if is_number and len(array.shape) > 1 and (dtype.itemsize == 1 or dtype == np.uint32):
+    are_codes = is_number and (dtype.itemsize == 1 or dtype == np.uint32)
+    is_image = dtype == np.uint8 and standing != _PART_OF_A_MODEL
+    if are_codes and len(array.shape) > 1 and not is_image:
         return Origin(name, standing, packed=dtype.name, sizes=(size, size))
     return Origin(name, standing)
 

@@ -23,9 +23,9 @@ def source_of(frames: Sequence[Frame]) -> Source:
 
 
 def is_cast_by_hand(frames: Sequence[Frame]) -> bool:
-    """Whether a conversion was asked for with `astype`, rather than made by type promotion."""
+    """Whether a conversion was asked for, as with `astype`, rather than made by type promotion."""
     inside = [frame for frame in frames if frame.file.startswith(_folder("jax"))]
-    return any(frame.function == "astype" for frame in inside)
+    return any(frame.function in ("astype", "asarray", "array") for frame in inside)
 
 
 def is_in_own_op(frames: Sequence[Frame]) -> bool:

@@ -1,11 +1,10 @@
 """Walks a traced program, following where each value comes from."""
 
-import collections
 import dataclasses
 import functools
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +18,14 @@ from bitfold.ops.activations import MODES
 from bitfold.transform.jaxprs import Frame, Program, Step, Var, is_literal, literal_value
 
 _PRODUCTS = {"dot": "matmul", "ragged_dot": "matmul", "convolution": "convolution"}
+_KEEP_A_TOTAL = "add", "cast", "identity", "reshape", "select"
+
+
+class _Total(NamedTuple):
+    """A carry of a scan, and the last step that added to it."""
+
+    carry: Hashable
+    added: tuple[Hashable, Source] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +34,8 @@ class _Value:
     widening: Widening | None = None
     # The products, widened by hand, that it comes from. If it feeds a softmax, they were meant.
     scores: frozenset[Hashable] = frozenset()
+    peaks: frozenset[Hashable] = frozenset()  # Those whose maximum it comes from, as in a softmax.
+    totals: frozenset[_Total] = frozenset()  # The carries that it is, with something added.
     is_scale: bool = False  # Of a packed weight: it is float16 only to be small.
     constant: Any = None  # The array, if the program holds it.
 
@@ -96,7 +105,10 @@ class Walk:
                 dataclasses.replace(value, origin=origins.one_layer(value.origin, length))
                 for value in given[carried.stop :]
             ]
-            self._check_running_sums(step.options["body"], carried, length, place)
+            given[carried] = [
+                dataclasses.replace(value, totals=value.totals | {_Total((place.path, index))})
+                for index, value in enumerate(given[carried])
+            ]
 
         def run_bodies() -> list[_Value]:
             found = [
@@ -111,6 +123,8 @@ class Walk:
             )
 
         results = run_bodies()
+        if step.op == "scan":
+            self._check_totals(step, results, place)
         again = list(map(_combine, zip(given[carried], results, strict=False)))
         if [value.widening for value in again] == [value.widening for value in given[carried]]:
             return results
@@ -129,28 +143,27 @@ class Walk:
         if step.op == "sum" and not place.is_backward:
             dtype = step.outputs[0].aval.dtype
             self.faults.check_sum(place.path, dtype, step.options["terms"], place.source)
-        elif step.op == "max":
-            for key in given[0].scores:
+        elif step.op == "exp":
+            for key in given[0].peaks:
                 self.faults.excuse_widened(key)
         elif step.op == "gather" and given[0].origin and given[0].origin.standing:
             self._note_weight(given[0].origin, place)
 
         sizes = (math.prod(getattr(var.aval, "shape", ())) for var in step.inputs)
         origin = origins.merged([v.origin for v, n in zip(given, sizes, strict=True) if n != 1])
-        value = dataclasses.replace(_combine(given), origin=origin)
+        value = _combine(given)
+        value = dataclasses.replace(
+            value,
+            origin=origin,
+            peaks=value.scores if step.op == "max" else value.peaks,
+            totals=_totals_after(step, value.totals, place),
+        )
         if step.op == "cast" and is_half(aval := step.inputs[0].aval) and not value.is_scale:
             widening = Widening(place.source, aval.dtype.name, is_cast_by_hand(step.frames()))
             value = dataclasses.replace(value, widening=widening)
         if origin and origin.is_qarray and step.outputs:
             self.faults.check_unpacked(origin, step.outputs[0].aval, place.source)
-        return [
-            dataclasses.replace(
-                value,
-                widening=value.widening if is_wide(var.aval) else None,
-                is_scale=value.is_scale and is_half(var.aval),
-            )
-            for var in step.outputs
-        ]
+        return [_held_as(value, var.aval) for var in step.outputs]
 
     def _product(self, step: Step, given: list[_Value], place: _Place) -> _Value:
         avals, arithmetic = [var.aval for var in step.inputs[:2]], step.arithmetic()
@@ -202,17 +215,27 @@ class Walk:
         if origin and not origin.is_model:
             self._data |= {i for i in origin.leaves if self._inputs[i].standing == origin.standing}
 
-    def _check_running_sums(self, body: Program, carried: slice, turns: int, loop: _Place) -> None:
-        totals: dict[Var, set[Var]] = collections.defaultdict(set)  # The carries added into each.
-        totals |= {var: {var} for var in body.inputs[carried]}
-        for index, step in enumerate(body.steps()):
-            if step.op != "add" or (place := loop.enter(step, 0, index)).is_backward:
-                continue
-            (result,) = step.outputs
-            totals[result] = set().union(*(totals[v] for v in step.inputs if not is_literal(v)))
-            pairs = zip(body.inputs[carried], body.outputs, strict=False)
-            if any(new is result and old in totals[result] for old, new in pairs):
-                self.faults.check_sum(place.path, result.aval.dtype, turns, place.source)
+    def _check_totals(self, scan: Step, results: list[_Value], place: _Place) -> None:
+        for index, (value, var) in enumerate(zip(results, scan.outputs, strict=True)):
+            for carry, added in value.totals:
+                if added and carry == (place.path, index):
+                    key, source = added
+                    self.faults.check_sum(key, var.aval.dtype, scan.options["length"], source)
+
+
+def _totals_after(step: Step, totals: frozenset[_Total], place: _Place) -> frozenset[_Total]:
+    if step.op not in _KEEP_A_TOTAL or place.is_backward:
+        return frozenset()
+    if step.op != "add":
+        return totals
+    return frozenset(_Total(total.carry, (place.path, place.source)) for total in totals)
+
+
+def _held_as(value: _Value, aval: Any) -> _Value:
+    """Forgets what does not hold for a value of this type."""
+    if not is_wide(aval):
+        value = dataclasses.replace(value, widening=None, scores=frozenset(), peaks=frozenset())
+    return dataclasses.replace(value, is_scale=value.is_scale and is_half(aval))
 
 
 def _held(array: Any) -> _Value:
@@ -226,6 +249,8 @@ def _combine(values: Sequence[_Value]) -> _Value:
         origins.merged([value.origin for value in values]),
         _first_accident([value.widening for value in values if value.widening]),
         frozenset().union(*(value.scores for value in values)),
+        frozenset().union(*(value.peaks for value in values)),
+        frozenset().union(*(value.totals for value in values)),
         any(value.is_scale for value in values),
     )
 

@@ -370,6 +370,8 @@ _OPS: dict[str, tuple[str | None, Callable[..., dict[str, Any]]]] = {
     "shard_map": ("shard_map", _shard_map),
     # Only the audit knows these.
     "add": ("add", _nothing),
+    "sub": ("add", _nothing),
+    "exp": ("exp", _nothing),
     "reduce_max": ("max", _nothing),
     "ffi_call": ("foreign", _foreign),
     **dict.fromkeys(("reduce_sum", "cumsum", "reduce_window_sum", "scatter-add"), ("sum", _sum)),
