@@ -47,7 +47,6 @@ def main() -> None:
 def compare_matmuls(shapes: list[tuple[int, int]], rounds: int) -> None:
     columns = "bitfold", "XLA bf16", "PyTorch int4", "To XLA", "To PyTorch"
     table = Table(f"A matmul by {FORMAT}, microseconds", "Weight", "Rows", *columns)
-    run = jax.jit(lambda xs, ws: list(map(bitfold.matmul, xs, ws)))
     for shape in shapes:
         copies = min(64, int(_ROTATED_BYTES / (shape[0] * shape[1] / 2)) + 1)
         packed = [_random(shape, FORMAT) for _ in range(copies)]
@@ -55,10 +54,13 @@ def compare_matmuls(shapes: list[tuple[int, int]], rounds: int) -> None:
         for rows in (1, 16, 32, 256, 2048):
             # Each has its own activations, or XLA would join the products into one.
             xs = [_random((rows, shape[0]), None) for _ in range(copies)]
-            timers = {"ours": _timer(run, xs, packed), "xla": _timer(run, xs, floats)}
+            # A sample lasts long enough that dispatching it does not count.
+            passes = 100 if rows <= 32 and jax.default_backend() == "gpu" else 2
+            timers = {"ours": _timer(_products, xs, packed, passes)}
+            timers["xla"] = _timer(_products, xs, floats, passes)
             if jax.default_backend() == "gpu":
-                timers["torch"] = _torch_int4(rows, *shape, copies)
-            times = [seconds / copies for seconds in race(timers, rounds).values()]
+                timers["torch"] = _torch_int4(rows, *shape, copies, passes)
+            times = [seconds / (copies * passes) for seconds in race(timers, rounds).values()]
             ours, xla, torch = [*times, float("nan")][:3]
             cells = [f"{1e6 * time:.1f}" for time in (ours, xla, torch)]
             table.add(
@@ -97,6 +99,16 @@ def compare_search(vectors: int, size: int, rounds: int) -> None:
     title = f"The nearest of {size} codes of 128, for {vectors} vectors"
     table = Table(title, "bitfold, ms", "XLA, ms", "Speed-up", "Same ids")
     table.add([f"{1e3 * ours:.2f}", f"{1e3 * xla:.2f}", f"{xla / ours:.2f}", f"{same:.2%}"])
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _products(xs: list[jax.Array], ws: list, passes: int) -> list[jax.Array]:
+    def multiply(_: jax.Array, state: tuple) -> tuple:
+        xs, _ = jax.lax.optimization_barrier(state)  # Or XLA would multiply only once.
+        return xs, list(map(bitfold.matmul, xs, ws))
+
+    ys = [jnp.zeros((len(x), w.shape[1]), x.dtype) for x, w in zip(xs, ws, strict=True)]
+    return jax.lax.fori_loop(0, passes, multiply, (xs, ys))[1]
 
 
 def _timer(function: Callable[..., object], *args: object) -> Timer:
@@ -151,7 +163,7 @@ def _decode(llama: Llama, params: dict) -> jax.Array:
     return jax.lax.fori_loop(jnp.int32(0), jnp.int32(llama.tokens), step, start)[0]
 
 
-def _torch_int4(rows: int, depth: int, columns: int, copies: int) -> Timer:
+def _torch_int4(rows: int, depth: int, columns: int, copies: int, passes: int) -> Timer:
     """It replays a CUDA graph, so that Python's overhead does not count against it."""
     import torch
 
@@ -166,7 +178,13 @@ def _torch_int4(rows: int, depth: int, columns: int, copies: int) -> Timer:
     with torch.cuda.graph(graph):
         for call in calls:
             torch._weight_int4pack_mm(*call)
-    return timed(lambda: (graph.replay(), torch.cuda.synchronize(), calls))  # Keeps them alive.
+
+    def replay(_alive: object = calls) -> None:
+        for _ in range(passes):
+            graph.replay()
+        torch.cuda.synchronize()
+
+    return timed(replay)
 
 
 if __name__ == "__main__":

@@ -281,7 +281,7 @@ def test_shard_map_splits_the_work(path, split):
     }[split]
 
     @jax.shard_map(
-        mesh=jax.sharding.Mesh(jax.devices(), "d"), in_specs=(x_spec, w_spec), out_specs=y_spec
+        mesh=jax.sharding.Mesh(jax.devices()[:2], "d"), in_specs=(x_spec, w_spec), out_specs=y_spec
     )
     def sharded(x, w):
         return jax.lax.psum(matmul(x, w), "d") if split == "depth" else matmul(x, w)

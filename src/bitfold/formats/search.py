@@ -50,7 +50,8 @@ def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Pa
     def keep_better(
         best: tuple[jax.Array, jax.Array], scale: jax.Array
     ) -> tuple[tuple[jax.Array, jax.Array], None]:
-        scale = grid.decode_scales(encoded(scale))
+        # On a GPU, XLA would otherwise drop the round trip through float16.
+        scale = grid.decode_scales(jax.lax.optimization_barrier(encoded(scale)))
         error = error_of(scale, rounded(scale)[1])
         return (jnp.where(error < best[1], scale, best[0]), jnp.minimum(error, best[1])), None
 
