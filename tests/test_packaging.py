@@ -13,10 +13,13 @@ import sys, jax, numpy as np, bitfold
 from bitfold.cli import main
 assert bitfold.__file__.startswith(sys.argv[1])
 x, w = np.random.default_rng(0).normal(size=(2, 64, 64)).astype("f4")
+model = jax.tree_util.Partial(lambda w, x: x @ w, w)
 for format in ("int8", "int7/rotated"):
-    qmodel = bitfold.quantize(jax.tree_util.Partial(lambda w, x: x @ w, w), format, x)
+    qmodel = bitfold.quantize(model, format, x)
     np.testing.assert_allclose(qmodel(x), x @ w, atol=1)
     assert np.isfinite(jax.grad(lambda x: bitfold.attention(*[qmodel(x)[None]] * 3).sum())(x)).all()
+calibrated = bitfold.quantize(model, "int8", x, method="gptq")
+np.testing.assert_allclose(calibrated(x), x @ w, atol=1)
 assert bitfold.vq.nearest(w, w).tolist() == list(range(64))
 assert bitfold.testing.lowering(qmodel, x)
 assert bitfold.models.chat.render_chat("{{ 1 + 1 }}", [], {}) == "2"

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from bitfold.io import atomic_file, atomic_folder
@@ -46,3 +48,17 @@ def test_targets_of_the_wrong_kind_are_refused(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="working directory"), atomic_folder(".", overwrite=True):
         pass
     assert listing(tmp_path) == ["file"]
+
+
+def test_a_pipe_is_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(OSError, match="a pipe"), atomic_file(tmp_path / "pipe"):
+        pass
+    assert (tmp_path / "pipe").is_fifo()
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with atomic_file("~draft/file") as draft:
+        draft.write_text("kept")
+    assert (tmp_path / "~draft/file").read_text() == "kept"

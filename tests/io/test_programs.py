@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import functools
 import subprocess
@@ -86,9 +87,12 @@ def test_an_export_runs_without_bitfold_and_stays_packed(runtime):
     assert packed < size_of(runtime.path) < 1.2 * packed
 
 
-def test_the_compiler_does_not_keep_unpacked_weights(tmp_path):
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_the_compiler_does_not_keep_unpacked_weights(wrap, tmp_path):
     w, x = bitfold.pack(normal(2048, 4096), "int4"), normal(1, 2048)
-    exported = Runtime("stablehlo", tmp_path / "exported").export(lambda x: bitfold.matmul(x, w), x)
+    exported = Runtime("stablehlo", tmp_path / "exported").export(
+        wrap(lambda x: bitfold.matmul(x, w)), x
+    )
     compiled = jax.jit(exported).lower(x).compile()
     assert "f32[4096,2048]" not in compiled.as_text()
     assert compiled.memory_analysis().temp_size_in_bytes < w.size * 2
@@ -125,6 +129,24 @@ def test_a_trained_model_keeps_its_fixed_steps(runtime):
     student = bitfold.trainable(nnx.Linear(64, 8, rngs=nnx.Rngs(0)), "int2", x, activations="int3")
     qmodel = bitfold.quantize(student)
     np.testing.assert_allclose(runtime.export(qmodel, x[:1])(x), qmodel(x), atol=1e-5)
+
+
+def test_a_module_may_assign_to_itself_and_return_a_class(runtime):
+    class Counting(nnx.Linear):
+        def __call__(self, x):
+            self.calls[...] += 1
+            return [collections.namedtuple("Result", "y extra")(super().__call__(x), None)]
+
+    model, x = Counting(64, 8, rngs=nnx.Rngs(0)), normal(3, 64)
+    model.calls = nnx.BatchStat(jnp.zeros(()))
+    qmodel = bitfold.quantize(model, "int4", x, **EXACT)
+    np.testing.assert_allclose(runtime.export(qmodel, x)(x)[0]["y"], qmodel(x)[0].y, atol=1e-5)
+
+
+@pytest.mark.parametrize("flag", [True, "mean", None])
+def test_a_flag_is_no_input(flag, tmp_path):
+    with pytest.raises(TypeError, match="Bind it"):
+        bitfold.export_stablehlo(tmp_path / "f", lambda x, flag: x, normal(3), flag)
 
 
 @cases("io", "bf16_constants")

@@ -21,6 +21,7 @@ from bitfold import models, ops
 from bitfold.cli import distil, trade
 from bitfold.cli.console import note, progress_bar, show, size, table
 from bitfold.cli.demo import Demo
+from bitfold.io.paths import expanded
 from bitfold.models import base
 from bitfold.models.checkpoint import Checkpoint
 from bitfold.models.export import example_inputs
@@ -128,7 +129,7 @@ def quantize(
         raise ValueError("--to fixes the format and --bits-per-weight chooses it. Give only one.")
     budget = DEFAULT_BUDGET if bits_per_weight is None else bitfold.Budget(bits_per_weight)
     format = budget if to is None else bitfold.Format.parse(to)
-    out = out.expanduser()
+    out = expanded(out)
     check_destination(out, overwrite)
     source = locate(model)
     original = open_float(source).model
@@ -167,7 +168,7 @@ def tune(
     """Distil a quantized language model against its original. It resumes if interrupted."""
     if minutes is not None and steps is not None:
         raise ValueError("--minutes and --steps both say when to stop. Give only one.")
-    out = out.expanduser()
+    out = expanded(out)
     check_destination(out, overwrite)
     scores = distil.tune(
         model, reference, out, overwrite, text, 20 if minutes is None else minutes, steps
@@ -188,7 +189,7 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure perplexity, and divergence from a reference."""
-    content = read_text(text.expanduser())
+    content = read_text(expanded(text))
     lm, original = models.load(model), None if reference is None else models.load(reference)
     with progress_bar("Scoring") as progress:
         scores = models.evaluate(
@@ -299,7 +300,7 @@ def plot(
 ) -> None:
     """Quantize a language model to several sizes, and plot KL divergence against size."""
     budgets = [bitfold.Budget(bits) for bits in sorted(set(bits_per_weight or (3, 4, 5, 6)))]
-    out = out.expanduser()
+    out = expanded(out)
     points = trade.plot(model, budgets, text, calibration, out)
     rows = [("bits a weight", "size", "KL")]
     rows += [(f"{p.bits_per_weight:.2f}", size(p.weight_bytes), f"{p.kl:.4f}") for p in points]
@@ -315,7 +316,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a model for llama.cpp, transformers and vLLM, TensorFlow, or JAX alone."""
-    source, out = locate(model), out.expanduser()
+    source, out = locate(model), expanded(out)
     with progress_bar("Exporting") as progress:
         match format:
             case ExportFormat.GGUF:

@@ -7,6 +7,7 @@ from pathlib import Path
 from bitfold import models
 from bitfold.cli.console import note
 from bitfold.cli.heap import keeping_freed_memory
+from bitfold.io.paths import expanded, resolved
 from bitfold.models.evaluation import sampled_text
 from bitfold.models.model import unwrap
 
@@ -38,15 +39,11 @@ def tune(
     steps: int | None,
 ) -> dict[str, float | None]:
     """Returns the KL before and after, on text that the original writes and tuning has not seen."""
-    if (
-        out.exists()
-        and Path(model).expanduser().exists()
-        and out.samefile(Path(model).expanduser())
-    ):
+    if out.exists() and expanded(model).exists() and out.samefile(expanded(model)):
         raise ValueError(f"{out} is the model itself, and tuning may not improve it. Name another.")
     lm, original = unwrap(models.load(model)), unwrap(models.load(reference))
     lm.tokenizer.encode("")  # The last scores need one.
-    state = out.resolve().with_name(f"{out.resolve().name}.tuning")
+    state = resolved(out).with_name(f"{resolved(out).name}.tuning")
     if state.exists():
         note(f"Resuming from {state}.")
     try:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from bitfold import Budget, models
 from bitfold.cli.console import progress_bar
 from bitfold.io import atomic_file
+from bitfold.io.paths import expanded
 from bitfold.models.evaluation import sampled_text
 from bitfold.models.files import read_text
 from bitfold.models.model import unwrap
@@ -43,10 +44,10 @@ def _measure(
     if text is None:
         scored = sampled_text(original)
     else:
-        scored["text"] = read_text(text.expanduser())
+        scored["text"] = read_text(expanded(text))
         models.evaluate(original, **scored, chunks=1)  # A text that is too short is refused now.
     with progress_bar("Quantizing") as progress:
-        steps, data = Steps(progress, checkpoint.release), calibration and calibration.expanduser()
+        steps, data = Steps(progress, checkpoint.release), calibration and expanded(calibration)
         lms = quantize_language_model(stored, budgets, "gptq", data, steps)
     points = []
     for lm in lms:

@@ -7,15 +7,17 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-StrPath = str | os.PathLike[str]
+from bitfold.io.paths import StrPath, resolved
 
 
 @contextlib.contextmanager
 def atomic_file(path: StrPath) -> Iterator[Path]:
     """Yields a temporary path to write, which replaces `path` if the block ends without error."""
-    target = Path(path).expanduser().resolve()
+    target = resolved(path)
     if target.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the name of a file to write.")
+    if target.exists() and not target.is_file():
+        raise OSError(f"{path} is a device or a pipe. Give the name of a file to write.")
     with _scratch_beside(target) as scratch:
         draft = scratch / target.name
         draft.touch()
@@ -33,7 +35,7 @@ def atomic_folder(path: StrPath, overwrite: bool = False) -> Iterator[Path]:
 
     A folder that already holds files is refused on entry, unless `overwrite` is set.
     """
-    target = Path(path).expanduser().resolve()
+    target = resolved(path)
     if target.exists() and not target.is_dir():
         raise NotADirectoryError(f"{path} is a file. Give the name of a folder to write.")
     if target.exists() and any(target.iterdir()) and not overwrite:

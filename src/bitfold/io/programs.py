@@ -3,16 +3,17 @@
 import dataclasses
 import importlib.util
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 from bitfold import meshes
-from bitfold.io.atomic import StrPath, atomic_file, atomic_folder
+from bitfold.io.atomic import atomic_file, atomic_folder
+from bitfold.io.paths import StrPath, expanded
 from bitfold.ops.native import exporting
 from bitfold.transform.jaxprs import Program
+from bitfold.transform.trees import as_pytree, flatten
 
 Shapes = str | Sequence[str | None] | None
 
@@ -40,7 +41,7 @@ def export_stablehlo(
             arguments, or one for each. None fixes them. By default the first axis is the batch.
         constraints: What the model needs of those sizes, such as "tokens <= 512".
     """
-    if (target := Path(path).expanduser()).is_file() and target.stat().st_size:
+    if (target := expanded(path)).is_file() and target.stat().st_size:
         with target.open("rb") as file:
             if b"ML\xefR" not in file.read(1 << 16):  # MLIR's magic number, after the types.
                 raise FileExistsError(f"{path} exists and is not StableHLO. Choose another path.")
@@ -142,17 +143,29 @@ def _trace(
     scope = jax.export.SymbolicScope(constraints)
 
     def describe(shape: str | None, x: Any) -> jax.ShapeDtypeStruct:
+        if x is None or isinstance(x, bool | str):
+            raise TypeError(
+                f"The inputs of an export are arrays, not {x!r}. Bind it with functools.partial."
+            )
         x = jax.typeof(x)
         sizes = jax.export.symbolic_shape(shape if x.ndim else None, scope=scope, like=x.shape)
         return jax.ShapeDtypeStruct(sizes, x.dtype)
 
     specs = tuple(
-        jax.tree.map(lambda x: describe(shape, x), arg)  # noqa: B023
+        jax.tree.map(lambda x: describe(shape, x), arg, is_leaf=lambda x: x is None)  # noqa: B023
         for shape, arg in zip(each, args, strict=True)
     )
+    if isinstance(model, jax.stages.Wrapped):  # A jit would hide the weights in its own program.
+        model = getattr(model, "__wrapped__", model)
+    skeleton, arrays, _ = flatten(as_pytree(model))
+
+    def call(*inputs: Any) -> Any:
+        # A module that assigns to itself must be built inside the trace.
+        return _portable(skeleton.build(arrays)(*inputs))
+
     try:
         with exporting(True):
-            jaxpr, results = jax.make_jaxpr(lambda *x: model(*x), return_shape=True)(*specs)
+            jaxpr, results = jax.make_jaxpr(call, return_shape=True)(*specs)
     except Exception as error:
         if any(each):
             error.add_note(
@@ -166,6 +179,16 @@ def _trace(
             "An export runs on one device. Export the model as it was before sharding."
         )
     return traced
+
+
+def _portable(tree: Any) -> Any:
+    """Turns named tuples and other classes into dicts, since the consumer will not have them."""
+    children, structure = jax.tree.flatten_with_path(tree, lambda node: node is not tree)
+    if tree is None or jax.tree_util.all_leaves([tree]):
+        return tree
+    if type(tree) in (tuple, list, dict):
+        return jax.tree.unflatten(structure, [_portable(child) for _, child in children])
+    return {jax.tree_util.keystr(key, simple=True): _portable(child) for key, child in children}
 
 
 def _is_plain(value: Any) -> bool:

@@ -7,7 +7,6 @@ packed weight's arrays are stored as `<name>:<part>`.
 
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,7 +16,8 @@ import safetensors.numpy
 
 from bitfold import meshes
 from bitfold.formats import QArray, from_stored, to_stored
-from bitfold.io.atomic import StrPath, atomic_file
+from bitfold.io.atomic import atomic_file
+from bitfold.io.paths import StrPath, expanded
 
 VERSION = 1
 
@@ -58,7 +58,7 @@ def write_tensors(
 
 def read_tensors(path: StrPath) -> tuple[dict[str, Any], dict[str, str]]:
     """Returns what `write_tensors` wrote: NumPy arrays and `QArray`s by name, and the metadata."""
-    if not (path := Path(path).expanduser()).is_file():
+    if not (path := expanded(path)).is_file():
         raise FileNotFoundError(f"There is no file at {path}.")
     try:
         # Mapping the file instead would keep its pages resident beside the arrays made from them.

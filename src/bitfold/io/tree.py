@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from bitfold.formats import QArray, shards
-from bitfold.io.atomic import StrPath
+from bitfold.io.paths import StrPath
 from bitfold.io.tensors import read_tensors, write_tensors
 from bitfold.transform import Quantized, Report, Weight, report
 from bitfold.transform.trees import as_pytree, first_occurrences, flatten, places

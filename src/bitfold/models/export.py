@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bitfold import io, meshes
+from bitfold.io.paths import expanded, resolved
 from bitfold.models.base import Model
 from bitfold.models.checkpoint import Checkpoint
 from bitfold.models.encoders import ImageEncoder, TextEncoder
@@ -68,9 +69,13 @@ def _write_tensors(
     model: AnyModel | StrPath,
     progress: Progress | None,
 ) -> None:
-    lm = unwrap(Checkpoint(locate(model)).model if isinstance(model, str | os.PathLike) else model)
+    if isinstance(model, str | os.PathLike):
+        if (source := locate(model)).is_file() and resolved(source) == resolved(path):
+            raise ValueError(f"{path} is the model itself, and would be lost. Choose another path.")
+        model = Checkpoint(source).model
+    lm = unwrap(model)
     whole = _gathered(lm)
-    meshes.write_once(lambda: write(Path(path).expanduser(), whole, progress), lm.params)
+    meshes.write_once(lambda: write(expanded(path), whole, progress), lm.params)
 
 
 def _write_program(write: Callable[..., None], path: StrPath, model: AnyModel | StrPath) -> None:

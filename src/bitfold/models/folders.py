@@ -10,6 +10,7 @@ import jax
 from bitfold import meshes, transform
 from bitfold.formats import QArray
 from bitfold.io import atomic_folder, write_tensors
+from bitfold.io.paths import StrPath, expanded
 from bitfold.models import files
 from bitfold.models.base import Model
 from bitfold.models.checkpoint import Checkpoint, to_float32
@@ -17,8 +18,6 @@ from bitfold.models.encoders import ImageEncoder, TextEncoder
 from bitfold.models.hub import locate
 from bitfold.models.model import AnyModel, LanguageModel, refuse_student
 from bitfold.models.network import is_packed
-
-StrPath = str | os.PathLike[str]
 
 
 def load(model: StrPath) -> LanguageModel | TextEncoder | ImageEncoder:
@@ -47,7 +46,7 @@ def save(folder: StrPath, lm: AnyModel, *, overwrite: bool = False) -> None:
         raise TypeError(f"A {type(lm).__name__} has no folder. Save it with bitfold.save.")
     if not is_packed(lm.params):
         raise ValueError("This model has no quantized weights. Quantize it before saving it.")
-    folder = Path(folder).expanduser()
+    folder = expanded(folder)
     errors = dict(lm.errors) if reported is None else reported
     params = {name: meshes.gathered(w) for name, w in lm.params.items()}
 

@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from bitfold.io.paths import expanded
 from bitfold.models import files
 from bitfold.models.checkpoint import read_config
 
@@ -16,7 +17,7 @@ def locate(model: str | os.PathLike[str]) -> Path:
     name = os.fspath(model)
     if not name:
         raise ValueError("The model name is empty. Give a folder or a Hugging Face hub name.")
-    path = Path(os.path.expanduser(name))
+    path = expanded(name)
     if path.is_dir() or path.is_file():
         return path
     if name.lower().endswith(".gguf"):

@@ -1,7 +1,6 @@
 """Quantizes a checkpoint: which weights take which format, and what they are calibrated on."""
 
 import dataclasses
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import jax
 
 from bitfold import ptq
 from bitfold.formats import Format
+from bitfold.io.paths import StrPath, expanded
 from bitfold.models import files
 from bitfold.models.base import Model
 from bitfold.models.checkpoint import Checkpoint, tables, to_float32
@@ -25,8 +25,6 @@ from bitfold.ptq.encoding import encode
 from bitfold.ptq.methods import METHODS, Method, format_for
 from bitfold.ptq.threads import serial_blas
 from bitfold.transform import Outcome, Target, report
-
-StrPath = str | os.PathLike[str]
 
 DEFAULT_BUDGET = Budget(4.7)
 _ENOUGH_SAMPLES = 64
@@ -61,7 +59,7 @@ def quantize(
         raise ValueError(f"Unknown method {method!r}. Use one of {', '.join(METHODS)}.")
     checkpoint = open_float(model)
     steps, original = Steps(progress, checkpoint.release), checkpoint.model
-    data = None if calibration is None else Path(calibration).expanduser()
+    data = None if calibration is None else expanded(calibration)
     if isinstance(original, LanguageModel):
         return quantize_language_model(original, [format], method, data, steps, target)[0]
     if target is not None:

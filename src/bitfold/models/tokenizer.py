@@ -1,6 +1,7 @@
 """Text to token ids and back, by a model folder's tokenizer files."""
 
 import functools
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -215,6 +216,11 @@ class Tokenizer:
 
     def _json(self, name: str) -> dict[str, Any]:
         return parse_json(self.files.get(name, b"{}"), name)
+
+
+def describe(tokenizer: Tokenizer) -> dict[str, Any]:
+    """Returns its tokenizer.json, with the tokens that the other files add."""
+    return json.loads(tokenizer._backend.to_str())
 
 
 def _checked(text: str) -> str:

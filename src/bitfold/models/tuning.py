@@ -14,7 +14,7 @@ import numpy as np
 
 from bitfold.formats import QArray, pack
 from bitfold.io import read_tensors, write_tensors
-from bitfold.io.atomic import StrPath
+from bitfold.io.paths import StrPath, expanded
 from bitfold.models import corpus, network, rescaling
 from bitfold.models.evaluation import evaluate
 from bitfold.models.layers import Params
@@ -90,10 +90,10 @@ def tune(
     length = f"{minutes:g} minutes" if steps is None else f"{steps} steps"
     if not (0 < minutes < math.inf if steps is None else steps >= 1):
         raise ValueError(f"Cannot tune for {length}. Give a positive number.")
-    config, path = lm.config, None if state is None else Path(state).expanduser()
+    config, path = lm.config, None if state is None else expanded(state)
     ids = np.zeros((0, corpus.sequence_length(config)), np.int32)
     if text is not None:
-        ids = corpus.from_file(lm, Path(text).expanduser(), _MOST_SEQUENCES)
+        ids = corpus.from_file(lm, expanded(text), _MOST_SEQUENCES)
     job = f"{_digest(lm, original, ids)} for {length}"
     work = _Work(job, lm.params, Factors.ones(config, lm.params), ids)
     if path and path.exists():

@@ -25,5 +25,5 @@ def serial_blas() -> Iterator[None]:
 def for_each(function: Callable[[K], T], keys: Iterable[K]) -> dict[K, T]:
     """Calls `function` on a few keys, such as the paths of weights, at a time."""
     keys = list(keys)
-    with ThreadPoolExecutor(min(ops.threads(), _MOST_THREADS)) as pool:
+    with ThreadPoolExecutor(min(ops.threads() or 1, _MOST_THREADS)) as pool:
         return dict(zip(keys, pool.map(function, keys), strict=True))

@@ -1,4 +1,5 @@
 import json
+import warnings
 
 import numpy as np
 import pytest
@@ -31,6 +32,13 @@ def test_gptq_and_awq_weights_are_read_exactly(folder, method, options, format):
     assert str(params[UP].format) == format
     for name, values in expected.items():
         np.testing.assert_array_equal(params[name].dequantize(), values)
+
+
+def test_a_zero_point_that_the_first_gptq_format_wraps_is_named(folder):
+    quantize_folder(folder, "gptq")
+    edit_tensors(folder, lambda t: np.put(t[UP.replace("weight", "qzeros")], 0, -1))
+    with pytest.warns(UserWarning, match="1 matrix with zero points of 0"):
+        models.load(folder)
 
 
 def test_scattered_groups_become_int8_and_say_so(folder):
@@ -106,6 +114,24 @@ def test_compressed_tensors_has_the_published_layout_and_comes_back(lm, tmp_path
         models.export_compressed_tensors(tmp_path / "out", packed)
 
 
+def test_a_layer_takes_the_group_size_that_divides_it(int4, tmp_path):
+    with pytest.warns(UserWarning, match=WIDENED):
+        models.export_compressed_tensors(tmp_path / "out", int4)
+    # 96 inputs make three groups of 32, and would make three of 40.
+    groups = {str(n): {"weights": {"num_bits": 4, "group_size": n}} for n in (40, 32)}
+    edit_section(tmp_path / "out", config_groups=groups, quantization_status="frozen")
+    again = models.load(tmp_path / "out")
+    np.testing.assert_array_equal(again.params[UP].dequantize(), int4.params[UP].dequantize())
+
+
+def test_byte_order_marks_are_not_exported(folder, tmp_path):
+    text = (folder / "tokenizer.json").read_text("utf-8")
+    (folder / "tokenizer.json").write_text(text, "utf-8-sig")
+    with pytest.warns(UserWarning, match=WIDENED):
+        models.export_compressed_tensors(tmp_path / "out", models.quantize(folder, "int4"))
+    assert (tmp_path / "out/tokenizer.json").read_text("utf-8") == text
+
+
 @pytest.mark.parametrize(
     ("format", "message"),
     [
@@ -135,9 +161,8 @@ def test_matrices_that_vllm_joins_are_named_if_they_differ(lm, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
-@pytest.mark.parametrize("format", ["int4", "int2/row/asym", "int7/g16", None])
+@pytest.mark.parametrize("format", ["int4", "int2/row/asym", "int7", None])
 def test_transformers_gives_our_logits(family, format, tmp_path):
     folder = write_checkpoint(
         tmp_path / "m", family, "bfloat16", tie_word_embeddings=family == "qwen2"
@@ -146,12 +171,12 @@ def test_transformers_gives_our_logits(family, format, tmp_path):
         packed = mixed(models.load(folder))
     else:
         packed = models.quantize(folder, bitfold.Format.parse(format, "float"))
-    models.export_compressed_tensors(tmp_path / "out", packed)
+    with pytest.warns(UserWarning, match=WIDENED):
+        models.export_compressed_tensors(tmp_path / "out", packed)
     np.testing.assert_allclose(reference_logits(tmp_path / "out", IDS), packed(IDS), atol=0.02)
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "preset", ["W4A16", "W4A16_ASYM", "W8A16", "W8A8", "FP8", "FP8_DYNAMIC", "NVFP4A16", "MXFP4A16"]
 )
@@ -187,6 +212,8 @@ def test_what_compressed_tensors_writes_is_read(preset, tmp_path):
     model.save_pretrained(folder)
     compressor.update_config(folder)
     assert "quantization_config" in json.loads((folder / "config.json").read_text())
-    params = models.load(folder).params
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*scales rounded to float16")
+        params = models.load(folder).params
     for name, values in expected.items():
         np.testing.assert_allclose(params[name].dequantize(), values, rtol=1e-3, atol=1e-6)

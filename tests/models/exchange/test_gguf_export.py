@@ -96,6 +96,7 @@ def test_a_weight_too_large_for_f16_is_named_and_leaves_no_file(folder, tmp_path
         ("config.json", {"hidden_act": "relu"}, "activation relu"),
         ("config.json", VARIANTS["qwen2-yarn"], "yarn"),
         ("tokenizer.json", {"pre_tokenizer": {"type": "Whitespace"}}, "pre_tokenizer"),
+        ("tokenizer.json", {"normalizer": {"type": "Lowercase"}}, "normalizer Lowercase"),
     ],
 )
 def test_what_llama_cpp_would_run_differently_is_refused(folder, file, settings, message):
@@ -109,3 +110,5 @@ def test_only_a_gguf_file_is_replaced(folder):
         models.export_gguf(folder / "m.gguf", folder)
     with pytest.raises(FileExistsError, match="not GGUF"):
         models.export_gguf(folder / "model.safetensors", folder)
+    with pytest.raises(ValueError, match="the model itself"):
+        models.export_gguf(folder / "m.gguf", folder / "m.gguf")

@@ -3,7 +3,9 @@ import json
 import gguf
 import numpy as np
 import pytest
+import tokenizers
 from gguf import GGMLQuantizationType as Type
+from tokenizers.processors import TemplateProcessing
 
 import bitfold
 from bitfold import models
@@ -74,6 +76,19 @@ def test_the_tokenizer_and_the_template_come_back(folder, is_piecewise):
     assert theirs.named_ids("eos_token") == [1, 7]
 
 
+def test_added_tokens_and_a_closing_mark_come_back_and_a_turn_ends(folder):
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.post_processor = TemplateProcessing("$A <|end|>", special_tokens=[("<|end|>", 1)])
+    backend.save(str(folder / "tokenizer.json"))
+    id = backend.get_vocab_size()
+    added = {str(id): {"content": "<|im_end|>", "special": True}}
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=added)
+    models.export_gguf(folder / "m.gguf", folder)
+    tokenizer = models.load(folder / "m.gguf").tokenizer
+    assert tokenizer.encode("<|im_end|>") == [id, 1]
+    assert id in tokenizer.named_ids("eos_token")
+
+
 @pytest.mark.parametrize("kind", [Type.Q4_K, Type.Q6_K, Type.IQ4_XS, Type.Q4_1, Type.Q5_1])
 def test_a_type_with_no_twin_becomes_int8_and_is_named(kind, tmp_path):
     models.export_gguf(tmp_path / "a.gguf", write_checkpoint(tmp_path, intermediate_size=256))
@@ -116,6 +131,7 @@ NORM = np.ones(96, np.float32), Type.F32
         ({"llama.attention.key_length": 2**30, "llama.rope.dimension_count": None}, {}, "4096"),
         ({"llama.rope.dimension_count": 8}, {}, "a part of each head"),
         ({"tokenizer.ggml.pre": "tekken"}, {}, "'tekken', which is not supported"),
+        ({"tokenizer.ggml.pre": None}, {}, "Convert the model again"),
         ({"tokenizer.ggml.merges": ["no such"]}, {}, "merges tokens"),
         ({"tokenizer.ggml.token_type": [1]}, {}, "333 tokens, but 1"),
         ({}, {"token_embd.weight": None}, "no tensor token_embd"),

@@ -11,8 +11,9 @@ from gguf import GGMLQuantizationType as Type
 from gguf import LlamaFileType as FileType
 
 from bitfold.formats import QArray
-from bitfold.io.atomic import StrPath, atomic_file
+from bitfold.io.atomic import atomic_file
 from bitfold.io.gguf.blocks import TYPES, to_blocks
+from bitfold.io.paths import StrPath
 from bitfold.io.targets import GGUF, as_rows, check_weight
 
 _FILE_TYPES = {

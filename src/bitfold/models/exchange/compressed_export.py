@@ -1,5 +1,6 @@
 """Exports a language model as a compressed-tensors folder, for transformers and vLLM."""
 
+import codecs
 import collections
 import json
 import warnings
@@ -75,7 +76,9 @@ def write_model(
         # The library's own writer would leave the file readable by its owner alone.
         weights = safetensors.numpy.save(tensors, {"format": "pt"})
         own = {files.CONFIG: json.dumps(values, indent=2).encode(), files.FLOAT_WEIGHTS: weights}
-        files.write_side_files(draft, {**lm.side_files, **own})
+        # transformers does not expect a byte order mark.
+        kept = {name: data.removeprefix(codecs.BOM_UTF8) for name, data in lm.side_files.items()}
+        files.write_side_files(draft, kept | own)
 
     if widened:
         warnings.warn(

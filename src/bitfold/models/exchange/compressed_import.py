@@ -13,11 +13,12 @@ _PACKINGS = [
 ]
 _GRIDS = {("int", bits): f"int{bits}" for bits in range(2, 9)} | {("float", 8): "fp8"}
 _MOST_FORMATS = 64
+_OWN_ROUNDING = "with bitfold's rounding of activations in place of the checkpoint's"
 
 
 def parse_compressed(settings: Settings) -> Scheme:
     settings.choice("format", [*_PACKINGS, "mixed-precision"])
-    settings.choice("quantization_status", ("compressed",), "compressed")
+    settings.choice("quantization_status", ("compressed", "frozen"), "compressed")
     for key in ("transform_config", "sparsity_config", "kv_cache_scheme"):
         if (extra := settings.get(key, dict, {})) and extra.get("format") != "dense":
             raise ValueError(f"{settings.file} has a {key}, which is not supported.")
@@ -42,7 +43,7 @@ def parse_compressed(settings: Settings) -> Scheme:
                 continue
             layer.clear()
             layer.update(rest)
-            return parts._replace(rounds_inputs=rounds_inputs[format])
+            return parts._replace(change=_OWN_ROUNDING) if rounds_inputs[format] else parts
         raise errors[0]
 
     return Scheme("weight_scale", read)
@@ -65,6 +66,8 @@ def _read(layer: Layer, format: Format) -> Parts:
         return _read_float4(layer, format)
     codes = _codes(layer, format)
     columns, depth = codes.shape
+    if format.group and depth > format.group and depth % format.group:
+        raise ValueError(f"Groups of {format.group} do not divide its {depth} inputs.")
     shape = columns, group_count(format, depth)
     given = getattr(layer["weight_scale"], "shape", None)
     stored = given if format.group is None and given in ((), (1,)) else shape  # One for all.

@@ -10,9 +10,9 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import decoders, normalizers, pre_tokenizers
 
-from bitfold.models.files import TOKENIZER, parse_json
+from bitfold.models.files import TOKENIZER
 from bitfold.models.settings import Settings
-from bitfold.models.tokenizer import Tokenizer
+from bitfold.models.tokenizer import Tokenizer, describe
 
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s"
@@ -27,16 +27,18 @@ _SPLITS = {
 }
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _ID_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+# llama.cpp stops at these by their spelling, so files need not name them.
+_ENDS = "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"
 _LONGEST_PIECE = 256
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) -> None:
     """Adds `size` tokens, one for each row of the table, and the rules that go with them."""
-    marks = tokenizer.encode("")  # The tokens put around every text. This also checks the file.
-    spec = parse_json(tokenizer.files[TOKENIZER], TOKENIZER)
+    spec = describe(tokenizer)
     model = spec["model"]
     if "merges" not in model:
         raise ValueError(f"{TOKENIZER} is not BPE, the only kind that the GGUF export holds.")
+    _check_normalizer(spec["normalizer"], model["byte_fallback"])
     merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
 
     entries = {id: (token, TokenType.NORMAL) for token, id in model["vocab"].items()}
@@ -72,7 +74,9 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) -> 
                     (writer.add_eot_token_id, writer.add_eom_token_id), ids[1:], strict=False
                 ):
                     add(id)
-    writer.add_add_bos_token(marks[:1] == [named.get("bos")])
+    marked = tokenizer.encode("a")
+    writer.add_add_bos_token(marked[:1] == [named.get("bos")])
+    writer.add_add_eos_token(marked[-1:] == [named.get("eos")])
     if tokenizer.chat_template:
         writer.add_chat_template(tokenizer.chat_template)
 
@@ -104,17 +108,26 @@ def read_vocabulary(header: Settings) -> tuple[dict[str, bytes], dict[str, Any]]
         ]
     )
     usually = is_piecewise or header.values["tokenizer.ggml.pre"] == "llama-bpe"
-    if header.get("tokenizer.ggml.add_bos_token", bool, usually) and "bos" in ids:
-        start = {"id": "start", "ids": [ids["bos"]], "tokens": [named["bos_token"]]}
-        backend.post_processor = tokenizers.processors.TemplateProcessing(
-            "start $A", special_tokens=[start]
-        )
+    marks = [
+        name
+        for name, default in (("bos", usually), ("eos", False))
+        if header.get(f"tokenizer.ggml.add_{name}_token", bool, default) and name in ids
+    ]
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        [part for part in ("bos", "$A", "eos") if part in ("$A", *marks)],
+        special_tokens=[{"id": n, "ids": [ids[n]], "tokens": [tokens[ids[n]]]} for n in marks],
+    )
 
     settings = named | {"tokenizer_class": "PreTrainedTokenizerFast"}
     if template := header.get("tokenizer.chat_template", str, ""):
         settings["chat_template"] = template
     files = {TOKENIZER: backend.to_str(), "tokenizer_config.json": json.dumps(settings, indent=2)}
-    stops = [id for id in dict.fromkeys(map(id_of, ("eos", "eot", "eom"))) if id is not None]
+    spelt = [vocabulary[token] for token in _ENDS if token in vocabulary]
+    ends = [
+        *map(id_of, ("eos", "eot", "eom")),
+        *(i for i in spelt if kinds[i] == TokenType.CONTROL),
+    ]
+    stops = [id for id in dict.fromkeys(ends) if id is not None]
     special = {"bos_token_id": ids.get("bos"), "eos_token_id": stops or None}
     return {name: text.encode() for name, text in files.items()}, special
 
@@ -127,6 +140,8 @@ def _per_token(header: Settings, name: str, count: int) -> list[Any]:
 
 
 def _byte_level(header: Settings, vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
+    if "tokenizer.ggml.pre" not in header.values:
+        raise ValueError("It is too old to say how its text is split. Convert the model again.")
     rule = header.choice("tokenizer.ggml.pre", _SPLITS)
     merges = [merge.partition(" ")[::2] for merge in header.get("tokenizer.ggml.merges", list)]
     if not all(part in vocabulary for a, b in merges for part in (a, b, a + b)):
@@ -167,6 +182,23 @@ def _sentencepiece(
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", int(has_prefix))])
     return backend
+
+
+def _check_normalizer(normalizer: dict[str, Any] | None, is_piecewise: bool) -> None:
+    match normalizer:
+        case None | {"type": "NFC"}:  # llama.cpp takes text to be composed already.
+            pass
+        case {"normalizers": steps}:
+            for step in steps:
+                _check_normalizer(step, is_piecewise)
+        case {"prepend": mark} | {"pattern": {"String": " "}, "content": mark} if (
+            is_piecewise and mark == _SPACE
+        ):
+            pass
+        case _:
+            raise ValueError(
+                f"{TOKENIZER} has the normalizer {normalizer['type']}, which llama.cpp would skip."
+            )
 
 
 def _split_rule(pre_tokenizer: dict[str, Any]) -> str:

@@ -26,7 +26,7 @@ class Parts(NamedTuple):
     zeros: np.ndarray | None = None  # uint8, shaped as the scales.
     groups: np.ndarray | None = None  # The group of each input.
     matrix_scale: np.ndarray | None = None
-    rounds_inputs: bool = False
+    change: str | None = None  # How it may differ from what the checkpoint means.
 
 
 class Layer(dict[str, Any]):
@@ -76,10 +76,10 @@ def group_count(format: Format, depth: int) -> int:
 
 
 def _assemble(parts: Parts, imported: Imported) -> QArray:
-    format, codes, scales, zeros, groups, matrix_scale, rounds_inputs = parts
+    format, codes, scales, zeros, groups, matrix_scale, change = parts
     grid, depth = GRIDS[format.grid], codes.shape[1]
-    if rounds_inputs:
-        imported.note("with bitfold's rounding of activations in place of the checkpoint's")
+    if change:
+        imported.note(change)
     if zeros is not None and (zeros == 2 ** (format.bits - 1)).all():
         zeros = None
     if groups is not None and not np.array_equal(

@@ -9,6 +9,8 @@ from bitfold.models.exchange.linears import SCALE_TYPES, SECTION, Layer, Parts, 
 from bitfold.models.settings import Settings
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # Of eight neighbouring outputs, among a word's nibbles.
+# Some writers subtract from a whole word, so that 0 - 1 borrows from the next zero point.
+_WRAPPED_ZEROS = "with zero points of 0, which only gptq_v2 stores reliably"
 
 
 def parse_scheme(config: Settings) -> Scheme | None:
@@ -37,13 +39,15 @@ def _gptq(settings: Settings) -> Scheme:
         depth = words * 32 // bits
         count = group_count(format, depth)
         codes = layer.take("qweight", (words, columns), np.int32)
-        zeros = layer.take("qzeros", (count, stream_words(columns, bits)), np.int32)
+        stored = layer.take("qzeros", (count, stream_words(columns, bits)), np.int32)
+        zeros = (from_stream(stored, bits, columns).T + np.uint8(shift)) & 2**bits - 1
         return Parts(
             format,
             from_stream(codes.T, bits, depth),
             layer.take("scales", (count, columns), *SCALE_TYPES).T,
-            (from_stream(zeros, bits, columns).T + np.uint8(shift)) & 2**bits - 1,
+            zeros,
             layer.take_groups("g_idx", depth),
+            change=_WRAPPED_ZEROS if shift and not zeros.all() else None,
         )
 
     return Scheme("qweight", read)
