@@ -18,7 +18,7 @@ for format in ("int8", "int7/rotated"):
     qmodel = bitfold.quantize(model, format, x)
     np.testing.assert_allclose(qmodel(x), x @ w, atol=1)
     assert np.isfinite(jax.grad(lambda x: bitfold.attention(*[qmodel(x)[None]] * 3).sum())(x)).all()
-calibrated = bitfold.quantize(model, "int8", x, method="gptq")
+calibrated = bitfold.quantize(model, "int8", x, method=bitfold.gptq([x]))
 np.testing.assert_allclose(calibrated(x), x @ w, atol=1)
 assert bitfold.vq.nearest(w, w).tolist() == list(range(64))
 assert bitfold.testing.lowering(qmodel, x)

@@ -107,7 +107,7 @@ def export_savedmodel(
 
         @tf.function(input_signature=jax.tree.leaves(signature), autograph=False)
         def serve(*flat: Any) -> dict[str, Any]:
-            results = tf.nest.flatten(module.__call__(*jax.tree.unflatten(structure, flat)))
+            results = jax.tree.leaves(module.__call__(*jax.tree.unflatten(structure, flat)))
             return {f"output_{index}": y for index, y in enumerate(results)}
 
         tf.saved_model.save(module, str(draft), signatures=serve)
