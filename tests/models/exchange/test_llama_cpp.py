@@ -12,6 +12,7 @@ from bitfold import models
 from bitfold.models.exchange.gguf_vocabulary import _SPLITS
 
 from ..checkpoints import TEXT, random_ids, sentencepiece_tokenizer, write_checkpoint
+from ..test_encoders import dequantized
 from ..test_networks import VARIANTS
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
@@ -116,10 +117,21 @@ def test_llama_cpp_finds_our_perplexity(name, format, tmp_path):
     assert_same_perplexity(tmp_path / "m.gguf", lm, 0.005)
 
 
-@pytest.mark.parametrize(("name", "kind"), [(SMOL, "Q4_K_M"), (GPT2, "Q5_K_M")])
-def test_we_find_the_perplexity_of_what_llama_quantize_writes(name, kind, tmp_path):
-    models.export_gguf(tmp_path / "f16.gguf", name)
-    subprocess.run(["llama-quantize", tmp_path / "f16.gguf", tmp_path / "m.gguf", kind], check=True)
+def load_from_llama_quantize(name, kind, path):
+    models.export_gguf(path.with_name("f16.gguf"), name)
+    subprocess.run(["llama-quantize", path.with_name("f16.gguf"), path, kind], check=True)
     with pytest.warns(UserWarning, match=f"converted from {kind[:4]} to int8"):
-        lm = models.load(tmp_path / "m.gguf")
+        return models.load(path)
+
+
+def test_we_find_the_perplexity_of_what_llama_quantize_writes(tmp_path):
+    lm = load_from_llama_quantize(SMOL, "Q4_K_M", tmp_path / "m.gguf")
     assert_same_perplexity(tmp_path / "m.gguf", lm, 0.01)
+
+
+def test_k_quants_mean_what_they_do_in_llama_cpp(tmp_path):
+    """Neither side rounds activations here: with GPT-2's outliers, that costs llama.cpp 6%."""
+    packed, decoded = tmp_path / "m.gguf", tmp_path / "f32.gguf"
+    lm = load_from_llama_quantize(GPT2, "Q5_K_M", packed)
+    subprocess.run(["llama-quantize", "--allow-requantize", packed, decoded, "F32"], check=True)
+    assert_same_perplexity(decoded, dequantized(lm), 0.01)
