@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -9,6 +10,9 @@ if "XLA_FLAGS" not in os.environ:
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     if jax.__version_info__ < (0, 11):
         os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+
+# Tracing makes many objects that JAX's caches keep, and each collection walks them.
+gc.set_threshold(100_000)
 
 # tests/sharding/test_clusters.py runs the tests beside it in two processes.
 if address := os.environ.get("BITFOLD_TEST_COORDINATOR"):
