@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks import checkpoints
 from benchmarks.measure import Table
 from bitfold import Budget, models, ops
-from bitfold.io.targets import GGUF_TWINS
+from bitfold.io.export_targets import GGUF_TWINS
 from bitfold.models import corpus
 
 CHUNKS = 16

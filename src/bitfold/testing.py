@@ -15,7 +15,7 @@ from filecheck.options import Options
 from jax.typing import DTypeLike
 
 from bitfold.audit import KINDS, Audit, audit
-from bitfold.transform.trees import as_pytree, flatten
+from bitfold.transform.pytrees.trees import as_pytree, flatten
 
 __all__ = ["assert_clean", "assert_lowering", "assert_operands", "lowering"]
 

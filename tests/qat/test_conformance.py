@@ -8,7 +8,7 @@ import optax
 from flax import nnx
 
 from bitfold import nn, qat
-from bitfold.transform.nnx import values
+from bitfold._compat.nnx import values
 
 from ..conformance import cases
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 
+from bitfold._compat.hlo import HloModule
+from bitfold._compat.jaxprs import Program
 from bitfold.audit import origins
-from bitfold.audit.compiled import Module
-from bitfold.audit.results import ALL_GATHER, Audit, Finding
+from bitfold.audit.findings import ALL_GATHER, Audit, Finding
 from bitfold.audit.walk import Walk
-from bitfold.transform.jaxprs import Program
-from bitfold.transform.trees import as_pytree, flatten
+from bitfold.transform.pytrees.trees import as_pytree, flatten
 
 
 def audit(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
@@ -45,7 +45,7 @@ def audit(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
     # As arguments, its constants take no time to compile. They follow the others.
     run = jax.jit(lambda leaves, constants: program.run(constants, leaves), keep_unused=True)
     lowered = run.lower(jax.tree.leaves(arrays), list(program.constants().values()))
-    module = Module(lowered.compile().as_text() or "")
+    module = HloModule(lowered.compile().as_text() or "")
     types = module.products()
     products = [
         dataclasses.replace(p, compiled=types.get(label or ""))
@@ -61,7 +61,7 @@ def _names(f: Callable[..., Any], count: int) -> Sequence[str]:
     return [*names, *(f"args[{index}]" for index in range(len(names), count))][:count]
 
 
-def _gathers(module: Module, walk: Walk) -> Iterator[Finding]:
+def _gathers(module: HloModule, walk: Walk) -> Iterator[Finding]:
     gathered = (leaves for leaves in module.gathered() if leaves <= walk.weights.keys())
     for name, source in dict.fromkeys(walk.weights[min(leaves)] for leaves in gathered):
         message = (

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold.audit.findings import CONSTANT, NARROW_SUM, UNPACKED, WIDENED, Finding, Source
 from bitfold.audit.origins import Origin
-from bitfold.audit.results import CONSTANT, NARROW_SUM, UNPACKED, WIDENED, Finding, Source
 
 LONG_SUM = 256  # In bfloat16, 256 + 1 is 256.
 _LARGE_CONSTANT = 256 << 10

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold.formats import QArray
-from bitfold.transform.trees import places
+from bitfold.transform.hooks.hooked import Packed
+from bitfold.transform.pytrees.trees import places
 
 _PART_OF_A_MODEL, _NO_INPUT = 1000, 1001
 
@@ -61,7 +61,7 @@ def of_arguments(function: Any, arguments: Sequence[tuple[str, Any]], arrays: An
 
 def _describe(name: str, standing: int, array: Any) -> Origin:
     name, size, dtype = f"{name} {list(array.shape)}", math.prod(array.shape), array.dtype
-    if isinstance(array, QArray):
+    if isinstance(array, Packed):
         sizes = array.depth * array.columns, size
         return Origin(name, _PART_OF_A_MODEL, packed=str(array.format), sizes=sizes, is_qarray=True)
     is_number = jnp.issubdtype(dtype, jnp.integer) or jnp.issubdtype(dtype, jnp.floating)

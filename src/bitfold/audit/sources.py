@@ -1,4 +1,4 @@
-"""Finds the user's line among the Python frames that made a step."""
+"""Finds the user's line among the Python frames that made an equation."""
 
 import functools
 import importlib.util
@@ -7,8 +7,8 @@ import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 
-from bitfold.audit.results import Source
-from bitfold.transform.jaxprs import Frame
+from bitfold._compat.jaxprs import Frame
+from bitfold.audit.findings import Source
 
 UNKNOWN = Source("<unknown>", 0)
 _OWN = Path(__file__).parents[1]
@@ -20,12 +20,6 @@ def source_of(frames: Sequence[Frame]) -> Source:
     """Returns the innermost line of the user's, or else of a layer. Frames run outwards."""
     best = max(frames, key=lambda frame: _standing(frame.file), default=None)
     return Source(best.file, best.line) if best else UNKNOWN
-
-
-def is_cast_by_hand(frames: Sequence[Frame]) -> bool:
-    """Whether a conversion was asked for, as with `astype`, rather than made by type promotion."""
-    inside = [frame for frame in frames if frame.file.startswith(_folder("jax"))]
-    return any(frame.function in ("astype", "asarray", "array") for frame in inside)
 
 
 def is_in_own_op(frames: Sequence[Frame]) -> bool:

@@ -18,7 +18,7 @@ import typer
 
 import bitfold
 from bitfold import models, ops
-from bitfold.cli import distil, trade
+from bitfold.cli import distillation, plotting
 from bitfold.cli.console import note, progress_bar, show, size, table, write
 from bitfold.cli.demo import Demo
 from bitfold.io.paths import expanded
@@ -41,10 +41,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Model = Annotated[
+ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A folder, a GGUF file or a Hugging Face hub name.")
 ]
-Calibration = Annotated[
+CalibrationOption = Annotated[
     Path | None,
     typer.Option(
         metavar="FILE",
@@ -56,7 +56,7 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace DIR if bit
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 
-class Method(enum.StrEnum):
+class MethodName(enum.StrEnum):
     RTN = "rtn"
     AWQ = "awq"
     GPTQ = "gptq"
@@ -69,14 +69,14 @@ class ExportFormat(enum.StrEnum):
     STABLEHLO = "stablehlo"
 
 
-class Target(enum.StrEnum):
+class ExportTarget(enum.StrEnum):
     GGUF = "gguf"
     COMPRESSED_TENSORS = "compressed-tensors"
 
 
 @app.command()
 def demo(
-    model: Model = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    model: ModelArgument = "HuggingFaceTB/SmolLM2-135M-Instruct",
     quick: Annotated[bool, typer.Option("--quick", help="Stop after plain int4.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -97,7 +97,7 @@ def demo(
 
 @app.command()
 def quantize(
-    model: Model,
+    model: ModelArgument,
     out: Out,
     to: Annotated[
         str | None,
@@ -116,12 +116,12 @@ def quantize(
         ),
     ] = None,
     method: Annotated[
-        Method | None,
+        MethodName | None,
         typer.Option(case_sensitive=False, help="The default is rtn with --to, and else gptq."),
     ] = None,
-    calibration: Calibration = None,
+    calibration: CalibrationOption = None,
     target: Annotated[
-        Target | None,
+        ExportTarget | None,
         typer.Option(case_sensitive=False, help="Keep to the formats that this export holds."),
     ] = None,
     overwrite: Overwrite = False,
@@ -159,7 +159,7 @@ def quantize(
 
 @app.command()
 def tune(
-    model: Model,
+    model: ModelArgument,
     reference: Annotated[str, typer.Option(metavar="MODEL", help="Its float original.")],
     out: Out,
     text: Annotated[
@@ -175,7 +175,7 @@ def tune(
         raise ValueError("--minutes and --steps both say when to stop. Give only one.")
     out = expanded(out)
     check_destination(out, overwrite)
-    scores = distil.tune(
+    scores = distillation.tune(
         model, reference, out, overwrite, text, 20 if minutes is None else minutes, steps
     )
     summary = "KL on unseen text of the original's went from {kl_before:.4f} to {kl:.4f}"
@@ -184,7 +184,7 @@ def tune(
 
 @app.command("eval")
 def evaluate(
-    model: Model,
+    model: ModelArgument,
     text: Annotated[
         Path, typer.Option(metavar="FILE", help="The UTF-8 text or JSON Lines to score.")
     ],
@@ -217,7 +217,7 @@ def evaluate(
 
 @app.command()
 def generate(
-    model: Model,
+    model: ModelArgument,
     prompt: Annotated[
         str, typer.Argument(metavar="PROMPT", help="A text, or - for standard input.")
     ],
@@ -245,7 +245,7 @@ def generate(
 
 @app.command()
 def bench(
-    model: Model,
+    model: ModelArgument,
     prompt_tokens: Annotated[int, typer.Option(min=1, help="The tokens to prefill.")] = 256,
     new_tokens: Annotated[int, typer.Option(min=1, help="The tokens to decode.")] = 64,
     as_json: Json = False,
@@ -264,7 +264,7 @@ def bench(
 
 
 @app.command()
-def inspect(model: Model, as_json: Json = False) -> None:
+def inspect(model: ModelArgument, as_json: Json = False) -> None:
     """List a model's tensors, with their formats, sizes and relative errors."""
     lm = Checkpoint(locate(model)).model
     weights, rows = [], [("tensor", "inputs x outputs", "format", "size", "error", "kernel")]
@@ -283,7 +283,7 @@ def inspect(model: Model, as_json: Json = False) -> None:
 
 
 @app.command()
-def audit(model: Model, as_json: Json = False) -> None:
+def audit(model: ModelArgument, as_json: Json = False) -> None:
     """Show the types that each product is compiled to. Any finding makes the exit status 1."""
     loaded = models.load(model)
     result = bitfold.audit(loaded, *example_inputs(loaded))
@@ -297,7 +297,7 @@ def audit(model: Model, as_json: Json = False) -> None:
 
 @app.command()
 def plot(
-    model: Model,
+    model: ModelArgument,
     out: Annotated[Path, typer.Option(metavar="PATH", help="The PNG or SVG file to write.")],
     bits_per_weight: Annotated[
         list[float] | None,
@@ -306,13 +306,13 @@ def plot(
     text: Annotated[
         Path | None, typer.Option(metavar="FILE", help="UTF-8 text to score, in place of its own.")
     ] = None,
-    calibration: Calibration = None,
+    calibration: CalibrationOption = None,
     as_json: Json = False,
 ) -> None:
     """Quantize a language model to several sizes, and plot KL divergence against size."""
     budgets = [bitfold.Budget(bits) for bits in sorted(set(bits_per_weight or (3, 4, 5, 6)))]
     out = expanded(out)
-    points = trade.plot(model, budgets, text, calibration, out)
+    points = plotting.plot(model, budgets, text, calibration, out)
     rows = [("bits a weight", "size", "KL")]
     rows += [(f"{p.bits_per_weight:.2f}", size(p.weight_bytes), f"{p.kl:.4f}") for p in points]
     result = {"path": str(out), "points": [point._asdict() for point in points]}
@@ -321,7 +321,7 @@ def plot(
 
 @app.command()
 def export(
-    model: Model,
+    model: ModelArgument,
     format: Annotated[ExportFormat, typer.Option(case_sensitive=False, help="The kind of file.")],
     out: Annotated[Path, typer.Option(metavar="PATH", help="The file or new folder to write.")],
     as_json: Json = False,

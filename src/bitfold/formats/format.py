@@ -4,7 +4,7 @@ import dataclasses
 import re
 from typing import Any
 
-from bitfold.formats.grids import GRIDS
+from bitfold.formats.levels import LEVEL_SETS
 
 _FIXED_BITS = {f"int{bits}": bits for bits in range(2, 8)} | {"int8/fixed": 8}
 _ACTIVATIONS = ("auto", "float", "half", "int8", "int8/row", *_FIXED_BITS)
@@ -37,16 +37,18 @@ class Format:
     channels: str = "plain"
 
     def __post_init__(self) -> None:
-        if self.grid not in GRIDS:
-            raise ValueError(f"Unknown format {self.grid!r}. Use one of {', '.join(GRIDS)}.")
-        grid = GRIDS[self.grid]
+        if self.grid not in LEVEL_SETS:
+            raise ValueError(f"Unknown format {self.grid!r}. Use one of {', '.join(LEVEL_SETS)}.")
+        level_set = LEVEL_SETS[self.grid]
         if self.group is _USUAL:
-            object.__setattr__(self, "group", grid.group)
+            object.__setattr__(self, "group", level_set.group)
         if self.group is not None and (type(self.group) is not int or self.group < 1):
             raise ValueError(f"A group size must be a positive integer, not {self.group!r}.")
-        if grid.has_matrix_scale and self.group != grid.group:
-            raise ValueError(f"The group size of {self.grid} is {grid.group}. Give it no other.")
-        if self.zero_point and (grid.table or grid.first_code):
+        if level_set.has_matrix_scale and self.group != level_set.group:
+            raise ValueError(
+                f"The group size of {self.grid} is {level_set.group}. Give it no other."
+            )
+        if self.zero_point and (level_set.table or level_set.first_code):
             raise ValueError(f"{self.grid} has no zero point. Use one of int2 to int8.")
         if self.activations not in _ACTIVATIONS:
             raise ValueError(
@@ -73,7 +75,7 @@ class Format:
 
     @property
     def bits(self) -> int:
-        return GRIDS[self.grid].bits
+        return LEVEL_SETS[self.grid].bits
 
     @property
     def fixed_bits(self) -> int | None:
@@ -81,7 +83,7 @@ class Format:
         return _FIXED_BITS.get(self.activations)
 
     def __str__(self) -> str:
-        group = {GRIDS[self.grid].group: "", None: "/row"}.get(self.group, f"/g{self.group}")
+        group = {LEVEL_SETS[self.grid].group: "", None: "/row"}.get(self.group, f"/g{self.group}")
         channels = "" if self.channels == "plain" else f"/{self.channels}"
         return f"{self.grid}{group}{'/asym' if self.zero_point else ''}{channels}"
 

@@ -10,11 +10,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from bitfold import meshes
+from bitfold._compat.tracers import eagerly, is_traced
 from bitfold.formats import shards
 from bitfold.formats.channels import ROTATED_BLOCK, signs, to_stored_basis
 from bitfold.formats.format import Format, group_size
-from bitfold.formats.grids import E4M3, GRIDS
 from bitfold.formats.layout import BLOCK, TILE, ceil_div, split_last, to_words
+from bitfold.formats.levels import E4M3, LEVEL_SETS
 from bitfold.formats.qarray import Parts, QArray, assemble, storage_order
 from bitfold.formats.search import round_groups
 
@@ -40,7 +41,7 @@ def pack(
     format = Format.parse(format, activations)
     if isinstance(array, QArray):
         raise TypeError("This array is packed already. Pack the original, or its dequantize().")
-    traced = isinstance(array, jax.core.Tracer)
+    traced = is_traced(array)
     sharding = None if traced else meshes.sharding_of(array)
     array = array if traced else meshes.to_host(array)
     if not jnp.issubdtype(array.dtype, jnp.floating):
@@ -60,7 +61,7 @@ def pack(
         matrices, matrix_scale = normalize(jax.lax.stop_gradient(matrices), gains, format)
         parts = encode(matrices.reshape(-1, depth))
     else:
-        with jax.core.eval_context():  # A constant is packed at once, even while tracing.
+        with eagerly():  # A constant is packed at once, even while tracing.
             matrices, matrix_scale = jax.device_get(normalize(matrices, gains, format))
             parts = encode_in_pieces(encode, matrices.reshape(-1, depth), format)
     parts = jax.tree.map(lambda part: part.reshape(*stack, columns, -1), parts)
@@ -97,7 +98,7 @@ def column_parts(format: Format, depth: int) -> dict[str, tuple[int, np.dtype]]:
     groups = ceil_div(depth, group_size(format, depth))
     return {
         "codes": (ceil_div(depth, BLOCK) * format.bits, np.dtype(np.uint32)),
-        "scales": (groups, GRIDS[format.grid].scale_dtype),
+        "scales": (groups, LEVEL_SETS[format.grid].scale_dtype),
         **({"zeros": (groups, np.dtype(np.uint8))} if format.zero_point else {}),
     }
 
@@ -107,7 +108,7 @@ def matrix_parts(format: Format, depth: int) -> dict[str, tuple[int, np.dtype]]:
     parts: dict[str, tuple[int, np.dtype]] = {}
     if format.channels != "plain":
         parts["gains"] = depth, np.dtype(np.float16)
-    if GRIDS[format.grid].has_matrix_scale:
+    if LEVEL_SETS[format.grid].has_matrix_scale:
         parts["matrix_scale"] = 1, np.dtype(np.float32)
     if format.fixed_bits:
         parts["input_grid"] = 2, np.dtype(np.float32)
@@ -119,7 +120,7 @@ def normalize(matrices: Any, gains: Any, format: Format) -> tuple[Any, jax.Array
 
     The functions below round what this returns.
     """
-    if not GRIDS[format.grid].has_matrix_scale:
+    if not LEVEL_SETS[format.grid].has_matrix_scale:
         return matrices, None
     return _normalize(matrices, gains, format)
 
@@ -132,7 +133,7 @@ def _normalize(
     sizes = jnp.abs(to_stored_basis(matrices, gains, format))
     largest = sizes.max((-2, -1), keepdims=True, where=jnp.isfinite(sizes), initial=0)
     # As NVIDIA defines it: the largest weight is the largest level times the largest scale.
-    reach = GRIDS[format.grid].levels.max() * np.float32(jnp.finfo(E4M3).max)
+    reach = LEVEL_SETS[format.grid].levels.max() * np.float32(jnp.finfo(E4M3).max)
     scale = jnp.maximum(largest / reach, np.finfo(np.float32).tiny)
     return matrices / scale, scale
 
@@ -183,9 +184,11 @@ def check_range(weights: np.ndarray, format: Format) -> None:
     largest = float(np.abs(weights.astype(np.promote_types(weights.dtype, np.float32))).max())
     if not math.isfinite(largest):
         raise ValueError("The weights are not finite: they hold NaN or infinity.")
-    grid = GRIDS[format.grid]
-    largest_scale = float(np.finfo(np.float16).max) if grid.scale_type == np.float16 else 2.0**124
-    limit = largest_scale * float(np.nanmax(grid.levels))
+    level_set = LEVEL_SETS[format.grid]
+    largest_scale = (
+        float(np.finfo(np.float16).max) if level_set.scale_type == np.float16 else 2.0**124
+    )
+    limit = largest_scale * float(np.nanmax(level_set.levels))
     if format.channels == "rotated":  # It can gather a block into one weight.
         limit /= math.sqrt(ROTATED_BLOCK)
     if largest > limit:

@@ -13,8 +13,8 @@ from jax.typing import DTypeLike
 from bitfold import meshes
 from bitfold.formats.channels import ROTATED_BLOCK, from_stored_basis
 from bitfold.formats.format import Format, group_size
-from bitfold.formats.grids import GRIDS
 from bitfold.formats.layout import BLOCK, TILE, deinterleave, from_words, interleave
+from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.memory import to_device
 
 Parts = tuple[Any, Any, Any]  # Codes, scales, and zero points or None.
@@ -127,7 +127,7 @@ class QArray:
         return f"QArray({self.format}, shape={self.shape}, axes={self.axes}, dtype={self.dtype})"
 
 
-def column_axes(w: QArray) -> list[int]:
+def column_axes(w: Any) -> list[int]:
     return [axis for axis in range(len(w.stack), w.ndim) if axis not in w.axes]
 
 
@@ -150,7 +150,7 @@ def assemble(
     """Builds a QArray from words, scales and zero points, each `[*stack, columns, n]`."""
     rank, _ = storage_order(len(shape), axes)
     codes, scales, zeros = jax.tree.map(lambda part: to_device(interleave(part)), parts)
-    if GRIDS[format.grid].has_matrix_scale and matrix_scale is None:
+    if LEVEL_SETS[format.grid].has_matrix_scale and matrix_scale is None:
         raise ValueError(f"{format} needs the matrix scale that `normalize` gives.")
     if format.fixed_bits and input_grid is None:
         raise ValueError(
@@ -170,12 +170,12 @@ def levels_and_scales(
 ) -> tuple[jax.Array, jax.Array]:
     """Turns unpacked parts into two float32 arrays `[..., depth]`, whose product is the weights."""
     codes, scales, zeros = parts
-    grid, depth = GRIDS[format.grid], codes.shape[-1]
+    level_set, depth = LEVEL_SETS[format.grid], codes.shape[-1]
     scales, zeros = jax.tree.map(
         lambda part: jnp.repeat(part, group_size(format, depth), -1)[..., :depth], (scales, zeros)
     )
-    scales = grid.decode_scales(scales)
-    return grid.decode(codes, zeros), scales if matrix_scale is None else scales * matrix_scale
+    scales = level_set.decode_scales(scales)
+    return level_set.decode(codes, zeros), scales if matrix_scale is None else scales * matrix_scale
 
 
 def from_matrices(matrices: jax.Array, like: QArray) -> jax.Array:

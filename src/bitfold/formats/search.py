@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.formats.format import Format
-from bitfold.formats.grids import E8M0, GRIDS, Grid, to_e4m3
+from bitfold.formats.levels import E8M0, LEVEL_SETS, LevelSet, to_e4m3
 from bitfold.formats.qarray import Parts
 
 # Where to try putting a group's largest weight: within so many steps of the grid's last level...
@@ -21,25 +21,25 @@ def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Pa
 
     `importance` broadcasts to the groups, and weighs each weight's squared error.
     """
-    grid = GRIDS[format.grid]
+    level_set = LEVEL_SETS[format.grid]
     low, high = jnp.minimum(groups.min(0)[None], 0), jnp.maximum(groups.max(0)[None], 0)
     extent = high - low if format.zero_point else jnp.where(high > -low, high, low)
     per_extent = reciprocal(extent)  # Keeps squared errors within float32's range.
 
     def origin(scale: jax.Array) -> jax.Array | int:
         if not format.zero_point:
-            return 2 ** (grid.bits - 1)
-        last = 2**grid.bits - 1
+            return 2 ** (level_set.bits - 1)
+        last = 2**level_set.bits - 1
         return jnp.clip(jnp.round((last - (low + high) * reciprocal(scale)) / 2), 0, last)
 
     def encoded(scale: jax.Array) -> jax.Array:
         if str(format) == "int4/asym":
             # With 7 bits, its product with a zero point fits in float16, as GGUF's Q4_1 needs.
             scale = jax.lax.reduce_precision(scale, exponent_bits=8, mantissa_bits=6)
-        return grid.encode_scales(scale)
+        return level_set.encode_scales(scale)
 
     def rounded(scale: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return nearest(groups * reciprocal(scale), grid, origin(scale))
+        return nearest(groups * reciprocal(scale), level_set, origin(scale))
 
     def total(x: jax.Array) -> jax.Array:
         return (importance * x).sum(0, keepdims=True)
@@ -51,12 +51,12 @@ def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Pa
         best: tuple[jax.Array, jax.Array], scale: jax.Array
     ) -> tuple[tuple[jax.Array, jax.Array], None]:
         # On a GPU, XLA would otherwise drop the round trip through float16.
-        scale = grid.decode_scales(jax.lax.optimization_barrier(encoded(scale)))
+        scale = level_set.decode_scales(jax.lax.optimization_barrier(encoded(scale)))
         error = error_of(scale, rounded(scale)[1])
         return (jnp.where(error < best[1], scale, best[0]), jnp.minimum(error, best[1])), None
 
-    near, clipping = _reaches(grid, format.zero_point)
-    crowd = _CROWDED * 2**grid.bits
+    near, clipping = _reaches(level_set, format.zero_point)
+    crowd = _CROWDED * 2**level_set.bits
     clipping = clipping if len(groups) > crowd else clipping[:0]
     # A group of one sign is an offset, not a bell with tails: clipping would only bias it.
     two_signed = (low < 0) & (high > 0)
@@ -71,7 +71,7 @@ def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Pa
 
     codes, levels = rounded(scale)
     zeros = jnp.asarray(origin(scale), jnp.uint8) if format.zero_point else None
-    if grid.scale_type == np.float16:  # Others are too coarse to be refitted.
+    if level_set.scale_type == np.float16:  # Others are too coarse to be refitted.
         # The least error shrinks every group a little, and that bias adds up over a model's layers.
         # This scale leaves an error at right angles to the weights.
         relative = groups * per_extent
@@ -83,21 +83,21 @@ def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Pa
     return codes.astype(jnp.uint8), encoded(scale), zeros
 
 
-def _reaches(grid: Grid, zero_point: bool) -> tuple[np.ndarray, np.ndarray]:
+def _reaches(level_set: LevelSet, zero_point: bool) -> tuple[np.ndarray, np.ndarray]:
     """Returns the candidates for `extent / scale`: those that fit the grid, and those that clip."""
     none = np.zeros(0, np.float32)
-    if grid.scale_type == E8M0:  # Rounded down, these give the two powers of two that can fit.
+    if level_set.scale_type == E8M0:  # Rounded down, these give the two powers of two that can fit.
         return np.array([4, 2], np.float32), none
-    if grid.is_float8:  # Its precision is relative, so candidates differ only by luck.
+    if level_set.is_float8:  # Its precision is relative, so candidates differ only by luck.
         return np.array([448, 400, 352, 304, 256], np.float32), none
-    if grid.first_code:  # With one level to a side, the best scale lies well inside the group.
+    if level_set.first_code:  # With one level to a side, the best scale lies well inside the group.
         return np.linspace(1, 1.5, 6, dtype=np.float32), np.geomspace(1.65, 8, 14, dtype=np.float32)
-    levels = np.sort(grid.levels)
+    levels = np.sort(level_set.levels)
     if zero_point:
         ends = [(len(levels) - 1, 1)]
-    elif grid.has_matrix_scale:  # Its scales have no sign.
+    elif level_set.has_matrix_scale:  # Its scales have no sign.
         ends = [(levels[-1], levels[-1] - levels[-2])]
-    elif grid.table is None:  # The scale's sign gives the largest weight the longer side.
+    elif level_set.table is None:  # The scale's sign gives the largest weight the longer side.
         ends = [(levels[0], -1)]
     else:
         ends = [(levels[0], levels[0] - levels[1]), (levels[-1], levels[-1] - levels[-2])]
@@ -106,15 +106,17 @@ def _reaches(grid: Grid, zero_point: bool) -> tuple[np.ndarray, np.ndarray]:
     return np.array(near, np.float32), np.array(clipping, np.float32)
 
 
-def nearest(x: jax.Array, grid: Grid, origin: jax.Array | int) -> tuple[jax.Array, jax.Array]:
+def nearest(
+    x: jax.Array, level_set: LevelSet, origin: jax.Array | int
+) -> tuple[jax.Array, jax.Array]:
     """Returns the code of the level nearest to `x`, and that level."""
-    if grid.table is None:
-        codes = jnp.clip(jnp.round(x) + origin, grid.first_code, 2**grid.bits - 1)
+    if level_set.table is None:
+        codes = jnp.clip(jnp.round(x) + origin, level_set.first_code, 2**level_set.bits - 1)
         return codes, codes - origin
-    if grid.is_float8:
+    if level_set.is_float8:
         codes = to_e4m3(x)
-        return codes.astype(x.dtype), grid.decode(codes)
-    levels, indices = np.unique(grid.levels, return_index=True)
+        return codes.astype(x.dtype), level_set.decode(codes)
+    levels, indices = np.unique(level_set.levels, return_index=True)
     codes, nearest = jnp.full_like(x, indices[0]), jnp.full_like(x, levels[0])
     for below, level, index in zip(levels, levels[1:], indices[1:], strict=False):
         above = x > (below + level) / 2

@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from bitfold import meshes
+from bitfold._compat.tracers import is_traced
 from bitfold.formats.channels import ROTATED_BLOCK
 from bitfold.formats.format import group_size
 from bitfold.formats.layout import BLOCK
@@ -95,12 +96,10 @@ def specs_without_padding(w: QArray, sharding: NamedSharding) -> Any:
 def _padded(w: QArray, shards: int) -> QArray:
     if not (missing := -w.codes.shape[-3] % shards):
         return w
-    if type(w) is not QArray:
-        raise ValueError("This weight has LoRA factors. Shard the quantized model before them.")
     margins = [(0, 0)] * len(w.stack) + [(0, missing), (0, 0), (0, 0)]
 
     def pad(leaf: Any) -> Any:
-        if isinstance(leaf, jax.core.Tracer):
+        if is_traced(leaf):
             return jnp.pad(leaf, margins)
         return np.pad(meshes.to_host(leaf), margins)
 

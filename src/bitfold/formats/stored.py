@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.formats.format import Format, lowest_codes
-from bitfold.formats.grids import GRIDS
 from bitfold.formats.layout import deinterleave, to_words
+from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.packing import column_parts, matrix_parts, matrix_sizes
 from bitfold.formats.qarray import Parts, QArray, assemble
 from bitfold.meshes import to_host
@@ -29,8 +29,6 @@ def check_dtypes(w: QArray, name: str = "A packed weight") -> None:
 
 def to_stored(w: QArray) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """Returns the leaves by name, and a description in JSON."""
-    if type(w) is not QArray:
-        raise TypeError("This weight has LoRA factors. Save them apart from the quantized model.")
     check_dtypes(w)
     arrays = {
         name: np.ascontiguousarray(deinterleave(to_host(getattr(w, name)), w.columns))
@@ -72,7 +70,7 @@ def from_stored(arrays: Mapping[str, np.ndarray], description: Mapping[str, Any]
     found = {name: (array.shape, array.dtype.name) for name, array in arrays.items()}
     if found != expected:
         raise ValueError(f"A {format} array of shape {shape} needs {expected}, but has {found}.")
-    scales = [arrays["scales"].view(GRIDS[format.grid].scale_type)]
+    scales = [arrays["scales"].view(LEVEL_SETS[format.grid].scale_type)]
     scales += [arrays[name] for name in matrix_parts(format, depth)]
     if not all(np.isfinite(each).all() for each in scales):
         raise ValueError("The scales of a packed array are not finite.")

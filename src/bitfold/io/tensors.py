@@ -24,6 +24,7 @@ from bitfold.io.atomic import atomic_file
 from bitfold.io.mapped import warn_of_zeros
 from bitfold.io.paths import StrPath, expanded
 from bitfold.io.scratch import check_room
+from bitfold.transform.hooks.hooked import refuse_hooks
 
 VERSION = 1
 
@@ -35,6 +36,7 @@ def write_tensors(
 
     If they span processes, all must call this, and the first one writes.
     """
+    refuse_hooks(list(tensors.values()), "Save them apart from the quantized model.")
     arrays: dict[str, np.ndarray] = {}
     entries: dict[str, dict[str, Any]] = {}
     for name, tensor in tensors.items():

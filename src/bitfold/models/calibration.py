@@ -22,6 +22,7 @@ from bitfold.ptq.encoding import Found
 from bitfold.ptq.statistics import Recorder
 from bitfold.ptq.threads import for_each
 from bitfold.transform import intercept
+from bitfold.transform.hooks.hooked import Packed
 
 _PAIRS = 4  # Of tokens, drawn at each position to probe its prediction.
 _LANES = 2  # Threads that sweep. A program that calls the host keeps only one core busy.
@@ -97,7 +98,7 @@ class Calibration:
         ]
 
     def _take(self, lanes: list[Params]) -> dict[str, Found]:
-        names = (name for name, w in lanes[0].items() if isinstance(w, QArray))
+        names = (name for name, w in lanes[0].items() if isinstance(w, Packed))
         return {name: self._recorder.take(*(lane[name] for lane in lanes)) for name in names}
 
     def _back(self, stage: Stage, lanes: list[Params], *arrays: Any) -> Any:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold._compat.tracers import is_traced
 from bitfold.meshes import spans_processes, to_host
 
 NOT_FINITE = (
@@ -19,7 +20,7 @@ NOT_FINITE = (
 
 def check_range(ids: Any, entries: int, what: str, mask: Any = True, kind: str = "token") -> None:
     """Ids where `mask` is false are padding, and may be anything."""
-    if any(isinstance(x, jax.core.Tracer) or spans_processes(x) for x in (ids, mask)):
+    if any(is_traced(x) or spans_processes(x) for x in (ids, mask)):
         return
     ids = np.asarray(ids)
     if (outside := ids[((ids < 0) | (ids >= entries)) & np.asarray(mask, bool)]).size:
@@ -35,7 +36,7 @@ def is_outside(ids: jax.Array, entries: int) -> jax.Array:
 
 
 def finite(result: jax.Array) -> jax.Array:
-    if not isinstance(result, jax.core.Tracer) and not to_host(_is_finite(result)):
+    if not is_traced(result) and not to_host(_is_finite(result)):
         raise ValueError(f"{NOT_FINITE}.")
     return result
 

@@ -19,6 +19,7 @@ from bitfold.models.hub import locate
 from bitfold.models.model import AnyModel, LanguageModel, refuse_student, unwrap
 from bitfold.models.progress import Progress
 from bitfold.transform import Quantized
+from bitfold.transform.hooks.hooked import refuse_hooks
 
 
 def export_gguf(
@@ -74,6 +75,7 @@ def _write_tensors(
             raise ValueError(f"{path} is the model itself, and would be lost. Choose another path.")
         model = Checkpoint(source).model
     lm = unwrap(model)
+    refuse_hooks(lm, "Export the model without them.")
     whole = _gathered(lm)
     meshes.write_once(lambda: write(expanded(path), whole, progress), lm.params)
 

@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from bitfold.formats import QArray
 from bitfold.models import gpt2, llama
 from bitfold.models.cache import Cache, positions_of
 from bitfold.models.config import Config
 from bitfold.models.layers import Params
 from bitfold.ops.losses import Logits
 from bitfold.transform import intercept
+from bitfold.transform.hooks.hooked import Packed
 
 HEAD = "lm_head.weight"
 
@@ -28,7 +28,7 @@ def layer_prefix(config: Config, index: int | str) -> str:
 
 
 def is_packed(params: Params) -> bool:
-    return any(isinstance(w, QArray) for w in params.values())
+    return any(isinstance(w, Packed) for w in params.values())
 
 
 def hidden_states(

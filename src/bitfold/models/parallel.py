@@ -5,9 +5,9 @@ from typing import Any
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from bitfold import meshes, sharding
-from bitfold.formats import QArray
 from bitfold.models import network
 from bitfold.models.model import AnyModel, LanguageModel, unwrap
+from bitfold.transform.hooks.hooked import Packed
 
 
 def shard(lm: AnyModel, mesh: Mesh, axis: str | None = None) -> LanguageModel:
@@ -23,7 +23,7 @@ def shard(lm: AnyModel, mesh: Mesh, axis: str | None = None) -> LanguageModel:
 
     def spec(name: str, w: Any) -> PartitionSpec | None:
         for dim in () if w.ndim != 2 else (0, 1) if name.endswith(writers) else (1, 0):
-            if isinstance(w, QArray) or w.shape[dim] % mesh.shape[axis] == 0:
+            if isinstance(w, Packed) or w.shape[dim] % mesh.shape[axis] == 0:
                 return PartitionSpec(*[None] * dim, axis)
         return None
 

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import hashlib
 import os
-import pickle
 import platform
 import stat
 import threading
@@ -19,10 +18,10 @@ from typing import Any
 import jax
 import jaxlib
 import numpy as np
-from jax.experimental import serialize_executable
 from jax.sharding import PartitionSpec
 
 from bitfold import meshes, ops
+from bitfold._compat.runtime import dump_executable, has_compilation_cache, load_executable
 from bitfold.io import atomic_file
 from bitfold.models.config import Config
 
@@ -37,7 +36,7 @@ def keep_programs(folder: Path | None) -> None:
     turn on JAX's own cache, that is used instead: a program from it cannot be stored again.
     """
     global _folder
-    _folder = None if jax.config.values["jax_compilation_cache_dir"] else folder
+    _folder = None if has_compilation_cache() else folder
 
 
 class Program:
@@ -110,14 +109,11 @@ def _read(path: Path) -> jax.stages.Compiled | None:
         return None
     with contextlib.suppress(OSError):
         path.touch()  # the least recently used programs are removed first
-    executable, inputs, outputs = pickle.loads(payload)
-    return serialize_executable.deserialize_and_load(
-        executable, inputs, outputs, execution_devices=jax.devices()[:1]
-    )
+    return load_executable(payload)
 
 
 def _write(path: Path, program: jax.stages.Compiled) -> jax.stages.Compiled:
-    payload = pickle.dumps(serialize_executable.serialize(program))
+    payload = dump_executable(program)
     with contextlib.suppress(OSError):  # a full or read-only disk only costs the next run time
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with atomic_file(path) as temporary:

@@ -17,7 +17,7 @@ from bitfold.models import network
 from bitfold.models.config import Config
 from bitfold.models.layers import Params
 from bitfold.ops.losses import Logits, summarize
-from bitfold.qat.adapters import Rescaled
+from bitfold.qat.rescaled import Rescaled
 
 BATCH = 2  # Sequences.
 _RATE = 0.002
@@ -64,7 +64,7 @@ def _ones(config: Config, params: Params) -> Params:
 
 def _rescaled(params: Params, factors: Params) -> Params:
     return {
-        name: Rescaled(**vars(w), **factors[name])
+        name: Rescaled(w, **factors[name])
         if isinstance(w, QArray)
         else (w * jnp.broadcast_to(factors[name], w.shape)).astype(w.dtype)
         for name, w in params.items()

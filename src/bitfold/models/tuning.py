@@ -12,7 +12,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from bitfold.formats import QArray, pack
+from bitfold.formats import pack
 from bitfold.io import read_tensors, write_tensors
 from bitfold.io.paths import StrPath, expanded
 from bitfold.models import corpus, network, rescaling
@@ -22,6 +22,7 @@ from bitfold.models.model import AnyModel, LanguageModel, unwrap
 from bitfold.models.refitting import refit
 from bitfold.models.rescaling import Factors
 from bitfold.ptq.threads import serial_blas
+from bitfold.transform.hooks.hooked import refuse_hooks
 
 Progress = Callable[[str, float, float | None], None]
 
@@ -141,8 +142,7 @@ def tune(
 def _check_pair(lm: LanguageModel, original: LanguageModel) -> None:
     if not network.is_packed(lm.params):
         raise ValueError("This model has no quantized weights. Quantize it before tuning it.")
-    if any(type(w) is not QArray for w in lm.params.values() if isinstance(w, QArray)):
-        raise TypeError("This model has LoRA factors. Pass the quantized model without them.")
+    refuse_hooks(lm)
     if network.is_packed(original.params):
         raise ValueError("The reference is quantized. Give the model's float original.")
     if lm.config != original.config:

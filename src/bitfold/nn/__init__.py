@@ -3,7 +3,7 @@
 from bitfold.nn.blocks import OverFrames, Projection, SelfAttention
 from bitfold.nn.codebooks import GumbelVQ, KMeansVQ, MovingAverageVQ, RandomProjectionVQ, ResidualVQ
 from bitfold.nn.embeddings import Embedding, TiedSoftmax
-from bitfold.nn.quantized import QuantConv, QuantDense, calibrate, deploy, prune
+from bitfold.nn.quant_layers import QuantConv, QuantDense, calibrate, deploy, prune
 
 __all__ = [
     "Embedding",

@@ -8,9 +8,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from bitfold import layers
+from bitfold._compat.nnx import values
 from bitfold.ops.attention import check_dropout_rate
 from bitfold.sharding.annotations import Annotation, constrain, hashable
-from bitfold.transform.nnx import values
 
 _GLOROT, _LECUN = nnx.initializers.glorot_uniform(), nnx.initializers.lecun_normal()
 

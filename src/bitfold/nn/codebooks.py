@@ -14,8 +14,8 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from bitfold import vq
+from bitfold._compat.nnx import values
 from bitfold.nn.variables import Fixed
-from bitfold.transform.nnx import values
 from bitfold.vq.codes import check_count, integer_ids, unit
 
 

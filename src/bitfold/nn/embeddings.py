@@ -10,12 +10,12 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from bitfold import layers
+from bitfold._compat.nnx import values
 from bitfold.formats import QArray
 from bitfold.layers.embedding import check_style
 from bitfold.nn.variables import Fixed
 from bitfold.ops.lookup import check_table, checked_padding
 from bitfold.sharding.annotations import Annotation, constrain, hashable
-from bitfold.transform.nnx import values
 
 
 class Embedding(nnx.Module):

@@ -10,11 +10,11 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from bitfold import meshes
+from bitfold._compat.partitioning import partitioned
 from bitfold.ops import native
 from bitfold.ops.batching import batch_all, merge_leading
-from bitfold.ops.blocks import map_rows
+from bitfold.ops.chunking import map_rows
 from bitfold.ops.masks import bernoulli
-from bitfold.ops.partitioning import partitioned
 
 _MAX_HEAD = 256  # `kMaxHead` in kernels/cpu/kernels.h.
 _LONG, _BLOCK = 512, 128  # Past the first number of queries, XLA takes the second at a time.

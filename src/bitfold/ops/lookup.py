@@ -11,12 +11,12 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from bitfold import meshes
+from bitfold._compat.partitioning import may_split
 from bitfold.formats import QArray
 from bitfold.formats.channels import from_stored_basis
 from bitfold.formats.qarray import narrow
 from bitfold.ops import native, sharded
 from bitfold.ops.batching import any_batched, batch_all, merge_leading
-from bitfold.ops.partitioning import may_split
 from bitfold.ops.spans import decode_columns, flat_columns, gains_of
 
 

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 
 from bitfold import meshes
 from bitfold.formats import QArray
-from bitfold.ops.blocks import map_columns, map_rows
+from bitfold.ops.chunking import map_columns, map_rows
 from bitfold.ops.lookup import check_table, checked_ids, transposed
 from bitfold.ops.matmul import matmul, product_spec
 
@@ -26,7 +26,7 @@ _STATIC = {"static": True}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Logits:
-    """All that is needed to compute them. A packed table goes to `multiply` as `[M, V]`."""
+    """Logits that are not yet computed. A table that is no array goes to `multiply` as `[M, V]`."""
 
     x: jax.Array
     table: Any
@@ -39,6 +39,10 @@ class Logits:
     @property
     def vocabulary(self) -> int:
         return self.table.shape[self.axis]
+
+    @property
+    def is_packed(self) -> bool:
+        return not isinstance(self.table, jax.Array | np.ndarray)
 
     def checked(self) -> "Logits":
         check_table(self.table, self.axis)
@@ -64,7 +68,7 @@ class Logits:
         return jnp.clip(logits, -self.abs_cap, self.abs_cap) if self.abs_cap else logits
 
     def _product(self) -> jax.Array:
-        if isinstance(self.table, QArray):
+        if self.is_packed:
             table = self.table if self.axis else transposed(self.table)
             y = self.multiply(self.x.astype(jnp.float32), table)
         else:
@@ -148,7 +152,7 @@ def _summarize(models: list[Logits], targets: jax.Array | None) -> list[Summary]
         targets = lax.stop_gradient(targets).reshape(positions, *targets.shape[len(lead) :])
         targets = targets.astype(jnp.int32) if targets.dtype == jnp.uint32 else targets
 
-    if any(isinstance(model.table, QArray) for model in models):
+    if any(model.is_packed for model in models):
         # A packed table has no gradient to sum over blocks, and is fastest in one piece.
         def of_rows(rows: Any) -> list[Summary]:
             own = [dataclasses.replace(m, x=x) for m, x in zip(models, rows[0], strict=True)]

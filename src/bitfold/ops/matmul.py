@@ -12,14 +12,14 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from bitfold import meshes
+from bitfold._compat.partitioning import may_split
 from bitfold.formats import BLOCK, TILE, Format, QArray
-from bitfold.formats.grids import GRIDS
 from bitfold.formats.layout import ceil_div, split_last
+from bitfold.formats.levels import LEVEL_SETS
 from bitfold.ops import cuda, native, sharded
 from bitfold.ops.activations import MODES, activation_mode, fixed_codes, round_activations
 from bitfold.ops.batching import any_batched, batch_all, merge_leading
 from bitfold.ops.lookup import take_columns
-from bitfold.ops.partitioning import may_split
 from bitfold.ops.spans import Span, Spans, flat_columns, in_stored_basis, without_gains
 
 _WEIGHTS_AT_ONCE = 2**20  # In float, for a derivative.
@@ -74,7 +74,9 @@ def kernel_for(format: Format) -> str:
     if obstacle := _obstacle(target, format):
         return f"plain JAX: {obstacle}"
     mode = activation_mode(format)
-    in_float = ", in float arithmetic" if GRIDS[format.grid].is_float8 and mode != "float" else ""
+    in_float = (
+        ", in float arithmetic" if LEVEL_SETS[format.grid].is_float8 and mode != "float" else ""
+    )
     name = format.activations if format.fixed_bits else mode
     return f"{target}, {name} activations{in_float}"
 
@@ -83,7 +85,9 @@ def _obstacle(target: str, format: Format) -> str | None:
     if not native.reads(format):
         return f"the kernels need groups that are a multiple of {BLOCK}"
     return (
-        "fp8 has no CUDA kernel" if target == native.CUDA and GRIDS[format.grid].is_float8 else None
+        "fp8 has no CUDA kernel"
+        if target == native.CUDA and LEVEL_SETS[format.grid].is_float8
+        else None
     )
 
 
@@ -224,7 +228,7 @@ def _definition(x: jax.Array, sizes: jax.Array | None, span: Span, mode: str) ->
         return dot(x, levels * scales)
 
     # Within a piece both scales are constant, so its sum is one of integers.
-    size, unit = math.gcd(format.group or BLOCK, BLOCK), GRIDS[format.grid].unit
+    size, unit = math.gcd(format.group or BLOCK, BLOCK), LEVEL_SETS[format.grid].unit
     operands = *round_activations(x, mode), jnp.round(levels / unit), scales
     pieces = [jnp.moveaxis(split_last(operand, size), -2, 0) for operand in operands]
 

@@ -12,9 +12,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from bitfold._compat.tracers import exporting, vary_over, varying_axes
 from bitfold.formats import Format, QArray
 from bitfold.formats.format import CHANNELS
-from bitfold.formats.grids import E4M3, E8M0, GRIDS
+from bitfold.formats.levels import E4M3, E8M0, LEVEL_SETS
 from bitfold.formats.stored import check_dtypes
 
 CUDA = "cuda"
@@ -29,9 +30,6 @@ _NOT_BUILT = (
 )
 
 _loaded: list[tuple[ctypes.CDLL, Sequence[str]]] = []
-
-# While true, programs are traced for another runtime, which has no kernels. JAX's caches see it.
-exporting = jax.make_user_context(False)
 
 
 def kernels() -> str:
@@ -88,7 +86,7 @@ def kernel_calls() -> collections.Counter[str]:
 
 def reads(format: Format) -> bool:
     """Whether the kernels can read this format: but for nvfp4, a block has one scale."""
-    return format.group is None or format.group % GRIDS[format.grid].group == 0
+    return format.group is None or format.group % LEVEL_SETS[format.grid].group == 0
 
 
 def call(
@@ -103,13 +101,8 @@ def call(
     types = [jax.ShapeDtypeStruct(s, np.float32) if isinstance(s, tuple) else s for s in shapes]
     results = jax.ffi.ffi_call(name, types)(*operands, **attributes)
     # Inside shard_map, a foreign call forgets which mesh axes its operands vary over.
-    varying = frozenset().union(*(jax.typeof(operand).mat.varying for operand in operands))
-    return [
-        jax.lax.pcast(y, tuple(missing), to="varying")
-        if (missing := varying - jax.typeof(y).mat.varying)
-        else y
-        for y in results
-    ]
+    varying = frozenset().union(*(varying_axes(jax.typeof(operand)) for operand in operands))
+    return [vary_over(y, varying) for y in results]
 
 
 def describe(weights: Sequence[QArray]) -> dict[str, np.ndarray]:
@@ -117,11 +110,11 @@ def describe(weights: Sequence[QArray]) -> dict[str, np.ndarray]:
     formats, tables = [], []
     for w in weights:
         check_dtypes(w)
-        grid = GRIDS[w.format.grid]
-        levels = 2 if grid.is_float8 else 1 if grid.table else 0  # `Levels` in weight.h.
-        formats += [grid.bits, min(w.format.group or 0, 2**30), w.format.zero_point, levels]
-        formats += [_SCALES.index(grid.scale_type), CHANNELS.index(w.format.channels)]
-        tables += [*(grid.levels if levels == 1 else [0] * 16), grid.unit]
+        level_set = LEVEL_SETS[w.format.grid]
+        levels = 2 if level_set.is_float8 else 1 if level_set.table else 0  # `Levels` in weight.h.
+        formats += [level_set.bits, min(w.format.group or 0, 2**30), w.format.zero_point, levels]
+        formats += [_SCALES.index(level_set.scale_type), CHANNELS.index(w.format.channels)]
+        tables += [*(level_set.levels if levels == 1 else [0] * 16), level_set.unit]
     return {"formats": np.array(formats, np.int32), "tables": np.array(tables, np.float32)}
 
 

@@ -10,9 +10,10 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
+from bitfold._compat.partitioning import partitioned
+from bitfold.meshes import row_sharding
 from bitfold.ops import cuda, native
 from bitfold.ops.batching import batch_all
-from bitfold.ops.partitioning import partitioned
 
 METRICS = ("l2", "dot")
 _MOST_DEPTH = 2**16  # `kMaxSearchDepth` in kernels/cpu/kernels.h.
@@ -56,15 +57,6 @@ def check_codebook(codebook: jax.Array) -> None:
         raise ValueError(f"A codebook is [V, D] or [V, G, D], and not empty, not {codebook.shape}.")
     if codebook.shape[-1] > _MOST_DEPTH:
         raise ValueError(f"A code has at most {_MOST_DEPTH} numbers, not {codebook.shape[-1]}.")
-
-
-def row_sharding(x: jax.Array, inner: int) -> jax.NamedSharding | None:
-    """Returns how the axes before the last `inner` are spread over devices, if that is known."""
-    sharding = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else x.sharding
-    if not isinstance(sharding, jax.NamedSharding) or not any(sharding.spec):
-        return None
-    rows = tuple(sharding.spec)[: x.ndim - inner]
-    return jax.NamedSharding(sharding.mesh, PartitionSpec(*rows))
 
 
 @jax.jit(static_argnums=(0, 1, 4))

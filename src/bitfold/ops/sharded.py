@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from bitfold._compat.partitioning import Splits, partitioned
 from bitfold.formats import BLOCK, QArray
 from bitfold.formats.shards import depth_units, leaf_specs
 from bitfold.meshes import Axes
 from bitfold.ops.activations import round_activations
-from bitfold.ops.partitioning import Splits, partitioned
 from bitfold.ops.spans import Span, Spans, flat_columns, in_stored_basis, without_gains
 
 Multiply = Callable[[str, jax.Array, jax.Array | None, Spans], list[jax.Array]]

@@ -15,9 +15,9 @@ from bitfold.formats import Format, QArray, pack
 from bitfold.ptq.methods import Method
 from bitfold.ptq.statistics import Recorder, Statistics
 from bitfold.transform import Plan, Target, interception
-from bitfold.transform.observed import Observed, observing
+from bitfold.transform.hooks.observed import Observed, observing
 from bitfold.transform.planning import naming
-from bitfold.transform.trees import Skeleton, flatten
+from bitfold.transform.pytrees.trees import Skeleton, flatten
 
 # Calibration runs on a copy in this format, which is small, fast and close to the float model.
 STAND_IN = Format("int6")

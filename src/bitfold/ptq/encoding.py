@@ -10,8 +10,8 @@ import numpy as np
 from bitfold import ops
 from bitfold.formats import Format, QArray, pack
 from bitfold.formats.channels import meet_stored_basis, to_stored_basis
-from bitfold.formats.grids import GRIDS
 from bitfold.formats.layout import to_words
+from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.packing import (
     as_matrices,
     check_range,
@@ -223,7 +223,7 @@ def _relative_error(target: Target, packed: QArray, found: Found) -> float:
 def _prepare(
     columns: jax.Array, gains: jax.Array | None, scales: jax.Array, format: Format
 ) -> tuple[jax.Array, jax.Array]:
-    return to_stored_basis(columns, gains, format), GRIDS[format.grid].decode_scales(scales)
+    return to_stored_basis(columns, gains, format), LEVEL_SETS[format.grid].decode_scales(scales)
 
 
 _meet = jax.jit(meet_stored_basis, static_argnums=2)

@@ -15,8 +15,8 @@ import numpy as np
 
 from bitfold.formats import Format
 from bitfold.formats.format import group_size
-from bitfold.formats.grids import GRIDS
 from bitfold.formats.layout import ceil_div
+from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.search import nearest, reciprocal
 from bitfold.ptq.statistics import STEPS
 
@@ -127,7 +127,7 @@ def _round_rows(
     def step(errors: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
         index, weight, target, scale, origin, feed = row
         target += jnp.dot(feed, errors, precision="highest")
-        code, level = nearest(target * reciprocal(scale), GRIDS[format.grid], origin)
+        code, level = nearest(target * reciprocal(scale), LEVEL_SETS[format.grid], origin)
         return errors.at[index].set(weight - level * scale), code
 
     rows = jnp.arange(_ROWS), weights, targets, scales, origins, feeds

@@ -11,7 +11,7 @@ from bitfold.ptq.encoding import encode_all, sensitivities
 from bitfold.ptq.methods import Method, format_for
 from bitfold.ptq.threads import serial_blas
 from bitfold.transform import Outcome, Plan, Quantized, Student, report
-from bitfold.transform.student import graduate
+from bitfold.transform.wrappers.student import convert
 
 TOO_LITTLE = "Too little calibration data"
 
@@ -47,7 +47,7 @@ def quantize(
             or any(given is not None for given in (format, method, call, activations))
         ):
             raise TypeError("A student has its formats already. Call quantize(student) alone.")
-        return graduate(model)
+        return convert(model)
     if format is None:
         raise TypeError("quantize() needs a format, as in quantize(model, 'int4', x).")
     if not isinstance(method, Method | None):

@@ -17,7 +17,8 @@ from bitfold.formats import QArray
 from bitfold.formats.layout import ceil_div
 from bitfold.formats.packing import matrix_sizes
 from bitfold.transform import Target
-from bitfold.transform.observed import Observed
+from bitfold.transform.hooks.hooked import Packed
+from bitfold.transform.hooks.observed import Observed
 
 DEEPEST = 2**15  # Inputs of a matrix. Its statistics take 4 GB at that.
 STEPS = 8  # A block of columns is rounded in this many parts.
@@ -128,7 +129,7 @@ class Recorder:
         self._found: dict[int, dict[int, Statistics]] = {}
         self._locks: dict[int, threading.Lock] = {}
 
-    def observe(self, weight: QArray) -> QArray:
+    def observe(self, weight: QArray) -> Packed:
         """Returns the weight to run in place of this one, which is itself if it is too deep."""
         if weight.depth > DEEPEST:
             return weight
@@ -137,14 +138,14 @@ class Recorder:
         self._locks[key] = threading.Lock()
         return Observed.of(weight, self, key)
 
-    def lacks_gradients(self, weight: QArray) -> bool:
+    def lacks_gradients(self, weight: Packed) -> bool:
         """Whether it is observed, and some matrix of its stack does."""
         if not isinstance(weight, Observed):
             return False
         found = self._found[int(weight.key)].values()
         return sum(statistics.has_gradients for statistics in found) < math.prod(weight.stack)
 
-    def take(self, *copies: QArray) -> dict[int, Statistics]:
+    def take(self, *copies: Packed) -> dict[int, Statistics]:
         """Hands over the statistics of each matrix of a stack that was reached, in any copy."""
         found: dict[int, Statistics] = {}
         for key in (int(weight.key) for weight in copies if isinstance(weight, Observed)):

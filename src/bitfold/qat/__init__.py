@@ -1,13 +1,13 @@
 """Quantization-aware training: of unedited models, of layers written for it, and of LoRA."""
 
-from bitfold.qat.adapters import lora_factors, with_lora
-from bitfold.qat.layers import Scheme, conv, dense
+from bitfold.qat.lora import lora_factors, with_lora
 from bitfold.qat.pruning import pruning_masks
 from bitfold.qat.quantizers import LSQ, DuQ, StepRange, Uniform
 from bitfold.qat.ranges import find_range
+from bitfold.qat.schemes import Scheme, conv, dense
 from bitfold.qat.size import constrain, penalize_size, size_penalty, sizes
-from bitfold.qat.students import trainable
 from bitfold.qat.surrogates import round
+from bitfold.qat.trainable import trainable
 
 __all__ = [
     "LSQ",

@@ -18,14 +18,14 @@ from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from bitfold.formats import Format, QArray
-from bitfold.formats.grids import GRIDS
 from bitfold.formats.layout import to_words
+from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.packing import as_matrices, matrix_sizes
 from bitfold.formats.qarray import assemble, narrow
 from bitfold.qat import surrogates
 from bitfold.qat.ranges import check_method, find_range
-from bitfold.qat.steps import as_stored
-from bitfold.transform.taps import with_derivative
+from bitfold.qat.step_sizes import as_stored
+from bitfold.transform.hooks.hooked import with_derivative
 
 _MOST_BITS = 24  # Float32 holds every integer of so many.
 _TINY = 1e-8  # The least step in use, however far an optimizer pushes it.
@@ -168,7 +168,9 @@ class Quantizer(abc.ABC):
         step = _at_least_tiny(step)
         # XLA would merge the arithmetic before and after, and round ties differently under jit.
         value = (
-            as_stored(step, GRIDS["int8"]) if self.packable else jax.lax.optimization_barrier(step)
+            as_stored(step, LEVEL_SETS["int8"])
+            if self.packable
+            else jax.lax.optimization_barrier(step)
         )
         return with_derivative(value, step)
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from bitfold._compat import nnx
 from bitfold.qat.quantizers import StepRange
-from bitfold.transform import nnx
 
 if TYPE_CHECKING:
     import optax  # Slow to import.

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from bitfold.transform.taps import with_derivative
+from bitfold.transform.hooks.hooked import with_derivative
 
 
 def _error(x: jax.Array) -> jax.Array:

@@ -9,7 +9,9 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from bitfold import meshes
-from bitfold.formats import QArray, shards
+from bitfold._compat.tracers import is_traced
+from bitfold.sharding.placement import put
+from bitfold.transform.hooks.hooked import Packed
 
 T = TypeVar("T")
 Entry = int | str | Sequence[int | str] | None
@@ -33,7 +35,7 @@ def constrain(
             mapping is checked even without a mesh. None leaves the array alone.
         unconstrained: Dimensions that the compiler shards. On explicit axes they stay as they are.
     """
-    mesh, array = jax.sharding.get_abstract_mesh(), x if isinstance(x, QArray) else _asarray(x)
+    mesh, array = jax.sharding.get_abstract_mesh(), x if isinstance(x, Packed) else _asarray(x)
     spec = partition_spec(array.ndim, mapping, mesh_axes, unconstrained)
     if spec is None or mesh.empty:
         return x
@@ -43,11 +45,10 @@ def constrain(
         raise ValueError(f"mesh_axes has {min(unknown)!r}, and the mesh {mesh.axis_names}.")
     for dim, axes in enumerate(meshes.without(meshes.axes_of(array), dims)):
         dims[dim] = axes if dim in free else dims[dim]
-    if isinstance(array, QArray):
-        is_traced = isinstance(array.codes, jax.core.Tracer)
+    if isinstance(array, Packed):
         spec = PartitionSpec(*meshes.without(dims, [mesh.manual_axes]))
-        return shards.put(
-            x, jax.NamedSharding(mesh if is_traced else jax.sharding.get_mesh(), spec)
+        return put(
+            x, jax.NamedSharding(mesh if is_traced(array.codes) else jax.sharding.get_mesh(), spec)
         )
     return _constrain(array, tuple(dims), tuple(free))
 
@@ -65,12 +66,12 @@ def constrain_stages(
         raise ValueError(f"mapping must have one entry, for the stages, not {list(mapping)}.")
 
     def one(path: Any, x: Any) -> Any:
-        if not (rank := x.ndim if isinstance(x, QArray) else np.ndim(x)):
+        if not (rank := x.ndim if isinstance(x, Packed) else np.ndim(x)):
             name = jax.tree_util.keystr(path)
             raise ValueError(f"tree{name} is a scalar. Give it a leading axis of stages.")
         return constrain(x, [*mapping, *[None] * (rank - 1)], mesh_axes, range(1, rank))
 
-    return jax.tree.map_with_path(one, tree, is_leaf=lambda x: isinstance(x, QArray))
+    return jax.tree.map_with_path(one, tree, is_leaf=lambda x: isinstance(x, Packed))
 
 
 def partition_spec(

@@ -1,14 +1,17 @@
 """Places a model's arrays, packed or not, on a mesh."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from bitfold import meshes
 from bitfold.formats import shards
-from bitfold.transform.trees import as_pytree, first_occurrences, flatten, places
-from bitfold.transform.wrapper import Wrapper
+from bitfold.transform.forwarding import Wrapper
+from bitfold.transform.hooks.hooked import Hooked
+from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places
 
 T = TypeVar("T")
 Rule = PartitionSpec | Mapping[str, PartitionSpec] | Callable[[str, Any], PartitionSpec | None]
@@ -44,7 +47,20 @@ def shard(model: T, specs: Rule, mesh: Mesh | None = None) -> T:
     for first in dict.fromkeys(firsts):
         try:
             sharding = NamedSharding(mesh, chosen.get(first, PartitionSpec()))
-            placed[first] = shards.put(arrays[first], sharding)
+            placed[first] = put(arrays[first], sharding)
         except ValueError as error:
             raise ValueError(f"Cannot shard {paths[first]}: {error}") from None
     return skeleton.build([placed[first] for first in firsts])
+
+
+def put(array: Any, sharding: NamedSharding) -> Any:
+    """Shards one of a model's arrays. What hooks add to a packed weight is replicated."""
+    if not isinstance(array, Hooked):
+        return shards.put(array, sharding)
+    weight, whole = shards.put(array.weight, sharding), sharding.update(spec=PartitionSpec())
+    if weight.pitch != array.pitch:  # The additions are laid out for its columns as they were.
+        raise ValueError(f"It has {array.addition}. Shard the quantized model before them.")
+    additions = dataclasses.replace(array, weight=None)  # type: ignore[arg-type]
+    return dataclasses.replace(
+        jax.tree.map(lambda x: meshes.put(x, whole), additions), weight=weight
+    )

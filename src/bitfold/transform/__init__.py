@@ -2,9 +2,9 @@
 
 from bitfold.transform.interception import intercept
 from bitfold.transform.planning import Outcome, Plan, Target
-from bitfold.transform.quantized import Quantized, report
 from bitfold.transform.reports import Report, Weight
-from bitfold.transform.student import Student
+from bitfold.transform.wrappers.quantized import Quantized, report
+from bitfold.transform.wrappers.student import Student
 
 __all__ = [
     "Outcome",

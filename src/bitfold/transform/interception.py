@@ -8,14 +8,15 @@ from typing import Any
 
 import jax
 
-from bitfold.formats import QArray
-from bitfold.transform import nnx, tracing
-from bitfold.transform.calls import restore_unchanged
-from bitfold.transform.observed import Observed
+from bitfold._compat import nnx
+from bitfold.transform import tracing
+from bitfold.transform.forwarding import Wrapper
+from bitfold.transform.hooks.hooked import Packed
+from bitfold.transform.hooks.observed import Observed
+from bitfold.transform.pytrees.trees import Skeleton, as_pytree, flatten, places
 from bitfold.transform.reports import Report
-from bitfold.transform.trees import Skeleton, as_pytree, flatten, places
-from bitfold.transform.weights import Weights
-from bitfold.transform.wrapper import Wrapper
+from bitfold.transform.rules.calls import restore_unchanged
+from bitfold.transform.views.weights import Weights
 
 # What a call does to its own static objects, such as counting its calls, is no reason to trace it
 # again. This gives the snapshots from before such a call, by those from after it.
@@ -73,7 +74,7 @@ def call(
 def _intercepted(
     call: Skeleton, report: Report | None, arrays: Sequence[Any]
 ) -> tuple[Skeleton, list[Any]]:
-    packed = {index: array for index, array in enumerate(arrays) if isinstance(array, QArray)}
+    packed = {index: array for index, array in enumerate(arrays) if isinstance(array, Packed)}
     weights = Weights(packed)
     outcome = tracing.run(call, arrays, weights, {index: index for index in packed})
     if call.snapshots and (now := flatten(call.build(arrays)).skeleton.snapshots) != call.snapshots:

@@ -11,13 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold import meshes
+from bitfold._compat import nnx
+from bitfold._compat.tracers import is_traced
 from bitfold.formats import QArray, shards
-from bitfold.transform import nnx, tracing
-from bitfold.transform.quantized import Quantized
+from bitfold.transform import tracing
+from bitfold.transform.hooks.hooked import Packed
+from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places
 from bitfold.transform.reports import Report, Weight
-from bitfold.transform.trees import as_pytree, first_occurrences, flatten, places
-from bitfold.transform.uses import OVERWRITE, Use, choose_axes
-from bitfold.transform.weights import Probe, Weights
+from bitfold.transform.views.uses import OVERWRITE, Use, choose_axes
+from bitfold.transform.views.weights import Probe, Weights
+from bitfold.transform.wrappers.quantized import Quantized
 
 
 class Target(NamedTuple):
@@ -142,7 +145,7 @@ def _check_model(model: Any, call: Any) -> None:
         raise TypeError(
             f"A {type(model).__name__} cannot be called. Pass partial(f, params), or give `call=`."
         )
-    if any(isinstance(array, jax.ShapeDtypeStruct | jax.core.Tracer) for array in arrays):
+    if any(isinstance(array, jax.ShapeDtypeStruct) or is_traced(array) for array in arrays):
         raise TypeError(
             "quantize() needs the weights' values. Call it on a real model, outside jit."
         )
@@ -174,7 +177,7 @@ def _probe(weight: Any) -> Probe:
 
 
 def _axes_or_reason(weight: Any, uses: Sequence[Use]) -> tuple[tuple[int, ...] | None, str]:
-    if isinstance(weight, QArray):
+    if isinstance(weight, Packed):
         return None, ""
     if not _is_matrix(weight):
         return None, "not a matrix"
@@ -189,7 +192,7 @@ def _axes_or_reason(weight: Any, uses: Sequence[Use]) -> tuple[tuple[int, ...] |
 
 
 def _describe(paths: Sequence[str], leaf: Any, uses: Sequence[Use], outcome: Outcome) -> Weight:
-    format, axes = (leaf.format, leaf.axes) if isinstance(leaf, QArray) else (None, ())
+    format, axes = (leaf.format, leaf.axes) if isinstance(leaf, Packed) else (None, ())
     notes = [outcome.note]
     if format and (misses := dict.fromkeys(filter(None, (use.miss(axes) for use in uses)))):
         notes.insert(0, "dequantized: " + "; ".join(misses))

@@ -6,15 +6,15 @@ from typing import Any
 
 import jax
 
-from bitfold.formats import QArray
-from bitfold.transform import nnx
-from bitfold.transform.calls import Unchanged
-from bitfold.transform.jaxprs import Program, varying_axes
+from bitfold._compat import nnx
+from bitfold._compat.jaxprs import Program
+from bitfold._compat.tracers import varying_axes
+from bitfold.transform.pytrees.trees import Skeleton, flatten
 from bitfold.transform.replay import replay
-from bitfold.transform.trees import Skeleton, flatten
-from bitfold.transform.uses import OVERWRITE
-from bitfold.transform.views import View
-from bitfold.transform.weights import Leaf, Weights
+from bitfold.transform.rules.calls import Unchanged
+from bitfold.transform.views.uses import OVERWRITE
+from bitfold.transform.views.view import View
+from bitfold.transform.views.weights import Leaf, Weights
 
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -97,7 +97,9 @@ def _check_visible(tree: Any, verb: str) -> None:
 
 def _float_type(leaf: Leaf) -> jax.ShapeDtypeStruct:
     if any(varying_axes(jax.typeof(part)) for part in jax.tree.leaves(leaf)):
-        return jax.eval_shape(QArray.dequantize, leaf)  # Keeps the type that `shard_map` checks.
+        return jax.eval_shape(
+            lambda w: w.dequantize(), leaf
+        )  # Keeps the type that `shard_map` checks.
     is_typed = leaf.sharding and leaf.sharding.mesh.explicit_axes
     return jax.ShapeDtypeStruct(
         leaf.shape, leaf.dtype, sharding=leaf.sharding if is_typed else None

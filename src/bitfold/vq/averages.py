@@ -10,13 +10,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from bitfold._compat.tracers import varying_axes
+from bitfold.meshes import on_any_mesh
 from bitfold.ops.nearest import check_codebook, nearest
 from bitfold.vq.clustering import cluster
 from bitfold.vq.codes import check_count, keep, split_groups, unit, unpadded
-from bitfold.vq.meshes import on_any_mesh
 from bitfold.vq.points import Points
-from bitfold.vq.quantizers import quantize
 from bitfold.vq.results import Result
+from bitfold.vq.vector import quantize
 
 _MOST_DEBT = 3
 _STATIC = {"static": True}
@@ -97,8 +98,8 @@ class MovingAverages:
         x, valid = unpadded(x, paddings)
         if not valid.size:
             raise ValueError(f"A codebook cannot learn from an empty batch, {x.shape}.")
-        named = {*jax.tree.leaves(self.axis_name), *jax.typeof(self.codebook).mat.varying}
-        if unnamed := jax.typeof(x).mat.varying - named:
+        named = {*jax.tree.leaves(self.axis_name), *varying_axes(jax.typeof(self.codebook))}
+        if unnamed := varying_axes(jax.typeof(x)) - named:
             raise ValueError(
                 f"x is split over {set(unnamed)}. Give that as axis_name, to share codes."
             )

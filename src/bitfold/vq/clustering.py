@@ -10,8 +10,9 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
+from bitfold.meshes import row_sharding
 from bitfold.ops import kernels
-from bitfold.ops.nearest import row_sharding, search
+from bitfold.ops.nearest import search
 from bitfold.vq.codes import check_count, unit
 from bitfold.vq.points import Points
 

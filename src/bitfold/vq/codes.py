@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from bitfold.meshes import on_any_mesh
 from bitfold.ops.lookup import as_ids
 from bitfold.ops.nearest import check_codebook
-from bitfold.vq.meshes import on_any_mesh
 
 
 @on_any_mesh(by_frame=True)

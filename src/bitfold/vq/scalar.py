@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from bitfold.transform.taps import with_derivative
+from bitfold.meshes import on_any_mesh
+from bitfold.transform.hooks.hooked import with_derivative
 from bitfold.vq.codes import check_count, integer_ids, keep, unpadded
-from bitfold.vq.meshes import on_any_mesh
 from bitfold.vq.results import Result, usage_of
 
 _MOST_BITS = 31

@@ -12,7 +12,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Value
 
-from bitfold.io.gguf.blocks import Stored
+from bitfold.io.gguf.block_types import Stored
 
 MOST_HEADER_BYTES, MOST_STRINGS, MOST_ENTRIES = 64 << 20, 2**21, 2**16
 _NUMBERS = {

@@ -12,10 +12,10 @@ from gguf import LlamaFileType as FileType
 
 from bitfold.formats import QArray
 from bitfold.io.atomic import atomic_file
-from bitfold.io.gguf.blocks import TYPES, to_blocks
+from bitfold.io.export_targets import GGUF, as_rows, check_weight
+from bitfold.io.gguf.block_types import TYPES, to_blocks
 from bitfold.io.paths import StrPath, expanded
 from bitfold.io.scratch import check_room
-from bitfold.io.targets import GGUF, as_rows, check_weight
 
 _FILE_TYPES = {
     Type.F32: FileType.ALL_F32,

@@ -15,8 +15,8 @@ from bitfold.formats import Format, QArray
 from bitfold.formats.stored import to_codes
 from bitfold.io.atomic import atomic_folder
 from bitfold.io.bitstreams import to_stream
+from bitfold.io.export_targets import COMPRESSED_TENSORS, as_rows, check_weight
 from bitfold.io.scratch import check_room
-from bitfold.io.targets import COMPRESSED_TENSORS, as_rows, check_weight
 from bitfold.models import files
 from bitfold.models.config import Config
 from bitfold.models.exchange.linears import SECTION

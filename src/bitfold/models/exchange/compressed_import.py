@@ -3,7 +3,7 @@
 import numpy as np
 
 from bitfold.formats import Format
-from bitfold.formats.grids import E4M3, GRIDS
+from bitfold.formats.levels import E4M3, LEVEL_SETS
 from bitfold.io.bitstreams import from_stream, stream_words
 from bitfold.models.exchange.linears import SCALE_TYPES, Layer, Parts, Scheme, group_count
 from bitfold.models.settings import Settings
@@ -87,7 +87,7 @@ def _read(layer: Layer, format: Format) -> Parts:
 
 
 def _codes(layer: Layer, format: Format) -> np.ndarray:
-    if GRIDS[format.grid].is_float8:
+    if LEVEL_SETS[format.grid].is_float8:
         codes = layer.take("weight", layer.shape("weight"), E4M3).view(np.uint8)
         if (codes & 0x7F == 0x7F).any():
             raise ValueError("It is not finite: it holds NaN. Restore the file.")
@@ -101,10 +101,10 @@ def _codes(layer: Layer, format: Format) -> np.ndarray:
 
 
 def _read_float4(layer: Layer, format: Format) -> Parts:
-    grid, (columns, size) = GRIDS[format.grid], layer.shape("weight_packed")
+    level_set, (columns, size) = LEVEL_SETS[format.grid], layer.shape("weight_packed")
     shape, matrix_scale = (columns, group_count(format, 2 * size)), None
-    scales = layer.take("weight_scale", shape, E4M3 if grid.has_matrix_scale else np.uint8)
-    if grid.has_matrix_scale:
+    scales = layer.take("weight_scale", shape, E4M3 if level_set.has_matrix_scale else np.uint8)
+    if level_set.has_matrix_scale:
         with np.errstate(all="ignore"):
             matrix_scale = 1 / layer.take("weight_global_scale", (1,), np.float32)
     codes = from_stream(layer.take("weight_packed", (columns, size), np.uint8), 4, 2 * size)

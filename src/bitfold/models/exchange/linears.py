@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.formats import Format, QArray, pack
-from bitfold.formats.grids import GRIDS
 from bitfold.formats.layout import ceil_div
+from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.stored import from_codes
 from bitfold.models.exchange.imported import Imported
 from bitfold.models.layers import Params
@@ -77,7 +77,7 @@ def group_count(format: Format, depth: int) -> int:
 
 def _assemble(parts: Parts, imported: Imported) -> QArray:
     format, codes, scales, zeros, groups, matrix_scale, change = parts
-    grid, depth = GRIDS[format.grid], codes.shape[1]
+    level_set, depth = LEVEL_SETS[format.grid], codes.shape[1]
     if change:
         imported.note(change)
     if zeros is not None and (zeros == 2 ** (format.bits - 1)).all():
@@ -88,9 +88,9 @@ def _assemble(parts: Parts, imported: Imported) -> QArray:
         if not 0 <= groups.min() <= groups.max() < scales.shape[1]:
             raise ValueError("Its g_idx names groups that it lacks. Restore the file.")
         imported.note("converted to int8, since act-order has scattered their groups")
-        levels = grid.levels[codes] if zeros is None else codes - zeros[:, groups].astype("f4")
+        levels = level_set.levels[codes] if zeros is None else codes - zeros[:, groups].astype("f4")
         return pack((levels * scales[:, groups].astype(np.float32)).T, "int8")
-    if scales.dtype != grid.scale_dtype:
+    if scales.dtype != level_set.scale_dtype:
         with np.errstate(over="ignore"):
             given, scales = scales.astype(np.float32), scales.astype(np.float16)
         if not np.array_equal(given, scales):

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 
 from bitfold.formats import BLOCK, Format
-from bitfold.io.targets import COMPRESSED_TENSORS, GGUF, TARGETS, check_format
+from bitfold.io.export_targets import COMPRESSED_TENSORS, GGUF, TARGETS, check_format
 from bitfold.models.checkpoint import tables
 from bitfold.models.exchange import compressed_export
 from bitfold.models.model import LanguageModel
@@ -51,7 +51,7 @@ def packable(target: str, lm: LanguageModel) -> list[str]:
 def allot(
     target: str, budget: Budget, lm: LanguageModel, targets: Mapping[str, Target]
 ) -> Allotment:
-    ladder = {Format(grid): PLAIN_ERRORS[grid] for grid in _LADDERS[target]}
+    ladder = {Format(level_set): PLAIN_ERRORS[level_set] for level_set in _LADDERS[target]}
     bundles = compressed_export.fused(lm.config) if target == COMPRESSED_TENSORS else ()
     fixed = dict.fromkeys(_widened(target, lm), Format("int8"))
     return Allotment(budget, lm.params, targets, ladder, bundles, fixed)

@@ -1,0 +1,349 @@
+"""Reads jaxprs: their structure, the names and parameters of primitives, and how to bind one.
+
+Other files see only `Program` and `Equation`, whose options are the same in every JAX release.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.interpreters import partial_eval
+
+Var = Any  # A variable or a literal. `type_of` gives its shape and dtype.
+LABEL = re.compile(r"bitfold_product_\d+")  # See `Program.labelled`.
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+class Arithmetic(NamedTuple):
+    """How a product sums: how many terms, and what the program asks for."""
+
+    terms: int
+    accumulator: np.dtype | None
+    is_highest: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A jaxpr, open or closed. Two are equal if they are the same object."""
+
+    jaxpr: Any
+
+    @property
+    def _open(self) -> Any:
+        return getattr(self.jaxpr, "jaxpr", self.jaxpr)
+
+    @property
+    def inputs(self) -> Sequence[Var]:
+        return self._open.invars
+
+    @property
+    def outputs(self) -> Sequence[Var]:
+        return self._open.outvars
+
+    def constants(self) -> dict[Var, Any]:
+        return dict(zip(self._open.constvars, getattr(self.jaxpr, "consts", ()), strict=True))
+
+    def eqns(self) -> list["Equation"]:
+        return [Equation(equation) for equation in self._open.eqns]
+
+    def run(self, constants: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+        """Evaluates it, with these in place of the values of its `constants`."""
+        return jax.core.eval_jaxpr(self._open, constants, *operands)
+
+    def labelled(self) -> "Program":
+        """Drops unused equations, and gives each product a `label` that survives compilation."""
+        numbers, done = itertools.count(), {}
+
+        def in_parameter(value: Any) -> Any:
+            if type(value) in (tuple, list):
+                return type(value)(map(in_parameter, value))
+            if not isinstance(value, Jaxpr | ClosedJaxpr):
+                return value
+            if id(value) not in done:  # Layers share a body, and should still compile once.
+                inner: Any = getattr(value, "jaxpr", value)
+                new = inner.replace(eqns=list(map(in_equation, inner.eqns)))
+                done[id(value)] = new if inner is value else value.replace(jaxpr=new)
+            return done[id(value)]
+
+        def in_equation(equation: Any) -> Any:
+            source = equation.source_info
+            if Equation(equation).op in ("dot", "ragged_dot", "convolution"):
+                names = source.name_stack.extend(f"bitfold_product_{next(numbers)}")
+                source = source.replace(name_stack=names)
+            params = {name: in_parameter(value) for name, value in equation.params.items()}
+            return equation.replace(params=params, source_info=source)
+
+        live, _ = partial_eval.dce_jaxpr(self._open, True, instantiate=True)
+        return Program(ClosedJaxpr(in_parameter(live), list(self.constants().values())))
+
+
+class Equation:
+    """One equation. `op` names its kind, or is None if no rule knows it."""
+
+    def __init__(self, equation: Any) -> None:
+        self._equation = equation
+        self.name: str = equation.primitive.name
+        self.inputs: Sequence[Var] = equation.invars
+        self.outputs: Sequence[Var] = equation.outvars
+        self.has_effects = bool(equation.effects)
+        self.op, self._read = _OPS.get(self.name, (None, _nothing))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments of the rule."""
+        return self._read(self._equation, **self._equation.params)
+
+    @property
+    def label(self) -> str | None:
+        return next(iter(LABEL.findall(str(self._equation.source_info.name_stack))), None)
+
+    @property
+    def is_backward(self) -> bool:
+        return "transpose(" in str(self._equation.source_info.name_stack)
+
+    @property
+    def is_explicit_cast(self) -> bool:
+        """Whether a cast was asked for, as with `astype`, rather than made by type promotion."""
+        in_jax = (f for f in self.frames() if f.file.startswith(jax.__path__[0] + os.sep))
+        return any(frame.function in ("astype", "asarray", "array") for frame in in_jax)
+
+    def frames(self) -> list[Frame]:
+        """The Python calls that made it, from the innermost out to the start of its trace."""
+        traceback = self._equation.source_info.traceback
+        frames = traceback.frames if traceback else ()
+        return [Frame(frame.file_name, frame.line_num, frame.function_name) for frame in frames]
+
+    def bodies(self) -> list[tuple[Program, Sequence[int]]]:
+        """The programs that it calls, each with the places of its operands among the equation's."""
+        count = len(self.inputs)
+        if self.op == "while":
+            return [(self.options["body"], range(self.options["test_constants"], count))]
+        if self.name.startswith(("reduce", "scatter", "select_and")):
+            return []  # Theirs combine two elements.
+        values = jax.tree.leaves(list(self._equation.params.values()), _is_jaxpr_or_opaque)
+        programs = [Program(value) for value in values if isinstance(value, Jaxpr | ClosedJaxpr)]
+        return [
+            (p, range(count - len(p.inputs), count)) for p in programs if len(p.inputs) <= count
+        ]
+
+    def arithmetic(self) -> Arithmetic:
+        """For a dot or a convolution."""
+        params, shape = self._equation.params, self.inputs[1].aval.shape
+        if self.op == "convolution":
+            summed = params["dimension_numbers"].rhs_spec[1:]
+        else:
+            numbers = self.options["numbers"]
+            summed = getattr(numbers, "dot_dimension_numbers", numbers)[0][1]
+        precision = params["precision"]
+        total = getattr(precision, "accumulation_type", None)
+        is_highest = precision in (lax.Precision.HIGHEST, (lax.Precision.HIGHEST,) * 2)
+        terms = math.prod(shape[dim] for dim in summed)
+        return Arithmetic(terms, None if total is None else np.dtype(total), is_highest)
+
+    def bind(self, *operands: Any) -> list[Any]:
+        """Runs the equation as it was traced."""
+        primitive, params = self._equation.primitive, self._equation.params
+        results = primitive.bind(*operands, **primitive.get_bind_params(params))
+        return list(results) if primitive.multiple_results else [results]
+
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        """Restores the settings, source lines and named scopes that the equation was traced in."""
+        source = self._equation.source_info
+        names = source_info_util.current_name_stack() + source.name_stack
+        settings = self._equation.ctx.manager
+        with source_info_util.user_context(source.traceback, name_stack=names), settings:
+            yield
+
+
+def type_of(var: Var) -> Any:
+    return var.aval
+
+
+def is_literal(var: Var) -> bool:
+    return isinstance(var, Literal)
+
+
+def literal_value(var: Var) -> Any:
+    return var.val
+
+
+def _is_jaxpr_or_opaque(value: Any) -> bool:
+    return type(value) not in (tuple, list)
+
+
+def _nothing(equation: Any, **_: Any) -> dict[str, Any]:
+    return {}
+
+
+def _take(**names: str) -> Callable[..., dict[str, Any]]:
+    """Reads each option from the parameter named."""
+    return lambda _, **params: {option: params[name] for option, name in names.items()}
+
+
+def _shape(equation: Any) -> tuple[int, ...]:
+    return equation.outvars[0].aval.shape
+
+
+def _cast(equation: Any, **_: Any) -> dict[str, Any]:
+    return {"dtype": equation.outvars[0].aval.dtype}
+
+
+def _reshape(equation: Any, dimensions: Any, **_: Any) -> dict[str, Any]:
+    return {"shape": _shape(equation), "order": dimensions}
+
+
+def _squeeze(equation: Any, **_: Any) -> dict[str, Any]:
+    return {"shape": _shape(equation), "order": None}
+
+
+def _broadcast(equation: Any, broadcast_dimensions: Any, **_: Any) -> dict[str, Any]:
+    return {"shape": _shape(equation), "places": broadcast_dimensions}
+
+
+def _slice(equation: Any, start_indices: Any, strides: Any, **_: Any) -> dict[str, Any]:
+    strides = strides or (1,) * len(start_indices)
+    return {"starts": start_indices, "sizes": _shape(equation), "strides": strides}
+
+
+def _gather(
+    equation: Any, dimension_numbers: Any, slice_sizes: Any, mode: Any, fill_value: Any, **_: Any
+) -> dict[str, Any]:
+    fills = {"FILL_OR_DROP": fill_value, "ONE_HOT": 0.0}
+    return {"numbers": dimension_numbers, "sizes": slice_sizes, "fill": fills.get(mode.name)}
+
+
+def _ragged_dot(
+    equation: Any, ragged_dot_dimension_numbers: Any, group_offset: Any, **_: Any
+) -> dict[str, Any]:
+    return {"numbers": ragged_dot_dimension_numbers, "offset": group_offset}
+
+
+def _call(equation: Any, **params: Any) -> dict[str, Any]:
+    return {"body": Program(params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"])}
+
+
+def _remat(equation: Any, jaxpr: Any, prevent_cse: Any, policy: Any, **_: Any) -> dict[str, Any]:
+    prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
+    return {"body": Program(jaxpr), "prevent_cse": prevent_cse, "policy": policy}
+
+
+def _scan(
+    equation: Any, jaxpr: Any, length: int, reverse: bool, unroll: int, **_: Any
+) -> dict[str, Any]:
+    # Releases count operands in different ways, but a scanned value always loses an axis inside.
+    def unscanned(outside: Sequence[Var], inside: Sequence[Var]) -> int:
+        ranks = [[getattr(var.aval, "ndim", None) for var in side] for side in (outside, inside)]
+        return sum(a == b for a, b in zip(*ranks, strict=True))
+
+    body = Program(jaxpr)
+    carries = unscanned(equation.outvars, body.outputs)
+    return {
+        "body": body,
+        "constants": unscanned(equation.invars, body.inputs) - carries,
+        "carries": carries,
+        "length": length,
+        "reverse": reverse,
+        "unroll": unroll,
+    }
+
+
+def _while(equation: Any, **params: Any) -> dict[str, Any]:
+    return {
+        "test": Program(params["cond_jaxpr"]),
+        "body": Program(params["body_jaxpr"]),
+        "test_constants": params["cond_nconsts"],
+        "body_constants": params["body_nconsts"],
+    }
+
+
+def _cond(equation: Any, branches: Any, branches_platforms: Any = None, **_: Any) -> dict[str, Any]:
+    return {"branches": [Program(branch) for branch in branches], "platforms": branches_platforms}
+
+
+def _shard_map(equation: Any, jaxpr: Any, **params: Any) -> dict[str, Any]:
+    kept = {name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
+    return {"body": Program(jaxpr), "axis_names": params["newly_manual_axes"], **kept}
+
+
+def _sum(equation: Any, **params: Any) -> dict[str, Any]:
+    given, result = equation.invars[0].aval, equation.outvars[0].aval
+    if "axis" in params:
+        return {"terms": given.shape[params["axis"]]}
+    if "window_dimensions" in params:
+        return {"terms": math.prod(params["window_dimensions"])}
+    given = equation.invars[-1].aval  # A scatter's updates, which may fall unevenly.
+    return {"terms": given.size // max(result.size, 1)}
+
+
+def _foreign(equation: Any, target_name: str, attributes: Any, **_: Any) -> dict[str, Any]:
+    return {"target": target_name, "attributes": dict(attributes)}
+
+
+_CONVOLUTION = _take(
+    strides="window_strides",
+    padding="padding",
+    input_dilation="lhs_dilation",
+    kernel_dilation="rhs_dilation",
+    numbers="dimension_numbers",
+    groups="feature_group_count",
+    batch_groups="batch_group_count",
+)
+
+# Keyed by name, so that a primitive which a release lacks costs nothing.
+_OPS: dict[str, tuple[str | None, Callable[..., dict[str, Any]]]] = {
+    "copy": ("identity", _nothing),
+    "device_put": ("identity", _nothing),
+    "name": ("identity", _nothing),
+    "pvary": ("identity", _nothing),
+    "reshard": ("identity", _nothing),
+    "sharding_constraint": ("identity", _nothing),
+    "stop_gradient": ("stop_gradient", _nothing),
+    "convert_element_type": ("cast", _cast),
+    "transpose": ("transpose", _take(order="permutation")),
+    "reshape": ("reshape", _reshape),
+    "squeeze": ("reshape", _squeeze),
+    "broadcast_in_dim": ("broadcast", _broadcast),
+    "rev": ("reverse", _take(dims="dimensions")),
+    "slice": ("slice", _slice),
+    "split": ("split", _take(dim="axis", sizes="sizes")),
+    "unstack": ("unstack", _take(dim="axis")),
+    "dynamic_slice": ("dynamic_slice", _take(sizes="slice_sizes")),
+    "gather": ("gather", _gather),
+    "select_n": ("select", _nothing),
+    "concatenate": ("concatenate", _take(dim="dimension")),
+    "dot_general": ("dot", _take(numbers="dimension_numbers")),
+    "ragged_dot_general": ("ragged_dot", _ragged_dot),
+    "conv_general_dilated": ("convolution", _CONVOLUTION),
+    "jit": ("jit", _call),
+    "closed_call": ("jit", _call),
+    "remat2": ("remat", _remat),
+    "custom_jvp_call": ("custom_derivative", _call),
+    "custom_vjp_call": ("custom_derivative", _call),
+    "scan": ("scan", _scan),
+    "while": ("while", _while),
+    "cond": ("cond", _cond),
+    "shard_map": ("shard_map", _shard_map),
+    # Only the audit knows these.
+    "add": ("add", _nothing),
+    "sub": ("add", _nothing),
+    "exp": ("exp", _nothing),
+    "reduce_max": ("max", _nothing),
+    "ffi_call": ("foreign", _foreign),
+    **dict.fromkeys(("reduce_sum", "cumsum", "reduce_window_sum", "scatter-add"), ("sum", _sum)),
+}

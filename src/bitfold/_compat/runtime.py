@@ -1,0 +1,64 @@
+"""JAX's experimental interfaces to its runtime: callbacks, processes, executables and jax2tf."""
+
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import serialize_executable
+from jax.experimental.buffer_callback import buffer_callback
+
+
+def call_on_host(function: Callable[..., None], *operands: Any) -> None:
+    """Calls `function` when the program runs, with NumPy arrays that last only for the call."""
+
+    def receive(*operands: Any) -> None:
+        function(*jax.tree.map(np.asarray, operands))
+
+    if jax.default_backend() != "cpu":
+        jax.debug.callback(receive, *operands)
+        return
+    # On a CPU, debug.callback copies its operands in XLA's pool, and can deadlock on one thread.
+    nothing = jax.ShapeDtypeStruct((), np.float32)
+    buffer_callback(
+        lambda _, __, *operands: receive(*operands),
+        nothing,
+        has_side_effect=True,
+        vmap_method="sequential",
+    )(*operands)
+
+
+def gather_from_processes(x: jax.Array) -> np.ndarray:
+    from jax.experimental import multihost_utils
+
+    return multihost_utils.process_allgather(x, tiled=True)
+
+
+def broadcast_from_first_process(flag: bool) -> bool:
+    from jax.experimental import multihost_utils
+
+    return bool(multihost_utils.broadcast_one_to_all(np.int32(flag)))
+
+
+def has_compilation_cache() -> bool:
+    """Whether JAX's own persistent cache is turned on."""
+    return bool(jax.config.values["jax_compilation_cache_dir"])
+
+
+def dump_executable(compiled: jax.stages.Compiled) -> bytes:
+    return pickle.dumps(serialize_executable.serialize(compiled))
+
+
+def load_executable(data: bytes) -> jax.stages.Compiled:
+    """Undoes `dump_executable`, for the first device. The bytes must be trusted: they are code."""
+    executable, inputs, outputs = pickle.loads(data)
+    return serialize_executable.deserialize_and_load(
+        executable, inputs, outputs, execution_devices=jax.devices()[:1]
+    )
+
+
+def to_tensorflow(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    from jax.experimental import jax2tf  # It imports TensorFlow.
+
+    return jax2tf.convert(function, **options)

@@ -1,0 +1,29 @@
+"""Asks about values and contexts while JAX traces."""
+
+import contextlib
+from typing import Any
+
+import jax
+
+# While true, programs are traced for another runtime, which has no kernels. JAX's caches see it.
+exporting = jax.make_user_context(False)
+
+
+def is_traced(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer)
+
+
+def eagerly() -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which operations run at once, even inside a trace."""
+    return jax.core.eval_context()
+
+
+def varying_axes(array_type: Any) -> frozenset[Any]:
+    """Returns the axes of an enclosing `shard_map` over which a value of this type differs."""
+    return array_type.mat.varying
+
+
+def vary_over(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
+    """Marks `x` as differing over these axes of an enclosing `shard_map`."""
+    missing = axes - varying_axes(jax.typeof(x))
+    return jax.lax.pcast(x, tuple(missing), to="varying") if missing else x

@@ -1,0 +1,78 @@
+"""Which packed weights the formats of other tools hold exactly, and what to do about the rest."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from bitfold.formats import BLOCK, Format, QArray
+from bitfold.formats.levels import LEVEL_SETS
+from bitfold.formats.stored import check_dtypes
+
+GGUF, COMPRESSED_TENSORS = TARGETS = "gguf", "compressed-tensors"
+GGUF_TWINS = {
+    "int4": "Q4_0",
+    "int4/asym": "Q4_1",
+    "int5": "Q5_0",
+    "int8": "Q8_0",
+    "nl4": "IQ4_NL",
+    "mxfp4": "MXFP4",
+}
+
+
+def check_format(target: str, name: str, format: Format, depth: int) -> None:
+    """Refuses a format that `target` cannot hold, for the matrix `name` with `depth` inputs."""
+    group, title = format.group or depth, "GGUF" if target == GGUF else target
+    if target == GGUF:
+        is_held, recipes = str(format) in GGUF_TWINS, ", ".join(GGUF_TWINS)
+    else:
+        is_held = LEVEL_SETS[format.grid].table is None and format.channels == "plain"
+        recipes = "int2 to int8, with any group size or /asym"
+    if not is_held:
+        raise ValueError(
+            f"{name} is {format}, which the {title} export cannot hold. Quantize the float model "
+            f"with --target {target}, or with rtn or gptq and --to one of {recipes}."
+        )
+    if format.fixed_bits:
+        raise ValueError(
+            f"{name} has {format.activations} activations, whose step the {title} export cannot "
+            'hold. Train with activations="int8".'
+        )
+    if depth % group:
+        remedy = f"--target {target} and no --to, which leaves it in float"
+        if target != GGUF:
+            fitting = math.gcd(depth, group)
+            remedy = f"--to {format.grid}/{'row' if fitting % BLOCK else f'g{fitting}'}"
+        raise ValueError(
+            f"{name} has {depth} inputs, and {title} needs whole groups of {group}. "
+            f"Quantize the float model with {remedy}."
+        )
+
+
+def check_weight(target: str, name: str, w: QArray) -> None:
+    """Refuses a packed weight that `target` cannot hold."""
+    check_dtypes(w, name)
+    if w.ndim != 2 or w.axes != (0,):
+        raise ValueError(f"{name} must be a matrix packed along axis 0, not {w}.")
+    check_format(target, name, w.format, w.depth)
+    if target == GGUF and w.zeros is not None:
+        offsets = np.asarray(w.scales, np.float32) * np.asarray(w.zeros)
+        with np.errstate(over="ignore"):
+            is_exact = np.array_equal(offsets.astype(np.float16), offsets)
+        if not is_exact:
+            raise ValueError(
+                f"{name} has scales whose offsets Q4_1 would round, as those that were tuned or "
+                "imported do. Quantize the float model with --to int4/asym, or tune int4 or nl4."
+            )
+
+
+def as_rows(name: str, w: Any, dtype: type[np.floating]) -> np.ndarray:
+    """Returns a float tensor with a row for each output, if `dtype` can hold it."""
+    with np.errstate(over="ignore"):
+        rows = np.asarray(w).T.astype(dtype, order="C")
+    if not np.isfinite(rows).all():
+        raise ValueError(
+            f"{name} is not finite in F{8 * rows.itemsize}: it holds NaN, infinity or too large a "
+            "value. Check the checkpoint."
+        )
+    return rows

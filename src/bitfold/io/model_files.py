@@ -1,0 +1,109 @@
+"""Saves a quantized model's arrays by path, and loads them into a model of the same structure."""
+
+import collections
+import dataclasses
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from bitfold.formats import QArray, shards
+from bitfold.io.paths import StrPath
+from bitfold.io.tensors import read_tensors, write_tensors
+from bitfold.transform import Quantized, Report, Weight, report
+from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places, settings
+
+
+def save(path: StrPath, model: Quantized) -> None:
+    """Writes a quantized model's arrays and report to one safetensors file, atomically."""
+    # Formats are left out of the rows, since the packed arrays carry them.
+    rows = [{**vars(weight), "format": None} for weight in report(model).weights]
+    arrays, names = flatten(model.model).arrays, _names(model.model)
+    tensors, aliases, keys = {}, {}, {}
+    for name, array, first in zip(names, arrays, first_occurrences(arrays), strict=True):
+        if names[first] != name:
+            aliases[name] = names[first]
+        elif jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+            tensors[name], keys[name] = jax.random.key_data(array), str(jax.random.key_impl(array))
+        else:
+            tensors[name] = array
+    contents = {"report": rows, "aliases": aliases, "keys": keys, "settings": settings(model.model)}
+    write_tensors(path, tensors, {"model": json.dumps(contents)})
+
+
+def load(path: StrPath, like: Any) -> Quantized:
+    """Reads a model that `save` wrote.
+
+    The file holds no code, so `like` gives the structure. It is the float model or its quantized
+    form, and may be abstract, as from `jax.eval_shape`: only its arrays' shapes are looked at,
+    and their shardings, which the result takes. Its flags are kept too, such as those that `eval()`
+    sets. A warning names any that differ from the saved model's.
+    """
+    like = like.model if isinstance(like, Quantized) else as_pytree(like)
+    tensors, metadata = read_tensors(path)
+    if "model" not in metadata:
+        raise ValueError(f"{path} holds tensors, but no model that save() wrote.")
+    try:
+        contents = json.loads(metadata["model"])
+        (arrays, summary), saved = _restore(tensors, contents), dict(contents.get("settings", {}))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} has a damaged header ({error!r}). Save it again.") from None
+
+    skeleton, expected, _ = flatten(like)
+    names = _names(like)
+    advice = "Pass the model that was quantized as `like`."
+    for name, array in zip(names, expected, strict=True):
+        if name not in arrays:
+            raise ValueError(f"{path} has no array {name}. {advice}")
+        if (shape := arrays[name].shape) != array.shape:
+            raise ValueError(f"{name} has shape {shape} in {path}, not {array.shape}. {advice}")
+    if extra := arrays.keys() - names:
+        raise ValueError(f"{path} has an array {min(extra)} that the model lacks. {advice}")
+    _warn_of_changes(path, saved, settings(like))
+    placed: dict[int, Any] = {}  # Tied weights stay tied.
+    for name, array in zip(names, expected, strict=True):
+        if id(arrays[name]) not in placed:
+            placed[id(arrays[name])] = shards.put_like(arrays[name], array)
+    return Quantized(skeleton.build([placed[id(arrays[name])] for name in names]), summary)
+
+
+def _warn_of_changes(path: StrPath, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    changed = [name for name in now if name in saved and saved[name] != now[name]]
+    if examples := {name.rpartition(".")[2]: name for name in changed}.values():
+        shown = ", ".join(f"{n} = {saved[n]} (now {now[n]})" for n in list(examples)[:8])
+        warnings.warn(
+            f"{len(changed)} settings of `like` differ from those in {path}, which was saved with "
+            f"{shown}. For the same results, set them again, as with model.eval().",
+            stacklevel=3,
+        )
+
+
+def _names(model: Any) -> Sequence[str]:
+    names = [place.path for place in places(model)]
+    for name, count in collections.Counter(names).items():
+        if count > 1:
+            raise ValueError(
+                f"{count} arrays have the path {name}. Rename the keys that lead there."
+            )
+    return names
+
+
+def _restore(tensors: dict[str, Any], contents: Mapping[str, Any]) -> tuple[dict[str, Any], Report]:
+    for name, tensor in tensors.items():
+        if name in contents["keys"]:
+            tensors[name] = jax.random.wrap_key_data(tensor, impl=contents["keys"][name])
+        elif not isinstance(tensor, QArray):
+            tensors[name] = jnp.asarray(tensor)
+    tensors |= {alias: tensors[name] for alias, name in contents["aliases"].items()}
+
+    def weight(row: Mapping[str, Any]) -> Weight:
+        values = {field.name: row[field.name] for field in dataclasses.fields(Weight)}
+        values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
+        if isinstance(array := tensors.get(row["path"]), QArray):
+            values |= {"format": array.format, "bytes": array.nbytes}
+        return Weight(**values)
+
+    return tensors, Report(tuple(map(weight, contents["report"])))

@@ -1,0 +1,64 @@
+"""Learns which weights deserve the bits of a size budget, and never exceeds it."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bitfold.formats import BLOCK, TILE, Format, packed_bytes
+from bitfold.ptq import Budget
+from bitfold.transform import Target
+from bitfold.transform.hooks.hooked import with_derivative
+
+LEAST, MOST = 2, 8
+_PACE = 16.0  # Bits of claim for a unit of what is learned.
+_UNIT = BLOCK * TILE // 8  # Bytes. A bit costs a whole number of them, and int32 counts enough.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class BitWidths:
+    """Each weight learns a claim, in bits. Each next bit goes to the highest claim left."""
+
+    learned: jax.Array
+    costs: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # Of one more bit.
+    spare: int = dataclasses.field(metadata={"static": True})  # Beyond the least widths.
+
+    @staticmethod
+    def of(
+        budget: Budget,
+        weights: Mapping[str, Any],
+        targets: Mapping[str, Target],
+        formats: Mapping[str, Format],
+    ) -> "BitWidths":
+        """The widths are those of the weights in `formats`, in the order of their sorted paths."""
+
+        def size(path: str, bits: int) -> int:
+            format = dataclasses.replace(formats[path], grid=f"int{bits}")
+            return packed_bytes(weights[path].shape, format, targets[path].axes)
+
+        least = sum(size(p, LEAST) if p in formats else w.nbytes for p, w in weights.items())
+        spare = budget.spare_bytes(weights, least)
+        costs = tuple((size(p, LEAST + 1) - size(p, LEAST)) // _UNIT for p in sorted(formats))
+        return BitWidths(
+            jnp.zeros(len(costs)), costs, min(spare // _UNIT, (MOST - LEAST) * sum(costs))
+        )
+
+    @jax.jit
+    def __call__(self) -> jax.Array:
+        """Returns whole widths, as floats. In the gradient, all pay for the gain of one."""
+        claims, costs = _PACE * self.learned, jnp.array(self.costs, jnp.int32)
+        offers = claims[:, None] - np.arange(MOST - LEAST, dtype=np.float32)[None]
+        owners = jnp.argsort(-offers.ravel(), stable=True) // (MOST - LEAST)
+
+        def grant(spare: jax.Array, cost: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return jnp.where(cost <= spare, spare - cost, spare), cost <= spare
+
+        _, granted = jax.lax.scan(grant, jnp.int32(self.spare), costs[owners])
+        bits = jnp.full_like(claims, LEAST).at[owners].add(granted.astype(claims.dtype))
+        shares = np.array(self.costs, np.float32) / math.fsum(self.costs)
+        return with_derivative(bits, claims - jnp.vdot(shares.astype(np.float32), claims))

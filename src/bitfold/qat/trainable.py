@@ -1,0 +1,183 @@
+"""Makes any model trainable as it will run when packed."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from bitfold import meshes
+from bitfold.formats import Format, QArray, pack, shards
+from bitfold.ops.activations import activation_mode
+from bitfold.ptq import Budget
+from bitfold.ptq.quantization import FormatRule, choose_format
+from bitfold.qat import surrogates
+from bitfold.qat.activation_steps import calibrate_inputs
+from bitfold.qat.bit_widths import BitWidths
+from bitfold.qat.step_sizes import WeightSteps
+from bitfold.transform import Outcome, Plan, Quantized, Student, Target, report
+from bitfold.transform.hooks.hooked import refuse_hooks
+from bitfold.transform.hooks.training import Rounding, TrainingWeight
+from bitfold.transform.planning import naming
+from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places
+from bitfold.transform.wrappers.student import unshared
+
+_LEARNED_WIDTH = Format("int4", 128)  # Whose scales a learned width starts from.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _ModelSteps:
+    """The `LearnedSteps` of a `Student`."""
+
+    weights: dict[str, WeightSteps]
+    widths: BitWidths | None
+
+    def stand_ins(self, weights: Mapping[str, jax.Array]) -> dict[str, Any]:
+        bits = self._bits()
+        return {
+            path: _stand_in(self.weights[path], w, bits.get(path)) for path, w in weights.items()
+        }
+
+    def pack(self, weights: Mapping[str, jax.Array]) -> dict[str, QArray]:
+        bits, packed = {path: int(width) for path, width in self._bits().items()}, {}
+        for path, w in weights.items():
+            with naming(path):
+                whole = WeightSteps.pack(*meshes.gathered((self.weights[path], w)), bits.get(path))
+                packed[path] = shards.put(whole, meshes.sharding_of(w))
+        return packed
+
+    def _bits(self) -> dict[str, jax.Array]:
+        if self.widths is None:
+            return {}
+        return dict(zip(sorted(self.weights), self.widths(), strict=True))
+
+
+def _stand_in(steps: WeightSteps, w: jax.Array, bits: jax.Array | None) -> Any:
+    def specs(found: Any) -> Any:
+        sharding = meshes.sharding_of(w)
+        if sharding is None or not isinstance(found, TrainingWeight):
+            return PartitionSpec() if sharding is None else sharding.spec
+        packed = shards.specs_without_padding(found.weight, sharding)
+        return dataclasses.replace(jax.tree.map(lambda _: PartitionSpec(), found), weight=packed)
+
+    return meshes.automatically(WeightSteps.stand_in, specs, steps, w, bits)
+
+
+def _straight_through(x: jax.Array) -> jax.Array:
+    return surrogates.round(x, "ste")
+
+
+def trainable(
+    model: Any,
+    format: str | Format | FormatRule | Budget | None,
+    *args: Any,
+    activations: str | None = None,
+    rounding: Rounding = _straight_through,
+    call: Callable[..., Any] | None = None,
+    **kwargs: Any,
+) -> Student:
+    """Returns a student: a copy of `model` that rounds as it will when packed, and has gradients.
+
+    Train it as a pytree, and then `quantize(student)` packs exactly what it computed with. Its
+    weights are kept in float32, and each group of them learns a step.
+
+    Args:
+        model: As for `quantize`, or a result of it, whose codes and scales are then the start.
+        format: As for `quantize`. None keeps the formats of a quantized model, and with a `Budget`
+            each weight learns its width, from 2 to 8 bits.
+        *args, **kwargs: Example inputs. Learned activation steps start from their values.
+        activations: "int8" and "int8/row" round them as the kernels do. "int2" to "int7" and
+            "int8/fixed" learn a step for each matrix. "auto" differs from one device to another:
+            here it means "float", or for a quantized start what that did on this device.
+        rounding: The surrogate gradient, such as `functools.partial(qat.round, rule="ewgs")`.
+            Weights on uneven grids, such as nl4, pass theirs straight through.
+        call: As for `quantize`.
+    """
+    model, starts = _unpacked(model)
+    if format is None and not starts:
+        raise TypeError("A float model needs a format, as in trainable(model, 'int4', x).")
+    jax.eval_shape(rounding, jnp.zeros(1))  # A rule that lacks a key should fail now.
+    plan = Plan(model, call, args, kwargs)
+    plan.targets |= {
+        path: Target(meshes.gathered(plan.weights[path]), w.axes) for path, w in starts.items()
+    }
+    choices = {path: _choose(plan, path, format, starts, activations) for path in plan.targets}
+    formats = {path: choice for path, choice in choices.items() if isinstance(choice, Format)}
+    if not formats:
+        warnings.warn("No weight will be quantized. Print report(quantize(student)).", stacklevel=2)
+    widths = None
+    if isinstance(format, Budget) and formats:
+        widths = BitWidths.of(format, plan.weights, plan.targets, formats)
+
+    packed = {p: _start(p, plan.targets[p], f, starts.get(p)) for p, f in formats.items()}
+    skipped = {path: Outcome(None, note=c) for path, c in choices.items() if isinstance(c, str)}
+    summary = report(plan.finish(skipped | {path: Outcome(w) for path, w in packed.items()}))
+    inputs = _known_inputs(starts, formats)
+    bits = {p: f.fixed_bits for p, f in formats.items() if f.fixed_bits and p not in inputs}
+    inputs |= calibrate_inputs(plan, packed, bits, args, kwargs) if bits else {}
+
+    steps = {p: WeightSteps.of(w, formats[p], inputs.get(p), rounding) for p, w in packed.items()}
+    masters = {
+        path: starts[path].dequantize("f4")
+        if path in starts
+        else jnp.array(plan.weights[path], "f4")
+        for path in formats
+    }
+    return Student(unshared(plan.model(masters)), _ModelSteps(steps, widths), summary)
+
+
+def _unpacked(model: Any) -> tuple[Any, dict[str, QArray]]:
+    """Returns the model in float, and the weights that were packed, by their first paths."""
+    if isinstance(model, Student):
+        raise TypeError("This model is a student already. Pass its .model, or quantize(student).")
+    model = as_pytree(model.model if isinstance(model, Quantized) else model)
+    skeleton, arrays, _ = flatten(model)
+    refuse_hooks(arrays)
+    if not any(isinstance(array, QArray) for array in arrays):
+        return model, {}
+    firsts, where = first_occurrences(arrays), places(model)
+    packed = {first: arrays[first] for first in firsts if isinstance(arrays[first], QArray)}
+    floats = {first: w.dequantize() for first, w in packed.items()}
+    model = skeleton.build([floats.get(first, arrays[first]) for first in firsts])
+    return model, {where[first].path: w for first, w in packed.items()}
+
+
+def _choose(
+    plan: Plan, path: str, rule: Any, starts: Mapping[str, QArray], activations: str | None
+) -> Format | str:
+    if rule is None:
+        if path not in starts:
+            return "float in the quantized model"
+        choice: Format | str = Format.parse(starts[path].format, activations)
+        if isinstance(choice, Format) and choice.activations == "auto":
+            choice = Format.parse(choice, activation_mode(choice))
+    else:
+        rule = _LEARNED_WIDTH if isinstance(rule, Budget) else rule
+        choice = choose_format(plan, path, rule, "rtn", activations)
+    if isinstance(choice, Format):
+        is_idle = choice.fixed_bits and path not in starts and not plan.is_multiplied(path)
+        if choice.activations == "auto" or is_idle:
+            return dataclasses.replace(choice, activations="float")
+    return choice
+
+
+def _start(path: str, target: Target, format: Format, known: QArray | None) -> QArray:
+    """Returns the weight as training starts, without rounding of activations."""
+    format = dataclasses.replace(format, activations="float")
+    if known is not None and Format.parse(known.format, "float") == format:
+        return dataclasses.replace(meshes.gathered(known), format=format, input_grid=None)
+    with naming(path):
+        return pack(target.weight, format, target.axes)
+
+
+def _known_inputs(starts: Mapping[str, QArray], formats: Mapping[str, Format]) -> dict[str, Any]:
+    return {
+        path: tuple(meshes.to_host(w.input_grid).reshape(-1, 2).T)
+        for path, w in starts.items()
+        if path in formats and w.format.fixed_bits
+        if w.format.activations == formats[path].activations
+    }

@@ -1,0 +1,1 @@
+"""Packed weights with hooks around their kernel calls, for calibration, training and adapters."""

@@ -1,0 +1,86 @@
+"""The base of packed weights that add something to what the replay does with them."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+from jax.typing import DTypeLike
+
+from bitfold.formats import QArray
+from bitfold.formats.qarray import narrow
+from bitfold.ops import Span
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Hooked:
+    """A `QArray` with hooks around its kernel calls. Those of this base class change nothing.
+
+    It has the attributes of its `weight`, such as `shape` and `format`. A product has the operands
+    of `ops.span_matmul`, or with `sizes` those of `ops.ragged_matmul` and a batch of one. Its span
+    keeps to one matrix of the stack.
+    """
+
+    weight: QArray
+    addition: ClassVar[str] = "hooks"  # What error messages say that it has.
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "weight":
+            raise AttributeError(name)
+        return getattr(self.weight, name)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(self))
+
+    def dequantize(self, dtype: DTypeLike | None = None) -> jax.Array:
+        values = self.after_dequantize(without_hooks(self).dequantize("f4"))
+        return narrow(values, self.dtype if dtype is None else dtype)
+
+    def before_product(self, x: jax.Array, span: Span, sizes: jax.Array | None) -> jax.Array:
+        return x
+
+    def after_product(
+        self, y: jax.Array, x: jax.Array, span: Span, sizes: jax.Array | None
+    ) -> jax.Array:
+        return y
+
+    def after_lookup(self, columns: jax.Array, ids: jax.Array) -> jax.Array:
+        """Takes the float32 `[*ids.shape, depth]` at these flat ids."""
+        return columns
+
+    def after_dequantize(self, values: jax.Array) -> jax.Array:
+        """Takes the whole array, in float32."""
+        return values
+
+
+Packed = QArray | Hooked
+
+
+def without_hooks(weight: Packed) -> QArray:
+    return jax.lax.stop_gradient(weight.weight) if isinstance(weight, Hooked) else weight
+
+
+def refuse_hooks(model: Any, remedy: str = "Pass the quantized model without them.") -> None:
+    """Raises a TypeError if any weight has hooks, for a caller that would lose them."""
+    for leaf in jax.tree.leaves(model, lambda node: isinstance(node, Packed)):
+        if isinstance(leaf, Hooked):
+            raise TypeError(f"This model has {leaf.addition}. {remedy}")
+
+
+def take_span(columns: jax.Array, span: Span) -> jax.Array:
+    """Returns `[batch, count, ...]` of an array with an entry for each flat id."""
+    starts = span.starts()
+    if len(starts) == 1:  # A gather's derivative is much slower than a slice's.
+        return jax.lax.dynamic_slice_in_dim(columns, starts[0], span.count)[None]
+    return jax.vmap(lambda start: jax.lax.dynamic_slice_in_dim(columns, start, span.count))(starts)
+
+
+@jax.custom_jvp
+def with_derivative(value: jax.Array, surrogate: jax.Array) -> jax.Array:
+    """Returns `value`, with the derivative of `surrogate`, whose own value is never computed."""
+    return value
+
+
+@with_derivative.defjvp
+def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return with_derivative(*primals), tangents[1]

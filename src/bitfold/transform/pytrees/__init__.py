@@ -1,0 +1,1 @@
+"""Takes a model apart into its arrays and its static structure."""

@@ -1,0 +1,1 @@
+"""What the replay does when one of JAX's primitives meets a view of a packed weight."""

@@ -1,0 +1,171 @@
+"""The rule for convolutions: a matmul of the input's patches by the weight."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from numpy.typing import ArrayLike
+
+from bitfold._compat.jaxprs import Equation, type_of
+from bitfold._compat.tracers import exporting
+from bitfold.formats import TILE, QArray
+from bitfold.ops.activations import activation_mode
+from bitfold.transform.hooks.hooked import with_derivative
+from bitfold.transform.hooks.training import TrainingWeight
+from bitfold.transform.rules.products import activation
+from bitfold.transform.views import packed
+from bitfold.transform.views.uses import product_use
+from bitfold.transform.views.view import Unsupported, Value, View, divide
+from bitfold.transform.views.weights import Weights, conform
+
+# Patches are many times the size of the input. Past the first size, they are made in blocks of the
+# second, which stay in the CPU's cache. Below it, the loop costs more than it saves.
+_MOST_PATCH_BYTES = 8 << 20
+_BLOCK_BYTES = 1 << 20
+_MANY_CHANNELS = 64  # Enough to be copied at full speed, a pixel at a time.
+
+
+class _Windows(NamedTuple):
+    """The windows of a convolution along one spatial axis."""
+
+    places: int
+    taps: int
+    stride: int
+    dilation: int
+
+    @property
+    def reach(self) -> int:
+        return (self.places - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+
+def convolution(
+    weights: Weights,
+    eqn: Equation,
+    x: Value,
+    view: Value,
+    *,
+    strides: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    input_dilation: Sequence[int],
+    kernel_dilation: Sequence[int],
+    numbers: lax.ConvDimensionNumbers,
+    groups: int,
+    batch_groups: int,
+) -> list[jax.Array]:
+    if not isinstance(view, View) or batch_groups > 1 or len(view.dims) < 3:
+        raise Unsupported
+    outputs, inputs, *taps = numbers.rhs_spec
+    matrix = view.group([outputs], [*taps, inputs])
+    group, columns = divide(matrix.dims[0], (groups, view.shape[outputs] // groups))
+    matrix = matrix.replace(dims=(group, matrix.dims[1], columns))
+    leaf = weights.leaf(view)
+    is_narrow = groups > 1 and matrix.shape[2] < TILE  # The kernel would compute mostly padding.
+    is_float = (
+        exporting.value and isinstance(leaf, QArray) and activation_mode(leaf.format) == "float"
+    )
+    if is_narrow or is_float:
+        obstacle = None if is_float else "a convolution with narrow groups"
+        use = product_use("convolution", matrix)
+        weights.record(view, dataclasses.replace(use, obstacle=obstacle))
+        x = weights.as_array(x, eqn.inputs[0], eqn.name)
+        return eqn.bind(x, conform(weights.read(view), eqn.inputs[1]))
+
+    given = x
+    batch, features, *space = numbers.lhs_spec
+    x = activation(weights, eqn, x, 0).transpose(batch, *space, features)
+    margins = [(*ends, gap - 1) for ends, gap in zip(padding, input_dilation, strict=True)]
+    if np.any(margins):
+        x = lax.pad(x, jnp.zeros_like(x, shape=()), [(0, 0, 0), *margins, (0, 0, 0)])
+    (output,) = eqn.outputs
+    places = [type_of(output).shape[dim] for dim in numbers.out_spec[2:]]
+    sizes = [view.shape[dim] for dim in taps]
+    windows = list(map(_Windows, places, sizes, strides, kernel_dilation))
+    y = _convolve_in_blocks(weights, x, matrix, windows)
+    batch, features, *space = numbers.out_spec
+    y = conform(y.transpose(np.argsort([batch, *space, features]).tolist()), output)
+
+    # The derivative of a float convolution is much faster than that of the patches.
+    if isinstance(leaf, TrainingWeight) and not isinstance(given, View):
+        rounded = packed.rounded_input(given, leaf, matrix)
+        if rounded is not None:
+            y = with_derivative(y, *eqn.bind(rounded, conform(weights.read(view), eqn.inputs[1])))
+    return [y]
+
+
+def _convolve_in_blocks(
+    weights: Weights, x: jax.Array, matrix: View, windows: Sequence[_Windows]
+) -> jax.Array:
+    """As `_convolve`, on a few images, or a few lines of one image, at a time."""
+    if jax.export.is_symbolic_dim(x.shape[0]):
+        return jax.vmap(lambda image: _convolve(weights, image[None], matrix, windows)[0])(x)
+    groups, depth, _ = matrix.shape
+    places = [window.places for window in windows]
+    image_bytes = 4 * math.prod(places) * groups * depth
+    if _is_pointwise(windows) or len(x) * image_bytes <= _MOST_PATCH_BYTES:
+        return _convolve(weights, x, matrix, windows)
+    images = _largest_divisor(len(x), _BLOCK_BYTES // image_bytes)
+    lines = _largest_divisor(places[0], _BLOCK_BYTES * places[0] // image_bytes)
+    band, bands = windows[0]._replace(places=lines), places[0] // lines
+
+    def block(index: jax.Array) -> jax.Array:
+        part = lax.dynamic_slice_in_dim(x, index // bands * images, images)
+        part = lax.dynamic_slice_in_dim(part, index % bands * lines * band.stride, band.reach, 1)
+        return _convolve(weights, part, matrix, [band, *windows[1:]])
+
+    return lax.map(block, lax.iota(np.int32, len(x) // images * bands)).reshape(len(x), *places, -1)
+
+
+def _convolve(
+    weights: Weights, x: jax.Array, matrix: View, windows: Sequence[_Windows]
+) -> jax.Array:
+    """Convolves padded `x` `[batch, *space, features]` with a `[groups, taps * inputs, N]` view."""
+    groups, depth, _ = matrix.shape
+    batch, *space, _ = x.shape
+    images = jnp.moveaxis(x.reshape(batch, *space, groups, -1), -2, 0)
+    patches = _patches(lax.collapse(images, 0, 2), windows)
+    (y,) = weights.multiply("convolution", patches.reshape(groups, -1, depth), [matrix])
+    return jnp.moveaxis(y, 0, 1).reshape(batch, *(window.places for window in windows), -1)
+
+
+def _patches(x: jax.Array, windows: Sequence[_Windows]) -> jax.Array:
+    """Returns the values of `x` `[batch, *space, C]` in the order `[batch, *places, *taps, C]`."""
+    if _is_pointwise(windows):
+        return x[:, *(slice(0, window.reach, window.stride) for window in windows)]
+    starts = [np.arange(len(x)), *(window.stride * np.arange(window.places) for window in windows)]
+    corners, sizes = _grid(starts), [window.taps for window in windows]
+    if any(window.dilation > 1 for window in windows):  # Each tap is then a slice of its own.
+        taps = _grid([[0], *(window.dilation * np.arange(window.taps) for window in windows)])
+        corners, sizes = (corners[:, None] + taps).reshape(-1, len(starts)), [1] * len(windows)
+    if x.shape[-1] < _MANY_CHANNELS:  # Joined to the last spatial axis, they make longer runs.
+        corners[:, -1] *= x.shape[-1]
+        sizes[-1] *= x.shape[-1]
+        x = lax.collapse(x, -2)
+    else:
+        sizes.append(x.shape[-1])
+    numbers = lax.GatherDimensionNumbers(tuple(range(1, x.ndim)), (0,), tuple(range(len(starts))))
+
+    def gather(x: jax.Array) -> jax.Array:
+        return lax.gather(x, corners, numbers, (1, *sizes), mode="promise_in_bounds")
+
+    # XLA would fuse the padding before it and the reshape after it into a scalar loop, ten times
+    # as slow. It fuses across a barrier too, but not across a branch that it cannot foresee.
+    return lax.cond(lax.optimization_barrier(np.True_), gather, gather, x)
+
+
+def _grid(axes: Sequence[ArrayLike]) -> np.ndarray:
+    """Returns every combination of one value from each axis, as the rows of a matrix."""
+    points = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1)
+    return points.reshape(-1, len(axes)).astype(np.int32)
+
+
+def _is_pointwise(windows: Sequence[_Windows]) -> bool:
+    return all(window.taps == 1 for window in windows)
+
+
+def _largest_divisor(number: int, limit: int) -> int:
+    return max((size for size in range(1, min(number, limit) + 1) if number % size == 0), default=1)

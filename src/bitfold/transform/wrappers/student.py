@@ -1,0 +1,164 @@
+"""The wrapper that makes a model train as it will run once its weights are packed."""
+
+import dataclasses
+import inspect
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, Protocol
+
+import jax
+
+from bitfold._compat import nnx
+from bitfold._compat.tracers import is_traced
+from bitfold.formats import QArray
+from bitfold.transform.forwarding import Wrapper
+from bitfold.transform.interception import call
+from bitfold.transform.pytrees.trees import as_pytree, flatten, is_array, places
+from bitfold.transform.reports import Report, Weight
+from bitfold.transform.wrappers.quantized import Quantized
+
+
+class LearnedSteps(Protocol):
+    """A pytree of all that a student learns beside its model. Weights are passed by path."""
+
+    def stand_ins(self, weights: Mapping[str, jax.Array]) -> Mapping[str, Any]:
+        """Returns the arrays or `QArray`s to run in place of these weights."""
+
+    def pack(self, weights: Mapping[str, jax.Array]) -> Mapping[str, QArray]: ...
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    """Hides a leaf that is no array, such as an activation function, from `jax.grad`."""
+
+    value: Any
+
+
+class Student(Wrapper):
+    """A model that computes with rounded weights, and passes gradients to the float ones.
+
+    It is a pytree of the float `model` and of learned steps, and forwards attributes and items.
+    """
+
+    __slots__ = ("_bitfold_model", "_bitfold_report", "_bitfold_steps")
+
+    def __init__(self, model: Any, steps: LearnedSteps, report: Report) -> None:
+        self.model, self._bitfold_report = model, report
+        self._bitfold_steps = nnx.as_parameters(steps) if flatten(model).objects else steps
+
+    @property
+    def model(self) -> Any:
+        return _map_leaves(lambda x: x.value if isinstance(x, _Static) else x, self._bitfold_model)
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        def hide(leaf: Any) -> Any:
+            return leaf if is_array(leaf) or isinstance(leaf, nnx.object_types()) else _Static(leaf)
+
+        self._bitfold_model = _map_leaves(hide, model)
+
+    def _bitfold_stand_ins(self) -> Mapping[int, Any]:
+        arrays, rows = _by_path(self.model), _packed_rows(self)
+        found = nnx.values(self._bitfold_steps).stand_ins({r.path: arrays[r.path] for r in rows})
+        # Copies of a tied weight drift apart in training, so only the first counts.
+        return {id(arrays[path]): found[r.path] for r in rows for path in (r.path, *r.aliases)}
+
+    def _bitfold_call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return call(function, args, kwargs, self._bitfold_report, self._bitfold_stand_ins())
+
+    def _bitfold_part(self, part: Any) -> Any:
+        """Never gives out a float weight, which would train without its rounding."""
+        if is_array(part):
+            return self._bitfold_stand_ins().get(id(part), part)
+        is_variable = nnx.is_variable(part)
+        is_weight = is_variable and id(nnx.values(part)) in self._bitfold_stand_ins()
+        if is_weight or (inspect.isbuiltin(part) and flatten(part.__self__).arrays):
+            raise TypeError(
+                "This would bypass the student's rounding. Compute with "
+                "bitfold.intercept(function)(student, ...), or read student.model."
+            )
+        if is_variable or not flatten(as_pytree(part)).arrays:
+            return part
+        return _Part(as_pytree(part), self)
+
+    def __contains__(self, key: Any) -> bool:  # Flax's TrainState asks.
+        return isinstance(self.model, Container) and key in self.model
+
+    def __repr__(self) -> str:
+        return f"<Student {type(self.model).__name__}>"
+
+
+class _Part(Wrapper):
+    """A method or submodule of a student."""
+
+    __slots__ = ("_bitfold_owner", "model")
+
+    def __init__(self, model: Any, owner: Student) -> None:
+        self.model, self._bitfold_owner = model, owner
+
+    def _bitfold_stand_ins(self) -> Mapping[int, Any]:
+        return self._bitfold_owner._bitfold_stand_ins()
+
+    def _bitfold_call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return self._bitfold_owner._bitfold_call(function, args, kwargs)
+
+    def _bitfold_part(self, part: Any) -> Any:
+        return self._bitfold_owner._bitfold_part(part)
+
+
+def convert(student: Student) -> Quantized:
+    """Returns a copy of the student's model with its weights packed, as it last ran them."""
+    model, rows = student.model, _packed_rows(student)
+    arrays = _by_path(model)
+    if any(is_traced(array) for array in arrays.values()):
+        raise TypeError("quantize() needs the weights' values. Call it outside jit.")
+    packed = dict(nnx.values(student._bitfold_steps).pack({r.path: arrays[r.path] for r in rows}))
+    packed |= {alias: packed[row.path] for row in rows for alias in row.aliases}
+
+    def update(row: Weight) -> Weight:
+        w = packed.get(row.path)
+        return row if w is None else dataclasses.replace(row, format=w.format, bytes=w.nbytes)
+
+    skeleton, leaves, _ = flatten(model)
+    leaves = [packed.get(p.path, leaf) for p, leaf in zip(places(model), leaves, strict=True)]
+    summary = Report(tuple(map(update, student._bitfold_report.weights)))
+    return Quantized(unshared(skeleton.build(leaves)), summary)
+
+
+def unshared(model: Any) -> Any:
+    """Copies a model's plain arrays and keeps their ties, so that buffers can be donated."""
+    skeleton, arrays, _ = flatten(model)
+    copies = {id(array): array.copy() for array in arrays if isinstance(array, jax.Array)}
+    return skeleton.build([copies.get(id(array), array) for array in arrays])
+
+
+def _packed_rows(student: Student) -> list[Weight]:
+    return [row for row in student._bitfold_report.weights if row.format]
+
+
+def _by_path(model: Any) -> dict[str, Any]:
+    return {p.path: array for p, array in zip(places(model), flatten(model).arrays, strict=True)}
+
+
+def _map_leaves(function: Any, tree: Any) -> Any:
+    """NNX objects are left whole, since copies would not see changes to their state."""
+    types = (_Static, *nnx.object_types())
+    return jax.tree.map(function, tree, is_leaf=lambda node: isinstance(node, types))
+
+
+def _unflatten(summary: Report, children: Any) -> Student:
+    student = object.__new__(Student)
+    student._bitfold_model, student._bitfold_steps = children
+    student._bitfold_report = summary
+    return student
+
+
+_KEYS = jax.tree_util.GetAttrKey("model"), jax.tree_util.GetAttrKey("steps")
+jax.tree_util.register_pytree_with_keys(
+    Student,
+    lambda s: (
+        list(zip(_KEYS, (s._bitfold_model, s._bitfold_steps), strict=True)),
+        s._bitfold_report,
+    ),
+    _unflatten,
+)
