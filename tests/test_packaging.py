@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from bitfold.ops import native
+from bitfold.ops.backends import cpu
 
 from .hub import serving
 from .models.checkpoints import gpt2_folder  # noqa: F401
@@ -77,7 +77,7 @@ def assert_native(user, source, folder, *options, **settings):
     output = install_and_run(user, source, folder, *options, **settings)
     assert "int8 activations" in output and "slow" not in output
     demo = user(folder / "site/bin/bitfold", "demo", "--quick", **settings)
-    assert f"with {native.targets()[0]} kernels" in " ".join(demo.split())
+    assert f"with {cpu.instruction_sets()[0]} kernels" in " ".join(demo.split())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="manylinux is for Linux")

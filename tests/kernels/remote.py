@@ -8,7 +8,7 @@ import subprocess
 import jax
 import numpy as np
 
-from bitfold.ops import native
+from bitfold.ops.backends import cpu, native
 
 RUNNER = shlex.split(os.environ["BITFOLD_RUNNER"])
 # XLA_FFI_DataType in xla/ffi/api/c_api.h.
@@ -49,6 +49,6 @@ def ffi_call(name, types):
 
 # On import, since conftest.py asks for the targets before any of pytest's hooks runs.
 TARGETS = tuple(subprocess.check_output(RUNNER, text=True).split())
-native.targets = lambda: TARGETS
+cpu.instruction_sets = lambda: TARGETS
 native.kernel_calls = calls.copy
 jax.ffi.ffi_call = ffi_call

@@ -3,10 +3,10 @@ import os
 import jax
 import pytest
 
-from bitfold.ops import native
+from bitfold.ops.backends import cpu, native
 
 # BITFOLD_TEST_TARGETS keeps to so many of the instruction sets, the fastest first.
-TARGETS = native.targets()[: int(os.environ.get("BITFOLD_TEST_TARGETS", 99))]
+TARGETS = cpu.instruction_sets()[: int(os.environ.get("BITFOLD_TEST_TARGETS", 99))]
 
 
 @pytest.fixture(params=[*TARGETS, "jax"])

@@ -15,7 +15,8 @@ import pytest
 
 import bitfold
 from bitfold import Format, matmul, models, ops
-from bitfold.ops import Span, native
+from bitfold.ops import Span
+from bitfold.ops.backends import cuda, native, table
 from bitfold.ops.nearest import search
 
 from ..kernels.test_builds import build
@@ -37,14 +38,15 @@ def emulator(tmp_path_factory):
         return None
     flags = os.environ.get("BITFOLD_EMULATOR_FLAGS", "-O1")
     path = build(tmp_path_factory.mktemp("emulator"), "emulator", flags) + ".so"
-    return native._register(path, native._CUDA_OPS, "_cuda", "cpu")
+    return native.register(path, cuda.OPS, "_cuda", "cpu")
 
 
 @pytest.fixture
 def path(emulator, monkeypatch):
     if emulator:
         emulator.emulate_limits(132, 227 << 10)
-        monkeypatch.setattr(native, "_cuda_library", lambda: emulator)
+        emulated = dataclasses.replace(table.BY_NAME["cuda"], load=lambda: emulator)
+        monkeypatch.setitem(table.BY_NAME, "cuda", emulated)
     monkeypatch.setenv("BITFOLD_KERNELS", "cuda")
     with jax.default_matmul_precision("highest"):
         yield "cuda"
@@ -192,7 +194,7 @@ def test_the_handler_checks_its_operands(path, x, change):
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="bitfold: "):
         jax.block_until_ready(
             native.call(
-                "matmul", ops.kernels(), [(1, 2, 37)], *operands, **flags, **native.describe([w])
+                "bitfold_matmul_cuda", [(1, 2, 37)], *operands, **flags, **native.describe([w])
             )
         )
 
@@ -207,4 +209,4 @@ def test_asking_for_cuda_without_a_gpu_is_refused(monkeypatch):
 @pytest.mark.skipif(not shutil.which("nvcc") or "BITFOLD_CUDA" in os.environ, reason="needs nvcc")
 def test_the_build_has_compiled_the_kernels():
     library = ctypes.CDLL(importlib.util.find_spec("bitfold._cuda").origin)
-    assert all(hasattr(library, f"bitfold_{op}_cuda") for op in native._CUDA_OPS)
+    assert all(hasattr(library, f"bitfold_{op}_cuda") for op in cuda.OPS)

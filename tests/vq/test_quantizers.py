@@ -92,7 +92,7 @@ def test_mistakes_name_their_cause():
         r"projection must be \(4, 4\)": lambda: vq.random_projection(X, normal(4, 3), CODES),
         "Pass key=": lambda: vq.gumbel(X, normal(4, 2, 9), normal(2, 9), CODES, temperature=1),
         "an id for each group": lambda: vq.decode(np.zeros(3, int), CODES),
-        "Ids must be integers": lambda: vq.decode(np.zeros(2), CODES),
+        "ids must be integers": lambda: vq.decode(np.zeros(2), CODES),
         "ids are int32": lambda: vq.FSQ([8] * 11),
         "at least 2, not 1": lambda: vq.FSQ([1, 5]),
         r"x must be \[\.\.\., 3\]": lambda: vq.LFQ(3)(X),

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold.formats.format import weight_spelling
 from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.pytrees.trees import places
 
@@ -63,7 +64,13 @@ def _describe(name: str, standing: int, array: Any) -> Origin:
     name, size, dtype = f"{name} {list(array.shape)}", math.prod(array.shape), array.dtype
     if isinstance(array, Packed):
         sizes = array.depth * array.columns, size
-        return Origin(name, _PART_OF_A_MODEL, packed=str(array.format), sizes=sizes, is_qarray=True)
+        return Origin(
+            name,
+            _PART_OF_A_MODEL,
+            packed=weight_spelling(array.format),
+            sizes=sizes,
+            is_qarray=True,
+        )
     is_number = jnp.issubdtype(dtype, jnp.integer) or jnp.issubdtype(dtype, jnp.floating)
     are_codes = is_number and (dtype.itemsize == 1 or dtype == np.uint32)
     is_image = dtype == np.uint8 and standing != _PART_OF_A_MODEL

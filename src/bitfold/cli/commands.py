@@ -21,6 +21,7 @@ from bitfold import models, ops
 from bitfold.cli import distillation, plotting
 from bitfold.cli.console import note, progress_bar, show, size, table, write
 from bitfold.cli.demo import Demo
+from bitfold.formats.format import weight_spelling
 from bitfold.io.paths import expanded
 from bitfold.io.scratch import check_room
 from bitfold.models import base
@@ -32,6 +33,7 @@ from bitfold.models.hub import locate
 from bitfold.models.model import unwrap
 from bitfold.models.quantization import DEFAULT_BUDGET, open_float
 from bitfold.models.text_files import decoded_lines
+from bitfold.ops.backends.native import format_obstacle
 
 app = typer.Typer(
     help="Quantize language models and encoders to 2-8 bits, and run them faster.",
@@ -271,7 +273,9 @@ def inspect(model: ModelArgument, as_json: Json = False) -> None:
     errors = dict(lm.errors)
     for name, w in lm.params.items():
         packed, error = isinstance(w, bitfold.QArray), errors.get(name)
-        format, kernel = (str(w.format), ops.kernel_for(w.format)) if packed else (w.dtype.name, "")
+        format, kernel = (
+            (weight_spelling(w.format), ops.kernel_for(w.format)) if packed else (w.dtype.name, "")
+        )
         weights.append(
             {"name": name, "shape": w.shape, "format": format, "bytes": w.nbytes, "error": error}
         )
@@ -366,7 +370,7 @@ def _note_slow_formats(formats: Iterable[bitfold.Format]) -> None:
     """The library warns only while it compiles, and the commands keep their compiled programs."""
     warnings.filterwarnings("ignore", ".* runs slowly, in plain JAX: the kernels need groups")
     for format in dict.fromkeys(formats):
-        if not ops.native.reads(format):
+        if format_obstacle(format):
             note(f"warning: {format} runs slowly, in {ops.kernel_for(format)}.")
 
 

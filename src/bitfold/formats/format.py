@@ -9,6 +9,7 @@ from bitfold.formats.levels import LEVEL_SETS
 _FIXED_BITS = {f"int{bits}": bits for bits in range(2, 8)} | {"int8/fixed": 8}
 _ACTIVATIONS = ("auto", "float", "half", "int8", "int8/row", *_FIXED_BITS)
 CHANNELS = ("plain", "scaled", "rotated")  # In the order of `Channels` in kernels/operands.h.
+_ACTIVATIONS_SUFFIX = "/activations="
 _USUAL: Any = ...
 
 
@@ -26,8 +27,8 @@ class Format:
         with a scale for every 32, and "int8/row" with one for the row. "auto" takes each back end's
         fast way. "int2" to "int7" and "int8/fixed" round them with one step for the matrix, which
         `trainable` learns.
-      channels: "scaled" keeps a gain for each input channel, and "rotated" also mixes each block of
-        64 with a Hadamard transform. The kernels do the same to the activations.
+      channels: "scaled" keeps a scale for each input channel, and "rotated" also mixes each block
+        of 64 with a Hadamard transform. The kernels do the same to the activations.
     """
 
     grid: str = "int4"
@@ -64,7 +65,10 @@ class Format:
 
     @classmethod
     def parse(cls, format: "str | Format", activations: str | None = None) -> "Format":
-        """Reads a spelling such as "int4", "int4/g128", "int8/row" or "int3/asym/rotated"."""
+        """Reads a spelling such as "int4", "int4/g128", "int8/row" or "int3/asym/rotated".
+
+        It may end with the activations, as in "int4/activations=float". `str` gives it back.
+        """
         if isinstance(format, str):
             format = cls(**_fields(format))
         if not isinstance(format, Format):
@@ -83,9 +87,8 @@ class Format:
         return _FIXED_BITS.get(self.activations)
 
     def __str__(self) -> str:
-        group = {LEVEL_SETS[self.grid].group: "", None: "/row"}.get(self.group, f"/g{self.group}")
-        channels = "" if self.channels == "plain" else f"/{self.channels}"
-        return f"{self.grid}{group}{'/asym' if self.zero_point else ''}{channels}"
+        activations = "" if self.activations == "auto" else _ACTIVATIONS_SUFFIX + self.activations
+        return weight_spelling(self) + activations
 
 
 def group_size(format: Format, depth: int) -> int:
@@ -103,9 +106,28 @@ def lowest_codes(bits: int) -> range:
     return range(max(-128, 1 - 2**bits), min(0, 128 - 2**bits) + 1)
 
 
+def weight_spelling(format: Format) -> str:
+    """Spells how the weights are stored, and leaves out how activations are rounded."""
+    group = {LEVEL_SETS[format.grid].group: "", None: "/row"}.get(format.group, f"/g{format.group}")
+    channels = "" if format.channels == "plain" else f"/{format.channels}"
+    return f"{format.grid}{group}{'/asym' if format.zero_point else ''}{channels}"
+
+
+def refuse_fixed_activations(format: Format) -> None:
+    if format.fixed_bits:
+        raise ValueError(
+            f"{format.activations} activations need a step. Get it with bitfold.trainable(), and "
+            "then call quantize() on that."
+        )
+
+
 def _fields(spelling: str) -> dict[str, Any]:
-    grid, *suffixes = spelling.strip().lower().split("/")
-    fields: dict[str, Any] = {"grid": grid}
+    weights, has_activations, activations = spelling.strip().lower().partition(_ACTIVATIONS_SUFFIX)
+    grid, *suffixes = weights.split("/")
+    fields: dict[str, Any] = {
+        "grid": grid,
+        "activations": activations if has_activations else "auto",
+    }
     for suffix in suffixes:
         if suffix == "asym" and "zero_point" not in fields:
             fields["zero_point"] = True
@@ -115,7 +137,7 @@ def _fields(spelling: str) -> dict[str, Any]:
             fields["group"] = None if suffix == "row" else int(suffix[1:])
         else:
             raise ValueError(
-                f"Unknown format {spelling!r}. After the grid may come one group size "
-                "(/g128 or /row), /asym, and /scaled or /rotated."
+                f"Unknown format {spelling!r}. After its name may come one group size "
+                "(/g128 or /row), /asym, /scaled or /rotated, and last /activations=."
             )
     return fields

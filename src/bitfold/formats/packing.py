@@ -12,11 +12,12 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from bitfold import meshes
 from bitfold._compat.tracers import eagerly, is_traced
 from bitfold.formats import shards
+from bitfold.formats.arrays import Arrays, array_specs
 from bitfold.formats.channels import ROTATED_BLOCK, signs, to_stored_basis
 from bitfold.formats.format import Format, group_size
-from bitfold.formats.layout import BLOCK, TILE, ceil_div, split_last, to_words
+from bitfold.formats.layout import TILE, ceil_div, split_last, to_words
 from bitfold.formats.levels import E4M3, LEVEL_SETS
-from bitfold.formats.qarray import Parts, QArray, assemble, storage_order
+from bitfold.formats.qarray import QArray, assemble, storage_order
 from bitfold.formats.search import round_groups
 
 _WEIGHTS_AT_ONCE = 2**18  # The search passes over them many times, so they should stay in cache.
@@ -54,20 +55,20 @@ def pack(
     stack, columns, depth = matrix_sizes(array.shape, axes)
     gains = None if format.channels == "plain" else signs(format, depth)
 
-    def encode(flat: Any) -> Parts:
+    def encode(flat: Any) -> Arrays:
         return encode_columns(flat, gains, np.ones(1, np.float32), format)
 
     if traced:
-        matrices, matrix_scale = normalize(jax.lax.stop_gradient(matrices), gains, format)
-        parts = encode(matrices.reshape(-1, depth))
+        matrices, shared = normalize(jax.lax.stop_gradient(matrices), gains, format)
+        arrays = encode(matrices.reshape(-1, depth))
     else:
         with eagerly():  # A constant is packed at once, even while tracing.
-            matrices, matrix_scale = jax.device_get(normalize(matrices, gains, format))
-            parts = encode_in_pieces(encode, matrices.reshape(-1, depth), format)
-    parts = jax.tree.map(lambda part: part.reshape(*stack, columns, -1), parts)
-    gains = None if gains is None else np.broadcast_to(gains, (*stack, depth))
+            matrices, shared = jax.device_get(normalize(matrices, gains, format))
+            arrays = encode_in_pieces(encode, matrices.reshape(-1, depth), format)
+    arrays = jax.tree.map(lambda x: x.reshape(*stack, columns, -1), arrays) | shared
+    arrays["gains"] = None if gains is None else np.broadcast_to(gains, (*stack, depth))
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-    packed = assemble(parts, gains, format, array.shape, axes, dtype, matrix_scale)
+    packed = assemble(arrays, format, array.shape, axes, dtype)
     return shards.put(packed, sharding)
 
 
@@ -75,9 +76,11 @@ def packed_bytes(shape: Sequence[int], format: str | Format, axis: int | Sequenc
     """Returns the `nbytes` that `pack` would give an array of this shape."""
     format = Format.parse(format)
     stack, columns, depth = matrix_sizes(shape, normalize_axis_tuple(axis, len(shape)))
-    column = sum(n * dtype.itemsize for n, dtype in column_parts(format, depth).values())
-    shared = sum(n * dtype.itemsize for n, dtype in matrix_parts(format, depth).values())
-    return math.prod(stack) * (ceil_div(columns, TILE) * TILE * column + shared)
+    pitch = ceil_div(columns, TILE) * TILE
+    return math.prod(stack) * sum(
+        (pitch if spec.per_column else 1) * spec.length * np.dtype(spec.dtype).itemsize
+        for spec in array_specs(format, depth).values()
+    )
 
 
 def as_matrices(array: Any, axes: tuple[int, ...]) -> Any:
@@ -93,52 +96,30 @@ def matrix_sizes(shape: Sequence[int], axes: tuple[int, ...]) -> tuple[tuple[int
     return tuple(shape[:rank]), columns, math.prod(shape[axis] for axis in axes)
 
 
-def column_parts(format: Format, depth: int) -> dict[str, tuple[int, np.dtype]]:
-    """Returns the length and dtype of each thing that one column stores."""
-    groups = ceil_div(depth, group_size(format, depth))
-    return {
-        "codes": (ceil_div(depth, BLOCK) * format.bits, np.dtype(np.uint32)),
-        "scales": (groups, LEVEL_SETS[format.grid].scale_dtype),
-        **({"zeros": (groups, np.dtype(np.uint8))} if format.zero_point else {}),
-    }
+def normalize(matrices: Any, gains: Any, format: Format) -> tuple[Any, Arrays]:
+    """Divides `[..., columns, depth]` by its matrix scales, if the format has any.
 
-
-def matrix_parts(format: Format, depth: int) -> dict[str, tuple[int, np.dtype]]:
-    """Returns the length and dtype of each thing that the columns of a matrix share."""
-    parts: dict[str, tuple[int, np.dtype]] = {}
-    if format.channels != "plain":
-        parts["gains"] = depth, np.dtype(np.float16)
-    if LEVEL_SETS[format.grid].has_matrix_scale:
-        parts["matrix_scale"] = 1, np.dtype(np.float32)
-    if format.fixed_bits:
-        parts["input_grid"] = 2, np.dtype(np.float32)
-    return parts
-
-
-def normalize(matrices: Any, gains: Any, format: Format) -> tuple[Any, jax.Array | None]:
-    """Divides `[..., columns, depth]` by its matrix scales, if the format has any. Returns both.
-
-    The functions below round what this returns.
+    Returns what the functions below round, and the arrays that each matrix then keeps.
     """
     if not LEVEL_SETS[format.grid].has_matrix_scale:
-        return matrices, None
+        return matrices, {}
     return _normalize(matrices, gains, format)
 
 
 @jax.jit(static_argnums=2)
 def _normalize(
     matrices: jax.Array, gains: jax.Array | None, format: Format
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, Arrays]:
     matrices = matrices.astype(jnp.float32)
     sizes = jnp.abs(to_stored_basis(matrices, gains, format))
     largest = sizes.max((-2, -1), keepdims=True, where=jnp.isfinite(sizes), initial=0)
     # As NVIDIA defines it: the largest weight is the largest level times the largest scale.
     reach = LEVEL_SETS[format.grid].levels.max() * np.float32(jnp.finfo(E4M3).max)
     scale = jnp.maximum(largest / reach, np.finfo(np.float32).tiny)
-    return matrices / scale, scale
+    return matrices / scale, {"matrix_scale": scale}
 
 
-def round_columns(columns: jax.Array, importance: jax.Array, format: Format) -> Parts:
+def round_columns(columns: jax.Array, importance: jax.Array, format: Format) -> Arrays:
     """Rounds `[count, depth]` to uint8 codes of that shape, and `[count, groups]` scales and zeros.
 
     `importance` has one entry, or one for each input channel.
@@ -148,24 +129,24 @@ def round_columns(columns: jax.Array, importance: jax.Array, format: Format) -> 
     groups = split_last(columns, size).reshape(-1, size).T
     if len(importance) > 1:
         importance = jnp.tile(split_last(importance, size).T, (1, count))
-    parts = round_groups(groups, jnp.atleast_2d(importance), format)
-    codes, scales, zeros = jax.tree.map(lambda part: part.T.reshape(count, -1), parts)
-    return codes[:, :depth], scales, zeros
+    arrays = round_groups(groups, jnp.atleast_2d(importance), format)
+    arrays = jax.tree.map(lambda x: x.T.reshape(count, -1), arrays)
+    return arrays | {"codes": arrays["codes"][:, :depth]}
 
 
 @jax.jit(static_argnums=3)
 def encode_columns(
     columns: jax.Array, gains: jax.Array | None, importance: jax.Array, format: Format
-) -> Parts:
-    """Returns the words, scales and zero points of `[count, depth]`, each weight rounded alone."""
+) -> Arrays:
+    """Returns the arrays of `[count, depth]`, with each weight rounded to nearest."""
     stored = to_stored_basis(columns.astype(jnp.float32), gains, format)
-    codes, scales, zeros = round_columns(stored, importance, format)
-    return to_words(codes, format.bits), scales, zeros
+    arrays = round_columns(stored, importance, format)
+    return arrays | {"codes": to_words(arrays["codes"], format.bits)}
 
 
 def encode_in_pieces(
-    encode: Callable[[np.ndarray], Parts], columns: np.ndarray, format: Format
-) -> Parts:
+    encode: Callable[[np.ndarray], Arrays], columns: np.ndarray, format: Format
+) -> Arrays:
     """Encodes a few columns at a time, so that one compiled program serves a whole depth."""
     count, depth = columns.shape
     step = max(1, _WEIGHTS_AT_ONCE // depth)

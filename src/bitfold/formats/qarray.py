@@ -11,13 +11,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from bitfold import meshes
+from bitfold.formats.arrays import Arrays, array_specs
 from bitfold.formats.channels import ROTATED_BLOCK, from_stored_basis
-from bitfold.formats.format import Format, group_size
+from bitfold.formats.format import Format, group_size, refuse_fixed_activations
 from bitfold.formats.layout import BLOCK, TILE, deinterleave, from_words, interleave
 from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.memory import to_device
 
-Parts = tuple[Any, Any, Any]  # Codes, scales, and zero points or None.
+_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -25,22 +26,25 @@ Parts = tuple[Any, Any, Any]  # Codes, scales, and zero points or None.
 class QArray:
     """An array held as packed codes and scales. Make one with `pack`.
 
-    It is stored as a stack of matrices. The contracted axes, flattened, are a matrix's depth;
-    the axes before them form the stack, as long as one is left; the rest, flattened, are its
-    columns. Stack axes lead every leaf, so `vmap` and `scan` can run over them.
+    It is stored as a stack of matrices. The contracted axes, flattened, are a matrix's input
+    features, or `depth`. The axes before them form the `stack`, as long as one is left. The rest,
+    flattened, are its output features, or `columns`. Stack axes lead every leaf, so `vmap` and
+    `scan` can run over them.
     """
 
     codes: jax.Array  # uint32 [*stack, tiles, blocks * bits, TILE]; see layout.py.
     scales: jax.Array  # [*stack, tiles, groups, TILE]
     zeros: jax.Array | None  # uint8, shaped as the scales.
-    gains: jax.Array | None  # float16 [*stack, 1, depth]; see channels.py.
+    gains: jax.Array | None  # float16 [*stack, 1, depth]: channel scales; see channels.py.
     matrix_scale: jax.Array | None  # float32 [*stack, 1, 1]; it multiplies the scales of nvfp4.
-    format: Format = dataclasses.field(metadata={"static": True})
-    dtype: np.dtype = dataclasses.field(metadata={"static": True})
-    _dims: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # After the stack.
-    _axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # Among the dims.
+    format: Format = dataclasses.field(metadata=_STATIC)
+    dtype: np.dtype = dataclasses.field(metadata=_STATIC)
+    _dims: tuple[int, ...] = dataclasses.field(metadata=_STATIC)  # After the stack.
+    _axes: tuple[int, ...] = dataclasses.field(metadata=_STATIC)  # Among the dims.
     # float32 [*stack, 1, 2]: the step of fixed activations, and their lowest code.
     input_grid: jax.Array | None = dataclasses.field(default=None, kw_only=True)
+    # Marks a checkpoint's embedding table, `[features, vocabulary]`, so that `lookup` can read it.
+    _is_embedding: bool = dataclasses.field(default=False, kw_only=True, metadata=_STATIC)
 
     @property
     def stack(self) -> tuple[int, ...]:
@@ -84,10 +88,12 @@ class QArray:
 
     @property
     def depth(self) -> int:
+        """The input features of each matrix."""
         return math.prod(self.shape[axis] for axis in self.axes)
 
     @property
     def columns(self) -> int:
+        """The output features of each matrix."""
         return math.prod(self.shape[len(self.stack) :]) // self.depth
 
     @property
@@ -108,12 +114,10 @@ class QArray:
                 dims[dim] = axes
         return sharding.update(spec=PartitionSpec(*dims))
 
-    def unpack(self) -> Parts:
+    def unpack(self) -> tuple[Any, Any, Any]:
         """Returns uint8 codes `[*stack, columns, depth]`, and each group's scale and zero point."""
-        words, scales, zeros = jax.tree.map(
-            lambda leaf: deinterleave(leaf, self.columns), (self.codes, self.scales, self.zeros)
-        )
-        return from_words(words, self.format.bits, self.depth), scales, zeros
+        arrays = _unpacked(self)
+        return arrays["codes"], arrays["scales"], arrays.get("zeros")
 
     def dequantize(self, dtype: DTypeLike | None = None) -> jax.Array:
         """Returns the float array, in `dtype` or else that of the array that was packed."""
@@ -137,45 +141,48 @@ def storage_order(ndim: int, axes: tuple[int, ...]) -> tuple[int, list[int]]:
     return max(0, min(*axes, len(others) - 1)), [*others, *axes]
 
 
-def assemble(
-    parts: Parts,
-    gains: Any,
-    format: Format,
-    shape: tuple[int, ...],
-    axes: tuple[int, ...],
-    dtype: DTypeLike,
-    matrix_scale: Any = None,
-    input_grid: Any = None,
-) -> QArray:
-    """Builds a QArray from words, scales and zero points, each `[*stack, columns, n]`."""
-    rank, _ = storage_order(len(shape), axes)
-    codes, scales, zeros = jax.tree.map(lambda part: to_device(interleave(part)), parts)
-    if LEVEL_SETS[format.grid].has_matrix_scale and matrix_scale is None:
-        raise ValueError(f"{format} needs the matrix scale that `normalize` gives.")
-    if format.fixed_bits and input_grid is None:
-        raise ValueError(
-            f"{format.activations} activations need a step. Get it with bitfold.trainable(), and "
-            "then call quantize() on that."
-        )
-    gains, matrix_scale, input_grid = jax.tree.map(
-        lambda part: to_device(part.reshape(*shape[:rank], 1, -1)),
-        (gains, matrix_scale, input_grid),
+def arrays_of(w: QArray, *, per_column: bool | None = None) -> Arrays:
+    """Returns the arrays that `w` has: all, those of its columns, or those of its matrices."""
+    names = (
+        n for n, spec in array_specs(w.format).items() if per_column in (None, spec.per_column)
     )
-    static = format, np.dtype(dtype), shape[rank:], tuple(axis - rank for axis in axes)
-    return QArray(codes, scales, zeros, gains, matrix_scale, *static, input_grid=input_grid)
+    return {name: array for name in names if (array := getattr(w, name)) is not None}
 
 
-def levels_and_scales(
-    parts: Parts, format: Format, matrix_scale: jax.Array | None = None
-) -> tuple[jax.Array, jax.Array]:
-    """Turns unpacked parts into two float32 arrays `[..., depth]`, whose product is the weights."""
-    codes, scales, zeros = parts
-    level_set, depth = LEVEL_SETS[format.grid], codes.shape[-1]
+def assemble(
+    arrays: Arrays, format: Format, shape: tuple[int, ...], axes: tuple[int, ...], dtype: DTypeLike
+) -> QArray:
+    """Builds a QArray from arrays laid out as files hold them; see `ArraySpec`."""
+    rank, _ = storage_order(len(shape), axes)
+    if arrays.get("input_grid") is None:
+        refuse_fixed_activations(format)
+    fields: Arrays = {f.name: None for f in dataclasses.fields(QArray) if not f.metadata}
+    for name, spec in array_specs(format).items():
+        array = arrays[name]
+        laid_out = interleave(array) if spec.per_column else array.reshape(*shape[:rank], 1, -1)
+        fields[name] = to_device(laid_out)
+    own_axes = tuple(axis - rank for axis in axes)
+    return QArray(
+        **fields, format=format, dtype=np.dtype(dtype), _dims=shape[rank:], _axes=own_axes
+    )
+
+
+def as_embedding(w: QArray) -> QArray:
+    """Says that a matrix has a column for each id."""
+    return w if w._is_embedding else dataclasses.replace(w, _is_embedding=True)
+
+
+def levels_and_scales(arrays: Arrays, format: Format) -> tuple[jax.Array, jax.Array]:
+    """Returns two float32 arrays `[..., depth]` whose product is the weights, given uint8 codes."""
+    level_set, depth = LEVEL_SETS[format.grid], arrays["codes"].shape[-1]
     scales, zeros = jax.tree.map(
-        lambda part: jnp.repeat(part, group_size(format, depth), -1)[..., :depth], (scales, zeros)
+        lambda by_group: jnp.repeat(by_group, group_size(format, depth), -1)[..., :depth],
+        (arrays["scales"], arrays.get("zeros")),
     )
     scales = level_set.decode_scales(scales)
-    return level_set.decode(codes, zeros), scales if matrix_scale is None else scales * matrix_scale
+    if (matrix_scale := arrays.get("matrix_scale")) is not None:
+        scales *= matrix_scale
+    return level_set.decode(arrays["codes"], zeros), scales
 
 
 def from_matrices(matrices: jax.Array, like: QArray) -> jax.Array:
@@ -192,7 +199,14 @@ def narrow(weights: jax.Array, dtype: DTypeLike) -> jax.Array:
     return weights.astype(dtype)
 
 
+def _unpacked(w: QArray) -> Arrays:
+    """Returns the arrays column after column, with a uint8 for each code."""
+    columns = {n: deinterleave(x, w.columns) for n, x in arrays_of(w, per_column=True).items()}
+    codes = from_words(columns["codes"], w.format.bits, w.depth)
+    return arrays_of(w) | columns | {"codes": codes}
+
+
 @jax.jit(static_argnums=1)
 def _dequantize(w: QArray, dtype: np.dtype) -> jax.Array:
-    levels, scales = levels_and_scales(w.unpack(), w.format, w.matrix_scale)
+    levels, scales = levels_and_scales(_unpacked(w), w.format)
     return narrow(from_matrices(from_stored_basis(levels * scales, w.gains, w.format), w), dtype)

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold.formats.format import Format
+from bitfold.formats.arrays import Arrays
+from bitfold.formats.format import Format, weight_spelling
 from bitfold.formats.levels import E8M0, LEVEL_SETS, LevelSet, to_e4m3
-from bitfold.formats.qarray import Parts
 
 # Where to try putting a group's largest weight: within so many steps of the grid's last level...
 _OFFSETS = (0, -1, -0.8, -0.6, -0.4, -0.2, 0.2, 0.4)
@@ -16,7 +16,7 @@ _CLIPS = (1.07, 1.12, 1.2, 1.35, 1.5, 1.75, 2.0)
 _CROWDED = 4  # Weights to a level.
 
 
-def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Parts:
+def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Arrays:
     """Rounds float32 `[size, count]`, a group in each column, to codes, scales and zero points.
 
     `importance` broadcasts to the groups, and weighs each weight's squared error.
@@ -33,7 +33,7 @@ def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Pa
         return jnp.clip(jnp.round((last - (low + high) * reciprocal(scale)) / 2), 0, last)
 
     def encoded(scale: jax.Array) -> jax.Array:
-        if str(format) == "int4/asym":
+        if weight_spelling(format) == "int4/asym":
             # With 7 bits, its product with a zero point fits in float16, as GGUF's Q4_1 needs.
             scale = jax.lax.reduce_precision(scale, exponent_bits=8, mantissa_bits=6)
         return level_set.encode_scales(scale)
@@ -80,7 +80,7 @@ def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Pa
         scale = jnp.where(two_signed & (error_of(unbiased, levels) <= 2 * least), unbiased, scale)
     # Traced weights cannot be checked beforehand, so let bad ones show in every result.
     scale = jnp.where(jnp.isfinite(groups).all(0, keepdims=True), scale, jnp.nan)
-    return codes.astype(jnp.uint8), encoded(scale), zeros
+    return {"codes": codes.astype(jnp.uint8), "scales": encoded(scale), "zeros": zeros}
 
 
 def _reaches(level_set: LevelSet, zero_point: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -12,26 +12,24 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from bitfold import meshes
 from bitfold._compat.tracers import is_traced
+from bitfold.formats.arrays import array_specs
 from bitfold.formats.channels import ROTATED_BLOCK
 from bitfold.formats.format import group_size
 from bitfold.formats.layout import BLOCK
-from bitfold.formats.qarray import QArray, column_axes
+from bitfold.formats.qarray import QArray, arrays_of, column_axes
 from bitfold.meshes import Axes
 
 
 def leaf_specs(w: QArray, stack: Sequence[Any], columns: Any, depth: Any) -> Any:
     """Returns `w` with a `PartitionSpec` for each leaf, given the entries for its three parts."""
-    by_group = PartitionSpec(*stack, columns, depth if w.scales.shape[-2] > 1 else None)
     specs: dict[str, Any] = {
-        "codes": PartitionSpec(*stack, columns, depth),
-        "scales": by_group,
-        "zeros": by_group,
-        "gains": PartitionSpec(*stack, None, depth),
-        "matrix_scale": PartitionSpec(*stack),
-        "input_grid": PartitionSpec(*stack),
+        name: PartitionSpec(
+            *stack, columns if spec.per_column else None, depth if spec.runs_along_depth else None
+        )
+        for name, spec in array_specs(w.format, w.depth).items()
+        if getattr(w, name) is not None
     }
-    present = {name: spec for name, spec in specs.items() if getattr(w, name) is not None}
-    return dataclasses.replace(jax.tree.map(lambda _: PartitionSpec(), w), **present)
+    return dataclasses.replace(w, **specs)
 
 
 def depth_units(w: QArray) -> int:
@@ -103,5 +101,4 @@ def _padded(w: QArray, shards: int) -> QArray:
             return jnp.pad(leaf, margins)
         return np.pad(meshes.to_host(leaf), margins)
 
-    parts = {name: getattr(w, name) for name in ("codes", "scales", "zeros")}
-    return dataclasses.replace(w, **jax.tree.map(pad, parts))
+    return dataclasses.replace(w, **jax.tree.map(pad, arrays_of(w, per_column=True)))

@@ -8,19 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold.formats.arrays import array_specs
 from bitfold.formats.format import Format, lowest_codes
 from bitfold.formats.layout import deinterleave, to_words
 from bitfold.formats.levels import LEVEL_SETS
-from bitfold.formats.packing import column_parts, matrix_parts, matrix_sizes
-from bitfold.formats.qarray import Parts, QArray, assemble
+from bitfold.formats.packing import matrix_sizes
+from bitfold.formats.qarray import QArray, arrays_of, assemble
 from bitfold.meshes import to_host
 
 
 def check_dtypes(w: QArray, name: str = "A packed weight") -> None:
     """Refuses a weight whose parts were cast, as by `jax.tree.map` over a model's float leaves."""
-    for part, (_, dtype) in (column_parts(w.format, 1) | matrix_parts(w.format, 1)).items():
-        leaf = getattr(w, part)
-        if leaf is not None and leaf.dtype != dtype and jnp.issubdtype(leaf.dtype, jnp.floating):
+    for part, leaf in arrays_of(w).items():
+        dtype = np.dtype(array_specs(w.format)[part].dtype)
+        if leaf.dtype != dtype and jnp.issubdtype(leaf.dtype, jnp.floating):
             raise TypeError(
                 f"{name} has {part} that were cast from {dtype} to {leaf.dtype}. Cast the model "
                 "before quantizing it, or give jax.tree.map an is_leaf that passes over QArrays."
@@ -30,11 +31,9 @@ def check_dtypes(w: QArray, name: str = "A packed weight") -> None:
 def to_stored(w: QArray) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """Returns the leaves by name, and a description in JSON."""
     check_dtypes(w)
-    arrays = {
-        name: np.ascontiguousarray(deinterleave(to_host(getattr(w, name)), w.columns))
-        for name in column_parts(w.format, w.depth)
-    }
-    arrays |= {name: to_host(getattr(w, name)) for name in matrix_parts(w.format, w.depth)}
+    arrays = {name: to_host(array) for name, array in arrays_of(w).items()}
+    for name in arrays_of(w, per_column=True):
+        arrays[name] = np.ascontiguousarray(deinterleave(arrays[name], w.columns))
     description = {
         "format": dataclasses.asdict(w.format),
         "shape": list(w.shape),
@@ -62,46 +61,33 @@ def from_stored(arrays: Mapping[str, np.ndarray], description: Mapping[str, Any]
         raise ValueError(f"No packed array has shape {shape}, axes {axes} and dtype {dtype}.")
 
     stack, columns, depth = matrix_sizes(shape, axes)
+    specs = array_specs(format, depth)
     expected = {
-        name: ((*stack, count, n), part_dtype.name)
-        for count, describe in ((columns, column_parts), (1, matrix_parts))
-        for name, (n, part_dtype) in describe(format, depth).items()
+        name: ((*stack, columns if spec.per_column else 1, spec.length), np.dtype(spec.dtype).name)
+        for name, spec in specs.items()
     }
     found = {name: (array.shape, array.dtype.name) for name, array in arrays.items()}
     if found != expected:
         raise ValueError(f"A {format} array of shape {shape} needs {expected}, but has {found}.")
-    scales = [arrays["scales"].view(LEVEL_SETS[format.grid].scale_type)]
-    scales += [arrays[name] for name in matrix_parts(format, depth)]
-    if not all(np.isfinite(each).all() for each in scales):
+    decoded = {**arrays, "scales": arrays["scales"].view(LEVEL_SETS[format.grid].scale_type)}
+    floats = (array for array in decoded.values() if jnp.issubdtype(array.dtype, jnp.floating))
+    if not all(np.isfinite(array).all() for array in floats):
         raise ValueError("The scales of a packed array are not finite.")
     if format.fixed_bits:
         step, lowest = np.moveaxis(arrays["input_grid"], -1, 0)
         if (step <= 0).any() or not np.isin(lowest, lowest_codes(format.fixed_bits)).all():
             raise ValueError(f"No {format.activations} activations have the stored steps.")
-    parts = arrays["codes"], arrays["scales"], arrays.get("zeros")
-    shared = {name: arrays.get(name) for name in ("matrix_scale", "input_grid")}
-    return assemble(parts, arrays.get("gains"), format, shape, axes, dtype, **shared)
+    return assemble(dict(arrays), format, shape, axes, dtype)
 
 
-def to_codes(w: QArray) -> Parts:
+def to_codes(w: QArray) -> tuple[Any, Any, Any]:
     """As `QArray.unpack`, in NumPy arrays."""
     return jax.device_get(_unpack(w))
 
 
-def from_codes(
-    codes: np.ndarray,
-    scales: np.ndarray,
-    zeros: np.ndarray | None,
-    format: Format,
-    matrix_scale: np.ndarray | None = None,
-) -> QArray:
-    """Returns the `[depth, columns]` matrix of which `to_codes` would give these parts."""
-    arrays = {
-        "codes": np.asarray(_to_words(codes, format.bits)),
-        "scales": scales,
-        "zeros": zeros,
-        "matrix_scale": None if matrix_scale is None else matrix_scale.reshape(1, 1),
-    }
+def from_codes(format: Format, codes: np.ndarray, **others: np.ndarray | None) -> QArray:
+    """Returns a `[depth, columns]` matrix, from uint8 codes and other arrays as files hold them."""
+    arrays = {"codes": np.asarray(_to_words(codes, format.bits)), **others}
     description = {"shape": codes.shape[::-1], "axes": (0,), "dtype": "float32"}
     given = {name: array for name, array in arrays.items() if array is not None}
     return from_stored(given, description | {"format": dataclasses.asdict(format)})

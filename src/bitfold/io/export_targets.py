@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from bitfold.formats import BLOCK, Format, QArray
+from bitfold.formats.format import weight_spelling
 from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.stored import check_dtypes
 
@@ -24,14 +25,15 @@ def check_format(target: str, name: str, format: Format, depth: int) -> None:
     """Refuses a format that `target` cannot hold, for the matrix `name` with `depth` inputs."""
     group, title = format.group or depth, "GGUF" if target == GGUF else target
     if target == GGUF:
-        is_held, recipes = str(format) in GGUF_TWINS, ", ".join(GGUF_TWINS)
+        is_held, recipes = weight_spelling(format) in GGUF_TWINS, ", ".join(GGUF_TWINS)
     else:
         is_held = LEVEL_SETS[format.grid].table is None and format.channels == "plain"
         recipes = "int2 to int8, with any group size or /asym"
     if not is_held:
         raise ValueError(
-            f"{name} is {format}, which the {title} export cannot hold. Quantize the float model "
-            f"with --target {target}, or with rtn or gptq and --to one of {recipes}."
+            f"{name} is {weight_spelling(format)}, which the {title} export cannot hold. "
+            f"Quantize the float model with --target {target}, or with rtn or gptq and --to one "
+            f"of {recipes}."
         )
     if format.fixed_bits:
         raise ValueError(

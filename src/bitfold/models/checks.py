@@ -11,6 +11,7 @@ import numpy as np
 
 from bitfold._compat.tracers import is_traced
 from bitfold.meshes import spans_processes, to_host
+from bitfold.ops.lookup import widened
 
 NOT_FINITE = (
     "The model's activations are not finite: they overflow, or its input holds NaN. "
@@ -31,7 +32,7 @@ def check_range(ids: Any, entries: int, what: str, mask: Any = True, kind: str =
 
 
 def is_outside(ids: jax.Array, entries: int) -> jax.Array:
-    ids = ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids  # `entries` may not fit.
+    ids = widened(ids)
     return (ids < 0) | (ids >= entries)
 
 

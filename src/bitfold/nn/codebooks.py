@@ -16,7 +16,8 @@ from jax.typing import ArrayLike
 from bitfold import vq
 from bitfold._compat.nnx import values
 from bitfold.nn.variables import Fixed
-from bitfold.vq.codes import check_count, integer_ids, unit
+from bitfold.ops.lookup import checked_ids
+from bitfold.vq.codes import check_count, unit
 
 
 class _CodebookLayer(nnx.Module):
@@ -198,7 +199,7 @@ class ResidualVQ(nnx.Module):
 
     def decode(self, ids: ArrayLike) -> jax.Array:
         """Takes the ids of all stages on the last axis, or the first few for a lower bit rate."""
-        ids = integer_ids(ids)
+        ids = checked_ids(ids)
         if not (ids.ndim and 1 <= ids.shape[-1] <= len(self.stages)):
             raise ValueError(f"ids must end in 1 to {len(self.stages)} stages, not {ids.shape}.")
         first, *later = (self.stages[i].decode(ids[..., i]) for i in range(ids.shape[-1]))

@@ -4,27 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold.formats import BLOCK, Format
+from bitfold.formats import BLOCK
 from bitfold.formats.layout import split_last
-from bitfold.ops import native
+from bitfold.ops.spans import Span, in_stored_basis
 
 # In the order of `Rounding` in kernels/cpu/kernels.h.
 MODES = ("float", "int8", "int8/row", "fixed")
-
-
-def activation_mode(format: Format) -> str:
-    """Returns the format's way with activations, "auto" resolved for the default back end."""
-    if format.fixed_bits:
-        return "fixed"
-    if format.activations != "auto":
-        return format.activations
-    if native.kernels() == native.CUDA:
-        return "half"
-    if native.is_bare() or jax.default_backend() != "cpu":
-        return "float"
-    # Rotation leaves no outliers, and one scale lets the kernels sum a wide group as integers.
-    is_wide = format.group is None or format.group > BLOCK
-    return "int8/row" if format.channels == "rotated" and is_wide else "int8"
 
 
 def fixed_codes(x: jax.Array, step: jax.Array, lowest: jax.Array, bits: int) -> jax.Array:
@@ -51,3 +36,10 @@ def round_activations(
         for part in (codes, scales)
     )
     return codes, scales
+
+
+def as_half(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
+    """As `in_stored_basis`, and rounded to bfloat16 unless it is still in half precision."""
+    stored = in_stored_basis(x, sizes, span)
+    is_kept = x.dtype != np.float32 and span.weight.gains is None
+    return stored if is_kept else jax.lax.reduce_precision(stored, exponent_bits=8, mantissa_bits=7)

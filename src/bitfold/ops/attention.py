@@ -1,8 +1,8 @@
 """Dot-product attention that reads only the keys each query may see."""
 
 import functools
-import warnings
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,25 +11,12 @@ from jax.sharding import PartitionSpec
 
 from bitfold import meshes
 from bitfold._compat.partitioning import partitioned
-from bitfold.ops import native
+from bitfold.ops.backends import reference
+from bitfold.ops.backends.reference import AttentionOperands
+from bitfold.ops.backends.table import REFERENCE, Backend, choose
 from bitfold.ops.batching import batch_all, merge_leading
-from bitfold.ops.chunking import map_rows
-from bitfold.ops.masks import bernoulli
 
-_MAX_HEAD = 256  # `kMaxHead` in kernels/cpu/kernels.h.
-_LONG, _BLOCK = 512, 128  # Past the first number of queries, XLA takes the second at a time.
-_LOWEST = np.finfo(np.float32).min
 _CACHE_DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16, jnp.int8)
-
-
-class _Operands(NamedTuple):
-    q: jax.Array  # float32 [batch, queries, heads, size]
-    k: jax.Array  # [batch, keys, key heads, size]
-    v: jax.Array
-    key_range: jax.Array  # int32 [batch, queries, 2]
-    mask: jax.Array | None  # [batch or 1, heads or 1, queries or 1, keys]
-    key_scale: jax.Array | None  # float32 [batch, keys, key heads]
-    value_scale: jax.Array | None
 
 
 def attention(
@@ -94,23 +81,20 @@ def attention(
     elif dropout_rate and dropout_key is None:
         raise ValueError("dropout_rate needs a dropout_key, such as jax.random.key(0).")
 
-    target = native.cpu_kernels()
-    if target != "jax" and size > _MAX_HEAD:
-        warnings.warn(f"Heads wider than {_MAX_HEAD} run slowly, in plain JAX.", stacklevel=2)
-        target = "jax"
+    backend = choose("attention", size, warn_as="Attention")
     scale = size**-0.5 if scale is None else scale
     if np.ndim(scale):
         raise ValueError(f"The scale must be a scalar, not of shape {np.shape(scale)}.")
     q = q.astype(jnp.float32)
     if isinstance(scale, jax.Array):  # It may be traced, and the kernels take a constant.
         q, scale = q * scale.astype(jnp.float32), 1.0
-    operands = _Operands(q, k, v, bounds, mask, key_scale, value_scale)
+    operands = AttentionOperands(q, k, v, bounds, mask, key_scale, value_scale)
     spec = PartitionSpec(*meshes.axes_of(q))
     if dropout_rate or keep is not None:
         run = functools.partial(_with_dropout, float(scale), float(dropout_rate))
         y = meshes.automatically(run, spec, operands, dropout_key, keep)
     else:
-        y = meshes.automatically(functools.partial(_attend, target, float(scale)), spec, operands)
+        y = meshes.automatically(functools.partial(_attend, backend, float(scale)), spec, operands)
     return y.reshape(shape).astype(dtype)
 
 
@@ -153,14 +137,15 @@ def _checked_mask(name: str, mask: jax.Array, full: tuple[int, ...]) -> jax.Arra
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _differentiable(target: str, scale: float, operands: _Operands) -> jax.Array:
-    return _definition(scale, operands) if target == "jax" else _kernel(target, scale, operands)
+def _differentiable(backend: Backend, scale: float, operands: AttentionOperands) -> jax.Array:
+    run = functools.partial(backend.kernels["attention"].run, scale)
+    return run(operands) if backend is REFERENCE else _on_any_batch(run, operands)
 
 
 @_differentiable.defjvp
-def _differentiable_jvp(target: str, scale: float, primals: Any, tangents: Any) -> Any:
-    _, tangent = jax.jvp(functools.partial(_definition, scale), primals, tangents)
-    return _differentiable(target, scale, *primals), tangent
+def _differentiable_jvp(backend: Backend, scale: float, primals: Any, tangents: Any) -> Any:
+    y, tangent = jax.jvp(functools.partial(reference.attention, scale), primals, tangents)
+    return y if backend is REFERENCE else _differentiable(backend, scale, *primals), tangent
 
 
 _attend = jax.jit(_differentiable, static_argnums=(0, 1))
@@ -168,65 +153,18 @@ _attend = jax.jit(_differentiable, static_argnums=(0, 1))
 
 @jax.jit(static_argnums=(0, 1))
 def _with_dropout(
-    scale: float, rate: float, operands: _Operands, key: jax.Array | None, keep: jax.Array | None
+    scale: float,
+    rate: float,
+    operands: AttentionOperands,
+    key: jax.Array | None,
+    keep: jax.Array | None,
 ) -> jax.Array:
     # A key for each query, so that the mask does not depend on the blocks.
     keys = None if key is None or keep is not None else jax.random.split(key, operands.q.shape[1])
-    return _definition(scale, operands, rate, keys, keep)
+    return reference.attention(scale, operands, rate, keys, keep)
 
 
-def _definition(
-    scale: float,
-    operands: _Operands,
-    rate: float = 0.0,
-    keys: jax.Array | None = None,
-    keep: jax.Array | None = None,
-) -> jax.Array:
-    q, k, v, key_range, mask, key_scale, value_scale = operands
-    (batch, queries, heads, size), (_, length, key_heads, _) = q.shape, k.shape
-    dot = functools.partial(jnp.einsum, precision=None if k.dtype == jnp.bfloat16 else "highest")
-    k, v = k.astype(jnp.float32), v.astype(jnp.float32)
-    if key_scale is not None and value_scale is not None:
-        k, v = k * key_scale[..., None], v * value_scale[..., None]
-    k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
-
-    def by_key_head(x: jax.Array) -> jax.Array:
-        """Turns `[T, B, N, n]` into `[B, K, N / K, T, n]`, keeping axes of size 1."""
-        split = (key_heads, heads // key_heads) if x.shape[2] > 1 else (1, 1)
-        return jnp.moveaxis(x.reshape(*x.shape[:2], *split, x.shape[3]), 0, 3)
-
-    masks = {
-        n: jnp.moveaxis(m, 2, 0) for n, m in dict(mask=mask, keep=keep).items() if m is not None
-    }
-    shared = {name: each for name, each in masks.items() if each.shape[0] != queries}
-
-    def attend(rows: dict[str, jax.Array]) -> jax.Array:
-        if "keys" in rows:
-            draw = functools.partial(bernoulli, p=1 - rate, shape=(batch, heads, length))
-            rows = {"keep": jax.vmap(draw)(rows.pop("keys")), **rows}
-        own = jax.tree.map(by_key_head, shared | rows)
-        position = jnp.arange(length, dtype=jnp.int32).reshape(1, 1, 1, 1, -1)
-        seen = (own["range"][..., :1] <= position) & (position < own["range"][..., 1:])
-        seen &= own.get("mask", True)
-        used = seen.any((2, 3))[..., None]  # A weight of 0 would not cancel a NaN.
-        scores = dot("bkgth,bksh->bkgts", own["q"], jnp.where(used, k, 0))
-        scores = jnp.where(seen, scores, -jnp.inf)
-        best = jax.lax.stop_gradient(scores).max(-1, keepdims=True, initial=_LOWEST)
-        weights = jnp.exp(scores - best)
-        kept = jnp.where(own["keep"], weights, 0) if "keep" in own else weights
-        # Dividing last touches a head's few outputs, not its many weights.
-        total = weights.sum(-1, keepdims=True) * (1 - rate)
-        y = dot("bkgts,bksh->bkgth", kept, jnp.where(used, v, 0)) / jnp.where(total == 0, 1, total)
-        return jnp.moveaxis(y, 3, 0).reshape(rows["q"].shape[0], batch, heads, size)
-
-    rows = {"q": (scale * q).swapaxes(0, 1), "range": key_range.swapaxes(0, 1)[:, :, None]}
-    rows |= {name: masks[name] for name in masks.keys() - shared.keys()}
-    rows |= {} if keys is None else {"keys": keys}
-    is_long = not jax.export.is_symbolic_dim(queries) and queries > _LONG
-    return map_rows(attend, rows, _BLOCK if is_long else _LONG).swapaxes(0, 1)
-
-
-def _labels(operands: _Operands) -> tuple[_Operands, PartitionSpec]:
+def _labels(operands: AttentionOperands) -> tuple[AttentionOperands, PartitionSpec]:
     """Splits by sequence, by head and by query."""
     heads = "head" if operands.k.shape[2] > 1 else None
     queries, keys = PartitionSpec("batch", "query", "head"), PartitionSpec("batch", None, heads)
@@ -236,20 +174,20 @@ def _labels(operands: _Operands) -> tuple[_Operands, PartitionSpec]:
         mask = PartitionSpec(*(label if size > 1 else None for label, size in pairs))
     scales = None if operands.key_scale is None else keys
     specs: Any = queries, keys, keys, PartitionSpec("batch", "query"), mask, scales, scales
-    return _Operands(*specs), queries
+    return AttentionOperands(*specs), queries
 
 
-def _kernel(target: str, scale: float, operands: _Operands) -> jax.Array:
-    def local(operands: _Operands) -> jax.Array:
-        shapes, leaves = [operands.q.shape], jax.tree.leaves(operands)
-        return native.call("attention", target, shapes, *leaves, scale=np.float32(scale))[0]
+def _on_any_batch(
+    kernel: Callable[[AttentionOperands], jax.Array], operands: AttentionOperands
+) -> jax.Array:
+    """Calls a kernel, and tells `vmap` and the compiler how its work divides."""
 
     @jax.custom_batching.custom_vmap
-    def call(operands: _Operands) -> jax.Array:
-        return partitioned(local, (operands,), lambda: _labels(operands))
+    def call(operands: AttentionOperands) -> jax.Array:
+        return partitioned(kernel, (operands,), lambda: _labels(operands))
 
     @call.def_vmap
-    def _(size: int, batched: Any, operands: _Operands) -> tuple[jax.Array, bool]:
+    def _(size: int, batched: Any, operands: AttentionOperands) -> tuple[jax.Array, bool]:
         operands = batch_all(size, operands, batched[0])
         lead = operands.q.shape[:2]
         merged = jax.tree.map(

@@ -13,21 +13,33 @@ from jax.sharding import PartitionSpec
 from bitfold import meshes
 from bitfold._compat.partitioning import may_split
 from bitfold.formats import QArray
-from bitfold.formats.channels import from_stored_basis
 from bitfold.formats.qarray import narrow
-from bitfold.ops import native, sharded
+from bitfold.ops import sharded
+from bitfold.ops.backends.table import REFERENCE, Backend, choose
 from bitfold.ops.batching import any_batched, batch_all, merge_leading
-from bitfold.ops.spans import decode_columns, flat_columns, gains_of
+from bitfold.ops.spans import flat_columns
 
 
-def lookup(table: QArray | jax.Array, ids: jax.Array, padding_id: int | None = None) -> jax.Array:
-    """Returns the rows `[*ids.shape, features]` of a table `[vocabulary, features]`.
+def lookup(
+    table: QArray | jax.Array,
+    ids: jax.Array,
+    padding_id: int | None = None,
+    *,
+    vocabulary_axis: int | None = None,
+) -> jax.Array:
+    """Returns the embeddings `[*ids.shape, features]` from a table `[vocabulary, features]`.
 
-    A packed table has its groups along axis 1. Ids outside the vocabulary, negative ones included,
-    give rows of zeros. The row `padding_id`, which may count from the end, gets no gradient.
+    A packed table has its groups along its features. Ids outside the vocabulary, negative ones
+    included, give zeros. The entry `padding_id`, which may count from the end, gets no gradient.
+
+    `vocabulary_axis=1` takes a table `[features, vocabulary]`, as those of `bitfold.models` are.
+    Their packed tables are recognised without it.
     """
     ids = checked_ids(ids)
-    check_table(table, 0)
+    if vocabulary_axis is None:
+        vocabulary_axis = int(isinstance(table, QArray) and table._is_embedding)
+    check_table(table, vocabulary_axis)
+    table = transposed(table) if vocabulary_axis else table
     padding_id = checked_padding(padding_id, table.shape[0])
     rows = functools.partial(_rows, padding_id)
     return meshes.automatically(rows, lookup_spec(table, ids), table, ids)
@@ -39,10 +51,11 @@ def lookup_spec(table: QArray | jax.Array, ids: jax.Array) -> PartitionSpec:
 
 
 def transposed(matrix: Any) -> Any:
-    """A packed matrix is stored alike either way."""
+    """A packed matrix is stored alike either way, so nothing moves."""
     if not isinstance(matrix, QArray):
         return matrix.T
-    return dataclasses.replace(matrix, _dims=matrix._dims[::-1], _axes=(1 - matrix.axes[0],))
+    dims, axes = matrix._dims[::-1], (1 - matrix.axes[0],)
+    return dataclasses.replace(matrix, _dims=dims, _axes=axes, _is_embedding=False)
 
 
 def _rows(padding_id: int | None, table: QArray | jax.Array, ids: jax.Array) -> jax.Array:
@@ -84,7 +97,11 @@ def checked_ids(ids: Any) -> jax.Array:
     ids = as_ids(ids)
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(f"ids must be integers, not {ids.dtype}. Cast them with astype(int).")
-    # Narrow ones cannot be compared with the size of the vocabulary.
+    return widened(ids)
+
+
+def widened(ids: jax.Array) -> jax.Array:
+    """Narrow integers cannot be compared with the size of a table."""
     return ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
 
 
@@ -100,35 +117,26 @@ def take_columns(
 ) -> jax.Array:
     """Returns the columns at flat `ids` as float32 `[*ids.shape, depth]`, or 0 out of range.
 
-    The last two are as for `sharded.take`.
+    `whole` and `along` are the promises of a `Span`, about `ids` `[entries, columns]`.
     """
-    target = native.cpu_kernels() if native.reads(w.format) else "jax"
+    backend = choose("lookup", w.format)
     w = jax.lax.stop_gradient(dataclasses.replace(w, input_grid=None))
-    return _take(target, w, jnp.asarray(ids, jnp.int32), whole, along)
+    return _take(backend, w, jnp.asarray(ids, jnp.int32), whole, along)
 
 
 @jax.jit(static_argnums=(0, 3, 4))
-def _take(target: str, w: QArray, ids: jax.Array, whole: bool, along: int | None) -> jax.Array:
-    if target == "jax" and not may_split():
-        return _definition(w, ids)
-    run = _definition if target == "jax" else functools.partial(_kernel, target)
+def _take(backend: Backend, w: QArray, ids: jax.Array, whole: bool, along: int | None) -> jax.Array:
+    run = backend.kernels["lookup"].run
+    if backend is REFERENCE and not may_split():
+        return run(w, ids)
     call = jax.custom_batching.custom_vmap(lambda w, ids: sharded.take(run, w, ids, whole, along))
-    call.def_vmap(functools.partial(_batched, target, whole))
+    call.def_vmap(functools.partial(_batched, backend, whole))
     return call(w, ids)
 
 
-def _definition(w: QArray, ids: jax.Array) -> jax.Array:
-    levels, scales = decode_columns(w, ids)
-    columns = from_stored_basis(levels * scales, gains_of(w, ids), w.format)
-    return jnp.where(((ids >= 0) & (ids < flat_columns(w)))[..., None], columns, 0)
-
-
-def _kernel(target: str, w: QArray, ids: jax.Array) -> jax.Array:
-    shapes, operands = [(*ids.shape, w.depth)], jax.tree.leaves((ids, w))
-    return native.call("lookup", target, shapes, *operands, **native.describe([w]))[0]
-
-
-def _batched(target: str, whole: bool, size: int, batched: Any, w: QArray, ids: jax.Array) -> Any:
+def _batched(
+    backend: Backend, whole: bool, size: int, batched: Any, w: QArray, ids: jax.Array
+) -> Any:
     along = None
     if any_batched(batched[0]):  # The table's batch axis joins its stack.
         w, ids = batch_all(size, [w, ids], list(batched))
@@ -136,5 +144,5 @@ def _batched(target: str, whole: bool, size: int, batched: Any, w: QArray, ids: 
         offsets = stride * jax.lax.broadcasted_iota(jnp.int32, ids.shape, 0)
         ids = jnp.where((ids >= 0) & (ids < stride), ids + offsets, -1)
         along = 0 if not whole or ids.shape[1] == 1 else None
-    columns = _take(target, w, merge_leading(ids) if whole else ids, whole, along)
+    columns = _take(backend, w, merge_leading(ids) if whole else ids, whole, along)
     return columns.reshape(*ids.shape, w.depth), True

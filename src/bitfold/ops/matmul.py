@@ -3,24 +3,29 @@
 import dataclasses
 import functools
 import math
-import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import PartitionSpec
 
 from bitfold import meshes
 from bitfold._compat.partitioning import may_split
-from bitfold.formats import BLOCK, TILE, Format, QArray
-from bitfold.formats.layout import ceil_div, split_last
-from bitfold.formats.levels import LEVEL_SETS
-from bitfold.ops import cuda, native, sharded
-from bitfold.ops.activations import MODES, activation_mode, fixed_codes, round_activations
+from bitfold.formats import TILE, QArray
+from bitfold.formats.layout import ceil_div
+from bitfold.ops import sharded
+from bitfold.ops.activations import fixed_codes
+from bitfold.ops.backends.table import REFERENCE, Backend, activation_mode, choose, lacks_kernels
 from bitfold.ops.batching import any_batched, batch_all, merge_leading
 from bitfold.ops.lookup import take_columns
-from bitfold.ops.spans import Span, Spans, flat_columns, in_stored_basis, without_gains
+from bitfold.ops.spans import (
+    Span,
+    Spans,
+    dot_columns,
+    flat_columns,
+    in_stored_basis,
+    without_channel_scales,
+)
 
 _WEIGHTS_AT_ONCE = 2**20  # In float, for a derivative.
 
@@ -41,7 +46,7 @@ def matmul(x: jax.Array, w: QArray | jax.Array) -> jax.Array:
         raise ValueError(f"Cannot multiply activations {x.shape} by a weight {w.shape}.")
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"Activations must be floats, not {x.dtype}.")
-    return _matmul(x, w, _target(w.format))
+    return _matmul(x, w, choose("matmul", w.format, warn_as=w.format))
 
 
 def span_matmul(x: jax.Array, *spans: Span) -> list[jax.Array]:
@@ -60,53 +65,13 @@ def ragged_matmul(x: jax.Array, span: Span, sizes: jax.Array) -> jax.Array:
     return _checked_product(x[None], jnp.asarray(sizes, jnp.int32), (span,))[0][0]
 
 
-def kernel_for(format: Format) -> str:
-    """Says, for a report, what multiplies by a weight of this format."""
-    target = native.kernels()
-    if target == "jax" and jax.default_backend() == "gpu":
-        return "plain JAX: the CUDA kernels are used only with BITFOLD_KERNELS=cuda"
-    if target == "jax" and jax.default_backend() != "cpu":
-        return "plain JAX: no kernel for this device"
-    if target == "jax":
-        return (
-            f"plain JAX: {'BITFOLD_KERNELS=jax' if native.is_built() else 'no kernels were built'}"
-        )
-    if obstacle := _obstacle(target, format):
-        return f"plain JAX: {obstacle}"
-    mode = activation_mode(format)
-    in_float = (
-        ", in float arithmetic" if LEVEL_SETS[format.grid].is_float8 and mode != "float" else ""
-    )
-    name = format.activations if format.fixed_bits else mode
-    return f"{target}, {name} activations{in_float}"
-
-
-def _obstacle(target: str, format: Format) -> str | None:
-    if not native.reads(format):
-        return f"the kernels need groups that are a multiple of {BLOCK}"
-    return (
-        "fp8 has no CUDA kernel"
-        if target == native.CUDA and LEVEL_SETS[format.grid].is_float8
-        else None
-    )
-
-
-def _target(*formats: Format) -> str:
-    target = native.kernels()
-    for format in formats:
-        if target != "jax" and _obstacle(target, format):
-            warnings.warn(f"{format} runs slowly, in {kernel_for(format)}.", stacklevel=3)
-            return "jax"
-    return target
-
-
 @jax.jit(static_argnums=2)
-def _matmul(x: jax.Array, w: QArray, target: str) -> jax.Array:
+def _matmul(x: jax.Array, w: QArray, backend: Backend) -> jax.Array:
     def product(x: jax.Array, w: QArray) -> jax.Array:
         *lead, depth = x.shape
         rows = _narrowed(x.reshape(1, math.prod(lead), depth))
         span = Span(w, jnp.zeros(1, jnp.int32), w.columns, whole=True)
-        return _product(target, rows, None, (span,))[0].reshape(*lead, w.columns).astype(x.dtype)
+        return _product(backend, rows, None, (span,))[0].reshape(*lead, w.columns).astype(x.dtype)
 
     return meshes.automatically(product, product_spec(x, w), x, w)
 
@@ -129,7 +94,8 @@ def _checked_product(x: jax.Array, sizes: jax.Array | None, spans: Spans) -> lis
     formats = [span.weight.format for span in spans]
     if len({activation_mode(format) for format in formats}) != 1:
         raise ValueError("Weights that share a call must round their activations alike.")
-    return _product(_target(*formats), _narrowed(x), sizes, spans)
+    backends = {choose("matmul", format, warn_as=format) for format in formats}
+    return _product(backends.pop() if len(backends) == 1 else REFERENCE, _narrowed(x), sizes, spans)
 
 
 def _narrowed(x: jax.Array) -> jax.Array:
@@ -139,33 +105,34 @@ def _narrowed(x: jax.Array) -> jax.Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _differentiable(
-    target: str, x: jax.Array, sizes: jax.Array | None, spans: Spans
+    backend: Backend, x: jax.Array, sizes: jax.Array | None, spans: Spans
 ) -> list[jax.Array]:
     mode = activation_mode(spans[0].weight.format)
     if mode == "fixed":
-        return [_with_fixed_step(target, x, sizes, span) for span in spans]
-    if mode == "float" and native.is_bare():
+        return [_with_fixed_step(backend, x, sizes, span) for span in spans]
+    if mode == "float" and lacks_kernels():
         return [_linear(x, sizes, span) for span in spans]
-    return _multiply(target, mode, x, sizes, spans)
+    return _multiply(backend, mode, x, sizes, spans)
 
 
-def _with_fixed_step(target: str, x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
+def _with_fixed_step(
+    backend: Backend, x: jax.Array, sizes: jax.Array | None, span: Span
+) -> jax.Array:
     w = span.weight
     assert w.input_grid is not None and w.format.fixed_bits
     step, lowest = jnp.split(span.for_rows(w.input_grid, sizes, x.shape[1]), 2, axis=-1)
     bare = span.replace(weight=dataclasses.replace(w, input_grid=None))
     codes = fixed_codes(x.astype(jnp.float32), step, lowest, w.format.fixed_bits)
-    return _multiply(target, "fixed", codes, sizes, (bare,))[0] * step
+    return _multiply(backend, "fixed", codes, sizes, (bare,))[0] * step
 
 
 def _multiply(
-    target: str, mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans
+    backend: Backend, mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans
 ) -> list[jax.Array]:
-    others = {"jax": _definitions, native.CUDA: cuda.multiply}
-    run: Any = others.get(target) or functools.partial(_kernel, target)
+    run = backend.kernels["matmul"].run
     if may_split():
         run = functools.partial(sharded.multiply, run)
-    elif target == "jax":
+    elif backend is REFERENCE:
         return run(mode, x, sizes, spans)
     call = jax.custom_batching.custom_vmap(functools.partial(run, mode))
 
@@ -177,13 +144,13 @@ def _multiply(
 
 
 @_differentiable.defjvp
-def _differentiable_jvp(target: str, primals: Any, tangents: Any) -> Any:
+def _differentiable_jvp(backend: Backend, primals: Any, tangents: Any) -> Any:
     x, sizes, spans = primals
-    return _product(target, x, sizes, spans), [_linear(tangents[0], sizes, span) for span in spans]
+    return _product(backend, x, sizes, spans), [_linear(tangents[0], sizes, span) for span in spans]
 
 
 def _linear(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
-    """The product with unrounded activations, a part of the columns at a time.
+    """Multiplies unrounded activations, a part of the columns at a time.
 
     Without the checkpoint, the backward pass would keep float weights. Without the loop, XLA would
     unpack those of all layers before it needs any.
@@ -194,7 +161,7 @@ def _linear(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
     parts = min(TILE, 1 << (parts - 1).bit_length()) if is_strided else parts
     width = span.weight.pitch // parts if is_strided else ceil_div(span.count, parts)
     step, stride = (1, parts) if is_strided else (width, 1)
-    x, stored = in_stored_basis(x, sizes, span), without_gains(span.weight)
+    x, stored = in_stored_basis(x, sizes, span), without_channel_scales(span.weight)
 
     @jax.checkpoint
     def part(offset: jax.Array) -> jax.Array:
@@ -206,63 +173,6 @@ def _linear(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
 
 
 _product = jax.jit(_differentiable, static_argnums=0)  # Equal layers are traced only once.
-
-
-def dot_columns(x: jax.Array, columns: jax.Array, sizes: jax.Array | None) -> jax.Array:
-    """As `span_matmul`, or with `sizes` as `ragged_matmul`, by float `[batch, count, depth]`."""
-    if sizes is None:
-        return jnp.einsum("bmk,bnk->bmn", x, columns, precision="highest")
-    runs = jnp.clip(sizes, 0, x.shape[1])
-    return jax.lax.ragged_dot(x[0], columns.mT, runs, precision=jax.lax.Precision.HIGHEST)[None]
-
-
-def _definitions(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
-    return [_definition(x, sizes, span, mode) for span in spans]
-
-
-def _definition(x: jax.Array, sizes: jax.Array | None, span: Span, mode: str) -> jax.Array:
-    dot, format = functools.partial(dot_columns, sizes=sizes), span.weight.format
-    x = _as_half(x, sizes, span) if mode == "half" else in_stored_basis(x, sizes, span)
-    levels, scales = span.decode()
-    if mode in ("float", "half"):
-        return dot(x, levels * scales)
-
-    # Within a piece both scales are constant, so its sum is one of integers.
-    size, unit = math.gcd(format.group or BLOCK, BLOCK), LEVEL_SETS[format.grid].unit
-    operands = *round_activations(x, mode), jnp.round(levels / unit), scales
-    pieces = [jnp.moveaxis(split_last(operand, size), -2, 0) for operand in operands]
-
-    def term(piece: list[jax.Array]) -> jax.Array:
-        codes, steps, levels, scales = piece
-        return dot(codes, levels) * dot(steps[..., :1], scales[..., :1])
-
-    first, rest = [part[0] for part in pieces], [part[1:] for part in pieces]
-    total, _ = jax.lax.scan(lambda total, piece: (total + term(piece), None), term(first), rest)
-    return total * unit
-
-
-def _as_half(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
-    """As `in_stored_basis`, and rounded to bfloat16 unless it is still in half precision."""
-    stored = in_stored_basis(x, sizes, span)
-    is_kept = x.dtype != np.float32 and span.weight.gains is None
-    return stored if is_kept else jax.lax.reduce_precision(stored, exponent_bits=8, mantissa_bits=7)
-
-
-def _kernel(
-    target: str, mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans
-) -> list[jax.Array]:
-    if mode == "half":  # A CPU gains nothing by it, so it has no kernel of its own.
-        pairs = ((_as_half(x, sizes, s), s.replace(weight=without_gains(s.weight))) for s in spans)
-        return [_kernel(target, "float", own, sizes, (span,))[0] for own, span in pairs]
-    return native.call(
-        "matmul",
-        target,
-        [(*x.shape[:2], span.count) for span in spans],
-        *jax.tree.leaves((x.astype(jnp.float32), sizes, spans)),
-        rounding=np.int32(MODES.index(mode)),
-        ragged=np.bool_(sizes is not None),
-        **native.describe([span.weight for span in spans]),
-    )
 
 
 def _batched(

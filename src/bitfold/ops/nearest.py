@@ -1,25 +1,22 @@
 """The search for each vector's nearest code, which never forms the matrix of distances."""
 
 import functools
-import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from bitfold._compat.partitioning import partitioned
 from bitfold.meshes import row_sharding
-from bitfold.ops import cuda, native
+from bitfold.ops.backends.reference import Matches
+from bitfold.ops.backends.table import REFERENCE, Backend, choose
 from bitfold.ops.batching import batch_all
 
 METRICS = ("l2", "dot")
 _MOST_DEPTH = 2**16  # `kMaxSearchDepth` in kernels/cpu/kernels.h.
-_TERMS_AT_ONCE = 2**21  # In the definition.
-
-Found = tuple[jax.Array, jax.Array]  # Ids and their costs.
 
 
 def nearest(x: ArrayLike, codebook: ArrayLike, metric: str = "l2") -> jax.Array:
@@ -33,7 +30,7 @@ def nearest(x: ArrayLike, codebook: ArrayLike, metric: str = "l2") -> jax.Array:
     return search(x, codebook, metric)[0]
 
 
-def search(x: ArrayLike, codebook: ArrayLike, metric: str = "l2") -> Found:
+def search(x: ArrayLike, codebook: ArrayLike, metric: str = "l2") -> Matches:
     """As `nearest`, with each code's cost: its squared distance, or its negated product."""
     x, codebook = jnp.asarray(x), jnp.asarray(codebook)
     if metric not in METRICS:
@@ -44,12 +41,8 @@ def search(x: ArrayLike, codebook: ArrayLike, metric: str = "l2") -> Found:
         raise ValueError(f"The codebook {codebook.shape} needs x [..., {wanted}], not {x.shape}.")
     if jnp.iscomplexobj(x) or jnp.iscomplexobj(codebook):
         raise TypeError("Vectors and codes must be real. Stack their real and imaginary parts.")
-    target = native.kernels()
-    if target == native.CUDA and codebook.shape[-1] > cuda.MOST_SEARCH_DEPTH:
-        message = f"On a GPU, codes of over {cuda.MOST_SEARCH_DEPTH} numbers are searched slowly."
-        warnings.warn(message, stacklevel=3)
-        target = "jax"
-    return _search(target, metric, x, codebook, row_sharding(x, codebook.ndim - 1))
+    backend = choose("nearest", codebook.shape[-1], warn_as="The search")
+    return _search(backend, metric, x, codebook, row_sharding(x, codebook.ndim - 1))
 
 
 def check_codebook(codebook: jax.Array) -> None:
@@ -61,13 +54,13 @@ def check_codebook(codebook: jax.Array) -> None:
 
 @jax.jit(static_argnums=(0, 1, 4))
 def _search(
-    target: str, metric: str, x: jax.Array, codebook: jax.Array, rows: jax.NamedSharding | None
-) -> Found:
-    def local(x: jax.Array, codebook: jax.Array) -> Found:
+    backend: Backend, metric: str, x: jax.Array, codebook: jax.Array, rows: jax.NamedSharding | None
+) -> Matches:
+    def local(x: jax.Array, codebook: jax.Array) -> Matches:
         codes = codebook.astype(jnp.float32).reshape(len(codebook), -1, codebook.shape[-1])
         flat = x.astype(jnp.float32).reshape(-1, *codes.shape[1:])
-        run = _definition if target == "jax" else functools.partial(_kernel, target)
-        ids, costs = run(metric, flat, codes)
+        run = functools.partial(backend.kernels["nearest"].run, metric)
+        ids, costs = run(flat, codes) if backend is REFERENCE else _on_any_batch(run, flat, codes)
         return ids.reshape(x.shape[:-1]), costs.reshape(x.shape[:-1])
 
     x, codebook = jax.lax.stop_gradient((x, codebook))
@@ -79,31 +72,13 @@ def _search(
     return jax.shard_map(local, mesh=rows.mesh, in_specs=specs, out_specs=rows.spec)(x, codebook)
 
 
-def _definition(metric: str, x: jax.Array, codes: jax.Array) -> Found:
-    def one(x: jax.Array) -> Found:
-        # Expanding the square would lose small distances between large vectors.
-        costs = jnp.sum(jnp.square(codes - x[None]) if metric == "l2" else -codes * x[None], -1)
-        costs = jnp.where(jnp.isnan(costs), jnp.inf, costs)
-        least = costs.min(0)
-        return jnp.where(least < jnp.inf, costs.argmin(0).astype(jnp.int32), -1), least
-
-    return jax.lax.map(one, x, batch_size=max(1, _TERMS_AT_ONCE // codes.size))
-
-
-def _kernel(target: str, metric: str, x: jax.Array, codes: jax.Array) -> Found:
-    def local(x: jax.Array, codes: jax.Array) -> Found:
-        types = [jax.ShapeDtypeStruct(x.shape[:2], dtype) for dtype in (np.int32, np.float32)]
-        operands, attributes = [x, codes], dict[str, Any](dot=np.bool_(metric == "dot"))
-        if target == native.CUDA:
-            bounds, attributes["error"] = cuda.search_operands(metric, x, codes)
-            operands += bounds
-        ids, costs = native.call("nearest", target, types, *operands, **attributes)
-        return ids, costs
+def _on_any_batch(kernel: Callable[..., Matches], x: jax.Array, codes: jax.Array) -> Matches:
+    """Calls a kernel, and tells `vmap` and the compiler how its work divides."""
 
     @jax.custom_batching.custom_vmap
-    def call(x: jax.Array, codes: jax.Array) -> Found:
+    def call(x: jax.Array, codes: jax.Array) -> Matches:
         rows = PartitionSpec("row")
-        return partitioned(local, (x, codes), lambda: ((rows, PartitionSpec()), (rows, rows)))
+        return partitioned(kernel, (x, codes), lambda: ((rows, PartitionSpec()), (rows, rows)))
 
     @call.def_vmap
     def _(size: int, batched: Any, x: jax.Array, codes: jax.Array) -> Any:

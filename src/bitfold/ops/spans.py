@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from bitfold.formats import TILE, QArray
+from bitfold.formats.arrays import Arrays
 from bitfold.formats.channels import meet_stored_basis
 from bitfold.formats.layout import from_words
-from bitfold.formats.qarray import levels_and_scales
+from bitfold.formats.qarray import arrays_of, levels_and_scales
 
 
 @jax.tree_util.register_dataclass
@@ -63,14 +64,14 @@ def flat_columns(w: QArray) -> int:
     return math.prod(w.stack) * w.pitch
 
 
-def without_gains(w: QArray) -> QArray:
+def without_channel_scales(w: QArray) -> QArray:
     return dataclasses.replace(
         w, gains=None, format=dataclasses.replace(w.format, channels="plain")
     )
 
 
 def in_stored_basis(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
-    """Returns the float32 that meets the span's columns `without_gains`, in place of `x`."""
+    """Scales and rotates `x`, in float32, for the span's columns `without_channel_scales`."""
     w = span.weight
     gains = None if w.gains is None else span.for_rows(w.gains, sizes, x.shape[1])
     return meet_stored_basis(x.astype(jnp.float32), gains, w.format)
@@ -78,15 +79,17 @@ def in_stored_basis(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Ar
 
 def decode_columns(w: QArray, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the levels and scales, each `[*ids.shape, depth]`, of the columns at `ids`."""
-    words, scales, zeros = jax.tree.map(
-        lambda leaf: jax.lax.collapse(jnp.asarray(leaf), 0, -2)[ids // TILE, :, ids % TILE],
-        (w.codes, w.scales, w.zeros),
-    )
-    parts = from_words(words, w.format.bits, w.depth), scales, zeros
-    return levels_and_scales(parts, w.format, _of_matrix(w.matrix_scale, ids // w.pitch))
+    arrays: Arrays = {
+        name: jax.lax.collapse(jnp.asarray(leaf), 0, -2)[ids // TILE, :, ids % TILE]
+        for name, leaf in arrays_of(w, per_column=True).items()
+    }
+    for name, leaf in arrays_of(w, per_column=False).items():
+        arrays[name] = _of_matrix(leaf, ids // w.pitch)
+    arrays["codes"] = from_words(arrays["codes"], w.format.bits, w.depth)
+    return levels_and_scales(arrays, w.format)
 
 
-def gains_of(w: QArray, ids: jax.Array) -> jax.Array | None:
+def channel_scales_of(w: QArray, ids: jax.Array) -> jax.Array | None:
     """Returns the gains `[*ids.shape, depth]` of the columns at `ids`, if the weight has any."""
     return _of_matrix(w.gains, ids // w.pitch)
 
@@ -94,3 +97,11 @@ def gains_of(w: QArray, ids: jax.Array) -> jax.Array | None:
 def _of_matrix(leaf: jax.Array | None, matrices: jax.Array) -> jax.Array | None:
     """Returns the rows of a leaf `[*stack, 1, n]` for these matrices of the stack."""
     return None if leaf is None else jnp.reshape(leaf, (-1, leaf.shape[-1]))[matrices]
+
+
+def dot_columns(x: jax.Array, columns: jax.Array, sizes: jax.Array | None) -> jax.Array:
+    """As `span_matmul`, or with `sizes` as `ragged_matmul`, by float `[batch, count, depth]`."""
+    if sizes is None:
+        return jnp.einsum("bmk,bnk->bmn", x, columns, precision="highest")
+    runs = jnp.clip(sizes, 0, x.shape[1])
+    return jax.lax.ragged_dot(x[0], columns.mT, runs, precision=jax.lax.Precision.HIGHEST)[None]

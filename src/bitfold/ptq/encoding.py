@@ -9,6 +9,7 @@ import numpy as np
 
 from bitfold import ops
 from bitfold.formats import Format, QArray, pack
+from bitfold.formats.arrays import Arrays
 from bitfold.formats.channels import meet_stored_basis, to_stored_basis
 from bitfold.formats.layout import to_words
 from bitfold.formats.levels import LEVEL_SETS
@@ -20,7 +21,7 @@ from bitfold.formats.packing import (
     matrix_sizes,
     normalize,
 )
-from bitfold.formats.qarray import Parts, assemble
+from bitfold.formats.qarray import assemble
 from bitfold.ptq.feedback import Factors, factor, round_with_feedback
 from bitfold.ptq.gains import channel_energy, choose_gains, importance
 from bitfold.ptq.statistics import DEEPEST, STEPS, Statistics
@@ -121,14 +122,12 @@ def _pack(target: Target, format: Format, method: str, found: Found) -> tuple[QA
     for index, columns in enumerate(matrices):
         statistics = found.get(index)
         gains = choose_gains(columns, statistics, format)
-        columns, matrix_scale = jax.device_get(normalize(columns, gains, format))
-        parts, note = _encode_matrix(columns, gains, format, method, statistics)
-        results.append((parts, gains, matrix_scale))
+        columns, shared = jax.device_get(normalize(columns, gains, format))
+        arrays, note = _encode_matrix(columns, gains, format, method, statistics)
+        results.append(arrays | shared | {"gains": gains})
         notes[note] += 1
-    parts, gains, matrix_scale = jax.tree.map(
-        lambda *x: np.stack(x).reshape(*stack, *x[0].shape), *results
-    )
-    packed = assemble(parts, gains, format, weight.shape, target.axes, weight.dtype, matrix_scale)
+    arrays = jax.tree.map(lambda *x: np.stack(x).reshape(*stack, *x[0].shape), *results)
+    packed = assemble(arrays, format, weight.shape, target.axes, weight.dtype)
     remarks = [
         note if count == len(matrices) else f"{count} of {len(matrices)} matrices {note}"
         for note, count in notes.items()
@@ -145,19 +144,19 @@ def _encode_matrix(
     format: Format,
     method: str,
     statistics: Statistics | None,
-) -> tuple[Parts, str]:
+) -> tuple[Arrays, str]:
     depth = columns.shape[1]
     if statistics is None:
         return _round_alone(columns, gains, np.ones(depth, np.float32), format), UNREACHED
     hessian = _stored_hessian(statistics, gains, format)
-    parts = _round_alone(columns, gains, importance(np.diag(hessian)), format)
+    arrays = _round_alone(columns, gains, importance(np.diag(hessian)), format)
     if method != "gptq":
-        return parts, ""
+        return arrays, ""
     if (inputs := factor(hessian, _shrinkage(statistics))) is None:
-        return parts, SINGULAR
+        return arrays, SINGULAR
     del hessian
 
-    _, scales, zeros = parts
+    scales, zeros = arrays["scales"], arrays["zeros"]
     outputs = _output_factors(statistics)
     block = len(outputs[0].order) if outputs else min(len(columns), 64 * STEPS)
     step, words = max(1, _WEIGHTS_AT_ONCE // (depth * block)) * block, []
@@ -171,13 +170,13 @@ def _encode_matrix(
         own = outputs and outputs[start // block : (start + step) // block]
         codes = round_with_feedback(stored, steps, piece_zeros, inputs, own, format)
         words.append(np.asarray(_to_words(codes, format.bits))[:count])
-    return (np.concatenate(words), scales, zeros), ""
+    return arrays | {"codes": np.concatenate(words)}, ""
 
 
 def _round_alone(
     columns: np.ndarray, gains: np.ndarray | None, importance: np.ndarray, format: Format
-) -> Parts:
-    def encode(piece: np.ndarray) -> Parts:
+) -> Arrays:
+    def encode(piece: np.ndarray) -> Arrays:
         if gains is not None:
             check_range(piece / gains[None], format)
         return encode_columns(piece, gains, importance, format)

@@ -62,9 +62,9 @@ def _power(ratio: np.ndarray, power: float) -> np.ndarray:
 
 @functools.partial(jax.jit, static_argnums=3)
 def _cost(columns: jax.Array, gains: jax.Array, hessian: jax.Array, format: Format) -> jax.Array:
-    columns, matrix_scale = normalize(columns, gains, format)
+    columns, shared = normalize(columns, gains, format)
     stored, gains = to_stored_basis(columns, gains, format), gains.astype(jnp.float32)
-    parts = round_columns(stored, jnp.diag(hessian) * gains**2 + 1e-12, format)
-    error = (stored - jnp.multiply(*levels_and_scales(parts, format))) * gains[None]
-    error = error if matrix_scale is None else error * matrix_scale
+    arrays = round_columns(stored, jnp.diag(hessian) * gains**2 + 1e-12, format)
+    error = (stored - jnp.multiply(*levels_and_scales(arrays, format))) * gains[None]
+    error *= shared.get("matrix_scale", 1)
     return jnp.vdot(error @ hessian, error)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from bitfold.formats import Format, packed_bytes
+from bitfold.formats.format import weight_spelling
 from bitfold.ptq.budget import Allotment, Budget, rotated_ladder
 from bitfold.ptq.calibration import calibrate
 from bitfold.ptq.encoding import encode_all, sensitivities
@@ -107,5 +108,5 @@ def choose_format(
         return "left in float by the format function"
     format = format_for(method, Format.parse(choice, activations))
     if packed_bytes(weight.shape, format, axes) >= weight.nbytes:
-        return f"no smaller as {format}"
+        return f"no smaller as {weight_spelling(format)}"
     return format

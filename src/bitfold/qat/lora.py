@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from bitfold.formats import QArray
 from bitfold.formats.qarray import from_matrices
 from bitfold.ops import Span
-from bitfold.ops.matmul import dot_columns
+from bitfold.ops.spans import dot_columns
 from bitfold.transform import Quantized, report
 from bitfold.transform.hooks.hooked import Hooked, refuse_hooks, take_span
 from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places

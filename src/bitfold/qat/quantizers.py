@@ -121,9 +121,9 @@ class Quantizer(abc.ABC):
             as_matrices(part, axes).reshape(*stack, columns, -1)
             for part in ((levels + 2 ** (bits - 1)).astype("u1"), jnp.broadcast_to(step, w.shape))
         )
-        parts = to_words(codes, bits), steps[..., :1].astype(jnp.float16), None
+        arrays = {"codes": to_words(codes, bits), "scales": steps[..., :1].astype(jnp.float16)}
         format = Format(f"int{bits}", None, activations="float")
-        return assemble(parts, None, format, w.shape, axes, w.dtype)
+        return assemble(arrays, format, w.shape, axes, w.dtype)
 
     @abc.abstractmethod
     def _step(self) -> jax.Array:

@@ -185,14 +185,15 @@ class WeightSteps:
             codes += 2 ** (width - 1) - 128
             format = dataclasses.replace(format, grid=f"int{width}")
         codes, scales, zeros = jax.tree.map(groups.to_columns, (codes, scales, self._zeros()))
-        parts = (
-            to_words(codes.astype(jnp.uint8), width),
-            LEVEL_SETS[format.grid].encode_scales(scales),
-            None if zeros is None else zeros.astype(jnp.uint8),
-        )
-        gains = None if (found := self._gains()) is None else found.astype(jnp.float16)
-        shared = self.matrix_scale and self.matrix_scale(), self._input_grid()
-        return assemble(parts, gains, format, w.shape, self.axes, self.dtype, *shared)
+        arrays = {
+            "codes": to_words(codes.astype(jnp.uint8), width),
+            "scales": LEVEL_SETS[format.grid].encode_scales(scales),
+            "zeros": None if zeros is None else zeros.astype(jnp.uint8),
+            "gains": None if (found := self._gains()) is None else found.astype(jnp.float16),
+            "matrix_scale": self.matrix_scale and self.matrix_scale(),
+            "input_grid": self._input_grid(),
+        }
+        return assemble(arrays, format, w.shape, self.axes, self.dtype)
 
     def _round(self, w: jax.Array, bits: jax.Array | None) -> tuple[jax.Array, ...]:
         """Returns codes, levels, scales and steps. The last are each weight's whole scale."""

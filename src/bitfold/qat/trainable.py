@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 
 from bitfold import meshes
 from bitfold.formats import Format, QArray, pack, shards
-from bitfold.ops.activations import activation_mode
+from bitfold.ops.backends.table import activation_mode
 from bitfold.ptq import Budget
 from bitfold.ptq.quantization import FormatRule, choose_format
 from bitfold.qat import surrogates

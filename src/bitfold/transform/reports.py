@@ -6,6 +6,7 @@ import math
 
 from bitfold import ops
 from bitfold.formats import Format
+from bitfold.formats.format import weight_spelling
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +57,9 @@ class Report:
             f"{len(formats)} of {len(self.weights)} weights packed: "
             f"{self.weight_bytes:,} bytes, {self.bits_per_weight:.2f} bits a weight"
         )
-        kernels = dict.fromkeys(f"{f}: {ops.kernel_for(f)}" for f in dict.fromkeys(formats))
+        kernels = dict.fromkeys(
+            f"{weight_spelling(f)}: {ops.kernel_for(f)}" for f in dict.fromkeys(formats)
+        )
         return "\n".join([*(layout.format(*row).rstrip() for row in rows), total, *kernels])
 
     def __hash__(self) -> int:
@@ -74,7 +77,7 @@ def _cells(weight: Weight) -> tuple[str, str, str, str, str, str, str, str]:
     return (
         weight.path,
         "x".join(map(str, weight.shape)),
-        str(weight.format or weight.dtype),
+        weight_spelling(weight.format) if weight.format else weight.dtype,
         ",".join(map(str, weight.axes)),
         f"{weight.bytes:,}",
         "" if weight.error is None else f"{weight.error:.1%}",

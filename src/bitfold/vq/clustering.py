@@ -52,7 +52,7 @@ def _kmeans(
     iterations: int,
     axis_name: Hashable | None,
     rows: jax.NamedSharding | None,
-    target: str,  # Only so that jit knows when it changes.
+    backend: str,  # Unused, but jit must trace again when it changes.
 ) -> jax.Array:
     def local(key: jax.Array, x: jax.Array, axis_name: Hashable | None) -> jax.Array:
         x = lax.stop_gradient(x).reshape(-1, x.shape[-1])

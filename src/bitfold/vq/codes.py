@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from bitfold.meshes import on_any_mesh
-from bitfold.ops.lookup import as_ids
+from bitfold.ops.lookup import checked_ids
 from bitfold.ops.nearest import check_codebook
 
 
@@ -19,7 +19,7 @@ def decode(ids: ArrayLike, codebook: ArrayLike) -> jax.Array:
 
     An id outside the codebook, such as the -1 of padding, gives zeros.
     """
-    ids, codebook = integer_ids(ids), jnp.asarray(codebook)
+    ids, codebook = checked_ids(ids), jnp.asarray(codebook)
     check_codebook(codebook)
     if codebook.ndim == 3 and ids.shape[-1:] != codebook.shape[1:2]:
         raise ValueError(
@@ -29,13 +29,6 @@ def decode(ids: ArrayLike, codebook: ArrayLike) -> jax.Array:
         [jax.lax.broadcasted_iota(jnp.int32, ids.shape, ids.ndim - 1)] if codebook.ndim == 3 else []
     )
     return codebook.at[ids, *groups].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-
-
-def integer_ids(ids: Any) -> jax.Array:
-    ids = as_ids(ids)
-    if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(f"Ids must be integers, not {ids.dtype}.")
-    return ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
 
 
 def unit(x: jax.Array) -> jax.Array:

@@ -10,8 +10,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from bitfold.meshes import on_any_mesh
+from bitfold.ops.lookup import checked_ids
 from bitfold.transform.hooks.hooked import with_derivative
-from bitfold.vq.codes import check_count, integer_ids, keep, unpadded
+from bitfold.vq.codes import check_count, keep, unpadded
 from bitfold.vq.results import Result, usage_of
 
 _MOST_BITS = 31
@@ -65,7 +66,7 @@ class FSQ:
 
     def decode(self, ids: ArrayLike) -> jax.Array:
         """Returns float32 codes `[..., len(levels)]`, with zeros for an id such as -1."""
-        ids = integer_ids(ids)
+        ids = checked_ids(ids)
         levels, places = self._digits(ids.ndim + 1)
         digits = ids.astype(jnp.int32)[..., None] // places % levels
         codes = (2 * digits - (levels - 1)).astype(jnp.float32) / np.float32(levels - 1)

@@ -12,6 +12,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from bitfold.formats import BLOCK, Format, QArray
+from bitfold.formats.format import weight_spelling
 from bitfold.formats.stored import from_codes, to_codes
 from bitfold.io.export_targets import GGUF_TWINS
 
@@ -55,7 +56,7 @@ class Stored:
 
 def to_blocks(w: QArray) -> np.ndarray:
     """Returns uint8 `[outputs, blocks, bytes]` for a matrix whose format has a twin."""
-    kind, (codes, scales, zeros) = TYPES[str(w.format)], to_codes(w)
+    kind, (codes, scales, zeros) = TYPES[weight_spelling(w.format)], to_codes(w)
     codes = codes.reshape(len(codes), -1, BLOCK)
     fields = [scales] if zeros is None else [scales, -scales * zeros]
     fields = [np.ascontiguousarray(field)[..., None].view(np.uint8) for field in fields]
@@ -89,7 +90,7 @@ def _from_blocks(rows: np.ndarray, kind: Type) -> QArray | None:
         codes = np.concatenate([blocks[..., -16:] & 0xF, blocks[..., -16:] >> 4], axis=-1)
         if kind == Type.Q5_0:
             codes |= np.unpackbits(blocks[..., 2:6], axis=-1, bitorder="little") << 4
-    return from_codes(codes.reshape(len(rows), -1), scales, zeros, _FORMATS[kind])
+    return from_codes(_FORMATS[kind], codes.reshape(len(rows), -1), scales=scales, zeros=zeros)
 
 
 def _dequantize(rows: np.ndarray, kind: Type) -> np.ndarray:

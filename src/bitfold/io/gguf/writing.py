@@ -11,6 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import LlamaFileType as FileType
 
 from bitfold.formats import QArray
+from bitfold.formats.format import weight_spelling
 from bitfold.io.atomic import atomic_file
 from bitfold.io.export_targets import GGUF, as_rows, check_weight
 from bitfold.io.gguf.block_types import TYPES, to_blocks
@@ -91,4 +92,4 @@ def _type_of(tensor: Tensor) -> Type:
     if not isinstance(w, QArray):
         return tensor.float_type
     check_weight(GGUF, tensor.source, w)
-    return TYPES[str(w.format)]
+    return TYPES[weight_spelling(w.format)]

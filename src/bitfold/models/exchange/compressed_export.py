@@ -12,6 +12,7 @@ import numpy as np
 import safetensors.numpy
 
 from bitfold.formats import Format, QArray
+from bitfold.formats.format import weight_spelling
 from bitfold.formats.stored import to_codes
 from bitfold.io.atomic import atomic_folder
 from bitfold.io.bitstreams import to_stream
@@ -91,7 +92,7 @@ def write_model(
         shown = " and ".join(halved[:2]) + f" and {len(halved) - 2} more" * (len(halved) > 2)
         warnings.warn(f"{shown} went out in float16, as transformers needs.", stacklevel=3)
     for group in fused(config):
-        if len({name in packed and str(packed[name].format) for name in group}) > 1:
+        if len({name in packed and weight_spelling(packed[name].format) for name in group}) > 1:
             warnings.warn(
                 f"{' and '.join(group)} differ in format, which transformers loads and vLLM does "
                 f"not. Quantize with --target {COMPRESSED_TENSORS}.",

@@ -102,13 +102,13 @@ def _codes(layer: Layer, format: Format) -> np.ndarray:
 
 def _read_float4(layer: Layer, format: Format) -> Parts:
     level_set, (columns, size) = LEVEL_SETS[format.grid], layer.shape("weight_packed")
-    shape, matrix_scale = (columns, group_count(format, 2 * size)), None
+    shape, others = (columns, group_count(format, 2 * size)), {}
     scales = layer.take("weight_scale", shape, E4M3 if level_set.has_matrix_scale else np.uint8)
     if level_set.has_matrix_scale:
         with np.errstate(all="ignore"):
-            matrix_scale = 1 / layer.take("weight_global_scale", (1,), np.float32)
+            others["matrix_scale"] = 1 / layer.take("weight_global_scale", (1,), np.float32)[None]
     codes = from_stream(layer.take("weight_packed", (columns, size), np.uint8), 4, 2 * size)
-    return Parts(format, codes, scales.view(np.uint8), matrix_scale=matrix_scale)
+    return Parts(format, codes, scales.view(np.uint8), others=others)
 
 
 def _unsigned(values: np.ndarray, bits: int) -> np.ndarray:

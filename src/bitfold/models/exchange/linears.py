@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ class Parts(NamedTuple):
     scales: np.ndarray  # [outputs, groups]
     zeros: np.ndarray | None = None  # uint8, shaped as the scales.
     groups: np.ndarray | None = None  # The group of each input.
-    matrix_scale: np.ndarray | None = None
+    others: Mapping[str, np.ndarray] = {}  # Any further arrays of the format.
     change: str | None = None  # How it may differ from what the checkpoint means.
 
 
@@ -76,7 +76,7 @@ def group_count(format: Format, depth: int) -> int:
 
 
 def _assemble(parts: Parts, imported: Imported) -> QArray:
-    format, codes, scales, zeros, groups, matrix_scale, change = parts
+    format, codes, scales, zeros, groups, others, change = parts
     level_set, depth = LEVEL_SETS[format.grid], codes.shape[1]
     if change:
         imported.note(change)
@@ -96,4 +96,4 @@ def _assemble(parts: Parts, imported: Imported) -> QArray:
         if not np.array_equal(given, scales):
             imported.note("with scales rounded to float16")
     format = dataclasses.replace(format, zero_point=zeros is not None)
-    return from_codes(codes, scales, zeros, format, matrix_scale)
+    return from_codes(format, codes, scales=scales, zeros=zeros, **others)

@@ -10,7 +10,7 @@ from bitfold.formats import QArray
 from bitfold.formats.packing import as_matrices
 from bitfold.formats.qarray import from_matrices
 from bitfold.ops import Span
-from bitfold.ops.matmul import dot_columns
+from bitfold.ops.spans import dot_columns
 from bitfold.transform.hooks.hooked import Hooked, take_span, with_derivative
 
 Rounding = Callable[[jax.Array], jax.Array]  # To integers, with a surrogate derivative.

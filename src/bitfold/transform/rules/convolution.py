@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from bitfold._compat.jaxprs import Equation, type_of
 from bitfold._compat.tracers import exporting
 from bitfold.formats import TILE, QArray
-from bitfold.ops.activations import activation_mode
+from bitfold.ops.backends.table import activation_mode
 from bitfold.transform.hooks.hooked import with_derivative
 from bitfold.transform.hooks.training import TrainingWeight
 from bitfold.transform.rules.products import activation

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from bitfold.ops.lookup import widened
 from bitfold.transform.views.view import PICKS, Piece, Unsupported, Value, View, simplify
 
 
@@ -88,7 +89,7 @@ def _gather(
     count = math.prod(batch)
     if view.picked_axes or view.in_range is not None or count == 0:
         raise Unsupported
-    indices = _widen(indices).reshape((count, -1) if batch else -1)
+    indices = widened(jnp.asarray(indices)).reshape((count, -1) if batch else -1)
     starts = {dim: indices[..., column] for column, dim in enumerate(numbers.start_index_map)}
     lasts = [full - size for full, size in zip(view.shape, sizes, strict=True)]
     if fill is not None and starts:
@@ -112,13 +113,8 @@ def _gather(
     return [view.replace(dims=tuple(dims))]
 
 
-def _widen(index: Any) -> jax.Array:
-    index = jnp.asarray(index)
-    return index.astype(np.int32) if index.dtype.itemsize < 4 else index
-
-
 def _clamp(index: Any, last: int) -> jax.Array:
-    return jnp.clip(_widen(index), 0, last).astype(np.int32)
+    return jnp.clip(widened(jnp.asarray(index)), 0, last).astype(np.int32)
 
 
 RULES: dict[str | None, Callable[..., list[Value]]] = {

@@ -13,7 +13,7 @@ from jax import lax
 from bitfold import ops
 from bitfold.formats import TILE, QArray
 from bitfold.formats.qarray import column_axes
-from bitfold.ops.activations import activation_mode
+from bitfold.ops.backends.table import activation_mode
 from bitfold.transform.hooks.hooked import Hooked, Packed, without_hooks
 from bitfold.transform.hooks.training import TrainingWeight
 from bitfold.transform.views.uses import product_use

@@ -1,21 +1,49 @@
-"""Prepares the operands of the CUDA kernels, whose tensor cores multiply half precision alone."""
+"""Loads the CUDA kernels, and prepares their operands: tensor cores multiply half precision."""
+
+import ctypes
+import functools
+import importlib.util
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold.formats import BLOCK
-from bitfold.ops import native
+from bitfold.formats import BLOCK, Format
+from bitfold.formats.levels import LEVEL_SETS
 from bitfold.ops.activations import round_activations
-from bitfold.ops.spans import Span, Spans, in_stored_basis, without_gains
+from bitfold.ops.backends import native
+from bitfold.ops.backends.reference import Matches
+from bitfold.ops.spans import Span, Spans, in_stored_basis, without_channel_scales
 
-MOST_SEARCH_DEPTH = 1024  # `kMaxSearchDepth` in kernels/cuda/ops.h.
+_MODULE = "bitfold._cuda"
+OPS = ("matmul", "rotation", "nearest")  # As `Op` in kernels/cuda/ffi.cc.
+_MAX_SEARCH_DEPTH = 1024  # `kMaxSearchDepth` in kernels/cuda/ops.h.
 _TERMS = 3  # Of bfloat16, to add up to a float32.
 _CENTRE_SAMPLE = 64
 
 
-def multiply(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
-    """Returns the products that `matmul._definition` does, with a launch for each span."""
+@functools.cache
+def library() -> ctypes.CDLL:
+    if jax.default_backend() != "gpu":
+        raise ValueError(
+            f"BITFOLD_KERNELS is 'cuda', but JAX runs on the {jax.default_backend()}. "
+            "It needs an NVIDIA GPU, and bitfold's `cuda` extra."
+        )
+    if (spec := importlib.util.find_spec(_MODULE)) is None:
+        raise ValueError(
+            "BITFOLD_KERNELS is 'cuda', but those kernels were not built. Put nvcc on the path, "
+            "and install bitfold again."
+        )
+    return native.register(spec.origin, OPS, "_cuda", "CUDA")
+
+
+def format_obstacle(format: Format) -> str | None:
+    unwritten = "fp8 has no CUDA kernel" if LEVEL_SETS[format.grid].is_float8 else None
+    return native.format_obstacle(format) or unwritten
+
+
+def matmul(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
+    """As `reference.matmul`, with a launch for each span."""
     return [_multiply(mode, x, sizes, span) for span in spans]
 
 
@@ -29,10 +57,9 @@ def _multiply(mode: str, x: jax.Array, sizes: jax.Array | None, span: Span) -> j
         # A sum that saturates, since each size may be as large as int32 allows.
         ends = jax.lax.associative_scan(lambda a, b: jnp.minimum(a + b, rows), sizes.clip(0, rows))
         bounds = count * jnp.pad(ends, (1, 0))
-    bare = without_gains(w)
+    bare = without_channel_scales(w)
     (y,) = native.call(
-        "matmul",
-        native.CUDA,
+        "bitfold_matmul_cuda",
         [(batch, rows * count, span.count)],
         *jax.tree.leaves((terms, bounds, bare, span.first)),
         depth=np.int64(depth),
@@ -54,10 +81,10 @@ def _operand(mode: str, x: jax.Array, sizes: jax.Array | None, span: Span) -> ja
             span.for_rows(w.gains, sizes, rows),
             np.bool_(w.format.channels == "rotated"),
         )
-        return native.call("rotation", native.CUDA, [result], x, gains, rotated=rotated)[0]
+        return native.call("bitfold_rotation_cuda", [result], x, gains, rotated=rotated)[0]
     if x.dtype != np.float32 and mode in ("float", "half") and w.gains is None:
         return _padded(x)
-    if mode in ("half", "fixed"):  # The second are small integers.
+    if mode in ("half", "fixed"):  # Fixed activations are small integers, and so exact.
         return _padded(x.astype(jnp.bfloat16))
     rest, terms = in_stored_basis(x, sizes, span), []
     rest = rest if mode == "float" else jnp.multiply(*round_activations(rest, mode))
@@ -67,7 +94,21 @@ def _operand(mode: str, x: jax.Array, sizes: jax.Array | None, span: Span) -> ja
     return _padded(jnp.stack(terms, 2).reshape(batch, rows * _TERMS, depth).astype(jnp.bfloat16))
 
 
-def search_operands(
+def code_obstacle(size: int) -> str | None:
+    is_long = size > _MAX_SEARCH_DEPTH
+    return f"codes of over {_MAX_SEARCH_DEPTH} numbers have no CUDA kernel" if is_long else None
+
+
+def nearest(metric: str, x: jax.Array, codes: jax.Array) -> Matches:
+    types = [jax.ShapeDtypeStruct(x.shape[:2], dtype) for dtype in (np.int32, np.float32)]
+    (bounds, error), is_dot = _search_operands(metric, x, codes), np.bool_(metric == "dot")
+    ids, costs = native.call(
+        "bitfold_nearest_cuda", types, x, codes, *bounds, dot=is_dot, error=error
+    )
+    return ids, costs
+
+
+def _search_operands(
     metric: str, x: jax.Array, codes: jax.Array
 ) -> tuple[list[jax.Array], np.float32]:
     """Returns what bounds the costs of `x` `[N, G, D]` and `codes` `[V, G, D]`, and an error.

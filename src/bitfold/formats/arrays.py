@@ -1,0 +1,44 @@
+"""Declares the arrays that a `QArray` holds in each format.
+
+Sizes, assembly, files, sharding and the gathering of columns all follow from this declaration. So a
+new array needs an entry here, a field in `QArray`, and the code that computes and applies it.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bitfold.formats.format import Format, group_size
+from bitfold.formats.layout import BLOCK, ceil_div
+from bitfold.formats.levels import LEVEL_SETS
+
+Arrays = dict[str, Any]  # By the name of their field. An absent one may be left out, or be None.
+
+
+class ArraySpec(NamedTuple):
+    """Each column has `length` entries of its own, or else each matrix has.
+
+    Files hold `[*stack, columns or 1, length]`. In memory, columns are interleaved in tiles.
+    """
+
+    dtype: Any
+    length: int
+    per_column: bool
+    runs_along_depth: bool  # If so, sharding the depth splits it too.
+
+
+def array_specs(format: Format, depth: int = 1) -> dict[str, ArraySpec]:
+    level_set, groups = LEVEL_SETS[format.grid], ceil_div(depth, group_size(format, depth))
+    specs = {
+        "codes": ArraySpec(np.uint32, ceil_div(depth, BLOCK) * format.bits, True, True),
+        "scales": ArraySpec(level_set.scale_dtype, groups, True, groups > 1),
+    }
+    if format.zero_point:
+        specs["zeros"] = ArraySpec(np.uint8, groups, True, groups > 1)
+    if format.channels != "plain":
+        specs["gains"] = ArraySpec(np.float16, depth, False, True)
+    if level_set.has_matrix_scale:
+        specs["matrix_scale"] = ArraySpec(np.float32, 1, False, False)
+    if format.fixed_bits:
+        specs["input_grid"] = ArraySpec(np.float32, 2, False, False)
+    return specs

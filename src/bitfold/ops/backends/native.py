@@ -1,0 +1,65 @@
+"""Registers a library of kernels with XLA's FFI, and calls them."""
+
+import collections
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from bitfold._compat.tracers import vary_over, varying_axes
+from bitfold.formats import BLOCK, Format, QArray
+from bitfold.formats.format import CHANNELS
+from bitfold.formats.levels import E4M3, E8M0, LEVEL_SETS
+from bitfold.formats.stored import check_dtypes
+
+_SCALES = (np.dtype(np.float16), E8M0, E4M3)  # In the order of `Scales` in kernels/weight.h.
+
+_loaded: list[tuple[ctypes.CDLL, Sequence[str]]] = []
+
+
+def register(path: str | None, ops: Sequence[str], suffix: str, platform: str) -> ctypes.CDLL:
+    """Loads a library whose handlers are named `bitfold_<op><suffix>`."""
+    library = ctypes.CDLL(path)
+    library.bitfold_calls.restype = ctypes.c_int64
+    for name in (f"bitfold_{op}{suffix}" for op in ops):
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform)
+    _loaded.append((library, ops))
+    return library
+
+
+def kernel_calls() -> collections.Counter[str]:
+    """Counts the native calls that have run so far, by operation."""
+    counts: collections.Counter[str] = collections.Counter()
+    for library, ops in _loaded:
+        counts.update({op: library.bitfold_calls(index) for index, op in enumerate(ops)})
+    return counts
+
+
+def format_obstacle(format: Format) -> str | None:
+    """Says why no kernel can read this format, if so. But for nvfp4, a block has one scale."""
+    is_readable = format.group is None or format.group % LEVEL_SETS[format.grid].group == 0
+    return None if is_readable else f"the kernels need groups that are a multiple of {BLOCK}"
+
+
+def call(name: str, shapes: Sequence[Any], *operands: Any, **attributes: Any) -> list[jax.Array]:
+    """Calls a handler whose results have the given shapes. A bare shape means float32."""
+    types = [jax.ShapeDtypeStruct(s, np.float32) if isinstance(s, tuple) else s for s in shapes]
+    results = jax.ffi.ffi_call(name, types)(*operands, **attributes)
+    # Inside shard_map, a foreign call forgets which mesh axes its operands vary over.
+    varying = frozenset().union(*(varying_axes(jax.typeof(operand)) for operand in operands))
+    return [vary_over(y, varying) for y in results]
+
+
+def describe(weights: Sequence[QArray]) -> dict[str, np.ndarray]:
+    """Returns the attributes from which `ReadWeight` in kernels/operands.h learns formats."""
+    formats, tables = [], []
+    for w in weights:
+        check_dtypes(w)
+        level_set = LEVEL_SETS[w.format.grid]
+        levels = 2 if level_set.is_float8 else 1 if level_set.table else 0  # `Levels` in weight.h.
+        formats += [level_set.bits, min(w.format.group or 0, 2**30), w.format.zero_point, levels]
+        formats += [_SCALES.index(level_set.scale_type), CHANNELS.index(w.format.channels)]
+        tables += [*(level_set.levels if levels == 1 else [0] * 16), level_set.unit]
+    return {"formats": np.array(formats, np.int32), "tables": np.array(tables, np.float32)}

@@ -1,0 +1,136 @@
+"""The definition of each operation, in plain JAX. The kernels are tested against these."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bitfold.formats import BLOCK, QArray
+from bitfold.formats.channels import from_stored_basis
+from bitfold.formats.layout import split_last
+from bitfold.formats.levels import LEVEL_SETS
+from bitfold.ops.activations import as_half, round_activations
+from bitfold.ops.chunking import map_rows
+from bitfold.ops.masks import bernoulli
+from bitfold.ops.spans import (
+    Span,
+    Spans,
+    channel_scales_of,
+    decode_columns,
+    dot_columns,
+    flat_columns,
+    in_stored_basis,
+)
+
+_LONG, _BLOCK = 512, 128  # Past `_LONG` queries, attention takes `_BLOCK` of them at a time.
+_LOWEST = np.finfo(np.float32).min
+_TERMS_AT_ONCE = 2**21  # In the search for nearest codes.
+
+Matches = tuple[jax.Array, jax.Array]  # The ids of the nearest codes, and their costs.
+
+
+class AttentionOperands(NamedTuple):
+    q: jax.Array  # float32 [batch, queries, heads, size]
+    k: jax.Array  # [batch, keys, key heads, size]
+    v: jax.Array
+    key_range: jax.Array  # int32 [batch, queries, 2]
+    mask: jax.Array | None  # [batch or 1, heads or 1, queries or 1, keys]
+    key_scale: jax.Array | None  # float32 [batch, keys, key heads]
+    value_scale: jax.Array | None
+
+
+def matmul(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
+    """As `span_matmul`, or with `sizes` as `ragged_matmul`, with activations rounded by `mode`."""
+    return [_product(mode, x, sizes, span) for span in spans]
+
+
+def _product(mode: str, x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
+    dot, format = functools.partial(dot_columns, sizes=sizes), span.weight.format
+    x = as_half(x, sizes, span) if mode == "half" else in_stored_basis(x, sizes, span)
+    levels, scales = span.decode()
+    if mode in ("float", "half"):
+        return dot(x, levels * scales)
+
+    # Within a piece both scales are constant, so its sum is one of integers.
+    size, unit = math.gcd(format.group or BLOCK, BLOCK), LEVEL_SETS[format.grid].unit
+    operands = *round_activations(x, mode), jnp.round(levels / unit), scales
+    pieces = [jnp.moveaxis(split_last(operand, size), -2, 0) for operand in operands]
+
+    def term(piece: list[jax.Array]) -> jax.Array:
+        codes, steps, levels, scales = piece
+        return dot(codes, levels) * dot(steps[..., :1], scales[..., :1])
+
+    first, rest = [part[0] for part in pieces], [part[1:] for part in pieces]
+    total, _ = jax.lax.scan(lambda total, piece: (total + term(piece), None), term(first), rest)
+    return total * unit
+
+
+def lookup(w: QArray, ids: jax.Array) -> jax.Array:
+    levels, scales = decode_columns(w, ids)
+    columns = from_stored_basis(levels * scales, channel_scales_of(w, ids), w.format)
+    return jnp.where(((ids >= 0) & (ids < flat_columns(w)))[..., None], columns, 0)
+
+
+def attention(
+    scale: float,
+    operands: AttentionOperands,
+    rate: float = 0.0,
+    keys: jax.Array | None = None,
+    keep: jax.Array | None = None,
+) -> jax.Array:
+    q, k, v, key_range, mask, key_scale, value_scale = operands
+    (batch, queries, heads, size), (_, length, key_heads, _) = q.shape, k.shape
+    dot = functools.partial(jnp.einsum, precision=None if k.dtype == jnp.bfloat16 else "highest")
+    k, v = k.astype(jnp.float32), v.astype(jnp.float32)
+    if key_scale is not None and value_scale is not None:
+        k, v = k * key_scale[..., None], v * value_scale[..., None]
+    k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
+
+    def by_key_head(x: jax.Array) -> jax.Array:
+        """Turns `[T, B, N, n]` into `[B, K, N / K, T, n]`, keeping axes of size 1."""
+        split = (key_heads, heads // key_heads) if x.shape[2] > 1 else (1, 1)
+        return jnp.moveaxis(x.reshape(*x.shape[:2], *split, x.shape[3]), 0, 3)
+
+    masks = {
+        n: jnp.moveaxis(m, 2, 0) for n, m in dict(mask=mask, keep=keep).items() if m is not None
+    }
+    shared = {name: each for name, each in masks.items() if each.shape[0] != queries}
+
+    def attend(rows: dict[str, jax.Array]) -> jax.Array:
+        if "keys" in rows:
+            draw = functools.partial(bernoulli, p=1 - rate, shape=(batch, heads, length))
+            rows = {"keep": jax.vmap(draw)(rows.pop("keys")), **rows}
+        own = jax.tree.map(by_key_head, shared | rows)
+        position = jnp.arange(length, dtype=jnp.int32).reshape(1, 1, 1, 1, -1)
+        seen = (own["range"][..., :1] <= position) & (position < own["range"][..., 1:])
+        seen &= own.get("mask", True)
+        used = seen.any((2, 3))[..., None]  # A weight of 0 would not cancel a NaN.
+        scores = dot("bkgth,bksh->bkgts", own["q"], jnp.where(used, k, 0))
+        scores = jnp.where(seen, scores, -jnp.inf)
+        best = jax.lax.stop_gradient(scores).max(-1, keepdims=True, initial=_LOWEST)
+        weights = jnp.exp(scores - best)
+        kept = jnp.where(own["keep"], weights, 0) if "keep" in own else weights
+        # Dividing last touches a head's few outputs, not its many weights.
+        total = weights.sum(-1, keepdims=True) * (1 - rate)
+        y = dot("bkgts,bksh->bkgth", kept, jnp.where(used, v, 0)) / jnp.where(total == 0, 1, total)
+        return jnp.moveaxis(y, 3, 0).reshape(rows["q"].shape[0], batch, heads, size)
+
+    rows = {"q": (scale * q).swapaxes(0, 1), "range": key_range.swapaxes(0, 1)[:, :, None]}
+    rows |= {name: masks[name] for name in masks.keys() - shared.keys()}
+    rows |= {} if keys is None else {"keys": keys}
+    is_long = not jax.export.is_symbolic_dim(queries) and queries > _LONG
+    return map_rows(attend, rows, _BLOCK if is_long else _LONG).swapaxes(0, 1)
+
+
+def nearest(metric: str, x: jax.Array, codes: jax.Array) -> Matches:
+    def one(x: jax.Array) -> Matches:
+        # Expanding the square would lose small distances between large vectors.
+        costs = jnp.sum(jnp.square(codes - x[None]) if metric == "l2" else -codes * x[None], -1)
+        costs = jnp.where(jnp.isnan(costs), jnp.inf, costs)
+        least = costs.min(0)
+        return jnp.where(least < jnp.inf, costs.argmin(0).astype(jnp.int32), -1), least
+
+    return jax.lax.map(one, x, batch_size=max(1, _TERMS_AT_ONCE // codes.size))

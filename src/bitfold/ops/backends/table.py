@@ -1,0 +1,164 @@
+"""The table of back ends, which says which has a kernel for what, and the choice among them."""
+
+import dataclasses
+import functools
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from bitfold._compat.tracers import exporting
+from bitfold.formats import BLOCK, Format
+from bitfold.formats.levels import LEVEL_SETS
+from bitfold.ops.backends import cpu, cuda, native, reference
+
+_NOT_BUILT = (
+    "bitfold was installed without its kernels, so it is on the slow path: models are smaller, but "
+    "run in plain JAX. Unset CXX or name a working C++17 compiler in it, and install bitfold again."
+)
+
+
+class Kernel(NamedTuple):
+    """`run` takes the arguments of the operation's definition in `reference`.
+
+    `obstacle` is given the weight's format, or the size of a head or a code, and says why the
+    kernel cannot serve that, if so.
+    """
+
+    run: Callable[..., Any]
+    obstacle: Callable[[Any], str | None] = lambda _: None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Backend:
+    """An operation that is missing from `kernels` runs in plain JAX."""
+
+    name: str
+    kernels: Mapping[str, Kernel]
+    auto_activations: Callable[[Format], str]  # What "auto" means here.
+    load: Callable[[], object] = lambda: None  # Raises if this machine cannot run it.
+
+
+def _int8_on_a_cpu(format: Format) -> str:
+    if lacks_kernels() or jax.default_backend() != "cpu":
+        return "float"
+    # Rotation leaves no outliers, and one scale lets the kernels sum a wide group as integers.
+    is_wide = format.group is None or format.group > BLOCK
+    return "int8/row" if format.channels == "rotated" and is_wide else "int8"
+
+
+REFERENCE = Backend(
+    "jax",
+    {
+        "matmul": Kernel(reference.matmul),
+        "lookup": Kernel(reference.lookup),
+        "attention": Kernel(reference.attention),
+        "nearest": Kernel(reference.nearest),
+    },
+    _int8_on_a_cpu,
+)
+
+_CUDA = Backend(
+    "cuda",
+    {
+        "matmul": Kernel(cuda.matmul, cuda.format_obstacle),
+        "nearest": Kernel(cuda.nearest, cuda.code_obstacle),
+    },
+    lambda _: "half",
+    cuda.library,
+)
+
+
+@functools.cache
+def _cpu(instruction_set: str) -> Backend:
+    def on_this_set(run: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.partial(run, instruction_set)
+
+    kernels = {
+        "matmul": Kernel(on_this_set(cpu.matmul), native.format_obstacle),
+        "lookup": Kernel(on_this_set(cpu.lookup), native.format_obstacle),
+        "attention": Kernel(on_this_set(cpu.attention), cpu.head_obstacle),
+        "nearest": Kernel(on_this_set(cpu.nearest)),
+    }
+    return Backend(instruction_set, kernels, _int8_on_a_cpu)
+
+
+BY_NAME = {backend.name: backend for backend in (REFERENCE, _CUDA)}  # All but the CPU's.
+
+
+def current() -> Backend:
+    """Returns the back end that BITFOLD_KERNELS names, or else the fastest default one."""
+    if exporting.value:
+        return REFERENCE
+    if not (name := os.environ.get("BITFOLD_KERNELS", "").strip().lower()):
+        if jax.default_backend() != "cpu":
+            return REFERENCE
+        if not cpu.is_built():
+            _warn_not_built()
+            return REFERENCE
+        return _cpu(cpu.instruction_sets()[0])
+    if name in BY_NAME:
+        BY_NAME[name].load()
+        return BY_NAME[name]
+    if name not in cpu.instruction_sets():
+        known = ", ".join(cpu.instruction_sets()) or "no kernels"
+        raise ValueError(f"BITFOLD_KERNELS is {name!r}, but this machine runs {known} and jax.")
+    return _cpu(name)
+
+
+def choose(op: str, subject: Any, warn_as: object = None) -> Backend:
+    """Returns the back end that runs `op` on a `subject`, which is what `Kernel.obstacle` takes.
+
+    With `warn_as`, a warning names that if an obstacle sends it to plain JAX.
+    """
+    backend = current()
+    if op not in backend.kernels:
+        return REFERENCE
+    if (obstacle := backend.kernels[op].obstacle(subject)) and warn_as:
+        warnings.warn(f"{warn_as} runs slowly, in plain JAX: {obstacle}.", stacklevel=3)
+    return REFERENCE if obstacle else backend
+
+
+def lacks_kernels() -> bool:
+    """Whether XLA has to do without kernels, and so is fastest with float activations."""
+    return exporting.value or not cpu.is_built()
+
+
+def activation_mode(format: Format) -> str:
+    """Returns how the format's activations are rounded, with "auto" resolved for this back end."""
+    if format.fixed_bits:
+        return "fixed"
+    is_auto = format.activations == "auto"
+    return current().auto_activations(format) if is_auto else format.activations
+
+
+def kernels() -> str:
+    """Names the path in use: an instruction set, "cuda", or "jax" for the plain definitions."""
+    return current().name
+
+
+def kernel_for(format: Format) -> str:
+    """Says, for a report, what multiplies by a weight of this format."""
+    backend = current()
+    reason = _why_no_kernels() if backend is REFERENCE else None
+    if reason := reason or backend.kernels["matmul"].obstacle(format):
+        return f"plain JAX: {reason}"
+    mode = activation_mode(format)
+    is_float = LEVEL_SETS[format.grid].is_float8 and mode != "float"
+    name = format.activations if format.fixed_bits else mode
+    return f"{backend.name}, {name} activations{', in float arithmetic' * is_float}"
+
+
+def _why_no_kernels() -> str:
+    by_platform = {
+        "cpu": "BITFOLD_KERNELS=jax" if cpu.is_built() else "no kernels were built",
+        "gpu": "the CUDA kernels are used only with BITFOLD_KERNELS=cuda",
+    }
+    return by_platform.get(jax.default_backend(), "no kernel for this device")
+
+
+@functools.cache
+def _warn_not_built() -> None:
+    warnings.warn(_NOT_BUILT, stacklevel=1)
