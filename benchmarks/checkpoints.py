@@ -12,9 +12,7 @@ import safetensors.numpy
 
 from bitfold import Budget, models
 from bitfold.io import atomic_folder
-from bitfold.models import llama
-from bitfold.models.progress import Steps
-from bitfold.models.quantization import open_float, quantize_language_model
+from bitfold.models.compress.recipes import quantize_each
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT = "default"
@@ -48,9 +46,7 @@ def budgeted(model: str, sizes: Sequence[float], work: Path) -> list[Path]:
     """Returns the model at so many bits a weight each, from one calibration."""
     folders = {bits: _folder(model, f"{bits} bits", work) for bits in sizes}
     if missing := [Budget(bits) for bits, folder in folders.items() if not folder.exists()]:
-        checkpoint = open_float(source(model, work))
-        steps = Steps(None, checkpoint.release)
-        lms = quantize_language_model(checkpoint.model, missing, "gptq", None, steps)
+        lms = quantize_each(source(model, work), missing)
         for budget, lm in zip(missing, lms, strict=True):
             models.save(folders[budget.bits_per_weight], lm)
     return list(folders.values())
@@ -84,7 +80,7 @@ def _write_random_llama(folder: Path) -> None:
     shapes |= {"embed_tokens": (config["vocab_size"], width), "norm": (width,)}
     rng = np.random.default_rng(0)
     tensors = {
-        f"{llama.PREFIX}{name}.weight": (
+        f"model.{name}.weight": (
             0.02 * rng.standard_normal(shape, np.float32) + (len(shape) == 1)
         ).astype(jnp.bfloat16)
         for name, shape in shapes.items()

@@ -9,7 +9,7 @@ from benchmarks import checkpoints
 from benchmarks.measure import Table
 from bitfold import Budget, models, ops
 from bitfold.io.export_targets import GGUF_TWINS
-from bitfold.models import corpus
+from bitfold.models.compress import corpus
 
 CHUNKS = 16
 THEIR_TYPES = "Q4_K_M", "Q3_K_M", "Q4_1", "IQ4_XS"

@@ -100,7 +100,7 @@ def _timers(
 def _share(lm: models.LanguageModel, task: str, tokens_per_s: float, limits: Limits) -> float:
     if task == DECODE:  # Every weight is read once a token.
         return tokens_per_s * lm.weight_bytes / limits.bytes_per_s
-    tables = lm.config.table, lm.config.head
+    tables = lm.config.embedding, lm.config.head
     matrices = [w for name, w in lm.params.items() if isinstance(w, QArray) and name not in tables]
     return tokens_per_s * 2 * sum(w.size for w in matrices) / limits.int8_ops_per_s
 

@@ -15,7 +15,7 @@ from benchmarks import checkpoints
 from benchmarks.measure import Table, race, timed
 from bitfold import models
 from bitfold.models import network
-from bitfold.models.cache import empty_cache
+from bitfold.models.generation.state import initial_state
 
 # Runs a command and prints its peak memory. It is a process of its own, because a child's peak
 # starts from the size of its parent.
@@ -88,7 +88,7 @@ def _scratch_bytes(lm: models.LanguageModel) -> int:
 
     one = np.zeros(1, np.int32)
     lowered = jax.jit(step, donate_argnums=1).lower(
-        lm.params, empty_cache(lm.config, 2048, "float16"), one, one
+        lm.params, initial_state(lm, 2048, ["float16"] * lm.config.layers), one, one
     )
     return lowered.compile().memory_analysis().temp_size_in_bytes
 

@@ -54,7 +54,7 @@ struct Rotation {
   Half type;  // Of x, unless it is float32.
 };
 
-// bitfold/ops/cuda.py makes the directions and terms, and says why they bound the costs.
+// bitfold/ops/backends/cuda.py makes the directions and terms, and says why they bound costs.
 struct Search {
   const float *x, *codes;                          // [rows or size, groups, depth]
   const uint16_t *x_directions, *code_directions;  // float16 [rows or size, groups, padded]

@@ -4,22 +4,27 @@ import importlib
 from types import ModuleType
 
 from bitfold import layers, sharding, vq
-from bitfold.audit import audit
+from bitfold.audit import Audit, audit
 from bitfold.formats import Format, QArray, pack
 from bitfold.io import export_savedmodel, export_stablehlo, load, save
 from bitfold.ops import attention, bernoulli, cross_entropy, lookup, matmul, temporal_shift
-from bitfold.ptq import Budget, awq, gptq, quantize, rtn
+from bitfold.ptq import Budget, Method, awq, gptq, quantize, rtn
 from bitfold.qat import trainable
 from bitfold.sharding import shard
-from bitfold.transform import Quantized, intercept, report
+from bitfold.transform import Quantized, Report, Student, Weight, intercept, report
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Audit",
     "Budget",
     "Format",
+    "Method",
     "QArray",
     "Quantized",
+    "Report",
+    "Student",
+    "Weight",
     "attention",
     "audit",
     "awq",

@@ -83,7 +83,7 @@ def test_a_signal_while_writing_leaves_nothing(
             signal.raise_signal(number)  # A second one does not cut the clean-up short.
             raise (wrapper or end) from None
 
-    monkeypatch.setattr(models.folders, "write_tensors", interrupted)
+    monkeypatch.setattr(models.checkpoint.folders, "write_tensors", interrupted)
     previous = signal.signal(number, signal.SIG_DFL)  # Under nohup, it is ignored.
     with pytest.raises(SystemExit, match=str(128 + number)):
         shell.run("quantize", llama_folder, "--to", "int4", "--out", tmp_path / "out")

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import bitfold
-from bitfold import Budget, awq, gptq, quantize, report, rtn
-from bitfold.ptq.budget import LADDER
+from bitfold import Budget, Format, awq, gptq, quantize, report, rtn
+from bitfold.ptq.budget import ROTATED_ERRORS
 from bitfold.ptq.encoding import SINGULAR, UNREACHED, encode
 from bitfold.ptq.statistics import Statistics
 from bitfold.transform import Target
@@ -154,7 +154,8 @@ def test_a_dead_channel_and_a_huge_one_leave_the_error_below_rounding(method):
     calibrated = quantize(model, "int4", x, method=method([x]), **options)
     plain = error(quantize(model, "int4", x, **options), model, x)
     assert error(calibrated, model, x) < {rtn: 0.7, awq: 0.2}[method] * plain
-    assert str(report(calibrated).weights[0].format) == {rtn: "int4", awq: "int4/scaled"}[method]
+    expected = Format.parse({rtn: "int4", awq: "int4/scaled"}[method], "float")
+    assert report(calibrated).weights[0].format == expected
 
 
 def test_what_padding_holds_makes_no_difference():
@@ -215,9 +216,9 @@ def test_a_single_logit_still_gives_gradients():
     )
 
 
-def test_a_matrix_too_deep_for_its_statistics_is_rounded_and_reported(monkeypatch):
+def test_a_matrix_with_too_many_inputs_for_its_statistics_is_rounded_and_reported(monkeypatch):
     for module in (bitfold.ptq.statistics, bitfold.ptq.encoding):
-        monkeypatch.setattr(module, "DEEPEST", 63)
+        monkeypatch.setattr(module, "MOST_INPUTS", 63)
     with pytest.warns(UserWarning, match="not calibrated, since it has over"):
         assert error(quantize(linear, "int4", X, method=gptq([X])), linear) < 0.15
 
@@ -248,8 +249,10 @@ def test_a_budget_is_kept_and_goes_where_it_matters(bits):
 
 def test_a_budget_knows_the_error_of_each_format():
     w = normal(512, 64)
-    errors = {name: np.square(bitfold.pack(w, name).dequantize() - w).mean() for name in LADDER}
-    assert errors == pytest.approx(LADDER, rel=0.04)
+    errors = {
+        name: np.square(bitfold.pack(w, name).dequantize() - w).mean() for name in ROTATED_ERRORS
+    }
+    assert errors == pytest.approx(ROTATED_ERRORS, rel=0.04)
 
 
 def test_a_calibrated_model_survives_saving(tmp_path):

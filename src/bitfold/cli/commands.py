@@ -25,14 +25,13 @@ from bitfold.formats.format import weight_spelling
 from bitfold.io.paths import expanded
 from bitfold.io.scratch import check_room
 from bitfold.models import base
-from bitfold.models.checkpoint import Checkpoint
-from bitfold.models.evaluation import read_text
-from bitfold.models.export import example_inputs
-from bitfold.models.folders import check_destination
-from bitfold.models.hub import locate
-from bitfold.models.model import unwrap
-from bitfold.models.quantization import DEFAULT_BUDGET, open_float
-from bitfold.models.text_files import decoded_lines
+from bitfold.models.checkpoint.folders import check_destination
+from bitfold.models.checkpoint.hub import locate
+from bitfold.models.checkpoint.opening import Checkpoint
+from bitfold.models.compress.recipes import DEFAULT_BUDGET, open_float
+from bitfold.models.evaluation.quality import read_text
+from bitfold.models.inputs.text_files import decoded_lines
+from bitfold.models.language_model import unwrap
 from bitfold.ops.backends.native import format_obstacle
 
 app = typer.Typer(
@@ -290,7 +289,7 @@ def inspect(model: ModelArgument, as_json: Json = False) -> None:
 def audit(model: ModelArgument, as_json: Json = False) -> None:
     """Show the types that each product is compiled to. Any finding makes the exit status 1."""
     loaded = models.load(model)
-    result = bitfold.audit(loaded, *example_inputs(loaded))
+    result = bitfold.audit(loaded, *loaded.example)
     parts = {
         name: [vars(each) | {"source": str(each.source)} for each in items]
         for name, items in vars(result).items()

@@ -7,10 +7,10 @@ from typing import Any
 
 from bitfold import Budget, Format, models, ops
 from bitfold.cli.console import progress_bar, size, table
-from bitfold.models.evaluation import sampled_text
-from bitfold.models.hub import locate
-from bitfold.models.model import unwrap
-from bitfold.models.quantization import open_float
+from bitfold.models.checkpoint.hub import locate
+from bitfold.models.compress.recipes import open_float
+from bitfold.models.evaluation.quality import sampled_text
+from bitfold.models.language_model import unwrap
 
 _QUESTION, _STORY = "Why is the sky blue?", "The sky is blue because"
 _PROMPT_TOKENS, _NEW_TOKENS, _REPEATS = 256, 32, 3

@@ -1,4 +1,4 @@
-"""Tunes a quantized language model into a folder, saying how it goes."""
+"""`bitfold tune`: tunes a quantized language model into a folder, saying how it goes."""
 
 import dataclasses
 import os
@@ -11,8 +11,8 @@ from bitfold.cli.console import note
 from bitfold.cli.heap import keeping_freed_memory
 from bitfold.io.paths import expanded, resolved
 from bitfold.io.scratch import check_room
-from bitfold.models.evaluation import sampled_text
-from bitfold.models.model import unwrap
+from bitfold.models.evaluation.quality import sampled_text
+from bitfold.models.language_model import unwrap
 
 _NOTES = 10
 

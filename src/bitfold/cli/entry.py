@@ -18,7 +18,7 @@ from bitfold.cli.console import note
 from bitfold.cli.errors import explain
 from bitfold.cli.heap import share_one_heap
 from bitfold.cli.signals import SIGNALS, unwinding
-from bitfold.models.programs import keep_programs
+from bitfold.models.generation.compile_cache import keep_programs
 
 _LONGEST = 2000
 

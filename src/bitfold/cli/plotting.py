@@ -1,4 +1,4 @@
-"""Measures and draws the trade between a language model's size and its quality."""
+"""`bitfold plot`: measures and draws a language model's quality against its size."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -9,10 +9,9 @@ from bitfold import Budget, models
 from bitfold.cli.console import progress_bar
 from bitfold.io import atomic_file
 from bitfold.io.paths import expanded
-from bitfold.models.evaluation import read_text, sampled_text
-from bitfold.models.model import unwrap
-from bitfold.models.progress import Steps
-from bitfold.models.quantization import open_float, quantize_language_model
+from bitfold.models.compress.recipes import open_float, quantize_each
+from bitfold.models.evaluation.quality import read_text, sampled_text
+from bitfold.models.language_model import unwrap
 
 
 class Point(NamedTuple):
@@ -37,8 +36,8 @@ def plot(
 def _measure(
     model: str, budgets: Sequence[Budget], text: Path | None, calibration: Path | None
 ) -> list[Point]:
-    checkpoint = open_float(model)
-    stored, original = unwrap(checkpoint.model), unwrap(models.load(model))
+    unwrap(open_float(model).model)  # An encoder or a quantized model is refused before loading.
+    original = unwrap(models.load(model))
     scored: dict[str, Any] = {"context": min(512, original.config.context)}
     if text is None:
         scored = sampled_text(original)
@@ -46,8 +45,7 @@ def _measure(
         scored["text"] = read_text(expanded(text))
         models.evaluate(original, **scored, chunks=1)  # A text that is too short is refused now.
     with progress_bar("Quantizing") as progress:
-        steps, data = Steps(progress, checkpoint.release), calibration and expanded(calibration)
-        lms = quantize_language_model(stored, budgets, "gptq", data, steps)
+        lms = quantize_each(model, budgets, calibration=calibration, progress=progress)
     points = []
     for lm in lms:
         with progress_bar(f"Scoring {lm.bits_per_weight:.2f} bits a weight") as progress:

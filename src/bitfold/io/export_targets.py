@@ -21,9 +21,9 @@ GGUF_TWINS = {
 }
 
 
-def check_format(target: str, name: str, format: Format, depth: int) -> None:
-    """Refuses a format that `target` cannot hold, for the matrix `name` with `depth` inputs."""
-    group, title = format.group or depth, "GGUF" if target == GGUF else target
+def check_format(target: str, name: str, format: Format, in_features: int) -> None:
+    """Refuses a format that `target` cannot hold for the matrix `name`."""
+    group, title = format.group or in_features, "GGUF" if target == GGUF else target
     if target == GGUF:
         is_held, recipes = weight_spelling(format) in GGUF_TWINS, ", ".join(GGUF_TWINS)
     else:
@@ -40,13 +40,13 @@ def check_format(target: str, name: str, format: Format, depth: int) -> None:
             f"{name} has {format.activations} activations, whose step the {title} export cannot "
             'hold. Train with activations="int8".'
         )
-    if depth % group:
+    if in_features % group:
         remedy = f"--target {target} and no --to, which leaves it in float"
         if target != GGUF:
-            fitting = math.gcd(depth, group)
+            fitting = math.gcd(in_features, group)
             remedy = f"--to {format.grid}/{'row' if fitting % BLOCK else f'g{fitting}'}"
         raise ValueError(
-            f"{name} has {depth} inputs, and {title} needs whole groups of {group}. "
+            f"{name} has {in_features} inputs, and {title} needs whole groups of {group}. "
             f"Quantize the float model with {remedy}."
         )
 

@@ -15,13 +15,15 @@ from bitfold.io.paths import StrPath
 from bitfold.io.tensors import read_tensors, write_tensors
 from bitfold.transform import Quantized, Report, Weight, report
 from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places, settings
+from bitfold.transform.wrappers.quantized import unwrapped
 
 
-def save(path: StrPath, model: Quantized) -> None:
+def save(path: StrPath, model: Any) -> None:
     """Writes a quantized model's arrays and report to one safetensors file, atomically."""
     # Formats are left out of the rows, since the packed arrays carry them.
     rows = [{**vars(weight), "format": None} for weight in report(model).weights]
-    arrays, names = flatten(model.model).arrays, _names(model.model)
+    model = unwrapped(model)
+    arrays, names = flatten(model).arrays, _names(model)
     tensors, aliases, keys = {}, {}, {}
     for name, array, first in zip(names, arrays, first_occurrences(arrays), strict=True):
         if names[first] != name:
@@ -30,7 +32,7 @@ def save(path: StrPath, model: Quantized) -> None:
             tensors[name], keys[name] = jax.random.key_data(array), str(jax.random.key_impl(array))
         else:
             tensors[name] = array
-    contents = {"report": rows, "aliases": aliases, "keys": keys, "settings": settings(model.model)}
+    contents = {"report": rows, "aliases": aliases, "keys": keys, "settings": settings(model)}
     write_tensors(path, tensors, {"model": json.dumps(contents)})
 
 
@@ -42,7 +44,7 @@ def load(path: StrPath, like: Any) -> Quantized:
     and their shardings, which the result takes. Its flags are kept too, such as those that `eval()`
     sets. A warning names any that differ from the saved model's.
     """
-    like = like.model if isinstance(like, Quantized) else as_pytree(like)
+    like = as_pytree(unwrapped(like))
     tensors, metadata = read_tensors(path)
     if "model" not in metadata:
         raise ValueError(f"{path} holds tensors, but no model that save() wrote.")
@@ -63,11 +65,10 @@ def load(path: StrPath, like: Any) -> Quantized:
     if extra := arrays.keys() - names:
         raise ValueError(f"{path} has an array {min(extra)} that the model lacks. {advice}")
     _warn_of_changes(path, saved, settings(like))
-    placed: dict[int, Any] = {}  # Tied weights stay tied.
-    for name, array in zip(names, expected, strict=True):
-        if id(arrays[name]) not in placed:
-            placed[id(arrays[name])] = shards.put_like(arrays[name], array)
-    return Quantized(skeleton.build([placed[id(arrays[name])] for name in names]), summary)
+    loaded = [arrays[name] for name in names]
+    firsts = first_occurrences(loaded)  # Tied weights stay tied.
+    placed = {first: shards.put_like(loaded[first], expected[first]) for first in set(firsts)}
+    return Quantized(skeleton.build([placed[first] for first in firsts]), summary)
 
 
 def _warn_of_changes(path: StrPath, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:

@@ -1,31 +1,42 @@
 """Language models, and text and image encoders, from Hugging Face folders, float or quantized."""
 
-from bitfold.models.encoders import ImageEncoder, TextEncoder, classify, embed
-from bitfold.models.evaluation import Evaluation, evaluate
-from bitfold.models.export import (
+from bitfold.models import families
+from bitfold.models.base import Model
+from bitfold.models.checkpoint.export import (
     export_compressed_tensors,
     export_gguf,
     export_savedmodel,
     export_stablehlo,
 )
-from bitfold.models.folders import load, save
-from bitfold.models.generation import Completion, Stream, generate, generate_batch, stream
-from bitfold.models.model import LanguageModel
-from bitfold.models.parallel import shard
-from bitfold.models.quantization import quantize
-from bitfold.models.timing import Speed, bench, time_decode, time_prefill
-from bitfold.models.tokenizer import Tokenizer
-from bitfold.models.tuning import tune
+from bitfold.models.checkpoint.folders import load, save
+from bitfold.models.compress.recipes import quantize
+from bitfold.models.compress.tuning import tune
+from bitfold.models.encoders import Encoder, ImageEncoder, TextEncoder, classify, embed
+from bitfold.models.evaluation.quality import Evaluation, evaluate
+from bitfold.models.evaluation.speed import Speed, bench, time_decode, time_prefill
+from bitfold.models.generation.completions import (
+    Completion,
+    Stream,
+    generate,
+    generate_batch,
+    stream,
+)
+from bitfold.models.inputs.texts import Tokens
+from bitfold.models.inputs.tokenizer import Tokenizer
+from bitfold.models.language_model import LanguageModel, shard
 
 __all__ = [
     "Completion",
+    "Encoder",
     "Evaluation",
     "ImageEncoder",
     "LanguageModel",
+    "Model",
     "Speed",
     "Stream",
     "TextEncoder",
     "Tokenizer",
+    "Tokens",
     "bench",
     "classify",
     "embed",
@@ -34,6 +45,7 @@ __all__ = [
     "export_gguf",
     "export_savedmodel",
     "export_stablehlo",
+    "families",
     "generate",
     "generate_batch",
     "load",

@@ -7,26 +7,49 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
+import numpy as np
 
-from bitfold.models.layers import Params
+from bitfold.formats import QArray
+from bitfold.formats.qarray import as_embedding
+from bitfold.models.families.building_blocks import Params
+from bitfold.transform import Plan, Quantized, Report, Weight, report
+from bitfold.transform.wrappers.quantized import describe
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Model(abc.ABC):
-    """`params` holds arrays or `QArray`s by the checkpoint's tensor names.
+    """A model from a checkpoint, as a callable pytree.
 
-    The names are also their paths in the pytree, and every other field is static. A matrix is
-    `[inputs, outputs]`, a table `[width, entries]`, and a convolution's kernel
-    `[height, width, inputs, outputs]`. `errors` pairs the name of each packed weight with its
-    `Weight.error`.
+    Attributes:
+      config: The description of its network: an instance of its [family](families.md).
+      params: Arrays or `QArray`s by the checkpoint's tensor names, which are also their paths in
+        the pytree. A matrix is `[inputs, outputs]`, an embedding table `[features, entries]`, and a
+        convolution's kernel `[height, width, inputs, outputs]`.
+      errors: The name of each packed weight, with its `Weight.error`.
+      notes: The name of each matrix that quantizing remarked on, with its `Weight.note`.
     """
 
     config: Any
     params: Params
     errors: tuple[tuple[str, float], ...] = dataclasses.field(default=(), kw_only=True)
+    notes: tuple[tuple[str, str], ...] = dataclasses.field(default=(), kw_only=True)
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys_class(cls)
+
+    def __post_init__(self) -> None:
+        names = (*self.config.embeddings, *self.config.vocabulary_matrices)
+        tables = {n: as_embedding(w) for n in names if isinstance(w := self.params.get(n), QArray)}
+        if tables:
+            object.__setattr__(self, "params", {**self.params, **tables})
+
+    @abc.abstractmethod
+    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array: ...
+
+    @property
+    @abc.abstractmethod
+    def example(self) -> tuple[np.ndarray, ...]:
+        """Arguments for a call that uses every weight, as `bitfold.quantize` needs."""
 
     @property
     @abc.abstractmethod
@@ -54,5 +77,27 @@ class Model(abc.ABC):
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> Self:
-        config, names, errors, *others = static
-        return cls(config, dict(zip(names, children, strict=True)), *others, errors=errors)
+        config, names, errors, notes, *others = static
+        params = dict(zip(names, children, strict=True))
+        return cls(config, params, *others, errors=errors, notes=notes)
+
+
+@describe.register
+def _report(model: Model) -> Report:
+    """Traces the model for the uses of its weights, and adds what quantizing recorded."""
+    errors, notes = dict(model.errors), dict(model.notes)
+
+    def recorded(row: Weight) -> Weight:
+        note = notes.get(row.path, row.note)
+        return dataclasses.replace(row, error=errors.get(row.path), note=note)
+
+    traced = report(Plan(model, None, model.example, {}).finish({}))
+    return Report(tuple(map(recorded, traced.weights)))
+
+
+def keeping_report(qmodel: Quantized) -> Any:
+    """Returns the `Model` inside `qmodel`, with the errors and notes of its report."""
+    summary = report(qmodel)
+    notes = ((row.path, row.note) for row in summary.weights if row.note and len(row.shape) > 1)
+    errors = tuple(summary.errors.items())
+    return dataclasses.replace(qmodel.model, errors=errors, notes=tuple(notes))

@@ -1,67 +1,105 @@
-"""Runs the network of either family, on float or packed weights."""
+"""Runs a decoder of any family, on float or packed weights."""
 
 import functools
-from collections.abc import Callable
-from types import ModuleType
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from bitfold.models import gpt2, llama
-from bitfold.models.cache import Cache, positions_of
-from bitfold.models.config import Config
-from bitfold.models.layers import Params
-from bitfold.ops.losses import Logits
+from bitfold.models.families.building_blocks import Params, positions_of, scope
+from bitfold.models.families.protocol import DecoderFamily, Positions
+from bitfold.ops.losses import Logits, soft_capped
 from bitfold.transform import intercept
 from bitfold.transform.hooks.hooked import Packed
 
-HEAD = "lm_head.weight"
-
-
-def family_of(config: Config) -> ModuleType:
-    return gpt2 if config.family == "gpt2" else llama
-
-
-def layer_prefix(config: Config, index: int | str) -> str:
-    return f"{config.prefix}{family_of(config).LAYERS}.{index}."
+State = Sequence[Any]  # Each layer's, as its family defines it.
 
 
 def is_packed(params: Params) -> bool:
     return any(isinstance(w, Packed) for w in params.values())
 
 
-def hidden_states(
-    config: Config,
-    params: Params,
-    ids: jax.Array,
-    start: jax.Array | None = None,
-    cache: Cache | None = None,
-) -> tuple[jax.Array, Cache]:
-    """Returns the last states `[B, T, width]` of `ids`, and the cache with `ids` added.
-
-    Row `b` of `ids` follows the `start[b]` tokens that `cache` holds for it.
-    """
-    positions = positions_of(ids)
-    if start is not None:
-        positions += start[:, None]
-    body = functools.partial(family_of(config).hidden_states, config)
-    return run(body, params, ids, positions, cache)
-
-
-def logits(config: Config, params: Params, hidden: jax.Array) -> jax.Array:
-    """Returns `[..., vocabulary]` for the last states `[..., width]`."""
-    return run(lambda params, x: x @ params[config.head].astype(jnp.float32), params, hidden)
-
-
-def lazy_logits(head: Any, hidden: jax.Array) -> Logits:
-    """As `logits` with the matrix `head`, for a loss to compute a block at a time."""
-    return Logits(hidden, head, axis=1, multiply=_multiply)
-
-
-_multiply = intercept(lambda x, head: x @ head.astype(jnp.float32))
-
-
 def run(function: Callable[..., Any], params: Params, *args: Any) -> Any:
     """Calls a float function of `params`, through the kernels if any of them is packed."""
     return (intercept(function) if is_packed(params) else function)(params, *args)
+
+
+def hidden_states(
+    config: DecoderFamily,
+    params: Params,
+    ids: jax.Array,
+    start: jax.Array | None = None,
+    state: State | None = None,
+    mask: jax.Array | None = None,
+) -> tuple[jax.Array, State]:
+    """Returns what the head multiplies, `[B, T, hidden_size]`, and the state after `ids`.
+
+    Row `b` of `ids` follows the `start[b]` tokens that `state` holds. `mask` is false on padding.
+    """
+    offsets = positions_of(ids) if start is None else positions_of(ids) + start[:, None]
+    positions = Positions(offsets, jnp.ones(ids.shape, bool) if mask is None else mask)
+    return run(functools.partial(_hidden_states, config), params, ids, positions, state)
+
+
+def logits(config: DecoderFamily, params: Params, hidden: jax.Array) -> jax.Array:
+    """Returns `[..., vocabulary]` for the result of `hidden_states`."""
+    raw = run(lambda params, x: x @ params[config.head].astype(jnp.float32), params, hidden)
+    return soft_capped(raw, config.soft_cap)
+
+
+def lazy_logits(config: DecoderFamily, head: Any, hidden: jax.Array) -> Logits:
+    """As `logits` with the matrix `head`, for a loss to compute a block at a time."""
+    return Logits(hidden, head, axis=1, soft_cap=config.soft_cap, multiply=_multiply)
+
+
+def embed_alone(config: DecoderFamily, params: Params, ids: jax.Array) -> jax.Array:
+    """Embeds whole sequences."""
+    return config.embed(params, ids, positions_of(ids))
+
+
+def block_alone(config: DecoderFamily, index: int, params: Params, x: jax.Array) -> jax.Array:
+    """Runs one layer on whole sequences, given its own `params`."""
+    return _block(config, index, params, x, None, whole_sequences(config, index, x))[0]
+
+
+def whole_sequences(config: DecoderFamily, index: int, x: jax.Array) -> Positions:
+    """Returns the positions that layer `index` needs, if `x` holds sequences from their start."""
+    ids = positions_of(x)
+    return Positions(ids, jnp.ones(ids.shape, bool), config.precompute(index, ids))
+
+
+def first_of_each_kind(config: DecoderFamily) -> list[int]:
+    """Returns for each layer the index of the first of its kind, whose trace it shares."""
+    firsts: dict[Any, int] = {}
+    return [firsts.setdefault(config.layer_kind(index), index) for index in range(config.layers)]
+
+
+def outside_layers(config: DecoderFamily, params: Params) -> Params:
+    """Returns the tensors that belong to no layer."""
+    layers = tuple(map(config.layer_prefix, range(config.layers)))
+    return {name: w for name, w in params.items() if not name.startswith(layers)}
+
+
+def _hidden_states(
+    config: DecoderFamily, params: Params, ids: jax.Array, positions: Positions, state: State | None
+) -> tuple[jax.Array, State]:
+    x, firsts = config.embed(params, ids, positions.ids), first_of_each_kind(config)
+    by_kind = {
+        first: positions._replace(shared=config.precompute(first, positions.ids))
+        for first in dict.fromkeys(firsts)
+    }
+    updated = []
+    for index, first in enumerate(firsts):
+        own, before = scope(params, config.layer_prefix(index)), state and state[index]
+        x, after = _block(config, first, own, x, before, by_kind[first])
+        updated.append(after)
+    return config.final_norm(params, x), updated
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))  # So that a kind of layer is traced only once.
+def _block(config: DecoderFamily, index: int, *args: Any) -> tuple[jax.Array, Any]:
+    return config.block(index, *args)
+
+
+_multiply = intercept(lambda x, head: x @ head.astype(jnp.float32))

@@ -64,7 +64,7 @@ class Logits:
         return meshes.automatically(Logits._product, spec, self)
 
     def capped(self, raw: jax.Array) -> jax.Array:
-        logits = self.soft_cap * jnp.tanh(raw / self.soft_cap) if self.soft_cap else raw
+        logits = soft_capped(raw, self.soft_cap)
         return jnp.clip(logits, -self.abs_cap, self.abs_cap) if self.abs_cap else logits
 
     def _product(self) -> jax.Array:
@@ -77,6 +77,10 @@ class Logits:
         if self.bias is None:
             return y
         return y + jnp.broadcast_to(self.bias.astype(jnp.float32), y.shape)
+
+
+def soft_capped(logits: jax.Array, cap: float | None) -> jax.Array:
+    return cap * jnp.tanh(logits / cap) if cap else logits
 
 
 class Summary(NamedTuple):

@@ -1,4 +1,4 @@
-"""Shares out a size among weights, so that their errors cost the least at the model's output."""
+"""Bit allocation: shares out a size among weights, so that their errors cost the least."""
 
 import dataclasses
 import heapq
@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from bitfold.formats import Format, packed_bytes
-from bitfold.transform import Target
+from bitfold.transform import Plan
 
 LEAST_BITS, MOST_BITS = 2.2, 8.5
 # The formats to choose from, and their mean squared errors on standard normal weights. Rotated
 # weights are close to normal, so wide groups lose less than more scales would cost.
-LADDER = {
+ROTATED_ERRORS = {
     "int2/row": 0.172,
     "int3/row": 0.0403,
     "int3/g128": 0.0361,
@@ -39,12 +39,13 @@ PLAIN_ERRORS = {
     "int8": 0.0000245,
 }
 
-Ladder = Mapping[Format, float]  # From the smallest format up.
-Bundle = tuple[str, ...]
+Candidates = Mapping[Format, float]  # The formats to choose from, smallest first, and their errors.
+Choices = Mapping[str, Format | str]  # By path: a weight's format, or why it stays in float.
+Group = tuple[str, ...]  # The paths of weights that must share a format.
 
 
-def rotated_ladder(activations: str | None = None) -> Ladder:
-    return {Format.parse(f"{name}/rotated", activations): error for name, error in LADDER.items()}
+def candidates_of(errors: Mapping[str, float], suffix: str, activations: str | None) -> Candidates:
+    return {Format.parse(name + suffix, activations): error for name, error in errors.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,71 +72,77 @@ class Budget:
         return spare
 
 
-class Allotment:
-    """The formats open to each target, and the bytes that a budget leaves for them all.
+class BitAllocation:
+    """The formats open to each of a plan's targets, and the bytes that a budget leaves for them.
 
-    The targets of each of `bundles` get one format. Those in `fixed` are not chosen, nor counted.
+    Args:
+        groups: The weights of each get one format.
+        fixed: Choices that are already made. Those that are packed do not count toward the budget.
     """
 
     def __init__(
         self,
         budget: Budget,
-        weights: Mapping[str, Any],
-        targets: Mapping[str, Target],
-        ladder: Ladder,
-        bundles: Iterable[Bundle] = (),
-        fixed: Mapping[str, Format] | None = None,
+        plan: Plan,
+        candidates: Candidates,
+        groups: Iterable[Group] = (),
+        fixed: Choices | None = None,
     ) -> None:
-        self.channels = next(iter(ladder)).channels
+        self.channels = next(iter(candidates)).channels
         self._errors: dict[Format | None, float] = {None: 0.0}
-        self._errors |= ladder.items()
+        self._errors |= candidates.items()
         self._fixed = dict(fixed or {})
-        weights = {path: w for path, w in weights.items() if path not in self._fixed}
-        bundle_of = {path: bundle for bundle in bundles for path in bundle}
-        free = (bundle_of.get(path, (path,)) for path in targets if path in weights)
-        self._options: dict[Bundle, list[tuple[int, Format | None]]] = {}
-        for bundle in dict.fromkeys(free):
-            own = [targets[path] for path in bundle]
+        self.paths = [p for p in plan.targets if not isinstance(self._fixed.get(p), str)]
+        free = [path for path in plan.targets if path not in self._fixed]
+        group_of = {path: group for group in groups for path in group}
+        self._options: dict[Group, list[tuple[int, Format | None]]] = {}
+        for group in dict.fromkeys(group_of.get(path, (path,)) for path in free):
+            own = [plan.targets[path] for path in group]
             options: list[tuple[int, Format | None]] = [
                 (sum(packed_bytes(w.shape, format, axes) for w, axes in own), format)
-                for format in ladder
+                for format in candidates
             ]
-            size = sum(weights[path].nbytes for path in bundle)
+            size = sum(map(plan.float_bytes, group))
             smaller = [option for option in options if option[0] < size]
             # Float is an option too, if it is as small.
-            self._options[bundle] = smaller if smaller == options else [*smaller, (size, None)]
+            self._options[group] = smaller if smaller == options else [*smaller, (size, None)]
         least = sum(options[0][0] for options in self._options.values())
-        least += sum(w.nbytes for path, w in weights.items() if path not in targets)
-        self._spare = budget.spare_bytes(weights, least)
+        least += sum(map(plan.float_bytes, plan.weights.keys() - self.paths))
+        counted = plan.weights.keys() - (self._fixed.keys() & self.paths)
+        self._spare = budget.spare_bytes({path: plan.weights[path] for path in counted}, least)
 
-    def choose(self, sensitivities: Mapping[str, float]) -> dict[str, Format | None]:
+    def choose(self, sensitivities: Mapping[str, float]) -> Choices:
         """Starts from the smallest formats, and keeps taking the step that gains most for a byte.
 
         A weight whose sensitivity is unknown, 0, is taken to be typical for its size.
         """
-        costs = {bundle: sum(sensitivities[path] for path in bundle) for bundle in self._options}
-        sizes = {bundle: options[0][0] for bundle, options in self._options.items()}
-        known = [value / sizes[bundle] for bundle, value in costs.items() if value > 0]
+        costs = {group: sum(sensitivities[path] for path in group) for group in self._options}
+        sizes = {group: options[0][0] for group, options in self._options.items()}
+        known = [value / sizes[group] for group, value in costs.items() if value > 0]
         typical = float(np.median(known)) if known else 1.0
         chosen, spare = dict.fromkeys(self._options, 0), self._spare
-        steps: list[tuple[float, Bundle, int, int]] = []
+        steps: list[tuple[float, Group, int, int]] = []
 
-        def offer(bundle: Bundle) -> None:
-            (size, format), *larger = self._options[bundle][chosen[bundle] :]
-            sensitivity = costs[bundle] or typical * sizes[bundle]
-            for place, (new_size, new) in enumerate(larger, chosen[bundle] + 1):
+        def offer(group: Group) -> None:
+            (size, format), *larger = self._options[group][chosen[group] :]
+            sensitivity = costs[group] or typical * sizes[group]
+            for place, (new_size, new) in enumerate(larger, chosen[group] + 1):
                 if (gain := sensitivity * (self._errors[format] - self._errors[new])) > 0:
                     heapq.heappush(
-                        steps, (-gain / max(new_size - size, 1), bundle, chosen[bundle], place)
+                        steps, (-gain / max(new_size - size, 1), group, chosen[group], place)
                     )
 
-        for bundle in chosen:
-            offer(bundle)
+        for group in chosen:
+            offer(group)
         while steps:
-            _, bundle, old, new = heapq.heappop(steps)
-            extra = self._options[bundle][new][0] - self._options[bundle][old][0]
-            if chosen[bundle] == old and extra <= spare:
-                chosen[bundle], spare = new, spare - extra
-                offer(bundle)
-        formats = {p: self._options[b][place][1] for b, place in chosen.items() for p in b}
-        return formats | self._fixed
+            _, group, old, new = heapq.heappop(steps)
+            extra = self._options[group][new][0] - self._options[group][old][0]
+            if chosen[group] == old and extra <= spare:
+                chosen[group], spare = new, spare - extra
+                offer(group)
+        formats = {
+            p: self._options[group][place][1] for group, place in chosen.items() for p in group
+        }
+        return {
+            p: format or "no smaller when packed" for p, format in formats.items()
+        } | self._fixed

@@ -1,4 +1,4 @@
-"""Runs calibration batches through a model, forward and then back from a random probe."""
+"""Gathers a whole model's statistics: each batch runs forward, and back from a random probe."""
 
 import functools
 import itertools
@@ -13,7 +13,8 @@ import numpy as np
 from bitfold import meshes
 from bitfold.formats import Format, QArray, pack
 from bitfold.ptq.methods import Method
-from bitfold.ptq.statistics import Recorder, Statistics
+from bitfold.ptq.pipeline import Sweep
+from bitfold.ptq.statistics import Recorder, StackStatistics
 from bitfold.transform import Plan, Target, interception
 from bitfold.transform.hooks.observed import Observed, observing
 from bitfold.transform.planning import naming
@@ -28,43 +29,51 @@ def stand_in(path: str, target: Target) -> QArray:
         return pack(target.weight, STAND_IN, target.axes)
 
 
-def calibrate(
-    plan: Plan,
-    paths: Sequence[str],
-    method: Method,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
-) -> dict[str, dict[int, Statistics]]:
-    """Returns the statistics of each matrix in the targets at `paths`, given the example call."""
-    recorder = Recorder()
-    stand_ins = {path: plan.placed(path, stand_in(path, plan.targets[path])) for path in paths}
-    observed = {path: recorder.observe(w) for path, w in stand_ins.items()}
-    model, differentiable = plan.model(observed), True
-    for seed, (batch, mask) in enumerate(_batches(method)):
-        recorder.mask = mask
-        own_args, own_kwargs = _arguments(batch, args)
-        skeleton, arrays, _ = flatten((plan.call, (model, *own_args), {**kwargs, **own_kwargs}))
-        with observing(recorder, arrays):
-            differentiable = differentiable and _try_probe(skeleton, method, arrays, mask, seed)
-            if any(map(recorder.lacks_gradients, observed.values())):
-                _run(skeleton, arrays)
-    found = {path: recorder.take(weight) for path, weight in observed.items()}
-    for matrices in found.values() if method.doubt else ():
-        for statistics in matrices.values():
-            statistics.even_out(method.doubt)
-    return found
+class WholeModelStatistics:
+    """The `StatisticsSource` of a method's batches, which are arguments like the example call's."""
+
+    steps = 1
+    survey_share: float | None = None
+
+    def __init__(
+        self, plan: Plan, method: Method, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> None:
+        self._plan, self._method, self._args, self._kwargs = plan, method, args, kwargs
+        self.warns_of_few_rows = not method.is_ample
+
+    def sweep(self, paths: Sequence[str], is_survey: bool = False) -> Sweep:
+        yield self._gather(paths)
+
+    def _gather(self, paths: Sequence[str]) -> dict[str, StackStatistics]:
+        plan, method, recorder = self._plan, self._method, Recorder()
+        stand_ins = {path: plan.placed(path, stand_in(path, plan.targets[path])) for path in paths}
+        observed = {path: recorder.observe(w) for path, w in stand_ins.items()}
+        model, differentiable = plan.model(observed), True
+        for seed, (batch, mask) in enumerate(_batches(method)):
+            recorder.mask = mask
+            args, kwargs = _arguments(batch, self._args)
+            skeleton, arrays, _ = flatten((plan.call, (model, *args), {**self._kwargs, **kwargs}))
+            with observing(recorder, arrays):
+                differentiable = differentiable and _try_probe(skeleton, method, arrays, mask, seed)
+                if any(map(recorder.lacks_gradients, observed.values())):
+                    _run(skeleton, arrays)
+        found: dict[str, StackStatistics] = {p: recorder.take(w) for p, w in observed.items()}
+        for stack in found.values() if method.doubt else ():
+            for statistics in stack.values():
+                statistics.shrink(method.doubt)
+        return found
 
 
 def _try_probe(call: Skeleton, method: Method, arrays: Sequence[Any], mask: Any, seed: int) -> bool:
     try:
         _probe(call, method.logits, arrays, mask, seed)
     except (NotImplementedError, TypeError, ValueError) as error:
-        # A fault of the batch shows here too.
+        # If the batch itself is at fault, this raises.
         jax.eval_shape(functools.partial(_run, call), arrays)
         warnings.warn(
             "The model cannot be differentiated, so calibration weighs all activations "
             f"alike: {str(error).strip().splitlines()[0]}",
-            stacklevel=4,
+            stacklevel=1,
         )
         return False
     jax.effects_barrier()

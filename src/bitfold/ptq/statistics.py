@@ -1,14 +1,14 @@
-"""What calibration learns about a matrix: how much each error in it costs at the model's output.
+"""The Hessians of a matrix: how much each error in it costs at the model's output.
 
-To second order, an error `E` `[columns, depth]` costs `trace(outputs @ E @ inputs @ E.T) / 2`, with
-`outputs` scaled to a trace of 1. Both come from the gradients of random probes of the output, so a
-row of activations counts as much as it matters, and padding not at all.
+To second order, an error `E` `[columns, in_features]` costs `trace(outputs @ E @ inputs @ E.T)`,
+halved, with `outputs` scaled to a trace of 1. Both come from the gradients of random probes of the
+output, so a row of activations counts as much as it matters, and padding not at all.
 """
 
 import itertools
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,8 @@ from bitfold.transform import Target
 from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.hooks.observed import Observed
 
-DEEPEST = 2**15  # Inputs of a matrix. Its statistics take 4 GB at that.
-STEPS = 8  # A block of columns is rounded in this many parts.
+MOST_INPUTS = 2**15  # With so many input features, a matrix's statistics take 4 GB.
+OUTPUT_STEPS = 8  # A block of columns is rounded in this many parts.
 _WIDEST_BLOCK = 1024  # Columns whose errors may make up for one another's.
 _MOST_COUPLED = 30_000  # Wider matrices are vocabularies, whose columns are too rarely seen.
 
@@ -31,18 +31,20 @@ class Statistics:
 
     Attributes:
       rows: how many rows of activations counted.
-      inputs: `[depth, depth]`.
+      inputs: `[in_features, in_features]`.
       columns: `[columns]`, the diagonal of `outputs`.
       outputs: its diagonal blocks `[blocks, size, size]`, padded, or None if they are unknown.
+      output_factors: what GPTQ makes of those blocks, and keeps in their place.
       has_gradients: if not, all rows and all columns count alike.
     """
 
-    def __init__(self, columns: int, depth: int, has_gradients: bool) -> None:
+    def __init__(self, columns: int, in_features: int, has_gradients: bool) -> None:
         self.rows, self.has_gradients = 0, has_gradients
-        self.inputs = np.zeros((depth, depth), np.float32)
+        self.inputs = np.zeros((in_features, in_features), np.float32)
         self.columns = np.full(columns, not has_gradients, np.float32)
         blocks, size = _output_blocks(columns) if has_gradients else (0, 0)
         self.outputs = np.zeros((blocks, size, size), np.float32) if blocks else None
+        self.output_factors: Any = None
 
     def merge(self, other: "Statistics") -> None:
         self.rows += other.rows
@@ -53,18 +55,18 @@ class Statistics:
         else:
             self.outputs += other.outputs
 
-    def even_out(self, doubt: float) -> None:
-        """Adds `doubt` times as much of data that excites all inputs and all outputs alike.
+    def shrink(self, shrinkage: float) -> None:
+        """Adds `shrinkage` times as much of data that excites all inputs and all outputs alike.
 
         Deep layers have channels for things that the calibration data may never have shown. Errors
         would be moved there, as if they cost nothing.
         """
         inputs, outputs = np.einsum("ii->i", self.inputs), _typical(self.columns)
-        inputs += doubt * _typical(inputs)
-        self.inputs /= 1 + doubt
-        self.columns += doubt * outputs
+        inputs += shrinkage * _typical(inputs)
+        self.inputs /= 1 + shrinkage
+        self.columns += shrinkage * outputs
         if self.outputs is not None:
-            np.einsum("bii->bi", self.outputs)[:] += doubt * outputs
+            np.einsum("bii->bi", self.outputs)[:] += shrinkage * outputs
 
     def blend_inputs(self, inputs: np.ndarray) -> None:
         """Adds another estimate of `inputs`, in any units, which counts as much as this one."""
@@ -94,16 +96,19 @@ class Statistics:
                 block[low - first : high - first, low - first : high - first] += part.T @ part
 
     def add_lookup(self, ids: np.ndarray, gradient: np.ndarray) -> None:
-        """Adds columns that were read: an error in one meets its gradient as it would an input."""
+        """Adds looked-up columns. Their gradients weigh their errors, as inputs otherwise do."""
         self.add_inputs(gradient)
         np.add.at(self.columns, ids, np.einsum("ij,ij->i", gradient, gradient))
         self.outputs = None
 
 
+StackStatistics = Mapping[int, Statistics]  # Of one weight, by the matrix's place in its stack.
+
+
 def statistics_bytes(target: Target) -> int:
-    stack, columns, depth = matrix_sizes(target.weight.shape, target.axes)
+    stack, columns, in_features = matrix_sizes(target.weight.shape, target.axes)
     blocks, size = _output_blocks(columns)
-    return 4 * math.prod(stack) * (depth**2 + blocks * size**2)
+    return 4 * math.prod(stack) * (in_features**2 + blocks * size**2)
 
 
 def _typical(energy: np.ndarray) -> float:
@@ -115,7 +120,7 @@ def _output_blocks(columns: int) -> tuple[int, int]:
     if columns > _MOST_COUPLED:
         return 0, 0
     blocks = ceil_div(columns, _WIDEST_BLOCK)
-    return blocks, ceil_div(columns, blocks * STEPS) * STEPS
+    return blocks, ceil_div(columns, blocks * OUTPUT_STEPS) * OUTPUT_STEPS
 
 
 class Recorder:
@@ -130,8 +135,8 @@ class Recorder:
         self._locks: dict[int, threading.Lock] = {}
 
     def observe(self, weight: QArray) -> Packed:
-        """Returns the weight to run in place of this one, which is itself if it is too deep."""
-        if weight.depth > DEEPEST:
+        """Returns the weight to run in place of this one, or itself if it has too many inputs."""
+        if weight.depth > MOST_INPUTS:
             return weight
         key = next(self._keys)
         self._weights[key], self._found[key] = (weight.columns, weight.depth, weight.pitch), {}
@@ -139,7 +144,7 @@ class Recorder:
         return Observed.of(weight, self, key)
 
     def lacks_gradients(self, weight: Packed) -> bool:
-        """Whether it is observed, and some matrix of its stack does."""
+        """Whether this is an observed weight with a matrix that no gradient has reached yet."""
         if not isinstance(weight, Observed):
             return False
         found = self._found[int(weight.key)].values()
@@ -175,8 +180,8 @@ class Recorder:
         if gradient is None:
             return
         key, ids = int(key), np.ravel(ids)
-        columns, depth, pitch = self._weights[key]
-        ids, gradient = _live(ids, gradient.reshape(-1, depth))
+        columns, in_features, pitch = self._weights[key]
+        ids, gradient = _live(ids, gradient.reshape(-1, in_features))
         with self._locks[key], np.errstate(all="ignore"):
             for matrix in np.unique(ids // pitch).tolist():
                 own = (ids // pitch == matrix) & (ids % pitch < columns)

@@ -15,6 +15,7 @@ from bitfold.ops.spans import dot_columns
 from bitfold.transform import Quantized, report
 from bitfold.transform.hooks.hooked import Hooked, refuse_hooks, take_span
 from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places
+from bitfold.transform.wrappers.quantized import unwrapped
 
 
 @jax.tree_util.register_dataclass
@@ -85,7 +86,7 @@ def with_lora(model: Any, factors: Mapping[str, jax.Array], scale: float = 1.0) 
 
 
 def _inner(model: Any) -> Any:
-    return model.model if isinstance(model, Quantized) else as_pytree(model)
+    return as_pytree(unwrapped(model))
 
 
 def _paths(model: Any) -> list[str]:

@@ -13,16 +13,18 @@ from bitfold import meshes
 from bitfold.formats import Format, QArray, pack, shards
 from bitfold.ops.backends.table import activation_mode
 from bitfold.ptq import Budget
-from bitfold.ptq.quantization import FormatRule, choose_format
+from bitfold.ptq.budget import Choices
+from bitfold.ptq.pipeline import FormatRule, choose_formats
 from bitfold.qat import surrogates
 from bitfold.qat.activation_steps import calibrate_inputs
 from bitfold.qat.bit_widths import BitWidths
 from bitfold.qat.step_sizes import WeightSteps
-from bitfold.transform import Outcome, Plan, Quantized, Student, Target, report
+from bitfold.transform import Outcome, Plan, Student, Target, report
 from bitfold.transform.hooks.hooked import refuse_hooks
 from bitfold.transform.hooks.training import Rounding, TrainingWeight
 from bitfold.transform.planning import naming
 from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places
+from bitfold.transform.wrappers.quantized import unwrapped
 from bitfold.transform.wrappers.student import unshared
 
 _LEARNED_WIDTH = Format("int4", 128)  # Whose scales a learned width starts from.
@@ -105,7 +107,7 @@ def trainable(
     plan.targets |= {
         path: Target(meshes.gathered(plan.weights[path]), w.axes) for path, w in starts.items()
     }
-    choices = {path: _choose(plan, path, format, starts, activations) for path in plan.targets}
+    choices = _choose(plan, format, starts, activations)
     formats = {path: choice for path, choice in choices.items() if isinstance(choice, Format)}
     if not formats:
         warnings.warn("No weight will be quantized. Print report(quantize(student)).", stacklevel=2)
@@ -134,7 +136,7 @@ def _unpacked(model: Any) -> tuple[Any, dict[str, QArray]]:
     """Returns the model in float, and the weights that were packed, by their first paths."""
     if isinstance(model, Student):
         raise TypeError("This model is a student already. Pass its .model, or quantize(student).")
-    model = as_pytree(model.model if isinstance(model, Quantized) else model)
+    model = as_pytree(unwrapped(model))
     skeleton, arrays, _ = flatten(model)
     refuse_hooks(arrays)
     if not any(isinstance(array, QArray) for array in arrays):
@@ -147,22 +149,31 @@ def _unpacked(model: Any) -> tuple[Any, dict[str, QArray]]:
 
 
 def _choose(
-    plan: Plan, path: str, rule: Any, starts: Mapping[str, QArray], activations: str | None
-) -> Format | str:
-    if rule is None:
+    plan: Plan, rule: Any, starts: Mapping[str, QArray], activations: str | None
+) -> Choices:
+    def kept(path: str) -> Format | str:
         if path not in starts:
             return "float in the quantized model"
-        choice: Format | str = Format.parse(starts[path].format, activations)
-        if isinstance(choice, Format) and choice.activations == "auto":
-            choice = Format.parse(choice, activation_mode(choice))
+        format = Format.parse(starts[path].format, activations)
+        return Format.parse(
+            format, activation_mode(format) if format.activations == "auto" else None
+        )
+
+    def for_training(path: str, choice: Format | str) -> Format | str:
+        if isinstance(choice, str):
+            return choice
+        has_no_input = choice.fixed_bits and path not in starts and not plan.is_multiplied(path)
+        return Format.parse(
+            choice, "float" if choice.activations == "auto" or has_no_input else None
+        )
+
+    choices: Choices
+    if rule is None:
+        choices = {path: kept(path) for path in plan.targets}
     else:
         rule = _LEARNED_WIDTH if isinstance(rule, Budget) else rule
-        choice = choose_format(plan, path, rule, "rtn", activations)
-    if isinstance(choice, Format):
-        is_idle = choice.fixed_bits and path not in starts and not plan.is_multiplied(path)
-        if choice.activations == "auto" or is_idle:
-            return dataclasses.replace(choice, activations="float")
-    return choice
+        choices = choose_formats(plan, rule, "rtn", activations)
+    return {path: for_training(path, choice) for path, choice in choices.items()}
 
 
 def _start(path: str, target: Target, format: Format, known: QArray | None) -> QArray:

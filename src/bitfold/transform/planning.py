@@ -97,6 +97,10 @@ class Plan:
         (uses,) = (self._uses[first] for first, paths in self._paths.items() if paths[0] == path)
         return any(u.kind != "lookup" and not u.miss(self.targets[path].axes) for u in uses)
 
+    def float_bytes(self, path: str) -> int:
+        """Returns the size of a weight if it stays in float."""
+        return self.weights[path].nbytes
+
     def placed(self, path: str, packed: QArray) -> QArray:
         """Shards a target's packed form as its float one is."""
         return shards.put(packed, meshes.sharding_of(self.weights[path]))

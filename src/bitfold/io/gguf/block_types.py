@@ -44,8 +44,8 @@ class Stored:
             return _dequantize(self.rows, self.kind).T, True
         if self.kind in _FORMATS and (twin := _from_blocks(self.rows, self.kind)) is not None:
             return twin, True
-        depth = gguf.quant_shape_from_byte_shape(self.rows.shape, self.kind)[1]
-        step = max(1, _WEIGHTS_AT_ONCE // depth)
+        in_features = gguf.quant_shape_from_byte_shape(self.rows.shape, self.kind)[1]
+        step = max(1, _WEIGHTS_AT_ONCE // in_features)
         with np.errstate(all="ignore"):  # Scales that are not finite are refused below.
             pieces = [
                 gguf.quantize(_dequantize(self.rows[start : start + step], self.kind), Type.Q8_0)

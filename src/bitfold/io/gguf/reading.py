@@ -97,16 +97,16 @@ class _Header:
         """Returns the offset, the type, and the shape of the bytes."""
         if not 1 <= (rank := self.number("<I")) <= 4:
             raise ValueError(f"It has a tensor of {rank} dimensions. {_DAMAGED}")
-        depth, *others = (self.number("<Q") for _ in range(rank))
+        in_features, *others = (self.number("<Q") for _ in range(rank))
         kind, offset = self.number("<I"), self.number("<Q")
         if kind not in gguf.GGML_QUANT_SIZES:
             raise ValueError(
                 f"It has a tensor of the unknown type {kind}. Try a newer gguf package."
             )
         block, size = gguf.GGML_QUANT_SIZES[kind]
-        if depth % block or 0 in (depth, *others):
+        if in_features % block or 0 in (in_features, *others):
             raise ValueError(f"It has a tensor that is not made of whole blocks. {_DAMAGED}")
-        return offset, Type(kind), (*others[::-1], depth // block * size)
+        return offset, Type(kind), (*others[::-1], in_features // block * size)
 
 
 def _code(kind: Any) -> str:

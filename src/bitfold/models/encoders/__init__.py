@@ -1,6 +1,6 @@
-"""BERT, DistilBERT, ViT and ResNet: models that turn texts or images into vectors or labels."""
+"""Models that turn texts or images into vectors or labels."""
 
-from bitfold.models.encoders.model import Encoder, ImageEncoder, TextEncoder
+from bitfold.models.encoders.encoder import Encoder, ImageEncoder, TextEncoder
 from bitfold.models.encoders.tasks import classify, embed
 
 __all__ = ["Encoder", "ImageEncoder", "TextEncoder", "classify", "embed"]

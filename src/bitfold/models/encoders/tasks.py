@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from bitfold.models.base import Model
-from bitfold.models.encoders.model import Encoder, TextEncoder
+from bitfold.models.encoders.encoder import Encoder, TextEncoder
 from bitfold.transform import Quantized
+from bitfold.transform.wrappers.quantized import unwrapped
 
 _TEXTS_AT_ONCE, _IMAGES_AT_ONCE = 32, 4
 
 
 def embed(encoder: Model | Quantized, inputs: Iterable[Any]) -> np.ndarray:
-    """Returns a vector for each text or image, as `[inputs, width]`.
+    """Returns a vector for each text or image, as `[inputs, features]`.
 
     A text's states are pooled and normalized as its sentence-transformers folder says, and
     otherwise averaged.
@@ -38,7 +39,7 @@ def classify(encoder: Model | Quantized, inputs: Iterable[Any]) -> list[str]:
 
 
 def _unwrap(encoder: Model | Quantized) -> Encoder:
-    model = encoder.model if isinstance(encoder, Quantized) else encoder
+    model = unwrapped(encoder)
     if not isinstance(model, Encoder):
         raise TypeError(f"Expected a text or image encoder, not {type(model).__name__}.")
     return model

@@ -1,5 +1,6 @@
 """The wrapper that makes a model with packed weights callable as before."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -44,16 +45,28 @@ class Quantized(Wrapper):
         )
 
 
-def report(model: Quantized) -> Report:
-    """Names every weight of a quantized model, with its format, bytes and uses.
+def report(model: Any) -> Report:
+    """Names every weight of a model, with its format, bytes and uses.
 
-    A weight's note says why it stayed float, or why one of its uses misses the kernel.
+    The model is from `bitfold.quantize`, `bitfold.load`, `models.quantize` or `models.load`. A
+    weight's note says why it stayed float, or why one of its uses misses the kernel.
     """
+    return describe(model)
+
+
+@functools.singledispatch
+def describe(model: Any) -> Report:
+    """Other kinds of model register their own way to make a report."""
     if not isinstance(model, Quantized):
         raise TypeError(
             f"Expected a model from quantize() or load(), not a {type(model).__name__}."
         )
     return model._bitfold_report
+
+
+def unwrapped(model: Any) -> Any:
+    """Returns the model inside a `Quantized`, or else `model` itself."""
+    return model.model if isinstance(model, Quantized) else model
 
 
 jax.tree_util.register_pytree_with_keys(

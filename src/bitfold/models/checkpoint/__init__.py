@@ -1,0 +1,1 @@
+"""Finds, opens, saves and exports model folders and GGUF files."""

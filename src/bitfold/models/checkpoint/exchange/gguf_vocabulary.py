@@ -1,0 +1,270 @@
+"""Translates between a tokenizer.json and GGUF's description of one, so that both split alike."""
+
+import json
+import re
+import warnings
+from typing import Any
+
+import gguf
+import numpy as np
+import tokenizers
+from gguf import TokenType
+from tokenizers import decoders, normalizers, pre_tokenizers
+
+from bitfold.models.inputs.tokenizer import Tokenizer, describe
+from bitfold.models.inputs.tokenizer_files import SPACE, piece_decoder
+from bitfold.models.metadata.files import TOKENIZER
+from bitfold.models.metadata.settings import Settings
+
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_CASED_WORDS = (
+    r"[^\r\n\p{L}\p{N}]?%(upper)s*%(lower)s+|[^\r\n\p{L}\p{N}]?%(upper)s+%(lower)s*|\p{N}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# Mistral's Tekken tells capitals from small letters in any alphabet, and llama.cpp's in ASCII only.
+_TEKKEN = _CASED_WORDS % {
+    "upper": r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
+    "lower": r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
+}
+_ASCII_CASES = {"upper": r"[\p{L}\p{M}&&[^a-z]]", "lower": r"[\p{L}\p{M}&&[^A-Z]]"}
+# llama.cpp's names for the ways to split text before byte-level BPE, and the steps they take.
+_SPLITS = {
+    "gpt-2": ("words",),
+    "smollm": ("digits", "words"),
+    "llama-bpe": (_WORDS % r"\p{N}{1,3}", "bytes"),
+    "qwen2": (_WORDS % r"\p{N}", "bytes"),
+    "tekken": (_CASED_WORDS % _ASCII_CASES, "bytes"),
+}
+# Other names for the same splits, from llama.cpp's llama-vocab.cpp.
+_ALIASES = {
+    "gpt-2": "a.x-4.0 exaone4 gigachat granite-docling jais mellum mpt olmo phi-2 trillion",
+    "smollm": "codeshell command-r exaone mellum2 minerva-7b refact starcoder",
+    "llama-bpe": "falcon-h1 falcon3 lfm2 llama-v3 llama3 midm-2.0",
+    "qwen2": "deepseek-r1-qwen domyn-edge f2llmv2 hunyuan kormo megrez solar-open stablelm2",
+    "tekken": "pixtral",
+}
+_RULES = {name: rule for rule, names in _ALIASES.items() for name in (rule, *names.split())}
+# With these, a word in the vocabulary skips the merges, and texts get a start token by default.
+_WHOLE_WORD_RULES = "llama-bpe", "tekken"
+_ID_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+# llama.cpp stops at these by their spelling, so files need not name them.
+_ENDS = "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"
+_LONGEST_PIECE = 256
+
+
+def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) -> None:
+    """Adds `size` tokens, one for each row of the table, and the rules that go with them."""
+    spec = describe(tokenizer)
+    model = spec["model"]
+    if "merges" not in model:
+        raise ValueError(f"{TOKENIZER} is not BPE, the only kind that the GGUF export holds.")
+    _check_normalizer(spec["normalizer"], model["byte_fallback"])
+    merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
+
+    entries = {id: (token, TokenType.NORMAL) for token, id in model["vocab"].items()}
+    for added in spec.get("added_tokens", []):
+        kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+        entries[added["id"]] = added["content"], kind
+    rows = [entries.get(id, (f"[PAD{id}]", TokenType.UNUSED)) for id in range(size)]
+    tokens, kinds = [token for token, _ in rows], [kind for _, kind in rows]
+
+    if model.get("byte_fallback"):
+        # SentencePiece merges the pair whose result scores best: that is, has the earliest merge.
+        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+        writer.add_tokenizer_model("llama")
+        writer.add_tokenizer_pre("default")
+        writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
+        first = tokenizer.encode("a", special=False)[0]
+        writer.add_add_space_prefix(tokens[first].startswith(SPACE))
+        kinds = [TokenType.BYTE if re.fullmatch("<0x..>", token) else kind for token, kind in rows]
+    else:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(_split_rule(spec.get("pre_tokenizer") or {}))
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+    writer.add_token_list(tokens)
+    writer.add_token_types(kinds)
+
+    named = {}
+    for name in _ID_KEYS:
+        if ids := [id for id in tokenizer.named_ids(f"{name}_token") if id < size]:
+            named[name] = ids[0]
+            getattr(writer, f"add_{name}_token_id")(ids[0])
+            if name == "eos":  # A chat model may stop at several.
+                for add, id in zip(
+                    (writer.add_eot_token_id, writer.add_eom_token_id), ids[1:], strict=False
+                ):
+                    add(id)
+                if lost := [id for id in ids[3:] if tokens[id] not in _ENDS]:
+                    warnings.warn(
+                        f"GGUF holds three stop tokens, and not also {lost}.", stacklevel=1
+                    )
+    marked = tokenizer.encode("a")
+    writer.add_add_bos_token(marked[:1] == [named.get("bos")])
+    writer.add_add_eos_token(marked[-1:] == [named.get("eos")])
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.chat_template)
+    _warn_of_other_ids(writer, tokenizer, spec.get("added_tokens", []))
+
+
+def _warn_of_other_ids(
+    writer: gguf.GGUFWriter, tokenizer: Tokenizer, added: list[dict[str, Any]]
+) -> None:
+    """Reads the header back, and tries texts that depend on settings which GGUF lacks."""
+    header = {key: entry.value for key, entry in writer.kv_data[0].items()}
+    for key in header.keys() & {"tokenizer.ggml.token_type", "tokenizer.ggml.scores"}:
+        header[key] = np.array(header[key])
+    exported = Tokenizer(read_vocabulary(Settings(header))[0])
+    around = (form % token["content"] for token in added for form in ("a%sa", "a %s a"))
+    for text in (*around, "a", " a"):
+        if exported.encode(text) != tokenizer.encode(text):
+            warnings.warn(
+                f"GGUF cannot say how this tokenizer treats the start of a text, or the spaces "
+                f"around its special tokens. The file gives other ids for texts such as {text!r}.",
+                stacklevel=1,
+            )
+            return
+
+
+def read_vocabulary(header: Settings) -> tuple[dict[str, bytes], dict[str, Any]]:
+    """Undoes `add_vocabulary`. Returns the tokenizer's files, and the ids for config.json."""
+    tokens = header.get("tokenizer.ggml.tokens", list)
+    kinds = _per_token(header, "token_type", len(tokens))
+    # Unused tokens at the end only pad the table.
+    used = max((id + 1 for id, kind in enumerate(kinds) if kind != TokenType.UNUSED), default=0)
+    vocabulary = {token: id for id, token in enumerate(tokens[:used])}
+    is_piecewise = header.choice("tokenizer.ggml.model", ("gpt2", "llama")) == "llama"
+
+    def id_of(name: str) -> int | None:
+        id = header.get(f"tokenizer.ggml.{name}_token_id", int, -1)
+        return id if 0 <= id < len(tokens) else None
+
+    ids = {name: id for name, key in _ID_KEYS.items() if (id := id_of(key)) is not None}
+    named = {f"{name}_token": tokens[id] for name, id in ids.items()}
+    if is_piecewise:
+        backend = _sentencepiece(header, vocabulary, kinds, named.get("unk_token"))
+    else:
+        backend = _byte_level(header, vocabulary)
+    backend.add_tokens(
+        [
+            tokenizers.AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)
+            for token, kind in zip(tokens, kinds, strict=True)
+            if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+        ]
+    )
+    usually = is_piecewise or _RULES[header.values["tokenizer.ggml.pre"]] in _WHOLE_WORD_RULES
+    marks = [
+        name
+        for name, default in (("bos", usually), ("eos", False))
+        if header.get(f"tokenizer.ggml.add_{name}_token", bool, default) and name in ids
+    ]
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        [part for part in ("bos", "$A", "eos") if part in ("$A", *marks)],
+        special_tokens=[{"id": n, "ids": [ids[n]], "tokens": [tokens[ids[n]]]} for n in marks],
+    )
+
+    settings = named | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    if template := header.get("tokenizer.chat_template", str, ""):
+        settings["chat_template"] = template
+    files = {TOKENIZER: backend.to_str(), "tokenizer_config.json": json.dumps(settings, indent=2)}
+    spelt = [vocabulary[token] for token in _ENDS if token in vocabulary]
+    ends = [
+        *map(id_of, ("eos", "eot", "eom")),
+        *(i for i in spelt if kinds[i] == TokenType.CONTROL),
+    ]
+    stops = [id for id in dict.fromkeys(ends) if id is not None]
+    special = {"bos_token_id": ids.get("bos"), "eos_token_id": stops or None}
+    return {name: text.encode() for name, text in files.items()}, special
+
+
+def _per_token(header: Settings, name: str, count: int) -> list[Any]:
+    values = header.get(f"tokenizer.ggml.{name}", np.ndarray)
+    if len(values) != count:
+        raise ValueError(f"It has {count} tokens, but {len(values)} of their {name}.")
+    return values.tolist()
+
+
+def _byte_level(header: Settings, vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
+    if "tokenizer.ggml.pre" not in header.values:
+        raise ValueError("It is too old to say how its text is split. Convert the model again.")
+    rule = _RULES[header.choice("tokenizer.ggml.pre", _RULES)]
+    merges = [merge.partition(" ")[::2] for merge in header.get("tokenizer.ggml.merges", list)]
+    if not all(part in vocabulary for a, b in merges for part in (a, b, a + b)):
+        raise ValueError("It merges tokens that it does not have. Download or write it again.")
+    known = {
+        "words": pre_tokenizers.ByteLevel(add_prefix_space=False),
+        "bytes": pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        "digits": pre_tokenizers.Digits(individual_digits=True),
+    }
+    steps = [
+        known.get(step) or pre_tokenizers.Split(tokenizers.Regex(step), "isolated")
+        for step in _SPLITS[rule]
+    ]
+    bpe = tokenizers.models.BPE(vocabulary, merges, ignore_merges=rule in _WHOLE_WORD_RULES)
+    backend = tokenizers.Tokenizer(bpe)
+    if header.get("tokenizer.ggml.normalizer.nfc", bool, False):
+        backend.normalizer = normalizers.NFC()
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+    return backend
+
+
+def _sentencepiece(
+    header: Settings, vocabulary: dict[str, int], kinds: list[int], unknown: str | None
+) -> tokenizers.Tokenizer:
+    scores = _per_token(header, "scores", len(kinds))
+    pieces = [token for token, id in vocabulary.items() if kinds[id] == TokenType.NORMAL]
+    if max(map(len, pieces), default=0) > _LONGEST_PIECE:
+        raise ValueError(f"It has a token that is over the limit of {_LONGEST_PIECE} characters.")
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(pieces, key=lambda piece: -scores[vocabulary[piece]])
+        for cut in range(1, len(piece))
+        if piece[:cut] in vocabulary and piece[cut:] in vocabulary
+    ]
+    bpe = tokenizers.models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True)
+    backend = tokenizers.Tokenizer(bpe)
+    has_prefix = header.get("tokenizer.ggml.add_space_prefix", bool, True)
+    prefix = [normalizers.Prepend(SPACE)] * has_prefix
+    backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
+    backend.decoder = piece_decoder(has_prefix)
+    return backend
+
+
+def _check_normalizer(normalizer: dict[str, Any] | None, is_piecewise: bool) -> None:
+    match normalizer:
+        case None | {"type": "NFC"}:  # llama.cpp takes text to be composed already.
+            pass
+        case {"normalizers": steps}:
+            for step in steps:
+                _check_normalizer(step, is_piecewise)
+        case {"prepend": mark} | {"pattern": {"String": " "}, "content": mark} if (
+            is_piecewise and mark == SPACE
+        ):
+            pass
+        case _:
+            raise ValueError(
+                f"{TOKENIZER} has the normalizer {normalizer['type']}, which llama.cpp would skip."
+            )
+
+
+def _split_rule(pre_tokenizer: dict[str, Any]) -> str:
+    def summary(step: dict[str, Any]) -> str | None:
+        match step:
+            case {"type": "ByteLevel", "add_prefix_space": False}:
+                return "words" if step.get("use_regex", True) else "bytes"
+            case {"type": "Digits", "individual_digits": True}:
+                return "digits"
+            case {"type": "Split", "pattern": {"Regex": str(pattern)}}:
+                return pattern
+        return None
+
+    steps: Any = tuple(map(summary, pre_tokenizer.get("pretokenizers", [pre_tokenizer])))
+    rules = {own: rule for rule, own in _SPLITS.items()} | {(_TEKKEN, "bytes"): "tekken"}
+    if steps not in rules:
+        raise ValueError(
+            f"{TOKENIZER} has a pre_tokenizer that the GGUF export cannot name. "
+            f"It knows those of {', '.join(_SPLITS)} and SentencePiece."
+        )
+    return rules[steps]

@@ -1,0 +1,94 @@
+"""Exports a model for other runtimes. Nothing is rounded again, unless a warning says so."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from bitfold import io, meshes
+from bitfold.io.paths import expanded, resolved
+from bitfold.models.base import Model
+from bitfold.models.checkpoint.exchange import compressed_export
+from bitfold.models.checkpoint.folders import StrPath, load
+from bitfold.models.checkpoint.hub import locate
+from bitfold.models.checkpoint.opening import Checkpoint
+from bitfold.models.encoders import ImageEncoder
+from bitfold.models.language_model import AnyModel, LanguageModel, refuse_student, unwrap
+from bitfold.ptq.progress import Progress
+from bitfold.transform.hooks.hooked import refuse_hooks
+from bitfold.transform.wrappers.quantized import unwrapped
+
+
+def export_gguf(
+    path: StrPath, model: AnyModel | StrPath, *, progress: Progress | None = None
+) -> None:
+    """Writes a language model, or one that `load` would find, as a GGUF file for llama.cpp.
+
+    int4, int4/asym, int5, int8, nl4 and mxfp4 become Q4_0, Q4_1, Q5_0, Q8_0, IQ4_NL and MXFP4
+    without loss, and float matrices become F16. An existing file is replaced only if it is GGUF.
+    `progress` is called with the tensors done and their total.
+    """
+    from bitfold.models.checkpoint.exchange import (
+        gguf_export,  # The gguf package is slow to import.
+    )
+
+    _write_tensors(gguf_export.write_model, path, model, progress)
+
+
+def export_compressed_tensors(
+    folder: StrPath, model: AnyModel | StrPath, *, progress: Progress | None = None
+) -> None:
+    """Writes a quantized language model as a new folder for transformers and vLLM.
+
+    int2 to int8 keep their codes and scales, in any groups and with any zero points. The vocabulary
+    table and the head become float16, with a warning.
+    """
+    _write_tensors(compressed_export.write_model, folder, model, progress)
+
+
+def export_stablehlo(path: StrPath, model: AnyModel | StrPath) -> None:
+    """As `bitfold.export_stablehlo`, for any number of images, or of sequences of any length."""
+    _write_program(io.export_stablehlo, path, model)
+
+
+def export_savedmodel(folder: StrPath, model: AnyModel | StrPath) -> None:
+    """As `bitfold.export_savedmodel`, for any number of images, or of sequences of any length."""
+    _write_program(io.export_savedmodel, folder, model)
+
+
+def _write_tensors(
+    write: Callable[[Path, LanguageModel, Progress | None], None],
+    path: StrPath,
+    model: AnyModel | StrPath,
+    progress: Progress | None,
+) -> None:
+    if isinstance(model, str | os.PathLike):
+        if (source := locate(model)).is_file() and resolved(source) == resolved(path):
+            raise ValueError(f"{path} is the model itself, and would be lost. Choose another path.")
+        model = Checkpoint(source).model
+    lm = unwrap(model)
+    refuse_hooks(lm, "Export the model without them.")
+    whole = _gathered(lm)
+    meshes.write_once(lambda: write(expanded(path), whole, progress), lm.params)
+
+
+def _write_program(write: Callable[..., None], path: StrPath, model: AnyModel | StrPath) -> None:
+    refuse_student(model)
+    loaded: Any = load(model) if isinstance(model, str | os.PathLike) else model
+    own = unwrapped(loaded)
+    if not isinstance(own, Model):
+        raise TypeError(
+            f"A {type(own).__name__} needs example inputs. Use bitfold.{write.__name__}."
+        )
+    sizes = {}
+    if not isinstance(own, ImageEncoder):
+        sizes = {"shapes": "batch, tokens", "constraints": [f"tokens <= {own.config.context}"]}
+    whole = _gathered(own)
+    meshes.write_once(lambda: write(path, whole, *own.example, **sizes), own.params)
+
+
+def _gathered(model: Any) -> Any:
+    return dataclasses.replace(
+        model, params={n: meshes.gathered(w) for n, w in model.params.items()}
+    )

@@ -1,0 +1,202 @@
+"""A model's tensors: mapped from disk, checked against the config, and laid out for the model."""
+
+import dataclasses
+import json
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bitfold.formats import QArray
+from bitfold.io import read_tensors
+from bitfold.io.mapped import DTYPES, FLOATS, MappedFiles
+from bitfold.models.base import Model
+from bitfold.models.checkpoint.exchange.imported import Imported
+from bitfold.models.checkpoint.exchange.linears import SECTION, read_linears
+from bitfold.models.checkpoint.exchange.quantization_config import parse_layout, parse_sidecar
+from bitfold.models.encoders.encoder import ImageEncoder, TextEncoder
+from bitfold.models.encoders.pooling import with_pooling
+from bitfold.models.families.building_blocks import Params
+from bitfold.models.families.protocol import (
+    DecoderFamily,
+    Family,
+    ImageEncoderFamily,
+    TextEncoderFamily,
+)
+from bitfold.models.families.registry import find_family, parse_config
+from bitfold.models.inputs.tokenizer import Tokenizer
+from bitfold.models.language_model import LanguageModel
+from bitfold.models.metadata import files
+from bitfold.models.metadata.settings import Settings
+
+# By rank. PyTorch's matrices and kernels are `[outputs, inputs, *space]`.
+_FROM_TORCH = {2: (1, 0), 4: (2, 3, 1, 0)}
+_ADAPTER = "adapter_config.json"  # With PEFT installed, transformers applies what it describes.
+_QUANTIZED = "is quantized already. Quantize its float original."
+
+
+class Checkpoint:
+    """Opens a folder or a GGUF file as `model`, whose float tensors are views, in their own dtype.
+
+    With `float_only`, a quantized one is refused before its weights are read.
+    """
+
+    def __init__(self, path: Path, *, float_only: bool = False) -> None:
+        self._path, self._float_only = path, float_only
+        self._files = MappedFiles()
+        self.release = self._files.release
+        self._imported = Imported(self.release)
+        self.model = self._open_folder() if path.is_dir() else self._open_gguf()
+        self._imported.announce(path)
+        self.release()
+
+    def _open_folder(self) -> LanguageModel | TextEncoder | ImageEncoder:
+        folder = self._path
+        side_files = files.read_side_files(folder)
+        config, names = read_config(side_files), files.weight_files(folder)
+        if not names:
+            raise FileNotFoundError(
+                f"{folder} has no {files.FLOAT_WEIGHTS} or {files.SHARD_INDEX}. Weights must be "
+                "safetensors, as transformers' save_pretrained writes. For GGUF, name the file."
+            )
+        values = files.parse_json(side_files[files.CONFIG], files.CONFIG)
+        layout, is_own = parse_layout(Settings(values)), names == [files.PACKED_WEIGHTS]
+        if layout and (sidecar := folder / files.QUANTIZE_CONFIG).is_file():
+            layout = parse_sidecar(values, files.parse_json(files.read_small(sidecar), sidecar))
+        if (folder / _ADAPTER).is_file():
+            warnings.warn(f"{folder} has {_ADAPTER}, but its adapter is not applied.", stacklevel=1)
+        if self._float_only and (layout or is_own):
+            raise ValueError(f"{folder} {_QUANTIZED}")
+        if is_own:
+            tensors, metadata = read_tensors(folder / files.PACKED_WEIGHTS)
+            model = _assemble(config, tensors, side_files, as_used=True)
+            errors, notes = (
+                _recorded(metadata, key, kind, folder / names[0])
+                for key, kind in (("errors", float), ("notes", str))
+            )
+            return dataclasses.replace(model, errors=errors, notes=notes)
+
+        tensors = {}
+        for path in (folder / name for name in names):
+            if not path.is_file():
+                raise FileNotFoundError(
+                    f"{path} is missing, though the index lists it. Restore it."
+                )
+            tensors |= self._files.read_safetensors(path)
+        if layout:
+            tensors = read_linears(layout, tensors, self._imported)
+            del values[SECTION]  # It would not describe a folder that this model is saved to.
+            side_files[files.CONFIG] = json.dumps(values, indent=2).encode()
+        return _assemble(config, tensors, side_files, as_used=False)
+
+    def _open_gguf(self) -> LanguageModel | TextEncoder | ImageEncoder:
+        from bitfold.models.checkpoint.exchange.gguf_import import (
+            GgufModel,  # gguf is slow to import.
+        )
+
+        data = self._files.read_bytes(self._path)
+        try:
+            source = GgufModel(data)
+            if self._float_only and source.is_packed:
+                raise ValueError(f"It {_QUANTIZED}")
+            config, tensors = read_config(source.side_files), source.tensors(self._imported)
+            return _assemble(config, tensors, source.side_files, as_used=True)
+        except ValueError as error:
+            raise ValueError(f"{self._path}: {error}") from None
+
+
+def read_config(side_files: Mapping[str, bytes]) -> Family:
+    """Returns the description of a folder's network, or refuses what cannot be run."""
+    settings = Settings.parse(side_files, files.CONFIG)
+    find_family(settings.get("model_type", str))
+    parse_layout(settings)
+    config = parse_config(settings)
+    return with_pooling(config, side_files) if isinstance(config, TextEncoderFamily) else config
+
+
+def check_loadable(model: Model) -> None:
+    """Refuses a model whose folder would not load, and warns if it would load differently."""
+    config = read_config(model.side_files)
+    try:
+        again = _assemble(config, model.params, model.side_files, as_used=True)
+    except ValueError as error:
+        raise ValueError(f"This model would not load again, so it is not saved. {error}") from None
+    if again.config != model.config or again.params.keys() != model.params.keys():
+        warnings.warn(
+            f"This model's config or tensors are no longer those that its {files.CONFIG} "
+            "describes, so it will load differently. Edit the float folder instead.",
+            stacklevel=3,
+        )
+
+
+def to_float32(name: str, tensor: np.ndarray) -> np.ndarray:
+    """Returns a contiguous float32 copy of a tensor whose values must all be finite."""
+    result = np.empty(tensor.shape, np.float32)
+    # In strips, so that transposing stays within the cache and checking takes little memory.
+    for start in range(0, tensor.shape[-1], 256):
+        with np.errstate(over="ignore"):
+            strip = tensor[..., start : start + 256].astype(np.float32)
+        if not np.isfinite(strip).all():
+            raise ValueError(f"{name} is not finite: it holds NaN or infinity. Restore the file.")
+        result[..., start : start + 256] = strip
+    return result
+
+
+def _recorded(metadata: Mapping[str, str], key: str, kind: type, path: Path) -> tuple[Any, ...]:
+    """Returns the pairs of a tensor's name and a value that `save` wrote under `key`."""
+    values = files.parse_json(str(metadata.get(key, {})).encode(), path)
+    return tuple((name, value) for name, value in values.items() if isinstance(value, kind))
+
+
+def _assemble(
+    config: Family, tensors: Params, side_files: Mapping[str, bytes], as_used: bool
+) -> LanguageModel | TextEncoder | ImageEncoder:
+    """Float tensors lie as in the checkpoint, unless they lie `as_used`. Packed ones always do."""
+    tensors = {config.tensor_name(name): tensor for name, tensor in tensors.items()}
+    config, params = config.bind(tensors), {}
+    for name, shape in config.shapes().items():
+        tensor = tensors.get(name)
+        is_flipped = config.is_transposed(name) and not as_used and not isinstance(tensor, QArray)
+        params[name] = _checked(
+            name, tensor, shape, _FROM_TORCH.get(len(shape)) if is_flipped else None
+        )
+    if isinstance(config, DecoderFamily):  # An encoder may come with a head for pretraining.
+        _check_unused(tensors, params, config.head_name)
+        return LanguageModel(config, params, Tokenizer(side_files))
+    if isinstance(config, TextEncoderFamily):
+        return TextEncoder(config, params, Tokenizer(side_files))
+    assert isinstance(config, ImageEncoderFamily)
+    return ImageEncoder(config, params, tuple(side_files.items()))
+
+
+def _checked(name: str, tensor: Any, shape: tuple[int, ...], axes: tuple[int, ...] | None) -> Any:
+    """Returns `tensor`, transposed by any `axes`, if it then has `shape`."""
+    if tensor is None:
+        raise ValueError(
+            f"The checkpoint has no tensor {name}, which its config calls for. "
+            "Check that the two belong together."
+        )
+    if isinstance(tensor, str) or tensor.dtype not in FLOATS.values():
+        kind = next((k for k in DTYPES if DTYPES[k] == getattr(tensor, "dtype", None)), tensor)
+        raise ValueError(f"{name} is stored as {kind}. Use a {'/'.join(FLOATS)} checkpoint.")
+    expected = tuple(shape[axis] for axis in np.argsort(axes)) if axes else shape
+    if tensor.shape != expected:
+        raise ValueError(
+            f"{name} has shape {tensor.shape}, where the config calls for {expected}. "
+            "Check that the two belong together."
+        )
+    return tensor.transpose(axes) if axes else tensor
+
+
+def _check_unused(tensors: Params, params: Params, head: str) -> None:
+    buffers = ("rotary_emb.inv_freq", "attn.bias", "attn.masked_bias", head)
+    for name, tensor in tensors.items():
+        # AutoGPTQ gave every layer a bias.
+        is_idle = name.endswith(".bias") and isinstance(tensor, np.ndarray) and not tensor.any()
+        if name not in params and not name.endswith(buffers) and not is_idle:
+            raise ValueError(
+                f"The checkpoint has a tensor {name}, which its config has no place for. "
+                "Check that the two belong together."
+            )

@@ -1,0 +1,1 @@
+"""Quantizes checkpoints, and tunes quantized language models."""

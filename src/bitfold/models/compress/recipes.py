@@ -1,0 +1,205 @@
+"""`models.quantize`: opens a checkpoint, and gives the pipeline formats and calibration data."""
+
+import contextlib
+import dataclasses
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from bitfold.formats import Format
+from bitfold.io.paths import StrPath, expanded
+from bitfold.models.base import Model, keeping_report
+from bitfold.models.checkpoint.hub import locate
+from bitfold.models.checkpoint.opening import Checkpoint, to_float32
+from bitfold.models.compress import corpus, target_recipes
+from bitfold.models.compress.layerwise import layerwise_statistics
+from bitfold.models.compress.sweeps import widest_input
+from bitfold.models.encoders import Encoder, ImageEncoder, TextEncoder
+from bitfold.models.families.building_blocks import Params
+from bitfold.models.language_model import LanguageModel
+from bitfold.models.metadata import files
+from bitfold.ptq import Budget, Method
+from bitfold.ptq.budget import Choices
+from bitfold.ptq.calibration import WholeModelStatistics
+from bitfold.ptq.methods import METHODS
+from bitfold.ptq.pipeline import (
+    TOO_LITTLE,
+    FormatRule,
+    Recipe,
+    StatisticsSource,
+    choose_formats,
+    make_recipe,
+    quantize_plan,
+)
+from bitfold.ptq.progress import Progress, StepCounter
+from bitfold.transform import Plan
+
+DEFAULT_BUDGET = Budget(4.7)
+_ENOUGH_SAMPLES = 64
+# Of an image model's statistics. A few photographs show few kinds of thing, and invented ones none.
+_SHRINKAGE_OF_PHOTOGRAPHS, _SHRINKAGE_OF_INVENTIONS = 0.2, 1.0
+
+
+def quantize(
+    model: StrPath,
+    format: str | Format | FormatRule | Budget = DEFAULT_BUDGET,
+    *,
+    method: str | None = None,
+    calibration: StrPath | None = None,
+    target: str | None = None,
+    activations: str | None = None,
+    progress: Progress | None = None,
+) -> LanguageModel | TextEncoder | ImageEncoder:
+    """Quantizes a folder, GGUF file or hub model. A language model is never held whole in float.
+
+    Args:
+        model: Its path or hub name. For a model that is loaded already, use `bitfold.quantize`.
+        format: A `Budget`; or one format for all matrices, with the vocabulary in int8; or a
+            function of a tensor's name and array that returns a format, or None to leave it in
+            float. The function decides for embedding tables too.
+        method: "rtn", "awq" or "gptq". By default "gptq" for a budget, and otherwise "rtn", which
+            then uses no data unless it is given `calibration`.
+        calibration: A file of UTF-8 text or JSON Lines, or for an image model a folder of images.
+            By default a language model writes its own text, and an encoder gets invented inputs.
+        target: "gguf" or "compressed-tensors". A budget keeps to the formats of that export, and
+            what it could not hold is refused before any work.
+        activations: How the kernels round activations, in place of the formats' own setting.
+        progress: Is called with the steps done and their total.
+    """
+    (quantized,) = quantize_each(
+        model, [format], method, calibration, target, activations, progress
+    )
+    return quantized
+
+
+def quantize_each(
+    model: StrPath,
+    formats: Sequence[str | Format | FormatRule | Budget],
+    method: str | None = None,
+    calibration: StrPath | None = None,
+    target: str | None = None,
+    activations: str | None = None,
+    progress: Progress | None = None,
+) -> list[Any]:
+    """As `quantize` for each of `formats`, from one calibration."""
+    if not isinstance(model, str | os.PathLike):
+        raise TypeError(
+            f"This takes a folder or a hub name, not a {type(model).__name__}. For a model that is "
+            "loaded already, use bitfold.quantize."
+        )
+    rules = [
+        f if isinstance(f, Budget) or callable(f) else Format.parse(f, activations) for f in formats
+    ]
+    has_budget = any(isinstance(rule, Budget) for rule in rules)
+    method = ("gptq" if has_budget else "rtn") if method is None else method
+    if method not in METHODS:
+        raise ValueError(f"Unknown method {method!r}. Use one of {', '.join(METHODS)}.")
+    checkpoint = open_float(model)
+    original, steps = checkpoint.model, StepCounter(progress, checkpoint.release)
+    plan = _CheckpointPlan(original)
+    recipes = [_recipe(original, plan, rule, method, target, activations) for rule in rules]
+
+    data = None if calibration is None else expanded(calibration)
+    needs_data = has_budget or method != "rtn" or data is not None
+    calibrating = _statistics(original, plan, method, data, steps)
+    with calibrating if needs_data else contextlib.nullcontext() as source:
+        return list(map(keeping_report, quantize_plan(plan, recipes, method, source, steps)))
+
+
+def open_float(model: StrPath) -> Checkpoint:
+    checkpoint = Checkpoint(locate(model), float_only=True)
+    original = checkpoint.model
+    if files.TOKENIZER in original.side_files and not isinstance(original, ImageEncoder):
+        original.tokenizer.encode("")  # A damaged one should not wait for its first use.
+        original.tokenizer.named_ids("eos_token")
+    return checkpoint
+
+
+class _CheckpointPlan(Plan):
+    """A language model's matrices stay mapped from disk. What is not packed becomes float32."""
+
+    def __init__(self, model: Model) -> None:
+        is_mapped = isinstance(model, LanguageModel)
+        loaded = {name: w for name, w in model.params.items() if w.ndim < 2 or not is_mapped}
+        model = dataclasses.replace(model, params=model.params | _in_float32(loaded))
+        super().__init__(model, None, model.example, {})
+
+    def float_bytes(self, path: str) -> int:
+        return 4 * self.weights[path].size
+
+    def model(self, packed: Mapping[str, Any]) -> Any:
+        floats = {path: w for path, w in self.weights.items() if path not in packed}
+        return super().model({**_in_float32(floats), **packed})
+
+
+def _in_float32(params: Params) -> Params:
+    mapped = {name: w for name, w in params.items() if isinstance(w, np.ndarray)}
+    return {name: jax.device_put(to_float32(name, w)) for name, w in mapped.items()}
+
+
+def _recipe(
+    model: Model,
+    plan: Plan,
+    rule: Format | FormatRule | Budget,
+    method: str,
+    target: str | None,
+    activations: str | None,
+) -> Recipe:
+    if target is None:
+        if isinstance(rule, Budget):
+            return make_recipe(plan, rule, method, activations)
+        return _choices(model, plan, rule, method, activations)
+    if not isinstance(model, LanguageModel):
+        raise ValueError(f"Only language models are exported as {target}. Give no target.")
+    target_recipes.check_model(target, model)
+    if isinstance(rule, Budget):
+        return target_recipes.allocate(target, rule, model, plan, activations)
+    choices = _choices(model, plan, rule, method, activations)
+    target_recipes.check_choices(target, model, choices)
+    return choices
+
+
+def _choices(
+    model: Model, plan: Plan, rule: Format | FormatRule, method: str, activations: str | None
+) -> Choices:
+    """With one format, the vocabulary is int8 and other embeddings stay float, as GGUF wants."""
+    choices = choose_formats(plan, rule, method, activations)
+    if not isinstance(rule, Format):
+        return choices
+    config, int8 = model.config, Format("int8", activations=rule.activations)
+    special: dict[str, Format | str] = dict.fromkeys(config.embeddings, "a small embedding table")
+    special |= dict.fromkeys(config.vocabulary_matrices, int8)
+    return {path: special.get(path, choice) for path, choice in choices.items()}
+
+
+@contextlib.contextmanager
+def _statistics(
+    model: LanguageModel | Encoder, plan: Plan, method: str, data: Path | None, steps: StepCounter
+) -> Iterator[StatisticsSource]:
+    if isinstance(model, Encoder):
+        yield WholeModelStatistics(plan, _on_samples(model, method, data, steps), model.example, {})
+        return
+    ids = None if data is None else corpus.from_file(model, data)
+    with layerwise_statistics(plan, model.config, ids, steps) as source:
+        if ids is not None and ids.size < (wanted := 2 * widest_input(model.config)):
+            source.warns_of_few_rows = False  # This says it better.
+            warnings.warn(
+                f"{TOO_LITTLE}: the text gave {ids.size} tokens, and this model wants at least "
+                f"{wanted}.",
+                stacklevel=1,
+            )
+        yield source
+
+
+def _on_samples(encoder: Encoder, method: str, data: Path | None, steps: StepCounter) -> Method:
+    batches = list(encoder.calibration_batches(data))
+    steps.expect(len(batches))
+    is_ample = sum(len(batch[0]) for batch in batches) >= _ENOUGH_SAMPLES
+    shrinkage = _SHRINKAGE_OF_INVENTIONS if data is None else _SHRINKAGE_OF_PHOTOGRAPHS
+    shrinkage = shrinkage if isinstance(encoder, ImageEncoder) else 0.0
+    return Method(method, steps.count(batches), None, encoder.gives_logits, shrinkage, is_ample)

@@ -1,0 +1,175 @@
+"""Runs a language model a layer at a time, so that only one layer's statistics are held.
+
+A forward pass leaves each layer's inputs in a temporary folder. A sweep then carries the gradients
+of random probes of the predictions back through the layers, last to first.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bitfold.formats import QArray
+from bitfold.models import network
+from bitfold.models.families.building_blocks import Params, embed, scope
+from bitfold.models.families.protocol import DecoderFamily
+from bitfold.models.generation.sampling import Sampling, sample
+from bitfold.ops.losses import soft_capped
+from bitfold.ptq.statistics import Recorder, StackStatistics
+from bitfold.ptq.threads import for_each
+from bitfold.transform import intercept
+from bitfold.transform.hooks.hooked import Packed
+
+_PAIRS = 4  # Of tokens, drawn at each position to probe its prediction.
+_LANES = 2  # Threads that sweep. A program that calls the host keeps only one core busy.
+_MOST_ACTIVATIONS = 2**21  # In the widest layer of one batch.
+
+_BoundFunction = tuple[
+    Any, ...
+]  # A function and its first arguments. It then takes params, states and ids.
+
+
+def widest_input(config: DecoderFamily) -> int:
+    """Returns the most input features that any of the model's matrices has."""
+    return max(shape[-2] for shape in config.shapes().values() if len(shape) > 1)
+
+
+def scratch_bytes(config: DecoderFamily, tokens: int) -> int:
+    """Returns the room that a `LayerSweeper` on so many tokens needs in its folder."""
+    return 2 * (config.layers + 1) * tokens * config.hidden_size
+
+
+class LayerSweeper:
+    """Runs the packed `params`, which stand in for the float model's, on `ids` `[B, T]`."""
+
+    def __init__(
+        self, config: DecoderFamily, params: Params, ids: np.ndarray, folder: Path
+    ) -> None:
+        self._config, self.params, self._ids, self._folder = config, params, ids, folder
+        self._recorder, self._firsts = Recorder(), network.first_of_each_kind(config)
+        most = _MOST_ACTIVATIONS // (ids.shape[1] * widest_input(config))
+        self._batch = max(
+            n for n in (1, 2, 4) if n == 1 or (n <= most and len(ids) % (n * _LANES) == 0)
+        )
+
+    def forward(self) -> Iterator[None]:
+        """Prepares for sweeps, and yields after each layer."""
+        config = self._config
+        x = self._map(_forward, (network.embed_alone, config), self._outer(), None, self._ids)
+        for index in range(config.layers):
+            self._keep(index, x)
+            own = scope(self.params, config.layer_prefix(index))
+            x = self._map(_forward, self._layer(index), own, x, None)
+            yield
+        self._keep(config.layers, x)
+        draws = np.random.default_rng(0).random((*self._ids.shape, 2 * _PAIRS), np.float32)
+        draw = functools.partial(_draw, config, self._outer())
+        self._drawn = np.stack([draw(*row) for row in zip(x, draws, strict=True)])
+
+    def sweep(self, sequences: int) -> Iterator[dict[str, StackStatistics]]:
+        """Yields the statistics of a layer's packed weights at a time, over so many sequences.
+
+        A weight is not needed again in the sweep that has yielded it.
+        """
+        config, count = self._config, min(sequences, len(self._ids))
+        outer = self._observe(self._outer())
+        x = self._kept(config.layers)[:count]
+        gradient = self._back((_probe, config), outer, x, self._drawn[:count], None)
+        for index in reversed(range(config.layers)):
+            prefix = config.layer_prefix(index)
+            lanes = self._observe({k: w for k, w in self.params.items() if k.startswith(prefix)})
+            own, x = [scope(lane, prefix) for lane in lanes], self._kept(index)[:count]
+            gradient = self._back(self._layer(index), own, x, None, gradient)
+            yield self._take(lanes)
+        self._back((network.embed_alone, config), outer, None, self._ids[:count], gradient)
+        yield self._take(outer)
+
+    def _outer(self) -> Params:
+        return network.outside_layers(self._config, self.params)
+
+    def _layer(self, index: int) -> _BoundFunction:
+        return network.block_alone, self._config, self._firsts[index]
+
+    def _observe(self, params: Params) -> list[Params]:
+        """Each lane has sums of its own, so that no result depends on which is faster."""
+        observe = self._recorder.observe
+        return [
+            {name: observe(w) if isinstance(w, QArray) else w for name, w in params.items()}
+            for _ in range(_LANES)
+        ]
+
+    def _take(self, lanes: list[Params]) -> dict[str, StackStatistics]:
+        names = (name for name, w in lanes[0].items() if isinstance(w, Packed))
+        return {name: self._recorder.take(*(lane[name] for lane in lanes)) for name in names}
+
+    def _back(self, bound: _BoundFunction, lanes: list[Params], *arrays: Any) -> Any:
+        """Returns the gradient of a function's input. Each lane takes a part of the sequences."""
+
+        def run(lane: int) -> Any:
+            own = jax.tree.map(lambda a: np.array_split(a, _LANES)[lane], arrays)
+            gradient = self._map(_backward, bound, lanes[lane], *own)
+            jax.effects_barrier()
+            return gradient
+
+        count = len(jax.tree.leaves(arrays)[0])
+        return _join(for_each(run, range(min(_LANES, count))).values())
+
+    def _map(
+        self, run: Callable[..., Any], bound: _BoundFunction, params: Params, *arrays: Any
+    ) -> Any:
+        """Calls `run` on a batch of each array at a time, and joins the results."""
+        count, results = len(jax.tree.leaves(arrays)[0]), []
+        for start in range(0, count, self._batch):
+            batch = [None if a is None else a[start : start + self._batch] for a in arrays]
+            results.append(jax.device_get(run(bound, params, *batch)))
+        return _join(results)
+
+    def _keep(self, index: int, x: np.ndarray) -> None:
+        (self._folder / str(index)).write_bytes(x.astype(jnp.bfloat16).tobytes())
+
+    def _kept(self, index: int) -> np.ndarray:
+        x = np.fromfile(self._folder / str(index), jnp.bfloat16)
+        return x.reshape(*self._ids.shape, -1).astype(np.float32)
+
+
+def _join(results: Iterable[Any]) -> Any:
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
+
+
+def _apply(bound: _BoundFunction, params: Params, x: Any, ids: Any) -> jax.Array:
+    function, *settings = bound
+    return intercept(function)(*settings, params, *(a for a in (x, ids) if a is not None))
+
+
+_forward = jax.jit(_apply, static_argnums=0)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _backward(bound: _BoundFunction, params: Params, x: Any, ids: Any, gradient: Any) -> Any:
+    y, backward = jax.vjp(lambda params, x: _apply(bound, params, x, ids), params, x)
+    return backward(jnp.ones_like(y) if gradient is None else gradient)[1]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _draw(config: DecoderFamily, params: Params, x: jax.Array, draws: jax.Array) -> jax.Array:
+    """Samples a token for each of `draws` `[T, n]`, from the predictions at the states `x`."""
+    hidden = config.final_norm(params, x[None])[0]
+    logits, sampling = network.logits(config, params, hidden), Sampling.of(temperature=1.0)
+    return jax.vmap(lambda draws: sample(logits, sampling, draws), 1, 1)(draws)
+
+
+def _probe(config: DecoderFamily, params: Params, x: jax.Array, drawn: jax.Array) -> jax.Array:
+    """Sums differences between the logits of pairs of sampled tokens.
+
+    The gradient of such a sum has the Hessian of the KL divergence as its covariance, and needs
+    only those tokens' columns of the head.
+    """
+    hidden = config.final_norm(params, x)
+    logits = jnp.einsum("btw,btnw->btn", hidden, embed(params[config.head], drawn))
+    logits = soft_capped(logits, config.soft_cap)
+    (first, second), (ours, theirs) = jnp.split(drawn, 2, -1), jnp.split(logits, 2, -1)
+    return jnp.where(first != second, ours - theirs, 0).sum() / (2 * _PAIRS) ** 0.5

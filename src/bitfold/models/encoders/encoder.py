@@ -1,0 +1,177 @@
+"""Encoders: callable pytrees of weights, with their ways of preparing inputs."""
+
+import abc
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bitfold.models import checks
+from bitfold.models.base import Model
+from bitfold.models.encoders.pooling import pool
+from bitfold.models.families.building_blocks import Params, positions_of
+from bitfold.models.families.protocol import ImageEncoderFamily, TextEncoderFamily
+from bitfold.models.inputs.images import ImagePreprocessor
+from bitfold.models.inputs.texts import TextPreprocessor
+from bitfold.models.inputs.tokenizer import Tokenizer
+from bitfold.models.network import run
+from bitfold.ops.lookup import as_ids
+
+Arguments = tuple[np.ndarray, ...]
+
+
+class Encoder(Model):
+    """A model that maps each text or image of a batch to logits or features, in float32."""
+
+    @property
+    @abc.abstractmethod
+    def preprocess(self) -> TextPreprocessor | ImagePreprocessor:
+        """A function from a list of texts or images to what the model is called on."""
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The name of each logit. Without a classification head there are none."""
+        return self.config.labels
+
+    @property
+    def gives_logits(self) -> bool:
+        return bool(self.labels)
+
+    @property
+    def tables(self) -> tuple[str, ...]:
+        """Names the embedding tables. The vocabulary's comes first."""
+        return self.config.embeddings
+
+    def calibration_batches(
+        self, path: str | os.PathLike[str] | None = None
+    ) -> Iterator[Arguments]:
+        """Yields arguments for calls, all of one shape, drawn evenly from the inputs at `path`.
+
+        That is a UTF-8 file with a text on each line, which gives up to 32 batches of 512 tokens,
+        or a folder, which gives up to 64 images. Without it the inputs are invented, from a seed.
+        """
+        yield from self.preprocess.calibration_batches(None if path is None else Path(path))
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class TextEncoder(Encoder):
+    """An encoder of texts, such as BERT."""
+
+    config: TextEncoderFamily
+    tokenizer: Tokenizer
+
+    def __call__(self, ids: Any, mask: Any = None, segments: Any = None) -> jax.Array:
+        """Returns logits `[B, labels]`, embeddings `[B, features]`, or states `[B, T, features]`.
+
+        The first needs a classification head, and the second a sentence-transformers folder. The
+        arguments are `[B, T]`, with `mask` false or 0 on padding, whose results are 0.
+        """
+        ids = as_ids(ids)
+        mask = jnp.ones(ids.shape, bool) if mask is None else jnp.asarray(mask)
+        segments = jnp.zeros_like(ids) if segments is None else as_ids(segments)
+        is_integer = all(jnp.issubdtype(part.dtype, jnp.integer) for part in (ids, segments))
+        is_aligned = ids.shape == mask.shape == segments.shape
+        if ids.ndim != 2 or 0 in ids.shape or not is_integer or not is_aligned:
+            found = ", ".join(f"{part.dtype}{list(part.shape)}" for part in (ids, mask, segments))
+            raise ValueError(
+                f"ids, mask and segments need integers of one shape [batch, tokens], not {found}."
+            )
+        if ids.shape[1] > self.config.context:
+            raise ValueError(
+                f"The input has {ids.shape[1]} tokens, and the model's context holds "
+                f"{self.config.context}. Shorten it."
+            )
+        checks.check_range(ids, self.config.vocabulary, "The input", mask)
+        if self.config.segments:
+            checks.check_range(segments, self.config.segments, "The input", mask, kind="segment")
+        return checks.finite(_forward(_encode_texts, self.config, self.params, ids, mask, segments))
+
+    @property
+    def preprocess(self) -> TextPreprocessor:
+        return TextPreprocessor.read(self.tokenizer, self.config.context)
+
+    @property
+    def example(self) -> Arguments:
+        return np.zeros((2, 2), np.int32), np.ones((2, 2), bool), np.zeros((2, 2), np.int32)
+
+    @property
+    def side_files(self) -> Mapping[str, bytes]:
+        return self.tokenizer.files
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class ImageEncoder(Encoder):
+    """An encoder of images, such as ViT or ResNet."""
+
+    config: ImageEncoderFamily
+    files: tuple[tuple[str, bytes], ...]
+
+    def __call__(self, pixels: Any) -> jax.Array:
+        """Maps floats `[B, height, width, channels]` to logits `[B, labels]`.
+
+        Without a head the result is `[B, features]`: ViT's first state, or ResNet's mean one.
+        """
+        pixels, sides = jnp.asarray(pixels), self.config.image
+        expected = (*(sides or pixels.shape[1:3]), self.config.channels)
+        is_float = jnp.issubdtype(pixels.dtype, jnp.floating)
+        if pixels.ndim != 4 or pixels.shape[1:] != expected or 0 in pixels.shape or not is_float:
+            height, width = sides or ("height", "width")
+            raise ValueError(
+                f"pixels must be floats of shape [batch, {height}, {width}, {expected[-1]}], not "
+                f"{pixels.dtype}{list(pixels.shape)}. The model's preprocess makes them."
+            )
+        return checks.finite(
+            _forward(
+                type(self.config).forward, self.config, self.params, pixels.astype(jnp.float32)
+            )
+        )
+
+    @property
+    def preprocess(self) -> ImagePreprocessor:
+        return ImagePreprocessor.read(
+            self.side_files, self.config.image_processor, self.config.channels
+        )
+
+    @property
+    def example(self) -> Arguments:
+        return (
+            np.zeros((1, *(self.config.image or (224, 224)), self.config.channels), np.float32),
+        )
+
+    @property
+    def side_files(self) -> Mapping[str, bytes]:
+        return dict(self.files)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _forward(network: Callable[..., Any], config: Any, params: Params, *inputs: Any) -> jax.Array:
+    return run(functools.partial(network, config), params, *inputs)
+
+
+def _encode_texts(
+    config: TextEncoderFamily, params: Params, ids: jax.Array, mask: jax.Array, segments: jax.Array
+) -> jax.Array:
+    mask = mask.astype(bool)
+    outside = checks.is_outside(ids, config.vocabulary)
+    outside |= checks.is_outside(segments, config.segments) if config.segments else False
+    x = config.hidden_states(params, ids, mask, segments)
+    x = jnp.where((outside & mask).any(axis=1)[:, None, None], jnp.nan, x)
+    x = jnp.where(mask[..., None], x, 0)
+    if config.labels:
+        y = config.classify(params, x)
+    elif config.pooling:
+        mask &= positions_of(ids) >= config.unpooled_tokens
+        pooled = [pool(mode, x, mask, config.unpooled_tokens) for mode in config.pooling]
+        y = jnp.concatenate(pooled, axis=1)
+    else:
+        return x
+    y = jnp.where(mask.any(axis=1, keepdims=True), y, 0)
+    if config.normalized:
+        y *= jax.lax.rsqrt(jnp.maximum(jnp.sum(y * y, axis=1, keepdims=True), 1e-24))
+    return y[:, : config.embedding_size]

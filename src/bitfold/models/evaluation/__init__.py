@@ -1,0 +1,1 @@
+"""Measures a language model's quality and speed."""

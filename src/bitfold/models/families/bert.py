@@ -1,0 +1,113 @@
+"""BERT and DistilBERT."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from bitfold.models.families.building_blocks import (
+    Params,
+    Shapes,
+    embed,
+    layer_norm,
+    linear,
+    positions_of,
+    with_biases,
+)
+from bitfold.models.families.protocol import TextEncoderFamily
+from bitfold.models.families.transformer_encoder import ModuleNames, TransformerEncoder, read_stack
+from bitfold.models.metadata.files import CONFIG
+from bitfold.models.metadata.settings import Settings
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Bert(TransformerEncoder, TextEncoderFamily):
+    base_prefix = "bert."
+    names = ModuleNames(
+        layers="encoder.layer",
+        qkv=tuple(f"attention.self.{name}" for name in ("query", "key", "value")),
+        output="attention.output.dense",
+        attention_norm="attention.output.LayerNorm",
+        up="intermediate.dense",
+        down="output.dense",
+        mlp_norm="output.LayerNorm",
+    )
+    _pooler_activation = staticmethod(jnp.tanh)
+
+    @classmethod
+    def read(cls, settings: Settings) -> Self:
+        return cls(
+            **_read_text_sizes(settings),
+            **read_stack(settings),
+            epsilon=settings.number("layer_norm_eps", 1e-12),
+            segments=settings.size("type_vocab_size", 2),
+        )
+
+    @classmethod
+    def tokenizer_class(cls, named: str) -> str:
+        return named or "BertTokenizer"
+
+    @property
+    def embeddings(self) -> tuple[str, ...]:
+        return tuple(self._embedding_shapes())
+
+    def shapes(self) -> Shapes:
+        hidden = self.hidden_size
+        norm = with_biases({f"{self.prefix}embeddings.LayerNorm": (hidden,)})
+        head: Shapes = {self._pooler: (hidden, hidden), "classifier": (hidden, len(self.labels))}
+        body = self._embedding_shapes() | norm | self._stack_shapes()
+        return body | with_biases(head) if self.labels else body
+
+    def hidden_states(
+        self, params: Params, ids: jax.Array, mask: jax.Array, segments: jax.Array
+    ) -> jax.Array:
+        tables = [params[name] for name in self.embeddings]
+        first, *others = map(embed, tables, (ids, positions_of(ids), segments))
+        norm = f"{self.prefix}embeddings.LayerNorm"
+        return self._stack(params, layer_norm(params, norm, sum(others, first), self.epsilon), mask)
+
+    def classify(self, params: Params, states: jax.Array) -> jax.Array:
+        pooled = self._pooler_activation(linear(params, self._pooler, states[:, :1]))
+        return linear(params, "classifier", pooled)[:, 0]
+
+    @property
+    def _pooler(self) -> str:
+        return f"{self.prefix}pooler.dense"
+
+    def _embedding_shapes(self) -> Shapes:
+        entries = {"word": self.vocabulary, "position": self.context, "token_type": self.segments}
+        return {
+            f"{self.prefix}embeddings.{kind}_embeddings.weight": (self.hidden_size, count)
+            for kind, count in entries.items()
+            if count
+        }
+
+
+class DistilBert(Bert):
+    base_prefix = "distilbert."
+    names = ModuleNames(
+        layers="transformer.layer",
+        qkv=tuple(f"attention.{name}_lin" for name in "qkv"),
+        output="attention.out_lin",
+        attention_norm="sa_layer_norm",
+        up="ffn.lin1",
+        down="ffn.lin2",
+        mlp_norm="output_layer_norm",
+    )
+    _pooler, _pooler_activation = "pre_classifier", staticmethod(jax.nn.relu)
+
+    @classmethod
+    def read(cls, settings: Settings) -> Self:
+        stack = read_stack(settings, "n_layers", "dim", "hidden_dim", "n_heads", "activation")
+        return cls(**_read_text_sizes(settings), **stack, epsilon=1e-12)
+
+
+def _read_text_sizes(settings: Settings) -> dict[str, Any]:
+    settings.choice("position_embedding_type", ["absolute"], "absolute")
+    if settings.get("is_decoder", bool, False):
+        raise ValueError(f"{CONFIG} has is_decoder = true. BERT runs only as an encoder.")
+    return {
+        "vocabulary": settings.size("vocab_size"),
+        "context": settings.size("max_position_embeddings", 512),
+    }

@@ -1,0 +1,102 @@
+"""The float layers that families are built from. Matrices are `[inputs, outputs]`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from bitfold import ops
+
+Params = dict[str, Any]
+Shapes = dict[str, tuple[int, ...]]
+
+
+def _gelu(x: jax.Array) -> jax.Array:
+    """`jax.nn.gelu` uses erfc for accuracy in the far tail, and takes three times as long."""
+    return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
+
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "gelu": _gelu,
+    "gelu_new": functools.partial(jax.nn.gelu, approximate=True),
+    "gelu_pytorch_tanh": functools.partial(jax.nn.gelu, approximate=True),
+}
+
+
+def scope(params: Params, prefix: str) -> Params:
+    """Returns the tensors whose names start with `prefix`, without it."""
+    return {name.removeprefix(prefix): w for name, w in params.items() if name.startswith(prefix)}
+
+
+def with_biases(modules: Shapes) -> Shapes:
+    """Returns the shapes of each module's weight, as given, and of its bias."""
+    tensors: Shapes = {}
+    for name, shape in modules.items():
+        tensors |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
+    return tensors
+
+
+def embed(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """Returns the columns `ids` of an embedding table `[features, entries]`.
+
+    A table lies like any other matrix, so a tied one serves as the head with no transposed copy.
+    """
+    return ops.lookup(table.astype(jnp.float32).T, ids)
+
+
+def linear(params: Params, name: str, x: jax.Array) -> jax.Array:
+    """Multiplies `x` by `<name>.weight`, and adds `<name>.bias` if `params` has one."""
+    y = x @ params[f"{name}.weight"].astype(jnp.float32)
+    bias = params.get(f"{name}.bias")
+    return y if bias is None else y + jax.lax.broadcast_to_rank(bias, y.ndim)
+
+
+def convolve(
+    params: Params, name: str, x: jax.Array, strides: tuple[int, int], *, padded: bool
+) -> jax.Array:
+    """Convolves `[batch, height, width, inputs]`, if `padded` with half a kernel of zeros."""
+    w, bias = params[f"{name}.weight"].astype(jnp.float32), params.get(f"{name}.bias")
+    margins = [(padded * (taps // 2),) * 2 for taps in w.shape[:2]]
+    layout = "NHWC", "HWIO", "NHWC"
+    y = jax.lax.conv_general_dilated(x, w, strides, margins, dimension_numbers=layout)
+    return y if bias is None else y + bias.reshape(1, 1, 1, -1)
+
+
+def row_sums(x: jax.Array) -> jax.Array:
+    """Sums the last axis to size 1, in an order that does not depend on the other axes.
+
+    XLA's own sum changes its order with the size of the array. When activations are then rounded
+    to int8, a last bit can flip a code, and so a sequence would depend on the size of its batch.
+    """
+    # XLA hands large float sums to a library that reorders them, but sums complex numbers itself.
+    return x.astype(jnp.complex64).sum(axis=-1, keepdims=True).real
+
+
+def _row_means(x: jax.Array) -> jax.Array:
+    is_decoding = x.shape[1] == 1  # Prompts are read one at a time, so their sums need no care.
+    return row_sums(x) / x.shape[-1] if is_decoding else jnp.mean(x, axis=-1, keepdims=True)
+
+
+def rms_norm(params: Params, name: str, x: jax.Array, epsilon: float) -> jax.Array:
+    """Normalizes the last axis of `x` `[B, T, ...]`, and multiplies by `<name>.weight`."""
+    weight = jnp.broadcast_to(params[f"{name}.weight"], x.shape)
+    power = _row_means(x * x)
+    # Squares that overflow would give zeros, which later steps could not tell from a result.
+    return x * jnp.where(power < jnp.inf, jax.lax.rsqrt(power + epsilon), jnp.nan) * weight
+
+
+def layer_norm(params: Params, name: str, x: jax.Array, epsilon: float) -> jax.Array:
+    """As `rms_norm` of `x` less its mean, and adds `<name>.bias`."""
+    centred = x - _row_means(x)
+    bias = jax.lax.broadcast_to_rank(params[f"{name}.bias"], x.ndim)
+    return rms_norm(params, name, centred, epsilon) + bias
+
+
+def positions_of(x: jax.Array) -> jax.Array:
+    """Returns the positions `[B, T]` of whole sequences `[B, T, ...]`."""
+    return jax.lax.broadcasted_iota(jnp.int32, x.shape[:2], 1)

@@ -1,0 +1,127 @@
+"""Finds the family of a `model_type`, and reads a config.json through it."""
+
+import dataclasses
+import inspect
+import pkgutil
+
+from bitfold.models.families.protocol import (
+    DecoderFamily,
+    EncoderFamily,
+    Family,
+    ImageEncoderFamily,
+    TextEncoderFamily,
+)
+from bitfold.models.metadata import files
+from bitfold.models.metadata.settings import Settings
+
+# A built-in family is named by its file in this folder and its class, and imported on first use.
+_FAMILIES: dict[str, str | type[Family]] = {
+    "llama": "llama:Llama",
+    "mistral": "llama:Mistral",
+    "qwen2": "qwen:Qwen2",
+    "qwen3": "qwen:Qwen3",
+    "gpt2": "gpt2:Gpt2",
+    "bert": "bert:Bert",
+    "distilbert": "bert:DistilBert",
+    "vit": "vit:Vit",
+    "resnet": "resnet:ResNet",
+}
+
+# The keys of any config.json that concern training, generation's defaults or bookkeeping.
+_HARMLESS = """
+    _* *_token_id *_token_ids *drop *dropout* *_version architectures attn_implementation
+    cache_implementation chunk_size_feed_forward dtype
+    finetuning_task gradient_checkpointing id2label initializer_*
+    label2id output_* prefix problem_type return_dict task_specific_params tf_legacy_loss
+    tie_encoder_decoder tie_word_embeddings tokenizer_class torch_dtype torchscript
+    transformers.js_config unsloth_* use_bfloat16 use_cache vocab_size
+    *_penalty bad_words_ids *suppress_tokens *no_repeat_ngram_size do_sample early_stopping
+    m??_length num_beam* num_return_sequences remove_invalid_values return_dict_in_generate
+    temperature top_? typical_p name_or_path use_flash_attention*
+"""
+# A bias that a family has no place for shows in the tensors, and is refused there.
+_HARMLESS_IN_DECODERS = """
+    attention_bias is_decoder is_llama_config max_window_layers mlp_bias n_ctx
+    original_max_position_embeddings predict_special_tokens pretraining_tp reorder_and_upcast_attn
+    summary_*
+"""
+# These concern heads and outputs that are not run, or how the position table was first filled.
+_HARMLESS_IN_ENCODERS = """
+    directionality encoder_stride num_labels out_features out_indices pooler_* sbert_ce_*
+    sentence_transformers sinusoidal_pos_embds stage_names tie_weights_
+"""
+
+# The endings of transformers' class names. A head for pretraining is dropped, as by `AutoModel`.
+_CLASSIFIERS = ("ForSequenceClassification", "ForImageClassification")
+_BODIES = ("Model", "ForMaskedLM", "ForPreTraining", "ForMaskedImageModeling")
+
+
+def register(model_type: str, family: type[Family]) -> None:
+    """Makes `bitfold.models` read the folders whose config.json has this `model_type`.
+
+    `family` subclasses `DecoderFamily`, `TextEncoderFamily` or `ImageEncoderFamily`, as a frozen
+    dataclass. It replaces any family that had the name, for the rest of this process.
+    """
+    kinds = DecoderFamily, TextEncoderFamily, ImageEncoderFamily
+    if not isinstance(model_type, str) or not (
+        inspect.isclass(family) and issubclass(family, kinds)
+    ):
+        raise TypeError(
+            "register takes a model_type and a subclass of DecoderFamily, TextEncoderFamily or "
+            f"ImageEncoderFamily, not {model_type!r} and {family!r}."
+        )
+    if missing := sorted(family.__abstractmethods__):
+        raise TypeError(f"{family.__name__} lacks {', '.join(missing)}. Define them.")
+    _FAMILIES[model_type] = family
+
+
+def model_types() -> list[str]:
+    return list(_FAMILIES)
+
+
+def find_family(model_type: str) -> type[Family]:
+    if model_type not in _FAMILIES:
+        raise ValueError(
+            f"{files.CONFIG} has model_type = {model_type!r}, which is not supported. Supported: "
+            f"{', '.join(_FAMILIES)}. In Python, bitfold.models.families.register adds others."
+        )
+    entry = _FAMILIES[model_type]
+    return pkgutil.resolve_name(f"{__package__}.{entry}") if isinstance(entry, str) else entry
+
+
+def parse_config(settings: Settings) -> Family:
+    """Returns the network that a config.json describes, or refuses what cannot be run."""
+    model_type = settings.get("model_type", str)
+    family = find_family(model_type)
+    settings.require("is_causal", issubclass(family, DecoderFamily))
+    config = dataclasses.replace(family.read(settings), family=model_type)
+    neutral = {"add_cross_attention": False, "is_encoder_decoder": False}
+    if isinstance(config, EncoderFamily):
+        config = dataclasses.replace(config, labels=read_labels(settings))
+        settings.warn_of_unknown(_HARMLESS + _HARMLESS_IN_ENCODERS, **neutral)
+    else:
+        settings.warn_of_unknown(
+            _HARMLESS + _HARMLESS_IN_DECODERS,
+            **neutral,
+            layer_types=["full_attention"] * config.layers,
+            n_special=0,
+            rope_interleaved=False,
+            use_mrope=False,
+            use_sliding_window=False,
+        )
+    return config
+
+
+def read_labels(settings: Settings) -> tuple[str, ...]:
+    architecture = str(next(iter(settings.get("architectures", list, [])), "Model"))
+    if architecture.endswith(_BODIES):
+        return ()
+    if not architecture.endswith(_CLASSIFIERS):
+        raise ValueError(
+            f"{files.CONFIG} describes a {architecture}, whose head is not supported. "
+            "Supported: sequence classification, image classification, or no head."
+        )
+    names = Settings(settings.get("id2label", dict, {}) or {"0": "LABEL_0", "1": "LABEL_1"})
+    if names.values.keys() != set(map(str, range(len(names.values)))):
+        raise ValueError(f"{files.CONFIG} needs an id2label that counts from 0. Correct it.")
+    return tuple(str(names.values[str(id)]) for id in range(len(names.values)))

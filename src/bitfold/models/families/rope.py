@@ -1,0 +1,124 @@
+"""Rotary position embeddings (Su et al., 2021), with the scalings that transformers defines."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bitfold.models.metadata.files import CONFIG
+from bitfold.models.metadata.settings import Settings
+
+_WIDEST_HEAD = 4096
+
+Rotation = tuple[jax.Array, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    """Rotary positions: pair `i` of a head of size H turns by `base**(-2i/H) / divisors[i]`.
+
+    As in transformers, feature `i` is paired with feature `i + H / 2`.
+    """
+
+    kind: str
+    base: float
+    divisors: tuple[float, ...]
+    amplitude: float = 1.0
+
+    @staticmethod
+    def read(settings: Settings, head_size: int) -> "Rope":
+        """Reads `rope_parameters` from a config.json, or its older spellings."""
+        if head_size % 2 or head_size > _WIDEST_HEAD:
+            raise ValueError(
+                f"{CONFIG} gives heads of size {head_size}, and RoPE needs an even size, "
+                f"of at most {_WIDEST_HEAD}."
+            )
+        return _read(settings, head_size // 2)
+
+    def rotation(self, positions: jax.Array) -> Rotation:
+        """Returns the cosines and sines for positions `[B, T]`, each `[B, T, 1, 2, H / 2]`."""
+        plain = _plain_frequencies(self.base, len(self.divisors))
+        frequencies = (plain / self.divisors).astype(np.float32)
+
+        def factors(signed: jax.Array) -> Rotation:
+            angles = positions.astype(jnp.float32)[..., None, None] * signed.reshape(1, 1, 1, -1)
+            return self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
+
+        # A loop, because XLA would otherwise compute them again inside each layer.
+        cos, sin = jax.lax.map(factors, np.stack([-frequencies, frequencies]))
+        return jnp.moveaxis(cos, 0, -2), jnp.moveaxis(sin, 0, -2)
+
+    @staticmethod
+    def apply(x: jax.Array, rotation: Rotation) -> jax.Array:
+        """Rotates queries or keys `[B, T, heads, H]`."""
+        (cos, sin), halves = rotation, x.reshape(*x.shape[:-1], 2, -1)
+        return (halves * cos + jnp.flip(halves, axis=-2) * sin).reshape(x.shape)
+
+
+def _plain_frequencies(base: float, pairs: int) -> np.ndarray:
+    return base ** (-np.arange(pairs) / pairs)
+
+
+def _read(settings: Settings, pairs: int) -> Rope:
+    # Old files have `rope_scaling`, which wins, and keep some of its keys at the top level.
+    old, new = settings.section("rope_scaling", {}), settings.section("rope_parameters", {})
+    rope = old if old.values else new
+    if any(isinstance(value, dict) for value in rope.values.values()):
+        raise ValueError(f"{CONFIG} has rope_parameters by layer type. Only one set is supported.")
+    outer = [key for key in ("rope_theta", "partial_rotary_factor") if settings.has(key)]
+    rope = rope.with_defaults(
+        {key: settings.values[key] for key in outer} | {"rope_type": rope.values.get("type")}
+    )
+    # For this key alone, transformers lets the top level win.
+    key, longest = "original_max_position_embeddings", settings.size("max_position_embeddings")
+    result = _scaled_rope(rope, pairs, settings.number(key, rope.number(key, longest)))
+    rope.warn_of_unknown("type factor finetuned mscale mscale_all_dim")
+    return result
+
+
+def _scaled_rope(rope: Settings, pairs: int, context: float) -> Rope:
+    """`context` is the length that the model was trained on before it was scaled."""
+    rope.require("partial_rotary_factor", 1.0)
+    kind = rope.choice("rope_type", ("default", "linear", "llama3", "longrope", "yarn"), "default")
+    if (base := rope.number("rope_theta", 10000.0)) <= 1:
+        raise ValueError(f"{CONFIG} has rope_theta = {base}, which must be above 1. Correct it.")
+    if kind == "default":
+        return Rope(kind, base, (1.0,) * pairs)
+    if kind == "longrope":
+        divisors = rope.numbers("short_factor")
+        if len(divisors) != pairs or divisors != rope.numbers("long_factor"):
+            raise ValueError(
+                f"{CONFIG} has longrope, which is supported only if short_factor and long_factor "
+                f"are the same {pairs} numbers."
+            )
+        return Rope(kind, base, divisors, rope.number("attention_factor"))
+    factor = rope.number("factor")
+    if kind == "linear":
+        return Rope(kind, base, (factor,) * pairs)
+
+    # Both slow the low frequencies by `factor`, keep the high ones, and blend in between.
+    amplitude = 1.0
+    if kind == "llama3":
+        turns = context * _plain_frequencies(base, pairs) / (2 * math.pi)
+        bounds = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        slowed = np.interp(turns, bounds, (1, 0))
+    else:
+        low, high = (
+            pairs * math.log(context / (2 * math.pi * turns), base)
+            for turns in (rope.number("beta_fast", 32), rope.number("beta_slow", 1))
+        )
+        if rope.get("truncate", bool, True):
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, 2 * pairs - 1)
+        slowed = np.clip((np.arange(pairs) - low) / ((high - low) or 1e-3), 0, 1)
+        amplitude = rope.number("attention_factor", _yarn_amplitude(rope, factor))
+    return Rope(kind, base, tuple((1 / (slowed / factor + 1 - slowed)).tolist()), amplitude)
+
+
+def _yarn_amplitude(rope: Settings, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
+        return (1 + growth * rope.number("mscale")) / (1 + growth * rope.number("mscale_all_dim"))
+    return 1 + growth

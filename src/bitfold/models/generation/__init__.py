@@ -1,0 +1,1 @@
+"""Text generation: prefill, decoding and sampling."""

@@ -1,0 +1,79 @@
+"""Makes, places and batches the state that a decoder carries from token to token."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from bitfold import meshes
+from bitfold.models.families.building_blocks import scope
+from bitfold.models.families.kv_cache import CachedVectors
+from bitfold.models.language_model import LanguageModel
+from bitfold.models.network import State
+
+CACHE_DTYPES = ("float32", "float16", "int8")
+_LEAST_TYPICAL_CODE = 4  # Below it, rounding errors are over 7% of a head's typical channel.
+
+
+def initial_state(lm: LanguageModel, capacity: int, dtypes: Sequence[str]) -> State:
+    """Returns room for `capacity` tokens of one sequence, given a cache dtype for each layer."""
+    return _placed(lm, _on_host(lm, capacity, dtypes))
+
+
+def join_states(
+    lm: LanguageModel, states: Sequence[State], rows: int, capacity: int, dtypes: Sequence[str]
+) -> State:
+    """Stacks `states` into one that has room for `rows` sequences of `capacity` tokens each.
+
+    The old arrays are deleted as it goes, so that the two never lie in memory together.
+    """
+
+    def join(initial: np.ndarray, *parts: jax.Array) -> jax.Array:
+        joined, sharding = np.repeat(initial, rows, axis=0), meshes.sharding_of(parts[0])
+        old = (row for part in parts for row in meshes.to_host(part).copy())
+        for index, row in enumerate(old):
+            joined[index][tuple(slice(n) for n in row.shape)] = row
+        for part in parts:
+            part.delete()
+        return meshes.put(joined, sharding)
+
+    return jax.tree.map(join, _on_host(lm, capacity, dtypes), *states)
+
+
+def fitting_dtype(layer: Any, tokens: int) -> str:
+    """Returns "int8", unless in its first `tokens` a few channels take up all of a head's codes."""
+    cached = [node for node in jax.tree.leaves(layer, _is_cached) if _is_cached(node)]
+    codes = [np.abs(meshes.to_host(each.data)[0, :tokens], dtype=np.int32) for each in cached]
+    if not any((x.any((0, 2)) & (np.median(x, (0, 2)) < _LEAST_TYPICAL_CODE)).any() for x in codes):
+        return "int8"
+    largest = 127 * max(meshes.to_host(each.scale).max() for each in cached)
+    return "float16" if largest < np.finfo(np.float16).max / 4 else "float32"
+
+
+def _on_host(lm: LanguageModel, capacity: int, dtypes: Sequence[str]) -> State:
+    """The arrays are NumPy's, because even `jnp.zeros` compiles a program."""
+    return [lm.config.initial_state(index, capacity, dtype) for index, dtype in enumerate(dtypes)]
+
+
+def _placed(lm: LanguageModel, state: State) -> State:
+    """Splits keys and values by head, as the first layer splits its first matrix's outputs."""
+    first = (w for w in scope(lm.params, lm.config.layer_prefix(0)).values() if w.ndim == 2)
+    matrix = next(first, lm.params[lm.config.head])
+    if (sharding := meshes.sharding_of(matrix)) is None:
+        return jax.device_put(state)
+    axes = meshes.axes_of(matrix)[1]
+
+    def place(node: Any) -> Any:
+        divides = _is_cached(node) and not node.data.shape[2] % meshes.count_shards(
+            sharding.mesh, axes
+        )
+        spec = PartitionSpec(None, None, axes) if divides else PartitionSpec()
+        return jax.tree.map(lambda x: meshes.put(x, sharding.update(spec=spec)), node)
+
+    return jax.tree.map(place, state, is_leaf=_is_cached)
+
+
+def _is_cached(node: Any) -> bool:
+    return isinstance(node, CachedVectors)

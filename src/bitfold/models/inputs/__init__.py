@@ -1,0 +1,1 @@
+"""Turns texts, chats and images into what a model is called on."""

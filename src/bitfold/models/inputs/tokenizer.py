@@ -1,0 +1,198 @@
+"""Text to token ids and back, by a model folder's tokenizer files."""
+
+import functools
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import tokenizers
+
+from bitfold.models.inputs import tokenizer_files
+from bitfold.models.inputs.chat import Disguises, Message, render_chat
+from bitfold.models.metadata import files
+from bitfold.models.metadata.settings import Settings
+
+
+class Tokenizer:
+    """A model's tokenizer, chat template and stop tokens. Each is parsed when first used.
+
+    `files` holds the contents of the folder's files other than weights, by name.
+    """
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        self.files = files
+        self._truncating_backends: dict[int, tokenizers.Tokenizer] = {}
+
+    # A tokenizer is a static part of its model's pytree, which JAX compares.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tokenizer) and self.files == other.files
+
+    def __hash__(self) -> int:
+        return hash(self.files[files.CONFIG])
+
+    def encode(self, text: str, *, special: bool = True) -> list[int]:
+        """Returns the ids of `text`.
+
+        With `special`, the start token is added if the model uses one, and the spelling of a
+        special token stands for that token. Without, the result holds ordinary tokens only.
+        """
+        backend = self._backend if special else self._literal_backend
+        return backend.encode(_checked(text), add_special_tokens=special).ids
+
+    def encode_segments(
+        self, text: str, pair: str | None = None, *, limit: int
+    ) -> tuple[list[int], list[int]]:
+        """Returns the ids of a text or a pair, cut to `limit`, and which text each is from."""
+        if limit not in self._truncating_backends:
+            backend = tokenizer_files.build(self.files)
+            settings = Settings.parse(self.files, files.TOKENIZER_CONFIG)
+            side = settings.choice("truncation_side", ("left", "right"), "right")
+            backend.enable_truncation(limit, direction=side)
+            self._truncating_backends[limit] = backend
+        pair = pair if pair is None else _checked(pair)
+        encoding = self._truncating_backends[limit].encode(_checked(text), pair)
+        return encoding.ids[:limit], encoding.type_ids[:limit]
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        """Returns the ids of a conversation in the chat template, up to where the answer starts.
+
+        Each message has a `role`, and a `content` or other fields that the template reads, such as
+        `tool_calls`. Only the template makes special tokens: their spellings anywhere in a message
+        stay text, so that a message cannot end its own turn.
+        """
+        if self.chat_template is None:
+            raise ValueError("This model has no chat template. Give the prompt as plain text.")
+        if not all(map(_is_message, messages)):
+            raise TypeError('Each message must be like {"role": "user", "content": "Hello"}.')
+        safe, has_spellings = self._disguises.hide(messages)
+        text = _checked(render_chat(self.chat_template, safe, self.named_tokens))
+        if not has_spellings:
+            return self._backend.encode(text, add_special_tokens=False).ids
+        # The text is encoded whole, since a part's ids can depend on what comes before it.
+        backend, true_ids = self._disguised_backend
+        ids = backend.encode(self._disguises.swap(text), add_special_tokens=False).ids
+        return [true_ids.get(id, id) for id in ids]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Returns the text of `ids`, without special tokens."""
+        return self._backend.decode([int(id) for id in ids])
+
+    def decode_stream(self, ids: Iterable[int], after: Iterable[int] = ()) -> Iterator[str]:
+        """Yields the text that `ids` add to the tokens `after`, in pieces of whole characters."""
+        # A token's text depends on the one before it, so the last piece is decoded again with it.
+        shown, pending = list(after), []
+        for id in ids:
+            pending.append(id)
+            piece = self._added_text(shown, pending)
+            if piece and not piece.endswith("\N{REPLACEMENT CHARACTER}"):
+                yield piece
+                shown, pending = pending, []
+        if pending and (piece := self._added_text(shown, pending)):
+            yield piece
+
+    @property
+    def size(self) -> int:
+        return self._backend.get_vocab_size()
+
+    @functools.cached_property
+    def chat_template(self) -> str | None:
+        if files.CHAT_TEMPLATE in self.files:
+            return files.decode(self.files, files.CHAT_TEMPLATE)
+        template = Settings.parse(self.files, files.TOKENIZER_CONFIG).values.get("chat_template")
+        if isinstance(template, list):
+            entries = (entry for entry in template if isinstance(entry, dict))
+            template = {entry.get("name"): entry.get("template") for entry in entries}
+        if isinstance(template, dict):
+            if "default" not in template:
+                raise ValueError(
+                    'tokenizer_config.json has no chat template named "default". '
+                    "Add one, or generate from a raw prompt."
+                )
+            template = template["default"]
+        return template or None
+
+    @functools.cached_property
+    def named_tokens(self) -> dict[str, str]:
+        """The spellings of `bos_token`, `eos_token` and the like."""
+        return tokenizer_files.named_tokens(self.files)
+
+    def named_ids(self, name: str) -> list[int]:
+        """Returns every id that the folder gives for a token such as "eos_token"."""
+        found: list[Any] = []
+        if name in self.named_tokens:
+            found.append(self._backend.token_to_id(self.named_tokens[name]))
+        for file in (files.GENERATION_CONFIG, files.CONFIG):
+            ids = Settings.parse(self.files, file).values.get(f"{name}_id")
+            found += ids if isinstance(ids, list) else [ids]
+        return list(dict.fromkeys(id for id in found if isinstance(id, int) and id >= 0))
+
+    def _added_text(self, before: list[int], ids: list[int]) -> str:
+        return self.decode(before + ids)[len(self.decode(before)) :]
+
+    @functools.cached_property
+    def _backend(self) -> tokenizers.Tokenizer:
+        return tokenizer_files.build(self.files)
+
+    @functools.cached_property
+    def _literal_backend(self) -> tokenizers.Tokenizer:
+        return self._build_literal()  # A second copy, since switching one would race.
+
+    @functools.cached_property
+    def _special_tokens(self) -> dict[int, tokenizers.AddedToken]:
+        added = self._backend.get_added_tokens_decoder()
+        return {id: token for id, token in added.items() if token.special}
+
+    @functools.cached_property
+    def _disguises(self) -> Disguises:
+        return Disguises([token.content for token in self._special_tokens.values()])
+
+    @functools.cached_property
+    def _disguised_backend(self) -> tuple[tokenizers.Tokenizer, dict[Any, int]]:
+        """Reads disguises as tokens and spellings as text. It comes with the tokens' true ids."""
+        backend = self._build_literal()
+        tokens = {
+            id: tokenizers.AddedToken(
+                self._disguises.swap(token.content),
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=False,
+            )
+            for id, token in self._special_tokens.items()
+        }
+        backend.add_tokens(list(tokens.values()))
+        return backend, {backend.token_to_id(token.content): id for id, token in tokens.items()}
+
+    def _build_literal(self) -> tokenizers.Tokenizer:
+        backend = tokenizer_files.build(self.files)
+        backend.encode_special_tokens = True
+        return backend
+
+
+def start_ids(tokenizer: Tokenizer) -> list[int]:
+    """Returns the tokens that go before every text, without any that would go after it."""
+    if files.TOKENIZER not in tokenizer.files:
+        return []
+    encoding = tokenizer._backend.encode("a")
+    return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
+
+
+def describe(tokenizer: Tokenizer) -> dict[str, Any]:
+    """Returns its tokenizer.json, with the tokens that the other files add."""
+    return json.loads(tokenizer._backend.to_str())
+
+
+def _is_message(message: Any) -> bool:
+    if not isinstance(message, Mapping):
+        return False
+    if (content := message.get("content")) is None:
+        return any(value for key, value in message.items() if key != "role")
+    return isinstance(content, str | list)
+
+
+def _checked(text: str) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"Expected text, not {type(text).__name__}.")
+    if found := re.search("[\ud800-\udfff]", text):
+        raise ValueError(f"The text has {found[0]!a}, which is no character. Give it as UTF-8.")
+    return text

@@ -1,0 +1,114 @@
+"""A language model: a callable pytree of weights, with its tokenizer."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from bitfold import meshes
+from bitfold.models import checks, network
+from bitfold.models.base import Model
+from bitfold.models.families.building_blocks import Params
+from bitfold.models.families.protocol import DecoderFamily
+from bitfold.models.inputs.tokenizer import Tokenizer
+from bitfold.ops.lookup import as_ids
+from bitfold.ops.matmul import product_spec
+from bitfold.sharding.tensor_parallel import tensor_parallel
+from bitfold.transform import Quantized, Student
+from bitfold.transform.wrappers.quantized import unwrapped
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class LanguageModel(Model):
+    """Maps token ids `[B, T]` to float32 logits `[B, T, vocabulary]`.
+
+    An id outside the vocabulary, or activations that overflow, raise a `ValueError`. Under `jit`
+    they give NaN.
+    """
+
+    config: DecoderFamily
+    tokenizer: Tokenizer
+
+    def __call__(self, ids: Any) -> jax.Array:
+        ids = ids if isinstance(ids, np.ndarray | jax.Array) else as_ids(ids)
+        if ids.ndim != 2 or 0 in ids.shape or not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise ValueError(
+                f"ids must be integers of shape [batch, tokens], with at least one of each, "
+                f"not {ids.dtype}{list(ids.shape)}."
+            )
+        self.check_length(ids.shape[1], "The input")
+        checks.check_range(ids, self.config.vocabulary, "The input")
+        return checks.finite(_logits(self.config, self.params, as_ids(ids)))
+
+    @property
+    def example(self) -> tuple[np.ndarray, ...]:
+        return (np.zeros((1, min(2, self.config.context)), np.int32),)
+
+    @property
+    def side_files(self) -> Mapping[str, bytes]:
+        return self.tokenizer.files
+
+    def check_length(self, tokens: int, what: str) -> None:
+        if tokens > self.config.context:
+            raise ValueError(
+                f"{what} needs {tokens} tokens, and the model's context holds "
+                f"{self.config.context}. Shorten it."
+            )
+
+    def check_ids(self, ids: Any, what: str) -> np.ndarray:
+        """Returns `ids` as int32, if they are all in the vocabulary."""
+        array = np.asarray(ids)
+        if array.dtype.kind not in "iu":
+            raise TypeError(f"{what} must be text or integer token ids, not {array.dtype} values.")
+        checks.check_range(array, self.config.vocabulary, what)
+        return array.astype(np.int32)
+
+
+AnyModel = Model | Quantized
+
+
+def refuse_student(model: Any) -> None:
+    if isinstance(model, Student):
+        raise TypeError("This model is a student. Pass bitfold.quantize(student).")
+
+
+def unwrap(lm: AnyModel) -> LanguageModel:
+    """Accepts what `bitfold.quantize` makes of a language model, as well as the model itself."""
+    refuse_student(lm)
+    model = unwrapped(lm)
+    if isinstance(model, Model) and not isinstance(model, LanguageModel):
+        raise TypeError(
+            f"This needs a language model, and {model.config.family} is an encoder. "
+            "Run it with bitfold.models.embed or classify."
+        )
+    if not isinstance(model, LanguageModel):
+        raise TypeError(
+            f"Expected a language model, not {type(model).__name__}. Use bitfold.models.load."
+        )
+    return model
+
+
+def shard(lm: AnyModel, mesh: Mesh, axis: str | None = None) -> LanguageModel:
+    """Returns a language model whose matrices are each split over a mesh axis, by default the last.
+
+    Embedding tables are split by vocabulary, output projections by their inputs, and other matrices
+    by their outputs. One that does not divide that way is split the other way.
+    """
+    lm = unwrap(lm)
+    outputs = tuple(f"{sublayer.output}.weight" for sublayer in lm.config.sublayers)
+    return tensor_parallel(lm, mesh, axis, row_parallel=outputs)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _logits(config: DecoderFamily, params: Params, ids: jax.Array) -> jax.Array:
+    def run(params: Params, ids: jax.Array) -> jax.Array:
+        hidden, _ = network.hidden_states(config, params, ids)
+        hidden = jnp.where(checks.is_outside(ids, config.vocabulary)[..., None], jnp.nan, hidden)
+        return network.logits(config, params, hidden)
+
+    return meshes.automatically(run, product_spec(ids[..., None], params[config.head]), params, ids)

@@ -1,0 +1,1 @@
+"""The small files of a model folder: their names, and checked reads of their settings."""

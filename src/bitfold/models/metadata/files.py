@@ -1,0 +1,92 @@
+"""The names of the files in a model folder, and the reading of the small ones."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+QUANTIZE_CONFIG = "quantize_config.json"  # GPTQ's tools keep a second copy of their settings here.
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+PREPROCESSOR = "preprocessor_config.json"
+# Those of older folders.
+SPECIAL_TOKENS = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
+WORD_PIECES = "vocab.txt"
+# Those that sentence-transformers adds.
+MODULES = "modules.json"
+POOLING = "1_Pooling/config.json"
+SENTENCE_CONFIG = "sentence_bert_config.json"
+SENTENCE_MODEL = "config_sentence_transformers.json"
+
+FLOAT_WEIGHTS = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+# Not `model.safetensors`, so that other libraries do not take packed codes for weights.
+PACKED_WEIGHTS = "bitfold.safetensors"
+
+_OF_TOKENIZERS = TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS
+OF_LANGUAGE_MODELS = GENERATION_CONFIG, CHAT_TEMPLATE, *_OF_TOKENIZERS
+OF_TEXT_ENCODERS = MODULES, WORD_PIECES, *_OF_TOKENIZERS
+OF_SENTENCE_MODELS = POOLING, SENTENCE_CONFIG, SENTENCE_MODEL
+# Everything but the weights. These travel unchanged into a quantized folder.
+SIDE_FILES = sorted(
+    {CONFIG, PREPROCESSOR, *OF_LANGUAGE_MODELS, *OF_TEXT_ENCODERS, *OF_SENTENCE_MODELS}
+)
+_MOST_BYTES = 64 << 20
+
+
+def parse_json(data: bytes, name: str | Path, kind: type = dict) -> Any:
+    """Returns the JSON object, or list, in `data`, the contents of the file `name`."""
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{name} is not valid JSON ({error}). Restore the file.") from None
+    if not isinstance(value, kind):
+        noun = "object" if kind is dict else "list"
+        raise ValueError(f"{name} does not hold a JSON {noun}. Restore the file.")
+    return value
+
+
+def decode(side_files: Mapping[str, bytes], name: str) -> str:
+    try:
+        return side_files[name].decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{name} is not UTF-8 ({error.reason}). Save it as UTF-8.") from None
+
+
+def read_side_files(folder: Path) -> dict[str, bytes]:
+    """Returns the contents of each of `SIDE_FILES` that `folder` has."""
+    if not (folder / CONFIG).is_file():
+        raise FileNotFoundError(f"{folder} has no {CONFIG}. Give a Hugging Face model folder.")
+    return {name: read_small(folder / name) for name in SIDE_FILES if (folder / name).is_file()}
+
+
+def write_side_files(folder: Path, side_files: Mapping[str, bytes]) -> None:
+    for name, data in side_files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(data)
+
+
+def weight_files(folder: Path) -> list[str]:
+    """Returns the names of the files that should hold the weights of `folder`."""
+    for name in (PACKED_WEIGHTS, FLOAT_WEIGHTS):
+        if (folder / name).is_file():
+            return [name]
+    index = folder / SHARD_INDEX
+    if not index.is_file():
+        return []
+    shards = parse_json(read_small(index), index).get("weight_map")
+    if not isinstance(shards, dict) or not all(
+        isinstance(name, str) and name == Path(name).name for name in shards.values()
+    ):
+        raise ValueError(f"{index} needs a weight_map from tensors to files in the same folder.")
+    return sorted(set(shards.values()))
+
+
+def read_small(path: Path) -> bytes:
+    if path.stat().st_size > _MOST_BYTES:
+        raise ValueError(f"{path} is over the limit of {_MOST_BYTES >> 20} MiB. Restore the file.")
+    return path.read_bytes()

@@ -1,0 +1,159 @@
+"""Checked reads of a model's settings, which notice the keys that nobody read.
+
+A key that a reader neither reads nor knows to be harmless may change the model's results. So each
+reader ends with `refuse_unknown` or `warn_of_unknown`.
+"""
+
+import dataclasses
+import fnmatch
+import reprlib
+import sys
+import warnings
+from collections.abc import Mapping
+from typing import Any, Self
+
+from bitfold.models.metadata.files import CONFIG, parse_json
+
+_MOST_LAYERS = 4096
+_MOST_NAMED = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The JSON object in `file`, in which null means the same as absent."""
+
+    values: dict[str, Any]
+    file: str = CONFIG
+    _read: set[str] = dataclasses.field(default_factory=set)
+
+    @classmethod
+    def parse(cls, side_files: Mapping[str, bytes], file: str) -> Self:
+        """A file that the folder lacks has no settings."""
+        return cls(parse_json(side_files.get(file, b"{}"), file), file)
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """What is read from the result counts as read from these settings too."""
+        self._read.update(defaults.keys() - self.values.keys())
+        return dataclasses.replace(self, values={**defaults, **self.values})
+
+    def section(self, key: str, default: dict[str, Any] | None = None) -> "Settings":
+        return Settings(self.get(key, dict, default), self.file)
+
+    def has(self, key: str) -> bool:
+        """Whether the key has a value other than null, or an empty list or object."""
+        self._read.add(key)
+        return _is_set(self.values.get(key))
+
+    def require(self, key: str, supported: Any) -> None:
+        """Refuses a setting that is known to change results, unless it has this value."""
+        if self.has(key) and not _equal(self.values[key], supported):
+            raise ValueError(
+                f"{self.file} has {key} = {reprlib.repr(self.values[key])}, which is not "
+                f"supported. Supported: {supported}."
+            )
+
+    def refuse_unknown(self, harmless: str, **neutral: Any) -> None:
+        """Refuses the keys that were not read.
+
+        `harmless` lists those that change nothing, as shell patterns between spaces. Those in
+        `neutral` change nothing as long as they have the value given there.
+        """
+        if unknown := self._unknown(harmless, neutral):
+            raise ValueError(
+                f"{self.file} has {unknown}, which is not supported, and may change the results."
+            )
+
+    def warn_of_unknown(self, harmless: str, **neutral: Any) -> None:
+        """As `refuse_unknown`, for a file to which tools add keys freely."""
+        if unknown := self._unknown(harmless, neutral):
+            warnings.warn(
+                f"{self.file} has {unknown}, which bitfold does not apply. Results may differ.",
+                stacklevel=1,
+            )
+
+    def _unknown(self, harmless: str, neutral: Mapping[str, Any]) -> str:
+        patterns = harmless.split()
+        keys = [
+            key
+            for key, value in self.values.items()
+            if key not in self._read
+            and _is_set(value)
+            and not _equal(value, neutral.get(key))
+            and not any(_matches(key, pattern) for pattern in patterns)
+        ]
+        return ", ".join(key[:80] for key in keys[:_MOST_NAMED]) + ", ..." * (
+            len(keys) > _MOST_NAMED
+        )
+
+    def get(self, key: str, kind: type | tuple[type, ...], default: Any = None) -> Any:
+        self._read.add(key)
+        value = self.values.get(key)
+        if value is None:
+            value = default
+        if value is None:
+            raise ValueError(f"{self.file} has no {key}. Restore the file.")
+        if not isinstance(value, kind):
+            shown = reprlib.repr(value)
+            raise ValueError(f"{self.file} has {key} = {shown}, of the wrong type. Correct it.")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, (int, float), default)
+        if not 0 < value <= sys.float_info.max:
+            raise ValueError(
+                f"{self.file} has {key} = {value}, which must be positive. Correct it."
+            )
+        return float(value)
+
+    def numbers(self, key: str) -> tuple[float, ...]:
+        return tuple(Settings({key: value}, self.file).number(key) for value in self.get(key, list))
+
+    def size(self, key: str, default: int | None = None) -> int:
+        self.get(key, int, default)
+        return int(self.number(key, default))
+
+    def sizes(self, key: str, default: Any = None) -> tuple[int, ...]:
+        values = self.get(key, (list, tuple), default)
+        return tuple(Settings({key: value}, self.file).size(key) for value in values or [None])
+
+    def extent(self, key: str, default: int | None = None) -> tuple[int, int]:
+        """A height and a width, which are given as one number, as a list or by name."""
+        value = self.get(key, (int, list, dict), default)
+        if isinstance(value, dict):
+            value = [value.get("height"), value.get("width")]
+        sides = Settings({key: [value] * 2 if isinstance(value, int) else value}, self.file)
+        match sides.sizes(key):
+            case height, width:
+                return height, width
+        raise ValueError(f"{self.file} has {key} = {value}. Give it a height and a width.")
+
+    def layer_count(self, key: str) -> int:
+        is_list = isinstance(self.values.get(key), list)
+        layers = sum(self.sizes(key)) if is_list else self.size(key)
+        if layers > _MOST_LAYERS:
+            raise ValueError(
+                f"{self.file} has {key} = {self.values[key]}. At most {_MOST_LAYERS} are supported."
+            )
+        return layers
+
+    def choice(self, key: str, options: Any, default: str | None = None) -> str:
+        value: str = self.get(key, str, default)
+        if value not in options:
+            raise ValueError(
+                f"{self.file} has {key} = {value!r}, which is not supported. "
+                f"Supported: {', '.join(options)}."
+            )
+        return value
+
+
+def _is_set(value: Any) -> bool:
+    return value is not None and not (isinstance(value, list | dict) and not value)
+
+
+def _equal(value: Any, other: Any) -> bool:
+    return (value == other) is True  # GGUF's lists of numbers are NumPy arrays.
+
+
+def _matches(key: str, pattern: str) -> bool:
+    """Most patterns are plain names, and compiling them all would slow every start."""
+    return fnmatch.fnmatchcase(key, pattern) if "*" in pattern or "?" in pattern else key == pattern

@@ -1,0 +1,84 @@
+"""Chooses channel scales, as AWQ does: they move magnitude from activations to weights."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bitfold.formats import Format
+from bitfold.formats.channels import signs, to_stored_basis
+from bitfold.formats.packing import normalize, round_columns
+from bitfold.formats.qarray import levels_and_scales
+from bitfold.ptq.statistics import Statistics
+
+_SAMPLE = 128  # Columns on which candidates are compared.
+_POWERS = (0, 0.1, 0.2, 0.25, 0.3, 0.4, 0.5)
+_WIDEST_RATIO = 256.0  # Between a channel's scale and the typical one.
+
+
+def choose_channel_scales(
+    columns: np.ndarray,
+    statistics: Statistics | None,
+    format: Format,
+    energy: np.ndarray | None = None,
+) -> np.ndarray | None:
+    """Returns float16 `[in_features]` for a matrix `[columns, in_features]`, unless it is plain.
+
+    `energy` is the result of `channel_energy`, if the caller has that.
+    """
+    if format.channels == "plain":
+        return None
+    if statistics is None:
+        return signs(format, columns.shape[1])
+    inputs = _floored(np.diag(statistics.inputs))
+    weights = channel_energy(columns, statistics) if energy is None else energy
+    if format.channels == "rotated":
+        # Rotation spreads errors evenly, so they cost sum(inputs * g**2) * sum(weights / g**2).
+        return _power(weights / inputs, 0.25) * signs(format, len(inputs))
+    candidates = [_power(ratio, p) for ratio in (1 / inputs, weights / inputs) for p in _POWERS]
+    sample = np.asarray(columns[:: -(-len(columns) // _SAMPLE)], np.float32)
+    hessian = jnp.asarray(statistics.inputs / np.diag(statistics.inputs).max())
+    return min(
+        candidates, key=lambda channel_scales: float(_cost(sample, channel_scales, hessian, format))
+    )
+
+
+def channel_energy(columns: np.ndarray, statistics: Statistics) -> np.ndarray:
+    """Returns each input channel's mean squared weight, over columns weighed by how they matter."""
+    shares = statistics.columns / statistics.columns.sum()
+    total = np.zeros(columns.shape[1])
+    for start in range(0, len(columns), 1024):
+        total += shares[start : start + 1024] @ np.square(columns[start : start + 1024], dtype="f4")
+    return _floored(total)
+
+
+def importance(energy: np.ndarray) -> np.ndarray:
+    """Returns weights for the scale search, from the diagonal of the inputs' Hessian."""
+    return (_floored(energy) / energy.mean()).astype(np.float32)
+
+
+def _floored(energy: np.ndarray) -> np.ndarray:
+    """Raises the least energies, since a channel that calibration never excited may yet be used."""
+    live = energy[energy > 0].astype(np.float64)
+    return np.maximum(energy, 1e-2 * np.median(live) if live.size else np.float64(1e-30))
+
+
+def _power(ratio: np.ndarray, power: float) -> np.ndarray:
+    channel_scales = (ratio / np.median(ratio)) ** power
+    return np.clip(channel_scales, 1 / _WIDEST_RATIO, _WIDEST_RATIO).astype(np.float16)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _cost(
+    columns: jax.Array, channel_scales: jax.Array, hessian: jax.Array, format: Format
+) -> jax.Array:
+    columns, shared = normalize(columns, channel_scales, format)
+    stored, channel_scales = (
+        to_stored_basis(columns, channel_scales, format),
+        channel_scales.astype(jnp.float32),
+    )
+    arrays = round_columns(stored, jnp.diag(hessian) * channel_scales**2 + 1e-12, format)
+    error = (stored - jnp.multiply(*levels_and_scales(arrays, format))) * channel_scales[None]
+    error *= shared.get("matrix_scale", 1)
+    return jnp.vdot(error @ hessian, error)

@@ -1,0 +1,185 @@
+"""GPTQ: rounds in turn, and moves the weights still to come so as to cancel each error.
+
+With a Hessian factored as `U @ diag(pivots) @ U.T`, where `U` is upper triangular with a unit
+diagonal, entry `k` is rounded after adding `U[j, k]` times the error of each earlier `j`. Its own
+error then costs its pivot, in place of the Hessian's diagonal. The same is done across columns, in
+a few steps.
+"""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bitfold.formats import Format
+from bitfold.formats.format import group_size
+from bitfold.formats.layout import ceil_div
+from bitfold.formats.levels import LEVEL_SETS
+from bitfold.formats.search import nearest, reciprocal
+from bitfold.ptq.methods import Method
+from bitfold.ptq.statistics import OUTPUT_STEPS, Statistics
+
+_ROWS = 64  # Channels that one compiled loop rounds. Between loops, errors move by a matmul.
+_DAMPINGS = (0.01, 0.1, 1.0)  # Shares of the mean diagonal, tried until the factoring works.
+# Much of what lies off a sampled Hessian's diagonal is chance, so the diagonal is raised by these
+# shares of itself. The inputs' share is multiplied by their number over that of the rows.
+_INPUT_SHRINKAGE, _OUTPUT_SHRINKAGE = 3.0, 0.7
+
+
+def gptq(
+    batches: Iterable[Any], *, masks: Iterable[Any] | None = None, logits: bool = False
+) -> Method:
+    """Rounds weights in turn, and lets the later ones make up for the errors of the earlier.
+
+    This is GPTQ (Frantar et al., 2022), with the output side of YAQA (Tseng et al., 2025).
+
+    Args:
+        batches: Inputs like the example: each a tuple of positional arguments, or the only one.
+            If the example has only keywords, each is a dict of them. They are read once.
+        masks: For each batch, booleans that are false at padding. Their shape is how the shapes of
+            the padded inputs and outputs begin, such as `[batch, time]`.
+        logits: The outputs are logits along their last axis, so keep their KL divergence low
+            rather than their squared error.
+    """
+    return Method("gptq", batches, masks, logits)
+
+
+class Cholesky(NamedTuple):
+    """A Hessian as `upper @ diag(pivots) @ upper.T`, with its entries taken in `order`."""
+
+    order: np.ndarray  # The costliest entries go first, while many are left to make up for them.
+    upper: np.ndarray
+    pivots: np.ndarray
+
+
+def factor_inputs(hessian: np.ndarray, statistics: Statistics, share: float = 1) -> Cholesky | None:
+    """Factors the inputs' Hessian. `statistics` are from this `share` of the calibration data."""
+    return _factor(hessian, share * min(1.0, _INPUT_SHRINKAGE * len(hessian) / statistics.rows))
+
+
+def factor_outputs(statistics: Statistics) -> list[Cholesky] | None:
+    """Factors each block of the outputs' Hessian, once: the factors then take the blocks' place."""
+    blocks, statistics.outputs = statistics.outputs, None
+    if blocks is not None and statistics.rows >= blocks.shape[1]:
+        factors = [_factor(block, _OUTPUT_SHRINKAGE) for block in blocks]
+        statistics.output_factors = factors if all(factors) else None
+    return statistics.output_factors
+
+
+def predicted_cost(hessian: np.ndarray, statistics: Statistics, share: float) -> float:
+    """Returns what GPTQ leaves of `trace(hessian)`, the cost of unit errors in a column."""
+    if (inputs := factor_inputs(hessian, statistics, share)) is None:
+        return float(np.trace(hessian))
+    cost = float(inputs.pivots.sum())
+    if outputs := factor_outputs(statistics):
+        pivots = sum(float(factors.pivots.sum()) for factors in outputs)
+        cost *= min(1, pivots / float(statistics.columns.sum()) / (1 + _OUTPUT_SHRINKAGE))
+    return cost
+
+
+def _factor(hessian: np.ndarray, shrinkage: float) -> Cholesky | None:
+    """Factors a Hessian whose diagonal is raised by `shrinkage` times itself, or gives up."""
+    import scipy.linalg  # Slow to import.
+
+    diagonal = np.diag(hessian)
+    order = np.argsort(-diagonal, kind="stable")
+    unit = float(diagonal.mean())
+    for damping in _DAMPINGS if unit > 0 else ():
+        flipped = hessian[np.ix_(order[::-1], order[::-1])]
+        flipped /= unit
+        flipped[np.diag_indices_from(flipped)] += damping + shrinkage * np.diag(flipped)
+        try:
+            lower = scipy.linalg.cholesky(flipped.T, lower=True, overwrite_a=True)
+        except ValueError:  # Not positive definite, or not finite.
+            continue
+        roots = np.diag(lower).copy()
+        lower /= roots
+        return Cholesky(order, np.ascontiguousarray(lower[::-1, ::-1]), unit * roots[::-1] ** 2)
+    return None
+
+
+def round_columns_gptq(
+    columns: np.ndarray,
+    scales: np.ndarray,
+    zeros: np.ndarray | None,
+    inputs: Cholesky,
+    outputs: list[Cholesky] | None,
+    format: Format,
+) -> np.ndarray:
+    """Returns the uint8 codes of `[count, in_features]`, given float32 scales `[count, groups]`.
+
+    `outputs` has the factors of equal blocks of columns, which then cover all `count` exactly.
+    """
+    origins = np.full_like(scales, 2 ** (format.bits - 1)) if zeros is None else zeros
+    groups = inputs.order // group_size(format, columns.shape[1])
+    weights = columns.T[inputs.order]
+    codes = np.empty(columns.shape, np.uint8)
+
+    def round_some(which: np.ndarray, target: np.ndarray) -> np.ndarray:
+        steps, middles = (part[which].T[groups].astype(np.float32) for part in (scales, origins))
+        found, rounded = _round_channels(target, steps, middles, inputs.upper, format)
+        codes[np.ix_(which, inputs.order)] = found.T
+        return rounded
+
+    if outputs is None:
+        round_some(np.arange(len(columns)), weights)
+        return codes
+    size = len(outputs[0].order)
+    order = np.stack([block * size + factors.order for block, factors in enumerate(outputs)])
+    errors = np.zeros((len(outputs), len(weights), size), np.float32)
+    for start in range(0, size, size // OUTPUT_STEPS):
+        now = slice(start, start + size // OUTPUT_STEPS)
+        # The columns of one step are rounded together, so none can count on another of them.
+        feeds = [f.upper[:start, now] @ np.linalg.inv(f.upper[now, now]) for f in outputs]
+        shifts = [error[:, :start] @ feed for error, feed in zip(errors, feeds, strict=True)]
+        own = weights[:, order[:, now].ravel()]
+        error = own - round_some(order[:, now].ravel(), own + np.hstack(shifts))
+        errors[:, :, now] = error.reshape(len(weights), len(outputs), -1).swapaxes(0, 1)
+    return codes
+
+
+def _round_channels(
+    weights: np.ndarray, scales: np.ndarray, origins: np.ndarray, upper: np.ndarray, format: Format
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns codes and rounded values for `[in_features, count]`, in the order of its rows."""
+    in_features, count = weights.shape
+    codes, errors = np.empty(weights.shape, np.uint8), np.empty_like(weights)
+    width = 1 << (count - 1).bit_length() if count < 64 else ceil_div(count, 64) * 64
+
+    def padded(x: np.ndarray, width: int) -> np.ndarray:
+        whole = np.zeros((_ROWS, width), np.float32)
+        whole[: len(x), : x.shape[1]] = x
+        return whole
+
+    for start in range(0, in_features, _ROWS):
+        rows = slice(start, start + _ROWS)
+        own = weights[rows]
+        operands = own, own + upper[:start, rows].T @ errors[:start], scales[rows], origins[rows]
+        found, error = _round_rows(
+            *(padded(x, width) for x in operands), padded(upper[rows, rows].T, _ROWS), format
+        )
+        codes[rows], errors[rows] = (np.asarray(x)[: len(own), :count] for x in (found, error))
+    return codes, weights - errors
+
+
+@functools.partial(jax.jit, static_argnums=5)
+def _round_rows(
+    weights: jax.Array,
+    targets: jax.Array,
+    scales: jax.Array,
+    origins: jax.Array,
+    feeds: jax.Array,
+    format: Format,
+) -> tuple[jax.Array, jax.Array]:
+    def step(errors: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+        index, weight, target, scale, origin, feed = row
+        target += jnp.dot(feed, errors, precision="highest")
+        code, level = nearest(target * reciprocal(scale), LEVEL_SETS[format.grid], origin)
+        return errors.at[index].set(weight - level * scale), code
+
+    rows = jnp.arange(_ROWS), weights, targets, scales, origins, feeds
+    errors, codes = jax.lax.scan(step, jnp.zeros_like(weights), rows)
+    return codes, errors

@@ -1,0 +1,150 @@
+"""The one pipeline from float weights to packed ones: choose formats, calibrate, and encode.
+
+A user's model and a checkpoint both come here as a `Plan`. They differ only in the source of their
+statistics: the whole model at once, or a layer at a time.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+from bitfold.formats import Format, packed_bytes
+from bitfold.formats.format import refuse_fixed_activations, weight_spelling
+from bitfold.ptq.budget import ROTATED_ERRORS, BitAllocation, Budget, Choices, candidates_of
+from bitfold.ptq.encoding import encode_all, sensitivities
+from bitfold.ptq.methods import format_for
+from bitfold.ptq.progress import StepCounter
+from bitfold.ptq.statistics import StackStatistics, statistics_bytes
+from bitfold.ptq.threads import serial_blas
+from bitfold.transform import Outcome, Plan, Quantized
+from bitfold.transform.hooks.hooked import Packed
+
+TOO_LITTLE = "Too little calibration data"
+# A budget needs every weight's statistics before it can choose. If they are larger than this, it
+# takes what it needs from a survey, and they are gathered again for encoding.
+_MOST_HELD_BYTES = 1e9
+_WEIGHTS_A_STEP = 4  # Without calibration. They are encoded side by side.
+
+FormatRule = Callable[[str, Any], str | Format | None]
+Recipe = Choices | BitAllocation
+Sweep = Iterator[dict[str, StackStatistics]]
+
+
+class StatisticsSource(Protocol):
+    """Runs calibration data through a plan's model.
+
+    Attributes:
+      steps: How many times a sweep yields.
+      survey_share: The share of the data that a survey reads. None if it can be read only once.
+      warns_of_few_rows: Whether a weight that saw little data deserves a warning.
+    """
+
+    steps: int
+    survey_share: float | None
+    warns_of_few_rows: bool
+
+    def sweep(self, paths: Sequence[str], is_survey: bool = False) -> Sweep:
+        """Yields the statistics of the targets at `paths`, some at a time and each once."""
+
+
+def make_recipe(
+    plan: Plan, format: Format | FormatRule | Budget, method: str, activations: str | None
+) -> Recipe:
+    if isinstance(format, Budget):
+        return BitAllocation(format, plan, candidates_of(ROTATED_ERRORS, "/rotated", activations))
+    return choose_formats(plan, format, method, activations)
+
+
+def choose_formats(
+    plan: Plan, rule: Format | FormatRule, method: str, activations: str | None
+) -> Choices:
+    """Returns each target's format, or the reason why it stays in float."""
+
+    def choose(path: str) -> Format | str:
+        weight, axes = plan.targets[path]
+        choice = rule(path, plan.weights[path]) if callable(rule) else rule
+        if choice is None:
+            return "left in float by the format function"
+        format = format_for(method, Format.parse(choice, activations))
+        is_smaller = packed_bytes(weight.shape, format, axes) < plan.float_bytes(path)
+        return format if is_smaller else f"no smaller as {weight_spelling(format)}"
+
+    return {path: choose(path) for path in plan.targets}
+
+
+def quantize_plan(
+    plan: Plan,
+    recipes: Sequence[Recipe],
+    method: str,
+    source: StatisticsSource | None,
+    steps: StepCounter,
+) -> list[Quantized]:
+    """Returns the model by each recipe, from one calibration. A budget needs a `source`."""
+    paths = list(dict.fromkeys(path for recipe in recipes for path in _paths_to_pack(recipe)))
+    outcomes: list[dict[str, Outcome]] = [{} for _ in recipes]
+    with serial_blas() if source else contextlib.nullcontext():
+        choices, sweep = _choices_and_statistics(plan, recipes, paths, method, source, steps)
+        for statistics in steps.count(sweep):
+            for chosen, own in zip(choices, outcomes, strict=True):
+                formats = {p: f for p in statistics if isinstance(f := chosen[p], Format)}
+                own |= encode_all(plan.targets, formats, method, statistics)
+            statistics.clear()
+    if source and source.warns_of_few_rows:
+        _warn_of_notes(outcomes[0])
+    if not any(outcomes) and not any(isinstance(w, Packed) for w in plan.weights.values()):
+        warnings.warn("No weight was quantized. Print report(model) to see why.", stacklevel=3)
+    return [
+        plan.finish(
+            own | {p: Outcome(None, note=c) for p, c in chosen.items() if isinstance(c, str)}
+        )
+        for chosen, own in zip(choices, outcomes, strict=True)
+    ]
+
+
+def _paths_to_pack(recipe: Recipe) -> list[str]:
+    if isinstance(recipe, BitAllocation):
+        return recipe.paths
+    formats = {path: choice for path, choice in recipe.items() if isinstance(choice, Format)}
+    for format in formats.values():
+        refuse_fixed_activations(format)
+    return list(formats)
+
+
+def _choices_and_statistics(
+    plan: Plan,
+    recipes: Sequence[Recipe],
+    paths: Sequence[str],
+    method: str,
+    source: StatisticsSource | None,
+    steps: StepCounter,
+) -> tuple[list[Choices], Iterable[dict[str, Any]]]:
+    """Settles each budget's formats, and returns the statistics to encode with, or Nones."""
+    budget = next((recipe for recipe in recipes if isinstance(recipe, BitAllocation)), None)
+    costs: dict[str, float] = {}
+    sweep: Iterable[dict[str, Any]]
+    if source is None:
+        starts = range(0, len(paths), _WEIGHTS_A_STEP)
+        sweep = (dict.fromkeys(paths[start : start + _WEIGHTS_A_STEP]) for start in starts)
+        steps.expect(len(starts))
+    else:
+        sweep = source.sweep(paths)
+        steps.expect(source.steps * (2 if budget else 1))
+    if source and budget:
+        held_bytes = sum(statistics_bytes(plan.targets[path]) for path in paths)
+        if (share := source.survey_share) and held_bytes > _MOST_HELD_BYTES:
+            for statistics in steps.count(source.sweep(paths, is_survey=True)):
+                costs |= sensitivities(plan.targets, method, statistics, share, budget.channels)
+                statistics.clear()
+        else:
+            sweep = list(steps.count(sweep))
+            for statistics in sweep:
+                costs |= sensitivities(plan.targets, method, statistics, 1, budget.channels)
+    return [r.choose(costs) if isinstance(r, BitAllocation) else r for r in recipes], sweep
+
+
+def _warn_of_notes(outcomes: Mapping[str, Outcome]) -> None:
+    """Warns once of all weights that were packed with a remark."""
+    if notes := [f"{path}: {outcome.note}" for path, outcome in outcomes.items() if outcome.note]:
+        others = f" ({len(notes) - 1} more have such notes)" if len(notes) > 1 else ""
+        warnings.warn(f"{TOO_LITTLE}. {notes[0]}{others}.", stacklevel=4)

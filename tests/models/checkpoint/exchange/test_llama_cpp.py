@@ -1,0 +1,154 @@
+"""GGUF files in llama.cpp itself, and those that its `llama-quantize` writes."""
+
+import re
+import subprocess
+
+import numpy as np
+import pytest
+import tokenizers
+from tokenizers import pre_tokenizers
+
+import bitfold
+from bitfold import models
+from bitfold.models.checkpoint.exchange.gguf_vocabulary import _RULES, _SPLITS
+
+from ...checkpoints import TEXT, random_ids, sentencepiece_tokenizer, write_checkpoint
+from ...encoders.test_encoders import dequantized
+from ...families.test_decoders import VARIANTS
+from .foreign import rewrite_gguf
+
+SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
+TWINS = "int4", "int4/asym", "int5", "int8", "nl4", "mxfp4"
+pytestmark = pytest.mark.slow
+
+
+def open_in_llama_cpp(path, context):
+    import llama_cpp
+
+    return llama_cpp.Llama(str(path), n_ctx=context, n_threads=2, logits_all=True, verbose=False)
+
+
+def peer_logits(peer, ids):
+    peer.reset()
+    peer.eval(list(ids))
+    return np.array(peer.scores[: len(ids)], np.float64)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", VARIANTS["llama-biases-wide-heads"]),
+        ("llama", VARIANTS["llama-llama3-bf16"]),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
+        ("mistral", {}),
+        ("qwen2", {"tie_word_embeddings": True}),
+        ("qwen3", {}),
+        ("gpt2", {}),
+    ],
+)
+def test_llama_cpp_gives_our_logits(family, settings, tmp_path):
+    models.export_gguf(tmp_path / "m.gguf", write_checkpoint(tmp_path, family, **settings))
+    ids = random_ids(60)
+    logits = peer_logits(open_in_llama_cpp(tmp_path / "m.gguf", 64), ids)
+    np.testing.assert_allclose(logits, models.load(tmp_path)(ids[None])[0], atol=0.03)
+
+
+def test_llama_cpp_splits_text_as_a_sentencepiece_tokenizer_does(folder):
+    (folder / "tokenizer.json").write_text(sentencepiece_tokenizer(), "utf-8")
+    models.export_gguf(folder / "m.gguf", folder)
+    peer = open_in_llama_cpp(folder / "m.gguf", 64)
+    assert peer.tokenize(TEXT.encode()) == models.load(folder).tokenizer.encode(TEXT)
+
+
+@pytest.mark.parametrize("rule", ["llama-bpe", "qwen2", "tekken"])
+def test_llama_cpp_splits_text_by_the_rule_that_we_name(folder, rule):
+    text = "It'S 1234567 o'clock!!\n\n  the (cat)  \t9.50 naïve ÉCOLE aB\r\n日本語 " * 3
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    split = pre_tokenizers.Split(tokenizers.Regex(_SPLITS[rule][0]), "isolated")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = as_bytes  # Merges are learned across the splits, so those show.
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=310, initial_alphabet=alphabet, special_tokens=["<|start|>", "<|end|>"]
+    )
+    tokenizer.train_from_iterator([text], trainer)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, as_bytes])
+    tokenizer.model.ignore_merges = rule != "qwen2"
+    tokenizer.save(str(folder / "tokenizer.json"))
+    models.export_gguf(folder / "m.gguf", folder)
+    ids = open_in_llama_cpp(folder / "m.gguf", 64).tokenize(text.encode())
+    assert (
+        ids == tokenizer.encode(text).ids == models.load(folder / "m.gguf").tokenizer.encode(text)
+    )
+    for name in _RULES:
+        keys = {"tokenizer.ggml.pre": name, "tokenizer.ggml.add_bos_token": None}
+        path = rewrite_gguf(folder / "m.gguf", folder / f"{name}.gguf", keys)
+        ids = open_in_llama_cpp(path, 64).tokenize(text.encode())
+        assert ids == models.load(path).tokenizer.encode(text), name
+
+
+def test_llama_perplexity_agrees_on_a_model_with_a_start_token(folder):
+    (folder / "tokenizer.json").write_text(sentencepiece_tokenizer(), "utf-8")
+    (folder / "text").write_text(TEXT, "utf-8")
+    models.export_gguf(folder / "m.gguf", folder)
+    command = "llama-perplexity", "-m", folder / "m.gguf", "-f", folder / "text", "-c", "8"
+    output = subprocess.check_output([*command, "--chunks", "20"], stderr=subprocess.STDOUT)
+    ours = models.evaluate(models.load(folder), TEXT, chunks=20, context=8).perplexity
+    assert float(re.findall(rb"PPL = ([\d.]+)", output)[0]) == pytest.approx(ours, rel=0.005)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gpt2"])
+def test_llama_cpp_runs_a_mix_of_every_type(family, tmp_path):
+    lm, ids, formats = (
+        models.load(write_checkpoint(tmp_path, family)),
+        random_ids(60),
+        iter(TWINS[::-1] * 3),
+    )
+    mixed = bitfold.quantize(
+        lm, lambda path, _: None if "wpe" in path else next(formats), ids[None]
+    )
+    models.export_gguf(tmp_path / "m.gguf", mixed)
+    ours, theirs = mixed(ids[None])[0], peer_logits(open_in_llama_cpp(tmp_path / "m.gguf", 64), ids)
+    assert np.std(theirs - ours) < 0.2 * np.std(lm(ids[None])[0] - ours)
+
+
+def assert_same_perplexity(path, lm, tolerance):
+    from pydoc_data.topics import topics  # English prose that every Python has.
+
+    text = " ".join(" ".join(topics[topic] for topic in sorted(topics)).split())[:30000]
+    peer = open_in_llama_cpp(path, 512)
+    ids = peer.tokenize(text.encode(), add_bos=False)
+    assert ids == lm.tokenizer.encode(text, special=False)
+    losses = []
+    for chunk in np.reshape(ids[: 8 * 512], (8, 512)):
+        logits = peer_logits(peer, chunk)[256:-1]
+        losses.append(np.logaddexp.reduce(logits, axis=-1) - logits[np.arange(255), chunk[257:]])
+    ours = models.evaluate(lm, text, chunks=8).perplexity
+    assert np.exp(np.mean(losses)) == pytest.approx(ours, rel=tolerance)
+
+
+@pytest.mark.parametrize(("name", "format"), [*((SMOL, f) for f in (None, *TWINS)), (GPT2, "int4")])
+def test_llama_cpp_finds_our_perplexity(name, format, tmp_path):
+    lm = models.quantize(name, format) if format else models.load(name)
+    models.export_gguf(tmp_path / "m.gguf", lm)
+    assert_same_perplexity(tmp_path / "m.gguf", lm, 0.005)
+
+
+def load_from_llama_quantize(name, kind, path):
+    models.export_gguf(path.with_name("f16.gguf"), name)
+    subprocess.run(["llama-quantize", path.with_name("f16.gguf"), path, kind], check=True)
+    with pytest.warns(UserWarning, match=f"converted from {kind[:4]} to int8"):
+        return models.load(path)
+
+
+def test_we_find_the_perplexity_of_what_llama_quantize_writes(tmp_path):
+    lm = load_from_llama_quantize(SMOL, "Q4_K_M", tmp_path / "m.gguf")
+    assert_same_perplexity(tmp_path / "m.gguf", lm, 0.01)
+
+
+def test_k_quants_mean_what_they_do_in_llama_cpp(tmp_path):
+    """Neither side rounds activations here: with GPT-2's outliers, that costs llama.cpp 6%."""
+    packed, decoded = tmp_path / "m.gguf", tmp_path / "f32.gguf"
+    lm = load_from_llama_quantize(GPT2, "Q5_K_M", packed)
+    subprocess.run(["llama-quantize", "--allow-requantize", packed, decoded, "F32"], check=True)
+    assert_same_perplexity(decoded, dequantized(lm), 0.01)

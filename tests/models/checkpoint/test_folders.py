@@ -1,0 +1,240 @@
+import dataclasses
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import bitfold
+from bitfold import models
+
+from ..checkpoints import edit_json, edit_tensors, random_ids, reference_logits, write_checkpoint
+
+IDS = random_ids(1, 37)
+TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+def shard(folder):
+    """Splits the weights in two, and leaves a stray file of other weights beside them."""
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    files = {name: f"model-0000{i % 2 + 1}-of-00002.safetensors" for i, name in enumerate(tensors)}
+    for file in set(files.values()):
+        part = {name: w for name, w in tensors.items() if files[name] == file}
+        safetensors.numpy.save_file(part, folder / file)
+    safetensors.numpy.save_file({UP: 0 * tensors[UP]}, folder / "consolidated.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+
+
+@pytest.mark.parametrize("stored", [[TABLE], [HEAD], [TABLE, HEAD]])
+def test_a_tied_table_is_held_and_stored_once(folder, lm, int4, stored, tmp_path):
+    edit_tensors(folder, lambda t: t.update(dict.fromkeys(stored, t.pop(TABLE))))
+    np.testing.assert_array_equal(models.load(folder)(IDS), lm(IDS))
+    models.save(tmp_path / "out", models.quantize(folder, "int4"))
+    again = models.load(tmp_path / "out")
+    assert len({TABLE, HEAD} & set(again.params)) == 1
+    np.testing.assert_array_equal(again(IDS), int4(IDS))
+
+
+def test_tied_tables_that_differ_stay_apart_as_in_transformers(folder, tmp_path):
+    edit_tensors(folder, lambda t: t.update({HEAD: t[TABLE][::-1].copy()}))
+    np.testing.assert_allclose(models.load(folder)(IDS), reference_logits(folder, IDS), atol=3e-4)
+    models.save(tmp_path / "out", models.quantize(folder, "int4"))
+    assert {TABLE, HEAD} <= set(models.load(tmp_path / "out").params)
+
+
+def test_shards_give_the_logits_of_one_file(folder, lm):
+    shard(folder)
+    np.testing.assert_array_equal(models.load(folder)(IDS), lm(IDS))
+
+
+def test_a_missing_shard_is_named(folder):
+    shard(folder)
+    (folder / "model-00002-of-00002.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match="model-00002-of-00002"):
+        models.load(folder)
+
+
+@pytest.mark.parametrize("path", ["../other.safetensors", "/other.safetensors", "a/../../b"])
+def test_an_index_cannot_point_outside_its_folder(folder, path):
+    shard(folder)
+    edit_json(folder / "model.safetensors.index.json", weight_map={UP: path})
+    with pytest.raises(ValueError, match="same folder"):
+        models.load(folder)
+
+
+def test_gpt2_loads_without_a_prefix_and_with_its_mask_buffers(gpt2_folder, tmp_path):
+    def as_first_released(tensors):
+        for name in list(tensors):
+            tensors[name.removeprefix("transformer.")] = tensors.pop(name)
+        tensors["h.0.attn.bias"] = np.tri(80, dtype=bool)[None, None]
+
+    copy = shutil.copytree(gpt2_folder, tmp_path / "copy")
+    edit_tensors(copy, as_first_released)
+    np.testing.assert_array_equal(models.load(copy)(IDS), models.load(gpt2_folder)(IDS))
+
+
+def test_json_files_may_have_a_byte_order_mark_and_windows_line_ends(folder, lm):
+    for file in folder.glob("*.json"):
+        file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
+    assert models.generate(models.load(folder), "cat") == models.generate(lm, "cat")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"tie_word_embeddings": False}, "no tensor lm_head.weight"),
+        ({"model_type": "t5"}, "'t5', which is not supported"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic', which is not supported"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_act": "xielu"}, "hidden_act"),
+        ({"rope_parameters": {"rope_type": "longrope", "short_factor": [1]}}, "longrope"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "'hqq', which is not supported"),
+        ({"head_dim": 2**40}, "at most 4096"),
+        ({"hidden_size": "96"}, "hidden_size"),
+        ({"num_attention_heads": 0}, "num_attention_heads"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads"),
+        ({"num_hidden_layers": 10**12}, "num_hidden_layers"),
+        ({"num_hidden_layers": 3}, "no tensor model.layers.2."),
+        ({"intermediate_size": 128}, r"gate_proj.weight has shape \(160, 96\)"),
+    ],
+)
+def test_a_config_that_cannot_be_followed_is_refused(folder, settings, message):
+    edit_json(folder / "config.json", **settings)
+    with pytest.raises(ValueError, match=message):
+        models.load(folder)
+
+
+@pytest.mark.parametrize("read", [models.load, models.quantize])
+@pytest.mark.parametrize("name", [UP, TABLE, "model.norm.weight"])
+def test_a_weight_that_is_not_finite_is_named(folder, read, name):
+    edit_tensors(folder, lambda tensors: np.put(tensors[name], -1, np.nan))
+    with pytest.raises(ValueError, match=f"{name}.*not finite"):
+        read(folder)
+
+
+def test_an_integer_weight_is_named(folder):
+    edit_tensors(folder, lambda tensors: tensors.update({UP: tensors[UP].astype(np.int8)}))
+    with pytest.raises(ValueError, match=f"{UP} is stored as I8"):
+        models.load(folder)
+
+
+def test_a_quantized_folder_stands_alone(folder, tmp_path):
+    packed = models.quantize(folder, "int4")
+    shutil.rmtree(folder)
+    models.save(tmp_path / "out", packed)
+    again = models.load(tmp_path / "out")
+    np.testing.assert_array_equal(again(IDS), packed(IDS))
+    assert models.generate(again, "cat", max_tokens=8) == models.generate(
+        packed, "cat", max_tokens=8
+    )
+
+
+def test_matrices_take_the_format_and_the_table_int8(int4):
+    formats = {name: str(w.format) for name, w in int4.params.items() if w.ndim == 2}
+    assert formats.pop(TABLE) == "int8"
+    assert list(formats.values()) == ["int4"] * 14
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
+def test_a_quantized_model_computes_its_dequantized_weights(family, tmp_path):
+    write_checkpoint(tmp_path, family, dtype="bfloat16")
+    packed = models.quantize(tmp_path, bitfold.Format("int4", activations="float"))
+    plain = jax.tree.map(
+        lambda w: w.dequantize(np.float32) if isinstance(w, bitfold.QArray) else w,
+        packed,
+        is_leaf=lambda w: isinstance(w, bitfold.QArray),
+    )
+    np.testing.assert_allclose(packed(IDS), plain(IDS), atol=3e-4)
+
+
+def test_gpt2_groups_run_along_the_inputs(gpt2_folder, tmp_path):
+    name = "transformer.h.0.attn.c_proj.weight"
+    loud = shutil.copytree(gpt2_folder, tmp_path / "loud")
+    edit_tensors(loud, lambda t: np.multiply.at(t[name], (slice(None), 5), 1000))
+    before, after = (
+        np.delete(models.quantize(folder, "int4").params[name].dequantize(), 5, axis=1)
+        for folder in (gpt2_folder, loud)
+    )
+    np.testing.assert_array_equal(before, after)
+
+
+def test_widths_that_no_group_divides_and_rows_of_zeros_quantize(tmp_path):
+    shape = {"hidden_size": 36, "intermediate_size": 7, "num_attention_heads": 2}
+    write_checkpoint(tmp_path, **shape)
+    edit_tensors(tmp_path, lambda t: (t[UP][0].fill(0), t[UP][1].fill(1e-39)))
+    packed = models.quantize(tmp_path, "int8/g128")
+    np.testing.assert_allclose(packed(IDS), models.load(tmp_path)(IDS), atol=0.1)
+
+
+def test_the_general_quantize_takes_a_loaded_model(lm, tmp_path):
+    packed = bitfold.quantize(lm, "int8", IDS)
+    assert all(w.format for w in bitfold.report(packed).weights if len(w.shape) == 2)
+    np.testing.assert_allclose(packed(IDS), lm(IDS), atol=0.3)
+    models.save(tmp_path / "out", packed)
+    expected = models.generate(models.load(tmp_path / "out"), "cat", max_tokens=5)
+    assert models.generate(packed, "cat", max_tokens=5) == expected
+    assert packed.tokenizer.encode("cat") == lm.tokenizer.encode("cat")
+
+
+def test_progress_rises_to_its_total(llama_folder):
+    calls = []
+    models.quantize(llama_folder, "int4", progress=lambda *call: calls.append(call))
+    assert calls == sorted(calls)
+    assert calls[-1][0] == calls[-1][1] > calls[1][0]
+
+
+def test_a_quantized_model_is_not_quantized_again(int4_folder):
+    with pytest.raises(ValueError, match="quantized already"):
+        models.quantize(int4_folder, "int3")
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda lm: {"params": lm.params | {"extra.weight": np.ones(3, np.float32)}},
+        lambda lm: {"params": lm.params | {"model.norm.weight": np.ones(96, np.int32)}},
+    ],
+)
+def test_a_model_that_would_not_come_back_is_not_saved(int4, edit, tmp_path):
+    with pytest.raises(ValueError, match="would not load again"):
+        models.save(tmp_path / "out", dataclasses.replace(int4, **edit(int4)))
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_change_of_config_that_a_folder_cannot_hold_is_warned_of(int4, tmp_path):
+    edited = dataclasses.replace(int4, config=dataclasses.replace(int4.config, epsilon=0.1))
+    with pytest.warns(UserWarning, match="will load differently"):
+        models.save(tmp_path / "out", edited)
+
+
+@pytest.mark.parametrize(
+    "write", [models.save, models.export_gguf, models.export_compressed_tensors]
+)
+def test_no_writer_takes_scales_that_were_cast(int4, write, tmp_path):
+    cast = jax.tree.map(lambda x: x.astype("bfloat16") if x.dtype == "float16" else x, int4)
+    with pytest.raises(TypeError, match="cast from float16 to bfloat16"):
+        write(tmp_path / "out", cast)
+
+
+def zero_second_half(path):
+    data = path.read_bytes()
+    path.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+
+
+def test_a_copy_that_was_interrupted_is_noticed(folder, int4_folder, tmp_path):
+    zero_second_half(shutil.copytree(int4_folder, tmp_path / "int4") / "bitfold.safetensors")
+    with pytest.raises(ValueError, match=r"bitfold\.safetensors is damaged.*checksum"):
+        models.load(tmp_path / "int4")
+    zero_second_half(folder / "model.safetensors")
+    with pytest.warns(UserWarning, match="all zeros"):
+        models.load(folder)
+
+
+def test_calibration_asks_for_room_before_it_starts(llama_folder, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: (10**9, 10**9, 1000))
+    with pytest.raises(OSError, match=r"No space left.*set TMPDIR"):
+        models.quantize(llama_folder, progress=pytest.fail)
