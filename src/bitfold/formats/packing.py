@@ -1,6 +1,7 @@
 """Turns float arrays into QArrays."""
 
 import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,8 @@ from bitfold.formats.qarray import QArray, assemble, storage_order
 from bitfold.formats.search import round_groups
 
 _WEIGHTS_AT_ONCE = 2**18  # The search passes over them many times, so they should stay in cache.
+# Threads would compile the same program side by side, and each takes 100 MB to do it.
+_dispatching = threading.Lock()
 
 
 def pack(
@@ -156,7 +159,9 @@ def encode_in_pieces(
         check_range(piece, format)
         padded = np.zeros((step, depth), np.float32)
         padded[: len(piece)] = piece
-        pieces.append(jax.device_get(encode(padded)))
+        with _dispatching:
+            encoded = encode(padded)
+        pieces.append(jax.device_get(encoded))
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *pieces)
 
 
