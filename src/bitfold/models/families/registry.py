@@ -20,6 +20,7 @@ _FAMILIES: dict[str, str | type[Family]] = {
     "mistral": "llama:Mistral",
     "qwen2": "qwen:Qwen2",
     "qwen3": "qwen:Qwen3",
+    "gemma3_text": "gemma3:Gemma3",
     "gpt2": "gpt2:Gpt2",
     "bert": "bert:Bert",
     "distilbert": "bert:DistilBert",
