@@ -36,3 +36,11 @@ def test_an_unknown_format_is_refused(spelling):
 def test_unknown_activations_are_refused():
     with pytest.raises(ValueError, match="int8/row"):
         Format.parse("int4", activations="int9")
+
+
+@pytest.mark.parametrize("activations", ["auto", "float", "int8/row", "int8/fixed", "int3"])
+@pytest.mark.parametrize("weights", ["int4", "int8/row", "int3/g64/asym"])
+def test_a_spelling_keeps_the_activations(weights, activations):
+    format = Format.parse(weights, activations)
+    assert Format.parse(str(format)) == format
+    assert (str(format) == weights) == (activations == "auto")

@@ -1,8 +1,10 @@
 import json
 
+import jax
 import numpy as np
 import pytest
 
+import bitfold
 from bitfold import Budget, models
 from bitfold.models.inputs.samples import spread
 from bitfold.ptq import pipeline
@@ -89,3 +91,60 @@ def test_a_token_declared_only_in_the_tokenizers_config_is_read(folder):
     declared = {str(size): {"content": "<|eot|>", "special": True}}
     edit_json(folder / "tokenizer_config.json", added_tokens_decoder=declared)
     assert models.load(folder).tokenizer.encode("<|eot|>") == [size]
+
+
+def test_a_format_function_and_activations_give_what_they_give_on_the_loaded_model(
+    lm, llama_folder
+):
+    def choose(path, weight):
+        return None if "k_proj" in path else "nl4" if ".mlp." in path else "int5/g64"
+
+    mapped = models.quantize(llama_folder, choose, activations="int8/row")
+    loaded = bitfold.quantize(lm, choose, *lm.example, activations="int8/row")
+    jax.tree.map(np.testing.assert_array_equal, mapped.params, loaded.model.params)
+    assert bitfold.report(mapped) == bitfold.report(loaded)
+
+
+def test_weights_that_a_function_leaves_in_float_are_calibrated_around(llama_folder, tmp_path):
+    (text := tmp_path / "text").write_text(TEXT, "utf-8")
+    lm = models.quantize(
+        llama_folder, lambda path, _: "int4" if "1.mlp" in path else None, calibration=text
+    )
+    assert [".layers.1.mlp." in path for path in bitfold.report(lm).errors] == [True] * 3
+    assert lm.params[lm.config.embedding].dtype == np.float32
+
+
+@pytest.mark.parametrize("source", ["gpt2_folder", "sentence_folder", "resnet_folder"])
+def test_a_checkpoints_model_has_a_report_that_saving_keeps(source, request, tmp_path):
+    folder = request.getfixturevalue(source)
+    model = models.quantize(folder, "int4")
+    report = bitfold.report(model)
+    assert [row.path for row in report.weights] == list(model.params)
+    assert (report.weight_bytes, report.errors) == (model.weight_bytes, dict(model.errors))
+    assert all(row.uses if row.format else row.note for row in report.weights)
+
+    models.save(tmp_path / "folder", model)
+    assert bitfold.report(models.load(tmp_path / "folder")) == report
+    original = models.load(folder)
+    assert not any(row.format for row in bitfold.report(original).weights)
+    bitfold.save(tmp_path / "file", model)
+    loaded = bitfold.load(tmp_path / "file", like=original)
+    np.testing.assert_array_equal(loaded(*model.example), model(*model.example))
+
+
+def test_each_quantize_points_to_the_other(lm, llama_folder):
+    with pytest.raises(TypeError, match=r"use bitfold\.quantize"):
+        models.quantize(lm, "int4")
+    with pytest.raises(TypeError, match=r"use bitfold\.models\.quantize"):
+        bitfold.quantize(llama_folder, "int4")
+    with pytest.raises(ValueError, match="need a step"):
+        models.quantize(llama_folder, "int4", activations="int4")
+
+
+def test_lookup_reads_a_models_embedding_table(lm, int4):
+    ids, packed = random_ids(2, 3), int4.params[lm.config.embedding]
+    expected = packed.dequantize().T[ids]
+    np.testing.assert_array_equal(bitfold.lookup(packed, ids), expected)
+    np.testing.assert_array_equal(jax.jit(bitfold.lookup)(packed, ids), expected)
+    table = lm.params[lm.config.embedding]
+    np.testing.assert_array_equal(bitfold.lookup(table, ids, vocabulary_axis=1), table.T[ids])

@@ -1,9 +1,10 @@
+import jax
 import numpy as np
 import pytest
 
 from bitfold import models
 
-from ..checkpoints import edit_json, random_ids, reference_logits, write_checkpoint
+from ..checkpoints import TEXT, edit_json, random_ids, reference_logits, write_checkpoint
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -20,6 +21,7 @@ LONGROPE = {
     "attention_factor": 1.1,
     "original_max_position_embeddings": 2048,
 } | dict.fromkeys(["short_factor", "long_factor"], [1.0 + i for i in range(8)])  # noqa: RUF024
+GEMMA = {"head_dim": 24, "sliding_window": 5, "query_pre_attn_scalar": 40, "num_hidden_layers": 3}
 VARIANTS = {
     "llama": {},
     "llama-biases-wide-heads": {"attention_bias": True, "mlp_bias": True, "head_dim": 24},
@@ -41,6 +43,19 @@ VARIANTS = {
         "attention_bias": True,
         "head_dim": 16,
     },
+    "gemma3_text": GEMMA | {"sliding_window_pattern": 2},
+    "gemma3_text-capped-untied-bf16": GEMMA
+    | {
+        "layer_types": ["full_attention", "sliding_attention", "sliding_attention"],
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 900.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 70.0},
+        },
+        "final_logit_softcapping": 2.0,
+        "attention_bias": True,
+        "tie_word_embeddings": False,
+        "dtype": "bfloat16",
+    },
     "gpt2": {},
     "gpt2-by-depth-untied": {
         "scale_attn_by_inverse_layer_idx": True,
@@ -60,7 +75,9 @@ def test_logits_agree_with_transformers(variant, tmp_path):
     )
 
 
-@pytest.mark.parametrize("variant", ["mistral-window-f16", "qwen3-layer-types-bias", "gpt2"])
+@pytest.mark.parametrize(
+    "variant", ["mistral-window-f16", "qwen3-layer-types-bias", "gemma3_text", "gpt2"]
+)
 def test_cached_decoding_picks_the_tokens_of_the_full_forward_pass(variant, tmp_path):
     lm = models.load(write_checkpoint(tmp_path, variant.split("-")[0], **VARIANTS[variant]))
     prompt = random_ids(35).tolist()
@@ -85,6 +102,60 @@ def test_old_and_new_spellings_of_rope_mean_what_transformers_takes_them_for(fol
     edit_json(folder / "config.json", remove=["rope_parameters"], **settings)
     ids = random_ids(1, 37)
     np.testing.assert_allclose(models.load(folder)(ids), reference_logits(folder, ids), atol=3e-4)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_gemmas_published_spelling_of_its_config_means_the_same_as_in_transformers(tmp_path):
+    write_checkpoint(tmp_path, "gemma3_text", **GEMMA)
+    edit_json(
+        tmp_path / "config.json",
+        remove=["rope_parameters", "layer_types", "_sliding_window_pattern"],
+        rope_theta=900,
+        rope_local_base_freq=70,
+        rope_scaling={"rope_type": "linear", "factor": 8.0},
+        sliding_window_pattern=3,
+        cache_implementation="hybrid",
+    )
+    ids = random_ids(1, 37)
+    np.testing.assert_allclose(
+        models.load(tmp_path)(ids), reference_logits(tmp_path, ids), atol=3e-4
+    )
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"use_bidirectional_attention": True},
+        {"attn_logit_softcapping": 50.0},
+        {"rope_parameters": {"rope_theta": 5.0}},
+    ],
+)
+def test_what_gemma_cannot_run_is_refused_by_name(setting, folder):
+    edit_json(folder / "config.json", ["rope_parameters"], model_type="gemma3_text", **setting)
+    with pytest.raises(ValueError, match=r"bidirectional|softcapping|rope_theta"):
+        models.load(folder)
+
+
+def test_gemma_is_quantized_scored_and_tuned_like_any_family(tmp_path):
+    folder = write_checkpoint(
+        tmp_path / "m", "gemma3_text", **VARIANTS["gemma3_text-capped-untied-bf16"]
+    )
+    (text := tmp_path / "text").write_text(TEXT, "utf-8")
+    original, ids = models.load(folder), random_ids(1, 64)
+    plain = models.quantize(folder, "int3")
+    calibrated = models.quantize(folder, "int3", method="gptq", calibration=text)
+    rounded, better = (
+        models.evaluate(m, TEXT, original, chunks=2, context=64) for m in (plain, calibrated)
+    )
+    assert better.kl < 0.9 * rounded.kl
+
+    log_probs = jax.nn.log_softmax(reference_logits(folder, ids))[0]
+    expected = np.exp(-log_probs[np.arange(32, 63), ids[0, 33:]].mean())
+    assert models.evaluate(original, ids[0], context=64).perplexity == pytest.approx(expected, 1e-3)
+    with pytest.warns(UserWarning, match="gemma3_text layers cannot be refitted"):
+        models.tune(plain, original, text=text, steps=1)
+    with pytest.raises(ValueError, match="gemma3_text model has no GGUF export"):
+        models.export_gguf(tmp_path / "m.gguf", plain)
 
 
 def test_a_window_that_is_not_switched_on_is_ignored(tmp_path):
