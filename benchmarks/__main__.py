@@ -21,9 +21,9 @@ from benchmarks import (
 from benchmarks.limits import measure_limits
 from bitfold import ops
 
-PARTS = ("models", "widths", "matmul", "mlp", "resources", "quality", "encoders")
-PARTS += ("qat", "surrogates", "learned-widths", "step", "tune", "nearest", "kmeans", "vq-vae")
-PARTS += ("blocks", "exchange")
+PARTS = ("models", "widths", "matmul", "mlp", "resources", "recipes", "quality", "transfer")
+PARTS += ("encoders", "qat", "surrogates", "learned-widths", "step", "tune", "nearest", "kmeans")
+PARTS += ("vq-vae", "blocks", "exchange")
 
 
 def main() -> None:
@@ -65,8 +65,12 @@ def main() -> None:
             matmuls.compare_own_models(args.rounds)
         if "resources" in args.only:
             resources.measure(args.models, work, args.rounds)
+        if "recipes" in args.only:
+            resources.recipes(args.models[0], work)
         if "quality" in args.only and text:
             quality.compare(args.models[0], text, work)
+        if "transfer" in args.only and text and args.data:
+            quality.transfer(text, args.data, work)
         if "encoders" in args.only:
             encoders.compare(args.data, work, args.rounds)
         on_images = {

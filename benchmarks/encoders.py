@@ -17,19 +17,19 @@ TOKENS = (16, 128)  # A sentence and a paragraph.
 
 
 def spearman(encoder: Encoder, data: Path) -> float:
-    first, second, scores = _columns(data / "stsb-dev.tsv", "sentence1", "sentence2", "score")
+    first, second, scores = columns(data / "stsb-dev.tsv", "sentence1", "sentence2", "score")
     a, b = np.split(models.embed(encoder, first + second), 2)
     cosines = (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
     return scipy.stats.spearmanr(cosines, np.array(scores, float)).statistic
 
 
 def sentiment_accuracy(encoder: Encoder, data: Path) -> float:
-    return _accuracy(encoder, *_columns(data / "sst2-dev.tsv", "sentence", "label"))
+    return _accuracy(encoder, *columns(data / "sst2-dev.tsv", "sentence", "label"))
 
 
 def top1(encoder: Encoder, data: Path) -> float:
     folder = data / "images" / "imagenet"
-    names, classes = _columns(folder / "labels.tsv", "file", "class_index")
+    names, classes = columns(folder / "labels.tsv", "file", "class_index")
     return _accuracy(encoder, [folder / name for name in names], classes)
 
 
@@ -60,8 +60,8 @@ def compare(data: Path | None, work: Path, rounds: int) -> None:
             table.add([checkpoints.short_name(name), label, *figures])
     if data is None:
         return
-    columns = "Model", "Measure", "float32", "Quantized", "Change", "MB in float32", "MB quantized"
-    table = Table("Encoders, quality", *columns)
+    headings = "Model", "Measure", "float32", "Quantized", "Change", "MB in float32", "MB quantized"
+    table = Table("Encoders, quality", *headings)
     for name, (measure, score) in TASKS.items():
         pair = _load_both(name, work)
         before, after = (score(encoder, data) for encoder in pair)
@@ -92,6 +92,6 @@ def _accuracy(encoder: Encoder, inputs: list, classes: list[str]) -> float:
     return np.mean(np.array(models.classify(encoder, inputs)) == expected)
 
 
-def _columns(path: Path, *names: str) -> list[list[str]]:
+def columns(path: Path, *names: str) -> list[list[str]]:
     header, *rows = (line.split("\t") for line in path.read_text("utf-8").rstrip("\n").split("\n"))
     return [[row[header.index(name)] for row in rows] for name in names]

@@ -26,6 +26,22 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
 """
 
 
+def recipes(name: str, work: Path) -> None:
+    """Runs `bitfold quantize` once for each recipe."""
+    table = Table(
+        f"Quantizing {checkpoints.short_name(name)}", "Recipe", "Seconds", "Peak memory, GB"
+    )
+    for options in ("--to int4", "--to int4 --method gptq", ""):
+        with tempfile.TemporaryDirectory() as out:
+            command = ["quantize", checkpoints.source(name, work), "--out", out, *options.split()]
+            start = time.perf_counter()
+            peak = _peak_bytes([sys.executable, "-m", "bitfold.cli", *command])
+            seconds = time.perf_counter() - start
+        table.add(
+            [f"`{options}`" if options else "The default", f"{seconds:.0f}", f"{peak / 1e9:.1f}"]
+        )
+
+
 def measure(names: list[str], work: Path, rounds: int) -> None:
     table = Table(
         "Resources, int4",
@@ -42,8 +58,7 @@ def measure(names: list[str], work: Path, rounds: int) -> None:
         imports = timed(lambda: subprocess.run([sys.executable, "-c", "import jax"], check=True))
         starts = race({"ours": functools.partial(_first_output, command), "jax": imports}, rounds)
         with tempfile.TemporaryDirectory() as cache:
-            env, measured = os.environ | {"XDG_CACHE_HOME": cache}, [sys.executable, "-c", _PEAK]
-            peaks = [int(subprocess.check_output([*measured, *command], env=env)) for _ in range(2)]
+            peaks = [_peak_bytes(command, XDG_CACHE_HOME=cache) for _ in range(2)]
 
         lm = models.load(folder)
         decode = functools.partial(models.time_decode, lm, 128)
@@ -60,6 +75,11 @@ def measure(names: list[str], work: Path, rounds: int) -> None:
                 f"{_idle_cpu():.1%}",
             ]
         )
+
+
+def _peak_bytes(command: list[str], **variables: str) -> int:
+    measured = [sys.executable, "-c", _PEAK, *command]
+    return int(subprocess.check_output(measured, env=os.environ | variables))
 
 
 def _first_output(command: list[str]) -> float:

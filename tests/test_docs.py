@@ -1,9 +1,12 @@
 """Every Python block and command of the docs runs, and so does every example."""
 
+import importlib
 import pathlib
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 
 import pytest
 
@@ -55,9 +58,22 @@ def test_the_commands_of_a_page_run(page, llama_folder, sentence_folder, tmp_pat
         assert main(shlex.split(line, comments=True)) == 0, line
 
 
-def test_the_api_reference_is_that_of_the_docstrings():
-    built = runpy.run_path(str(ROOT / "docs" / "build_api.py"))["render"]()
-    assert built == (ROOT / "docs" / "api.md").read_text("utf-8"), "Run docs/build_api.py."
+def test_the_first_page_and_the_sites_menu_list_every_page():
+    pages = {page.name for page in ROOT.glob("docs/*.md")} - {"index.md"}
+    for listing in ("docs/index.md", "mkdocs.yml"):
+        assert pages <= set(re.findall(r"[\w-]+\.md", (ROOT / listing).read_text("utf-8")))
+
+
+@pytest.mark.slow
+def test_the_site_builds_and_its_api_reference_has_every_public_name(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True)
+    anchors = set(
+        re.findall(r'id="([\w.]+)"', (tmp_path / "api" / "index.html").read_text("utf-8"))
+    )
+    packages = re.findall(r"^::: (\S+)", (ROOT / "docs" / "api.md").read_text("utf-8"), re.M)
+    names = {f"{p}.{name}" for p in packages for name in importlib.import_module(p).__all__}
+    assert names - anchors - set(packages) == set()
 
 
 @pytest.mark.slow

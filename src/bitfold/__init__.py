@@ -7,8 +7,12 @@ from bitfold import layers, sharding, vq
 from bitfold.audit import Audit, audit
 from bitfold.formats import Format, QArray, pack
 from bitfold.io import export_savedmodel, export_stablehlo, load, save
-from bitfold.ops import attention, bernoulli, cross_entropy, lookup, matmul, temporal_shift
-from bitfold.ptq import Budget, Method, awq, gptq, quantize, rtn
+from bitfold.ops import bernoulli, cross_entropy, temporal_shift
+from bitfold.ops.attention import attention
+from bitfold.ops.lookup import lookup
+from bitfold.ops.matmul import matmul
+from bitfold.ptq import Budget, Method, awq, quantize, rtn
+from bitfold.ptq.gptq import gptq
 from bitfold.qat import trainable
 from bitfold.sharding import shard
 from bitfold.transform import Quantized, Report, Student, Weight, intercept, report

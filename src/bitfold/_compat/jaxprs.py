@@ -30,7 +30,7 @@ class Frame(NamedTuple):
 
 
 class Arithmetic(NamedTuple):
-    """How a product sums: how many terms, and what the program asks for."""
+    """How a product sums: its number of terms, and the precision that the program asks for."""
 
     terms: int
     accumulator: np.dtype | None
@@ -62,7 +62,7 @@ class Program:
         return [Equation(equation) for equation in self._open.eqns]
 
     def run(self, constants: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
-        """Evaluates it, with these in place of the values of its `constants`."""
+        """Evaluates the program, with these in place of the values of its `constants`."""
         return jax.core.eval_jaxpr(self._open, constants, *operands)
 
     def labelled(self) -> "Program":
@@ -123,7 +123,7 @@ class Equation:
         return any(frame.function in ("astype", "asarray", "array") for frame in in_jax)
 
     def frames(self) -> list[Frame]:
-        """The Python calls that made it, from the innermost out to the start of its trace."""
+        """The Python calls that made the equation, from the innermost to the start of its trace."""
         traceback = self._equation.source_info.traceback
         frames = traceback.frames if traceback else ()
         return [Frame(frame.file_name, frame.line_num, frame.function_name) for frame in frames]
@@ -134,7 +134,7 @@ class Equation:
         if self.op == "while":
             return [(self.options["body"], range(self.options["test_constants"], count))]
         if self.name.startswith(("reduce", "scatter", "select_and")):
-            return []  # Theirs combine two elements.
+            return []  # Their bodies only combine two elements.
         values = jax.tree.leaves(list(self._equation.params.values()), _is_jaxpr_or_opaque)
         programs = [Program(value) for value in values if isinstance(value, Jaxpr | ClosedJaxpr)]
         return [

@@ -56,7 +56,7 @@ def partitioned(
     """
     if not may_split():
         return function(*operands)
-    function = jax.jit(function)  # It must close over no constants.
+    function = jax.jit(function)  # A partitioned function must close over no constants.
     results = jax.eval_shape(function, *operands)
     shapes = [x.shape for x in jax.tree.leaves((operands, results))]
     if any(0 in shape for shape in shapes):

@@ -23,7 +23,7 @@ class Widening(NamedTuple):
 
 
 class Faults:
-    """A `key` tells one occurrence from another, since the body of a loop can be walked twice."""
+    """Collects findings. A `key` tells occurrences apart, since a loop's body is walked twice."""
 
     def __init__(self) -> None:
         self._found: dict[tuple[str, Hashable], Finding] = {}

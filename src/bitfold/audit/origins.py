@@ -21,7 +21,7 @@ class Origin:
     """Says that a value is made from stored arrays alone: rearranged, cast or scaled.
 
     Attributes:
-      standing: How surely they are weights, not data. It is how deeply an argument is nested.
+      nesting: How deeply their argument is nested. The deeper, the likelier they are weights.
       leaves: Their places among the program's inputs.
       packed: For what is made from integer codes, their format.
       sizes: Then also the number of weights in one of their matrices, and in them all.
@@ -29,7 +29,7 @@ class Origin:
     """
 
     name: str
-    standing: int
+    nesting: int
     leaves: frozenset[int] = frozenset()
     packed: str | None = None
     sizes: tuple[int, int] = (0, 0)
@@ -37,7 +37,7 @@ class Origin:
 
     @property
     def is_model(self) -> bool:
-        return self.standing == _PART_OF_A_MODEL
+        return self.nesting == _PART_OF_A_MODEL
 
 
 GENERATED = Origin("", _NO_INPUT)  # By literals and iotas.
@@ -52,15 +52,15 @@ def of_arguments(function: Any, arguments: Sequence[tuple[str, Any]], arrays: An
         for path, _ in places(tree):
             array, is_bare = next(found), not jax.tree_util.is_tree_node(type(tree))
             name = label if is_bare or tree is array else f"{label}.{path}".lstrip(".")
-            standing = 0 if is_bare else _PART_OF_A_MODEL if is_module else 1 + path.count(".")
-            whole = _describe(name, standing, array)
+            nesting = 0 if is_bare else _PART_OF_A_MODEL if is_module else 1 + path.count(".")
+            whole = _describe(name, nesting, array)
             for index in range(len(jax.tree.leaves(array))):  # A QArray's codes come first.
                 part = dataclasses.replace(whole, packed=None, sizes=(0, 0)) if index else whole
                 origins.append(dataclasses.replace(part, leaves=frozenset([len(origins)])))
     return origins
 
 
-def _describe(name: str, standing: int, array: Any) -> Origin:
+def _describe(name: str, nesting: int, array: Any) -> Origin:
     name, size, dtype = f"{name} {list(array.shape)}", math.prod(array.shape), array.dtype
     if isinstance(array, Packed):
         sizes = array.depth * array.columns, size
@@ -73,10 +73,10 @@ def _describe(name: str, standing: int, array: Any) -> Origin:
         )
     is_number = jnp.issubdtype(dtype, jnp.integer) or jnp.issubdtype(dtype, jnp.floating)
     are_codes = is_number and (dtype.itemsize == 1 or dtype == np.uint32)
-    is_image = dtype == np.uint8 and standing != _PART_OF_A_MODEL
+    is_image = dtype == np.uint8 and nesting != _PART_OF_A_MODEL
     if are_codes and len(array.shape) > 1 and not is_image:
-        return Origin(name, standing, packed=dtype.name, sizes=(size, size))
-    return Origin(name, standing)
+        return Origin(name, nesting, packed=dtype.name, sizes=(size, size))
+    return Origin(name, nesting)
 
 
 def of_constant(array: Any) -> Origin:
@@ -88,7 +88,7 @@ def merged(origins: Sequence[Origin | None]) -> Origin | None:
     known = [origin for origin in origins if origin]
     if len(known) < len(origins):
         return None
-    least = min(known, key=lambda o: (o.standing, not o.packed), default=GENERATED)
+    least = min(known, key=lambda o: (o.nesting, not o.packed), default=GENERATED)
     return dataclasses.replace(least, leaves=frozenset().union(*(o.leaves for o in known)))
 
 
@@ -102,5 +102,5 @@ def one_layer(origin: Origin | None, layers: int) -> Origin | None:
 
 def weight_side(left: Origin | None, right: Origin | None) -> int | None:
     """Returns which operand of a product is a weight, if either is."""
-    claims = [o.standing if o and o.standing != _NO_INPUT else -1 for o in (left, right)]
-    return None if max(claims) < 0 else int(claims[1] >= claims[0])
+    priorities = [o.nesting if o and o.nesting != _NO_INPUT else -1 for o in (left, right)]
+    return None if max(priorities) < 0 else int(priorities[1] >= priorities[0])

@@ -18,7 +18,7 @@ _MACHINERY, _LIBRARY, _USER = range(3)
 
 def source_of(frames: Sequence[Frame]) -> Source:
     """Returns the innermost line of the user's, or else of a layer. Frames run outwards."""
-    best = max(frames, key=lambda frame: _standing(frame.file), default=None)
+    best = max(frames, key=lambda frame: _ownership(frame.file), default=None)
     return Source(best.file, best.line) if best else UNKNOWN
 
 
@@ -28,7 +28,7 @@ def is_in_own_op(frames: Sequence[Frame]) -> bool:
 
 
 @functools.cache
-def _standing(file: str) -> int:
+def _ownership(file: str) -> int:
     path = Path(file)
     if path.is_relative_to(_OWN):
         part = path.relative_to(_OWN).parts[0]

@@ -32,11 +32,11 @@ class _Total(NamedTuple):
 class _Facts:
     origin: Origin | None = None
     widening: Widening | None = None
-    # The products, widened by hand, that it comes from. If it feeds a softmax, they were meant.
+    # The explicitly widened products behind this value. Feeding a softmax, they are no finding.
     scores: frozenset[Hashable] = frozenset()
-    peaks: frozenset[Hashable] = frozenset()  # Those whose maximum it comes from, as in a softmax.
-    totals: frozenset[_Total] = frozenset()  # The carries that it is, with something added.
-    is_scale: bool = False  # Of a packed weight: it is float16 only to be small.
+    peaks: frozenset[Hashable] = frozenset()  # Those of which it took a maximum, as a softmax does.
+    totals: frozenset[_Total] = frozenset()  # The scan carries that it is a running sum of.
+    is_scale: bool = False  # A packed weight's scales, which are float16 only to be small.
     constant: Any = None  # The array, if the program holds it.
 
 
@@ -142,7 +142,7 @@ class Walk:
         elif eqn.op == "exp":
             for key in given[0].peaks:
                 self.faults.excuse_widened(key)
-        elif eqn.op == "gather" and given[0].origin and given[0].origin.standing:
+        elif eqn.op == "gather" and given[0].origin and given[0].origin.nesting:
             self._note_weight(given[0].origin, site)
 
         sizes = (math.prod(getattr(type_of(var), "shape", ())) for var in eqn.inputs)
@@ -183,7 +183,7 @@ class Walk:
         by_hand = cause is not None and cause.by_hand
         if cause and (wide := next(filter(is_wide, avals), None)):
             is_meant = (by_hand and arithmetic.is_highest) or is_in_own_op(site.frames)
-            if not is_meant and not site.is_backward:  # Its faults are those of the forward pass.
+            if not is_meant and not site.is_backward:  # A backward pass repeats the forward one's.
                 self.faults.widened(site.path, cause, product.kind, wide.dtype.name, site.source)
         widening = cause if is_wide(type_of(eqn.outputs[0])) else None
         return _Facts(widening=widening, scores=frozenset([site.path] * by_hand))
@@ -209,7 +209,7 @@ class Walk:
     def _note_data(self, origin: Origin | None) -> None:
         """An input that a weight multiplies is no weight, even where it is used like one."""
         if origin and not origin.is_model:
-            self._data |= {i for i in origin.leaves if self._inputs[i].standing == origin.standing}
+            self._data |= {i for i in origin.leaves if self._inputs[i].nesting == origin.nesting}
 
     def _check_totals(self, scan: Equation, results: list[_Facts], site: _Site) -> None:
         for index, (value, var) in enumerate(zip(results, scan.outputs, strict=True)):

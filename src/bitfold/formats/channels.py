@@ -1,7 +1,8 @@
 """Rescaling and rotation of the contracted axis, which make weights easier to round.
 
-A column `w` is stored as `rotate(w / gains)`, and an activation `x` meets it as
-`rotate(x * gains)`. The rotation is its own inverse, so their product is unchanged.
+A column `w` is stored as `rotate(w / channel_scales)`, and multiplied by activations
+`rotate(x * channel_scales)`. The rotation is its own inverse, so the product is unchanged. A
+`QArray` keeps the channel scales as `gains`.
 """
 
 import functools
@@ -31,9 +32,10 @@ def rotate(x: jax.Array, format: Format) -> jax.Array:
 
 
 def signs(format: Format, depth: int) -> np.ndarray:
-    """Returns the float16 gains that rescale nothing.
+    """Returns float16 channel scales of magnitude 1.
 
-    Before a rotation they flip signs at random, or it would gather a constant into one channel.
+    For a rotated format their signs are random, or the rotation would gather a constant into one
+    channel.
     """
     if format.channels != "rotated":
         return np.ones(depth, np.float16)
@@ -41,20 +43,34 @@ def signs(format: Format, depth: int) -> np.ndarray:
     return np.where(np.random.PCG64(0).random_raw(depth) & 1, 1, -1).astype(np.float16)
 
 
-def to_stored_basis(columns: jax.Array, gains: jax.Array | None, format: Format) -> jax.Array:
+def to_stored_basis(
+    columns: jax.Array, channel_scales: jax.Array | None, format: Format
+) -> jax.Array:
     """Returns what is rounded in place of float32 `columns` `[..., depth]`."""
-    return columns if gains is None else rotate(columns / _spread(gains, columns), format)
+    return (
+        columns
+        if channel_scales is None
+        else rotate(columns / _spread(channel_scales, columns), format)
+    )
 
 
-def from_stored_basis(columns: jax.Array, gains: jax.Array | None, format: Format) -> jax.Array:
+def from_stored_basis(
+    columns: jax.Array, channel_scales: jax.Array | None, format: Format
+) -> jax.Array:
     """Undoes `to_stored_basis`."""
-    return columns if gains is None else rotate(columns, format) * _spread(gains, columns)
+    return (
+        columns
+        if channel_scales is None
+        else rotate(columns, format) * _spread(channel_scales, columns)
+    )
 
 
-def meet_stored_basis(x: jax.Array, gains: jax.Array | None, format: Format) -> jax.Array:
+def activations_in_stored_basis(
+    x: jax.Array, channel_scales: jax.Array | None, format: Format
+) -> jax.Array:
     """Returns what to multiply the stored columns by, in place of the activations `x`."""
-    return x if gains is None else rotate(x * _spread(gains, x), format)
+    return x if channel_scales is None else rotate(x * _spread(channel_scales, x), format)
 
 
-def _spread(gains: jax.Array, like: jax.Array) -> jax.Array:
-    return jnp.broadcast_to(gains.astype(jnp.float32), like.shape)
+def _spread(channel_scales: jax.Array, like: jax.Array) -> jax.Array:
+    return jnp.broadcast_to(channel_scales.astype(jnp.float32), like.shape)

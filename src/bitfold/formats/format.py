@@ -1,4 +1,4 @@
-"""How a weight is stored, and how the activations that meet it are rounded."""
+"""How a weight is stored, and how the activations that it multiplies are rounded."""
 
 import dataclasses
 import re
@@ -18,8 +18,8 @@ class Format:
     """A weight is `scale * level`, with one scale for each group along the contracted axes.
 
     Attributes:
-      grid: the levels: "int2" to "int8", "ternary", "nl4", "bell4", "nf4", "mxfp4", "nvfp4"
-        or "fp8".
+      grid: names the levels: "int2" to "int8", "ternary", "nl4", "bell4", "nf4", "mxfp4",
+        "nvfp4" or "fp8".
       group: how many weights share a scale, or None for all that feed one output. It is 32 by
         default, and always 16 for nvfp4.
       zero_point: each group also stores which code means zero (int2 to int8 only).
@@ -83,7 +83,7 @@ class Format:
 
     @property
     def fixed_bits(self) -> int | None:
-        """The width of the activations, if they are rounded with a stored step."""
+        """The bits of the activations, if they are rounded with a stored step."""
         return _FIXED_BITS.get(self.activations)
 
     def __str__(self) -> str:
@@ -97,7 +97,7 @@ def group_size(format: Format, depth: int) -> int:
 
 
 def fixed_activations(bits: int) -> str:
-    """Names the activations of this width that have a stored step."""
+    """Names the setting that rounds activations to so many bits with a stored step."""
     return next(name for name, width in _FIXED_BITS.items() if width == bits)
 
 

@@ -15,7 +15,7 @@ class LevelSet:
 
     Attributes:
       table: each code's level, or None for the integers `code - 2**(bits - 1)`.
-      unit: where a level meets rounded activations, it counts as `round(level / unit)` units.
+      unit: with integer activations, a level is multiplied as `round(level / unit)` units.
       scale_type: float16, or an 8-bit float that is kept as a byte. E4M3 has so little range that
         each matrix also has a float32 scale.
       group: how many weights share a scale unless the format says otherwise.

@@ -56,20 +56,22 @@ def pack(
 
     matrices = as_matrices(array, axes)
     stack, columns, depth = matrix_sizes(array.shape, axes)
-    gains = None if format.channels == "plain" else signs(format, depth)
+    channel_scales = None if format.channels == "plain" else signs(format, depth)
 
     def encode(flat: Any) -> Arrays:
-        return encode_columns(flat, gains, np.ones(1, np.float32), format)
+        return encode_columns(flat, channel_scales, np.ones(1, np.float32), format)
 
     if traced:
-        matrices, shared = normalize(jax.lax.stop_gradient(matrices), gains, format)
+        matrices, shared = normalize(jax.lax.stop_gradient(matrices), channel_scales, format)
         arrays = encode(matrices.reshape(-1, depth))
     else:
         with eagerly():  # A constant is packed at once, even while tracing.
-            matrices, shared = jax.device_get(normalize(matrices, gains, format))
+            matrices, shared = jax.device_get(normalize(matrices, channel_scales, format))
             arrays = encode_in_pieces(encode, matrices.reshape(-1, depth), format)
     arrays = jax.tree.map(lambda x: x.reshape(*stack, columns, -1), arrays) | shared
-    arrays["gains"] = None if gains is None else np.broadcast_to(gains, (*stack, depth))
+    arrays["gains"] = (
+        None if channel_scales is None else np.broadcast_to(channel_scales, (*stack, depth))
+    )
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     packed = assemble(arrays, format, array.shape, axes, dtype)
     return shards.put(packed, sharding)
@@ -99,22 +101,22 @@ def matrix_sizes(shape: Sequence[int], axes: tuple[int, ...]) -> tuple[tuple[int
     return tuple(shape[:rank]), columns, math.prod(shape[axis] for axis in axes)
 
 
-def normalize(matrices: Any, gains: Any, format: Format) -> tuple[Any, Arrays]:
+def normalize(matrices: Any, channel_scales: Any, format: Format) -> tuple[Any, Arrays]:
     """Divides `[..., columns, depth]` by its matrix scales, if the format has any.
 
     Returns what the functions below round, and the arrays that each matrix then keeps.
     """
     if not LEVEL_SETS[format.grid].has_matrix_scale:
         return matrices, {}
-    return _normalize(matrices, gains, format)
+    return _normalize(matrices, channel_scales, format)
 
 
 @jax.jit(static_argnums=2)
 def _normalize(
-    matrices: jax.Array, gains: jax.Array | None, format: Format
+    matrices: jax.Array, channel_scales: jax.Array | None, format: Format
 ) -> tuple[jax.Array, Arrays]:
     matrices = matrices.astype(jnp.float32)
-    sizes = jnp.abs(to_stored_basis(matrices, gains, format))
+    sizes = jnp.abs(to_stored_basis(matrices, channel_scales, format))
     largest = sizes.max((-2, -1), keepdims=True, where=jnp.isfinite(sizes), initial=0)
     # As NVIDIA defines it: the largest weight is the largest level times the largest scale.
     reach = LEVEL_SETS[format.grid].levels.max() * np.float32(jnp.finfo(E4M3).max)
@@ -139,10 +141,10 @@ def round_columns(columns: jax.Array, importance: jax.Array, format: Format) -> 
 
 @jax.jit(static_argnums=3)
 def encode_columns(
-    columns: jax.Array, gains: jax.Array | None, importance: jax.Array, format: Format
+    columns: jax.Array, channel_scales: jax.Array | None, importance: jax.Array, format: Format
 ) -> Arrays:
     """Returns the arrays of `[count, depth]`, with each weight rounded to nearest."""
-    stored = to_stored_basis(columns.astype(jnp.float32), gains, format)
+    stored = to_stored_basis(columns.astype(jnp.float32), channel_scales, format)
     arrays = round_columns(stored, importance, format)
     return arrays | {"codes": to_words(arrays["codes"], format.bits)}
 
@@ -175,7 +177,7 @@ def check_range(weights: np.ndarray, format: Format) -> None:
         float(np.finfo(np.float16).max) if level_set.scale_type == np.float16 else 2.0**124
     )
     limit = largest_scale * float(np.nanmax(level_set.levels))
-    if format.channels == "rotated":  # It can gather a block into one weight.
+    if format.channels == "rotated":  # Rotation can gather a whole block into one weight.
         limit /= math.sqrt(ROTATED_BLOCK)
     if largest > limit:
         raise ValueError(

@@ -52,7 +52,7 @@ class QArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Follows the leaves, so that it is a shard's own shape inside `shard_map`."""
+        """That of the float array. Inside `shard_map`, it is that of the device's own shard."""
         dims = list(self._dims)
         others = [axis for axis in range(len(dims)) if axis not in self._axes]
         tiles, words, _ = self.codes.shape[-3:]

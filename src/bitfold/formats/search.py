@@ -8,7 +8,7 @@ from bitfold.formats.arrays import Arrays
 from bitfold.formats.format import Format, weight_spelling
 from bitfold.formats.levels import E8M0, LEVEL_SETS, LevelSet, to_e4m3
 
-# Where to try putting a group's largest weight: within so many steps of the grid's last level...
+# Where to try putting a group's largest weight: within so many steps of the last level...
 _OFFSETS = (0, -1, -0.8, -0.6, -0.4, -0.2, 0.2, 0.4)
 # ...or so many times beyond it. Clipping outliers pays only when they crowd the other weights
 # onto few levels: large weights matter more to a model than their squared error says.
@@ -71,12 +71,12 @@ def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Ar
 
     codes, levels = rounded(scale)
     zeros = jnp.asarray(origin(scale), jnp.uint8) if format.zero_point else None
-    if level_set.scale_type == np.float16:  # Others are too coarse to be refitted.
+    if level_set.scale_type == np.float16:  # Other types of scale are too coarse to refit.
         # The least error shrinks every group a little, and that bias adds up over a model's layers.
         # This scale leaves an error at right angles to the weights.
         relative = groups * per_extent
         unbiased = total(relative * groups) * reciprocal(total(relative * levels))
-        # It is far off if an important weight was rounded to zero.
+        # That scale is far off if an important weight was rounded to zero.
         scale = jnp.where(two_signed & (error_of(unbiased, levels) <= 2 * least), unbiased, scale)
     # Traced weights cannot be checked beforehand, so let bad ones show in every result.
     scale = jnp.where(jnp.isfinite(groups).all(0, keepdims=True), scale, jnp.nan)
@@ -84,18 +84,18 @@ def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Ar
 
 
 def _reaches(level_set: LevelSet, zero_point: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the candidates for `extent / scale`: those that fit the grid, and those that clip."""
+    """Returns the candidates for `extent / scale`: those that fit the levels, and those that clip."""
     none = np.zeros(0, np.float32)
     if level_set.scale_type == E8M0:  # Rounded down, these give the two powers of two that can fit.
         return np.array([4, 2], np.float32), none
-    if level_set.is_float8:  # Its precision is relative, so candidates differ only by luck.
+    if level_set.is_float8:  # Its precision is relative, so candidates differ by luck.
         return np.array([448, 400, 352, 304, 256], np.float32), none
     if level_set.first_code:  # With one level to a side, the best scale lies well inside the group.
         return np.linspace(1, 1.5, 6, dtype=np.float32), np.geomspace(1.65, 8, 14, dtype=np.float32)
     levels = np.sort(level_set.levels)
     if zero_point:
         ends = [(len(levels) - 1, 1)]
-    elif level_set.has_matrix_scale:  # Its scales have no sign.
+    elif level_set.has_matrix_scale:  # E4M3 scales are stored without a sign.
         ends = [(levels[-1], levels[-1] - levels[-2])]
     elif level_set.table is None:  # The scale's sign gives the largest weight the longer side.
         ends = [(levels[0], -1)]

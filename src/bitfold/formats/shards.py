@@ -21,7 +21,7 @@ from bitfold.meshes import Axes
 
 
 def leaf_specs(w: QArray, stack: Sequence[Any], columns: Any, depth: Any) -> Any:
-    """Returns `w` with a `PartitionSpec` for each leaf, given the entries for its three parts."""
+    """Returns `w` with a `PartitionSpec` for each leaf, given the mesh axes of its three parts."""
     specs: dict[str, Any] = {
         name: PartitionSpec(
             *stack, columns if spec.per_column else None, depth if spec.runs_along_depth else None
@@ -50,7 +50,7 @@ def parts_of(w: QArray, dims: Sequence[Axes]) -> tuple[list[Axes], Axes, Axes]:
 def put(w: Any, sharding: NamedSharding | None) -> Any:
     """Shards an array, packed or not.
 
-    A depth that cannot be cut so finely gives its mesh axes to the columns, and those are padded.
+    If the input features cannot be cut so finely, the columns are split instead, and padded.
     """
     if sharding is None:
         return w
@@ -70,7 +70,7 @@ def put_like(w: Any, like: Any) -> Any:
     """Shards an array as another of its shape is, either of which may be packed."""
     if (sharding := meshes.sharding_of(like)) is None:
         return w
-    if isinstance(like, QArray) and isinstance(w, QArray):  # They may split where floats cannot.
+    if isinstance(like, QArray) and isinstance(w, QArray):  # Tiles may split where floats cannot.
         *stack, columns, depth, _ = meshes.axes_of(like.codes)
         own = dict(enumerate(stack)) | {column_axes(like)[0]: columns, like.axes[0]: depth}
         sharding = sharding.update(spec=PartitionSpec(*map(own.get, range(like.ndim))))

@@ -7,13 +7,16 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from bitfold.io.paths import StrPath, resolved
-from bitfold.io.scratch import DRAFT, REPLACED, is_scratch, remove_abandoned, scratch_in
+from bitfold.io.paths import StrPath, expanded, resolved
+from bitfold.io.scratch import DRAFT, REPLACED, check_room, is_scratch, remove_abandoned, scratch_in
 
 
 @contextlib.contextmanager
-def atomic_file(path: StrPath) -> Iterator[Path]:
-    """Yields a temporary path to write, which replaces `path` if the block ends without error."""
+def atomic_file(path: StrPath, *, size: int = 0) -> Iterator[Path]:
+    """Yields a temporary path to write, which replaces `path` if the block ends without error.
+
+    A disk that lacks room for `size` bytes is refused on entry.
+    """
     target = resolved(path)
     if target.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the name of a file to write.")
@@ -21,6 +24,7 @@ def atomic_file(path: StrPath) -> Iterator[Path]:
         raise OSError(f"{path} is a device or a pipe. Give the name of a file to write.")
     # Only within a file system is a rename atomic.
     with scratch_in(target.parent, target) as scratch:
+        check_room(expanded(path), size)
         draft = scratch / f"draft{target.suffix[:16]}"
         draft.touch()
         mode = draft.stat().st_mode
@@ -31,11 +35,12 @@ def atomic_file(path: StrPath) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def atomic_folder(path: StrPath, overwrite: bool = False) -> Iterator[Path]:
+def atomic_folder(path: StrPath, overwrite: bool = False, *, size: int = 0) -> Iterator[Path]:
     """Yields a temporary folder to fill, which becomes `path` if the block ends without error.
 
-    A folder that already holds files is refused on entry, unless `overwrite` is set. A mount point
-    cannot be replaced, so there the finished files are moved in, the largest last.
+    A folder that already holds files is refused on entry, unless `overwrite` is set, and so is a
+    disk that lacks room for `size` bytes. A mount point cannot be replaced, so there the finished
+    files are moved in, the largest last.
     """
     target = resolved(path)
     if target.exists() and not target.is_dir():
@@ -48,6 +53,7 @@ def atomic_folder(path: StrPath, overwrite: bool = False) -> Iterator[Path]:
         )
     in_place = target.exists() and is_fixed(target)
     with scratch_in(target if in_place else target.parent, target) as scratch:
+        check_room(expanded(path), size)
         draft, old = scratch / DRAFT, scratch / REPLACED
         draft.mkdir()
         yield draft

@@ -56,7 +56,7 @@ class MappedFiles:
         """Returns views of the tensors of `DTYPES`, and for any other the name of its dtype."""
         try:
             with safetensors.safe_open(path, "np"):
-                pass  # It checks the header against the file, but would copy every tensor.
+                pass  # Opening checks the header against the file. Reading would copy tensors.
         except safetensors.SafetensorError as error:
             raise ValueError(
                 f"{path} is truncated or is not a safetensors file ({error}). Download it again."

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 _PATTERN = ".bitfold-*.partial"
-_LOCK = ".lock"  # The owner holds it until it ends, however it ends.
+_LOCK = ".lock"  # A folder's process holds this lock until it ends, however it ends.
 # In a scratch folder: the files being written, and those that they replace.
 DRAFT, REPLACED = "new", "old"
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
@@ -64,10 +64,10 @@ def is_scratch(path: Path) -> bool:
 def remove_abandoned(parent: Path) -> None:
     """Removes the scratch folders in `parent` that no process holds."""
     for folder in parent.glob(_PATTERN):
-        # It is refused if the owner lives, if that is another user, or if there are no locks.
+        # The lock is refused if its owner lives or is another user, or if there are no locks.
         with contextlib.suppress(OSError):
             is_midway = (folder / REPLACED).exists() and any((folder / DRAFT).glob("*"))
-            if folder.is_symlink() or is_midway:  # Then it may hold the only copy of the old files.
+            if folder.is_symlink() or is_midway:  # Midway, it may have the only copy of old files.
                 continue
             with _open_lock(folder) as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

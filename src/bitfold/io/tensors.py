@@ -23,7 +23,6 @@ from bitfold.formats import QArray, from_stored, to_stored
 from bitfold.io.atomic import atomic_file
 from bitfold.io.mapped import warn_of_zeros
 from bitfold.io.paths import StrPath, expanded
-from bitfold.io.scratch import check_room
 from bitfold.transform.hooks.hooked import refuse_hooks
 
 VERSION = 1
@@ -56,8 +55,7 @@ def write_tensors(
     header["crc32"] = {key: _checksum(array) for key, array in arrays.items()}
 
     def write() -> None:
-        with atomic_file(path) as draft:
-            check_room(expanded(path), sum(array.nbytes for array in arrays.values()))
+        with atomic_file(path, size=sum(array.nbytes for array in arrays.values())) as draft:
             try:
                 safetensors.numpy.save_file(arrays, draft, {"bitfold": json.dumps(header)})
             except safetensors.SafetensorError as error:

@@ -65,7 +65,7 @@ class Head:
     def logits(
         self, x: jax.Array, table: jax.Array | QArray, bias: jax.Array | None = None
     ) -> jax.Array:
-        """Returns them in the dtype of `x`."""
+        """Returns the logits in the dtype of `x`."""
         logits = self._logits(x, table, bias)
         return self._capped(logits).astype(logits.x.dtype)
 

@@ -116,7 +116,7 @@ class QuantConv(_QuantLayer):
 
 
 def calibrate(model: nnx.Module, *args: Any, **kwargs: Any) -> None:
-    """Calls `model` on a batch, and starts the quantizers of each layer from what it meets.
+    """Calls `model` on a batch, and starts the quantizers of each layer from its inputs.
 
     That makes parameters, so build the optimizer afterwards.
     """

@@ -24,7 +24,7 @@ def round_activations(
 
     A row with one scale may be split over the mesh axes `row_axes`.
     """
-    if mode == "fixed":  # They are the result of `fixed_codes`.
+    if mode == "fixed":  # `x` holds integers already, from `fixed_codes`.
         return x, jnp.ones_like(x)
     depth = x.shape[-1]
     groups = split_last(x, BLOCK if mode == "int8" else depth)

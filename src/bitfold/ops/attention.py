@@ -86,7 +86,7 @@ def attention(
     if np.ndim(scale):
         raise ValueError(f"The scale must be a scalar, not of shape {np.shape(scale)}.")
     q = q.astype(jnp.float32)
-    if isinstance(scale, jax.Array):  # It may be traced, and the kernels take a constant.
+    if isinstance(scale, jax.Array):  # An array may be traced, and the kernels take a constant.
         q, scale = q * scale.astype(jnp.float32), 1.0
     operands = AttentionOperands(q, k, v, bounds, mask, key_scale, value_scale)
     spec = PartitionSpec(*meshes.axes_of(q))

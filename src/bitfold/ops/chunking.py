@@ -45,7 +45,7 @@ class _Blocks(NamedTuple):
         return lax.dynamic_update_slice_in_dim(x, pieces, self.start(block), axis + 1)
 
     def indices(self, block: jax.Array) -> tuple[jax.Array, Any]:
-        """Returns them, and which are new. The last block may overlap those before it."""
+        """Returns a block's indices, and which are new: the last may overlap those before it."""
         run, place = jnp.indices((self.runs, self.piece), jnp.int32).reshape(2, -1)
         place += self.start(block)
         return (
@@ -55,7 +55,7 @@ class _Blocks(NamedTuple):
 
 
 def _possible_shards() -> int:
-    """Returns a multiple of every likely number. A mesh that is not active cannot be seen."""
+    """Returns a multiple of every likely shard count, since an inactive mesh cannot be seen."""
     mesh, devices = jax.sharding.get_abstract_mesh(), jax.device_count()
     return math.lcm(devices, *range(1, min(devices, 5))) if mesh.empty else mesh.size
 

@@ -99,7 +99,7 @@ class Summary(NamedTuple):
         return self.best + jnp.log(self.spread)
 
     def cross_entropy(self, on_target: float = 1, on_all: float = 0, count: int = 0) -> jax.Array:
-        """Returns it for the target `on_target * t + on_all`, over `count` classes."""
+        """Returns the loss for the target `on_target * t + on_all`, over `count` classes."""
         loss = on_target * (self.mass * self.normalizer - self.score)
         return loss + on_all * (count * self.normalizer - self.total) if on_all else loss
 
@@ -188,7 +188,7 @@ def _by_columns(models: list[Logits], xs: list[jax.Array], targets: Any) -> list
         ]
         return _of_block(own, ids if distribution is None else distribution, *tokens)
 
-    xs = [x.astype(jnp.float32) for x in xs]  # Their gradients are long sums.
+    xs = [x.astype(jnp.float32) for x in xs]  # The gradient of `x` is a long sum.
     size = min(_LOGITS_AT_ONCE // max(1, len(xs[0])), models[0].vocabulary // 16)
     return list(
         map(_merge, map_columns(of_columns, (xs, ids), arrays, axes, max(_LEAST_TOKENS, size)))

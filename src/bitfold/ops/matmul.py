@@ -179,7 +179,7 @@ def _batched(
     call: Any, size: int, batched: Any, x: jax.Array, sizes: jax.Array | None, spans: Spans
 ) -> list[jax.Array]:
     x_batched, sizes_batched, spans_batched = batched
-    if sizes is None and not any_batched(spans_batched):  # The same weights meet more rows.
+    if sizes is None and not any_batched(spans_batched):  # The same weights multiply more rows.
         _, batch, rows, depth = x.shape
         ys = call(x.swapaxes(0, 1).reshape(batch, size * rows, depth), None, spans)
         return [y.reshape(batch, size, rows, y.shape[2]).swapaxes(0, 1) for y in ys]

@@ -84,7 +84,7 @@ def _on_any_batch(kernel: Callable[..., Matches], x: jax.Array, codes: jax.Array
     def _(size: int, batched: Any, x: jax.Array, codes: jax.Array) -> Any:
         x = batch_all(size, x, batched[0])
         _, rows, groups, _ = x.shape
-        if not batched[1]:  # The same codes meet more rows.
+        if not batched[1]:  # More rows search the same codes.
             found = call(jax.lax.collapse(x, 0, 2), codes)
             return tuple(y.reshape(size, rows, groups) for y in found), (True, True)
         found = call(*(jax.lax.collapse(a.swapaxes(0, 1), 1, 3) for a in (x, codes)))

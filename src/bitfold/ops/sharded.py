@@ -144,7 +144,7 @@ def take(
     whole: bool = False,
     along: int | None = None,
 ) -> jax.Array:
-    """As `kernel`. The promises of a `Span` hold for `ids` `[entries, evenly spread columns]`."""
+    """As `kernel`. `whole` and `along` are as in a `Span`, of `ids` `[entries, spread columns]`."""
     layout, total = _Layout.of(w, 0, along), flat_columns(w)
     dims = [f"id{dim}" for dim in range(ids.ndim)]
     if whole:

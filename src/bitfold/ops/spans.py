@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from bitfold.formats import TILE, QArray
 from bitfold.formats.arrays import Arrays
-from bitfold.formats.channels import meet_stored_basis
+from bitfold.formats.channels import activations_in_stored_basis
 from bitfold.formats.layout import from_words
 from bitfold.formats.qarray import arrays_of, levels_and_scales
 
@@ -20,10 +20,10 @@ class Span:
     """For each entry of `first`, `count` adjacent columns of `weight` from that flat index.
 
     As in `dynamic_slice`, a span that would overhang the weight is moved back inside it. It
-    takes the gains of its first column, so if there are any, it must keep to one matrix.
+    takes the channel scales of its first column, so with those it must keep to one matrix.
 
-    Two promises spare a sharded weight's devices each other's results: that each entry is a `whole`
-    matrix, and that entry `i` lies at `i` on the stack's axis `along`.
+    Two optional promises save communication if the weight is sharded: `whole`, that each entry is
+    a whole matrix, and `along`, that entry `i` lies at index `i` of that axis of the stack.
     """
 
     weight: QArray
@@ -39,7 +39,7 @@ class Span:
         return jnp.clip(self.first, 0, flat_columns(self.weight) - self.count)
 
     def for_rows(self, leaf: jax.Array, sizes: jax.Array | None, rows: int) -> jax.Array:
-        """Spreads each entry's row of a leaf `[*stack, 1, n]`."""
+        """Picks each entry's matrix from a leaf `[*stack, 1, n]`, and `spread`s the result."""
         own = jnp.reshape(leaf, (-1, leaf.shape[-1]))[self.starts() // self.weight.pitch]
         return self.spread(own, sizes, rows)
 
@@ -73,8 +73,8 @@ def without_channel_scales(w: QArray) -> QArray:
 def in_stored_basis(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
     """Scales and rotates `x`, in float32, for the span's columns `without_channel_scales`."""
     w = span.weight
-    gains = None if w.gains is None else span.for_rows(w.gains, sizes, x.shape[1])
-    return meet_stored_basis(x.astype(jnp.float32), gains, w.format)
+    channel_scales = None if w.gains is None else span.for_rows(w.gains, sizes, x.shape[1])
+    return activations_in_stored_basis(x.astype(jnp.float32), channel_scales, w.format)
 
 
 def decode_columns(w: QArray, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -90,7 +90,7 @@ def decode_columns(w: QArray, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def channel_scales_of(w: QArray, ids: jax.Array) -> jax.Array | None:
-    """Returns the gains `[*ids.shape, depth]` of the columns at `ids`, if the weight has any."""
+    """Returns those of the columns at `ids`, as `[*ids.shape, depth]`, if the weight has any."""
     return _of_matrix(w.gains, ids // w.pitch)
 
 

@@ -114,7 +114,7 @@ class BitAllocation:
     def choose(self, sensitivities: Mapping[str, float]) -> Choices:
         """Starts from the smallest formats, and keeps taking the step that gains most for a byte.
 
-        A weight whose sensitivity is unknown, 0, is taken to be typical for its size.
+        A weight whose sensitivity is 0, for unknown, is taken to be typical for its size.
         """
         costs = {group: sum(sensitivities[path] for path in group) for group in self._options}
         sizes = {group: options[0][0] for group, options in self._options.items()}

@@ -151,7 +151,7 @@ def _run(call: Skeleton, arrays: Sequence[Any]) -> None:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _probe(call: Skeleton, logits: bool, arrays: Sequence[Any], mask: Any, seed: int) -> None:
-    """Sends back noise whose covariance is the Hessian of the loss at the outputs."""
+    """Backpropagates noise whose covariance is the Hessian of the loss at the outputs."""
     observed = {i: array for i, array in enumerate(arrays) if isinstance(array, Observed)}
     outputs, backward = jax.vjp(
         lambda observed: _outputs(call, [observed.get(i, a) for i, a in enumerate(arrays)]),

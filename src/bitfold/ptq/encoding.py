@@ -10,7 +10,7 @@ import numpy as np
 from bitfold import ops
 from bitfold.formats import Format, QArray, pack
 from bitfold.formats.arrays import Arrays
-from bitfold.formats.channels import meet_stored_basis, to_stored_basis
+from bitfold.formats.channels import activations_in_stored_basis, to_stored_basis
 from bitfold.formats.layout import to_words
 from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.packing import (
@@ -57,7 +57,7 @@ def sensitivities(
 
     `found` comes from this `share` of the data that the weights will be encoded with.
     """
-    # Statistics without gradients are in other units, so beside those with them they say nothing.
+    # Statistics without gradients are in other units, so they are ignored if others have gradients.
     best = any(s.has_gradients for own in found.values() for s in own.values())
 
     def one(path: str) -> float:
@@ -187,8 +187,10 @@ def _stored_hessian(
     if channel_scales is None:
         return statistics.inputs
     return np.asarray(
-        _meet(
-            np.asarray(_meet(statistics.inputs, channel_scales, format)).T, channel_scales, format
+        _activations_in_stored_basis(
+            np.asarray(_activations_in_stored_basis(statistics.inputs, channel_scales, format)).T,
+            channel_scales,
+            format,
         )
     )
 
@@ -219,5 +221,5 @@ def _prepare(
     )
 
 
-_meet = jax.jit(meet_stored_basis, static_argnums=2)
+_activations_in_stored_basis = jax.jit(activations_in_stored_basis, static_argnums=2)
 _to_words = jax.jit(to_words, static_argnums=1)

@@ -11,15 +11,13 @@ METHODS = ("rtn", "awq", "gptq")
 
 @dataclasses.dataclass(frozen=True)
 class Method:
-    """What `rtn`, `awq` and `gptq` return, for the `method` of `quantize`."""
+    """What `rtn`, `awq` and `gptq` return, for the `method` of `quantize`. Make one with them."""
 
     name: str
     batches: Iterable[Any]
     masks: Iterable[Any] | None
     logits: bool
-    doubt: float = (
-        0.0  # How far to shrink the statistics toward even ones; see `Statistics.shrink`.
-    )
+    doubt: float = 0.0  # The shrinkage toward even statistics; see `Statistics.shrink`.
     is_ample: bool = False  # Gives no warning of few rows, since a pooled head sees one a sample.
 
 

@@ -56,7 +56,7 @@ class Statistics:
             self.outputs += other.outputs
 
     def shrink(self, shrinkage: float) -> None:
-        """Adds `shrinkage` times as much of data that excites all inputs and all outputs alike.
+        """Shrinks toward the identity, as by `shrinkage` times as much data that is white noise.
 
         Deep layers have channels for things that the calibration data may never have shown. Errors
         would be moved there, as if they cost nothing.
@@ -193,7 +193,7 @@ class Recorder:
             statistics.add_inputs(x[np.ravel(self.mask)] if is_masked else x)  # type: ignore[arg-type]
 
     def _at(self, key: int, matrix: int, has_gradients: bool) -> Statistics:
-        """Statistics with gradients replace those without."""
+        """Returns a matrix's statistics. The first with gradients replace those without."""
         found = self._found[key]
         if matrix not in found or has_gradients > found[matrix].has_gradients:
             found[matrix] = Statistics(*self._weights[key][:2], has_gradients)
@@ -209,7 +209,7 @@ def runs(sizes: Any) -> Iterator[int | slice]:
 
 
 def _live(rows: np.ndarray, gradient: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Drops the rows that have no effect on the output, or no derivative, as a norm has at 0."""
+    """Drops the rows whose gradient is zero, or is not finite, as a norm's is at 0."""
     energy = np.einsum("ij,ij->i", gradient, gradient)
     live = (energy > 0) & np.isfinite(energy)
     return (rows, gradient) if live.all() else (rows[live], gradient[live])

@@ -14,8 +14,8 @@ _MOST_THREADS = 4  # Each holds a few copies of a Hessian.
 
 @contextlib.contextmanager
 def serial_blas() -> Iterator[None]:
-    """BLAS's own threads spin between calls, and take the cores from everything else."""
-    import scipy.linalg  # noqa: F401  # It brings a BLAS of its own, and is slow to import.
+    """Limits BLAS to one thread, since its threads spin between calls and starve the others."""
+    import scipy.linalg  # noqa: F401  # SciPy has a BLAS of its own, and is slow to import.
     import threadpoolctl
 
     with threadpoolctl.threadpool_limits(1, "blas"):

@@ -6,8 +6,8 @@ from bitfold.qat.quantizers import LSQ, DuQ, StepRange, Uniform
 from bitfold.qat.ranges import find_range
 from bitfold.qat.schemes import Scheme, conv, dense
 from bitfold.qat.size import constrain, penalize_size, size_penalty, sizes
+from bitfold.qat.students import trainable
 from bitfold.qat.surrogates import round
-from bitfold.qat.trainable import trainable
 
 __all__ = [
     "LSQ",

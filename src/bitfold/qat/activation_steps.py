@@ -15,7 +15,7 @@ from bitfold.qat.step_sizes import Start
 from bitfold.transform import Plan, interception
 from bitfold.transform.hooks.observed import Observed, observing
 
-_SAMPLE = 4096  # Quantiles of a matrix's activations, which stand for them all.
+_SAMPLE = 4096  # So many quantiles summarize a matrix's activations.
 _CLIPS = np.geomspace(0.03, 1, 40)  # Shares of their extent that the levels might cover.
 
 

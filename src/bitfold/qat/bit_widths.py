@@ -15,17 +15,17 @@ from bitfold.transform import Target
 from bitfold.transform.hooks.hooked import with_derivative
 
 LEAST, MOST = 2, 8
-_PACE = 16.0  # Bits of claim for a unit of what is learned.
-_UNIT = BLOCK * TILE // 8  # Bytes. A bit costs a whole number of them, and int32 counts enough.
+_PACE = 16.0  # Bits of priority for a unit of what is learned.
+_UNIT = BLOCK * TILE // 8  # Sizes are counted in units of so many bytes, to fit in int32.
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class BitWidths:
-    """Each weight learns a claim, in bits. Each next bit goes to the highest claim left."""
+    """Each weight learns a priority, in bits. Each spare bit goes to the highest one left."""
 
     learned: jax.Array
-    costs: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # Of one more bit.
+    costs: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # Of one more bit, each.
     spare: int = dataclasses.field(metadata={"static": True})  # Beyond the least widths.
 
     @staticmethod
@@ -50,15 +50,15 @@ class BitWidths:
 
     @jax.jit
     def __call__(self) -> jax.Array:
-        """Returns whole widths, as floats. In the gradient, all pay for the gain of one."""
-        claims, costs = _PACE * self.learned, jnp.array(self.costs, jnp.int32)
-        offers = claims[:, None] - np.arange(MOST - LEAST, dtype=np.float32)[None]
+        """Returns whole widths, as floats. In the gradient, one weight's bits cost the others."""
+        priorities, costs = _PACE * self.learned, jnp.array(self.costs, jnp.int32)
+        offers = priorities[:, None] - np.arange(MOST - LEAST, dtype=np.float32)[None]
         owners = jnp.argsort(-offers.ravel(), stable=True) // (MOST - LEAST)
 
         def grant(spare: jax.Array, cost: jax.Array) -> tuple[jax.Array, jax.Array]:
             return jnp.where(cost <= spare, spare - cost, spare), cost <= spare
 
         _, granted = jax.lax.scan(grant, jnp.int32(self.spare), costs[owners])
-        bits = jnp.full_like(claims, LEAST).at[owners].add(granted.astype(claims.dtype))
+        bits = jnp.full_like(priorities, LEAST).at[owners].add(granted.astype(priorities.dtype))
         shares = np.array(self.costs, np.float32) / math.fsum(self.costs)
-        return with_derivative(bits, claims - jnp.vdot(shares.astype(np.float32), claims))
+        return with_derivative(bits, priorities - jnp.vdot(shares.astype(np.float32), priorities))

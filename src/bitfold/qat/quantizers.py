@@ -27,9 +27,9 @@ from bitfold.qat.ranges import check_method, find_range
 from bitfold.qat.step_sizes import as_stored
 from bitfold.transform.hooks.hooked import with_derivative
 
-_MOST_BITS = 24  # Float32 holds every integer of so many.
+_MOST_BITS = 24  # Float32 holds every integer of so many bits.
 _TINY = 1e-8  # The least step in use, however far an optimizer pushes it.
-_MARGIN = 1e-5  # That a projection keeps from a bound.
+_MARGIN = 1e-5  # The distance that a projection keeps from a bound.
 
 
 def static(default: Any) -> Any:

@@ -20,8 +20,8 @@ from bitfold.transform.hooks.hooked import Hooked, take_span, without_hooks
 class Rescaled(Hooked):
     """A packed matrix times a factor for each input and each output, which `folded` stores."""
 
-    inputs: jax.Array | None = None  # [depth], if there are gains to hold them.
-    outputs: jax.Array | None = None  # [columns], if the scales are fine enough to.
+    inputs: jax.Array | None = None  # [depth], if the weight has channel scales to hold them.
+    outputs: jax.Array | None = None  # [columns], if its scales are fine enough to hold them.
 
     @staticmethod
     def ones(w: QArray) -> dict[str, jax.Array]:

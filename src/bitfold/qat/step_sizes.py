@@ -20,8 +20,8 @@ from bitfold.formats.search import nearest, reciprocal
 from bitfold.transform.hooks.hooked import with_derivative
 from bitfold.transform.hooks.training import Rounding, TrainingWeight
 
-# A learned number counts so many times, so that a learning rate that suits weights suits it too.
-_PACE = 4.0
+# Multiplies what is learned, so that a learning rate that suits weights suits steps too.
+_LEARNING_RATE_FACTOR = 4.0
 _REACH = 0.49  # Of a step past the last level, within which a weight keeps its gradient.
 _STATIC = {"static": True}
 
@@ -30,7 +30,7 @@ Start = tuple[np.ndarray, np.ndarray]  # Each matrix's activation step, and its 
 
 def growth(learned: jax.Array) -> jax.Array:
     """A positive factor like `exp`, from operations that every compiler rounds alike."""
-    size = 1 + jnp.where(learned >= 0, _PACE, -_PACE) * learned
+    size = 1 + jnp.where(learned >= 0, _LEARNING_RATE_FACTOR, -_LEARNING_RATE_FACTOR) * learned
     return jnp.where(learned >= 0, size, 1 / size)
 
 
@@ -67,20 +67,24 @@ class _Groups:
         before, after = self._sides
         return [math.prod(self.shape[a] for a in axes) for axes in (before, self.axes, after)]
 
-    def split(self, w: jax.Array, gains: jax.Array | None) -> jax.Array:
+    def split(self, w: jax.Array, channel_scales: jax.Array | None) -> jax.Array:
         (first, last), (before, depth, after) = self._sides, self._sizes
         w = w.transpose(*first, *self.axes, *last)
-        if gains is not None:
-            w = to_stored_basis(w.reshape(len(gains), -1, depth), gains, self.format)
+        if channel_scales is not None:
+            w = to_stored_basis(
+                w.reshape(len(channel_scales), -1, depth), channel_scales, self.format
+            )
         size = group_size(self.format, depth)
         w = jnp.pad(w.reshape(before, depth, after), [(0, 0), (0, -depth % size), (0, 0)])
         return w.reshape(before, -1, size, after)
 
-    def join(self, groups: jax.Array, gains: jax.Array | None) -> jax.Array:
+    def join(self, groups: jax.Array, channel_scales: jax.Array | None) -> jax.Array:
         (first, last), depth = self._sides, self._sizes[1]
         w, order = lax.collapse(groups, 1, 3)[:, :depth], [*first, *self.axes, *last]
-        if gains is not None:
-            w = from_stored_basis(w.reshape(len(gains), -1, depth), gains, self.format)
+        if channel_scales is not None:
+            w = from_stored_basis(
+                w.reshape(len(channel_scales), -1, depth), channel_scales, self.format
+            )
         return w.reshape([self.shape[a] for a in order]).transpose(np.argsort(order).tolist())
 
     def from_columns(self, part: Any) -> Any:
@@ -150,10 +154,12 @@ class WeightSteps:
             matrix_scale = np.where(matrix_scale > np.finfo(np.float32).tiny, matrix_scale, 1)
         if level_set.scale_type == E8M0:  # These are rounded down.
             scales *= math.sqrt(2)
-        gains = None if w.gains is None else w.gains.reshape(-1, 1, w.depth)
+        channel_scales = None if w.gains is None else w.gains.reshape(-1, 1, w.depth)
         start = jnp.asarray(np.asarray(scales, np.float32))
         input_learned = jnp.zeros(len(inputs[0]), jnp.float32) if inputs else None
-        constants = map(_Constant.of, (*(inputs or (None, None)), zeros, gains, matrix_scale))
+        constants = map(
+            _Constant.of, (*(inputs or (None, None)), zeros, channel_scales, matrix_scale)
+        )
         leaves: Any = start, jnp.zeros_like(start), input_learned, *constants
         static: Any = {"format": format, "axes": w.axes, "dtype": w.dtype, "rounding": rounding}
         return WeightSteps(*leaves, **static)
@@ -175,7 +181,7 @@ class WeightSteps:
 
     def _values(self, w: jax.Array, bits: jax.Array | None) -> jax.Array:
         _, levels, _, steps = self._round(w, bits)
-        return _Groups(w.shape, self.axes, self.format).join(levels * steps, self._gains())
+        return _Groups(w.shape, self.axes, self.format).join(levels * steps, self._channel_scales())
 
     @jax.jit(static_argnums=3)
     def _pack(self, w: jax.Array, bits: jax.Array | None, width: int) -> QArray:
@@ -189,7 +195,9 @@ class WeightSteps:
             "codes": to_words(codes.astype(jnp.uint8), width),
             "scales": LEVEL_SETS[format.grid].encode_scales(scales),
             "zeros": None if zeros is None else zeros.astype(jnp.uint8),
-            "gains": None if (found := self._gains()) is None else found.astype(jnp.float16),
+            "gains": None
+            if (found := self._channel_scales()) is None
+            else found.astype(jnp.float16),
             "matrix_scale": self.matrix_scale and self.matrix_scale(),
             "input_grid": self._input_grid(),
         }
@@ -207,7 +215,7 @@ class WeightSteps:
         if self.matrix_scale is not None:
             each = jnp.repeat(self.matrix_scale(), matrix_sizes(w.shape, self.axes)[1])
             steps = scales * groups.from_columns(each)
-        w, inverse = groups.split(w.astype(jnp.float32), self._gains()), reciprocal(steps)
+        w, inverse = groups.split(w.astype(jnp.float32), self._channel_scales()), reciprocal(steps)
         x, inverse = lax.stop_gradient((w * inverse, inverse))
         steps = _over_groups(steps, w.shape[2])
         x = with_derivative(x, (w - x * steps) * inverse)  # That of `w / steps`.
@@ -232,7 +240,7 @@ class WeightSteps:
     def _zeros(self) -> jax.Array | None:
         return None if self.zeros is None else jnp.round(self.zeros())
 
-    def _gains(self) -> jax.Array | None:
+    def _channel_scales(self) -> jax.Array | None:
         return None if self.gains is None else as_stored(self.gains(), LEVEL_SETS["int8"])
 
     def _input_grid(self) -> jax.Array | None:

@@ -10,7 +10,7 @@ from bitfold._compat import nnx
 
 
 class Wrapper(abc.ABC):
-    """Stands for `model`. Its other names are prefixed, so as to hide none of the model's."""
+    """Stands for `model`. The wrapper's other attributes are prefixed, to hide none of its."""
 
     __slots__ = ("__weakref__",)
     model: Any
@@ -37,7 +37,7 @@ class Wrapper(abc.ABC):
             raise AttributeError(name)
         member = getattr(type(self.model), name, None)
         if inspect.isgeneratorfunction(member):
-            return functools.partial(member, self)  # It cannot be traced, but what it calls can.
+            return functools.partial(member, self)  # A generator cannot be traced; its calls can.
         if nnx.only_sets_attributes(self.model, name):
             return getattr(self.model, name)
         try:

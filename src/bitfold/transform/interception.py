@@ -85,7 +85,7 @@ def _intercepted(
         source: miss
         for source, use in weights.uses
         if (miss := use.miss(packed[source].axes))
-        and not isinstance(packed[source], Observed)  # Its report is still to come.
+        and not isinstance(packed[source], Observed)  # While calibrating, the report will say it.
         and not any(w.shape == packed[source].shape and miss in w.note for w in named)
     }
     if misses:

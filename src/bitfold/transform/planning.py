@@ -19,7 +19,7 @@ from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places
 from bitfold.transform.reports import Report, Weight
 from bitfold.transform.views.uses import OVERWRITE, Use, choose_axes
-from bitfold.transform.views.weights import Probe, Weights
+from bitfold.transform.views.weights import AbstractWeight, Weights
 from bitfold.transform.wrappers.quantized import Quantized
 
 
@@ -90,7 +90,7 @@ class Plan:
             axes, self._notes[path] = _axes_or_reason(arrays[first], self._uses[first])
             if axes:
                 w = meshes.gathered(arrays[first])
-                self.targets[path] = Target(w.astype(_probe(w).dtype, copy=False), axes)
+                self.targets[path] = Target(w.astype(_abstract(w).dtype, copy=False), axes)
 
     def is_multiplied(self, path: str) -> bool:
         """Whether a kernel would multiply by this target, and so could round activations."""
@@ -164,9 +164,9 @@ def _apply(model: Any, call: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 
 def _find_uses(example: tuple[Any, ...], sources: Mapping[int, int]) -> dict[int, list[Use]]:
-    """Replays the example with probes. The model comes first, so its arrays keep their indices."""
+    """Replays the example abstractly. The model comes first, so its arrays keep their indices."""
     skeleton, arrays, _ = flatten((_apply, example, {}))
-    weights = Weights({source: _probe(arrays[source]) for source in sources.values()})
+    weights = Weights({source: _abstract(arrays[source]) for source in sources.values()})
     others = [None if index in sources else array for index, array in enumerate(arrays)]
     jax.eval_shape(lambda others: tracing.run(skeleton, others, weights, sources), others)
     uses = collections.defaultdict(list)
@@ -175,9 +175,9 @@ def _find_uses(example: tuple[Any, ...], sources: Mapping[int, int]) -> dict[int
     return uses
 
 
-def _probe(weight: Any) -> Probe:
+def _abstract(weight: Any) -> AbstractWeight:
     dtype = jax.dtypes.canonicalize_dtype(weight.dtype)
-    return Probe(tuple(weight.shape), dtype, meshes.sharding_of(weight))
+    return AbstractWeight(tuple(weight.shape), dtype, meshes.sharding_of(weight))
 
 
 def _axes_or_reason(weight: Any, uses: Sequence[Use]) -> tuple[tuple[int, ...] | None, str]:
@@ -188,9 +188,9 @@ def _axes_or_reason(weight: Any, uses: Sequence[Use]) -> tuple[tuple[int, ...] |
     if not uses:
         return None, "not used by the example call"
     if OVERWRITE in uses:
-        return None, str(OVERWRITE.veto)
+        return None, str(OVERWRITE.against_packing)
     if (axes := choose_axes(uses, weight.shape)) is None:
-        reasons = (use.veto or "not used as a matrix or a table" for use in uses)
+        reasons = (use.against_packing or "not used as a matrix or a table" for use in uses)
         return None, "; ".join(dict.fromkeys(reasons))
     return axes, ""
 
@@ -201,7 +201,7 @@ def _describe(paths: Sequence[str], leaf: Any, uses: Sequence[Use], outcome: Out
     if format and (misses := dict.fromkeys(filter(None, (use.miss(axes) for use in uses)))):
         notes.insert(0, "dequantized: " + "; ".join(misses))
     # A loop that reads one layer's bias is not worth calling a lookup.
-    kinds = dict.fromkeys(use.kind for use in uses if format or not use.veto)
+    kinds = dict.fromkeys(use.kind for use in uses if format or not use.against_packing)
     return Weight(
         path=paths[0],
         shape=tuple(leaf.shape),

@@ -84,7 +84,7 @@ def _contents(tree: Any) -> list[Any]:
 
 
 def _check_visible(tree: Any, verb: str) -> None:
-    """Leaves that are not arrays are static, so but for layers they must hide no array."""
+    """Refuses arrays inside an object that is no pytree, and so static. Callables are exempt."""
     for leaf in jax.tree.leaves(tree):
         is_opaque = not isinstance(leaf, jax.Array) and not callable(leaf)
         attributes = getattr(leaf, "__dict__", {}) if is_opaque else {}

@@ -32,10 +32,10 @@ class MovingAverages:
       codebook: float32 `[V, D]` or `[V, G, D]`.
       counts: `[V]` or `[V, G]`, the moving average of each code's frames in a batch. A code times
         its count is the moving average of their sum. All are 0 until it has seen a batch.
-      debts: shaped alike, how many frames each code has fallen behind its due.
+      debts: shaped alike, how many frames each code lacks to be used enough.
       decay: the share of its history that an update keeps.
-      revive_below: a code's due is this share of the average code's frames. Three frames behind,
-        it moves to a frame of the batch, drawn by its squared error, and loses its history.
+      revive_below: a code should get this share of the average code's frames. When it lacks
+        three, it restarts at a frame of the batch, drawn by its squared error.
       kmeans_iterations: of the k-means that the first batch starts the codes with. None keeps them.
       cosine: inputs and codes are scaled to length 1.
       axis_name: that of the batch inside `shard_map`. Sums then span the devices, and they must
@@ -108,35 +108,35 @@ class MovingAverages:
         return unit(frames) if self.cosine else frames, valid.ravel()
 
     def _each_group(self, function: Any, *arrays: jax.Array) -> Self:
-        """Replaces each group's `_Book` by `function(key, book, *its part of the arrays)`."""
+        """Replaces each group's `_GroupState` by `function(key, book, *its part of the arrays)`."""
         size, groups = len(self.codebook), arrays[0].shape[1]
         key = jax.random.wrap_key_data(self.key_data, impl="threefry2x32")
         tallies = (x.reshape(size, groups) for x in (self.counts, self.debts))
-        books = lax.stop_gradient(_Book(self.codebook.reshape(size, groups, -1), *tallies))
-        books = jax.vmap(function, (0, 1, *[1] * len(arrays)), 1)(
-            jax.random.split(key, groups), books, *arrays
+        states = lax.stop_gradient(_GroupState(self.codebook.reshape(size, groups, -1), *tallies))
+        states = jax.vmap(function, (0, 1, *[1] * len(arrays)), 1)(
+            jax.random.split(key, groups), states, *arrays
         )
-        new = {name: x.reshape(getattr(self, name).shape) for name, x in books._asdict().items()}
+        new = {name: x.reshape(getattr(self, name).shape) for name, x in states._asdict().items()}
         next_key = jax.random.key_data(jax.random.fold_in(key, groups))
         return dataclasses.replace(self, **new, key_data=next_key)
 
 
-class _Book(NamedTuple):
+class _GroupState(NamedTuple):
     codebook: jax.Array  # [V, D]
     counts: jax.Array
     debts: jax.Array
 
-    def if_any(self, points: Points, otherwise: "_Book") -> "_Book":
+    def if_any(self, points: Points, otherwise: "_GroupState") -> "_GroupState":
         return jax.tree.map(functools.partial(jnp.where, points.count() > 0), self, otherwise)
 
 
 @jax.jit
 def _start(state: MovingAverages, frames: jax.Array, valid: jax.Array) -> MovingAverages:
-    def one(key: jax.Array, book: _Book, x: jax.Array) -> _Book:
+    def one(key: jax.Array, book: _GroupState, x: jax.Array) -> _GroupState:
         points = Points.of(x, valid, state.axis_name)
         codes = cluster(key, points, len(book.counts), state.kmeans_iterations or 0, state.cosine)
         counts, _ = points.offsets(nearest(points.x, codes), codes)
-        return _Book(codes, counts, book.debts).if_any(points, book)
+        return _GroupState(codes, counts, book.debts).if_any(points, book)
 
     started = lax.stop_gradient(state)
     return lax.cond(state.counts.any(), lambda: started, lambda: started._each_group(one, frames))
@@ -144,7 +144,7 @@ def _start(state: MovingAverages, frames: jax.Array, valid: jax.Array) -> Moving
 
 @jax.jit
 def _update(state: MovingAverages, frames: jax.Array, ids: jax.Array) -> MovingAverages:
-    def one(key: jax.Array, book: _Book, x: jax.Array, ids: jax.Array) -> _Book:
+    def one(key: jax.Array, book: _GroupState, x: jax.Array, ids: jax.Array) -> _GroupState:
         codes, rate = book.codebook, 1 - state.decay
         points = Points.of(x, (ids >= 0) & (ids < len(codes)), state.axis_name)
         hits, offsets = points.offsets(ids, codes)
@@ -152,11 +152,11 @@ def _update(state: MovingAverages, frames: jax.Array, ids: jax.Array) -> MovingA
         counts = state.decay * jnp.where(book.counts.any(), book.counts, hits.mean()) + rate * hits
         moved = codes + offsets * jnp.where(hits > 0, rate / counts, 0)[:, None]
         debts = jnp.maximum(book.debts + state.revive_below * hits.mean() - hits, 0)
-        new = _Book(moved, counts, debts)
+        new = _GroupState(moved, counts, debts)
         if state.revive_below:
             drawn, errors = points.draw(key, jnp.square(points.x - codes[ids]).sum(-1), len(codes))
             stays = (debts < _MOST_DEBT) | (errors < 0)
-            new = _Book(
+            new = _GroupState(
                 jnp.where(stays[:, None], moved, drawn), keep(stays, counts), keep(stays, debts)
             )
         if state.cosine:

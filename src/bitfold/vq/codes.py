@@ -1,4 +1,4 @@
-"""Codebooks, and the frames that meet them."""
+"""Codebooks, and the frames that they quantize."""
 
 import math
 import numbers
@@ -58,7 +58,7 @@ def keep(valid: jax.Array, x: jax.Array, otherwise: float = 0) -> jax.Array:
 
 
 def split_groups(x: jax.Array, codebook: jax.Array) -> jax.Array:
-    """Reshapes `[..., G * D]` to meet a codebook `[V, G, D]`."""
+    """Reshapes `[..., G * D]` to match a codebook `[V, G, D]`."""
     check_codebook(codebook)
     if x.shape[-1] != (features := math.prod(codebook.shape[1:])):
         raise ValueError(

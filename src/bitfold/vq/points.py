@@ -1,4 +1,4 @@
-"""Points that may be spread over devices. Whatever is made of them is the same on each."""
+"""Points that may be spread over devices. Sums and draws of them are the same on each device."""
 
 import dataclasses
 from collections.abc import Hashable
@@ -51,7 +51,7 @@ class Points:
         return counts.astype(jnp.float32), sums
 
     def draw(self, key: jax.Array, weights: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-        """Returns points drawn in proportion to `weights`, and those. If all are 0, any will do.
+        """Draws points in proportion to `weights`, or evenly if all are 0, with their weights.
 
         Where there is no valid point, or by a rare rounding error, a zero comes with weight -1.
         """

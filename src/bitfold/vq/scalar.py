@@ -17,7 +17,7 @@ from bitfold.vq.results import Result, usage_of
 
 _MOST_BITS = 31
 _MOST_LEVELS = 2**16
-_JOINT_BITS = 12  # Whose combinations LFQ's entropy is taken over.
+_JOINT_BITS = 12  # LFQ's entropy is taken over the combinations of so many bits.
 
 
 @jax.tree_util.register_static
@@ -133,7 +133,7 @@ class LFQ:
 
 
 def _joint_entropy(logits: jax.Array, shares: jax.Array) -> jax.Array:
-    """Of the mean distribution over codes. A frame's is the product of those of its two halves."""
+    """Returns the entropy of the mean distribution over codes, which factors into two halves."""
 
     def chances(logits: jax.Array) -> jax.Array:
         bits = np.arange(logits.shape[1])

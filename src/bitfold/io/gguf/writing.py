@@ -15,8 +15,7 @@ from bitfold.formats.format import weight_spelling
 from bitfold.io.atomic import atomic_file
 from bitfold.io.export_targets import GGUF, as_rows, check_weight
 from bitfold.io.gguf.block_types import TYPES, to_blocks
-from bitfold.io.paths import StrPath, expanded
-from bitfold.io.scratch import check_room
+from bitfold.io.paths import StrPath
 
 _FILE_TYPES = {
     Type.F32: FileType.ALL_F32,
@@ -36,7 +35,7 @@ class Tensor:
 
     Attributes:
       source: what errors call it.
-      order: for each output in the file, the output of `weight` that it is.
+      order: the index in `weight` of each output in the file.
       float_type: its type if it is not packed.
     """
 
@@ -66,8 +65,8 @@ def write_gguf(
     for tensor, kind in zip(tensors, types, strict=True):
         shape = gguf.quant_shape_to_byte_shape(tensor.weight.shape[::-1], kind)
         writer.add_tensor_info(tensor.name, shape, np.dtype(np.uint8), int(np.prod(shape)), kind)
-    with atomic_file(path) as draft:
-        check_room(expanded(path), sum(info.nbytes for info in writer.tensors[0].values()))
+    size = sum(info.nbytes for info in writer.tensors[0].values())
+    with atomic_file(path, size=size) as draft:
         try:
             writer.write_header_to_file(draft)
             writer.write_kv_data_to_file()

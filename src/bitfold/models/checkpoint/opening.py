@@ -87,7 +87,7 @@ class Checkpoint:
             tensors |= self._files.read_safetensors(path)
         if layout:
             tensors = read_linears(layout, tensors, self._imported)
-            del values[SECTION]  # It would not describe a folder that this model is saved to.
+            del values[SECTION]  # A folder that this model is saved to will not have that layout.
             side_files[files.CONFIG] = json.dumps(values, indent=2).encode()
         return _assemble(config, tensors, side_files, as_used=False)
 
@@ -153,7 +153,7 @@ def _recorded(metadata: Mapping[str, str], key: str, kind: type, path: Path) -> 
 def _assemble(
     config: Family, tensors: Params, side_files: Mapping[str, bytes], as_used: bool
 ) -> LanguageModel | TextEncoder | ImageEncoder:
-    """Float tensors lie as in the checkpoint, unless they lie `as_used`. Packed ones always do."""
+    """With `as_used`, float tensors have the model's layout already. Packed ones always do."""
     tensors = {config.tensor_name(name): tensor for name, tensor in tensors.items()}
     config, params = config.bind(tensors), {}
     for name, shape in config.shapes().items():

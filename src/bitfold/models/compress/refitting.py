@@ -28,7 +28,7 @@ from bitfold.ptq.statistics import StackStatistics
 from bitfold.transform import Plan, Target
 
 BATCH = 4  # Sequences.
-# All of the change would shrink what is uncertain in every layer, and the predictions would suffer.
+# The share of the least-squares change that is made. All of it would shrink every layer's outputs.
 _SHARE = 0.5
 _SHRINKAGE = 6.0  # Of the inputs' covariance to its diagonal, times their number over that of rows.
 

@@ -24,7 +24,7 @@ _RATE = 0.002
 
 
 class ScaleFactors(NamedTuple):
-    """All of them as one vector, and Adam's state."""
+    """All learned factors as one vector, and Adam's state."""
 
     values: Any
     mean: Any

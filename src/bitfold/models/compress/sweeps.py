@@ -24,8 +24,8 @@ from bitfold.ptq.threads import for_each
 from bitfold.transform import intercept
 from bitfold.transform.hooks.hooked import Packed
 
-_PAIRS = 4  # Of tokens, drawn at each position to probe its prediction.
-_LANES = 2  # Threads that sweep. A program that calls the host keeps only one core busy.
+_PAIRS = 4  # So many pairs of tokens are drawn at each position, to probe its prediction.
+_LANES = 2  # Threads in a sweep. A program that calls the host keeps only one core busy.
 _MOST_ACTIVATIONS = 2**21  # In the widest layer of one batch.
 
 _BoundFunction = tuple[
@@ -95,7 +95,7 @@ class LayerSweeper:
         return network.block_alone, self._config, self._firsts[index]
 
     def _observe(self, params: Params) -> list[Params]:
-        """Each lane has sums of its own, so that no result depends on which is faster."""
+        """Gives each lane its own sums, so that no result depends on which thread is faster."""
         observe = self._recorder.observe
         return [
             {name: observe(w) if isinstance(w, QArray) else w for name, w in params.items()}

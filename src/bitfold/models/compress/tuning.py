@@ -181,7 +181,7 @@ def _plan(original: LanguageModel, minutes: float, steps: int | None) -> int:
 
 
 def _write_text(work: _Work, original: LanguageModel, note: Callable[..., None]) -> None:
-    """In int8, the original writes several times as fast."""
+    """Samples the text to learn from. In int8, the original writes several times as fast."""
     writer = quantize(original, "int8", *original.example).model
     while len(work.ids) < work.sequences:
         seed = 1 + len(work.ids) // corpus.SEQUENCES  # Calibration has seen the text of seed 0.
@@ -193,7 +193,7 @@ def _write_text(work: _Work, original: LanguageModel, note: Callable[..., None])
 def _refit(
     work: _Work, lm: LanguageModel, original: LanguageModel, note: Callable[..., None]
 ) -> None:
-    """Keeps the new weights only if they are better, which those of a trained model may not be."""
+    """Refits the layers, and keeps the result only if it is better: after QAT it may not be."""
     ids, layers = work.ids[: work.sequences], lm.config.layers
     if not isinstance(lm.config, SupportsRefitting):
         message = f"{lm.config.family} layers cannot be refitted. Only scales will be tuned."

@@ -30,7 +30,7 @@ class Disguises:
     def __init__(self, spellings: Sequence[str]) -> None:
         key = secrets.randbits(128)  # Digits come through any change of case, and through JSON.
         pairs = {spelling: f"{key}{index:06}." for index, spelling in enumerate(spellings)}
-        self._seam = f"{key}."  # It stands for nothing, and keeps two texts from making a token.
+        self._seam = f"{key}."  # Keeps two texts from joining into a token, and is then dropped.
         self._swaps = pairs | {new: old for old, new in pairs.items()} | {self._seam: ""}
         self._starts = tuple({each[:cut] for each in spellings for cut in range(1, len(each))})
         self._ends = tuple({each[cut:] for each in spellings for cut in range(1, len(each))})
@@ -55,7 +55,7 @@ class Disguises:
             if not isinstance(value, str):
                 return value
             text = self.swap(value)
-            if core := text.strip():  # A template may trim it.
+            if core := text.strip():  # A template may trim the text.
                 before, after = core.startswith(self._ends), core.endswith(self._starts)
                 text = text.replace(core, self._seam * before + core + self._seam * after, 1)
             changes.append(text != value)
@@ -82,7 +82,7 @@ def render_chat(template: str, messages: Sequence[Message], named_tokens: Mappin
 
 
 def _ask(request: bytes) -> bytes:
-    """Returns the worker's reply, or nothing if it ended instead."""
+    """Returns the worker's reply, or nothing if the worker ended instead."""
     global _worker
     if _worker is None or _worker.poll() is not None:
         script = Path(__file__).with_name("template_worker.py")

@@ -149,7 +149,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _disguised_backend(self) -> tuple[tokenizers.Tokenizer, dict[Any, int]]:
-        """Reads disguises as tokens and spellings as text. It comes with the tokens' true ids."""
+        """A tokenizer that reads disguises as tokens and spellings as text, and the true ids."""
         backend = self._build_literal()
         tokens = {
             id: tokenizers.AddedToken(
@@ -178,7 +178,7 @@ def start_ids(tokenizer: Tokenizer) -> list[int]:
 
 
 def describe(tokenizer: Tokenizer) -> dict[str, Any]:
-    """Returns its tokenizer.json, with the tokens that the other files add."""
+    """Returns the contents of tokenizer.json, with the tokens that the other files add."""
     return json.loads(tokenizer._backend.to_str())
 
 

@@ -54,7 +54,7 @@ def build(side_files: Mapping[str, bytes]) -> tokenizers.Tokenizer:
     _add_tokens(backend, _declared(side_files, settings, added), named)
     if settings.get("split_special_tokens", bool, False):
         raise ValueError(f"{settings.file} has split_special_tokens, which is not supported.")
-    is_spaced = getattr(backend.model, "byte_fallback", False)  # Its own steps add the space.
+    is_spaced = getattr(backend.model, "byte_fallback", False)  # Such a tokenizer adds the space.
     settings.warn_of_unknown(_HARMLESS + " add_prefix_space" * is_spaced, add_prefix_space=False)
     return backend
 

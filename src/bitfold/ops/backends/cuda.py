@@ -77,11 +77,11 @@ def _operand(mode: str, x: jax.Array, sizes: jax.Array | None, span: Span) -> ja
     w, (batch, rows, depth) = span.weight, x.shape
     if mode == "half" and w.gains is not None:
         result = jax.ShapeDtypeStruct((batch, rows, depth + -depth % BLOCK), jnp.bfloat16)
-        gains, rotated = (
+        channel_scales, rotated = (
             span.for_rows(w.gains, sizes, rows),
             np.bool_(w.format.channels == "rotated"),
         )
-        return native.call("bitfold_rotation_cuda", [result], x, gains, rotated=rotated)[0]
+        return native.call("bitfold_rotation_cuda", [result], x, channel_scales, rotated=rotated)[0]
     if x.dtype != np.float32 and mode in ("float", "half") and w.gains is None:
         return _padded(x)
     if mode in ("half", "fixed"):  # Fixed activations are small integers, and so exact.

@@ -31,7 +31,7 @@ class TrainingWeight(Hooked):
         return TrainingWeight(weight, values=flat, rounding=rounding)
 
     def rounded_input(self, x: jax.Array, span: Span, sizes: jax.Array | None) -> jax.Array:
-        """Rounds `[batch, rows, n]` with the fixed step. Other rounding is too fine to count."""
+        """Rounds `[batch, rows, n]` with any fixed step. Gradients ignore dynamic rounding."""
         if self.input_grid is None or self.format.fixed_bits is None:
             return x
         step, lowest = jnp.split(span.for_rows(self.input_grid, sizes, x.shape[1]), 2, axis=-1)

@@ -73,7 +73,7 @@ class Place(NamedTuple):
     """Where an array sits in a model."""
 
     path: str
-    is_state: bool  # It is a cache or a statistic rather than a weight.
+    is_state: bool  # The array is a cache or a statistic rather than a weight.
 
 
 def is_array(leaf: Any) -> bool:
@@ -165,7 +165,9 @@ class _Visitor:
 
     def is_leaf(self, node: Any) -> bool:
         kind: Any = type(node)
-        if is_configuration(kind) and not _is_opaque(node):  # Its static fields are no leaves.
+        if is_configuration(kind) and not _is_opaque(
+            node
+        ):  # Static fields are not among the leaves.
             self._record(getattr(node, "__dict__", {}).values())
         if not isinstance(node, self._types):
             return isinstance(node, Packed)

@@ -31,7 +31,7 @@ class Unchanged:
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Record:
-    """Carries uses out of a `jax.jit`, also when its cache spares the replay."""
+    """Returns uses from a `jax.jit` as static data, so that a cache hit returns them too."""
 
     uses: tuple[tuple[int, Use], ...]
 

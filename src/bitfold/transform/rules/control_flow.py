@@ -1,8 +1,8 @@
 """Rules for loops and branches.
 
 A weight that a loop carries, or that every branch returns, must stay a view if it comes back
-unchanged: Flax NNX threads all parameters through control flow. That shows only once the body has
-been replayed, so each rule assumes it, and starts again without the results that prove otherwise.
+unchanged: Flax NNX threads all parameters through control flow. Whether it does shows only once
+the body is replayed, so each rule assumes so, and starts again if a result proves otherwise.
 """
 
 import functools

@@ -71,7 +71,7 @@ def multiply_ragged(x: jax.Array, weight: Packed, view: View, sizes: jax.Array) 
 
 
 def rounded_input(x: jax.Array, weight: TrainingWeight, view: View) -> jax.Array | None:
-    """Rounds `x` as a product with the view does, or gives None if that is not all in one way."""
+    """Rounds `x` as a product with the view does. None if its matrices each round otherwise."""
     if product_use("matmul", view).miss(weight.axes):
         return x
     span = _KernelCall.plan(weight, view).span
@@ -104,7 +104,7 @@ class _KernelCall:
     @staticmethod
     def plan(weight: Packed, view: View) -> "_KernelCall":
         strides = _column_strides(weight)
-        # Matrices that each treat the activation in their own way cannot share a window.
+        # Matrices with their own channel scales, input steps or hooks cannot share a window.
         is_plain = isinstance(weight, QArray) and weight.gains is None and weight.input_grid is None
         apart = range(PICKS, 0 if is_plain else len(weight.stack))
         steps = {

@@ -19,8 +19,8 @@ class Use:
     kind: str  # "matmul", "convolution", "experts", "lookup", or the name of a primitive.
     along: frozenset[int] = frozenset()  # The axes summed over, or those of a looked-up row.
     across: frozenset[int] = frozenset()  # The axes that tell outputs, or rows, apart.
-    obstacle: str | None = None  # Why no packing would let a kernel serve it.
-    veto: str | None = None  # Why it is no reason to pack the weight.
+    obstacle: str | None = None  # Why no kernel could serve this use, however packed.
+    against_packing: str | None = None  # Why this use does not justify packing the weight.
 
     def miss(self, axes: Collection[int]) -> str | None:
         """Why this use must dequantize a weight packed along `axes`, or None if it need not."""
@@ -34,7 +34,7 @@ class Use:
 
 
 def float_use(kind: str, reason: str) -> Use:
-    return Use(kind, obstacle=reason, veto=reason)
+    return Use(kind, obstacle=reason, against_packing=reason)
 
 
 OVERWRITE = float_use("assignment", "overwritten by the call")
@@ -65,12 +65,12 @@ def reading_use(view: View, shape: Sequence[int], reader: str, reason: str) -> U
     across = indexed or {axis for axis, size in enumerate(shape) if size > 1} - along
     rows = math.prod(shape) // math.prod(view.shape)
     is_embedding = indexed and (not view.in_loop or rows >= _MANY_ROWS)
-    return Use("lookup", along, frozenset(across), veto=None if is_embedding else reason)
+    return Use("lookup", along, frozenset(across), against_packing=None if is_embedding else reason)
 
 
 def choose_axes(uses: Sequence[Use], shape: Sequence[int]) -> tuple[int, ...] | None:
     """The axes to pack along: those most products sum over, else those of looked-up rows."""
-    voters = [use for use in uses if not use.veto and 0 < len(use.along) < len(shape)]
+    voters = [use for use in uses if not use.against_packing and 0 < len(use.along) < len(shape)]
     products = [use for use in voters if use.kind != "lookup"]
     votes = collections.Counter(use.along for use in products or voters)
     # Of equally popular choices, take the one that leaves the fewest uses without a kernel.

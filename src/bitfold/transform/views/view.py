@@ -179,7 +179,7 @@ def simplify(pieces: Iterable[Piece]) -> Dim:
 
 
 def divide(pieces: Dim, shape: Sequence[int]) -> tuple[Dim, ...]:
-    """Deals pieces out to dimensions of the given sizes, cutting them where needed."""
+    """Assigns pieces to dimensions of the given sizes, cutting them where needed."""
     left, dims = list(pieces), []
     for size in shape:
         dim = []
@@ -207,7 +207,7 @@ def _offsets(pieces: Sequence[Piece], strides: Mapping[int, int]) -> Index:
 
 
 def _plain(number: Any) -> Any:
-    """An export leaves sizes open. Others become Python's integers, to be compared and hashed."""
+    """Makes a size a Python integer, to be compared and hashed, unless it is symbolic."""
     return number if is_symbolic_dim(number) else int(number)
 
 

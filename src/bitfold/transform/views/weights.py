@@ -1,8 +1,8 @@
 """The weights behind a replay's views, and the record of how they were used.
 
 Rules reduce all that a model does with a weight to three operations: `read`, `multiply` and
-`multiply_ragged`. A new kind of leaf, such as one that trains, gives its meaning to these three
-and needs no rule of its own.
+`multiply_ragged`. A new kind of leaf, such as one that trains, defines those three, and needs no
+rule of its own.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ from bitfold.transform.views.view import Value, View
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class Probe:
+class AbstractWeight:
     """Stands in for a weight, as zeros, in a replay that is run only for its record of uses."""
 
     shape: tuple[int, ...]
@@ -32,7 +32,7 @@ class Probe:
     sharding: jax.NamedSharding | None = None
 
 
-Leaf = Packed | Probe
+Leaf = Packed | AbstractWeight
 
 
 class Weights:
@@ -52,7 +52,7 @@ class Weights:
     def read(self, view: View) -> jax.Array:
         """The view's values. The caller records why it needed them."""
         leaf = self.leaf(view)
-        if isinstance(leaf, Probe):
+        if isinstance(leaf, AbstractWeight):
             return jnp.zeros(view.shape, view.dtype)
         return packed.read(leaf, view)
 
@@ -101,7 +101,7 @@ class Weights:
         """As `lax.ragged_dot` of `x` `[M, K]` and a `[G, K, N]` view, giving float32 `[M, N]`."""
         self.record(view, product_use("experts", view))
         leaf = self.leaf(view)
-        if isinstance(leaf, Probe):
+        if isinstance(leaf, AbstractWeight):
             return jnp.zeros((len(x), view.shape[2]), np.float32)
         return packed.multiply_ragged(x, leaf, view, sizes)
 

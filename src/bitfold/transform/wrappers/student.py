@@ -57,8 +57,11 @@ class Student(Wrapper):
 
         self._bitfold_model = _map_leaves(hide, model)
 
-    def _bitfold_stand_ins(self) -> Mapping[int, Any]:
+    def _bitfold_stand_ins(self, only: Any = None) -> Mapping[int, Any]:
+        """With `only`, returns just the stand-in for that array, if it has one."""
         arrays, rows = _by_path(self.model), _packed_rows(self)
+        if only is not None:
+            rows = [r for r in rows if any(arrays[path] is only for path in (r.path, *r.aliases))]
         found = nnx.values(self._bitfold_steps).stand_ins({r.path: arrays[r.path] for r in rows})
         # Copies of a tied weight drift apart in training, so only the first counts.
         return {id(arrays[path]): found[r.path] for r in rows for path in (r.path, *r.aliases)}
@@ -67,11 +70,11 @@ class Student(Wrapper):
         return call(function, args, kwargs, self._bitfold_report, self._bitfold_stand_ins())
 
     def _bitfold_part(self, part: Any) -> Any:
-        """Never gives out a float weight, which would train without its rounding."""
+        """Never returns a float weight, which would train without its rounding."""
         if is_array(part):
-            return self._bitfold_stand_ins().get(id(part), part)
+            return self._bitfold_stand_ins(part).get(id(part), part)
         is_variable = nnx.is_variable(part)
-        is_weight = is_variable and id(nnx.values(part)) in self._bitfold_stand_ins()
+        is_weight = is_variable and self._bitfold_stand_ins(nnx.values(part))
         if is_weight or (inspect.isbuiltin(part) and flatten(part.__self__).arrays):
             raise TypeError(
                 "This would bypass the student's rounding. Compute with "
@@ -81,7 +84,7 @@ class Student(Wrapper):
             return part
         return _Part(as_pytree(part), self)
 
-    def __contains__(self, key: Any) -> bool:  # Flax's TrainState asks.
+    def __contains__(self, key: Any) -> bool:  # Flax's TrainState calls this.
         return isinstance(self.model, Container) and key in self.model
 
     def __repr__(self) -> str:

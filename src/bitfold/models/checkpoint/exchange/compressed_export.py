@@ -17,7 +17,6 @@ from bitfold.formats.stored import to_codes
 from bitfold.io.atomic import atomic_folder
 from bitfold.io.bitstreams import to_stream
 from bitfold.io.export_targets import COMPRESSED_TENSORS, as_rows, check_weight
-from bitfold.io.scratch import check_room
 from bitfold.models.checkpoint.exchange.linears import SECTION
 from bitfold.models.families.protocol import DecoderFamily
 from bitfold.models.language_model import LanguageModel
@@ -78,10 +77,8 @@ def write_model(
     values |= {"dtype": "float16", "torch_dtype": "float16", "tie_word_embeddings": config.tied}
     values[SECTION] = _describe(formats, config.head_name)
 
-    with atomic_folder(folder) as draft:
-        check_room(
-            folder, sum(w.nbytes if n in packed else 2 * w.size for n, w in lm.params.items())
-        )
+    size = sum(w.nbytes if name in packed else 2 * w.size for name, w in lm.params.items())
+    with atomic_folder(folder, size=size) as draft:
         tensors: dict[str, np.ndarray] = {}
         for done, (name, w) in enumerate(lm.params.items(), start=1):
             parts = _packed_parts(w) if name in packed else {"": _floats(name, w)}

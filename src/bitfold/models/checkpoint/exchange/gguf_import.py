@@ -60,7 +60,7 @@ class GgufModel:
         self.is_packed = not all(tensor.is_float for tensor in self._stored.values())
 
     def tensors(self, imported: Imported) -> Params:
-        """Returns them by the folder's names, and laid out as the model uses them."""
+        """Returns the tensors by the folder's names, and laid out as the model uses them."""
         config, prefix = self._config, self._config.base_prefix
         shapes = config.body_shapes()
         sources = {name: source for source, name in gguf_names.body_names(config).items()}

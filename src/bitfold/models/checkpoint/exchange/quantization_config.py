@@ -80,7 +80,7 @@ def _gptq(settings: Settings) -> LinearLayout:
     layout = settings.choice(
         "checkpoint_format", layouts, settings.choice("format", layouts, "gptq")
     )
-    shift = layout == "gptq"  # It stores zero - 1.
+    shift = layout == "gptq"  # This layout stores each zero point less 1.
     _refuse_unknown(settings)
 
     def read(layer: LinearTensors) -> LinearParts:

@@ -27,7 +27,7 @@ from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatte
 from bitfold.transform.wrappers.quantized import unwrapped
 from bitfold.transform.wrappers.student import unshared
 
-_LEARNED_WIDTH = Format("int4", 128)  # Whose scales a learned width starts from.
+_LEARNED_WIDTH = Format("int4", 128)  # A learned width starts from this format's scales.
 
 
 @jax.tree_util.register_dataclass
