@@ -5,13 +5,8 @@ import dataclasses
 import linecache
 from typing import NamedTuple
 
-WIDENED, NARROW_SUM, UNPACKED, CONSTANT, ALL_GATHER = KINDS = (
-    "widened",
-    "narrow-sum",
-    "unpacked",
-    "constant",
-    "all-gather",
-)
+KINDS = ("widened", "narrow-sum", "unpacked", "constant", "all-gather")
+WIDENED, NARROW_SUM, UNPACKED, CONSTANT, ALL_GATHER = KINDS
 
 
 class Source(NamedTuple):

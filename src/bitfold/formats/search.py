@@ -84,7 +84,7 @@ def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Ar
 
 
 def _reaches(level_set: LevelSet, zero_point: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the candidates for `extent / scale`: those that fit the levels, and those that clip."""
+    """Returns candidates for `extent / scale`: those that fit the levels, and those that clip."""
     none = np.zeros(0, np.float32)
     if level_set.scale_type == E8M0:  # Rounded down, these give the two powers of two that can fit.
         return np.array([4, 2], np.float32), none
