@@ -30,7 +30,7 @@ calibrated = bitfold.quantize(model, "int8", x, method=bitfold.gptq([x]))
 np.testing.assert_allclose(calibrated(x), x @ w, atol=1)
 assert bitfold.vq.nearest(w, w).tolist() == list(range(64))
 assert bitfold.testing.lowering(qmodel, x)
-assert bitfold.models.chat.render_chat("{{ 1 + 1 }}", [], {}) == "2"
+assert bitfold.models.inputs.chat.render_chat("{{ 1 + 1 }}", [], {}) == "2"
 print(bitfold.report(qmodel))
 assert main(["info"]) == 0
 """

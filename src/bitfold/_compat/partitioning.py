@@ -3,7 +3,6 @@
 import collections
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from jax.experimental.custom_partitioning import (
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from bitfold._compat.tracers import exporting
+from bitfold.caller import warn
 
 _MeshAxes = tuple[str, ...]
 Labels = Sequence[str | None]  # For each dimension of an array.
@@ -77,7 +77,7 @@ def partitioned(
         for leaf, own, axes in zip(leaves[:fixed], dims, given, strict=False):
             kept = {name for label in own for name in splits[label]}
             if leaf.dtype == np.uint32 and not kept.issuperset(itertools.chain(*axes)):
-                warnings.warn(_GATHERED, stacklevel=1)
+                warn(_GATHERED)
         placed = [NamedSharding(mesh, PartitionSpec(*(splits[d] for d in own))) for own in dims]
         inputs, outputs = jax.tree.unflatten(structure, placed)
 

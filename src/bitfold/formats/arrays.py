@@ -16,7 +16,7 @@ Arrays = dict[str, Any]  # By the name of their field. An absent one may be left
 
 
 class ArraySpec(NamedTuple):
-    """Each column has `length` entries of its own, or else each matrix has.
+    """One array: `length` entries for each column if `per_column`, else for each matrix.
 
     Files hold `[*stack, columns or 1, length]`. In memory, columns are interleaved in tiles.
     """

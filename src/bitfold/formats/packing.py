@@ -43,7 +43,7 @@ def pack(
     `jit`, where they cannot be seen, the first make their group NaN and the second saturate.
     """
     format = Format.parse(format, activations)
-    if isinstance(array, QArray):
+    if hasattr(array, "dequantize"):
         raise TypeError("This array is packed already. Pack the original, or its dequantize().")
     traced = is_traced(array)
     sharding = None if traced else meshes.sharding_of(array)

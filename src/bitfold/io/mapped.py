@@ -3,13 +3,14 @@
 import json
 import math
 import mmap
-import warnings
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors
+
+from bitfold.caller import warn
 
 FLOATS = {"F16": np.float16, "BF16": jnp.bfloat16, "F32": np.float32, "F64": np.float64}
 DTYPES = FLOATS | {
@@ -29,9 +30,8 @@ def warn_of_zeros(path: Path) -> None:
         file.seek(size - size // 10)
         blocks = iter(lambda: file.read(1 << 16), b"")
         if size >= _LEAST_SUSPECT and not any(block.strip(b"\0") for block in blocks):
-            warnings.warn(
-                f"The last tenth of {path} is all zeros. If a copy was interrupted, copy it again.",
-                stacklevel=1,
+            warn(
+                f"The last tenth of {path} is all zeros. If a copy was interrupted, copy it again."
             )
 
 

@@ -3,13 +3,13 @@
 import collections
 import dataclasses
 import json
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from bitfold.caller import warn
 from bitfold.formats import QArray, shards
 from bitfold.io.paths import StrPath
 from bitfold.io.tensors import read_tensors, write_tensors
@@ -75,10 +75,9 @@ def _warn_of_changes(path: StrPath, saved: Mapping[str, Any], now: Mapping[str, 
     changed = [name for name in now if name in saved and saved[name] != now[name]]
     if examples := {name.rpartition(".")[2]: name for name in changed}.values():
         shown = ", ".join(f"{n} = {saved[n]} (now {now[n]})" for n in list(examples)[:8])
-        warnings.warn(
+        warn(
             f"{len(changed)} settings of `like` differ from those in {path}, which was saved with "
-            f"{shown}. For the same results, set them again, as with model.eval().",
-            stacklevel=3,
+            f"{shown}. For the same results, set them again, as with model.eval()."
         )
 
 

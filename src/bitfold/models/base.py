@@ -88,7 +88,8 @@ def _report(model: Model) -> Report:
     errors, notes = dict(model.errors), dict(model.notes)
 
     def recorded(row: Weight) -> Weight:
-        note = notes.get(row.path, row.note)
+        is_current = (row.path in errors) == isinstance(model.params[row.path], QArray)
+        note = notes.get(row.path, row.note) if is_current else row.note
         return dataclasses.replace(row, error=errors.get(row.path), note=note)
 
     traced = report(Plan(model, None, model.example, {}).finish({}))

@@ -33,7 +33,8 @@ def lookup(
     included, give zeros. The entry `padding_id`, which may count from the end, gets no gradient.
 
     `vocabulary_axis=1` takes a table `[features, vocabulary]`, as those of `bitfold.models` are.
-    Their packed tables are recognised without it.
+    Their packed tables are recognised without it, except in a function that `quantize` or
+    `intercept` traces, where every table looks like a float one.
     """
     ids = checked_ids(ids)
     if vocabulary_axis is None:

@@ -90,7 +90,7 @@ def decode_columns(w: QArray, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def channel_scales_of(w: QArray, ids: jax.Array) -> jax.Array | None:
-    """Returns those of the columns at `ids`, as `[*ids.shape, depth]`, if the weight has any."""
+    """Returns the channel scales `[*ids.shape, depth]` of the columns at `ids`, if any."""
     return _of_matrix(w.gains, ids // w.pitch)
 
 

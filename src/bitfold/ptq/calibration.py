@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold import meshes
+from bitfold.caller import warn
 from bitfold.formats import Format, QArray, pack
 from bitfold.ptq.methods import Method
 from bitfold.ptq.pipeline import Sweep
@@ -70,10 +70,9 @@ def _try_probe(call: Skeleton, method: Method, arrays: Sequence[Any], mask: Any,
     except (NotImplementedError, TypeError, ValueError) as error:
         # If the batch itself is at fault, this raises.
         jax.eval_shape(functools.partial(_run, call), arrays)
-        warnings.warn(
+        warn(
             "The model cannot be differentiated, so calibration weighs all activations "
-            f"alike: {str(error).strip().splitlines()[0]}",
-            stacklevel=1,
+            f"alike: {str(error).strip().splitlines()[0]}"
         )
         return False
     jax.effects_barrier()

@@ -18,7 +18,7 @@ class Method:
     masks: Iterable[Any] | None
     logits: bool
     doubt: float = 0.0  # The shrinkage toward even statistics; see `Statistics.shrink`.
-    is_ample: bool = False  # Gives no warning of few rows, since a pooled head sees one a sample.
+    is_ample: bool = False  # No warning of few rows: a classifier sees only one for each sample.
 
 
 def rtn(

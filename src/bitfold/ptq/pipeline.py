@@ -5,10 +5,10 @@ statistics: the whole model at once, or a layer at a time.
 """
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
+from bitfold.caller import warn
 from bitfold.formats import Format, packed_bytes
 from bitfold.formats.format import refuse_fixed_activations, weight_spelling
 from bitfold.ptq.budget import ROTATED_ERRORS, BitAllocation, Budget, Choices, candidates_of
@@ -22,7 +22,7 @@ from bitfold.transform.hooks.hooked import Packed
 
 TOO_LITTLE = "Too little calibration data"
 # A budget needs every weight's statistics before it can choose. If they are larger than this, it
-# takes what it needs from a survey, and they are gathered again for encoding.
+# chooses from a survey, a first pass over part of the data, and encoding gathers them again.
 _MOST_HELD_BYTES = 1e9
 _WEIGHTS_A_STEP = 4  # Without calibration. They are encoded side by side.
 
@@ -93,7 +93,7 @@ def quantize_plan(
     if source and source.warns_of_few_rows:
         _warn_of_notes(outcomes[0])
     if not any(outcomes) and not any(isinstance(w, Packed) for w in plan.weights.values()):
-        warnings.warn("No weight was quantized. Print report(model) to see why.", stacklevel=3)
+        warn("No weight was quantized. Print report(model) to see why.")
     return [
         plan.finish(
             own | {p: Outcome(None, note=c) for p, c in chosen.items() if isinstance(c, str)}
@@ -119,7 +119,7 @@ def _choices_and_statistics(
     source: StatisticsSource | None,
     steps: StepCounter,
 ) -> tuple[list[Choices], Iterable[dict[str, Any]]]:
-    """Settles each budget's formats, and returns the statistics to encode with, or Nones."""
+    """Settles each budget's formats, and returns each weight's statistics (None without data)."""
     budget = next((recipe for recipe in recipes if isinstance(recipe, BitAllocation)), None)
     costs: dict[str, float] = {}
     sweep: Iterable[dict[str, Any]]
@@ -147,4 +147,4 @@ def _warn_of_notes(outcomes: Mapping[str, Outcome]) -> None:
     """Warns once of all weights that were packed with a remark."""
     if notes := [f"{path}: {outcome.note}" for path, outcome in outcomes.items() if outcome.note]:
         others = f" ({len(notes) - 1} more have such notes)" if len(notes) > 1 else ""
-        warnings.warn(f"{TOO_LITTLE}. {notes[0]}{others}.", stacklevel=4)
+        warn(f"{TOO_LITTLE}. {notes[0]}{others}.")

@@ -1,7 +1,6 @@
 """Makes any model trainable as it will run when packed."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from bitfold import meshes
+from bitfold.caller import warn
 from bitfold.formats import Format, QArray, pack, shards
 from bitfold.ops.backends.table import activation_mode
 from bitfold.ptq import Budget
@@ -110,7 +110,7 @@ def trainable(
     choices = _choose(plan, format, starts, activations)
     formats = {path: choice for path, choice in choices.items() if isinstance(choice, Format)}
     if not formats:
-        warnings.warn("No weight will be quantized. Print report(quantize(student)).", stacklevel=2)
+        warn("No weight will be quantized. Print report(quantize(student)).")
     widths = None
     if isinstance(format, Budget) and formats:
         widths = BitWidths.of(format, plan.weights, plan.targets, formats)

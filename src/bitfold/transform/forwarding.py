@@ -10,7 +10,7 @@ from bitfold._compat import nnx
 
 
 class Wrapper(abc.ABC):
-    """Stands for `model`. The wrapper's other attributes are prefixed, to hide none of its."""
+    """Stands for `model`. Other attributes have a prefix, so that they hide none of the model's."""
 
     __slots__ = ("__weakref__",)
     model: Any

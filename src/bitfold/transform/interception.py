@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from bitfold._compat import nnx
+from bitfold.caller import warn
 from bitfold.transform import tracing
 from bitfold.transform.forwarding import Wrapper
 from bitfold.transform.hooks.hooked import Packed
@@ -93,9 +93,8 @@ def _intercepted(
         _, _, path = places(call.build(arrays))[source].path.partition(".")
         name = f"{path} {packed[source].shape}".lstrip()
         others = f" and {len(misses) - 1} more" if len(misses) > 1 else ""
-        warnings.warn(
+        warn(
             f"This call dequantizes weight {name}{others} every time ({miss}). Quantize with a "
-            "`call=` that covers it, or leave the weight in float.",
-            stacklevel=1,  # How far up the caller is depends on JAX.
+            "`call=` that covers it, or leave the weight in float."
         )
     return outcome

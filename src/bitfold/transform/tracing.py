@@ -1,6 +1,5 @@
 """Traces a call with abstract float weights, and replays it with stand-ins for them."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax
 from bitfold._compat import nnx
 from bitfold._compat.jaxprs import Program
 from bitfold._compat.tracers import varying_axes
+from bitfold.caller import warn
 from bitfold.transform.pytrees.trees import Skeleton, flatten
 from bitfold.transform.replay import replay
 from bitfold.transform.rules.calls import Unchanged
@@ -43,10 +43,9 @@ def run(
         _check_visible(passed, "leaves")
         _check_visible(result, "returns")
         if list(map(id, _contents((args, kwargs)))) != list(map(id, before)):
-            warnings.warn(
+            warn(
                 "The call changes a list or dict that it is passed. As under jax.jit, the caller "
-                "will not see that. Return the new value instead.",
-                stacklevel=1,
+                "will not see that. Return the new value instead."
             )
         changes = watch.changes()
         overwritten = set(map(id, watch.overwritten(changes)))
@@ -97,9 +96,8 @@ def _check_visible(tree: Any, verb: str) -> None:
 
 def _float_type(leaf: Leaf) -> jax.ShapeDtypeStruct:
     if any(varying_axes(jax.typeof(part)) for part in jax.tree.leaves(leaf)):
-        return jax.eval_shape(
-            lambda w: w.dequantize(), leaf
-        )  # Keeps the type that `shard_map` checks.
+        # Keeps the type that `shard_map` checks.
+        return jax.eval_shape(lambda w: w.dequantize(), leaf)
     is_typed = leaf.sharding and leaf.sharding.mesh.explicit_axes
     return jax.ShapeDtypeStruct(
         leaf.shape, leaf.dtype, sharding=leaf.sharding if is_typed else None

@@ -148,3 +148,12 @@ def test_lookup_reads_a_models_embedding_table(lm, int4):
     np.testing.assert_array_equal(jax.jit(bitfold.lookup)(packed, ids), expected)
     table = lm.params[lm.config.embedding]
     np.testing.assert_array_equal(bitfold.lookup(table, ids, vocabulary_axis=1), table.T[ids])
+
+
+def test_a_note_lasts_only_while_it_is_true(llama_folder):
+    with pytest.warns(UserWarning, match="No weight was quantized") as caught:
+        model = models.quantize(llama_folder, lambda name, w: None)
+    assert caught[0].filename == __file__
+    assert all(row.note for row in bitfold.report(model).weights if len(row.shape) == 2)
+    packed = bitfold.quantize(model, "int8", *model.example).model
+    assert not any(row.note for row in bitfold.report(packed).weights if row.format)

@@ -41,7 +41,7 @@ def read_gguf(data: np.ndarray) -> tuple[dict[str, Any], dict[str, Stored]]:
         raise ValueError(f"It has GGUF version {version}. Only little-endian 2 and 3 are read.")
     tensor_count, key_count = header.number("<Q"), header.number("<Q")
     if max(tensor_count, key_count) > MOST_ENTRIES:
-        raise ValueError(f"It priorities over {MOST_ENTRIES} tensors or keys. {_DAMAGED}")
+        raise ValueError(f"It claims over {MOST_ENTRIES} tensors or keys. {_DAMAGED}")
     pairs = [(header.string(), header.value()) for _ in range(key_count)]
     entries = [(header.string(), header.tensor()) for _ in range(tensor_count)]
     metadata, places = dict(pairs), dict(entries)
@@ -90,7 +90,7 @@ class _Header:
             return np.frombuffer(self.take(count * struct.calcsize(_code(kind))), _code(kind))
         self._strings += count
         if self._strings > MOST_STRINGS:
-            raise ValueError(f"Its header priorities over the limit of {MOST_STRINGS} strings.")
+            raise ValueError(f"Its header claims over the limit of {MOST_STRINGS} strings.")
         return [self.string() for _ in range(count)]
 
     def tensor(self) -> tuple[int, Type, tuple[int, ...]]:

@@ -16,6 +16,7 @@ from bitfold.io.atomic import atomic_file
 from bitfold.io.export_targets import GGUF, as_rows, check_weight
 from bitfold.io.gguf.block_types import TYPES, to_blocks
 from bitfold.io.paths import StrPath
+from bitfold.transform.hooks.hooked import refuse_hooks
 
 _FILE_TYPES = {
     Type.F32: FileType.ALL_F32,
@@ -54,6 +55,7 @@ def write_gguf(
     progress: Callable[[int, int], None] | None = None,
 ) -> None:
     """Writes the file atomically, encoding a tensor at a time. `describe` adds the metadata."""
+    refuse_hooks([tensor.weight for tensor in tensors], "Export the model without them.")
     types = [_type_of(tensor) for tensor in tensors]
     usual = collections.Counter(
         kind for tensor, kind in zip(tensors, types, strict=True) if tensor.weight.ndim == 2

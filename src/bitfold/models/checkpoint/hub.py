@@ -7,9 +7,9 @@ is whole once each file that its model could have is either there or known not t
 import contextlib
 import os
 import re
-import warnings
 from pathlib import Path
 
+from bitfold.caller import warn
 from bitfold.io.paths import expanded
 from bitfold.models.checkpoint.exchange.linears import SECTION
 from bitfold.models.checkpoint.opening import read_config
@@ -66,7 +66,7 @@ def _from_hub(name: str) -> Path:
                 f"{problem} Its embeddings depend on that. Load it once online, or to use it as it "
                 f"is, give the folder {folder}."
             ) from error
-        warnings.warn(f"{problem} Load it once online.", stacklevel=4)
+        warn(f"{problem} Load it once online.")
         return folder
     return _download(name)
 

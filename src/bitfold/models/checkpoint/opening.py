@@ -2,13 +2,13 @@
 
 import dataclasses
 import json
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from bitfold.caller import warn
 from bitfold.formats import QArray
 from bitfold.io import read_tensors
 from bitfold.io.mapped import DTYPES, FLOATS, MappedFiles
@@ -66,7 +66,7 @@ class Checkpoint:
         if layout and (sidecar := folder / files.QUANTIZE_CONFIG).is_file():
             layout = parse_sidecar(values, files.parse_json(files.read_small(sidecar), sidecar))
         if (folder / _ADAPTER).is_file():
-            warnings.warn(f"{folder} has {_ADAPTER}, but its adapter is not applied.", stacklevel=1)
+            warn(f"{folder} has {_ADAPTER}, but its adapter is not applied.")
         if self._float_only and (layout or is_own):
             raise ValueError(f"{folder} {_QUANTIZED}")
         if is_own:
@@ -124,10 +124,9 @@ def check_loadable(model: Model) -> None:
     except ValueError as error:
         raise ValueError(f"This model would not load again, so it is not saved. {error}") from None
     if again.config != model.config or again.params.keys() != model.params.keys():
-        warnings.warn(
+        warn(
             f"This model's config or tensors are no longer those that its {files.CONFIG} "
-            "describes, so it will load differently. Edit the float folder instead.",
-            stacklevel=3,
+            "describes, so it will load differently. Edit the float folder instead."
         )
 
 

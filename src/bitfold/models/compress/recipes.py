@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from bitfold.caller import warn
 from bitfold.formats import Format
 from bitfold.io.paths import StrPath, expanded
 from bitfold.models.base import Model, keeping_report
@@ -26,7 +26,7 @@ from bitfold.models.metadata import files
 from bitfold.ptq import Budget, Method
 from bitfold.ptq.budget import Choices
 from bitfold.ptq.calibration import WholeModelStatistics
-from bitfold.ptq.methods import METHODS
+from bitfold.ptq.methods import METHODS, format_for
 from bitfold.ptq.pipeline import (
     TOO_LITTLE,
     FormatRule,
@@ -172,6 +172,7 @@ def _choices(
     if not isinstance(rule, Format):
         return choices
     config, int8 = model.config, Format("int8", activations=rule.activations)
+    int8 = format_for(method, int8) if isinstance(model, Encoder) else int8
     special: dict[str, Format | str] = dict.fromkeys(config.embeddings, "a small embedding table")
     special |= dict.fromkeys(config.vocabulary_matrices, int8)
     return {path: special.get(path, choice) for path, choice in choices.items()}
@@ -187,11 +188,10 @@ def _statistics(
     ids = None if data is None else corpus.from_file(model, data)
     with layerwise_statistics(plan, model.config, ids, steps) as source:
         if ids is not None and ids.size < (wanted := 2 * widest_input(model.config)):
-            source.warns_of_few_rows = False  # This says it better.
-            warnings.warn(
+            source.warns_of_few_rows = False  # One warning replaces those of each weight.
+            warn(
                 f"{TOO_LITTLE}: the text gave {ids.size} tokens, and this model wants at least "
-                f"{wanted}.",
-                stacklevel=1,
+                f"{wanted}."
             )
         yield source
 

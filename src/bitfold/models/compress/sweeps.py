@@ -28,9 +28,8 @@ _PAIRS = 4  # So many pairs of tokens are drawn at each position, to probe its p
 _LANES = 2  # Threads in a sweep. A program that calls the host keeps only one core busy.
 _MOST_ACTIVATIONS = 2**21  # In the widest layer of one batch.
 
-_BoundFunction = tuple[
-    Any, ...
-]  # A function and its first arguments. It then takes params, states and ids.
+# A function and its first arguments. It then takes params, states and ids.
+_BoundFunction = tuple[Any, ...]
 
 
 def widest_input(config: DecoderFamily) -> int:

@@ -1,7 +1,6 @@
 """Keeps the quantization of a language model to what an export can hold."""
 
-import warnings
-
+from bitfold.caller import warn
 from bitfold.formats import BLOCK, Format
 from bitfold.io.export_targets import COMPRESSED_TENSORS, GGUF, TARGETS, check_format
 from bitfold.models.checkpoint.exchange import compressed_export
@@ -45,10 +44,9 @@ def allocate(
         if len(w) % BLOCK and name not in (*widened, *others)
     ]
     if odd:
-        warnings.warn(
+        warn(
             f"{len(odd)} matrices stay in float, such as {odd[0]}: {target} needs their inputs "
-            f"to be a multiple of {BLOCK}.",
-            stacklevel=1,
+            f"to be a multiple of {BLOCK}."
         )
     fixed: dict[str, Format | str] = {name: Format.parse("int8", activations) for name in widened}
     fixed |= dict.fromkeys([*odd, *others], f"{target} holds it only in float")

@@ -5,13 +5,13 @@ import hashlib
 import json
 import math
 import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 import jax
 import numpy as np
 
+from bitfold.caller import warn
 from bitfold.io import read_tensors, write_tensors
 from bitfold.io.paths import StrPath, expanded
 from bitfold.models import network
@@ -138,9 +138,7 @@ def tune(
     finally:
         if path:
             work.save(path)
-    return dataclasses.replace(
-        lm, params=work.factors.folded(config, work.params), errors=(), notes=()
-    )
+    return dataclasses.replace(lm, params=work.factors.folded(config, work.params), errors=())
 
 
 def _check_pair(lm: LanguageModel, original: LanguageModel) -> None:
@@ -197,12 +195,11 @@ def _refit(
     ids, layers = work.ids[: work.sequences], lm.config.layers
     if not isinstance(lm.config, SupportsRefitting):
         message = f"{lm.config.family} layers cannot be refitted. Only scales will be tuned."
-        return warnings.warn(message, stacklevel=3)
+        return warn(message)
     if len(ids) < _LEAST_TO_REFIT:
-        warnings.warn(
+        warn(
             f"There is text or time for only {ids.size:,} tokens, and refitting the layers needs "
-            f"{_LEAST_TO_REFIT * ids.shape[1]:,}. Only scales will be tuned.",
-            stacklevel=3,
+            f"{_LEAST_TO_REFIT * ids.shape[1]:,}. Only scales will be tuned."
         )
         return
     held = {"text": ids[:_HELD_OUT].ravel().tolist(), "chunks": _HELD_OUT, "context": ids.shape[1]}

@@ -7,6 +7,7 @@ from bitfold.models.families.protocol import (
     Family,
     ImageEncoderFamily,
     Positions,
+    Sublayer,
     TextEncoderFamily,
 )
 from bitfold.models.families.registry import register
@@ -20,6 +21,7 @@ __all__ = [
     "Positions",
     "Rope",
     "Settings",
+    "Sublayer",
     "TextEncoderFamily",
     "attend",
     "embed",

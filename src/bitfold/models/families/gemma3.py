@@ -42,6 +42,7 @@ class Gemma3(LlamaBase):
         "post_feedforward_layernorm",
     )
     normalizes_heads = True
+    fits_float16 = False
 
     @classmethod
     def read(cls, settings: Settings) -> Self:

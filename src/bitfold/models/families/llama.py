@@ -1,13 +1,13 @@
 """Llama, which SmolLM is too, and Mistral."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
 
+from bitfold.caller import warn
 from bitfold.models.families.building_blocks import ACTIVATIONS, Params, linear
 from bitfold.models.families.capabilities import GgufHeader, SupportsGguf, SupportsRefitting
 from bitfold.models.families.kv_cache import KvCache
@@ -84,7 +84,7 @@ class Llama(LlamaBase, SupportsRefitting, SupportsGguf):
         # llama.cpp has no sliding window for this architecture. Within one, that changes nothing.
         if (context := min([self.context, *filter(None, self.windows)])) < self.context:
             message = f"GGUF has no sliding window, so the file's context is {context}."
-            warnings.warn(message, stacklevel=1)
+            warn(message)
         header = self._gguf_sizes() | {
             "context_length": context,
             "attention.head_count_kv": self.kv_heads,

@@ -119,6 +119,7 @@ class DecoderFamily(Family):
       head_name: The head's usual name.
       sublayers: Optional. With them, tensor parallelism splits output projections by their inputs,
         and exports for vLLM keep a sublayer's input projections in one format.
+      fits_float16: Whether its activations do. If not, exports ask to be loaded in float32.
     """
 
     vocabulary: int
@@ -131,6 +132,7 @@ class DecoderFamily(Family):
     embedding_name: ClassVar[str] = "embed_tokens.weight"
     head_name: ClassVar[str] = "lm_head.weight"
     sublayers: ClassVar[tuple[Sublayer, ...]] = ()
+    fits_float16: ClassVar[bool] = True
 
     table = property(operator.attrgetter("embedding"))  # Its name in version 0.1.
 

@@ -1,6 +1,5 @@
 """The compiled steps of generation, on token ids: prefill, and a loop of decoding."""
 
-import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold import meshes
+from bitfold.caller import warn
 from bitfold.models import network
 from bitfold.models.checks import NOT_FINITE
 from bitfold.models.families.building_blocks import Params
@@ -225,10 +225,9 @@ def _int8_layout(lm: LanguageModel) -> list[str]:
         )
         _int8_layouts[lm] = [fitting_dtype(layer, tokens) for layer in cache]
     if wide := sum(dtype != "int8" for dtype in _int8_layouts[lm]):
-        warnings.warn(
+        warn(
             f"In {wide} of {lm.config.layers} layers, int8 cannot hold the outliers of the keys or "
-            "values. Their cache stays in float.",
-            stacklevel=1,
+            "values. Their cache stays in float."
         )
     return _int8_layouts[lm]
 

@@ -8,10 +8,10 @@ import dataclasses
 import fnmatch
 import reprlib
 import sys
-import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
+from bitfold.caller import warn
 from bitfold.models.metadata.files import CONFIG, parse_json
 
 _MOST_LAYERS = 4096
@@ -66,10 +66,7 @@ class Settings:
     def warn_of_unknown(self, harmless: str, **neutral: Any) -> None:
         """As `refuse_unknown`, for a file to which tools add keys freely."""
         if unknown := self._unknown(harmless, neutral):
-            warnings.warn(
-                f"{self.file} has {unknown}, which bitfold does not apply. Results may differ.",
-                stacklevel=1,
-            )
+            warn(f"{self.file} has {unknown}, which bitfold does not apply. Results may differ.")
 
     def _unknown(self, harmless: str, neutral: Mapping[str, Any]) -> str:
         patterns = harmless.split()

@@ -38,7 +38,7 @@ def kernel_calls() -> collections.Counter[str]:
 
 
 def format_obstacle(format: Format) -> str | None:
-    """Says why no kernel can read this format, if so. But for nvfp4, a block has one scale."""
+    """Says why no kernel can read this format, if so. Except in nvfp4, a block has one scale."""
     is_readable = format.group is None or format.group % LEVEL_SETS[format.grid].group == 0
     return None if is_readable else f"the kernels need groups that are a multiple of {BLOCK}"
 

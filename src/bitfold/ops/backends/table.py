@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 
 from bitfold._compat.tracers import exporting
+from bitfold.caller import warn
 from bitfold.formats import BLOCK, Format
 from bitfold.formats.levels import LEVEL_SETS
 from bitfold.ops.backends import cpu, cuda, native, reference
@@ -111,13 +111,13 @@ def current() -> Backend:
 def choose(op: str, subject: Any, warn_as: object = None) -> Backend:
     """Returns the back end that runs `op` on a `subject`, which is what `Kernel.obstacle` takes.
 
-    With `warn_as`, a warning names that if an obstacle sends it to plain JAX.
+    If the kernel cannot serve it, warns that `warn_as`, if given, runs in plain JAX.
     """
     backend = current()
     if op not in backend.kernels:
         return REFERENCE
     if (obstacle := backend.kernels[op].obstacle(subject)) and warn_as:
-        warnings.warn(f"{warn_as} runs slowly, in plain JAX: {obstacle}.", stacklevel=3)
+        warn(f"{warn_as} runs slowly, in plain JAX: {obstacle}.")
     return REFERENCE if obstacle else backend
 
 
@@ -161,4 +161,4 @@ def _why_no_kernels() -> str:
 
 @functools.cache
 def _warn_not_built() -> None:
-    warnings.warn(_NOT_BUILT, stacklevel=1)
+    warn(_NOT_BUILT)

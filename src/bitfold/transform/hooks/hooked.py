@@ -21,7 +21,7 @@ class Hooked:
     """
 
     weight: QArray
-    addition: ClassVar[str] = "hooks"  # What error messages say that it has.
+    addition: ClassVar[str] = "hooks"  # Named in errors, as in "This model has LoRA factors".
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "weight":

@@ -165,9 +165,8 @@ class _Visitor:
 
     def is_leaf(self, node: Any) -> bool:
         kind: Any = type(node)
-        if is_configuration(kind) and not _is_opaque(
-            node
-        ):  # Static fields are not among the leaves.
+        # Static fields are not among the leaves.
+        if is_configuration(kind) and not _is_opaque(node):
             self._record(getattr(node, "__dict__", {}).values())
         if not isinstance(node, self._types):
             return isinstance(node, Packed)

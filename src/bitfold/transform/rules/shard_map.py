@@ -1,6 +1,5 @@
 """The rule for a model's own `shard_map`."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from jax.sharding import PartitionSpec
 
 from bitfold import meshes
 from bitfold._compat.jaxprs import Equation, Program, type_of
+from bitfold.caller import warn
 from bitfold.formats import QArray, shards
 from bitfold.formats.qarray import column_axes
 from bitfold.transform.rules.calls import Replay, Unchanged, mark_unchanged
@@ -87,9 +87,8 @@ def _split(w: Leaf, view: View, spec: PartitionSpec, mesh: Any) -> Any:
     )
     if is_exact:
         return shards.leaf_specs(w, stack, columns, depth)
-    warnings.warn(
+    warn(
         f"shard_map gives every device all of {w}, since {spec} does not cut it between tiles of "
-        "16 columns or between groups.",
-        stacklevel=1,
+        "16 columns or between groups."
     )
     return None

@@ -71,7 +71,7 @@ def multiply_ragged(x: jax.Array, weight: Packed, view: View, sizes: jax.Array) 
 
 
 def rounded_input(x: jax.Array, weight: TrainingWeight, view: View) -> jax.Array | None:
-    """Rounds `x` as a product with the view does. None if its matrices each round otherwise."""
+    """Rounds `x` as a product with the view does. None if its matrices' activation steps differ."""
     if product_use("matmul", view).miss(weight.axes):
         return x
     span = _KernelCall.plan(weight, view).span

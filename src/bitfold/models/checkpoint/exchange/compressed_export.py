@@ -3,7 +3,6 @@
 import codecs
 import collections
 import json
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from bitfold.caller import warn
 from bitfold.formats import Format, QArray
 from bitfold.formats.format import weight_spelling
 from bitfold.formats.stored import to_codes
@@ -74,7 +74,8 @@ def write_model(
     }
     values = files.parse_json(lm.side_files[files.CONFIG], files.CONFIG)
     # In bfloat16, the scales would be rounded as they are loaded.
-    values |= {"dtype": "float16", "torch_dtype": "float16", "tie_word_embeddings": config.tied}
+    dtype = "float16" if config.fits_float16 else "float32"
+    values |= {"dtype": dtype, "torch_dtype": dtype, "tie_word_embeddings": config.tied}
     values[SECTION] = _describe(formats, config.head_name)
 
     size = sum(w.nbytes if name in packed else 2 * w.size for name, w in lm.params.items())
@@ -97,13 +98,12 @@ def write_model(
     ]
     if halved:
         shown = " and ".join(halved[:2]) + f" and {len(halved) - 2} more" * (len(halved) > 2)
-        warnings.warn(f"{shown} went out in float16, as transformers needs.", stacklevel=3)
+        warn(f"{shown} went out in float16, as transformers needs.")
     for group in fused(config):
         if len({name in packed and weight_spelling(packed[name].format) for name in group}) > 1:
-            warnings.warn(
+            warn(
                 f"{' and '.join(group)} differ in format, which transformers loads and vLLM does "
-                f"not. Quantize with --target {COMPRESSED_TENSORS}.",
-                stacklevel=3,
+                f"not. Quantize with --target {COMPRESSED_TENSORS}."
             )
             break
 

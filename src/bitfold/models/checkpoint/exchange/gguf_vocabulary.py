@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 from typing import Any
 
 import gguf
@@ -11,6 +10,7 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import decoders, normalizers, pre_tokenizers
 
+from bitfold.caller import warn
 from bitfold.models.inputs.tokenizer import Tokenizer, describe
 from bitfold.models.inputs.tokenizer_files import SPACE, piece_decoder
 from bitfold.models.metadata.files import TOKENIZER
@@ -98,9 +98,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) -> 
                 ):
                     add(id)
                 if lost := [id for id in ids[3:] if tokens[id] not in _ENDS]:
-                    warnings.warn(
-                        f"GGUF holds three stop tokens, and not also {lost}.", stacklevel=1
-                    )
+                    warn(f"GGUF holds three stop tokens, and not also {lost}.")
     marked = tokenizer.encode("a")
     writer.add_add_bos_token(marked[:1] == [named.get("bos")])
     writer.add_add_eos_token(marked[-1:] == [named.get("eos")])
@@ -120,10 +118,9 @@ def _warn_of_other_ids(
     around = (form % token["content"] for token in added for form in ("a%sa", "a %s a"))
     for text in (*around, "a", " a"):
         if exported.encode(text) != tokenizer.encode(text):
-            warnings.warn(
+            warn(
                 f"GGUF cannot say how this tokenizer treats the start of a text, or the spaces "
-                f"around its special tokens. The file gives other ids for texts such as {text!r}.",
-                stacklevel=1,
+                f"around its special tokens. The file gives other ids for texts such as {text!r}."
             )
             return
 

@@ -2,9 +2,10 @@
 
 import collections
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from bitfold.caller import warn
 
 
 class Imported:
@@ -31,4 +32,4 @@ class Imported:
             parts = (
                 f"{n} {'matrix' if n == 1 else 'matrices'} {c}" for c, n in self._changes.items()
             )
-            warnings.warn(f"{path} is not held exactly: {'; '.join(parts)}.", stacklevel=4)
+            warn(f"{path} is not held exactly: {'; '.join(parts)}.")
