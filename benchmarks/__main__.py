@@ -14,6 +14,7 @@ from benchmarks import (
     exchange,
     language_models,
     matmuls,
+    own_models,
     quality,
     resources,
     training,
@@ -22,14 +23,15 @@ from benchmarks.limits import measure_limits
 from bitfold import ops
 
 PARTS = ("models", "widths", "matmul", "mlp", "resources", "recipes", "quality", "transfer")
-PARTS += ("encoders", "qat", "surrogates", "learned-widths", "step", "tune", "nearest", "kmeans")
-PARTS += ("vq-vae", "blocks", "exchange")
+PARTS += ("own-models", "encoders", "encoder-quality", "qat", "surrogates", "learned-widths")
+PARTS += ("step", "tune", "nearest", "kmeans", "vq-vae", "blocks", "exchange")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--models", nargs="+", default=checkpoints.MODELS, help="names or folders")
+    parser.add_argument("--encoders", nargs="+", choices=encoders.TASKS, default=[*encoders.TASKS])
     parser.add_argument("--rounds", type=int, default=7, help="timed runs of each contender")
     parser.add_argument(
         "--long", type=int, default=2048, help="tokens of a long context; 0 skips it"
@@ -71,8 +73,12 @@ def main() -> None:
             quality.compare(args.models[0], text, work)
         if "transfer" in args.only and text and args.data:
             quality.transfer(text, args.data, work)
-        if "encoders" in args.only:
-            encoders.compare(args.data, work, args.rounds)
+        if "own-models" in args.only:
+            own_models.compare(args.rounds)
+        if "encoders" in args.only and args.data:
+            encoders.compare_speed(args.encoders, args.data, work, args.rounds)
+        if "encoder-quality" in args.only and args.data:
+            encoders.compare_quality(args.encoders, args.data, work)
         on_images = {
             "qat": training.accuracy,
             "surrogates": training.surrogates,

@@ -60,7 +60,7 @@ def exported(folder: Path) -> Path:
 
 
 def _folder(model: str, recipe: str, work: Path) -> Path:
-    return work / f"{short_name(model)} {recipe}".replace(" ", "-")
+    return work / f"{short_name(model)} {recipe}".replace(" ", "-").replace("/", "-")
 
 
 def _write_random_llama(folder: Path) -> None:

@@ -4,6 +4,8 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 
+import jax
+
 Timer = Callable[[], float]  # Does the work once, and returns the seconds that count.
 
 
@@ -12,6 +14,20 @@ def timed(work: Callable[[], object]) -> Timer:
         start = time.perf_counter()
         work()
         return time.perf_counter() - start
+
+    return timer
+
+
+def warm(function: Callable[[], object], seconds: float = 0.15) -> Timer:
+    """Returns a timer that warms up, and gives the median of the calls that fit in some time."""
+    once = timed(lambda: jax.block_until_ready(function()))
+
+    def timer() -> float:
+        once()
+        times = [once()]
+        while sum(times) < seconds:
+            times.append(once())
+        return statistics.median(times)
 
     return timer
 

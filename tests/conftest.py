@@ -10,6 +10,8 @@ if "XLA_FLAGS" not in os.environ:
     if jax.__version_info__ < (0, 11):
         os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
+os.environ["KERAS_BACKEND"] = "jax"
+
 # Tracing makes many objects that JAX's caches keep, and each collection walks them.
 gc.set_threshold(100_000)
 

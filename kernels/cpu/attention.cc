@@ -34,7 +34,7 @@ void Merge(const Attention& a, int64_t parts, const PartialSoftmax* softmaxes, c
     weights[i] = parts == 1 ? 1 : std::exp(softmaxes[i * a.heads].max - max);
     total += weights[i] * softmaxes[i * a.heads].sum;
   }
-  std::fill_n(out, a.size, 0.0f);
+  std::fill_n(out, a.size, total == 0 ? a.empty : 0);
   if (total == 0) return;
   for (int64_t i = 0; i < parts; ++i) {
     const float weight = weights[i] / total, *part = sums + i * a.heads * a.size;

@@ -15,7 +15,7 @@
 namespace bitfold {
 namespace {
 
-enum Op { kMatmul, kLookup, kAttention, kNearest, kOps };
+enum Op { kMatmul, kLookup, kAttention, kNearest, kDepthwise, kNorm, kOps };
 std::atomic<int64_t> calls[kOps];
 
 // Runs a handler's body on the named target.
@@ -30,16 +30,62 @@ ffi::Error Handle(Op op, std::string_view target, const Body& body) {
   });
 }
 
-// Operands: x, the runs' sizes if ragged, and for each result a weight and its first columns.
+// Reads a convolution of `x` [images, pixels, channels]. Each axis has the 6 fields of a `Window`.
+Windows ReadWindows(ffi::Span<const int32_t> fields, ffi::Span<const int64_t> dims) {
+  const size_t axes = fields.size() / 6;
+  Require(fields.size() % 6 == 0 && axes <= Windows::kAxes, "a convolution has too many axes");
+  Windows windows{{}, dims[2]};
+  double pixels = 1, places = 1, taps = 1;
+  for (size_t axis = 0; axis < axes; ++axis) {
+    const int32_t* f = &fields[6 * axis];
+    Require(std::all_of(f, f + 5, [](int32_t n) { return n > 0; }), "a window is not valid");
+    windows.axes[Windows::kAxes - axes + axis] = {f[0], f[1], f[2], f[3], f[4], f[5]};
+    pixels *= f[0], places *= f[1], taps *= f[2];
+  }
+  Require(pixels == dims[1] && dims[2] > 0 && std::max(places, taps * dims[2]) <= INT32_MAX,
+          "the windows do not fit the images");
+  return windows;
+}
+
+// Reads the epilogue of the `index`th result. Each has 4 entries in `fields`: a bit for each of
+// its arrays, and the 3 of an `Activation`.
+Epilogue ReadEpilogue(Operands& operands, ffi::Span<const float> fields, size_t index,
+                      ffi::Span<const int64_t> dims) {
+  Require(fields.size() >= 4 * (index + 1), "a result has no epilogue");
+  const float* f = &fields[4 * index];
+  Require(0 <= f[0] && f[0] < 8 && 0 <= f[1] && f[1] < int(Activation::kKinds),
+          "an epilogue is not valid");
+  const auto next = [&](int bit, std::initializer_list<int64_t> shape) {
+    const char* otherwise = "an epilogue's arrays do not fit the result";
+    return int(f[0]) & bit ? operands.Next<float>(DataType::F32, shape, otherwise) : nullptr;
+  };
+  return {next(1, {dims[2]}),
+          next(2, {dims[2]}),
+          next(4, {dims[0], dims[1], dims[2]}),
+          {Activation::Kind(f[1]), f[2], f[3]}};
+}
+
+// Operands: x, the runs' sizes if ragged, and for each result a weight, its first columns and its
+// epilogue's arrays. With `windows`, the rows are the patches of x [images, pixels, channels].
 ffi::Error MatmulHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
                          ffi::RemainingRets results, std::string_view target, int32_t rounding,
                          bool ragged, ffi::Span<const int32_t> formats,
-                         ffi::Span<const float> tables) {
+                         ffi::Span<const float> tables, ffi::Span<const float> epilogues,
+                         ffi::Span<const int32_t> windows, bool channels_first) {
   return Handle(kMatmul, target, [&](const Kernels& kernels) {
     Require(0 <= rounding && rounding <= int(Rounding::kWhole), "unknown rounding");
     const auto dims = x.dimensions();
     Activations in{x.typed_data(), dims[0] * dims[1], dims[2],
                    dims[0],        nullptr,           Rounding(rounding)};
+    Windows patches;
+    int64_t entry_rows = dims[1];
+    if (windows.size() > 0) {
+      Require(!ragged, "a convolution cannot be ragged");
+      patches = ReadWindows(windows, dims);
+      entry_rows = patches.places();
+      in.rows = dims[0] * entry_rows, in.depth = patches.taps() * dims[2], in.batch = 1;
+      in.windows = &patches, in.channels_first = channels_first;
+    }
     Operands operands(args);
     if (ragged) {
       const AnyBuffer sizes = operands.Next();
@@ -56,12 +102,55 @@ ffi::Error MatmulHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
       Require(result.has_value() && (*result)->dimensions().size() == 3, "a result must be 3-D");
       span.count = (*result)->dimensions()[2];
       span.y = Data<float>(**result);
-      Require(HasShape(**result, DataType::F32, {dims[0], dims[1], span.count}) &&
+      Require(HasShape(**result, DataType::F32, {dims[0], entry_rows, span.count}) &&
                   span.count <= span.weight.tiles * kTile,
               "a result does not fit the activations and the weight");
+      span.epilogue = ReadEpilogue(operands, epilogues, i, (*result)->dimensions());
     }
     Require(operands.left() == 0, "too many operands");
     Matmul(kernels, in, spans);
+  });
+}
+
+// Operands after x: the weight and the epilogue's arrays. The weight is packed if there are
+// `formats`, and else float32 [taps, channels]. With no operands it takes each window's maximum.
+ffi::Error DepthwiseHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
+                            ffi::ResultBufferR3<ffi::F32> y, std::string_view target,
+                            ffi::Span<const int32_t> formats, ffi::Span<const float> tables,
+                            ffi::Span<const float> epilogues, ffi::Span<const int32_t> windows) {
+  return Handle(kDepthwise, target, [&](const Kernels& kernels) {
+    const auto dims = x.dimensions();
+    Depthwise job{x.typed_data(), y->typed_data(), dims[0], ReadWindows(windows, dims), {}};
+    const int64_t taps = job.windows.taps(), shape[] = {dims[0], job.windows.places(), dims[2]};
+    Require(std::equal(shape, shape + 3, y->dimensions().begin()), "the result does not fit");
+    Operands operands(args);
+    const auto run = [&](const auto& weight) {
+      job.epilogue = ReadEpilogue(operands, epilogues, 0, y->dimensions());
+      Require(operands.left() == 0, "too many operands");
+      Convolve(kernels, job, weight);
+    };
+    if (formats.size() > 0) {
+      const Weight weight = ReadWeight(operands, formats, tables, 0, taps);
+      Require(weight.tiles * kTile >= dims[2], "the weight has too few columns");
+      return run(weight);
+    }
+    const char* otherwise = "a weight must be float32 [taps, channels]";
+    run(operands.left() ? operands.Next<float>(DataType::F32, {taps, dims[2]}, otherwise) : nullptr);
+  });
+}
+
+ffi::Error NormHandler(ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::F32> scale,
+                       ffi::BufferR1<ffi::F32> bias, ffi::ResultBufferR2<ffi::F32> y,
+                       std::string_view target, float epsilon, bool centers) {
+  return Handle(kNorm, target, [&](const Kernels& kernels) {
+    const auto dims = x.dimensions();
+    Require(y->dimensions() == dims && scale.dimensions() == dims.last(1) &&
+                bias.dimensions() == dims.last(1),
+            "a norm's operands do not fit");
+    const Norm norm{x.typed_data(), scale.typed_data(), bias.typed_data(), y->typed_data(),
+                    dims[0], dims[1], epsilon, centers};
+    ParallelIf(x.element_count() > 16384, norm.rows,
+               [&](int64_t begin, int64_t end) { kernels.normalize_rows(norm, begin, end); });
   });
 }
 
@@ -88,27 +177,49 @@ CacheType ToCacheType(DataType type) {
   return CacheType::kF32;
 }
 
-void ReadMask(const AnyBuffer& mask, Attention& a) {
-  const auto dims = mask.dimensions();
-  Require(mask.element_type() == DataType::PRED && dims.size() == 4 && dims[3] == a.keys,
-          "a mask must be boolean [batch, heads, queries, keys]");
+OverScores ReadOverScores(const AnyBuffer& array, DataType type, const Attention& a) {
+  const auto dims = array.dimensions();
+  Require(array.element_type() == type && dims.size() == 4 && dims[3] == a.keys,
+          "a mask must be boolean, and a bias float32, [batch, heads, queries, keys]");
   int64_t stride = a.keys;
   const auto step = [&](int64_t dim, int64_t whole) {
-    Require(dim == 1 || dim == whole, "the mask does not broadcast");
+    Require(dim == 1 || dim == whole, "a mask or bias does not broadcast");
     const int64_t before = stride;
     stride *= dim;
     return dim == 1 ? 0 : before;
   };
-  a.mask = Data<uint8_t>(mask);
-  a.mask_query = step(dims[2], a.queries);
-  a.mask_head = step(dims[1], a.heads);
-  a.mask_batch = step(dims[0], a.batch);
+  const int64_t query = step(dims[2], a.queries), head = step(dims[1], a.heads);
+  return {array.untyped_data(), step(dims[0], a.batch), head, query};
 }
 
-// Operands after k: v, the key ranges, perhaps a mask, and the scales of an int8 cache.
+void ReadEdits(Operands& operands, ffi::Span<const int32_t> kinds, ffi::Span<const float> constants,
+               Attention& a) {
+  Require(kinds.size() == constants.size() && kinds.size() <= kMaxEdits, "too many edits");
+  for (size_t i = 0; i < kinds.size(); ++i) {
+    Require(uint32_t(kinds[i]) < ScoreEdit::kKinds && !a.kept.data, "an edit is not valid");
+    ScoreEdit edit{ScoreEdit::Kind(kinds[i]), constants[i], {}};
+    if (edit.kind >= ScoreEdit::kAdd) {
+      const DataType type = edit.kind == ScoreEdit::kAdd ? DataType::F32 : DataType::PRED;
+      edit.operand = ReadOverScores(operands.Next(), type, a);
+    }
+    if (edit.kind == ScoreEdit::kDrop) {
+      a.kept = edit.operand;
+    } else {
+      a.edits[a.edit_count++] = edit;
+    }
+  }
+  a.masked_score = -INFINITY;
+  if (a.edit_count > 0 && a.edits[a.edit_count - 1].kind == ScoreEdit::kMask) {
+    const ScoreEdit& last = a.edits[--a.edit_count];
+    a.mask = last.operand, a.masked_score = last.constant;
+  }
+}
+
+// Operands after k: v, the key ranges, the scales of an int8 cache, and those of the edits.
 ffi::Error AttentionHandler(ffi::BufferR4<ffi::F32> q, AnyBuffer k, ffi::RemainingArgs args,
                             ffi::ResultBufferR4<ffi::F32> out, std::string_view target,
-                            float scale) {
+                            float scale, float empty, ffi::Span<const int32_t> edits,
+ ffi::Span<const float> constants) {
   return Handle(kAttention, target, [&](const Kernels& kernels) {
     const auto dims = q.dimensions(), key_dims = k.dimensions();
     Require(key_dims.size() == 4 && key_dims[0] == dims[0] && key_dims[3] == dims[3] &&
@@ -120,19 +231,19 @@ ffi::Error AttentionHandler(ffi::BufferR4<ffi::F32> q, AnyBuffer k, ffi::Remaini
     a.keys = key_dims[1], a.key_heads = key_dims[2];
     a.q = q.typed_data(), a.k = k.untyped_data(), a.out = out->typed_data();
     a.type = ToCacheType(k.element_type());
-    a.scale = scale;
+    a.scale = scale, a.empty = empty;
     Operands operands(args);
     a.v = operands.Next<void>(k.element_type(), {a.batch, a.keys, a.key_heads, a.size},
                               "values must be shaped and typed as keys");
     a.key_range = operands.Next<int32_t>(DataType::S32, {a.batch, a.queries, 2},
                                          "key ranges must be int32 [batch, queries, 2]");
-    if (operands.left() % 2) ReadMask(operands.Next(), a);
     if (a.type == CacheType::kInt8) {
       for (const float** scales : {&a.key_scale, &a.value_scale}) {
         *scales = operands.Next<float>(DataType::F32, {a.batch, a.keys, a.key_heads},
                                        "scales must be float32 [batch, keys, key heads]");
       }
     }
+    ReadEdits(operands, edits, constants, a);
     Require(operands.left() == 0, "too many operands");
     if (q.element_count() > 0) Attend(kernels, a);
   });
@@ -167,7 +278,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_matmul, MatmulHandler,
                                   .Attr<int32_t>("rounding")
                                   .Attr<bool>("ragged")
                                   .Attr<ffi::Span<const int32_t>>("formats")
-                                  .Attr<ffi::Span<const float>>("tables"));
+                                  .Attr<ffi::Span<const float>>("tables").Attr<ffi::Span<const float>>("epilogues").Attr<ffi::Span<const int32_t>>("windows").Attr<bool>("channels_first"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_depthwise, DepthwiseHandler, ffi::Ffi::Bind().Arg<ffi::BufferR3<ffi::F32>>().RemainingArgs().Ret<ffi::BufferR3<ffi::F32>>().Attr<std::string_view>("target").Attr<ffi::Span<const int32_t>>("formats").Attr<ffi::Span<const float>>("tables").Attr<ffi::Span<const float>>("epilogues").Attr<ffi::Span<const int32_t>>("windows"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_norm, NormHandler, ffi::Ffi::Bind().Arg<ffi::BufferR2<ffi::F32>>().Arg<ffi::BufferR1<ffi::F32>>().Arg<ffi::BufferR1<ffi::F32>>().Ret<ffi::BufferR2<ffi::F32>>().Attr<std::string_view>("target").Attr<float>("epsilon").Attr<bool>("centers"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_lookup, LookupHandler,
                               ffi::Ffi::Bind()
@@ -185,7 +300,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_attention, AttentionHandler,
                                   .RemainingArgs()
                                   .Ret<ffi::BufferR4<ffi::F32>>()
                                   .Attr<std::string_view>("target")
-                                  .Attr<float>("scale"));
+                                  .Attr<float>("scale").Attr<float>("empty").Attr<ffi::Span<const int32_t>>("edits").Attr<ffi::Span<const float>>("constants"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_nearest, NearestHandler,
                               ffi::Ffi::Bind()

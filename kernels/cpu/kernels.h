@@ -10,8 +10,8 @@
 
 namespace bitfold {
 
-constexpr int kMaxStretch = 128;          // See RoundedBlock.
 constexpr int kMaxHead = 256;             // Attention keeps whole heads on the stack.
+constexpr int kMaxEdits = 8;              // Of attention's scores.
 constexpr int kMaxSearchDepth = 1 << 16;  // Beyond it, the screen's error could overflow.
 
 enum class Rounding { kNone, kByBlock, kByRow, kWhole };  // The last are int8 codes already.
@@ -27,26 +27,76 @@ struct RoundedBlock {
   };
 };
 
+// As bitfold/ops/epilogue.py defines it.
+struct Activation {
+  enum Kind { kNone, kClamp, kLeakyRelu, kSigmoid, kSwish, kHardSwish, kGelu, kTanhGelu, kKinds };
+  Kind kind;
+  float a, b;
+};
+
+// Turns a result y into activation(y * scale + bias + residual). Each array may be null.
+struct Epilogue {
+  const float *scale, *bias;  // [columns]
+  const float* residual;      // [rows, columns]
+  Activation activation;
+};
+
+// A depthwise convolution, or a maximum, at some consecutive places.
+struct Taps {
+  const float* const* pixels;  // [places, taps], each of `channels` floats.
+  const float* weights;        // [taps, channels], or null for the maximum.
+  const Epilogue* epilogue;
+  float* y;                    // [all places, channels], in which these start at `first`.
+  int64_t first, places, taps, channels;
+};
+
 // Some rows of activations times columns [first, first + count) of a weight.
 struct Product {
   const Weight* weight;
   const RoundedBlock* rounded;  // [rows, blocks], or null when activations are in...
   const float* floats;          // ...[rows, blocks * kBlock].
   float* y;                     // [rows, count]
+  Epilogue epilogue;  // Its residual starts at the same row.
   int64_t rows, first, count;
   int stretch;
 };
 
+struct Norm {
+  const float* x;             // [rows, depth], like `y`.
+  const float *scale, *bias;  // [depth]
+  float* y;
+  int64_t rows, depth;
+  float epsilon;
+  bool centers;
+};
+
 enum class CacheType { kF32, kF16, kBf16, kInt8 };
+
+// An array that broadcasts to [batch, heads, queries, keys]. Its keys are adjacent.
+struct OverScores {
+  const void* data;  // Null if there is none.
+  int64_t batch_stride, head_stride, query_stride;
+};
+
+// A step between the scores and their softmax, as bitfold/ops/scores.py defines it.
+struct ScoreEdit {
+  enum Kind { kScale, kTanh, kAdd, kMask, kDrop, kKinds } kind;
+  float constant;      // The factor, or the score of a masked key.
+  OverScores operand;  // Floats to add, or bytes that are 0 where masked.
+};
 
 struct Attention {
   const float* q;                        // [batch, queries, heads, size]
   const void *k, *v;                     // [batch, keys, key_heads, size]
   const float *key_scale, *value_scale;  // [batch, keys, key_heads], for an int8 cache.
   const int32_t* key_range;              // [batch, queries, 2]
-  const uint8_t* mask;                   // Null, or indexed by the strides below, then by key.
-  int64_t mask_batch, mask_head, mask_query;
-  float* out;  // Shaped as q.
+  float* out;                            // Shaped as q.
+  ScoreEdit edits[kMaxEdits];
+  int edit_count;
+  OverScores mask;     // Is applied after the edits...
+  float masked_score;  // ...and puts this in place of a score.
+  OverScores kept;     // Where it is 0, a weight is dropped after the softmax.
+  float empty;         // The result of a query whose scores are all -infinity.
   int64_t batch, queries, keys, heads, key_heads, size;
   CacheType type;
   float scale;
@@ -88,11 +138,17 @@ struct Kernels {
   // Multiplies one row by float16 gains. `out` may be `x`.
   void (*scale_row)(const float* x, const uint16_t* gains, int64_t depth, float* out);
   void (*rotate_row)(float* x, int64_t depth);
-  // Rounds one row of `depth` activations into ceil(depth / kBlock) blocks.
-  void (*round_row)(const float* x, int64_t depth, Rounding rounding, int stretch,
-                    RoundedBlock* out);
+  // Both of those.
+  void (*scale_and_rotate_row)(const float* x, const uint16_t* gains, int64_t depth, float* out);
+  // Rounds each row of `depth` activations into ceil(depth / kBlock) blocks.
+  void (*round_rows)(const float* x, int64_t rows, int64_t depth, Rounding rounding, int stretch,
+                     RoundedBlock* out);
   // Computes the part of a product that lies in tiles [begin, end) of its weight.
   void (*multiply)(const Product& product, int64_t begin, int64_t end);
+  void (*combine_taps)(const Taps& taps);
+  void (*normalize_rows)(const Norm& norm, int64_t begin, int64_t end);
+  // Writes `x` [rows, columns] to `out` [columns, rows].
+  void (*transpose)(const float* x, int64_t rows, int64_t columns, float* out);
   // Unpacks the first `depth` weights of one column, as they are stored.
   void (*unpack_column)(const Weight& weight, int64_t column, int64_t depth, float* out);
   // Finishes one tile of the (query, head) pairs that share a key head, from pair `first` on.

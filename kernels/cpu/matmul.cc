@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <memory>
-#include <numeric>
 
 #include "lookahead.h"
 #include "ops.h"
 #include "pool.h"
+#include "rows.h"
 
 namespace bitfold {
 namespace {
@@ -13,6 +13,7 @@ constexpr int64_t kTaskTiles = 2;              // The widest inner kernel takes 
 constexpr int64_t kRowMultiple = 12;           // Of every inner kernel's row count.
 constexpr int64_t kRowBytesInCache = 256'000;  // Activations that stay in L2 as weights stream by.
 constexpr int64_t kSerialBlocks = 256;         // Less work than this is not worth sharing.
+constexpr int64_t kFewestOwnRows = 48, kMostOwnRows = 192;  // In a task of MultiplyByRows.
 
 // Where each batch entry's rows start, and where the last one's end.
 std::vector<int64_t> RunBounds(const Activations& in) {
@@ -28,137 +29,61 @@ int64_t FirstColumn(const Span& span, int64_t entry) {
   return std::clamp<int64_t>(span.first[entry], 0, span.weight.tiles * kTile - span.count);
 }
 
-// The longest stretch over which neither side's scale changes, or 0 for float arithmetic.
-int Stretch(const Kernels& kernels, const Weight& w, Rounding rounding) {
-  if (rounding == Rounding::kNone || w.level_type == Levels::kE4M3) return 0;
-  if (w.scale_type == Scales::kE4M3) return kBlock / 2;
-  if (rounding == Rounding::kByBlock || w.zeros) return kBlock;
-  return std::gcd(w.groups == 1 ? 0 : w.group_blocks * kBlock, kernels.longest_stretch);
+// Cuts `rows` into `parts` or more equal chunks that fit the cache, and returns their length.
+int64_t ChunkLength(int64_t rows, int64_t row_bytes, int64_t parts = 1) {
+  const int64_t chunks = std::max(parts, CeilDiv(rows * row_bytes, kRowBytesInCache));
+  return std::max<int64_t>(1, CeilDiv(CeilDiv(rows, chunks), kRowMultiple)) * kRowMultiple;
 }
 
-// The activations in the form that the inner kernels read, each row padded to whole blocks. They
-// suit the weight of `span`, and if that has no gains, any other with none and the same stretch.
-class Rows {
- public:
-  Rows(const Kernels& kernels, const Activations& in, const std::vector<int64_t>& bounds,
-       const Span& span)
-      : blocks_(CeilDiv(in.depth, kBlock)), stretch_(Stretch(kernels, span.weight, in.rounding)) {
-    const Weight& w = span.weight;
-    const int64_t rows = bounds.back(), slices = std::min<int64_t>(rows, 4 * Threads());
-    if (!stretch_) floats_.reset(new float[rows * blocks_ * kBlock]);
-    if (in.rounding != Rounding::kNone) rounded_.reset(new RoundedBlock[rows * blocks_]);
-    if (rows == 0) return;
-    const std::unique_ptr<float[]> scratch(w.gains ? new float[slices * in.depth] : nullptr);
-    ParallelIf(rows * blocks_ > 2 * kSerialBlocks, slices, [&](int64_t begin, int64_t end) {
-      int64_t entry = 0;
-      for (int64_t row = rows * begin / slices; row < rows * end / slices; ++row) {
-        const float* x = in.x + row * in.depth;
-        if (w.gains) {
-          while (row >= bounds[entry + 1]) ++entry;
-          float* moved = scratch.get() + begin * in.depth;
-          kernels.scale_row(x, GainsOf(w, FirstColumn(span, entry), in.depth), in.depth, moved);
-          if (w.rotated) kernels.rotate_row(moved, in.depth);
-          x = moved;
-        }
-        if (rounded_) {
-          kernels.round_row(x, in.depth, in.rounding, stretch_ ? stretch_ : kBlock, rounded(row));
-          if (floats_) Expand(row);
-        } else {
-          std::fill(std::copy_n(x, in.depth, floats(row)), floats(row + 1), 0.0f);
-        }
-      }
-    });
-    if (floats_) rounded_.reset();
-  }
-
-  int stretch() const { return stretch_; }
-  RoundedBlock* rounded(int64_t row) const {
-    return rounded_ ? rounded_.get() + row * blocks_ : nullptr;
-  }
-  float* floats(int64_t row) const {
-    return floats_ ? floats_.get() + row * blocks_ * kBlock : nullptr;
-  }
-
-  // Cuts `rows` into equal chunks that fit the cache, and returns their length.
-  int64_t ChunkLength(int64_t rows) const {
-    const int64_t bytes = blocks_ * (rounded_ ? sizeof(RoundedBlock) : sizeof(float[kBlock]));
-    const int64_t chunks = std::max<int64_t>(1, CeilDiv(rows * bytes, kRowBytesInCache));
-    return std::max<int64_t>(1, CeilDiv(CeilDiv(rows, chunks), kRowMultiple)) * kRowMultiple;
-  }
-
- private:
-  void Expand(int64_t row) {
-    float* out = floats(row);
-    for (const RoundedBlock* block = rounded(row); block < rounded(row + 1); ++block) {
-      for (const int8_t code : block->codes) *out++ = code * block->scale;
-    }
-  }
-
-  int64_t blocks_;
-  int stretch_;
-  std::unique_ptr<RoundedBlock[]> rounded_;
-  std::unique_ptr<float[]> floats_;
+// Spans that have columns, and can share their activations.
+struct Group {
+  Rows rows;
+  std::vector<const Span*> spans;
 };
 
-// A product, and the tasks that its tiles are numbered as.
+std::vector<Group> GroupSpans(const Kernels& kernels, const Activations& in,
+                              const std::vector<Span>& spans) {
+  std::vector<Group> groups;
+  for (const Span& span : spans) {
+    if (span.count == 0) continue;
+    const bool shares = !groups.empty() && !span.weight.gains &&
+                        !groups.back().spans[0]->weight.gains &&
+                        groups.back().rows.stretch() == Stretch(kernels, span.weight, in.rounding);
+    if (!shares) groups.push_back({Rows(kernels, in, span.weight), {}});
+    groups.back().spans.push_back(&span);
+  }
+  return groups;
+}
+
+// Some rows times a span, and the tasks that its tiles are numbered as.
 struct Piece {
   Product product;
   int64_t begin_tile, end_tile, begin_task, end_task;
+
+  // `written` holds rows [row, row + count), from `Rows::Write`.
+  static Piece Of(const Span& span, int64_t entry, int stretch, const char* written, int64_t row,
+                  int64_t count, int64_t task) {
+    const int64_t first = FirstColumn(span, entry);
+    const int64_t begin = first / kTile, end = CeilDiv(first + span.count, kTile);
+    Epilogue epilogue = span.epilogue;
+    if (epilogue.residual) epilogue.residual += row * span.count;
+    const Product product{&span.weight,
+                          stretch ? reinterpret_cast<const RoundedBlock*>(written) : nullptr,
+                          stretch ? nullptr : reinterpret_cast<const float*>(written),
+                          span.y + row * span.count,
+ epilogue,
+                          count,
+                          first,
+                          span.count,
+                          stretch};
+    return {product, begin, end, task, task + CeilDiv(end - begin, kTaskTiles)};
+  }
 
   // Where a task starts, or the piece's nearer end if it is another piece's task.
   int64_t Tile(int64_t task) const {
     return std::clamp(begin_tile + (task - begin_task) * kTaskTiles, begin_tile, end_tile);
   }
 };
-
-// A span that has columns, and the activations that it meets.
-struct Factors {
-  const Span* span;
-  std::shared_ptr<const Rows> rows;
-};
-
-std::vector<Factors> Prepare(const Kernels& kernels, const Activations& in,
-                             const std::vector<int64_t>& bounds, const std::vector<Span>& spans) {
-  std::vector<Factors> factors;
-  factors.reserve(spans.size());
-  std::shared_ptr<const Rows> plain;
-  for (const Span& span : spans) {
-    if (span.count == 0) continue;
-    const bool shares = !span.weight.gains && plain &&
-                        plain->stretch() == Stretch(kernels, span.weight, in.rounding);
-    auto rows = shares ? plain : std::make_shared<const Rows>(kernels, in, bounds, span);
-    if (!span.weight.gains) plain = rows;
-    factors.push_back({&span, std::move(rows)});
-  }
-  return factors;
-}
-
-std::vector<Piece> Plan(const std::vector<int64_t>& bounds, const std::vector<Factors>& factors) {
-  std::vector<Piece> pieces;
-  pieces.reserve((bounds.size() - 1) * factors.size());
-  int64_t task = 0;
-  for (size_t entry = 0; entry + 1 < bounds.size() && !factors.empty(); ++entry) {
-    const int64_t end_row = bounds[entry + 1];
-    const int64_t chunk = factors[0].rows->ChunkLength(end_row - bounds[entry]);
-    for (int64_t row = bounds[entry]; row < end_row; row += chunk) {
-      for (const auto& [span, rows] : factors) {
-        const int64_t first = FirstColumn(*span, entry), length = std::min(chunk, end_row - row);
-        const int64_t begin = first / kTile, end = CeilDiv(first + span->count, kTile);
-        const Product product{&span->weight,
-                              rows->rounded(row),
-                              rows->floats(row),
-                              span->y + row * span->count,
-                              length,
-                              first,
-                              span->count,
-                              rows->stretch()};
-        pieces.push_back({product, begin, end, task, task + CeilDiv(end - begin, kTaskTiles)});
-        task = pieces.back().end_task;
-      }
-    }
-  }
-  return pieces;
-}
 
 // Tells this thread's lookahead that its share of the job is `tasks` tasks from `begin` on.
 void Announce(const Piece* piece, const Piece* last, int64_t begin, int64_t tasks) {
@@ -175,17 +100,70 @@ void Announce(const Piece* piece, const Piece* last, int64_t begin, int64_t task
   }
 }
 
-}  // namespace
+// For many rows: a task writes a chunk of them and takes it through all columns, so they stay in
+// its thread's cache, and a convolution's patches never exist all at once.
+void MultiplyByRows(const Kernels& kernels, const Activations& in, const std::vector<Group>& groups) {
+  int64_t row_bytes = 0;
+  for (const Group& group : groups) row_bytes = std::max(row_bytes, group.rows.row_bytes());
+  const int64_t parts = CeilDiv(in.rows, kMostOwnRows * Threads()) * Threads();
+  const int64_t chunk = ChunkLength(in.rows, row_bytes, parts);
+  const int64_t spare = groups[0].rows.scratch_bytes();
+  const Scratch scratch(spare + chunk * row_bytes);
+  ParallelFor(CeilDiv(in.rows, chunk), [&](int64_t begin, int64_t end) {
+    char *own = scratch.Own(), *written = own + spare;
+    for (int64_t row = begin * chunk; row < std::min(end * chunk, in.rows); row += chunk) {
+      const int64_t count = std::min(chunk, in.rows - row);
+      for (const auto& [rows, spans] : groups) {
+        rows.Write(row, row + count, FirstColumn(*spans[0], 0), written, own);
+        for (const Span* span : spans) {
+          const Piece piece = Piece::Of(*span, 0, rows.stretch(), written, row, count, 0);
+          kernels.multiply(piece.product, piece.begin_tile, piece.end_tile);
+        }
+      }
+    }
+  });
+}
 
-void Matmul(const Kernels& kernels, const Activations& in, const std::vector<Span>& spans) {
-  const std::vector<int64_t> bounds = RunBounds(in);
-  for (const Span& span : spans) {  // Rows that no run covers.
-    std::fill(span.y + bounds.back() * span.count, span.y + in.rows * span.count, 0.0f);
+std::unique_ptr<char[]> WriteAll(const Group& group, const std::vector<int64_t>& bounds) {
+  const Rows& rows = group.rows;
+  const int64_t count = bounds.back(), slices = std::min<int64_t>(count, 4 * Threads());
+  std::unique_ptr<char[]> written(new char[count * rows.row_bytes()]);
+  const Scratch scratch(rows.scratch_bytes());
+  const bool large = count * group.spans[0]->weight.blocks > 2 * kSerialBlocks;
+  ParallelIf(large, slices, [&](int64_t begin, int64_t end) {
+    begin = count * begin / slices, end = count * end / slices;
+    for (int64_t entry = 0; begin < end; ++entry) {
+      const int64_t stop = std::min(end, bounds[entry + 1]);
+      if (stop <= begin) continue;
+      rows.Write(begin, stop, FirstColumn(*group.spans[0], entry),
+                 &written[begin * rows.row_bytes()], scratch.Own());
+      begin = stop;
+    }
+  });
+  return written;
+}
+
+// For few rows: all are written first, and a task takes them through two tiles of columns.
+void MultiplyByColumns(const Kernels& kernels, const Activations& in,
+                       const std::vector<int64_t>& bounds, const std::vector<Group>& groups) {
+  std::vector<std::unique_ptr<char[]>> written;
+  for (const Group& group : groups) written.push_back(WriteAll(group, bounds));
+  std::vector<Piece> pieces;
+  int64_t tasks = 0;
+  for (int64_t entry = 0; entry < in.batch; ++entry) {
+    const int64_t end = bounds[entry + 1];
+    const int64_t chunk = ChunkLength(end - bounds[entry], groups[0].rows.row_bytes());
+    for (int64_t row = bounds[entry]; row < end; row += chunk) {
+      for (size_t i = 0; i < groups.size(); ++i) {
+        const Rows& rows = groups[i].rows;
+        for (const Span* span : groups[i].spans) {
+          pieces.push_back(Piece::Of(*span, entry, rows.stretch(), &written[i][row * rows.row_bytes()],
+                                     row, std::min(chunk, end - row), tasks));
+          tasks = pieces.back().end_task;
+        }
+      }
+    }
   }
-  const std::vector<Factors> factors = Prepare(kernels, in, bounds, spans);
-  const std::vector<Piece> pieces = Plan(bounds, factors);
-  if (pieces.empty()) return;
-  const int64_t tasks = pieces.back().end_task;
   const double blocks = 1.0 * tasks * kTaskTiles * CeilDiv(in.depth, kBlock) * in.rows;
   ParallelIf(blocks > kSerialBlocks, tasks, [&](int64_t begin, int64_t end) {
     auto piece = std::partition_point(pieces.begin(), pieces.end(),
@@ -195,6 +173,20 @@ void Matmul(const Kernels& kernels, const Activations& in, const std::vector<Spa
       kernels.multiply(piece->product, piece->Tile(begin), piece->Tile(end));
     }
   });
+}
+
+}  // namespace
+
+void Matmul(const Kernels& kernels, const Activations& in, const std::vector<Span>& spans) {
+  const std::vector<int64_t> bounds = RunBounds(in);
+  for (const Span& span : spans) {  // Rows that no run covers.
+    std::fill(span.y + bounds.back() * span.count, span.y + in.rows * span.count, 0.0f);
+  }
+  if (bounds.back() == 0) return;
+  const std::vector<Group> groups = GroupSpans(kernels, in, spans);
+  if (groups.empty()) return;
+  const bool many = in.batch == 1 && !in.sizes && in.rows >= 4 * kFewestOwnRows * Threads();
+  many ? MultiplyByRows(kernels, in, groups) : MultiplyByColumns(kernels, in, bounds, groups);
 }
 
 }  // namespace bitfold

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "windows.h"
 
 namespace bitfold {
 
@@ -14,17 +15,32 @@ struct Span {
   const int32_t* first;
   int64_t count;
   float* y;  // [rows, count]
+  Epilogue epilogue;
 };
 
 struct Activations {
-  const float* x;  // [rows, depth]
+  const float* x;  // [rows, depth], or with `windows` the images whose patches are the rows.
   int64_t rows, depth;
   int64_t batch;         // The rows are cut into this many runs...
   const int32_t* sizes;  // ...of these lengths, or of equal ones if null.
   Rounding rounding;
+  const Windows* windows = nullptr;
+  bool channels_first = false;  // A patch is [channels, taps], and not [taps, channels].
 };
 
 void Matmul(const Kernels& kernels, const Activations& in, const std::vector<Span>& spans);
+
+struct Depthwise {
+  const float* x;  // [images, pixels, channels]
+  float* y;        // [images, places, channels]
+  int64_t images;
+  Windows windows;
+  Epilogue epilogue;
+};
+
+// `weights` is [taps, channels]. If it is null, each window gives its maximum.
+void Convolve(const Kernels& kernels, const Depthwise& depthwise, const float* weights);
+void Convolve(const Kernels& kernels, const Depthwise& depthwise, const Weight& weight);
 
 // Unpacks `count` columns into `out`, [count, depth]. An id out of range gives zeros.
 void Lookup(const Kernels& kernels, const Weight& weight, const int32_t* ids, int64_t count,

@@ -158,6 +158,8 @@ struct alignas(128) Worker {
   }
 };
 
+thread_local int thread_index = 0;
+
 class Pool {
  public:
   explicit Pool(int threads) : shares_(threads), workers_(threads - 1) {}
@@ -198,6 +200,7 @@ class Pool {
  private:
   void Serve(size_t id) {
     FlushSubnormals();
+    thread_index = id;
     Worker& worker = workers_[id - 1];
     const auto has_tasks = [&] { return !shares_[id].Empty(); };
     Lookahead lookahead;
@@ -290,7 +293,11 @@ int Threads() {
   return thread_count;
 }
 
-void SetThreads(int count) { thread_count = count; }
+void SetThreads(int count) {
+  if (!shared_pool) thread_count = count;
+}
+
+int ThreadIndex() { return thread_index; }
 
 void RunTasks(int64_t tasks, TaskRange run, const void* context) {
   const bool shareable = tasks > 1 && tasks <= UINT32_MAX && Threads() > 1;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 namespace bitfold {
 
@@ -9,6 +10,24 @@ namespace bitfold {
 // the cgroup's quota allow. Setting it has no effect once a job has started the workers.
 int Threads();
 void SetThreads(int count);
+
+// Is 0 on any thread but the pool's workers, which count from 1.
+int ThreadIndex();
+
+// Some memory for each thread of a job. It is allocated beforehand, since a task must not throw.
+class Scratch {
+ public:
+  explicit Scratch(int64_t bytes)
+      : lines_(bytes / sizeof(Line) + 1), memory_(new Line[lines_ * Threads()]) {}
+  char* Own() const { return memory_[lines_ * ThreadIndex()].bytes; }
+
+ private:
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  int64_t lines_;
+  std::unique_ptr<Line[]> memory_;
+};
 
 using TaskRange = void (*)(const void* context, int64_t begin, int64_t end);
 void RunTasks(int64_t tasks, TaskRange run, const void* context);

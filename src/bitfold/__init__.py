@@ -5,6 +5,7 @@ from types import ModuleType
 
 from bitfold import layers, sharding, vq
 from bitfold.audit import Audit, audit
+from bitfold.diagnosis import Cause, Comparison, compare
 from bitfold.formats import Format, QArray, pack
 from bitfold.io import export_savedmodel, export_stablehlo, load, save
 from bitfold.ops import bernoulli, cross_entropy, temporal_shift
@@ -15,13 +16,15 @@ from bitfold.ptq import Budget, Method, awq, quantize, rtn
 from bitfold.ptq.gptq import gptq
 from bitfold.qat import trainable
 from bitfold.sharding import shard
-from bitfold.transform import Quantized, Report, Student, Weight, intercept, report
+from bitfold.transform import Quantized, Report, Student, Weight, dequantize, intercept, report
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Audit",
     "Budget",
+    "Cause",
+    "Comparison",
     "Format",
     "Method",
     "QArray",
@@ -33,7 +36,9 @@ __all__ = [
     "audit",
     "awq",
     "bernoulli",
+    "compare",
     "cross_entropy",
+    "dequantize",
     "export_savedmodel",
     "export_stablehlo",
     "gptq",

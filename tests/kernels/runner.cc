@@ -15,7 +15,7 @@
 
 #include "xla/ffi/api/c_api.h"
 
-extern "C" XLA_FFI_Handler bitfold_matmul, bitfold_lookup, bitfold_attention, bitfold_nearest;
+extern "C" XLA_FFI_Handler bitfold_matmul, bitfold_lookup, bitfold_attention, bitfold_nearest, bitfold_depthwise, bitfold_norm;
 extern "C" const char* bitfold_targets();
 
 namespace {
@@ -93,7 +93,7 @@ int main(int argc, char** argv) {
   const std::map<std::string, XLA_FFI_Handler*> handlers = {{"matmul", bitfold_matmul},
                                                             {"lookup", bitfold_lookup},
                                                             {"attention", bitfold_attention},
-                                                            {"nearest", bitfold_nearest}};
+                                                            {"nearest", bitfold_nearest}, {"depthwise", bitfold_depthwise}, {"norm", bitfold_norm}};
   handlers.at(argv[1])(&frame);
   for (const Item& item : items) {
     if (item.kind == "result") std::cout.write(item.bytes.data(), item.bytes.size());

@@ -11,7 +11,7 @@ import pytest
 
 HERE = pathlib.Path(__file__).parent
 ROOT = HERE.parent.parent
-OPS = "matmul", "lookup", "attention", "nearest"
+OPS = "matmul", "lookup", "attention", "nearest", "fused"
 SUITE = [ROOT / "tests" / "ops" / f"test_{op}.py" for op in OPS]
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's tools")

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 from bitfold import Format, matmul, ops, pack
 from bitfold.ops import Span
 from bitfold.ops.backends import cpu, native
+from bitfold.ops.epilogue import Epilogue
 
 WIDTHS = [f"int{bits}" for bits in range(2, 9)]
 FORMATS = [*WIDTHS, *(f"{f}/g64/asym" for f in WIDTHS), "int4/row", "nl4", "nf4", "mxfp4"]
@@ -338,5 +339,6 @@ def test_the_handler_checks_its_operands(change):
     w = dataclasses.replace(weight(), **change(weight()))
     operands = jax.tree.leaves((normal(1, 2, 165), w, np.zeros(1, np.int32)))
     attributes = {"rounding": np.int32(1), "ragged": np.False_, **native.describe([w])}
+    attributes |= {"channels_first": np.False_, **cpu.describe_fusion([Epilogue()])}
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="bitfold: "):
         jax.block_until_ready(cpu.call("matmul", "portable", [(1, 2, 37)], *operands, **attributes))

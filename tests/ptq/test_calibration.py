@@ -17,7 +17,13 @@ from bitfold.ptq.encoding import SINGULAR, UNREACHED, encode
 from bitfold.ptq.statistics import Statistics
 from bitfold.transform import Target
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*1 of 2 matrices not")
+# Some tests make a model far off on purpose, or close over a matrix. Those warnings have their own.
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning",
+    "ignore:.*1 of 2 matrices not",
+    "ignore:On the example",
+    "ignore:The call closes over",
+)
 
 
 def normal(*shape, seed=0):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bitfold import QArray, ops, quantize
+from bitfold import dequantize, ops, quantize
 
 
 class Bench:
@@ -19,12 +19,7 @@ class Bench:
     def normal(self, *shape, dtype=jnp.float32):
         return jnp.asarray(self._rng.normal(size=shape).astype(np.float32) / 4, dtype)
 
-    def dequantized(self, qmodel):
-        return jax.tree.map(
-            lambda leaf: leaf.dequantize() if isinstance(leaf, QArray) else leaf,
-            qmodel.model,
-            is_leaf=lambda leaf: isinstance(leaf, QArray),
-        )
+    dequantized = staticmethod(dequantize)
 
     def counted(self, function, *args, matmul=0, lookup=0, **kwargs):
         """Returns the function's result, having checked how many kernel calls it made."""
@@ -43,9 +38,11 @@ class Bench:
             a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
             np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.nanmax(abs(b), initial=0))
 
-    def model(self, model, *args, matmul=0, lookup=0, tolerance=1e-4):
+    def model(self, model, *args, matmul=0, lookup=0, tolerance=1e-4, fuse=True):
         """Quantizes without rounding activations, so that only the order of sums differs."""
-        qmodel = quantize(model, "int4", *args, activations="float")
+        qmodel = quantize(
+            model, "int4", *jax.eval_shape(lambda: args), activations="float", fuse=fuse
+        )
         actual = self.counted(qmodel, *args, matmul=matmul, lookup=lookup)
         twin = self.dequantized(qmodel)
         self.close(actual, jax.jit(lambda *args: twin(*args))(*args), tolerance)

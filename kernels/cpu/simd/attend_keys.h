@@ -27,11 +27,14 @@ class KeyRun {
   void Attend(int64_t batch, int64_t query, int64_t head, PartialSoftmax* softmaxes, float* sums) {
     Score(a_.q + ((batch * a_.queries + query) * a_.heads + head) * a_.size);
     float decays[kHeads];
-    hidden_ = a_.mask ? ~0u : 0;
+    hidden_ = a_.masked_score == kMasked ? ~0u : 0;
     for (int h = 0; h < kHeads; ++h) {
-      const uint8_t* mask = a_.mask ? MaskRow(a_, batch, query, head + h) + key_ : nullptr;
-      for (int i = 0; mask && i < count_; ++i) hidden_ &= ~(uint32_t(mask[i] != 0) << i);
-      decays[h] = Soften(weights_[h], mask, softmaxes[h]);
+      float* row = weights_[h];
+      ScaleBy(a_.key_scale, row);
+      for (int i = 0; i < a_.edit_count; ++i) Edit(a_.edits[i], batch, query, head + h, row);
+      hidden_ &= ~Mask(a_.mask, a_.masked_score, batch, query, head + h, row);
+      decays[h] = Soften(row, softmaxes[h]);
+      Mask(a_.kept, 0, batch, query, head + h, row);
     }
     constexpr int kWide = kRegisters / 8;
     int64_t at = 0;
@@ -85,10 +88,33 @@ class KeyRun {
     for (int i = 0; scales && i < count_; ++i) row[i] *= scales[slot_ + i * a_.key_heads];
   }
 
+  // Puts `fill` where the mask is false, and returns a bit for each key where it is true.
+  BITFOLD_INLINE uint32_t Mask(const OverScores& mask, float fill, int64_t batch, int64_t query,
+                               int64_t head, float* row) const {
+    if (!mask.data) return ~0u;
+    const uint32_t seen = MaskBits(RowOf<uint8_t>(mask, batch, query, head) + key_, count_);
+    for (int i = 0; i < count_; ++i) row[i] = seen >> i & 1 ? row[i] : fill;
+    return seen;
+  }
+
+  void Edit(const ScoreEdit& edit, int64_t batch, int64_t query, int64_t head, float* row) const {
+    if (edit.kind == ScoreEdit::kMask) {
+      Mask(edit.operand, edit.constant, batch, query, head, row);
+      return;
+    }
+    for (int i = 0; i < count_; i += kLanes) {
+      F32 scores = Load<F32>(row + i);
+      if (edit.kind == ScoreEdit::kAdd) {
+        scores += LoadFirst(RowOf<float>(edit.operand, batch, query, head) + key_ + i, count_ - i);
+      } else {
+        scores = edit.kind == ScoreEdit::kTanh ? Tanh(scores) : scores * edit.constant;
+      }
+      Store(row + i, scores);
+    }
+  }
+
   // Turns one head's scores into weights, and returns the factor by which earlier ones shrink.
-  BITFOLD_INLINE float Soften(float* row, const uint8_t* mask, PartialSoftmax& softmax) const {
-    ScaleBy(a_.key_scale, row);
-    for (int i = 0; mask && i < count_; ++i) row[i] = mask[i] ? row[i] : kMasked;
+  BITFOLD_INLINE float Soften(float* row, PartialSoftmax& softmax) const {
     for (int i = count_; i % kLanes; ++i) row[i] = kMasked;
     F32 max = Splat(softmax.max), sum{};
     for (int i = 0; i < count_; i += kLanes) max = Max(Load<F32>(row + i), max);

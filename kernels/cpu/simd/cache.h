@@ -1,7 +1,7 @@
 // Reads keys and values, in whichever type they are kept.
 #pragma once
 
-#include "vectors.h"
+#include "functions.h"
 
 namespace bitfold {
 namespace {
@@ -39,9 +39,21 @@ void WithCacheType(CacheType type, F f) {
   }
 }
 
-BITFOLD_INLINE const uint8_t* MaskRow(const Attention& a, int64_t batch, int64_t query,
-                                      int64_t head) {
-  return a.mask + batch * a.mask_batch + head * a.mask_head + query * a.mask_query;
+template <typename T>
+BITFOLD_INLINE const T* RowOf(const OverScores& array, int64_t batch, int64_t query, int64_t head) {
+  return static_cast<const T*>(array.data) + batch * array.batch_stride + head * array.head_stride +
+         query * array.query_stride;
+}
+
+// Returns a bit for each of up to 32 booleans.
+BITFOLD_INLINE uint32_t MaskBits(const uint8_t* mask, int count) {
+  uint32_t bits = 0;
+  int i = 0;
+  for (; i + 8 <= count; i += 8) {
+    bits |= (Load<uint64_t>(mask + i) & 0x0101010101010101) * 0x0102040810204080 >> 56 << i;
+  }
+  for (; i < count; ++i) bits |= uint32_t(mask[i] & 1) << i;
+  return bits;
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Rescales and rotates a row, as bitfold/formats/channels.py defines it.
+// Rescales and rotates a row, as bitfold/formats/channels.py defines it, and reorders channels.
 #pragma once
 
 #include "vectors.h"
@@ -24,14 +24,14 @@ BITFOLD_INLINE F32 MixLanes(F32 x, std::integer_sequence<int, kLane...> lanes) {
   return x;
 }
 
-void RotateRow(float* x, int64_t depth) {
+// Writes the rotation of each whole block, whose vectors `read(channel)` gives.
+template <typename Read>
+BITFOLD_INLINE void RotateBlocks(int64_t depth, Read read, float* out) {
   constexpr int kVectors = kRotatedBlock / kLanes;
-  for (; depth >= kRotatedBlock; depth -= kRotatedBlock, x += kRotatedBlock) {
+  for (int64_t at = 0; at + kRotatedBlock <= depth; at += kRotatedBlock) {
     F32 v[kVectors];
     BITFOLD_UNROLL
-    for (int i = 0; i < kVectors; ++i) {
-      v[i] = MixLanes(Load<F32>(x + i * kLanes) * 0.125f, LaneIndices{});
-    }
+    for (int i = 0; i < kVectors; ++i) v[i] = MixLanes(read(at + i * kLanes) * 0.125f, LaneIndices{});
     BITFOLD_UNROLL
     for (int stage = 0; stage < __builtin_ctz(kVectors); ++stage) {
       BITFOLD_UNROLL
@@ -43,7 +43,34 @@ void RotateRow(float* x, int64_t depth) {
       }
     }
     BITFOLD_UNROLL
-    for (int i = 0; i < kVectors; ++i) Store(x + i * kLanes, v[i]);
+    for (int i = 0; i < kVectors; ++i) Store(out + at + i * kLanes, v[i]);
+  }
+}
+
+void RotateRow(float* x, int64_t depth) {
+  RotateBlocks(depth, [=](int64_t at) { return Load<F32>(x + at); }, x);
+}
+
+void ScaleAndRotateRow(const float* x, const uint16_t* gains, int64_t depth, float* out) {
+  RotateBlocks(depth, [=](int64_t at) { return Load<F32>(x + at) * LoadHalves(gains + at); }, out);
+  const int64_t rotated = depth - depth % kRotatedBlock;
+  ScaleRow(x + rotated, gains + rotated, depth - rotated, out + rotated);
+}
+
+void TransposeMatrix(const float* x, int64_t rows, int64_t columns, float* out) {
+  for (int64_t row = 0; row < rows; row += kLanes) {
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      F32 block[kLanes];
+      BITFOLD_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        block[i] = LoadFirst(x + Min(row + i, rows - 1) * columns + column, columns - column);
+      }
+      Transpose(block);
+      BITFOLD_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        if (column + i < columns) StoreFirst(out + (column + i) * rows + row, rows - row, block[i]);
+      }
+    }
   }
 }
 

@@ -14,10 +14,10 @@ namespace {
 // for many rows. With one, loads do.
 #if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
 constexpr bool kUnpackingPays = false;
-constexpr int kLongestStretch = kMaxStretch;
+constexpr int kLongestStretch = 4096;  // See RoundedBlock.
 #elif defined(__AVX2__)
 constexpr bool kUnpackingPays = true;
-constexpr int kLongestStretch = kMaxStretch;
+constexpr int kLongestStretch = 128;
 #else  // The last resort is kept small.
 constexpr bool kUnpackingPays = false;
 constexpr int kLongestStretch = kBlock;

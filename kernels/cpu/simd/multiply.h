@@ -2,35 +2,48 @@
 // runs down the depth. All add in the same order, so a row's result does not depend on the others.
 #pragma once
 
+#include "epilogue.h"
 #include "panel.h"
 
 namespace bitfold {
 namespace {
 
-// Stores the lanes of `y` that fall inside the product's columns.
-__attribute__((noinline)) void StoreCropped(const Product& p, int64_t row, int64_t at, F32 y) {
-  for (int lane = 0; lane < kLanes; ++lane) {
-    if (0 <= at + lane && at + lane < p.count) p.y[row * p.count + at + lane] = y[lane];
+// Stores `y` [rows, vectors], which starts before the product's first column, at `at`.
+__attribute__((noinline)) void StoreCropped(const Product& p, int64_t row, int64_t at, const F32* y,
+                                            int rows, int vectors) {
+  for (int r = 0; r < rows; ++r) {
+    for (int64_t lane = -at; lane < vectors * kLanes; lane += kLanes) {
+      const int64_t count = Min<int64_t>(kLanes, vectors * kLanes - lane);
+      const F32 moved = LoadFirst(reinterpret_cast<const float*>(y + r * vectors) + lane, count);
+      // A row of its own, which ends where these lanes do.
+      Epilogue own = p.epilogue;
+      if (own.residual) own.residual += (row + r) * p.count;
+      const Destination to{p.y + (row + r) * p.count, 0, at + lane, Min(p.count, at + lane + count)};
+      StoreFinished(own, &moved, 1, 1, to);
+    }
   }
 }
 
 template <int kRows, int kVectors>
 BITFOLD_INLINE void StoreResults(const Product& p, int64_t row, int64_t column,
                                  const F32 (&y)[kRows][kVectors], float factor) {
-  const int64_t at = column - p.first, stride = p.count;
-  if (0 <= at && at + kVectors * kLanes <= stride) {
-    float* out = p.y + row * stride + at;
-    BITFOLD_UNROLL
-    for (int i = 0; i < kRows * kVectors; ++i) {
-      Store(out + i / kVectors * stride + i % kVectors * kLanes,
-            y[i / kVectors][i % kVectors] * factor);
-    }
-    return;
-  }
+  const int64_t at = column - p.first;
+  F32 stored[kRows * kVectors];
   BITFOLD_UNROLL
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    const int r = i / kVectors, v = i % kVectors;
-    StoreCropped(p, row + r, at + v * kLanes, y[r][v] * factor);
+  for (int i = 0; i < kRows * kVectors; ++i) stored[i] = y[i / kVectors][i % kVectors] * factor;
+  if (at < 0) return StoreCropped(p, row, at, stored, kRows, kVectors);
+  StoreFinished(p.epilogue, stored, kRows, kVectors, {p.y, row, at, p.count});
+}
+
+// Rows lie far apart, so the hardware would not foresee where a panel's results go.
+template <int kRows, int kVectors>
+BITFOLD_INLINE void PrefetchResults(const Product& p, int64_t row, int64_t column) {
+  const int64_t first = sizeof(float) * (row * p.count + column - p.first);
+  for (const float* array : {const_cast<const float*>(p.y), p.epilogue.residual}) {
+    if (!array) return;
+    Prefetcher rows(array, first, sizeof(float) * p.count);
+    BITFOLD_UNROLL
+    for (int r = 0; r < kRows; ++r) rows.Step<kVectors * sizeof(F32), kIntoL1>();
   }
 }
 
@@ -97,14 +110,19 @@ BITFOLD_INLINE void AddBlocks(const Product& p, P panel, const RoundedBlock* x, 
   upcoming = next;
 }
 
+// Takes `kRows` rows at a time, and returns the first one that is left.
 template <typename C, bool kLong, int kRows, int kVectors, typename Upcoming>
-__attribute__((noinline)) void MultiplyPacked(const Product& p, int64_t row, int64_t column,
-                                              Upcoming& upcoming) {
+__attribute__((noinline)) int64_t MultiplyPacked(const Product& p, int64_t row, int64_t end,
+                                                 int64_t column, Upcoming& upcoming) {
   const Weight& w = *p.weight;
-  F32 y[kRows][kVectors] = {};
-  AddBlocks<kLong>(p, Panel<C, kVectors>(w, column), p.rounded + row * w.blocks, w.blocks, upcoming,
-                   y);
-  StoreResults(p, row, column, y, C::kTable ? w.unit : 1);
+  const Panel<C, kVectors> panel(w, column);
+  for (; row + kRows <= end; row += kRows) {
+    if (kRows > 2) PrefetchResults<kRows, kVectors>(p, row + kRows, column);
+    F32 y[kRows][kVectors] = {};
+    AddBlocks<kLong>(p, panel, p.rounded + row * w.blocks, w.blocks, upcoming, y);
+    StoreResults(p, row, column, y, C::kTable ? w.unit : 1);
+  }
+  return row;
 }
 
 // Takes some rows through `count` blocks from `block`. Their sums wait in `partial` for the rest.
@@ -120,6 +138,7 @@ __attribute__((noinline)) void MultiplyUnpacked(const Product& p, int64_t row, i
   for (int i = 0; i < kRows * kVectors; ++i) {
     y[i / kVectors][i % kVectors] = block ? partial[i / kVectors][i % kVectors] : F32{};
   }
+  if (block + count == w.blocks) PrefetchResults<kRows, kVectors>(p, row + kRows, column);
   AddBlocks<kLong>(p, panel, p.rounded + row * w.blocks + block, count, next, y);
   if (block + count == w.blocks) return StoreResults(p, row, column, y, w.unit);
   BITFOLD_UNROLL
@@ -134,7 +153,7 @@ int64_t MultiplyManyRows(const Product& p, int64_t column, NextPanel& next) {
   using Unpacked = UnpackedPanel<C::kDotBits, kVectors>;
   constexpr int kRows = DotSum<C::kDotBits>::kMaxRows, kMaxPasses = 192 / kRows;
   constexpr int kMaxBlocks = 24 / OperandOf<C::kDotBits>::kParts;
-  static_assert(kMaxBlocks * kBlock % kMaxStretch == 0);
+  static_assert(kMaxBlocks * kBlock % kLongestStretch == 0);
   typename Unpacked::Block blocks[kMaxBlocks];
   F32 partial[kMaxPasses][kRows][kVectors];
   const Weight& w = *p.weight;
@@ -160,7 +179,7 @@ __attribute__((noinline)) void MultiplyRow(const Product& p, int64_t row, int64_
                                            int64_t end) {
   for (int64_t tile = begin; tile < end; ++tile) {
     auto next = FurtherOn<C::kBits>::From(*p.weight, tile);
-    MultiplyPacked<C, kLong, 1, kTileVectors>(p, row, tile * kTile, next);
+    MultiplyPacked<C, kLong, 1, kTileVectors>(p, row, row + 1, tile * kTile, next);
   }
 }
 
@@ -172,15 +191,13 @@ void MultiplyRounded(const Product& p, int64_t column) {
   if constexpr (kUnpackingPays && !C::kZeros && C::kScales == 1) {
     row = MultiplyManyRows<C, kLong, kVectors>(p, column, next);
   } else {
-    for (; row + kMaxRows <= p.rows; row += kMaxRows) {
-      MultiplyPacked<C, kLong, kMaxRows, kVectors>(p, row, column, next);
-    }
+    row = MultiplyPacked<C, kLong, kMaxRows, kVectors>(p, row, p.rows, column, next);
   }
   if constexpr (kMaxRows > 4 && kVectors > 1) {
-    for (; row + 4 <= p.rows; row += 4) MultiplyPacked<C, kLong, 4, kVectors>(p, row, column, next);
+    if (row + 4 <= p.rows) row = MultiplyPacked<C, kLong, 4, kVectors>(p, row, p.rows, column, next);
   }
   if constexpr (kMaxRows > 2 && kVectors > 1) {
-    for (; row + 2 <= p.rows; row += 2) MultiplyPacked<C, kLong, 2, kVectors>(p, row, column, next);
+    if (row + 2 <= p.rows) row = MultiplyPacked<C, kLong, 2, kVectors>(p, row, p.rows, column, next);
   }
   // The tiles that end in this panel.
   const int64_t begin = column / kTile, end = (column + kVectors * kLanes) / kTile;

@@ -5,7 +5,9 @@
 #include "channels.h"
 #include "multiply.h"
 #include "nearest.h"
+#include "norm.h"
 #include "round.h"
+#include "taps.h"
 #include "unpack.h"
 
 #define BITFOLD_QUOTE(name) #name
@@ -21,8 +23,12 @@ extern const Kernels BITFOLD_TARGET = {
     kSearchRows,
     ScaleRow,
     RotateRow,
-    RoundRow,
+    ScaleAndRotateRow,
+    RoundRows,
     Multiply,
+    CombineTaps,
+    NormalizeRows,
+    TransposeMatrix,
     UnpackColumn,
     AttendTile,
     AttendKeys,

@@ -100,6 +100,44 @@ BITFOLD_INLINE F32 AddPairs(F32 a, F32 b, std::integer_sequence<int, kLane...>) 
   return Shuffle<(2 * kLane)...>(a, b) + Shuffle<(2 * kLane + 1)...>(a, b);
 }
 
+// Exchanges the lanes of `a` that have the bit `kDistance` with those of `b` that lack it.
+template <int kDistance, int... kLane>
+BITFOLD_INLINE void Exchange(F32& a, F32& b, std::integer_sequence<int, kLane...>) {
+  const F32 low = Shuffle<(kLane & kDistance ? kLanes + kLane - kDistance : kLane)...>(a, b);
+  b = Shuffle<(kLane & kDistance ? kLanes + kLane : kLane + kDistance)...>(a, b);
+  a = low;
+}
+
+template <int kDistance = kLanes / 2>
+BITFOLD_INLINE void Transpose(F32 (&rows)[kLanes]) {
+  BITFOLD_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    if (!(i & kDistance)) Exchange<kDistance>(rows[i], rows[i | kDistance], LaneIndices{});
+  }
+  if constexpr (kDistance > 1) Transpose<kDistance / 2>(rows);
+}
+
+// Loads `count` floats, or a whole vector if there are more. The other lanes are 0.
+BITFOLD_INLINE F32 LoadFirst(const float* from, int64_t count) {
+  if (count >= kLanes) return Load<F32>(from);
+#if defined(__AVX512F__)
+  return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+#else
+  F32 x{};
+  for (int lane = 0; lane < count; ++lane) x[lane] = from[lane];
+  return x;
+#endif
+}
+
+BITFOLD_INLINE void StoreFirst(float* to, int64_t count, F32 x) {
+  if (count >= kLanes) return Store(to, x);
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(to, (1u << count) - 1, x);
+#else
+  for (int lane = 0; lane < count; ++lane) to[lane] = x[lane];
+#endif
+}
+
 // Loads one narrow integer into each lane.
 template <typename T>
 BITFOLD_INLINE I32 LoadWidened(const T* from) {
@@ -202,19 +240,6 @@ BITFOLD_INLINE F32 LookUpFloats(const float* table, I32 indices) {
 #else
   return F32{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
 #endif
-}
-
-// exp(x) for x <= 0, to about 2e-7 of itself. NaN stays NaN.
-BITFOLD_INLINE F32 Exp(F32 x) {
-  const I32 vanishes = x < -87.0f;
-  const I32 exponent = RoundToInt(x * 1.44269504f);
-  const F32 n = ToFloat(exponent);
-  const F32 r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts.
-  F32 series = Splat(1.0f / 720);
-  constexpr float kTaylor[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
-  BITFOLD_UNROLL
-  for (const float term : kTaylor) series = series * r + term;
-  return vanishes ? F32{} : series * F32((U32(exponent) + 127) << 23);
 }
 
 }  // namespace

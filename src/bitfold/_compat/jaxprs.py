@@ -10,6 +10,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,8 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jax.interpreters import partial_eval
+
+from bitfold._compat import elementwise
 
 Var = Any  # A variable or a literal. `type_of` gives its shape and dtype.
 LABEL = re.compile(r"bitfold_product_\d+")  # See `Program.labelled`.
@@ -65,6 +68,17 @@ class Program:
         """Evaluates the program, with these in place of the values of its `constants`."""
         return jax.core.eval_jaxpr(self._open, constants, *operands)
 
+    @staticmethod
+    def of(eqns: Sequence["Equation"], inputs: Sequence[Var], outputs: Sequence[Var]) -> "Program":
+        """Returns a part of another program, which can be read but not `run`."""
+        own = [eqn._equation for eqn in eqns]
+        return Program(SimpleNamespace(constvars=(), invars=inputs, outvars=outputs, eqns=own))
+
+    def pruned(self) -> "Program":
+        """Drops the equations whose results are not used, at any depth."""
+        live, _ = partial_eval.dce_jaxpr(self._open, True, instantiate=True)
+        return Program(ClosedJaxpr(live, list(self.constants().values())))
+
     def labelled(self) -> "Program":
         """Drops unused equations, and gives each product a `label` that survives compilation."""
         numbers, done = itertools.count(), {}
@@ -88,7 +102,7 @@ class Program:
             params = {name: in_parameter(value) for name, value in equation.params.items()}
             return equation.replace(params=params, source_info=source)
 
-        live, _ = partial_eval.dce_jaxpr(self._open, True, instantiate=True)
+        live = self.pruned()._open
         return Program(ClosedJaxpr(in_parameter(live), list(self.constants().values())))
 
 
@@ -107,6 +121,11 @@ class Equation:
     def options(self) -> dict[str, Any]:
         """The keyword arguments of the rule."""
         return self._read(self._equation, **self._equation.params)
+
+    @property
+    def in_numpy(self) -> Callable[..., Any] | None:
+        """The same function of NumPy arrays, if the equation is elementwise."""
+        return elementwise.in_numpy(self.name, self._equation.params)
 
     @property
     def label(self) -> str | None:
@@ -291,6 +310,10 @@ def _sum(equation: Any, **params: Any) -> dict[str, Any]:
     return {"terms": given.size // max(result.size, 1)}
 
 
+def _reduction(equation: Any, axes: Any, **_: Any) -> dict[str, Any]:
+    return {"axes": tuple(axes), **_sum(equation)}
+
+
 def _foreign(equation: Any, target_name: str, attributes: Any, **_: Any) -> dict[str, Any]:
     return {"target": target_name, "attributes": dict(attributes)}
 
@@ -303,6 +326,14 @@ _CONVOLUTION = _take(
     numbers="dimension_numbers",
     groups="feature_group_count",
     batch_groups="batch_group_count",
+)
+
+_POOL = _take(
+    sizes="window_dimensions",
+    strides="window_strides",
+    padding="padding",
+    input_dilation="base_dilation",
+    dilation="window_dilation",
 )
 
 # Keyed by name, so that a primitive which a release lacks costs nothing.
@@ -339,11 +370,13 @@ _OPS: dict[str, tuple[str | None, Callable[..., dict[str, Any]]]] = {
     "while": ("while", _while),
     "cond": ("cond", _cond),
     "shard_map": ("shard_map", _shard_map),
-    # Only the audit knows these.
-    "add": ("add", _nothing),
-    "sub": ("add", _nothing),
-    "exp": ("exp", _nothing),
-    "reduce_max": ("max", _nothing),
+    # Only fusion and the audit know these.
+    **{name: (name, _nothing) for name in ("add", "sub", "mul", "div", "exp", "tanh")},
+    "iota": ("iota", _take(dim="dimension")),
+    "pad": ("pad", _take(margins="padding_config")),
+    "reduce_max": ("max", _reduction),
+    "reduce_sum": ("sum", _reduction),
+    "reduce_window_max": ("max_pool", _POOL),
     "ffi_call": ("foreign", _foreign),
-    **dict.fromkeys(("reduce_sum", "cumsum", "reduce_window_sum", "scatter-add"), ("sum", _sum)),
+    **dict.fromkeys(("cumsum", "reduce_window_sum", "scatter-add"), ("sum", _sum)),
 }

@@ -7,6 +7,8 @@ import jax
 
 # While true, programs are traced for another runtime, which has no kernels. JAX's caches see it.
 exporting = jax.make_user_context(False)
+# While false, the replay gives each equation a call of its own.
+fusing = jax.make_user_context(True)
 
 
 def is_traced(x: Any) -> bool:

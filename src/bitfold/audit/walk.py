@@ -18,7 +18,7 @@ from bitfold.audit.sources import is_in_own_op, source_of
 from bitfold.ops.activations import MODES
 
 _PRODUCTS = {"dot": "matmul", "ragged_dot": "matmul", "convolution": "convolution"}
-_KEEP_A_TOTAL = "add", "cast", "identity", "reshape", "select"
+_KEEP_A_TOTAL = "add", "sub", "cast", "identity", "reshape", "select"
 
 
 class _Total(NamedTuple):
@@ -222,7 +222,7 @@ class Walk:
 def _totals_after(eqn: Equation, totals: frozenset[_Total], site: _Site) -> frozenset[_Total]:
     if eqn.op not in _KEEP_A_TOTAL or site.is_backward:
         return frozenset()
-    if eqn.op != "add":
+    if eqn.op not in ("add", "sub"):
         return totals
     return frozenset(_Total(total.carry, (site.path, site.source)) for total in totals)
 

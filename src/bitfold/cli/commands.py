@@ -19,7 +19,7 @@ import typer
 import bitfold
 from bitfold import models, ops
 from bitfold.cli import distillation, plotting
-from bitfold.cli.console import note, progress_bar, show, size, table, write
+from bitfold.cli.console import note, show, size, table, write
 from bitfold.cli.demo import Demo
 from bitfold.formats.format import weight_spelling
 from bitfold.io.paths import expanded
@@ -33,6 +33,7 @@ from bitfold.models.evaluation.quality import read_text
 from bitfold.models.inputs.text_files import decoded_lines
 from bitfold.models.language_model import unwrap
 from bitfold.ops.backends.native import format_obstacle
+from bitfold.progress_bars import progress_bar
 
 app = typer.Typer(
     help="Quantize language models and encoders to 2-8 bits, and run them faster.",

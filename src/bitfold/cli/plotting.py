@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bitfold import Budget, models
-from bitfold.cli.console import progress_bar
 from bitfold.io import atomic_file
 from bitfold.io.paths import expanded
 from bitfold.models.compress.recipes import open_float, quantize_each
 from bitfold.models.evaluation.quality import read_text, sampled_text
 from bitfold.models.language_model import unwrap
+from bitfold.progress_bars import progress_bar
 
 
 class Point(NamedTuple):

@@ -1,6 +1,7 @@
 """Turns float arrays into QArrays."""
 
 import math
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from bitfold.formats import shards
 from bitfold.formats.arrays import Arrays, array_specs
 from bitfold.formats.channels import ROTATED_BLOCK, signs, to_stored_basis
 from bitfold.formats.format import Format, group_size
-from bitfold.formats.layout import TILE, ceil_div, split_last, to_words
+from bitfold.formats.layout import BLOCK, TILE, ceil_div, split_last, to_words
 from bitfold.formats.levels import E4M3, LEVEL_SETS
 from bitfold.formats.qarray import QArray, assemble, storage_order
 from bitfold.formats.search import round_groups
@@ -67,7 +68,8 @@ def pack(
     else:
         with eagerly():  # A constant is packed at once, even while tracing.
             matrices, shared = jax.device_get(normalize(matrices, channel_scales, format))
-            arrays = encode_in_pieces(encode, matrices.reshape(-1, depth), format)
+            encode_all = _encode_by_runs if channel_scales is None else encode_in_pieces
+            arrays = encode_all(encode, matrices.reshape(-1, depth), format)
     arrays = jax.tree.map(lambda x: x.reshape(*stack, columns, -1), arrays) | shared
     arrays["gains"] = (
         None if channel_scales is None else np.broadcast_to(channel_scales, (*stack, depth))
@@ -165,6 +167,24 @@ def encode_in_pieces(
             encoded = encode(padded)
         pieces.append(jax.device_get(encoded))
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *pieces)
+
+
+def _encode_by_runs(
+    encode: Callable[[np.ndarray], Arrays], columns: np.ndarray, format: Format
+) -> Arrays:
+    """As `encode_in_pieces`, on runs of whole groups, so that one program serves many depths."""
+    count, depth = columns.shape
+    run = math.lcm(format.group or 1, BLOCK)
+    if format.group is None or depth < format.group:
+        # Zeros after a lone group change nothing if 0 is a level. They cost little in one piece.
+        run = min(format.group or sys.maxsize, max(BLOCK, 1 << (depth - 1).bit_length()))
+        is_free = 0 in LEVEL_SETS[format.grid].levels and count * run <= _WEIGHTS_AT_ONCE
+        if not is_free or run % BLOCK:
+            return encode_in_pieces(encode, columns, format)
+    runs = np.pad(columns, [(0, 0), (0, -depth % run)]) if depth % run else columns
+    arrays = encode_in_pieces(encode, runs.reshape(-1, run), format)
+    lengths = {name: spec.length for name, spec in array_specs(format, depth).items()}
+    return {n: x.reshape(count, -1)[:, : lengths[n]] for n, x in arrays.items() if x is not None}
 
 
 def check_range(weights: np.ndarray, format: Format) -> None:

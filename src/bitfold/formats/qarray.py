@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from bitfold import meshes
+from bitfold._compat import linen
 from bitfold.formats.arrays import Arrays, array_specs
 from bitfold.formats.channels import ROTATED_BLOCK, from_stored_basis
 from bitfold.formats.format import Format, group_size, refuse_fixed_activations
@@ -45,6 +46,18 @@ class QArray:
     input_grid: jax.Array | None = dataclasses.field(default=None, kw_only=True)
     # Marks a checkpoint's embedding table, `[features, vocabulary]`, so that `lookup` can read it.
     _is_embedding: bool = dataclasses.field(default=False, kw_only=True, metadata=_STATIC)
+
+    def __post_init__(self) -> None:
+        if linen.is_checking_parameter():
+            self._refuse()
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise TypeError(
+            "A packed weight reached code that was written for float arrays. Call the model that "
+            "quantize() returned, or wrap the function, as in bitfold.intercept(net.apply)."
+        )
+
+    __getitem__ = __jax_array__ = __matmul__ = __rmatmul__ = _refuse
 
     @property
     def stack(self) -> tuple[int, ...]:

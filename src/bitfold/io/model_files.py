@@ -14,14 +14,16 @@ from bitfold.formats import QArray, shards
 from bitfold.io.paths import StrPath
 from bitfold.io.tensors import read_tensors, write_tensors
 from bitfold.transform import Quantized, Report, Weight, report
+from bitfold.transform.pytrees.keras_models import KerasModel
 from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places, settings
 from bitfold.transform.wrappers.quantized import unwrapped
 
 
 def save(path: StrPath, model: Any) -> None:
     """Writes a quantized model's arrays and report to one safetensors file, atomically."""
+    summary = report(model)
     # Formats are left out of the rows, since the packed arrays carry them.
-    rows = [{**vars(weight), "format": None} for weight in report(model).weights]
+    rows = [{**vars(weight), "format": None} for weight in summary.weights]
     model = unwrapped(model)
     arrays, names = flatten(model).arrays, _names(model)
     tensors, aliases, keys = {}, {}, {}
@@ -32,7 +34,8 @@ def save(path: StrPath, model: Any) -> None:
             tensors[name], keys[name] = jax.random.key_data(array), str(jax.random.key_impl(array))
         else:
             tensors[name] = array
-    contents = {"report": rows, "aliases": aliases, "keys": keys, "settings": settings(model)}
+    contents: dict[str, Any] = {"report": rows, "aliases": aliases, "keys": keys}
+    contents |= {"settings": settings(model), "fused": summary.fused, "fuse": summary.fuse}
     write_tensors(path, tensors, {"model": json.dumps(contents)})
 
 
@@ -54,6 +57,7 @@ def load(path: StrPath, like: Any) -> Quantized:
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} has a damaged header ({error!r}). Save it again.") from None
 
+    like = like.named_as(list(arrays)) if isinstance(like, KerasModel) else like
     skeleton, expected, _ = flatten(like)
     names = _names(like)
     advice = "Pass the model that was quantized as `like`."
@@ -106,4 +110,6 @@ def _restore(tensors: dict[str, Any], contents: Mapping[str, Any]) -> tuple[dict
             values |= {"format": array.format, "bytes": array.nbytes}
         return Weight(**values)
 
-    return tensors, Report(tuple(map(weight, contents["report"])))
+    fused = tuple((str(name), int(count)) for name, count in contents.get("fused", ()))
+    rows = tuple(map(weight, contents["report"]))
+    return tensors, Report(rows, fused, bool(contents.get("fuse", True)))

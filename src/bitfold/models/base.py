@@ -88,12 +88,16 @@ def _report(model: Model) -> Report:
     errors, notes = dict(model.errors), dict(model.notes)
 
     def recorded(row: Weight) -> Weight:
-        is_current = (row.path in errors) == isinstance(model.params[row.path], QArray)
-        note = notes.get(row.path, row.note) if is_current else row.note
-        return dataclasses.replace(row, error=errors.get(row.path), note=note)
+        if (row.path in errors) != (
+            row.format is not None
+        ):  # It has been packed or unpacked since.
+            return row
+        return dataclasses.replace(
+            row, error=errors.get(row.path), note=notes.get(row.path, row.note)
+        )
 
     traced = report(Plan(model, None, model.example, {}).finish({}))
-    return Report(tuple(map(recorded, traced.weights)))
+    return dataclasses.replace(traced, weights=tuple(map(recorded, traced.weights)))
 
 
 def keeping_report(qmodel: Quantized) -> Any:

@@ -17,6 +17,7 @@ NOT_FINITE = (
     "The model's activations are not finite: they overflow, or its input holds NaN. "
     "Check the input and the weights"
 )
+_MOST_READ = 2**16  # Elements that are checked on the host.
 
 
 def check_range(ids: Any, entries: int, what: str, mask: Any = True, kind: str = "token") -> None:
@@ -37,7 +38,11 @@ def is_outside(ids: jax.Array, entries: int) -> jax.Array:
 
 
 def finite(result: jax.Array) -> jax.Array:
-    if not is_traced(result) and not to_host(_is_finite(result)):
+    if is_traced(result):
+        return result
+    # A second program would take a tenth of a small encoder's call.
+    is_small = result.size <= _MOST_READ and result.is_fully_addressable
+    if not (np.isfinite(np.asarray(result)).all() if is_small else to_host(_is_finite(result))):
         raise ValueError(f"{NOT_FINITE}.")
     return result
 

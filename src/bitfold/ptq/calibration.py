@@ -1,7 +1,9 @@
 """Gathers a whole model's statistics: each batch runs forward, and back from a random probe."""
 
+import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,9 +13,10 @@ import numpy as np
 
 from bitfold import meshes
 from bitfold.caller import warn
-from bitfold.formats import Format, QArray, pack
+from bitfold.formats import BLOCK, Format, QArray, pack
 from bitfold.ptq.methods import Method
 from bitfold.ptq.pipeline import Sweep
+from bitfold.ptq.progress import StepCounter
 from bitfold.ptq.statistics import Recorder, StackStatistics
 from bitfold.transform import Plan, Target, interception
 from bitfold.transform.hooks.observed import Observed, observing
@@ -29,6 +32,13 @@ def stand_in(path: str, target: Target) -> QArray:
         return pack(target.weight, STAND_IN, target.axes)
 
 
+def _careful_stand_in(path: str, target: Target) -> QArray:
+    """In a narrow layer, one large input would round away most of the others."""
+    w = stand_in(path, target)
+    is_narrow = w.depth <= 2 * BLOCK
+    return dataclasses.replace(w, format=Format.parse(STAND_IN, "float")) if is_narrow else w
+
+
 class WholeModelStatistics:
     """The `StatisticsSource` of a method's batches, which are arguments like the example call's."""
 
@@ -36,8 +46,15 @@ class WholeModelStatistics:
     survey_share: float | None = None
 
     def __init__(
-        self, plan: Plan, method: Method, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+        self,
+        plan: Plan,
+        method: Method,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        steps: StepCounter,
     ) -> None:
+        steps.expect(operator.length_hint(method.batches))
+        self._steps = steps
         self._plan, self._method, self._args, self._kwargs = plan, method, args, kwargs
         self.warns_of_few_rows = not method.is_ample
 
@@ -46,10 +63,12 @@ class WholeModelStatistics:
 
     def _gather(self, paths: Sequence[str]) -> dict[str, StackStatistics]:
         plan, method, recorder = self._plan, self._method, Recorder()
-        stand_ins = {path: plan.placed(path, stand_in(path, plan.targets[path])) for path in paths}
+        stand_ins = {
+            path: plan.placed(path, _careful_stand_in(path, plan.targets[path])) for path in paths
+        }
         observed = {path: recorder.observe(w) for path, w in stand_ins.items()}
         model, differentiable = plan.model(observed), True
-        for seed, (batch, mask) in enumerate(_batches(method)):
+        for seed, (batch, mask) in enumerate(self._steps.count(_batches(method))):
             recorder.mask = mask
             args, kwargs = _arguments(batch, self._args)
             skeleton, arrays, _ = flatten((plan.call, (model, *args), {**self._kwargs, **kwargs}))

@@ -1,5 +1,6 @@
 """Chooses channel scales, as AWQ does: they move magnitude from activations to weights."""
 
+import dataclasses
 import functools
 
 import jax
@@ -8,12 +9,16 @@ import numpy as np
 
 from bitfold.formats import Format
 from bitfold.formats.channels import signs, to_stored_basis
-from bitfold.formats.packing import normalize, round_columns
+from bitfold.formats.layout import BLOCK, ceil_div
+from bitfold.formats.packing import as_matrices, normalize, round_columns
 from bitfold.formats.qarray import levels_and_scales
-from bitfold.ptq.statistics import Statistics
+from bitfold.ops.backends.table import activation_mode
+from bitfold.ptq.statistics import StackStatistics, Statistics
+from bitfold.transform import Target
 
 _SAMPLE = 128  # Columns on which candidates are compared.
 _POWERS = (0, 0.1, 0.2, 0.25, 0.3, 0.4, 0.5)
+_HARMLESS_ERROR = 0.015  # Of a product, relative.
 _WIDEST_RATIO = 256.0  # Between a channel's scale and the typical one.
 
 
@@ -42,6 +47,30 @@ def choose_channel_scales(
     return min(
         candidates, key=lambda channel_scales: float(_cost(sample, channel_scales, hessian, format))
     )
+
+
+def suited_to_outliers(format: Format, target: Target, found: StackStatistics) -> Format:
+    """Adds channel scales to a plain format, if a few large inputs would drown the others.
+
+    That is when rounding the activations would harm a product more than rounding its weights.
+    """
+    mode = activation_mode(format)
+    if format.channels != "plain" or mode not in ("int8", "int8/row"):
+        return format
+    matrices, noise, signal = as_matrices(np.asarray(target.weight), target.axes), 0.0, 0.0
+    for index, statistics in found.items():
+        inputs = np.diag(statistics.inputs).astype(np.float64)
+        weights = np.square(
+            matrices[index][:: ceil_div(len(matrices[index]), _SAMPLE)], dtype="f8"
+        ).mean(0)
+        starts = np.arange(0, len(inputs), BLOCK if mode == "int8" else len(inputs))
+        # A block's step is its largest input over 127, and rounding adds a twelfth of its square.
+        noise += (
+            np.maximum.reduceat(inputs, starts) @ np.add.reduceat(weights, starts) / 127**2 / 12
+        )
+        signal += inputs @ weights
+    is_drowned = noise > max(_HARMLESS_ERROR, 2.0**-format.bits) ** 2 * signal
+    return dataclasses.replace(format, channels="scaled") if is_drowned else format
 
 
 def channel_energy(columns: np.ndarray, statistics: Statistics) -> np.ndarray:

@@ -24,6 +24,7 @@ from bitfold.formats.packing import (
 from bitfold.formats.qarray import assemble
 from bitfold.ptq.channel_scales import channel_energy, choose_channel_scales, importance
 from bitfold.ptq.gptq import factor_inputs, factor_outputs, predicted_cost, round_columns_gptq
+from bitfold.ptq.progress import StepCounter
 from bitfold.ptq.statistics import MOST_INPUTS, OUTPUT_STEPS, StackStatistics, Statistics
 from bitfold.ptq.threads import for_each
 from bitfold.transform import Outcome, Target
@@ -41,9 +42,10 @@ def encode_all(
     formats: Mapping[str, Format],
     method: str,
     found: Mapping[str, StackStatistics | None],
+    steps: StepCounter | None = None,
 ) -> dict[str, Outcome]:
     """Encodes the targets that `formats` names, a few at a time."""
-    return for_each(lambda p: encode(p, targets[p], formats[p], method, found[p]), formats)
+    return for_each(lambda p: encode(p, targets[p], formats[p], method, found[p]), formats, steps)
 
 
 def sensitivities(

@@ -12,6 +12,7 @@ from bitfold.caller import warn
 from bitfold.formats import Format, packed_bytes
 from bitfold.formats.format import refuse_fixed_activations, weight_spelling
 from bitfold.ptq.budget import ROTATED_ERRORS, BitAllocation, Budget, Choices, candidates_of
+from bitfold.ptq.channel_scales import suited_to_outliers
 from bitfold.ptq.encoding import encode_all, sensitivities
 from bitfold.ptq.methods import format_for
 from bitfold.ptq.progress import StepCounter
@@ -79,16 +80,28 @@ def quantize_plan(
     method: str,
     source: StatisticsSource | None,
     steps: StepCounter,
+    scales_outliers: bool = False,
 ) -> list[Quantized]:
-    """Returns the model by each recipe, from one calibration. A budget needs a `source`."""
+    """Returns the model by each recipe, from one calibration. A budget needs a `source`.
+
+    With `scales_outliers`, a plain format becomes `/scaled` where the activations need that.
+    """
     paths = list(dict.fromkeys(path for recipe in recipes for path in _paths_to_pack(recipe)))
     outcomes: list[dict[str, Outcome]] = [{} for _ in recipes]
     with serial_blas() if source else contextlib.nullcontext():
+        # If all weights are encoded in one step, each of them is counted too.
+        by_weight = steps if source and source.steps == 1 else None
+        steps.expect(sum(len(_paths_to_pack(recipe)) for recipe in recipes) if by_weight else 0)
         choices, sweep = _choices_and_statistics(plan, recipes, paths, method, source, steps)
         for statistics in steps.count(sweep):
             for chosen, own in zip(choices, outcomes, strict=True):
                 formats = {p: f for p in statistics if isinstance(f := chosen[p], Format)}
-                own |= encode_all(plan.targets, formats, method, statistics)
+                if scales_outliers:
+                    formats = {
+                        p: suited_to_outliers(f, plan.targets[p], statistics[p])
+                        for p, f in formats.items()
+                    }
+                own |= encode_all(plan.targets, formats, method, statistics, by_weight)
             statistics.clear()
     if source and source.warns_of_few_rows:
         _warn_of_notes(outcomes[0])

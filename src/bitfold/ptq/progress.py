@@ -18,10 +18,11 @@ class StepCounter:
     def expect(self, steps: int) -> None:
         self._total += steps
 
-    def count(self, items: Iterable[T]) -> Iterator[T]:
+    def count(self, items: Iterable[T], tidies: bool = True) -> Iterator[T]:
         for item in items:
             yield item
-            self._tidy()
+            if tidies:
+                self._tidy()
             self._done += 1
             if self._progress:
-                self._progress(self._done, self._total)
+                self._progress(self._done, max(self._done, self._total))

@@ -4,13 +4,17 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from bitfold.caller import warn
+from bitfold.diagnosis.comparison import has_real_values, warn_if_far_off
+from bitfold.diagnosis.outputs import Example
 from bitfold.formats import Format
+from bitfold.progress_bars import progress_bar
 from bitfold.ptq.budget import Budget
 from bitfold.ptq.calibration import WholeModelStatistics
 from bitfold.ptq.methods import Method
 from bitfold.ptq.pipeline import FormatRule, make_recipe, quantize_plan
 from bitfold.ptq.progress import StepCounter
-from bitfold.transform import Plan, Quantized, Student
+from bitfold.transform import Plan, Quantized, Student, report
 from bitfold.transform.wrappers.student import convert
 
 
@@ -21,6 +25,7 @@ def quantize(
     method: Method | None = None,
     call: Callable[..., Any] | None = None,
     activations: str | None = None,
+    fuse: bool = True,
     **kwargs: Any,
 ) -> Quantized:
     """Returns a copy of `model` whose weights are packed, and which is called in the same way.
@@ -28,20 +33,25 @@ def quantize(
     For a Hugging Face folder or hub name, use `bitfold.models.quantize`.
 
     Args:
-        model: A callable pytree: a Flax NNX or Equinox module, or `partial(f, params)`. A student
-            from `trainable` is packed as it has learned, and takes no other argument.
+        model: A callable pytree: a Flax NNX or Equinox module, or `partial(f, params)`; or a Keras
+            model. A student from `trainable` is packed as it has learned, and takes no other
+            argument.
         format: Such as `"int4"`; or a function of a weight's path and array that returns a format,
             or None to leave it in float; or a `Budget`, which needs a `method`.
-        *args, **kwargs: Example inputs. Only the shapes and dtypes of their arrays matter, but
-            calibration passes `kwargs` as they are with every batch.
+        *args, **kwargs: Example inputs. Their shapes and dtypes are enough. If they hold real
+            values, both models run on them once, and a large error is warned of. Calibration passes
+            `kwargs` as they are with every batch.
         method: `gptq`, `awq` or `rtn` of calibration batches. Without it no data is used.
         call: Traced as `call(model, *args, **kwargs)`, for when calling the model misses weights.
         activations: How the kernels round activations, in place of the format's own setting.
+        fuse: Whether attention, and the bias, norm, residual and activation after a product, may
+            run inside the kernels. The results differ only as the order of float sums does.
     """
     if isinstance(model, Student):
         if (
             args
             or kwargs
+            or not fuse
             or any(given is not None for given in (format, method, call, activations))
         ):
             raise TypeError("A student has its formats already. Call quantize(student) alone.")
@@ -61,7 +71,28 @@ def quantize(
         )
     if not isinstance(format, Budget) and not callable(format):
         format = Format.parse(format, activations)
-    plan, name = Plan(model, call, args, kwargs), method.name if method else "rtn"
+    plan, name = Plan(model, call, args, kwargs, fuse), method.name if method else "rtn"
+    _warn_of_closures(plan)
     recipe = make_recipe(plan, format, name, activations)
-    source = WholeModelStatistics(plan, method, args, kwargs) if method else None
-    return quantize_plan(plan, [recipe], name, source, StepCounter())[0]
+    if method is None:
+        (qmodel,) = quantize_plan(plan, [recipe], name, None, StepCounter())
+    else:
+        with progress_bar("Calibrating") as progress:
+            source = WholeModelStatistics(
+                plan, method, args, kwargs, steps := StepCounter(progress)
+            )
+            (qmodel,) = quantize_plan(plan, [recipe], name, source, steps, scales_outliers=True)
+    if report(qmodel).errors and has_real_values((args, kwargs)):
+        warn_if_far_off(qmodel, plan.model({}), Example(plan.call, args, kwargs))
+    return qmodel
+
+
+def _warn_of_closures(plan: Plan) -> None:
+    """Warns if what cannot be packed would be a notable part of the model."""
+    hidden = sum(row.bytes for row in plan.closed_over)
+    if 10 * hidden > sum(w.nbytes for w in plan.weights.values()):
+        warn(
+            f"The call closes over {hidden / 1e6:.3g} MB of matrices, such as one of shape "
+            f"{plan.closed_over[0].shape}, which stay in float. If they are weights, pass them "
+            "with the others, as in partial(f, params)."
+        )

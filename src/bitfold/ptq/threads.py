@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from bitfold import ops
+from bitfold.ptq.progress import StepCounter
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -22,8 +23,13 @@ def serial_blas() -> Iterator[None]:
         yield
 
 
-def for_each(function: Callable[[K], T], keys: Iterable[K]) -> dict[K, T]:
+def for_each(
+    function: Callable[[K], T], keys: Iterable[K], steps: StepCounter | None = None
+) -> dict[K, T]:
     """Calls `function` on a few keys, such as the paths of weights, at a time."""
     keys = list(keys)
     with ThreadPoolExecutor(min(ops.threads() or 1, _MOST_THREADS)) as pool:
-        return dict(zip(keys, pool.map(function, keys), strict=True))
+        results = pool.map(function, keys)
+        return dict(
+            zip(keys, steps.count(results, tidies=False) if steps else results, strict=True)
+        )

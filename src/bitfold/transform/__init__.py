@@ -3,7 +3,7 @@
 from bitfold.transform.interception import intercept
 from bitfold.transform.planning import Outcome, Plan, Target
 from bitfold.transform.reports import Report, Weight
-from bitfold.transform.wrappers.quantized import Quantized, report
+from bitfold.transform.wrappers.quantized import Quantized, dequantize, report
 from bitfold.transform.wrappers.student import Student
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "Student",
     "Target",
     "Weight",
+    "dequantize",
     "intercept",
     "report",
 ]

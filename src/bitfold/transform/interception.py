@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from bitfold._compat import nnx
+from bitfold._compat.tracers import fusing
 from bitfold.caller import warn
 from bitfold.transform import tracing
 from bitfold.transform.forwarding import Wrapper
@@ -23,11 +24,12 @@ from bitfold.transform.views.weights import Weights
 _before_own_edits: dict[Any, Any] = {}
 
 
-def intercept(function: Callable[..., Any]) -> Callable[..., Any]:
+def intercept(function: Callable[..., Any], *, fuse: bool = True) -> Callable[..., Any]:
     """Makes a function that was written for float arrays accept `QArray`s in any of its arguments.
 
     Matmuls, convolutions and lookups run on the packed weights. Any other use dequantizes them,
-    with a warning. The result is jitted, with every argument that is not an array static.
+    with a warning. The result is jitted, with every argument that is not an array static. `fuse` is
+    as in `quantize`.
     """
     tree = as_pytree(function)
 
@@ -41,7 +43,7 @@ def intercept(function: Callable[..., Any]) -> Callable[..., Any]:
             return x.model if own else x
 
         args, kwargs = tuple(map(opened, args)), {name: opened(x) for name, x in kwargs.items()}
-        return call(tree, args, kwargs, None, stand_ins)
+        return call(tree, args, kwargs, None if fuse else Report((), fuse=False), stand_ins)
 
     return intercepted
 
@@ -76,7 +78,8 @@ def _intercepted(
 ) -> tuple[Skeleton, list[Any]]:
     packed = {index: array for index, array in enumerate(arrays) if isinstance(array, Packed)}
     weights = Weights(packed)
-    outcome = tracing.run(call, arrays, weights, {index: index for index in packed})
+    with fusing(fusing.value and (report is None or report.fuse)):
+        outcome = tracing.run(call, arrays, weights, {index: index for index in packed})
     if call.snapshots and (now := flatten(call.build(arrays)).skeleton.snapshots) != call.snapshots:
         _before_own_edits[now] = call.snapshots
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import operator
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,14 +13,16 @@ import numpy as np
 
 from bitfold import meshes
 from bitfold._compat import nnx
-from bitfold._compat.tracers import is_traced
+from bitfold._compat.jaxprs import Program
+from bitfold._compat.tracers import fusing, is_traced
 from bitfold.formats import QArray, shards
 from bitfold.transform import tracing
+from bitfold.transform.closures import closed_over
 from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places
 from bitfold.transform.reports import Report, Weight
 from bitfold.transform.views.uses import OVERWRITE, Use, choose_axes
-from bitfold.transform.views.weights import AbstractWeight, Weights
+from bitfold.transform.views.weights import AbstractWeight, Leaf, Weights
 from bitfold.transform.wrappers.quantized import Quantized
 
 
@@ -53,6 +56,7 @@ class Plan:
     Attributes:
       weights: every float weight. One that is shared appears under its first path.
       targets: those that can be packed.
+      closed_over: a row for each matrix that the call uses and the model's pytree lacks.
     """
 
     def __init__(
@@ -61,6 +65,7 @@ class Plan:
         call: Callable[..., Any] | None,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
+        fuse: bool = True,
     ) -> None:
         model = as_pytree(model)
         _check_model(model, call)
@@ -77,7 +82,11 @@ class Plan:
             for index, first in enumerate(self._firsts)
             if first in self._paths and not where[index].is_state and _is_matrix(arrays[first])
         }
-        self._uses = _find_uses((model, self.call, args, kwargs), sources)
+        self._example, self._fuse = (self.call, args, kwargs), fuse
+        abstract = {source: _abstract(arrays[source]) for source in sources.values()}
+        with fusing(False):
+            found = _replay_abstractly((model, *self._example), sources, abstract)
+        self._uses, self.closed_over = _by_source(found), list(_closure_rows(*found.programs))
 
         self.weights = {paths[0]: arrays[first] for first, paths in self._paths.items()}
         if len(self.weights) < len(self._paths):
@@ -119,16 +128,31 @@ class Plan:
         packed = {path: o.packed for path, o in outcomes.items() if o.packed is not None}
         model = self.model({path: self.placed(path, w) for path, w in packed.items()})
         leaves = flatten(model).arrays
+        uses, fused = self._final_uses(model)
         rows = (
             _describe(
                 paths,
                 leaves[first],
-                self._uses[first],
+                uses[first] or self._uses[first],
                 outcomes.get(paths[0], Outcome(None, note=self._notes[paths[0]])),
+                is_used=bool(uses[first]),
             )
             for first, paths in sorted(self._paths.items())
         )
-        return Quantized(model, Report(tuple(rows)))
+        counts = tuple(collections.Counter(fused).items())
+        return Quantized(model, Report((*rows, *self.closed_over), counts, self._fuse))
+
+    def _final_uses(self, model: Any) -> tuple[Mapping[int, list[Use]], Sequence[str]]:
+        """Replays the example as it will really run, and returns its uses and its fusions."""
+        arrays = flatten(model).arrays
+        sources = {
+            i: first for i, first in enumerate(self._firsts) if isinstance(arrays[i], Packed)
+        }
+        # The model's first call will warn for itself.
+        with fusing(self._fuse), warnings.catch_warnings(action="ignore"):
+            leaves = {source: arrays[source] for source in sources.values()}
+            found = _replay_abstractly((model, *self._example), sources, leaves)
+        return _by_source(found), found.fusions
 
 
 def _check_model(model: Any, call: Any) -> None:
@@ -163,16 +187,34 @@ def _apply(model: Any, call: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     return call(model, *args, **kwargs)
 
 
-def _find_uses(example: tuple[Any, ...], sources: Mapping[int, int]) -> dict[int, list[Use]]:
-    """Replays the example abstractly. The model comes first, so its arrays keep their indices."""
+def _replay_abstractly(
+    example: tuple[Any, ...], sources: Mapping[int, int], leaves: Mapping[int, Leaf]
+) -> Weights:
+    """Returns the record of a replay. The model comes first, so its arrays keep their indices."""
     skeleton, arrays, _ = flatten((_apply, example, {}))
-    weights = Weights({source: _abstract(arrays[source]) for source in sources.values()})
+    weights = Weights(leaves)
+
+    def run(leaves: Mapping[int, Leaf], others: Sequence[Any]) -> None:
+        weights.leaves = leaves
+        tracing.run(skeleton, others, weights, sources)
+
     others = [None if index in sources else array for index, array in enumerate(arrays)]
-    jax.eval_shape(lambda others: tracing.run(skeleton, others, weights, sources), others)
+    jax.eval_shape(run, leaves, others)
+    return weights
+
+
+def _by_source(weights: Weights) -> dict[int, list[Use]]:
     uses = collections.defaultdict(list)
     for source, use in weights.uses:
         uses[source].append(use)
     return uses
+
+
+def _closure_rows(program: Program) -> Iterator[Weight]:
+    for index, (array, use) in enumerate(closed_over(program)):
+        size, dtype = array.size * array.dtype.itemsize, array.dtype.name
+        note = "closed over by the call"
+        yield Weight(f"<closure {index}>", tuple(array.shape), None, size, dtype, (), (use,), note)
 
 
 def _abstract(weight: Any) -> AbstractWeight:
@@ -195,10 +237,12 @@ def _axes_or_reason(weight: Any, uses: Sequence[Use]) -> tuple[tuple[int, ...] |
     return axes, ""
 
 
-def _describe(paths: Sequence[str], leaf: Any, uses: Sequence[Use], outcome: Outcome) -> Weight:
+def _describe(
+    paths: Sequence[str], leaf: Any, uses: Sequence[Use], outcome: Outcome, is_used: bool
+) -> Weight:
     format, axes = (leaf.format, leaf.axes) if isinstance(leaf, Packed) else (None, ())
     notes = [outcome.note]
-    if format and (misses := dict.fromkeys(filter(None, (use.miss(axes) for use in uses)))):
+    if is_used and (misses := dict.fromkeys(filter(None, (use.miss(axes) for use in uses)))):
         notes.insert(0, "dequantized: " + "; ".join(misses))
     # A loop that reads one layer's bias is not worth calling a lookup.
     kinds = dict.fromkeys(use.kind for use in uses if format or not use.against_packing)

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax.errors import InconclusiveDimensionOperation
 
 from bitfold._compat.jaxprs import Equation, Program, Var, is_literal, literal_value, type_of
+from bitfold.transform.fusion.fuser import Fuser, can_fuse, holds_fusions
+from bitfold.transform.fusion.siblings import MOST_FUSED, DotIndex, is_cheap
 from bitfold.transform.hooks.training import TrainingWeight
 from bitfold.transform.rules import calls, control_flow, products, rearrange
 from bitfold.transform.rules.convolution import convolution
-from bitfold.transform.rules.fusion import MOST_FUSED, DotIndex
 from bitfold.transform.rules.products import Joined
 from bitfold.transform.rules.shard_map import shard_map
 from bitfold.transform.views.view import Unsupported, Value, View, stored_axes
@@ -41,10 +42,7 @@ def _compute(
     return weights.compute(eqn.outputs, lambda own, *x: rule(own, eqn, *x, **options), *operands)
 
 
-_RULES: dict[str | None, Callable[..., list[Value]]] = {
-    "stop_gradient": _stop_gradient,
-    "ragged_dot": functools.partial(_compute, products.ragged_dot),
-    "convolution": functools.partial(_compute, convolution),
+_CALLS: dict[str | None, Callable[..., list[Value]]] = {
     "jit": functools.partial(calls.jit, replay),
     "remat": functools.partial(calls.remat, replay),
     "custom_derivative": functools.partial(calls.custom_derivative, replay),
@@ -53,45 +51,60 @@ _RULES: dict[str | None, Callable[..., list[Value]]] = {
     "while": functools.partial(control_flow.while_loop, replay),
     "cond": functools.partial(control_flow.cond, replay),
 }
+_RULES: dict[str | None, Callable[..., list[Value]]] = {
+    "stop_gradient": _stop_gradient,
+    "ragged_dot": functools.partial(_compute, products.ragged_dot),
+    "convolution": functools.partial(_compute, convolution),
+    **_CALLS,
+}
 
 
 class _Interpreter:
     """The values of one program's variables."""
 
     def __init__(self, weights: Weights, program: Program, operands: Sequence[Value]) -> None:
-        self._weights, self._program, self._eqns = weights, program, program.eqns()
-        self._values = program.constants() | dict(zip(program.inputs, operands, strict=True))
-        self._done: set[Equation] = set()  # Fusing dots runs some equations ahead of their turn.
+        self.weights, self.program, self.eqns = weights, program, program.eqns()
+        self.values = program.constants() | dict(zip(program.inputs, operands, strict=True))
+        self.done: set[Equation] = set()  # Fusion runs some equations ahead of their turn.
+        self._fuser = Fuser(self, replay) if can_fuse() else None
 
     def run(self) -> list[Value]:
-        for eqn in self._eqns:
-            self._run_eqn(eqn)
-        return [self._get(var) for var in self._program.outputs]
+        for eqn in self.eqns:
+            self.run_eqn(eqn)
+        return [self._get(var) for var in self.program.outputs]
+
+    def prerequisites(
+        self, variables: Sequence[Var], allows: Callable[[Equation], bool]
+    ) -> list[Equation] | None:
+        return self._dots.prerequisites(variables, self.values, allows)
 
     @functools.cached_property
     def _dots(self) -> DotIndex:
-        return DotIndex(self._eqns, self._program.outputs)
+        return DotIndex(self.eqns, self.program.outputs)
 
     def _get(self, var: Var) -> Value:
-        return literal_value(var) if is_literal(var) else self._values[var]
+        return literal_value(var) if is_literal(var) else self.values[var]
 
     def _finish(self, eqn: Equation, results: Sequence[Value]) -> None:
-        self._done.add(eqn)
-        self._values.update(zip(eqn.outputs, results, strict=True))
+        self.done.add(eqn)
+        self.values.update(zip(eqn.outputs, results, strict=False))  # A fusion sets its own.
 
-    def _run_eqn(self, eqn: Equation) -> None:
-        if eqn in self._done:
+    def run_eqn(self, eqn: Equation) -> None:
+        if eqn in self.done:
             return
         operands = [self._get(var) for var in eqn.inputs]
         with eqn.context():
-            if not any(isinstance(operand, View | Joined) for operand in operands):
+            if self._fuser and self._fuser.run(eqn, operands):
+                return
+            has_weight = any(isinstance(operand, View | Joined) for operand in operands)
+            if not has_weight and not (self._fuser and eqn.op in _CALLS and holds_fusions(eqn)):
                 return self._finish(eqn, eqn.bind(*operands))
             try:
                 return self._finish(eqn, self._apply_rule(eqn, operands))
             except Unsupported as refusal:
                 reason = str(refusal)
             arrays = [
-                self._weights.as_array(operand, var, eqn.name, reason)
+                self.weights.as_array(operand, var, eqn.name, reason)
                 for operand, var in zip(operands, eqn.inputs, strict=True)
             ]
             self._finish(eqn, eqn.bind(*arrays))
@@ -104,7 +117,7 @@ class _Interpreter:
         if eqn.op == "dot":
             return self._dot(eqn, operands)
         if eqn.op in _RULES:
-            return _RULES[eqn.op](self._weights, eqn, *operands, **eqn.options)
+            return _RULES[eqn.op](self.weights, eqn, *operands, **eqn.options)
         if eqn.op not in rearrange.RULES:
             raise Unsupported
         try:
@@ -113,7 +126,7 @@ class _Interpreter:
             raise Unsupported("rearranged by a size that is left open") from None
         # Gathered rows are activations from here on. Gathered matrices are still weights.
         if eqn.op == "gather" and sum(bool(stored_axes(dim)) for dim in results[0].dims) < 2:
-            return [self._weights.as_array(results[0], eqn.outputs[0], eqn.name)]
+            return [self.weights.as_array(results[0], eqn.outputs[0], eqn.name)]
         return results
 
     def _join(self, eqn: Equation, operands: Sequence[Value]) -> Joined:
@@ -121,7 +134,7 @@ class _Interpreter:
         reader = self._dots.only_reader(output)
         if reader is None or not all(isinstance(operand, View) for operand in operands):
             raise Unsupported
-        others = [self._values.get(var) for var in reader.inputs if not is_literal(var)]
+        others = [self.values.get(var) for var in reader.inputs if not is_literal(var)]
         is_first = not any(isinstance(other, Joined) for other in others)
         if not (is_first and products.can_join(reader, reader.inputs.index(output), **eqn.options)):
             raise Unsupported
@@ -131,21 +144,26 @@ class _Interpreter:
         """Runs a dot, and with it the later dots of the same activation by other weights."""
         for side, operand in enumerate(operands):
             if isinstance(operand, Joined):
-                return [products.joined_dot(self._weights, operands[1 - side], eqn, side, operand)]
+                return [products.joined_dot(self.weights, operands[1 - side], eqn, side, operand)]
         side = products.weight_side(operands)
         x, dots = operands[1 - side], [(eqn, side, operands[side])]
+        if products.sums_picks(*dots[0]):
+            return [products.dot_over_picks(self.weights, x, *dots[0])]
         for other, other_side in (
             [] if isinstance(x, View) else self._dots.sharing_input(eqn, 1 - side)
         ):
-            if other is eqn or other in self._done or len(dots) == MOST_FUSED:
+            if other is eqn or other in self.done or len(dots) == MOST_FUSED:
                 continue
             var = other.inputs[other_side]
-            if (early := self._dots.prerequisites(var, self._values)) is not None:
+            if (early := self.prerequisites([var], is_cheap)) is not None:
                 for prerequisite in early:
-                    self._run_eqn(prerequisite)
-                if isinstance(view := self._get(var), View):
+                    self.run_eqn(prerequisite)
+                view = self._get(var)
+                if isinstance(view, View) and not products.sums_picks(other, other_side, view):
                     dots.append((other, other_side, view))
-        ours, *theirs = products.dot(self._weights, x, dots)
+        if self._fuser and self._fuser.run_dots(x, dots):
+            return []
+        ours, *theirs = products.dot(self.weights, x, dots)
         for (other, _, _), result in zip(dots[1:], theirs, strict=True):
             self._finish(other, [result])
         return [ours]

@@ -7,6 +7,7 @@ import math
 from bitfold import ops
 from bitfold.formats import Format
 from bitfold.formats.format import weight_spelling
+from bitfold.ops import fused as fused_ops
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,9 +29,17 @@ class Weight:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """Every weight's format, size and uses. It prints as a table."""
+    """Every weight's format, size and uses. It prints as a table.
+
+    Attributes:
+      weights: A row for each.
+      fused: Each kind of kernel call that does several of the model's steps, with its count.
+      fuse: The option of `quantize`.
+    """
 
     weights: tuple[Weight, ...]
+    fused: tuple[tuple[str, int], ...] = ()
+    fuse: bool = True
 
     @property
     def weight_bytes(self) -> int:
@@ -60,7 +69,10 @@ class Report:
         kernels = dict.fromkeys(
             f"{weight_spelling(f)}: {ops.kernel_for(f)}" for f in dict.fromkeys(formats)
         )
-        return "\n".join([*(layout.format(*row).rstrip() for row in rows), total, *kernels])
+        fused = [f"fused: {count} x {name}" for name, count in self.fused]
+        if formats and (reason := fused_ops.obstacle() if self.fuse else "fuse=False"):
+            fused = [f"nothing is fused: {reason}"]
+        return "\n".join([*(layout.format(*row).rstrip() for row in rows), total, *kernels, *fused])
 
     def __hash__(self) -> int:
         return self._hash

@@ -9,12 +9,13 @@ from bitfold._compat import nnx
 from bitfold._compat.jaxprs import Program
 from bitfold._compat.tracers import varying_axes
 from bitfold.caller import warn
+from bitfold.transform.hooks.observed import Observed
 from bitfold.transform.pytrees.trees import Skeleton, flatten
 from bitfold.transform.replay import replay
 from bitfold.transform.rules.calls import Unchanged
 from bitfold.transform.views.uses import OVERWRITE
 from bitfold.transform.views.view import View
-from bitfold.transform.views.weights import Leaf, Weights
+from bitfold.transform.views.weights import AbstractWeight, Leaf, Weights
 
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -65,7 +66,10 @@ def run(
             "`Model.method(qmodel, ...)`, and each inner call is intercepted."
         ) from error
 
-    program = Program(jaxpr)
+    # Unused products still show how to pack a weight, and what its inputs are like.
+    is_studied = any(isinstance(w, AbstractWeight | Observed) for w in weights.leaves.values())
+    program = Program(jaxpr) if is_studied else Program(jaxpr).pruned()
+    weights.programs.append(program)
     results = [
         Unchanged(result.source)
         if isinstance(result, View) and result.same_as(views[result.source])

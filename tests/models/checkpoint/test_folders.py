@@ -238,3 +238,9 @@ def test_calibration_asks_for_room_before_it_starts(llama_folder, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: (10**9, 10**9, 1000))
     with pytest.raises(OSError, match=r"No space left.*set TMPDIR"):
         models.quantize(llama_folder, progress=pytest.fail)
+
+
+def test_a_file_of_bitfold_save_is_not_taken_for_gguf(int4, tmp_path):
+    bitfold.save(tmp_path / "model", int4)
+    with pytest.raises(ValueError, match=r"weights alone.*bitfold\.load"):
+        models.load(tmp_path / "model")

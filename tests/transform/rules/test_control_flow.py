@@ -149,7 +149,7 @@ def test_nested_scans_index_a_stack_of_two_axes(bench):
 def test_a_scan_makes_no_copy_of_a_layer(bench):
     x = bench.normal(1, 512)
     f = lambda w, x: lax.scan(lambda x, w: (layer(x, w), None), x, w)[0]  # noqa: E731
-    q = quantize(functools.partial(f, bench.normal(4, 512, 512)), "int4", x)
+    q = quantize(functools.partial(f, bench.normal(4, 512, 512)), "int4", x * 0)
     memory = jax.jit(lambda q, x: q(x)).lower(q, x).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 512 * 512 // 8
 

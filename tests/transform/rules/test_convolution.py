@@ -37,11 +37,13 @@ def convolve(w, x, **options):
     return lax.conv_general_dilated(x, w, **defaults | options)
 
 
+@pytest.mark.parametrize("fuse", [True, False])
 @pytest.mark.parametrize("case", CASES)
-def test_a_convolution_is_one_kernel_call(bench, case):
+def test_a_convolution_is_one_kernel_call(bench, case, fuse):
     x, w, options = CASES[case]
     f = functools.partial(convolve, **options)
-    (weight,) = report(bench.function(f, bench.normal(*w), bench.normal(*x), matmul=1)).weights
+    q = bench.function(f, bench.normal(*w), bench.normal(*x), matmul=1, fuse=fuse)
+    (weight,) = report(q).weights
     assert (weight.uses, weight.note) == (("convolution",), "")
 
 
@@ -65,13 +67,13 @@ def test_a_bfloat16_convolution_keeps_its_dtype(bench):
     bench.function(convolve, w, x, matmul=1, tolerance=0.02)
 
 
-def test_a_depthwise_convolution_is_dequantized_and_reported(bench):
-    f = functools.partial(convolve, feature_group_count=32)
-    q = bench.function(f, bench.normal(32, 1, 5, 5), bench.normal(2, 32, 6, 6))
+def test_a_convolution_with_narrow_groups_is_dequantized_and_reported(bench):
+    f = functools.partial(convolve, feature_group_count=8)
+    q = bench.function(f, bench.normal(32, 4, 5, 5), bench.normal(2, 32, 6, 6))
     assert report(q).weights[0].note == "dequantized: a convolution with narrow groups"
 
 
 @pytest.mark.parametrize(("shape", "blocks"), [((2, 32, 127, 64), 16), ((64, 32, 16, 16), 16)])
-def test_large_inputs_make_their_patches_a_block_at_a_time(bench, shape, blocks):
+def test_unfused_large_inputs_make_their_patches_a_block_at_a_time(bench, shape, blocks):
     f = functools.partial(convolve, window_strides=(2, 1), rhs_dilation=(2, 1))
-    bench.function(f, bench.normal(21, 32, 3, 3), bench.normal(*shape), matmul=blocks)
+    bench.function(f, bench.normal(21, 32, 3, 3), bench.normal(*shape), matmul=blocks, fuse=False)

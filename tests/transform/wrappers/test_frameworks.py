@@ -144,7 +144,7 @@ def test_haiku_mobilenet(bench):
     params, state = jax.jit(hk.transform_with_state(initial).init)(KEY, x)
     net = hk.without_apply_rng(hk.transform_with_state(forward))
     q = bench.model(partial(net.apply, params, state), x, matmul=4)
-    assert sum("narrow groups" in weight.note for weight in report(q).weights) == 2
+    assert not any("dequantized" in weight.note for weight in report(q).weights)
 
 
 def test_haiku_attention_and_lstm(bench):

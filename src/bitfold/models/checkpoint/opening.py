@@ -45,6 +45,11 @@ class Checkpoint:
 
     def __init__(self, path: Path, *, float_only: bool = False) -> None:
         self._path, self._float_only = path, float_only
+        if path.is_file() and _is_safetensors(path):
+            raise ValueError(
+                f"{path} holds weights alone. Name the checkpoint's folder. For a file of "
+                "bitfold.save, call bitfold.report(bitfold.load(path, like=model)) in Python."
+            )
         self._files = MappedFiles()
         self.release = self._files.release
         self._imported = Imported(self.release)
@@ -105,6 +110,13 @@ class Checkpoint:
             return _assemble(config, tensors, source.side_files, as_used=True)
         except ValueError as error:
             raise ValueError(f"{self._path}: {error}") from None
+
+
+def _is_safetensors(path: Path) -> bool:
+    """Such a file starts with the length of its header, in 8 bytes, and then a JSON object."""
+    with path.open("rb") as file:
+        start = file.read(10)
+    return start[8:] == b'{"' and not start.startswith(b"GGUF")
 
 
 def read_config(side_files: Mapping[str, bytes]) -> Family:

@@ -132,6 +132,9 @@ class _CheckpointPlan(Plan):
     def float_bytes(self, path: str) -> int:
         return 4 * self.weights[path].size
 
+    def _final_uses(self, model: Any) -> Any:
+        return self._uses, ()  # The report of a checkpoint is traced when it is asked for.
+
     def model(self, packed: Mapping[str, Any]) -> Any:
         floats = {path: w for path, w in self.weights.items() if path not in packed}
         return super().model({**_in_float32(floats), **packed})
@@ -183,7 +186,7 @@ def _statistics(
     model: LanguageModel | Encoder, plan: Plan, method: str, data: Path | None, steps: StepCounter
 ) -> Iterator[StatisticsSource]:
     if isinstance(model, Encoder):
-        yield WholeModelStatistics(plan, _on_samples(model, method, data, steps), model.example, {})
+        yield WholeModelStatistics(plan, _on_samples(model, method, data), model.example, {}, steps)
         return
     ids = None if data is None else corpus.from_file(model, data)
     with layerwise_statistics(plan, model.config, ids, steps) as source:
@@ -196,10 +199,9 @@ def _statistics(
         yield source
 
 
-def _on_samples(encoder: Encoder, method: str, data: Path | None, steps: StepCounter) -> Method:
+def _on_samples(encoder: Encoder, method: str, data: Path | None) -> Method:
     batches = list(encoder.calibration_batches(data))
-    steps.expect(len(batches))
     is_ample = sum(len(batch[0]) for batch in batches) >= _ENOUGH_SAMPLES
     shrinkage = _SHRINKAGE_OF_INVENTIONS if data is None else _SHRINKAGE_OF_PHOTOGRAPHS
     shrinkage = shrinkage if isinstance(encoder, ImageEncoder) else 0.0
-    return Method(method, steps.count(batches), None, encoder.gives_logits, shrinkage, is_ample)
+    return Method(method, batches, None, encoder.gives_logits, shrinkage, is_ample)

@@ -72,9 +72,9 @@ class TextEncoder(Encoder):
         The first needs a classification head, and the second a sentence-transformers folder. The
         arguments are `[B, T]`, with `mask` false or 0 on padding, whose results are 0.
         """
-        ids = as_ids(ids)
-        mask = jnp.ones(ids.shape, bool) if mask is None else jnp.asarray(mask)
-        segments = jnp.zeros_like(ids) if segments is None else as_ids(segments)
+        ids = _as_input(ids)
+        mask = np.ones(ids.shape, bool) if mask is None else _as_input(mask)
+        segments = np.zeros(ids.shape, np.int32) if segments is None else _as_input(segments)
         is_integer = all(jnp.issubdtype(part.dtype, jnp.integer) for part in (ids, segments))
         is_aligned = ids.shape == mask.shape == segments.shape
         if ids.ndim != 2 or 0 in ids.shape or not is_integer or not is_aligned:
@@ -147,6 +147,11 @@ class ImageEncoder(Encoder):
     @property
     def side_files(self) -> Mapping[str, bytes]:
         return dict(self.files)
+
+
+def _as_input(x: Any) -> Any:
+    """Leaves to `jit` the NumPy arrays that it takes as they are, since it copies them faster."""
+    return x if isinstance(x, np.ndarray) and x.dtype.itemsize <= 4 else as_ids(x)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -112,11 +112,8 @@ class ResNet(ImageEncoderFamily):
 
 
 def _max_pool(x: jax.Array) -> jax.Array:
-    """Over 3 x 3 windows, with stride 2. On a CPU, `reduce_window` is six times slower."""
-    _, height, width, _ = x.shape
-    x = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=-jnp.inf)
-    taps = (x[:, i : i + height : 2, j : j + width : 2] for i in range(3) for j in range(3))
-    return functools.reduce(jnp.maximum, taps)
+    margins = [(0, 0), (1, 1), (1, 1), (0, 0)]
+    return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), margins)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))  # so that equal blocks are traced once

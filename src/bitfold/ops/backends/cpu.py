@@ -1,8 +1,10 @@
 """Loads the CPU kernels, and calls them. Each is compiled for several instruction sets."""
 
 import ctypes
+import dataclasses
 import functools
 import importlib.util
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -15,10 +17,14 @@ from bitfold.formats import QArray
 from bitfold.ops.activations import MODES, as_half
 from bitfold.ops.backends import native
 from bitfold.ops.backends.reference import AttentionOperands, Matches
+from bitfold.ops.epilogue import ACTIVATION_FUNCTIONS, Epilogue
+from bitfold.ops.scores import EDIT_KINDS, ScoreEdit
 from bitfold.ops.spans import Spans, without_channel_scales
+from bitfold.ops.windows import Window, Windows
 
 _MODULE = "bitfold._kernels"
-_OPS = ("matmul", "lookup", "attention", "nearest")  # As `Op` in kernels/cpu/ffi.cc.
+# As `Op` in kernels/cpu/ffi.cc.
+_OPS = ("matmul", "lookup", "attention", "nearest", "depthwise", "norm")
 _MAX_HEAD = 256  # `kMaxHead` in kernels/cpu/kernels.h.
 _MAX_THREADS = 256
 
@@ -64,7 +70,92 @@ def matmul(
         rounding=np.int32(MODES.index(mode)),
         ragged=np.bool_(sizes is not None),
         **native.describe([span.weight for span in spans]),
+        **describe_fusion([Epilogue()] * len(spans)),
+        channels_first=np.False_,
     )
+
+
+def convolution(
+    instruction_set: str,
+    mode: str,
+    windows: Windows,
+    channels_first: bool,
+    x: jax.Array,
+    spans: Spans,
+    epilogues: Sequence[Epilogue],
+) -> list[jax.Array]:
+    if all(w == Window(size, 1) for w, size in zip(windows, x.shape[1:], strict=False)):
+        x, windows = x.reshape(-1, x.shape[-1]), ()
+    images, places = _as_images(x, windows)
+    shapes = [(len(images), places, span.count) for span in spans]
+    results = call(
+        "matmul",
+        instruction_set,
+        shapes,
+        images,
+        *jax.tree.leaves(list(zip(spans, map(_shaped, epilogues, shapes), strict=True))),
+        rounding=np.int32(MODES.index(mode)),
+        ragged=np.False_,
+        **native.describe([span.weight for span in spans]),
+        **describe_fusion(epilogues, windows, x.shape[1:-1]),
+        channels_first=np.bool_(channels_first),
+    )
+    return [y.reshape(-1, y.shape[2]) for y in results]
+
+
+def depthwise(
+    instruction_set: str,
+    windows: Windows,
+    x: jax.Array,
+    w: QArray | jax.Array | None,
+    epilogue: Epilogue,
+) -> jax.Array:
+    images, places = _as_images(x, windows)
+    shape = len(images), places, x.shape[-1]
+    (y,) = call(
+        "depthwise",
+        instruction_set,
+        [shape],
+        *jax.tree.leaves((images, w, _shaped(epilogue, shape))),
+        **native.describe([w] if isinstance(w, QArray) else []),
+        **describe_fusion([epilogue], windows, x.shape[1:-1]),
+    )
+    return y.reshape(-1, y.shape[2])
+
+
+def normalize(
+    instruction_set: str, epsilon: float, centers: bool, *operands: jax.Array
+) -> jax.Array:
+    attributes = {"epsilon": np.float32(epsilon), "centers": np.bool_(centers)}
+    return call("norm", instruction_set, [operands[0].shape], *operands, **attributes)[0]
+
+
+def describe_fusion(
+    epilogues: Sequence[Epilogue], windows: Windows = (), sizes: Sequence[int] = ()
+) -> dict[str, np.ndarray]:
+    """Returns the attributes that `ReadEpilogue` and `ReadWindows` in kernels/cpu/ffi.cc read."""
+    fields: list[float] = []
+    for epilogue in epilogues:
+        arrays, (kind, a, b) = (
+            (epilogue.scale, epilogue.bias, epilogue.residual),
+            epilogue.activation,
+        )
+        present = sum(1 << bit for bit, array in enumerate(arrays) if array is not None)
+        fields += [present, list(ACTIVATION_FUNCTIONS).index(kind), a, b]
+    axes = [(size, *window) for size, window in zip(sizes, windows, strict=True)]
+    return {"epilogues": np.array(fields, np.float32), "windows": np.array(axes, np.int32).ravel()}
+
+
+def _as_images(x: jax.Array, windows: Windows) -> tuple[jax.Array, int]:
+    """Returns `[images, pixels, channels]`, and the number of places in an image."""
+    if not windows:
+        return x[None], len(x)
+    return x.reshape(len(x), -1, x.shape[-1]), math.prod(window.places for window in windows)
+
+
+def _shaped(epilogue: Epilogue, shape: tuple[int, ...]) -> Epilogue:
+    residual = None if epilogue.residual is None else epilogue.residual.reshape(shape)
+    return dataclasses.replace(epilogue, residual=residual)
 
 
 def lookup(instruction_set: str, w: QArray, ids: jax.Array) -> jax.Array:
@@ -73,8 +164,41 @@ def lookup(instruction_set: str, w: QArray, ids: jax.Array) -> jax.Array:
 
 
 def attention(instruction_set: str, scale: float, operands: AttentionOperands) -> jax.Array:
-    shapes, leaves = [operands.q.shape], jax.tree.leaves(operands)
-    return call("attention", instruction_set, shapes, *leaves, scale=np.float32(scale))[0]
+    edits = [] if operands.mask is None else [ScoreEdit("mask", -np.inf, operands.mask)]
+    return _attend(instruction_set, scale, 0.0, operands._replace(mask=None), edits)
+
+
+def edited_attention(
+    instruction_set: str,
+    scale: float,
+    empty: float,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    edits: Sequence[ScoreEdit],
+) -> jax.Array:
+    all_keys = jnp.broadcast_to(np.array([0, k.shape[1]], np.int32), (*q.shape[:2], 2))
+    operands = AttentionOperands(q, k, v, all_keys, None, None, None)
+    return _attend(instruction_set, scale, empty, operands, edits)
+
+
+def _attend(
+    instruction_set: str,
+    scale: float,
+    empty: float,
+    operands: AttentionOperands,
+    edits: Sequence[ScoreEdit],
+) -> jax.Array:
+    return call(
+        "attention",
+        instruction_set,
+        [operands.q.shape],
+        *jax.tree.leaves((operands, edits)),
+        scale=np.float32(scale),
+        empty=np.float32(empty),
+        edits=np.array([EDIT_KINDS.index(edit.kind) for edit in edits], np.int32),
+        constants=np.array([edit.constant for edit in edits], np.float32),
+    )[0]
 
 
 def head_obstacle(size: int) -> str | None:

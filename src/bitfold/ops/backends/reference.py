@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -14,7 +15,9 @@ from bitfold.formats.layout import split_last
 from bitfold.formats.levels import LEVEL_SETS
 from bitfold.ops.activations import as_half, round_activations
 from bitfold.ops.chunking import map_rows
+from bitfold.ops.epilogue import Epilogue
 from bitfold.ops.masks import bernoulli
+from bitfold.ops.scores import ScoreEdit
 from bitfold.ops.spans import (
     Span,
     Spans,
@@ -24,6 +27,7 @@ from bitfold.ops.spans import (
     flat_columns,
     in_stored_basis,
 )
+from bitfold.ops.windows import Windows, padded, patch_rows
 
 _LONG, _BLOCK = 512, 128  # Past `_LONG` queries, attention takes `_BLOCK` of them at a time.
 _LOWEST = np.finfo(np.float32).min
@@ -66,6 +70,40 @@ def _product(mode: str, x: jax.Array, sizes: jax.Array | None, span: Span) -> ja
     first, rest = [part[0] for part in pieces], [part[1:] for part in pieces]
     total, _ = jax.lax.scan(lambda total, piece: (total + term(piece), None), term(first), rest)
     return total * unit
+
+
+def convolution(
+    mode: str,
+    windows: Windows,
+    channels_first: bool,
+    x: jax.Array,
+    spans: Spans,
+    epilogues: Sequence[Epilogue],
+) -> list[jax.Array]:
+    sums = matmul(mode, patch_rows(x, windows, channels_first)[None], None, spans)
+    return [finish(y[0]) for finish, y in zip(epilogues, sums, strict=True)]
+
+
+def depthwise(
+    windows: Windows, x: jax.Array, w: QArray | jax.Array | None, epilogue: Epilogue
+) -> jax.Array:
+    channels = x.shape[-1]
+    x = padded(x, windows, -np.inf if w is None else 0)
+    rows = patch_rows(x, [window._replace(padding=0) for window in windows])
+    taps = rows.reshape(len(rows), -1, channels)
+    if isinstance(w, QArray):
+        w = lookup(w, jnp.arange(channels, dtype=jnp.int32)).T
+    return epilogue(taps.max(1) if w is None else (taps * w[None]).sum(1))
+
+
+def normalize(
+    epsilon: float, centers: bool, x: jax.Array, scale: jax.Array, bias: jax.Array
+) -> jax.Array:
+    x = x - x.mean(1, keepdims=True) if centers else x
+    power = jnp.square(x).mean(1, keepdims=True)
+    # Squares that overflow would give zeros, which later steps could not tell from a result.
+    factor = jnp.where(power < jnp.inf, jax.lax.rsqrt(power + epsilon), jnp.nan)
+    return x * factor * scale[None] + bias[None]
 
 
 def lookup(w: QArray, ids: jax.Array) -> jax.Array:
@@ -123,6 +161,20 @@ def attention(
     rows |= {} if keys is None else {"keys": keys}
     is_long = not jax.export.is_symbolic_dim(queries) and queries > _LONG
     return map_rows(attend, rows, _BLOCK if is_long else _LONG).swapaxes(0, 1)
+
+
+def edited_attention(
+    scale: float, empty: float, q: jax.Array, k: jax.Array, v: jax.Array, edits: Sequence[ScoreEdit]
+) -> jax.Array:
+    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
+    scores = jnp.einsum("btnh,bsnh->bnts", q * scale, k, precision="highest")
+    for edit in edits:
+        scores = scores if edit.kind == "drop" else edit(scores)
+    weights = jax.nn.softmax(scores)
+    for edit in edits:
+        weights = edit(weights) if edit.kind == "drop" else weights
+    y = jnp.einsum("bnts,bsnh->btnh", weights, v, precision="highest")
+    return jnp.where(jnp.isneginf(scores).all(-1).swapaxes(1, 2)[..., None], empty, y)
 
 
 def nearest(metric: str, x: jax.Array, codes: jax.Array) -> Matches:

@@ -56,6 +56,10 @@ REFERENCE = Backend(
         "lookup": Kernel(reference.lookup),
         "attention": Kernel(reference.attention),
         "nearest": Kernel(reference.nearest),
+        "convolution": Kernel(reference.convolution),
+        "depthwise": Kernel(reference.depthwise),
+        "normalize": Kernel(reference.normalize),
+        "edited_attention": Kernel(reference.edited_attention),
     },
     _int8_on_a_cpu,
 )
@@ -81,6 +85,10 @@ def _cpu(instruction_set: str) -> Backend:
         "lookup": Kernel(on_this_set(cpu.lookup), native.format_obstacle),
         "attention": Kernel(on_this_set(cpu.attention), cpu.head_obstacle),
         "nearest": Kernel(on_this_set(cpu.nearest)),
+        "convolution": Kernel(on_this_set(cpu.convolution), native.format_obstacle),
+        "depthwise": Kernel(on_this_set(cpu.depthwise)),
+        "normalize": Kernel(on_this_set(cpu.normalize)),
+        "edited_attention": Kernel(on_this_set(cpu.edited_attention), cpu.head_obstacle),
     }
     return Backend(instruction_set, kernels, _int8_on_a_cpu)
 

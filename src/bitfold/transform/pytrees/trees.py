@@ -14,9 +14,10 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
-from bitfold._compat import nnx
+from bitfold._compat import keras, nnx
 from bitfold.formats import QArray
 from bitfold.transform.hooks.hooked import Hooked, Packed
+from bitfold.transform.pytrees.keras_models import KerasModel
 from bitfold.transform.pytrees.snapshots import is_configuration, snapshot
 
 _ARRAYS = (jax.Array, QArray, Hooked, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Ref)
@@ -144,7 +145,9 @@ def first_occurrences(arrays: Sequence[Any]) -> list[int]:
 
 
 def as_pytree(function: Any) -> Any:
-    """Exposes the arrays that a `functools.partial` or a bound method holds."""
+    """Exposes the arrays that a `functools.partial`, a bound method or a Keras model holds."""
+    if keras.is_layer(function) and _is_opaque(function):
+        return KerasModel.of(function)
     if inspect.ismethod(function) and not _is_opaque(function.__self__):
         return Partial(function.__func__, function.__self__)
     if type(function) is not functools.partial:

@@ -34,6 +34,7 @@ class _Record:
     """Returns uses from a `jax.jit` as static data, so that a cache hit returns them too."""
 
     uses: tuple[tuple[int, Use], ...]
+    fusions: tuple[str, ...]
 
 
 def mark_unchanged(results: Sequence[Value], operands: Sequence[Value]) -> list[Value]:
@@ -72,6 +73,7 @@ def jit(
 
     results, record = _block(replay, body, list(own.values()), _map_views(generalize, operands))
     weights.uses += [(sources[place], use) for place, use in record.uses]
+    weights.fusions += record.fusions
     results = _map_views(lambda view: view.replace(source=sources[view.source]), results)
     return restore_unchanged(results, operands)
 
@@ -82,7 +84,7 @@ def _block(
 ) -> tuple[list[Value], _Record]:
     weights = Weights(dict(enumerate(leaves)))
     results = mark_unchanged(replay(weights, body, operands), operands)
-    return results, _Record(tuple(weights.uses))
+    return results, _Record(tuple(weights.uses), tuple(weights.fusions))
 
 
 def remat(
@@ -108,40 +110,53 @@ def custom_derivative(
             for result, var in zip(results, body.outputs, strict=True)
         ]
         weights.uses += inner.uses
+        weights.fusions += inner.fusions
         return arrays
 
     def derivative(primals: Any, tangents: Any) -> Any:
-        leaves, operands = primals
-        # The author's rule may refuse tangents for what it closed over, so pass only real ones.
-        learning = {
-            source: leaf
-            for source, leaf in leaves.items()
-            if isinstance(leaf, Hooked) and not isinstance(leaf, Observed)
-        }
-        structure: Any
-        inputs, structure = jax.tree.flatten((learning, operands))
-        changes = structure.flatten_up_to(({s: tangents[0][s] for s in learning}, tangents[1]))
-        moving = {
-            place: change
-            for place, change in enumerate(changes)
-            if not isinstance(change, jax.custom_derivatives.SymbolicZero)
-        }
-
-        def original(moved: dict[int, jax.Array]) -> list[jax.Array]:
-            own, values = structure.unflatten([moved.get(p, x) for p, x in enumerate(inputs)])
+        def original(own: Weights, values: Sequence[Value]) -> list[jax.Array]:
             arrays = [
-                conform(Weights(leaves | own).read(v), var) if isinstance(v, View) else v
+                conform(own.read(v), var) if isinstance(v, View) else v
                 for v, var in zip(values, eqn.inputs, strict=True)
             ]
             return eqn.bind(*arrays)
 
-        _, changes = jax.jvp(original, ({place: inputs[place] for place in moving},), (moving,))
-        results = call(leaves, operands)
+        results, (_, changes) = call(*primals), jvp_of(original, primals, tangents, _learns)
         pairs = zip(results, changes, strict=True)
         return results, [r if isinstance(r, Unchanged) else change for r, change in pairs]
 
     call.defjvp(derivative, symbolic_zeros=True)
     return restore_unchanged(call(weights.leaves_of(operands), operands), operands)
+
+
+def jvp_of(
+    function: Callable[[Weights, Sequence[Value]], Any],
+    primals: Any,
+    tangents: Any,
+    learns: Callable[[Leaf], bool],
+) -> Any:
+    """As `jax.jvp` at `(leaves, operands)`, by the operands and by the leaves that learn."""
+    leaves, operands = primals
+    # An author's rule may refuse tangents for what it closed over, so pass only real ones.
+    learning = {source: leaf for source, leaf in leaves.items() if learns(leaf)}
+    structure: Any
+    inputs, structure = jax.tree.flatten((learning, operands))
+    changes = structure.flatten_up_to(({s: tangents[0][s] for s in learning}, tangents[1]))
+    moving = {
+        place: change
+        for place, change in enumerate(changes)
+        if not isinstance(change, jax.custom_derivatives.SymbolicZero)
+    }
+
+    def run(moved: dict[int, jax.Array]) -> Any:
+        own, values = structure.unflatten([moved.get(p, x) for p, x in enumerate(inputs)])
+        return function(Weights(leaves | own), values)
+
+    return jax.jvp(run, ({place: inputs[place] for place in moving},), (moving,))
+
+
+def _learns(leaf: Leaf) -> bool:
+    return isinstance(leaf, Hooked) and not isinstance(leaf, Observed)
 
 
 def _map_views(change: Callable[[View], View], values: Sequence[Value]) -> list[Value]:

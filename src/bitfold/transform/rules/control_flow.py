@@ -34,13 +34,13 @@ def _retrying(rule: Callable[..., list[Value]]) -> Callable[..., list[Value]]:
         replay: Replay, weights: Weights, eqn: Equation, *operands: Value, **options: Any
     ) -> Any:
         changed: set[int] = set()
-        recorded = len(weights.uses)
+        uses, fusions = len(weights.uses), len(weights.fusions)
         while True:
             try:
                 return rule(replay, weights, eqn, operands, changed, **options)
             except _Changed as error:
                 changed |= error.places
-                del weights.uses[recorded:]
+                del weights.uses[uses:], weights.fusions[fusions:]
 
     return run
 

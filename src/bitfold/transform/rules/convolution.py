@@ -3,18 +3,17 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from numpy.typing import ArrayLike
 
 from bitfold._compat.jaxprs import Equation, type_of
 from bitfold._compat.tracers import exporting
 from bitfold.formats import TILE, QArray
 from bitfold.ops.backends.table import activation_mode
+from bitfold.ops.windows import Window, is_pointwise, patches
 from bitfold.transform.hooks.hooked import with_derivative
 from bitfold.transform.hooks.training import TrainingWeight
 from bitfold.transform.rules.products import activation
@@ -27,20 +26,6 @@ from bitfold.transform.views.weights import Weights, conform
 # second, which stay in the CPU's cache. Below it, the loop costs more than it saves.
 _MOST_PATCH_BYTES = 8 << 20
 _BLOCK_BYTES = 1 << 20
-_MANY_CHANNELS = 64  # Enough to be copied at full speed, a pixel at a time.
-
-
-class _Windows(NamedTuple):
-    """The windows of a convolution along one spatial axis."""
-
-    places: int
-    taps: int
-    stride: int
-    dilation: int
-
-    @property
-    def reach(self) -> int:
-        return (self.places - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
 
 def convolution(
@@ -84,7 +69,7 @@ def convolution(
     (output,) = eqn.outputs
     places = [type_of(output).shape[dim] for dim in numbers.out_spec[2:]]
     sizes = [view.shape[dim] for dim in taps]
-    windows = list(map(_Windows, places, sizes, strides, kernel_dilation))
+    windows = list(map(Window, places, sizes, strides, kernel_dilation))
     y = _convolve_in_blocks(weights, x, matrix, windows)
     batch, features, *space = numbers.out_spec
     y = conform(y.transpose(np.argsort([batch, *space, features]).tolist()), output)
@@ -98,7 +83,7 @@ def convolution(
 
 
 def _convolve_in_blocks(
-    weights: Weights, x: jax.Array, matrix: View, windows: Sequence[_Windows]
+    weights: Weights, x: jax.Array, matrix: View, windows: Sequence[Window]
 ) -> jax.Array:
     """As `_convolve`, on a few images, or a few lines of one image, at a time."""
     if jax.export.is_symbolic_dim(x.shape[0]):
@@ -106,7 +91,7 @@ def _convolve_in_blocks(
     groups, depth, _ = matrix.shape
     places = [window.places for window in windows]
     image_bytes = 4 * math.prod(places) * groups * depth
-    if _is_pointwise(windows) or len(x) * image_bytes <= _MOST_PATCH_BYTES:
+    if is_pointwise(windows) or len(x) * image_bytes <= _MOST_PATCH_BYTES:
         return _convolve(weights, x, matrix, windows)
     images = _largest_divisor(len(x), _BLOCK_BYTES // image_bytes)
     lines = _largest_divisor(places[0], _BLOCK_BYTES * places[0] // image_bytes)
@@ -120,51 +105,14 @@ def _convolve_in_blocks(
     return lax.map(block, lax.iota(np.int32, len(x) // images * bands)).reshape(len(x), *places, -1)
 
 
-def _convolve(
-    weights: Weights, x: jax.Array, matrix: View, windows: Sequence[_Windows]
-) -> jax.Array:
+def _convolve(weights: Weights, x: jax.Array, matrix: View, windows: Sequence[Window]) -> jax.Array:
     """Convolves padded `x` `[batch, *space, features]` with a `[groups, taps * inputs, N]` view."""
     groups, depth, _ = matrix.shape
     batch, *space, _ = x.shape
     images = jnp.moveaxis(x.reshape(batch, *space, groups, -1), -2, 0)
-    patches = _patches(lax.collapse(images, 0, 2), windows)
-    (y,) = weights.multiply("convolution", patches.reshape(groups, -1, depth), [matrix])
+    rows = patches(lax.collapse(images, 0, 2), windows).reshape(groups, -1, depth)
+    (y,) = weights.multiply("convolution", rows, [matrix])
     return jnp.moveaxis(y, 0, 1).reshape(batch, *(window.places for window in windows), -1)
-
-
-def _patches(x: jax.Array, windows: Sequence[_Windows]) -> jax.Array:
-    """Returns the values of `x` `[batch, *space, C]` in the order `[batch, *places, *taps, C]`."""
-    if _is_pointwise(windows):
-        return x[:, *(slice(0, window.reach, window.stride) for window in windows)]
-    starts = [np.arange(len(x)), *(window.stride * np.arange(window.places) for window in windows)]
-    corners, sizes = _grid(starts), [window.taps for window in windows]
-    if any(window.dilation > 1 for window in windows):  # Each tap is then a slice of its own.
-        taps = _grid([[0], *(window.dilation * np.arange(window.taps) for window in windows)])
-        corners, sizes = (corners[:, None] + taps).reshape(-1, len(starts)), [1] * len(windows)
-    if x.shape[-1] < _MANY_CHANNELS:  # Joined to the last spatial axis, they make longer runs.
-        corners[:, -1] *= x.shape[-1]
-        sizes[-1] *= x.shape[-1]
-        x = lax.collapse(x, -2)
-    else:
-        sizes.append(x.shape[-1])
-    numbers = lax.GatherDimensionNumbers(tuple(range(1, x.ndim)), (0,), tuple(range(len(starts))))
-
-    def gather(x: jax.Array) -> jax.Array:
-        return lax.gather(x, corners, numbers, (1, *sizes), mode="promise_in_bounds")
-
-    # XLA would fuse the padding before it and the reshape after it into a scalar loop, ten times
-    # as slow. It fuses across a barrier too, but not across a branch that it cannot foresee.
-    return lax.cond(lax.optimization_barrier(np.True_), gather, gather, x)
-
-
-def _grid(axes: Sequence[ArrayLike]) -> np.ndarray:
-    """Returns every combination of one value from each axis, as the rows of a matrix."""
-    points = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1)
-    return points.reshape(-1, len(axes)).astype(np.int32)
-
-
-def _is_pointwise(windows: Sequence[_Windows]) -> bool:
-    return all(window.taps == 1 for window in windows)
 
 
 def _largest_divisor(number: int, limit: int) -> int:

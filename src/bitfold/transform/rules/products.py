@@ -1,5 +1,6 @@
 """Rules for matrix products with a weight."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from bitfold._compat.jaxprs import Equation, type_of
-from bitfold.transform.views.view import Unsupported, Value, View, stored_axes
+from bitfold.transform.views.view import PICKS, Unsupported, Value, View, stored_axes
 from bitfold.transform.views.weights import Weights, conform
 
 
@@ -55,6 +56,32 @@ def dot(weights: Weights, x: Value, dots: Sequence[tuple[Equation, int, View]]) 
         return list(map(_as_result, sums, eqns, sides))
 
     return weights.compute([eqn.outputs[0] for eqn in eqns], run, x, views)
+
+
+def sums_picks(eqn: Equation, side: int, view: View) -> bool:
+    """Whether a dot sums over gathered matrices, such as the experts that a token was sent to."""
+    return any(piece.axis == PICKS for dim in factor(eqn, side).summed for piece in view.dims[dim])
+
+
+def dot_over_picks(weights: Weights, x: Value, eqn: Equation, side: int, view: View) -> jax.Array:
+    """Multiplies by each gathered matrix alone, and then adds the results."""
+    ours, theirs = factor(eqn, 1 - side), factor(eqn, side)
+    is_pick = [any(piece.axis == PICKS for piece in view.dims[dim]) for dim in theirs.summed]
+
+    def regrouped(roles: Factor) -> Factor:
+        picks = tuple(itertools.compress(roles.summed, is_pick))
+        return Factor(
+            roles.batch + picks, tuple(d for d in roles.summed if d not in picks), roles.free
+        )
+
+    def run(weights: Weights, x: Value, view: View) -> list[jax.Array]:
+        batch, summed, free = regrouped(ours)
+        rows = merge(activation(weights, eqn, x, 1 - side), batch, free, summed)
+        (y,) = weights.multiply("matmul", rows, [view.group(*regrouped(theirs))])
+        entries = math.prod(view.shape[dim] for dim in theirs.batch)
+        return [_as_result(y.reshape(entries, -1, *y.shape[1:]).sum(1), eqn, side)]
+
+    return weights.compute(eqn.outputs, run, x, view)[0]
 
 
 def joined_dot(weights: Weights, x: Value, eqn: Equation, side: int, joined: Joined) -> jax.Array:

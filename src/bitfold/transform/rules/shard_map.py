@@ -56,6 +56,7 @@ def shard_map(
             for place, (result, var) in enumerate(zip(results, body.outputs, strict=True))
         ]
         weights.uses += [(views[place].source, use) for place, use in inner.uses]
+        weights.fusions += inner.fusions
         return arrays
 
     whole = PartitionSpec()

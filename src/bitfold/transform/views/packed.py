@@ -3,7 +3,8 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,10 @@ from jax import lax
 from bitfold import ops
 from bitfold.formats import TILE, QArray
 from bitfold.formats.qarray import column_axes
+from bitfold.ops import fused
 from bitfold.ops.backends.table import activation_mode
 from bitfold.transform.hooks.hooked import Hooked, Packed, without_hooks
+from bitfold.transform.hooks.observed import Observed
 from bitfold.transform.hooks.training import TrainingWeight
 from bitfold.transform.views.uses import product_use
 from bitfold.transform.views.view import PICKS, Dim, Piece, View, length, simplify
@@ -22,7 +25,8 @@ from bitfold.transform.views.view import PICKS, Dim, Piece, View, length, simpli
 
 def read(weight: Packed, view: View) -> jax.Array:
     """The view's values. Only the columns that it covers are unpacked."""
-    if view.same_as(View.whole(view.source, weight).replace(dtype=view.dtype)):
+    is_whole = view.same_as(View.whole(view.source, weight).replace(dtype=view.dtype))
+    if is_whole and not isinstance(weight, Observed):  # Calibration sees columns being read.
         return weight.dequantize(view.dtype)
     pieces = [piece for dim in view.dims for piece in dim]
     ids = jnp.asarray(view.locate(pieces, _column_strides(weight)))
@@ -68,6 +72,33 @@ def multiply_ragged(x: jax.Array, weight: Packed, view: View, sizes: jax.Array) 
                 return product.finish(x[None], _with_hooks(weight, fed, span, sizes))[0]
             return product.finish(x[None], ops.ragged_matmul(fed[0], span, sizes)[None])[0]
     return lax.ragged_dot(x.astype(np.float32), read(weight, _as_float32(view)), sizes)
+
+
+class DirectProduct(NamedTuple):
+    """`feed` arranges `[1, M, K]` for the span. Products with one `key` can share the result."""
+
+    span: ops.Span
+    feed: Callable[[jax.Array], jax.Array]
+    key: Hashable
+    is_in_order: bool  # `feed` does nothing.
+
+
+def direct_product(weight: object, view: View) -> DirectProduct | None:
+    """Plans the product with a `[1, K, N]` view, if `fused.convolve` gives it just as it is."""
+    if not isinstance(weight, QArray) or not fused.can_convolve(weight.format):
+        return None
+    if view.dims[0] or view.in_range is not None or product_use("matmul", view).miss(weight.axes):
+        return None
+    call = _KernelCall.plan(lax.stop_gradient(weight), view)
+    if call.inner != tuple(range(len(view.dims[2]))) or call.count != view.shape[2]:
+        return None
+    is_in_order = call._depth == (Piece(0, 1, weight.depth),)
+    return DirectProduct(call.span, call.feed, call.feed_key, is_in_order)
+
+
+def span_in_order(weight: object, view: View) -> ops.Span | None:
+    product = direct_product(weight, view)
+    return product.span if product and product.is_in_order else None
 
 
 def rounded_input(x: jax.Array, weight: TrainingWeight, view: View) -> jax.Array | None:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold import meshes
-from bitfold._compat.jaxprs import Var, type_of
+from bitfold._compat.jaxprs import Program, Var, type_of
 from bitfold._compat.tracers import vary_over, varying_axes
 from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.views import packed
@@ -41,6 +41,8 @@ class Weights:
     def __init__(self, leaves: Mapping[int, Leaf]) -> None:
         self.leaves = leaves
         self.uses: list[tuple[int, Use]] = []
+        self.fusions: list[str] = []  # Describes each kernel call that does several steps.
+        self.programs: list[Program] = []  # What was traced, before the replay.
 
     def record(self, view: View, use: Use) -> None:
         self.uses.append((view.source, use))

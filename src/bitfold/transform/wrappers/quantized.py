@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+from jax.tree_util import Partial
 
-from bitfold._compat import nnx
+from bitfold._compat import keras, nnx
 from bitfold.transform.forwarding import Wrapper
 from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.interception import call
-from bitfold.transform.pytrees.trees import as_pytree, flatten
+from bitfold.transform.pytrees.keras_models import KerasModel
+from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten
 from bitfold.transform.reports import Report
 
 
@@ -21,17 +23,23 @@ class Quantized(Wrapper):
     `QArray`s among its leaves.
     """
 
-    __slots__ = ("_bitfold_report", "model")
+    __slots__ = ("_bitfold_model", "_bitfold_report")
 
     def __init__(self, model: Any, report: Report) -> None:
         self.model = model
         self._bitfold_report = report
 
     def _bitfold_call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if not callable(function):
+            raise TypeError(
+                f"A {type(function).__name__} of weights cannot be called. "
+                "Run bitfold.intercept(apply)(qmodel.model, x), or start from "
+                "functools.partial(apply, weights)."
+            )
         return call(function, args, kwargs, self._bitfold_report)
 
     def _bitfold_part(self, part: Any) -> Any:
-        if isinstance(part, Packed) or nnx.is_variable(part):
+        if isinstance(part, Packed) or nnx.is_variable(part) or keras.is_layer(part):
             return part
         tree = as_pytree(part)
         if any(isinstance(array, Packed) for array in flatten(tree).arrays):
@@ -69,9 +77,54 @@ def unwrapped(model: Any) -> Any:
     return model.model if isinstance(model, Quantized) else model
 
 
-jax.tree_util.register_pytree_with_keys(
-    Quantized,
-    lambda q: ([(jax.tree_util.GetAttrKey("model"), q.model)], q._bitfold_report),
-    lambda summary, children: Quantized(*children, summary),  # type: ignore[call-arg]
-    lambda q: ([q.model], q._bitfold_report),
-)
+def dequantize(model: Any) -> Any:
+    """Returns a float model of the original's type, with the values that the packed weights have.
+
+    It takes a quantized model, a `QArray`, or any pytree that holds some. Tied weights stay tied.
+    """
+    if isinstance(model, Wrapper) and not isinstance(model, Quantized):
+        raise TypeError(
+            "A student's weights are float. For their rounded values, quantize it first."
+        )
+    skeleton, arrays, _ = flatten(as_pytree(unwrapped(model)))
+    firsts = first_occurrences(arrays)
+    floats = {i: arrays[i].dequantize() for i in set(firsts) if isinstance(arrays[i], Packed)}
+    result = skeleton.build([floats.get(first, arrays[first]) for first in firsts])
+    return result.as_keras() if isinstance(result, KerasModel) else result
+
+
+class _BarePartial(Partial):
+    """Flattens without its arguments or its keywords if they are empty, as Orbax needs."""
+
+
+def _children(qmodel: Quantized) -> tuple[list[Any], Report]:
+    model = qmodel._bitfold_model
+    if type(model) is Partial:
+        model = _BarePartial(model.func, *model.args, **model.keywords)
+    return [model], qmodel._bitfold_report
+
+
+def _keyed_children(qmodel: Quantized) -> tuple[list[tuple[Any, Any]], Report]:
+    (model,), summary = _children(qmodel)
+    return [(jax.tree_util.GetAttrKey("model"), model)], summary
+
+
+def _from_children(summary: Report, children: Any) -> Quantized:
+    (model,) = children
+    if isinstance(model, _BarePartial):
+        model = Partial(model.func, *model.args, **model.keywords)
+    return Quantized(model, summary)
+
+
+def _parts(bare: _BarePartial) -> tuple[list[Any], Any]:
+    return [part for part in (bare.args, bare.keywords) if part], (bare.func, bool(bare.args))
+
+
+def _from_parts(static: Any, parts: Any) -> _BarePartial:
+    function, has_args = static
+    args, *keywords = parts if has_args else ((), *parts)
+    return _BarePartial(function, *args, **dict(*keywords))
+
+
+jax.tree_util.register_pytree_with_keys(Quantized, _keyed_children, _from_children, _children)
+jax.tree_util.register_pytree_node(_BarePartial, _parts, _from_parts)

@@ -40,22 +40,22 @@ class Student(Wrapper):
     It is a pytree of the float `model` and of learned steps, and forwards attributes and items.
     """
 
-    __slots__ = ("_bitfold_model", "_bitfold_report", "_bitfold_steps")
+    __slots__ = ("_bitfold_report", "_bitfold_steps", "_bitfold_tree")
 
     def __init__(self, model: Any, steps: LearnedSteps, report: Report) -> None:
         self.model, self._bitfold_report = model, report
         self._bitfold_steps = nnx.as_parameters(steps) if flatten(model).objects else steps
 
     @property
-    def model(self) -> Any:
-        return _map_leaves(lambda x: x.value if isinstance(x, _Static) else x, self._bitfold_model)
+    def _bitfold_model(self) -> Any:
+        return _map_leaves(lambda x: x.value if isinstance(x, _Static) else x, self._bitfold_tree)
 
-    @model.setter
-    def model(self, model: Any) -> None:
+    @_bitfold_model.setter
+    def _bitfold_model(self, model: Any) -> None:
         def hide(leaf: Any) -> Any:
             return leaf if is_array(leaf) or isinstance(leaf, nnx.object_types()) else _Static(leaf)
 
-        self._bitfold_model = _map_leaves(hide, model)
+        self._bitfold_tree = _map_leaves(hide, model)
 
     def _bitfold_stand_ins(self, only: Any = None) -> Mapping[int, Any]:
         """With `only`, returns just the stand-in for that array, if it has one."""
@@ -94,7 +94,7 @@ class Student(Wrapper):
 class _Part(Wrapper):
     """A method or submodule of a student."""
 
-    __slots__ = ("_bitfold_owner", "model")
+    __slots__ = ("_bitfold_model", "_bitfold_owner")
 
     def __init__(self, model: Any, owner: Student) -> None:
         self.model, self._bitfold_owner = model, owner
@@ -124,7 +124,8 @@ def convert(student: Student) -> Quantized:
 
     skeleton, leaves, _ = flatten(model)
     leaves = [packed.get(p.path, leaf) for p, leaf in zip(places(model), leaves, strict=True)]
-    summary = Report(tuple(map(update, student._bitfold_report.weights)))
+    summary = student._bitfold_report
+    summary = dataclasses.replace(summary, weights=tuple(map(update, summary.weights)))
     return Quantized(unshared(skeleton.build(leaves)), summary)
 
 
@@ -151,7 +152,7 @@ def _map_leaves(function: Any, tree: Any) -> Any:
 
 def _unflatten(summary: Report, children: Any) -> Student:
     student = object.__new__(Student)
-    student._bitfold_model, student._bitfold_steps = children
+    student._bitfold_tree, student._bitfold_steps = children
     student._bitfold_report = summary
     return student
 
@@ -160,7 +161,7 @@ _KEYS = jax.tree_util.GetAttrKey("model"), jax.tree_util.GetAttrKey("steps")
 jax.tree_util.register_pytree_with_keys(
     Student,
     lambda s: (
-        list(zip(_KEYS, (s._bitfold_model, s._bitfold_steps), strict=True)),
+        list(zip(_KEYS, (s._bitfold_tree, s._bitfold_steps), strict=True)),
         s._bitfold_report,
     ),
     _unflatten,

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Container, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 
 import jax.numpy as jnp
 
@@ -49,16 +49,18 @@ class DotIndex:
         readers = self._readers[var]
         return readers[0] if len(readers) == 1 else None
 
-    def prerequisites(self, var: Var, known: Container[Var]) -> list[Equation] | None:
-        """The equations that compute `var` from `known`, or None if one is too costly to hoist."""
+    def prerequisites(
+        self, variables: Sequence[Var], known: Container[Var], allows: Callable[[Equation], bool]
+    ) -> list[Equation] | None:
+        """The equations that compute `variables` from `known`, if it `allows` them to run early."""
         order: dict[Equation, None] = {}
-        pending = [var]
+        pending = list(variables)
         while pending:
             if is_literal(pending[-1]) or pending[-1] in known:
                 pending.pop()
                 continue
             eqn = self._producers[pending[-1]]
-            if not _is_cheap(eqn):
+            if eqn.has_effects or not allows(eqn):
                 return None
             needed = [v for v in eqn.inputs if not is_literal(v) and v not in known]
             if missing := [v for v in needed if self._producers[v] not in order]:
@@ -85,10 +87,8 @@ def _live(eqns: Sequence[Equation], outputs: Sequence[Var]) -> Iterator[Equation
     return reversed(live)
 
 
-def _is_cheap(eqn: Equation) -> bool:
+def is_cheap(eqn: Equation) -> bool:
     """Whether an equation only rearranges an array, or works out an index."""
-    if eqn.has_effects:
-        return False
     return eqn.op in rearrange.RULES or not any(
         jnp.issubdtype(type_of(var).dtype, jnp.inexact) for var in (*eqn.inputs, *eqn.outputs)
     )

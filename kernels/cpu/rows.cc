@@ -1,0 +1,92 @@
+#include "rows.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "pool.h"
+
+namespace bitfold {
+
+int Stretch(const Kernels& kernels, const Weight& w, Rounding rounding) {
+  if (rounding == Rounding::kNone || w.level_type == Levels::kE4M3) return 0;
+  if (w.scale_type == Scales::kE4M3) return kBlock / 2;
+  if (rounding == Rounding::kByBlock || w.zeros) return kBlock;
+  return std::gcd(w.groups == 1 ? 0 : w.group_blocks * kBlock, kernels.longest_stretch);
+}
+
+Rows::Rows(const Kernels& kernels, const Activations& in, const Weight& w)
+    : kernels_(kernels),
+      in_(in),
+      w_(w),
+      blocks_(CeilDiv(in.depth, kBlock)),
+      batch_(std::clamp<int64_t>(std::min(in.rows, 128 / blocks_), 1, 16)),
+      stretch_(Stretch(kernels, w, in.rounding)) {
+  const Windows* windows = in.windows;
+  if (windows && windows->places() * windows->taps() > windows->pixels() &&
+      windows->channels % kBlock == 0 && !in.channels_first && !w.gains && stretch_ &&
+      in.rounding == Rounding::kByBlock) {
+    RoundPixels();
+  }
+}
+
+void Rows::RoundPixels() {
+  constexpr int64_t kTaskBlocks = 256;
+  const Windows& windows = *in_.windows;
+  const int64_t blocks = in_.rows / windows.places() * windows.pixels() * windows.channels / kBlock;
+  pixels_.reset(new RoundedBlock[blocks]);
+  ParallelFor(CeilDiv(blocks, kTaskBlocks), [&](int64_t begin, int64_t end) {
+    begin *= kTaskBlocks, end = std::min(end * kTaskBlocks, blocks);
+    kernels_.round_rows(in_.x + begin * kBlock, end - begin, kBlock, in_.rounding, stretch_,
+                       &pixels_[begin]);
+  });
+}
+
+void Rows::Write(int64_t begin, int64_t end, int64_t column, char* out, char* scratch) const {
+  static const Windows kNoWindows{};
+  const Windows& windows = in_.windows ? *in_.windows : kNoWindows;
+  const int64_t depth = in_.depth, padded = blocks_ * kBlock;
+  float *spare = reinterpret_cast<float*>(scratch), *moved = spare + padded;
+  const uint16_t* gains = w_.gains ? GainsOf(w_, column, depth) : nullptr;
+  const auto rescale = w_.rotated ? kernels_.scale_and_rotate_row : kernels_.scale_row;
+  auto* rounded = reinterpret_cast<RoundedBlock*>(out);
+  auto* floats = reinterpret_cast<float*>(out);
+  Place place(windows, in_.windows ? begin : 0);
+  if (pixels_) {
+    for (; begin < end; ++begin, place.Advance()) {
+      rounded = place.CopyPatch(pixels_.get(), windows.channels / kBlock, rounded);
+    }
+    return;
+  }
+  const bool is_moved = in_.windows || gains;
+  for (int64_t count; begin < end; begin += count) {
+    count = is_moved ? std::min(batch_, end - begin) : end - begin;
+    const float* x = in_.windows ? moved : in_.x + begin * depth;
+    for (int64_t i = 0; in_.windows && i < count; ++i, place.Advance()) {
+      place.CopyPatch(in_.x, windows.channels, in_.channels_first ? spare : moved + i * depth);
+      if (!in_.channels_first) continue;
+      kernels_.transpose(spare, windows.taps(), windows.channels, moved + i * depth);
+    }
+    for (int64_t i = 0; gains && i < count; ++i) rescale(x + i * depth, gains, depth, moved + i * depth);
+    if (gains) x = moved;
+    if (stretch_) {
+      kernels_.round_rows(x, count, depth, in_.rounding, stretch_, rounded);
+      rounded += count * blocks_;
+      continue;
+    }
+    for (int64_t i = 0; i < count; ++i, floats += padded) WriteFloats(x + i * depth, floats, scratch);
+  }
+}
+
+void Rows::WriteFloats(const float* x, float* out, char* scratch) const {
+  if (in_.rounding == Rounding::kNone) {
+    std::fill(std::copy_n(x, in_.depth, out), out + blocks_ * kBlock, 0.0f);
+    return;
+  }
+  auto* rounded = reinterpret_cast<RoundedBlock*>(scratch);
+  kernels_.round_rows(x, 1, in_.depth, in_.rounding, kBlock, rounded);
+  for (const RoundedBlock* block = rounded; block < rounded + blocks_; ++block) {
+    for (const int8_t code : block->codes) *out++ = code * block->scale;
+  }
+}
+
+}  // namespace bitfold

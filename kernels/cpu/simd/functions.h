@@ -1,0 +1,88 @@
+// Exponentials and activation functions. Each passes NaN on.
+#pragma once
+
+#include "vectors.h"
+
+namespace bitfold {
+namespace {
+
+constexpr float kLog2E = 1.44269504f;
+
+template <int kTerms>
+BITFOLD_INLINE F32 Polynomial(F32 x, const float (&highest_first)[kTerms]) {
+  F32 sum = Splat(highest_first[0]);
+  BITFOLD_UNROLL
+  for (int i = 1; i < kTerms; ++i) sum = sum * x + highest_first[i];
+  return sum;
+}
+
+BITFOLD_INLINE F32 Abs(F32 x) { return F32(I32(x) & 0x7fffffff); }
+BITFOLD_INLINE F32 Clamp(F32 x, float low, float high) {
+  return Min(Splat(high), Max(Splat(low), x));
+}
+
+// 2**x for x <= 127, to about 2e-7 of itself.
+BITFOLD_INLINE F32 Exp2(F32 x) {
+  constexpr float kMinimax[] = {0.00132647456f, 0.00967152122f, 0.0555073378f,
+                                0.24022242f,    0.693146978f,   1};
+#if defined(__AVX512F__)
+  constexpr int kNearest = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+  return _mm512_scalef_ps(Polynomial(_mm512_reduce_ps(x, kNearest), kMinimax),
+                          _mm512_roundscale_ps(x, kNearest));
+#else
+  const I32 whole = RoundToInt(x);
+  const F32 power = Polynomial(x - ToFloat(whole), kMinimax) * F32((U32(whole) + 127) << 23);
+  return x < -126.0f ? F32{} : power;
+#endif
+}
+
+BITFOLD_INLINE F32 Exp(F32 x) { return Exp2(x * kLog2E); }
+
+// Within about 1e-7, also where it is smaller than that.
+BITFOLD_INLINE F32 Tanh(F32 x) {
+  const F32 e = Exp2(Abs(x) * (-2 * kLog2E));
+  return F32(U32((1 - e) / (1 + e)) | (U32(x) & 1u << 31));
+}
+
+// numerator * sigmoid(-t * ln 2)
+BITFOLD_INLINE F32 OverOnePlusExp2(F32 numerator, F32 t) {
+  return numerator / (1 + Exp2(Min(Splat(127.0f), t)));
+}
+
+// max(x, 0) - |x| * Phi(-|x|), from a minimax fit of log2 Phi. It is within 1e-7.
+BITFOLD_INLINE F32 Gelu(F32 x) {
+  constexpr float kLog2Tail[] = {3.15687616e-05f, -0.000755222173f, 0.00803194994f, -0.0533309514f,
+                                 -0.458837463f,   -1.15117713f,     -0.999996087f};
+  const F32 size = Min(Splat(8.0f), Abs(x));
+  return Max(F32{}, x) - size * Exp2(Polynomial(size, kLog2Tail));
+}
+
+// Calls `f` with the activation as a function of a vector.
+template <typename F>
+BITFOLD_INLINE void WithActivation(const Activation& activation, F f) {
+  constexpr float kGeluSlope = -2 * 0.797884561f * kLog2E;
+  const float a = activation.a, b = activation.b;
+  switch (activation.kind) {
+    case Activation::kClamp:
+      return f([a, b](F32 x) { return Clamp(x, a, b); });
+    case Activation::kLeakyRelu:
+      return f([a](F32 x) { return x < 0 ? x * a : x; });
+    case Activation::kSigmoid:
+      return f([](F32 x) { return OverOnePlusExp2(Splat(1.0f), x * -kLog2E); });
+    case Activation::kSwish:
+      return f([slope = -a * kLog2E](F32 x) { return OverOnePlusExp2(x, x * slope); });
+    case Activation::kHardSwish:
+      return f([](F32 x) { return x * Clamp(x * (1.0f / 6) + 0.5f, 0, 1); });
+    case Activation::kGelu:
+      return f([](F32 x) { return Gelu(x); });
+    case Activation::kTanhGelu:
+      return f([](F32 x) {
+        return OverOnePlusExp2(x, x * (kGeluSlope + kGeluSlope * 0.044715f * (x * x)));
+      });
+    default:
+      return f([](F32 x) { return x; });
+  }
+}
+
+}  // namespace
+}  // namespace bitfold

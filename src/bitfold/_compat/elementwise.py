@@ -1,0 +1,62 @@
+"""The primitives that treat each element alone, by name, with NumPy functions that do the same."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+_PLAIN: dict[str, Callable[..., Any]] = {
+    "abs": np.abs,
+    "add": np.add,
+    "and": np.bitwise_and,
+    "clamp": lambda low, x, high: np.clip(x, low, high),
+    "copy": np.asarray,
+    "div": lambda x, y: x / y if np.asarray(x).dtype.kind == "f" else np.trunc(x / y).astype(int),
+    "eq": np.equal,
+    "erf": lambda x: np.vectorize(math.erf, [x.dtype])(x),
+    "erfc": lambda x: np.vectorize(math.erfc, [x.dtype])(x),
+    "exp": np.exp,
+    "exp2": np.exp2,
+    "ge": np.greater_equal,
+    "gt": np.greater,
+    "is_finite": np.isfinite,
+    "le": np.less_equal,
+    "log": np.log,
+    "log1p": np.log1p,
+    "logistic": lambda x: 1 / (1 + np.exp(-x)),
+    "lt": np.less,
+    "max": np.maximum,
+    "min": np.minimum,
+    "mul": np.multiply,
+    "name": np.asarray,
+    "ne": np.not_equal,
+    "neg": np.negative,
+    "not": np.invert,
+    "or": np.bitwise_or,
+    "pow": np.power,
+    "rem": np.fmod,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
+    "sign": np.sign,
+    "sqrt": np.sqrt,
+    "square": np.square,
+    "stop_gradient": np.asarray,
+    "sub": np.subtract,
+    "tanh": np.tanh,
+}
+
+
+def in_numpy(name: str, params: dict[str, Any]) -> Callable[..., Any] | None:
+    """Returns a function of NumPy arrays, or None if the primitive is not elementwise.
+
+    A cast from one float type to another does not round.
+    """
+    if name == "integer_pow":
+        return lambda x: x ** params["y"]
+    if name == "convert_element_type":
+        dtype = np.dtype(params["new_dtype"])
+        if dtype.kind in "biu" or dtype.itemsize < 2:
+            return lambda x: x.astype(dtype)
+        return lambda x: x if x.dtype.kind == "f" else x.astype(np.float32)
+    return _PLAIN.get(name)

@@ -1,0 +1,179 @@
+"""`bitfold.compare`, and the check that `quantize` makes of its result."""
+
+import dataclasses
+import math
+import operator
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bitfold import meshes
+from bitfold._compat.tracers import is_traced
+from bitfold.caller import warn
+from bitfold.diagnosis.causes import Cause, find_causes
+from bitfold.diagnosis.outputs import Example, relative_error
+from bitfold.formats import QArray
+from bitfold.transform import Quantized, report
+from bitfold.transform.hooks.hooked import Packed
+from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten
+from bitfold.transform.wrappers.quantized import unwrapped
+
+_LARGE_ERROR = 0.25
+# An error that is so many times any weight's own is large already at the second size.
+_AMPLIFIED, _NOTABLE_ERROR = 8, 0.05
+_TIMING_SECONDS, _FEWEST_ROUNDS = 0.3, 3
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Comparison:
+    """What quantizing cost and gained, on some inputs. It prints as a few lines.
+
+    Attributes:
+      error: The relative RMS error of all float outputs.
+      kl: The mean divergence from the float model, in nats, if the first output is logits or
+        probabilities along its last axis. None if that axis has a single entry.
+      top1: The share of its rows whose largest entry is the same, or None likewise.
+      bytes, float_bytes: The sizes of the two models' arrays.
+      seconds, float_seconds: The median times of a jitted call.
+      causes: The weights that cost most, if they were asked for.
+    """
+
+    error: float
+    kl: float | None
+    top1: float | None
+    bytes: int
+    float_bytes: int
+    seconds: float
+    float_seconds: float
+    causes: tuple[Cause, ...] = ()
+
+    @property
+    def speedup(self) -> float:
+        return self.float_seconds / self.seconds
+
+    def __repr__(self) -> str:
+        lines = [f"error      {self.error:.1%} of the outputs' RMS"]
+        if self.kl is not None:
+            lines.append(f"as logits  KL {self.kl:.3g}, same top-1 in {self.top1:.1%}")
+        lines += [
+            f"size       {self.bytes / 1e6:.3g} MB, from {self.float_bytes / 1e6:.3g} MB",
+            f"time       {self.seconds * 1e3:.3g} ms, from {self.float_seconds * 1e3:.3g} ms: "
+            f"{self.speedup:.1f} times as fast",
+        ]
+        lines += (f"cause      {c.path}, {c.error:.1%} alone: {c.remedy}" for c in self.causes)
+        return "\n".join(lines)
+
+
+def compare(
+    qmodel: Any,
+    model: Any,
+    *args: Any,
+    causes: int = 0,
+    call: Callable[..., Any] | None = None,
+    **kwargs: Any,
+) -> Comparison:
+    """Runs a quantized model and its original on the same inputs. Neither's state changes.
+
+    Args:
+        qmodel: From `quantize`, `load` or `bitfold.models`.
+        model: The float model.
+        *args, **kwargs: Real inputs, as the models take them.
+        causes: How many of the weights that cost most to name, each with a remedy. Finding them
+            runs the float model once for each packed weight.
+        call: Is run as `call(model, *args, **kwargs)`, in place of calling each model.
+    """
+    if _is_packed(model):
+        raise TypeError("Give the quantized model first, and its float original second.")
+    if operator.index(causes) < 0:
+        raise ValueError(f"causes is {causes}. Give how many weights to name, or 0.")
+    example, model = Example(call or operator.call, args, kwargs), as_pytree(model)
+    actual, expected = example.outputs(qmodel), example.outputs(model)
+    if not any(y.size for y in expected):
+        raise TypeError("The model returns no floats. Compare its logits, with call=.")
+    error = relative_error(actual, expected)
+    kl, top1 = _as_logits(actual[0], expected[0])
+    seconds, float_seconds = _median_seconds(example.bind(qmodel), example.bind(model))
+    count = 3 if causes is True else causes
+    found = find_causes(qmodel, model, example, expected, count) if count else ()
+    sizes = _array_bytes(qmodel), _array_bytes(model)
+    return Comparison(error, kl, top1, *sizes, seconds, float_seconds, found)
+
+
+def has_real_values(inputs: Any) -> bool:
+    """Whether some array is more than a shape: not abstract, and not all zeros or all ones."""
+    arrays = flatten(inputs).arrays
+    if any(isinstance(x, jax.ShapeDtypeStruct | jax.Ref) or is_traced(x) for x in arrays):
+        return False
+    numbers = (
+        x for x in arrays if not isinstance(x, Packed) and jnp.issubdtype(x.dtype, np.number)
+    )
+    return any(x.size and (x != x.flat[0]).any() for x in map(meshes.to_host, numbers))
+
+
+def warn_if_far_off(qmodel: Quantized, model: Any, example: Example) -> None:
+    expected = example.outputs(model)
+    error = relative_error(example.outputs(qmodel), expected)
+    worst = max(report(qmodel).errors.values(), default=math.inf)
+    if error < min(_LARGE_ERROR, max(_NOTABLE_ERROR, _AMPLIFIED * worst)):
+        return
+    remedy = "Use more bits, or calibrate with method=bitfold.gptq(batches)"
+    if relative_error(example.outputs(_with_float_activations(qmodel)), expected) < error / 1.5:
+        remedy = (
+            "Much of that is from rounding activations that have outliers. Calibrate with "
+            'method=bitfold.gptq(batches), or pass activations="float"'
+        )
+    amount = f"{error:.0%}" if error < 10 else "over 1000%"
+    warn(
+        f"On the example, the quantized model's outputs are {amount} off. {remedy}. "
+        "bitfold.compare(qmodel, model, *inputs, causes=3) names the weights at fault."
+    )
+
+
+def _with_float_activations(qmodel: Quantized) -> Quantized:
+    def unrounded(w: Any) -> Any:
+        if not isinstance(w, QArray) or w.format.fixed_bits:
+            return w
+        return dataclasses.replace(w, format=dataclasses.replace(w.format, activations="float"))
+
+    skeleton, arrays, _ = flatten(unwrapped(qmodel))
+    return Quantized(skeleton.build(list(map(unrounded, arrays))), report(qmodel))
+
+
+def _is_packed(model: Any) -> bool:
+    return any(isinstance(x, Packed) for x in flatten(model).arrays)
+
+
+def _as_logits(actual: np.ndarray, expected: np.ndarray) -> tuple[float | None, float | None]:
+    if not expected.size or expected.shape[-1:] < (2,):
+        return None, None
+    are_probabilities = (expected >= 0).all() and np.allclose(expected.sum(-1), 1, atol=0.01)
+
+    def log_probabilities(y: np.ndarray) -> np.ndarray:
+        y = np.log(np.maximum(y, 1e-30)) if are_probabilities else np.maximum(y, -1e30)
+        return y - np.logaddexp.reduce(y, axis=-1, keepdims=True)
+
+    ours, theirs = map(log_probabilities, (actual, expected))
+    kl = (np.exp(theirs) * (theirs - ours)).sum(-1).mean()
+    return float(kl), float((actual.argmax(-1) == expected.argmax(-1)).mean())
+
+
+def _array_bytes(model: Any) -> int:
+    arrays = flatten(unwrapped(model)).arrays
+    return sum(arrays[first].nbytes for first in set(first_occurrences(arrays)))
+
+
+def _median_seconds(ours: Callable[[], Any], theirs: Callable[[], Any]) -> tuple[float, float]:
+    """The two take turns, each with a call to warm up, so that noise falls on both alike."""
+    runs: tuple[list[float], list[float]] = [], []
+    while len(runs[0]) < _FEWEST_ROUNDS or sum(map(sum, runs)) < _TIMING_SECONDS / 2:
+        for function, times in zip((ours, theirs), runs, strict=True):
+            function()
+            start = time.perf_counter()
+            function()
+            times.append(time.perf_counter() - start)
+    return statistics.median(runs[0]), statistics.median(runs[1])

@@ -1,0 +1,44 @@
+"""What a kernel does to its results before they leave the cache."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+# Functions of `x`, `a` and `b`, in the order of `Activation::Kind` in kernels/cpu/kernels.h.
+ACTIVATION_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "none": lambda x, a, b: x,
+    "clamp": jnp.clip,
+    "leaky_relu": lambda x, a, b: jax.nn.leaky_relu(x, a),
+    "sigmoid": lambda x, a, b: jax.nn.sigmoid(x),
+    "swish": lambda x, a, b: x * jax.nn.sigmoid(a * x),
+    "hard_swish": lambda x, a, b: jax.nn.hard_swish(x),
+    "gelu": lambda x, a, b: jax.nn.gelu(x, approximate=False),
+    "tanh_gelu": lambda x, a, b: jax.nn.gelu(x, approximate=True),
+}
+
+
+class Activation(NamedTuple):
+    kind: str = "none"
+    a: float = 0.0
+    b: float = 0.0
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    """Turns `y` `[rows, columns]` into `activation(y * scale + bias + residual)`, in float32."""
+
+    scale: jax.Array | None = None  # [columns], like the next.
+    bias: jax.Array | None = None
+    residual: jax.Array | None = None  # [rows, columns]
+    activation: Activation = dataclasses.field(default=Activation(), metadata={"static": True})
+
+    def __call__(self, y: jax.Array) -> jax.Array:
+        y = y if self.scale is None else y * self.scale[None]
+        y = y if self.bias is None else y + self.bias[None]
+        y = y if self.residual is None else y + self.residual
+        kind, a, b = self.activation
+        return ACTIVATION_FUNCTIONS[kind](y, a, b)

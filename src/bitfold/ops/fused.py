@@ -1,0 +1,161 @@
+"""Operations that do several steps of a model in one kernel call, for the replay to use.
+
+They take and return float32, run on one device, and have no derivatives: the replay takes those
+from the model's own steps.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from bitfold._compat.partitioning import may_split
+from bitfold.formats import Format, QArray
+from bitfold.ops.backends.table import REFERENCE, Backend, activation_mode, choose, current
+from bitfold.ops.batching import any_batched, batch_all, merge_leading
+from bitfold.ops.epilogue import Epilogue
+from bitfold.ops.matmul import span_matmul
+from bitfold.ops.scores import ScoreEdit
+from bitfold.ops.spans import Spans
+from bitfold.ops.windows import Windows, patch_rows
+
+MOST_AXES = 3  # Of an image, as `Windows::kAxes` in kernels/cpu/windows.h.
+
+
+def obstacle() -> str | None:
+    """Says why the replay should leave a model's steps apart, if it should."""
+    if current() is REFERENCE or "convolution" not in current().kernels:
+        return "only the CPU kernels do that"
+    return "JAX has several devices" if may_split() else None
+
+
+def can_convolve(format: Format) -> bool:
+    is_rounded_in_xla = activation_mode(format) in ("fixed", "half")
+    return not is_rounded_in_xla and choose("convolution", format) is not REFERENCE
+
+
+def can_attend(head_size: int) -> bool:
+    return choose("edited_attention", head_size) is not REFERENCE
+
+
+def convolve(
+    x: jax.Array,
+    spans: Spans,
+    epilogues: Sequence[Epilogue],
+    windows: Windows = (),
+    channels_first: bool = False,
+) -> list[jax.Array]:
+    """Multiplies the `patch_rows` of `x` `[batch, *space, C]` by each span, which has one entry.
+
+    Each result is `[batch * places, count]`, after its epilogue. With no windows this is a matmul.
+    """
+    format = spans[0].weight.format
+    backend, mode = choose("convolution", format), activation_mode(format)
+    return _convolve(backend, mode, windows, channels_first, x, tuple(spans), tuple(epilogues))
+
+
+def depthwise(
+    x: jax.Array, w: QArray | jax.Array | None, epilogue: Epilogue, windows: Windows
+) -> jax.Array:
+    """Convolves each channel of `x` `[batch, *space, C]` alone, giving `[batch * places, C]`.
+
+    `w` is `[taps, C]`, or a `QArray` with a column for each channel. None takes maxima instead.
+    """
+    return _depthwise(choose("depthwise", None), windows, x, w, (epilogue,))[0]
+
+
+def normalize(
+    x: jax.Array, scale: jax.Array, bias: jax.Array, epsilon: float, centers: bool
+) -> jax.Array:
+    """The layer norm of each row of `x` `[rows, n]`, or without `centers` its RMS norm."""
+    return _normalize(choose("normalize", None), epsilon, centers, x, (scale, bias), (Epilogue(),))[
+        0
+    ]
+
+
+def attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    edits: Sequence[ScoreEdit],
+    scale: float = 1.0,
+    empty_is_nan: bool = True,
+) -> jax.Array:
+    """As `attention`, with these edits. A query whose scores are all -infinity gives NaN, or 0."""
+    backend = choose("edited_attention", q.shape[-1])
+    return _attend(backend, scale, empty_is_nan, q, k, v, tuple(edits))
+
+
+@jax.jit(static_argnums=(0, 1, 2, 3))
+def _convolve(
+    backend: Backend, mode: str, windows: Windows, channels_first: bool, *operands: Any
+) -> list[jax.Array]:
+    def in_steps(x: jax.Array, spans: Spans, epilogues: Sequence[Epilogue]) -> list[jax.Array]:
+        sums = span_matmul(patch_rows(x, windows, channels_first)[None], *spans)
+        return [finish(y[0]) for finish, y in zip(epilogues, sums, strict=True)]
+
+    run = functools.partial(backend.kernels["convolution"].run, mode, windows, channels_first)
+    return _on_any_batch(run, in_steps)(*operands)
+
+
+@jax.jit(static_argnums=(0, 1))
+def _depthwise(backend: Backend, windows: Windows, *operands: Any) -> list[jax.Array]:
+    def by(backend: Backend) -> Callable[..., list[jax.Array]]:
+        return lambda x, w, epilogues: [backend.kernels["depthwise"].run(windows, x, w, *epilogues)]
+
+    return _on_any_batch(by(backend), by(REFERENCE))(*operands)
+
+
+@jax.jit(static_argnums=(0, 1, 2))
+def _normalize(backend: Backend, epsilon: float, centers: bool, *operands: Any) -> list[jax.Array]:
+    def by(backend: Backend) -> Callable[..., list[jax.Array]]:
+        return lambda x, affine, _: [backend.kernels["normalize"].run(epsilon, centers, x, *affine)]
+
+    return _on_any_batch(by(backend), by(REFERENCE))(*operands)
+
+
+def _on_any_batch(kernel: Callable[..., Any], in_steps: Callable[..., Any]) -> Callable[..., Any]:
+    """Under `vmap`, gives the kernel more images. A batch of weights goes to `in_steps`."""
+    call = jax.custom_batching.custom_vmap(kernel)
+
+    @call.def_vmap
+    def _(size: int, batched: Any, x: jax.Array, w: Any, epilogues: Sequence[Epilogue]) -> Any:
+        if any_batched((batched[1], [(each.scale, each.bias) for each in batched[2]])):
+            axes = jax.tree.map(lambda has: 0 if has else None, tuple(batched))
+            return jax.vmap(in_steps, axes)(x, w, epilogues), [True] * len(epilogues)
+
+        def joined(array: Any, has: Any) -> Any:
+            return jax.tree.map(merge_leading, batch_all(size, array, has))
+
+        epilogues = tuple(
+            dataclasses.replace(each, residual=joined(each.residual, has.residual))
+            for each, has in zip(epilogues, batched[2], strict=True)
+        )
+        results = call(joined(x, batched[0]), w, epilogues)
+        return [y.reshape(size, -1, y.shape[1]) for y in results], [True] * len(epilogues)
+
+    return call
+
+
+@jax.jit(static_argnums=(0, 1, 2))
+def _attend(backend: Backend, scale: float, empty_is_nan: bool, *operands: Any) -> jax.Array:
+    run, empty = backend.kernels["edited_attention"].run, math.nan if empty_is_nan else 0.0
+    call = jax.custom_batching.custom_vmap(functools.partial(run, scale, empty))
+
+    @call.def_vmap
+    def _(size: int, batched: Any, *operands: Any) -> tuple[jax.Array, bool]:
+        qkv = batch_all(size, operands[:3], tuple(batched[:3]))
+
+        def joined(operand: jax.Array, has: bool) -> jax.Array:
+            if not has and len(operand) == 1:
+                return operand
+            return merge_leading(jnp.broadcast_to(operand, qkv[0].shape[:2] + operand.shape[-3:]))
+
+        edits = jax.tree.map(joined, operands[3], batched[3])
+        return call(*map(merge_leading, qkv), edits).reshape(qkv[0].shape), True
+
+    return call(*operands)

@@ -1,0 +1,278 @@
+"""Finds attention: a product, simple steps, a softmax, and a product of that with the values."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from bitfold.formats.layout import ceil_div
+from bitfold.ops import fused
+from bitfold.ops.scores import MOST_EDITS, ScoreEdit
+from bitfold.transform.fusion.compact import (
+    AxisSlice,
+    Getter,
+    broadcast,
+    compact,
+    compact_shape,
+    follow,
+    origin,
+    reshaped,
+    transposed,
+)
+from bitfold.transform.fusion.graph import Node
+from bitfold.transform.fusion.softmax_pattern import find_softmax
+from bitfold.transform.fusion.steps import Step, simple_steps
+from bitfold.transform.rules.products import factor
+
+_MOST_QUERIES = 256  # A mask or bias that has a row for each is made for so many at a time.
+_QUERY_MULTIPLE = 32  # The kernels' widest tile.
+
+
+class _Edit(NamedTuple):
+    """A `Step`, with its operand laid out as the weights that meet the values are."""
+
+    kind: str
+    operand: Node | None = None
+    constant: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionMatch:
+    """`q`, `k` and `v` have the axes of the weights that meet the values, and one of features."""
+
+    nodes: Sequence[Node]
+    q: Node
+    k: Node
+    v: Node
+    key_axis: int
+    edits: Sequence[_Edit]
+    empty_is_nan: bool
+
+    @property
+    def description(self) -> str:
+        names = {"tanh": "soft cap", "add": "bias", "sub": "bias", "keep": "mask", "hide": "mask"}
+        parts = dict.fromkeys(names[edit.kind] for edit in self.edits if edit.kind in names)
+        return " + ".join(["attention", *parts])
+
+    def run(self, get: Getter) -> jax.Array:
+        """Returns the value of the last node."""
+        batch, queries, key_heads, group = axes = self._axes()
+        sizes = [math.prod(self.q.shape[dim] for dim in dims) for dims in axes]
+        keys, rank = [self.key_axis], len(self.q.shape) - 1
+        q = _grouped(self.q, get, [batch, queries, key_heads + group, [rank]])
+        k, v = (_grouped(x, get, [batch, keys, key_heads, [rank]]) for x in (self.k, self.v))
+        width = max(q.shape[3], v.shape[3])
+        q, k, v = (_widened(x.astype(jnp.float32), width) for x in (q, k, v))
+        edits, scale = list(self.edits), 1.0
+        while edits and edits[0].kind in ("scale", "mul", "div"):
+            kind, operand, constant = edits.pop(0)
+            if operand is None:
+                scale *= constant
+                continue
+            x = _grouped(operand, get, [batch, queries, key_heads + group, keys], keep_ones=True)
+            x = x.astype(jnp.float32)
+            q = q * x if kind == "mul" else q / x
+
+        def edits_for(block: AxisSlice | None) -> list[ScoreEdit]:
+            def operand(node: Node) -> jax.Array:
+                groups = batch, key_heads + group, queries, keys
+                x = _grouped(node, get, groups, True, sizes[1] * k.shape[1], block)
+                return jnp.broadcast_to(x, (*x.shape[:3], k.shape[1]))
+
+            return [_as_score_edit(e, e.operand and operand(e.operand)) for e in edits]
+
+        def attend(q: jax.Array, edits: Sequence[ScoreEdit]) -> jax.Array:
+            return fused.attend(q, k, v, edits, scale, self.empty_is_nan)
+
+        whole = edits_for(None)
+        if sizes[1] <= _MOST_QUERIES or all(x.shape[2] == 1 for x in jax.tree.leaves(whole)):
+            y = attend(q, whole)
+        else:
+            y = _in_blocks(lambda q, block: attend(q, edits_for(block)), q, queries[0])
+        return self._as_result(y[..., : self.v.shape[-1]], [dim for dims in axes for dim in dims])
+
+    def _axes(self) -> tuple[list[int], list[int], list[int], list[int]]:
+        """Sorts the axes into the batch, the queries, the key heads and the heads that share one.
+
+        Where there is a choice, it follows the order in which the queries lie in memory.
+        """
+        _, in_memory = origin(self.q)
+        shape, shared = (
+            self.q.shape[:-1],
+            np.maximum(compact_shape(self.k), compact_shape(self.v)) > 1,
+        )
+        dims = [dim for dim, size in enumerate(shape) if size > 1 and dim != self.key_axis]
+        dims.sort(key=lambda dim: in_memory[dim] or 0)
+        own = [dim for dim in dims if not shared[dim]]
+        queries = sorted(own, key=shape.__getitem__)[-1:]
+        before = dims[: dims.index(queries[0])] if queries else dims[:-1]
+        batch = [dim for dim in before if shared[dim]]
+        key_heads = [dim for dim in dims if shared[dim] and dim not in batch]
+        return batch, queries, key_heads, [dim for dim in own if dim not in queries]
+
+    def _as_result(self, y: jax.Array, order: Sequence[int]) -> jax.Array:
+        dot, weights = self.nodes[-1], self.nodes[-2]
+        assert dot.eqn
+        roles = factor(dot.eqn, side := dot.inputs.index(weights))
+        features = len(weights.shape)
+        wanted = [*roles.batch, *([features, *roles.free] if side else [*roles.free, features])]
+        order = [*(dim for dim in wanted if dim not in (*order, features)), *order]
+        y = y.reshape([*(weights.shape[dim] for dim in order), -1])
+        y = y.transpose([[*order, features].index(dim) for dim in wanted])
+        return y.reshape(dot.shape).astype(dot.dtype)
+
+
+def find_attention(scores: Node) -> AttentionMatch | None:
+    """Returns the attention whose scores are the result of this dot, if there is one."""
+    if not scores.is_float or not all(x.size and x.is_float for x in scores.inputs):
+        return None
+    before = list(simple_steps(scores))
+    is_masked = any(step.kind in ("add", "sub", "keep", "hide") for step in before)
+    if not (softmax := find_softmax(before[-1].node if before else scores, is_masked)):
+        return None
+    after = list(simple_steps(softmax.nodes[-1]))
+    weights = after[-1].node if after else softmax.nodes[-1]
+    dot = weights.readers[0]
+    if any(step.kind not in ("move", "cast") for step in after) or len(weights.readers) > 1:
+        return None
+    if not (dot and dot.eqn and dot.op == "dot" and dot.is_float and dot.size):
+        return None
+    side = dot.inputs.index(weights)
+    if dot.inputs[1 - side] is weights or len(summed := factor(dot.eqn, side).summed) != 1:
+        return None
+
+    # The softmax must run along the axis that the second product sums, and along no other.
+    shape, (key_axis,) = softmax.nodes[-1].shape, summed
+    row = broadcast(Node((shape[softmax.axis],), None), shape, [softmax.axis])
+    along = compact_shape(follow(row, _moves(after)))
+    if not math.prod(along) == along[key_axis] == shape[softmax.axis]:
+        return None
+    pair = [follow(_over_result(scores, side), _moves(before + after)) for side in (0, 1)]
+    q, k = sorted(pair, key=lambda x: compact_shape(x)[key_axis])
+    v = _over_weights(dot, 1 - side)
+    if compact_shape(q)[key_axis] > 1 or not fused.can_attend(max(q.shape[-1], v.shape[-1])):
+        return None
+
+    edits = [
+        _as_edit(step, _moves(before[place:] + after))
+        for place, step in enumerate(before)
+        if step.kind not in ("move", "cast")
+    ]
+    if softmax.mask:
+        mask = follow(_spread(softmax.mask, softmax.mask_axes, shape), _moves(after))
+        edits.append(_Edit("drop", mask) if softmax.drops else _Edit("keep", mask, -math.inf))
+    if len(edits) > MOST_EDITS or not _factors_suit_queries(edits, key_axis):
+        return None
+    nodes = [scores, *(s.node for s in before), *softmax.nodes, *(s.node for s in after), dot]
+    return AttentionMatch(nodes, q, k, v, key_axis, edits, softmax.empty_is_nan)
+
+
+def _moves(steps: Sequence[Step]) -> list[Node]:
+    return [step.node for step in steps if step.kind == "move"]
+
+
+def _as_edit(step: Step, moves: Sequence[Node]) -> _Edit:
+    if step.operand and step.kind in ("mul", "div") and step.operand.is_scalar:
+        with np.errstate(divide="ignore"):
+            factor = np.float64(step.operand.scalar) ** (1 if step.kind == "mul" else -1)
+        return _Edit("scale", constant=float(factor))
+    return _Edit(step.kind, step.operand and follow(step.operand, moves), step.fill)
+
+
+def _factors_suit_queries(edits: Sequence[_Edit], key_axis: int) -> bool:
+    """An array that multiplies the scores, such as a learned temperature, goes onto the queries."""
+    is_first = True
+    for kind, operand, _ in edits:
+        is_first &= kind in ("scale", "mul", "div")
+        is_factor = operand is not None and kind in ("mul", "div")
+        if operand and is_factor and not (is_first and compact_shape(operand)[key_axis] == 1):
+            return False
+    return True
+
+
+def _as_score_edit(edit: _Edit, x: Any) -> ScoreEdit:
+    if edit.kind in ("add", "sub"):
+        return ScoreEdit("add", operand=(x if edit.kind == "add" else -x).astype(jnp.float32))
+    if edit.kind in ("keep", "hide"):
+        return ScoreEdit("mask", edit.constant, x if edit.kind == "keep" else ~x)
+    return ScoreEdit(edit.kind, edit.constant, x)
+
+
+def _over_result(dot: Node, side: int) -> Node:
+    """Broadcasts an operand of a dot over the result, with what is summed as one more axis."""
+    assert dot.eqn
+    batch, summed, free = factor(dot.eqn, side)
+    first = len(dot.shape) - len(free) if side else len(batch)
+    places = [*range(len(batch)), *range(first, first + len(free))]
+    return _with_features(dot.inputs[side], batch + free, summed, dot.shape, places)
+
+
+def _over_weights(dot: Node, side: int) -> Node:
+    """Broadcasts an operand of a dot over the other, with its own axes as one more."""
+    assert dot.eqn
+    ours, theirs = factor(dot.eqn, side), factor(dot.eqn, 1 - side)
+    shape, places = dot.inputs[1 - side].shape, theirs.batch + theirs.summed
+    return _with_features(dot.inputs[side], ours.batch + ours.summed, ours.free, shape, places)
+
+
+def _with_features(
+    x: Node,
+    dims: Sequence[int],
+    features: Sequence[int],
+    shape: Sequence[int],
+    places: Sequence[int],
+) -> Node:
+    count = math.prod(x.shape[dim] for dim in features)
+    x = reshaped(transposed(x, [*dims, *features]), [*(x.shape[dim] for dim in dims), count])
+    return broadcast(x, [*shape, count], [*places, len(shape)])
+
+
+def _spread(root: Node, axes: Sequence[int | None], shape: Sequence[int]) -> Node:
+    """Undoes `origin`."""
+    places = {axis: dim for dim, axis in enumerate(axes) if axis is not None}
+    squeezed = reshaped(root, [root.shape[axis] for axis in sorted(places)])
+    return broadcast(squeezed, shape, [places[axis] for axis in sorted(places)])
+
+
+def _grouped(
+    node: Node,
+    get: Getter,
+    groups: Sequence[Sequence[int]],
+    keep_ones: bool = False,
+    large: float = math.inf,
+    block: AxisSlice | None = None,
+) -> jax.Array:
+    """Computes a node with one axis for each group of its own. It is constant along the others."""
+    order = [dim for dims in groups for dim in dims]
+    order += sorted({*range(len(node.shape))} - {*order})
+    x = compact(
+        transposed(node, order), get, large, block and block._replace(axis=order.index(block.axis))
+    )
+    sizes = dict(zip(order, x.shape, strict=True))
+    for dims in groups:
+        if not keep_ones or (len(dims) > 1 and any(sizes[dim] > 1 for dim in dims)):
+            sizes |= {dim: node.shape[dim] for dim in dims}
+    x = jnp.broadcast_to(x, list(sizes.values()))
+    return x.reshape([math.prod(sizes[dim] for dim in dims) for dims in groups])
+
+
+def _widened(x: jax.Array, width: int) -> jax.Array:
+    return x if x.shape[3] == width else jnp.pad(x, [(0, 0)] * 3 + [(0, width - x.shape[3])])
+
+
+def _in_blocks(attend: Any, q: jax.Array, axis: int) -> jax.Array:
+    """Calls `attend(queries, block)` on blocks of queries. The last may overlap the one before."""
+    queries = q.shape[1]
+    size = ceil_div(queries, ceil_div(queries, _MOST_QUERIES) * _QUERY_MULTIPLE) * _QUERY_MULTIPLE
+
+    def step(index: jax.Array, y: jax.Array) -> jax.Array:
+        start = jnp.minimum(index * size, queries - size)
+        part = attend(lax.dynamic_slice_in_dim(q, start, size, 1), AxisSlice(axis, start, size))
+        return lax.dynamic_update_slice_in_dim(y, part, start, 1)
+
+    return lax.fori_loop(0, ceil_div(queries, size), step, jnp.zeros_like(q))

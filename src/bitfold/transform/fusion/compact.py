@@ -1,0 +1,162 @@
+"""Computes a node's value without its broadcasts: an axis along which it is constant has size 1.
+
+So a bias stays a vector, and a mask that is built from positions can be built a block at a time.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from bitfold.transform.fusion.graph import Node
+
+Getter = Callable[[Node], Any]  # Returns a node's whole value, as a JAX array.
+
+
+class AxisSlice(NamedTuple):
+    """`size` positions along an axis, from a traced `start`."""
+
+    axis: int
+    start: Any
+    size: int
+
+
+def compact(
+    node: Node, get: Getter, large: float = math.inf, block: AxisSlice | None = None
+) -> Any:
+    """Computes elementwise values of `large` elements or more anew, and takes others from `get`."""
+
+    def cut(x: Any, axis: int | None) -> Any:
+        if block is None or axis is None or x.shape[axis] == 1:
+            return x
+        return lax.dynamic_slice_in_dim(x, block.start, block.size, axis)
+
+    @functools.cache
+    def walk(node: Node, axis: int | None) -> Any:
+        root, axes = origin(node)
+        if root is not node:  # One transpose for all moves: XLA would not cancel a longer chain.
+            x = walk(root, None if axis is None else axes[axis])
+            order = [dim for dim in axes if dim is not None]
+            shape = [1 if dim is None else x.shape[dim] for dim in axes]
+            if order != sorted(order):
+                x = x.transpose(order + sorted({*range(x.ndim)} - {*order}))
+            return (
+                x.reshape(shape)
+                if isinstance(x, np.ndarray)
+                else x.reshape(shape).astype(node.dtype)
+            )
+        if node.op == "reshape":
+            return reshape(node, axis)
+        if node.op == "iota" and node.size >= large:
+            along = node.options["dim"]
+            shape = [size if dim == along else 1 for dim, size in enumerate(node.shape)]
+            return cut(lax.broadcasted_iota(node.dtype, shape, along), axis)
+        if node.eqn and node.is_elementwise and node.size >= large:
+            operands = [walk(x, axis if x.shape else None) for x in node.inputs]
+            common = np.broadcast_shapes(*(x.shape for x in operands))
+            return node.eqn.bind(*(jnp.broadcast_to(x, common) for x in operands))[0]
+        return cut(get(node), axis)
+
+    def reshape(node: Node, axis: int | None) -> Any:
+        groups = list(_groups(node.inputs[0].shape, node.shape))
+        kept = next((old[0] for old, new in groups if new == [axis] and len(old) == 1), None)
+        x = walk(node.inputs[0], kept)
+        before, after = list(x.shape), [1] * len(node.shape)
+        for old, new in groups:
+            if len(old) == len(new) == 1:
+                after[new[0]] = x.shape[old[0]]
+            elif any(x.shape[dim] > 1 for dim in old):  # Axes that mix cannot stay apart.
+                for dim in old:
+                    before[dim] = node.inputs[0].shape[dim]
+                for dim in new:
+                    after[dim] = node.shape[dim]
+        x = (np if isinstance(x, np.ndarray) else jnp).broadcast_to(x, before).reshape(after)
+        return cut(x, axis) if kept is None else x
+
+    return walk(node, block and block.axis)
+
+
+def compact_shape(node: Node) -> tuple[int, ...]:
+    """Returns the shape of `compact(node, get)`, and needs no values."""
+    # These NumPy arrays take no memory, as long as they are not cast.
+    return compact(node, lambda leaf: np.broadcast_to(np.False_, leaf.shape)).shape
+
+
+def origin(node: Node) -> tuple[Node, tuple[int | None, ...]]:
+    """Looks through broadcasts, transposes and casts from booleans or between floats.
+
+    Returns the node behind them, and which of its axes each of this node's is, if any.
+    """
+    is_cast = node.op == "cast" and (
+        node.inputs[0].dtype == bool or (node.is_float and node.inputs[0].is_float)
+    )
+    places = source_axes(node) if not is_cast else range(len(node.shape))
+    if places is None:
+        return node, tuple(dim if size > 1 else None for dim, size in enumerate(node.shape))
+    root, axes = origin(node.inputs[0])
+    return root, tuple(None if place is None else axes[place] for place in places)
+
+
+def source_axes(node: Node) -> Sequence[int | None] | None:
+    """Returns the axis of its input that each axis is, if the node only moves or adds axes."""
+    if node.op == "transpose":
+        return node.options["order"]
+    if node.op == "broadcast":
+        places = list(node.options["places"])
+        return [places.index(dim) if dim in places else None for dim in range(len(node.shape))]
+    if node.op == "reshape":
+        groups = list(_groups(node.inputs[0].shape, node.shape))
+        if all(len(old) == len(new) == 1 for old, new in groups):
+            sources = {new[0]: old[0] for old, new in groups}
+            return [sources.get(dim) for dim in range(len(node.shape))]
+    return None
+
+
+def transposed(node: Node, order: Sequence[int]) -> Node:
+    shape = tuple(node.shape[dim] for dim in order)
+    return Node(shape, node.dtype, "transpose", [node], {"order": tuple(map(int, order))})
+
+
+def reshaped(node: Node, shape: Sequence[int]) -> Node:
+    return Node(tuple(shape), node.dtype, "reshape", [node])
+
+
+def broadcast(node: Node, shape: Sequence[int], places: Sequence[int] | None = None) -> Node:
+    """Without `places`, the node is a scalar or has the rank of `shape`."""
+    places = range(len(node.shape)) if places is None else places
+    return Node(tuple(shape), node.dtype, "broadcast", [node], {"places": tuple(places)})
+
+
+def follow(node: Node, moves: Sequence[Node]) -> Node:
+    """Transposes and reshapes a node as `moves` do. It may have more axes, which come last."""
+    for move in moves:
+        rank = len(move.inputs[0].shape)
+        if move.op == "transpose":
+            node = transposed(node, [*move.options["order"], *range(rank, len(node.shape))])
+        else:
+            node = reshaped(node, move.shape + node.shape[rank:])
+    return node
+
+
+def retrace(node: Node, moves: Sequence[Node]) -> Node:
+    """Undoes `follow`."""
+    for move in reversed(moves):
+        if move.op == "transpose":
+            node = transposed(node, np.argsort(move.options["order"]).tolist())
+        else:
+            node = reshaped(node, move.inputs[0].shape)
+    return node
+
+
+def _groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
+    """Yields the shortest runs of axes with equal sizes in two shapes, less those of size 1."""
+    olds, news = ([dim for dim, size in enumerate(shape) if size != 1] for shape in (old, new))
+    while olds:
+        left, right = [olds.pop(0)], [news.pop(0)]
+        while excess := math.prod(old[d] for d in left) - math.prod(new[d] for d in right):
+            right.append(news.pop(0)) if excess > 0 else left.append(olds.pop(0))
+        yield left, right

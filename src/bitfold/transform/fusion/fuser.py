@@ -1,0 +1,279 @@
+"""Replaces runs of equations by kernel calls, and gives them the derivatives of the equations."""
+
+import collections
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from bitfold._compat.jaxprs import Equation, Program, Var
+from bitfold._compat.tracers import fusing
+from bitfold.ops import fused
+from bitfold.transform.fusion.attention_pattern import AttentionMatch, find_attention
+from bitfold.transform.fusion.compact import Getter
+from bitfold.transform.fusion.epilogue_pattern import EpilogueMatch, find_epilogue
+from bitfold.transform.fusion.graph import Graph, Node, Region, is_opened, nested
+from bitfold.transform.fusion.kernel_calls import convolution_call, max_pool_call
+from bitfold.transform.fusion.norm_pattern import NormMatch, find_norm
+from bitfold.transform.fusion.siblings import is_cheap
+from bitfold.transform.hooks.hooked import Hooked
+from bitfold.transform.rules.calls import Replay, jvp_of
+from bitfold.transform.rules.products import Joined, factor, merge
+from bitfold.transform.views import packed
+from bitfold.transform.views.uses import product_use
+from bitfold.transform.views.view import Value, View
+from bitfold.transform.views.weights import Weights, conform
+
+_FINDERS: dict[str | None, Callable[[Node], Any]] = {"dot": find_attention, "sum": find_norm}
+_PRODUCTS = ("dot", "ragged_dot", "convolution", "gather")
+
+Dot = tuple[Equation, int, View]  # With the side and the view of its weight.
+
+
+class Host(Protocol):
+    """What the interpreter lets a `Fuser` see and do."""
+
+    weights: Weights
+    program: Program
+    eqns: list[Equation]
+    values: dict[Var, Value]
+    done: set[Equation]
+
+    def prerequisites(
+        self, variables: Sequence[Var], allows: Callable[[Equation], bool]
+    ) -> list[Equation] | None: ...
+
+    def run_eqn(self, eqn: Equation) -> None: ...
+
+
+def can_fuse() -> bool:
+    return fusing.value and not fused.obstacle()
+
+
+def holds_fusions(call: Equation) -> bool:
+    """Whether a call or a loop that is given no weight is still worth entering."""
+    inner = list(nested(call))
+    if any(eqn.op == "max_pool" or _is_grouped(eqn) for eqn in inner):
+        return True
+    if sum(eqn.op == "dot" for eqn in inner) < 2:
+        return False
+    return any(
+        any(find_attention(node) for node in Graph(body, body.eqns()).nodes if node.op == "dot")
+        or any(map(holds_fusions, body.eqns()))
+        for body, _ in call.bodies()
+    )
+
+
+class Fuser:
+    """A fusion runs at its first equation, after whatever else its later equations read."""
+
+    def __init__(self, host: Host, replay: Replay) -> None:
+        self._host, self._replay = host, replay
+
+    def run(self, eqn: Equation, operands: Sequence[Value]) -> bool:
+        """Runs attention, a norm, a convolution or a pooling, if one starts here."""
+        if eqn.op in ("convolution", "max_pool"):
+            return self._windowed(eqn, operands)
+        if any(isinstance(operand, View | Joined) for operand in operands):
+            return False
+        return any(map(self._run_match, self._matches.get(eqn, ())))
+
+    def run_dots(self, x: Value, dots: Sequence[Dot]) -> bool:
+        """Runs dots that share `x`, if any has an epilogue. Returns whether it did."""
+        weights, nodes = self._host.weights, [self._graph[eqn.outputs[0]] for eqn, _, _ in dots]
+        if isinstance(x, View) or not all(n.is_float and n.inputs[0].size for n in nodes):
+            return False
+        views = [view.group(*factor(eqn, side)) for eqn, side, view in dots]
+        products = [packed.direct_product(weights.leaf(view), view) for view in views]
+        if not all(products):
+            return False
+        # A sibling's epilogue must not wait for another product, which might be of this call.
+        allows = _is_quick if len(dots) > 1 else lambda _: True
+        matches, claimed = [], {eqn for eqn, _, _ in dots}
+        for node, (eqn, side, _) in zip(nodes, dots, strict=True):
+            dims, count = range(len(node.shape)), len(factor(eqn, side).free)
+            first = len(dims) - count if side else len(factor(eqn, side).batch)
+            columns = dims[first : first + count]
+            rows = [dim for dim in dims if dim not in columns]
+            if not (found := self._epilogue(node, rows, columns, allows, claimed - {eqn})):
+                return False
+            matches.append(found)
+            claimed.update(found[1].eqns)
+        if not any(match.parts for match, _ in matches):
+            return False
+
+        self._claim([region for _, region in matches])
+        x = merge(lax.stop_gradient(jnp.asarray(x)), *_batch_free_summed(*dots[0][:2]))
+        calls: dict[Hashable, list[Any]] = collections.defaultdict(list)
+        for view, product, found in zip(views, products, matches, strict=True):
+            assert product
+            weights.record(view, product_use("matmul", view))
+            calls[product.key].append((product, *found))
+        for call in calls.values():
+            rows = call[0][0].feed(x)[0].astype(jnp.float32)
+            epilogues = [match.epilogue(self._getter()) for _, match, _ in call]
+            results = fused.convolve(rows, tuple(product.span for product, *_ in call), epilogues)
+            for y, (_, match, region) in zip(results, call, strict=True):
+                name = " + ".join(["matmul", *match.parts]) if match.parts else None
+                self._finish(region, match.nodes[-1], match.result(y), name)
+        return True
+
+    @functools.cached_property
+    def _graph(self) -> Graph:
+        return Graph(self._host.program, self._host.eqns)
+
+    @functools.cached_property
+    def _matches(self) -> dict[Equation | None, list[AttentionMatch | NormMatch]]:
+        """Attention and norms, by their first equation."""
+        found = collections.defaultdict(list)
+        taken: set[Node] = set()
+        for node in self._graph.nodes:
+            find = _FINDERS.get(node.op)
+            if find and node.readers and node not in taken and (match := find(node)):
+                taken.update(match.nodes)
+                # A call that holds all of attention is entered instead.
+                if node.op != "dot" or node.owner is not match.nodes[-1].owner:
+                    found[match.nodes[0].owner].append(match)
+        return found
+
+    def _run_match(self, match: AttentionMatch | NormMatch) -> bool:
+        if not (region := self._region(match.nodes, lambda _: True, set())):
+            return False
+        self._claim([region])
+        if any(isinstance(self._host.values[var], View | Joined) for var in region.inputs):
+            self._host.done.difference_update(region.eqns)  # No kernel would read that weight.
+            return False
+        self._finish(region, match.nodes[-1], match.run(self._getter()), match.description)
+        return True
+
+    def _windowed(self, eqn: Equation, operands: Sequence[Value]) -> bool:
+        node = self._graph[eqn.outputs[0]]
+        if isinstance(operands[0], View) or not all(
+            x.is_float and x.size for x in (node, *node.inputs)
+        ):
+            return False
+        if eqn.op == "max_pool":
+            call = max_pool_call(node)
+        else:
+            call = convolution_call(self._host.weights, node, operands[1])
+        found = call and self._epilogue(
+            node, call.rows, [call.channels], lambda _: True, set(), is_bare=eqn.op == "max_pool"
+        )
+        if not call or not found:
+            return False
+        match, region = found
+        self._claim([region])
+        y = call.run(get := self._getter(), match.epilogue(get))
+        self._finish(
+            region, match.nodes[-1], match.result(y), " + ".join([call.name, *match.parts])
+        )
+        return True
+
+    def _epilogue(
+        self,
+        node: Node,
+        rows: Sequence[int],
+        columns: Sequence[int],
+        allows: Callable[[Equation], bool],
+        claimed: set[Equation],
+        is_bare: bool = False,
+    ) -> tuple[EpilogueMatch, Region] | None:
+        for match in find_epilogue(node, rows, columns):
+            if not (is_bare and match.parts) and (
+                region := self._region(match.nodes, allows, claimed)
+            ):
+                return match, region
+        return None
+
+    def _region(
+        self, nodes: Sequence[Node], allows: Callable[[Equation], bool], claimed: set[Equation]
+    ) -> Region | None:
+        """Returns the nodes' equations, if they are free and what they read can be had now."""
+        host, region = self._host, self._graph.region(nodes)
+        if not region or not (
+            host.done.isdisjoint(region.eqns) and claimed.isdisjoint(region.eqns)
+        ):
+            return None
+        # A call in the region may do more than these nodes, but must leave products to the rules.
+        owners, own = set(region.live[1:]), {node.eqn for node in nodes}
+        inner = (eqn for call in owners if is_opened(call) for eqn in nested(call))
+        if sum(eqn.op in _PRODUCTS for eqn in inner) > sum(
+            eqn is not None and eqn.op in _PRODUCTS and eqn not in region.eqns for eqn in own
+        ):
+            return None
+        is_free = lambda eqn: allows(eqn) and eqn not in host.done  # noqa: E731
+        return None if host.prerequisites(region.inputs, is_free) is None else region
+
+    def _claim(self, regions: Sequence[Region]) -> None:
+        host = self._host
+        host.done.update(eqn for region in regions for eqn in region.eqns)
+        inputs = [var for region in regions for var in region.inputs]
+        for eqn in host.prerequisites(inputs, lambda _: True) or ():
+            host.run_eqn(eqn)
+
+    def _getter(self, given: dict[Node, jax.Array] | None = None) -> Getter:
+        """Gives the values of nodes, without derivatives, and computes those inside calls."""
+        host = self._host
+
+        @functools.cache
+        def get(node: Node) -> jax.Array:
+            if given and node in given:
+                return given[node]
+            if node.var in host.values:
+                value = host.weights.as_array(host.values[node.var], node.var, _reader(node))
+            elif node.eqn is None:
+                value = node.constant
+            else:
+                results = node.eqn.bind(*map(get, node.inputs))
+                value = results[node.index]
+            return lax.stop_gradient(jnp.asarray(value, node.dtype))
+
+        return get
+
+    def _finish(self, region: Region, node: Node, y: jax.Array, name: str | None) -> None:
+        host, get = self._host, self._getter({node: y})
+        results = [conform(get(self._graph[var]), var) for var in region.outputs]
+        operands = [host.values[var] for var in region.inputs]
+        leaves = host.weights.leaves_of(operands)
+        results = _as_unfused(self._replay, region.program, results, leaves, operands)
+        host.values.update(zip(region.outputs, results, strict=True))
+        for var in region.outputs:
+            self._graph[var].seal()
+        host.weights.fusions += [name] if name else []
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _as_unfused(
+    replay: Replay, program: Program, results: list[jax.Array], leaves: Any, operands: Any
+) -> list[jax.Array]:
+    """Returns `results`. If they are differentiated, `program` computes them instead."""
+    return results
+
+
+@functools.partial(_as_unfused.defjvp, symbolic_zeros=True)
+def _(replay: Replay, program: Program, primals: Any, tangents: Any) -> Any:
+    def unfused(weights: Weights, operands: Sequence[Value]) -> list[Value]:
+        with fusing(False):
+            return replay(weights, program, operands)
+
+    return jvp_of(unfused, primals[1:], tangents[1:], lambda leaf: isinstance(leaf, Hooked))
+
+
+def _batch_free_summed(eqn: Equation, weight_side: int) -> tuple[Sequence[int], ...]:
+    batch, summed, free = factor(eqn, 1 - weight_side)
+    return batch, free, summed
+
+
+def _reader(node: Node) -> str:
+    return next((reader.eqn.name for reader in node.readers if reader and reader.eqn), "return")
+
+
+def _is_grouped(eqn: Equation) -> bool:
+    return eqn.op == "convolution" and eqn.options["groups"] > 1
+
+
+def _is_quick(eqn: Equation) -> bool:
+    return is_cheap(eqn) or eqn.in_numpy is not None

@@ -1,0 +1,110 @@
+"""Runs nodes in NumPy, so that a function is recognised by what it computes, not by its spelling.
+
+Each pattern chooses values that tell its function from the near misses.
+"""
+
+import heapq
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bitfold.transform.fusion.compact import origin, source_axes
+from bitfold.transform.fusion.graph import Node
+
+_MOST_NODES = 40
+AxisMap = tuple[int | None, ...]  # For each axis of a value, that of another which it runs along.
+
+
+def descendants(start: Node) -> Iterator[list[Node]]:
+    """Yields ever more of the nodes after `start`, whenever only the last has other readers."""
+    found: list[Node] = []
+    waiting: list[tuple[int, Node]] = []
+    node: Node | None = start
+    while node and len(found) < _MOST_NODES:
+        for reader in node.readers:
+            if reader is None:
+                return
+            if all(reader is not other for _, other in waiting):
+                heapq.heappush(waiting, (reader.position, reader))
+        if not waiting:
+            return
+        found.append(node := heapq.heappop(waiting)[1])
+        if not waiting:
+            yield list(found)
+
+
+def full_axes(node: Node) -> AxisMap:
+    return tuple(dim if size > 1 else None for dim, size in enumerate(node.shape))
+
+
+class RowFunction(NamedTuple):
+    """Nodes that treat each row of `x` alone. Its rows run along `axis`.
+
+    Attributes:
+      others: What they read besides `x` and scalars, each with its `origin`, in the axes of `x`.
+    """
+
+    x: Node
+    nodes: Sequence[Node]
+    axis: int
+    others: Mapping[Node, tuple[Node, AxisMap]]
+
+    def run(self, rows: np.ndarray, others: Mapping[Node, np.ndarray]) -> np.ndarray:
+        """Takes `[rows, n]`, and for the node behind each of `others` what broadcasts to that."""
+        values = {self.x: rows}
+        for node, (root, _) in self.others.items():
+            values[node] = others[root].astype(rows.dtype if node.is_float else node.dtype)
+        return evaluate(self.nodes, values)
+
+
+def row_function(x: Node, nodes: Sequence[Node]) -> RowFunction | None:
+    """Follows the axes of `x` through the nodes. A sum broadcast the wrong way is refused here."""
+    axes = {x: (whole := full_axes(x))}
+    reduced: set[int | None] = set()
+    others: dict[Node, tuple[Node, AxisMap]] = {}
+    for node in nodes:
+        given = [axes[operand] for operand in node.inputs if operand in axes]
+        if node.op in ("max", "sum") and len(node.options.get("axes", ())) == 1:
+            (dim,) = node.options["axes"]
+            reduced.add(given[0][dim])
+            axes[node] = (*given[0][:dim], *given[0][dim + 1 :])
+        elif (sources := source_axes(node)) is not None:
+            axes[node] = tuple(None if dim is None else given[0][dim] for dim in sources)
+        elif node.is_elementwise:
+            along = [{*dims} - {None} for dims in zip(*filter(None, given), strict=True)]
+            named = [dim for dims in along for dim in dims]
+            if any(len(dims) > 1 for dims in along) or len(named) != len({*named}):
+                return None
+            axes[node] = tuple(next(iter(dims), None) for dims in along)
+            read = [
+                operand for operand in node.inputs if not (operand in axes or operand.is_scalar)
+            ]
+            is_aligned = len(axes[node]) == len(whole) and all(
+                own in (None, dim) for own, dim in zip(axes[node], whole, strict=True)
+            )
+            if read and not is_aligned:
+                return None
+            others |= {operand: origin(operand) for operand in read}
+        else:
+            return None
+    last = nodes[-1]
+    if len(reduced) != 1 or (axis := reduced.pop()) is None:
+        return None
+    is_whole = axes[last] == whole and last.shape == x.shape and last.is_float
+    return RowFunction(x, nodes, axis, others) if is_whole else None
+
+
+def evaluate(nodes: Sequence[Node], given: Mapping[Node, np.ndarray]) -> np.ndarray:
+    """Returns the last node's value. Reductions run along the second of two axes, and keep it."""
+    values = dict(given)
+    with np.errstate(all="ignore"):
+        for node in nodes:
+            operands: list[Any] = [values.get(operand, operand.scalar) for operand in node.inputs]
+            if node.op in ("max", "sum"):
+                values[node] = getattr(operands[0], node.op)(axis=1, keepdims=True)
+            elif node.eqn and node.eqn.in_numpy:
+                values[node] = np.asarray(node.eqn.in_numpy(*operands))
+            else:
+                values[node] = operands[0]
+    return values[nodes[-1]]

@@ -1,0 +1,105 @@
+"""The kernels that do several steps at once, against their definitions."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from bitfold import Format, pack
+from bitfold.ops import Span, fused
+from bitfold.ops.epilogue import ACTIVATION_FUNCTIONS, Activation, Epilogue
+from bitfold.ops.scores import ScoreEdit
+from bitfold.ops.windows import Window
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
+
+
+def close(actual, expected, tolerance=2e-5):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.nanmax(abs(expected)))
+
+
+def whole_epilogue(rows, columns, kind="none"):
+    scale, bias = normal(2, columns)
+    return Epilogue(scale, bias, normal(rows, columns), Activation(kind, 0.5, 2.0))
+
+
+@pytest.mark.parametrize("kind", ACTIVATION_FUNCTIONS)
+def test_each_activation_agrees_from_the_tails_to_zero(against_definition, kind):
+    x = np.concatenate([np.geomspace(1e-5, 1e6, 50), np.linspace(0, 9, 99)]).astype(np.float32)
+    x = np.concatenate([x, -x, [np.nan]], dtype=np.float32).reshape(1, 1, -1)
+    epilogue, ones = Epilogue(activation=Activation(kind, 0.5, 2.0)), np.ones((1, x.size), "f")
+    results = against_definition(lambda: fused.depthwise(x, ones, epilogue, (Window(1, 1),)))
+    np.testing.assert_allclose(*results, rtol=2e-6, atol=1e-6)
+
+
+# The format, the images, and windows. Results have 37 columns, from column 3 on.
+CONVOLUTIONS = {
+    "matmul": ("int4", (13, 70), ()),
+    "many rows": ("int8/row/activations=int8/row", (811, 40), ()),
+    "pixels rounded once": (
+        "int4",
+        (2, 21, 20, 32),
+        (Window(21, 3, 1, 1, 1), Window(20, 3, 1, 1, 1)),
+    ),
+    "stem": ("int8", (2, 9, 11, 3), (Window(5, 7, 2, 1, 3), Window(6, 7, 2, 1, 3))),
+    "dilated and cropped": ("int3/asym", (3, 12, 9), (Window(7, 3, 1, 3, -1),)),
+    "rotated": ("bell4/g128/rotated", (1, 4, 5, 19), (Window(4, 3, 1, 1, 1), Window(2, 3, 2))),
+    "halves": ("nvfp4", (1, 4, 5, 32), (Window(4, 3, 1, 1, 1), Window(2, 3, 2))),
+    "float": ("int4/activations=float", (1, 3, 4, 5, 6), (Window(2, 2),) * 2 + (Window(5, 2),)),
+}
+
+
+@pytest.mark.parametrize("channels_first", [False, True])
+@pytest.mark.parametrize("case", CONVOLUTIONS)
+def test_a_convolution_agrees(against_definition, case, channels_first):
+    spelling, shape, windows = CONVOLUTIONS[case]
+    depth = shape[-1] * int(np.prod([window.taps for window in windows]))
+    rows = shape[0] * int(np.prod([window.places for window in windows]))
+    span = Span(pack(normal(depth, 43), Format.parse(spelling)), jnp.array([3]), 37)
+    epilogues = [whole_epilogue(rows, 37, "swish"), Epilogue()]
+    ours, theirs = against_definition(
+        lambda: fused.convolve(normal(*shape), (span, span), epilogues, windows, channels_first)
+    )
+    # After a rotation, a last bit can flip the code of an activation.
+    close(np.stack(ours), np.stack(theirs), 3e-3 if case == "rotated" else 2e-5)
+
+
+@pytest.mark.parametrize("weight", ["float", "int4", "int8/rotated", "maximum"])
+@pytest.mark.parametrize("channels", [5, 51])
+def test_a_depthwise_convolution_agrees(against_definition, weight, channels):
+    windows, x = (Window(5, 9, 2, 1, 4), Window(7, 8, 1, 2, 6)), normal(2, 9, 8, channels) - 2
+    x[0, 0, 0, 0] = np.nan
+    w = None if weight == "maximum" else normal(72, channels)
+    w = w if weight in ("float", "maximum") else pack(w, weight)
+    epilogue = Epilogue() if w is None else whole_epilogue(70, channels)
+    close(*against_definition(lambda: fused.depthwise(x, w, epilogue, windows)))
+
+
+@pytest.mark.parametrize("centers", [True, False])
+@pytest.mark.parametrize("shape", [(3, 5), (150, 131)])
+def test_a_norm_agrees(against_definition, shape, centers):
+    x, (scale, bias) = normal(*shape) + 3, normal(2, shape[1])
+    x[1, 0] = 1e30  # Its square overflows.
+    close(*against_definition(lambda: fused.normalize(x, scale, bias, 1e-2, centers)))
+
+
+@pytest.mark.parametrize("low", [-np.inf, -1e9])
+@pytest.mark.parametrize("queries", [1, 45])
+@pytest.mark.parametrize("order", ["scale tanh add mask", "mask key_bias", "padding drop"])
+def test_edited_attention_agrees(against_definition, order, queries, low):
+    q, (k, v) = normal(2, queries, 4, 16), normal(2, 2, 75, 2, 16)
+    mask = (normal(2, 4, queries, 75) > 0) & (np.arange(75) < 30)
+    padding = np.arange(75) < np.array([20, 0]).reshape(2, 1, 1, 1)
+    mask[0, 1, 0] = False
+    edits = {
+        "scale": ScoreEdit("scale", 0.7),
+        "tanh": ScoreEdit("tanh"),
+        "add": ScoreEdit("add", operand=normal(1, 4, queries, 75)),
+        "key_bias": ScoreEdit("add", operand=normal(2, 1, 1, 75)),
+        "mask": ScoreEdit("mask", low, mask),
+        "padding": ScoreEdit("mask", low, padding),
+        "drop": ScoreEdit("drop", operand=normal(1, 1, queries, 75) > -1),
+    }
+    chosen = [edits[name] for name in order.split()]
+    close(*against_definition(lambda: fused.attend(q, k, v, chosen, 0.25)))

@@ -1,0 +1,117 @@
+"""The steps after a product run in its kernel call."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import bitfold
+
+ACTIVATIONS = [
+    ("relu", jax.nn.relu),
+    ("relu", lambda x: jnp.where(x > 0, x, 0)),
+    ("relu6", jax.nn.relu6),
+    ("clamp", jax.nn.hard_tanh),
+    ("leaky_relu", lambda x: jnp.maximum(x, 0.2 * x)),
+    ("sigmoid", lambda x: 1 / (1 + jnp.exp(-x))),
+    ("swish", jax.nn.silu),
+    ("swish", lambda x: x * jax.nn.sigmoid(1.702 * x)),
+    ("hard_swish", lambda x: x * jax.nn.relu6(x + 3) / 6),
+    ("gelu", functools.partial(jax.nn.gelu, approximate=False)),
+    ("gelu", lambda x: 0.5 * x * (1 + lax.erf(x / np.sqrt(2).item()))),
+    ("tanh_gelu", jax.nn.gelu),
+    (None, jax.nn.elu),
+    (None, jax.nn.mish),
+    (None, lambda x: x * jax.nn.sigmoid(1.01 * x)),
+    (None, lambda x: jnp.where(x == 0.123, 1, x * (x > 0) + 0 * x)),
+    (None, lambda x: jnp.where(x > 1e-3, x, 0)),
+]
+
+
+@pytest.mark.parametrize(("name", "activation"), ACTIVATIONS)
+def test_an_activation_is_known_by_what_it_computes(bench, fusions, name, activation):
+    p = bench.normal(40, 21) * 8, bench.normal(21)
+    found = fusions(lambda p, x: activation(x @ p[0] + p[1]), p, bench.normal(7, 40))
+    assert found == {"matmul + bias" + (f" + {name}" if name else ""): 1}
+
+
+CHAINS = {
+    "matmul + scale + bias + residual + relu": lambda y, b, r: jax.nn.relu((y - b) / (2 + b) + r),
+    "matmul + bias + residual": lambda y, b, r: r + y + b,
+    "matmul + scale + bias": lambda y, b, r: (y.reshape(6, 3, 7) + b.reshape(3, 7)).mT * 2,
+    "matmul + residual": lambda y, b, r: (y.swapaxes(0, 1) + jnp.sin(r).swapaxes(0, 1)) * b,
+    "matmul + bias": lambda y, b, r: (z := y + b, jax.nn.relu(z)),
+    None: lambda y, b, r: y * r[..., :1] + b,
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_chain_is_fused_as_far_as_it_can_be(bench, fusions, name):
+    p, x, r = (
+        (bench.normal(40, 21), bench.normal(21)),
+        bench.normal(2, 3, 40),
+        bench.normal(2, 3, 21),
+    )
+    found = fusions(lambda p, x, r: CHAINS[name](x @ p[0], p[1], r), p, x, r)
+    assert found == ({name: 1} if name else {})
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_siblings_keep_one_call_with_an_epilogue_each(bench, fusions, rows):
+    def f(p, x):
+        return jax.nn.silu(x @ p[0] + p[2]) * (x @ p[1] + p[2])
+
+    p, x = [bench.normal(40, 21), bench.normal(40, 21), bench.normal(21)], bench.normal(rows, 40)
+    assert fusions(f, p, x) == {"matmul + bias + swish": 1, "matmul + bias": 1}
+    bench.function(f, p, x, matmul=1)
+
+
+def test_a_residual_that_is_computed_later_is_computed_first(bench, fusions):
+    def f(p, x):
+        shortcut = x[::-1] @ p[0]
+        return jax.nn.relu(shortcut + jax.nn.relu(x @ p[1]) @ p[2])
+
+    found = fusions(f, [bench.normal(40, 40) for _ in range(3)], bench.normal(3, 40))
+    assert found == {"matmul + relu": 1, "matmul + residual + relu": 1}
+
+
+def test_a_part_of_a_weight_that_starts_inside_a_tile_has_its_epilogue(bench, fusions):
+    f = lambda p, x, r: jax.nn.gelu(x @ p[0][:, 5:42] * p[1] + r)  # noqa: E731
+    p = bench.normal(40, 50), bench.normal(37)
+    assert len(fusions(f, p, bench.normal(9, 40), bench.normal(9, 37))) == 1
+
+
+def test_derivatives_are_those_of_the_model_s_own_steps(bench):
+    @jax.custom_jvp
+    def leaky_backwards(x):
+        return jnp.maximum(x, 0)
+
+    leaky_backwards.defjvp(lambda p, t: (leaky_backwards(*p), 3 * t[0]))
+    f = lambda p, x: leaky_backwards(x @ p[0] + p[1] + x)  # noqa: E731
+    x = bench.normal(2, 3, 40)
+    q = bench.function(f, (bench.normal(40, 40), bench.normal(40)), x[0], matmul=1)
+    assert bitfold.report(q).fused == (("matmul + bias + residual + relu", 1),)
+
+    def gradients(model, w):
+        loss = lambda b, x: jax.vmap(lambda x: model((w, b), x))(x).sum()  # noqa: E731
+        return jax.grad(loss, (0, 1))(q.model.args[0][1], x)
+
+    w = q.model.args[0][0]
+    bench.close(gradients(bitfold.intercept(f), w), gradients(f, w.dequantize()))
+
+
+def test_a_batch_of_models_can_be_mapped(bench):
+    f = lambda p, x: jax.nn.relu(x @ p[0] + p[1])  # noqa: E731
+    w = bitfold.pack(bench.normal(3, 40, 21), "int8", axis=1, activations="float")
+    b, x = bench.normal(3, 21), bench.normal(5, 40)
+    expected = jax.vmap(f, (0, None))((w.dequantize(), b), x)
+    bench.close(jax.vmap(bitfold.intercept(f), (0, None))((w, b), x), expected)
+
+
+def test_bfloat16_keeps_its_type(bench, fusions):
+    w, b, x = (bench.normal(*s, dtype=jnp.bfloat16) for s in [(64, 32), (32,), (3, 64)])
+    found = fusions(lambda p, x: jax.nn.gelu(x @ p[0] + p[1]), (w, b), x, tolerance=0.02)
+    assert found == {"matmul + bias + tanh_gelu": 1}
