@@ -4,6 +4,7 @@ nav:
   - Start here: index.md
   - Everyday use:
       - your-model.md
+      - frameworks.md
       - language-models.md
       - encoders.md
       - calibration.md

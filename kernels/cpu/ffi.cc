@@ -135,7 +135,8 @@ ffi::Error DepthwiseHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
       return run(weight);
     }
     const char* otherwise = "a weight must be float32 [taps, channels]";
-    run(operands.left() ? operands.Next<float>(DataType::F32, {taps, dims[2]}, otherwise) : nullptr);
+    run(operands.left() ? operands.Next<float>(DataType::F32, {taps, dims[2]}, otherwise)
+                        : nullptr);
   });
 }
 
@@ -147,8 +148,10 @@ ffi::Error NormHandler(ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::F32> scale,
     Require(y->dimensions() == dims && scale.dimensions() == dims.last(1) &&
                 bias.dimensions() == dims.last(1),
             "a norm's operands do not fit");
-    const Norm norm{x.typed_data(), scale.typed_data(), bias.typed_data(), y->typed_data(),
-                    dims[0], dims[1], epsilon, centers};
+    const Norm norm{x.typed_data(),    scale.typed_data(),
+                    bias.typed_data(), y->typed_data(),
+                    dims[0],           dims[1],
+                    epsilon,           centers};
     ParallelIf(x.element_count() > 16384, norm.rows,
                [&](int64_t begin, int64_t end) { kernels.normalize_rows(norm, begin, end); });
   });
@@ -217,9 +220,9 @@ void ReadEdits(Operands& operands, ffi::Span<const int32_t> kinds, ffi::Span<con
 
 // Operands after k: v, the key ranges, the scales of an int8 cache, and those of the edits.
 ffi::Error AttentionHandler(ffi::BufferR4<ffi::F32> q, AnyBuffer k, ffi::RemainingArgs args,
-                            ffi::ResultBufferR4<ffi::F32> out, std::string_view target,
-                            float scale, float empty, ffi::Span<const int32_t> edits,
- ffi::Span<const float> constants) {
+                            ffi::ResultBufferR4<ffi::F32> out, std::string_view target, float scale,
+                            float empty, ffi::Span<const int32_t> edits,
+                            ffi::Span<const float> constants) {
   return Handle(kAttention, target, [&](const Kernels& kernels) {
     const auto dims = q.dimensions(), key_dims = k.dimensions();
     Require(key_dims.size() == 4 && key_dims[0] == dims[0] && key_dims[3] == dims[3] &&
@@ -278,11 +281,31 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_matmul, MatmulHandler,
                                   .Attr<int32_t>("rounding")
                                   .Attr<bool>("ragged")
                                   .Attr<ffi::Span<const int32_t>>("formats")
-                                  .Attr<ffi::Span<const float>>("tables").Attr<ffi::Span<const float>>("epilogues").Attr<ffi::Span<const int32_t>>("windows").Attr<bool>("channels_first"));
+                                  .Attr<ffi::Span<const float>>("tables")
+                                  .Attr<ffi::Span<const float>>("epilogues")
+                                  .Attr<ffi::Span<const int32_t>>("windows")
+                                  .Attr<bool>("channels_first"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_depthwise, DepthwiseHandler, ffi::Ffi::Bind().Arg<ffi::BufferR3<ffi::F32>>().RemainingArgs().Ret<ffi::BufferR3<ffi::F32>>().Attr<std::string_view>("target").Attr<ffi::Span<const int32_t>>("formats").Attr<ffi::Span<const float>>("tables").Attr<ffi::Span<const float>>("epilogues").Attr<ffi::Span<const int32_t>>("windows"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_depthwise, DepthwiseHandler,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::BufferR3<ffi::F32>>()
+                                  .RemainingArgs()
+                                  .Ret<ffi::BufferR3<ffi::F32>>()
+                                  .Attr<std::string_view>("target")
+                                  .Attr<ffi::Span<const int32_t>>("formats")
+                                  .Attr<ffi::Span<const float>>("tables")
+                                  .Attr<ffi::Span<const float>>("epilogues")
+                                  .Attr<ffi::Span<const int32_t>>("windows"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_norm, NormHandler, ffi::Ffi::Bind().Arg<ffi::BufferR2<ffi::F32>>().Arg<ffi::BufferR1<ffi::F32>>().Arg<ffi::BufferR1<ffi::F32>>().Ret<ffi::BufferR2<ffi::F32>>().Attr<std::string_view>("target").Attr<float>("epsilon").Attr<bool>("centers"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_norm, NormHandler,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::BufferR2<ffi::F32>>()
+                                  .Arg<ffi::BufferR1<ffi::F32>>()
+                                  .Arg<ffi::BufferR1<ffi::F32>>()
+                                  .Ret<ffi::BufferR2<ffi::F32>>()
+                                  .Attr<std::string_view>("target")
+                                  .Attr<float>("epsilon")
+                                  .Attr<bool>("centers"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_lookup, LookupHandler,
                               ffi::Ffi::Bind()
@@ -300,7 +323,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_attention, AttentionHandler,
                                   .RemainingArgs()
                                   .Ret<ffi::BufferR4<ffi::F32>>()
                                   .Attr<std::string_view>("target")
-                                  .Attr<float>("scale").Attr<float>("empty").Attr<ffi::Span<const int32_t>>("edits").Attr<ffi::Span<const float>>("constants"));
+                                  .Attr<float>("scale")
+                                  .Attr<float>("empty")
+                                  .Attr<ffi::Span<const int32_t>>("edits")
+                                  .Attr<ffi::Span<const float>>("constants"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_nearest, NearestHandler,
                               ffi::Ffi::Bind()

@@ -46,7 +46,7 @@ struct Taps {
   const float* const* pixels;  // [places, taps], each of `channels` floats.
   const float* weights;        // [taps, channels], or null for the maximum.
   const Epilogue* epilogue;
-  float* y;                    // [all places, channels], in which these start at `first`.
+  float* y;  // [all places, channels], in which these start at `first`.
   int64_t first, places, taps, channels;
 };
 
@@ -56,7 +56,7 @@ struct Product {
   const RoundedBlock* rounded;  // [rows, blocks], or null when activations are in...
   const float* floats;          // ...[rows, blocks * kBlock].
   float* y;                     // [rows, count]
-  Epilogue epilogue;  // Its residual starts at the same row.
+  Epilogue epilogue;            // Its residual starts at the same row.
   int64_t rows, first, count;
   int stretch;
 };

@@ -71,7 +71,7 @@ struct Piece {
                           stretch ? reinterpret_cast<const RoundedBlock*>(written) : nullptr,
                           stretch ? nullptr : reinterpret_cast<const float*>(written),
                           span.y + row * span.count,
- epilogue,
+                          epilogue,
                           count,
                           first,
                           span.count,
@@ -102,7 +102,8 @@ void Announce(const Piece* piece, const Piece* last, int64_t begin, int64_t task
 
 // For many rows: a task writes a chunk of them and takes it through all columns, so they stay in
 // its thread's cache, and a convolution's patches never exist all at once.
-void MultiplyByRows(const Kernels& kernels, const Activations& in, const std::vector<Group>& groups) {
+void MultiplyByRows(const Kernels& kernels, const Activations& in,
+                    const std::vector<Group>& groups) {
   int64_t row_bytes = 0;
   for (const Group& group : groups) row_bytes = std::max(row_bytes, group.rows.row_bytes());
   const int64_t parts = CeilDiv(in.rows, kMostOwnRows * Threads()) * Threads();
@@ -157,8 +158,9 @@ void MultiplyByColumns(const Kernels& kernels, const Activations& in,
       for (size_t i = 0; i < groups.size(); ++i) {
         const Rows& rows = groups[i].rows;
         for (const Span* span : groups[i].spans) {
-          pieces.push_back(Piece::Of(*span, entry, rows.stretch(), &written[i][row * rows.row_bytes()],
-                                     row, std::min(chunk, end - row), tasks));
+          pieces.push_back(Piece::Of(*span, entry, rows.stretch(),
+                                     &written[i][row * rows.row_bytes()], row,
+                                     std::min(chunk, end - row), tasks));
           tasks = pieces.back().end_task;
         }
       }

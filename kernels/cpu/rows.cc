@@ -37,7 +37,7 @@ void Rows::RoundPixels() {
   ParallelFor(CeilDiv(blocks, kTaskBlocks), [&](int64_t begin, int64_t end) {
     begin *= kTaskBlocks, end = std::min(end * kTaskBlocks, blocks);
     kernels_.round_rows(in_.x + begin * kBlock, end - begin, kBlock, in_.rounding, stretch_,
-                       &pixels_[begin]);
+                        &pixels_[begin]);
   });
 }
 
@@ -66,14 +66,16 @@ void Rows::Write(int64_t begin, int64_t end, int64_t column, char* out, char* sc
       if (!in_.channels_first) continue;
       kernels_.transpose(spare, windows.taps(), windows.channels, moved + i * depth);
     }
-    for (int64_t i = 0; gains && i < count; ++i) rescale(x + i * depth, gains, depth, moved + i * depth);
+    for (int64_t i = 0; gains && i < count; ++i)
+      rescale(x + i * depth, gains, depth, moved + i * depth);
     if (gains) x = moved;
     if (stretch_) {
       kernels_.round_rows(x, count, depth, in_.rounding, stretch_, rounded);
       rounded += count * blocks_;
       continue;
     }
-    for (int64_t i = 0; i < count; ++i, floats += padded) WriteFloats(x + i * depth, floats, scratch);
+    for (int64_t i = 0; i < count; ++i, floats += padded)
+      WriteFloats(x + i * depth, floats, scratch);
   }
 }
 

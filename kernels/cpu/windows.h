@@ -73,11 +73,9 @@ class Place {
   // Copies the patch of `images`, whose pixels have `length` elements each, and returns its end.
   template <typename T>
   T* CopyPatch(const T* images, int64_t length, T* out) const {
-    ForRuns(
-        [&](int64_t pixel, int64_t count) {
-          out = std::copy_n(images + pixel * length, count * length, out);
-        },
-        [&](int64_t count) { out = std::fill_n(out, count * length, T{}); });
+    ForRuns([&](int64_t pixel,
+                int64_t count) { out = std::copy_n(images + pixel * length, count * length, out); },
+            [&](int64_t count) { out = std::fill_n(out, count * length, T{}); });
     return out;
   }
 

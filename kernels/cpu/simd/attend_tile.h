@@ -230,7 +230,8 @@ class QueryTile {
   void Edit(const ScoreEdit& edit, int64_t key, int count) {
     const auto each = [&](auto change) {
       for (int i = 0; i < count; ++i) {
-        for (int v = 0; v < vectors_; ++v) weights_[i].vectors[v] = change(weights_[i].vectors[v], i);
+        for (int v = 0; v < vectors_; ++v)
+          weights_[i].vectors[v] = change(weights_[i].vectors[v], i);
       }
     };
     const auto bias = [&](int pair) {

@@ -31,7 +31,8 @@ BITFOLD_INLINE void RotateBlocks(int64_t depth, Read read, float* out) {
   for (int64_t at = 0; at + kRotatedBlock <= depth; at += kRotatedBlock) {
     F32 v[kVectors];
     BITFOLD_UNROLL
-    for (int i = 0; i < kVectors; ++i) v[i] = MixLanes(read(at + i * kLanes) * 0.125f, LaneIndices{});
+    for (int i = 0; i < kVectors; ++i)
+      v[i] = MixLanes(read(at + i * kLanes) * 0.125f, LaneIndices{});
     BITFOLD_UNROLL
     for (int stage = 0; stage < __builtin_ctz(kVectors); ++stage) {
       BITFOLD_UNROLL

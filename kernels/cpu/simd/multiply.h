@@ -18,7 +18,8 @@ __attribute__((noinline)) void StoreCropped(const Product& p, int64_t row, int64
       // A row of its own, which ends where these lanes do.
       Epilogue own = p.epilogue;
       if (own.residual) own.residual += (row + r) * p.count;
-      const Destination to{p.y + (row + r) * p.count, 0, at + lane, Min(p.count, at + lane + count)};
+      const Destination to{p.y + (row + r) * p.count, 0, at + lane,
+                           Min(p.count, at + lane + count)};
       StoreFinished(own, &moved, 1, 1, to);
     }
   }
@@ -194,10 +195,12 @@ void MultiplyRounded(const Product& p, int64_t column) {
     row = MultiplyPacked<C, kLong, kMaxRows, kVectors>(p, row, p.rows, column, next);
   }
   if constexpr (kMaxRows > 4 && kVectors > 1) {
-    if (row + 4 <= p.rows) row = MultiplyPacked<C, kLong, 4, kVectors>(p, row, p.rows, column, next);
+    if (row + 4 <= p.rows)
+      row = MultiplyPacked<C, kLong, 4, kVectors>(p, row, p.rows, column, next);
   }
   if constexpr (kMaxRows > 2 && kVectors > 1) {
-    if (row + 2 <= p.rows) row = MultiplyPacked<C, kLong, 2, kVectors>(p, row, p.rows, column, next);
+    if (row + 2 <= p.rows)
+      row = MultiplyPacked<C, kLong, 2, kVectors>(p, row, p.rows, column, next);
   }
   // The tiles that end in this panel.
   const int64_t begin = column / kTile, end = (column + kVectors * kLanes) / kTile;

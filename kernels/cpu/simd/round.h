@@ -56,7 +56,8 @@ struct Extremes {
 
   BITFOLD_INLINE void Add(const Block& block) {
     BITFOLD_UNROLL
-    for (const F32 x : block.vectors) positive = Max(positive, I32(x)), negative = Max(negative, U32(x));
+    for (const F32 x : block.vectors)
+      positive = Max(positive, I32(x)), negative = Max(negative, U32(x));
   }
   // The bits of the least scale that fits each lane into -128...127.
   BITFOLD_INLINE I32 ScaleBits() const {
@@ -110,7 +111,8 @@ BITFOLD_INLINE void RoundRuns(int count, int64_t blocks, Rounding rounding, int 
       lanes[run] = I32(sum);
     }
     I32 negated = steps.Negated(lanes);
-    if (stretch < kBlock) negated = I32((U32(negated) & 0xffff) | U32(steps.Negated(second_halves)) << 16);
+    if (stretch < kBlock)
+      negated = I32((U32(negated) & 0xffff) | U32(steps.Negated(second_halves)) << 16);
     for (int run = 0; run < count; ++run) {
       out[run * blocks + first].scale = steps.sizes[run];
       out[run * blocks + first].negated_sum = negated[run];
@@ -145,7 +147,9 @@ void RoundRows(const float* x, int64_t rows, int64_t depth, Rounding rounding, i
       starts[run] = x, x += length, at = at + length == depth ? 0 : at + length;
     }
     starts[count] = x;
-    const auto read = [&](int run, int64_t) { return Block(starts[run], starts[run + 1] - starts[run]); };
+    const auto read = [&](int run, int64_t) {
+      return Block(starts[run], starts[run + 1] - starts[run]);
+    };
     RoundRuns(count, 1, Rounding::kByBlock, stretch, read, out);
   }
 }

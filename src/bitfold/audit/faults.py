@@ -58,7 +58,7 @@ class Faults:
             message = (
                 f"the {origin.packed} weight {origin.name} is unpacked to {aval.dtype.name} in "
                 "full, on every call. bitfold's kernels serve matmuls, lookups, and convolutions "
-                "that are not grouped."
+                "but for those with narrow groups."
             )
             self._add(UNPACKED, origin.name, source, message)
 

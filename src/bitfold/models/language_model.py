@@ -31,6 +31,8 @@ class LanguageModel(Model):
     they give NaN.
     """
 
+    _keeps_plain_formats = True  # Calibration adds no channel scales, which GGUF could not hold.
+
     config: DecoderFamily
     tokenizer: Tokenizer
 

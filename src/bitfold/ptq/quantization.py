@@ -81,7 +81,8 @@ def quantize(
             source = WholeModelStatistics(
                 plan, method, args, kwargs, steps := StepCounter(progress)
             )
-            (qmodel,) = quantize_plan(plan, [recipe], name, source, steps, scales_outliers=True)
+            scales = not getattr(model, "_keeps_plain_formats", False)
+            (qmodel,) = quantize_plan(plan, [recipe], name, source, steps, scales_outliers=scales)
     if report(qmodel).errors and has_real_values((args, kwargs)):
         warn_if_far_off(qmodel, plan.model({}), Example(plan.call, args, kwargs))
     return qmodel

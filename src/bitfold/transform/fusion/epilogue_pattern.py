@@ -106,6 +106,7 @@ def _term(match: EpilogueMatch, kind: str, operand: Node) -> tuple[str, Node] | 
     rows, columns = compact_shape(operand)
     # With one row, a residual is shaped as a bias. It is still added last, as it is to more rows.
     is_whole = given.size == operand.size and given.op not in ("broadcast", "reshape")
+    is_whole &= len(given.shape) > 1 or bool(match.terms)
     if kind == "add" and not has_residual and (is_whole or min(rows, columns) > 1):
         return "residual", operand
     is_affine = kind in ("add", "sub") or (kind in ("mul", "div") and not has_residual)
