@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 
 namespace bitfold {
 
@@ -25,6 +26,21 @@ struct Windows {
   int64_t places() const { return axes[0].places * axes[1].places * axes[2].places; }
   int64_t taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
 };
+
+// As std::copy_n. The runs of an image's first layer are too short to repay a call.
+template <typename T>
+T* CopyRun(const T* from, int64_t count, T* out) {
+  constexpr int64_t kPiece = 16, kShort = 128;
+  const int64_t bytes = count * sizeof(T);
+  if (bytes < kPiece || bytes > kShort) return std::copy_n(from, count, out);
+  for (int64_t done = 0; done < kShort; done += kPiece) {
+    const int64_t at = std::min(done, bytes - kPiece);
+    std::memcpy(reinterpret_cast<char*>(out) + at, reinterpret_cast<const char*>(from) + at,
+                kPiece);
+    if (at == bytes - kPiece) break;
+  }
+  return out + count;
+}
 
 // Walks the places of all images in order.
 class Place {
@@ -74,7 +90,7 @@ class Place {
   template <typename T>
   T* CopyPatch(const T* images, int64_t length, T* out) const {
     ForRuns([&](int64_t pixel,
-                int64_t count) { out = std::copy_n(images + pixel * length, count * length, out); },
+                int64_t count) { out = CopyRun(images + pixel * length, count * length, out); },
             [&](int64_t count) { out = std::fill_n(out, count * length, T{}); });
     return out;
   }
