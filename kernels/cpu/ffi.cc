@@ -200,9 +200,11 @@ void ReadEdits(Operands& operands, ffi::Span<const int32_t> kinds, ffi::Span<con
   Require(kinds.size() == constants.size() && kinds.size() <= kMaxEdits, "too many edits");
   for (size_t i = 0; i < kinds.size(); ++i) {
     Require(uint32_t(kinds[i]) < ScoreEdit::kKinds && !a.kept.data, "an edit is not valid");
+    Require(kinds[i] != ScoreEdit::kRound || (1 <= constants[i] && constants[i] < 23),
+            "scores cannot be rounded so");
     ScoreEdit edit{ScoreEdit::Kind(kinds[i]), constants[i], {}};
     if (edit.kind >= ScoreEdit::kAdd) {
-      const DataType type = edit.kind == ScoreEdit::kAdd ? DataType::F32 : DataType::PRED;
+      const DataType type = edit.kind < ScoreEdit::kMask ? DataType::F32 : DataType::PRED;
       edit.operand = ReadOverScores(operands.Next(), type, a);
     }
     if (edit.kind == ScoreEdit::kDrop) {

@@ -11,7 +11,7 @@
 namespace bitfold {
 
 constexpr int kMaxHead = 256;             // Attention keeps whole heads on the stack.
-constexpr int kMaxEdits = 8;              // Of attention's scores.
+constexpr int kMaxEdits = 12;             // Of attention's scores.
 constexpr int kMaxSearchDepth = 1 << 16;  // Beyond it, the screen's error could overflow.
 
 enum class Rounding { kNone, kByBlock, kByRow, kWhole };  // The last are int8 codes already.
@@ -80,9 +80,9 @@ struct OverScores {
 
 // A step between the scores and their softmax, as bitfold/ops/scores.py defines it.
 struct ScoreEdit {
-  enum Kind { kScale, kTanh, kAdd, kMask, kDrop, kKinds } kind;
-  float constant;      // The factor, or the score of a masked key.
-  OverScores operand;  // Floats to add, or bytes that are 0 where masked.
+  enum Kind { kScale, kTanh, kRound, kAdd, kMultiply, kMask, kDrop, kKinds } kind;
+  float constant;      // The factor, the bits of mantissa to keep, or the score of a masked key.
+  OverScores operand;  // Floats, or bytes that are 0 where masked.
 };
 
 struct Attention {

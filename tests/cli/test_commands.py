@@ -184,7 +184,8 @@ def test_export_reports_what_it_wrote(shell, int4_folder, format, tmp_path):
 def test_a_hostile_file_gets_one_short_line(shell, folder):
     (folder / "config.json").write_text(json.dumps({"model_type": "\x1b[2J\n" * 10**5}))
     assert len(shell.error("inspect", folder)) < 2100
-    assert "not GGUF" in shell.error("inspect", folder / "model.safetensors")
+    assert "not GGUF" in shell.error("inspect", folder / "config.json")
+    assert "weights alone" in shell.error("inspect", folder / "model.safetensors")
     assert "hf download" in shell.error("inspect", "someone/model.gguf")
 
 

@@ -93,6 +93,16 @@ def test_neither_the_check_nor_a_comparison_changes_a_model_s_state():
         assert not each.layers[1].mean[...].any() and each.layers[2].rngs.count[...] == 0
 
 
+def test_a_weight_that_is_returned_is_no_output_and_references_keep_their_values():
+    def counting(w, calls, x):
+        calls[...] += 1
+        return w, x @ w
+
+    model = functools.partial(counting, normal(64, 32), calls := jax.new_ref(0))
+    qmodel = bitfold.quantize(model, "int8", x := normal(4, 64))
+    assert 0 < bitfold.compare(qmodel, model, x).error < 0.03 and calls[...] == 0
+
+
 def test_mistakes_name_their_cause():
     model, x = with_outlier(1)
     qmodel = bitfold.quantize(model, "int8", x)

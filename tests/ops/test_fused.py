@@ -86,7 +86,9 @@ def test_a_norm_agrees(against_definition, shape, centers):
 
 @pytest.mark.parametrize("low", [-np.inf, -1e9])
 @pytest.mark.parametrize("queries", [1, 45])
-@pytest.mark.parametrize("order", ["scale tanh add mask", "mask key_bias", "padding drop"])
+@pytest.mark.parametrize(
+    "order", ["scale tanh add mask", "mask key_bias multiply round", "padding drop"]
+)
 def test_edited_attention_agrees(against_definition, order, queries, low):
     q, (k, v) = normal(2, queries, 4, 16), normal(2, 2, 75, 2, 16)
     mask = (normal(2, 4, queries, 75) > 0) & (np.arange(75) < 30)
@@ -95,6 +97,8 @@ def test_edited_attention_agrees(against_definition, order, queries, low):
     edits = {
         "scale": ScoreEdit("scale", 0.7),
         "tanh": ScoreEdit("tanh"),
+        "round": ScoreEdit("round", 20),
+        "multiply": ScoreEdit("multiply", operand=1 + normal(2, 1, queries, 75) ** 2 / 9),
         "add": ScoreEdit("add", operand=normal(1, 4, queries, 75)),
         "key_bias": ScoreEdit("add", operand=normal(2, 1, 1, 75)),
         "mask": ScoreEdit("mask", low, mask),

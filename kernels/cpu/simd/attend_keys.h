@@ -102,14 +102,10 @@ class KeyRun {
       Mask(edit.operand, edit.constant, batch, query, head, row);
       return;
     }
+    const float* operand = RowOf<float>(edit.operand, batch, query, head);
     for (int i = 0; i < count_; i += kLanes) {
-      F32 scores = Load<F32>(row + i);
-      if (edit.kind == ScoreEdit::kAdd) {
-        scores += LoadFirst(RowOf<float>(edit.operand, batch, query, head) + key_ + i, count_ - i);
-      } else {
-        scores = edit.kind == ScoreEdit::kTanh ? Tanh(scores) : scores * edit.constant;
-      }
-      Store(row + i, scores);
+      const F32 values = operand ? LoadFirst(operand + key_ + i, count_ - i) : F32{};
+      Store(row + i, Edited(edit.kind, edit.constant, Load<F32>(row + i), values));
     }
   }
 

@@ -228,26 +228,22 @@ class QueryTile {
   }
 
   void Edit(const ScoreEdit& edit, int64_t key, int count) {
-    const auto each = [&](auto change) {
-      for (int i = 0; i < count; ++i) {
-        for (int v = 0; v < vectors_; ++v)
-          weights_[i].vectors[v] = change(weights_[i].vectors[v], i);
-      }
+    const auto apply = [this, kind = edit.kind, constant = edit.constant](int i, int v, F32 x) {
+      weights_[i].vectors[v] = Edited(kind, constant, weights_[i].vectors[v], x);
     };
-    const auto bias = [&](int pair) {
+    const auto operand = [&](int pair) {
       return RowOf<float>(edit.operand, batch_, queries_[pair], heads_[pair]) + key;
     };
-    if (edit.kind == ScoreEdit::kScale) {
-      each([factor = edit.constant](F32 scores, int) { return scores * factor; });
-    } else if (edit.kind == ScoreEdit::kTanh) {
-      each([](F32 scores, int) { return Tanh(scores); });
-    } else if (edit.kind == ScoreEdit::kMask) {
+    if (edit.kind == ScoreEdit::kMask) {
       Mask(Bits(edit.operand, key, count), edit.constant, count);
     } else if (SharedByAllPairs(edit.operand)) {
-      each([row = bias(0)](F32 scores, int i) { return scores + row[i]; });
+      const float* row = edit.operand.data ? operand(0) : nullptr;
+      for (int i = 0; i < count; ++i) {
+        for (int v = 0; v < vectors_; ++v) apply(i, v, row ? Splat(row[i]) : F32{});
+      }
     } else {
-      ReadAcross(count, bias, [&](int64_t i, int v, F32 x) {
-        if (i < count) weights_[i].vectors[v] += x;
+      ReadAcross(count, operand, [&](int64_t i, int v, F32 x) {
+        if (i < count) apply(i, v, x);
       });
     }
   }

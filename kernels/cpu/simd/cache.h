@@ -45,6 +45,17 @@ BITFOLD_INLINE const T* RowOf(const OverScores& array, int64_t batch, int64_t qu
          query * array.query_stride;
 }
 
+// Applies any edit but a mask. `operand` has its array's values, if it has one.
+BITFOLD_INLINE F32 Edited(ScoreEdit::Kind kind, float constant, F32 scores, F32 operand) {
+  if (kind == ScoreEdit::kAdd) return scores + operand;
+  if (kind == ScoreEdit::kMultiply) return scores * operand;
+  if (kind == ScoreEdit::kScale) return scores * constant;
+  if (kind == ScoreEdit::kTanh) return Tanh(scores);
+  const int lost = 23 - int(constant);
+  const U32 bits = U32(scores) + (U32(scores) >> lost & 1) + ((1u << (lost - 1)) - 1);
+  return scores == scores ? F32(bits >> lost << lost) : scores;
+}
+
 // Returns a bit for each of up to 32 booleans.
 BITFOLD_INLINE uint32_t MaskBits(const uint8_t* mask, int count) {
   uint32_t bits = 0;

@@ -45,6 +45,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "sub": np.subtract,
     "tanh": np.tanh,
 }
+PIECEWISE = frozenset(["clamp", "eq", "ge", "gt", "le", "lt", "max", "min", "ne", "rem"])
 
 
 def in_numpy(name: str, params: dict[str, Any]) -> Callable[..., Any] | None:

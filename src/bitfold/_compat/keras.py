@@ -43,7 +43,7 @@ def call_with(values: Sequence[tuple[Any, Any]], function: Callable[[], Any]) ->
 
 
 def with_own_loop(function: Callable[[Any], Any]) -> Any:
-    """Returns a Keras model without weights, whose `predict` and `evaluate` call `function`."""
+    """Returns a Keras model without weights, whose `predict` calls `function`."""
     keras = sys.modules["keras"]
 
     class Driver(keras.Model):  # type: ignore[name-defined]

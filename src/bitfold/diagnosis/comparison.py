@@ -16,7 +16,7 @@ from bitfold import meshes
 from bitfold._compat.tracers import is_traced
 from bitfold.caller import warn
 from bitfold.diagnosis.causes import Cause, find_causes
-from bitfold.diagnosis.outputs import Example, relative_error
+from bitfold.diagnosis.outputs import Example, paired, relative_error
 from bitfold.formats import QArray
 from bitfold.transform import Quantized, report
 from bitfold.transform.hooks.hooked import Packed
@@ -93,10 +93,10 @@ def compare(
         raise ValueError(f"causes is {causes}. Give how many weights to name, or 0.")
     example, model = Example(call or operator.call, args, kwargs), as_pytree(model)
     actual, expected = example.outputs(qmodel), example.outputs(model)
-    if not any(y.size for y in expected):
+    if not (pairs := paired(actual, expected)):
         raise TypeError("The model returns no floats. Compare its logits, with call=.")
     error = relative_error(actual, expected)
-    kl, top1 = _as_logits(actual[0], expected[0])
+    kl, top1 = _as_logits(*pairs[0])
     seconds, float_seconds = _median_seconds(example.bind(qmodel), example.bind(model))
     count = 3 if causes is True else causes
     found = find_causes(qmodel, model, example, expected, count) if count else ()
@@ -105,14 +105,15 @@ def compare(
 
 
 def has_real_values(inputs: Any) -> bool:
-    """Whether some array is more than a shape: not abstract, and not all zeros or all ones."""
+    """Whether some array is more than a shape: not abstract, not a key, and not one number."""
     arrays = flatten(inputs).arrays
     if any(isinstance(x, jax.ShapeDtypeStruct | jax.Ref) or is_traced(x) for x in arrays):
         return False
     numbers = (
         x for x in arrays if not isinstance(x, Packed) and jnp.issubdtype(x.dtype, np.number)
     )
-    return any(x.size and (x != x.flat[0]).any() for x in map(meshes.to_host, numbers))
+    values = (meshes.to_host(x) for x in numbers if (x.dtype, x.shape[-1:]) != (np.uint32, (2,)))
+    return any(x.size and (x != x.flat[0]).any() for x in values)
 
 
 def warn_if_far_off(qmodel: Quantized, model: Any, example: Example) -> None:
@@ -149,7 +150,7 @@ def _is_packed(model: Any) -> bool:
 
 
 def _as_logits(actual: np.ndarray, expected: np.ndarray) -> tuple[float | None, float | None]:
-    if not expected.size or expected.shape[-1:] < (2,):
+    if expected.shape[-1:] < (2,):
         return None, None
     are_probabilities = (expected >= 0).all() and np.allclose(expected.sum(-1), 1, atol=0.01)
 
@@ -164,7 +165,8 @@ def _as_logits(actual: np.ndarray, expected: np.ndarray) -> tuple[float | None, 
 
 def _array_bytes(model: Any) -> int:
     arrays = flatten(unwrapped(model)).arrays
-    return sum(arrays[first].nbytes for first in set(first_occurrences(arrays)))
+    own = (arrays[first] for first in set(first_occurrences(arrays)))
+    return sum(x.nbytes for x in own if not isinstance(x, jax.Ref))
 
 
 def _median_seconds(ours: Callable[[], Any], theirs: Callable[[], Any]) -> tuple[float, float]:

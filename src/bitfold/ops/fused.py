@@ -119,12 +119,12 @@ def _normalize(backend: Backend, epsilon: float, centers: bool, *operands: Any) 
 
 
 def _on_any_batch(kernel: Callable[..., Any], in_steps: Callable[..., Any]) -> Callable[..., Any]:
-    """Under `vmap`, gives the kernel more images. A batch of weights goes to `in_steps`."""
+    """Under `vmap`, gives the kernel more images. `in_steps` serves a batch of weights."""
     call = jax.custom_batching.custom_vmap(kernel)
 
     @call.def_vmap
     def _(size: int, batched: Any, x: jax.Array, w: Any, epilogues: Sequence[Epilogue]) -> Any:
-        if any_batched((batched[1], [(each.scale, each.bias) for each in batched[2]])):
+        if size == 0 or any_batched((batched[1], [(each.scale, each.bias) for each in batched[2]])):
             axes = jax.tree.map(lambda has: 0 if has else None, tuple(batched))
             return jax.vmap(in_steps, axes)(x, w, epilogues), [True] * len(epilogues)
 
@@ -149,6 +149,8 @@ def _attend(backend: Backend, scale: float, empty_is_nan: bool, *operands: Any) 
     @call.def_vmap
     def _(size: int, batched: Any, *operands: Any) -> tuple[jax.Array, bool]:
         qkv = batch_all(size, operands[:3], tuple(batched[:3]))
+        if size == 0:
+            return qkv[0], True
 
         def joined(operand: jax.Array, has: bool) -> jax.Array:
             if not has and len(operand) == 1:

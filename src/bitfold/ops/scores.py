@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 # In the order of `ScoreEdit::Kind` in kernels/cpu/kernels.h.
-EDIT_KINDS = ("scale", "tanh", "add", "mask", "drop")
-MOST_EDITS = 8  # `kMaxEdits` there.
+EDIT_KINDS = ("scale", "tanh", "round", "add", "multiply", "mask", "drop")
+MOST_EDITS = 12  # `kMaxEdits` there.
 
 
 @jax.tree_util.register_dataclass
@@ -15,8 +15,8 @@ MOST_EDITS = 8  # `kMaxEdits` there.
 class ScoreEdit:
     """One step. Its `operand` is `[batch or 1, heads or 1, queries or 1, keys]`.
 
-    "scale" multiplies by `constant`, and "add" adds the operand. "mask" puts `constant` where the
-    operand is false. "drop" comes last, and puts 0 there after the softmax.
+    "scale" multiplies by `constant`, and "round" keeps so many bits of mantissa. "mask" puts it
+    where the operand is false. "drop" comes last, and puts 0 there after the softmax.
     """
 
     kind: str = dataclasses.field(metadata={"static": True})
@@ -24,8 +24,10 @@ class ScoreEdit:
     operand: jax.Array | None = None
 
     def __call__(self, scores: jax.Array) -> jax.Array:
+        if self.kind == "round":
+            return jax.lax.reduce_precision(scores, 8, int(self.constant))
         if self.operand is None:
             return jnp.tanh(scores) if self.kind == "tanh" else scores * self.constant
-        if self.kind == "add":
-            return scores + self.operand
+        if self.kind in ("add", "multiply"):
+            return scores + self.operand if self.kind == "add" else scores * self.operand
         return jnp.where(self.operand, scores, self.constant)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from bitfold._compat.tracers import fusing
 from bitfold.caller import warn
 from bitfold.diagnosis.comparison import has_real_values, warn_if_far_off
 from bitfold.diagnosis.outputs import Example
@@ -45,7 +46,7 @@ def quantize(
         call: Traced as `call(model, *args, **kwargs)`, for when calling the model misses weights.
         activations: How the kernels round activations, in place of the format's own setting.
         fuse: Whether attention, and the bias, norm, residual and activation after a product, may
-            run inside the kernels. The results differ only as the order of float sums does.
+            run inside the kernels. Those compute in float32, and sum in another order.
     """
     if isinstance(model, Student):
         if (
@@ -77,13 +78,13 @@ def quantize(
     if method is None:
         (qmodel,) = quantize_plan(plan, [recipe], name, None, StepCounter())
     else:
-        with progress_bar("Calibrating") as progress:
+        with progress_bar("Calibrating") as progress, fusing(fuse):
             source = WholeModelStatistics(
                 plan, method, args, kwargs, steps := StepCounter(progress)
             )
             scales = not getattr(model, "_keeps_plain_formats", False)
             (qmodel,) = quantize_plan(plan, [recipe], name, source, steps, scales_outliers=scales)
-    if report(qmodel).errors and has_real_values((args, kwargs)):
+    if report(qmodel).errors and not plan.has_effects and has_real_values((args, kwargs)):
         warn_if_far_off(qmodel, plan.model({}), Example(plan.call, args, kwargs))
     return qmodel
 

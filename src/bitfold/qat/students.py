@@ -23,9 +23,8 @@ from bitfold.transform import Outcome, Plan, Student, Target, report
 from bitfold.transform.hooks.hooked import refuse_hooks
 from bitfold.transform.hooks.training import Rounding, TrainingWeight
 from bitfold.transform.planning import naming
-from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places
+from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places, unshared
 from bitfold.transform.wrappers.quantized import unwrapped
-from bitfold.transform.wrappers.student import unshared
 
 _LEARNED_WIDTH = Format("int4", 128)  # A learned width starts from this format's scales.
 

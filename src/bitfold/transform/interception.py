@@ -19,6 +19,7 @@ from bitfold.transform.reports import Report
 from bitfold.transform.rules.calls import restore_unchanged
 from bitfold.transform.views.weights import Weights
 
+_FUSED, _UNFUSED = Report(()), Report((), fuse=False)
 # What a call does to its own static objects, such as counting its calls, is no reason to trace it
 # again. This gives the snapshots from before such a call, by those from after it.
 _before_own_edits: dict[Any, Any] = {}
@@ -42,8 +43,10 @@ def intercept(function: Callable[..., Any], *, fuse: bool = True) -> Callable[..
             stand_ins.update(own)
             return x.model if own else x
 
+        models = (x for x in (tree, *args, *kwargs.values()) if isinstance(x, Wrapper))
+        fuses = fuse and all(getattr(x, "_bitfold_report", _FUSED).fuse for x in models)
         args, kwargs = tuple(map(opened, args)), {name: opened(x) for name, x in kwargs.items()}
-        return call(tree, args, kwargs, None if fuse else Report((), fuse=False), stand_ins)
+        return call(tree, args, kwargs, None if fuses else _UNFUSED, stand_ins)
 
     return intercepted
 

@@ -19,7 +19,8 @@ from bitfold.formats import QArray, shards
 from bitfold.transform import tracing
 from bitfold.transform.closures import closed_over
 from bitfold.transform.hooks.hooked import Packed
-from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places
+from bitfold.transform.pytrees.keras_models import KerasModel
+from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places, unshared
 from bitfold.transform.reports import Report, Weight
 from bitfold.transform.views.uses import OVERWRITE, Use, choose_axes
 from bitfold.transform.views.weights import AbstractWeight, Leaf, Weights
@@ -57,6 +58,7 @@ class Plan:
       weights: every float weight. One that is shared appears under its first path.
       targets: those that can be packed.
       closed_over: a row for each matrix that the call uses and the model's pytree lacks.
+      has_effects: whether the call writes to references, prints or calls back.
     """
 
     def __init__(
@@ -87,6 +89,7 @@ class Plan:
         with fusing(False):
             found = _replay_abstractly((model, *self._example), sources, abstract)
         self._uses, self.closed_over = _by_source(found), list(_closure_rows(*found.programs))
+        self.has_effects = any(eqn.has_effects for eqn in found.programs[0].eqns())
 
         self.weights = {paths[0]: arrays[first] for first, paths in self._paths.items()}
         if len(self.weights) < len(self._paths):
@@ -127,6 +130,8 @@ class Plan:
     def finish(self, outcomes: Mapping[str, Outcome]) -> Quantized:
         packed = {path: o.packed for path, o in outcomes.items() if o.packed is not None}
         model = self.model({path: self.placed(path, w) for path, w in packed.items()})
+        if isinstance(model, KerasModel):  # The original's `predict` and `fit` delete its arrays.
+            model = unshared(model)
         leaves = flatten(model).arrays
         uses, fused = self._final_uses(model)
         rows = (
@@ -242,7 +247,8 @@ def _describe(
 ) -> Weight:
     format, axes = (leaf.format, leaf.axes) if isinstance(leaf, Packed) else (None, ())
     notes = [outcome.note]
-    if is_used and (misses := dict.fromkeys(filter(None, (use.miss(axes) for use in uses)))):
+    misses = dict.fromkeys(filter(None, (use.miss(axes) for use in uses)))
+    if format and is_used and misses:
         notes.insert(0, "dequantized: " + "; ".join(misses))
     # A loop that reads one layer's bias is not worth calling a lookup.
     kinds = dict.fromkeys(use.kind for use in uses if format or not use.against_packing)

@@ -66,7 +66,7 @@ class _Interpreter:
         self.weights, self.program, self.eqns = weights, program, program.eqns()
         self.values = program.constants() | dict(zip(program.inputs, operands, strict=True))
         self.done: set[Equation] = set()  # Fusion runs some equations ahead of their turn.
-        self._fuser = Fuser(self, replay) if can_fuse() else None
+        self._fuser = Fuser(self, replay) if can_fuse(program, self.eqns) else None
 
     def run(self) -> list[Value]:
         for eqn in self.eqns:

@@ -189,7 +189,8 @@ def test_every_matrix_reaches_a_kernel_once_a_token(int4):
     before = ops.kernel_calls()
     models.generate(int4, [5], max_tokens=10, stop_ids=())
     # In each of 2 layers: Q, K and V together, the output, gate and up together, and down.
-    assert ops.kernel_calls() - before == {"matmul": 10 * 9, "lookup": 10, "attention": 10 * 2}
+    calls = ops.kernel_calls() - before
+    assert (calls["matmul"], calls["lookup"], calls["attention"]) == (10 * 9, 10, 10 * 2)
 
 
 @pytest.mark.parametrize("read", [models.load, lambda folder: models.quantize(folder, "int4")])

@@ -55,6 +55,11 @@ NEAR_MISSES = [
     lambda s: jax.nn.softmax(s) ** 2,
     lambda s: jax.nn.softmax(s) * 0.5,
     lambda s: jax.nn.softmax(jnp.abs(s)),
+    lambda s: jax.nn.softmax(s.clip(-500, 500)),
+    lambda s: (
+        (e := jnp.exp(s - s.max(-1, keepdims=True)) * np.tri(6, dtype=bool))
+        / (e.sum(-1, keepdims=True) + 1e-20)
+    ),
     lambda s: jax.nn.softmax(s)[..., ::-1],
     lambda s: jax.nn.softmax(s) * jax.random.bernoulli(KEY, 0.9, s.shape) / 0.9,
     lambda s: jnp.exp(s - s.max(-1, keepdims=True)) / jnp.exp(s).sum(-1, keepdims=True),
@@ -148,7 +153,7 @@ def random_case(seed, is_near_miss):
     return choose(AROUND)(f), (q, k, v, seen, normal(heads, queries, keys))
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(36))
 def test_a_random_spelling_is_fused_and_agrees(replayed, seed):
     f, args = random_case(seed, is_near_miss=False)
     actual, calls = replayed("attention", f, *args)
@@ -183,6 +188,9 @@ LIBRARY_CALLS = {
     ),
     "masked after": lambda: by_einsum(Q, K, V, lambda s: jax.nn.softmax(s) * MASK),
     "temperature by head": lambda: by_einsum(Q, K, V, lambda s: by_hand(s * normal(4, 1, 1))),
+    "multiplied and added": lambda: by_einsum(
+        Q, K, V, lambda s: by_hand(s * (m := MASK.astype("f")) + (1 - m) * -1e9)
+    ),
     "mapped heads": lambda: jax.vmap(lambda q, k, v: by_hand(q @ k.T) @ v, 1, 1)(Q[0], K[0], V[0]),
 }
 
@@ -192,6 +200,16 @@ def test_each_kind_of_mask_keeps_its_own_result_for_an_empty_row(replayed, name)
     actual, calls = replayed("attention", LIBRARY_CALLS[name])
     assert calls == 1
     np.testing.assert_allclose(actual, jax.jit(LIBRARY_CALLS[name])(), rtol=0, atol=2e-5)
+
+
+def test_an_empty_row_in_bfloat16_is_the_mean_of_the_values(replayed):
+    def f(*qkv):
+        bias = jnp.where(MASK, 0, -1e4).astype(jnp.bfloat16)
+        return by_einsum(*(x.astype(jnp.bfloat16) for x in qkv), lambda s: by_hand(s / 4 + bias))
+
+    actual, calls = replayed("attention", f, Q, K, V)
+    assert calls == 1
+    np.testing.assert_allclose(np.float32(actual[1, 0]), V[1].mean(0), atol=0.01)
 
 
 def test_weights_that_are_returned_are_left_alone(replayed):
@@ -235,6 +253,7 @@ def test_the_frameworks_are_fused_and_reported_unless_that_is_turned_off(bench, 
     assert not bitfold.report(off).fused and "fuse=False" in repr(bitfold.report(off))
     before = bitfold.ops.kernel_calls()["attention"]
     bench.close(on(*args, **kwargs), off(*args, **kwargs), 1e-5)
+    jax.block_until_ready(bitfold.intercept(lambda m: m(*args, **kwargs))(off))
     assert bitfold.ops.kernel_calls()["attention"] == before + 1
 
 

@@ -12,7 +12,7 @@ import bitfold
 
 ACTIVATIONS = [
     ("relu", jax.nn.relu),
-    ("relu", lambda x: jnp.where(x > 0, x, 0)),
+    ("relu", lambda x: jnp.where(x < 0, 0, x)),
     ("relu6", jax.nn.relu6),
     ("clamp", jax.nn.hard_tanh),
     ("leaky_relu", lambda x: jnp.maximum(x, 0.2 * x)),
@@ -24,6 +24,8 @@ ACTIVATIONS = [
     ("gelu", lambda x: 0.5 * x * (1 + lax.erf(x / np.sqrt(2).item()))),
     ("tanh_gelu", jax.nn.gelu),
     (None, jax.nn.elu),
+    (None, jnp.nan_to_num),
+    (None, lambda x: jnp.where(x > 0, x, 0)),  # It turns NaN into 0.
     (None, jax.nn.mish),
     (None, lambda x: x * jax.nn.sigmoid(1.01 * x)),
     (None, lambda x: jnp.where(x == 0.123, 1, x * (x > 0) + 0 * x)),
@@ -44,6 +46,7 @@ CHAINS = {
     "matmul + scale + bias": lambda y, b, r: (y.reshape(6, 3, 7) + b.reshape(3, 7)).mT * 2,
     "matmul + residual": lambda y, b, r: (y.swapaxes(0, 1) + jnp.sin(r).swapaxes(0, 1)) * b,
     "matmul + bias": lambda y, b, r: (z := y + b, jax.nn.relu(z)),
+    "matmul + scale": lambda y, b, r: (y * b).astype(jnp.float16).astype(jnp.float32) + r,
     None: lambda y, b, r: y * r[..., :1] + b,
 }
 
@@ -109,6 +112,26 @@ def test_a_batch_of_models_can_be_mapped(bench):
     b, x = bench.normal(3, 21), bench.normal(5, 40)
     expected = jax.vmap(f, (0, None))((w.dequantize(), b), x)
     bench.close(jax.vmap(bitfold.intercept(f), (0, None))((w, b), x), expected)
+
+
+def test_an_empty_batch_and_an_open_one_work(bench):
+    f = lambda w, x: jax.nn.standardize(jax.nn.relu(x @ w + 1))  # noqa: E731
+    q = bitfold.quantize(functools.partial(f, bench.normal(64, 32)), "int4", jnp.zeros(64))
+    assert jax.vmap(q)(jnp.zeros((0, 64))).shape == (0, 32)
+    open_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 64"), jnp.float32)
+    assert jax.eval_shape(q, open_batch).shape == (open_batch.shape[0], 32)
+
+
+def test_a_result_that_only_a_derivative_reads_is_kept(bench, fusions):
+    first = jax.custom_jvp(lambda a, b: a)
+    first.defjvp(lambda p, t: (p[0], t[1]))
+    both = jax.jit(lambda y: (jax.nn.relu(y), jax.nn.sigmoid(y)))
+    fusions(lambda w, x: jnp.sin(first(*both(x @ w))), bench.normal(40, 21), bench.normal(3, 40))
+
+
+def test_a_long_chain_of_steps_does_not_overflow_the_stack(bench, fusions):
+    f = lambda w, x, h: x @ w * functools.reduce(lambda h, _: h * 0.99 + 0.01, range(300), h)  # noqa: E731
+    fusions(f, bench.normal(40, 21), bench.normal(3, 40), bench.normal(21))
 
 
 def test_bfloat16_keeps_its_type(bench, fusions):

@@ -42,6 +42,11 @@ def test_norms_reach_the_kernel_and_near_misses_do_not(bench, replayed, name):
     bench.close(actual, f(jnp.asarray(X)), 1e-5)
 
 
-def test_a_scale_for_each_row_stays_outside(bench, replayed):
-    f = lambda x: jax.nn.standardize(x) * G[:, None]  # noqa: E731
-    bench.close(replayed("norm", f, X)[0], f(X), 1e-5)
+@pytest.mark.parametrize(
+    "after", [lambda y: y * G[:, None], lambda y: y.clip(-4, 4), jnp.nan_to_num]
+)
+def test_what_the_kernel_lacks_stays_outside(bench, replayed, after):
+    x = X.copy()
+    x[0, 0], x[1, 0] = 1e3, np.nan
+    f = lambda x: after(jax.nn.standardize(x))  # noqa: E731
+    bench.close(replayed("norm", f, x)[0], f(x), 1e-5)

@@ -1,3 +1,4 @@
+import copy
 import gc
 import weakref
 
@@ -58,6 +59,15 @@ def test_it_is_called_and_predicts_as_the_original(model, qmodel):
     assert isinstance(predicted, np.ndarray) and predicted.shape == (5, 20)
     np.testing.assert_array_equal(predicted[:2], qmodel(IMAGES[:2]))
     assert qmodel.input_shape == model.input_shape
+
+
+def test_it_outlives_the_arrays_that_keras_donates():
+    model, x = keras.Sequential([keras.Input((192,)), layers.Dense(32)]), IMAGES.reshape(70, -1)
+    qmodel = bitfold.quantize(model, "int8", x)
+    expected = qmodel(x)
+    for each in (model, bitfold.dequantize(qmodel)):
+        each.predict(x, verbose=0)
+    np.testing.assert_array_equal(copy.deepcopy(qmodel)(x), expected)
 
 
 def test_weights_go_by_their_keras_names(model, qmodel):

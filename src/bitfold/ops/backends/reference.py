@@ -93,7 +93,9 @@ def depthwise(
     taps = rows.reshape(len(rows), -1, channels)
     if isinstance(w, QArray):
         w = lookup(w, jnp.arange(channels, dtype=jnp.int32)).T
-    return epilogue(taps.max(1) if w is None else (taps * w[None]).sum(1))
+    if w is None:  # XLA's own maximum may pass over a NaN.
+        return epilogue(jnp.where(jnp.isnan(taps).any(1), jnp.nan, taps.max(1)))
+    return epilogue((taps * w[None]).sum(1))
 
 
 def normalize(

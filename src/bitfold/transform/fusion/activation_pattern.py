@@ -37,7 +37,9 @@ def _as_activation(x: Node, nodes: Sequence[Node], constants: set[Node]) -> Acti
     special = np.array([node.scalar for node in constants], float)
     special = np.concatenate([special, -special])[np.tile(np.isfinite(special), 2)]
     points = np.concatenate([_POINTS, special, np.nextafter(special, np.inf)])
-    y, (low, slope, high) = run(points), run(np.array([-math.inf, -1.0, math.inf]))
+    y, (low, slope, high, of_nan) = run(points), run(np.array([-math.inf, -1, math.inf, math.nan]))
+    if not np.isnan(of_nan):  # It guards against NaN, and the kernels pass that on.
+        return None
     candidates = {
         Activation("clamp", float(low), float(high)): np.clip(points, low, high),
         Activation("leaky_relu", -float(slope)): np.where(points < 0, -slope * points, points),

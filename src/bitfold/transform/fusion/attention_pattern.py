@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -69,14 +69,8 @@ class AttentionMatch:
         width = max(q.shape[3], v.shape[3])
         q, k, v = (_widened(x.astype(jnp.float32), width) for x in (q, k, v))
         edits, scale = list(self.edits), 1.0
-        while edits and edits[0].kind in ("scale", "mul", "div"):
-            kind, operand, constant = edits.pop(0)
-            if operand is None:
-                scale *= constant
-                continue
-            x = _grouped(operand, get, [batch, queries, key_heads + group, keys], keep_ones=True)
-            x = x.astype(jnp.float32)
-            q = q * x if kind == "mul" else q / x
+        while edits and edits[0].kind == "scale":
+            scale *= edits.pop(0).constant
 
         def edits_for(block: AxisSlice | None) -> list[ScoreEdit]:
             def operand(node: Node) -> jax.Array:
@@ -159,14 +153,14 @@ def find_attention(scores: Node) -> AttentionMatch | None:
         return None
 
     edits = [
-        _as_edit(step, _moves(before[place:] + after))
+        edit
         for place, step in enumerate(before)
-        if step.kind not in ("move", "cast")
+        for edit in _as_edits(step, _moves(before[place:] + after))
     ]
     if softmax.mask:
         mask = follow(_spread(softmax.mask, softmax.mask_axes, shape), _moves(after))
         edits.append(_Edit("drop", mask) if softmax.drops else _Edit("keep", mask, -math.inf))
-    if len(edits) > MOST_EDITS or not _factors_suit_queries(edits, key_axis):
+    if len(edits) > MOST_EDITS:
         return None
     nodes = [scores, *(s.node for s in before), *softmax.nodes, *(s.node for s in after), dot]
     return AttentionMatch(nodes, q, k, v, key_axis, edits, softmax.empty_is_nan)
@@ -176,28 +170,24 @@ def _moves(steps: Sequence[Step]) -> list[Node]:
     return [step.node for step in steps if step.kind == "move"]
 
 
-def _as_edit(step: Step, moves: Sequence[Node]) -> _Edit:
+def _as_edits(step: Step, moves: Sequence[Node]) -> Iterator[_Edit]:
     if step.operand and step.kind in ("mul", "div") and step.operand.is_scalar:
         with np.errstate(divide="ignore"):
             factor = np.float64(step.operand.scalar) ** (1 if step.kind == "mul" else -1)
-        return _Edit("scale", constant=float(factor))
-    return _Edit(step.kind, step.operand and follow(step.operand, moves), step.fill)
-
-
-def _factors_suit_queries(edits: Sequence[_Edit], key_axis: int) -> bool:
-    """An array that multiplies the scores, such as a learned temperature, goes onto the queries."""
-    is_first = True
-    for kind, operand, _ in edits:
-        is_first &= kind in ("scale", "mul", "div")
-        is_factor = operand is not None and kind in ("mul", "div")
-        if operand and is_factor and not (is_first and compact_shape(operand)[key_axis] == 1):
-            return False
-    return True
+        yield _Edit("scale", constant=float(factor))
+    elif step.kind not in ("move", "cast"):
+        yield _Edit(step.kind, step.operand and follow(step.operand, moves), step.fill)
+    # In half precision, adding -1e4 leaves nothing of a score. A fully masked row shows that.
+    if step.kind in ("add", "sub") and step.node.dtype != jnp.float32:
+        yield _Edit("round", constant=jnp.finfo(step.node.dtype).nmant)
 
 
 def _as_score_edit(edit: _Edit, x: Any) -> ScoreEdit:
     if edit.kind in ("add", "sub"):
         return ScoreEdit("add", operand=(x if edit.kind == "add" else -x).astype(jnp.float32))
+    if edit.kind in ("mul", "div"):
+        x = x.astype(jnp.float32)
+        return ScoreEdit("multiply", operand=x if edit.kind == "mul" else 1 / x)
     if edit.kind in ("keep", "hide"):
         return ScoreEdit("mask", edit.constant, x if edit.kind == "keep" else ~x)
     return ScoreEdit(edit.kind, edit.constant, x)

@@ -4,6 +4,7 @@ So a bias stays a vector, and a mask that is built from positions can be built a
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from jax import lax
 
 from bitfold.transform.fusion.graph import Node
 
+_MOST_STEPS = 48  # Elementwise ones that are computed anew for one value.
 Getter = Callable[[Node], Any]  # Returns a node's whole value, as a JAX array.
 
 
@@ -29,6 +31,8 @@ def compact(
     node: Node, get: Getter, large: float = math.inf, block: AxisSlice | None = None
 ) -> Any:
     """Computes elementwise values of `large` elements or more anew, and takes others from `get`."""
+
+    opened = itertools.count()
 
     def cut(x: Any, axis: int | None) -> Any:
         if block is None or axis is None or x.shape[axis] == 1:
@@ -55,7 +59,7 @@ def compact(
             along = node.options["dim"]
             shape = [size if dim == along else 1 for dim, size in enumerate(node.shape)]
             return cut(lax.broadcasted_iota(node.dtype, shape, along), axis)
-        if node.eqn and node.is_elementwise and node.size >= large:
+        if node.eqn and node.is_elementwise and node.size >= large and next(opened) < _MOST_STEPS:
             operands = [walk(x, axis if x.shape else None) for x in node.inputs]
             common = np.broadcast_shapes(*(x.shape for x in operands))
             return node.eqn.bind(*(jnp.broadcast_to(x, common) for x in operands))[0]

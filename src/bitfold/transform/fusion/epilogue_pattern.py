@@ -87,6 +87,8 @@ def _matches(product: Node, order: Sequence[int], split: int) -> Iterator[Epilog
         if kind == "move":
             longer = dataclasses.replace(match, moves=(*match.moves, node))
         elif kind == "cast":
+            if _undoes_rounding(match.nodes, node):
+                return
             longer = match
         elif operand and (term := _term(match, kind, operand)):
             longer = dataclasses.replace(match, terms=(*match.terms, term))
@@ -98,6 +100,11 @@ def _matches(product: Node, order: Sequence[int], split: int) -> Iterator[Epilog
     activation, nodes = find_activation(match.nodes[-1])
     if nodes:
         yield dataclasses.replace(match, nodes=(*match.nodes, *nodes), activation=activation)
+
+
+def _undoes_rounding(nodes: Sequence[Node], cast: Node) -> bool:
+    """A cast to half precision and back is there for its rounding."""
+    return nodes[-1].dtype.itemsize < min(cast.dtype.itemsize, nodes[0].dtype.itemsize)
 
 
 def _term(match: EpilogueMatch, kind: str, operand: Node) -> tuple[str, Node] | None:

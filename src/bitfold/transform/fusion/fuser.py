@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from bitfold._compat.jaxprs import Equation, Program, Var
+from bitfold._compat.jaxprs import Equation, Program, Var, type_of
 from bitfold._compat.tracers import fusing
 from bitfold.ops import fused
 from bitfold.transform.fusion.attention_pattern import AttentionMatch, find_attention
@@ -49,8 +49,12 @@ class Host(Protocol):
     def run_eqn(self, eqn: Equation) -> None: ...
 
 
-def can_fuse() -> bool:
-    return fusing.value and not fused.obstacle()
+def can_fuse(program: Program, eqns: Sequence[Equation]) -> bool:
+    if not fusing.value or fused.obstacle():
+        return False
+    variables = *program.inputs, *(var for eqn in eqns for var in eqn.outputs)
+    sizes = (size for var in variables for size in getattr(type_of(var), "shape", ()))
+    return all(isinstance(size, int) for size in sizes)  # An export may leave some open.
 
 
 def holds_fusions(call: Equation) -> bool:

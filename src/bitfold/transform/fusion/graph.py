@@ -117,7 +117,7 @@ class Graph:
         live = sorted(found & owners, key=self._places.__getitem__)
         made = {var for eqn in live for var in eqn.outputs}
         inputs = _variables(var for eqn in live for var in eqn.inputs)
-        outputs = [var for var in last.outputs if self[var].readers]
+        outputs = [var for var in last.outputs if self._readers[var]]
         if live[-1] is not last or not outputs:
             return None
         return Region(found, live, [var for var in inputs if var not in made], outputs)
@@ -153,6 +153,7 @@ class Graph:
         elif node.op == "reshape" and node.options["order"] is not None:
             node.op = None
         self.nodes.append(node)
+        _ = node.scalar  # Found in the program's order, it needs no deep recursion.
         return node
 
 

@@ -105,6 +105,8 @@ def _as_norm(function: RowFunction) -> NormMatch | None:
     rows = rng.normal(size=(len(_SPREADS), features)) * _SPREADS + _OFFSETS
     values = {root: rng.normal(size=features) for root in roots}
     y = function.run(rows, values)
+    if not np.isnan(function.run(rows[:1] * np.nan, values)).all():  # It guards against NaN.
+        return None
     for epsilon, centers, (scale, bias) in itertools.product(
         _epsilons(nodes), (True, False), itertools.permutations([*roots, None, None][:2])
     ):

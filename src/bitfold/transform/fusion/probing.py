@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bitfold._compat.elementwise import PIECEWISE
 from bitfold.transform.fusion.compact import origin, source_axes
 from bitfold.transform.fusion.graph import Node
 
@@ -71,7 +72,7 @@ def row_function(x: Node, nodes: Sequence[Node]) -> RowFunction | None:
             axes[node] = (*given[0][:dim], *given[0][dim + 1 :])
         elif (sources := source_axes(node)) is not None:
             axes[node] = tuple(None if dim is None else given[0][dim] for dim in sources)
-        elif node.is_elementwise:
+        elif node.is_elementwise and not _has_threshold(node):
             along = [{*dims} - {None} for dims in zip(*filter(None, given), strict=True)]
             named = [dim for dims in along for dim in dims]
             if any(len(dims) > 1 for dims in along) or len(named) != len({*named}):
@@ -93,6 +94,13 @@ def row_function(x: Node, nodes: Sequence[Node]) -> RowFunction | None:
         return None
     is_whole = axes[last] == whole and last.shape == x.shape and last.is_float
     return RowFunction(x, nodes, axis, others) if is_whole else None
+
+
+def _has_threshold(node: Node) -> bool:
+    """Whether it changes course at a constant, such as that of a clip, which a probe could miss."""
+    constants = (operand.scalar for operand in node.inputs if operand.scalar is not None)
+    is_piecewise = node.eqn is not None and node.eqn.name in PIECEWISE
+    return is_piecewise and any(value != 0 and np.isfinite(value) for value in constants)
 
 
 def evaluate(nodes: Sequence[Node], given: Mapping[Node, np.ndarray]) -> np.ndarray:

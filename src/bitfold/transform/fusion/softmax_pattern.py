@@ -44,6 +44,7 @@ def _as_softmax(function: RowFunction, is_masked: bool) -> Softmax | None:
         x[6, 1::2], x[7], x[8] = -np.inf, -1e9, -np.inf
     seen = rng.random(x.shape) < 0.6
     seen[:, 0], seen[2] = True, False
+    x[5, -1], seen[5, -1] = 260, False  # The largest by far is one that the mask hides.
     x, seen = x.astype(np.float32), seen | (mask is None)
     y = function.run(x, {mask: seen} if mask else {})
     for drops in (False, True):
@@ -55,7 +56,7 @@ def _as_softmax(function: RowFunction, is_masked: bool) -> Softmax | None:
         # A row with nothing in its mask decides. What the mask lets through may still be NaN.
         empty = y[np.argmax(is_empty)] if is_empty.any() else np.zeros(1)
         is_close = np.allclose(y[~is_empty], weights[~is_empty], rtol=2e-5, atol=1e-12)
-        if is_close and drops and is_empty.any():
+        if is_close and drops and is_empty.any() and not np.nan_to_num(y[is_empty]).any():
             return Softmax(nodes, axis, mask, mask_axes, drops, bool(np.isnan(empty).all()))
         if is_close and (np.isnan(empty).all() or not empty.any()):
             return Softmax(nodes, axis, mask, mask_axes, drops, bool(empty.any()))

@@ -1,6 +1,7 @@
 """Makes a Keras model a callable pytree of its weights."""
 
 import collections
+import copy
 import dataclasses
 import inspect
 import re
@@ -8,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from bitfold._compat import keras
 
@@ -42,8 +44,8 @@ class KerasModel:
         for variable in layer.variables:
             counts[path := variable.path] += 1  # Keras lets paths repeat.
             arrays[path if counts[path] == 1 else f"{path}_{counts[path]}"] = variable.value
-        copy = keras.copied(layer)
-        return KerasModel(arrays, _Network(copy, copy.variables), copy)
+        bare = keras.copied(layer)
+        return KerasModel(arrays, _Network(bare, bare.variables), bare)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         values = list(zip(self._network.variables, self.arrays.values(), strict=True))
@@ -52,7 +54,7 @@ class KerasModel:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        if name in ("compile", "fit", "save", "save_weights", "export", "get_weights"):
+        if name in ("compile", "evaluate", "export", "fit", "get_weights", "save", "save_weights"):
             raise AttributeError(
                 f"A quantized Keras model has no {name}. Use bitfold.save, or bitfold.dequantize "
                 "for a Keras model."
@@ -71,9 +73,12 @@ class KerasModel:
         return keras.with_own_loop(self).predict_on_batch(x)
 
     def as_keras(self) -> Any:
-        """Returns a Keras model that holds these arrays."""
-        ids = map(id, self._network.variables)
-        return keras.copied(self._network.layer, dict(zip(ids, self.arrays.values(), strict=True)))
+        """Returns a Keras model that holds copies of these arrays, which it may then donate."""
+        ids, copies = map(id, self._network.variables), map(jnp.array, self.arrays.values())
+        return keras.copied(self._network.layer, dict(zip(ids, copies, strict=True)))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "KerasModel":
+        return KerasModel(copy.deepcopy(self.arrays, memo), self._network, self._part)
 
     def named_as(self, names: Sequence[str]) -> "KerasModel":
         """Takes these paths, if they differ from its own only as `dense_3` does from `dense`."""

@@ -144,6 +144,13 @@ def first_occurrences(arrays: Sequence[Any]) -> list[int]:
     return [seen.setdefault(identity, index) for index, identity in enumerate(identities)]
 
 
+def unshared(model: Any) -> Any:
+    """Copies a model's plain arrays and keeps their ties, so that buffers can be donated."""
+    skeleton, arrays, _ = flatten(model)
+    copies = {id(array): array.copy() for array in arrays if isinstance(array, jax.Array)}
+    return skeleton.build([copies.get(id(array), array) for array in arrays])
+
+
 def as_pytree(function: Any) -> Any:
     """Exposes the arrays that a `functools.partial`, a bound method or a Keras model holds."""
     if keras.is_layer(function) and _is_opaque(function):

@@ -12,7 +12,7 @@ from bitfold._compat.tracers import is_traced
 from bitfold.formats import QArray
 from bitfold.transform.forwarding import Wrapper
 from bitfold.transform.interception import call
-from bitfold.transform.pytrees.trees import as_pytree, flatten, is_array, places
+from bitfold.transform.pytrees.trees import as_pytree, flatten, is_array, places, unshared
 from bitfold.transform.reports import Report, Weight
 from bitfold.transform.wrappers.quantized import Quantized
 
@@ -127,13 +127,6 @@ def convert(student: Student) -> Quantized:
     summary = student._bitfold_report
     summary = dataclasses.replace(summary, weights=tuple(map(update, summary.weights)))
     return Quantized(unshared(skeleton.build(leaves)), summary)
-
-
-def unshared(model: Any) -> Any:
-    """Copies a model's plain arrays and keeps their ties, so that buffers can be donated."""
-    skeleton, arrays, _ = flatten(model)
-    copies = {id(array): array.copy() for array in arrays if isinstance(array, jax.Array)}
-    return skeleton.build([copies.get(id(array), array) for array in arrays])
 
 
 def _packed_rows(student: Student) -> list[Weight]:

@@ -127,7 +127,7 @@ def mixed(lm):
         kinds = {"self_attn.o": "int8/row", "self_attn": "int3/asym", "down": None, "mlp": "int4"}
         return next((format for part, format in kinds.items() if part in path), "int8")
 
-    return bitfold.quantize(lm, recipe, IDS, activations="float")
+    return bitfold.quantize(lm, recipe, *lm.example, activations="float")
 
 
 def test_compressed_tensors_has_the_published_layout_and_comes_back(lm, tmp_path):

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 def test_a_mix_of_every_twin_comes_back_exactly(lm, tmp_path):
     formats = iter(["nl4", *["int4", "int4/asym", "int5", "int8", "nl4", "mxfp4"] * 3])
-    mixed = bitfold.quantize(lm, lambda *_: next(formats), IDS)
+    mixed = bitfold.quantize(lm, lambda *_: next(formats), *lm.example)
     models.export_gguf(tmp_path / "m.gguf", mixed)
     again = models.load(tmp_path / "m.gguf")
     for name, w in mixed.model.params.items():
