@@ -104,11 +104,13 @@ void Announce(const Piece* piece, const Piece* last, int64_t begin, int64_t task
 // its thread's cache, and a convolution's patches never exist all at once.
 void MultiplyByRows(const Kernels& kernels, const Activations& in,
                     const std::vector<Group>& groups) {
-  int64_t row_bytes = 0;
-  for (const Group& group : groups) row_bytes = std::max(row_bytes, group.rows.row_bytes());
+  int64_t row_bytes = 0, spare = 0;
+  for (const Group& group : groups) {
+    row_bytes = std::max(row_bytes, group.rows.row_bytes());
+    spare = std::max(spare, group.rows.scratch_bytes());
+  }
   const int64_t parts = CeilDiv(in.rows, kMostOwnRows * Threads()) * Threads();
   const int64_t chunk = ChunkLength(in.rows, row_bytes, parts);
-  const int64_t spare = groups[0].rows.scratch_bytes();
   const Scratch scratch(spare + chunk * row_bytes);
   ParallelFor(CeilDiv(in.rows, chunk), [&](int64_t begin, int64_t end) {
     char *own = scratch.Own(), *written = own + spare;

@@ -18,15 +18,19 @@ int ThreadIndex();
 class Scratch {
  public:
   explicit Scratch(int64_t bytes)
-      : lines_(bytes / sizeof(Line) + 1), memory_(new Line[lines_ * Threads()]) {}
-  char* Own() const { return memory_[lines_ * ThreadIndex()].bytes; }
+      : stride_((bytes + kLine - 1) / kLine * kLine),
+        memory_(bytes ? new char[stride_ * Threads() + kLine] : nullptr) {}
+
+  char* Own() const {
+    if (!memory_) return nullptr;
+    return memory_.get() + -reinterpret_cast<uintptr_t>(memory_.get()) % kLine +
+           stride_ * ThreadIndex();
+  }
 
  private:
-  struct alignas(64) Line {
-    char bytes[64];
-  };
-  int64_t lines_;
-  std::unique_ptr<Line[]> memory_;
+  static constexpr int kLine = 64;  // It aligns by hand, since an aligned `new` is much slower.
+  int64_t stride_;
+  std::unique_ptr<char[]> memory_;
 };
 
 using TaskRange = void (*)(const void* context, int64_t begin, int64_t end);

@@ -45,7 +45,8 @@ void Rows::Write(int64_t begin, int64_t end, int64_t column, char* out, char* sc
   static const Windows kNoWindows{};
   const Windows& windows = in_.windows ? *in_.windows : kNoWindows;
   const int64_t depth = in_.depth, padded = blocks_ * kBlock;
-  float *spare = reinterpret_cast<float*>(scratch), *moved = spare + padded;
+  float *spare = reinterpret_cast<float*>(scratch),
+        *moved = scratch_bytes() ? spare + padded : nullptr;
   const uint16_t* gains = w_.gains ? GainsOf(w_, column, depth) : nullptr;
   const auto rescale = w_.rotated ? kernels_.scale_and_rotate_row : kernels_.scale_row;
   auto* rounded = reinterpret_cast<RoundedBlock*>(out);

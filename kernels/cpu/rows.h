@@ -20,7 +20,10 @@ class Rows {
   int64_t row_bytes() const {
     return blocks_ * (stretch_ ? sizeof(RoundedBlock) : sizeof(float[kBlock]));
   }
-  int64_t scratch_bytes() const { return (batch_ + 1) * blocks_ * sizeof(float[kBlock]); }
+  int64_t scratch_bytes() const {
+    const bool is_direct = stretch_ && !in_.windows && !w_.gains;
+    return is_direct ? 0 : (batch_ + 1) * blocks_ * sizeof(float[kBlock]);
+  }
 
   // Writes rows [begin, end) to `out`, for the matrix that has this column.
   void Write(int64_t begin, int64_t end, int64_t column, char* out, char* scratch) const;

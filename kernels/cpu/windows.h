@@ -46,7 +46,7 @@ T* CopyRun(const T* from, int64_t count, T* out) {
 class Place {
  public:
   Place(const Windows& windows, int64_t index) : axes_(windows.axes) {
-    for (int axis = Windows::kAxes - 1; axis >= 0; --axis) {
+    for (int axis = Windows::kAxes - 1; axis >= 0 && index > 0; --axis) {
       at_[axis] = index % axes_[axis].places, index /= axes_[axis].places;
     }
     image_ = index;
@@ -97,7 +97,7 @@ class Place {
 
  private:
   const Window* axes_;
-  int64_t image_, at_[Windows::kAxes];
+  int64_t image_, at_[Windows::kAxes] = {};
 };
 
 }  // namespace bitfold

@@ -29,6 +29,12 @@ template <int kRows, int kVectors>
 BITFOLD_INLINE void StoreResults(const Product& p, int64_t row, int64_t column,
                                  const F32 (&y)[kRows][kVectors], float factor) {
   const int64_t at = column - p.first;
+  if (kRows == 1 && DoesNothing(p.epilogue) && 0 <= at && at + kVectors * kLanes <= p.count) {
+    BITFOLD_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      Store(p.y + row * p.count + at + v * kLanes, y[0][v] * factor);
+    return;
+  }
   F32 stored[kRows * kVectors];
   BITFOLD_UNROLL
   for (int i = 0; i < kRows * kVectors; ++i) stored[i] = y[i / kVectors][i % kVectors] * factor;
@@ -118,7 +124,7 @@ __attribute__((noinline)) int64_t MultiplyPacked(const Product& p, int64_t row, 
   const Weight& w = *p.weight;
   const Panel<C, kVectors> panel(w, column);
   for (; row + kRows <= end; row += kRows) {
-    if (kRows > 2) PrefetchResults<kRows, kVectors>(p, row + kRows, column);
+    PrefetchResults<kRows, kVectors>(p, kRows > 2 ? row + kRows : row, column);
     F32 y[kRows][kVectors] = {};
     AddBlocks<kLong>(p, panel, p.rounded + row * w.blocks, w.blocks, upcoming, y);
     StoreResults(p, row, column, y, C::kTable ? w.unit : 1);

@@ -55,7 +55,7 @@ def paired(actual: Outputs, expected: Outputs) -> list[tuple[np.ndarray, np.ndar
         (a, b) for a, b in zip(actual, expected, strict=False) if a is not None and b is not None
     ]
     if len(actual) != len(expected) or any(a.shape != b.shape for a, b in pairs):
-        shapes = ([np.shape(y) for y in each] for each in (actual, expected))
+        shapes = ([y.shape for y in each if y is not None] for each in (actual, expected))
         raise ValueError("The models' outputs differ in shape: {} and {}.".format(*shapes))
     return [(a, b) for a, b in pairs if a.size]
 
