@@ -15,7 +15,7 @@ from bitfold.ops import fused
 from bitfold.transform.fusion.attention_pattern import AttentionMatch, find_attention
 from bitfold.transform.fusion.compact import Getter
 from bitfold.transform.fusion.epilogue_pattern import EpilogueMatch, find_epilogue
-from bitfold.transform.fusion.graph import Graph, Node, Region, is_opened, nested
+from bitfold.transform.fusion.graph import Graph, Node, Region, nested
 from bitfold.transform.fusion.kernel_calls import convolution_call, max_pool_call
 from bitfold.transform.fusion.norm_pattern import NormMatch, find_norm
 from bitfold.transform.fusion.siblings import is_cheap
@@ -130,6 +130,15 @@ class Fuser:
         return Graph(self._host.program, self._host.eqns)
 
     @functools.cached_property
+    def _products(self) -> dict[Equation | None, set[Node]]:
+        """The nodes that could read a weight, by their owner."""
+        found = collections.defaultdict(set)
+        for node in self._graph.nodes:
+            if node.op in _PRODUCTS:
+                found[node.owner].add(node)
+        return found
+
+    @functools.cached_property
     def _matches(self) -> dict[Equation | None, list[AttentionMatch | NormMatch]]:
         """Attention and norms, by their first equation."""
         found = collections.defaultdict(list)
@@ -202,14 +211,10 @@ class Fuser:
         ):
             return None
         # A call in the region may do more than these nodes, but must leave products to the rules.
-        owners, own = set(region.live[1:]), {node.eqn for node in nodes}
-        inner = (eqn for call in owners if is_opened(call) for eqn in nested(call))
-        if sum(eqn.op in _PRODUCTS for eqn in inner) > sum(
-            eqn is not None and eqn.op in _PRODUCTS and eqn not in region.eqns for eqn in own
-        ):
+        if any(self._products[eqn].difference(nodes) for eqn in region.live):
             return None
-        is_free = lambda eqn: allows(eqn) and eqn not in host.done  # noqa: E731
-        return None if host.prerequisites(region.inputs, is_free) is None else region
+        early = host.prerequisites(region.inputs, lambda eqn: allows(eqn) and eqn not in host.done)
+        return None if early is None else region
 
     def _claim(self, regions: Sequence[Region]) -> None:
         host = self._host
