@@ -15,6 +15,7 @@ from benchmarks import (
     language_models,
     matmuls,
     own_models,
+    paths,
     quality,
     resources,
     training,
@@ -24,7 +25,7 @@ from bitfold import ops
 
 PARTS = ("models", "widths", "matmul", "mlp", "resources", "recipes", "quality", "transfer")
 PARTS += ("own-models", "encoders", "encoder-quality", "qat", "surrogates", "learned-widths")
-PARTS += ("step", "tune", "nearest", "kmeans", "vq-vae", "blocks", "exchange")
+PARTS += ("step", "tune", "nearest", "kmeans", "vq-vae", "blocks", "exchange", "paths", "threads")
 
 
 def main() -> None:
@@ -63,6 +64,10 @@ def main() -> None:
             language_models.compare_widths(args.models[0], work, args.rounds)
         if "matmul" in args.only:
             matmuls.compare(limits, args.rounds)
+        if "paths" in args.only:
+            paths.compare_instruction_sets(args.models[0], work, args.rounds)
+        if "threads" in args.only:
+            paths.oversubscribe(args.models[0], work, args.rounds)
         if "mlp" in args.only:
             matmuls.compare_own_models(args.rounds)
         if "resources" in args.only:

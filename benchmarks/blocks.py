@@ -32,6 +32,17 @@ def compare(rounds: int, only: str = "") -> None:
     ids = jax.random.randint(key, (POSITIONS,), 0, VOCABULARY)
     losses = [_with_gradients(loss, 2) for loss in (bitfold.cross_entropy, _optax_loss)]
     add("Cross-entropy, with gradients", losses, x, rows, ids)
+    means = (
+        functools.partial(bitfold.cross_entropy, reduction="mean"),
+        lambda *args: _optax_loss(*args).mean(),
+    )
+    add(
+        "Mean cross-entropy, with gradients",
+        [jax.value_and_grad(f, (0, 1)) for f in means],
+        x,
+        rows,
+        ids,
+    )
     for dtype, causal in (("float32", False), ("bfloat16", False), ("bfloat16", True)):
         qkv = list(jax.random.normal(key, (3, 1, POSITIONS, HEADS, HEAD_SIZE), dtype))
         label = f"{'Causal attention' if causal else 'Attention'} in {dtype}"

@@ -11,7 +11,7 @@ from benchmarks.measure import Table, Timer, race
 from benchmarks.peers import LlamaCpp
 from bitfold import QArray, models, ops
 
-NEW_TOKENS, PROMPT = 64, 256
+NEW_TOKENS, SHORT_PROMPT, PROMPT = 64, 64, 256
 DECODE, PREFILL = "decode", f"prefill {PROMPT}"
 
 
@@ -48,14 +48,18 @@ def compare(
                 for flash in (False, True)
             ]
             tasks = [(DECODE, NEW_TOKENS, 0), (PREFILL, PROMPT, None)]
+            if format == "int4":
+                tasks.insert(1, (f"prefill {SHORT_PROMPT}", SHORT_PROMPT, None))
             if format == "int4" and long:
                 tasks += [
                     (f"prefill {long}", long, None),
                     (f"decode after {long}", NEW_TOKENS, long),
                 ]
             for task, tokens, context in tasks:
-                short = task in (DECODE, PREFILL)
-                timers = _timers(lm, float_lm if short else None, peers, tokens, context)
+                short = max(tokens, context or 0) <= PROMPT
+                timers = _timers(
+                    lm, float_lm if task in (DECODE, PREFILL) else None, peers, tokens, context
+                )
                 seconds = race(timers, rounds if short else max(1, rounds // 3))
                 seconds["llama.cpp"] = min(seconds.pop(f"peer {i}") for i in range(len(peers)))
                 speeds = {who: tokens / time for who, time in seconds.items()}

@@ -37,6 +37,8 @@ extern "C" int64_t multiply_bytes(int64_t rounds) {
     for (Vector& sum : sums) {
 #if defined(__AVX512VNNI__)
       asm volatile("vpdpbusd %1, %1, %0" : "+v"(sum) : "v"(x));
+#elif defined(__AVXVNNI__)
+      asm volatile("%{vex%} vpdpbusd %1, %1, %0" : "+x"(sum) : "x"(x));
 #elif defined(__AVX2__)
       Vector pairs;
       asm volatile("vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0" : "+v"(sum), "=&v"(pairs) : "v"(x));

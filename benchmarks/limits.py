@@ -10,6 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
+from bitfold import ops
+
+# So that a path which BITFOLD_KERNELS forces is held to its own peak.
+_WITHOUT = {
+    "avx512": ["-mno-avx512vnni", "-mno-avxvnni"],
+    "avxvnni": ["-mno-avx512f"],
+    "avx2": ["-mno-avx512f", "-mno-avxvnni"],
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
@@ -20,7 +29,18 @@ class Limits:
 def measure_limits(threads: int, work: Path) -> Limits:
     source, built = Path(__file__).with_suffix(".cc"), work / "limits.so"
     subprocess.run(
-        ["c++", "-O3", "-march=native", "-shared", "-fPIC", source, "-o", built], check=True
+        [
+            "c++",
+            "-O3",
+            "-march=native",
+            *_WITHOUT.get(ops.kernels(), ()),
+            "-shared",
+            "-fPIC",
+            source,
+            "-o",
+            built,
+        ],
+        check=True,
     )
     library = ctypes.CDLL(str(built))
     library.read_memory.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64

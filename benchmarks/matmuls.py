@@ -12,40 +12,42 @@ import bitfold
 from benchmarks import peers
 from benchmarks.limits import Limits
 from benchmarks.measure import Table, race, timed
-from bitfold.formats import from_stored, to_stored
+from bitfold.formats import TILE, from_stored, to_stored
 
 WIDTH = 4096
+DEFAULT_FORMAT = "bell4/g128/rotated"  # What the default recipe gives most matrices.
 
 
 def compare(limits: Limits, rounds: int) -> None:
     rng = np.random.default_rng(0)
     dense = rng.standard_normal((WIDTH, WIDTH), np.float32) / WIDTH**0.5
-    w, threads = bitfold.pack(dense, "int4"), bitfold.ops.threads()
+    w, plain = (bitfold.pack(dense, format) for format in (DEFAULT_FORMAT, "int4/g128"))
+    threads = bitfold.ops.threads()
     table = Table(
         f"A {WIDTH} x {WIDTH} matmul, milliseconds",
-        *("Rows", "bitfold int4", "ONNX Runtime int4", "PyTorch int8", "JAX float32"),
-        *("To ONNX Runtime", "To the best peer", "Share of the limit"),
+        *("Rows", "bitfold", "ONNX Runtime int4", "PyTorch int8", "PyTorch bf16", "JAX float32"),
+        *("To the best peer", "Share of the limit"),
     )
     # With few rows, a long chain makes every weight come from memory, not from a cache. The weights
     # differ, or ONNX Runtime would keep only one.
     for copies, row_counts in ((24, (1, 4, 16)), (2, (64, 256, 2048))):
-        packed = [_shift_columns(w, i) for i in range(copies)]
-        floats = [np.roll(dense, i, axis=1) for i in range(copies)]
-        chains = {
-            "bitfold": _chain(packed),
-            "onnx": peers.onnx_matmuls(packed, threads),
-            "torch": peers.torch_matmuls(floats, threads),
-            "float32": _chain(jax.device_put(floats)),
-        }
+        floats = [np.roll(dense, TILE * i, axis=1) for i in range(copies)]
+        chains = [
+            _chain(_shifted_copies(w, copies)),
+            peers.onnx_matmuls(_shifted_copies(plain, copies), threads),
+            peers.torch_int8_matmuls(floats, threads),
+            peers.torch_bf16_matmuls(floats, threads),
+            _chain(jax.device_put(floats)),
+        ]
         for rows in row_counts:
             x = rng.standard_normal((rows, WIDTH), np.float32)
-            np.testing.assert_allclose(chains["bitfold"](x), chains["onnx"](x), atol=0.5)
-            timers = {name: timed(functools.partial(run, x)) for name, run in chains.items()}
-            ours, onnx, *others = [time / copies for time in race(timers, rounds).values()]
+            results = [run(x).ravel() for run in chains]
+            assert np.corrcoef(results).min() > 0.5  # They compute the same.
+            timers = {str(i): timed(functools.partial(run, x)) for i, run in enumerate(chains)}
+            ours, *others = [time / copies for time in race(timers, rounds).values()]
             least = max(w.nbytes / limits.bytes_per_s, 2 * rows * w.size / limits.int8_ops_per_s)
-            times = [f"{1e3 * time:.2f}" for time in (ours, onnx, *others)]
-            ratios = f"{onnx / ours:.2f}", f"{min(onnx, *others) / ours:.2f}"
-            table.add([rows, *times, *ratios, f"{least / ours:.0%}"])
+            times = [f"{1e3 * time:.2f}" for time in (ours, *others)]
+            table.add([rows, *times, f"{min(others) / ours:.2f}", f"{least / ours:.0%}"])
 
 
 def compare_own_models(rounds: int) -> None:
@@ -70,9 +72,12 @@ def compare_own_models(rounds: int) -> None:
         table.add([name, f"{before:.2f}", f"{after:.2f}", f"{before / after:.1f}"])
 
 
-def _shift_columns(w: bitfold.QArray, shift: int) -> bitfold.QArray:
+def _shifted_copies(w: bitfold.QArray, count: int) -> list[bitfold.QArray]:
+    """Each has its columns a tile further on."""
     arrays, description = to_stored(w)
-    return from_stored({name: np.roll(a, shift, 0) for name, a in arrays.items()}, description)
+    by_column = [name for name in arrays if name != "gains"]
+    shifted = ({name: np.roll(arrays[name], i, 0) for name in by_column} for i in range(count))
+    return [from_stored(arrays | each, description) for each in shifted]
 
 
 def _chain(weights: list[bitfold.QArray] | list[jax.Array]) -> peers.Matmuls:

@@ -1,5 +1,6 @@
 """The peers, each set up in its fastest way."""
 
+import functools
 import time
 import warnings
 from collections.abc import Callable
@@ -63,8 +64,15 @@ def onnx_matmuls(chain: list[QArray], threads: int) -> Matmuls:
     nodes, weights = [], []
     for i, w in enumerate(chain):
         codes, scales, _ = map(np.asarray, w.unpack())
-        packed = (codes[:, ::2] | codes[:, 1::2] << 4).reshape(w.columns, -1, 16)
-        options = {"K": w.depth, "N": w.columns, "bits": 4, "block_size": 32, "accuracy_level": 4}
+        group = w.format.group or w.depth
+        packed = (codes[:, ::2] | codes[:, 1::2] << 4).reshape(w.columns, -1, group // 2)
+        options = {
+            "K": w.depth,
+            "N": w.columns,
+            "bits": 4,
+            "block_size": group,
+            "accuracy_level": 4,
+        }
         inputs = [f"x{i}", f"codes{i}", f"scales{i}"]
         nodes.append(
             onnx.helper.make_node(
@@ -91,7 +99,19 @@ def onnx_matmuls(chain: list[QArray], threads: int) -> Matmuls:
     return lambda x: session.run(None, {"x0": x})[0]
 
 
-def torch_matmuls(weights: list[np.ndarray], threads: int) -> Matmuls:
+def torch_bf16_matmuls(weights: list[np.ndarray], threads: int) -> Matmuls:
+    torch.set_num_threads(threads)
+    halves = [torch.from_numpy(w.T.copy()).bfloat16() for w in weights]
+
+    @torch.inference_mode()
+    def run(x: np.ndarray) -> np.ndarray:
+        start = torch.from_numpy(x).bfloat16()
+        return functools.reduce(torch.nn.functional.linear, halves, start).float().numpy()
+
+    return run
+
+
+def torch_int8_matmuls(weights: list[np.ndarray], threads: int) -> Matmuls:
     """Chains PyTorch's dynamic int8 linear layer over square weights."""
     torch.set_num_threads(threads)
     layers = [torch.nn.Linear(*w.shape, bias=False) for w in weights]

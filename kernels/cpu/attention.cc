@@ -46,7 +46,8 @@ void Merge(const Attention& a, int64_t parts, const PartialSoftmax* softmaxes, c
 // its result is the same in any batch and with any number of threads.
 void AttendByKeys(const Kernels& kernels, const Attention& a) {
   struct Part {
-    int64_t query, begin, end;
+    int64_t query;
+    Interval keys;
   };
   std::vector<Part> parts;
   parts.reserve(kMaxParts);
@@ -56,17 +57,21 @@ void AttendByKeys(const Kernels& kernels, const Attention& a) {
     const int64_t end = std::clamp<int64_t>(a.key_range[2 * query + 1], begin, a.keys);
     const int64_t step = CeilDiv(end - begin, kMaxParts * kMinKeysInPart) * kMinKeysInPart;
     work += 1.0 * (end - begin) * a.heads * a.size;
-    for (; begin < end; begin += step) parts.push_back({query, begin, std::min(begin + step, end)});
+    for (; begin < end; begin += step)
+      parts.push_back({query, {begin, std::min(begin + step, end)}});
   }
 
   const int64_t count = parts.size(), width = a.heads * a.size;
   const std::unique_ptr<PartialSoftmax[]> softmaxes(new PartialSoftmax[count * a.heads]);
   const std::unique_ptr<float[]> sums(new float[count * width]);
-  ParallelIf(work > kSerialWork, count, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
+  // With fewer parts than threads, each key head is a task of its own.
+  const int64_t cuts = count < Threads() ? a.key_heads : 1, heads = a.heads / cuts;
+  ParallelIf(work > kSerialWork, count * cuts, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t i = task / cuts, head = task % cuts * heads;
       const Part& part = parts[i];
-      kernels.attend_keys(a, part.query / a.queries, part.query % a.queries, part.begin, part.end,
-                          &softmaxes[i * a.heads], &sums[i * width]);
+      kernels.attend_keys(a, part.query / a.queries, part.query % a.queries, part.keys,
+                          {head, head + heads}, &softmaxes[i * a.heads], &sums[i * width]);
     }
   });
 

@@ -22,10 +22,9 @@ std::atomic<int64_t> calls[kOps];
 template <typename Body>
 ffi::Error Handle(Op op, std::string_view target, const Body& body) {
   return Guard([&] {
-    const auto named = [&](const Kernels* kernels) { return kernels->name == target; };
-    const auto found = std::find_if(Targets().begin(), Targets().end(), named);
-    Require(found != Targets().end(), "this program was compiled for instructions this CPU lacks");
-    body(**found);
+    const Kernels* kernels = TargetNamed(target);
+    Require(kernels, "this program was compiled for instructions this CPU lacks");
+    body(*kernels);
     calls[op].fetch_add(1, std::memory_order_relaxed);
   });
 }
@@ -47,12 +46,13 @@ Windows ReadWindows(ffi::Span<const int32_t> fields, ffi::Span<const int64_t> di
   return windows;
 }
 
-// Reads the epilogue of the `index`th result. Each has 4 entries in `fields`: a bit for each of
-// its arrays, and the 3 of an `Activation`.
+// An epilogue's first field has a bit for each of its arrays, and the others are an `Activation`.
+constexpr size_t kEpilogueFields = 4;
+
 Epilogue ReadEpilogue(Operands& operands, ffi::Span<const float> fields, size_t index,
                       ffi::Span<const int64_t> dims) {
-  Require(fields.size() >= 4 * (index + 1), "a result has no epilogue");
-  const float* f = &fields[4 * index];
+  Require(fields.size() >= kEpilogueFields * (index + 1), "a result has no epilogue");
+  const float* f = &fields[kEpilogueFields * index];
   Require(0 <= f[0] && f[0] < 8 && 0 <= f[1] && f[1] < int(Activation::kKinds),
           "an epilogue is not valid");
   const auto next = [&](int bit, std::initializer_list<int64_t> shape) {
@@ -66,7 +66,8 @@ Epilogue ReadEpilogue(Operands& operands, ffi::Span<const float> fields, size_t 
 }
 
 // Operands: x, the runs' sizes if ragged, and for each result a weight, its first columns and its
-// epilogue's arrays. With `windows`, the rows are the patches of x [images, pixels, channels].
+// epilogue's arrays. With `windows`, the rows are the patches of x [images, pixels, channels]. If
+// there are two epilogues and one result, that is the product of the two weights' results.
 ffi::Error MatmulHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
                          ffi::RemainingRets results, std::string_view target, int32_t rounding,
                          bool ragged, ffi::Span<const int32_t> formats,
@@ -93,12 +94,14 @@ ffi::Error MatmulHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
       in.batch = sizes.element_count();
       in.sizes = Data<int32_t>(sizes);
     }
-    std::vector<Span> spans(results.size());
+    const bool is_gated = results.size() == 1 && epilogues.size() == 2 * kEpilogueFields;
+    Require(!is_gated || (in.batch == 1 && !ragged), "a gated product has one batch entry");
+    std::vector<Span> spans(results.size() + is_gated);
     for (size_t i = 0; i < spans.size(); ++i) {
       Span& span = spans[i];
       span.weight = ReadWeight(operands, formats, tables, i, in.depth);
       span.first = operands.Next<int32_t>(DataType::S32, {in.batch}, "first must be int32 [batch]");
-      auto result = results.get<AnyBuffer>(i);
+      auto result = results.get<AnyBuffer>(is_gated ? 0 : i);
       Require(result.has_value() && (*result)->dimensions().size() == 3, "a result must be 3-D");
       span.count = (*result)->dimensions()[2];
       span.y = Data<float>(**result);
@@ -108,6 +111,7 @@ ffi::Error MatmulHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
       span.epilogue = ReadEpilogue(operands, epilogues, i, (*result)->dimensions());
     }
     Require(operands.left() == 0, "too many operands");
+    if (is_gated) spans[1].epilogue.factor = spans[0].y;
     Matmul(kernels, in, spans);
   });
 }
@@ -342,12 +346,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_nearest, NearestHandler,
 extern "C" const char* bitfold_targets() {
   static const std::string names = [] {
     std::string joined;
-    for (const Kernels* kernels : Targets()) joined += std::string(kernels->name) + " ";
+    for (const Kernels& kernels : FoundTargets().usable) joined += std::string(kernels.name) + " ";
     return joined;
   }();
   return names.c_str();
 }
 
+extern "C" const char* bitfold_notice() { return FoundTargets().notice.c_str(); }
 extern "C" int bitfold_threads() { return Threads(); }
 extern "C" void bitfold_set_threads(int count) { SetThreads(count); }
 extern "C" int64_t bitfold_calls(int op) { return 0 <= op && op < kOps ? calls[op].load() : 0; }

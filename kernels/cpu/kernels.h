@@ -34,11 +34,12 @@ struct Activation {
   float a, b;
 };
 
-// Turns a result y into activation(y * scale + bias + residual). Each array may be null.
+// Turns a result y into activation(y * scale + bias + residual) * factor. Each array may be null.
 struct Epilogue {
   const float *scale, *bias;  // [columns]
   const float* residual;      // [rows, columns]
   Activation activation;
+  const float* factor = nullptr;  // [rows, columns]. It may be where the results go.
 };
 
 // A depthwise convolution, or a maximum, at some consecutive places.
@@ -53,12 +54,27 @@ struct Taps {
 // Some rows of activations times columns [first, first + count) of a weight.
 struct Product {
   const Weight* weight;
-  const RoundedBlock* rounded;  // [rows, blocks], or null when activations are in...
-  const float* floats;          // ...[rows, blocks * kBlock].
-  float* y;                     // [rows, count]
-  Epilogue epilogue;            // Its residual starts at the same row.
+  // `RoundedBlock`s [rows, blocks], or what a matrix unit has arranged them into. With no stretch
+  // they are floats [rows, blocks * kBlock].
+  const void* x;
+  float* y;           // [rows, count]
+  Epilogue epilogue;  // Its arrays start at the same row.
   int64_t rows, first, count;
   int stretch;
+};
+
+// Instructions that multiply small matrices of bytes. They give the same results as vectors do.
+struct MatrixUnit {
+  int group_rows;       // That are arranged together.
+  int fewest_rows;      // That repay unpacking a weight.
+  int64_t cache_bytes;  // Of activations, that stay in L2 as weights stream by.
+
+  int64_t (*group_bytes)(int64_t blocks, int stretch);
+  int64_t (*scratch_bytes)(int64_t blocks, int stretch);  // That `multiply` needs.
+  // Arranges up to `group_rows` rows.
+  void (*arrange)(const RoundedBlock* x, int rows, int64_t blocks, int stretch, char* group);
+  // As `Kernels::multiply`.
+  void (*multiply)(const Product& product, int64_t begin, int64_t end, char* scratch);
 };
 
 struct Norm {
@@ -100,6 +116,10 @@ struct Attention {
   int64_t batch, queries, keys, heads, key_heads, size;
   CacheType type;
   float scale;
+};
+
+struct Interval {
+  int64_t begin, end;
 };
 
 // The largest score of one query head over some keys, and the sum of exp(score - max).
@@ -153,14 +173,16 @@ struct Kernels {
   void (*unpack_column)(const Weight& weight, int64_t column, int64_t depth, float* out);
   // Finishes one tile of the (query, head) pairs that share a key head, from pair `first` on.
   void (*attend_tile)(const Attention& a, int64_t batch, int64_t key_head, int64_t first);
-  // Attends all heads of one query over keys [begin, end), giving [heads] softmaxes and
-  // [heads, size] sums. `size` must be a multiple of `lanes`.
-  void (*attend_keys)(const Attention& a, int64_t batch, int64_t query, int64_t begin, int64_t end,
-                      PartialSoftmax* softmaxes, float* sums);
+  // Attends some heads of one query over some keys, and fills their entries of `softmaxes` [heads]
+  // and `sums` [heads, size]. `size` must be a multiple of `lanes`.
+  void (*attend_keys)(const Attention& a, int64_t batch, int64_t query, Interval keys,
+                      Interval heads, PartialSoftmax* softmaxes, float* sums);
   // Fills one tile of `book` from `count` codes that lie `stride` floats apart.
   void (*prepare_codes)(const Codebook& book, const float* codes, int64_t stride, int64_t count,
                         int64_t tile);
   void (*search)(const Codebook& book, const Queries& queries);
+
+  const MatrixUnit* matrix_unit = nullptr;  // For products with many rows.
 };
 
 }  // namespace bitfold

@@ -9,7 +9,8 @@
 
 namespace bitfold {
 
-// For each batch entry, `count` columns of a weight from `first[entry]`, and their results.
+// For each batch entry, `count` columns of a weight from `first[entry]`, and their results. Of two
+// spans, the second may be a gate: its `y` and its epilogue's factor are the first one's `y`.
 struct Span {
   Weight weight;
   const int32_t* first;

@@ -1,6 +1,9 @@
 // Each thread owns a contiguous share of a job's tasks and takes them from the front. Once done,
-// it takes from the back of the others' shares, so a thread that is asleep or has lost its core
-// holds nobody up. Idle workers spin briefly, since the next job is usually near, and then sleep.
+// it takes from the back of others' shares, so a thread that is asleep or has lost its core holds
+// nobody up. Idle workers spin briefly, since the next job is usually near, and then sleep.
+//
+// For T threads, a job costs the caller T stores, each worker log T looks at other shares, and all
+// of them one atomic subtraction. Sleepers wake each other down a tree. No lock is shared.
 #include "pool.h"
 
 #include <pthread.h>
@@ -10,22 +13,17 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <cmath>
 #include <condition_variable>
-#include <fstream>
 #include <mutex>
-#include <string>
 #include <system_error>
 #include <thread>
 #include <vector>
 
+#include "cores.h"
 #include "lookahead.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
-#endif
-#if defined(__APPLE__)
-#include <sys/sysctl.h>
 #endif
 
 namespace bitfold {
@@ -34,6 +32,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 constexpr auto kYieldAfter = std::chrono::microseconds(20);
 constexpr auto kSleepAfter = std::chrono::microseconds(1000);
+constexpr size_t kChildren = 4;  // That each thread wakes.
 
 void Pause() {
 #if defined(__x86_64__)
@@ -69,7 +68,7 @@ bool SpinUntil(const Ready& ready) {
   }
 }
 
-// Lets threads wait for a condition over sequentially consistent atomics.
+// Lets a thread wait for a condition over sequentially consistent atomics.
 class Signal {
  public:
   // May also return early.
@@ -81,8 +80,10 @@ class Signal {
     --sleepers_;
   }
 
+  bool HasSleeper() const { return sleepers_ > 0; }
+
   void Notify() {
-    if (sleepers_ == 0) return;
+    if (!HasSleeper()) return;
     std::lock_guard lock(mutex_);
     wake_.notify_all();
   }
@@ -138,6 +139,7 @@ struct alignas(128) Worker {
   pthread_t thread;
   std::atomic<int> cpu{kAnywhere};  // Where it last ran, unless it has slept since.
   int barred = -1;
+  Signal started;
 
   static constexpr int kAnywhere = -2;
 
@@ -180,17 +182,21 @@ class Pool {
 
   bool TryRun(int64_t tasks, TaskRange run, const void* context) {
     if (busy_.exchange(true, std::memory_order_acquire)) return false;
-    const int cpu = CurrentCpu();
-    for (size_t i = 0; i < started_workers_; ++i) workers_[i].KeepOff(cpu);
-    pending_.store(tasks, std::memory_order_relaxed);
     const int64_t threads = std::min<int64_t>(shares_.size(), tasks);
+    const int cpu = CurrentCpu();
+    for (int64_t i = 0; i < std::min(started_workers_, threads - 1); ++i) workers_[i].KeepOff(cpu);
+    pending_.store(tasks, std::memory_order_relaxed);
     for (int64_t id = threads - 1; id >= 0; --id) {
       shares_[id].run = run;
       shares_[id].context = context;
-      shares_[id].range = {uint32_t(tasks * id / threads), uint32_t(tasks * (id + 1) / threads)};
+      // Only the last store waits for the others, so their cache misses overlap.
+      const Share::Range range{uint32_t(tasks * id / threads),
+                               uint32_t(tasks * (id + 1) / threads)};
+      id ? shares_[id].range.store(range, std::memory_order_release)
+         : shares_[id].range.store(range);
     }
-    started_.Notify();
     Work(0);
+    for (int64_t id = 1; id < threads && pending_ > 0; ++id) Report(shares_[id].Drain(false));
     const auto done = [this] { return pending_ == 0; };
     while (!SpinUntil(done)) finished_.Sleep(done);
     busy_.store(false, std::memory_order_release);
@@ -213,59 +219,36 @@ class Pool {
         Work(id);
       } else {
         worker.Publish(Worker::kAnywhere);
-        started_.Sleep(has_tasks);
+        worker.started.Sleep(has_tasks);
       }
     }
   }
 
   void Work(size_t id) {
-    int64_t done = 0;
-    for (size_t i = 0; i < shares_.size(); ++i) {
-      done += shares_[(id + i) % shares_.size()].Drain(i == 0);
+    const size_t threads = shares_.size();
+    for (size_t child = kChildren * id + 1; child < std::min(threads, kChildren * (id + 1) + 1);
+         ++child) {
+      Signal& started = workers_[child - 1].started;
+      if (started.HasSleeper() && !shares_[child].Empty()) started.Notify();
     }
+    int64_t done = shares_[id].Drain(true);
+    for (size_t bit = 1; bit < threads; bit *= 2) {
+      if ((id ^ bit) < threads) done += shares_[id ^ bit].Drain(false);
+    }
+    Report(done);
+  }
+
+  void Report(int64_t done) {
     if (done > 0 && (pending_ -= done) == 0) finished_.Notify();
   }
 
   std::vector<Share> shares_;
   std::vector<Worker> workers_;
-  size_t started_workers_ = 0;
-  Signal started_, finished_;
+  int64_t started_workers_ = 0;
+  Signal finished_;
   alignas(128) std::atomic<bool> busy_{true};  // Until the workers have started.
   alignas(128) std::atomic<int64_t> pending_{0};
 };
-
-// The least CPU quota of this process's cgroup and its parents, in cores.
-double CgroupQuota() {
-  double cores = HUGE_VAL, quota, period;
-  std::ifstream groups("/proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    if (line.rfind("0::/", 0) != 0) continue;
-    for (std::string path = line.substr(3);; path.erase(path.rfind('/'))) {
-      if (std::ifstream("/sys/fs/cgroup" + path + "/cpu.max") >> quota >> period) {
-        cores = std::min(cores, quota / period);
-      }
-      if (path.empty()) break;
-    }
-  }
-  if (std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_quota_us") >> quota && quota > 0 &&
-      std::ifstream("/sys/fs/cgroup/cpu/cpu.cfs_period_us") >> period) {  // Version 1.
-    cores = std::min(cores, quota / period);
-  }
-  return cores;
-}
-
-int AvailableCores() {
-  double cores = std::thread::hardware_concurrency();
-#if defined(__linux__)
-  if (cpu_set_t mask; sched_getaffinity(0, sizeof mask, &mask) == 0) cores = CPU_COUNT(&mask);
-#elif defined(__APPLE__)
-  // Level 0 is the performance cores. Every job would wait for its share on an efficiency core.
-  int count = 0;
-  size_t size = sizeof count;
-  if (sysctlbyname("hw.perflevel0.physicalcpu", &count, &size, nullptr, 0) == 0) cores = count;
-#endif
-  return std::max(1.0, std::min(cores, std::round(CgroupQuota())));
-}
 
 std::atomic<int> thread_count{0};
 std::atomic<Pool*> shared_pool{nullptr};  // Never freed: its workers outlive static destructors.
@@ -289,7 +272,7 @@ Pool& SharedPool() {
 }  // namespace
 
 int Threads() {
-  if (thread_count == 0) thread_count = AvailableCores();
+  if (thread_count == 0) thread_count = DefaultThreads();
   return thread_count;
 }
 

@@ -6,31 +6,37 @@
 
 namespace bitfold {
 
-// Threads that a job uses, the caller's included: by default, as many as the affinity mask and
-// the cgroup's quota allow. Setting it has no effect once a job has started the workers.
+// Threads that a job uses, the caller's included. Setting it has no effect once a job has started
+// the workers.
 int Threads();
 void SetThreads(int count);
 
 // Is 0 on any thread but the pool's workers, which count from 1.
 int ThreadIndex();
 
+constexpr int64_t WholeLines(int64_t bytes) { return (bytes + 63) / 64 * 64; }
+
+// Memory that starts on a cache line. It aligns by hand, since an aligned `new` is much slower.
+class Buffer {
+ public:
+  explicit Buffer(int64_t bytes) : memory_(bytes ? new char[bytes + 64] : nullptr) {}
+
+  char* data() const { return memory_.get() + -reinterpret_cast<uintptr_t>(memory_.get()) % 64; }
+
+ private:
+  std::unique_ptr<char[]> memory_;
+};
+
 // Some memory for each thread of a job. It is allocated beforehand, since a task must not throw.
 class Scratch {
  public:
-  explicit Scratch(int64_t bytes)
-      : stride_((bytes + kLine - 1) / kLine * kLine),
-        memory_(bytes ? new char[stride_ * Threads() + kLine] : nullptr) {}
+  explicit Scratch(int64_t bytes) : stride_(WholeLines(bytes)), memory_(stride_ * Threads()) {}
 
-  char* Own() const {
-    if (!memory_) return nullptr;
-    return memory_.get() + -reinterpret_cast<uintptr_t>(memory_.get()) % kLine +
-           stride_ * ThreadIndex();
-  }
+  char* Own() const { return stride_ ? memory_.data() + stride_ * ThreadIndex() : nullptr; }
 
  private:
-  static constexpr int kLine = 64;  // It aligns by hand, since an aligned `new` is much slower.
   int64_t stride_;
-  std::unique_ptr<char[]> memory_;
+  Buffer memory_;
 };
 
 using TaskRange = void (*)(const void* context, int64_t begin, int64_t end);

@@ -20,13 +20,41 @@ Rows::Rows(const Kernels& kernels, const Activations& in, const Weight& w)
       w_(w),
       blocks_(CeilDiv(in.depth, kBlock)),
       batch_(std::clamp<int64_t>(std::min(in.rows, 128 / blocks_), 1, 16)),
-      stretch_(Stretch(kernels, w, in.rounding)) {
+      stretch_(Stretch(kernels, w, in.rounding)),
+      unit_(stretch_ ? kernels.matrix_unit : nullptr) {
   const Windows* windows = in.windows;
   if (windows && windows->places() * windows->taps() > windows->pixels() &&
       windows->channels % kBlock == 0 && !in.channels_first && !w.gains && stretch_ &&
       in.rounding == Rounding::kByBlock) {
     RoundPixels();
   }
+}
+
+bool Rows::AlsoSuit(const Weight& other) const {
+  if (stretch_ != Stretch(kernels_, other, in_.rounding)) return false;
+  if (!w_.gains || !other.gains) return w_.gains == other.gains;
+  const bool are_matrices = w_.tiles == w_.matrix_tiles && other.tiles == other.matrix_tiles;
+  return are_matrices && w_.rotated == other.rotated &&
+         std::equal(w_.gains, w_.gains + in_.depth, other.gains);
+}
+
+int64_t Rows::ChunkBytes(int64_t count) const {
+  if (!UnitFor(count)) return WholeLines(count * row_bytes());
+  const int64_t arranged =
+      CeilDiv(count, unit_->group_rows) * unit_->group_bytes(blocks_, stretch_);
+  return WholeLines(std::max(arranged, count * row_bytes()));
+}
+
+// Rows wait here, as floats, if they are gathered or rescaled before they are rounded.
+int64_t Rows::StagingBytes() const {
+  const bool is_direct = stretch_ && !in_.windows && !w_.gains;
+  return is_direct ? 0 : (batch_ + 1) * blocks_ * sizeof(float[kBlock]);
+}
+
+int64_t Rows::ScratchBytes() const {
+  if (!UnitFor(in_.rows)) return StagingBytes();
+  return WholeLines(std::max(StagingBytes() + unit_->group_rows * row_bytes(),
+                             unit_->scratch_bytes(blocks_, stretch_)));
 }
 
 void Rows::RoundPixels() {
@@ -41,12 +69,29 @@ void Rows::RoundPixels() {
   });
 }
 
-void Rows::Write(int64_t begin, int64_t end, int64_t column, char* out, char* scratch) const {
+void Rows::Write(const Chunk& chunk, Interval part, int64_t column, char* out,
+                 char* scratch) const {
+  if (!UnitFor(chunk.count)) {
+    return WriteInOrder(chunk.row + part.begin, chunk.row + part.end, column,
+                        out + part.begin * row_bytes(), scratch);
+  }
+  const int64_t group_rows = unit_->group_rows, group_bytes = unit_->group_bytes(blocks_, stretch_);
+  char* in_order = scratch + StagingBytes();
+  for (int64_t row = part.begin; row < part.end; row += group_rows) {
+    const int64_t count = std::min(group_rows, part.end - row);
+    WriteInOrder(chunk.row + row, chunk.row + row + count, column, in_order, scratch);
+    unit_->arrange(reinterpret_cast<RoundedBlock*>(in_order), count, blocks_, stretch_,
+                   out + row / group_rows * group_bytes);
+  }
+}
+
+void Rows::WriteInOrder(int64_t begin, int64_t end, int64_t column, char* out,
+                        char* scratch) const {
   static const Windows kNoWindows{};
   const Windows& windows = in_.windows ? *in_.windows : kNoWindows;
   const int64_t depth = in_.depth, padded = blocks_ * kBlock;
   float *spare = reinterpret_cast<float*>(scratch),
-        *moved = scratch_bytes() ? spare + padded : nullptr;
+        *moved = StagingBytes() ? spare + padded : nullptr;
   const uint16_t* gains = w_.gains ? GainsOf(w_, column, depth) : nullptr;
   const auto rescale = w_.rotated ? kernels_.scale_and_rotate_row : kernels_.scale_row;
   auto* rounded = reinterpret_cast<RoundedBlock*>(out);

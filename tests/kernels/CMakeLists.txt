@@ -2,8 +2,14 @@ add_executable(runner runner.cc ../../kernels/cpu/ffi.cc)
 target_include_directories(runner SYSTEM PRIVATE "${jaxlib}/include")
 target_link_libraries(runner PRIVATE core)
 
-add_executable(pool_test pool_test.cc ../../kernels/cpu/lookahead.cc ../../kernels/cpu/pool.cc)
-target_include_directories(pool_test PRIVATE ../../kernels/cpu)
+if(TARGET amx)
+  add_executable(amx_test amx_test.cc)
+  target_link_libraries(amx_test PRIVATE core)
+endif()
+
+set(cpu "${PROJECT_SOURCE_DIR}/kernels/cpu")
+add_executable(pool_test pool_test.cc "${cpu}/cores.cc" "${cpu}/lookahead.cc" "${cpu}/pool.cc")
+target_include_directories(pool_test PRIVATE "${cpu}")
 target_link_libraries(pool_test PRIVATE Threads::Threads)
 
 set(cuda "${PROJECT_SOURCE_DIR}/kernels/cuda")

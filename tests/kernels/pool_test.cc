@@ -1,4 +1,5 @@
-// Checks the thread pool. Run as `pool_test CHECK`; it exits with 0 if the check holds.
+// Checks the thread pool. Run as `pool_test CHECK THREADS`; it exits with 0 if the check holds.
+// `pool_test default CPUS ROOT` exits with the default count of threads on a pretended machine.
 #include "pool.h"
 
 #include <sys/wait.h>
@@ -9,9 +10,12 @@
 #include <chrono>
 #include <fstream>
 #include <map>
+#include <numeric>
 #include <string>
 #include <thread>
 #include <vector>
+
+#include "cores.h"
 
 namespace {
 
@@ -62,6 +66,18 @@ bool IdleWorkersSleep() {
   return !MeetWorker().empty();
 }
 
+// Returns only if every worker wakes, which most do through another.
+bool AllThreadsTakePart() {
+  for (int job = 0; job < 3; ++job) {
+    std::atomic<int> arrived{0};
+    ParallelFor(bitfold::Threads(), [&](int64_t, int64_t) {
+      for (++arrived; arrived < bitfold::Threads();) std::this_thread::yield();
+    });
+    std::this_thread::sleep_for(100ms);
+  }
+  return true;
+}
+
 bool AForkedChildGetsWorkers() {
   MeetWorker();
   if (fork() == 0) alarm(60), _exit(MeetWorker().empty() || !EachTaskRunsOnce());
@@ -73,10 +89,16 @@ bool AForkedChildGetsWorkers() {
 
 int main(int, char** argv) {
   alarm(120);
-  bitfold::SetThreads(4);
+  if (argv[1] == std::string("default")) {
+    std::vector<int> cpus(std::stoi(argv[2]));
+    std::iota(cpus.begin(), cpus.end(), 0);
+    return bitfold::ThreadsOnLinux(cpus, argv[3]);
+  }
+  bitfold::SetThreads(std::stoi(argv[2]));
   const std::map<std::string, bool (*)()> checks = {{"once", EachTaskRunsOnce},
                                                     {"overlap", CallersMayOverlap},
                                                     {"sleep", IdleWorkersSleep},
+                                                    {"all", AllThreadsTakePart},
                                                     {"fork", AForkedChildGetsWorkers}};
   return !checks.at(argv[1])();
 }

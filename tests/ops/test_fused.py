@@ -65,6 +65,25 @@ def test_a_convolution_agrees(against_definition, case, channels_first):
     close(np.stack(ours), np.stack(theirs), 3e-3 if case == "rotated" else 2e-5)
 
 
+@pytest.mark.parametrize(
+    ("rows", "formats", "first"),
+    [
+        (1, ("int4", "int8"), 3),
+        (23, ("int4", "int4"), 4),  # The two start at unlike places in their tiles.
+        (300, ("int4/g64/scaled", "int8"), 3),
+        (811, ("int4", "int4"), 19),
+        (811, ("int8/scaled", "int4"), 3),
+    ],
+)
+def test_a_gated_matmul_agrees(against_definition, rows, formats, first):
+    spans = [
+        Span(pack(normal(70, 130, seed=i), format), jnp.array([start]), 101)
+        for i, (format, start) in enumerate(zip(formats, (3, first), strict=True))
+    ]
+    epilogues = [Epilogue(bias=normal(101)), whole_epilogue(rows, 101, "swish")]
+    close(*against_definition(lambda: fused.gated_matmul(normal(rows, 70), spans, epilogues)))
+
+
 @pytest.mark.parametrize("weight", ["float", "int4", "int8/rotated", "maximum"])
 @pytest.mark.parametrize("channels", [5, 51])
 def test_a_depthwise_convolution_agrees(against_definition, weight, channels):

@@ -44,6 +44,45 @@ def test_it_agrees_with_optax(vocabulary, options):
     assert_close(*found)
 
 
+@pytest.mark.parametrize(
+    ("positions", "vocabulary", "format", "reduction", "options"),
+    [
+        (9, 7, None, "sum", {}),
+        (263, 2063, None, "mean", {"soft_cap": 3.0, "smoothing": 0.1}),  # Primes: blocks overlap.
+        (256, 2048, None, "mean", {}),
+        (9, 37, "int8", "mean", {"smoothing": 0.1}),
+    ],
+)
+def test_a_reduced_loss_agrees_with_optax(positions, vocabulary, format, reduction, options):
+    x, table, ids = operands(positions, vocabulary)
+    ids[:3] = -100, vocabulary, vocabulary - 1
+    packed = format and pack(table, format, axis=1, activations="float")
+
+    def ours(x, table):
+        return 3 * cross_entropy(x, packed or table, ids, reduction=reduction, **options)
+
+    def theirs(x, table):
+        losses = plain(x, packed.dequantize() if format else table, ids, **options)
+        return 3 * getattr(losses[2:], reduction)()
+
+    assert_close(*(jax.jit(jax.value_and_grad(f, (0, 1)))(x, table) for f in (ours, theirs)))
+    assert_close(ours(x, table), theirs(x, table))
+
+
+def test_a_reduced_loss_takes_three_matmuls_and_any_type():
+    x, table, ids = operands(1024, 8192)
+    loss = functools.partial(cross_entropy, reduction="mean")
+    text = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(x, table, ids).as_text()
+    assert text.count("stablehlo.dot_general") == 3
+    assert "1024x8192" not in text and "8192x1024" not in text
+    halves = x[:5].astype(jnp.bfloat16), table[:9].astype(jnp.bfloat16)
+    value, gradients = jax.value_and_grad(loss, (0, 1))(*halves, np.full(5, -1))
+    assert value == 0 and all(g.dtype == jnp.bfloat16 and not g.any() for g in gradients)
+    assert loss(x[:0], table, ids[:0]) == 0
+    with pytest.raises(ValueError, match="reduction is 'max'"):
+        cross_entropy(x, table, ids, reduction="max")
+
+
 def test_a_packed_table_agrees_with_its_values(monkeypatch):
     monkeypatch.setattr("bitfold.ops.losses._LOGITS_AT_ONCE", 1)
     x, table, ids = operands(302, 37)

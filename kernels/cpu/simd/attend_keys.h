@@ -158,19 +158,20 @@ class KeyRun {
   alignas(64) float weights_[kHeads][kKeysAtOnce];
 };
 
-void AttendKeys(const Attention& a, int64_t batch, int64_t query, int64_t begin, int64_t end,
+void AttendKeys(const Attention& a, int64_t batch, int64_t query, Interval keys, Interval heads,
                 PartialSoftmax* softmaxes, float* sums) {
-  for (int64_t head = 0; head < a.heads; ++head) softmaxes[head] = {kLowestScore, 0};
-  __builtin_memset(sums, 0, a.heads * a.size * sizeof(float));
+  for (int64_t head = heads.begin; head < heads.end; ++head) softmaxes[head] = {kLowestScore, 0};
+  __builtin_memset(sums + heads.begin * a.size, 0,
+                   (heads.end - heads.begin) * a.size * sizeof(float));
   const int64_t group = a.heads / a.key_heads;
   WithCacheType(a.type, [&](auto element) {
-    for (int64_t key = begin; key < end; key += kKeysAtOnce) {
-      const int count = Min<int64_t>(kKeysAtOnce, end - key);
-      for (int64_t head = 0; head < a.heads;) {
-        const auto attend = [&](auto heads) {
-          KeyRun<decltype(element), decltype(heads)::value>(a, batch, key, count, head / group)
+    for (int64_t key = keys.begin; key < keys.end; key += kKeysAtOnce) {
+      const int count = Min<int64_t>(kKeysAtOnce, keys.end - key);
+      for (int64_t head = heads.begin; head < heads.end;) {
+        const auto attend = [&](auto at_once) {
+          KeyRun<decltype(element), decltype(at_once)::value>(a, batch, key, count, head / group)
               .Attend(batch, query, head, softmaxes + head, sums + head * a.size);
-          head += heads;
+          head += at_once;
         };
         switch (group - head % group) {
           case 1:

@@ -29,7 +29,7 @@ struct Operand {
   U32 parts[kParts];
 };
 
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 
 template <int kBits>
 struct DotSum {
@@ -39,7 +39,11 @@ struct DotSum {
   static BITFOLD_INLINE Operand<1> Prepare(U32 codes) { return {codes}; }
   BITFOLD_INLINE void Start(I32 value) { sum = value; }
   BITFOLD_INLINE void Add(const Operand<1>& codes, I32 x, int) {
+#if defined(__AVX512VNNI__)
     sum = I32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes.parts[0]), __m512i(x)));
+#else
+    sum = I32(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(codes.parts[0]), __m256i(x)));
+#endif
   }
   BITFOLD_INLINE I32 Total() const { return sum; }
 };

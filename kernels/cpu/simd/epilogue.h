@@ -7,7 +7,7 @@ namespace bitfold {
 namespace {
 
 BITFOLD_INLINE bool DoesNothing(const Epilogue& e) {
-  return !e.scale && !e.bias && !e.residual && e.activation.kind == Activation::kNone;
+  return !e.scale && !e.bias && !e.residual && !e.factor && e.activation.kind == Activation::kNone;
 }
 
 // Where some rows of vectors go: from `column` on, in `out` [rows, columns] from `row` on.
@@ -21,6 +21,7 @@ __attribute__((noinline)) void StoreFinished(const Epilogue& epilogue, const F32
                                              int vectors, const Destination& to) {
   WithActivation(epilogue.activation, [&](auto activate) {
     const float *scales = epilogue.scale, *biases = epilogue.bias, *residual = epilogue.residual;
+    const float* factor = epilogue.factor;
     float* out = to.out;
     const int64_t stride = to.columns, origin = to.row * stride;
     for (int64_t v = 0, column = to.column; v < vectors && column < stride; ++v, column += kLanes) {
@@ -30,7 +31,8 @@ __attribute__((noinline)) void StoreFinished(const Epilogue& epilogue, const F32
       for (int64_t r = 0, at = origin + column; r < rows; ++r, at += stride) {
         const F32 value = y[r * vectors + v] * scale + bias;
         const F32 sum = residual ? value + LoadFirst(residual + at, count) : value;
-        StoreFirst(out + at, count, activate(sum));
+        const F32 activated = activate(sum);
+        StoreFirst(out + at, count, factor ? activated * LoadFirst(factor + at, count) : activated);
       }
     }
   });

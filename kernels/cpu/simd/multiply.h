@@ -2,56 +2,14 @@
 // runs down the depth. All add in the same order, so a row's result does not depend on the others.
 #pragma once
 
-#include "epilogue.h"
 #include "panel.h"
+#include "results.h"
 
 namespace bitfold {
 namespace {
 
-// Stores `y` [rows, vectors], which starts before the product's first column, at `at`.
-__attribute__((noinline)) void StoreCropped(const Product& p, int64_t row, int64_t at, const F32* y,
-                                            int rows, int vectors) {
-  for (int r = 0; r < rows; ++r) {
-    for (int64_t lane = -at; lane < vectors * kLanes; lane += kLanes) {
-      const int64_t count = Min<int64_t>(kLanes, vectors * kLanes - lane);
-      const F32 moved = LoadFirst(reinterpret_cast<const float*>(y + r * vectors) + lane, count);
-      // A row of its own, which ends where these lanes do.
-      Epilogue own = p.epilogue;
-      if (own.residual) own.residual += (row + r) * p.count;
-      const Destination to{p.y + (row + r) * p.count, 0, at + lane,
-                           Min(p.count, at + lane + count)};
-      StoreFinished(own, &moved, 1, 1, to);
-    }
-  }
-}
-
-template <int kRows, int kVectors>
-BITFOLD_INLINE void StoreResults(const Product& p, int64_t row, int64_t column,
-                                 const F32 (&y)[kRows][kVectors], float factor) {
-  const int64_t at = column - p.first;
-  if (kRows == 1 && DoesNothing(p.epilogue) && 0 <= at && at + kVectors * kLanes <= p.count) {
-    BITFOLD_UNROLL
-    for (int v = 0; v < kVectors; ++v)
-      Store(p.y + row * p.count + at + v * kLanes, y[0][v] * factor);
-    return;
-  }
-  F32 stored[kRows * kVectors];
-  BITFOLD_UNROLL
-  for (int i = 0; i < kRows * kVectors; ++i) stored[i] = y[i / kVectors][i % kVectors] * factor;
-  if (at < 0) return StoreCropped(p, row, at, stored, kRows, kVectors);
-  StoreFinished(p.epilogue, stored, kRows, kVectors, {p.y, row, at, p.count});
-}
-
-// Rows lie far apart, so the hardware would not foresee where a panel's results go.
-template <int kRows, int kVectors>
-BITFOLD_INLINE void PrefetchResults(const Product& p, int64_t row, int64_t column) {
-  const int64_t first = sizeof(float) * (row * p.count + column - p.first);
-  for (const float* array : {const_cast<const float*>(p.y), p.epilogue.residual}) {
-    if (!array) return;
-    Prefetcher rows(array, first, sizeof(float) * p.count);
-    BITFOLD_UNROLL
-    for (int r = 0; r < kRows; ++r) rows.Step<kVectors * sizeof(F32), kIntoL1>();
-  }
+BITFOLD_INLINE const RoundedBlock* RoundedRow(const Product& p, int64_t row) {
+  return static_cast<const RoundedBlock*>(p.x) + row * p.weight->blocks;
 }
 
 // Adds to `sums` the products of quads [first, first + kQuads) of one block.
@@ -126,7 +84,7 @@ __attribute__((noinline)) int64_t MultiplyPacked(const Product& p, int64_t row, 
   for (; row + kRows <= end; row += kRows) {
     PrefetchResults<kRows, kVectors>(p, kRows > 2 ? row + kRows : row, column);
     F32 y[kRows][kVectors] = {};
-    AddBlocks<kLong>(p, panel, p.rounded + row * w.blocks, w.blocks, upcoming, y);
+    AddBlocks<kLong>(p, panel, RoundedRow(p, row), w.blocks, upcoming, y);
     StoreResults(p, row, column, y, C::kTable ? w.unit : 1);
   }
   return row;
@@ -146,7 +104,7 @@ __attribute__((noinline)) void MultiplyUnpacked(const Product& p, int64_t row, i
     y[i / kVectors][i % kVectors] = block ? partial[i / kVectors][i % kVectors] : F32{};
   }
   if (block + count == w.blocks) PrefetchResults<kRows, kVectors>(p, row + kRows, column);
-  AddBlocks<kLong>(p, panel, p.rounded + row * w.blocks + block, count, next, y);
+  AddBlocks<kLong>(p, panel, RoundedRow(p, row) + block, count, next, y);
   if (block + count == w.blocks) return StoreResults(p, row, column, y, w.unit);
   BITFOLD_UNROLL
   for (int i = 0; i < kRows * kVectors; ++i) {
@@ -220,7 +178,8 @@ __attribute__((noinline)) void MultiplyFloats(const Product& p, int64_t row, int
   const int64_t depth = w.blocks * kBlock;
   Panel<C, kVectors> panel(w, column);
   F32 y[kRows][kVectors] = {};
-  for (const float *x = p.floats + row * depth, *end = x + depth; x < end; x += kBlock) {
+  for (const float *x = static_cast<const float*>(p.x) + row * depth, *end = x + depth; x < end;
+       x += kBlock) {
     U32 quads[8][kVectors];
     BITFOLD_UNROLL
     for (int i = 0; i < 8 * kVectors; ++i) {
@@ -282,7 +241,7 @@ void MultiplyRoundedTiles(const Product& p, int64_t begin, int64_t end) {
 template <typename C>
 void MultiplyTiles(const Product& p, int64_t begin, int64_t end) {
   using Floats = Codes<C::kBits, C::kLevels, C::kZeros, C::kBits, C::kScales>;
-  if (p.floats) return MultiplyFloatTiles<Floats>(p, begin, end);
+  if (!p.stretch) return MultiplyFloatTiles<Floats>(p, begin, end);
   if constexpr (kLongestStretch > kBlock && !C::kZeros && C::kScales == 1) {
     if (p.stretch > kBlock) return MultiplyRoundedTiles<C, true>(p, begin, end);
   }
@@ -293,20 +252,7 @@ void Multiply(const Product& p, int64_t begin, int64_t end) {
   const Weight& w = *p.weight;
   if (w.level_type == Levels::kE4M3)
     return MultiplyFloatTiles<Codes<8, Levels::kE4M3>>(p, begin, end);
-  if (w.level_type == Levels::kTable) {
-    // Narrow levels save work only where whole bytes have to be split.
-    constexpr int kNarrow = OperandOf<8>::kParts > 1 ? kNarrowTableBits : 8;
-    if (w.matrix_scales)
-      return MultiplyTiles<Codes<4, Levels::kTable, false, kNarrow, 2>>(p, begin, end);
-    if (w.narrow_table)
-      return MultiplyTiles<Codes<4, Levels::kTable, false, kNarrow>>(p, begin, end);
-    return MultiplyTiles<Codes<4, Levels::kTable, false, 8>>(p, begin, end);
-  }
-  WithBits(w.bits, [&](auto bits) {
-    constexpr int kBits = decltype(bits)::value;
-    w.zeros ? MultiplyTiles<Codes<kBits, Levels::kIntegers, true>>(p, begin, end)
-            : MultiplyTiles<Codes<kBits, Levels::kIntegers>>(p, begin, end);
-  });
+  WithCodes(w, [&](auto codes) { MultiplyTiles<decltype(codes)>(p, begin, end); });
 }
 
 }  // namespace

@@ -21,6 +21,8 @@ BITFOLD_INLINE float Slack(int64_t depth) { return (depth + 16) * 0x1p-21f; }
 BITFOLD_INLINE I32 AddProducts(I32 sum, I32 a, I32 b) {
 #if defined(__AVX512VNNI__)
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // GCC copies the intrinsic's sum.
+#elif defined(__AVXVNNI__)
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
 #elif defined(__AVX512F__)
   sum += I32(_mm512_madd_epi16(__m512i(a), __m512i(b)));
   Pin(sum);

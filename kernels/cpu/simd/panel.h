@@ -20,6 +20,22 @@ struct Codes {
   static constexpr bool kTable = kLevels == Levels::kTable, kZeros = kHasZeros;
 };
 
+// Calls `f` with the `Codes` of a weight whose levels are integers or a table.
+template <typename F>
+void WithCodes(const Weight& w, F f) {
+  if (w.level_type == Levels::kTable) {
+    // Narrow levels save work only where whole bytes have to be split.
+    constexpr int kNarrow = OperandOf<8>::kParts > 1 ? kNarrowTableBits : 8;
+    if (w.matrix_scales) return f(Codes<4, Levels::kTable, false, kNarrow, 2>{});
+    if (w.narrow_table) return f(Codes<4, Levels::kTable, false, kNarrow>{});
+    return f(Codes<4, Levels::kTable, false, 8>{});
+  }
+  WithBits(w.bits, [&](auto bits) {
+    constexpr int kBits = decltype(bits)::value;
+    w.zeros ? f(Codes<kBits, Levels::kIntegers, true>{}) : f(Codes<kBits, Levels::kIntegers>{});
+  });
+}
+
 // Reads the packed weight itself, a block at a time.
 template <typename C, int kVectorCount>
 class Panel {

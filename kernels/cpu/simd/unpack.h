@@ -61,7 +61,7 @@ void WithBits(int bits, F f) {
   }
 }
 
-void UnpackColumn(const Weight& w, int64_t column, int64_t depth, float* out) {
+inline void UnpackColumn(const Weight& w, int64_t column, int64_t depth, float* out) {
   const int64_t tile = column / kTile, lane = column % kTile;
   const float matrix_scale = MatrixScale(w, column);
   WithBits(w.bits, [&](auto bits) {

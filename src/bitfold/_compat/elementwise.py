@@ -35,6 +35,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "not": np.invert,
     "or": np.bitwise_or,
     "pow": np.power,
+    "real": np.real,
     "rem": np.fmod,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases),

@@ -16,19 +16,21 @@ from jax import lax
 from bitfold.formats.layout import ceil_div
 
 
-class _Blocks(NamedTuple):
+class Blocks(NamedTuple):
+    """Cuts an axis into `number` blocks, each a piece of every run."""
+
     runs: int
     length: int  # Of a run.
     piece: int
     number: int
 
     @staticmethod
-    def of(total: int, size: int) -> "_Blocks":
+    def of(total: int, size: int) -> "Blocks":
         runs = math.gcd(total, _possible_shards())
         length, count = total // runs, min(total // runs, ceil_div(total, size))
         count = next((n for n in range(count, 2 * count) if length % n == 0), count)
         piece = ceil_div(length, count)
-        return _Blocks(runs, length, piece, ceil_div(length, piece))
+        return Blocks(runs, length, piece, ceil_div(length, piece))
 
     def start(self, block: jax.Array) -> jax.Array:
         return jnp.minimum(block * self.piece, self.length - self.piece)
@@ -65,7 +67,7 @@ def map_rows(function: Callable[[Any], Any], rows: Any, size: int) -> Any:
     total = jax.tree.leaves(rows)[0].shape[0]
     if jax.export.is_symbolic_dim(total) or total <= size:
         return function(rows)
-    runs, length, piece, count = _Blocks.of(total, size)
+    runs, length, piece, count = Blocks.of(total, size)
 
     def split(x: jax.Array) -> jax.Array:
         x = x.reshape(runs, length, *x.shape[1:])
@@ -91,15 +93,15 @@ def map_columns(
 
     The arrays are never copied, and their gradients are written a block at a time.
     """
-    blocks = _Blocks.of(arrays[0].shape[axes[0]], size)
+    blocks = Blocks.of(arrays[0].shape[axes[0]], size)
     return _map_columns(function, blocks, tuple(axes), shared, arrays)
 
 
-def _cut(blocks: _Blocks, axes: tuple[int, ...], block: jax.Array, runs: Any) -> list[jax.Array]:
+def _cut(blocks: Blocks, axes: tuple[int, ...], block: jax.Array, runs: Any) -> list[jax.Array]:
     return list(map(functools.partial(blocks.take, block), runs, axes))
 
 
-def _forward(function: Any, blocks: _Blocks, axes: Any, shared: Any, arrays: Any) -> Any:
+def _forward(function: Any, blocks: Blocks, axes: Any, shared: Any, arrays: Any) -> Any:
     runs = list(map(blocks.in_runs, arrays, axes))
 
     def one(block: jax.Array) -> Any:
@@ -108,7 +110,7 @@ def _forward(function: Any, blocks: _Blocks, axes: Any, shared: Any, arrays: Any
     return lax.map(one, jnp.arange(blocks.number, dtype=jnp.int32))
 
 
-def _backward(function: Any, blocks: _Blocks, axes: Any, inputs: Any, cotangents: Any) -> Any:
+def _backward(function: Any, blocks: Blocks, axes: Any, inputs: Any, cotangents: Any) -> Any:
     shared, arrays = inputs
     runs = list(map(blocks.in_runs, arrays, axes))
 

@@ -58,6 +58,13 @@ def convolve(
     return _convolve(backend, mode, windows, channels_first, x, tuple(spans), tuple(epilogues))
 
 
+def gated_matmul(x: jax.Array, spans: Spans, epilogues: Sequence[Epilogue]) -> jax.Array:
+    """Returns the product of the two results that `convolve` gives for `x` `[rows, depth]`."""
+    format = spans[0].weight.format
+    backend, mode = choose("gated_matmul", format), activation_mode(format)
+    return _gated_matmul(backend, mode, x, tuple(spans), tuple(epilogues))[0]
+
+
 def depthwise(
     x: jax.Array, w: QArray | jax.Array | None, epilogue: Epilogue, windows: Windows
 ) -> jax.Array:
@@ -94,12 +101,28 @@ def attend(
 def _convolve(
     backend: Backend, mode: str, windows: Windows, channels_first: bool, *operands: Any
 ) -> list[jax.Array]:
-    def in_steps(x: jax.Array, spans: Spans, epilogues: Sequence[Epilogue]) -> list[jax.Array]:
-        sums = span_matmul(patch_rows(x, windows, channels_first)[None], *spans)
-        return [finish(y[0]) for finish, y in zip(epilogues, sums, strict=True)]
-
     run = functools.partial(backend.kernels["convolution"].run, mode, windows, channels_first)
+    in_steps = functools.partial(_convolve_in_steps, windows, channels_first)
     return _on_any_batch(run, in_steps)(*operands)
+
+
+def _convolve_in_steps(
+    windows: Windows,
+    channels_first: bool,
+    x: jax.Array,
+    spans: Spans,
+    epilogues: Sequence[Epilogue],
+) -> list[jax.Array]:
+    sums = span_matmul(patch_rows(x, windows, channels_first)[None], *spans)
+    return [finish(y[0]) for finish, y in zip(epilogues, sums, strict=True)]
+
+
+@jax.jit(static_argnums=(0, 1))
+def _gated_matmul(backend: Backend, mode: str, *operands: Any) -> list[jax.Array]:
+    return _on_any_batch(
+        lambda *operands: [backend.kernels["gated_matmul"].run(mode, *operands)],
+        lambda *operands: [jnp.multiply(*_convolve_in_steps((), False, *operands))],
+    )(*operands)
 
 
 @jax.jit(static_argnums=(0, 1))
@@ -126,7 +149,8 @@ def _on_any_batch(kernel: Callable[..., Any], in_steps: Callable[..., Any]) -> C
     def _(size: int, batched: Any, x: jax.Array, w: Any, epilogues: Sequence[Epilogue]) -> Any:
         if size == 0 or any_batched((batched[1], [(each.scale, each.bias) for each in batched[2]])):
             axes = jax.tree.map(lambda has: 0 if has else None, tuple(batched))
-            return jax.vmap(in_steps, axes)(x, w, epilogues), [True] * len(epilogues)
+            results = jax.vmap(in_steps, axes)(x, w, epilogues)
+            return results, [True] * len(results)
 
         def joined(array: Any, has: Any) -> Any:
             return jax.tree.map(merge_leading, batch_all(size, array, has))
@@ -136,7 +160,7 @@ def _on_any_batch(kernel: Callable[..., Any], in_steps: Callable[..., Any]) -> C
             for each, has in zip(epilogues, batched[2], strict=True)
         )
         results = call(joined(x, batched[0]), w, epilogues)
-        return [y.reshape(size, -1, y.shape[1]) for y in results], [True] * len(epilogues)
+        return [y.reshape(size, -1, y.shape[1]) for y in results], [True] * len(results)
 
     return call
 

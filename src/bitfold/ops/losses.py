@@ -13,9 +13,8 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from bitfold import meshes
-from bitfold.formats import QArray
 from bitfold.ops.chunking import map_columns, map_rows
-from bitfold.ops.lookup import check_table, checked_ids, transposed
+from bitfold.ops.lookup import check_table, transposed
 from bitfold.ops.matmul import matmul, product_spec
 
 _LOGITS_AT_ONCE = 3 * 2**20  # Rows that lie a power of two apart would crowd the cache.
@@ -108,38 +107,9 @@ class Summary(NamedTuple):
         return self.lead / self.spread - (self.normalizer - first.normalizer)
 
 
-def cross_entropy(
-    x: jax.Array,
-    table: jax.Array | QArray,
-    ids: jax.Array,
-    soft_cap: float | None = None,
-    smoothing: float = 0.0,
-) -> jax.Array:
-    """Returns each position's float32 loss for the logits `x @ table.T`, without holding them.
-
-    Args:
-        x: `[..., M]`.
-        table: `[V, M]`, in float or packed along axis 1. It may be sharded.
-        ids: `[...]`. One outside the vocabulary is no target: without smoothing, its loss is 0.
-        soft_cap: Logits become `soft_cap * tanh(logits / soft_cap)`.
-        smoothing: This share of the target is spread over all `V` classes, as in Optax.
-    """
-    logits, ids = Logits(x, table, soft_cap=soft_cap).checked(), checked_ids(ids)
-    check_smoothing(smoothing)
-    if ids.shape != logits.x.shape[:-1]:
-        raise ValueError(f"ids must have the shape {logits.x.shape[:-1]}, not {ids.shape}.")
-    return _cross_entropy(logits, ids, float(smoothing))
-
-
 def check_smoothing(smoothing: float) -> None:
     if not 0 <= smoothing <= 1:
         raise ValueError(f"smoothing is {smoothing}. Give a share from 0 to 1.")
-
-
-@jax.jit(static_argnums=2)
-def _cross_entropy(logits: Logits, ids: jax.Array, smoothing: float) -> jax.Array:
-    (summary,) = summarize([logits], ids)
-    return summary.cross_entropy(1 - smoothing, smoothing / logits.vocabulary, logits.vocabulary)
 
 
 def summarize(models: Sequence[Logits], targets: jax.Array | None = None) -> list[Summary]:

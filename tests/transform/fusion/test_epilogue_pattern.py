@@ -65,11 +65,38 @@ def test_a_chain_is_fused_as_far_as_it_can_be(bench, fusions, name):
 @pytest.mark.parametrize("rows", [1, 3])
 def test_siblings_keep_one_call_with_an_epilogue_each(bench, fusions, rows):
     def f(p, x):
-        return jax.nn.silu(x @ p[0] + p[2]) * (x @ p[1] + p[2])
+        return jax.nn.silu(x @ p[0] + p[2]), x @ p[1] + p[2]
 
     p, x = [bench.normal(40, 21), bench.normal(40, 21), bench.normal(21)], bench.normal(rows, 40)
     assert fusions(f, p, x) == {"matmul + bias + swish": 1, "matmul + bias": 1}
     bench.function(f, p, x, matmul=1)
+
+
+GATES = [
+    ({"gated matmul + bias + swish": 1}, lambda a, b, c: jax.nn.silu(a + c) * (b + c)),
+    ({"gated matmul + tanh_gelu": 1}, lambda a, b, c: a * jax.nn.gelu(b)),
+    ({"gated matmul": 1}, lambda a, b, c: a * b),
+    ({"matmul + relu": 1}, lambda a, b, c: (jax.nn.relu(a) * b, b)),
+    ({"matmul + relu": 1}, lambda a, b, c: jax.nn.relu(a.mT) * b),
+    ({"matmul + relu": 1}, lambda a, b, c: jax.nn.relu(a) / (1 + b * b)),
+]
+
+
+@pytest.mark.parametrize(("expected", "gate"), GATES)
+def test_a_gate_is_applied_in_the_call_that_makes_its_values(bench, fusions, expected, gate):
+    def f(p, x):
+        return gate(x @ p[0], x @ p[1], p[2])
+
+    p, x = [bench.normal(40, 21), bench.normal(40, 21), bench.normal(21)], bench.normal(2, 21, 40)
+    assert fusions(f, p, x) == expected
+    assert fusions(lambda p, x: jax.vmap(f, (None, 0))(p, x), p, x) == expected
+    packed = [*(bitfold.pack(w, "int8", activations="float") for w in p[:2]), p[2]]
+
+    def gradient(fuse):
+        call = bitfold.intercept(f, fuse=fuse)
+        return jax.grad(lambda x: jax.tree.leaves(jax.vmap(call, (None, 0))(packed, x))[0].sum())(x)
+
+    bench.close(gradient(True), gradient(False), 1e-5)
 
 
 def test_a_residual_that_is_computed_later_is_computed_first(bench, fusions):

@@ -38,7 +38,7 @@ class Rope:
         return _read(settings, head_size // 2)
 
     def rotation(self, positions: jax.Array) -> Rotation:
-        """Returns the cosines and sines for positions `[B, T]`, each `[B, T, 1, 2, H / 2]`."""
+        """Returns cosines and sines for positions `[B, T]` and each half, `[2, B, T, 1, H / 2]`."""
         plain = _plain_frequencies(self.base, len(self.divisors))
         frequencies = (plain / self.divisors).astype(np.float32)
 
@@ -47,14 +47,14 @@ class Rope:
             return self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
 
         # A loop, because XLA would otherwise compute them again inside each layer.
-        cos, sin = jax.lax.map(factors, np.stack([-frequencies, frequencies]))
-        return jnp.moveaxis(cos, 0, -2), jnp.moveaxis(sin, 0, -2)
+        return jax.lax.map(factors, np.stack([-frequencies, frequencies]))
 
     @staticmethod
     def apply(x: jax.Array, rotation: Rotation) -> jax.Array:
         """Rotates queries or keys `[B, T, heads, H]`."""
-        (cos, sin), halves = rotation, x.reshape(*x.shape[:-1], 2, -1)
-        return (halves * cos + jnp.flip(halves, axis=-2) * sin).reshape(x.shape)
+        (cos, sin), halves = rotation, jnp.split(x, 2, axis=-1)
+        # XLA vectorizes a concatenation, but not a flip or a roll.
+        return jnp.concatenate([halves[i] * cos[i] + halves[1 - i] * sin[i] for i in (0, 1)], -1)
 
 
 def _plain_frequencies(base: float, pairs: int) -> np.ndarray:

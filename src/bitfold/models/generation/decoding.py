@@ -20,9 +20,9 @@ from bitfold.models.generation.state import CACHE_DTYPES, fitting_dtype, initial
 from bitfold.models.language_model import LanguageModel
 from bitfold.models.network import State
 
-# Every shape costs a compilation, so there are few: two sizes of prompt chunk, and caches whose
-# capacity is a power of two. `_LARGE_CHUNK` must divide `_LEAST_CAPACITY`.
-_SMALL_CHUNK, _LARGE_CHUNK = 32, 256
+# Every shape costs a compilation, so there are few: prompt chunks, and the capacities of caches,
+# are powers of two. `_LARGEST_CHUNK` must divide `_LEAST_CAPACITY`.
+_LEAST_CHUNK, _LARGEST_CHUNK = 32, 256
 _LEAST_CAPACITY = 512
 # A cache starts with room for at most this many new tokens, and doubles when they are used.
 _HEADROOM = 1024
@@ -192,7 +192,7 @@ class Decoder:
         prompt, start, token = self._prompts[row], 0, 0
         draw = np.float32(self._streams[row].random(dtype=np.float32))
         while start < len(prompt):
-            size = _LARGE_CHUNK if len(prompt) - start > 0.75 * _LARGE_CHUNK else _SMALL_CHUNK
+            size = _chunk_size(len(prompt) - start)
             ids = prompt[start : start + size]
             # What the padding leaves in a KV cache is overwritten before any query can see it.
             self._caches[row], token = prefill_chunk(
@@ -215,9 +215,9 @@ def _int8_layout(lm: LanguageModel) -> list[str]:
     An int8 vector has one scale, so a huge channel, as from a key's bias, rounds the others away.
     """
     if lm not in _int8_layouts:
-        config, tokens = lm.config, min(_SMALL_CHUNK, lm.config.context)
+        config, tokens = lm.config, min(_LEAST_CHUNK, lm.config.context)
         ids = np.random.default_rng(0).integers(
-            config.vocabulary, size=_SMALL_CHUNK, dtype=np.int32
+            config.vocabulary, size=_LEAST_CHUNK, dtype=np.int32
         )
         cache, zero = initial_state(lm, _LEAST_CAPACITY, ["int8"] * config.layers), np.int32(0)
         cache, _ = prefill_chunk(
@@ -230,6 +230,11 @@ def _int8_layout(lm: LanguageModel) -> list[str]:
             "values. Their cache stays in float."
         )
     return _int8_layouts[lm]
+
+
+def _chunk_size(tokens: int) -> int:
+    """Returns the largest chunk that these tokens fill, but for less padding than the least one."""
+    return min(_LARGEST_CHUNK, 1 << (tokens + _LEAST_CHUNK - 1).bit_length() - 1)
 
 
 def _round_capacity(tokens: int) -> int:

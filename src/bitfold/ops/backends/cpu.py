@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold.caller import warn
 from bitfold.formats import QArray
 from bitfold.ops.activations import MODES, as_half
 from bitfold.ops.backends import native
@@ -27,6 +28,7 @@ _MODULE = "bitfold._kernels"
 _OPS = ("matmul", "lookup", "attention", "nearest", "depthwise", "norm")
 _MAX_HEAD = 256  # `kMaxHead` in kernels/cpu/kernels.h.
 _MAX_THREADS = 256
+AMX_STAND_IN = "amx-loops"  # For tests: the AMX path, with plain loops for its instructions.
 
 
 @functools.cache
@@ -39,6 +41,14 @@ def is_built() -> bool:
 def instruction_sets() -> tuple[str, ...]:
     """Returns the instruction sets that this CPU runs, fastest first."""
     return tuple(_library().bitfold_targets().decode().split()) if is_built() else ()
+
+
+@functools.cache
+def fastest_set() -> str:
+    """Returns the first of `instruction_sets`, and warns once if the CPU has a faster one."""
+    if reason := _library().bitfold_notice().decode():
+        warn(f"bitfold steps down to {instruction_sets()[0]}, and is slower, because {reason}.")
+    return instruction_sets()[0]
 
 
 def threads() -> int:
@@ -86,12 +96,33 @@ def convolution(
 ) -> list[jax.Array]:
     if all(w == Window(size, 1) for w, size in zip(windows, x.shape[1:], strict=False)):
         x, windows = x.reshape(-1, x.shape[-1]), ()
+    return _products(
+        instruction_set, mode, windows, channels_first, x, spans, epilogues, len(spans)
+    )
+
+
+def gated_matmul(
+    instruction_set: str, mode: str, x: jax.Array, spans: Spans, epilogues: Sequence[Epilogue]
+) -> jax.Array:
+    return _products(instruction_set, mode, (), False, x, spans, epilogues, results=1)[0]
+
+
+def _products(
+    instruction_set: str,
+    mode: str,
+    windows: Windows,
+    channels_first: bool,
+    x: jax.Array,
+    spans: Spans,
+    epilogues: Sequence[Epilogue],
+    results: int,
+) -> list[jax.Array]:
     images, places = _as_images(x, windows)
     shapes = [(len(images), places, span.count) for span in spans]
-    results = call(
+    ys = call(
         "matmul",
         instruction_set,
-        shapes,
+        shapes[:results],
         images,
         *jax.tree.leaves(list(zip(spans, map(_shaped, epilogues, shapes), strict=True))),
         rounding=np.int32(MODES.index(mode)),
@@ -100,7 +131,7 @@ def convolution(
         **describe_fusion(epilogues, windows, x.shape[1:-1]),
         channels_first=np.bool_(channels_first),
     )
-    return [y.reshape(-1, y.shape[2]) for y in results]
+    return [y.reshape(-1, y.shape[2]) for y in ys]
 
 
 def depthwise(
@@ -219,7 +250,7 @@ def _library() -> ctypes.CDLL:
     if count and not (count.isdecimal() and 1 <= int(count) <= _MAX_THREADS):
         raise ValueError(f"BITFOLD_THREADS is {count!r}. Give it 1 to {_MAX_THREADS}.")
     library = native.register(spec.origin, _OPS, "", "cpu")
-    library.bitfold_targets.restype = ctypes.c_char_p
+    library.bitfold_targets.restype = library.bitfold_notice.restype = ctypes.c_char_p
     if count:
         library.bitfold_set_threads(int(count))
     return library

@@ -84,6 +84,11 @@ def convolution(
     return [finish(y[0]) for finish, y in zip(epilogues, sums, strict=True)]
 
 
+def gated_matmul(mode: str, x: jax.Array, spans: Spans, epilogues: Sequence[Epilogue]) -> jax.Array:
+    values, gates = convolution(mode, (), False, x, spans, epilogues)
+    return values * gates
+
+
 def depthwise(
     windows: Windows, x: jax.Array, w: QArray | jax.Array | None, epilogue: Epilogue
 ) -> jax.Array:

@@ -57,6 +57,7 @@ REFERENCE = Backend(
         "attention": Kernel(reference.attention),
         "nearest": Kernel(reference.nearest),
         "convolution": Kernel(reference.convolution),
+        "gated_matmul": Kernel(reference.gated_matmul),
         "depthwise": Kernel(reference.depthwise),
         "normalize": Kernel(reference.normalize),
         "edited_attention": Kernel(reference.edited_attention),
@@ -86,6 +87,7 @@ def _cpu(instruction_set: str) -> Backend:
         "attention": Kernel(on_this_set(cpu.attention), cpu.head_obstacle),
         "nearest": Kernel(on_this_set(cpu.nearest)),
         "convolution": Kernel(on_this_set(cpu.convolution), native.format_obstacle),
+        "gated_matmul": Kernel(on_this_set(cpu.gated_matmul), native.format_obstacle),
         "depthwise": Kernel(on_this_set(cpu.depthwise)),
         "normalize": Kernel(on_this_set(cpu.normalize)),
         "edited_attention": Kernel(on_this_set(cpu.edited_attention), cpu.head_obstacle),
@@ -106,11 +108,11 @@ def current() -> Backend:
         if not cpu.is_built():
             _warn_not_built()
             return REFERENCE
-        return _cpu(cpu.instruction_sets()[0])
+        return _cpu(cpu.fastest_set())
     if name in BY_NAME:
         BY_NAME[name].load()
         return BY_NAME[name]
-    if name not in cpu.instruction_sets():
+    if name not in cpu.instruction_sets() and not (name == cpu.AMX_STAND_IN and cpu.is_built()):
         known = ", ".join(cpu.instruction_sets()) or "no kernels"
         raise ValueError(f"BITFOLD_KERNELS is {name!r}, but this machine runs {known} and jax.")
     return _cpu(name)

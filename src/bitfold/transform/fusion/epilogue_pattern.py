@@ -77,6 +77,16 @@ def find_epilogue(
     return list(_matches(product, [*rows, *columns], len(rows)))[::-1]
 
 
+def find_gate(first: EpilogueMatch, second: EpilogueMatch) -> Node | None:
+    """Returns the product of two results that lie alike, if nothing else reads either."""
+    ends = first.nodes[-1], second.nodes[-1]
+    gate = ends[0].readers[0] if ends[0].readers else None
+    if not gate or gate.op != "mul" or any(end.readers != [gate] for end in ends):
+        return None
+    layouts = [[(m.op, m.shape, m.options) for m in each.moves] for each in (first, second)]
+    return gate if layouts[0] == layouts[1] and gate.dtype == ends[0].dtype else None
+
+
 def _matches(product: Node, order: Sequence[int], split: int) -> Iterator[EpilogueMatch]:
     sizes = [product.shape[dim] for dim in order]
     matrix = Node((math.prod(sizes[:split]), math.prod(sizes[split:])), product.dtype)

@@ -2,8 +2,8 @@
 
 import collections
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,11 @@ from jax import lax
 from bitfold._compat.jaxprs import Equation, Program, Var, type_of
 from bitfold._compat.tracers import fusing
 from bitfold.ops import fused
+from bitfold.ops.epilogue import Epilogue
+from bitfold.ops.spans import Spans
 from bitfold.transform.fusion.attention_pattern import AttentionMatch, find_attention
 from bitfold.transform.fusion.compact import Getter
-from bitfold.transform.fusion.epilogue_pattern import EpilogueMatch, find_epilogue
+from bitfold.transform.fusion.epilogue_pattern import EpilogueMatch, find_epilogue, find_gate
 from bitfold.transform.fusion.graph import Graph, Node, Region, nested
 from bitfold.transform.fusion.kernel_calls import convolution_call, max_pool_call
 from bitfold.transform.fusion.norm_pattern import NormMatch, find_norm
@@ -31,6 +33,14 @@ _FINDERS: dict[str | None, Callable[[Node], Any]] = {"dot": find_attention, "sum
 _PRODUCTS = ("dot", "ragged_dot", "convolution", "gather")
 
 Dot = tuple[Equation, int, View]  # With the side and the view of its weight.
+
+
+class _Sibling(NamedTuple):
+    """One of the dots that share an input, with its epilogue."""
+
+    product: packed.DirectProduct
+    match: EpilogueMatch
+    region: Region
 
 
 class Host(Protocol):
@@ -86,44 +96,69 @@ class Fuser:
         return any(map(self._run_match, self._matches.get(eqn, ())))
 
     def run_dots(self, x: Value, dots: Sequence[Dot]) -> bool:
-        """Runs dots that share `x`, if any has an epilogue. Returns whether it did."""
+        """Runs dots that share `x`, if any has an epilogue or is a gate. Returns whether it did."""
         weights, nodes = self._host.weights, [self._graph[eqn.outputs[0]] for eqn, _, _ in dots]
         if isinstance(x, View) or not all(n.is_float and n.inputs[0].size for n in nodes):
             return False
         views = [view.group(*factor(eqn, side)) for eqn, side, view in dots]
         products = [packed.direct_product(weights.leaf(view), view) for view in views]
-        if not all(products):
-            return False
         # A sibling's epilogue must not wait for another product, which might be of this call.
         allows = _is_quick if len(dots) > 1 else lambda _: True
-        matches, claimed = [], {eqn for eqn, _, _ in dots}
-        for node, (eqn, side, _) in zip(nodes, dots, strict=True):
+        siblings, claimed = [], {eqn for eqn, _, _ in dots}
+        for node, product, (eqn, side, _) in zip(nodes, products, dots, strict=True):
             dims, count = range(len(node.shape)), len(factor(eqn, side).free)
             first = len(dims) - count if side else len(factor(eqn, side).batch)
             columns = dims[first : first + count]
             rows = [dim for dim in dims if dim not in columns]
-            if not (found := self._epilogue(node, rows, columns, allows, claimed - {eqn})):
+            found = self._epilogue(node, rows, columns, allows, claimed - {eqn})
+            if not found or not product:
                 return False
-            matches.append(found)
+            siblings.append(_Sibling(product, *found))
             claimed.update(found[1].eqns)
-        if not any(match.parts for match, _ in matches):
+        gated = self._gated(siblings, allows)
+        if not gated and not any(sibling.match.parts for sibling in siblings):
             return False
 
-        self._claim([region for _, region in matches])
+        self._claim([gated[1]] if gated else [sibling.region for sibling in siblings])
         x = merge(lax.stop_gradient(jnp.asarray(x)), *_batch_free_summed(*dots[0][:2]))
-        calls: dict[Hashable, list[Any]] = collections.defaultdict(list)
-        for view, product, found in zip(views, products, matches, strict=True):
-            assert product
+        for view in views:
             weights.record(view, product_use("matmul", view))
-            calls[product.key].append((product, *found))
-        for call in calls.values():
-            rows = call[0][0].feed(x)[0].astype(jnp.float32)
-            epilogues = [match.epilogue(self._getter()) for _, match, _ in call]
-            results = fused.convolve(rows, tuple(product.span for product, *_ in call), epilogues)
-            for y, (_, match, region) in zip(results, call, strict=True):
+        if gated:
+            self._run_gated(x, siblings, *gated)
+            return True
+        for key in dict.fromkeys(sibling.product.key for sibling in siblings):
+            call = [sibling for sibling in siblings if sibling.product.key == key]
+            for y, (_, match, region) in zip(
+                fused.convolve(*self._operands(x, call)), call, strict=True
+            ):
                 name = " + ".join(["matmul", *match.parts]) if match.parts else None
                 self._finish(region, match.nodes[-1], match.result(y), name)
         return True
+
+    def _gated(
+        self, siblings: Sequence[_Sibling], allows: Callable[[Equation], bool]
+    ) -> tuple[Node, Region] | None:
+        """Returns the product of two siblings, as in a gated MLP, and the region of all three."""
+        if len(siblings) != 2 or siblings[0].product.key != siblings[1].product.key:
+            return None
+        first, second = (sibling.match for sibling in siblings)
+        gate = find_gate(first, second)
+        region = gate and self._region([*first.nodes, *second.nodes, gate], allows, set())
+        return (gate, region) if gate and region else None
+
+    def _run_gated(
+        self, x: jax.Array, siblings: Sequence[_Sibling], gate: Node, region: Region
+    ) -> None:
+        values, gates = sorted(siblings, key=lambda sibling: len(sibling.match.parts))
+        y = gates.match.result(fused.gated_matmul(*self._operands(x, [values, gates])))
+        self._finish(region, gate, y, " + ".join(["gated matmul", *gates.match.parts]))
+
+    def _operands(
+        self, x: jax.Array, call: Sequence[_Sibling]
+    ) -> tuple[jax.Array, Spans, list[Epilogue]]:
+        rows, get = call[0].product.feed(x)[0].astype(jnp.float32), self._getter()
+        spans = tuple(sibling.product.span for sibling in call)
+        return rows, spans, [sibling.match.epilogue(get) for sibling in call]
 
     @functools.cached_property
     def _graph(self) -> Graph:

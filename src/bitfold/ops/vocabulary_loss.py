@@ -1,0 +1,148 @@
+"""`cross_entropy`, for each position or for all together."""
+
+import dataclasses
+import functools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from bitfold import meshes
+from bitfold.formats import QArray
+from bitfold.ops.chunking import Blocks
+from bitfold.ops.lookup import checked_ids, lookup
+from bitfold.ops.losses import Logits, check_smoothing, summarize
+
+# Positions in a block. Each block reads the table twice, and adds to all of its gradient.
+_LEAST_POSITIONS, _MOST_POSITIONS = 128, 512
+_TOKENS_AT_ONCE = 1024  # Of the vocabulary, so that their logits stay in the cache.
+
+
+def cross_entropy(
+    x: jax.Array,
+    table: jax.Array | QArray,
+    ids: jax.Array,
+    soft_cap: float | None = None,
+    smoothing: float = 0.0,
+    *,
+    reduction: Literal["sum", "mean"] | None = None,
+) -> jax.Array:
+    """Returns each position's float32 loss for the logits `x @ table.T`, without holding them.
+
+    Args:
+        x: `[..., M]`.
+        table: `[V, M]`, in float or packed along axis 1. It may be sharded.
+        ids: `[...]`. One outside the vocabulary is no target: without smoothing, its loss is 0.
+        soft_cap: Logits become `soft_cap * tanh(logits / soft_cap)`.
+        smoothing: This share of the target is spread over all `V` classes, as in Optax.
+        reduction: Gives the "sum" or the "mean" over the positions that have a target, or 0 if none
+            has. With its gradients, that takes three matmuls instead of four.
+    """
+    logits, ids = Logits(x, table, soft_cap=soft_cap).checked(), checked_ids(ids)
+    check_smoothing(smoothing)
+    if ids.shape != logits.x.shape[:-1]:
+        raise ValueError(f"ids must have the shape {logits.x.shape[:-1]}, not {ids.shape}.")
+    if reduction is None:
+        return _by_position(logits, ids, float(smoothing))
+    if reduction not in ("sum", "mean"):
+        raise ValueError(f'reduction is {reduction!r}. Give "sum", "mean" or None.')
+    return _reduced(logits, ids, float(smoothing), reduction)
+
+
+@jax.jit(static_argnums=2)
+def _by_position(logits: Logits, ids: jax.Array, smoothing: float) -> jax.Array:
+    (summary,) = summarize([logits], ids)
+    return summary.cross_entropy(1 - smoothing, smoothing / logits.vocabulary, logits.vocabulary)
+
+
+@jax.jit(static_argnums=(2, 3))
+def _reduced(logits: Logits, ids: jax.Array, smoothing: float, reduction: str) -> jax.Array:
+    def reduce(logits: Logits, ids: jax.Array) -> jax.Array:
+        x, ids = logits.x.reshape(-1, logits.x.shape[-1]), ids.ravel()
+        weights = ((ids >= 0) & (ids < logits.vocabulary)).astype(jnp.float32)
+        ids = ids.astype(jnp.int32)
+        weights /= jnp.maximum(weights.sum(), 1) if reduction == "mean" else 1
+        # A packed table has no gradient, so it takes three matmuls as it is.
+        total = _total.fun if logits.is_packed or len(x) == 0 else _total
+        return total(dataclasses.replace(logits, x=x), ids, weights, smoothing)
+
+    return meshes.automatically(reduce, PartitionSpec(), logits, ids)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _total(logits: Logits, ids: jax.Array, weights: jax.Array, smoothing: float) -> jax.Array:
+    return (_by_position(logits, ids, smoothing) * weights).sum()
+
+
+def _total_forward(logits: Logits, *others: Any) -> tuple[jax.Array, Logits]:
+    """A sum's gradients are known but for a factor, so they are found while the logits exist."""
+    total, of_x, of_table = _total_and_gradients(logits, *others)
+    of_x, of_table = of_x.astype(logits.x.dtype), of_table.astype(logits.table.dtype)
+    return total, dataclasses.replace(logits, x=of_x, table=of_table)
+
+
+def _total_backward(_: float, gradients: Logits, factor: jax.Array) -> tuple[Logits, None, None]:
+    return jax.tree.map(lambda each: (each * factor).astype(each.dtype), gradients), None, None
+
+
+_total.defvjp(_total_forward, _total_backward)
+
+
+def _total_and_gradients(
+    logits: Logits, ids: jax.Array, weights: jax.Array, smoothing: float
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    size = min(max(len(ids) // 16, _LEAST_POSITIONS), _MOST_POSITIONS)
+    rows, tokens = Blocks.of(len(ids), size), Blocks.of(logits.vocabulary, _TOKENS_AT_ONCE)
+    inputs = [rows.in_runs(array, 0) for array in (logits.x, ids, weights)]
+    table = tokens.in_runs(jnp.asarray(logits.table), 0)
+
+    def add_rows(block: jax.Array, sums: Any) -> Any:
+        total, of_x, of_table = sums
+        x, ids, weights = (rows.take(block, array, 0) for array in inputs)
+        weights *= rows.indices(block)[1]
+        own = dataclasses.replace(logits, x=x.astype(jnp.float32))
+        loss, of_rows, of_table = _of_rows(own, table, tokens, ids, weights, smoothing, of_table)
+        return total + loss, rows.add(block, of_x, of_rows, 0), of_table
+
+    zeros = [jnp.zeros_like(array, jnp.float32) for array in (inputs[0], table)]
+    total, of_x, of_table = lax.fori_loop(0, rows.number, add_rows, (jnp.float32(0), *zeros))
+    return total, of_x.reshape(logits.x.shape), of_table.reshape(logits.table.shape)
+
+
+def _of_rows(
+    logits: Logits,
+    table: jax.Array,
+    tokens: Blocks,
+    ids: jax.Array,
+    weights: jax.Array,
+    smoothing: float,
+    of_table: jax.Array,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns some rows' weighted loss and their gradient, and adds to the table's gradient."""
+    x, blocks = logits.x, jnp.arange(tokens.number, dtype=jnp.int32)
+
+    def forward(block: jax.Array) -> Any:
+        raw = x @ tokens.take(block, table, 0).astype(jnp.float32).T
+        capped, is_new = logits.capped(raw), tokens.indices(block)[1]
+        where = None if is_new is True else is_new[None]
+        total = capped.sum(1, where=where) if smoothing else jnp.zeros_like(weights)
+        return raw, jax.nn.logsumexp(capped, 1, where=where), total
+
+    raws, normalizers, totals = lax.map(forward, blocks)
+    normalizer, on_all = jax.nn.logsumexp(normalizers, 0), smoothing / logits.vocabulary
+    score = logits.capped((x * lookup(logits.table, ids).astype(jnp.float32)).sum(1))
+    losses = normalizer - (1 - smoothing) * score - on_all * totals.sum(0)
+
+    def backward(block: jax.Array, sums: Any) -> Any:
+        numbers, is_new = tokens.indices(block)
+        capped, through_cap = jax.vjp(logits.capped, raws[block])
+        target = jnp.where(ids[:, None] == numbers[None], jnp.float32(1 - smoothing), 0) + on_all
+        errors = (jnp.exp(capped - normalizer[:, None]) - target) * jnp.reshape(is_new, (1, -1))
+        (slopes,) = through_cap(weights[:, None] * errors)
+        of_x = sums[0] + slopes @ tokens.take(block, table, 0).astype(jnp.float32)
+        return of_x, tokens.add(block, sums[1], slopes.T @ x, 0)
+
+    gradients = lax.fori_loop(0, tokens.number, backward, (jnp.zeros_like(x), of_table))
+    return (weights * losses).sum(), *gradients
