@@ -26,6 +26,7 @@ from bitfold import ops
 PARTS = ("models", "widths", "matmul", "mlp", "resources", "recipes", "quality", "transfer")
 PARTS += ("own-models", "encoders", "encoder-quality", "qat", "surrogates", "learned-widths")
 PARTS += ("step", "tune", "nearest", "kmeans", "vq-vae", "blocks", "exchange", "paths", "threads")
+PARTS += ("losses",)
 
 
 def main() -> None:
@@ -103,6 +104,8 @@ def main() -> None:
             codes.kmeans(args.data, args.rounds)
         if "vq-vae" in args.only and args.data:
             codes.autoencoder(args.data)
+        if "losses" in args.only:
+            blocks.compare_losses(args.rounds)
         if "blocks" in args.only:
             blocks.compare(args.rounds)
         if "exchange" in args.only and text and args.calibration:

@@ -14,35 +14,21 @@ from benchmarks.measure import Table, race, timed
 POSITIONS, VOCABULARY, WIDTH, HEADS, HEAD_SIZE = 4096, 49152, 576, 9, 64
 
 
-def compare(rounds: int, only: str = "") -> None:
-    columns = "Job", "bitfold, ms", "Peer, ms", "Speed-up", "Scratch, MB", "Peer's scratch, MB"
-    table = Table("Blocks against Optax and JAX", *columns)
-    key = jax.random.key(0)
-
-    def add(label: str, pair: list[Callable[..., Any]], *args: Any) -> None:
-        if only not in label:
-            return
-        programs = [jax.jit(function).lower(*args).compile() for function in pair]
-        timers = {str(i): timed(functools.partial(_run, p, args)) for i, p in enumerate(programs)}
-        ours, theirs = (1e3 * seconds for seconds in race(timers, rounds).values())
-        scratch = (f"{p.memory_analysis().temp_size_in_bytes / 1e6:.0f}" for p in programs)
-        table.add([label, f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}", *scratch])
-
+def compare_losses(rounds: int) -> None:
+    add, key = _table("Losses against Optax", rounds), jax.random.key(0)
     x, rows = (jax.random.normal(key, (n, WIDTH)) / 5 for n in (POSITIONS, VOCABULARY))
     ids = jax.random.randint(key, (POSITIONS,), 0, VOCABULARY)
-    losses = [_with_gradients(loss, 2) for loss in (bitfold.cross_entropy, _optax_loss)]
-    add("Cross-entropy, with gradients", losses, x, rows, ids)
-    means = (
+    means = [
         functools.partial(bitfold.cross_entropy, reduction="mean"),
         lambda *args: _optax_loss(*args).mean(),
-    )
-    add(
-        "Mean cross-entropy, with gradients",
-        [jax.value_and_grad(f, (0, 1)) for f in means],
-        x,
-        rows,
-        ids,
-    )
+    ]
+    add("The mean loss", [jax.value_and_grad(mean, (0, 1)) for mean in means], x, rows, ids)
+    losses = [_with_gradients(loss, 2) for loss in (bitfold.cross_entropy, _optax_loss)]
+    add("Each position's loss", losses, x, rows, ids)
+
+
+def compare(rounds: int) -> None:
+    add, key = _table("Blocks against JAX", rounds), jax.random.key(0)
     for dtype, causal in (("float32", False), ("bfloat16", False), ("bfloat16", True)):
         qkv = list(jax.random.normal(key, (3, 1, POSITIONS, HEADS, HEAD_SIZE), dtype))
         label = f"{'Causal attention' if causal else 'Attention'} in {dtype}"
@@ -54,6 +40,21 @@ def compare(rounds: int, only: str = "") -> None:
         add(f"{label}, with gradients", [_with_gradients(attend, 3) for attend in pair], *qkv)
     draws = bitfold.bernoulli, jax.random.bernoulli
     add("Bernoulli mask", [functools.partial(f, p=0.9, shape=(2048, 2048)) for f in draws], key)
+
+
+def _table(title: str, rounds: int) -> Callable[..., None]:
+    """Returns a function that adds a row, given our function, the peer's, and their arguments."""
+    columns = "Job", "bitfold, ms", "Peer, ms", "Speed-up", "Scratch, MB", "Peer's scratch, MB"
+    table = Table(title, *columns)
+
+    def add(label: str, pair: list[Callable[..., Any]], *args: Any) -> None:
+        programs = [jax.jit(function).lower(*args).compile() for function in pair]
+        timers = {str(i): timed(functools.partial(_run, p, args)) for i, p in enumerate(programs)}
+        ours, theirs = (1e3 * seconds for seconds in race(timers, rounds).values())
+        scratch = (f"{p.memory_analysis().temp_size_in_bytes / 1e6:.0f}" for p in programs)
+        table.add([label, f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}", *scratch])
+
+    return add
 
 
 def _optax_loss(x: jax.Array, table: jax.Array, ids: jax.Array) -> jax.Array:

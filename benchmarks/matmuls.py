@@ -12,7 +12,7 @@ import bitfold
 from benchmarks import peers
 from benchmarks.limits import Limits
 from benchmarks.measure import Table, race, timed
-from bitfold.formats import TILE, from_stored, to_stored
+from bitfold.formats import from_stored, to_stored
 
 WIDTH = 4096
 DEFAULT_FORMAT = "bell4/g128/rotated"  # What the default recipe gives most matrices.
@@ -31,7 +31,7 @@ def compare(limits: Limits, rounds: int) -> None:
     # With few rows, a long chain makes every weight come from memory, not from a cache. The weights
     # differ, or ONNX Runtime would keep only one.
     for copies, row_counts in ((24, (1, 4, 16)), (2, (64, 256, 2048))):
-        floats = [np.roll(dense, TILE * i, axis=1) for i in range(copies)]
+        floats = [np.roll(dense, i, axis=1) for i in range(copies)]
         chains = [
             _chain(_shifted_copies(w, copies)),
             peers.onnx_matmuls(_shifted_copies(plain, copies), threads),
@@ -73,7 +73,7 @@ def compare_own_models(rounds: int) -> None:
 
 
 def _shifted_copies(w: bitfold.QArray, count: int) -> list[bitfold.QArray]:
-    """Each has its columns a tile further on."""
+    """Each has its columns one further on."""
     arrays, description = to_stored(w)
     by_column = [name for name in arrays if name != "gains"]
     shifted = ({name: np.roll(arrays[name], i, 0) for name in by_column} for i in range(count))

@@ -31,11 +31,7 @@ Rows::Rows(const Kernels& kernels, const Activations& in, const Weight& w)
 }
 
 bool Rows::AlsoSuit(const Weight& other) const {
-  if (stretch_ != Stretch(kernels_, other, in_.rounding)) return false;
-  if (!w_.gains || !other.gains) return w_.gains == other.gains;
-  const bool are_matrices = w_.tiles == w_.matrix_tiles && other.tiles == other.matrix_tiles;
-  return are_matrices && w_.rotated == other.rotated &&
-         std::equal(w_.gains, w_.gains + in_.depth, other.gains);
+  return !w_.gains && !other.gains && stretch_ == Stretch(kernels_, other, in_.rounding);
 }
 
 int64_t Rows::ChunkBytes(int64_t count) const {
