@@ -17,8 +17,8 @@ namespace {
 
 // Far fewer already saturate memory in decoding, and every thread adds to a job's fixed cost.
 constexpr int kMostThreads = 32;
-// A core's second hardware thread hides some latency, which pays only while cores are few.
-constexpr size_t kMostSharedCores = 2;
+// A core's second hardware thread hides some latency, which pays only while threads are few.
+constexpr size_t kFewThreads = 4;
 
 // The least CPU quota of this process's cgroup and its parents, in cores.
 double CgroupQuota(const std::string& root) {
@@ -66,7 +66,7 @@ int ThreadsOnLinux(const std::vector<int>& numbers, const std::string& root) {
     if (2 * cpu.capacity >= fastest) threads.insert(cpu.core);
   }
   const std::set<std::string> cores(threads.begin(), threads.end());
-  const double count = cores.size() > kMostSharedCores ? cores.size() : threads.size();
+  const double count = std::max(cores.size(), std::min(threads.size(), kFewThreads));
   return std::clamp<int>(std::min(count, std::round(CgroupQuota(root))), 1, kMostThreads);
 }
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <optional>
 
 #include "lookahead.h"
 #include "ops.h"
@@ -59,69 +60,75 @@ std::vector<Group> GroupSpans(const Kernels& kernels, const Activations& in,
   return groups;
 }
 
-// A chunk of rows times a span. Its tiles are numbered as tasks, which a gate shares with the piece
-// before it.
-struct Piece {
-  Product product;
-  const MatrixUnit* unit;
-  int64_t begin_tile, end_tile, begin_task, end_task;
-
+// A chunk of rows times a span, in tasks of `kTaskTiles` that count from 0.
+class TiledProduct {
+ public:
   // `written` is from `Rows::Write`.
-  Piece(const Span& span, const Rows& rows, const Chunk& chunk, const char* written, int64_t task)
-      : product{&span.weight,  written,       span.y + chunk.row * span.count,
-                span.epilogue, chunk.count,   FirstColumn(span, chunk.entry),
-                span.count,    rows.stretch()},
-        unit(rows.UnitFor(chunk.count)),
-        begin_tile(product.first / kTile),
-        end_tile(CeilDiv(product.first + span.count, kTile)),
-        begin_task(task),
-        end_task(task + CeilDiv(end_tile - begin_tile, kTaskTiles)) {
-    for (const float** array : {&product.epilogue.residual, &product.epilogue.factor}) {
+  TiledProduct(const Span& span, const Rows& rows, const Chunk& chunk, const char* written)
+      : product_{&span.weight,  written,       span.y + chunk.row * span.count,
+                 span.epilogue, chunk.count,   FirstColumn(span, chunk.entry),
+                 span.count,    rows.stretch()},
+        unit_(rows.UnitFor(chunk.count)),
+        tiles_{product_.first / kTile, CeilDiv(product_.first + span.count, kTile)} {
+    for (const float** array : {&product_.epilogue.residual, &product_.epilogue.factor}) {
       if (*array) *array += chunk.row * span.count;
     }
   }
 
-  // Where a task starts, or the piece's nearer end if it is another piece's task.
+  const Weight& weight() const { return *product_.weight; }
+  int64_t rows() const { return product_.rows; }
+  int64_t tasks() const { return CeilDiv(tiles_.end - tiles_.begin, kTaskTiles); }
+  // Where a task starts, or the nearer end if there is no such task.
   int64_t Tile(int64_t task) const {
-    return std::clamp(begin_tile + (task - begin_task) * kTaskTiles, begin_tile, end_tile);
+    return std::clamp(tiles_.begin + task * kTaskTiles, tiles_.begin, tiles_.end);
   }
 
   void Run(const Kernels& kernels, int64_t begin, int64_t end, char* scratch) const {
-    if (unit) return unit->multiply(product, Tile(begin), Tile(end), scratch);
-    kernels.multiply(product, Tile(begin), Tile(end));
+    if (unit_) return unit_->multiply(product_, Tile(begin), Tile(end), scratch);
+    kernels.multiply(product_, Tile(begin), Tile(end));
   }
+
+ private:
+  Product product_;
+  const MatrixUnit* unit_;
+  Interval tiles_;
 };
 
-// Runs those of tasks [begin, end) that belong to these pieces.
-void RunPieces(const Kernels& kernels, const Piece* piece, const Piece* last, int64_t begin,
-               int64_t end, char* scratch) {
-  for (; piece <= last && piece->begin_task < end; ++piece) {
-    if (piece == last || piece[1].begin_task != piece->begin_task) {
-      piece->Run(kernels, begin, end, scratch);
-      continue;
-    }
-    const Piece &values = *piece, &gate = *++piece;
-    const int64_t step = CeilDiv(kResultsInCache, gate.product.rows * kTaskTiles * kTile);
-    const int64_t stop = std::min(end, gate.end_task);
-    for (int64_t task = std::max(begin, gate.begin_task); task < stop; task += step) {
-      values.Run(kernels, task, std::min(task + step, stop), scratch);
-      gate.Run(kernels, task, std::min(task + step, stop), scratch);
+// A product, with any gate that multiplies it, and the tasks of a job that it is numbered as.
+struct Piece {
+  TiledProduct values;
+  std::optional<TiledProduct> gate;
+  int64_t begin_task, end_task;
+
+  // Runs its own part of the job's tasks [begin, end).
+  void Run(const Kernels& kernels, int64_t begin, int64_t end, char* scratch) const {
+    begin = std::max(begin, begin_task) - begin_task, end = std::min(end, end_task) - begin_task;
+    if (!gate) return values.Run(kernels, begin, end, scratch);
+    const int64_t step = CeilDiv(kResultsInCache, values.rows() * kTaskTiles * kTile);
+    for (; begin < end; begin += step) {
+      values.Run(kernels, begin, std::min(begin + step, end), scratch);
+      gate->Run(kernels, begin, std::min(begin + step, end), scratch);
     }
   }
-}
+};
 
 // Tells this thread's lookahead that its share of the job is `tasks` tasks from `begin` on.
 void Announce(const Piece* piece, const Piece* last, int64_t begin, int64_t tasks) {
   Lookahead* lookahead = Lookahead::current;
   const auto tile_words = [](const Weight& w) { return w.blocks * w.bits * kTile; };
-  const Weight& key = *last->product.weight;
-  if (!lookahead || !lookahead->Begin(key.codes + last->begin_tile * tile_words(key))) return;
+  const Weight& key = last->values.weight();
+  if (!lookahead || !lookahead->Begin(key.codes + last->values.Tile(0) * tile_words(key))) return;
   for (; piece <= last && piece->begin_task < begin + tasks; ++piece) {
-    const Weight& w = *piece->product.weight;
-    const int64_t tile = piece->Tile(begin), tiles = piece->Tile(begin + tasks) - tile;
-    const int64_t scales = w.groups * kTile * w.scale_bytes, codes = 4 * tile_words(w);
-    lookahead->WillRead(w.scales, tile * scales, std::min<int64_t>(tiles * scales, 32 << 10));
-    lookahead->WillRead(w.codes, tile * codes, tiles * codes);
+    const auto will_read = [&](const TiledProduct& product) {
+      const Weight& w = product.weight();
+      const int64_t tile = product.Tile(begin - piece->begin_task);
+      const int64_t tiles = product.Tile(begin - piece->begin_task + tasks) - tile;
+      const int64_t scales = w.groups * kTile * w.scale_bytes, codes = 4 * tile_words(w);
+      lookahead->WillRead(w.scales, tile * scales, std::min<int64_t>(tiles * scales, 32 << 10));
+      lookahead->WillRead(w.codes, tile * codes, tiles * codes);
+    };
+    will_read(piece->values);
+    if (piece->gate) will_read(*piece->gate);
   }
 }
 
@@ -149,13 +156,8 @@ void MultiplyByRows(const Kernels& kernels, const Activations& in,
       for (const Group& group : groups) {
         group.rows.Write(chunk, {0, chunk.count}, FirstColumn(*group.begin, 0), written, spare);
         for (const Span* span = group.begin; span < group.end; ++span) {
-          const Piece piece(*span, group.rows, chunk, written, 0);
-          if (span + 1 == group.end || !IsGate(span[1])) {
-            piece.Run(kernels, 0, piece.end_task, spare);
-            continue;
-          }
-          const Piece pair[] = {piece, {*++span, group.rows, chunk, written, 0}};
-          RunPieces(kernels, pair, pair + 1, 0, piece.end_task, spare);
+          const TiledProduct product(*span, group.rows, chunk, written);
+          product.Run(kernels, 0, product.tasks(), spare);
         }
       }
     }
@@ -219,35 +221,34 @@ void MultiplyByColumns(const Kernels& kernels, const Activations& in,
     }
   });
 
-  const bool has_values = !IsGate(*groups[0].begin);  // Else an earlier call has stored them.
   std::vector<Piece> pieces;
   pieces.reserve(4);
   int64_t tasks = 0;
   for (const Operand& operand : operands) {
     for (const Span* span = operand.group->begin; span < operand.group->end; ++span) {
-      const int64_t task = IsGate(*span) && has_values ? pieces.back().begin_task : tasks;
-      pieces.emplace_back(*span, operand.group->rows, operand.chunk,
-                          written.data() + operand.offset, task);
+      const TiledProduct product(*span, operand.group->rows, operand.chunk,
+                                 written.data() + operand.offset);
+      if (IsGate(*span)) {
+        pieces.back().gate = product;
+      } else {
+        pieces.push_back({product, {}, tasks, tasks + product.tasks()});
+      }
       tasks = pieces.back().end_task;
     }
   }
-  ParallelIf(1.0 * tasks * kTaskTiles * blocks > kSerialBlocks, tasks,
-             [&](int64_t begin, int64_t end) {
-               const Piece* piece = OwnerOf(pieces, begin);
-               Announce(piece, &pieces.back(), begin, CeilDiv(tasks, Threads()));
-               RunPieces(kernels, piece, &pieces.back(), begin, end, scratch.Own());
-             });
+  const bool large = 1.0 * tasks * kTaskTiles * blocks > kSerialBlocks;
+  ParallelIf(large, tasks, [&](int64_t begin, int64_t end) {
+    const Piece* piece = OwnerOf(pieces, begin);
+    Announce(piece, &pieces.back(), begin, CeilDiv(tasks, Threads()));
+    for (; piece <= &pieces.back() && piece->begin_task < end; ++piece) {
+      piece->Run(kernels, begin, end, scratch.Own());
+    }
+  });
 }
 
 }  // namespace
 
 void Matmul(const Kernels& kernels, const Activations& in, const std::vector<Span>& spans) {
-  if (spans.size() == 2 && IsGate(spans[1]) &&
-      FirstColumn(spans[0], 0) % kTile != FirstColumn(spans[1], 0) % kTile) {
-    // Their tiles hold different results, so no task can finish some alone.
-    Matmul(kernels, in, {spans[0]});
-    return Matmul(kernels, in, {spans[1]});
-  }
   const std::vector<int64_t> bounds = RunBounds(in);
   for (const Span& span : spans) {  // Rows that no run covers.
     std::fill(span.y + bounds.back() * span.count, span.y + in.rows * span.count, 0.0f);
@@ -256,7 +257,11 @@ void Matmul(const Kernels& kernels, const Activations& in, const std::vector<Spa
   const std::vector<Group> groups = GroupSpans(kernels, in, spans);
   if (groups.empty()) return;
   const bool many = in.batch == 1 && !in.sizes && in.rows >= kOwnRows * Threads();
-  many ? MultiplyByRows(kernels, in, groups) : MultiplyByColumns(kernels, in, bounds, groups);
+  // A task of columns could not finish a gate whose tiles hold other results than its values' do.
+  const bool askew =
+      IsGate(spans.back()) && (FirstColumn(spans[0], 0) - FirstColumn(spans[1], 0)) % kTile;
+  many || askew ? MultiplyByRows(kernels, in, groups)
+                : MultiplyByColumns(kernels, in, bounds, groups);
 }
 
 }  // namespace bitfold

@@ -3,7 +3,9 @@
 // nobody up. Idle workers spin briefly, since the next job is usually near, and then sleep.
 //
 // For T threads, a job costs the caller T stores, each worker log T looks at other shares, and all
-// of them one atomic subtraction. Sleepers wake each other down a tree. No lock is shared.
+// of them one atomic subtraction. Sleepers wake each other down a tree. No lock is shared. Only
+// when the caller has moved to another CPU does it make system calls, two for each worker that
+// slept.
 #include "pool.h"
 
 #include <pthread.h>
@@ -196,6 +198,7 @@ class Pool {
          : shares_[id].range.store(range);
     }
     Work(0);
+    for (int64_t id = 1; id < threads && pending_ > 0; ++id) Wake(id);  // Its parent may be away.
     for (int64_t id = 1; id < threads && pending_ > 0; ++id) Report(shares_[id].Drain(false));
     const auto done = [this] { return pending_ == 0; };
     while (!SpinUntil(done)) finished_.Sleep(done);
@@ -226,16 +229,18 @@ class Pool {
 
   void Work(size_t id) {
     const size_t threads = shares_.size();
-    for (size_t child = kChildren * id + 1; child < std::min(threads, kChildren * (id + 1) + 1);
-         ++child) {
-      Signal& started = workers_[child - 1].started;
-      if (started.HasSleeper() && !shares_[child].Empty()) started.Notify();
-    }
+    for (size_t i = 1; i <= kChildren && kChildren * id + i < threads; ++i)
+      Wake(kChildren * id + i);
     int64_t done = shares_[id].Drain(true);
     for (size_t bit = 1; bit < threads; bit *= 2) {
       if ((id ^ bit) < threads) done += shares_[id ^ bit].Drain(false);
     }
     Report(done);
+  }
+
+  void Wake(size_t id) {
+    Signal& started = workers_[id - 1].started;
+    if (started.HasSleeper() && !shares_[id].Empty()) started.Notify();
   }
 
   void Report(int64_t done) {

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdlib>
 #include <cstring>
+#include <numeric>
 #include <random>
 
 #include "ops.h"
+#include "pool.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -30,24 +33,47 @@ Kernels WithUnit(Kernels kernels, const char* name, const MatrixUnit& unit) {
   return kernels;
 }
 
-// A small product that takes every shape of block. All its sums are exact in float32.
-std::vector<float> TrialProduct(const Kernels& kernels, int64_t group_blocks) {
-  constexpr int64_t kRows = 35, kTiles = 3, kBlocks = 3, kBits = 4;
+// Whether a matrix unit gives the vectors' results for a small product. That takes every shape of
+// block, its sums are exact in float32, and it stays on this thread.
+bool PassesTrial(const Kernels& kernels, const MatrixUnit& unit, int stretch) {
+  constexpr int64_t kRows = 35, kTiles = 3, kBlocks = 3, kBits = 4, kDepth = kBlocks * kBlock;
   std::minstd_rand random;
-  std::vector<float> x(kRows * kBlocks * kBlock), y(kRows * kTiles * kTile);
+  const float one = 1;
+  Weight w{};
+  w.tiles = w.matrix_tiles = kTiles, w.blocks = kBlocks, w.bits = kBits, w.unit = 1;
+  w.group_blocks = CeilDiv(stretch, kBlock), w.groups = CeilDiv(kDepth, stretch), w.scale_bytes = 2;
+  if (stretch < kBlock) {  // As nvfp4.
+    w.level_type = Levels::kTable, w.scale_type = Scales::kE4M3, w.scale_bytes = 1;
+    w.matrix_scales = &one;
+    std::iota(w.level_bytes, w.level_bytes + 16, -8);
+  }
+  std::vector<float> x(kRows * kDepth), theirs(kRows * kTiles * kTile), ours(theirs.size());
   std::vector<uint32_t> codes(kTiles * kBlocks * kBits * kTile);
-  std::vector<uint16_t> scales(kTiles * kBlocks * kTile);
+  std::vector<uint16_t> scales(kTiles * w.groups * kTile);
   for (float& value : x) value = int(random() % 256) - 128;
   for (uint32_t& word : codes) word = random();
-  for (uint16_t& scale : scales) scale = 0x3c00 + (random() % 3 << 10);  // 1, 2 or 4.
-  Weight w{};
+  for (uint16_t& scale : scales) scale = 0x3800 + random() % 2 * 0x800;  // Powers of 2, or 0.
   w.codes = codes.data(), w.scales = scales.data();
-  w.tiles = w.matrix_tiles = kTiles, w.blocks = kBlocks, w.bits = kBits, w.scale_bytes = 2;
-  w.group_blocks = group_blocks, w.groups = CeilDiv(kBlocks, group_blocks), w.unit = 1;
-  const int32_t first = 0;
-  Matmul(kernels, {x.data(), kRows, kBlocks * kBlock, 1, nullptr, Rounding::kWhole},
-         {{w, &first, kTiles * kTile, y.data(), {}}});
-  return y;
+
+  std::vector<RoundedBlock> rounded(kRows * kBlocks);
+  kernels.round_rows(x.data(), kRows, kDepth, Rounding::kWhole, stretch, rounded.data());
+  const int64_t group_bytes = unit.group_bytes(kBlocks, stretch);
+  const Buffer groups(kRows * group_bytes), scratch(unit.scratch_bytes(kBlocks, stretch));
+  for (int64_t row = 0; row < kRows; row += unit.group_rows) {
+    unit.arrange(&rounded[row * kBlocks], std::min<int64_t>(unit.group_rows, kRows - row), kBlocks,
+                 stretch, groups.data() + row / unit.group_rows * group_bytes);
+  }
+  Product product{&w, rounded.data(), theirs.data(), {}, kRows, 0, kTiles * kTile, stretch};
+  kernels.multiply(product, 0, kTiles);
+  product.x = groups.data(), product.y = ours.data();
+  unit.multiply(product, 0, kTiles, scratch.data());
+  return ours == theirs;
+}
+
+// Whoever forces another path gets none of a matrix unit's instructions, not even in a trial.
+[[maybe_unused]] bool IsWanted(const char* name) {
+  const char* forced = std::getenv("BITFOLD_KERNELS");
+  return !forced || !forced[std::strspn(forced, " ")] || strcasestr(forced, name);
 }
 
 #if defined(__x86_64__)
@@ -89,7 +115,7 @@ void AddFasterThanPortable(Targets& targets) {
   if (has_avx512) add(avx512);
   if (has_avx512vnni) add(avx512vnni);
 #if defined(BITFOLD_RECENT_SETS)
-  if (!has_amx) return;
+  if (!has_amx || !IsWanted("amx")) return;
   if (const char* reason = all(saved, 3 << 17) ? AskForTiles() : "it does not save its registers") {
     targets.notice = std::string("the system refuses AMX: ") + reason;
     return;
@@ -97,7 +123,8 @@ void AddFasterThanPortable(Targets& targets) {
   targets.AddIfRight("amx", amx);
 #else
   if (has_amx || (has_avxvnni && !has_avx512)) {
-    targets.notice = "its compiler knew neither AMX nor AVX-VNNI, as GCC 11 and Clang 12 do";
+    targets.notice =
+        "it was built without AMX and AVX-VNNI, which need GCC 11 with binutils 2.36, or Clang 12";
   }
 #endif
 }
@@ -115,9 +142,9 @@ void AddFasterThanPortable(Targets& targets) {
 #endif
   targets.usable.insert(targets.usable.begin(), neon);
 #if defined(BITFOLD_RECENT_SETS)
-  if (has_i8mm) targets.AddIfRight("i8mm", i8mm);
+  if (has_i8mm && IsWanted("i8mm")) targets.AddIfRight("i8mm", i8mm);
 #else
-  if (has_i8mm) targets.notice = "its compiler did not know i8mm, as GCC 10 and Clang 11 do";
+  if (has_i8mm) targets.notice = "it was built without i8mm, which needs GCC 10 or Clang 11";
 #endif
 }
 
@@ -130,14 +157,13 @@ void AddFasterThanPortable(Targets&) {}
 }  // namespace
 
 void Targets::AddIfRight(const char* name, const MatrixUnit& unit) {
-  const Kernels candidate = WithUnit(usable[0], name, unit);
-  for (const int64_t group_blocks : {1, 2}) {
-    if (TrialProduct(candidate, group_blocks) != TrialProduct(usable[0], group_blocks)) {
+  for (const int stretch : {16, 32, 64}) {
+    if (!PassesTrial(usable[0], unit, stretch)) {
       notice = std::string("a trial product on ") + name + " was wrong. Please report that";
       return;
     }
   }
-  usable.insert(usable.begin(), candidate);
+  usable.insert(usable.begin(), WithUnit(usable[0], name, unit));
 }
 
 const Targets& FoundTargets() {

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.sharding import PartitionSpec as P
 
 from bitfold import cross_entropy, pack
 from bitfold.ops.losses import Logits, summarize
@@ -69,6 +70,7 @@ def test_a_reduced_loss_agrees_with_optax(positions, vocabulary, format, reducti
     assert_close(ours(x, table), theirs(x, table))
 
 
+@pytest.mark.skipif(jax.device_count() > 1, reason="several devices take four")
 def test_a_reduced_loss_takes_three_matmuls_and_any_type():
     x, table, ids = operands(1024, 8192)
     loss = functools.partial(cross_entropy, reduction="mean")
@@ -81,6 +83,34 @@ def test_a_reduced_loss_takes_three_matmuls_and_any_type():
     assert loss(x[:0], table, ids[:0]) == 0
     with pytest.raises(ValueError, match="reduction is 'max'"):
         cross_entropy(x, table, ids, reduction="max")
+
+
+def test_a_loss_scale_saves_the_float16_gradients_of_a_mean():
+    x, table, ids = operands(256, 2048)
+    x, table = (x / 64).astype(np.float16), table.astype(np.float16)
+    ours = jax.grad(lambda table: 2**15 * cross_entropy(x, table, ids, reduction="mean"))(table)
+    theirs = jax.grad(lambda table: 2**15 * plain(x.astype("f"), table, ids).mean())(
+        table.astype("f")
+    )
+    np.testing.assert_allclose(ours, theirs, rtol=2e-3, atol=1e-6)
+
+
+def test_a_reduced_loss_is_mapped_and_sharded():
+    x, table, ids = operands(12, 40)
+    loss = functools.partial(cross_entropy, reduction="sum")
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "data")
+    parts = jax.shard_map(
+        lambda *args: jax.lax.psum(loss(*args), "data"),
+        mesh=mesh,
+        in_specs=(P("data"), P(), P("data")),
+        out_specs=P(),
+    )
+
+    def mapped(x, table, ids):
+        return jax.vmap(loss, (0, None, 0))(x.reshape(3, 4, -1), table, ids.reshape(3, 4)).sum()
+
+    found = [jax.jit(jax.value_and_grad(f, (0, 1)))(x, table, ids) for f in (loss, parts, mapped)]
+    assert_close(found[:2], found[1:])
 
 
 def test_a_packed_table_agrees_with_its_values(monkeypatch):

@@ -10,8 +10,8 @@
 namespace bitfold {
 namespace {
 
-// Without a dot-product instruction the vector units set the pace, so it pays to unpack codes once
-// for many rows. With one, loads do.
+// With a dot-product instruction and 32 registers, loads set the pace. Otherwise the vector units
+// do, so it pays to unpack codes once for many rows.
 #if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
 constexpr bool kUnpackingPays = false;
 constexpr int kLongestStretch = 4096;  // See RoundedBlock.

@@ -1,7 +1,6 @@
 """`cross_entropy`, for each position or for all together."""
 
 import dataclasses
-import functools
 from typing import Any, Literal
 
 import jax
@@ -10,9 +9,11 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from bitfold import meshes
+from bitfold._compat.partitioning import may_split
+from bitfold._compat.tracers import vary_over, varying_axes
 from bitfold.formats import QArray
 from bitfold.ops.chunking import Blocks
-from bitfold.ops.lookup import checked_ids, lookup
+from bitfold.ops.lookup import checked_ids
 from bitfold.ops.losses import Logits, check_smoothing, summarize
 
 # Positions in a block. Each block reads the table twice, and adds to all of its gradient.
@@ -38,7 +39,8 @@ def cross_entropy(
         soft_cap: Logits become `soft_cap * tanh(logits / soft_cap)`.
         smoothing: This share of the target is spread over all `V` classes, as in Optax.
         reduction: Gives the "sum" or the "mean" over the positions that have a target, or 0 if none
-            has. With its gradients, that takes three matmuls instead of four.
+            has. With its gradients, that takes three float32 matmuls instead of four, on one
+            device or inside `shard_map`.
     """
     logits, ids = Logits(x, table, soft_cap=soft_cap).checked(), checked_ids(ids)
     check_smoothing(smoothing)
@@ -64,14 +66,22 @@ def _reduced(logits: Logits, ids: jax.Array, smoothing: float, reduction: str) -
         weights = ((ids >= 0) & (ids < logits.vocabulary)).astype(jnp.float32)
         ids = ids.astype(jnp.int32)
         weights /= jnp.maximum(weights.sum(), 1) if reduction == "mean" else 1
-        # A packed table has no gradient, so it takes three matmuls as it is.
-        total = _total.fun if logits.is_packed or len(x) == 0 else _total
-        return total(dataclasses.replace(logits, x=x), ids, weights, smoothing)
+        operands = dataclasses.replace(logits, x=x), ids, weights
+        # A packed table has no gradient, so it takes three matmuls as it is. Several devices would
+        # exchange the table's gradient after every block of positions.
+        if logits.is_packed or len(x) == 0 or may_split():
+            return _total(*operands, smoothing)
+        varying = frozenset().union(
+            *(varying_axes(jax.typeof(a)) for a in jax.tree.leaves(operands))
+        )
+        alike, ids, weights = jax.tree.map(lambda array: vary_over(array, varying), operands)
+        # In float16, the gradients would underflow before a loss scale could reach them.
+        wide = jax.tree.map(lambda array: array.astype(jnp.float32), alike)
+        return _total_in_one_pass(wide, ids, weights, smoothing)
 
     return meshes.automatically(reduce, PartitionSpec(), logits, ids)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def _total(logits: Logits, ids: jax.Array, weights: jax.Array, smoothing: float) -> jax.Array:
     return (_by_position(logits, ids, smoothing) * weights).sum()
 
@@ -79,15 +89,15 @@ def _total(logits: Logits, ids: jax.Array, weights: jax.Array, smoothing: float)
 def _total_forward(logits: Logits, *others: Any) -> tuple[jax.Array, Logits]:
     """A sum's gradients are known but for a factor, so they are found while the logits exist."""
     total, of_x, of_table = _total_and_gradients(logits, *others)
-    of_x, of_table = of_x.astype(logits.x.dtype), of_table.astype(logits.table.dtype)
     return total, dataclasses.replace(logits, x=of_x, table=of_table)
 
 
 def _total_backward(_: float, gradients: Logits, factor: jax.Array) -> tuple[Logits, None, None]:
-    return jax.tree.map(lambda each: (each * factor).astype(each.dtype), gradients), None, None
+    return jax.tree.map(lambda each: each * factor, gradients), None, None
 
 
-_total.defvjp(_total_forward, _total_backward)
+_total_in_one_pass = jax.custom_vjp(_total, nondiff_argnums=(3,))
+_total_in_one_pass.defvjp(_total_forward, _total_backward)
 
 
 def _total_and_gradients(
@@ -102,12 +112,12 @@ def _total_and_gradients(
         total, of_x, of_table = sums
         x, ids, weights = (rows.take(block, array, 0) for array in inputs)
         weights *= rows.indices(block)[1]
-        own = dataclasses.replace(logits, x=x.astype(jnp.float32))
+        own = dataclasses.replace(logits, x=x)
         loss, of_rows, of_table = _of_rows(own, table, tokens, ids, weights, smoothing, of_table)
         return total + loss, rows.add(block, of_x, of_rows, 0), of_table
 
-    zeros = [jnp.zeros_like(array, jnp.float32) for array in (inputs[0], table)]
-    total, of_x, of_table = lax.fori_loop(0, rows.number, add_rows, (jnp.float32(0), *zeros))
+    zeros = jnp.zeros_like(weights, shape=()), jnp.zeros_like(inputs[0]), jnp.zeros_like(table)
+    total, of_x, of_table = lax.fori_loop(0, rows.number, add_rows, zeros)
     return total, of_x.reshape(logits.x.shape), of_table.reshape(logits.table.shape)
 
 
@@ -123,25 +133,28 @@ def _of_rows(
     """Returns some rows' weighted loss and their gradient, and adds to the table's gradient."""
     x, blocks = logits.x, jnp.arange(tokens.number, dtype=jnp.int32)
 
-    def forward(block: jax.Array) -> Any:
-        raw = x @ tokens.take(block, table, 0).astype(jnp.float32).T
-        capped, is_new = logits.capped(raw), tokens.indices(block)[1]
-        where = None if is_new is True else is_new[None]
-        total = capped.sum(1, where=where) if smoothing else jnp.zeros_like(weights)
-        return raw, jax.nn.logsumexp(capped, 1, where=where), total
+    def target_of(numbers: jax.Array) -> jax.Array:
+        on_target = jnp.where(ids[:, None] == numbers[None], jnp.float32(1 - smoothing), 0)
+        return on_target + smoothing / logits.vocabulary
 
-    raws, normalizers, totals = lax.map(forward, blocks)
-    normalizer, on_all = jax.nn.logsumexp(normalizers, 0), smoothing / logits.vocabulary
-    score = logits.capped((x * lookup(logits.table, ids).astype(jnp.float32)).sum(1))
-    losses = normalizer - (1 - smoothing) * score - on_all * totals.sum(0)
+    def forward(block: jax.Array) -> Any:
+        raw = x @ tokens.take(block, table, 0).T
+        capped, (numbers, is_new) = logits.capped(raw), tokens.indices(block)
+        where = None if is_new is True else is_new[None]
+        score = (target_of(numbers) * capped).sum(1, where=where)
+        return raw, jax.nn.logsumexp(capped, 1, where=where), score
+
+    raws, normalizers, scores = lax.map(forward, blocks)
+    normalizer = jax.nn.logsumexp(normalizers, 0)
+    losses = normalizer - scores.sum(0)
 
     def backward(block: jax.Array, sums: Any) -> Any:
         numbers, is_new = tokens.indices(block)
         capped, through_cap = jax.vjp(logits.capped, raws[block])
-        target = jnp.where(ids[:, None] == numbers[None], jnp.float32(1 - smoothing), 0) + on_all
+        target = target_of(numbers)
         errors = (jnp.exp(capped - normalizer[:, None]) - target) * jnp.reshape(is_new, (1, -1))
         (slopes,) = through_cap(weights[:, None] * errors)
-        of_x = sums[0] + slopes @ tokens.take(block, table, 0).astype(jnp.float32)
+        of_x = sums[0] + slopes @ tokens.take(block, table, 0)
         return of_x, tokens.add(block, sums[1], slopes.T @ x, 0)
 
     gradients = lax.fori_loop(0, tokens.number, backward, (jnp.zeros_like(x), of_table))
