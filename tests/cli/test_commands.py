@@ -1,4 +1,5 @@
 import dataclasses
+import io
 import json
 import os
 import resource
@@ -316,3 +317,23 @@ def test_commands_for_language_models_refuse_an_encoder(shell, resnet_folder, tm
         "export": ["--format", "gguf", "--out", tmp_path / "out"],
     }
     assert "resnet is an encoder" in shell.error(command, resnet_folder, *options.get(command, []))
+
+
+def test_embed_writes_a_vector_for_each_line(shell, sentence_folder, tmp_path, monkeypatch):
+    texts = ["the cat sat", "", "a dog"]
+    expected, data = (
+        models.embed(models.load(sentence_folder), texts),
+        "\r\n".join(texts).encode("utf-8-sig"),
+    )
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
+    monkeypatch.setattr("bitfold.cli.embedding._LINES_AT_ONCE", 2)
+    lines = shell.text("embed", sentence_folder).splitlines()
+    np.testing.assert_allclose([json.loads(line) for line in lines], expected, atol=1e-5)
+
+    (text := tmp_path / "lines.txt").write_bytes(data)
+    command = "embed", sentence_folder, "--text", text, "--out"
+    assert shell.text(*command, tmp_path / "v.npy") == ""
+    assert "Name a .npy file" in shell.error(*command, text)
+    text.write_bytes(b"")
+    assert "no lines" in shell.error(*command, tmp_path / "v.npy")
+    np.testing.assert_allclose(np.load(tmp_path / "v.npy"), expected, atol=1e-5)

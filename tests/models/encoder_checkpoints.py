@@ -23,6 +23,11 @@ _TEXT = {"vocab_size": len(PIECES), "max_position_embeddings": 40}
 _SHAPES = {
     "bert": _BLOCKS | _TEXT,
     "distilbert": {"dim": 48, "hidden_dim": 80, "n_layers": 2, "n_heads": 3} | _TEXT,
+    **dict.fromkeys(["roberta", "xlm-roberta", "mpnet"], _BLOCKS | _TEXT),
+    "modernbert": _BLOCKS
+    | _TEXT
+    | {"num_hidden_layers": 4, "local_attention": 6}
+    | dict.fromkeys([f"{name}_token_id" for name in ("pad", "bos", "eos", "cls", "sep")], 0),
     "vit": _BLOCKS | {"image_size": [24, 32], "patch_size": 8},
     "resnet": {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [2, 1]},
 }

@@ -10,6 +10,7 @@ import bitfold
 from bitfold import layers, models
 
 from ..models.checkpoints import write_checkpoint
+from ..models.families.test_decoders import VARIANTS
 
 pytestmark = [pytest.mark.devices, pytest.mark.filterwarnings("error::UserWarning")]
 
@@ -85,6 +86,21 @@ def test_language_models_run_tensor_parallel(cluster, request, common_path, name
     if name == "int4_folder":
         models.save(common_path / "saved", split)
         cluster.close(models.load(common_path / "saved"), lm, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_5_text"])
+def test_experts_and_recurrent_layers_are_split(cluster, tmp_path, family):
+    lm = models.quantize(
+        write_checkpoint(tmp_path, family, **VARIANTS[family]), "int8", activations="float"
+    )
+    split, ids = models.shard(lm, cluster.mesh), cluster.rng.integers(300, size=(1, 8))
+    cluster.close(split(ids), lm(ids), 0.01)
+    assert cluster.share(split) < 1 / cluster.shards + 0.15
+    texts = [
+        models.generate(each, ids[0].tolist(), max_tokens=4, stop_ids=()) for each in (split, lm)
+    ]
+    assert texts[0].ids == texts[1].ids
 
 
 @pytest.mark.slow

@@ -9,6 +9,8 @@ import jax
 exporting = jax.make_user_context(False)
 # While false, the replay gives each equation a call of its own.
 fusing = jax.make_user_context(True)
+# While true, a model is traced for the replay, which may give its weights to kernels.
+replaying = jax.make_user_context(False)
 
 
 def is_traced(x: Any) -> bool:

@@ -1,5 +1,6 @@
 """The commands: each parses its arguments, calls the library, and prints."""
 
+import contextlib
 import dataclasses
 import enum
 import math
@@ -18,7 +19,7 @@ import typer
 
 import bitfold
 from bitfold import models, ops
-from bitfold.cli import distillation, plotting
+from bitfold.cli import distillation, embedding, plotting
 from bitfold.cli.console import note, show, size, table, write
 from bitfold.cli.demo import Demo
 from bitfold.formats.format import weight_spelling
@@ -243,6 +244,22 @@ def generate(
     show(as_json, dataclasses.asdict(pieces.completion), "")
     if pieces.completion.ended_by == "context":
         note(f"Stopped: the model's context of {lm.config.context} tokens is full.")
+
+
+@app.command()
+def embed(
+    model: ModelArgument,
+    text: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="UTF-8 lines to read, not standard input.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="A .npy file to write, not standard output.")
+    ] = None,
+) -> None:
+    """Write a vector for each line of text, as one JSON list on each line."""
+    with expanded(text).open("rb") if text else contextlib.nullcontext(sys.stdin.buffer) as file:
+        lines = decoded_lines(file, text or "Standard input")
+        embedding.write_vectors(model, lines, out and expanded(out))
 
 
 @app.command()

@@ -86,9 +86,9 @@ def to_codes(w: QArray) -> tuple[Any, Any, Any]:
 
 
 def from_codes(format: Format, codes: np.ndarray, **others: np.ndarray | None) -> QArray:
-    """Returns a `[depth, columns]` matrix, from uint8 codes and other arrays as files hold them."""
+    """Returns `[*stack, depth, columns]`, from uint8 codes and other arrays as files hold them."""
     arrays = {"codes": np.asarray(_to_words(codes, format.bits)), **others}
-    description = {"shape": codes.shape[::-1], "axes": (0,), "dtype": "float32"}
+    description = {"shape": codes.mT.shape, "axes": (codes.ndim - 2,), "dtype": "float32"}
     given = {name: array for name, array in arrays.items() if array is not None}
     return from_stored(given, description | {"format": dataclasses.asdict(format)})
 

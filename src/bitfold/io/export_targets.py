@@ -54,8 +54,8 @@ def check_format(target: str, name: str, format: Format, in_features: int) -> No
 def check_weight(target: str, name: str, w: QArray) -> None:
     """Refuses a packed weight that `target` cannot hold."""
     check_dtypes(w, name)
-    if w.ndim != 2 or w.axes != (0,):
-        raise ValueError(f"{name} must be a matrix packed along axis 0, not {w}.")
+    if not 2 <= w.ndim <= (3 if target == GGUF else 2) or w.axes != (w.ndim - 2,):
+        raise ValueError(f"{name} must be a matrix packed along its inputs, not {w}.")
     check_format(target, name, w.format, w.depth)
     if target == GGUF and w.zeros is not None:
         offsets = np.asarray(w.scales, np.float32) * np.asarray(w.zeros)
@@ -71,7 +71,7 @@ def check_weight(target: str, name: str, w: QArray) -> None:
 def as_rows(name: str, w: Any, dtype: type[np.floating]) -> np.ndarray:
     """Returns a float tensor with a row for each output, if `dtype` can hold it."""
     with np.errstate(over="ignore"):
-        rows = np.asarray(w).T.astype(dtype, order="C")
+        rows = (np.asarray(w).mT if w.ndim > 1 else np.asarray(w)).astype(dtype, order="C")
     if not np.isfinite(rows).all():
         raise ValueError(
             f"{name} is not finite in F{8 * rows.itemsize}: it holds NaN, infinity or too large a "

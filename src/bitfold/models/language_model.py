@@ -102,7 +102,7 @@ def shard(lm: AnyModel, mesh: Mesh, axis: str | None = None) -> LanguageModel:
     by their outputs. One that does not divide that way is split the other way.
     """
     lm = unwrap(lm)
-    outputs = tuple(f"{sublayer.output}.weight" for sublayer in lm.config.sublayers)
+    outputs = tuple(each.output + end for each in lm.config.sublayers for end in ("", ".weight"))
     return tensor_parallel(lm, mesh, axis, row_parallel=outputs)
 
 

@@ -53,8 +53,15 @@ def make_recipe(
     plan: Plan, format: Format | FormatRule | Budget, method: str, activations: str | None
 ) -> Recipe:
     if isinstance(format, Budget):
-        return BitAllocation(format, plan, candidates_of(ROTATED_ERRORS, "/rotated", activations))
+        return allocate_bits(plan, format, activations)
     return choose_formats(plan, format, method, activations)
+
+
+def allocate_bits(
+    plan: Plan, budget: Budget, activations: str | None, fixed: Choices | None = None
+) -> BitAllocation:
+    candidates = candidates_of(ROTATED_ERRORS, "/rotated", activations)
+    return BitAllocation(budget, plan, candidates, fixed=fixed)
 
 
 def choose_formats(

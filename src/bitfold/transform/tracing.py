@@ -7,7 +7,7 @@ import jax
 
 from bitfold._compat import nnx
 from bitfold._compat.jaxprs import Program
-from bitfold._compat.tracers import varying_axes
+from bitfold._compat.tracers import replaying, varying_axes
 from bitfold.caller import warn
 from bitfold.transform.hooks.observed import Observed
 from bitfold.transform.pytrees.trees import Skeleton, flatten
@@ -58,7 +58,8 @@ def run(
     for index, source in sources.items():
         operands[index], abstract[index] = views[source], _float_type(weights.leaves[source])
     try:
-        jaxpr, shapes = jax.make_jaxpr(flat_call, return_shape=True)(*abstract)
+        with replaying(True):
+            jaxpr, shapes = jax.make_jaxpr(flat_call, return_shape=True)(*abstract)
     except _NEEDS_VALUES as error:
         raise TypeError(
             f"The call needs an array's value in Python ({type(error).__name__}), so it cannot be "

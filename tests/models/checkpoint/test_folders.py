@@ -88,10 +88,10 @@ def test_json_files_may_have_a_byte_order_mark_and_windows_line_ends(folder, lm)
     [
         ({"tie_word_embeddings": False}, "no tensor lm_head.weight"),
         ({"model_type": "t5"}, "'t5', which is not supported"),
-        ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic', which is not supported"),
+        ({"rope_parameters": {"rope_type": "axial"}}, "'axial', which is not supported"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "xielu"}, "hidden_act"),
-        ({"rope_parameters": {"rope_type": "longrope", "short_factor": [1]}}, "longrope"),
+        ({"rope_parameters": {"rope_type": "longrope", "short_factor": [1]}}, "long_factor"),
         ({"quantization_config": {"quant_method": "hqq"}}, "'hqq', which is not supported"),
         ({"head_dim": 2**40}, "at most 4096"),
         ({"hidden_size": "96"}, "hidden_size"),

@@ -11,7 +11,7 @@ import bitfold
 from bitfold import models
 from bitfold.models.checkpoint.hub import locate
 
-from ..checkpoints import edit_json, edit_tensors
+from ..checkpoints import edit_json, edit_tensors, write_checkpoint
 from ..encoder_checkpoints import add_pooling, random_images, write_encoder
 
 TEXTS = ["The Cat sat on the mat, under a tree.", "dog", "Café 日本 " + "the cat ran. " * 20]
@@ -49,9 +49,63 @@ def test_text_states_agree_with_transformers_and_are_zero_on_padding(family, tmp
     assert not encoder.gives_logits
 
 
-@pytest.mark.parametrize("family", ["bert", "distilbert"])
-def test_text_logits_agree_with_transformers(family, tmp_path):
-    reference = write_encoder(tmp_path, family, "AutoModelForSequenceClassification")
+RECENT = [
+    ("roberta", {}),
+    ("xlm-roberta", {"pad_token_id": 3}),
+    ("mpnet", {}),
+    ("modernbert", {}),
+    (
+        "modernbert",
+        dict.fromkeys(["attention_bias", "mlp_bias", "norm_bias", "classifier_bias"], True)
+        | {"classifier_pooling": "mean"},
+    ),
+]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(("family", "settings"), RECENT)
+def test_long_texts_agree_with_transformers_and_survive_packing(family, settings, tmp_path):
+    reference = write_encoder(tmp_path, family, max_position_embeddings=144, **settings)
+    mask = np.arange(140) < np.c_[[140, 17]]
+    mask[1, :3] = False
+    ids = np.random.default_rng(0).integers(4, 60, mask.shape)
+    ids = np.where(mask, ids, reference.config.pad_token_id)
+    expected = (
+        run(reference, ids, attention_mask=mask * 1).last_hidden_state.numpy() * mask[..., None]
+    )
+    np.testing.assert_allclose(models.load(tmp_path)(ids, mask), expected, atol=1e-4)
+    if not settings:
+        models.save(tmp_path / "small", models.quantize(tmp_path, "int8"))
+        np.testing.assert_allclose(models.load(tmp_path / "small")(ids, mask), expected, atol=0.15)
+
+
+@pytest.mark.parametrize("has_head", [True, False])
+def test_a_decoder_embeds_by_its_last_token(has_head, tmp_path):
+    import transformers
+
+    write_checkpoint(tmp_path, "qwen3", head_dim=16)
+    body = transformers.AutoModel.from_pretrained(tmp_path).requires_grad_(False)
+    if not has_head:
+        body.save_pretrained(tmp_path)
+        add_pooling(tmp_path, pooling_mode_lasttoken=True)
+    model, texts = models.load(tmp_path), ["the cat sat on the mat", "a dog"]
+    states = [run(body, [model.tokenizer.encode(text)]).last_hidden_state[0, -1] for text in texts]
+    expected = [state if has_head else state / state.norm() for state in states]
+    np.testing.assert_allclose(models.embed(model, texts), np.stack(expected), atol=1e-4)
+    models.save(tmp_path / "small", models.quantize(tmp_path, "int8"))
+    small = models.load(tmp_path / "small")
+    assert isinstance(small, models.LanguageModel if has_head else models.TextEncoder)
+    np.testing.assert_allclose(models.embed(small, texts), np.stack(expected), atol=0.15)
+    if not has_head:  # Padding may come first.
+        ids, mask, _ = model.preprocess(texts)
+        np.testing.assert_allclose(
+            model(np.roll(ids, 3, 1), np.roll(mask, 3, 1)), np.stack(expected), atol=1e-4
+        )
+
+
+@pytest.mark.parametrize(("family", "settings"), [("bert", {}), ("distilbert", {}), *RECENT[::2]])
+def test_text_logits_agree_with_transformers(family, settings, tmp_path):
+    reference = write_encoder(tmp_path, family, "AutoModelForSequenceClassification", **settings)
     encoder, mask = models.load(tmp_path), -np.sort(-MASK)
     expected = run(reference, IDS, attention_mask=mask).logits
     np.testing.assert_allclose(encoder(IDS, mask), expected, atol=1e-4)
@@ -237,7 +291,7 @@ def test_calibration_images_have_one_shape(resnet_folder, tmp_path, count, batch
         ("config.json", {"is_decoder": True}, "is_decoder"),
         ("config.json", {"num_attention_heads": 5}, "num_attention_heads"),
         ("config.json", {"intermediate_size": 64}, r"dense.weight has shape \(80, 48\)"),
-        ("1_Pooling/config.json", {"pooling_mode_lasttoken": True}, "'lasttoken'"),
+        ("1_Pooling/config.json", {"pooling_mode_weightedmean_tokens": True}, "'weightedmean"),
         ("1_Pooling/config.json", {"pooling_mode_mean_tokens": False}, "no pooling_mode"),
     ],
 )
@@ -264,7 +318,7 @@ def test_bad_inputs_are_named(sentence_folder, resnet_folder, lm, tmp_path):
         (lambda: models.embed(text, [None]), "Expected text"),
         (lambda: models.embed(text, []), "one or more"),
         (lambda: models.classify(text, TEXTS), "no labels"),
-        (lambda: models.embed(lm, TEXTS), "LanguageModel"),
+        (lambda: models.classify(lm, TEXTS), "LanguageModel"),
         (lambda: next(text.calibration_batches(tmp_path)), "is a folder"),
         (lambda: image(np.zeros((1, 3, 28, 28), np.float32)), r"height, width, 3\]"),
         (lambda: image(np.zeros((1, 28, 28, 3), np.uint8)), "must be floats"),
@@ -285,6 +339,9 @@ def test_bad_inputs_are_named(sentence_folder, resnet_folder, lm, tmp_path):
             "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
             "AutoModelForSequenceClassification",
         ),
+        ("sentence-transformers/all-mpnet-base-v2", "AutoModel"),
+        ("FacebookAI/roberta-base", "AutoModel"),
+        ("FacebookAI/xlm-roberta-base", "AutoModel"),
         ("google/vit-base-patch16-224", "AutoModelForImageClassification"),
         ("microsoft/resnet-50", "AutoModelForImageClassification"),
     ],
@@ -306,6 +363,9 @@ def test_real_encoders_agree_with_transformers(name, auto):
         outputs, actual = reference(**inputs), encoder(*encoder.preprocess(TEXTS))
     if encoder.labels:
         expected = outputs.logits
+    elif not encoder.config.pooling:
+        actual = actual[:, : inputs["input_ids"].shape[1]]
+        expected = outputs.last_hidden_state * inputs["attention_mask"][..., None]
     else:
         total = (outputs.last_hidden_state * inputs["attention_mask"][..., None]).sum(1)
         expected = total / total.norm(dim=1, keepdim=True)

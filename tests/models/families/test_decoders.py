@@ -4,7 +4,15 @@ import pytest
 
 from bitfold import models
 
-from ..checkpoints import TEXT, edit_json, random_ids, reference_logits, write_checkpoint
+from ..checkpoints import (
+    LLAMA,
+    TEXT,
+    VOCABULARY,
+    edit_json,
+    random_ids,
+    reference_logits,
+    write_checkpoint,
+)
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -22,6 +30,23 @@ LONGROPE = {
     "original_max_position_embeddings": 2048,
 } | dict.fromkeys(["short_factor", "long_factor"], [1.0 + i for i in range(8)])  # noqa: RUF024
 GEMMA = {"head_dim": 24, "sliding_window": 5, "query_pre_attn_scalar": 40, "num_hidden_layers": 3}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 1.7,
+}
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 64}
+QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+HYBRID = {
+    "head_dim": 24,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+    "rope_parameters": {"partial_rotary_factor": 0.5, "mrope_section": [2, 2, 2]},
+}
 VARIANTS = {
     "llama": {},
     "llama-biases-wide-heads": {"attention_bias": True, "mlp_bias": True, "head_dim": 24},
@@ -31,6 +56,38 @@ VARIANTS = {
         "hidden_act": "gelu",
     },
     "llama-fixed-longrope": {"rope_parameters": LONGROPE},
+    "llama-dynamic": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+    "ministral": {
+        "sliding_window": 5,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "head_dim": 16,
+    },
+    "smollm3": {"num_hidden_layers": 4, "pad_token_id": 0},
+    "smollm3-window": {
+        "no_rope_layers": [0, 1],
+        "use_sliding_window": True,
+        "sliding_window": 5,
+        "pad_token_id": 0,
+    },
+    "granite": GRANITE,
+    "granitemoe": GRANITE | EXPERTS | {"tie_word_embeddings": True},
+    "mixtral": EXPERTS,
+    "mixtral-window-bf16": EXPERTS | {"sliding_window": 5, "dtype": "bfloat16"},
+    "qwen3_moe": QWEN_EXPERTS | {"norm_topk_prob": True},
+    "qwen3_moe-partly-dense": QWEN_EXPERTS | {"mlp_only_layers": [0]},
+    "phi3-window": {"sliding_window": 5, "pad_token_id": 0},
+    "phi3-partial-longrope": {
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "partial_rotary_factor": 0.75,
+            "short_factor": [1.0 + i for i in range(6)],
+            "long_factor": [9.0] * 6,
+        },
+        "original_max_position_embeddings": 64,
+        "pad_token_id": 0,
+    },
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": HYBRID | QWEN_EXPERTS | {"shared_expert_intermediate_size": 40},
     "mistral-window-f16": {"sliding_window": 5, "dtype": "float16"},
     "mistral-no-window": {"sliding_window": None},
     "qwen2-yarn": {"rope_parameters": YARN, "tie_word_embeddings": True},
@@ -76,7 +133,8 @@ def test_logits_agree_with_transformers(variant, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "variant", ["mistral-window-f16", "qwen3-layer-types-bias", "gemma3_text", "gpt2"]
+    "variant",
+    ["mistral-window-f16", "qwen3-layer-types-bias", "gemma3_text", "gpt2", "phi3-window"],
 )
 def test_cached_decoding_picks_the_tokens_of_the_full_forward_pass(variant, tmp_path):
     lm = models.load(write_checkpoint(tmp_path, variant.split("-")[0], **VARIANTS[variant]))
@@ -158,6 +216,37 @@ def test_gemma_is_quantized_scored_and_tuned_like_any_family(tmp_path):
         models.export_gguf(tmp_path / "m.gguf", plain)
 
 
+def test_longrope_ends_the_context_where_its_angles_would_change(tmp_path):
+    lm = models.load(write_checkpoint(tmp_path, "phi3", **VARIANTS["phi3-partial-longrope"]))
+    with pytest.raises(ValueError, match="context holds 64"):
+        lm(random_ids(1, 65))
+
+
+VISION = {"hidden_size": 16, "intermediate_size": 16}
+MULTIMODAL = {
+    "gemma3": (GEMMA, VISION | {"num_hidden_layers": 1, "num_attention_heads": 2}),
+    "qwen3_5": (HYBRID, VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 96}),
+}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("family", MULTIMODAL)
+def test_the_language_model_of_a_multimodal_checkpoint_loads_alone(family, tmp_path):
+    import torch
+    import transformers
+
+    (text, vision), ids = MULTIMODAL[family], random_ids(1, 37)
+    config = transformers.AutoConfig.for_model(
+        family, text_config=LLAMA | text | {"vocab_size": VOCABULARY}, vision_config=vision
+    )
+    whole = transformers.AutoModelForImageTextToText.from_config(config).requires_grad_(False)
+    whole.save_pretrained(tmp_path)
+    expected = whole(torch.tensor(ids)).logits
+    np.testing.assert_allclose(models.load(tmp_path)(ids), expected, atol=1e-4)
+    models.save(tmp_path / "small", models.quantize(tmp_path, "int8"))
+    np.testing.assert_allclose(models.load(tmp_path / "small")(ids), expected, atol=0.05)
+
+
 def test_a_window_that_is_not_switched_on_is_ignored(tmp_path):
     write_checkpoint(tmp_path, "qwen2")
     edit_json(tmp_path / "config.json", ["layer_types"], sliding_window=4, max_window_layers=0)
@@ -171,7 +260,14 @@ def test_ids_of_the_wrong_shape_or_type_are_refused(lm, ids):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "distilbert/distilgpt2",
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+    ],
+)
 def test_hub_models_agree_with_transformers(name):
     lm = models.load(name)
     ids = [lm.tokenizer.encode("The capital of France is Paris, and its river is the Seine.")]

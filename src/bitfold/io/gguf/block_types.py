@@ -24,7 +24,7 @@ _WEIGHTS_AT_ONCE = 2**22
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
-    """A tensor as it lies in a file. `rows` is uint8 `[*outputs, bytes]`."""
+    """A tensor as it lies in a file. `rows` is uint8 `[*experts, *outputs, bytes]`."""
 
     kind: Type
     rows: np.ndarray
@@ -34,30 +34,38 @@ class Stored:
         return self.kind in _FLOATS
 
     def decode(self) -> tuple[np.ndarray | QArray, bool]:
-        """Returns a vector or an `[inputs, outputs]` matrix, and whether it is exactly as stored.
+        """Returns a vector or `[*experts, inputs, outputs]`, and whether it is exactly as stored.
 
         A matrix that no format holds is rounded to int8.
         """
-        if self.is_float:
-            return self.rows.view(_FLOATS[self.kind]).T, True
-        if self.rows.ndim != 2:
-            return _dequantize(self.rows, self.kind).T, True
+        if self.is_float or self.rows.ndim not in (2, 3):
+            floats = (
+                self.rows.view(_FLOATS[self.kind])
+                if self.is_float
+                else _dequantize(self.rows, self.kind)
+            )
+            return floats.mT if floats.ndim > 1 else floats, True
         if self.kind in _FORMATS and (twin := _from_blocks(self.rows, self.kind)) is not None:
             return twin, True
-        in_features = gguf.quant_shape_from_byte_shape(self.rows.shape, self.kind)[1]
-        step = max(1, _WEIGHTS_AT_ONCE // in_features)
-        with np.errstate(all="ignore"):  # Scales that are not finite are refused below.
+        return self.as_int8().decode()[0], False
+
+    def as_int8(self) -> "Stored":
+        rows = self.rows.reshape(-1, self.rows.shape[-1])
+        step = max(
+            1, _WEIGHTS_AT_ONCE // gguf.quant_shape_from_byte_shape(rows.shape, self.kind)[1]
+        )
+        with np.errstate(all="ignore"):  # Scales that are not finite are refused when decoded.
             pieces = [
-                gguf.quantize(_dequantize(self.rows[start : start + step], self.kind), Type.Q8_0)
-                for start in range(0, len(self.rows), step)
+                gguf.quantize(_dequantize(rows[start : start + step], self.kind), Type.Q8_0)
+                for start in range(0, len(rows), step)
             ]
-        return Stored(Type.Q8_0, np.concatenate(pieces)).decode()[0], False
+        return Stored(Type.Q8_0, np.concatenate(pieces).reshape(*self.rows.shape[:-1], -1))
 
 
 def to_blocks(w: QArray) -> np.ndarray:
-    """Returns uint8 `[outputs, blocks, bytes]` for a matrix whose format has a twin."""
+    """Returns uint8 `[*experts, outputs, bytes]` for a weight whose format has a twin."""
     kind, (codes, scales, zeros) = TYPES[weight_spelling(w.format)], to_codes(w)
-    codes = codes.reshape(len(codes), -1, BLOCK)
+    codes = codes.reshape(*codes.shape[:-1], -1, BLOCK)
     fields = [scales] if zeros is None else [scales, -scales * zeros]
     fields = [np.ascontiguousarray(field)[..., None].view(np.uint8) for field in fields]
     if kind == Type.Q8_0:
@@ -67,12 +75,12 @@ def to_blocks(w: QArray) -> np.ndarray:
             fields.append(np.packbits(codes >> 4, axis=-1, bitorder="little"))
         low, high = np.split(codes & 0xF, 2, axis=-1)
         fields.append(low | high << 4)
-    return np.concatenate(fields, axis=-1)
+    return np.concatenate(fields, axis=-1).reshape(*codes.shape[:-2], -1)
 
 
 def _from_blocks(rows: np.ndarray, kind: Type) -> QArray | None:
     """Undoes `to_blocks`, or gives None for Q4_1 whose offsets are not whole steps."""
-    blocks = rows.reshape(len(rows), -1, gguf.GGML_QUANT_SIZES[kind][1])
+    blocks = rows.reshape(*rows.shape[:-1], -1, gguf.GGML_QUANT_SIZES[kind][1])
 
     def half(start: int) -> np.ndarray:
         return np.ascontiguousarray(blocks[..., start : start + 2]).view(np.float16)[..., 0]
@@ -90,7 +98,9 @@ def _from_blocks(rows: np.ndarray, kind: Type) -> QArray | None:
         codes = np.concatenate([blocks[..., -16:] & 0xF, blocks[..., -16:] >> 4], axis=-1)
         if kind == Type.Q5_0:
             codes |= np.unpackbits(blocks[..., 2:6], axis=-1, bitorder="little") << 4
-    return from_codes(_FORMATS[kind], codes.reshape(len(rows), -1), scales=scales, zeros=zeros)
+    return from_codes(
+        _FORMATS[kind], codes.reshape(*rows.shape[:-1], -1), scales=scales, zeros=zeros
+    )
 
 
 def _dequantize(rows: np.ndarray, kind: Type) -> np.ndarray:

@@ -32,7 +32,7 @@ _FILE_TYPES = {
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """A vector or an `[inputs, outputs]` matrix, to be written under `name`.
+    """A vector, an `[inputs, outputs]` matrix or a stack of them, to be written under `name`.
 
     Attributes:
       source: what errors call it.
@@ -46,6 +46,12 @@ class Tensor:
     order: np.ndarray | None = None
     float_type: Type = Type.F32
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """In the file, where outputs come before inputs."""
+        *others, outputs = self.weight.shape
+        return *others[:-1], outputs if self.order is None else len(self.order), *others[-1:]
+
 
 def write_gguf(
     path: StrPath,
@@ -58,14 +64,14 @@ def write_gguf(
     refuse_hooks([tensor.weight for tensor in tensors], "Export the model without them.")
     types = [_type_of(tensor) for tensor in tensors]
     usual = collections.Counter(
-        kind for tensor, kind in zip(tensors, types, strict=True) if tensor.weight.ndim == 2
+        kind for tensor, kind in zip(tensors, types, strict=True) if tensor.weight.ndim > 1
     )
     writer = gguf.GGUFWriter(None, architecture)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_file_type(_FILE_TYPES[max(usual, key=usual.__getitem__, default=Type.F32)])
     describe(writer)
     for tensor, kind in zip(tensors, types, strict=True):
-        shape = gguf.quant_shape_to_byte_shape(tensor.weight.shape[::-1], kind)
+        shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
         writer.add_tensor_info(tensor.name, shape, np.dtype(np.uint8), int(np.prod(shape)), kind)
     size = sum(info.nbytes for info in writer.tensors[0].values())
     with atomic_file(path, size=size) as draft:
@@ -80,7 +86,9 @@ def write_gguf(
                 dtype = np.float16 if kind == Type.F16 else np.float32
                 rows = to_blocks(w) if isinstance(w, QArray) else as_rows(tensor.source, w, dtype)
                 # The writer's own method goes through NumPy, whose errors do not say what failed.
-                file.write((rows if tensor.order is None else rows[tensor.order]).tobytes())
+                if tensor.order is not None:
+                    rows = np.take(rows, tensor.order, axis=max(w.ndim - 2, 0))
+                file.write(rows.tobytes())
                 writer.write_padding(file, file.tell())
                 if progress:
                     progress(done, len(tensors))

@@ -14,7 +14,7 @@ from bitfold.io.paths import expanded
 from bitfold.models.checkpoint.exchange.linears import SECTION
 from bitfold.models.checkpoint.opening import read_config
 from bitfold.models.families.protocol import DecoderFamily, ImageEncoderFamily, TextEncoderFamily
-from bitfold.models.families.registry import find_family, read_labels
+from bitfold.models.families.registry import find_family, read_labels, text_model
 from bitfold.models.metadata import files
 from bitfold.models.metadata.settings import Settings
 
@@ -85,7 +85,12 @@ def _download(name: str) -> Path:
         for marker in (_absence_marker(folder, file) for file in unknown if not fetch(file)):
             marker.parent.mkdir(parents=True, exist_ok=True)
             marker.touch()
-    read_config(files.read_side_files(folder))  # What cannot run is refused before its weights.
+    # What cannot run is refused before its weights.
+    if isinstance(read_config(files.read_side_files(folder)), DecoderFamily) and fetch(
+        files.MODULES
+    ):
+        for file in files.OF_SENTENCE_MODELS:  # Few decoders embed, so a cached one is not asked.
+            fetch(file)
     if not files.weight_files(folder):
         any(map(fetch, (files.PACKED_WEIGHTS, files.FLOAT_WEIGHTS, files.SHARD_INDEX)))
     for file in files.weight_files(folder):
@@ -121,7 +126,7 @@ def _unknown_files(name: str, folder: Path) -> list[str]:
     import huggingface_hub as hub
 
     config = _config(folder)
-    family = find_family(config.get("model_type", str))
+    family = find_family(text_model(config).get("model_type", str))
     wanted = [file for kind, own in _SIDE_FILES.items() if issubclass(family, kind) for file in own]
     if files.MODULES in wanted and (folder / files.MODULES).is_file():
         wanted += files.OF_SENTENCE_MODELS

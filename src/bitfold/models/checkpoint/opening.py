@@ -11,11 +11,13 @@ import numpy as np
 from bitfold.caller import warn
 from bitfold.formats import QArray
 from bitfold.io import read_tensors
+from bitfold.io.joined import JoinedArray
 from bitfold.io.mapped import DTYPES, FLOATS, MappedFiles
 from bitfold.models.base import Model
 from bitfold.models.checkpoint.exchange.imported import Imported
 from bitfold.models.checkpoint.exchange.linears import SECTION, read_linears
 from bitfold.models.checkpoint.exchange.quantization_config import parse_layout, parse_sidecar
+from bitfold.models.encoders.decoder_states import DecoderStates
 from bitfold.models.encoders.encoder import ImageEncoder, TextEncoder
 from bitfold.models.encoders.pooling import with_pooling
 from bitfold.models.families.building_blocks import Params
@@ -25,7 +27,7 @@ from bitfold.models.families.protocol import (
     ImageEncoderFamily,
     TextEncoderFamily,
 )
-from bitfold.models.families.registry import find_family, parse_config
+from bitfold.models.families.registry import find_family, parse_config, text_model, text_tensors
 from bitfold.models.inputs.tokenizer import Tokenizer
 from bitfold.models.language_model import LanguageModel
 from bitfold.models.metadata import files
@@ -66,7 +68,8 @@ class Checkpoint:
                 f"{folder} has no {files.FLOAT_WEIGHTS} or {files.SHARD_INDEX}. Weights must be "
                 "safetensors, as transformers' save_pretrained writes. For GGUF, name the file."
             )
-        values = files.parse_json(side_files[files.CONFIG], files.CONFIG)
+        whole = Settings.parse(side_files, files.CONFIG)
+        values = text_model(whole).values
         layout, is_own = parse_layout(Settings(values)), names == [files.PACKED_WEIGHTS]
         if layout and (sidecar := folder / files.QUANTIZE_CONFIG).is_file():
             layout = parse_sidecar(values, files.parse_json(files.read_small(sidecar), sidecar))
@@ -90,20 +93,22 @@ class Checkpoint:
                     f"{path} is missing, though the index lists it. Restore it."
                 )
             tensors |= self._files.read_safetensors(path)
+        if is_part := values is not whole.values:
+            tensors = text_tensors(tensors)
         if layout:
             tensors = read_linears(layout, tensors, self._imported)
-            del values[SECTION]  # A folder that this model is saved to will not have that layout.
+            del values[SECTION]
+        if layout or is_part:  # A folder that this model is saved to holds only what is read here.
             side_files[files.CONFIG] = json.dumps(values, indent=2).encode()
-        return _assemble(config, tensors, side_files, as_used=False)
+        return _assemble(config, config.arrange(tensors), side_files, as_used=False)
 
     def _open_gguf(self) -> LanguageModel | TextEncoder | ImageEncoder:
         from bitfold.models.checkpoint.exchange.gguf_import import (
             GgufModel,  # gguf is slow to import.
         )
 
-        data = self._files.read_bytes(self._path)
         try:
-            source = GgufModel(data)
+            source = GgufModel(self._path, self._files.read_bytes)
             if self._float_only and source.is_packed:
                 raise ValueError(f"It {_QUANTIZED}")
             config, tensors = read_config(source.side_files), source.tensors(self._imported)
@@ -121,7 +126,7 @@ def _is_safetensors(path: Path) -> bool:
 
 def read_config(side_files: Mapping[str, bytes]) -> Family:
     """Returns the description of a folder's network, or refuses what cannot be run."""
-    settings = Settings.parse(side_files, files.CONFIG)
+    settings = text_model(Settings.parse(side_files, files.CONFIG))
     find_family(settings.get("model_type", str))
     parse_layout(settings)
     config = parse_config(settings)
@@ -142,9 +147,9 @@ def check_loadable(model: Model) -> None:
         )
 
 
-def to_float32(name: str, tensor: np.ndarray) -> np.ndarray:
+def to_float32(name: str, tensor: np.ndarray | JoinedArray) -> np.ndarray:
     """Returns a contiguous float32 copy of a tensor whose values must all be finite."""
-    result = np.empty(tensor.shape, np.float32)
+    tensor, result = np.asarray(tensor), np.empty(tensor.shape, np.float32)
     # In strips, so that transposing stays within the cache and checking takes little memory.
     for start in range(0, tensor.shape[-1], 256):
         with np.errstate(over="ignore"):
@@ -167,6 +172,12 @@ def _assemble(
     """With `as_used`, float tensors have the model's layout already. Packed ones always do."""
     tensors = {config.tensor_name(name): tensor for name, tensor in tensors.items()}
     config, params = config.bind(tensors), {}
+    if (
+        isinstance(config, DecoderFamily)
+        and config.head not in tensors
+        and files.MODULES in side_files
+    ):
+        config = with_pooling(DecoderStates.of(config), side_files)  # It can only embed.
     for name, shape in config.shapes().items():
         tensor = tensors.get(name)
         is_flipped = config.is_transposed(name) and not as_used and not isinstance(tensor, QArray)

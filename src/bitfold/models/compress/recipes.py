@@ -12,6 +12,7 @@ import numpy as np
 
 from bitfold.caller import warn
 from bitfold.formats import Format
+from bitfold.io.joined import JoinedArray
 from bitfold.io.paths import StrPath, expanded
 from bitfold.models.base import Model, keeping_report
 from bitfold.models.checkpoint.hub import locate
@@ -32,8 +33,8 @@ from bitfold.ptq.pipeline import (
     FormatRule,
     Recipe,
     StatisticsSource,
+    allocate_bits,
     choose_formats,
-    make_recipe,
     quantize_plan,
 )
 from bitfold.ptq.progress import Progress, StepCounter
@@ -126,8 +127,16 @@ class _CheckpointPlan(Plan):
     def __init__(self, model: Model) -> None:
         is_mapped = isinstance(model, LanguageModel)
         loaded = {name: w for name, w in model.params.items() if w.ndim < 2 or not is_mapped}
-        model = dataclasses.replace(model, params=model.params | _in_float32(loaded))
-        super().__init__(model, None, model.example, {})
+        params = model.params | _in_float32(loaded)
+        joined = {name: w for name, w in params.items() if isinstance(w, JoinedArray)}
+        # Tracing needs only their shapes, so they are not read before they are packed.
+        params |= {
+            name: np.broadcast_to(np.zeros((), w.dtype), w.shape) for name, w in joined.items()
+        }
+        super().__init__(dataclasses.replace(model, params=params), None, model.example, {})
+        self.weights |= joined
+        for name in joined.keys() & self.targets.keys():
+            self.targets[name] = self.targets[name]._replace(weight=joined[name])
 
     def float_bytes(self, path: str) -> int:
         return 4 * self.weights[path].size
@@ -141,7 +150,7 @@ class _CheckpointPlan(Plan):
 
 
 def _in_float32(params: Params) -> Params:
-    mapped = {name: w for name, w in params.items() if isinstance(w, np.ndarray)}
+    mapped = {name: w for name, w in params.items() if isinstance(w, np.ndarray | JoinedArray)}
     return {name: jax.device_put(to_float32(name, w)) for name, w in mapped.items()}
 
 
@@ -155,7 +164,7 @@ def _recipe(
 ) -> Recipe:
     if target is None:
         if isinstance(rule, Budget):
-            return make_recipe(plan, rule, method, activations)
+            return allocate_bits(plan, rule, activations, _kept_in_float(model))
         return _choices(model, plan, rule, method, activations)
     if not isinstance(model, LanguageModel):
         raise ValueError(f"Only language models are exported as {target}. Give no target.")
@@ -178,7 +187,12 @@ def _choices(
     int8 = format_for(method, int8) if isinstance(model, Encoder) else int8
     special: dict[str, Format | str] = dict.fromkeys(config.embeddings, "a small embedding table")
     special |= dict.fromkeys(config.vocabulary_matrices, int8)
+    special |= _kept_in_float(model)
     return {path: special.get(path, choice) for path, choice in choices.items()}
+
+
+def _kept_in_float(model: Model) -> dict[str, Format | str]:
+    return dict.fromkeys(model.config.float_matrices, "small, and its errors would cost much")
 
 
 @contextlib.contextmanager

@@ -31,17 +31,17 @@ def check_choices(target: str, lm: LanguageModel, choices: Choices) -> None:
     widened = _widened(target, lm)
     for name, choice in choices.items():
         if isinstance(choice, Format) and name not in widened:
-            check_format(target, name, choice, lm.params[name].shape[0])
+            check_format(target, name, choice, lm.params[name].shape[-2])
 
 
 def allocate(
     target: str, budget: Budget, lm: LanguageModel, plan: Plan, activations: str | None
 ) -> BitAllocation:
-    widened, others = _widened(target, lm), lm.config.embeddings[1:]
+    widened, others = _widened(target, lm), (*lm.config.embeddings[1:], *lm.config.float_matrices)
     odd = [
         name
         for name, (w, _) in plan.targets.items()
-        if len(w) % BLOCK and name not in (*widened, *others)
+        if w.shape[-2] % BLOCK and name not in (*widened, *others)
     ]
     if odd:
         warn(

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
+from bitfold.models.families.building_blocks import positions_of
 from bitfold.models.families.protocol import TextEncoderFamily
 from bitfold.models.inputs.texts import default_prompt
 from bitfold.models.inputs.tokenizer import Tokenizer
@@ -18,6 +19,7 @@ _POOLINGS = {
     "max": "max_tokens",
     "mean": "mean_tokens",
     "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "lasttoken": "lasttoken",
 }
 
 
@@ -42,7 +44,7 @@ def with_pooling(config: TextEncoderFamily, side_files: Mapping[str, bytes]) -> 
     pooling = Settings.parse(side_files, files.POOLING)
     flags = [key.removeprefix("pooling_mode_") for key, on in pooling.values.items() if on is True]
     flagged = [mode for mode, flag in _POOLINGS.items() if flag in flags]
-    flagged += [flag for flag in flags if flag in ("weightedmean_tokens", "lasttoken")]
+    flagged += [flag for flag in flags if flag == "weightedmean_tokens"]
     modes = pooling.get("pooling_mode", (str, list), flagged)
     modes = [
         Settings({"pooling_mode": mode}, files.POOLING).choice("pooling_mode", _POOLINGS)
@@ -74,6 +76,9 @@ def pool(mode: str, x: jax.Array, mask: jax.Array, first: int) -> jax.Array:
     """Reduces `[B, T, features]` over the tokens in `mask`, which start at `first`."""
     if mode == "cls":
         return jnp.take(x, first, axis=1, mode="clip")
+    if mode == "lasttoken":
+        last = jnp.max(jnp.where(mask, positions_of(mask), 0), axis=1)
+        return jnp.take_along_axis(x, last[:, None, None], axis=1)[:, 0]
     if mode == "max":
         return jnp.max(x, axis=1, where=mask[..., None], initial=jnp.finfo(x.dtype).min)
     count = jnp.maximum(mask.sum(axis=1, keepdims=True, dtype=x.dtype), 1)

@@ -8,7 +8,10 @@ from typing import Any
 import numpy as np
 
 from bitfold.models.base import Model
+from bitfold.models.encoders.decoder_states import DecoderStates
 from bitfold.models.encoders.encoder import Encoder, TextEncoder
+from bitfold.models.encoders.pooling import with_pooling
+from bitfold.models.language_model import LanguageModel
 from bitfold.transform import Quantized
 from bitfold.transform.wrappers.quantized import unwrapped
 
@@ -19,8 +22,13 @@ def embed(encoder: Model | Quantized, inputs: Iterable[Any]) -> np.ndarray:
     """Returns a vector for each text or image, as `[inputs, features]`.
 
     A text's states are pooled and normalized as its sentence-transformers folder says, and
-    otherwise averaged.
+    otherwise averaged. A language model gives its last token's instead.
     """
+    if isinstance(lm := unwrapped(encoder), LanguageModel):
+        states = with_pooling(DecoderStates.of(lm.config), lm.side_files)
+        encoder = TextEncoder(
+            states, {name: lm.params[name] for name in states.shapes()}, lm.tokenizer
+        )
     model = _unwrap(encoder)
     if model.labels:
         raise ValueError("This model has a classification head. Use classify, or call the model.")

@@ -33,12 +33,12 @@ class Bert(TransformerEncoder, TextEncoderFamily):
         down="output.dense",
         mlp_norm="output.LayerNorm",
     )
-    _pooler_activation = staticmethod(jnp.tanh)
+    _pooler_activation, _classifier = staticmethod(jnp.tanh), "classifier"
 
     @classmethod
     def read(cls, settings: Settings) -> Self:
         return cls(
-            **_read_text_sizes(settings),
+            **read_text_sizes(settings),
             **read_stack(settings),
             epsilon=settings.number("layer_norm_eps", 1e-12),
             segments=settings.size("type_vocab_size", 2),
@@ -55,28 +55,48 @@ class Bert(TransformerEncoder, TextEncoderFamily):
     def shapes(self) -> Shapes:
         hidden = self.hidden_size
         norm = with_biases({f"{self.prefix}embeddings.LayerNorm": (hidden,)})
-        head: Shapes = {self._pooler: (hidden, hidden), "classifier": (hidden, len(self.labels))}
+        head: Shapes = {
+            self._pooler: (hidden, hidden),
+            self._classifier: (hidden, len(self.labels)),
+        }
         body = self._embedding_shapes() | norm | self._stack_shapes()
         return body | with_biases(head) if self.labels else body
 
     def hidden_states(
         self, params: Params, ids: jax.Array, mask: jax.Array, segments: jax.Array
     ) -> jax.Array:
-        tables = [params[name] for name in self.embeddings]
-        first, *others = map(embed, tables, (ids, positions_of(ids), segments))
-        norm = f"{self.prefix}embeddings.LayerNorm"
-        return self._stack(params, layer_norm(params, norm, sum(others, first), self.epsilon), mask)
+        return self._stack(params, self._embed(params, ids, mask, segments), mask)
 
     def classify(self, params: Params, states: jax.Array) -> jax.Array:
         pooled = self._pooler_activation(linear(params, self._pooler, states[:, :1]))
-        return linear(params, "classifier", pooled)[:, 0]
+        return linear(params, self._classifier, pooled)[:, 0]
+
+    def _embed(
+        self, params: Params, ids: jax.Array, mask: jax.Array, segments: jax.Array
+    ) -> jax.Array:
+        tables = [params[name] for name in self._embedding_shapes()]
+        first, *others = map(embed, tables, (ids, self._positions(ids, mask), segments))
+        return layer_norm(
+            params, f"{self.prefix}embeddings.LayerNorm", sum(others, first), self.epsilon
+        )
+
+    def _positions(self, ids: jax.Array, mask: jax.Array) -> jax.Array:
+        return positions_of(ids)
+
+    @property
+    def _position_count(self) -> int:
+        return self.context
 
     @property
     def _pooler(self) -> str:
         return f"{self.prefix}pooler.dense"
 
     def _embedding_shapes(self) -> Shapes:
-        entries = {"word": self.vocabulary, "position": self.context, "token_type": self.segments}
+        entries = {
+            "word": self.vocabulary,
+            "position": self._position_count,
+            "token_type": self.segments,
+        }
         return {
             f"{self.prefix}embeddings.{kind}_embeddings.weight": (self.hidden_size, count)
             for kind, count in entries.items()
@@ -100,10 +120,10 @@ class DistilBert(Bert):
     @classmethod
     def read(cls, settings: Settings) -> Self:
         stack = read_stack(settings, "n_layers", "dim", "hidden_dim", "n_heads", "activation")
-        return cls(**_read_text_sizes(settings), **stack, epsilon=1e-12)
+        return cls(**read_text_sizes(settings), **stack, epsilon=1e-12)
 
 
-def _read_text_sizes(settings: Settings) -> dict[str, Any]:
+def read_text_sizes(settings: Settings) -> dict[str, Any]:
     settings.choice("position_embedding_type", ["absolute"], "absolute")
     if settings.get("is_decoder", bool, False):
         raise ValueError(f"{CONFIG} has is_decoder = true. BERT runs only as an encoder.")

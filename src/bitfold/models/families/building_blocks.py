@@ -51,7 +51,10 @@ def embed(table: jax.Array, ids: jax.Array) -> jax.Array:
 
 def linear(params: Params, name: str, x: jax.Array) -> jax.Array:
     """Multiplies `x` by `<name>.weight`, and adds `<name>.bias` if `params` has one."""
-    y = x @ params[f"{name}.weight"].astype(jnp.float32)
+    return _with_bias(params, name, x @ params[f"{name}.weight"].astype(jnp.float32))
+
+
+def _with_bias(params: Params, name: str, y: jax.Array) -> jax.Array:
     bias = params.get(f"{name}.bias")
     return y if bias is None else y + jax.lax.broadcast_to_rank(bias, y.ndim)
 
@@ -91,10 +94,8 @@ def rms_norm(params: Params, name: str, x: jax.Array, epsilon: float) -> jax.Arr
 
 
 def layer_norm(params: Params, name: str, x: jax.Array, epsilon: float) -> jax.Array:
-    """As `rms_norm` of `x` less its mean, and adds `<name>.bias`."""
-    centred = x - _row_means(x)
-    bias = jax.lax.broadcast_to_rank(params[f"{name}.bias"], x.ndim)
-    return rms_norm(params, name, centred, epsilon) + bias
+    """As `rms_norm` of `x` less its mean, and adds `<name>.bias` if `params` has one."""
+    return _with_bias(params, name, rms_norm(params, name, x - _row_means(x), epsilon))
 
 
 def positions_of(x: jax.Array) -> jax.Array:

@@ -30,6 +30,7 @@ class SupportsGguf(DecoderFamily):
     """Goes to and from llama.cpp's files. The gguf package translates the tensors' names."""
 
     gguf_architecture: ClassVar[str]
+    gguf_has_experts: ClassVar[bool] = False  # Llama and Mixtral share an architecture.
 
     @abc.abstractmethod
     def gguf_obstacle(self) -> str | None:

@@ -5,18 +5,17 @@ from typing import Any, Self
 
 import jax
 
-from bitfold.models.families.building_blocks import ACTIVATIONS, Params, linear, rms_norm
+from bitfold.models.families.building_blocks import ACTIVATIONS, Params, linear
 from bitfold.models.families.kv_cache import KvCache
 from bitfold.models.families.llama_base import (
     ATTENTION,
-    MLP,
     LlamaBase,
     read_biases,
     read_sizes,
     read_windows,
 )
 from bitfold.models.families.protocol import Positions
-from bitfold.models.families.rope import Rope, Rotation
+from bitfold.models.families.rope import Rope, Rotation, read_ropes
 from bitfold.models.metadata.settings import Settings
 
 _DEFAULTS = {  # transformers' own. Published configs leave some of them out.
@@ -41,7 +40,7 @@ class Gemma3(LlamaBase):
         "pre_feedforward_layernorm",
         "post_feedforward_layernorm",
     )
-    normalizes_heads = True
+    normalizes_heads = norms_add_one = True
     fits_float16 = False
 
     @classmethod
@@ -75,35 +74,17 @@ class Gemma3(LlamaBase):
         mixed, state = self._attention(index, params, h, state, positions)
         x += self._norm(params, "post_attention_layernorm", linear(params, ATTENTION.output, mixed))
         h = self._norm(params, "pre_feedforward_layernorm", x)
-        y = linear(params, MLP.output, self._mlp(params, h))
+        y = self._feed_forward(params, h)
         return x + self._norm(params, "post_feedforward_layernorm", y), state
-
-    def _norm(self, params: Params, name: str, x: jax.Array) -> jax.Array:
-        """The checkpoint holds each norm's weight less 1."""
-        return rms_norm({f"{name}.weight": 1 + params[f"{name}.weight"]}, name, x, self.epsilon)
 
 
 def _read_ropes(settings: Settings, head_size: int) -> dict[str, Any]:
     """Newer files have RoPE's parameters by layer type. Older ones have keys at the top level."""
-    by_type = settings.section("rope_parameters", {})
-
-    def read(layer_type: str, base: float, scaling: dict[str, Any]) -> Rope:
-        own = (
-            {"rope_type": "default"}
-            if not by_type.has(layer_type)
-            else by_type.get(layer_type, dict)
-        )
-        values = {
-            "rope_parameters": own | scaling,
-            "rope_theta": base,
-            "max_position_embeddings": settings.size("max_position_embeddings"),
-        }
-        return Rope.read(Settings(values), head_size)
-
-    scaling = settings.get("rope_scaling", dict, {})
-    ropes = {
-        "rope": read("full_attention", settings.number("rope_theta", 1e6), scaling),
-        "local_rope": read("sliding_attention", settings.number("rope_local_base_freq", 1e4), {}),
+    usual = {
+        "full_attention": (
+            settings.number("rope_theta", 1e6),
+            settings.get("rope_scaling", dict, {}),
+        ),
+        "sliding_attention": (settings.number("rope_local_base_freq", 1e4), {}),
     }
-    by_type.refuse_unknown("")
-    return ropes
+    return dict(zip(("rope", "local_rope"), read_ropes(settings, head_size, usual), strict=True))

@@ -24,53 +24,103 @@ class LlamaBase(TransformerDecoder):
     biased: tuple[str, ...] = ()  # The projections that have a bias.
     block_norms: ClassVar[tuple[str, ...]] = ("input_layernorm", "post_attention_layernorm")
     normalizes_heads: ClassVar[bool] = False  # Queries and keys have a norm before RoPE.
+    norms_add_one: ClassVar[bool] = False  # The checkpoint holds each norm's weight less 1.
     sublayers = ATTENTION, MLP
 
-    def body_shapes(self) -> Shapes:
-        hidden, inner = self.hidden_size, self.intermediate_size
-        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        matrices = {
-            "self_attn.q_proj": (hidden, queries),
-            "self_attn.k_proj": (hidden, keys),
-            "self_attn.v_proj": (hidden, keys),
-            "self_attn.o_proj": (queries, hidden),
-            "mlp.gate_proj": (hidden, inner),
-            "mlp.up_proj": (hidden, inner),
-            "mlp.down_proj": (inner, hidden),
-        }
-        block: Shapes = {f"{name}.weight": (hidden,) for name in self.block_norms}
-        for name, shape in matrices.items():
-            block[f"{name}.weight"] = shape
-            if name in self.biased:
-                block[f"{name}.bias"] = shape[1:]
-        if self.normalizes_heads:
-            block |= {f"self_attn.{name}_norm.weight": (self.head_size,) for name in "qk"}
-        return self._for_each_layer(block) | {"norm.weight": (hidden,)}
+    def __post_init__(self) -> None:
+        if self.rope.context:
+            object.__setattr__(self, "context", min(self.context, self.rope.context))
 
-    def precompute(self, index: int, positions: jax.Array) -> Rotation:
+    def body_shapes(self) -> Shapes:
+        shapes: Shapes = {}
+        for index in range(self.layers):
+            block: Shapes = {f"{name}.weight": (self.hidden_size,) for name in self.block_norms}
+            block |= self._attention_shapes(index) | self._mlp_shapes(index)
+            shapes |= {f"{self.layers_name}.{index}.{name}": block[name] for name in block}
+        return shapes | {"norm.weight": (self.hidden_size,)}
+
+    def block(
+        self, index: int, params: Params, x: jax.Array, state: Any, positions: Positions
+    ) -> tuple[jax.Array, Any]:
+        h = self._norm(params, "input_layernorm", x)
+        mixed, state = self._attention(index, params, h, state, positions)
+        x += self._to_residual(linear(params, ATTENTION.output, mixed))
+        h = self._norm(params, "post_attention_layernorm", x)
+        return x + self._to_residual(self._feed_forward(params, h)), state
+
+    def precompute(self, index: int, positions: jax.Array) -> Rotation | None:
         return self.rope.rotation(positions)
 
     def final_norm(self, params: Params, x: jax.Array) -> jax.Array:
         return self._norm(params, self.prefix + "norm", x)
 
     def _norm(self, params: Params, name: str, x: jax.Array) -> jax.Array:
+        if self.norms_add_one:
+            params = {f"{name}.weight": 1 + params[f"{name}.weight"]}
         return rms_norm(params, name, x, self.epsilon)
+
+    def _to_residual(self, y: jax.Array) -> jax.Array:
+        return y
+
+    def _linear_shapes(self, matrices: Shapes) -> Shapes:
+        shapes: Shapes = {}
+        for name, shape in matrices.items():
+            shapes[f"{name}.weight"] = shape
+            if name in self.biased:
+                shapes[f"{name}.bias"] = shape[1:]
+        return shapes
+
+    def _attention_shapes(self, index: int) -> Shapes:
+        hidden, queries = self.hidden_size, self.heads * self.head_size
+        shapes = self._linear_shapes(self._qkv_shapes() | {ATTENTION.output: (queries, hidden)})
+        norms = "qk" if self.normalizes_heads else ""
+        return shapes | {f"self_attn.{name}_norm.weight": (self.head_size,) for name in norms}
+
+    def _qkv_shapes(self) -> Shapes:
+        heads = zip(ATTENTION.inputs, (self.heads, self.kv_heads, self.kv_heads), strict=True)
+        return {name: (self.hidden_size, count * self.head_size) for name, count in heads}
+
+    def _mlp_shapes(self, index: int) -> Shapes:
+        return self._linear_shapes(
+            gated_mlp_shapes("mlp", self.hidden_size, self.intermediate_size)
+        )
+
+    def _qkv(self, params: Params, h: jax.Array) -> Sequence[jax.Array]:
+        return [linear(params, name, h) for name in ATTENTION.inputs]
 
     def _attention(
         self, index: int, params: Params, h: jax.Array, cache: KvCache | None, positions: Positions
     ) -> tuple[jax.Array, KvCache | None]:
         """Takes normalized states, and stops before the output projection. So does `_mlp`."""
-        projected = [linear(params, name, h) for name in ATTENTION.inputs]
-        q, k, v = [y.reshape(*h.shape[:2], -1, self.head_size) for y in projected]
+        return self._attend_heads(index, params, self._qkv(params, h), cache, positions)
+
+    def _attend_heads(
+        self,
+        index: int,
+        params: Params,
+        qkv: Sequence[jax.Array],
+        cache: KvCache | None,
+        positions: Positions,
+    ) -> tuple[jax.Array, KvCache | None]:
+        q, k, v = [y.reshape(*y.shape[:2], -1, self.head_size) for y in qkv]
         if self.normalizes_heads:
             q = self._norm(params, "self_attn.q_norm", q)
             k = self._norm(params, "self_attn.k_norm", k)
-        q, k = Rope.apply(q, positions.shared), Rope.apply(k, positions.shared)
+        if positions.shared is not None:
+            q, k = Rope.apply(q, positions.shared), Rope.apply(k, positions.shared)
         return self._attend(index, [q, k, v], cache, positions)
 
-    def _mlp(self, params: Params, h: jax.Array) -> jax.Array:
-        gate, up = (linear(params, name, h) for name in MLP.inputs)
+    def _mlp(self, params: Params, h: jax.Array, name: str = "mlp") -> jax.Array:
+        gate, up = (linear(params, f"{name}.{part}_proj", h) for part in ("gate", "up"))
         return ACTIVATIONS[self.activation](gate) * up
+
+    def _feed_forward(self, params: Params, h: jax.Array) -> jax.Array:
+        return linear(params, MLP.output, self._mlp(params, h))
+
+
+def gated_mlp_shapes(name: str, hidden: int, inner: int) -> Shapes:
+    inputs: Shapes = {f"{name}.{part}_proj": (hidden, inner) for part in ("gate", "up")}
+    return inputs | {f"{name}.down_proj": (inner, hidden)}
 
 
 def read_sizes(settings: Settings) -> dict[str, Any]:

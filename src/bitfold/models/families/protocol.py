@@ -63,6 +63,18 @@ class Family(abc.ABC):
         """Names the matrices that have a column for each token."""
         return self.embeddings[:1]
 
+    @property
+    def float_matrices(self) -> tuple[str, ...]:
+        """Names small matrices whose errors cost too much to pack them, such as routers."""
+        return ()
+
+    def arrange(self, tensors: Params) -> Params:
+        """Turns the tensors of a float checkpoint into those of `shapes`, where names cannot.
+
+        This is the place to stack experts, or to drop what does not run. It must copy nothing.
+        """
+        return tensors
+
     def is_transposed(self, name: str) -> bool:
         """Whether the checkpoint has this matrix or kernel outputs first, as PyTorch does."""
         return True

@@ -2,8 +2,6 @@
 
 from typing import ClassVar
 
-import numpy as np
-
 from bitfold.models.families.llama import Llama
 from bitfold.models.families.llama_base import ATTENTION, read_biases, read_windows
 from bitfold.models.metadata.settings import Settings
@@ -13,6 +11,7 @@ _DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "slidi
 
 class _Qwen(Llama):
     gguf_rope_kinds = "default", "linear"
+    gguf_interleaves_heads = False
 
     @staticmethod
     def _read_windows(settings: Settings, layers: int) -> tuple[int | None, ...]:
@@ -21,9 +20,6 @@ class _Qwen(Llama):
             return (None,) * layers
         first = settings.get("max_window_layers", int, 28)
         return read_windows(settings, [index >= first for index in range(layers)])
-
-    def gguf_output_order(self, name: str, outputs: int) -> np.ndarray | None:
-        return None  # For Qwen, llama.cpp's RoPE pairs features as transformers does.
 
 
 class Qwen2(_Qwen):

@@ -3,7 +3,9 @@
 import dataclasses
 import inspect
 import pkgutil
+import re
 
+from bitfold.models.families.building_blocks import Params
 from bitfold.models.families.protocol import (
     DecoderFamily,
     EncoderFamily,
@@ -18,12 +20,25 @@ from bitfold.models.metadata.settings import Settings
 _FAMILIES: dict[str, str | type[Family]] = {
     "llama": "llama:Llama",
     "mistral": "llama:Mistral",
+    "ministral": "llama:Mistral",
+    "mixtral": "mixtures:Mixtral",
+    "smollm3": "smollm3:SmolLM3",
+    "granite": "granite:Granite",
+    "granitemoe": "granite:GraniteMoe",
+    "phi3": "phi3:Phi3",
     "qwen2": "qwen:Qwen2",
     "qwen3": "qwen:Qwen3",
+    "qwen3_moe": "mixtures:Qwen3Moe",
+    "qwen3_5_text": "qwen3_5:Qwen35",
+    "qwen3_5_moe_text": "qwen3_5:Qwen35Moe",
     "gemma3_text": "gemma3:Gemma3",
     "gpt2": "gpt2:Gpt2",
     "bert": "bert:Bert",
     "distilbert": "bert:DistilBert",
+    "roberta": "roberta:Roberta",
+    "xlm-roberta": "roberta:XlmRoberta",
+    "mpnet": "roberta:MpNet",
+    "modernbert": "modernbert:ModernBert",
     "vit": "vit:Vit",
     "resnet": "resnet:ResNet",
 }
@@ -74,6 +89,32 @@ def register(model_type: str, family: type[Family]) -> None:
     if missing := sorted(family.__abstractmethods__):
         raise TypeError(f"{family.__name__} lacks {', '.join(missing)}. Define them.")
     _FAMILIES[model_type] = family
+
+
+def text_model(settings: Settings) -> Settings:
+    """Returns the config.json of a multimodal model's language model, and any other as it is."""
+    model_type = settings.get("model_type", str)
+    if model_type in _FAMILIES or f"{model_type}_text" not in _FAMILIES:
+        return settings
+    text = settings.get("text_config", dict) | {"model_type": f"{model_type}_text"}
+    shared = (
+        "bos_token_id",
+        "eos_token_id",
+        "pad_token_id",
+        "quantization_config",
+        "tie_word_embeddings",
+    )
+    return Settings(text | {key: settings.values[key] for key in shared if settings.has(key)})
+
+
+def text_tensors(tensors: Params) -> Params:
+    """Returns a multimodal checkpoint's language model, under the names that it has alone."""
+    found = {}
+    for name, tensor in tensors.items():
+        if match := re.fullmatch(r"(model\.)?language_model\.(model\.)?(.*)|(lm_head\..*)", name):
+            rest = match[3] or match[4]
+            found[rest if rest.startswith("lm_head.") else f"model.{rest}"] = tensor
+    return found
 
 
 def model_types() -> list[str]:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,23 +21,28 @@ Rotation = tuple[jax.Array, jax.Array]
 class Rope:
     """Rotary positions: pair `i` of a head of size H turns by `base**(-2i/H) / divisors[i]`.
 
-    As in transformers, feature `i` is paired with feature `i + H / 2`.
+    As in transformers, feature `i` is paired with feature `i + H / 2`. If there are too few
+    divisors, H is twice their number, and the rest of a head stays as it is.
+
+    Attributes:
+      context: For a kind whose angles change with the length, the most tokens before they do.
     """
 
     kind: str
     base: float
     divisors: tuple[float, ...]
     amplitude: float = 1.0
+    context: int | None = None
 
     @staticmethod
-    def read(settings: Settings, head_size: int) -> "Rope":
+    def read(settings: Settings, head_size: int, may_be_partial: bool = False) -> "Rope":
         """Reads `rope_parameters` from a config.json, or its older spellings."""
         if head_size % 2 or head_size > _WIDEST_HEAD:
             raise ValueError(
                 f"{CONFIG} gives heads of size {head_size}, and RoPE needs an even size, "
                 f"of at most {_WIDEST_HEAD}."
             )
-        return _read(settings, head_size // 2)
+        return _read(settings, head_size, may_be_partial)
 
     def rotation(self, positions: jax.Array) -> Rotation:
         """Returns cosines and sines for positions `[B, T]` and each half, `[2, B, T, 1, H / 2]`."""
@@ -52,16 +59,37 @@ class Rope:
     @staticmethod
     def apply(x: jax.Array, rotation: Rotation) -> jax.Array:
         """Rotates queries or keys `[B, T, heads, H]`."""
-        (cos, sin), halves = rotation, jnp.split(x, 2, axis=-1)
+        cos, sin = rotation
+        *halves, rest = jnp.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
         # XLA vectorizes a concatenation, but not a flip or a roll.
-        return jnp.concatenate([halves[i] * cos[i] + halves[1 - i] * sin[i] for i in (0, 1)], -1)
+        turned = [halves[i] * cos[i] + halves[1 - i] * sin[i] for i in (0, 1)]
+        return jnp.concatenate([*turned, rest], -1)
+
+
+def read_ropes(
+    settings: Settings, head_size: int, usual: Mapping[str, tuple[float, dict[str, Any]]]
+) -> list[Rope]:
+    """Reads a `Rope` for each layer type, given the base and the scaling that older files imply."""
+    by_type = settings.section("rope_parameters", {})
+
+    def read(layer_type: str, base: float, scaling: dict[str, Any]) -> Rope:
+        values = {
+            "rope_parameters": by_type.get(layer_type, dict, {"rope_type": "default"}) | scaling,
+            "rope_theta": base,
+            "max_position_embeddings": settings.size("max_position_embeddings"),
+        }
+        return Rope.read(Settings(values), head_size)
+
+    ropes = [read(layer_type, *implied) for layer_type, implied in usual.items()]
+    by_type.refuse_unknown("")
+    return ropes
 
 
 def _plain_frequencies(base: float, pairs: int) -> np.ndarray:
     return base ** (-np.arange(pairs) / pairs)
 
 
-def _read(settings: Settings, pairs: int) -> Rope:
+def _read(settings: Settings, head_size: int, may_be_partial: bool) -> Rope:
     # Old files have `rope_scaling`, which wins, and keep some of its keys at the top level.
     old, new = settings.section("rope_scaling", {}), settings.section("rope_parameters", {})
     rope = old if old.values else new
@@ -73,27 +101,35 @@ def _read(settings: Settings, pairs: int) -> Rope:
     )
     # For this key alone, transformers lets the top level win.
     key, longest = "original_max_position_embeddings", settings.size("max_position_embeddings")
-    result = _scaled_rope(rope, pairs, settings.number(key, rope.number(key, longest)))
-    rope.warn_of_unknown("type factor finetuned mscale mscale_all_dim")
+    if not may_be_partial:
+        rope.require("partial_rotary_factor", 1.0)
+    if (
+        not 0
+        < (pairs := int(head_size * rope.number("partial_rotary_factor", 1)) // 2)
+        <= head_size // 2
+    ):
+        raise ValueError(f"{CONFIG} has a partial_rotary_factor that fits no head. Correct it.")
+    result = _scaled_rope(rope, pairs, settings.number(key, rope.number(key, longest)), longest)
+    # Sections for the axes of images make no difference to text.
+    rope.warn_of_unknown("type factor finetuned mscale mscale_all_dim mrope_*")
     return result
 
 
-def _scaled_rope(rope: Settings, pairs: int, context: float) -> Rope:
-    """`context` is the length that the model was trained on before it was scaled."""
-    rope.require("partial_rotary_factor", 1.0)
-    kind = rope.choice("rope_type", ("default", "linear", "llama3", "longrope", "yarn"), "default")
+def _scaled_rope(rope: Settings, pairs: int, context: float, longest: int) -> Rope:
+    """`context` is the length that the model was trained on before it was scaled to `longest`."""
+    kinds = "default", "dynamic", "linear", "llama3", "longrope", "yarn"
+    kind = rope.choice("rope_type", kinds, "default")
     if (base := rope.number("rope_theta", 10000.0)) <= 1:
         raise ValueError(f"{CONFIG} has rope_theta = {base}, which must be above 1. Correct it.")
-    if kind == "default":
-        return Rope(kind, base, (1.0,) * pairs)
+    if kind in ("default", "dynamic"):  # The two differ only past the context.
+        return Rope("default", base, (1.0,) * pairs)
     if kind == "longrope":
-        divisors = rope.numbers("short_factor")
-        if len(divisors) != pairs or divisors != rope.numbers("long_factor"):
-            raise ValueError(
-                f"{CONFIG} has longrope, which is supported only if short_factor and long_factor "
-                f"are the same {pairs} numbers."
-            )
-        return Rope(kind, base, divisors, rope.number("attention_factor"))
+        short, long = rope.numbers("short_factor"), rope.numbers("long_factor")
+        if not len(short) == len(long) == pairs:
+            raise ValueError(f"{CONFIG} needs a short_factor and a long_factor of {pairs} numbers.")
+        growth = math.log(max(rope.number("factor", longest / context), 1), max(context, 2))
+        amplitude = rope.number("attention_factor", math.sqrt(1 + growth))
+        return Rope(kind, base, short, amplitude, None if short == long else int(context))
     factor = rope.number("factor")
     if kind == "linear":
         return Rope(kind, base, (factor,) * pairs)

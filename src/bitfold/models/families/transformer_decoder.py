@@ -3,6 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Hashable
+from typing import ClassVar
 
 import jax
 
@@ -22,6 +23,7 @@ class TransformerDecoder(DecoderFamily):
     activation: str
     windows: tuple[int | None, ...]  # For each layer, how many keys a query sees. None is all.
     attention_scales: tuple[float, ...]  # For each layer.
+    gguf_holds_attention_scale: ClassVar[bool] = False
 
     mlp_width = property(operator.attrgetter("intermediate_size"))  # Its name in version 0.1.
 
@@ -44,7 +46,9 @@ class TransformerDecoder(DecoderFamily):
     def _gguf_obstacle(self, *activations: str) -> str | None:
         if self.activation not in activations:
             return f"the activation {self.activation}: llama.cpp always uses {activations[0]}"
-        if set(self.attention_scales) != {self.head_size**-0.5}:
+        if not self.gguf_holds_attention_scale and set(self.attention_scales) != {
+            self.head_size**-0.5
+        }:
             return "its scaling of attention: llama.cpp has no setting for it"
         return None
 

@@ -1,4 +1,4 @@
-"""The stack of blocks that BERT, DistilBERT and ViT share, under different names."""
+"""The stack of blocks that BERT, its relatives and ViT share, under different names."""
 
 import dataclasses
 import functools
@@ -55,25 +55,40 @@ class TransformerEncoder(EncoderFamily):
             del block[f"{name}.bias"]
         return {layer + name: block[name] for layer in self._layer_prefixes() for name in block}
 
-    def _stack(self, params: Params, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
-        """Runs the blocks on `[B, T, hidden_size]`. Only tokens whose mask is true are seen."""
+    def _stack(
+        self,
+        params: Params,
+        x: jax.Array,
+        mask: jax.Array | None = None,
+        bias: jax.Array | None = None,
+    ) -> jax.Array:
+        """Runs the blocks on `[B, T, hidden_size]`. Only tokens whose mask is true are seen.
+
+        `bias` `[1, heads, T, T]` is added to attention's scores.
+        """
         mask = None if mask is None else mask[:, None, None]
         for prefix in self._layer_prefixes():
-            x = self._block(scope(params, prefix), x, mask)
+            x = self._block(scope(params, prefix), x, mask, bias)
         return x
 
     def _layer_prefixes(self) -> list[str]:
         return [f"{self.prefix}{self.names.layers}.{index}." for index in range(self.layers)]
 
     @functools.partial(jax.jit, static_argnums=0)  # So that it is traced once, not once a layer.
-    def _block(self, params: Params, x: jax.Array, mask: jax.Array | None) -> jax.Array:
+    def _block(
+        self, params: Params, x: jax.Array, mask: jax.Array | None, bias: jax.Array | None
+    ) -> jax.Array:
         names = self.names
 
         def attention(x: jax.Array) -> jax.Array:
             q, k, v = (
                 linear(params, n, x).reshape(*x.shape[:2], self.heads, -1) for n in names.qkv
             )
-            return linear(params, names.output, ops.attention(q, k, v, mask).reshape(x.shape))
+            if bias is None:
+                y = ops.attention(q, k, v, mask)
+            else:  # The replay finds this one too, and gives it to the kernel.
+                y = jax.nn.dot_product_attention(q, k, v, bias, mask)
+            return linear(params, names.output, y.reshape(x.shape))
 
         def mlp(x: jax.Array) -> jax.Array:
             hidden = ACTIVATIONS[self.activation](linear(params, names.up, x))

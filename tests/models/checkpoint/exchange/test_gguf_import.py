@@ -142,6 +142,22 @@ def test_a_split_is_known_by_each_of_its_names(int4_gguf, name, words, start, tm
 
 
 HUGE_HEADS = {f"llama.attention.{part}_length": 2**30 for part in ("key", "value")}
+
+
+def test_a_file_in_several_parts_opens_from_the_first(int4_gguf, tmp_path):
+    names, ids = [tensor.name for tensor in gguf.GGUFReader(int4_gguf).tensors], random_ids(1, 9)
+    parts = [tmp_path / f"m-{number:05}-of-00003.gguf" for number in (1, 2, 3)]
+    for index, part in enumerate(parts):
+        others = dict.fromkeys({*names} - {*names[index::3]})
+        rewrite_gguf(int4_gguf, part, {"split.count": 3, "split.no": index}, others)
+    np.testing.assert_array_equal(models.load(parts[0])(ids), models.load(int4_gguf)(ids))
+    with pytest.raises(ValueError, match="Give the first, whose name ends in -00001-of-00003"):
+        models.load(parts[1])
+    parts[2].unlink()
+    with pytest.raises(FileNotFoundError, match=r"m-00003-of-00003\.gguf is missing"):
+        models.load(parts[0])
+
+
 NORM = np.ones(96, np.float32), Type.F32
 
 
@@ -149,8 +165,9 @@ NORM = np.ones(96, np.float32), Type.F32
     ("metadata", "tensors", "message"),
     [
         ({"general.architecture": "mamba"}, {}, "'mamba', which is not supported"),
-        ({"split.count": 3}, {}, "--merge"),
-        ({"llama.expert_count": 8}, {}, "experts"),
+        ({"split.count": 3}, {}, "one of 3 parts. Give the first"),
+        ({"llama.expert_count": 8}, {}, "no expert_used_count"),
+        ({"general.architecture": "qwen2", "qwen2.expert_count": 8}, {}, "has experts, unlike"),
         ({"llama.block_count": 2**30}, {}, "At most 4096"),
         ({"llama.block_count": 3}, {}, "no tensor model.layers.2"),
         ({"llama.block_count": "2"}, {}, "block_count = '2', of the wrong type"),

@@ -44,6 +44,10 @@ def peer_logits(peer, ids):
         ("qwen2", {"tie_word_embeddings": True}),
         ("qwen3", {}),
         ("gpt2", {}),
+        *(
+            (name, VARIANTS[name])
+            for name in ("granite", "granitemoe", "mixtral", "qwen3_moe", "smollm3")
+        ),
     ],
 )
 def test_llama_cpp_gives_our_logits(family, settings, tmp_path):

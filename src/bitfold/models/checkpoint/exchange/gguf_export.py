@@ -63,10 +63,14 @@ def _tensors(config: SupportsGguf, params: Params) -> Iterator[Tensor]:
     for source, w in params.items():
         name = names[source]
         order = config.gguf_output_order(name, w.shape[-1])
-        needs_float32 = w.ndim < 2 or source in config.embeddings[1:]
+        needs_float32 = w.ndim < 2 or source in (*config.embeddings[1:], *config.float_matrices)
         if needs_float32 and isinstance(w, QArray):
             w = w.dequantize(np.float32)
         float_type = gguf.GGMLQuantizationType["F32" if needs_float32 else "F16"]
+        if name.endswith(gguf_names.EXPERT_GATES):
+            order, values = np.split(np.arange(w.shape[-1]), 2)
+            other = name.replace(gguf_names.EXPERT_GATES, gguf_names.EXPERT_VALUES)
+            yield Tensor(other, source, w, values, float_type)
         yield Tensor(name, source, w, order, float_type)
     for name, values in config.gguf_extra_tensors().items():
         yield Tensor(name, name, values)

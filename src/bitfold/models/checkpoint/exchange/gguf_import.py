@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -44,11 +45,11 @@ _NEUTRAL_IN_ARCHITECTURE = {
 class GgufModel:
     """Parses the header at once, and leaves the tensors until they are asked for."""
 
-    def __init__(self, data: np.ndarray) -> None:
-        metadata, self._stored = read_gguf(data)
+    def __init__(self, path: Path, read_bytes: Callable[[Path], np.ndarray]) -> None:
+        metadata, self._stored = read_gguf(read_bytes(path))
         settings = Settings(metadata, _HEADER)
-        if settings.get("split.count", int, 1) > 1:
-            raise ValueError("It is one of several parts. Join them with llama-gguf-split --merge.")
+        for part in _later_parts(path, settings):
+            self._stored = _with_part(self._stored, part, read_bytes)
         vocabulary_files, special_ids = read_vocabulary(settings)
         values = _config(settings, self._stored) | special_ids
         architecture = settings.get("general.architecture", str)
@@ -69,7 +70,7 @@ class GgufModel:
             gguf_names.HEAD: config.head_name,
         }
         tensors = {}
-        for name, stored in self._stored.items():
+        for name, stored in _with_experts_joined(self._stored, imported):
             if name in tables:
                 tensors[tables[name]] = _decode(name, stored, None, imported)
             elif name in sources:
@@ -78,6 +79,53 @@ class GgufModel:
             elif name not in config.gguf_extra_tensors():
                 raise ValueError(f"It has a tensor {name}, for which {config.family} has no place.")
         return tensors
+
+
+def _later_parts(first: Path, settings: Settings) -> Iterator[Path]:
+    """Yields the other files of a model, as llama-gguf-split names them."""
+    if (count := settings.get("split.count", int, 1)) <= 1:
+        return
+    stem = first.name.removesuffix(ending := f"-00001-of-{count:05}.gguf")
+    if settings.get("split.no", int, 0) or stem == first.name:
+        raise ValueError(
+            f"It is one of {count} parts. Give the first, whose name ends in {ending}."
+        )
+    yield from (first.with_name(f"{stem}-{n:05}-of-{count:05}.gguf") for n in range(2, count + 1))
+
+
+def _with_part(
+    tensors: dict[str, Stored], part: Path, read_bytes: Callable[[Path], np.ndarray]
+) -> dict[str, Stored]:
+    if not part.is_file():
+        raise FileNotFoundError(f"{part} is missing. Put all parts of the model in one folder.")
+    try:
+        _, own = read_gguf(read_bytes(part))
+    except ValueError as error:
+        raise ValueError(f"Its part {part.name} cannot be read. {error}") from None
+    if repeated := own.keys() & tensors.keys():
+        raise ValueError(f"Its part {part.name} repeats {min(repeated)}. Download it again.")
+    return tensors | own
+
+
+def _with_experts_joined(
+    tensors: Mapping[str, Stored], imported: Imported
+) -> Iterator[tuple[str, Stored]]:
+    gates, values = gguf_names.EXPERT_GATES, gguf_names.EXPERT_VALUES
+    for name, stored in tensors.items():
+        if name.endswith(gates):
+            other = tensors.get(name.replace(gates, values))
+            if (
+                other is None
+                or stored.rows.ndim != 3
+                or other.rows.shape[:-1] != stored.rows.shape[:-1]
+            ):
+                raise ValueError(f"Its {name} needs a tensor {values} of the same 3 dimensions.")
+            if other.kind != stored.kind:
+                imported.note(f"converted from {stored.kind.name} and {other.kind.name} to int8")
+                stored, other = stored.as_int8(), other.as_int8()
+            yield name, Stored(stored.kind, np.concatenate([stored.rows, other.rows], axis=1))
+        elif not (name.endswith(values) and name.replace(values, gates) in tensors):
+            yield name, stored
 
 
 def _decode(name: str, stored: Stored, order: np.ndarray | None, imported: Imported) -> Any:
@@ -94,18 +142,22 @@ def _decode(name: str, stored: Stored, order: np.ndarray | None, imported: Impor
 
 
 def _config(settings: Settings, tensors: Mapping[str, Stored]) -> dict[str, Any]:
-    families: dict[str, tuple[str, type[SupportsGguf]]] = {}
-    for model_type in model_types():  # Of those that share an architecture, the first reads it.
+    families: dict[str, dict[bool, tuple[str, type[SupportsGguf]]]] = {}
+    for model_type in model_types():  # Of those that llama.cpp cannot tell apart, the first reads.
         if issubclass(family := find_family(model_type), SupportsGguf):
-            families.setdefault(family.gguf_architecture, (model_type, family))
+            kinds = families.setdefault(family.gguf_architecture, {})
+            kinds.setdefault(family.gguf_has_experts, (model_type, family))
     architecture = settings.choice("general.architecture", families)
-    (model_type, reader), prefix = families[architecture], f"{architecture}."
+    prefix = f"{architecture}."
     own = {k.removeprefix(prefix): v for k, v in settings.values.items() if k.startswith(prefix)}
     header = Settings(own, _HEADER)
     if gguf_names.EMBEDDING not in tensors:
         raise ValueError(f"It has no tensor {gguf_names.EMBEDDING}. Give a language model's file.")
-    if header.get("expert_count", int, 0):
-        raise ValueError("It is a mixture of experts. Only dense models are supported.")
+    if (has_experts := header.get("expert_count", int, 0) > 0) not in families[architecture]:
+        raise ValueError(
+            f"It has {'' if has_experts else 'no '}experts, unlike any {architecture} model."
+        )
+    model_type, reader = families[architecture][has_experts]
     values = reader.from_gguf(header, tensors)
     header.refuse_unknown("rope.scaling.finetuned vocab_size", **_NEUTRAL_IN_ARCHITECTURE)
     return {

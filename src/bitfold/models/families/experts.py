@@ -1,0 +1,135 @@
+"""A mixture of gated MLPs, of which each token meets the few that a router chooses."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from bitfold._compat.tracers import replaying
+from bitfold.io.joined import JoinedArray
+from bitfold.models.families.building_blocks import Params, Shapes, linear, row_sums
+from bitfold.models.metadata.files import CONFIG
+from bitfold.models.metadata.settings import Settings
+
+ROUTER = "mlp.gate.weight"
+GATE_UP, DOWN = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"  # [experts, inputs, outputs]
+_BLOCK_ROWS = 64
+
+Activation = Callable[[jax.Array], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Experts:
+    """`count` MLPs of this inner `size`, of which a token meets `chosen`.
+
+    With `normalized`, the chosen ones' weights add up to 1.
+    """
+
+    count: int
+    chosen: int
+    size: int
+    normalized: bool = True
+
+    @staticmethod
+    def read(settings: Settings, size: str, normalized: bool = True) -> "Experts":
+        """`size` is that field's key. Each family has its own name for the count, or either."""
+        count = "num_local_experts" if settings.has("num_local_experts") else "num_experts"
+        chosen = settings.size("num_experts_per_tok")
+        experts = Experts(settings.size(count), chosen, settings.size(size), normalized)
+        if experts.chosen > experts.count:
+            raise ValueError(f"{CONFIG} has a num_experts_per_tok above {count}. Correct it.")
+        for for_training in ("num_experts", "router_aux_loss_coef", "router_jitter_noise"):
+            settings.has(for_training)
+        return experts
+
+    def shapes(self, hidden: int) -> Shapes:
+        return {
+            ROUTER: (hidden, self.count),
+            GATE_UP: (self.count, hidden, 2 * self.size),
+            DOWN: (self.count, self.size, hidden),
+        }
+
+    def __call__(self, params: Params, h: jax.Array, activation: Activation) -> jax.Array:
+        x = h.reshape(-1, h.shape[-1])
+        logits = linear(params, ROUTER.removesuffix(".weight"), x)
+        best, chosen = lax.top_k(logits, self.chosen)
+        weights = jnp.exp(best - best[:, :1])
+        weights /= row_sums(weights if self.normalized else jnp.exp(logits - best[:, :1]))
+
+        def mlp(x: jax.Array, multiply: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
+            gate, up = jnp.split(multiply(x, params[GATE_UP]), 2, axis=-1)
+            return multiply(activation(gate) * up, params[DOWN])
+
+        rows, ids = chosen.size, chosen.ravel()
+        if not jax.export.is_symbolic_dim(rows) and rows <= self.count:  # Few share an expert.
+            y = mlp(
+                jnp.repeat(x, self.chosen, axis=0),
+                lambda x, w: jnp.einsum("ri,rio->ro", x, w[ids].astype(jnp.float32)),
+            )
+        else:
+            order, sizes = jnp.argsort(ids), jnp.bincount(ids, length=self.count)
+            y = mlp(x[order // self.chosen], lambda x, w: _ragged_dot(x, w, sizes))
+            y = y[jnp.argsort(order)]
+        y = y.reshape(*chosen.shape, -1)
+        # Term by term, so that the order of the sum does not depend on the batch.
+        terms = (y[:, i] * weights[:, i, None] for i in range(self.chosen))
+        return sum(terms, next(terms)).reshape(h.shape)
+
+
+def _ragged_dot(x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
+    """As `lax.ragged_dot`, which on a CPU multiplies every row by every float matrix."""
+    if replaying.value or jax.export.is_symbolic_dim(len(x)):
+        return lax.ragged_dot(x, w.astype(jnp.float32), sizes)
+    blocks = -(-sizes // _BLOCK_ROWS)
+    ends, starts = jnp.cumsum(blocks), jnp.cumsum(sizes) - sizes
+
+    def multiply(y: jax.Array, block: jax.Array) -> tuple[jax.Array, None]:
+        # A block may reach into the next expert's rows, which a later one writes again.
+        expert = jnp.minimum((block >= ends).sum(), len(w) - 1)
+        start = starts[expert] + (block - ends[expert] + blocks[expert]) * _BLOCK_ROWS
+        rows = lax.dynamic_slice_in_dim(padded, start, _BLOCK_ROWS)
+        return lax.dynamic_update_slice_in_dim(
+            y, rows @ w[expert].astype(jnp.float32), start, 0
+        ), None
+
+    padded = jnp.pad(x, [(0, _BLOCK_ROWS), (0, 0)])
+    y = jnp.zeros((len(padded), w.shape[2]), jnp.float32)
+    return lax.scan(multiply, y, jnp.arange(len(x) // _BLOCK_ROWS + len(w)))[0][: len(x)]
+
+
+def stack_experts(
+    tensors: Params, names: Sequence[str] = ("gate_proj", "up_proj", "down_proj")
+) -> Params:
+    """Makes `GATE_UP` and `DOWN` of PyTorch's stacks, or of each expert's matrices `names`."""
+    found: dict[str, dict[tuple[int, str], Any]] = {}
+    others = {}
+    for name, w in tensors.items():
+        if match := re.fullmatch(rf"(.*\.)mlp\.experts\.(\d+)\.({'|'.join(names)})\.weight", name):
+            found.setdefault(match[1], {})[int(match[2]), match[3]] = w
+        else:
+            is_stack = name.endswith((GATE_UP, DOWN)) and np.ndim(w) == 3
+            others[name] = w.swapaxes(1, 2) if is_stack else w
+    for layer, parts in found.items():
+        others[layer + GATE_UP] = _stack(layer, parts, names[:2])
+        others[layer + DOWN] = _stack(layer, parts, names[2:])
+    return others
+
+
+def _stack(layer: str, parts: Mapping[tuple[int, str], Any], names: Sequence[str]) -> JoinedArray:
+    experts = range(len({expert for expert, _ in parts}))
+    matrices = [[parts.get((expert, name)) for name in names] for expert in experts]
+    flat: list[Any] = [w for own in matrices for w in own]
+    if (
+        not all(isinstance(w, np.ndarray) and w.ndim == 2 for w in flat)
+        or len({(w.shape, w.dtype) for w in flat}) > 1
+    ):
+        raise ValueError(
+            f"Each expert of {layer.rstrip('.')} needs float matrices {' and '.join(names)}, all "
+            "of one shape and type. Use the float checkpoint, whole."
+        )
+    return JoinedArray(matrices)

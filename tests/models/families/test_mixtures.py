@@ -1,0 +1,79 @@
+"""Mixtures of experts, and recurrent layers, beyond their float logits."""
+
+import numpy as np
+import pytest
+
+import bitfold
+from bitfold import models
+from bitfold.models.families.experts import DOWN, GATE_UP, ROUTER
+
+from ..checkpoints import TEXT, edit_tensors, random_ids, write_checkpoint
+from ..encoders.test_encoders import dequantized
+from .test_decoders import VARIANTS
+
+LAYER = "model.layers.1."
+
+
+def write(folder, variant):
+    return write_checkpoint(folder, variant.split("-")[0], **VARIANTS[variant])
+
+
+@pytest.fixture(scope="module")
+def mixtral(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("mixtral"), "mixtral")
+
+
+def test_a_ragged_batch_picks_the_tokens_of_full_forward_passes(tmp_path):
+    lm = models.load(write(tmp_path, "qwen3_5_moe_text"))
+    prompts = [random_ids(length, seed=length).tolist() for length in (70, 2)]
+    endings = models.generate_batch(lm, prompts, max_tokens=9, stop_ids=())
+    whole = [prompt + ending.ids for prompt, ending in zip(prompts, endings, strict=True)]
+    best = np.argmax(lm([np.resize(ids, 79) for ids in whole]), axis=-1)
+    for row, prompt, ending in zip(best, prompts, endings, strict=True):
+        assert ending.ids == row[len(prompt) - 1 :][:9].tolist()
+
+
+@pytest.mark.parametrize("tokens", [1, 37])
+def test_every_expert_is_packed_and_read_by_the_kernels(mixtral, tokens):
+    lm, ids = models.quantize(mixtral, "int4", activations="float"), random_ids(1, tokens)
+    assert all(lm.params[LAYER + name].stack == (5,) for name in (GATE_UP, DOWN))
+    assert not isinstance(lm.params[LAYER + ROUTER], bitfold.QArray)
+    assert not any("dequantized" in weight.note for weight in bitfold.report(lm).weights)
+    np.testing.assert_allclose(lm(ids), dequantized(lm)(ids), atol=1e-3)
+
+
+def test_a_budget_calibrates_experts(mixtral, tmp_path):
+    (text := tmp_path / "text").write_text(TEXT, "utf-8")
+    models.save(tmp_path / "small", models.quantize(mixtral, bitfold.Budget(5), calibration=text))
+    original, small = models.load(mixtral), models.load(tmp_path / "small")
+    plain, better = (
+        models.evaluate(lm, TEXT, original, chunks=2, context=64)
+        for lm in (models.quantize(mixtral, "int4"), small)
+    )
+    assert small.bits_per_weight <= 5 and better.kl < plain.kl
+    assert not isinstance(small.params[LAYER + ROUTER], bitfold.QArray)
+
+
+@pytest.mark.parametrize("variant", ["granitemoe", "mixtral", "qwen3_moe", "granite", "smollm3"])
+def test_gguf_holds_the_model_exactly(variant, tmp_path):
+    lm = models.quantize(write(tmp_path, variant), "int4")
+    models.export_gguf(tmp_path / "m.gguf", lm)
+    again = models.load(tmp_path / "m.gguf")
+    assert again.config.family == variant
+    np.testing.assert_allclose(again(random_ids(1, 9)), lm(random_ids(1, 9)), atol=1e-5)
+
+
+def test_what_an_export_cannot_hold_is_refused_by_name(mixtral, tmp_path):
+    with pytest.raises(ValueError, match=r"not stacks .*gate_up_proj"):
+        models.quantize(mixtral, "int4", target="compressed-tensors")
+    with pytest.raises(ValueError, match="dense layers"):
+        models.export_gguf(tmp_path / "m.gguf", write(tmp_path, "qwen3_moe-partly-dense"))
+
+
+def test_a_missing_expert_is_named(tmp_path):
+    name = LAYER + "block_sparse_moe.experts.3.w2.weight"
+    edit_tensors(write(tmp_path, "mixtral"), lambda tensors: tensors.pop(name))
+    with pytest.raises(
+        ValueError, match=r"Each expert of model\.layers\.1 needs float matrices w2"
+    ):
+        models.load(tmp_path)
