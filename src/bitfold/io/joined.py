@@ -13,8 +13,9 @@ class JoinedArray:
     ndim = 3
 
     def __init__(self, parts: Sequence[Sequence[Any]]) -> None:
-        self._parts, (outputs, inputs) = parts, parts[0][0].shape
-        self.shape, self.dtype = (len(parts), inputs, len(parts[0]) * outputs), parts[0][0].dtype
+        outputs, inputs = parts[0][0].shape
+        self._parts, self.dtype = parts, parts[0][0].dtype
+        self.shape = len(parts), inputs, len(parts[0]) * outputs
         self.size = math.prod(self.shape)
         self.nbytes = self.size * self.dtype.itemsize
 

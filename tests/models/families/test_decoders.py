@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+import tokenizers
 
 from bitfold import models
 
@@ -11,6 +12,7 @@ from ..checkpoints import (
     edit_json,
     random_ids,
     reference_logits,
+    sentencepiece_tokenizer,
     write_checkpoint,
 )
 
@@ -214,6 +216,25 @@ def test_gemma_is_quantized_scored_and_tuned_like_any_family(tmp_path):
         models.tune(plain, original, text=text, steps=1)
     with pytest.raises(ValueError, match="gemma3_text model has no GGUF export"):
         models.export_gguf(tmp_path / "m.gguf", plain)
+
+
+@pytest.mark.parametrize("variant", ["mixtral", "phi3-window"])
+def test_a_tokenizer_file_is_taken_as_it_is_where_transformers_does_that(variant, tmp_path):
+    import transformers
+
+    write_checkpoint(tmp_path, variant.split("-")[0], **VARIANTS[variant])
+    tokenizer = tokenizers.Tokenizer.from_str(sentencepiece_tokenizer())
+    steps = [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer, tokenizer.pre_tokenizer = tokenizers.normalizers.Sequence(steps), None
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    edit_json(
+        tmp_path / "tokenizer_config.json",
+        ["eos_token"],
+        tokenizer_class="LlamaTokenizer",
+        legacy=False,
+    )
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path).encode("</s>the cat")
+    assert models.load(tmp_path).tokenizer.encode("</s>the cat") == expected
 
 
 def test_longrope_ends_the_context_where_its_angles_would_change(tmp_path):

@@ -1,5 +1,6 @@
 """Mixtures of experts, and recurrent layers, beyond their float logits."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -7,6 +8,7 @@ import bitfold
 from bitfold import models
 from bitfold.models.families.experts import DOWN, GATE_UP, ROUTER
 
+from ..checkpoint.exchange.foreign import rewrite_gguf
 from ..checkpoints import TEXT, edit_tensors, random_ids, write_checkpoint
 from ..encoders.test_encoders import dequantized
 from .test_decoders import VARIANTS
@@ -61,6 +63,22 @@ def test_gguf_holds_the_model_exactly(variant, tmp_path):
     again = models.load(tmp_path / "m.gguf")
     assert again.config.family == variant
     np.testing.assert_allclose(again(random_ids(1, 9)), lm(random_ids(1, 9)), atol=1e-5)
+
+
+def test_a_float_mixture_goes_to_gguf_and_to_stablehlo(mixtral, tmp_path):
+    expected = models.load(mixtral)(ids := random_ids(1, 9))
+    models.export_gguf(tmp_path / "m.gguf", mixtral)
+    np.testing.assert_allclose(models.load(tmp_path / "m.gguf")(ids), expected, atol=0.02)
+    models.export_stablehlo(tmp_path / "m.hlo", mixtral)
+    program = jax.export.deserialize(bytearray((tmp_path / "m.hlo").read_bytes()))
+    np.testing.assert_allclose(program.call(ids), expected, atol=1e-4)
+
+
+def test_smollm3_opens_as_llama_cpp_converts_it(tmp_path):
+    models.export_gguf(tmp_path / "m.gguf", write(tmp_path, "smollm3"))
+    keys = {"smollm3.attention.rope_pattern": [True, False] * 2, "tokenizer.ggml.pre": "smaug-bpe"}
+    lm = models.load(rewrite_gguf(tmp_path / "m.gguf", tmp_path / "theirs.gguf", keys))
+    assert lm.config.has_rope == (True, False, True, False)
 
 
 def test_what_an_export_cannot_hold_is_refused_by_name(mixtral, tmp_path):

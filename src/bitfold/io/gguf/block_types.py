@@ -33,6 +33,10 @@ class Stored:
     def is_float(self) -> bool:
         return self.kind in _FLOATS
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return gguf.quant_shape_from_byte_shape(self.rows.shape, self.kind)
+
     def decode(self) -> tuple[np.ndarray | QArray, bool]:
         """Returns a vector or `[*experts, inputs, outputs]`, and whether it is exactly as stored.
 
@@ -51,9 +55,7 @@ class Stored:
 
     def as_int8(self) -> "Stored":
         rows = self.rows.reshape(-1, self.rows.shape[-1])
-        step = max(
-            1, _WEIGHTS_AT_ONCE // gguf.quant_shape_from_byte_shape(rows.shape, self.kind)[1]
-        )
+        step = max(1, _WEIGHTS_AT_ONCE // self.shape[-1])
         with np.errstate(all="ignore"):  # Scales that are not finite are refused when decoded.
             pieces = [
                 gguf.quantize(_dequantize(rows[start : start + step], self.kind), Type.Q8_0)

@@ -93,7 +93,7 @@ class Checkpoint:
                     f"{path} is missing, though the index lists it. Restore it."
                 )
             tensors |= self._files.read_safetensors(path)
-        if is_part := values is not whole.values:
+        if is_part := values["model_type"] != whole.values["model_type"]:
             tensors = text_tensors(tensors)
         if layout:
             tensors = read_linears(layout, tensors, self._imported)

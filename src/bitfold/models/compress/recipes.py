@@ -21,7 +21,9 @@ from bitfold.models.compress import corpus, target_recipes
 from bitfold.models.compress.layerwise import layerwise_statistics
 from bitfold.models.compress.sweeps import widest_input
 from bitfold.models.encoders import Encoder, ImageEncoder, TextEncoder
+from bitfold.models.encoders.decoder_states import DecoderStates
 from bitfold.models.families.building_blocks import Params
+from bitfold.models.families.protocol import DecoderFamily
 from bitfold.models.language_model import LanguageModel
 from bitfold.models.metadata import files
 from bitfold.ptq import Budget, Method
@@ -125,7 +127,7 @@ class _CheckpointPlan(Plan):
     """A language model's matrices stay mapped from disk. What is not packed becomes float32."""
 
     def __init__(self, model: Model) -> None:
-        is_mapped = isinstance(model, LanguageModel)
+        is_mapped = isinstance(model.config, DecoderFamily | DecoderStates)
         loaded = {name: w for name, w in model.params.items() if w.ndim < 2 or not is_mapped}
         params = model.params | _in_float32(loaded)
         joined = {name: w for name, w in params.items() if isinstance(w, JoinedArray)}

@@ -83,7 +83,7 @@ class Experts:
 
 def _ragged_dot(x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
     """As `lax.ragged_dot`, which on a CPU multiplies every row by every float matrix."""
-    if replaying.value or jax.export.is_symbolic_dim(len(x)):
+    if replaying.value or jax.export.is_symbolic_dim(x.shape[0]):
         return lax.ragged_dot(x, w.astype(jnp.float32), sizes)
     blocks = -(-sizes // _BLOCK_ROWS)
     ends, starts = jnp.cumsum(blocks), jnp.cumsum(sizes) - sizes

@@ -32,6 +32,7 @@ class Mistral(Llama):
         "num_key_value_heads": 8,
         "sliding_window": 4096,
     }
+    keeps_tokenizer_file = True
 
     @staticmethod
     def _read_windows(settings: Settings, layers: int) -> tuple[int | None, ...]:
@@ -40,7 +41,3 @@ class Mistral(Llama):
     @staticmethod
     def _read_biases(settings: Settings) -> tuple[str, ...]:
         return ()
-
-    @classmethod
-    def tokenizer_class(cls, named: str) -> str:
-        return ""  # transformers takes its tokenizer.json as it is.

@@ -25,11 +25,16 @@ class LlamaBase(TransformerDecoder):
     block_norms: ClassVar[tuple[str, ...]] = ("input_layernorm", "post_attention_layernorm")
     normalizes_heads: ClassVar[bool] = False  # Queries and keys have a norm before RoPE.
     norms_add_one: ClassVar[bool] = False  # The checkpoint holds each norm's weight less 1.
+    keeps_tokenizer_file: ClassVar[bool] = False  # transformers takes its tokenizer.json as it is.
     sublayers = ATTENTION, MLP
 
     def __post_init__(self) -> None:
         if self.rope.context:
             object.__setattr__(self, "context", min(self.context, self.rope.context))
+
+    @classmethod
+    def tokenizer_class(cls, named: str) -> str:
+        return "" if cls.keeps_tokenizer_file else named
 
     def body_shapes(self) -> Shapes:
         shapes: Shapes = {}
@@ -152,10 +157,7 @@ def read_windows(settings: Settings, usually_slides: Sequence[bool]) -> tuple[in
         return (None,) * layers
     by_type = {"full_attention": None, "sliding_attention": settings.size("sliding_window")}
     usual = ["sliding_attention" if slides else "full_attention" for slides in usually_slides]
-    types = settings.get("layer_types", list, usual)
-    if len(types) != layers or not all(str(each) in by_type for each in types):
-        raise ValueError(f"{CONFIG} needs {layers} layer_types, each {' or '.join(by_type)}.")
-    return tuple(by_type[each] for each in types)
+    return tuple(by_type[each] for each in settings.choices("layer_types", list(by_type), usual))
 
 
 def read_biases(settings: Settings, key: str, sublayer: Sublayer) -> tuple[str, ...]:

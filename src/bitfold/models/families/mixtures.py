@@ -68,6 +68,7 @@ class Mixtral(LlamaLikeMixture):
         "rms_norm_eps": 1e-5,
         "rope_theta": 1e6,
     }
+    keeps_tokenizer_file = True
 
     @classmethod
     def _read_fields(cls, settings: Settings) -> dict[str, Any]:
@@ -99,14 +100,10 @@ class Qwen3Moe(LlamaLikeMixture):
 
     @classmethod
     def _read_fields(cls, settings: Settings) -> dict[str, Any]:
-        fields, normalized = (
-            super()._read_fields(settings),
-            settings.get("norm_topk_prob", bool, False),
-        )
-        plain, step = (
-            settings.get("mlp_only_layers", list, []),
-            settings.size("decoder_sparse_step", 1),
-        )
+        fields = super()._read_fields(settings)
+        normalized = settings.get("norm_topk_prob", bool, False)
+        plain = settings.get("mlp_only_layers", list, [])
+        step = settings.size("decoder_sparse_step", 1)
         return fields | {
             "experts": Experts.read(settings, "moe_intermediate_size", normalized),
             "dense_layers": tuple(

@@ -21,7 +21,6 @@ from bitfold.models.families.building_blocks import (
 from bitfold.models.families.protocol import TextEncoderFamily
 from bitfold.models.families.rope import Rope, Rotation, read_ropes
 from bitfold.models.families.transformer_encoder import read_stack
-from bitfold.models.metadata.files import CONFIG
 from bitfold.models.metadata.settings import Settings
 
 _LAYER_TYPES = "full_attention", "sliding_attention"
@@ -58,13 +57,8 @@ class ModernBert(TextEncoderFamily):
             settings.has(key)
         stack = read_stack(settings, activation="hidden_activation")
         layers, period = stack["layers"], settings.size("global_attn_every_n_layers", 3)
-        types = settings.get(
-            "layer_types", list, [_LAYER_TYPES[i % period > 0] for i in range(layers)]
-        )
-        if len(types) != layers or not all(each in _LAYER_TYPES for each in types):
-            raise ValueError(
-                f"{CONFIG} needs {layers} layer_types, each {' or '.join(_LAYER_TYPES)}."
-            )
+        usual_types = [_LAYER_TYPES[index % period > 0] for index in range(layers)]
+        types = settings.choices("layer_types", _LAYER_TYPES, usual_types)
         scaling = settings.get("rope_scaling", dict, {})
         usual = {
             "full_attention": (settings.number("global_rope_theta", 160000), scaling),

@@ -24,10 +24,14 @@ _DEFAULTS = {
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Phi3(LlamaBase):
     sublayers = Sublayer((_QKV,), ATTENTION.output), Sublayer((_GATE_UP,), MLP.output)
+    keeps_tokenizer_file = True
 
     @classmethod
     def read(cls, settings: Settings) -> Self:
         settings = settings.with_defaults(_DEFAULTS)
+        settings.require("lm_head_bias", False)
+        for never_read in ("auto_map", "full_attn_mod", "interpolate_factor"):
+            settings.has(never_read)
         sizes = read_sizes(settings)
         window = settings.size("sliding_window") if settings.has("sliding_window") else None
         return cls(

@@ -33,6 +33,12 @@ from bitfold.models.families.rope import Rope
 from bitfold.models.metadata.files import CONFIG
 from bitfold.models.metadata.settings import Settings
 
+_DEFAULTS = {  # transformers' own.
+    "head_dim": 256,
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 4,
+    "partial_rotary_factor": 0.25,
+}
 _LAYER_TYPES = "full_attention", "linear_attention"
 _DELTA, _SHARED, _SHARED_GATE = "linear_attn.", "mlp.shared_expert", "mlp.shared_expert_gate"
 
@@ -85,10 +91,8 @@ class DeltaNet:
         inputs = jnp.concatenate([before.recent, jnp.where(real, qkv, 0)], axis=1)
         kernel = params["conv1d.weight"].astype(jnp.float32).transpose(2, 1, 0)[:, None]
         taps = (inputs[:, tap : tap + tokens] * kernel[tap] for tap in range(self.taps))
-        qkv, keys = (
-            ACTIVATIONS[self.activation](sum(taps, next(taps))),
-            self.key_heads * self.key_size,
-        )
+        qkv = ACTIVATIONS[self.activation](sum(taps, next(taps)))
+        keys = self.key_heads * self.key_size
         q, k, v = jnp.split(qkv, [keys, 2 * keys], axis=-1)
 
         rate, bias = (params[name][None, None] for name in ("A_log", "dt_bias"))
@@ -179,6 +183,7 @@ class Qwen35Moe(Qwen35, Mixture):
 
     @classmethod
     def read(cls, settings: Settings) -> Self:
+        settings = settings.with_defaults({"num_key_value_heads": 2})
         shared = settings.size("shared_expert_intermediate_size")
         own = dataclasses.replace(settings, values=settings.values | {"intermediate_size": shared})
         return cls(**_read_fields(own), experts=Experts.read(settings, "moe_intermediate_size"))
@@ -203,7 +208,7 @@ class Qwen35Moe(Qwen35, Mixture):
 
 
 def _read_fields(settings: Settings) -> dict[str, Any]:
-    settings = settings.with_defaults({"head_dim": 256, "max_position_embeddings": 32768})
+    settings = settings.with_defaults(_DEFAULTS)
     settings.require("attn_output_gate", True)
     settings.require("mlp_only_layers", [])
     for unused in ("mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"):
@@ -211,9 +216,7 @@ def _read_fields(settings: Settings) -> dict[str, Any]:
     sizes, activation = read_sizes(settings), settings.choice("hidden_act", ACTIVATIONS, "silu")
     layers, period = sizes["layers"], settings.size("full_attention_interval", 4)
     usual = [_LAYER_TYPES[(index + 1) % period > 0] for index in range(layers)]
-    types = settings.get("layer_types", list, usual)
-    if len(types) != layers or not all(each in _LAYER_TYPES for each in types):
-        raise ValueError(f"{CONFIG} needs {layers} layer_types, each {' or '.join(_LAYER_TYPES)}.")
+    types = settings.choices("layer_types", _LAYER_TYPES, usual)
     delta_net = DeltaNet(
         key_heads=settings.size("linear_num_key_heads", 16),
         key_size=settings.size("linear_key_head_dim", 128),

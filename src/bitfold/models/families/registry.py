@@ -67,6 +67,8 @@ _HARMLESS_IN_ENCODERS = """
     sentence_transformers sinusoidal_pos_embds stage_names tie_weights_
 """
 
+# The keys of a multimodal config.json that concern its language model.
+_OF_THE_WHOLE = "bos_token_id eos_token_id pad_token_id quantization_config tie_word_embeddings"
 # The endings of transformers' class names. A head for pretraining is dropped, as by `AutoModel`.
 _CLASSIFIERS = ("ForSequenceClassification", "ForImageClassification")
 _BODIES = ("Model", "ForMaskedLM", "ForPreTraining", "ForMaskedImageModeling")
@@ -97,14 +99,10 @@ def text_model(settings: Settings) -> Settings:
     if model_type in _FAMILIES or f"{model_type}_text" not in _FAMILIES:
         return settings
     text = settings.get("text_config", dict) | {"model_type": f"{model_type}_text"}
-    shared = (
-        "bos_token_id",
-        "eos_token_id",
-        "pad_token_id",
-        "quantization_config",
-        "tie_word_embeddings",
-    )
-    return Settings(text | {key: settings.values[key] for key in shared if settings.has(key)})
+    text |= {key: settings.values[key] for key in _OF_THE_WHOLE.split() if settings.has(key)}
+    classes = map(str, settings.get("architectures", list, []))
+    alone = [name.replace("ForConditionalGeneration", "ForCausalLM") for name in classes]
+    return Settings(text | {"architectures": alone})
 
 
 def text_tensors(tensors: Params) -> Params:

@@ -103,11 +103,8 @@ def _read(settings: Settings, head_size: int, may_be_partial: bool) -> Rope:
     key, longest = "original_max_position_embeddings", settings.size("max_position_embeddings")
     if not may_be_partial:
         rope.require("partial_rotary_factor", 1.0)
-    if (
-        not 0
-        < (pairs := int(head_size * rope.number("partial_rotary_factor", 1)) // 2)
-        <= head_size // 2
-    ):
+    pairs = int(head_size * rope.number("partial_rotary_factor", 1)) // 2
+    if not 0 < 2 * pairs <= head_size:
         raise ValueError(f"{CONFIG} has a partial_rotary_factor that fits no head. Correct it.")
     result = _scaled_rope(rope, pairs, settings.number(key, rope.number(key, longest)), longest)
     # Sections for the axes of images make no difference to text.

@@ -1,10 +1,11 @@
 """SmolLM3 (Hugging Face, 2025): Llama with some layers that have no RoPE."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar
 
 import jax
+import numpy as np
 
 from bitfold.models.families.llama import Llama
 from bitfold.models.families.llama_base import read_windows
@@ -49,6 +50,13 @@ class SmolLM3(Llama):
         if self.has_rope != _all_but_every(_PERIOD, self.layers) or self.biased:
             return "biases, or no_rope_layers of its own: llama.cpp has no setting for them"
         return super().gguf_obstacle()
+
+    @classmethod
+    def from_gguf(cls, header: Settings, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        values = super().from_gguf(header, tensors)
+        if header.has(key := "attention.rope_pattern"):
+            values["no_rope_layers"] = header.get(key, np.ndarray).astype(int).tolist()
+        return values
 
 
 def _all_but_every(period: int, layers: int) -> tuple[bool, ...]:

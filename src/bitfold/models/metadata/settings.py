@@ -8,7 +8,7 @@ import dataclasses
 import fnmatch
 import reprlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from bitfold.caller import warn
@@ -112,6 +112,15 @@ class Settings:
     def sizes(self, key: str, default: Any = None) -> tuple[int, ...]:
         values = self.get(key, (list, tuple), default)
         return tuple(Settings({key: value}, self.file).size(key) for value in values or [None])
+
+    def choices(self, key: str, options: Sequence[str], default: list[str]) -> list[str]:
+        """A list of as many options as `default` has, such as one for each layer."""
+        values: list[str] = self.get(key, list, default)
+        if len(values) != len(default) or not all(each in options for each in values):
+            raise ValueError(
+                f"{self.file} needs {len(default)} {key}, each {' or '.join(options)}."
+            )
+        return values
 
     def extent(self, key: str, default: int | None = None) -> tuple[int, int]:
         """A height and a width, which are given as one number, as a list or by name."""

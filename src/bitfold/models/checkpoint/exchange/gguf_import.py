@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from bitfold.io.gguf import Stored, read_gguf
+from bitfold.io.joined import JoinedArray
 from bitfold.models.checkpoint.exchange import gguf_names
 from bitfold.models.checkpoint.exchange.gguf_vocabulary import read_vocabulary
 from bitfold.models.checkpoint.exchange.imported import Imported
@@ -70,8 +71,14 @@ class GgufModel:
             gguf_names.HEAD: config.head_name,
         }
         tensors = {}
-        for name, stored in _with_experts_joined(self._stored, imported):
-            if name in tables:
+        gates, values = gguf_names.EXPERT_GATES, gguf_names.EXPERT_VALUES
+        for name, stored in self._stored.items():
+            if name.endswith(values) and name.replace(values, gates) in sources:
+                continue  # It is read with its gates.
+            if name.endswith(gates) and name in sources:
+                other = self._stored.get(name.replace(gates, values))
+                tensors[prefix + sources[name]] = _joined_experts(name, stored, other, imported)
+            elif name in tables:
                 tensors[tables[name]] = _decode(name, stored, None, imported)
             elif name in sources:
                 order = config.gguf_output_order(name, shapes[sources[name]][-1])
@@ -107,25 +114,17 @@ def _with_part(
     return tensors | own
 
 
-def _with_experts_joined(
-    tensors: Mapping[str, Stored], imported: Imported
-) -> Iterator[tuple[str, Stored]]:
-    gates, values = gguf_names.EXPERT_GATES, gguf_names.EXPERT_VALUES
-    for name, stored in tensors.items():
-        if name.endswith(gates):
-            other = tensors.get(name.replace(gates, values))
-            if (
-                other is None
-                or stored.rows.ndim != 3
-                or other.rows.shape[:-1] != stored.rows.shape[:-1]
-            ):
-                raise ValueError(f"Its {name} needs a tensor {values} of the same 3 dimensions.")
-            if other.kind != stored.kind:
-                imported.note(f"converted from {stored.kind.name} and {other.kind.name} to int8")
-                stored, other = stored.as_int8(), other.as_int8()
-            yield name, Stored(stored.kind, np.concatenate([stored.rows, other.rows], axis=1))
-        elif not (name.endswith(values) and name.replace(values, gates) in tensors):
-            yield name, stored
+def _joined_experts(name: str, gates: Stored, values: Stored | None, imported: Imported) -> Any:
+    if values is None or gates.rows.ndim != 3 or values.shape != gates.shape:
+        raise ValueError(f"Its {name} needs a {gguf_names.EXPERT_VALUES} of the same 3 dimensions.")
+    if gates.kind != values.kind:
+        imported.note(f"converted from {gates.kind.name} and {values.kind.name} to int8")
+        gates, values = gates.as_int8(), values.as_int8()
+    elif gates.is_float:
+        halves = (np.asarray(half.decode()[0]).mT for half in (gates, values))
+        return JoinedArray(list(zip(*halves, strict=True)))
+    both = Stored(gates.kind, np.concatenate([gates.rows, values.rows], axis=1))
+    return _decode(name, both, None, imported)
 
 
 def _decode(name: str, stored: Stored, order: np.ndarray | None, imported: Imported) -> Any:

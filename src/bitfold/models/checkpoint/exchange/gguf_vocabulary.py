@@ -35,6 +35,7 @@ _SPLITS = {
     "gpt-2": ("words",),
     "smollm": ("digits", "words"),
     "llama-bpe": (_WORDS % r"\p{N}{1,3}", "bytes"),
+    "smaug-bpe": (_WORDS % r"\p{N}{1,3}", "bytes"),
     "qwen2": (_WORDS % r"\p{N}", "bytes"),
     "tekken": (_CASED_WORDS % _ASCII_CASES, "bytes"),
 }
@@ -43,6 +44,7 @@ _ALIASES = {
     "gpt-2": "a.x-4.0 exaone4 gigachat granite-docling jais mellum mpt olmo phi-2 trillion",
     "smollm": "codeshell command-r exaone mellum2 minerva-7b refact starcoder",
     "llama-bpe": "falcon-h1 falcon3 lfm2 llama-v3 llama3 midm-2.0",
+    "smaug-bpe": "",
     "qwen2": "deepseek-r1-qwen domyn-edge f2llmv2 hunyuan kormo megrez solar-open stablelm2",
     "tekken": "pixtral",
 }
@@ -258,7 +260,8 @@ def _split_rule(pre_tokenizer: dict[str, Any]) -> str:
         return None
 
     steps: Any = tuple(map(summary, pre_tokenizer.get("pretokenizers", [pre_tokenizer])))
-    rules = {own: rule for rule, own in _SPLITS.items()} | {(_TEKKEN, "bytes"): "tekken"}
+    rules = {own: rule for rule, own in reversed(_SPLITS.items())}  # The first of twins wins.
+    rules[_TEKKEN, "bytes"] = "tekken"
     if steps not in rules:
         raise ValueError(
             f"{TOKENIZER} has a pre_tokenizer that the GGUF export cannot name. "
