@@ -145,6 +145,25 @@ def test_cached_decoding_picks_the_tokens_of_the_full_forward_pass(variant, tmp_
     assert ids == np.argmax(lm([prompt + ids])[0, 34:-1], axis=-1).tolist()
 
 
+@pytest.mark.parametrize("cache", ["float32", "int8"])
+def test_a_sliding_layer_caches_only_its_window(cache, tmp_path, monkeypatch):
+    lm = models.load(
+        write_checkpoint(tmp_path, "ministral", **VARIANTS["ministral"] | {"sliding_window": 41})
+    )
+    sizes = [lm.config.initial_state(index, 512, cache)[0].data.shape[1] for index in (0, 1)]
+    assert sizes == [41, 512]
+    monkeypatch.setattr("bitfold.models.generation.decoding._LARGEST_CHUNK", 32)
+    prompts = [random_ids(length, seed=length).tolist() for length in (99, 36)]
+    options = {"max_tokens": 12, "stop_ids": (), "cache": cache}
+    in_rings = models.generate_batch(lm, prompts, **options)
+
+    def whole(config, index, capacity, dtype):
+        return models.families.empty_kv_cache(capacity, config.kv_heads, config.head_size, dtype)
+
+    monkeypatch.setattr(type(lm.config), "initial_state", whole)
+    assert in_rings == models.generate_batch(lm, prompts, **options)
+
+
 @pytest.mark.parametrize(
     "settings",
     [

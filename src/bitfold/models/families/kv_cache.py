@@ -39,40 +39,74 @@ def attend(
     *,
     scale: float | None = None,
     window: int | None = None,
+    mask: jax.Array | None = None,
 ) -> tuple[jax.Array, KvCache | None]:
     """Writes `k` and `v` at `positions`, and returns the `[B, T, heads * H]` result and the cache.
 
     The inputs are `[B, T, heads, H]`, and keys and values may have fewer heads. Without a cache,
     they are whole sequences. A query sees the last `window` keys, or by default all up to its own.
+    A cache that has room for exactly `window` keys is a ring. It needs `Positions.mask`.
     """
-    keys, values = CachedVectors(k), CachedVectors(v)
-    if cache is not None:
-        cache = keys, values = _write(cache[0], k, positions), _write(cache[1], v, positions)
-    stop = positions + 1
+    keys, values, stop = CachedVectors(k), CachedVectors(v), positions + 1
     start = jnp.zeros_like(stop) if window is None else jnp.maximum(stop - window, 0)
+    origin: jax.Array | int = 0  # The position that the first of `keys` stands for.
+    if cache is not None:
+        size = cache[0].data.shape[1]
+        if size != window:
+            cache = keys, values = _write(cache[0], k, positions), _write(cache[1], v, positions)
+        elif k.shape[1] == 1:  # The query sees all that the ring holds, so order does not matter.
+            slots, origin = positions % size, start
+            cache = keys, values = _write(cache[0], k, slots), _write(cache[1], v, slots)
+        else:
+            first = positions[:, :1]
+            count = k.shape[1] if mask is None else mask.sum(axis=1, keepdims=True)
+            keys, key_ring = _unroll_and_extend(cache[0], k, first, count)
+            values, value_ring = _unroll_and_extend(cache[1], v, first, count)
+            cache, origin = (key_ring, value_ring), first - size
     y = ops.attention(
         q,
         keys.data,
         values.data,
         scale=scale,
-        key_range=jnp.stack([start, stop], axis=-1),
+        key_range=jnp.stack([start - origin, stop - origin], axis=-1),
         key_scale=keys.scale,
         value_scale=values.scale,
     )
     return y.reshape(*q.shape[:2], -1), cache
 
 
+def _unroll_and_extend(
+    ring: CachedVectors, x: jax.Array, first: jax.Array, count: jax.Array | int
+) -> tuple[CachedVectors, CachedVectors]:
+    """Returns a ring's vectors in order, followed by `x`; and the ring after `count` of those.
+
+    Position `p` has slot `p % window`. `first` `[B, 1]` is the position at which `x` starts.
+    """
+    window = ring.data.shape[1]
+    slots, rows = jnp.arange(window, dtype=jnp.int32)[None], jnp.arange(len(x))[:, None]
+
+    def extend(old: jax.Array, new: jax.Array) -> jax.Array:
+        return jnp.concatenate([old[rows, (first + slots) % window], new], axis=1)
+
+    in_order = jax.tree.map(extend, ring, _encode(ring, x))
+    latest = count + (slots - first - count) % window
+    return in_order, jax.tree.map(lambda part: part[rows, latest], in_order)
+
+
 def _write(cached: CachedVectors, x: jax.Array, positions: jax.Array) -> CachedVectors:
     def put(old: jax.Array, new: jax.Array) -> jax.Array:
-        new = new.astype(old.dtype)
         if len(old) == 1:  # XLA fuses this form with the work that makes `new`
             return jax.lax.dynamic_update_slice_in_dim(
                 old, new, positions[0, 0], axis=1, allow_negative_indices=False
             )
         return old.at[jnp.arange(len(old))[:, None], positions].set(new, unique_indices=True)
 
-    if cached.scale is None:
-        return CachedVectors(put(cached.data, x))
+    return jax.tree.map(put, cached, _encode(cached, x))
+
+
+def _encode(like: CachedVectors, x: jax.Array) -> CachedVectors:
+    if like.scale is None:
+        return CachedVectors(x.astype(like.data.dtype))
     scale = jnp.max(jnp.abs(x), axis=-1) / 127
     codes = jnp.round(x / jnp.where(scale > 0, scale, 1)[..., None])
-    return CachedVectors(put(cached.data, codes), put(cached.scale, scale))
+    return CachedVectors(codes.astype(like.data.dtype), scale.astype(like.scale.dtype))

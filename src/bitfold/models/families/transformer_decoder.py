@@ -28,6 +28,7 @@ class TransformerDecoder(DecoderFamily):
     mlp_width = property(operator.attrgetter("intermediate_size"))  # Its name in version 0.1.
 
     def initial_state(self, index: int, capacity: int, dtype: str) -> KvCache:
+        capacity = min(capacity, self.windows[index] or capacity)
         return empty_kv_cache(capacity, self.kv_heads, self.head_size, dtype)
 
     def layer_kind(self, index: int) -> Hashable:
@@ -37,7 +38,9 @@ class TransformerDecoder(DecoderFamily):
         self, index: int, qkv: list[jax.Array], cache: KvCache | None, positions: Positions
     ) -> tuple[jax.Array, KvCache | None]:
         (q, k, v), scale, window = qkv, self.attention_scales[index], self.windows[index]
-        return attend(q, k, v, cache, positions.ids, scale=scale, window=window)
+        return attend(
+            q, k, v, cache, positions.ids, scale=scale, window=window, mask=positions.mask
+        )
 
     def _for_each_layer(self, block: Shapes) -> Shapes:
         layers = (f"{self.layers_name}.{index}." for index in range(self.layers))
