@@ -326,7 +326,7 @@ def test_embed_writes_a_vector_for_each_line(shell, sentence_folder, tmp_path, m
         "\r\n".join(texts).encode("utf-8-sig"),
     )
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
-    monkeypatch.setattr("bitfold.cli.embedding._LINES_AT_ONCE", 2)
+    monkeypatch.setattr("bitfold.cli.vectors._LINES_AT_ONCE", 2)
     lines = shell.text("embed", sentence_folder).splitlines()
     np.testing.assert_allclose([json.loads(line) for line in lines], expected, atol=1e-5)
 

@@ -19,7 +19,7 @@ import typer
 
 import bitfold
 from bitfold import models, ops
-from bitfold.cli import distillation, embedding, plotting
+from bitfold.cli import distillation, plotting, vectors
 from bitfold.cli.console import note, show, size, table, write
 from bitfold.cli.demo import Demo
 from bitfold.formats.format import weight_spelling
@@ -259,7 +259,7 @@ def embed(
     """Write a vector for each line of text, as one JSON list on each line."""
     with expanded(text).open("rb") if text else contextlib.nullcontext(sys.stdin.buffer) as file:
         lines = decoded_lines(file, text or "Standard input")
-        embedding.write_vectors(model, lines, out and expanded(out))
+        vectors.write_vectors(model, lines, out and expanded(out))
 
 
 @app.command()

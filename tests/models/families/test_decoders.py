@@ -215,6 +215,7 @@ def test_what_gemma_cannot_run_is_refused_by_name(setting, folder):
         models.load(folder)
 
 
+@pytest.mark.slow
 def test_gemma_is_quantized_scored_and_tuned_like_any_family(tmp_path):
     folder = write_checkpoint(
         tmp_path / "m", "gemma3_text", **VARIANTS["gemma3_text-capped-untied-bf16"]

@@ -44,6 +44,7 @@ def test_every_expert_is_packed_and_read_by_the_kernels(mixtral, tokens):
     np.testing.assert_allclose(lm(ids), dequantized(lm)(ids), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_budget_calibrates_experts(mixtral, tmp_path):
     (text := tmp_path / "text").write_text(TEXT, "utf-8")
     models.save(tmp_path / "small", models.quantize(mixtral, bitfold.Budget(5), calibration=text))

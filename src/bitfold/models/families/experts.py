@@ -20,8 +20,6 @@ ROUTER = "mlp.gate.weight"
 GATE_UP, DOWN = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"  # [experts, inputs, outputs]
 _BLOCK_ROWS = 64
 
-Activation = Callable[[jax.Array], jax.Array]
-
 
 @dataclasses.dataclass(frozen=True)
 class Experts:
@@ -54,7 +52,9 @@ class Experts:
             DOWN: (self.count, self.size, hidden),
         }
 
-    def __call__(self, params: Params, h: jax.Array, activation: Activation) -> jax.Array:
+    def __call__(
+        self, params: Params, h: jax.Array, activation: Callable[[jax.Array], jax.Array]
+    ) -> jax.Array:
         x = h.reshape(-1, h.shape[-1])
         logits = linear(params, ROUTER.removesuffix(".weight"), x)
         best, chosen = lax.top_k(logits, self.chosen)

@@ -232,7 +232,8 @@ def _read_fields(settings: Settings) -> dict[str, Any]:
         "activation": activation,
         "tied": settings.get("tie_word_embeddings", bool, False),
         "windows": (None,) * layers,
-        "rope": Rope.read(settings, sizes["head_size"], may_be_partial=True),
+        # Sections for the axes of images make no difference to text.
+        "rope": Rope.read(settings, sizes["head_size"], may_be_partial=True, harmless="mrope_*"),
         "attention_scales": (sizes["head_size"] ** -0.5,) * layers,
         "biased": read_biases(settings, "attention_bias", ATTENTION),
         "delta_net": delta_net,

@@ -35,14 +35,16 @@ class Rope:
     context: int | None = None
 
     @staticmethod
-    def read(settings: Settings, head_size: int, may_be_partial: bool = False) -> "Rope":
-        """Reads `rope_parameters` from a config.json, or its older spellings."""
+    def read(
+        settings: Settings, head_size: int, may_be_partial: bool = False, harmless: str = ""
+    ) -> "Rope":
+        """Reads `rope_parameters`, or its older spellings. `harmless` is as in `Settings`."""
         if head_size % 2 or head_size > _WIDEST_HEAD:
             raise ValueError(
                 f"{CONFIG} gives heads of size {head_size}, and RoPE needs an even size, "
                 f"of at most {_WIDEST_HEAD}."
             )
-        return _read(settings, head_size, may_be_partial)
+        return _read(settings, head_size, may_be_partial, harmless)
 
     def rotation(self, positions: jax.Array) -> Rotation:
         """Returns cosines and sines for positions `[B, T]` and each half, `[2, B, T, 1, H / 2]`."""
@@ -89,7 +91,7 @@ def _plain_frequencies(base: float, pairs: int) -> np.ndarray:
     return base ** (-np.arange(pairs) / pairs)
 
 
-def _read(settings: Settings, head_size: int, may_be_partial: bool) -> Rope:
+def _read(settings: Settings, head_size: int, may_be_partial: bool, harmless: str) -> Rope:
     # Old files have `rope_scaling`, which wins, and keep some of its keys at the top level.
     old, new = settings.section("rope_scaling", {}), settings.section("rope_parameters", {})
     rope = old if old.values else new
@@ -107,8 +109,7 @@ def _read(settings: Settings, head_size: int, may_be_partial: bool) -> Rope:
     if not 0 < 2 * pairs <= head_size:
         raise ValueError(f"{CONFIG} has a partial_rotary_factor that fits no head. Correct it.")
     result = _scaled_rope(rope, pairs, settings.number(key, rope.number(key, longest)), longest)
-    # Sections for the axes of images make no difference to text.
-    rope.warn_of_unknown("type factor finetuned mscale mscale_all_dim mrope_*")
+    rope.warn_of_unknown(f"type factor finetuned mscale mscale_all_dim {harmless}")
     return result
 
 
