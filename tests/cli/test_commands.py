@@ -61,6 +61,7 @@ def test_tune_shows_its_progress_and_leaves_only_the_folder(
     assert "already exists" in shell.error(*command)
 
 
+@pytest.mark.slow
 def test_the_default_recipe_beats_plain_int4_in_less_room(
     shell, llama_folder, int4_folder, tmp_path
 ):

@@ -145,7 +145,7 @@ def test_cached_decoding_picks_the_tokens_of_the_full_forward_pass(variant, tmp_
     assert ids == np.argmax(lm([prompt + ids])[0, 34:-1], axis=-1).tolist()
 
 
-@pytest.mark.parametrize("cache", ["float32", "int8"])
+@pytest.mark.parametrize("cache", [pytest.param("float32", marks=pytest.mark.slow), "int8"])
 def test_a_sliding_layer_caches_only_its_window(cache, tmp_path, monkeypatch):
     lm = models.load(
         write_checkpoint(tmp_path, "ministral", **VARIANTS["ministral"] | {"sliding_window": 41})

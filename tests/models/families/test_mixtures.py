@@ -66,6 +66,7 @@ def test_gguf_holds_the_model_exactly(variant, tmp_path):
     np.testing.assert_allclose(again(random_ids(1, 9)), lm(random_ids(1, 9)), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_float_mixture_goes_to_gguf_and_to_stablehlo(mixtral, tmp_path):
     expected = models.load(mixtral)(ids := random_ids(1, 9))
     models.export_gguf(tmp_path / "m.gguf", mixtral)
