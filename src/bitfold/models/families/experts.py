@@ -41,8 +41,7 @@ class Experts:
         experts = Experts(settings.size(count), chosen, settings.size(size), normalized)
         if experts.chosen > experts.count:
             raise ValueError(f"{CONFIG} has a num_experts_per_tok above {count}. Correct it.")
-        for for_training in ("num_experts", "router_aux_loss_coef", "router_jitter_noise"):
-            settings.has(for_training)
+        settings.ignore("num_experts router_aux_loss_coef router_jitter_noise")
         return experts
 
     def shapes(self, hidden: int) -> Shapes:

@@ -150,12 +150,16 @@ def read_sizes(settings: Settings) -> dict[str, Any]:
     }
 
 
+def read_window(settings: Settings) -> int | None:
+    return settings.size("sliding_window") if settings.has("sliding_window") else None
+
+
 def read_windows(settings: Settings, usually_slides: Sequence[bool]) -> tuple[int | None, ...]:
     """Returns each layer's window, by `layer_types` or else by `usually_slides`."""
     layers = len(usually_slides)
-    if not settings.has("sliding_window"):
+    if (window := read_window(settings)) is None:
         return (None,) * layers
-    by_type = {"full_attention": None, "sliding_attention": settings.size("sliding_window")}
+    by_type = {"full_attention": None, "sliding_attention": window}
     usual = ["sliding_attention" if slides else "full_attention" for slides in usually_slides]
     return tuple(by_type[each] for each in settings.choices("layer_types", list(by_type), usual))
 

@@ -8,8 +8,8 @@ import jax
 
 from bitfold.models.families.building_blocks import ACTIVATIONS, Params, Shapes
 from bitfold.models.families.capabilities import GgufHeader
-from bitfold.models.families.experts import ROUTER, Experts, stack_experts
-from bitfold.models.families.llama_base import ATTENTION, LlamaBase, read_biases
+from bitfold.models.families.experts import DOWN, GATE_UP, ROUTER, Experts, stack_experts
+from bitfold.models.families.llama_base import ATTENTION, LlamaBase, read_biases, read_window
 from bitfold.models.families.llama_like import LlamaLike
 from bitfold.models.families.protocol import Sublayer
 from bitfold.models.metadata.settings import Settings
@@ -19,7 +19,7 @@ from bitfold.models.metadata.settings import Settings
 class Mixture(LlamaBase):
     experts: Experts
     dense_layers: tuple[int, ...] = ()  # Those that have a plain MLP instead.
-    sublayers = ATTENTION, Sublayer(("mlp.experts.gate_up_proj",), "mlp.experts.down_proj")
+    sublayers = ATTENTION, Sublayer((GATE_UP,), DOWN)
 
     @property
     def float_matrices(self) -> tuple[str, ...]:
@@ -77,9 +77,7 @@ class Mixtral(LlamaLikeMixture):
 
     @staticmethod
     def _read_windows(settings: Settings, layers: int) -> tuple[int | None, ...]:
-        return (
-            settings.size("sliding_window") if settings.has("sliding_window") else None,
-        ) * layers
+        return (read_window(settings),) * layers
 
     def arrange(self, tensors: Params) -> Params:
         renamed = {name.replace(".block_sparse_moe.", ".mlp."): w for name, w in tensors.items()}
@@ -115,7 +113,7 @@ class Qwen3Moe(LlamaLikeMixture):
     @staticmethod
     def _read_windows(settings: Settings, layers: int) -> tuple[int | None, ...]:
         slides = settings.has("sliding_window") and settings.get("use_sliding_window", bool, False)
-        return (settings.size("sliding_window") if slides else None,) * layers
+        return (read_window(settings) if slides else None,) * layers
 
     def gguf_obstacle(self) -> str | None:
         if self.biased or self.dense_layers or not self.experts.normalized:

@@ -53,8 +53,7 @@ class ModernBert(TextEncoderFamily):
     @classmethod
     def read(cls, settings: Settings) -> Self:
         settings = settings.with_defaults({"max_position_embeddings": 8192})
-        for key in _UNUSED.split():
-            settings.has(key)
+        settings.ignore(_UNUSED)
         stack = read_stack(settings, activation="hidden_activation")
         layers, period = stack["layers"], settings.size("global_attn_every_n_layers", 3)
         usual_types = [_LAYER_TYPES[index % period > 0] for index in range(layers)]

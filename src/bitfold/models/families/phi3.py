@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from bitfold.models.families.building_blocks import ACTIVATIONS, Params, Shapes, linear
-from bitfold.models.families.llama_base import ATTENTION, MLP, LlamaBase, read_sizes
+from bitfold.models.families.llama_base import ATTENTION, MLP, LlamaBase, read_sizes, read_window
 from bitfold.models.families.protocol import Sublayer
 from bitfold.models.families.rope import Rope
 from bitfold.models.metadata.settings import Settings
@@ -30,15 +30,13 @@ class Phi3(LlamaBase):
     def read(cls, settings: Settings) -> Self:
         settings = settings.with_defaults(_DEFAULTS)
         settings.require("lm_head_bias", False)
-        for never_read in ("auto_map", "full_attn_mod", "interpolate_factor"):
-            settings.has(never_read)
+        settings.ignore("auto_map full_attn_mod interpolate_factor")
         sizes = read_sizes(settings)
-        window = settings.size("sliding_window") if settings.has("sliding_window") else None
         return cls(
             **sizes,
             activation=settings.choice("hidden_act", ACTIVATIONS, "silu"),
             tied=settings.get("tie_word_embeddings", bool, False),
-            windows=(window,) * sizes["layers"],
+            windows=(read_window(settings),) * sizes["layers"],
             rope=Rope.read(_with_current_names(settings), sizes["head_size"], may_be_partial=True),
             attention_scales=(sizes["head_size"] ** -0.5,) * sizes["layers"],
         )

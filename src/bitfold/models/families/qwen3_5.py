@@ -75,9 +75,9 @@ class DeltaNet:
             "out_proj.weight": (values, hidden),
         }
 
-    def initial_state(self, batch: int = 1) -> DeltaState:
+    def initial_state(self) -> DeltaState:
         shapes = (self.taps - 1, self.channels), (self.value_heads, self.key_size, self.value_size)
-        return DeltaState(*(np.zeros((batch, *shape), np.float32) for shape in shapes))
+        return DeltaState(*(np.zeros((1, *shape), np.float32) for shape in shapes))
 
     def __call__(
         self, params: Params, h: jax.Array, state: DeltaState | None, mask: jax.Array
@@ -211,8 +211,7 @@ def _read_fields(settings: Settings) -> dict[str, Any]:
     settings = settings.with_defaults(_DEFAULTS)
     settings.require("attn_output_gate", True)
     settings.require("mlp_only_layers", [])
-    for unused in ("mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"):
-        settings.has(unused)
+    settings.ignore("mamba_ssm_dtype mtp_num_hidden_layers mtp_use_dedicated_embeddings")
     sizes, activation = read_sizes(settings), settings.choice("hidden_act", ACTIVATIONS, "silu")
     layers, period = sizes["layers"], settings.size("full_attention_interval", 4)
     usual = [_LAYER_TYPES[(index + 1) % period > 0] for index in range(layers)]

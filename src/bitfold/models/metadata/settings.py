@@ -44,6 +44,10 @@ class Settings:
         self._read.add(key)
         return _is_set(self.values.get(key))
 
+    def ignore(self, keys: str) -> None:
+        """Counts these keys, between spaces, as read. They are known to change no result."""
+        self._read.update(keys.split())
+
     def require(self, key: str, supported: Any) -> None:
         """Refuses a setting that is known to change results, unless it has this value."""
         if self.has(key) and not _equal(self.values[key], supported):

@@ -60,10 +60,11 @@ def _exportable(config: DecoderFamily) -> SupportsGguf:
 def _tensors(config: SupportsGguf, params: Params) -> Iterator[Tensor]:
     names = {config.prefix + own: name for own, name in gguf_names.body_names(config).items()}
     names |= {config.head: gguf_names.HEAD} | {config.embedding: gguf_names.EMBEDDING}
+    in_float32 = {*config.embeddings[1:], *config.float_matrices}
     for source, w in params.items():
         name = names[source]
         order = config.gguf_output_order(name, w.shape[-1])
-        needs_float32 = w.ndim < 2 or source in (*config.embeddings[1:], *config.float_matrices)
+        needs_float32 = w.ndim < 2 or source in in_float32
         if needs_float32 and isinstance(w, QArray):
             w = w.dequantize(np.float32)
         float_type = gguf.GGMLQuantizationType["F32" if needs_float32 else "F16"]
