@@ -72,8 +72,8 @@ class Operands {
 
 enum Channels { kPlain, kScaled, kRotated };
 
-// Reads the `index`th weight. Each has 6 entries in `formats` (bits, group size or 0 for all, has
-// zero points, levels, scales, channels) and 17 in `tables` (the levels, and their unit).
+// Reads the `index`th weight. Each has 6 entries in `formats` (bits, group size or 0 for all, bytes
+// of a zero point, levels, scales, channels) and 17 in `tables` (the levels, and their unit).
 inline Weight ReadWeight(Operands& operands, ffi::Span<const int32_t> formats,
                          ffi::Span<const float> tables, size_t index, int64_t depth) {
   Require(formats.size() >= 6 * (index + 1) && tables.size() >= 17 * (index + 1),
@@ -94,11 +94,14 @@ inline Weight ReadWeight(Operands& operands, ffi::Span<const int32_t> formats,
     const int level = w.level_bytes[code] = std::lrint(table[code] / w.unit);
     w.narrow_table &= std::max(level, ~level) < 1 << (kNarrowTableBits - 1);
   }
-  const bool has_table = w.level_type == Levels::kTable, halves = w.scale_type == Scales::kE4M3;
+  const bool has_table = w.level_type == Levels::kTable, is_nvfp4 = w.scale_type == Scales::kE4M3;
+  w.half_groups = group == kBlock / 2, w.float_zeros = format[2] == 2;
   const bool codes_fit = w.level_type == Levels::kIntegers
                              ? 2 <= w.bits && w.bits <= 8
                              : w.bits == (has_table ? 4 : 8) && !format[2];
-  const bool groups_fit = halves ? group == kBlock / 2 && w.narrow_table : group % kBlock == 0;
+  const bool groups_fit = is_nvfp4        ? w.half_groups && w.narrow_table
+                          : w.half_groups ? w.bits == 6 && !format[2]
+                                          : group % kBlock == 0;
   Require(depth > 0 && group > 0 && codes_fit && groups_fit && (has_table || w.scale_bytes == 2) &&
               uint32_t(format[3]) <= int(Levels::kE4M3) &&
               uint32_t(format[4]) <= int(Scales::kE4M3),
@@ -122,7 +125,8 @@ inline Weight ReadWeight(Operands& operands, ffi::Span<const int32_t> formats,
   Require(tiles_in(scales, w.groups) == w.tiles, "a weight's scales do not fit its codes");
   if (format[2]) {
     const AnyBuffer zeros = operands.Next();
-    Require(zeros.element_type() == DataType::U8 && tiles_in(zeros, w.groups) == w.tiles,
+    Require(zeros.element_type() == (w.float_zeros ? DataType::F16 : DataType::U8) &&
+                tiles_in(zeros, w.groups) == w.tiles,
             "a weight's zero points do not fit its codes");
     w.zeros = Data<uint8_t>(zeros);
   }
@@ -135,7 +139,7 @@ inline Weight ReadWeight(Operands& operands, ffi::Span<const int32_t> formats,
     w.gains = Data<uint16_t>(gains);
     w.rotated = format[5] == kRotated;
   }
-  if (halves) {
+  if (is_nvfp4) {
     const AnyBuffer matrix_scales = operands.Next();
     Require(matrix_scales.element_type() == DataType::F32 &&
                 int64_t(matrix_scales.element_count()) * w.matrix_tiles == w.tiles,

@@ -11,7 +11,7 @@ constexpr int kRotatedBlock = 64;  // Channels that a rotation mixes.
 constexpr int kNarrowTableBits = 6;
 
 enum class Levels { kIntegers, kTable, kE4M3 };  // A table's codes are 4 bits wide.
-enum class Scales { kFloat16, kE8M0, kE4M3 };    // E4M3 scales cover half a block each.
+enum class Scales { kFloat16, kE8M0, kE4M3 };
 
 // A stack of packed matrices, seen as one run of tiles. bitfold/formats/layout.py has the layout.
 struct Weight {
@@ -23,6 +23,8 @@ struct Weight {
   int64_t tiles, matrix_tiles, blocks, groups, group_blocks;
   int bits, scale_bytes;
   bool rotated;
+  bool float_zeros;  // The zero points are float16, not bytes.
+  bool half_groups;  // A group is half a block, as in nvfp4 and int6/g16.
   Levels level_type;
   Scales scale_type;
   float levels[16];        // A table's levels...

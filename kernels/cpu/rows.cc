@@ -9,7 +9,7 @@ namespace bitfold {
 
 int Stretch(const Kernels& kernels, const Weight& w, Rounding rounding) {
   if (rounding == Rounding::kNone || w.level_type == Levels::kE4M3) return 0;
-  if (w.scale_type == Scales::kE4M3) return kBlock / 2;
+  if (w.half_groups) return kBlock / 2;
   if (rounding == Rounding::kByBlock || w.zeros) return kBlock;
   return std::gcd(w.groups == 1 ? 0 : w.group_blocks * kBlock, kernels.longest_stretch);
 }

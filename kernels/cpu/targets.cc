@@ -44,7 +44,7 @@ bool PassesTrial(const Kernels& kernels, const MatrixUnit& unit, int stretch) {
   w.group_blocks = CeilDiv(stretch, kBlock), w.groups = CeilDiv(kDepth, stretch), w.scale_bytes = 2;
   if (stretch < kBlock) {  // As nvfp4.
     w.level_type = Levels::kTable, w.scale_type = Scales::kE4M3, w.scale_bytes = 1;
-    w.matrix_scales = &one;
+    w.matrix_scales = &one, w.half_groups = true;
     std::iota(w.level_bytes, w.level_bytes + 16, -8);
   }
   std::vector<float> x(kRows * kDepth), theirs(kRows * kTiles * kTile), ours(theirs.size());

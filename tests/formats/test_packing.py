@@ -9,7 +9,7 @@ from bitfold import formats, pack
 from bitfold.formats import layout
 
 FORMATS = [*(f"int{bits}" for bits in range(2, 9)), "int2/asym", "int4/asym", "nl4", "nf4", "mxfp4"]
-FORMATS += ["nvfp4", "fp8", "ternary"]
+FORMATS += ["nvfp4", "fp8", "ternary", "int3/affine"]
 
 
 def normal(*shape):
@@ -41,6 +41,7 @@ def test_four_bit_codes_lie_as_in_gguf():
         "int4": 4.5,
         "int7": 7.5,
         "int4/asym": 4.75,
+        "int4/affine": 5,
         "mxfp4": 4.25,
         "fp8": 8.5,
         "ternary": 2.5,
@@ -50,6 +51,11 @@ def test_four_bit_codes_lie_as_in_gguf():
 def test_weights_take_the_bits_they_should(format, bits):
     w = pack(normal(96, 64), format)
     assert w.nbytes == formats.packed_bytes((96, 64), format) == round(96 * 64 * bits / 8)
+
+
+def test_a_float_zero_point_fits_better_than_a_whole_one():
+    w = normal(133, 64)
+    assert squared_error(w, "int3/affine") < 0.95 * squared_error(w, "int3/asym")
 
 
 def test_rotation_spreads_outliers():

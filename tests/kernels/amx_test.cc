@@ -92,6 +92,7 @@ bool AgreeOnARandomProduct(const Kernels& tiles, const Kernels& vectors) {
   if (kind == 1) w.zeros = zeros.data();
   if (kind >= 2) w.level_type = Levels::kTable;
   if (kind == 3) w.scale_type = Scales::kE4M3, w.matrix_scales = &matrix_scale;
+  w.half_groups = kind == 3;
   for (int8_t& level : w.level_bytes) level = int(random() % 255) - 127;
 
   const auto x = Random<float>(rows * depth, -1000, 2000);

@@ -15,7 +15,7 @@ from bitfold.ops.epilogue import Epilogue
 
 WIDTHS = [f"int{bits}" for bits in range(2, 9)]
 FORMATS = [*WIDTHS, *(f"{f}/g64/asym" for f in WIDTHS), "int4/row", "nl4", "nf4", "mxfp4"]
-FORMATS += ["nvfp4", "fp8"]
+FORMATS += ["nvfp4", "fp8", "int4/affine", "int8/g64/affine", "int6/g16"]
 
 
 def normal(*shape, seed=0):

@@ -98,6 +98,7 @@ def test_a_model_that_cannot_be_differentiated_is_calibrated_forwards():
         "nf4",
         "mxfp4",
         "nvfp4/scaled",
+        "int3/affine",
         "fp8",
         "ternary",
     ],

@@ -72,7 +72,7 @@ void UnpackTileOf(const Weight& w, int64_t tile, int stretch, Interleave interle
       for (int part = 0; starts_stretch && part < C::kScales; ++part) {
         char* scales = out + layout.scales(done + part) + v * sizeof(F32);
         Store(scales, panel.Scale(v, part));
-        if (C::kZeros) Store(scales + kTile * sizeof(float), ToFloat(panel.Origins(v) - kMiddle));
+        if (C::kZeros) Store(scales + kTile * sizeof(float), panel.Origins(v) - float(kMiddle));
       }
     }
     done += starts_stretch * C::kScales;

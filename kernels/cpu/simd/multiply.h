@@ -38,7 +38,7 @@ template <bool kLong, typename P, int kRows, typename Upcoming>
 BITFOLD_INLINE void AddBlocks(const Product& p, P panel, const RoundedBlock* x, int64_t count,
                               Upcoming& upcoming, F32 (&y)[kRows][P::kVectors]) {
   using Sum = DotSum<P::kDotBits>;
-  constexpr int kVectors = P::kVectors, kQuads = 8 / P::kScales;
+  constexpr int kVectors = P::kVectors, kQuads = 8 / P::kScales, kMiddle = 1 << (P::kDotBits - 1);
   const int64_t stride = p.weight->blocks, stretch = p.stretch / kBlock;
   Upcoming next = upcoming;
   for (const RoundedBlock* end = x + count; x < end; ++x, panel.NextBlock()) {
@@ -51,8 +51,7 @@ BITFOLD_INLINE void AddBlocks(const Product& p, P panel, const RoundedBlock* x, 
       for (int i = 0; i < kRows * kVectors; ++i) {
         const RoundedBlock& own = x[i / kVectors * stride];
         const int32_t negated = P::kScales > 1 ? own.negated_halves[part] : own.negated_sum;
-        sums[i / kVectors][i % kVectors].Start(Splat(negated) *
-                                               (panel.Origins(i % kVectors) - Sum::kOffset));
+        sums[i / kVectors][i % kVectors].Start(Splat(negated * (kMiddle - Sum::kOffset)));
       }
       for (const RoundedBlock* last = x + Min<int64_t>(stretch, end - x) - 1;;
            ++x, panel.NextBlock()) {
@@ -68,7 +67,10 @@ BITFOLD_INLINE void AddBlocks(const Product& p, P panel, const RoundedBlock* x, 
       BITFOLD_UNROLL
       for (int i = 0; i < kRows * kVectors; ++i) {
         const int r = i / kVectors, v = i % kVectors;
-        y[r][v] += ToFloat(sums[r][v].Total()) * (panel.Scale(v, part) * first[r * stride].scale);
+        F32 sum = ToFloat(sums[r][v].Total());
+        if constexpr (P::kZeros)
+          sum += (panel.Origins(v) - float(kMiddle)) * float(x[r * stride].negated_sum);
+        y[r][v] += sum * (panel.Scale(v, part) * first[r * stride].scale);
       }
     }
   }
@@ -143,7 +145,7 @@ template <typename C, bool kLong>
 __attribute__((noinline)) void MultiplyRow(const Product& p, int64_t row, int64_t begin,
                                            int64_t end) {
   for (int64_t tile = begin; tile < end; ++tile) {
-    auto next = FurtherOn<C::kBits>::From(*p.weight, tile);
+    auto next = FurtherOn<C::kBits, C::kZeros>::From(*p.weight, tile);
     MultiplyPacked<C, kLong, 1, kTileVectors>(p, row, row + 1, tile * kTile, next);
   }
 }

@@ -30,6 +30,7 @@ void WithCodes(const Weight& w, F f) {
     if (w.narrow_table) return f(Codes<4, Levels::kTable, false, kNarrow>{});
     return f(Codes<4, Levels::kTable, false, 8>{});
   }
+  if (w.half_groups) return f(Codes<6, Levels::kIntegers, false, 6, 2>{});
   WithBits(w.bits, [&](auto bits) {
     constexpr int kBits = decltype(bits)::value;
     w.zeros ? f(Codes<kBits, Levels::kIntegers, true>{}) : f(Codes<kBits, Levels::kIntegers>{});
@@ -41,6 +42,7 @@ template <typename C, int kVectorCount>
 class Panel {
  public:
   static constexpr int kDotBits = C::kDotBits, kScales = C::kScales, kVectors = kVectorCount;
+  static constexpr bool kZeros = C::kZeros;
 
   BITFOLD_INLINE Panel(const Weight& w, int64_t column)
       : w_(w),
@@ -52,7 +54,7 @@ class Panel {
       const U8 unsigned_levels = U8(LoadTable(w.level_bytes)) + uint8_t(1 << (kDotBits - 1));
       table_ = DotSum<kDotBits>::Prepare(U32(unsigned_levels));
     }
-    if constexpr (kScales > 1) {
+    if constexpr (kScales > 1 && C::kTable) {
       for (int v = 0; v < kVectors; ++v) matrix_scales_[v] = MatrixScale(w, column + v * kLanes);
     }
   }
@@ -72,14 +74,15 @@ class Panel {
     const int64_t offset = Offset(vector, w_.groups);
     if constexpr (kScales > 1) {  // The last block may lack its second half.
       const int64_t group = Min(group_ + part * kTile, last_group_);
+      if constexpr (!C::kTable) return LoadScales(w_, group + offset, Scales::kFloat16);
       return LoadScales(w_, group + offset, Scales::kE4M3) * matrix_scales_[vector];
     }
     const bool exponents = C::kTable && w_.scale_type == Scales::kE8M0;
     return LoadScales(w_, group_ + offset, exponents ? Scales::kE8M0 : Scales::kFloat16);
   }
-  BITFOLD_INLINE I32 Origins(int vector) const {
-    if constexpr (C::kZeros) return LoadWidened(w_.zeros + group_ + Offset(vector, w_.groups));
-    return Splat(1 << (kDotBits - 1));
+  BITFOLD_INLINE F32 Origins(int vector) const {
+    if constexpr (kZeros) return LoadZeros(w_, group_ + Offset(vector, w_.groups));
+    return Splat(float(1 << (kDotBits - 1)));
   }
 
   BITFOLD_INLINE void NextBlock() {
@@ -103,6 +106,7 @@ class Panel {
 template <int kLevelBits, int kVectorCount>
 struct UnpackedPanel {
   static constexpr int kDotBits = kLevelBits, kScales = 1, kVectors = kVectorCount;
+  static constexpr bool kZeros = false;
 
   struct Block {
     OperandOf<kDotBits> quads[8][kVectors];
@@ -128,7 +132,6 @@ struct UnpackedPanel {
     return block->quads[quad][vector];
   }
   BITFOLD_INLINE F32 Scale(int vector, int) const { return block->scales[vector]; }
-  BITFOLD_INLINE I32 Origins(int) const { return Splat(1 << (kDotBits - 1)); }
   BITFOLD_INLINE void NextBlock() { ++block; }
 };
 
@@ -147,19 +150,23 @@ struct NextPanel {
 };
 
 // For a single row, which makes one pass: fetches a fixed distance ahead of one tile's codes.
-template <int kBits>
+template <int kBits, bool kZeros>
 struct FurtherOn {
   static constexpr int kBlockBytes = kTile * kBits * 4, kBlocksAhead = 6144 / kBlockBytes;
-  Prefetcher codes, scales;
+  Prefetcher codes, scales, zeros;
 
   static FurtherOn From(const Weight& w, int64_t tile) {
-    const int64_t group_bytes = kTile * w.scale_bytes;
-    const int64_t scale_step = group_bytes * w.groups / w.blocks;
+    const auto by_group = [&](const void* array, int bytes) {
+      const int64_t tile_bytes = w.groups * kTile * bytes, step = tile_bytes / w.blocks;
+      return Prefetcher(array, tile * tile_bytes + 2 * kBlocksAhead * step, step);
+    };
     return {{w.codes, (tile * w.blocks + kBlocksAhead) * kBlockBytes, kBlockBytes},
-            {w.scales, tile * w.groups * group_bytes + 2 * kBlocksAhead * scale_step, scale_step}};
+            by_group(w.scales, w.scale_bytes),
+            by_group(w.zeros, kZeros ? 1 + w.float_zeros : 0)};
   }
   BITFOLD_INLINE void Step() {
     codes.template Step<kBlockBytes, kIntoL1>(), scales.template Step<kCacheLine, kIntoL1>();
+    if constexpr (kZeros) zeros.template Step<kCacheLine, kIntoL1>();
   }
 };
 

@@ -31,12 +31,18 @@ BITFOLD_INLINE F32 LoadScales(const Weight& w, int64_t index, Scales type) {
   return type == Scales::kE8M0 ? F32(bytes << 23) : FromE4M3(bytes);
 }
 
+// The zero points that go with those scales.
+BITFOLD_INLINE F32 LoadZeros(const Weight& w, int64_t index) {
+  if (w.float_zeros) return LoadHalves(reinterpret_cast<const uint16_t*>(w.zeros) + index);
+  return ToFloat(LoadWidened(w.zeros + index));
+}
+
 BITFOLD_INLINE float MatrixScale(const Weight& w, int64_t column) {
   return w.matrix_scales ? w.matrix_scales[column / kTile / w.matrix_tiles] : 1;
 }
 
-BITFOLD_INLINE F32 Decode(const Weight& w, Levels type, I32 codes, I32 origins) {
-  if (type == Levels::kIntegers) return ToFloat(codes - origins);
+BITFOLD_INLINE F32 Decode(const Weight& w, Levels type, I32 codes, F32 origins) {
+  if (type == Levels::kIntegers) return ToFloat(codes) - origins;
   return type == Levels::kTable ? LookUpFloats(w.levels, codes) : FromE4M3(U32(codes));
 }
 
@@ -67,14 +73,15 @@ inline void UnpackColumn(const Weight& w, int64_t column, int64_t depth, float* 
   WithBits(w.bits, [&](auto bits) {
     constexpr int kBits = decltype(bits)::value;
     for (int64_t block = 0; block < w.blocks; ++block) {
-      const int64_t own = w.matrix_scales ? 2 * block : block / w.group_blocks;
+      const int64_t own = w.half_groups ? 2 * block : block / w.group_blocks;
       const int64_t group = (tile * w.groups + own) * kTile + lane;
       const auto scale = [&](int64_t at) {
         return LoadScales(w, at - lane % kLanes, w.scale_type)[lane % kLanes] * matrix_scale;
       };
       const float first = scale(group);
-      const float second = w.matrix_scales && own + 1 < w.groups ? scale(group + kTile) : first;
-      const int32_t origin = w.zeros ? w.zeros[group] : 1 << (kBits - 1);
+      const float second = w.half_groups && own + 1 < w.groups ? scale(group + kTile) : first;
+      const float origin =
+          w.zeros ? LoadZeros(w, group - lane % kLanes)[lane % kLanes] : 1 << (kBits - 1);
       const uint32_t* words = w.codes + (tile * w.blocks + block) * kBits * kTile + lane;
       uint8_t codes[kBlock];
       BITFOLD_UNROLL

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bitfold.formats.format import Format, group_size
+from bitfold.formats.format import Format, group_size, zero_dtype
 from bitfold.formats.layout import BLOCK, ceil_div
 from bitfold.formats.levels import LEVEL_SETS
 
@@ -34,7 +34,7 @@ def array_specs(format: Format, depth: int = 1) -> dict[str, ArraySpec]:
         "scales": ArraySpec(level_set.scale_dtype, groups, True, groups > 1),
     }
     if format.zero_point:
-        specs["zeros"] = ArraySpec(np.uint8, groups, True, groups > 1)
+        specs["zeros"] = ArraySpec(zero_dtype(format), groups, True, groups > 1)
     if format.channels != "plain":
         specs["gains"] = ArraySpec(np.float16, depth, False, True)
     if level_set.has_matrix_scale:

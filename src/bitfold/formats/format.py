@@ -2,7 +2,9 @@
 
 import dataclasses
 import re
-from typing import Any
+from typing import Any, Literal
+
+import numpy as np
 
 from bitfold.formats.levels import LEVEL_SETS
 
@@ -10,6 +12,7 @@ _FIXED_BITS = {f"int{bits}": bits for bits in range(2, 8)} | {"int8/fixed": 8}
 _ACTIVATIONS = ("auto", "float", "half", "int8", "int8/row", *_FIXED_BITS)
 CHANNELS = ("plain", "scaled", "rotated")  # In the order of `Channels` in kernels/operands.h.
 _ACTIVATIONS_SUFFIX = "/activations="
+_ZERO_POINTS: dict[str, Any] = {"asym": True, "affine": "float"}  # By their suffix.
 _USUAL: Any = ...
 
 
@@ -22,7 +25,8 @@ class Format:
         "nvfp4" or "fp8".
       group: how many weights share a scale, or None for all that feed one output. It is 32 by
         default, and always 16 for nvfp4.
-      zero_point: each group also stores which code means zero (int2 to int8 only).
+      zero_point: each group also stores which code means zero (int2 to int8 only). With "float",
+        that is a float16 which may lie between codes, or beyond them.
       activations: "float" leaves them alone, "half" rounds float32 to bfloat16, "int8" rounds them
         with a scale for every 32, and "int8/row" with one for the row. "auto" takes each back end's
         fast way. "int2" to "int7" and "int8/fixed" round them with one step for the matrix, which
@@ -33,7 +37,7 @@ class Format:
 
     grid: str = "int4"
     group: int | None = _USUAL
-    zero_point: bool = False
+    zero_point: bool | Literal["float"] = False
     activations: str = "auto"
     channels: str = "plain"
 
@@ -49,6 +53,8 @@ class Format:
             raise ValueError(
                 f"The group size of {self.grid} is {level_set.group}. Give it no other."
             )
+        if isinstance(self.zero_point, str) and self.zero_point != "float":
+            raise ValueError(f"zero_point is True, False or 'float', not {self.zero_point!r}.")
         if self.zero_point and (level_set.table or level_set.first_code):
             raise ValueError(f"{self.grid} has no zero point. Use one of int2 to int8.")
         if self.activations not in _ACTIVATIONS:
@@ -96,6 +102,14 @@ def group_size(format: Format, depth: int) -> int:
     return min(format.group or depth, depth)
 
 
+def has_float_zeros(format: Format) -> bool:
+    return format.zero_point == "float"
+
+
+def zero_dtype(format: Format) -> np.dtype:
+    return np.dtype(np.float16 if has_float_zeros(format) else np.uint8)
+
+
 def fixed_activations(bits: int) -> str:
     """Names the setting that rounds activations to so many bits with a stored step."""
     return next(name for name, width in _FIXED_BITS.items() if width == bits)
@@ -110,7 +124,8 @@ def weight_spelling(format: Format) -> str:
     """Spells how the weights are stored, and leaves out how activations are rounded."""
     group = {LEVEL_SETS[format.grid].group: "", None: "/row"}.get(format.group, f"/g{format.group}")
     channels = "" if format.channels == "plain" else f"/{format.channels}"
-    return f"{format.grid}{group}{'/asym' if format.zero_point else ''}{channels}"
+    zero_point = "/affine" if has_float_zeros(format) else "/asym" if format.zero_point else ""
+    return f"{format.grid}{group}{zero_point}{channels}"
 
 
 def refuse_fixed_activations(format: Format) -> None:
@@ -129,8 +144,8 @@ def _fields(spelling: str) -> dict[str, Any]:
         "activations": activations if has_activations else "auto",
     }
     for suffix in suffixes:
-        if suffix == "asym" and "zero_point" not in fields:
-            fields["zero_point"] = True
+        if suffix in _ZERO_POINTS and "zero_point" not in fields:
+            fields["zero_point"] = _ZERO_POINTS[suffix]
         elif suffix in CHANNELS[1:] and "channels" not in fields:
             fields["channels"] = suffix
         elif re.fullmatch(r"row|g[0-9]{1,9}", suffix) and "group" not in fields:
@@ -138,6 +153,6 @@ def _fields(spelling: str) -> dict[str, Any]:
         else:
             raise ValueError(
                 f"Unknown format {spelling!r}. After its name may come one group size "
-                "(/g128 or /row), /asym, /scaled or /rotated, and last /activations=."
+                "(/g128 or /row), /asym or /affine, /scaled or /rotated, and last /activations=."
             )
     return fields

@@ -16,7 +16,7 @@ from bitfold._compat.tracers import eagerly, is_traced
 from bitfold.formats import shards
 from bitfold.formats.arrays import Arrays, array_specs
 from bitfold.formats.channels import ROTATED_BLOCK, signs, to_stored_basis
-from bitfold.formats.format import Format, group_size
+from bitfold.formats.format import Format, group_size, has_float_zeros
 from bitfold.formats.layout import BLOCK, TILE, ceil_div, split_last, to_words
 from bitfold.formats.levels import E4M3, LEVEL_SETS
 from bitfold.formats.qarray import QArray, assemble, storage_order
@@ -178,7 +178,8 @@ def _encode_by_runs(
     if format.group is None or depth < format.group:
         # Zeros after a lone group change nothing if 0 is a level. They cost little in one piece.
         run = min(format.group or sys.maxsize, max(BLOCK, 1 << (depth - 1).bit_length()))
-        is_free = 0 in LEVEL_SETS[format.grid].levels and count * run <= _WEIGHTS_AT_ONCE
+        has_zero = 0 in LEVEL_SETS[format.grid].levels and not has_float_zeros(format)
+        is_free = has_zero and count * run <= _WEIGHTS_AT_ONCE
         if not is_free or run % BLOCK:
             return encode_in_pieces(encode, columns, format)
     runs = np.pad(columns, [(0, 0), (0, -depth % run)]) if depth % run else columns

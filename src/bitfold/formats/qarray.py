@@ -35,7 +35,7 @@ class QArray:
 
     codes: jax.Array  # uint32 [*stack, tiles, blocks * bits, TILE]; see layout.py.
     scales: jax.Array  # [*stack, tiles, groups, TILE]
-    zeros: jax.Array | None  # uint8, shaped as the scales.
+    zeros: jax.Array | None  # uint8 or float16, shaped as the scales.
     gains: jax.Array | None  # float16 [*stack, 1, depth]: channel scales; see channels.py.
     matrix_scale: jax.Array | None  # float32 [*stack, 1, 1]; it multiplies the scales of nvfp4.
     format: Format = dataclasses.field(metadata=_STATIC)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.formats.arrays import Arrays
-from bitfold.formats.format import Format, weight_spelling
+from bitfold.formats.format import Format, has_float_zeros, weight_spelling, zero_dtype
 from bitfold.formats.levels import E8M0, LEVEL_SETS, LevelSet, to_e4m3
 
 # Where to try putting a group's largest weight: within so many steps of the last level...
@@ -30,7 +30,7 @@ def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Ar
         if not format.zero_point:
             return 2 ** (level_set.bits - 1)
         last = 2**level_set.bits - 1
-        return jnp.clip(jnp.round((last - (low + high) * reciprocal(scale)) / 2), 0, last)
+        return jnp.clip(round_zeros((last - (low + high) * reciprocal(scale)) / 2, format), 0, last)
 
     def encoded(scale: jax.Array) -> jax.Array:
         if weight_spelling(format) == "int4/asym":
@@ -70,7 +70,7 @@ def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Ar
     (scale, least), _ = jax.lax.scan(keep_better, best, (extent / reaches)[:, None])
 
     codes, levels = rounded(scale)
-    zeros = jnp.asarray(origin(scale), jnp.uint8) if format.zero_point else None
+    zeros = jnp.asarray(origin(scale), zero_dtype(format)) if format.zero_point else None
     if level_set.scale_type == np.float16:  # Other types of scale are too coarse to refit.
         # The least error shrinks every group a little, and that bias adds up over a model's layers.
         # This scale leaves an error at right angles to the weights.
@@ -81,6 +81,13 @@ def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Ar
     # Traced weights cannot be checked beforehand, so let bad ones show in every result.
     scale = jnp.where(jnp.isfinite(groups).all(0, keepdims=True), scale, jnp.nan)
     return {"codes": codes.astype(jnp.uint8), "scales": encoded(scale), "zeros": zeros}
+
+
+def round_zeros(zeros: jax.Array, format: Format) -> jax.Array:
+    """Rounds float32 zero points to those that the format can store."""
+    if has_float_zeros(format):
+        return jax.lax.reduce_precision(zeros, exponent_bits=5, mantissa_bits=10)
+    return jnp.round(zeros)
 
 
 def _reaches(level_set: LevelSet, zero_point: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -111,7 +118,9 @@ def nearest(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the code of the level nearest to `x`, and that level."""
     if level_set.table is None:
-        codes = jnp.clip(jnp.round(x) + origin, level_set.first_code, 2**level_set.bits - 1)
+        whole = origin if isinstance(origin, int) else jnp.floor(origin)  # Ties go to even levels.
+        codes = jnp.round(x + (origin - whole)) + whole
+        codes = jnp.clip(codes, level_set.first_code, 2**level_set.bits - 1)
         return codes, codes - origin
     if level_set.is_float8:
         codes = to_e4m3(x)

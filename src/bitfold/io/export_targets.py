@@ -1,12 +1,14 @@
 """Which packed weights the formats of other tools hold exactly, and what to do about the rest."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from bitfold.formats import BLOCK, Format, QArray
-from bitfold.formats.format import weight_spelling
+from bitfold.caller import warn
+from bitfold.formats import BLOCK, Format, QArray, pack
+from bitfold.formats.format import has_float_zeros, weight_spelling
 from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.stored import check_dtypes
 
@@ -14,11 +16,28 @@ GGUF, COMPRESSED_TENSORS = TARGETS = "gguf", "compressed-tensors"
 GGUF_TWINS = {
     "int4": "Q4_0",
     "int4/asym": "Q4_1",
+    "int4/affine": "Q4_1",
     "int5": "Q5_0",
+    "int5/affine": "Q5_1",
     "int8": "Q8_0",
     "nl4": "IQ4_NL",
     "mxfp4": "MXFP4",
 }
+# The formats in which K-quants open, and that a target lacks.
+_WIDENED = {GGUF: ("int6/g16",), COMPRESSED_TENSORS: ("int4/affine", "int5/affine")}
+
+
+def widen_k_quants(target: str, weights: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the weights, with int8 and a warning for the K-quants that `target` cannot hold."""
+    widened = {
+        name: pack(w.dequantize(np.float32), "int8", w.axes)
+        for name, w in weights.items()
+        if isinstance(w, QArray) and weight_spelling(w.format) in _WIDENED[target]
+    }
+    if widened:
+        lacking = " or ".join(_WIDENED[target])
+        warn(f"The export has no {lacking}, so {len(widened)} of the weights go out in int8.")
+    return {**weights, **widened}
 
 
 def check_format(target: str, name: str, format: Format, in_features: int) -> None:
@@ -28,6 +47,7 @@ def check_format(target: str, name: str, format: Format, in_features: int) -> No
         is_held, recipes = weight_spelling(format) in GGUF_TWINS, ", ".join(GGUF_TWINS)
     else:
         is_held = LEVEL_SETS[format.grid].table is None and format.channels == "plain"
+        is_held &= not has_float_zeros(format)
         recipes = "int2 to int8, with any group size or /asym"
     if not is_held:
         raise ValueError(
@@ -60,8 +80,9 @@ def check_weight(target: str, name: str, w: QArray) -> None:
     if target == GGUF and w.zeros is not None:
         offsets = np.asarray(w.scales, np.float32) * np.asarray(w.zeros)
         with np.errstate(over="ignore"):
-            is_exact = np.array_equal(offsets.astype(np.float16), offsets)
-        if not is_exact:
+            stored = offsets.astype(np.float16)
+        # A float zero point is no more precise than its offset will be.
+        if not (np.isfinite(stored) if has_float_zeros(w.format) else stored == offsets).all():
             raise ValueError(
                 f"{name} has scales whose offsets Q4_1 would round, as those that were tuned or "
                 "imported do. Quantize the float model with --to int4/asym, or tune int4 or nl4."

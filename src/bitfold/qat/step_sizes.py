@@ -11,12 +11,12 @@ from jax import lax
 
 from bitfold.formats import Format, QArray
 from bitfold.formats.channels import from_stored_basis, to_stored_basis
-from bitfold.formats.format import group_size, lowest_codes
+from bitfold.formats.format import group_size, lowest_codes, zero_dtype
 from bitfold.formats.layout import deinterleave, to_words
 from bitfold.formats.levels import E8M0, LEVEL_SETS, LevelSet
 from bitfold.formats.packing import matrix_sizes
 from bitfold.formats.qarray import assemble, narrow
-from bitfold.formats.search import nearest, reciprocal
+from bitfold.formats.search import nearest, reciprocal, round_zeros
 from bitfold.transform.hooks.hooked import with_derivative
 from bitfold.transform.hooks.training import Rounding, TrainingWeight
 
@@ -194,7 +194,7 @@ class WeightSteps:
         arrays = {
             "codes": to_words(codes.astype(jnp.uint8), width),
             "scales": LEVEL_SETS[format.grid].encode_scales(scales),
-            "zeros": None if zeros is None else zeros.astype(jnp.uint8),
+            "zeros": None if zeros is None else zeros.astype(zero_dtype(format)),
             "gains": None
             if (found := self._channel_scales()) is None
             else found.astype(jnp.float16),
@@ -238,7 +238,7 @@ class WeightSteps:
         )
 
     def _zeros(self) -> jax.Array | None:
-        return None if self.zeros is None else jnp.round(self.zeros())
+        return None if self.zeros is None else round_zeros(self.zeros(), self.format)
 
     def _channel_scales(self) -> jax.Array | None:
         return None if self.gains is None else as_stored(self.gains(), LEVEL_SETS["int8"])

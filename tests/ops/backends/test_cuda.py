@@ -26,6 +26,7 @@ from .. import test_nearest as shared_search
 from ..test_matmul import assert_close, normal, weight, with_activations
 
 HAS_GPU = jax.default_backend() == "gpu"
+UNWRITTEN = "fp8", "int4/affine", "int8/g64/affine", "int6/g16"
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(sys.platform != "linux", reason="CUDA is for Linux"),
@@ -84,7 +85,7 @@ test_search_not_finite = shared_search.test_what_is_not_finite_spoils_no_other_r
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-@pytest.mark.parametrize("format", [f for f in (*shared.FORMATS, "int4/g96") if f != "fp8"])
+@pytest.mark.parametrize("format", [f for f in (*shared.FORMATS, "int4/g96") if f not in UNWRITTEN])
 def test_every_format_gives_the_definition(against_definition, format, dtype):
     span = Span(with_activations(weight(format), "half"), np.zeros(1), 37)
     x = normal(1, 11, 165).astype(dtype)
@@ -172,8 +173,9 @@ def test_a_language_model_is_calibrated_scored_and_run(path, tmp_path):
 
 
 def test_what_has_no_kernel_warns(path):
-    with pytest.warns(UserWarning, match="fp8 has no CUDA kernel"):
-        matmul(normal(2, 165), weight("fp8"))
+    for format in UNWRITTEN:
+        with pytest.warns(UserWarning, match=f"{format} has no CUDA kernel"):
+            matmul(normal(2, 165), weight(format))
     with pytest.warns(UserWarning, match="over 1024 numbers"):
         search(normal(2, 1025), normal(3, 1025))
 

@@ -24,6 +24,7 @@ _FILE_TYPES = {
     Type.Q4_0: FileType.MOSTLY_Q4_0,
     Type.Q4_1: FileType.MOSTLY_Q4_1,
     Type.Q5_0: FileType.MOSTLY_Q5_0,
+    Type.Q5_1: FileType.MOSTLY_Q5_1,
     Type.Q8_0: FileType.MOSTLY_Q8_0,
     Type.IQ4_NL: FileType.MOSTLY_IQ4_NL,
     Type.MXFP4: FileType.MOSTLY_MXFP4_MOE,

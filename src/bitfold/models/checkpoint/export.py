@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bitfold import io, meshes
+from bitfold.io.export_targets import COMPRESSED_TENSORS, GGUF, widen_k_quants
 from bitfold.io.paths import expanded, resolved
 from bitfold.models.base import Model
 from bitfold.models.checkpoint.exchange import compressed_export
@@ -33,7 +34,7 @@ def export_gguf(
         gguf_export,  # The gguf package is slow to import.
     )
 
-    _write_tensors(gguf_export.write_model, path, model, progress)
+    _write_tensors(GGUF, gguf_export.write_model, path, model, progress)
 
 
 def export_compressed_tensors(
@@ -44,7 +45,7 @@ def export_compressed_tensors(
     int2 to int8 keep their codes and scales, in any groups and with any zero points. The vocabulary
     table and the head become float16, with a warning.
     """
-    _write_tensors(compressed_export.write_model, folder, model, progress)
+    _write_tensors(COMPRESSED_TENSORS, compressed_export.write_model, folder, model, progress)
 
 
 def export_stablehlo(path: StrPath, model: AnyModel | StrPath) -> None:
@@ -58,6 +59,7 @@ def export_savedmodel(folder: StrPath, model: AnyModel | StrPath) -> None:
 
 
 def _write_tensors(
+    target: str,
     write: Callable[[Path, LanguageModel, Progress | None], None],
     path: StrPath,
     model: AnyModel | StrPath,
@@ -70,6 +72,7 @@ def _write_tensors(
     lm = unwrap(model)
     refuse_hooks(lm, "Export the model without them.")
     whole = _gathered(lm)
+    whole = dataclasses.replace(whole, params=widen_k_quants(target, whole.params))
     meshes.write_once(lambda: write(expanded(path), whole, progress), lm.params)
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.formats import BLOCK, Format
+from bitfold.formats.format import has_float_zeros, weight_spelling
 from bitfold.formats.levels import LEVEL_SETS
 from bitfold.ops.activations import round_activations
 from bitfold.ops.backends import native
@@ -38,7 +39,10 @@ def library() -> ctypes.CDLL:
 
 
 def format_obstacle(format: Format) -> str | None:
-    unwritten = "fp8 has no CUDA kernel" if LEVEL_SETS[format.grid].is_float8 else None
+    level_set = LEVEL_SETS[format.grid]
+    has_half_groups = format.group == BLOCK // 2 and not level_set.has_matrix_scale
+    is_unwritten = level_set.is_float8 or has_float_zeros(format) or has_half_groups
+    unwritten = f"{weight_spelling(format)} has no CUDA kernel" if is_unwritten else None
     return native.format_obstacle(format) or unwritten
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from bitfold._compat.tracers import vary_over, varying_axes
 from bitfold.formats import BLOCK, Format, QArray
-from bitfold.formats.format import CHANNELS
+from bitfold.formats.format import CHANNELS, zero_dtype
 from bitfold.formats.levels import E4M3, E8M0, LEVEL_SETS
 from bitfold.formats.stored import check_dtypes
 
@@ -38,7 +38,9 @@ def kernel_calls() -> collections.Counter[str]:
 
 
 def format_obstacle(format: Format) -> str | None:
-    """Says why no kernel can read this format, if so. Except in nvfp4, a block has one scale."""
+    """Says why no kernel can read this format, if so. Most have one scale for a block."""
+    if (format.grid, format.group, format.zero_point) == ("int6", BLOCK // 2, False):
+        return None  # It holds GGUF's Q6_K.
     is_readable = format.group is None or format.group % LEVEL_SETS[format.grid].group == 0
     return None if is_readable else f"the kernels need groups that are a multiple of {BLOCK}"
 
@@ -59,7 +61,8 @@ def describe(weights: Sequence[QArray]) -> dict[str, np.ndarray]:
         check_dtypes(w)
         level_set = LEVEL_SETS[w.format.grid]
         levels = 2 if level_set.is_float8 else 1 if level_set.table else 0  # `Levels` in weight.h.
-        formats += [level_set.bits, min(w.format.group or 0, 2**30), w.format.zero_point, levels]
+        zero_bytes = zero_dtype(w.format).itemsize if w.format.zero_point else 0
+        formats += [level_set.bits, min(w.format.group or 0, 2**30), zero_bytes, levels]
         formats += [_SCALES.index(level_set.scale_type), CHANNELS.index(w.format.channels)]
         tables += [*(level_set.levels if levels == 1 else [0] * 16), level_set.unit]
     return {"formats": np.array(formats, np.int32), "tables": np.array(tables, np.float32)}

@@ -58,9 +58,10 @@ def _product(mode: str, x: jax.Array, sizes: jax.Array | None, span: Span) -> ja
     if mode in ("float", "half"):
         return dot(x, levels * scales)
 
-    # Within a piece both scales are constant, so its sum is one of integers.
+    # Within a piece both scales are constant, so its sum is one of integers, less a zero point's.
     size, unit = math.gcd(format.group or BLOCK, BLOCK), LEVEL_SETS[format.grid].unit
-    operands = *round_activations(x, mode), jnp.round(levels / unit), scales
+    levels = levels if format.zero_point else jnp.round(levels / unit)
+    operands = *round_activations(x, mode), levels, scales
     pieces = [jnp.moveaxis(split_last(operand, size), -2, 0) for operand in operands]
 
     def term(piece: list[jax.Array]) -> jax.Array:

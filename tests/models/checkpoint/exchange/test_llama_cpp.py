@@ -141,8 +141,9 @@ def test_llama_cpp_finds_our_perplexity(name, format, tmp_path):
 def load_from_llama_quantize(name, kind, path):
     models.export_gguf(path.with_name("f16.gguf"), name)
     subprocess.run(["llama-quantize", path.with_name("f16.gguf"), path, kind], check=True)
-    with pytest.warns(UserWarning, match=f"converted from {kind[:4]} to int8"):
-        return models.load(path)
+    lm = models.load(path)
+    assert lm.weight_bytes < 1.15 * path.stat().st_size
+    return lm
 
 
 def test_we_find_the_perplexity_of_what_llama_quantize_writes(tmp_path):
