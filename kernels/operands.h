@@ -73,13 +73,13 @@ class Operands {
 enum Channels { kPlain, kScaled, kRotated };
 
 // Reads the `index`th weight. Each has 6 entries in `formats` (bits, group size or 0 for all, bytes
-// of a zero point, levels, scales, channels) and 17 in `tables` (the levels, and their unit).
+// of a zero point, levels, scales, channels) and 65 in `tables` (a unit, then levels).
 inline Weight ReadWeight(Operands& operands, ffi::Span<const int32_t> formats,
                          ffi::Span<const float> tables, size_t index, int64_t depth) {
-  Require(formats.size() >= 6 * (index + 1) && tables.size() >= 17 * (index + 1),
+  Require(formats.size() >= 6 * (index + 1) && tables.size() >= (1 + kMaxLevels) * (index + 1),
           "a weight has no format");
   const int32_t* format = &formats[6 * index];
-  const float* table = &tables[17 * index];
+  const float* table = &tables[(1 + kMaxLevels) * index + 1];
   Weight w{};
   w.bits = format[0];
   w.blocks = (depth + kBlock - 1) / kBlock;
@@ -87,23 +87,25 @@ inline Weight ReadWeight(Operands& operands, ffi::Span<const int32_t> formats,
   w.level_type = Levels(format[3]);
   w.scale_type = Scales(format[4]);
   w.scale_bytes = w.scale_type == Scales::kFloat16 ? 2 : 1;
-  w.unit = w.level_type == Levels::kTable ? table[16] : 1;
+  w.unit = w.level_type == Levels::kTable ? table[-1] : 1;
   w.narrow_table = true;
   for (int code = 0; w.level_type == Levels::kTable && code < 16; ++code) {
     w.levels[code] = table[code];
     const int level = w.level_bytes[code] = std::lrint(table[code] / w.unit);
     w.narrow_table &= std::max(level, ~level) < 1 << (kNarrowTableBits - 1);
   }
+  const bool is_trellis = w.level_type == Levels::kTrellis;
+  for (int i = 0; is_trellis && i < kMaxLevels; ++i) w.trellis_levels[i % 2][i / 2] = int(table[i]);
   const bool has_table = w.level_type == Levels::kTable, is_nvfp4 = w.scale_type == Scales::kE4M3;
   w.half_groups = group == kBlock / 2, w.float_zeros = format[2] == 2;
-  const bool codes_fit = w.level_type == Levels::kIntegers
-                             ? 2 <= w.bits && w.bits <= 8
-                             : w.bits == (has_table ? 4 : 8) && !format[2];
+  const bool codes_fit = w.level_type == Levels::kIntegers ? 2 <= w.bits && w.bits <= 8
+                         : is_trellis ? 2 <= w.bits && w.bits <= 5 && !format[2]
+                                      : w.bits == (has_table ? 4 : 8) && !format[2];
   const bool groups_fit = is_nvfp4        ? w.half_groups && w.narrow_table
                           : w.half_groups ? w.bits == 6 && !format[2]
                                           : group % kBlock == 0;
   Require(depth > 0 && group > 0 && codes_fit && groups_fit && (has_table || w.scale_bytes == 2) &&
-              uint32_t(format[3]) <= int(Levels::kE4M3) &&
+              uint32_t(format[3]) <= int(Levels::kTrellis) &&
               uint32_t(format[4]) <= int(Scales::kE4M3),
           "a weight's format is not valid");
   w.group_blocks = (group + kBlock - 1) / kBlock;

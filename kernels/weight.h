@@ -9,8 +9,13 @@ constexpr int kBlock = 32;  // Codes that are packed, and activations that are r
 constexpr int kTile = 16;   // Columns that are interleaved in memory.
 constexpr int kRotatedBlock = 64;  // Channels that a rotation mixes.
 constexpr int kNarrowTableBits = 6;
+constexpr int kMaxLevels = 64;
 
-enum class Levels { kIntegers, kTable, kE4M3 };  // A table's codes are 4 bits wide.
+// A trellis's levels are integers of this width.
+template <int kCodeBits>
+constexpr int kTrellisLevelBits = kCodeBits < 5 ? 6 : 7;
+
+enum class Levels { kIntegers, kTable, kE4M3, kTrellis };  // A table's codes are 4 bits wide.
 enum class Scales { kFloat16, kE8M0, kE4M3 };
 
 // A stack of packed matrices, seen as one run of tiles. bitfold/formats/layout.py has the layout.
@@ -31,6 +36,7 @@ struct Weight {
   int8_t level_bytes[16];  // ...and round(level / unit).
   bool narrow_table;       // Those all fit in kNarrowTableBits.
   float unit;
+  int8_t trellis_levels[2][kMaxLevels / 2];  // Those at even places, and those at odd ones.
 };
 
 }  // namespace bitfold

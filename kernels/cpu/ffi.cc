@@ -15,7 +15,7 @@
 namespace bitfold {
 namespace {
 
-enum Op { kMatmul, kLookup, kAttention, kNearest, kDepthwise, kNorm, kOps };
+enum Op { kMatmul, kLookup, kAttention, kNearest, kDepthwise, kNorm, kTrellis, kOps };
 std::atomic<int64_t> calls[kOps];
 
 // Runs a handler's body on the named target.
@@ -274,6 +274,26 @@ ffi::Error NearestHandler(ffi::BufferR3<ffi::F32> x, ffi::BufferR3<ffi::F32> cod
   });
 }
 
+// Operands after the weights: their targets and scales, the columns' importance, and the feeds.
+ffi::Error TrellisHandler(ffi::BufferR2<ffi::F32> weights, ffi::RemainingArgs args,
+                          ffi::ResultBufferR2<ffi::S32> codes, ffi::ResultBufferR2<ffi::F32> errors,
+                          std::string_view target, ffi::Span<const float> levels) {
+  return Handle(kTrellis, target, [&](const Kernels&) {
+    const auto dims = weights.dimensions();
+    const char* otherwise = "the operands of a trellis do not fit";
+    Require(codes->dimensions() == dims && errors->dimensions() == dims && dims[1] % kTile == 0 &&
+                levels.size() >= 4 && levels.size() <= kMaxLevels,
+            otherwise);
+    Operands operands(args);
+    const auto next = [&](std::initializer_list<int64_t> shape) {
+      return operands.Next<float>(DataType::F32, shape, otherwise);
+    };
+    RoundToTrellis({weights.typed_data(), next({dims[0], dims[1]}), next({dims[0], dims[1]}),
+                    next({dims[1]}), next({dims[0], dims[0]}), codes->typed_data(),
+                    errors->typed_data(), dims[0], dims[1], levels.begin(), int(levels.size())});
+  });
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -342,6 +362,15 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_nearest, NearestHandler,
                                   .Ret<ffi::BufferR2<ffi::F32>>()
                                   .Attr<std::string_view>("target")
                                   .Attr<bool>("dot"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_trellis, TrellisHandler,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::BufferR2<ffi::F32>>()
+                                  .RemainingArgs()
+                                  .Ret<ffi::BufferR2<ffi::S32>>()
+                                  .Ret<ffi::BufferR2<ffi::F32>>()
+                                  .Attr<std::string_view>("target")
+                                  .Attr<ffi::Span<const float>>("levels"));
 
 extern "C" const char* bitfold_targets() {
   static const std::string names = [] {

@@ -12,6 +12,7 @@ namespace bitfold {
 
 constexpr int kMaxHead = 256;             // Attention keeps whole heads on the stack.
 constexpr int kMaxEdits = 12;             // Of attention's scores.
+constexpr int kUnpackedStretch = 256;     // The longest in a weight that is unpacked for many rows.
 constexpr int kMaxSearchDepth = 1 << 16;  // Beyond it, the screen's error could overflow.
 
 enum class Rounding { kNone, kByBlock, kByRow, kWhole };  // The last are int8 codes already.

@@ -60,6 +60,20 @@ struct CodeSearch {
 
 void Nearest(const Kernels& kernels, const CodeSearch& search);
 
+// As `round_to_trellis` in bitfold/ops/backends/reference.py. The columns are whole tiles.
+struct TrellisRounding {
+  const float *weights, *targets, *scales;  // [channels, columns], like the results.
+  const float* importance;                  // [columns]
+  const float* feeds;                       // [channels, channels]
+  int32_t* codes;
+  float* errors;
+  int64_t channels, columns;
+  const float* levels;
+  int level_count;
+};
+
+void RoundToTrellis(const TrellisRounding& job);
+
 // The gains of the matrix that holds a column.
 inline const uint16_t* GainsOf(const Weight& weight, int64_t column, int64_t depth) {
   return weight.gains + column / kTile / weight.matrix_tiles * depth;

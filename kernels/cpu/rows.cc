@@ -11,7 +11,9 @@ int Stretch(const Kernels& kernels, const Weight& w, Rounding rounding) {
   if (rounding == Rounding::kNone || w.level_type == Levels::kE4M3) return 0;
   if (w.half_groups) return kBlock / 2;
   if (rounding == Rounding::kByBlock || w.zeros) return kBlock;
-  return std::gcd(w.groups == 1 ? 0 : w.group_blocks * kBlock, kernels.longest_stretch);
+  const int longest =
+      std::gcd(kernels.longest_stretch, w.level_type == Levels::kTrellis ? kUnpackedStretch : 0);
+  return std::gcd(w.groups == 1 ? 0 : w.group_blocks * kBlock, longest);
 }
 
 Rows::Rows(const Kernels& kernels, const Activations& in, const Weight& w)

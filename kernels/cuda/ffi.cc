@@ -44,7 +44,7 @@ ffi::Error MatmulHandler(Stream stream, AnyBuffer x, ffi::RemainingArgs args,
     const Weight& w = m.weight = ReadWeight(operands, formats, tables, 0, depth);
     m.first = operands.Next<int32_t>(DataType::S32, {m.entries}, "first must be int32 [batch]");
     Require(operands.left() == 0, "too many operands");
-    Require(w.level_type != Levels::kE4M3 && !w.gains && !w.float_zeros &&
+    Require(w.level_type <= Levels::kTable && !w.gains && !w.float_zeros &&
                 !(w.half_groups && w.bits == 6),
             "the GPU's kernel does not take this format");
     Require(IsHalf(x) && HasShape(x, x.element_type(), {dims[0], dims[1], w.blocks * kBlock}),

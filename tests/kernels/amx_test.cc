@@ -78,10 +78,10 @@ std::vector<T> Random(int64_t count, int low, int values) {
 
 bool AgreeOnARandomProduct(const Kernels& tiles, const Kernels& vectors) {
   const int64_t rows = 16 + random() % 60, depth = 1 + random() % 400;
-  const int kind = random() % 4;  // Integers, with zero points, a table, and nvfp4.
+  const int kind = random() % 5;  // Integers, with zero points, a table, nvfp4 and a trellis.
   Weight w{};
   w.tiles = w.matrix_tiles = 1 + random() % 5, w.blocks = CeilDiv(depth, kBlock);
-  w.bits = kind < 2 ? 2 + random() % 7 : 4, w.unit = kind < 2 ? 1 : 0.3f;
+  w.bits = kind < 2 ? 2 + random() % 7 : 4, w.unit = kind == 2 || kind == 3 ? 0.3f : 1;
   w.group_blocks = kind == 3 ? 1 : 1 << random() % 5, w.scale_bytes = kind == 3 ? 1 : 2;
   w.groups = CeilDiv(depth, kind == 3 ? kBlock / 2 : w.group_blocks * kBlock);
   const auto codes = Random<uint8_t>(w.tiles * w.blocks * w.bits * kTile * 4, 0, 256);
@@ -90,9 +90,10 @@ bool AgreeOnARandomProduct(const Kernels& tiles, const Kernels& vectors) {
   const float matrix_scale = 1.7f;
   w.codes = reinterpret_cast<const uint32_t*>(codes.data()), w.scales = scales.data();
   if (kind == 1) w.zeros = zeros.data();
-  if (kind >= 2) w.level_type = Levels::kTable;
+  if (kind >= 2) w.level_type = kind == 4 ? Levels::kTrellis : Levels::kTable;
   if (kind == 3) w.scale_type = Scales::kE4M3, w.matrix_scales = &matrix_scale;
   w.half_groups = kind == 3;
+  for (int i = 0; i < kMaxLevels; ++i) w.trellis_levels[i % 2][i / 2] = int(random() % 64) - 32;
   for (int8_t& level : w.level_bytes) level = int(random() % 255) - 127;
 
   const auto x = Random<float>(rows * depth, -1000, 2000);

@@ -16,7 +16,7 @@
 #include "xla/ffi/api/c_api.h"
 
 extern "C" XLA_FFI_Handler bitfold_matmul, bitfold_lookup, bitfold_attention, bitfold_nearest,
-    bitfold_depthwise, bitfold_norm;
+    bitfold_depthwise, bitfold_norm, bitfold_trellis;
 extern "C" const char* bitfold_targets();
 
 namespace {
@@ -94,7 +94,8 @@ int main(int argc, char** argv) {
   const std::map<std::string, XLA_FFI_Handler*> handlers = {
       {"matmul", bitfold_matmul},       {"lookup", bitfold_lookup},
       {"attention", bitfold_attention}, {"nearest", bitfold_nearest},
-      {"depthwise", bitfold_depthwise}, {"norm", bitfold_norm}};
+      {"depthwise", bitfold_depthwise}, {"norm", bitfold_norm},
+      {"trellis", bitfold_trellis}};
   handlers.at(argv[1])(&frame);
   for (const Item& item : items) {
     if (item.kind == "result") std::cout.write(item.bytes.data(), item.bytes.size());

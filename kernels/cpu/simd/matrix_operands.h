@@ -49,7 +49,7 @@ void ArrangeRows(const RoundedBlock* x, int rows, int64_t blocks, int stretch, c
 // hold the same columns of consecutive quads.
 template <typename C, typename Interleave>
 void UnpackTileOf(const Weight& w, int64_t tile, int stretch, Interleave interleave, char* out) {
-  constexpr int kMiddle = 1 << (C::kBits - 1);
+  constexpr int kMiddle = 1 << (C::kDotBits - 1);
   const OperandLayout<kTile> layout(w.blocks, stretch);
   const U32 table = LoadTable(w.level_bytes);
   const int64_t stretch_blocks = Max(1, stretch / kBlock);

@@ -120,7 +120,7 @@ int64_t MultiplyManyRows(const Product& p, int64_t column, NextPanel& next) {
   using Unpacked = UnpackedPanel<C::kDotBits, kVectors>;
   constexpr int kRows = DotSum<C::kDotBits>::kMaxRows, kMaxPasses = 192 / kRows;
   constexpr int kMaxBlocks = 24 / OperandOf<C::kDotBits>::kParts;
-  static_assert(kMaxBlocks * kBlock % kLongestStretch == 0);
+  static_assert(kMaxBlocks * kBlock % (kUnpackingPays ? kLongestStretch : kUnpackedStretch) == 0);
   typename Unpacked::Block blocks[kMaxBlocks];
   F32 partial[kMaxPasses][kRows][kVectors];
   const Weight& w = *p.weight;
@@ -155,7 +155,7 @@ void MultiplyRounded(const Product& p, int64_t column) {
   constexpr int kMaxRows = DotSum<C::kDotBits>::kMaxRows;
   auto next = NextPanel::After(*p.weight, column, (p.rows + kMaxRows - 1) / kMaxRows);
   int64_t row = 0;
-  if constexpr (kUnpackingPays && !C::kZeros && C::kScales == 1) {
+  if constexpr ((kUnpackingPays || C::kTrellis) && !C::kZeros && C::kScales == 1) {
     row = MultiplyManyRows<C, kLong, kVectors>(p, column, next);
   } else {
     row = MultiplyPacked<C, kLong, kMaxRows, kVectors>(p, row, p.rows, column, next);
@@ -242,7 +242,8 @@ void MultiplyRoundedTiles(const Product& p, int64_t begin, int64_t end) {
 
 template <typename C>
 void MultiplyTiles(const Product& p, int64_t begin, int64_t end) {
-  using Floats = Codes<C::kBits, C::kLevels, C::kZeros, C::kBits, C::kScales>;
+  using Floats =
+      Codes<C::kBits, C::kLevels, C::kZeros, C::kTable ? C::kBits : C::kDotBits, C::kScales>;
   if (!p.stretch) return MultiplyFloatTiles<Floats>(p, begin, end);
   if constexpr (kLongestStretch > kBlock && !C::kZeros && C::kScales == 1) {
     if (p.stretch > kBlock) return MultiplyRoundedTiles<C, true>(p, begin, end);

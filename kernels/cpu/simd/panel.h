@@ -3,6 +3,7 @@
 
 #include "dot.h"
 #include "prefetch.h"
+#include "trellis.h"
 #include "unpack.h"
 
 namespace bitfold {
@@ -18,9 +19,13 @@ struct Codes {
   static constexpr int kBits = kCodeBits, kDotBits = kLevelBits, kScales = kScaleCount;
   static constexpr Levels kLevels = kLevelType;
   static constexpr bool kTable = kLevels == Levels::kTable, kZeros = kHasZeros;
+  static constexpr bool kTrellis = kLevels == Levels::kTrellis;
 };
 
-// Calls `f` with the `Codes` of a weight whose levels are integers or a table.
+template <int kBits>
+using TrellisCodes = Codes<kBits, Levels::kTrellis, false, kTrellisLevelBits<kBits>>;
+
+// Calls `f` with the `Codes` of a weight whose levels are not floats.
 template <typename F>
 void WithCodes(const Weight& w, F f) {
   if (w.level_type == Levels::kTable) {
@@ -29,6 +34,10 @@ void WithCodes(const Weight& w, F f) {
     if (w.matrix_scales) return f(Codes<4, Levels::kTable, false, kNarrow, 2>{});
     if (w.narrow_table) return f(Codes<4, Levels::kTable, false, kNarrow>{});
     return f(Codes<4, Levels::kTable, false, 8>{});
+  }
+  if (w.level_type == Levels::kTrellis) {
+    if (w.bits < 4) return w.bits == 2 ? f(TrellisCodes<2>{}) : f(TrellisCodes<3>{});
+    return w.bits == 4 ? f(TrellisCodes<4>{}) : f(TrellisCodes<5>{});
   }
   if (w.half_groups) return f(Codes<6, Levels::kIntegers, false, 6, 2>{});
   WithBits(w.bits, [&](auto bits) {
@@ -49,7 +58,9 @@ class Panel {
         codes_(w.codes + column / kTile * w.blocks * C::kBits * kTile + column % kTile),
         group_(column / kTile * w.groups * kTile + column % kTile),
         last_group_(group_ + (w.groups - 1) * kTile),
-        left_in_group_(w.group_blocks) {
+        left_in_group_(w.group_blocks),
+        to_earlier_(column % kTile ? -kLanes : kTile - kLanes) {
+    if constexpr (C::kTrellis) trellis_.TakeLevels(w);
     if constexpr (C::kTable) {
       const U8 unsigned_levels = U8(LoadTable(w.level_bytes)) + uint8_t(1 << (kDotBits - 1));
       table_ = DotSum<kDotBits>::Prepare(U32(unsigned_levels));
@@ -59,8 +70,12 @@ class Panel {
     }
   }
 
+  // Returns four codes of each column, or for a trellis their levels as `kDotBits` wide codes.
   BITFOLD_INLINE U32 Quad(int vector, int quad) const {
-    return UnpackQuad<C::kBits, U32>(codes_ + Offset(vector, w_.blocks * C::kBits), quad);
+    const uint32_t* block = codes_ + Offset(vector, w_.blocks * C::kBits);
+    if constexpr (C::kTrellis)
+      return trellis_.Quad(block, block + (vector % kTileVectors ? -kLanes : to_earlier_), quad);
+    return UnpackQuad<C::kBits>([=](int i) { return Load<U32>(block + i * kTile); }, quad);
   }
   BITFOLD_INLINE OperandOf<kDotBits> Operand(int vector, int quad) const {
     const U32 codes = Quad(vector, quad);
@@ -98,6 +113,8 @@ class Panel {
   const Weight& w_;
   const uint32_t* codes_;
   int64_t group_, last_group_, left_in_group_;
+  int64_t to_earlier_;  // From the first vector to the one before it, around its tile.
+  TrellisDecoder<C::kBits> trellis_;
   OperandOf<kDotBits> table_{};
   float matrix_scales_[kVectors] = {};
 };

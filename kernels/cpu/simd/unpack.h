@@ -6,16 +6,16 @@
 namespace bitfold {
 namespace {
 
-// Returns codes 4 * quad to 4 * quad + 3 of one block, a byte each. `Words` is a vector of
-// columns, or uint32_t for one.
-template <int kBits, typename Words>
-BITFOLD_INLINE Words UnpackQuad(const uint32_t* block, int quad) {
-  Words codes{};
+// Returns codes 4 * quad to 4 * quad + 3 of one block, a byte each. `word_at(i)` gives the block's
+// word `i`: a vector of columns, or a uint32_t for one.
+template <int kBits, typename WordAt>
+BITFOLD_INLINE auto UnpackQuad(WordAt word_at, int quad) {
+  decltype(word_at(0)) codes{};
   int low = 0;
   BITFOLD_UNROLL
   for (int width = 8; width > 0; width /= 2) {
     if (!(kBits & width)) continue;
-    const Words word = Load<Words>(block + (low + quad % width) * kTile);
+    const auto word = word_at(low + quad % width);
     const int shift = quad / width * width - low;
     const uint32_t mask = ((1u << width) - 1) * 0x01010101u << low;
     codes |= (shift >= 0 ? word >> shift : word << -shift) & mask;
@@ -42,8 +42,8 @@ BITFOLD_INLINE float MatrixScale(const Weight& w, int64_t column) {
 }
 
 BITFOLD_INLINE F32 Decode(const Weight& w, Levels type, I32 codes, F32 origins) {
-  if (type == Levels::kIntegers) return ToFloat(codes) - origins;
-  return type == Levels::kTable ? LookUpFloats(w.levels, codes) : FromE4M3(U32(codes));
+  if (type == Levels::kTable) return LookUpFloats(w.levels, codes);
+  return type == Levels::kE4M3 ? FromE4M3(U32(codes)) : ToFloat(codes) - origins;
 }
 
 // Calls `f` with the weight's width as a type whose `value` is a constant.
@@ -70,6 +70,7 @@ void WithBits(int bits, F f) {
 inline void UnpackColumn(const Weight& w, int64_t column, int64_t depth, float* out) {
   const int64_t tile = column / kTile, lane = column % kTile;
   const float matrix_scale = MatrixScale(w, column);
+  const bool is_trellis = w.level_type == Levels::kTrellis;
   WithBits(w.bits, [&](auto bits) {
     constexpr int kBits = decltype(bits)::value;
     for (int64_t block = 0; block < w.blocks; ++block) {
@@ -80,13 +81,25 @@ inline void UnpackColumn(const Weight& w, int64_t column, int64_t depth, float* 
       };
       const float first = scale(group);
       const float second = w.half_groups && own + 1 < w.groups ? scale(group + kTile) : first;
-      const float origin =
-          w.zeros ? LoadZeros(w, group - lane % kLanes)[lane % kLanes] : 1 << (kBits - 1);
-      const uint32_t* words = w.codes + (tile * w.blocks + block) * kBits * kTile + lane;
+      const float origin = w.zeros      ? LoadZeros(w, group - lane % kLanes)[lane % kLanes]
+                           : is_trellis ? 128
+                                        : 1 << (kBits - 1);
+      const uint32_t* words = w.codes + (tile * w.blocks + block) * kBits * kTile;
+      const auto unpack = [&](int64_t column, uint8_t* codes) {
+        const auto word_at = [&](int i) { return words[i * kTile + column % kTile]; };
+        BITFOLD_UNROLL
+        for (int quad = 0; quad < 8; ++quad)
+          Store(codes + 4 * quad, UnpackQuad<kBits>(word_at, quad));
+      };
       uint8_t codes[kBlock];
-      BITFOLD_UNROLL
-      for (int quad = 0; quad < 8; ++quad) {
-        Store(codes + 4 * quad, UnpackQuad<kBits, uint32_t>(words, quad));
+      unpack(lane, codes);
+      if (is_trellis) {
+        uint8_t previous[kBlock], before_that[kBlock];
+        unpack(lane + kTile - 1, previous), unpack(lane + kTile - 2, before_that);
+        for (int i = 0; i < kBlock; ++i) {
+          codes[i] =
+              w.trellis_levels[previous[i] & 1][(codes[i] ^ (before_that[i] & 1)) % 32] + 128;
+        }
       }
       float values[kBlock];
       for (int i = 0; i < kBlock; i += kLanes) {

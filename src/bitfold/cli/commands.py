@@ -114,7 +114,7 @@ def quantize(
         float | None,
         typer.Option(
             metavar="B",
-            help="A size from 2.2 to 8.5, within which each weight's format is chosen. Without "
+            help="A size from 2.1 to 8.5, within which each weight's format is chosen. Without "
             f"--to, the default is {DEFAULT_BUDGET.bits_per_weight}.",
         ),
     ] = None,

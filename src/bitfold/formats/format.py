@@ -22,7 +22,7 @@ class Format:
 
     Attributes:
       grid: names the levels: "int2" to "int8", "ternary", "nl4", "bell4", "nf4", "mxfp4",
-        "nvfp4" or "fp8".
+        "nvfp4", "fp8", or "trellis2" to "trellis5".
       group: how many weights share a scale, or None for all that feed one output. It is 32 by
         default, and always 16 for nvfp4.
       zero_point: each group also stores which code means zero (int2 to int8 only). With "float",

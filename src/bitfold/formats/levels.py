@@ -14,7 +14,8 @@ class LevelSet:
     """The levels of `2**bits` codes.
 
     Attributes:
-      table: each code's level, or None for the integers `code - 2**(bits - 1)`.
+      table: each code's level, or None for the integers `code - 2**(bits - 1)`. A trellis has twice
+        as many levels as codes; see trellis.py.
       unit: with integer activations, a level is multiplied as `round(level / unit)` units.
       scale_type: float16, or an 8-bit float that is kept as a byte. E4M3 has so little range that
         each matrix also has a float32 scale.
@@ -48,6 +49,10 @@ class LevelSet:
         """Whether the codes are E4M3 floats, which no integer instruction can multiply."""
         return self.table is _E4M3
 
+    @property
+    def is_trellis(self) -> bool:
+        return len(self.table or ()) > 2**self.bits
+
     def decode(self, codes: jax.Array, zeros: jax.Array | None = None) -> jax.Array:
         """Returns each code's level in float32; `zeros` replaces the middle code as the origin."""
         if self.table is not None:
@@ -75,6 +80,15 @@ class LevelSet:
         return (jnp.sign(scales) * size).astype(jnp.float16)
 
 
+def reciprocal(x: jax.Array) -> jax.Array:
+    return jnp.where(jnp.abs(x) >= np.finfo(np.float32).tiny, 1 / x, 0)
+
+
+def _mirrored(upper: tuple[int, ...]) -> tuple[int, ...]:
+    """Adds the negative levels. If 0 is a level, its mirror image is -1."""
+    return *(-level - (0 in upper) for level in reversed(upper)), *upper
+
+
 def to_e4m3(x: jax.Array) -> jax.Array:
     """Returns the bytes of the nearest E4M3 floats. A bare cast would overflow to NaN."""
     largest = float(jnp.finfo(E4M3).max)
@@ -95,6 +109,14 @@ _NF4 = (
 )
 # The 4-bit float of the OCP microscaling formats.
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
+# The upper halves of the trellises' levels, searched for the least error on normal weights. They
+# keep within 6 bits, or for trellis5 within 7, which AVX2 multiplies faster than 8.
+_TRELLISES = {
+    2: (3, 10, 17, 31),
+    3: (1, 4, 7, 10, 13, 17, 22, 31),
+    4: (*range(7), 8, 9, 11, 13, 15, 17, 20, 24, 30),
+    5: (*range(17), 18, 19, 21, 22, 24, 26, 28, 30, 33, 36, 39, 43, 48, 54, 63),
+}
 # fmt: on
 _E4M3 = tuple(np.arange(256, dtype=np.uint8).view(E4M3).astype(float).tolist())
 
@@ -107,4 +129,5 @@ LEVEL_SETS = {
     "nvfp4": LevelSet(4, _E2M1, unit=0.5, scale_type=E4M3, group=16),
     "fp8": LevelSet(8, _E4M3, unit=2**-9),
     "ternary": LevelSet(2, first_code=1),
+    **{f"trellis{bits}": LevelSet(bits, _mirrored(upper)) for bits, upper in _TRELLISES.items()},
 }

@@ -13,12 +13,12 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from bitfold import meshes
 from bitfold._compat.tracers import eagerly, is_traced
-from bitfold.formats import shards
+from bitfold.formats import shards, trellis
 from bitfold.formats.arrays import Arrays, array_specs
 from bitfold.formats.channels import ROTATED_BLOCK, signs, to_stored_basis
 from bitfold.formats.format import Format, group_size, has_float_zeros
 from bitfold.formats.layout import BLOCK, TILE, ceil_div, split_last, to_words
-from bitfold.formats.levels import E4M3, LEVEL_SETS
+from bitfold.formats.levels import E4M3, LEVEL_SETS, reciprocal
 from bitfold.formats.qarray import QArray, assemble, storage_order
 from bitfold.formats.search import round_groups
 
@@ -62,15 +62,20 @@ def pack(
     def encode(flat: Any) -> Arrays:
         return encode_columns(flat, channel_scales, np.ones(1, np.float32), format)
 
+    is_trellis = LEVEL_SETS[format.grid].is_trellis
+    if is_trellis and stack:  # Each matrix starts a ring.
+        matrices = (jnp if traced else np).pad(matrices, [(0, 0), (0, -columns % TILE), (0, 0)])
     if traced:
         matrices, shared = normalize(jax.lax.stop_gradient(matrices), channel_scales, format)
         arrays = encode(matrices.reshape(-1, depth))
     else:
         with eagerly():  # A constant is packed at once, even while tracing.
             matrices, shared = jax.device_get(normalize(matrices, channel_scales, format))
-            encode_all = _encode_by_runs if channel_scales is None else encode_in_pieces
+            by_runs = channel_scales is None and not is_trellis
+            encode_all = _encode_by_runs if by_runs else encode_in_pieces
             arrays = encode_all(encode, matrices.reshape(-1, depth), format)
-    arrays = jax.tree.map(lambda x: x.reshape(*stack, columns, -1), arrays) | shared
+    by_matrix = *stack, matrices.shape[1], -1
+    arrays = jax.tree.map(lambda x: x.reshape(by_matrix)[..., :columns, :], arrays) | shared
     arrays["gains"] = (
         None if channel_scales is None else np.broadcast_to(channel_scales, (*stack, depth))
     )
@@ -131,14 +136,60 @@ def round_columns(columns: jax.Array, importance: jax.Array, format: Format) -> 
 
     `importance` has one entry, or one for each input channel.
     """
+    if LEVEL_SETS[format.grid].is_trellis:
+        return _round_to_trellis(columns, importance, format)
     count, depth = columns.shape
-    size = group_size(format, depth)
-    groups = split_last(columns, size).reshape(-1, size).T
-    if len(importance) > 1:
-        importance = jnp.tile(split_last(importance, size).T, (1, count))
-    arrays = round_groups(groups, jnp.atleast_2d(importance), format)
+    arrays = round_groups(*_as_groups(columns, importance, format), format)
     arrays = jax.tree.map(lambda x: x.T.reshape(count, -1), arrays)
     return arrays | {"codes": arrays["codes"][:, :depth]}
+
+
+def _as_groups(
+    columns: jax.Array, importance: jax.Array, format: Format
+) -> tuple[jax.Array, jax.Array]:
+    """Gives each group a column of its own."""
+    size = group_size(format, columns.shape[1])
+    if len(importance) > 1:
+        importance = jnp.tile(split_last(importance, size).T, (1, len(columns)))
+    return split_last(columns, size).reshape(-1, size).T, jnp.atleast_2d(importance)
+
+
+def _trellis_scales(columns: jax.Array, importance: jax.Array, format: Format) -> jax.Array:
+    level_set = LEVEL_SETS[format.grid]
+    scales = trellis.search_scales(*_as_groups(columns, importance, format), level_set)
+    return level_set.encode_scales(scales.reshape(len(columns), -1))
+
+
+def _round_to_trellis(columns: jax.Array, importance: jax.Array, format: Format) -> Arrays:
+    level_set, depth = LEVEL_SETS[format.grid], columns.shape[1]
+    size = group_size(format, depth)
+    scales = level_set.decode_scales(_trellis_scales(columns, importance, format))
+    steps = jnp.repeat(scales, size, axis=1)[:, :depth]
+    x = columns * reciprocal(steps)
+    codes, levels = trellis.best_path(x, jnp.square(steps), level_set)
+    # As in `round_groups`, the scale then leaves an error at right angles to the weights.
+    own, shared = (split_last(importance[None] * x * y, size).sum(-1) for y in (x, levels))
+    scales *= jnp.where(shared > own / 2, own / shared, 1)
+    scales = jnp.where(jnp.isfinite(split_last(columns, size)).all(-1), scales, jnp.nan)
+    return {
+        "codes": codes.astype(jnp.uint8),
+        "scales": level_set.encode_scales(scales),
+        "zeros": None,
+    }
+
+
+@jax.jit(static_argnums=3)
+def choose_scales(
+    columns: jax.Array, channel_scales: jax.Array | None, importance: jax.Array, format: Format
+) -> Arrays:
+    """As `encode_columns`, for a caller that chooses the codes itself."""
+    if not LEVEL_SETS[format.grid].is_trellis:
+        return encode_columns(columns, channel_scales, importance, format) | {"codes": None}
+    stored = to_stored_basis(columns.astype(jnp.float32), channel_scales, format)
+    return {
+        "scales": _trellis_scales(stored, importance, format),
+        "zeros": None,
+    }
 
 
 @jax.jit(static_argnums=3)
@@ -157,6 +208,7 @@ def encode_in_pieces(
     """Encodes a few columns at a time, so that one compiled program serves a whole depth."""
     count, depth = columns.shape
     step = max(1, _WEIGHTS_AT_ONCE // depth)
+    step += -step % TILE if LEVEL_SETS[format.grid].is_trellis else 0
     pieces = []
     for start in range(0, count, step):
         piece = columns[start : start + step]

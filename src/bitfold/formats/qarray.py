@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -12,6 +13,7 @@ from jax.typing import DTypeLike
 
 from bitfold import meshes
 from bitfold._compat import linen
+from bitfold.formats import trellis
 from bitfold.formats.arrays import Arrays, array_specs
 from bitfold.formats.channels import ROTATED_BLOCK, from_stored_basis
 from bitfold.formats.format import Format, group_size, refuse_fixed_activations
@@ -185,8 +187,13 @@ def as_embedding(w: QArray) -> QArray:
     return w if w._is_embedding else dataclasses.replace(w, _is_embedding=True)
 
 
-def levels_and_scales(arrays: Arrays, format: Format) -> tuple[jax.Array, jax.Array]:
-    """Returns two float32 arrays `[..., depth]` whose product is the weights, given uint8 codes."""
+def levels_and_scales(
+    arrays: Arrays, format: Format, earlier: Sequence[jax.Array] = ()
+) -> tuple[jax.Array, jax.Array]:
+    """Returns two float32 arrays `[..., depth]` whose product is the weights, given uint8 codes.
+
+    A trellis needs whole matrices, or else the codes of the two `earlier` columns in each ring.
+    """
     level_set, depth = LEVEL_SETS[format.grid], arrays["codes"].shape[-1]
     scales, zeros = jax.tree.map(
         lambda by_group: jnp.repeat(by_group, group_size(format, depth), -1)[..., :depth],
@@ -195,7 +202,10 @@ def levels_and_scales(arrays: Arrays, format: Format) -> tuple[jax.Array, jax.Ar
     scales = level_set.decode_scales(scales)
     if (matrix_scale := arrays.get("matrix_scale")) is not None:
         scales *= matrix_scale
-    return level_set.decode(arrays["codes"], zeros), scales
+    codes = arrays["codes"]
+    if level_set.is_trellis:
+        codes = trellis.level_indices(codes, *(earlier or trellis.earlier_codes(codes)))
+    return level_set.decode(codes, zeros), scales
 
 
 def from_matrices(matrices: jax.Array, like: QArray) -> jax.Array:

@@ -6,7 +6,7 @@ import numpy as np
 
 from bitfold.formats.arrays import Arrays
 from bitfold.formats.format import Format, has_float_zeros, weight_spelling, zero_dtype
-from bitfold.formats.levels import E8M0, LEVEL_SETS, LevelSet, to_e4m3
+from bitfold.formats.levels import E8M0, LEVEL_SETS, LevelSet, reciprocal, to_e4m3
 
 # Where to try putting a group's largest weight: within so many steps of the last level...
 _OFFSETS = (0, -1, -0.8, -0.6, -0.4, -0.2, 0.2, 0.4)
@@ -131,7 +131,3 @@ def nearest(
         above = x > (below + level) / 2
         codes, nearest = jnp.where(above, float(index), codes), jnp.where(above, level, nearest)
     return codes, nearest
-
-
-def reciprocal(x: jax.Array) -> jax.Array:
-    return jnp.where(jnp.abs(x) >= np.finfo(np.float32).tiny, 1 / x, 0)

@@ -11,6 +11,7 @@ from bitfold.formats import TILE, QArray
 from bitfold.formats.arrays import Arrays
 from bitfold.formats.channels import activations_in_stored_basis
 from bitfold.formats.layout import from_words
+from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.qarray import arrays_of, levels_and_scales
 
 
@@ -79,14 +80,18 @@ def in_stored_basis(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Ar
 
 def decode_columns(w: QArray, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the levels and scales, each `[*ids.shape, depth]`, of the columns at `ids`."""
-    arrays: Arrays = {
-        name: jax.lax.collapse(jnp.asarray(leaf), 0, -2)[ids // TILE, :, ids % TILE]
-        for name, leaf in arrays_of(w, per_column=True).items()
-    }
+
+    def column_of(leaf: jax.Array, back: int = 0) -> jax.Array:
+        return jax.lax.collapse(jnp.asarray(leaf), 0, -2)[ids // TILE, :, (ids - back) % TILE]
+
+    def codes_of(back: int) -> jax.Array:
+        return from_words(column_of(w.codes, back), w.format.bits, w.depth)
+
+    arrays: Arrays = {n: column_of(leaf) for n, leaf in arrays_of(w, per_column=True).items()}
     for name, leaf in arrays_of(w, per_column=False).items():
         arrays[name] = _of_matrix(leaf, ids // w.pitch)
-    arrays["codes"] = from_words(arrays["codes"], w.format.bits, w.depth)
-    return levels_and_scales(arrays, w.format)
+    earlier = [codes_of(1), codes_of(2)] if LEVEL_SETS[w.format.grid].is_trellis else []
+    return levels_and_scales(arrays | {"codes": codes_of(0)}, w.format, earlier)
 
 
 def channel_scales_of(w: QArray, ids: jax.Array) -> jax.Array | None:

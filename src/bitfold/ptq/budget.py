@@ -12,15 +12,14 @@ import numpy as np
 from bitfold.formats import Format, packed_bytes
 from bitfold.transform import Plan
 
-LEAST_BITS, MOST_BITS = 2.2, 8.5
+LEAST_BITS, MOST_BITS = 2.1, 8.5
 # The formats to choose from, and their mean squared errors on standard normal weights. Rotated
 # weights are close to normal, so wide groups lose less than more scales would cost.
 ROTATED_ERRORS = {
-    "int2/row": 0.172,
-    "int3/row": 0.0403,
-    "int3/g128": 0.0361,
-    "bell4/g128": 0.00759,
-    "int5/g128": 0.00250,
+    "trellis2/row": 0.0980,
+    "trellis3/row": 0.0251,
+    "trellis4/row": 0.00664,
+    "trellis5/row": 0.00169,
     "int6/g128": 0.000619,
     "int7/g128": 0.000154,
     "int8/g128": 0.0000384,

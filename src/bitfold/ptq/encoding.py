@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.packing import (
     as_matrices,
     check_range,
+    choose_scales,
     encode_columns,
     encode_in_pieces,
     matrix_sizes,
@@ -23,9 +24,9 @@ from bitfold.formats.packing import (
 )
 from bitfold.formats.qarray import assemble
 from bitfold.ptq.channel_scales import channel_energy, choose_channel_scales, importance
-from bitfold.ptq.gptq import factor_inputs, factor_outputs, predicted_cost, round_columns_gptq
+from bitfold.ptq.gptq import Feedback, factor_inputs, predicted_cost
 from bitfold.ptq.progress import StepCounter
-from bitfold.ptq.statistics import MOST_INPUTS, OUTPUT_STEPS, StackStatistics, Statistics
+from bitfold.ptq.statistics import MOST_INPUTS, StackStatistics, Statistics
 from bitfold.ptq.threads import for_each
 from bitfold.transform import Outcome, Target
 from bitfold.transform.planning import naming
@@ -141,21 +142,19 @@ def _encode_matrix(
     statistics: Statistics | None,
 ) -> tuple[Arrays, str]:
     in_features = columns.shape[1]
+    in_pieces = functools.partial(_in_pieces, columns, channel_scales, format)
     if statistics is None:
-        return _round_to_nearest(
-            columns, channel_scales, np.ones(in_features, np.float32), format
-        ), UNREACHED
+        return in_pieces(encode_columns, np.ones(in_features, np.float32)), UNREACHED
     hessian = _stored_hessian(statistics, channel_scales, format)
-    arrays = _round_to_nearest(columns, channel_scales, importance(np.diag(hessian)), format)
+    of_inputs = importance(np.diag(hessian))
     if method != "gptq":
-        return arrays, ""
+        return in_pieces(encode_columns, of_inputs), ""
     if (inputs := factor_inputs(hessian, statistics)) is None:
-        return arrays, SINGULAR
+        return in_pieces(encode_columns, of_inputs), SINGULAR
     del hessian
 
-    scales, zeros = arrays["scales"], arrays["zeros"]
-    outputs = factor_outputs(statistics)
-    block = len(outputs[0].order) if outputs else min(len(columns), 64 * OUTPUT_STEPS)
+    arrays, feedback = in_pieces(choose_scales, of_inputs), Feedback(inputs, statistics, format)
+    scales, zeros, block = arrays["scales"], arrays["zeros"], feedback.block
     step, words = max(1, _WEIGHTS_AT_ONCE // (in_features * block)) * block, []
     for start in range(0, len(columns), step):
         count = min(step, len(columns) - start)
@@ -166,19 +165,22 @@ def _encode_matrix(
         stored, steps = jax.device_get(
             _prepare(piece.astype("f4"), channel_scales, piece_scales, format)
         )
-        own = outputs and outputs[start // block : (start + step) // block]
-        codes = round_columns_gptq(stored, steps, piece_zeros, inputs, own, format)
+        codes = feedback.round(start, stored, steps, piece_zeros)
         words.append(np.asarray(_to_words(codes, format.bits))[:count])
     return arrays | {"codes": np.concatenate(words)}, ""
 
 
-def _round_to_nearest(
-    columns: np.ndarray, channel_scales: np.ndarray | None, importance: np.ndarray, format: Format
+def _in_pieces(
+    columns: np.ndarray,
+    channel_scales: np.ndarray | None,
+    format: Format,
+    encoder: Callable[..., Arrays],
+    importance: np.ndarray,
 ) -> Arrays:
     def encode(piece: np.ndarray) -> Arrays:
         if channel_scales is not None:
             check_range(piece / channel_scales[None], format)
-        return encode_columns(piece, channel_scales, importance, format)
+        return encoder(piece, channel_scales, importance, format)
 
     return encode_in_pieces(encode, columns, format)
 

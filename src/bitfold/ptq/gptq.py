@@ -3,26 +3,30 @@
 With a Hessian factored as `U @ diag(pivots) @ U.T`, where `U` is upper triangular with a unit
 diagonal, entry `k` is rounded after adding `U[j, k]` times the error of each earlier `j`. Its own
 error then costs its pivot, in place of the Hessian's diagonal. The same is done across columns, in
-a few steps.
+a few steps. A trellis ties the columns of a tile together, so those keep their order.
 """
 
 import functools
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold.formats import Format
+from bitfold.formats import TILE, Format
 from bitfold.formats.format import group_size
 from bitfold.formats.layout import ceil_div
-from bitfold.formats.levels import LEVEL_SETS
-from bitfold.formats.search import nearest, reciprocal
+from bitfold.formats.levels import LEVEL_SETS, reciprocal
+from bitfold.formats.search import nearest
+from bitfold.ops.backends.table import Backend, choose
+from bitfold.ptq.channel_scales import importance
 from bitfold.ptq.methods import Method
-from bitfold.ptq.statistics import OUTPUT_STEPS, Statistics
+from bitfold.ptq.statistics import Statistics
 
 _ROWS = 64  # Channels that one compiled loop rounds. Between loops, errors move by a matmul.
+_OUTPUT_STEPS = 8  # A block of columns is rounded in this many parts.
+_UNCOUPLED_BLOCK = 512  # Columns that are rounded together if their Hessian is unknown.
 _DAMPINGS = (0.01, 0.1, 1.0)  # Shares of the mean diagonal, tried until the factoring works.
 # Much of what lies off a sampled Hessian's diagonal is chance, so the diagonal is raised by these
 # shares of itself. The inputs' share is multiplied by their number over that of the rows.
@@ -60,13 +64,12 @@ def factor_inputs(hessian: np.ndarray, statistics: Statistics, share: float = 1)
     return _factor(hessian, share * min(1.0, _INPUT_SHRINKAGE * len(hessian) / statistics.rows))
 
 
-def factor_outputs(statistics: Statistics) -> list[Cholesky] | None:
-    """Factors each block of the outputs' Hessian, once: the factors then take the blocks' place."""
-    blocks, statistics.outputs = statistics.outputs, None
-    if blocks is not None and statistics.rows >= blocks.shape[1]:
-        factors = [_factor(block, _OUTPUT_SHRINKAGE) for block in blocks]
-        statistics.output_factors = factors if all(factors) else None
-    return statistics.output_factors
+def factor_outputs(statistics: Statistics, together: int = 1) -> list[Cholesky] | None:
+    """Factors each block of the outputs' Hessian, without parting runs of so many columns."""
+    if (blocks := statistics.outputs) is None or statistics.rows < blocks.shape[1]:
+        return None
+    factors = [_factor(block, _OUTPUT_SHRINKAGE, together) for block in blocks]
+    return None if None in factors else cast(list[Cholesky], factors)
 
 
 def predicted_cost(hessian: np.ndarray, statistics: Statistics, share: float) -> float:
@@ -80,12 +83,13 @@ def predicted_cost(hessian: np.ndarray, statistics: Statistics, share: float) ->
     return cost
 
 
-def _factor(hessian: np.ndarray, shrinkage: float) -> Cholesky | None:
+def _factor(hessian: np.ndarray, shrinkage: float, together: int = 1) -> Cholesky | None:
     """Factors a Hessian whose diagonal is raised by `shrinkage` times itself, or gives up."""
     import scipy.linalg  # Slow to import.
 
     diagonal = np.diag(hessian)
-    order = np.argsort(-diagonal, kind="stable")
+    runs = np.argsort(-diagonal.reshape(-1, together).sum(1), kind="stable")
+    order = (runs[:, None] * together + np.arange(together)).ravel()
     unit = float(diagonal.mean())
     for damping in _DAMPINGS if unit > 0 else ():
         flipped = hessian[np.ix_(order[::-1], order[::-1])]
@@ -101,53 +105,70 @@ def _factor(hessian: np.ndarray, shrinkage: float) -> Cholesky | None:
     return None
 
 
-def round_columns_gptq(
-    columns: np.ndarray,
-    scales: np.ndarray,
-    zeros: np.ndarray | None,
-    inputs: Cholesky,
-    outputs: list[Cholesky] | None,
-    format: Format,
-) -> np.ndarray:
-    """Returns the uint8 codes of `[count, in_features]`, given float32 scales `[count, groups]`.
+class Feedback:
+    """Rounds the columns of one matrix, in pieces of whole blocks."""
 
-    `outputs` has the factors of equal blocks of columns, which then cover all `count` exactly.
-    """
-    origins = np.full_like(scales, 2 ** (format.bits - 1)) if zeros is None else zeros
-    groups = inputs.order // group_size(format, columns.shape[1])
-    weights = columns.T[inputs.order]
-    codes = np.empty(columns.shape, np.uint8)
+    def __init__(self, inputs: Cholesky, statistics: Statistics, format: Format) -> None:
+        self._inputs, self._format = inputs, format
+        self._together = TILE if LEVEL_SETS[format.grid].is_trellis else 1
+        self._outputs = factor_outputs(statistics, self._together)
+        columns = len(statistics.columns)
+        self.block = min(ceil_div(columns, self._together) * self._together, _UNCOUPLED_BLOCK)
+        self.block = len(self._outputs[0].order) if self._outputs else self.block
+        self._importance = np.pad(importance(statistics.columns), (0, -columns % self.block))
 
-    def round_some(which: np.ndarray, target: np.ndarray) -> np.ndarray:
-        steps, middles = (part[which].T[groups].astype(np.float32) for part in (scales, origins))
-        found, rounded = _round_channels(target, steps, middles, inputs.upper, format)
-        codes[np.ix_(which, inputs.order)] = found.T
-        return rounded
+    def round(
+        self, first: int, columns: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None
+    ) -> np.ndarray:
+        """Returns uint8 codes for `[count, in_features]`, which start at the column `first`.
 
-    if outputs is None:
-        round_some(np.arange(len(columns)), weights)
+        `scales` is float32 `[count, groups]`.
+        """
+        inputs, format, size = self._inputs, self._format, self.block
+        origins = np.full_like(scales, 2 ** (format.bits - 1)) if zeros is None else zeros
+        groups = inputs.order // group_size(format, columns.shape[1])
+        weights = columns.T[inputs.order]
+        codes = np.empty(columns.shape, np.uint8)
+
+        def round_some(which: np.ndarray, target: np.ndarray) -> np.ndarray:
+            steps, middles = (part[which].T[groups].astype("f4") for part in (scales, origins))
+            found, rounded = _round_channels(
+                target, steps, middles, self._importance[first + which], inputs.upper, format
+            )
+            codes[np.ix_(which, inputs.order)] = found.T
+            return rounded
+
+        if self._outputs is None:
+            round_some(np.arange(len(columns)), weights)
+            return codes
+        outputs = self._outputs[first // size : (first + len(columns)) // size]
+        order = np.stack([block * size + factors.order for block, factors in enumerate(outputs)])
+        errors = np.zeros((len(outputs), len(weights), size), np.float32)
+        step = ceil_div(size, _OUTPUT_STEPS * self._together) * self._together
+        for start in range(0, size, step):
+            now = slice(start, start + step)
+            # The columns of one step are rounded together, so none can count on another of them.
+            feeds = [f.upper[:start, now] @ np.linalg.inv(f.upper[now, now]) for f in outputs]
+            shifts = [error[:, :start] @ feed for error, feed in zip(errors, feeds, strict=True)]
+            own = weights[:, order[:, now].ravel()]
+            error = own - round_some(order[:, now].ravel(), own + np.hstack(shifts))
+            errors[:, :, now] = error.reshape(len(weights), len(outputs), -1).swapaxes(0, 1)
         return codes
-    size = len(outputs[0].order)
-    order = np.stack([block * size + factors.order for block, factors in enumerate(outputs)])
-    errors = np.zeros((len(outputs), len(weights), size), np.float32)
-    for start in range(0, size, size // OUTPUT_STEPS):
-        now = slice(start, start + size // OUTPUT_STEPS)
-        # The columns of one step are rounded together, so none can count on another of them.
-        feeds = [f.upper[:start, now] @ np.linalg.inv(f.upper[now, now]) for f in outputs]
-        shifts = [error[:, :start] @ feed for error, feed in zip(errors, feeds, strict=True)]
-        own = weights[:, order[:, now].ravel()]
-        error = own - round_some(order[:, now].ravel(), own + np.hstack(shifts))
-        errors[:, :, now] = error.reshape(len(weights), len(outputs), -1).swapaxes(0, 1)
-    return codes
 
 
 def _round_channels(
-    weights: np.ndarray, scales: np.ndarray, origins: np.ndarray, upper: np.ndarray, format: Format
+    weights: np.ndarray,
+    scales: np.ndarray,
+    origins: np.ndarray,
+    importance: np.ndarray,
+    upper: np.ndarray,
+    format: Format,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns codes and rounded values for `[in_features, count]`, in the order of its rows."""
     in_features, count = weights.shape
     codes, errors = np.empty(weights.shape, np.uint8), np.empty_like(weights)
     width = 1 << (count - 1).bit_length() if count < 64 else ceil_div(count, 64) * 64
+    backend, importance = choose("round_to_trellis", format), np.pad(importance, (0, width - count))
 
     def padded(x: np.ndarray, width: int) -> np.ndarray:
         whole = np.zeros((_ROWS, width), np.float32)
@@ -159,25 +180,35 @@ def _round_channels(
         own = weights[rows]
         operands = own, own + upper[:start, rows].T @ errors[:start], scales[rows], origins[rows]
         found, error = _round_rows(
-            *(padded(x, width) for x in operands), padded(upper[rows, rows].T, _ROWS), format
+            *(padded(x, width) for x in operands),
+            importance,
+            padded(upper[rows, rows].T, _ROWS),
+            format,
+            backend,
         )
         codes[rows], errors[rows] = (np.asarray(x)[: len(own), :count] for x in (found, error))
     return codes, weights - errors
 
 
-@functools.partial(jax.jit, static_argnums=5)
+@functools.partial(jax.jit, static_argnums=(6, 7))
 def _round_rows(
     weights: jax.Array,
     targets: jax.Array,
     scales: jax.Array,
     origins: jax.Array,
+    importance: jax.Array,
     feeds: jax.Array,
     format: Format,
+    backend: Backend,
 ) -> tuple[jax.Array, jax.Array]:
+    if (level_set := LEVEL_SETS[format.grid]).is_trellis:
+        run = backend.kernels["round_to_trellis"].run
+        return run(level_set, weights, targets, scales, importance, feeds)
+
     def step(errors: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
         index, weight, target, scale, origin, feed = row
         target += jnp.dot(feed, errors, precision="highest")
-        code, level = nearest(target * reciprocal(scale), LEVEL_SETS[format.grid], origin)
+        code, level = nearest(target * reciprocal(scale), level_set, origin)
         return errors.at[index].set(weight - level * scale), code
 
     rows = jnp.arange(_ROWS), weights, targets, scales, origins, feeds

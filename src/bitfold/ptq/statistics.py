@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from bitfold.formats import QArray
+from bitfold.formats import TILE, QArray
 from bitfold.formats.layout import ceil_div
 from bitfold.formats.packing import matrix_sizes
 from bitfold.transform import Target
@@ -21,7 +21,6 @@ from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.hooks.observed import Observed
 
 MOST_INPUTS = 2**15  # With so many input features, a matrix's statistics take 4 GB.
-OUTPUT_STEPS = 8  # A block of columns is rounded in this many parts.
 _WIDEST_BLOCK = 1024  # Columns whose errors may make up for one another's.
 _MOST_COUPLED = 30_000  # Wider matrices are vocabularies, whose columns are too rarely seen.
 
@@ -34,7 +33,6 @@ class Statistics:
       inputs: `[in_features, in_features]`.
       columns: `[columns]`, the diagonal of `outputs`.
       outputs: its diagonal blocks `[blocks, size, size]`, padded, or None if they are unknown.
-      output_factors: what GPTQ makes of those blocks, and keeps in their place.
       has_gradients: if not, all rows and all columns count alike.
     """
 
@@ -44,7 +42,6 @@ class Statistics:
         self.columns = np.full(columns, not has_gradients, np.float32)
         blocks, size = _output_blocks(columns) if has_gradients else (0, 0)
         self.outputs = np.zeros((blocks, size, size), np.float32) if blocks else None
-        self.output_factors: Any = None
 
     def merge(self, other: "Statistics") -> None:
         self.rows += other.rows
@@ -120,7 +117,7 @@ def _output_blocks(columns: int) -> tuple[int, int]:
     if columns > _MOST_COUPLED:
         return 0, 0
     blocks = ceil_div(columns, _WIDEST_BLOCK)
-    return blocks, ceil_div(columns, blocks * OUTPUT_STEPS) * OUTPUT_STEPS
+    return blocks, ceil_div(columns, blocks * TILE) * TILE
 
 
 class Recorder:

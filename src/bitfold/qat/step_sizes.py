@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bitfold.formats import Format, QArray
+from bitfold.formats import Format, QArray, trellis
 from bitfold.formats.channels import from_stored_basis, to_stored_basis
 from bitfold.formats.format import group_size, lowest_codes, zero_dtype
-from bitfold.formats.layout import deinterleave, to_words
-from bitfold.formats.levels import E8M0, LEVEL_SETS, LevelSet
+from bitfold.formats.layout import deinterleave, split_last, to_words
+from bitfold.formats.levels import E8M0, LEVEL_SETS, LevelSet, reciprocal
 from bitfold.formats.packing import matrix_sizes
 from bitfold.formats.qarray import assemble, narrow
-from bitfold.formats.search import nearest, reciprocal, round_zeros
+from bitfold.formats.search import nearest, round_zeros
 from bitfold.transform.hooks.hooked import with_derivative
 from bitfold.transform.hooks.training import Rounding, TrainingWeight
 
@@ -91,6 +91,12 @@ class _Groups:
         """Turns `[..., columns, groups]` into `[before, groups, 1, after]`."""
         before, _, after = self._sizes
         return part.reshape(before, after, -1).swapaxes(1, 2)[:, :, None]
+
+    def weights_from_columns(self, columns: jax.Array) -> jax.Array:
+        """Undoes `to_columns` of the weights themselves."""
+        before, depth, after = self._sizes
+        groups = split_last(columns.reshape(before, after, depth), group_size(self.format, depth))
+        return jnp.moveaxis(groups, 1, 3)
 
     def to_columns(self, part: jax.Array) -> jax.Array:
         stack, columns, depth = matrix_sizes(self.shape, self.axes)
@@ -229,7 +235,12 @@ class WeightSteps:
             low, high, reach = known[0], known[-1], _REACH * (known[-1] - known[-2])
         # The derivative of `clip` divides, and XLA would store its masks rather than repeat that.
         x = jnp.where(x < low - reach, low - reach, jnp.where(x > high + reach, high + reach, x))
-        codes, levels = nearest(lax.stop_gradient(x), level_set, origin)
+        if level_set.is_trellis:
+            operands = lax.stop_gradient((x, jnp.square(steps)))
+            found = trellis.best_path(*map(groups.to_columns, operands), level_set)
+            codes, levels = map(groups.weights_from_columns, found)
+        else:
+            codes, levels = nearest(lax.stop_gradient(x), level_set, origin)
         return (
             codes,
             with_derivative(levels, x if level_set.table else self.rounding(x)),

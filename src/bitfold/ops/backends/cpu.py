@@ -15,6 +15,7 @@ import numpy as np
 
 from bitfold.caller import warn
 from bitfold.formats import QArray
+from bitfold.formats.levels import LevelSet
 from bitfold.ops.activations import MODES, as_half
 from bitfold.ops.backends import native
 from bitfold.ops.backends.reference import AttentionOperands, Matches
@@ -25,7 +26,7 @@ from bitfold.ops.windows import Window, Windows
 
 _MODULE = "bitfold._kernels"
 # As `Op` in kernels/cpu/ffi.cc.
-_OPS = ("matmul", "lookup", "attention", "nearest", "depthwise", "norm")
+_OPS = ("matmul", "lookup", "attention", "nearest", "depthwise", "norm", "trellis")
 _MAX_HEAD = 256  # `kMaxHead` in kernels/cpu/kernels.h.
 _MAX_THREADS = 256
 AMX_STAND_IN = "amx-loops"  # For tests: the AMX path, with plain loops for its instructions.
@@ -240,6 +241,16 @@ def nearest(instruction_set: str, metric: str, x: jax.Array, codes: jax.Array) -
     types = [jax.ShapeDtypeStruct(x.shape[:2], dtype) for dtype in (np.int32, np.float32)]
     ids, costs = call("nearest", instruction_set, types, x, codes, dot=np.bool_(metric == "dot"))
     return ids, costs
+
+
+def round_to_trellis(
+    instruction_set: str, level_set: LevelSet, weights: jax.Array, *others: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    types = [jax.ShapeDtypeStruct(weights.shape, dtype) for dtype in (np.int32, np.float32)]
+    codes, errors = call(
+        "trellis", instruction_set, types, weights, *others, levels=level_set.levels
+    )
+    return codes, errors
 
 
 @functools.cache

@@ -41,7 +41,9 @@ def library() -> ctypes.CDLL:
 def format_obstacle(format: Format) -> str | None:
     level_set = LEVEL_SETS[format.grid]
     has_half_groups = format.group == BLOCK // 2 and not level_set.has_matrix_scale
-    is_unwritten = level_set.is_float8 or has_float_zeros(format) or has_half_groups
+    is_unwritten = (
+        level_set.is_float8 or level_set.is_trellis or has_float_zeros(format) or has_half_groups
+    )
     unwritten = f"{weight_spelling(format)} has no CUDA kernel" if is_unwritten else None
     return native.format_obstacle(format) or unwritten
 

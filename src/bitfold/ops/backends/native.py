@@ -15,6 +15,7 @@ from bitfold.formats.levels import E4M3, E8M0, LEVEL_SETS
 from bitfold.formats.stored import check_dtypes
 
 _SCALES = (np.dtype(np.float16), E8M0, E4M3)  # In the order of `Scales` in kernels/weight.h.
+_MAX_LEVELS = 64  # `kMaxLevels` there.
 
 _loaded: list[tuple[ctypes.CDLL, Sequence[str]]] = []
 
@@ -60,9 +61,9 @@ def describe(weights: Sequence[QArray]) -> dict[str, np.ndarray]:
     for w in weights:
         check_dtypes(w)
         level_set = LEVEL_SETS[w.format.grid]
-        levels = 2 if level_set.is_float8 else 1 if level_set.table else 0  # `Levels` in weight.h.
+        levels = 3 if level_set.is_trellis else 2 if level_set.is_float8 else bool(level_set.table)
         zero_bytes = zero_dtype(w.format).itemsize if w.format.zero_point else 0
         formats += [level_set.bits, min(w.format.group or 0, 2**30), zero_bytes, levels]
         formats += [_SCALES.index(level_set.scale_type), CHANNELS.index(w.format.channels)]
-        tables += [*(level_set.levels if levels == 1 else [0] * 16), level_set.unit]
+        tables += [level_set.unit, *np.resize(level_set.levels, _MAX_LEVELS)]
     return {"formats": np.array(formats, np.int32), "tables": np.array(tables, np.float32)}

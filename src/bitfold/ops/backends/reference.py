@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold.formats import BLOCK, QArray
+from bitfold.formats import BLOCK, QArray, trellis
 from bitfold.formats.channels import from_stored_basis
 from bitfold.formats.layout import split_last
-from bitfold.formats.levels import LEVEL_SETS
+from bitfold.formats.levels import LEVEL_SETS, LevelSet, reciprocal
 from bitfold.ops.activations import as_half, round_activations
 from bitfold.ops.chunking import map_rows
 from bitfold.ops.epilogue import Epilogue
@@ -194,3 +194,28 @@ def nearest(metric: str, x: jax.Array, codes: jax.Array) -> Matches:
         return jnp.where(least < jnp.inf, costs.argmin(0).astype(jnp.int32), -1), least
 
     return jax.lax.map(one, x, batch_size=max(1, _TERMS_AT_ONCE // codes.size))
+
+
+def round_to_trellis(
+    level_set: LevelSet,
+    weights: jax.Array,
+    targets: jax.Array,
+    scales: jax.Array,
+    importance: jax.Array,
+    feeds: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """Rounds `targets` `[channels, columns]` a channel at a time, as GPTQ does.
+
+    Returns int32 codes, and the errors from `weights`. Before channel `k` is rounded, it gets
+    `feeds[k, j]` times the error of each earlier `j`. `importance` weighs each column's errors.
+    """
+
+    def step(errors: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+        index, weight, target, scale, feed = row
+        x = (target + jnp.dot(feed, errors, precision="highest")) * reciprocal(scale)
+        codes, levels = trellis.best_path(x[:, None], (importance * scale**2)[:, None], level_set)
+        return errors.at[index].set(weight - levels[:, 0] * scale), codes[:, 0]
+
+    rows = jnp.arange(len(weights)), weights, targets, scales, feeds
+    errors, codes = jax.lax.scan(step, jnp.zeros_like(weights), rows)
+    return codes, errors

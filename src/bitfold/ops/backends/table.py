@@ -61,6 +61,7 @@ REFERENCE = Backend(
         "depthwise": Kernel(reference.depthwise),
         "normalize": Kernel(reference.normalize),
         "edited_attention": Kernel(reference.edited_attention),
+        "round_to_trellis": Kernel(reference.round_to_trellis),
     },
     _int8_on_a_cpu,
 )
@@ -91,6 +92,7 @@ def _cpu(instruction_set: str) -> Backend:
         "depthwise": Kernel(on_this_set(cpu.depthwise)),
         "normalize": Kernel(on_this_set(cpu.normalize)),
         "edited_attention": Kernel(on_this_set(cpu.edited_attention), cpu.head_obstacle),
+        "round_to_trellis": Kernel(on_this_set(cpu.round_to_trellis)),
     }
     return Backend(instruction_set, kernels, _int8_on_a_cpu)
 

@@ -1,0 +1,132 @@
+"""Trellis-coded quantization (Marcellin and Fischer, 1990), in rings across a tile's columns.
+
+A code of `k` bits chooses among `2**(k + 1)` sorted levels, with the help of its neighbours. Let
+`p[t]` be the lowest bit of the code of column `t`, at the same input channel, with `t` counted
+around the tile. Then that column has the level `2 * (code ^ p[t - 2]) + p[t - 1]`. Columns that
+only pad a tile have the code 0.
+
+So the bits `p` choose one of four interleaved subsets of the levels, and Viterbi's algorithm finds
+the best path of them around the ring. Its state is the last two.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bitfold.formats.layout import TILE
+from bitfold.formats.levels import LevelSet, reciprocal
+
+_STATES = 4
+_GRAIN = 0.26  # The mean squared error between levels, over the square of their spacing.
+# The candidates for a scale, as shares of that which just reaches a group's largest weight.
+_REACHES = np.geomspace(1.8, 0.35, 28, dtype=np.float32)
+
+
+def level_indices(codes: jax.Array, previous: jax.Array, before_that: jax.Array) -> jax.Array:
+    """Returns the place of each code's level, given the codes of the two columns before its own."""
+    return 2 * (codes ^ before_that & 1) + (previous & 1)
+
+
+def earlier_codes(codes: jax.Array) -> list[jax.Array]:
+    """Returns the last two arguments of `level_indices`, for matrices `[..., columns, depth]`."""
+    rings = _as_rings(codes)
+    return [_as_columns(jnp.roll(rings, steps, axis=-2), codes.shape[-2]) for steps in (1, 2)]
+
+
+def search_scales(groups: jax.Array, importance: jax.Array, level_set: LevelSet) -> jax.Array:
+    """Returns scales `[1, count]` for `[size, count]`, by the error that a path can be expected to
+    leave: more where the levels lie further apart, and all that lies beyond the last."""
+    levels, count = level_set.levels, len(level_set.levels)
+    reach = (levels[-1] - levels[0]) / 2
+    inner, outer = np.diff(levels)[count // 4 : -count // 4].mean(), levels[-1] - levels[-2]
+    inner, outer = (float(_GRAIN * (spacing / reach) ** 2) for spacing in (inner, outer))
+    largest = jnp.abs(groups).max(0, keepdims=True)
+    sizes = jnp.abs(groups) * reciprocal(largest)
+
+    def error_of(share: jax.Array) -> jax.Array:
+        within = jnp.minimum(sizes / share, 1)
+        errors = share**2 * (inner + (outer - inner) * within**4) + (sizes - share * within) ** 2
+        return (importance * errors).sum(0, keepdims=True)
+
+    best = jax.lax.map(error_of, _REACHES).argmin(0)
+    return largest * jnp.asarray(_REACHES)[best] / float(reach)
+
+
+def best_path(x: jax.Array, costs: jax.Array, level_set: LevelSet) -> tuple[jax.Array, jax.Array]:
+    """Returns the int32 codes and the levels with the least sum of `costs * (x - level)**2`.
+
+    Both operands are `[..., columns, depth]`. A column that costs nothing is taken to be padding.
+    """
+    columns = x.shape[-2]
+    x, costs = (
+        jnp.moveaxis(_as_rings(jnp.nan_to_num(array, posinf=0, neginf=0)), -2, 0)
+        for array in (x, costs)
+    )
+    paths = _viterbi(x, costs, level_set)
+    places = np.arange(TILE, dtype=np.int32).reshape(-1, *[1] * paths.ndim)
+    bit, previous, before_that = (paths[None] >> (places - back) % TILE & 1 for back in range(3))
+    indices, levels = _nearest_in_subset(x, previous + 2 * (bit ^ before_that), level_set)
+    codes = jnp.where(costs > 0, indices >> 1 ^ before_that, 0)
+    levels = jnp.where(costs > 0, levels, 0)
+    return jax.tree.map(lambda y: _as_columns(jnp.moveaxis(y, 0, -2), columns), (codes, levels))
+
+
+def _as_rings(matrices: jax.Array) -> jax.Array:
+    *stack, columns, depth = matrices.shape
+    padded = jnp.pad(matrices, [(0, 0)] * len(stack) + [(0, -columns % TILE), (0, 0)])
+    return padded.reshape(*stack, -1, TILE, depth)
+
+
+def _as_columns(rings: jax.Array, columns: int) -> jax.Array:
+    return jax.lax.collapse(rings, -3, -1)[..., :columns, :]
+
+
+def _viterbi(x: jax.Array, costs: jax.Array, level_set: LevelSet) -> jax.Array:
+    """Returns the bits of each ring's path, for operands `[TILE, ...]`. It tries every start."""
+    Survivors = list[tuple[jax.Array, jax.Array]]  # For each state: cost and path, by the start.
+
+    def step(survivors: Survivors, column: tuple[jax.Array, ...]) -> tuple[Survivors, None]:
+        place, x, cost = column
+        errors = [cost * (x - _nearest_in_subset(x, s, level_set)[1]) ** 2 for s in range(4)]
+        extended = []
+        for previous, bit in np.ndindex(2, 2):
+            (first, path), (second, other) = survivors[previous], survivors[2 + previous]
+            first += errors[previous + 2 * bit][None]
+            second += errors[previous + 2 * (1 - bit)][None]
+            total = jnp.where(bit & (cost[None] == 0), jnp.inf, jnp.minimum(first, second))
+            extended.append((total, jnp.where(second < first, other, path) | bit << place))
+        return extended, None
+
+    starts = jax.lax.broadcasted_iota(jnp.int32, (_STATES, *x.shape[1:]), 0)
+    survivors = [
+        (jnp.where(starts == state, 0, np.float32(np.inf)), jnp.zeros_like(starts))
+        for state in range(_STATES)
+    ]
+    survivors, _ = jax.lax.scan(step, survivors, (jnp.arange(TILE, dtype=jnp.int32), x, costs))
+    least, best = (part[0] for part in survivors[0])
+    for state, (total, path) in list(enumerate(survivors))[1:]:  # A ring ends as it starts.
+        least, best = (
+            jnp.minimum(least, total[state]),
+            jnp.where(total[state] < least, path[state], best),
+        )
+    return best
+
+
+def _nearest_in_subset(
+    x: jax.Array, subset: jax.Array | int, level_set: LevelSet
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the index and the value of the nearest of the levels `subset`, `subset + 4`, ..."""
+
+    def own(four: np.ndarray) -> jax.Array:
+        return (
+            four[subset]
+            if isinstance(subset, int)
+            else jax.lax.select_n(subset, *(jnp.full_like(x, level) for level in four))
+        )
+
+    first, *others = map(own, level_set.levels.reshape(-1, 4))
+    index, nearest = jnp.zeros(x.shape, jnp.int32) + subset, jnp.broadcast_to(first, x.shape)
+    for below, level in zip([first, *others], others, strict=False):
+        is_above = x >= (below + level) / 2
+        index, nearest = jnp.where(is_above, index + 4, index), jnp.where(is_above, level, nearest)
+    return index, nearest
