@@ -32,15 +32,16 @@ _FILE_TYPES = {
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """A vector, an `[inputs, outputs]` matrix or a stack of them, to be written under `name`.
+    """A vector, an `[inputs, outputs]` matrix or a stack of them, to be written.
 
     Attributes:
+      names: those of the file's tensors that share its outputs equally, in turn.
       source: what errors call it.
       order: the index in `weight` of each output in the file.
       float_type: its type if it is not packed.
     """
 
-    name: str
+    names: tuple[str, ...]
     source: str
     weight: QArray | jax.Array | np.ndarray
     order: np.ndarray | None = None
@@ -48,9 +49,9 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """In the file, where outputs come before inputs."""
+        """Of each part in the file, where outputs come before inputs."""
         *others, outputs = self.weight.shape
-        return *others[:-1], outputs if self.order is None else len(self.order), *others[-1:]
+        return *others[:-1], outputs // len(self.names), *others[-1:]
 
 
 def write_gguf(
@@ -72,7 +73,8 @@ def write_gguf(
     describe(writer)
     for tensor, kind in zip(tensors, types, strict=True):
         shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
-        writer.add_tensor_info(tensor.name, shape, np.dtype(np.uint8), int(np.prod(shape)), kind)
+        for name in tensor.names:
+            writer.add_tensor_info(name, shape, np.dtype(np.uint8), int(np.prod(shape)), kind)
     size = sum(info.nbytes for info in writer.tensors[0].values())
     with atomic_file(path, size=size) as draft:
         try:
@@ -85,11 +87,12 @@ def write_gguf(
                 w = tensor.weight
                 dtype = np.float16 if kind == Type.F16 else np.float32
                 rows = to_blocks(w) if isinstance(w, QArray) else as_rows(tensor.source, w, dtype)
-                # The writer's own method goes through NumPy, whose errors do not say what failed.
-                if tensor.order is not None:
-                    rows = np.take(rows, tensor.order, axis=max(w.ndim - 2, 0))
-                file.write(rows.tobytes())
-                writer.write_padding(file, file.tell())
+                axis = max(w.ndim - 2, 0)
+                rows = rows if tensor.order is None else np.take(rows, tensor.order, axis)
+                for part in np.split(rows, len(tensor.names), axis):
+                    # The writer's own method goes through NumPy, whose errors omit what failed.
+                    file.write(part.tobytes())
+                    writer.write_padding(file, file.tell())
                 if progress:
                     progress(done, len(tensors))
         finally:

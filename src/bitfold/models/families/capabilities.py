@@ -1,7 +1,8 @@
 """What a decoder family may offer beyond the protocol. Callers check for each by its type."""
 
 import abc
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -11,7 +12,27 @@ from bitfold.models.families.building_blocks import Params
 from bitfold.models.families.protocol import DecoderFamily, Positions, Sublayer
 from bitfold.models.metadata.settings import Settings
 
-GgufHeader = dict[str, int | float | str]  # Keys are without the architecture's name.
+# Keys are without the architecture's name.
+GgufHeader = dict[str, int | float | str | list[int] | list[bool]]
+Conversion = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class GgufLayout:
+    """How a tensor lies in GGUF. By default it has its usual name there, and a row for each output.
+
+    Attributes:
+      names: Its name within its block. Several tensors share its outputs equally, in turn.
+      outputs: Which of its outputs each one in the file is.
+      inputs: The same for the equal parts of its inputs, such as heads.
+      conversions: For a small tensor that the file holds in another form, in float32. The first
+        makes each of the file's arrays, in the file's shape, and the second undoes that.
+    """
+
+    names: tuple[str, ...] = ()
+    outputs: np.ndarray | None = None
+    inputs: np.ndarray | None = None
+    conversions: tuple[Conversion, Conversion] | None = None
 
 
 class SupportsRefitting(DecoderFamily):
@@ -48,6 +69,6 @@ class SupportsGguf(DecoderFamily):
         """Returns the settings that GGUF holds as tensors."""
         return {}
 
-    def gguf_output_order(self, name: str, outputs: int) -> np.ndarray | None:
-        """Returns which output each row of GGUF's tensor `name` is, or None if in order."""
-        return None
+    def gguf_layout(self, name: str, shape: tuple[int, ...]) -> GgufLayout:
+        """Says how a tensor of `body_shapes` lies. A block's is named as `block` knows it."""
+        return GgufLayout()

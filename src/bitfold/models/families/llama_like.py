@@ -1,6 +1,7 @@
 """The families that read their config.json as Llama does, and lie in GGUF as it does."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from bitfold.caller import warn
 from bitfold.models.families.building_blocks import ACTIVATIONS
-from bitfold.models.families.capabilities import GgufHeader, SupportsGguf
+from bitfold.models.families.capabilities import GgufHeader, GgufLayout, SupportsGguf
 from bitfold.models.families.llama_base import ATTENTION, MLP, LlamaBase, read_biases, read_sizes
 from bitfold.models.families.rope import Rope
 from bitfold.models.metadata.settings import Settings
@@ -20,10 +21,14 @@ _BY_FREQUENCY = "llama3", "longrope"
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LlamaLike(LlamaBase, SupportsGguf):
     defaults: ClassVar[dict[str, Any]] = {"max_position_embeddings": 2048}  # transformers' own.
+    rope_may_be_partial: ClassVar[bool] = False
     gguf_architecture = "llama"
+    gguf_activations: ClassVar[tuple[str, ...]] = "silu", "swish"
     gguf_rope_kinds: ClassVar[tuple[str, ...]] = ("default", "linear", *_BY_FREQUENCY)
     # Whether llama.cpp's RoPE turns neighbours, where transformers pairs a head's two halves.
     gguf_interleaves_heads: ClassVar[bool] = True
+    gguf_holds_windows: ClassVar[bool] = False
+    gguf_holds_long_rope: ClassVar[bool] = False
 
     @classmethod
     def read(cls, settings: Settings) -> Self:
@@ -36,10 +41,14 @@ class LlamaLike(LlamaBase, SupportsGguf):
             "activation": settings.choice("hidden_act", ACTIVATIONS, "silu"),
             "tied": settings.get("tie_word_embeddings", bool, False),
             "windows": cls._read_windows(settings, sizes["layers"]),
-            "rope": Rope.read(settings, sizes["head_size"]),
+            "rope": cls._read_rope(settings, sizes["head_size"]),
             "attention_scales": (sizes["head_size"] ** -0.5,) * sizes["layers"],
             "biased": cls._read_biases(settings),
         }
+
+    @classmethod
+    def _read_rope(cls, settings: Settings, head_size: int) -> Rope:
+        return Rope.read(settings, head_size, cls.rope_may_be_partial)
 
     @staticmethod
     def _read_windows(settings: Settings, layers: int) -> tuple[int | None, ...]:
@@ -54,59 +63,93 @@ class LlamaLike(LlamaBase, SupportsGguf):
         if self.rope.kind not in self.gguf_rope_kinds or self.rope.amplitude != 1:
             held = f"{', '.join(self.gguf_rope_kinds)}, with no attention_factor"
             return f"{self.rope.kind} RoPE: the export holds {held}"
-        return self._gguf_obstacle("silu", "swish")
+        return self._gguf_obstacle(*self.gguf_activations)
 
     def to_gguf(self) -> GgufHeader:
-        # llama.cpp has no sliding window for this architecture. Within one, that changes nothing.
-        if (context := min([self.context, *filter(None, self.windows)])) < self.context:
-            message = f"GGUF has no sliding window, so the file's context is {context}."
-            warn(message)
         header = self._gguf_sizes() | {
-            "context_length": context,
+            "context_length": self._gguf_context(),
             "attention.head_count_kv": self.kv_heads,
             "attention.key_length": self.head_size,
             "attention.value_length": self.head_size,
             "attention.layer_norm_rms_epsilon": self.epsilon,
-            "rope.dimension_count": self.head_size,
+            "rope.dimension_count": 2 * len(self.rope.divisors),
             "rope.freq_base": self.rope.base,
         }
         if self.rope.kind == "linear":
             header |= {"rope.scaling.type": "linear", "rope.scaling.factor": self.rope.divisors[0]}
         return header
 
+    def _gguf_context(self) -> int:
+        """Ends the file's context before anything that it cannot say would matter."""
+        limits = {}
+        if any(self.windows) and not self.gguf_holds_windows:
+            limits["sliding window"] = min(filter(None, self.windows))
+        if self.rope.context and not (self.rope.long_divisors and self.gguf_holds_long_rope):
+            limits["RoPE that changes with the length"] = self.rope.context
+        if (context := min([self.context, *limits.values()])) < self.context:
+            lacks = " or ".join(limits)
+            warn(f"GGUF has no {lacks} for this family, so the file's context is {context}.")
+        return context
+
     def gguf_extra_tensors(self) -> dict[str, np.ndarray]:
         has_divisors = self.rope.kind in _BY_FREQUENCY
         return {_DIVISORS: np.array(self.rope.divisors, np.float32)} if has_divisors else {}
 
-    def gguf_output_order(self, name: str, outputs: int) -> np.ndarray | None:
-        if not self.gguf_interleaves_heads or name.split(".")[-2] not in ("attn_q", "attn_k"):
-            return None
-        return np.arange(outputs).reshape(-1, 2, self.head_size // 2).mT.ravel()
+    def gguf_layout(self, name: str, shape: tuple[int, ...]) -> GgufLayout:
+        if self.norms_add_one and name.endswith("norm.weight"):
+            return GgufLayout(conversions=(lambda w: w + 1, lambda w: w - 1))
+        if self.gguf_interleaves_heads and name.startswith(ATTENTION.inputs[:2]):
+            halves = np.arange(shape[-1]).reshape(-1, 2, self.head_size // 2)
+            return GgufLayout(outputs=halves.mT.ravel())
+        return GgufLayout()
 
     @classmethod
     def from_gguf(cls, header: Settings, tensors: Mapping[str, Any]) -> dict[str, Any]:
         hidden, heads = header.size("embedding_length"), header.size("attention.head_count")
         head_size = header.size("attention.key_length", hidden // heads)
         header.require("attention.value_length", head_size)
-        if header.size("rope.dimension_count", head_size) != head_size:
-            raise ValueError("Its RoPE turns only a part of each head, which is not supported.")
+        turned = header.size("rope.dimension_count", head_size)
+        rope = _rope_from_gguf(header, tensors, turned // 2)
+        if turned != head_size:
+            if not cls.rope_may_be_partial:
+                raise ValueError("Its RoPE turns only a part of each head, which is not supported.")
+            share = turned / head_size  # Readers round its product with the head's size down.
+            is_short = share * head_size < turned
+            rope["partial_rotary_factor"] = math.nextafter(share, 1) if is_short else share
         return {
             "architectures": [f"{cls.__name__}ForCausalLM"],
             "hidden_size": hidden,
             "num_attention_heads": heads,
             "num_key_value_heads": header.size("attention.head_count_kv", heads),
             "head_dim": head_size,
-            "num_hidden_layers": header.layer_count("block_count"),
+            "num_hidden_layers": header.layer_count("block_count") - _further_layers(header),
             "intermediate_size": header.size("feed_forward_length"),
             "max_position_embeddings": header.size("context_length"),
             "rms_norm_eps": header.number("attention.layer_norm_rms_epsilon"),
             "attention_bias": "blk.0.attn_output.bias" in tensors,
             "mlp_bias": "blk.0.ffn_up.bias" in tensors,
-            "rope_parameters": _rope_from_gguf(header, tensors.get(_DIVISORS), head_size // 2),
+            "rope_parameters": rope,
         }
 
 
-def _rope_from_gguf(header: Settings, divisors: Any, pairs: int) -> dict[str, Any]:
+def all_but_every(period: int, layers: int) -> tuple[bool, ...]:
+    """Marks all layers but the last of each `period`."""
+    return tuple((index + 1) % period > 0 for index in range(layers))
+
+
+def read_divisors(tensors: Mapping[str, Any], name: str, pairs: int) -> list[float]:
+    """Reads a GGUF tensor that has a divisor for each of RoPE's frequencies."""
+    if name not in tensors or not tensors[name].is_float or tensors[name].shape != (pairs,):
+        raise ValueError(f"Its {name} must be {pairs} floats.")
+    return list(map(float, tensors[name].decode()[0]))
+
+
+def _further_layers(header: Settings) -> int:
+    """The last blocks may only predict further tokens."""
+    return max(int(header.get("nextn_predict_layers", int, 0)), 0)
+
+
+def _rope_from_gguf(header: Settings, tensors: Mapping[str, Any], pairs: int) -> dict[str, Any]:
     # With no type, llama.cpp scales linearly by any factor that it finds.
     kind = header.choice("rope.scaling.type", ("none", "linear", "yarn"), "linear")
     old_factor = header.get("rope.scale_linear", float, 0.0) or 1.0
@@ -114,13 +157,13 @@ def _rope_from_gguf(header: Settings, divisors: Any, pairs: int) -> dict[str, An
     kind = "default" if kind == "none" or factor == 1 else kind
     context = header.size("rope.scaling.original_context_length", header.size("context_length"))
     rope: dict[str, Any] = {"rope_type": kind, "rope_theta": header.number("rope.freq_base", 1e4)}
-    if divisors is None:
+    if _DIVISORS not in tensors:
         rope |= {} if kind == "default" else {"factor": factor}
         return rope | ({"original_max_position_embeddings": context} if kind == "yarn" else {})
-    if kind != "default" or not divisors.is_float or divisors.decode()[0].shape != (pairs,):
-        raise ValueError(f"Its {_DIVISORS} must be {pairs} floats, with no other scaling.")
+    if kind != "default":
+        raise ValueError(f"It has {_DIVISORS} beside {kind} scaling, which is not supported.")
     # Llama 3's scaling comes as a divisor for each frequency, which is what longrope can state.
-    factors = np.asarray(divisors.decode()[0], np.float64).tolist()
+    factors = read_divisors(tensors, _DIVISORS, pairs)
     return rope | {
         "rope_type": "longrope",
         "short_factor": factors,

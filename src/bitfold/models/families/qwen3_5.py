@@ -1,8 +1,8 @@
 """Qwen3.5's text model, dense and with experts: gated DeltaNet layers, and some attention."""
 
 import dataclasses
-from collections.abc import Hashable
-from typing import Any, NamedTuple, Self
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,17 +17,13 @@ from bitfold.models.families.building_blocks import (
     row_sums,
     scope,
 )
+from bitfold.models.families.capabilities import GgufHeader, GgufLayout
 from bitfold.models.families.delta_rule import delta_rule
 from bitfold.models.families.experts import Experts
 from bitfold.models.families.kv_cache import KvCache
-from bitfold.models.families.llama_base import (
-    ATTENTION,
-    LlamaBase,
-    gated_mlp_shapes,
-    read_biases,
-    read_sizes,
-)
-from bitfold.models.families.mixtures import Mixture
+from bitfold.models.families.llama_base import ATTENTION, gated_mlp_shapes, read_biases
+from bitfold.models.families.llama_like import LlamaLike, all_but_every
+from bitfold.models.families.mixtures import LlamaLikeMixture
 from bitfold.models.families.protocol import Positions
 from bitfold.models.families.rope import Rope
 from bitfold.models.metadata.files import CONFIG
@@ -41,6 +37,13 @@ _DEFAULTS = {  # transformers' own.
 }
 _LAYER_TYPES = "full_attention", "linear_attention"
 _DELTA, _SHARED, _SHARED_GATE = "linear_attn.", "mlp.shared_expert", "mlp.shared_expert_gate"
+_GGUF_SIZES = {  # By their names in config.json.
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_num_value_heads": "ssm.time_step_rank",
+    "linear_value_head_dim": "ssm.state_size",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+}
 
 
 class DeltaState(NamedTuple):
@@ -59,6 +62,23 @@ class DeltaNet:
     taps: int
     activation: str
     epsilon: float
+
+    @staticmethod
+    def read(settings: Settings, activation: str, epsilon: float) -> "DeltaNet":
+        net = DeltaNet(
+            key_heads=settings.size("linear_num_key_heads", 16),
+            key_size=settings.size("linear_key_head_dim", 128),
+            value_heads=settings.size("linear_num_value_heads", 32),
+            value_size=settings.size("linear_value_head_dim", 128),
+            taps=settings.size("linear_conv_kernel_dim", 4),
+            activation=activation,
+            epsilon=epsilon,
+        )
+        if net.value_heads % net.key_heads:
+            raise ValueError(
+                f"In {CONFIG}, linear_num_key_heads must divide linear_num_value_heads."
+            )
+        return net
 
     @property
     def channels(self) -> int:
@@ -109,6 +129,29 @@ class DeltaNet:
         after = DeltaState(jnp.take_along_axis(inputs, last[..., None], axis=1), memory)
         return linear(params, "out_proj", y), state and after
 
+    def gguf_layout(self, name: str) -> GgufLayout:
+        """llama.cpp lists each key head's first value head, then each one's second, and so on."""
+        heads = np.arange(self.value_heads).reshape(self.key_heads, -1).T.ravel()
+        values = (
+            np.arange(self.value_heads * self.value_size).reshape(len(heads), -1)[heads].ravel()
+        )
+        start = self.channels - len(values)
+        channels = np.concatenate([np.arange(start), start + values])
+        taps = (lambda w: w[channels, 0]), (lambda w: w[np.argsort(channels), None])
+        rates = (lambda w: -np.exp(w)), (lambda w: np.log(-w))
+        is_reordered = 1 < self.key_heads < self.value_heads
+        return {
+            "in_proj_qkv.weight": GgufLayout(outputs=channels),
+            "in_proj_z.weight": GgufLayout(outputs=values),
+            "in_proj_b.weight": GgufLayout(outputs=heads),
+            "in_proj_a.weight": GgufLayout(outputs=heads),
+            "conv1d.weight": GgufLayout(conversions=taps),
+            "dt_bias": GgufLayout(("ssm_dt.bias",), heads),
+            "A_log": GgufLayout(outputs=heads, conversions=rates),
+            "norm.weight": GgufLayout(),
+            "out_proj.weight": GgufLayout(inputs=heads if is_reordered else None),
+        }[name]
+
     def _unit_heads(self, x: jax.Array) -> jax.Array:
         """Returns vectors of length 1, one for each value head."""
         x = x.reshape(*x.shape[:2], self.key_heads, -1)
@@ -117,14 +160,37 @@ class DeltaNet:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Qwen35(LlamaBase):
+class Qwen35(LlamaLike):
     delta_net: DeltaNet
     is_recurrent: tuple[bool, ...]  # For each layer.
     normalizes_heads = norms_add_one = True
+    defaults = _DEFAULTS
+    rope_may_be_partial = True
+    gguf_architecture = "qwen35"
+    gguf_rope_kinds = "default", "linear"
+    gguf_interleaves_heads = False
 
     @classmethod
-    def read(cls, settings: Settings) -> Self:
-        return cls(**_read_fields(settings))
+    def _read_fields(cls, settings: Settings) -> dict[str, Any]:
+        settings.require("attn_output_gate", True)
+        settings.require("mlp_only_layers", [])
+        settings.ignore("mamba_ssm_dtype mtp_num_hidden_layers mtp_use_dedicated_embeddings")
+        fields, period = super()._read_fields(settings), settings.size("full_attention_interval", 4)
+        usual = [_LAYER_TYPES[each] for each in all_but_every(period, fields["layers"])]
+        types = settings.choices("layer_types", _LAYER_TYPES, usual)
+        return fields | {
+            "delta_net": DeltaNet.read(settings, fields["activation"], fields["epsilon"]),
+            "is_recurrent": tuple(each == "linear_attention" for each in types),
+        }
+
+    @classmethod
+    def _read_rope(cls, settings: Settings, head_size: int) -> Rope:
+        """Sections for the axes of images make no difference to text."""
+        return Rope.read(settings, head_size, may_be_partial=True, harmless="mrope_*")
+
+    @staticmethod
+    def _read_biases(settings: Settings) -> tuple[str, ...]:
+        return read_biases(settings, "attention_bias", ATTENTION)
 
     def arrange(self, tensors: Params) -> Params:
         """Drops the layers that predict further tokens."""
@@ -135,7 +201,7 @@ class Qwen35(LlamaBase):
     def layer_kind(self, index: int) -> Hashable:
         return self.is_recurrent[index]
 
-    def precompute(self, index: int, positions: jax.Array) -> Any:
+    def precompute(self, index: int, positions: Positions) -> Any:
         return None if self.is_recurrent[index] else super().precompute(index, positions)
 
     def initial_state(self, index: int, capacity: int, dtype: str) -> Any:
@@ -176,17 +242,66 @@ class Qwen35(LlamaBase):
         y, cache = self._attend_heads(index, params, [q, k, v], cache, positions)
         return y * jax.nn.sigmoid(gate), cache
 
+    def gguf_obstacle(self) -> str | None:
+        if self.biased or self.delta_net.key_size != self.delta_net.value_size:
+            return (
+                "attention_bias, or a linear_value_head_dim other than its linear_key_head_dim: "
+                "llama.cpp has no setting for them"
+            )
+        return super().gguf_obstacle()
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Qwen35Moe(Qwen35, Mixture):
-    """Beside the routed experts, every token meets a shared one of `intermediate_size`."""
+    def to_gguf(self) -> GgufHeader:
+        net, pairs = self.delta_net, len(self.rope.divisors)
+        header: GgufHeader = {
+            "ssm.group_count": net.key_heads,
+            "ssm.state_size": net.key_size,
+            "ssm.time_step_rank": net.value_heads,
+            "ssm.inner_size": net.value_heads * net.value_size,
+            "ssm.conv_kernel": net.taps,
+            "attention.recurrent_layers": list(self.is_recurrent),
+            # Older versions of llama.cpp read only this.
+            "full_attention_interval": (*self.is_recurrent, False).index(False) + 1,
+            # The pairs go to three axes in turn, which all have the position of a token of text.
+            "rope.dimension_sections": [len(range(axis, pairs, 3)) for axis in range(3)] + [0],
+        }
+        return super().to_gguf() | header
+
+    def gguf_layout(self, name: str, shape: tuple[int, ...]) -> GgufLayout:
+        if name.startswith(_DELTA):
+            return self.delta_net.gguf_layout(name.removeprefix(_DELTA))
+        return super().gguf_layout(name, shape)
 
     @classmethod
-    def read(cls, settings: Settings) -> Self:
-        settings = settings.with_defaults({"num_key_value_heads": 2})
+    def from_gguf(cls, header: Settings, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        values = super().from_gguf(header, tensors)
+        values |= {name: header.size(key) for name, key in _GGUF_SIZES.items()}
+        inner = values["linear_num_value_heads"] * values["linear_value_head_dim"]
+        header.require("ssm.inner_size", inner)
+        header.ignore("rope.dimension_sections")
+        layers = values["num_hidden_layers"]
+        usual = np.array(all_but_every(header.size("full_attention_interval", 4), layers))
+        recurs = header.get("attention.recurrent_layers", np.ndarray, usual)[:layers]
+        return values | {
+            "architectures": [f"Qwen3_5{'Moe' * cls.gguf_has_experts}ForCausalLM"],
+            "layer_types": [_LAYER_TYPES[bool(each)] for each in recurs],
+            # Where the header gives no share, it is the whole head.
+            "rope_parameters": {"partial_rotary_factor": 1.0} | values["rope_parameters"],
+        }
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Qwen35Moe(Qwen35, LlamaLikeMixture):
+    """Beside the routed experts, every token meets a shared one of `intermediate_size`."""
+
+    defaults = _DEFAULTS | {"num_key_value_heads": 2}
+    gguf_architecture = "qwen35moe"
+
+    @classmethod
+    def _read_fields(cls, settings: Settings) -> dict[str, Any]:
         shared = settings.size("shared_expert_intermediate_size")
         own = dataclasses.replace(settings, values=settings.values | {"intermediate_size": shared})
-        return cls(**_read_fields(own), experts=Experts.read(settings, "moe_intermediate_size"))
+        experts = Experts.read(settings, "moe_intermediate_size")
+        return super()._read_fields(own) | {"experts": experts}
 
     @property
     def float_matrices(self) -> tuple[str, ...]:
@@ -206,35 +321,23 @@ class Qwen35Moe(Qwen35, Mixture):
             + jax.nn.sigmoid(linear(params, _SHARED_GATE, h)) * shared
         )
 
+    def to_gguf(self) -> GgufHeader:
+        return super().to_gguf() | {
+            "expert_feed_forward_length": self.experts.size,
+            "expert_shared_feed_forward_length": self.intermediate_size,
+        }
 
-def _read_fields(settings: Settings) -> dict[str, Any]:
-    settings = settings.with_defaults(_DEFAULTS)
-    settings.require("attn_output_gate", True)
-    settings.require("mlp_only_layers", [])
-    settings.ignore("mamba_ssm_dtype mtp_num_hidden_layers mtp_use_dedicated_embeddings")
-    sizes, activation = read_sizes(settings), settings.choice("hidden_act", ACTIVATIONS, "silu")
-    layers, period = sizes["layers"], settings.size("full_attention_interval", 4)
-    usual = [_LAYER_TYPES[(index + 1) % period > 0] for index in range(layers)]
-    types = settings.choices("layer_types", _LAYER_TYPES, usual)
-    delta_net = DeltaNet(
-        key_heads=settings.size("linear_num_key_heads", 16),
-        key_size=settings.size("linear_key_head_dim", 128),
-        value_heads=settings.size("linear_num_value_heads", 32),
-        value_size=settings.size("linear_value_head_dim", 128),
-        taps=settings.size("linear_conv_kernel_dim", 4),
-        activation=activation,
-        epsilon=sizes["epsilon"],
-    )
-    if delta_net.value_heads % delta_net.key_heads:
-        raise ValueError(f"In {CONFIG}, linear_num_key_heads must divide linear_num_value_heads.")
-    return sizes | {
-        "activation": activation,
-        "tied": settings.get("tie_word_embeddings", bool, False),
-        "windows": (None,) * layers,
-        # Sections for the axes of images make no difference to text.
-        "rope": Rope.read(settings, sizes["head_size"], may_be_partial=True, harmless="mrope_*"),
-        "attention_scales": (sizes["head_size"] ** -0.5,) * layers,
-        "biased": read_biases(settings, "attention_bias", ATTENTION),
-        "delta_net": delta_net,
-        "is_recurrent": tuple(each == "linear_attention" for each in types),
-    }
+    def gguf_layout(self, name: str, shape: tuple[int, ...]) -> GgufLayout:
+        if name == f"{_SHARED_GATE}.weight":
+            return GgufLayout(conversions=(np.ravel, lambda w: w[:, None]))
+        return super().gguf_layout(name, shape)
+
+    @classmethod
+    def from_gguf(cls, header: Settings, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        shared = header.size("expert_shared_feed_forward_length")
+        values = super().from_gguf(header.with_defaults({"feed_forward_length": shared}), tensors)
+        values["num_experts"] = values.pop("num_local_experts")
+        return values | {
+            "moe_intermediate_size": header.size("expert_feed_forward_length"),
+            "shared_expert_intermediate_size": shared,
+        }

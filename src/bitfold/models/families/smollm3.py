@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar
 
-import jax
 import numpy as np
 
 from bitfold.models.families.llama import Llama
 from bitfold.models.families.llama_base import read_windows
+from bitfold.models.families.llama_like import all_but_every
+from bitfold.models.families.protocol import Positions
 from bitfold.models.families.rope import Rotation
 from bitfold.models.metadata.files import CONFIG
 from bitfold.models.metadata.settings import Settings
@@ -31,7 +32,7 @@ class SmolLM3(Llama):
     @classmethod
     def _read_fields(cls, settings: Settings) -> dict[str, Any]:
         fields = super()._read_fields(settings)
-        usual = _all_but_every(settings.size("no_rope_layer_interval", _PERIOD), fields["layers"])
+        usual = all_but_every(settings.size("no_rope_layer_interval", _PERIOD), fields["layers"])
         # Despite its name, the list has a 1 where a layer has RoPE.
         has_rope = tuple(map(bool, settings.get("no_rope_layers", list, list(usual))))
         if len(has_rope) != len(usual):
@@ -43,11 +44,11 @@ class SmolLM3(Llama):
     def layer_kind(self, index: int) -> Hashable:
         return super().layer_kind(index), self.has_rope[index]
 
-    def precompute(self, index: int, positions: jax.Array) -> Rotation | None:
+    def precompute(self, index: int, positions: Positions) -> Rotation | None:
         return super().precompute(index, positions) if self.has_rope[index] else None
 
     def gguf_obstacle(self) -> str | None:
-        if self.has_rope != _all_but_every(_PERIOD, self.layers) or self.biased:
+        if self.has_rope != all_but_every(_PERIOD, self.layers) or self.biased:
             return "biases, or no_rope_layers of its own: llama.cpp has no setting for them"
         return super().gguf_obstacle()
 
@@ -57,7 +58,3 @@ class SmolLM3(Llama):
         if header.has(key := "attention.rope_pattern"):
             values["no_rope_layers"] = header.get(key, np.ndarray).astype(int).tolist()
         return values
-
-
-def _all_but_every(period: int, layers: int) -> tuple[bool, ...]:
-    return tuple((index + 1) % period > 0 for index in range(layers))

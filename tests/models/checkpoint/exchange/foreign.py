@@ -5,10 +5,55 @@ import json
 import gguf
 import numpy as np
 import safetensors.numpy
+import tokenizers
+from tokenizers import AddedToken, normalizers
 
-from ...checkpoints import edit_json
+from ...checkpoints import edit_json, sentencepiece_tokenizer, write_checkpoint
+from ...families.test_decoders import VARIANTS
 
 UP = "model.layers.1.mlp.up_proj.weight"
+_SQUARE = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+_GEMMA = {"query_pre_attn_scalar": 32, "head_dim": 32, "attention_bias": False}
+# Networks that llama.cpp can run, of the families whose tensors it holds in forms of its own.
+CONVERTED = {
+    "gemma3_text": VARIANTS["gemma3_text"] | _GEMMA,
+    "gemma3_text-capped": VARIANTS["gemma3_text-capped-untied-bf16"] | _GEMMA,
+    "phi3": VARIANTS["phi3-partial-longrope"] | {"original_max_position_embeddings": 256},
+    "qwen3_5_text": VARIANTS["qwen3_5_text"] | _SQUARE | {"head_dim": 32},
+    "qwen3_5_moe_text": VARIANTS["qwen3_5_moe_text"]
+    | _SQUARE
+    | {"head_dim": 32, "shared_expert_intermediate_size": 64},
+}
+SPECIAL_TEXTS = {
+    "gemma": "the  cat\n\n<b> sat<end_of_turn>\n",
+    "phi": "<|user|>\n the cat<|end|> \n<|endoftext|> at</s> ",
+}
+
+
+def write_piece_tokenizer(folder, style):
+    """Writes SentencePiece with the settings and the kinds of added tokens of Gemma or Phi-3."""
+    spec = json.loads(sentencepiece_tokenizer())
+    if style == "gemma":
+        spec["model"]["vocab"]["▁▁"] = len(spec["model"]["vocab"])
+        spec["model"]["merges"].insert(0, ["▁", "▁"])
+        spec["decoder"]["decoders"].pop()
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    prefix = [normalizers.Prepend("▁")] * (style == "phi")
+    tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
+    tokenizer.pre_tokenizer = None
+    if style == "gemma":
+        tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("▁▁", "\n\n", "<b>")])
+        tokenizer.add_special_tokens(["<end_of_turn>"])
+    else:
+        stripping = [AddedToken(text, rstrip=True) for text in ("</s>", "<|user|>", "<|end|>")]
+        tokenizer.add_special_tokens([*stripping, "<|endoftext|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    edit_json(folder / "tokenizer_config.json", eos_token="</s>")
+
+
+def write_converted(folder, variant, **changes):
+    settings = CONVERTED[variant] | {"dtype": "float16"} | changes
+    return write_checkpoint(folder, variant.split("-")[0], **settings)
 
 
 def words(codes, bits):

@@ -114,6 +114,13 @@ def test_only_a_gguf_file_is_replaced(folder):
         models.export_gguf(folder / "m.gguf", folder / "m.gguf")
 
 
+def test_the_context_ends_where_rope_would_change(folder):
+    edit_json(folder / "config.json", rope_parameters={"rope_type": "dynamic", "factor": 2.0})
+    with pytest.warns(match="changes with the length.*context is 2048"):
+        models.export_gguf(folder / "m.gguf", folder)
+    assert read(folder / "m.gguf")[0]["llama.context_length"] == 2048
+
+
 def test_what_the_file_cannot_say_is_warned_of(tmp_path):
     folder = write_checkpoint(tmp_path, "mistral", sliding_window=64)
     edit_json(folder / "generation_config.json", eos_token_id=[1, 5, 6, 7])

@@ -3,6 +3,7 @@
 import re
 import subprocess
 
+import gguf
 import numpy as np
 import pytest
 import tokenizers
@@ -12,20 +13,27 @@ import bitfold
 from bitfold import models
 from bitfold.models.checkpoint.exchange.gguf_vocabulary import _RULES, _SPLITS
 
-from ...checkpoints import TEXT, random_ids, sentencepiece_tokenizer, write_checkpoint
+from ...checkpoints import (
+    TEXT,
+    random_ids,
+    reference_logits,
+    sentencepiece_tokenizer,
+    write_checkpoint,
+)
 from ...encoders.test_encoders import dequantized
 from ...families.test_decoders import VARIANTS
-from .foreign import rewrite_gguf
+from .foreign import CONVERTED, SPECIAL_TEXTS, rewrite_gguf, write_converted, write_piece_tokenizer
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 TWINS = "int4", "int4/asym", "int5", "int8", "nl4", "mxfp4"
 pytestmark = pytest.mark.slow
 
 
-def open_in_llama_cpp(path, context):
+def open_in_llama_cpp(path, context, **options):
     import llama_cpp
 
-    return llama_cpp.Llama(str(path), n_ctx=context, n_threads=2, logits_all=True, verbose=False)
+    options |= {"n_ctx": context, "n_threads": 2, "logits_all": True, "verbose": False}
+    return llama_cpp.Llama(str(path), **options)
 
 
 def peer_logits(peer, ids):
@@ -57,6 +65,28 @@ def test_llama_cpp_gives_our_logits(family, settings, tmp_path):
     np.testing.assert_allclose(logits, models.load(tmp_path)(ids[None])[0], atol=0.03)
 
 
+def logits_in_float32(folder, ids, context):
+    """Returns llama.cpp's for an export. With F16 weights it would round its activations."""
+    models.export_gguf(path := folder / "f16.gguf", folder)
+    f32 = gguf.GGMLQuantizationType.F32
+    tensors = {t.name: (t.data.astype(np.float32), f32) for t in gguf.GGUFReader(path).tensors}
+    path = rewrite_gguf(path, folder / "f32.gguf", {}, tensors)
+    return peer_logits(open_in_llama_cpp(path, context, type_k=f32, type_v=f32), ids)
+
+
+@pytest.mark.parametrize("variant", CONVERTED)
+def test_llama_cpp_gives_our_logits_from_tensors_in_forms_of_its_own(variant, tmp_path):
+    ids = random_ids(60)
+    logits = logits_in_float32(write_converted(tmp_path, variant), ids, 64)
+    np.testing.assert_allclose(logits, models.load(tmp_path)(ids[None])[0], atol=0.01)
+
+
+def test_llama_cpp_takes_the_long_factors_for_a_long_context(tmp_path):
+    ids = random_ids(1, 300)
+    logits = logits_in_float32(write_converted(tmp_path, "phi3"), ids[0], 512)
+    np.testing.assert_allclose(logits, reference_logits(tmp_path, ids)[0], atol=0.01)
+
+
 def test_llama_cpp_splits_text_as_a_sentencepiece_tokenizer_does(folder):
     (folder / "tokenizer.json").write_text(sentencepiece_tokenizer(), "utf-8")
     models.export_gguf(folder / "m.gguf", folder)
@@ -64,9 +94,19 @@ def test_llama_cpp_splits_text_as_a_sentencepiece_tokenizer_does(folder):
     assert peer.tokenize(TEXT.encode()) == models.load(folder).tokenizer.encode(TEXT)
 
 
-@pytest.mark.parametrize("rule", ["llama-bpe", "qwen2", "tekken"])
+@pytest.mark.parametrize("style", SPECIAL_TEXTS)
+def test_llama_cpp_treats_added_tokens_as_gemma_and_phi_do(folder, style):
+    write_piece_tokenizer(folder, style)
+    models.export_gguf(folder / "m.gguf", folder)
+    peer, text = open_in_llama_cpp(folder / "m.gguf", 64), SPECIAL_TEXTS[style] + TEXT[:200]
+    assert peer.tokenize(text.encode(), special=True) == models.load(folder).tokenizer.encode(text)
+
+
+@pytest.mark.parametrize("rule", ["llama-bpe", "qwen2", "qwen35", "tekken", "gpt-4o"])
 def test_llama_cpp_splits_text_by_the_rule_that_we_name(folder, rule):
-    text = "It'S 1234567 o'clock!!\n\n  the (cat)  \t9.50 naïve ÉCOLE aB\r\n日本語 " * 3
+    text = (
+        "It'S 1234567 o'clock!!\n\n  the (cat)  \t9.50 naïve ÉCOLE aB e\u0301t\u0301\r\n日本語 " * 3
+    )
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     split = pre_tokenizers.Split(tokenizers.Regex(_SPLITS[rule][0]), "isolated")
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -77,7 +117,7 @@ def test_llama_cpp_splits_text_by_the_rule_that_we_name(folder, rule):
     )
     tokenizer.train_from_iterator([text], trainer)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, as_bytes])
-    tokenizer.model.ignore_merges = rule != "qwen2"
+    tokenizer.model.ignore_merges = rule in ("llama-bpe", "tekken")
     tokenizer.save(str(folder / "tokenizer.json"))
     models.export_gguf(folder / "m.gguf", folder)
     ids = open_in_llama_cpp(folder / "m.gguf", 64).tokenize(text.encode())

@@ -9,13 +9,15 @@ import gguf
 import numpy as np
 
 from bitfold.formats import QArray
+from bitfold.io.export_targets import GGUF, check_weight
 from bitfold.io.gguf import Tensor, write_gguf
-from bitfold.models.checkpoint.exchange import gguf_names
+from bitfold.models.checkpoint.exchange import gguf_layouts
 from bitfold.models.checkpoint.exchange.gguf_vocabulary import add_vocabulary
 from bitfold.models.families.building_blocks import Params
-from bitfold.models.families.capabilities import SupportsGguf
+from bitfold.models.families.capabilities import GgufLayout, SupportsGguf
 from bitfold.models.families.protocol import DecoderFamily
 from bitfold.models.language_model import LanguageModel
+from bitfold.transform.hooks.hooked import refuse_hooks
 
 
 def write_model(
@@ -33,6 +35,7 @@ def write_model(
             int: writer.add_uint32,
             float: writer.add_float32,
             str: writer.add_string,
+            list: writer.add_array,
         }
         for key, value in config.to_gguf().items():
             adders[type(value)](f"{config.gguf_architecture}.{key}", value)
@@ -58,20 +61,37 @@ def _exportable(config: DecoderFamily) -> SupportsGguf:
 
 
 def _tensors(config: SupportsGguf, params: Params) -> Iterator[Tensor]:
-    names = {config.prefix + own: name for own, name in gguf_names.body_names(config).items()}
-    names |= {config.head: gguf_names.HEAD} | {config.embedding: gguf_names.EMBEDDING}
+    layouts = {config.prefix + own: x for own, x in gguf_layouts.body_layouts(config).items()}
+    layouts |= {config.head: GgufLayout((gguf_layouts.HEAD,))}
+    layouts |= {config.embedding: GgufLayout((gguf_layouts.EMBEDDING,))}
     in_float32 = {*config.embeddings[1:], *config.float_matrices}
     for source, w in params.items():
-        name = names[source]
-        order = config.gguf_output_order(name, w.shape[-1])
-        needs_float32 = w.ndim < 2 or source in in_float32
+        layout = layouts[source]
+        needs_float32 = w.ndim < 2 or source in in_float32 or layout.conversions
         if needs_float32 and isinstance(w, QArray):
             w = w.dequantize(np.float32)
-        float_type = gguf.GGMLQuantizationType["F32" if needs_float32 else "F16"]
-        if name.endswith(gguf_names.EXPERT_GATES):
-            order, values = np.split(np.arange(w.shape[-1]), 2)
-            other = name.replace(gguf_names.EXPERT_GATES, gguf_names.EXPERT_VALUES)
-            yield Tensor(other, source, w, values, float_type)
-        yield Tensor(name, source, w, order, float_type)
+        if layout.inputs is not None:
+            w = _with_inputs_reordered(source, w, layout.inputs)
+        if layout.conversions:
+            w = np.asarray(w, np.float32)
+            w = w if layout.outputs is None else w[..., layout.outputs]
+            for name, part in zip(layout.names, np.split(w, len(layout.names), -1), strict=True):
+                rows = layout.conversions[0](part)
+                yield Tensor((name,), source, rows.mT if rows.ndim > 1 else rows)
+        else:
+            float_type = gguf.GGMLQuantizationType["F32" if needs_float32 else "F16"]
+            yield Tensor(layout.names, source, w, layout.outputs, float_type)
     for name, values in config.gguf_extra_tensors().items():
-        yield Tensor(name, name, values)
+        yield Tensor((name,), name, values)
+
+
+def _with_inputs_reordered(source: str, w: Any, order: np.ndarray) -> Any:
+    refuse_hooks(w, "Export the model without them.")
+    if isinstance(w, QArray):
+        check_weight(GGUF, source, w)
+    if not gguf_layouts.can_reorder_inputs(w, len(order)):
+        raise ValueError(
+            f"GGUF has the inputs of {source} in another order, in runs of {w.depth // len(order)} "
+            "that would split its groups. Leave it in float."
+        )
+    return gguf_layouts.reorder_inputs(w, order)

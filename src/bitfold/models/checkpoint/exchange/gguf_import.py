@@ -2,19 +2,21 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
+from bitfold.formats import pack
 from bitfold.io.gguf import Stored, read_gguf
 from bitfold.io.joined import JoinedArray
-from bitfold.models.checkpoint.exchange import gguf_names
+from bitfold.models.checkpoint.exchange import gguf_layouts
 from bitfold.models.checkpoint.exchange.gguf_vocabulary import read_vocabulary
 from bitfold.models.checkpoint.exchange.imported import Imported
-from bitfold.models.families.building_blocks import Params
-from bitfold.models.families.capabilities import SupportsGguf
+from bitfold.models.families.building_blocks import Params, Shapes
+from bitfold.models.families.capabilities import GgufLayout, SupportsGguf
 from bitfold.models.families.registry import find_family, model_types, parse_config
 from bitfold.models.metadata import files
 from bitfold.models.metadata.settings import Settings
@@ -41,6 +43,13 @@ _NEUTRAL_IN_ARCHITECTURE = {
     "rope.scaling.yarn_beta_fast": 32.0,
     "rope.scaling.yarn_beta_slow": 1.0,
 }
+# llama.cpp's converter may join the outputs of these.
+_JOINED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
 
 
 class GgufModel:
@@ -54,6 +63,8 @@ class GgufModel:
         vocabulary_files, special_ids = read_vocabulary(settings)
         values = _config(settings, self._stored) | special_ids
         architecture = settings.get("general.architecture", str)
+        # Blocks past the model's layers predict further tokens, and do not run.
+        self._blocks = settings.get(f"{architecture}.block_count", int)
         if settings.has("prism.hadamard.version"):
             raise ValueError("Its weights are rotated (prism.hadamard), which is not supported.")
         settings.warn_of_unknown(f"{architecture}.* {_HARMLESS}", **_NEUTRAL)
@@ -65,25 +76,26 @@ class GgufModel:
         """Returns the tensors by the folder's names, and laid out as the model uses them."""
         config, prefix = self._config, self._config.base_prefix
         shapes = config.body_shapes()
-        sources = {name: source for source, name in gguf_names.body_names(config).items()}
-        tables = {
-            gguf_names.EMBEDDING: prefix + config.embedding_name,
-            gguf_names.HEAD: config.head_name,
+        _check_sizes(shapes, self._stored)
+        layouts = gguf_layouts.body_layouts(config)
+        outputs = {
+            name: shapes[source][-1] // len(layout.names)
+            for source, layout in layouts.items()
+            for name in layout.names
         }
-        tensors = {}
-        gates, values = gguf_names.EXPERT_GATES, gguf_names.EXPERT_VALUES
-        for name, stored in self._stored.items():
-            if name.endswith(values) and name.replace(values, gates) in sources:
-                continue  # It is read with its gates.
-            if name.endswith(gates) and name in sources:
-                other = self._stored.get(name.replace(gates, values))
-                tensors[prefix + sources[name]] = _joined_experts(name, stored, other, imported)
-            elif name in tables:
-                tensors[tables[name]] = _decode(name, stored, None, imported)
-            elif name in sources:
-                order = config.gguf_output_order(name, shapes[sources[name]][-1])
-                tensors[prefix + sources[name]] = _decode(name, stored, order, imported)
-            elif name not in config.gguf_extra_tensors():
+        stored, tensors = _taken_apart(self._stored, outputs), {}
+        for source, layout in layouts.items():
+            if parts := [stored.pop(name) for name in layout.names if name in stored]:
+                tensors[prefix + source] = _read(layout, parts, shapes[source], imported)
+        tables = {
+            gguf_layouts.EMBEDDING: prefix + config.embedding_name,
+            gguf_layouts.HEAD: config.head_name,
+        }
+        idle = tuple(f"blk.{index}." for index in range(config.layers, self._blocks))
+        for name, tensor in stored.items():
+            if name in tables:
+                tensors[tables[name]] = _decode(name, tensor, imported)
+            elif not name.startswith(idle) and name not in config.gguf_extra_tensors():
                 raise ValueError(f"It has a tensor {name}, for which {config.family} has no place.")
         return tensors
 
@@ -114,29 +126,86 @@ def _with_part(
     return tensors | own
 
 
-def _joined_experts(name: str, gates: Stored, values: Stored | None, imported: Imported) -> Any:
-    if values is None or gates.rows.ndim != 3 or values.shape != gates.shape:
-        raise ValueError(f"Its {name} needs a {gguf_names.EXPERT_VALUES} of the same 3 dimensions.")
-    if gates.kind != values.kind:
-        imported.note(f"converted from {gates.kind.name} and {values.kind.name} to int8")
-        gates, values = gates.as_int8(), values.as_int8()
-    elif gates.is_float:
-        halves = (np.asarray(half.decode()[0]).mT for half in (gates, values))
-        return JoinedArray(list(zip(*halves, strict=True)))
-    both = Stored(gates.kind, np.concatenate([gates.rows, values.rows], axis=1))
-    return _decode(name, both, None, imported)
+def _check_sizes(shapes: Shapes, tensors: Mapping[str, Stored]) -> None:
+    """Layouts take memory in proportion to the sizes that the header claims."""
+    total = sum(math.prod(tensor.shape) for tensor in tensors.values())
+    for name, shape in shapes.items():
+        if math.prod(shape) > total:
+            raise ValueError(f"By its header, {name} has shape {shape}: more than the file holds.")
 
 
-def _decode(name: str, stored: Stored, order: np.ndarray | None, imported: Imported) -> Any:
-    is_matrix = stored.rows.ndim == 2
-    if order is not None and is_matrix and len(order) == len(stored.rows):
-        stored = dataclasses.replace(stored, rows=stored.rows[np.argsort(order)])
+def _taken_apart(tensors: Mapping[str, Stored], outputs: Mapping[str, int]) -> dict[str, Stored]:
+    """Cuts joined tensors into those that the model has, which have so many `outputs`."""
+    result = dict(tensors)
+    for name, tensor in tensors.items():
+        kind = name.split(".")[-2] if "." in name else ""
+        parts = [name.replace(kind, part) for part in _JOINED.get(kind, ())]
+        if parts and all(part in outputs and part not in tensors for part in parts):
+            axis, sizes = max(tensor.rows.ndim - 2, 0), [outputs[part] for part in parts]
+            # A vector's one axis counts bytes.
+            ends = np.cumsum(sizes[:-1]) * tensor.rows.shape[axis] // tensor.shape[axis]
+            for part, rows in zip(parts, np.split(result.pop(name).rows, ends, axis), strict=True):
+                result[part] = dataclasses.replace(tensor, rows=rows)
+    return result
+
+
+def _read(
+    layout: GgufLayout, parts: list[Stored], shape: tuple[int, ...], imported: Imported
+) -> Any:
+    """Returns the tensor of this `shape` that lies in `parts`."""
+    name, count = " with ".join(layout.names), len(layout.names)
+    if len(parts) != count or len({part.shape for part in parts}) > 1:
+        raise ValueError(f"It needs {name}, all of one shape.")
+    if layout.conversions:
+        expected = layout.conversions[0](np.zeros((*shape[:-1], shape[-1] // count))).shape
+    else:
+        expected = (*shape[:-2], shape[-1] // count, *shape[-2:-1])
+    if [n for n in parts[0].shape if n != 1] != [n for n in expected if n != 1]:
+        raise ValueError(
+            f"Its {name} has shape {parts[0].shape}, where the header calls for {expected}."
+        )
+    order = None if layout.outputs is None else np.argsort(layout.outputs)
+    w: Any
+    if layout.conversions or len(shape) == 1:
+        restore = layout.conversions[1] if layout.conversions else np.asarray
+        with imported.reading(name), np.errstate(all="ignore"):  # Loading refuses NaN.
+            w = np.concatenate([restore(_floats(part).reshape(expected)) for part in parts], -1)
+        w = w if order is None else w[..., order]
+    else:
+        w = _matrices(name, parts, order, imported)
+    if layout.inputs is None:
+        return w
+    if gguf_layouts.can_reorder_inputs(w, len(layout.inputs)):
+        return gguf_layouts.reorder_inputs(w, np.argsort(layout.inputs))
+    imported.note(f"converted from {parts[0].kind.name} to int8 to reorder the inputs")
+    return pack(gguf_layouts.reorder_inputs(w.dequantize(), np.argsort(layout.inputs)), "int8", -2)
+
+
+def _floats(stored: Stored) -> np.ndarray:
+    """Returns a small tensor's values in the file's order."""
+    flat = dataclasses.replace(stored, rows=stored.rows.ravel())
+    return np.asarray(flat.decode()[0], np.float32)
+
+
+def _matrices(name: str, parts: list[Stored], order: np.ndarray | None, imported: Imported) -> Any:
+    """Joins the outputs of matrices or stacks, and takes them in `order`."""
+    if len(kinds := dict.fromkeys(part.kind.name for part in parts)) > 1:
+        imported.note(f"converted from {' and '.join(kinds)} to int8")
+        parts = [part.as_int8() for part in parts]
+    first = parts[0]
+    if len(parts) > 1 and first.is_float and first.rows.ndim == 3 and order is None:
+        stacks = (np.asarray(part.decode()[0]).mT for part in parts)
+        return JoinedArray(list(zip(*stacks, strict=True)))
+    rows = np.concatenate([part.rows for part in parts], -2) if len(parts) > 1 else first.rows
+    rows = rows if order is None else np.take(rows, order, -2)
+    return _decode(name, dataclasses.replace(first, rows=rows), imported)
+
+
+def _decode(name: str, stored: Stored, imported: Imported) -> Any:
     with imported.reading(name):
         tensor, is_exact = stored.decode()
     if not is_exact:
         imported.note(f"converted from {stored.kind.name} to int8")
-    if order is not None and tensor.shape == order.shape:
-        return np.asarray(tensor)[np.argsort(order)]
     return tensor
 
 
@@ -150,8 +219,10 @@ def _config(settings: Settings, tensors: Mapping[str, Stored]) -> dict[str, Any]
     prefix = f"{architecture}."
     own = {k.removeprefix(prefix): v for k, v in settings.values.items() if k.startswith(prefix)}
     header = Settings(own, _HEADER)
-    if gguf_names.EMBEDDING not in tensors:
-        raise ValueError(f"It has no tensor {gguf_names.EMBEDDING}. Give a language model's file.")
+    if gguf_layouts.EMBEDDING not in tensors:
+        raise ValueError(
+            f"It has no tensor {gguf_layouts.EMBEDDING}. Give a language model's file."
+        )
     if (has_experts := header.get("expert_count", int, 0) > 0) not in families[architecture]:
         raise ValueError(
             f"It has {'' if has_experts else 'no '}experts, unlike any {architecture} model."
@@ -161,6 +232,6 @@ def _config(settings: Settings, tensors: Mapping[str, Stored]) -> dict[str, Any]
     header.refuse_unknown("rope.scaling.finetuned vocab_size", **_NEUTRAL_IN_ARCHITECTURE)
     return {
         "model_type": model_type,
-        "vocab_size": len(tensors[gguf_names.EMBEDDING].rows),
-        "tie_word_embeddings": gguf_names.HEAD not in tensors,
+        "vocab_size": len(tensors[gguf_layouts.EMBEDDING].rows),
+        "tie_word_embeddings": gguf_layouts.HEAD not in tensors,
     } | values

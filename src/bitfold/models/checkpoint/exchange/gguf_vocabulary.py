@@ -20,15 +20,21 @@ _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_CASED_WORDS = (
-    r"[^\r\n\p{L}\p{N}]?%(upper)s*%(lower)s+|[^\r\n\p{L}\p{N}]?%(upper)s+%(lower)s*|\p{N}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_MARKED_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# Mistral's Tekken tells capitals from small letters in any alphabet, and llama.cpp's in ASCII only.
-_TEKKEN = _CASED_WORDS % {
-    "upper": r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
-    "lower": r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
+_CASED_WORDS = (
+    r"[^\r\n\p{L}\p{N}]?%(upper)s*%(lower)s+%(ending)s"
+    r"|[^\r\n\p{L}\p{N}]?%(upper)s+%(lower)s*%(ending)s"
+    r"|%(digits)s| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_CASED_RULES = {
+    "tekken": {"ending": "", "digits": r"\p{N}"},
+    "gpt-4o": {"ending": "(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "digits": r"\p{N}{1,3}"},
 }
+# Their owners tell capitals from small letters in any alphabet, and llama.cpp in ASCII only.
+_ALL_CASES = {"upper": r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", "lower": r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"}
 _ASCII_CASES = {"upper": r"[\p{L}\p{M}&&[^a-z]]", "lower": r"[\p{L}\p{M}&&[^A-Z]]"}
 # llama.cpp's names for the ways to split text before byte-level BPE, and the steps they take.
 _SPLITS = {
@@ -37,23 +43,30 @@ _SPLITS = {
     "llama-bpe": (_WORDS % r"\p{N}{1,3}", "bytes"),
     "smaug-bpe": (_WORDS % r"\p{N}{1,3}", "bytes"),
     "qwen2": (_WORDS % r"\p{N}", "bytes"),
-    "tekken": (_CASED_WORDS % _ASCII_CASES, "bytes"),
+    "qwen35": (_MARKED_WORDS, "bytes"),
+    **{rule: (_CASED_WORDS % (own | _ASCII_CASES), "bytes") for rule, own in _CASED_RULES.items()},
 }
 # Other names for the same splits, from llama.cpp's llama-vocab.cpp.
 _ALIASES = {
     "gpt-2": "a.x-4.0 exaone4 gigachat granite-docling jais mellum mpt olmo phi-2 trillion",
     "smollm": "codeshell command-r exaone mellum2 minerva-7b refact starcoder",
     "llama-bpe": "falcon-h1 falcon3 lfm2 llama-v3 llama3 midm-2.0",
-    "smaug-bpe": "",
+    "smaug-bpe": "dbrx",
     "qwen2": "deepseek-r1-qwen domyn-edge f2llmv2 hunyuan kormo megrez solar-open stablelm2",
     "tekken": "pixtral",
+    "gpt-4o": "kanana2 llama4 talkie",
 }
-_RULES = {name: rule for rule, names in _ALIASES.items() for name in (rule, *names.split())}
+_RULES = {name: rule for rule in _SPLITS for name in (rule, *_ALIASES.get(rule, "").split())}
 # With these, a word in the vocabulary skips the merges, and texts get a start token by default.
 _WHOLE_WORD_RULES = "llama-bpe", "tekken"
 _ID_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # llama.cpp stops at these by their spelling, so files need not name them.
-_ENDS = "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"
+_ENDS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"),
+    *("<end_of_turn>", "<eos>"),
+)
+# In a model with such a name, llama.cpp drops the spaces after all special tokens but these.
+_STRIPPING_NAMES, _NEVER_STRIPPING = ("phi-3", "phi3"), {"<unk>", "<s>", "<|endoftext|>"}
 _LONGEST_PIECE = 256
 
 
@@ -67,9 +80,15 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) -> 
     merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
 
     entries = {id: (token, TokenType.NORMAL) for token, id in model["vocab"].items()}
-    for added in spec.get("added_tokens", []):
-        kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
-        entries[added["id"]] = added["content"], kind
+    added = [token for token in spec.get("added_tokens", []) if token["id"] < size]
+    for token in added:
+        kind = TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
+        # llama.cpp looks for these in the text as it is, and prints them as they are.
+        is_marked = model["byte_fallback"] and not token["special"]
+        entries[token["id"]] = token["content"].replace(SPACE, " " if is_marked else SPACE), kind
+    keeping = {token["content"] for token in added if not token["rstrip"]}
+    if keeping == _NEVER_STRIPPING and "</s>" in (token["content"] for token in added):
+        writer.add_name(_STRIPPING_NAMES[0])
     rows = [entries.get(id, (f"[PAD{id}]", TokenType.UNUSED)) for id in range(size)]
     tokens, kinds = [token for token, _ in rows], [kind for _, kind in rows]
 
@@ -106,18 +125,16 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) -> 
     writer.add_add_eos_token(marked[-1:] == [named.get("eos")])
     if tokenizer.chat_template:
         writer.add_chat_template(tokenizer.chat_template)
-    _warn_of_other_ids(writer, tokenizer, spec.get("added_tokens", []))
+    _warn_of_other_ids(writer, tokenizer, [tokens[token["id"]] for token in added])
 
 
-def _warn_of_other_ids(
-    writer: gguf.GGUFWriter, tokenizer: Tokenizer, added: list[dict[str, Any]]
-) -> None:
+def _warn_of_other_ids(writer: gguf.GGUFWriter, tokenizer: Tokenizer, added: list[str]) -> None:
     """Reads the header back, and tries texts that depend on settings which GGUF lacks."""
     header = {key: entry.value for key, entry in writer.kv_data[0].items()}
     for key in header.keys() & {"tokenizer.ggml.token_type", "tokenizer.ggml.scores"}:
         header[key] = np.array(header[key])
     exported = Tokenizer(read_vocabulary(Settings(header))[0])
-    around = (form % token["content"] for token in added for form in ("a%sa", "a %s a"))
+    around = (form % token for token in added for form in ("a%sa", "a %s a"))
     for text in (*around, "a", " a"):
         if exported.encode(text) != tokenizer.encode(text):
             warn(
@@ -146,9 +163,15 @@ def read_vocabulary(header: Settings) -> tuple[dict[str, bytes], dict[str, Any]]
         backend = _sentencepiece(header, vocabulary, kinds, named.get("unk_token"))
     else:
         backend = _byte_level(header, vocabulary)
+    strips = any(name in header.get("general.name", str, "").lower() for name in _STRIPPING_NAMES)
     backend.add_tokens(
         [
-            tokenizers.AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)
+            tokenizers.AddedToken(
+                token,
+                special=kind != TokenType.USER_DEFINED,
+                normalized=False,
+                rstrip=strips and token not in _NEVER_STRIPPING,
+            )
             for token, kind in zip(tokens, kinds, strict=True)
             if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
         ]
@@ -261,7 +284,8 @@ def _split_rule(pre_tokenizer: dict[str, Any]) -> str:
 
     steps: Any = tuple(map(summary, pre_tokenizer.get("pretokenizers", [pre_tokenizer])))
     rules = {own: rule for rule, own in reversed(_SPLITS.items())}  # The first of twins wins.
-    rules[_TEKKEN, "bytes"] = "tekken"
+    for rule, own in _CASED_RULES.items():
+        rules[_CASED_WORDS % (own | _ALL_CASES), "bytes"] = rule
     if steps not in rules:
         raise ValueError(
             f"{TOKENIZER} has a pre_tokenizer that the GGUF export cannot name. "
