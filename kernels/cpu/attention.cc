@@ -27,11 +27,12 @@ void AttendByTile(const Kernels& kernels, const Attention& a) {
 
 // Writes one head's output from its parts, which lie `a.heads` apart.
 void Merge(const Attention& a, int64_t parts, const PartialSoftmax* softmaxes, const float* sums,
-           float* out) {
-  float max = -INFINITY, total = 0, weights[kMaxParts];
+           float sink, float* out) {
+  float max = sink, weights[kMaxParts];
   for (int64_t i = 0; i < parts; ++i) max = std::max(max, softmaxes[i * a.heads].max);
+  float total = sink == -INFINITY ? 0 : std::exp(sink - max);
   for (int64_t i = 0; i < parts; ++i) {
-    weights[i] = parts == 1 ? 1 : std::exp(softmaxes[i * a.heads].max - max);
+    weights[i] = parts == 1 && !a.sinks ? 1 : std::exp(softmaxes[i * a.heads].max - max);
     total += weights[i] * softmaxes[i * a.heads].sum;
   }
   std::fill_n(out, a.size, total == 0 ? a.empty : 0);
@@ -79,7 +80,8 @@ void AttendByKeys(const Kernels& kernels, const Attention& a) {
     while (end < count && parts[end].query == query) ++end;
     for (int64_t head = 0; head < a.heads; ++head) {
       const int64_t first = end > begin ? begin * a.heads + head : 0;
-      Merge(a, end - begin, softmaxes.get() + first, sums.get() + first * a.size,
+      const float sink = a.sinks ? a.sinks[query / a.queries * a.heads + head] : -INFINITY;
+      Merge(a, end - begin, softmaxes.get() + first, sums.get() + first * a.size, sink,
             a.out + query * width + head * a.size);
     }
   }

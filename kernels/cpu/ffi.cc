@@ -224,7 +224,7 @@ void ReadEdits(Operands& operands, ffi::Span<const int32_t> kinds, ffi::Span<con
   }
 }
 
-// Operands after k: v, the key ranges, the scales of an int8 cache, and those of the edits.
+// Operands after k: v, the key ranges, the scales of an int8 cache, those of the edits, any sinks.
 ffi::Error AttentionHandler(ffi::BufferR4<ffi::F32> q, AnyBuffer k, ffi::RemainingArgs args,
                             ffi::ResultBufferR4<ffi::F32> out, std::string_view target, float scale,
                             float empty, ffi::Span<const int32_t> edits,
@@ -253,6 +253,10 @@ ffi::Error AttentionHandler(ffi::BufferR4<ffi::F32> q, AnyBuffer k, ffi::Remaini
       }
     }
     ReadEdits(operands, edits, constants, a);
+    if (operands.left() > 0) {
+      a.sinks = operands.Next<float>(DataType::F32, {a.batch, a.heads},
+                                     "sinks must be float32 [batch, heads]");
+    }
     Require(operands.left() == 0, "too many operands");
     if (q.element_count() > 0) Attend(kernels, a);
   });

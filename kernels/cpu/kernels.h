@@ -10,7 +10,7 @@
 
 namespace bitfold {
 
-constexpr int kMaxHead = 256;             // Attention keeps whole heads on the stack.
+constexpr int kMaxHead = 512;             // Attention keeps whole heads on the stack.
 constexpr int kMaxEdits = 12;             // Of attention's scores.
 constexpr int kMaxSearchDepth = 1 << 16;  // Beyond it, the screen's error could overflow.
 
@@ -116,6 +116,7 @@ struct Attention {
   int64_t batch, queries, keys, heads, key_heads, size;
   CacheType type;
   float scale;
+  const float* sinks;  // Null, or [batch, heads]: one more score, of a key whose value is 0.
 };
 
 struct Interval {

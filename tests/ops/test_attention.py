@@ -30,7 +30,8 @@ def test_it_agrees_with_jax(path, causal):
         (1, 700, 9, 3, 64, jnp.float16),
         (1, 37, 7, 1, 80, jnp.bfloat16),
         (1, 5, 4, 2, 7, jnp.float32),
-        (2, 33, 2, 2, 256, jnp.float32),
+        (2, 33, 2, 2, 512, jnp.float32),
+        (20, 35, 2, 1, 512, jnp.float16),
         (1, 90, 4, 2, 32, jnp.int8),
         (45, 100, 9, 3, 64, jnp.float16),
         (33, 41, 2, 2, 21, jnp.bfloat16),
@@ -47,6 +48,7 @@ def test_kernels_compute_the_definition(
     options["key_range"][0] = -(2**31), 2**31 - 1
     if masked:
         options["mask"] = rng.random((3, heads, queries, keys)) < 0.7
+        options["sinks"] = np.append(-np.inf, rng.normal(2, 2, heads - 1))
     if dtype == jnp.int8:
         k, v = k * 20, v * 20
         options["key_scale"], options["value_scale"] = rng.random((2, *k.shape[:3]), "f") / 20
@@ -127,16 +129,31 @@ def test_gradients_agree_with_jax():
     jax.tree.map(assert_close, ours, theirs)
 
 
+def test_a_sink_is_a_key_whose_value_is_zero():
+    def with_extra_key(q, k, v, sinks):
+        k, v = (jnp.pad(x, [(0, 0), (1, 0), (0, 0), (0, 0)]) for x in (k, v))
+        bias = jnp.pad(sinks.reshape(1, -1, 1, 1), [(0, 0)] * 3 + [(0, 9)])
+        return jax.nn.dot_product_attention(q, k, v, bias, np.tri(9, 10, 1, bool))
+
+    def run(f):
+        x = *operands(), np.float32([-3, 0, 1, 2, 4, 200])
+        return jax.jit(jax.value_and_grad(lambda x: jnp.sin(f(*x)).sum() / 9))(x)
+
+    ours = run(lambda q, k, v, sinks: attention(q, k, v, causal=True, sinks=sinks))
+    jax.tree.map(assert_close, ours, run(with_extra_key))
+
+
 def test_vmap_makes_one_call(count_calls):
     q, k, v = operands()
-    mask = np.arange(9) > 2
-    out, calls = count_calls(jax.vmap(lambda q: attention(q, k, v, mask)), np.stack([q, -q]))
+    mask, sinks = np.arange(9) > 2, np.arange(12.0, dtype="f").reshape(2, 6) / 4
+    each = jax.vmap(lambda q, sinks: attention(q, k, v, mask, sinks=sinks))
+    out, calls = count_calls(each, np.stack([q, -q]), sinks)
     assert calls == 1
-    assert_close(out[1], attention(-q, k, v, mask))
+    assert_close(out[1], attention(-q, k, v, mask, sinks=sinks[1]))
 
 
 def test_very_wide_heads_work_with_a_warning():
-    q, k, v = operands(size=300)
+    q, k, v = operands(size=520)
     with pytest.warns(UserWarning, match="plain JAX"):
         assert_close(attention(q, k, v), jax.nn.dot_product_attention(q, k, v))
 
@@ -149,6 +166,8 @@ def test_bad_operands_are_refused():
         attention(q, k, v, np.ones((3, 9), bool))
     with pytest.raises(TypeError, match="boolean"):
         attention(q, k, v, np.ones(9))
+    with pytest.raises(ValueError, match="each of 6 heads"):
+        attention(q, k, v, sinks=np.zeros(2))
     with pytest.raises(ValueError, match="key_scale"):
         attention(q, k.astype(np.int8), v.astype(np.int8))
 

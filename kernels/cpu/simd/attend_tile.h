@@ -77,6 +77,11 @@ class QueryTile {
         [&](int64_t h, int v, F32 x) { q_[h].vectors[v] = x * scale; });
     __builtin_memset(out_, 0, width_ * sizeof(Across));
     for (int v = 0; v < vectors_; ++v) max_[v] = Splat(kLowestScore), sum_[v] = F32{};
+    for (int v = 0; a.sinks && v < vectors_; ++v) {
+      F32 sinks;
+      for (int i = 0; i < kLanes; ++i) sinks[i] = a.sinks[batch * a.heads + heads_[v * kLanes + i]];
+      max_[v] = Max(sinks, max_[v]), sum_[v] = Exp(sinks - max_[v]);
+    }
   }
 
   template <typename T>

@@ -30,6 +30,7 @@ def attention(
     key_range: jax.Array | None = None,
     key_scale: jax.Array | None = None,
     value_scale: jax.Array | None = None,
+    sinks: jax.Array | None = None,
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
     keep: jax.Array | None = None,
@@ -49,6 +50,7 @@ def attention(
       key_range: integers that broadcast to `[B, T, 2]`: a query sees keys `start <= s < stop`
         only. Unlike a mask it saves the work, so use it for a partly filled cache or a window.
       key_scale, value_scale: `[B, S, K]`; they multiply an int8 `k` and `v`.
+      sinks: `[N]`: for each head one more score in the softmax, as of a key whose value is 0.
       dropout_rate: This share of the weights is dropped after the softmax, and the rest grow to
         make up for it. They are drawn from `dropout_key`, or given by `keep`, which is shaped as a
         mask. With dropout, the forward pass runs in XLA as the backward pass does.
@@ -75,6 +77,12 @@ def attention(
         bounds = jnp.minimum(bounds, limits[None])
     if mask is not None:
         mask = _checked_mask("mask", mask, (batch, heads, queries, keys))
+    if sinks is not None:
+        if np.shape(sinks) != (heads,):
+            raise ValueError(
+                f"sinks needs a score for each of {heads} heads, not {np.shape(sinks)}."
+            )
+        sinks = jnp.broadcast_to(jnp.asarray(sinks, jnp.float32), (batch, heads))
     check_dropout_rate(dropout_rate)
     if keep is not None:
         keep = _checked_mask("keep", keep, (batch, heads, queries, keys))
@@ -88,7 +96,7 @@ def attention(
     q = q.astype(jnp.float32)
     if isinstance(scale, jax.Array):  # An array may be traced, and the kernels take a constant.
         q, scale = q * scale.astype(jnp.float32), 1.0
-    operands = AttentionOperands(q, k, v, bounds, mask, key_scale, value_scale)
+    operands = AttentionOperands(q, k, v, bounds, mask, key_scale, value_scale, sinks)
     spec = PartitionSpec(*meshes.axes_of(q))
     if dropout_rate or keep is not None:
         run = functools.partial(_with_dropout, float(scale), float(dropout_rate))
@@ -173,7 +181,8 @@ def _labels(operands: AttentionOperands) -> tuple[AttentionOperands, PartitionSp
         pairs = zip(("batch", "head", "query"), operands.mask.shape, strict=False)
         mask = PartitionSpec(*(label if size > 1 else None for label, size in pairs))
     scales = None if operands.key_scale is None else keys
-    specs: Any = queries, keys, keys, PartitionSpec("batch", "query"), mask, scales, scales
+    sinks = None if operands.sinks is None else PartitionSpec("batch", "head")
+    specs: Any = queries, keys, keys, PartitionSpec("batch", "query"), mask, scales, scales, sinks
     return AttentionOperands(*specs), queries
 
 

@@ -26,7 +26,7 @@ from bitfold.ops.windows import Window, Windows
 _MODULE = "bitfold._kernels"
 # As `Op` in kernels/cpu/ffi.cc.
 _OPS = ("matmul", "lookup", "attention", "nearest", "depthwise", "norm")
-_MAX_HEAD = 256  # `kMaxHead` in kernels/cpu/kernels.h.
+_MAX_HEAD = 512  # `kMaxHead` in kernels/cpu/kernels.h.
 _MAX_THREADS = 256
 AMX_STAND_IN = "amx-loops"  # For tests: the AMX path, with plain loops for its instructions.
 
@@ -224,7 +224,7 @@ def _attend(
         "attention",
         instruction_set,
         [operands.q.shape],
-        *jax.tree.leaves((operands, edits)),
+        *jax.tree.leaves((operands._replace(sinks=None), edits, operands.sinks)),
         scale=np.float32(scale),
         empty=np.float32(empty),
         edits=np.array([EDIT_KINDS.index(edit.kind) for edit in edits], np.int32),

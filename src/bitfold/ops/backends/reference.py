@@ -44,6 +44,7 @@ class AttentionOperands(NamedTuple):
     mask: jax.Array | None  # [batch or 1, heads or 1, queries or 1, keys]
     key_scale: jax.Array | None  # float32 [batch, keys, key heads]
     value_scale: jax.Array | None
+    sinks: jax.Array | None = None  # float32 [batch, heads]
 
 
 def matmul(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
@@ -126,7 +127,7 @@ def attention(
     keys: jax.Array | None = None,
     keep: jax.Array | None = None,
 ) -> jax.Array:
-    q, k, v, key_range, mask, key_scale, value_scale = operands
+    q, k, v, key_range, mask, key_scale, value_scale, sinks = operands
     (batch, queries, heads, size), (_, length, key_heads, _) = q.shape, k.shape
     dot = functools.partial(jnp.einsum, precision=None if k.dtype == jnp.bfloat16 else "highest")
     k, v = k.astype(jnp.float32), v.astype(jnp.float32)
@@ -156,10 +157,14 @@ def attention(
         scores = dot("bkgth,bksh->bkgts", own["q"], jnp.where(used, k, 0))
         scores = jnp.where(seen, scores, -jnp.inf)
         best = jax.lax.stop_gradient(scores).max(-1, keepdims=True, initial=_LOWEST)
+        if sinks is not None:
+            sink = by_key_head(sinks[None, ..., None])
+            best = jnp.maximum(best, jax.lax.stop_gradient(sink))
         weights = jnp.exp(scores - best)
         kept = jnp.where(own["keep"], weights, 0) if "keep" in own else weights
         # Dividing last touches a head's few outputs, not its many weights.
-        total = weights.sum(-1, keepdims=True) * (1 - rate)
+        total = weights.sum(-1, keepdims=True)
+        total = (total if sinks is None else total + jnp.exp(sink - best)) * (1 - rate)
         y = dot("bkgts,bksh->bkgth", kept, jnp.where(used, v, 0)) / jnp.where(total == 0, 1, total)
         return jnp.moveaxis(y, 3, 0).reshape(rows["q"].shape[0], batch, heads, size)
 
