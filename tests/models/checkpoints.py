@@ -77,6 +77,9 @@ def write_checkpoint(folder, family="llama", dtype="float32", **settings):
         for name, weight in model.named_parameters():  # Biases start at 0 and norms at 1.
             is_gain = weight.ndim == 1 and name.endswith("weight")
             weight.normal_(float(is_gain), 0.12)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.5)
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     (folder / "tokenizer.json").write_text(byte_level_tokenizer(), "utf-8")
     chat = {} if family == "gpt2" else {"chat_template": TEMPLATE}

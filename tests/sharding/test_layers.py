@@ -89,11 +89,12 @@ def test_language_models_run_tensor_parallel(cluster, request, common_path, name
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["granitemoe", "qwen3_5_text"])
-def test_experts_and_recurrent_layers_are_split(cluster, tmp_path, family):
-    lm = models.quantize(
-        write_checkpoint(tmp_path, family, **VARIANTS[family]), "int8", activations="float"
-    )
+@pytest.mark.parametrize(
+    "variant", ["granitemoe", "qwen3_5_text", "gpt_oss", "gemma4_text-experts"]
+)
+def test_experts_and_unusual_layers_are_split(cluster, tmp_path, variant):
+    folder = write_checkpoint(tmp_path, variant.split("-")[0], **VARIANTS[variant])
+    lm = models.quantize(folder, "int8", activations="float")
     split, ids = models.shard(lm, cluster.mesh), cluster.rng.integers(300, size=(1, 8))
     cluster.close(split(ids), lm(ids), 0.01)
     assert cluster.share(split) < 1 / cluster.shards + 0.15

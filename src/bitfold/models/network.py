@@ -32,13 +32,18 @@ def hidden_states(
     start: jax.Array | None = None,
     state: State | None = None,
     mask: jax.Array | None = None,
+    lengths: jax.Array | None = None,
 ) -> tuple[jax.Array, State]:
     """Returns what the head multiplies, `[B, T, hidden_size]`, and the state after `ids`.
 
     Row `b` of `ids` follows the `start[b]` tokens that `state` holds. `mask` is false on padding.
+    If more of a prompt is to follow, `lengths` are those of the whole prompts.
     """
     offsets = positions_of(ids) if start is None else positions_of(ids) + start[:, None]
-    positions = Positions(offsets, jnp.ones(ids.shape, bool) if mask is None else mask)
+    mask = jnp.ones(ids.shape, bool) if mask is None else mask
+    if lengths is None:
+        lengths = offsets[:, 0] + mask.sum(axis=1, dtype=jnp.int32)
+    positions = Positions(offsets, mask, lengths)
     return run(functools.partial(_hidden_states, config), params, ids, positions, state)
 
 
@@ -53,20 +58,23 @@ def lazy_logits(config: DecoderFamily, head: Any, hidden: jax.Array) -> Logits:
     return Logits(hidden, head, axis=1, soft_cap=config.soft_cap, multiply=_multiply)
 
 
-def embed_alone(config: DecoderFamily, params: Params, ids: jax.Array) -> jax.Array:
+def embed_alone(config: DecoderFamily, params: Params, ids: jax.Array) -> Any:
     """Embeds whole sequences."""
     return config.embed(params, ids, positions_of(ids))
 
 
-def block_alone(config: DecoderFamily, index: int, params: Params, x: jax.Array) -> jax.Array:
-    """Runs one layer on whole sequences, given its own `params`."""
-    return _block(config, index, params, x, None, whole_sequences(config, index, x))[0]
+def block_alone(
+    config: DecoderFamily, index: int, params: Params, x: Any, inputs: Any = None
+) -> Any:
+    """Runs one layer on whole sequences, given its own `params` and any `Positions.inputs`."""
+    positions = whole_sequences(config, index, x)._replace(inputs=inputs)
+    return _block(config, index, params, x, None, positions)[0]
 
 
-def whole_sequences(config: DecoderFamily, index: int, x: jax.Array) -> Positions:
+def whole_sequences(config: DecoderFamily, index: int, x: Any) -> Positions:
     """Returns the positions that layer `index` needs, if `x` holds sequences from their start."""
-    ids = positions_of(x)
-    return Positions(ids, jnp.ones(ids.shape, bool), config.precompute(index, ids))
+    positions = Positions.of(jax.tree.leaves(x)[0])
+    return positions._replace(shared=config.precompute(index, positions))
 
 
 def first_of_each_kind(config: DecoderFamily) -> list[int]:
@@ -86,19 +94,21 @@ def _hidden_states(
 ) -> tuple[jax.Array, State]:
     x, firsts = config.embed(params, ids, positions.ids), first_of_each_kind(config)
     by_kind = {
-        first: positions._replace(shared=config.precompute(first, positions.ids))
+        first: positions._replace(shared=config.precompute(first, positions))
         for first in dict.fromkeys(firsts)
     }
-    updated = []
+    inputs, updated = config.layer_inputs(params, ids, x), []
     for index, first in enumerate(firsts):
         own, before = scope(params, config.layer_prefix(index)), state and state[index]
-        x, after = _block(config, first, own, x, before, by_kind[first])
+        x, after = _block(
+            config, first, own, x, before, by_kind[first]._replace(inputs=inputs[index])
+        )
         updated.append(after)
     return config.final_norm(params, x), updated
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))  # So that a kind of layer is traced only once.
-def _block(config: DecoderFamily, index: int, *args: Any) -> tuple[jax.Array, Any]:
+def _block(config: DecoderFamily, index: int, *args: Any) -> tuple[Any, Any]:
     return config.block(index, *args)
 
 

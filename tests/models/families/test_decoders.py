@@ -4,6 +4,7 @@ import pytest
 import tokenizers
 
 from bitfold import models
+from bitfold.models import network
 
 from ..checkpoints import (
     LLAMA,
@@ -49,6 +50,34 @@ HYBRID = {
     "linear_value_head_dim": 20,
     "rope_parameters": {"partial_rotary_factor": 0.5, "mrope_section": [2, 2, 2]},
 }
+GPT_OSS = EXPERTS | {"head_dim": 16, "sliding_window": 5, "swiglu_limit": 1.5}
+GEMMA4 = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 5,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 4.0,
+    "tie_word_embeddings": False,  # Tied and random, it would only repeat its last token.
+}
+LAYER_INPUTS = {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY}
+SHARING = LAYER_INPUTS | {
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+}
+GEMMA4_EXPERTS = LAYER_INPUTS | {
+    "num_hidden_layers": 3,
+    "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 1,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
 VARIANTS = {
     "llama": {},
     "llama-biases-wide-heads": {"attention_bias": True, "mlp_bias": True, "head_dim": 24},
@@ -59,6 +88,10 @@ VARIANTS = {
     },
     "llama-fixed-longrope": {"rope_parameters": LONGROPE},
     "llama-dynamic": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+    "llama-dynamic-stretched": {
+        "rope_parameters": {"rope_type": "dynamic", "factor": 4.0},
+        "max_position_embeddings": 24,
+    },
     "ministral": {
         "sliding_window": 5,
         "layer_types": ["sliding_attention", "full_attention"],
@@ -115,6 +148,13 @@ VARIANTS = {
         "tie_word_embeddings": False,
         "dtype": "bfloat16",
     },
+    "gemma4_text-sharing": GEMMA4 | SHARING,
+    "gemma4_text-experts": GEMMA4 | GEMMA4_EXPERTS,
+    "gemma4_unified_text-wide-biases": {
+        key: value for key, value in GEMMA4.items() if "per_layer" not in key
+    }
+    | {"global_head_dim": 512, "attention_bias": True, "tie_word_embeddings": True},
+    "gpt_oss": GPT_OSS,
     "gpt2": {},
     "gpt2-by-depth-untied": {
         "scale_attn_by_inverse_layer_idx": True,
@@ -143,6 +183,25 @@ def test_cached_decoding_picks_the_tokens_of_the_full_forward_pass(variant, tmp_
     prompt = random_ids(35).tolist()
     ids = models.generate(lm, prompt, max_tokens=20, stop_ids=()).ids
     assert ids == np.argmax(lm([prompt + ids])[0, 34:-1], axis=-1).tolist()
+
+
+@pytest.mark.parametrize(
+    "variant", ["gemma4_text-sharing", pytest.param("gpt_oss", marks=pytest.mark.slow)]
+)
+def test_a_ragged_batch_gives_transformers_logits_token_by_token(variant, tmp_path):
+    lm = models.load(write_checkpoint(tmp_path, variant.split("-")[0], **VARIANTS[variant]))
+    ids, rows = random_ids(2, 37), np.arange(2)[:, None]
+    expected, start = reference_logits(tmp_path, ids), np.zeros(2, np.int32)
+    state = [lm.config.initial_state(i, 64, "float32") for i in range(lm.config.layers)]
+    state = jax.tree.map(lambda x: x.repeat(2, axis=0), state)
+    step = jax.jit(network.hidden_states, static_argnums=0)
+    for counts in [(8, 1), (7, 2), *[(1, 1)] * 7]:  # Two padded chunks, and then past the window.
+        offsets = np.arange(8 if max(counts) > 1 else 1)[None]
+        places, mask = start[:, None] + offsets, offsets < np.array(counts)[:, None]
+        hidden, state = step(lm.config, lm.params, ids[rows, places], start, state, mask)
+        logits = network.logits(lm.config, lm.params, hidden)
+        np.testing.assert_allclose(logits[mask], expected[rows, places][mask], atol=3e-4)
+        start = start + np.int32(counts)
 
 
 @pytest.mark.parametrize("cache", [pytest.param("float32", marks=pytest.mark.slow), "int8"])
@@ -257,15 +316,10 @@ def test_a_tokenizer_file_is_taken_as_it_is_where_transformers_does_that(variant
     assert models.load(tmp_path).tokenizer.encode("</s>the cat") == expected
 
 
-def test_longrope_ends_the_context_where_its_angles_would_change(tmp_path):
-    lm = models.load(write_checkpoint(tmp_path, "phi3", **VARIANTS["phi3-partial-longrope"]))
-    with pytest.raises(ValueError, match="context holds 64"):
-        lm(random_ids(1, 65))
-
-
 VISION = {"hidden_size": 16, "intermediate_size": 16}
 MULTIMODAL = {
     "gemma3": (GEMMA, VISION | {"num_hidden_layers": 1, "num_attention_heads": 2}),
+    "gemma4": (GEMMA4 | LAYER_INPUTS, VISION | {"num_hidden_layers": 1, "num_attention_heads": 2}),
     "qwen3_5": (HYBRID, VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 96}),
 }
 

@@ -25,8 +25,16 @@ def mixtral(tmp_path_factory):
     return write(tmp_path_factory.mktemp("mixtral"), "mixtral")
 
 
-def test_a_ragged_batch_picks_the_tokens_of_full_forward_passes(tmp_path):
-    lm = models.load(write(tmp_path, "qwen3_5_moe_text"))
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "qwen3_5_moe_text",
+        pytest.param("gemma4_text-experts", marks=pytest.mark.slow),
+        pytest.param("gpt_oss", marks=pytest.mark.slow),
+    ],
+)
+def test_a_ragged_batch_picks_the_tokens_of_full_forward_passes(variant, tmp_path):
+    lm = models.load(write(tmp_path, variant))
     prompts = [random_ids(length, seed=length).tolist() for length in (70, 2)]
     endings = models.generate_batch(lm, prompts, max_tokens=9, stop_ids=())
     whole = [prompt + ending.ids for prompt, ending in zip(prompts, endings, strict=True)]
@@ -45,13 +53,15 @@ def test_every_expert_is_packed_and_read_by_the_kernels(mixtral, tokens):
 
 
 @pytest.mark.slow
-def test_a_budget_calibrates_experts(mixtral, tmp_path):
+@pytest.mark.parametrize("variant", ["mixtral", "gpt_oss"])
+def test_a_budget_calibrates_experts(variant, tmp_path):
     (text := tmp_path / "text").write_text(TEXT, "utf-8")
-    models.save(tmp_path / "small", models.quantize(mixtral, bitfold.Budget(5), calibration=text))
-    original, small = models.load(mixtral), models.load(tmp_path / "small")
+    folder = write(tmp_path / "float", variant)
+    models.save(tmp_path / "small", models.quantize(folder, bitfold.Budget(5), calibration=text))
+    original, small = models.load(folder), models.load(tmp_path / "small")
     plain, better = (
         models.evaluate(lm, TEXT, original, chunks=2, context=64)
-        for lm in (models.quantize(mixtral, "int4"), small)
+        for lm in (models.quantize(folder, "int4"), small)
     )
     assert small.bits_per_weight <= 5 and better.kl < plain.kl
     assert not isinstance(small.params[LAYER + ROUTER], bitfold.QArray)

@@ -15,7 +15,7 @@ from bitfold.io.joined import JoinedArray
 from bitfold.io.mapped import DTYPES, FLOATS, MappedFiles
 from bitfold.models.base import Model
 from bitfold.models.checkpoint.exchange.imported import Imported
-from bitfold.models.checkpoint.exchange.linears import SECTION, read_linears
+from bitfold.models.checkpoint.exchange.linears import SECTION, LinearLayout
 from bitfold.models.checkpoint.exchange.quantization_config import parse_layout, parse_sidecar
 from bitfold.models.encoders.decoder_states import DecoderStates
 from bitfold.models.encoders.encoder import ImageEncoder, TextEncoder
@@ -42,7 +42,8 @@ _QUANTIZED = "is quantized already. Quantize its float original."
 class Checkpoint:
     """Opens a folder or a GGUF file as `model`, whose float tensors are views, in their own dtype.
 
-    With `float_only`, a quantized one is refused before its weights are read.
+    With `float_only`, a quantized one is refused before its weights are read. A folder in which
+    only the experts are packed is not, since the rest of it is still to be quantized.
     """
 
     def __init__(self, path: Path, *, float_only: bool = False) -> None:
@@ -75,7 +76,7 @@ class Checkpoint:
             layout = parse_sidecar(values, files.parse_json(files.read_small(sidecar), sidecar))
         if (folder / _ADAPTER).is_file():
             warn(f"{folder} has {_ADAPTER}, but its adapter is not applied.")
-        if self._float_only and (layout or is_own):
+        if self._float_only and (isinstance(layout, LinearLayout) or is_own):
             raise ValueError(f"{folder} {_QUANTIZED}")
         if is_own:
             tensors, metadata = read_tensors(folder / files.PACKED_WEIGHTS)
@@ -96,7 +97,7 @@ class Checkpoint:
         if is_part := values["model_type"] != whole.values["model_type"]:
             tensors = text_tensors(tensors)
         if layout:
-            tensors = read_linears(layout, tensors, self._imported)
+            tensors = layout.convert(tensors, self._imported)
             del values[SECTION]
         if layout or is_part:  # A folder that this model is saved to holds only what is read here.
             side_files[files.CONFIG] = json.dumps(values, indent=2).encode()

@@ -60,6 +60,6 @@ class LayerwiseStatistics:
         lm = plan.model({path: stand_in(path, plan.targets[path]) for path in counter.count(paths)})
         if ids is None:
             ids = np.stack(list(counter.count(corpus.sampled(lm))))
-        sweeper = LayerSweeper(self._config, dict(lm.params), ids, self._folder)
+        sweeper = LayerSweeper(self._config, dict(lm.params), paths, ids, self._folder)
         list(counter.count(sweeper.forward()))
         return sweeper

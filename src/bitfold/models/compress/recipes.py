@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from bitfold.caller import warn
-from bitfold.formats import Format
+from bitfold.formats import Format, QArray
 from bitfold.io.joined import JoinedArray
 from bitfold.io.paths import StrPath, expanded
 from bitfold.models.base import Model, keeping_report
@@ -141,7 +141,8 @@ class _CheckpointPlan(Plan):
             self.targets[name] = self.targets[name]._replace(weight=joined[name])
 
     def float_bytes(self, path: str) -> int:
-        return 4 * self.weights[path].size
+        w = self.weights[path]
+        return w.nbytes if isinstance(w, QArray) else 4 * w.size
 
     def _final_uses(self, model: Any) -> Any:
         return self._uses, ()  # The report of a checkpoint is traced when it is asked for.

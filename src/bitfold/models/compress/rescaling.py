@@ -56,7 +56,7 @@ def _ones(config: DecoderFamily, params: Params) -> Params:
         name: Rescaled.ones(w) if isinstance(w, QArray) else jnp.ones(w.shape[-1:])
         for name, w in params.items()
     }
-    for name in {config.embedding, config.head}:  # Most tokens are too rare to learn a factor.
+    for name in set(config.vocabulary_matrices):  # Most tokens are too rare to learn a factor.
         if isinstance(params[name], QArray):
             factors[name].pop("outputs", None)
     return factors

@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold.formats import QArray
 from bitfold.models import network
 from bitfold.models.families.building_blocks import Params, embed, scope
 from bitfold.models.families.protocol import DecoderFamily
@@ -22,7 +21,6 @@ from bitfold.ops.losses import soft_capped
 from bitfold.ptq.statistics import Recorder, StackStatistics
 from bitfold.ptq.threads import for_each
 from bitfold.transform import intercept
-from bitfold.transform.hooks.hooked import Packed
 
 _PAIRS = 4  # So many pairs of tokens are drawn at each position, to probe its prediction.
 _LANES = 2  # Threads in a sweep. A program that calls the host keeps only one core busy.
@@ -39,15 +37,24 @@ def widest_input(config: DecoderFamily) -> int:
 
 def scratch_bytes(config: DecoderFamily, tokens: int) -> int:
     """Returns the room that a `LayerSweeper` on so many tokens needs in its folder."""
-    return 2 * (config.layers + 1) * tokens * config.hidden_size
+    return 2 * (config.layers + 1) * tokens * config.block_input_size
 
 
 class LayerSweeper:
-    """Runs the packed `params`, which stand in for the float model's, on `ids` `[B, T]`."""
+    """Runs the packed `params`, which stand in for the float model's, on `ids` `[B, T]`.
+
+    It gathers the statistics of those at `paths`.
+    """
 
     def __init__(
-        self, config: DecoderFamily, params: Params, ids: np.ndarray, folder: Path
+        self,
+        config: DecoderFamily,
+        params: Params,
+        paths: Iterable[str],
+        ids: np.ndarray,
+        folder: Path,
     ) -> None:
+        self._paths, self._shapes = set(paths), dict[int, Any]()
         self._config, self.params, self._ids, self._folder = config, params, ids, folder
         self._recorder, self._firsts = Recorder(), network.first_of_each_kind(config)
         most = _MOST_ACTIVATIONS // (ids.shape[1] * widest_input(config))
@@ -58,16 +65,17 @@ class LayerSweeper:
     def forward(self) -> Iterator[None]:
         """Prepares for sweeps, and yields after each layer."""
         config = self._config
-        x = self._map(_forward, (network.embed_alone, config), self._outer(), None, self._ids)
+        x, inputs = self._map(_forward, (_embed, config), self._outer(), None, self._ids)
         for index in range(config.layers):
-            self._keep(index, x)
+            self._keep(index, x := (x, inputs[index]))
             own = scope(self.params, config.layer_prefix(index))
             x = self._map(_forward, self._layer(index), own, x, None)
             yield
         self._keep(config.layers, x)
         draws = np.random.default_rng(0).random((*self._ids.shape, 2 * _PAIRS), np.float32)
         draw = functools.partial(_draw, config, self._outer())
-        self._drawn = np.stack([draw(*row) for row in zip(x, draws, strict=True)])
+        rows = (_rows(i, i + 1, (x, draws)) for i in range(len(draws)))
+        self._drawn = np.stack([draw(*row) for row in rows])
 
     def sweep(self, sequences: int) -> Iterator[dict[str, StackStatistics]]:
         """Yields the statistics of a layer's packed weights at a time, over so many sequences.
@@ -76,33 +84,34 @@ class LayerSweeper:
         """
         config, count = self._config, min(sequences, len(self._ids))
         outer = self._observe(self._outer())
-        x = self._kept(config.layers)[:count]
+        x = self._kept(config.layers, count)
         gradient = self._back((_probe, config), outer, x, self._drawn[:count], None)
+        of_inputs: list[Any] = [None] * config.layers
         for index in reversed(range(config.layers)):
             prefix = config.layer_prefix(index)
             lanes = self._observe({k: w for k, w in self.params.items() if k.startswith(prefix)})
-            own, x = [scope(lane, prefix) for lane in lanes], self._kept(index)[:count]
-            gradient = self._back(self._layer(index), own, x, None, gradient)
+            own, x = [scope(lane, prefix) for lane in lanes], self._kept(index, count)
+            gradient, of_inputs[index] = self._back(self._layer(index), own, x, None, gradient)
             yield self._take(lanes)
-        self._back((network.embed_alone, config), outer, None, self._ids[:count], gradient)
+        self._back((_embed, config), outer, None, self._ids[:count], (gradient, of_inputs))
         yield self._take(outer)
 
     def _outer(self) -> Params:
         return network.outside_layers(self._config, self.params)
 
     def _layer(self, index: int) -> _BoundFunction:
-        return network.block_alone, self._config, self._firsts[index]
+        return _block, self._config, self._firsts[index]
 
     def _observe(self, params: Params) -> list[Params]:
         """Gives each lane its own sums, so that no result depends on which thread is faster."""
         observe = self._recorder.observe
         return [
-            {name: observe(w) if isinstance(w, QArray) else w for name, w in params.items()}
+            {name: observe(w) if name in self._paths else w for name, w in params.items()}
             for _ in range(_LANES)
         ]
 
     def _take(self, lanes: list[Params]) -> dict[str, StackStatistics]:
-        names = (name for name, w in lanes[0].items() if isinstance(w, Packed))
+        names = (name for name in lanes[0] if name in self._paths)
         return {name: self._recorder.take(*(lane[name] for lane in lanes)) for name in names}
 
     def _back(self, bound: _BoundFunction, lanes: list[Params], *arrays: Any) -> Any:
@@ -123,16 +132,35 @@ class LayerSweeper:
         """Calls `run` on a batch of each array at a time, and joins the results."""
         count, results = len(jax.tree.leaves(arrays)[0]), []
         for start in range(0, count, self._batch):
-            batch = [None if a is None else a[start : start + self._batch] for a in arrays]
+            batch = _rows(start, start + self._batch, arrays)
             results.append(jax.device_get(run(bound, params, *batch)))
         return _join(results)
 
-    def _keep(self, index: int, x: np.ndarray) -> None:
-        (self._folder / str(index)).write_bytes(x.astype(jnp.bfloat16).tobytes())
+    def _keep(self, index: int, x: Any) -> None:
+        self._shapes[index] = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), x)
+        with (self._folder / str(index)).open("wb") as file:
+            file.writelines(a.astype(jnp.bfloat16).tobytes() for a in jax.tree.leaves(x))
 
-    def _kept(self, index: int) -> np.ndarray:
-        x = np.fromfile(self._folder / str(index), jnp.bfloat16)
-        return x.reshape(*self._ids.shape, -1).astype(np.float32)
+    def _kept(self, index: int, count: int) -> Any:
+        def read(like: jax.ShapeDtypeStruct) -> np.ndarray:
+            x = np.fromfile(file, jnp.bfloat16, like.size)
+            return x.reshape(like.shape)[:count].astype(np.float32)
+
+        with (self._folder / str(index)).open("rb") as file:
+            return jax.tree.map(read, self._shapes[index])
+
+
+def _embed(config: DecoderFamily, params: Params, ids: jax.Array) -> tuple[Any, list[Any]]:
+    x = network.embed_alone(config, params, ids)
+    return x, config.layer_inputs(params, ids, x)
+
+
+def _block(config: DecoderFamily, index: int, params: Params, x_and_inputs: Any) -> Any:
+    return network.block_alone(config, index, params, *x_and_inputs)
+
+
+def _rows(start: int, stop: int, arrays: Any) -> Any:
+    return jax.tree.map(lambda a: a[start:stop], arrays)
 
 
 def _join(results: Iterable[Any]) -> Any:
@@ -154,14 +182,14 @@ def _backward(bound: _BoundFunction, params: Params, x: Any, ids: Any, gradient:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _draw(config: DecoderFamily, params: Params, x: jax.Array, draws: jax.Array) -> jax.Array:
-    """Samples a token for each of `draws` `[T, n]`, from the predictions at the states `x`."""
-    hidden = config.final_norm(params, x[None])[0]
+def _draw(config: DecoderFamily, params: Params, x: Any, draws: jax.Array) -> jax.Array:
+    """Samples a token for each of `draws` `[1, T, n]`, from the predictions at the states `x`."""
+    hidden = config.final_norm(params, x)[0]
     logits, sampling = network.logits(config, params, hidden), Sampling.of(temperature=1.0)
-    return jax.vmap(lambda draws: sample(logits, sampling, draws), 1, 1)(draws)
+    return jax.vmap(lambda draws: sample(logits, sampling, draws), 1, 1)(draws[0])
 
 
-def _probe(config: DecoderFamily, params: Params, x: jax.Array, drawn: jax.Array) -> jax.Array:
+def _probe(config: DecoderFamily, params: Params, x: Any, drawn: jax.Array) -> jax.Array:
     """Sums differences between the logits of pairs of sampled tokens.
 
     The gradient of such a sum has the Hessian of the KL divergence as its covariance, and needs

@@ -35,6 +35,10 @@ class DecoderStates(TextEncoderFamily):
         return self.decoder.embeddings
 
     @property
+    def vocabulary_matrices(self) -> tuple[str, ...]:
+        return tuple(name for name in self.decoder.vocabulary_matrices if name in self.embeddings)
+
+    @property
     def float_matrices(self) -> tuple[str, ...]:
         return self.decoder.float_matrices
 
@@ -46,5 +50,7 @@ class DecoderStates(TextEncoderFamily):
     ) -> jax.Array:
         order = jnp.argsort(~mask, axis=1)  # Padding goes last, where no real token sees it.
         ids = jnp.take_along_axis(jnp.where(mask, ids, 0), order, axis=1)
-        states, _ = network.hidden_states(self.decoder, params, ids)
+        states, _ = network.hidden_states(
+            self.decoder, params, ids, lengths=mask.sum(axis=1, dtype=jnp.int32)
+        )
         return jnp.take_along_axis(states, jnp.argsort(order, axis=1)[..., None], axis=1)

@@ -88,9 +88,14 @@ def _row_means(x: jax.Array) -> jax.Array:
 def rms_norm(params: Params, name: str, x: jax.Array, epsilon: float) -> jax.Array:
     """Normalizes the last axis of `x` `[B, T, ...]`, and multiplies by `<name>.weight`."""
     weight = jnp.broadcast_to(params[f"{name}.weight"], x.shape)
+    return unit_rms(x, epsilon) * weight
+
+
+def unit_rms(x: jax.Array, epsilon: float) -> jax.Array:
+    """As `rms_norm`, with no weight."""
     power = _row_means(x * x)
     # Squares that overflow would give zeros, which later steps could not tell from a result.
-    return x * jnp.where(power < jnp.inf, jax.lax.rsqrt(power + epsilon), jnp.nan) * weight
+    return x * jnp.where(power < jnp.inf, jax.lax.rsqrt(power + epsilon), jnp.nan)
 
 
 def layer_norm(params: Params, name: str, x: jax.Array, epsilon: float) -> jax.Array:

@@ -18,6 +18,7 @@ from bitfold.models.metadata.settings import Settings
 
 ROUTER = "mlp.gate.weight"
 GATE_UP, DOWN = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"  # [experts, inputs, outputs]
+BIAS = "_bias"  # Added to either name, it names any biases, [experts, outputs].
 _BLOCK_ROWS = 64
 
 
@@ -34,13 +35,14 @@ class Experts:
     normalized: bool = True
 
     @staticmethod
-    def read(settings: Settings, size: str, normalized: bool = True) -> "Experts":
-        """`size` is that field's key. Each family has its own name for the count, or either."""
+    def read(
+        settings: Settings, size: str, normalized: bool = True, chosen: str = "num_experts_per_tok"
+    ) -> "Experts":
+        """`size` and `chosen` are those fields' keys. The count has either of two."""
         count = "num_local_experts" if settings.has("num_local_experts") else "num_experts"
-        chosen = settings.size("num_experts_per_tok")
-        experts = Experts(settings.size(count), chosen, settings.size(size), normalized)
+        experts = Experts(*map(settings.size, (count, chosen, size)), normalized)
         if experts.chosen > experts.count:
-            raise ValueError(f"{CONFIG} has a num_experts_per_tok above {count}. Correct it.")
+            raise ValueError(f"{CONFIG} has a {chosen} above {count}. Correct it.")
         settings.ignore("num_experts router_aux_loss_coef router_jitter_noise")
         return experts
 
@@ -54,30 +56,58 @@ class Experts:
     def __call__(
         self, params: Params, h: jax.Array, activation: Callable[[jax.Array], jax.Array]
     ) -> jax.Array:
-        x = h.reshape(-1, h.shape[-1])
-        logits = linear(params, ROUTER.removesuffix(".weight"), x)
+        return self.mix(params, h, *self.route(params, h), gated_halves(activation))
+
+    def route(self, params: Params, h: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns the experts that each token meets, and their weights, both `[tokens, chosen]`."""
+        logits = linear(params, ROUTER.removesuffix(".weight"), h.reshape(-1, h.shape[-1]))
         best, chosen = lax.top_k(logits, self.chosen)
         weights = jnp.exp(best - best[:, :1])
         weights /= row_sums(weights if self.normalized else jnp.exp(logits - best[:, :1]))
+        return chosen, weights
 
-        def mlp(x: jax.Array, multiply: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
-            gate, up = jnp.split(multiply(x, params[GATE_UP]), 2, axis=-1)
-            return multiply(activation(gate) * up, params[DOWN])
+    def mix(
+        self,
+        params: Params,
+        h: jax.Array,
+        chosen: jax.Array,
+        weights: jax.Array,
+        gating: Callable[[jax.Array], jax.Array],
+    ) -> jax.Array:
+        """`gating` maps the outputs of `GATE_UP` to the inputs of `DOWN`."""
 
-        rows, ids = chosen.size, chosen.ravel()
+        def mlp(x: jax.Array, ids: jax.Array, multiply: Callable[..., jax.Array]) -> jax.Array:
+            def project(name: str, x: jax.Array) -> jax.Array:
+                y = multiply(x, params[name])
+                return y + params[name + BIAS][ids] if name + BIAS in params else y
+
+            return project(DOWN, gating(project(GATE_UP, x)))
+
+        x, rows, ids = h.reshape(-1, h.shape[-1]), chosen.size, chosen.ravel()
         if not jax.export.is_symbolic_dim(rows) and rows <= self.count:  # Few share an expert.
             y = mlp(
                 jnp.repeat(x, self.chosen, axis=0),
+                ids,
                 lambda x, w: jnp.einsum("ri,rio->ro", x, w[ids].astype(jnp.float32)),
             )
         else:
             order, sizes = jnp.argsort(ids), jnp.bincount(ids, length=self.count)
-            y = mlp(x[order // self.chosen], lambda x, w: _ragged_dot(x, w, sizes))
+            y = mlp(x[order // self.chosen], ids[order], lambda x, w: _ragged_dot(x, w, sizes))
             y = y[jnp.argsort(order)]
         y = y.reshape(*chosen.shape, -1)
         # Term by term, so that the order of the sum does not depend on the batch.
         terms = (y[:, i] * weights[:, i, None] for i in range(self.chosen))
         return sum(terms, next(terms)).reshape(h.shape)
+
+
+def gated_halves(activation: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
+    """Returns the usual `gating`, for gates that lie before the values."""
+
+    def gating(y: jax.Array) -> jax.Array:
+        gate, up = jnp.split(y, 2, axis=-1)
+        return activation(gate) * up
+
+    return gating
 
 
 def _ragged_dot(x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:

@@ -19,6 +19,14 @@ class CachedVectors(NamedTuple):
 KvCache = tuple[CachedVectors, CachedVectors]
 
 
+class History(NamedTuple):
+    """The keys and values that some queries may see, their own included."""
+
+    keys: CachedVectors
+    values: CachedVectors
+    origin: jax.Array | None = None  # [B, 1]: the position that the first stands for, if not 0.
+
+
 def empty_kv_cache(capacity: int, kv_heads: int, head_size: int, dtype: str) -> KvCache:
     """Returns the `initial_state` of a layer that calls `attend`."""
     shape = (1, capacity, kv_heads, head_size)
@@ -40,39 +48,67 @@ def attend(
     scale: float | None = None,
     window: int | None = None,
     mask: jax.Array | None = None,
+    sinks: jax.Array | None = None,
 ) -> tuple[jax.Array, KvCache | None]:
     """Writes `k` and `v` at `positions`, and returns the `[B, T, heads * H]` result and the cache.
 
     The inputs are `[B, T, heads, H]`, and keys and values may have fewer heads. Without a cache,
     they are whole sequences. A query sees the last `window` keys, or by default all up to its own.
     A cache that has room for exactly `window` keys is a ring. It needs `Positions.mask`.
+    `sinks` are as in `bitfold.attention`.
     """
-    keys, values, stop = CachedVectors(k), CachedVectors(v), positions + 1
+    history, cache = remember(k, v, cache, positions, window, mask)
+    return attend_to(history, q, positions, scale, window, sinks), cache
+
+
+def remember(
+    k: jax.Array,
+    v: jax.Array,
+    cache: KvCache | None,
+    positions: jax.Array,
+    window: int | None,
+    mask: jax.Array | None,
+) -> tuple[History, KvCache | None]:
+    """The first half of `attend`. Later layers with the same window may share its history."""
+    if cache is None:
+        return History(CachedVectors(k), CachedVectors(v)), None
+    size = cache[0].data.shape[1]
+    if size != window:
+        cache = _write(cache[0], k, positions), _write(cache[1], v, positions)
+        return History(*cache), cache
+    if k.shape[1] == 1:  # The query sees all that the ring holds, so order does not matter.
+        cache = _write(cache[0], k, positions % size), _write(cache[1], v, positions % size)
+        return History(*cache, origin=jnp.maximum(positions + 1 - size, 0)), cache
+    first = positions[:, :1]
+    count = k.shape[1] if mask is None else mask.sum(axis=1, keepdims=True)
+    keys, key_ring = _unroll_and_extend(cache[0], k, first, count)
+    values, value_ring = _unroll_and_extend(cache[1], v, first, count)
+    return History(keys, values, origin=first - size), (key_ring, value_ring)
+
+
+def attend_to(
+    history: History,
+    q: jax.Array,
+    positions: jax.Array,
+    scale: float | None,
+    window: int | None,
+    sinks: jax.Array | None = None,
+) -> jax.Array:
+    """The second half of `attend`."""
+    (keys, values, origin), stop = history, positions + 1
     start = jnp.zeros_like(stop) if window is None else jnp.maximum(stop - window, 0)
-    origin: jax.Array | int = 0  # The position that the first of `keys` stands for.
-    if cache is not None:
-        size = cache[0].data.shape[1]
-        if size != window:
-            cache = keys, values = _write(cache[0], k, positions), _write(cache[1], v, positions)
-        elif k.shape[1] == 1:  # The query sees all that the ring holds, so order does not matter.
-            slots, origin = positions % size, start
-            cache = keys, values = _write(cache[0], k, slots), _write(cache[1], v, slots)
-        else:
-            first = positions[:, :1]
-            count = k.shape[1] if mask is None else mask.sum(axis=1, keepdims=True)
-            keys, key_ring = _unroll_and_extend(cache[0], k, first, count)
-            values, value_ring = _unroll_and_extend(cache[1], v, first, count)
-            cache, origin = (key_ring, value_ring), first - size
+    key_range = jnp.stack([start, stop], axis=-1)
     y = ops.attention(
         q,
         keys.data,
         values.data,
         scale=scale,
-        key_range=jnp.stack([start - origin, stop - origin], axis=-1),
+        key_range=key_range if origin is None else key_range - origin[..., None],
         key_scale=keys.scale,
         value_scale=values.scale,
+        sinks=sinks,
     )
-    return y.reshape(*q.shape[:2], -1), cache
+    return y.reshape(*q.shape[:2], -1)
 
 
 def _unroll_and_extend(

@@ -16,6 +16,7 @@ from bitfold.models.metadata.settings import Settings
 
 ATTENTION = Sublayer(tuple(f"self_attn.{name}_proj" for name in "qkv"), "self_attn.o_proj")
 MLP = Sublayer(("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj")
+SINKS = "self_attn.sinks"  # Attention applies them in a family that has them.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,8 +30,14 @@ class LlamaBase(TransformerDecoder):
     sublayers = ATTENTION, MLP
 
     def __post_init__(self) -> None:
-        if self.rope.context:
-            object.__setattr__(self, "context", min(self.context, self.rope.context))
+        if self.rope.context and self.rope.growth:
+            stretched = int(self.rope.context * self.rope.growth)
+            object.__setattr__(self, "context", max(self.context, stretched))
+
+    @property
+    def rereads_after(self) -> tuple[int, ...]:
+        ropes = (each for each in vars(self).values() if isinstance(each, Rope))
+        return tuple(rope.context for rope in ropes if rope.context and rope.long_divisors)
 
     @classmethod
     def tokenizer_class(cls, named: str) -> str:
@@ -53,7 +60,7 @@ class LlamaBase(TransformerDecoder):
         h = self._norm(params, "post_attention_layernorm", x)
         return x + self._to_residual(self._feed_forward(params, h)), state
 
-    def precompute(self, index: int, positions: jax.Array) -> Rotation | None:
+    def precompute(self, index: int, positions: Positions) -> Rotation | None:
         return self.rope.rotation(positions)
 
     def final_norm(self, params: Params, x: jax.Array) -> jax.Array:
@@ -113,7 +120,7 @@ class LlamaBase(TransformerDecoder):
             k = self._norm(params, "self_attn.k_norm", k)
         if positions.shared is not None:
             q, k = Rope.apply(q, positions.shared), Rope.apply(k, positions.shared)
-        return self._attend(index, [q, k, v], cache, positions)
+        return self._attend(index, [q, k, v], cache, positions, params.get(SINKS))
 
     def _mlp(self, params: Params, h: jax.Array, name: str = "mlp") -> jax.Array:
         gate, up = (linear(params, f"{name}.{part}_proj", h) for part in ("gate", "up"))

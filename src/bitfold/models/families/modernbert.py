@@ -15,10 +15,9 @@ from bitfold.models.families.building_blocks import (
     embed,
     layer_norm,
     linear,
-    positions_of,
     scope,
 )
-from bitfold.models.families.protocol import TextEncoderFamily
+from bitfold.models.families.protocol import Positions, TextEncoderFamily
 from bitfold.models.families.rope import Rope, Rotation, read_ropes
 from bitfold.models.families.transformer_encoder import read_stack
 from bitfold.models.metadata.settings import Settings
@@ -112,7 +111,7 @@ class ModernBert(TextEncoderFamily):
     ) -> jax.Array:
         x, body = embed(params[self.embeddings[0]], ids), scope(params, self.prefix)
         x = layer_norm(body, "embeddings.norm", x, self.epsilon)
-        rotations = [rope.rotation(positions_of(ids[:1])) for rope in self.ropes]
+        rotations = [rope.rotation(Positions.of(ids[:1])) for rope in self.ropes]
         for index, is_local in enumerate(self.is_local):
             x = self._block(is_local, scope(body, f"layers.{index}."), x, mask, rotations[is_local])
         return layer_norm(body, "final_norm", x, self.epsilon)

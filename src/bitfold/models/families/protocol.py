@@ -11,9 +11,10 @@ from collections.abc import Hashable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from bitfold.models.families.building_blocks import Params, Shapes, embed
+from bitfold.models.families.building_blocks import Params, Shapes, embed, positions_of
 from bitfold.models.metadata.settings import Settings
 
 
@@ -100,12 +101,22 @@ class Positions(NamedTuple):
     Attributes:
       ids: int32 `[B, T]`, counted from the start of each sequence.
       mask: bool `[B, T]`, false on the padding that may follow the end of a prompt.
-      shared: What the family's `precompute` made of `ids`.
+      lengths: int32 `[B]`: of each sequence so far, or while a prompt is read, of all of it.
+      shared: What the family's `precompute` made of those.
+      inputs: This layer's part of the family's `layer_inputs`.
     """
 
     ids: jax.Array
     mask: jax.Array
+    lengths: jax.Array
     shared: Any = None
+    inputs: Any = None
+
+    @classmethod
+    def of(cls, x: jax.Array) -> "Positions":
+        """Returns those of whole sequences `[B, T, ...]`."""
+        ids = positions_of(x)
+        return cls(ids, jnp.ones(ids.shape, bool), ids[:, -1] + 1)
 
 
 class Sublayer(NamedTuple):
@@ -118,6 +129,10 @@ class Sublayer(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecoderFamily(Family):
     """A language model: `embed`, a `block` for each layer, `final_norm`, and then the head.
+
+    The hidden states `x` that pass between them are `[B, T, hidden_size]`. If layers hand on more,
+    such as keys that later ones share, `x` is a pytree. For whole sequences, all its arrays must be
+    floats `[B, T, ...]`.
 
     Attributes:
       vocabulary: The number of tokens.
@@ -152,14 +167,18 @@ class DecoderFamily(Family):
     def body_shapes(self) -> Shapes:
         """As `shapes`, but without the prefix, the embedding table and the head."""
 
-    def embed(self, params: Params, ids: jax.Array, positions: jax.Array) -> jax.Array:
-        """Returns the first hidden states `[B, T, hidden_size]`, for ids and positions `[B, T]`."""
+    def embed(self, params: Params, ids: jax.Array, positions: jax.Array) -> Any:
+        """Returns the first hidden states, for ids and positions `[B, T]`."""
         return embed(params[self.embedding], ids)
+
+    def layer_inputs(self, params: Params, ids: jax.Array, x: Any) -> list[Any]:
+        """Returns each layer's `Positions.inputs`, floats `[B, T, ...]`, given `embed`'s `x`."""
+        return [None] * self.layers
 
     @abc.abstractmethod
     def block(
-        self, index: int, params: Params, x: jax.Array, state: Any, positions: Positions
-    ) -> tuple[jax.Array, Any]:
+        self, index: int, params: Params, x: Any, state: Any, positions: Positions
+    ) -> tuple[Any, Any]:
         """Runs layer `index` on `x`, residuals and all, and returns the new `x` and `state`.
 
         `params` has the layer's own tensors, without the start of their names. `state` holds the
@@ -167,7 +186,7 @@ class DecoderFamily(Family):
         """
 
     @abc.abstractmethod
-    def final_norm(self, params: Params, x: jax.Array) -> jax.Array:
+    def final_norm(self, params: Params, x: Any) -> jax.Array:
         """Returns what the head multiplies, given the last block's hidden states."""
 
     @abc.abstractmethod
@@ -182,9 +201,19 @@ class DecoderFamily(Family):
         """Layers of one kind are traced once, with the first one's index. By default all differ."""
         return index
 
-    def precompute(self, index: int, positions: jax.Array) -> Any:
+    def precompute(self, index: int, positions: Positions) -> Any:
         """Returns the `Positions.shared` of a kind of layer, such as the angles of RoPE."""
         return None
+
+    @property
+    def rereads_after(self) -> tuple[int, ...]:
+        """The lengths past which a state is stale, so that generation reads its tokens again."""
+        return ()
+
+    @property
+    def block_input_size(self) -> int:
+        """The most numbers that a token has in a block's `x` and `inputs`. Calibration keeps them."""
+        return self.hidden_size
 
     def layer_prefix(self, index: int) -> str:
         return f"{self.prefix}{self.layers_name}.{index}."

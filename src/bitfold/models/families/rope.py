@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold.models.families.protocol import Positions
 from bitfold.models.metadata.files import CONFIG
 from bitfold.models.metadata.settings import Settings
 
@@ -26,6 +27,8 @@ class Rope:
 
     Attributes:
       context: For a kind whose angles change with the length, the most tokens before they do.
+      long_divisors: LongRoPE's, for all tokens of a sequence that is longer.
+      growth: Dynamic RoPE's factor, by which the base of a longer sequence grows with it.
     """
 
     kind: str
@@ -33,6 +36,8 @@ class Rope:
     divisors: tuple[float, ...]
     amplitude: float = 1.0
     context: int | None = None
+    long_divisors: tuple[float, ...] = ()
+    growth: float | None = None
 
     @staticmethod
     def read(
@@ -46,17 +51,30 @@ class Rope:
             )
         return _read(settings, head_size, may_be_partial, harmless)
 
-    def rotation(self, positions: jax.Array) -> Rotation:
-        """Returns cosines and sines for positions `[B, T]` and each half, `[2, B, T, 1, H / 2]`."""
-        plain = _plain_frequencies(self.base, len(self.divisors))
-        frequencies = (plain / self.divisors).astype(np.float32)
+    def rotation(self, positions: Positions) -> Rotation:
+        """Returns cosines and sines for each half of a head, `[2, B, T, 1, H / 2]`."""
+        frequencies = self._frequencies(positions.lengths[:, None])
 
         def factors(signed: jax.Array) -> Rotation:
-            angles = positions.astype(jnp.float32)[..., None, None] * signed.reshape(1, 1, 1, -1)
+            angles = positions.ids.astype(jnp.float32)[..., None, None] * signed[:, None, None]
             return self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
 
         # A loop, because XLA would otherwise compute them again inside each layer.
-        return jax.lax.map(factors, np.stack([-frequencies, frequencies]))
+        return jax.lax.map(factors, jnp.stack([-frequencies, frequencies]))
+
+    def _frequencies(self, lengths: jax.Array) -> jax.Array | np.ndarray:
+        """Returns `[B or 1, H / 2]`, for sequences of `lengths` `[B, 1]`."""
+        pairs = len(self.divisors)
+        plain = _plain_frequencies(self.base, pairs)[None]
+        short = (plain / self.divisors).astype(np.float32)
+        if self.context is None:
+            return short
+        if self.growth is None:
+            long = (plain / self.long_divisors).astype(np.float32)
+        else:  # The base grows so that the lowest frequency is slowed by `stretch`.
+            stretch = 1 + self.growth * (lengths.astype(jnp.float32) / self.context - 1)
+            long = short * stretch ** -np.linspace(0, 1, pairs, dtype=np.float32)[None]
+        return jnp.where(lengths > self.context, long, short)
 
     @staticmethod
     def apply(x: jax.Array, rotation: Rotation) -> jax.Array:
@@ -69,9 +87,12 @@ class Rope:
 
 
 def read_ropes(
-    settings: Settings, head_size: int, usual: Mapping[str, tuple[float, dict[str, Any]]]
+    settings: Settings,
+    head_size: int | Mapping[str, int],
+    usual: Mapping[str, tuple[float, dict[str, Any]]],
 ) -> list[Rope]:
     """Reads a `Rope` for each layer type, given the base and the scaling that older files imply."""
+    sizes = dict.fromkeys(usual, head_size) if isinstance(head_size, int) else head_size
     by_type = settings.section("rope_parameters", {})
 
     def read(layer_type: str, base: float, scaling: dict[str, Any]) -> Rope:
@@ -80,7 +101,7 @@ def read_ropes(
             "rope_theta": base,
             "max_position_embeddings": settings.size("max_position_embeddings"),
         }
-        return Rope.read(Settings(values), head_size)
+        return Rope.read(Settings(values), sizes[layer_type])
 
     ropes = [read(layer_type, *implied) for layer_type, implied in usual.items()]
     by_type.refuse_unknown("")
@@ -103,31 +124,43 @@ def _read(settings: Settings, head_size: int, may_be_partial: bool, harmless: st
     )
     # For this key alone, transformers lets the top level win.
     key, longest = "original_max_position_embeddings", settings.size("max_position_embeddings")
-    if not may_be_partial:
+    is_proportional = rope.values["rope_type"] == "proportional"
+    if not may_be_partial and not is_proportional:
         rope.require("partial_rotary_factor", 1.0)
     pairs = int(head_size * rope.number("partial_rotary_factor", 1)) // 2
     if not 0 < 2 * pairs <= head_size:
         raise ValueError(f"{CONFIG} has a partial_rotary_factor that fits no head. Correct it.")
     result = _scaled_rope(rope, pairs, settings.number(key, rope.number(key, longest)), longest)
+    if (
+        is_proportional
+    ):  # The frequencies are those of a whole head, whose slowest pairs stand still.
+        still = (math.inf,) * (head_size // 2 - pairs)
+        result = dataclasses.replace(result, divisors=result.divisors + still)
     rope.warn_of_unknown(f"type factor finetuned mscale mscale_all_dim {harmless}")
     return result
 
 
 def _scaled_rope(rope: Settings, pairs: int, context: float, longest: int) -> Rope:
     """`context` is the length that the model was trained on before it was scaled to `longest`."""
-    kinds = "default", "dynamic", "linear", "llama3", "longrope", "yarn"
+    kinds = "default", "dynamic", "linear", "llama3", "longrope", "proportional", "yarn"
     kind = rope.choice("rope_type", kinds, "default")
     if (base := rope.number("rope_theta", 10000.0)) <= 1:
         raise ValueError(f"{CONFIG} has rope_theta = {base}, which must be above 1. Correct it.")
-    if kind in ("default", "dynamic"):  # The two differ only past the context.
-        return Rope("default", base, (1.0,) * pairs)
+    if kind == "default":
+        return Rope(kind, base, (1.0,) * pairs)
+    if kind == "dynamic":  # Within its context, it is the default one.
+        return Rope("default", base, (1.0,) * pairs, context=longest, growth=rope.number("factor"))
+    if kind == "proportional":
+        return Rope(kind, base, (rope.number("factor", 1),) * pairs)
     if kind == "longrope":
         short, long = rope.numbers("short_factor"), rope.numbers("long_factor")
         if not len(short) == len(long) == pairs:
             raise ValueError(f"{CONFIG} needs a short_factor and a long_factor of {pairs} numbers.")
         growth = math.log(max(rope.number("factor", longest / context), 1), max(context, 2))
         amplitude = rope.number("attention_factor", math.sqrt(1 + growth))
-        return Rope(kind, base, short, amplitude, None if short == long else int(context))
+        if short == long:
+            return Rope(kind, base, short, amplitude)
+        return Rope(kind, base, short, amplitude, int(context), long)
     factor = rope.number("factor")
     if kind == "linear":
         return Rope(kind, base, (factor,) * pairs)

@@ -35,12 +35,16 @@ class TransformerDecoder(DecoderFamily):
         return self.windows[index], self.attention_scales[index]
 
     def _attend(
-        self, index: int, qkv: list[jax.Array], cache: KvCache | None, positions: Positions
+        self,
+        index: int,
+        qkv: list[jax.Array],
+        cache: KvCache | None,
+        positions: Positions,
+        sinks: jax.Array | None = None,
     ) -> tuple[jax.Array, KvCache | None]:
         (q, k, v), scale, window = qkv, self.attention_scales[index], self.windows[index]
-        return attend(
-            q, k, v, cache, positions.ids, scale=scale, window=window, mask=positions.mask
-        )
+        ids, mask = positions.ids, positions.mask
+        return attend(q, k, v, cache, ids, scale=scale, window=window, mask=mask, sinks=sinks)
 
     def _for_each_layer(self, block: Shapes) -> Shapes:
         layers = (f"{self.layers_name}.{index}." for index in range(self.layers))

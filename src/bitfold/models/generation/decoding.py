@@ -16,7 +16,13 @@ from bitfold.models.families.building_blocks import Params
 from bitfold.models.families.protocol import DecoderFamily
 from bitfold.models.generation.compile_cache import CachedJit
 from bitfold.models.generation.sampling import Sampling, sample
-from bitfold.models.generation.state import CACHE_DTYPES, fitting_dtype, initial_state, join_states
+from bitfold.models.generation.state import (
+    CACHE_DTYPES,
+    fitting_dtype,
+    initial_state,
+    join_states,
+    with_row,
+)
 from bitfold.models.language_model import LanguageModel
 from bitfold.models.network import State
 
@@ -48,12 +54,18 @@ def prefill_chunk(
     ids: jax.Array,
     start: jax.Array,
     last: jax.Array,
+    length: jax.Array,
     sampling: Sampling,
     draw: jax.Array,
 ) -> tuple[State, jax.Array]:
-    """Adds `ids [T]` to the cache from `start` on, and picks the token that follows `ids[last]`."""
+    """Adds `ids [T]` to the cache from `start` on, and picks the token that follows `ids[last]`.
+
+    They are part of a sequence that has `length` tokens.
+    """
     mask = jnp.arange(len(ids))[None] <= last
-    hidden, cache = network.hidden_states(config, params, ids[None], start[None], cache, mask)
+    hidden, cache = network.hidden_states(
+        config, params, ids[None], start[None], cache, mask, length[None]
+    )
     return cache, _next_tokens(config, params, hidden[:, last], sampling, draw[None])[0]
 
 
@@ -156,30 +168,38 @@ class Decoder:
         lengths, count = [len(prompt) for prompt in self._prompts], len(first)
         fields = first, lengths, np.where(live, np.array(self._budgets) - 1, 0)
         rows = Rows(*(np.pad(np.array(x, np.int32), (0, self._rows - count)) for x in fields))
-        caches, capacity = self._caches, max(self._capacities)
+        caches, capacity, made = self._caches, max(self._capacities), [first[None]]
+        switches = np.array(self._lm.config.rereads_after, np.int32)[:, None]
         while rows.remaining.any():
+            to_switch = np.where(rows.remaining > 0, switches - rows.position, -1)
+            taken = int(to_switch[to_switch > 0].min(initial=steps))
             needed = _round_capacity(
-                int((rows.position + np.minimum(rows.remaining, steps)).max() + 1)
+                int((rows.position + np.minimum(rows.remaining, taken)).max() + 1)
             )
             if needed > capacity or (caches is self._caches and self._rows > 1):
                 capacity = max(capacity, needed)
                 caches = [join_states(self._lm, caches, self._rows, capacity, self._dtypes)]
+            for row in np.flatnonzero((to_switch == 0).any(axis=0)):
+                ids = np.concatenate([self._prompts[row], *(block[:, row] for block in made)])
+                empty = initial_state(self._lm, capacity, self._dtypes)
+                caches = [with_row(caches[0], row, self._read(ids[:-1], empty, len(ids))[0])]
             draws = np.zeros((MOST_STEPS, self._rows), np.float32)
-            draws[:steps, :count] = np.transpose(
-                [s.random(steps, np.float32) for s in self._streams]
+            draws[:taken, :count] = np.transpose(
+                [s.random(taken, np.float32) for s in self._streams]
             )
             cache, *results = decode_steps(
                 self._lm.config,
                 self._lm.params,
                 caches[0],
                 rows,
-                np.int32(steps),
+                np.int32(taken),
                 self._stops,
                 self._sampling,
                 draws,
             )
             caches, (rows, tokens) = [cache], jax.tree.map(meshes.to_host, results)
-            yield self._checked(tokens[:steps, :count])
+            made.append(self._checked(tokens[:taken, :count]))
+            yield made[-1]
 
     def _checked(self, tokens: np.ndarray) -> np.ndarray:
         if (tokens == _OVERFLOWED).any():
@@ -189,24 +209,32 @@ class Decoder:
 
     def _prefill(self, row: int) -> int:
         """Returns the token after a prompt. With no prompt, as when timing, any token will do."""
-        prompt, start, token = self._prompts[row], 0, 0
-        draw = np.float32(self._streams[row].random(dtype=np.float32))
+        prompt, draw = self._prompts[row], self._streams[row].random(dtype=np.float32)
+        self._caches[row], token = self._read(prompt, self._caches[row], len(prompt), draw)
+        return token
+
+    def _read(
+        self, prompt: np.ndarray, cache: State, length: int, draw: float = 0.0
+    ) -> tuple[State, int]:
+        """Fills an empty cache with the start of a sequence that has `length` tokens."""
+        start, token = 0, 0
         while start < len(prompt):
             size = _chunk_size(len(prompt) - start)
             ids = prompt[start : start + size]
             # What the padding leaves in a KV cache is overwritten before any query can see it.
-            self._caches[row], token = prefill_chunk(
+            cache, token = prefill_chunk(
                 self._lm.config,
                 self._lm.params,
-                self._caches[row],
+                cache,
                 np.pad(ids, (0, size - len(ids))),
                 np.int32(start),
                 np.int32(len(ids) - 1),
+                np.int32(length),
                 self._sampling,
-                draw,
+                np.float32(draw),
             )
             start += size
-        return int(token)
+        return cache, int(token)
 
 
 def _int8_layout(lm: LanguageModel) -> list[str]:
@@ -220,8 +248,9 @@ def _int8_layout(lm: LanguageModel) -> list[str]:
             config.vocabulary, size=_LEAST_CHUNK, dtype=np.int32
         )
         cache, zero = initial_state(lm, _LEAST_CAPACITY, ["int8"] * config.layers), np.int32(0)
+        last, length = np.int32(tokens - 1), np.int32(tokens)
         cache, _ = prefill_chunk(
-            config, lm.params, cache, ids, zero, np.int32(tokens - 1), Sampling.of(), np.float32(0)
+            config, lm.params, cache, ids, zero, last, length, Sampling.of(), np.float32(0)
         )
         _int8_layouts[lm] = [fitting_dtype(layer, tokens) for layer in cache]
     if wide := sum(dtype != "int8" for dtype in _int8_layouts[lm]):

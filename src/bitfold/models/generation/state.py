@@ -42,6 +42,18 @@ def join_states(
     return jax.tree.map(join, _on_host(lm, capacity, dtypes), *states)
 
 
+def with_row(batch: State, row: int, state: State) -> State:
+    """Returns `batch` with one sequence's state replaced. As in `join_states`, it is deleted."""
+
+    def replace(old: jax.Array, new: jax.Array) -> jax.Array:
+        rows, sharding = meshes.to_host(old).copy(), meshes.sharding_of(old)
+        rows[row] = meshes.to_host(new)[0]
+        old.delete()
+        return meshes.put(rows, sharding)
+
+    return jax.tree.map(replace, batch, state)
+
+
 def fitting_dtype(layer: Any, tokens: int) -> str:
     """Returns "int8", unless in its first `tokens` a few channels take up all of a head's codes."""
     cached = [node for node in jax.tree.leaves(layer, _is_cached) if _is_cached(node)]

@@ -41,11 +41,13 @@ def check_model(lm: LanguageModel) -> None:
 
 def fused(config: DecoderFamily) -> list[tuple[str, ...]]:
     """Names the matrices that vLLM joins, and so needs in one format."""
-    return [
-        tuple(f"{config.layer_prefix(index)}{name}.weight" for name in sublayer.inputs)
+    groups = (
+        [f"{config.layer_prefix(index)}{name}.weight" for name in sublayer.inputs]
         for index in range(config.layers)
         for sublayer in config.sublayers
-    ]
+    )
+    shapes = config.shapes()  # A layer may lack some, such as the keys that it shares.
+    return [tuple(name for name in group if name in shapes) for group in groups]
 
 
 def in_float(config: DecoderFamily) -> list[str]:

@@ -57,18 +57,17 @@ class LinearLayout(NamedTuple):
     marker: str
     read: Callable[[LinearTensors], LinearParts]
 
-
-def read_linears(layout: LinearLayout, tensors: Params, imported: Imported) -> Params:
-    """Returns the tensors, with an `[inputs, outputs]` QArray for those of each quantized layer."""
-    layers: dict[str, LinearTensors] = collections.defaultdict(LinearTensors)
-    for name, tensor in tensors.items():
-        module, dot, part = name.rpartition(".")
-        layers[module + dot][part] = tensor
-    for module, layer in layers.items():
-        if layout.marker in layer:
-            with imported.reading(f"{module}weight"):
-                layer["weight"] = _assemble(layout.read(layer), imported)
-    return {module + part: w for module, layer in layers.items() for part, w in layer.items()}
+    def convert(self, tensors: Params, imported: Imported) -> Params:
+        """Returns the tensors, with an `[inputs, outputs]` QArray for each quantized layer's."""
+        layers: dict[str, LinearTensors] = collections.defaultdict(LinearTensors)
+        for name, tensor in tensors.items():
+            module, dot, part = name.rpartition(".")
+            layers[module + dot][part] = tensor
+        for module, layer in layers.items():
+            if self.marker in layer:
+                with imported.reading(f"{module}weight"):
+                    layer["weight"] = _assemble(self.read(layer), imported)
+        return {module + part: w for module, layer in layers.items() for part, w in layer.items()}
 
 
 def group_count(format: Format, in_features: int) -> int:

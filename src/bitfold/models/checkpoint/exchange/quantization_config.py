@@ -1,5 +1,6 @@
 """The ways in which other libraries quantize a folder, and the layouts of GPTQ and AWQ."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,10 @@ from bitfold.models.checkpoint.exchange.linears import (
     LinearTensors,
     group_count,
 )
+from bitfold.models.checkpoint.exchange.mxfp4_import import Mxfp4Experts
 from bitfold.models.metadata.settings import Settings
+
+Layout = LinearLayout | Mxfp4Experts
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # Of eight neighbouring outputs, among a word's nibbles.
 # Some writers subtract from a whole word, so that 0 - 1 borrows from the next zero point.
@@ -42,16 +46,21 @@ _NEUTRAL = {
 }
 
 
-def parse_layout(config: Settings) -> LinearLayout | None:
+def parse_layout(config: Settings) -> Layout | None:
     """Returns how a folder's config.json says that it is quantized, or refuses that."""
     if not config.has(SECTION):
         return None
-    parsers = {"compressed-tensors": parse_compressed, "gptq": _gptq, "awq": _awq}
+    parsers: dict[str, Callable[[Settings], Layout]] = {
+        "compressed-tensors": parse_compressed,
+        "gptq": _gptq,
+        "awq": _awq,
+        "mxfp4": Mxfp4Experts.parse,
+    }
     settings = Settings(config.get(SECTION, dict), f"The {SECTION}")
     return parsers[settings.choice("quant_method", parsers)](settings)
 
 
-def parse_sidecar(config: dict[str, Any], sidecar: dict[str, Any]) -> LinearLayout | None:
+def parse_sidecar(config: dict[str, Any], sidecar: dict[str, Any]) -> Layout | None:
     """As `parse_layout`, with any settings that only quantize_config.json has."""
     given = {key: value for key, value in config[SECTION].items() if value is not None}
     return parse_layout(Settings({SECTION: sidecar | given}))
