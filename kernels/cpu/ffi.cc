@@ -385,6 +385,12 @@ extern "C" const char* bitfold_targets() {
   return names.c_str();
 }
 
+// Python calls this directly, from callbacks that cannot run a program. False means out of memory.
+extern "C" bool bitfold_add_outer_products(const char* target, const float* x, int64_t rows,
+                                           int64_t channels, float* sums) {
+  return Guard([&] { AddOuterProducts(*TargetNamed(target), x, rows, channels, sums); }).success();
+}
+
 extern "C" const char* bitfold_notice() { return FoundTargets().notice.c_str(); }
 extern "C" int bitfold_threads() { return Threads(); }
 extern "C" void bitfold_set_threads(int count) { SetThreads(count); }

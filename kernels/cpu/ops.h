@@ -60,6 +60,11 @@ struct CodeSearch {
 
 void Nearest(const Kernels& kernels, const CodeSearch& search);
 
+// Adds to the symmetric `sums` [channels, channels] each row of `x` times itself. It runs on the
+// caller's thread, and rounds each channel to int8 in blocks of rows.
+void AddOuterProducts(const Kernels& kernels, const float* x, int64_t rows, int64_t channels,
+                      float* sums);
+
 // As `round_to_trellis` in bitfold/ops/backends/reference.py. The columns are whole tiles.
 struct TrellisRounding {
   const float *weights, *targets, *scales;  // [channels, columns], like the results.

@@ -18,6 +18,7 @@ from bitfold.ops.activations import fixed_codes
 from bitfold.ops.backends.table import REFERENCE, Backend, activation_mode, choose, lacks_kernels
 from bitfold.ops.batching import any_batched, batch_all, merge_leading
 from bitfold.ops.lookup import take_columns
+from bitfold.ops.ragged import ragged_dot
 from bitfold.ops.spans import (
     Span,
     Spans,
@@ -166,7 +167,11 @@ def _linear(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
     @jax.checkpoint
     def part(offset: jax.Array) -> jax.Array:
         ids = span.starts()[:, None] + (offset + stride * jnp.arange(width, dtype=jnp.int32))[None]
-        return dot_columns(x, take_columns(stored, ids, is_strided, span.along), sizes)
+        columns = take_columns(stored, ids, is_strided, span.along)
+        if sizes is None or may_split():
+            return dot_columns(x, columns, sizes)
+        runs = jnp.clip(sizes, 0, x.shape[1])
+        return ragged_dot(x[0], columns.mT, runs, jax.lax.Precision.HIGHEST)[None]
 
     ys = jax.lax.map(part, step * jnp.arange(parts, dtype=jnp.int32))
     return jax.lax.collapse(jnp.moveaxis(ys, 0, 3 if is_strided else 2), 2)[..., : span.count]

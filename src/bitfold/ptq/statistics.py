@@ -16,6 +16,7 @@ import numpy as np
 from bitfold.formats import TILE, QArray
 from bitfold.formats.layout import ceil_div
 from bitfold.formats.packing import matrix_sizes
+from bitfold.ops.backends.table import choose
 from bitfold.transform import Target
 from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.hooks.observed import Observed
@@ -73,7 +74,7 @@ class Statistics:
 
     def add_inputs(self, x: np.ndarray) -> None:
         self.rows += int(x.any(axis=1).sum())
-        self.inputs += x.T @ x
+        _add_outer_products(self.inputs, x)
 
     def add_product(self, x: np.ndarray, gradient: np.ndarray, start: int) -> None:
         """Adds rows of activations, and the gradients of the outputs from column `start` on."""
@@ -90,7 +91,8 @@ class Statistics:
             low, high = max(start, first), min(stop, first + len(block))
             if low < high:
                 part = gradient[:, low - start : high - start]
-                block[low - first : high - first, low - first : high - first] += part.T @ part
+                margins = low - first, first + len(block) - high
+                _add_outer_products(block, np.pad(part, [(0, 0), margins]))
 
     def add_lookup(self, ids: np.ndarray, gradient: np.ndarray) -> None:
         """Adds looked-up columns. Their gradients weigh their errors, as inputs otherwise do."""
@@ -106,6 +108,10 @@ def statistics_bytes(target: Target) -> int:
     stack, columns, in_features = matrix_sizes(target.weight.shape, target.axes)
     blocks, size = _output_blocks(columns)
     return 4 * math.prod(stack) * (in_features**2 + blocks * size**2)
+
+
+def _add_outer_products(sums: np.ndarray, x: np.ndarray) -> None:
+    choose("add_outer_products", None).kernels["add_outer_products"].run(sums, x)
 
 
 def _typical(energy: np.ndarray) -> float:

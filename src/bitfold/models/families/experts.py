@@ -15,11 +15,11 @@ from bitfold.io.joined import JoinedArray
 from bitfold.models.families.building_blocks import Params, Shapes, linear, row_sums
 from bitfold.models.metadata.files import CONFIG
 from bitfold.models.metadata.settings import Settings
+from bitfold.ops.ragged import ragged_dot
 
 ROUTER = "mlp.gate.weight"
 GATE_UP, DOWN = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"  # [experts, inputs, outputs]
 BIAS = "_bias"  # Added to either name, it names any biases, [experts, outputs].
-_BLOCK_ROWS = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,24 +111,9 @@ def gated_halves(activation: Callable[[jax.Array], jax.Array]) -> Callable[[jax.
 
 
 def _ragged_dot(x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
-    """As `lax.ragged_dot`, which on a CPU multiplies every row by every float matrix."""
-    if replaying.value or jax.export.is_symbolic_dim(x.shape[0]):
+    if replaying.value:  # It knows this primitive, and gives it to the kernels.
         return lax.ragged_dot(x, w.astype(jnp.float32), sizes)
-    blocks = -(-sizes // _BLOCK_ROWS)
-    ends, starts = jnp.cumsum(blocks), jnp.cumsum(sizes) - sizes
-
-    def multiply(y: jax.Array, block: jax.Array) -> tuple[jax.Array, None]:
-        # A block may reach into the next expert's rows, which a later one writes again.
-        expert = jnp.minimum((block >= ends).sum(), len(w) - 1)
-        start = starts[expert] + (block - ends[expert] + blocks[expert]) * _BLOCK_ROWS
-        rows = lax.dynamic_slice_in_dim(padded, start, _BLOCK_ROWS)
-        return lax.dynamic_update_slice_in_dim(
-            y, rows @ w[expert].astype(jnp.float32), start, 0
-        ), None
-
-    padded = jnp.pad(x, [(0, _BLOCK_ROWS), (0, 0)])
-    y = jnp.zeros((len(padded), w.shape[2]), jnp.float32)
-    return lax.scan(multiply, y, jnp.arange(len(x) // _BLOCK_ROWS + len(w)))[0][: len(x)]
+    return ragged_dot(x, w, sizes)
 
 
 def stack_experts(

@@ -17,7 +17,7 @@ from bitfold.caller import warn
 from bitfold.formats import QArray
 from bitfold.formats.levels import LevelSet
 from bitfold.ops.activations import MODES, as_half
-from bitfold.ops.backends import native
+from bitfold.ops.backends import native, reference
 from bitfold.ops.backends.reference import AttentionOperands, Matches
 from bitfold.ops.epilogue import ACTIVATION_FUNCTIONS, Epilogue
 from bitfold.ops.scores import EDIT_KINDS, ScoreEdit
@@ -29,6 +29,7 @@ _MODULE = "bitfold._kernels"
 _OPS = ("matmul", "lookup", "attention", "nearest", "depthwise", "norm", "trellis")
 _MAX_HEAD = 512  # `kMaxHead` in kernels/cpu/kernels.h.
 _MAX_THREADS = 256
+_FEWEST_CHANNELS = 256  # Whose outer products repay rounding.
 AMX_STAND_IN = "amx-loops"  # For tests: the AMX path, with plain loops for its instructions.
 
 
@@ -253,6 +254,15 @@ def round_to_trellis(
     return codes, errors
 
 
+def add_outer_products(instruction_set: str, sums: np.ndarray, x: np.ndarray) -> None:
+    if x.shape[1] < _FEWEST_CHANNELS:
+        return reference.add_outer_products(sums, x)
+    if not _library().bitfold_add_outer_products(
+        instruction_set.encode(), np.ascontiguousarray(x, np.float32), *x.shape, sums
+    ):
+        raise MemoryError("bitfold: out of memory")
+
+
 @functools.cache
 def _library() -> ctypes.CDLL:
     spec = importlib.util.find_spec(_MODULE)
@@ -262,6 +272,9 @@ def _library() -> ctypes.CDLL:
         raise ValueError(f"BITFOLD_THREADS is {count!r}. Give it 1 to {_MAX_THREADS}.")
     library = native.register(spec.origin, _OPS, "", "cpu")
     library.bitfold_targets.restype = library.bitfold_notice.restype = ctypes.c_char_p
+    matrix, size = np.ctypeslib.ndpointer(np.float32, 2, flags="C"), ctypes.c_int64
+    library.bitfold_add_outer_products.argtypes = ctypes.c_char_p, matrix, size, size, matrix
+    library.bitfold_add_outer_products.restype = ctypes.c_bool
     if count:
         library.bitfold_set_threads(int(count))
     return library

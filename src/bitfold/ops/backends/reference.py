@@ -224,3 +224,8 @@ def round_to_trellis(
     rows = jnp.arange(len(weights)), weights, targets, scales, feeds
     errors, codes = jax.lax.scan(step, jnp.zeros_like(weights), rows)
     return codes, errors
+
+
+def add_outer_products(sums: np.ndarray, x: np.ndarray) -> None:
+    """Works in place on the host, where calibration keeps its statistics."""
+    sums += x.T @ x

@@ -62,6 +62,7 @@ REFERENCE = Backend(
         "normalize": Kernel(reference.normalize),
         "edited_attention": Kernel(reference.edited_attention),
         "round_to_trellis": Kernel(reference.round_to_trellis),
+        "add_outer_products": Kernel(reference.add_outer_products),
     },
     _int8_on_a_cpu,
 )
@@ -93,6 +94,7 @@ def _cpu(instruction_set: str) -> Backend:
         "normalize": Kernel(on_this_set(cpu.normalize)),
         "edited_attention": Kernel(on_this_set(cpu.edited_attention), cpu.head_obstacle),
         "round_to_trellis": Kernel(on_this_set(cpu.round_to_trellis)),
+        "add_outer_products": Kernel(on_this_set(cpu.add_outer_products)),
     }
     return Backend(instruction_set, kernels, _int8_on_a_cpu)
 

@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+
+from bitfold.ops.backends import table
+
+
+def summed(x):
+    sums = np.zeros((x.shape[1],) * 2, np.float32)
+    for part in np.split(x, [5]):
+        table.current().kernels["add_outer_products"].run(sums, part)
+    return sums
+
+
+@pytest.mark.parametrize("rows", [5, 1100])
+def test_each_entry_is_as_precise_as_its_own_channels_allow(path, rows):
+    rng = np.random.default_rng(0)
+    x = (rng.normal(size=(rows, 403)) * np.logspace(-12, 12, 403)).astype(np.float32)
+    x[:, 7] = 0
+    exact, sums = x.T.astype("f8") @ x.astype("f8"), summed(x)
+    sizes = np.sqrt(np.diag(exact))
+    noise = (2 / 12 / rows) ** 0.5 * 2.5 / 127  # A block reaches about 2.5 deviations.
+    assert (abs(sums - exact) <= 6 * noise * np.outer(sizes, sizes)).all()
+    np.testing.assert_array_equal(sums, sums.T)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_value_that_is_not_finite_shows(path, value):
+    x = np.ones((70, 300), np.float32)
+    x[9, 200] = value
+    with np.errstate(all="ignore"):
+        assert not np.isfinite(summed(x)[200]).any()
