@@ -115,7 +115,8 @@ class Feedback:
         columns = len(statistics.columns)
         self.block = min(ceil_div(columns, self._together) * self._together, _UNCOUPLED_BLOCK)
         self.block = len(self._outputs[0].order) if self._outputs else self.block
-        self._importance = np.pad(importance(statistics.columns), (0, -columns % self.block))
+        # A path favours the columns that matter, though less than their noisy statistics say.
+        self._importance = np.pad(importance(statistics.columns) ** 0.5, (0, -columns % self.block))
 
     def round(
         self, first: int, columns: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None
