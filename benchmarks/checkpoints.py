@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 import jax.numpy as jnp
@@ -13,11 +14,47 @@ import safetensors.numpy
 from bitfold import Budget, models
 from bitfold.io import atomic_folder
 from bitfold.models.compress.recipes import quantize_each
+from bitfold.models.families import DecoderFamily
+from bitfold.models.families.registry import parse_config
+from bitfold.models.metadata.settings import Settings
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT = "default"
-RANDOM = "random-1B"
-MODELS = (SMALL, "HuggingFaceTB/SmolLM2-360M-Instruct", RANDOM)
+MODELS = (SMALL, "HuggingFaceTB/SmolLM2-360M-Instruct", "random-1B")
+# Random weights, too many for any cache. These are the settings that differ from transformers'
+# defaults: for a Llama of 1.07 billion weights, for Gemma 3 1B, and for Qwen3.5-0.8B.
+RANDOM: dict[str, dict[str, Any]] = {
+    "random-1B": {
+        "model_type": "llama",
+        "vocab_size": 49152,
+        "max_position_embeddings": 8192,
+        "hidden_size": 2048,
+        "intermediate_size": 5632,
+        "num_hidden_layers": 22,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+    },
+    "random-gemma3-1B": {
+        "model_type": "gemma3_text",
+        "vocab_size": 262144,
+        "hidden_size": 1152,
+        "intermediate_size": 6912,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "sliding_window": 512,
+    },
+    "random-qwen3.5-0.8B": {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248320,
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+    },
+}
 
 
 def short_name(model: str) -> str:
@@ -25,11 +62,11 @@ def short_name(model: str) -> str:
 
 
 def source(model: str, work: Path) -> str:
-    if model != RANDOM:
+    if model not in RANDOM:
         return model
-    if not (work / RANDOM).exists():
-        _write_random_llama(work / RANDOM)
-    return str(work / RANDOM)
+    if not (work / model).exists():
+        _write_random(work / model, RANDOM[model] | {"tie_word_embeddings": True})
+    return str(work / model)
 
 
 def quantized(model: str, recipe: str, work: Path) -> Path:
@@ -63,28 +100,15 @@ def _folder(model: str, recipe: str, work: Path) -> Path:
     return work / f"{short_name(model)} {recipe}".replace(" ", "-").replace("/", "-")
 
 
-def _write_random_llama(folder: Path) -> None:
-    """Writes 1.07 billion random weights, too many for any cache, with SmolLM2's vocabulary."""
-    width, inner, layers, key_width = 2048, 5632, 22, 256
-    config = json.loads(Path(huggingface_hub.hf_hub_download(SMALL, "config.json")).read_text())
-    config |= {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
-    config |= {"num_attention_heads": 32, "num_key_value_heads": 4}
-    block = {
-        **{f"self_attn.{name}_proj": (width, width) for name in "qo"},
-        **{f"self_attn.{name}_proj": (key_width, width) for name in "kv"},
-        **{f"mlp.{name}_proj": (inner, width) for name in ("gate", "up")},
-        **{f"{name}_layernorm": (width,) for name in ("input", "post_attention")},
-        "mlp.down_proj": (width, inner),
-    }
-    shapes = {f"layers.{i}.{name}": block[name] for i in range(layers) for name in block}
-    shapes |= {"embed_tokens": (config["vocab_size"], width), "norm": (width,)}
-    rng = np.random.default_rng(0)
-    tensors = {
-        f"model.{name}.weight": (
-            0.02 * rng.standard_normal(shape, np.float32) + (len(shape) == 1)
-        ).astype(jnp.bfloat16)
-        for name, shape in shapes.items()
-    }
+def _write_random(folder: Path, config: dict[str, Any]) -> None:
+    """Writes a checkpoint with SmolLM2's tokenizer, and an embedding table that may be larger."""
+    network, rng = parse_config(Settings(config)), np.random.default_rng(0)
+    assert isinstance(network, DecoderFamily)
+    table = {network.embedding_name: (network.hidden_size, network.vocabulary)}
+    tensors = {}
+    for name, shape in (network.body_shapes() | table).items():
+        w = 0.02 * rng.standard_normal(shape[::-1] if len(shape) == 2 else shape, np.float32)
+        tensors[network.base_prefix + name] = (w + (len(shape) == 1)).astype(jnp.bfloat16)
     with atomic_folder(folder) as draft:
         safetensors.numpy.save_file(tensors, draft / "model.safetensors")
         (draft / "config.json").write_text(json.dumps(config))
