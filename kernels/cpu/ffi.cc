@@ -15,7 +15,7 @@
 namespace bitfold {
 namespace {
 
-enum Op { kMatmul, kLookup, kAttention, kNearest, kDepthwise, kNorm, kOps };
+enum Op { kMatmul, kLookup, kAttention, kNearest, kDepthwise, kNorm, kDeltaRule, kOps };
 std::atomic<int64_t> calls[kOps];
 
 // Runs a handler's body on the named target.
@@ -278,6 +278,32 @@ ffi::Error NearestHandler(ffi::BufferR3<ffi::F32> x, ffi::BufferR3<ffi::F32> cod
   });
 }
 
+// Operands after v: q, k, the decays and beta.
+ffi::Error DeltaRuleHandler(ffi::BufferR4<ffi::F32> state, ffi::BufferR4<ffi::F32> v,
+                            ffi::RemainingArgs args, ffi::ResultBufferR4<ffi::F32> y,
+                            ffi::ResultBufferR4<ffi::F32> new_state, std::string_view target) {
+  return Handle(kDeltaRule, target, [&](const Kernels& kernels) {
+    const char* otherwise = "the delta rule's operands do not fit";
+    const auto dims = state.dimensions(), v_dims = v.dimensions();
+    Require(v_dims[0] == dims[0] && v_dims[2] == dims[1] && v_dims[3] == dims[3] &&
+                y->dimensions() == v_dims && new_state->dimensions() == dims && args.size() == 4,
+            otherwise);
+    DeltaRule d{};
+    d.batch = dims[0], d.tokens = v_dims[1], d.heads = dims[1], d.keys = dims[2],
+    d.values = dims[3];
+    d.state = state.typed_data(), d.v = v.typed_data();
+    d.y = y->typed_data(), d.new_state = new_state->typed_data();
+    Operands operands(args);
+    for (const float** x : {&d.q, &d.k}) {
+      *x = operands.Next<float>(DataType::F32, {d.batch, d.tokens, d.heads, d.keys}, otherwise);
+    }
+    for (const float** x : {&d.decay, &d.beta}) {
+      *x = operands.Next<float>(DataType::F32, {d.batch, d.tokens, d.heads}, otherwise);
+    }
+    RunDeltaRule(kernels, d);
+  });
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -346,6 +372,15 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_nearest, NearestHandler,
                                   .Ret<ffi::BufferR2<ffi::F32>>()
                                   .Attr<std::string_view>("target")
                                   .Attr<bool>("dot"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_delta_rule, DeltaRuleHandler,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::BufferR4<ffi::F32>>()
+                                  .Arg<ffi::BufferR4<ffi::F32>>()
+                                  .RemainingArgs()
+                                  .Ret<ffi::BufferR4<ffi::F32>>()
+                                  .Ret<ffi::BufferR4<ffi::F32>>()
+                                  .Attr<std::string_view>("target"));
 
 extern "C" const char* bitfold_targets() {
   static const std::string names = [] {

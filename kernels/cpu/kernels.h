@@ -13,6 +13,7 @@ namespace bitfold {
 constexpr int kMaxHead = 512;             // Attention keeps whole heads on the stack.
 constexpr int kMaxEdits = 12;             // Of attention's scores.
 constexpr int kMaxSearchDepth = 1 << 16;  // Beyond it, the screen's error could overflow.
+constexpr int kWidestStrip = 64;          // Columns of the delta rule's state that run together.
 
 enum class Rounding { kNone, kByBlock, kByRow, kWhole };  // The last are int8 codes already.
 
@@ -119,6 +120,16 @@ struct Attention {
   const float* sinks;  // Null, or [batch, heads]: one more score, of a key whose value is 0.
 };
 
+// As bitfold/ops/delta_rule.py defines it.
+struct DeltaRule {
+  const float* state;         // [batch, heads, keys, values]
+  const float *q, *k;         // [batch, tokens, heads, keys]
+  const float* v;             // [batch, tokens, heads, values], like `y`.
+  const float *decay, *beta;  // [batch, tokens, heads]
+  float *y, *new_state;       // The latter may be `state`.
+  int64_t batch, tokens, heads, keys, values;
+};
+
 struct Interval {
   int64_t begin, end;
 };
@@ -182,6 +193,8 @@ struct Kernels {
   void (*prepare_codes)(const Codebook& book, const float* codes, int64_t stride, int64_t count,
                         int64_t tile);
   void (*search)(const Codebook& book, const Queries& queries);
+  // Runs one head over one token or more. For more, `strip` is scratch: [keys, kWidestStrip].
+  void (*run_delta_head)(const DeltaRule& rule, int64_t batch, int64_t head, float* strip);
 
   const MatrixUnit* matrix_unit = nullptr;  // For products with many rows.
 };

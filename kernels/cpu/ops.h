@@ -49,6 +49,8 @@ void Lookup(const Kernels& kernels, const Weight& weight, const int32_t* ids, in
 
 void Attend(const Kernels& kernels, const Attention& attention);
 
+void RunDeltaRule(const Kernels& kernels, const DeltaRule& rule);
+
 struct CodeSearch {
   const float* x;      // [rows, groups, depth]
   const float* codes;  // [count, groups, depth]

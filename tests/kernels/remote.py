@@ -27,7 +27,7 @@ def item(kind, name, value):
     return header if kind == "result" else header + value.tobytes()
 
 
-def ffi_call(name, types):
+def ffi_call(name, types, input_output_aliases):
     def call(*operands, **attributes):
         def run(*operands):
             items = [item("operand", "-", np.asarray(operand)) for operand in operands]

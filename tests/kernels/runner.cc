@@ -16,7 +16,7 @@
 #include "xla/ffi/api/c_api.h"
 
 extern "C" XLA_FFI_Handler bitfold_matmul, bitfold_lookup, bitfold_attention, bitfold_nearest,
-    bitfold_depthwise, bitfold_norm;
+    bitfold_depthwise, bitfold_norm, bitfold_delta_rule;
 extern "C" const char* bitfold_targets();
 
 namespace {
@@ -92,9 +92,10 @@ int main(int argc, char** argv) {
                  attr_types.data(),         names.data(), attrs.data()};
 
   const std::map<std::string, XLA_FFI_Handler*> handlers = {
-      {"matmul", bitfold_matmul},       {"lookup", bitfold_lookup},
-      {"attention", bitfold_attention}, {"nearest", bitfold_nearest},
-      {"depthwise", bitfold_depthwise}, {"norm", bitfold_norm}};
+      {"matmul", bitfold_matmul},        {"lookup", bitfold_lookup},
+      {"attention", bitfold_attention},  {"nearest", bitfold_nearest},
+      {"depthwise", bitfold_depthwise},  {"norm", bitfold_norm},
+      {"delta_rule", bitfold_delta_rule}};
   handlers.at(argv[1])(&frame);
   for (const Item& item : items) {
     if (item.kind == "result") std::cout.write(item.bytes.data(), item.bytes.size());

@@ -13,7 +13,7 @@ from bitfold.ops.backends import cpu
 
 HERE = pathlib.Path(__file__).parent
 ROOT = HERE.parent.parent
-OPS = "matmul", "lookup", "attention", "nearest", "fused"
+OPS = "matmul", "lookup", "attention", "delta_rule", "nearest", "fused"
 SUITE = [ROOT / "tests" / "ops" / f"test_{op}.py" for op in OPS]
 SUITE += [ROOT / "tests" / "ops" / "backends" / "test_matrix_units.py"]
 

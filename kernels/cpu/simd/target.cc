@@ -3,6 +3,7 @@
 #include "attend_keys.h"
 #include "attend_tile.h"
 #include "channels.h"
+#include "delta.h"
 #include "multiply.h"
 #include "nearest.h"
 #include "norm.h"
@@ -34,6 +35,7 @@ extern const Kernels BITFOLD_TARGET = {
     AttendKeys,
     PrepareCodes,
     Search,
+    RunDeltaHead,
 };
 
 }  // namespace bitfold

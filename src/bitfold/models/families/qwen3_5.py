@@ -18,7 +18,6 @@ from bitfold.models.families.building_blocks import (
     scope,
 )
 from bitfold.models.families.capabilities import GgufHeader, GgufLayout
-from bitfold.models.families.delta_rule import delta_rule
 from bitfold.models.families.experts import Experts
 from bitfold.models.families.kv_cache import KvCache
 from bitfold.models.families.llama_base import ATTENTION, gated_mlp_shapes, read_biases
@@ -28,6 +27,7 @@ from bitfold.models.families.protocol import Positions
 from bitfold.models.families.rope import Rope
 from bitfold.models.metadata.files import CONFIG
 from bitfold.models.metadata.settings import Settings
+from bitfold.ops.delta_rule import delta_rule
 
 _DEFAULTS = {  # transformers' own.
     "head_dim": 256,

@@ -25,7 +25,7 @@ from bitfold.ops.windows import Window, Windows
 
 _MODULE = "bitfold._kernels"
 # As `Op` in kernels/cpu/ffi.cc.
-_OPS = ("matmul", "lookup", "attention", "nearest", "depthwise", "norm")
+_OPS = ("matmul", "lookup", "attention", "nearest", "depthwise", "norm", "delta_rule")
 _MAX_HEAD = 512  # `kMaxHead` in kernels/cpu/kernels.h.
 _MAX_THREADS = 256
 AMX_STAND_IN = "amx-loops"  # For tests: the AMX path, with plain loops for its instructions.
@@ -234,6 +234,15 @@ def _attend(
 
 def head_obstacle(size: int) -> str | None:
     return f"heads wider than {_MAX_HEAD} have no kernel" if size > _MAX_HEAD else None
+
+
+def delta_rule(
+    instruction_set: str, state: jax.Array, *per_token: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    q, k, v, g, beta = per_token
+    operands, shapes = (state, v, q, k, jnp.exp(g), beta), [v.shape, state.shape]
+    y, state = call("delta_rule", instruction_set, shapes, *operands, in_place={0: 1})
+    return y, state
 
 
 def nearest(instruction_set: str, metric: str, x: jax.Array, codes: jax.Array) -> Matches:

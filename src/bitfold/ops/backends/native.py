@@ -43,10 +43,19 @@ def format_obstacle(format: Format) -> str | None:
     return None if is_readable else f"the kernels need groups that are a multiple of {BLOCK}"
 
 
-def call(name: str, shapes: Sequence[Any], *operands: Any, **attributes: Any) -> list[jax.Array]:
-    """Calls a handler whose results have the given shapes. A bare shape means float32."""
+def call(
+    name: str,
+    shapes: Sequence[Any],
+    *operands: Any,
+    in_place: Any = None,
+    **attributes: Any,
+) -> list[jax.Array]:
+    """Calls a handler whose results have the given shapes. A bare shape means float32.
+
+    `in_place` maps an operand's index to that of the result which takes over its memory.
+    """
     types = [jax.ShapeDtypeStruct(s, np.float32) if isinstance(s, tuple) else s for s in shapes]
-    results = jax.ffi.ffi_call(name, types)(*operands, **attributes)
+    results = jax.ffi.ffi_call(name, types, input_output_aliases=in_place)(*operands, **attributes)
     # Inside shard_map, a foreign call forgets which mesh axes its operands vary over.
     varying = frozenset().union(*(varying_axes(jax.typeof(operand)) for operand in operands))
     return [vary_over(y, varying) for y in results]

@@ -12,7 +12,7 @@ from bitfold._compat.tracers import exporting
 from bitfold.caller import warn
 from bitfold.formats import BLOCK, Format
 from bitfold.formats.levels import LEVEL_SETS
-from bitfold.ops.backends import cpu, cuda, native, reference
+from bitfold.ops.backends import cpu, cuda, delta_chunks, native, reference
 
 _NOT_BUILT = (
     "bitfold was installed without its kernels, so it is on the slow path: models are smaller, but "
@@ -61,6 +61,7 @@ REFERENCE = Backend(
         "depthwise": Kernel(reference.depthwise),
         "normalize": Kernel(reference.normalize),
         "edited_attention": Kernel(reference.edited_attention),
+        "delta_rule": Kernel(delta_chunks.delta_rule),
     },
     _int8_on_a_cpu,
 )
@@ -91,6 +92,7 @@ def _cpu(instruction_set: str) -> Backend:
         "depthwise": Kernel(on_this_set(cpu.depthwise)),
         "normalize": Kernel(on_this_set(cpu.normalize)),
         "edited_attention": Kernel(on_this_set(cpu.edited_attention), cpu.head_obstacle),
+        "delta_rule": Kernel(on_this_set(cpu.delta_rule)),
     }
     return Backend(instruction_set, kernels, _int8_on_a_cpu)
 

@@ -1,15 +1,11 @@
-"""The gated delta rule (Yang et al., 2024): attention whose state is one matrix for each head.
-
-For each token, the state `S` `[keys, values]` decays, and then moves `beta` of the way to giving
-`v` for `k`. The result is what it gives for `q`:
-
-    S *= exp(g);  S += outer(k, beta * (v - k @ S));  y = q @ S
-"""
+"""The definition of `ops.delta_rule` in plain JAX, which takes a chunk of tokens at a time."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+from bitfold.formats.layout import ceil_div
 
 _CHUNK = 32  # Tokens whose updates are found together.
 
@@ -17,10 +13,6 @@ _CHUNK = 32  # Tokens whose updates are found together.
 def delta_rule(
     state: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, g: jax.Array, beta: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the results `[B, T, heads, values]` and the new `state` `[B, heads, keys, values]`.
-
-    The other arguments start with `[B, T, heads]`. With `g` and `beta` 0, the state stays.
-    """
     tokens = q.shape[1]
     if tokens == 1:
         y, state = _one_token(state, *(x[:, 0] for x in (q, k, v, g, beta)))
@@ -28,7 +20,7 @@ def delta_rule(
 
     def in_chunks(x: jax.Array) -> jax.Array:
         """Gives `[chunks, B, heads, _CHUNK, ...]`."""
-        chunks = (tokens + _CHUNK - 1) // _CHUNK
+        chunks = ceil_div(tokens, _CHUNK)
         x = jnp.pad(x, [(0, 0), (0, chunks * _CHUNK - tokens)] + [(0, 0)] * (x.ndim - 2))
         return jnp.moveaxis(x.reshape(x.shape[0], chunks, _CHUNK, *x.shape[2:]), (1, 2), (0, 3))
 

@@ -1,0 +1,56 @@
+"""The gated delta rule (Yang et al., 2024): attention whose state is one matrix for each head.
+
+For each token, the state `S` `[keys, values]` decays, and then moves `beta` of the way to giving
+`v` for `k`. The result is what it gives for `q`:
+
+    S *= exp(g);  S += outer(k, beta * (v - k @ S));  y = q @ S
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from bitfold import meshes
+from bitfold._compat.partitioning import partitioned
+from bitfold.ops.backends import delta_chunks
+from bitfold.ops.backends.table import REFERENCE, Backend, choose
+from bitfold.ops.batching import batch_all, merge_leading
+
+_BY_TOKEN, _STATE = PartitionSpec("batch", None, "head"), PartitionSpec("batch", "head")
+_LABELS = (_STATE, *[_BY_TOKEN] * 5), (_BY_TOKEN, _STATE)
+
+
+def delta_rule(
+    state: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, g: jax.Array, beta: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the results `[B, T, heads, values]` and the new `state` `[B, heads, keys, values]`.
+
+    The other arguments start with `[B, T, heads]`. With `g` and `beta` 0, the state stays.
+    """
+    operands = [jnp.asarray(x, jnp.float32) for x in (state, q, k, v, g, beta)]
+    if (backend := choose("delta_rule", None)) is REFERENCE:
+        return delta_chunks.delta_rule(*operands)
+    specs = tuple(PartitionSpec(*meshes.axes_of(x)) for x in (v, state))
+    return meshes.automatically(functools.partial(_on_kernel, backend), specs, *operands)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _on_kernel(backend: Backend, *operands: jax.Array) -> tuple[jax.Array, jax.Array]:
+    @jax.custom_batching.custom_vmap
+    def call(*operands: jax.Array) -> Any:
+        return partitioned(backend.kernels["delta_rule"].run, operands, lambda: _LABELS)
+
+    @call.def_vmap
+    def _(size: int, batched: Any, *operands: jax.Array) -> Any:
+        merged = map(merge_leading, batch_all(size, list(operands), batched))
+        return tuple(x.reshape(size, -1, *x.shape[1:]) for x in call(*merged)), (True, True)
+
+    return call(*operands)
+
+
+@_on_kernel.defjvp
+def _on_kernel_jvp(backend: Backend, primals: Any, tangents: Any) -> Any:
+    return jax.jvp(delta_chunks.delta_rule, primals, tangents)
