@@ -100,9 +100,8 @@ def _hidden_states(
     inputs, updated = config.layer_inputs(params, ids, x), []
     for index, first in enumerate(firsts):
         own, before = scope(params, config.layer_prefix(index)), state and state[index]
-        x, after = _block(
-            config, first, own, x, before, by_kind[first]._replace(inputs=inputs[index])
-        )
+        positions = by_kind[first]._replace(inputs=inputs[index])
+        x, after = _block(config, first, own, x, before, positions)
         updated.append(after)
     return config.final_norm(params, x), updated
 

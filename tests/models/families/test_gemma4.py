@@ -73,4 +73,5 @@ def test_calibration_reaches_shared_keys_and_per_layer_embeddings(tmp_path):
         for lm in (models.quantize(folder, "int4"), small)
     )
     assert small.bits_per_weight <= 5 and better.kl < plain.kl
-    assert isinstance(small.params[TABLE], bitfold.QArray) and not small.notes
+    assert isinstance(small.params[TABLE], bitfold.QArray)
+    assert dict(small.notes).keys() == {*small.config.float_matrices}  # None saw too little data.

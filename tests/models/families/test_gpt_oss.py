@@ -51,6 +51,7 @@ def folders(tmp_path_factory):
             tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
 
     edit_tensors(write(root / "float", "gpt_oss"), replace)
+    edit_json(root / "float" / "config.json", swiglu_limit=7.0)
     edit_tensors(shutil.copytree(root / "float", root / "mxfp4"), pack)
     edit_json(root / "mxfp4" / "config.json", ["rope_parameters", "swiglu_alpha"], **PUBLISHED)
     return root / "mxfp4", root / "float"
@@ -79,6 +80,16 @@ def test_quantizing_keeps_the_experts_and_packs_the_rest(folders, format, tmp_pa
     assert (
         np.median(abs(small(ids) - expected)) < (0.05 if format == "int8" else 0.2) * expected.std()
     )
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:llama.cpp ignores YaRN")
+def test_mxfp4_experts_go_through_gguf_as_they_are(folders, tmp_path):
+    models.export_gguf(tmp_path / "m.gguf", folders[0])
+    again, original = models.load(tmp_path / "m.gguf"), models.load(folders[1])
+    for name in (LAYER + GATE_UP, LAYER + DOWN):
+        assert str(again.params[name].format) == "mxfp4"
+        np.testing.assert_array_equal(again.params[name].dequantize(), original.params[name])
 
 
 @pytest.mark.parametrize(

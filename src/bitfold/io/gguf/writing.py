@@ -32,26 +32,32 @@ _FILE_TYPES = {
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """A vector, an `[inputs, outputs]` matrix or a stack of them, to be written.
+    """A vector, an `[inputs, outputs]` matrix or a stack of them, to be written under `name`.
 
     Attributes:
-      names: those of the file's tensors that share its outputs equally, in turn.
       source: what errors call it.
       order: the index in `weight` of each output in the file.
       float_type: its type if it is not packed.
+      further_names: those of more tensors in the file, which share its outputs equally, in turn.
     """
 
-    names: tuple[str, ...]
+    name: str
     source: str
     weight: QArray | jax.Array | np.ndarray
     order: np.ndarray | None = None
     float_type: Type = Type.F32
+    further_names: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.name, *self.further_names
 
     @property
     def shape(self) -> tuple[int, ...]:
         """Of each part in the file, where outputs come before inputs."""
         *others, outputs = self.weight.shape
-        return *others[:-1], outputs // len(self.names), *others[-1:]
+        count = outputs if self.order is None else len(self.order)
+        return *others[:-1], count // len(self.names), *others[-1:]
 
 
 def write_gguf(

@@ -37,7 +37,9 @@ def check_choices(target: str, lm: LanguageModel, choices: Choices) -> None:
 def allocate(
     target: str, budget: Budget, lm: LanguageModel, plan: Plan, activations: str | None
 ) -> BitAllocation:
-    widened, others = _widened(target, lm), (*lm.config.embeddings[1:], *lm.config.float_matrices)
+    config, widened = lm.config, _widened(target, lm)
+    small_tables = (name for name in config.embeddings if name not in config.vocabulary_matrices)
+    others = *small_tables, *config.float_matrices
     odd = [
         name
         for name, (w, _) in plan.targets.items()

@@ -52,6 +52,7 @@ class SupportsGguf(DecoderFamily):
 
     gguf_architecture: ClassVar[str]
     gguf_has_experts: ClassVar[bool] = False  # Llama and Mixtral share an architecture.
+    gguf_may_have_experts: ClassVar[bool] = False  # It reads files with and without them.
 
     @abc.abstractmethod
     def gguf_obstacle(self) -> str | None:
@@ -68,6 +69,10 @@ class SupportsGguf(DecoderFamily):
     def gguf_extra_tensors(self) -> dict[str, np.ndarray]:
         """Returns the settings that GGUF holds as tensors."""
         return {}
+
+    def gguf_ignores(self, name: str) -> bool:
+        """Whether a file may have this tensor beside the weights."""
+        return name in self.gguf_extra_tensors()
 
     def gguf_layout(self, name: str, shape: tuple[int, ...]) -> GgufLayout:
         """Says how a tensor of `body_shapes` lies. A block's is named as `block` knows it."""

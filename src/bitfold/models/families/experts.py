@@ -40,7 +40,8 @@ class Experts:
     ) -> "Experts":
         """`size` and `chosen` are those fields' keys. The count has either of two."""
         count = "num_local_experts" if settings.has("num_local_experts") else "num_experts"
-        experts = Experts(*map(settings.size, (count, chosen, size)), normalized)
+        met = settings.size(chosen)
+        experts = Experts(settings.size(count), met, settings.size(size), normalized)
         if experts.chosen > experts.count:
             raise ValueError(f"{CONFIG} has a {chosen} above {count}. Correct it.")
         settings.ignore("num_experts router_aux_loss_coef router_jitter_noise")

@@ -2,11 +2,12 @@
 
 import dataclasses
 import re
-from collections.abc import Hashable, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from bitfold.models.families.building_blocks import (
     ACTIVATIONS,
@@ -16,6 +17,7 @@ from bitfold.models.families.building_blocks import (
     linear,
     unit_rms,
 )
+from bitfold.models.families.capabilities import GgufHeader, GgufLayout
 from bitfold.models.families.experts import (
     DOWN,
     GATE_UP,
@@ -24,6 +26,7 @@ from bitfold.models.families.experts import (
     gated_halves,
     stack_experts,
 )
+from bitfold.models.families.gemma3 import PERIOD, SOFT_CAP, Gemma
 from bitfold.models.families.kv_cache import (
     History,
     KvCache,
@@ -34,14 +37,12 @@ from bitfold.models.families.kv_cache import (
 from bitfold.models.families.llama_base import (
     ATTENTION,
     MLP,
-    LlamaBase,
     gated_mlp_shapes,
-    read_biases,
-    read_sizes,
     read_windows,
 )
+from bitfold.models.families.llama_like import DIVISORS, all_but_every, share_of, windows_to_gguf
 from bitfold.models.families.protocol import Positions, Sublayer
-from bitfold.models.families.rope import Rope, Rotation, read_ropes
+from bitfold.models.families.rope import Rope, read_ropes
 from bitfold.models.metadata.files import CONFIG
 from bitfold.models.metadata.settings import Settings
 
@@ -53,6 +54,13 @@ _EXPERT_NORMS = (
     "post_feedforward_layernorm_2",
 )
 _FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25}
+_GGUF_NAMES = {  # Those that the gguf package does not translate.
+    "layer_scalar": "layer_output_scale.weight",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+}
+_BY_LAYER = "attention.head_count_kv", "feed_forward_length"
+_STILL = 1e30  # GGUF's divisor for a pair that RoPE does not turn.
 
 
 class Heads(NamedTuple):
@@ -60,11 +68,10 @@ class Heads(NamedTuple):
 
     size: int
     kv_heads: int
-    rope: Rope
     keys_are_values: bool = False  # One projection makes both. Their norms still differ.
 
 
-class Stream(NamedTuple):
+class Relay(NamedTuple):
     """What a layer hands on: with the hidden states, the keys and values that later ones share."""
 
     hidden: jax.Array
@@ -72,8 +79,8 @@ class Stream(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Gemma4(LlamaBase):
-    """Its `head_size`, `kv_heads` and `rope` are those of the sliding layers.
+class Gemma4(Gemma):
+    """Its `head_size` and `kv_heads` are those of the sliding layers.
 
     Attributes:
       sharing_layers: So many at the end have the keys and values of the last earlier one of their
@@ -97,43 +104,30 @@ class Gemma4(LlamaBase):
         "sliding_window": 512,
         "vocab_size": 262144,
     }
-    block_norms = (
-        "input_layernorm",
-        "post_attention_layernorm",
-        "pre_feedforward_layernorm",
-        "post_feedforward_layernorm",
-    )
     sublayers = ATTENTION, MLP, Sublayer((GATE_UP,), DOWN)
-    fits_float16 = False
+    gguf_architecture = "gemma4"
+    gguf_may_have_experts = True
+    gguf_rope_kinds = "default", "proportional"
 
     @classmethod
-    def read(cls, settings: Settings) -> Self:
-        settings = settings.with_defaults(cls.defaults)
+    def _read_fields(cls, settings: Settings) -> dict[str, Any]:
         settings.require("use_bidirectional_attention", "vision")  # Which leaves text causal.
-        sizes, cap = read_sizes(settings), "final_logit_softcapping"
-        slides = [(index + 1) % 6 > 0 for index in range(sizes["layers"])]
-        windows = *read_windows(settings, slides)[:-1], None  # As transformers forces it.
-        rope, full_heads = _read_heads(settings, sizes, windows)
-        experts = None
+        fields = super()._read_fields(settings)
+        given = read_windows(settings, all_but_every(PERIOD, fields["layers"]))
+        windows, experts = (*given[:-1], None), None  # transformers forces the last to be full.
         if settings.get("enable_moe_block", bool, False):
             experts = Experts.read(settings, "moe_intermediate_size", chosen="top_k_experts")
         settings.ignore("expert_intermediate_size moe_intermediate_size num_experts top_k_experts")
         is_doubled = settings.get("use_double_wide_mlp", bool, False)
-        return cls(
-            **sizes,
-            **_read_layer_inputs(settings, sizes["vocabulary"]),
-            activation=settings.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh"),
-            tied=settings.get("tie_word_embeddings", bool, True),
-            soft_cap=settings.number(cap) if settings.has(cap) else None,
-            windows=windows,
-            attention_scales=(1.0,) * sizes["layers"],
-            biased=read_biases(settings, "attention_bias", ATTENTION),
-            rope=rope,
-            full_heads=full_heads,
-            sharing_layers=_read_sharing_layers(settings, windows),
-            sharing_intermediate_size=sizes["intermediate_size"] * (1 + is_doubled),
-            experts=experts,
-        )
+        return fields | {
+            **_read_heads(settings, fields, windows),
+            **_read_layer_inputs(settings, fields["vocabulary"]),
+            "windows": windows,
+            "attention_scales": (1.0,) * fields["layers"],
+            "sharing_layers": _read_sharing_layers(settings, windows),
+            "sharing_intermediate_size": fields["intermediate_size"] * (1 + is_doubled),
+            "experts": experts,
+        }
 
     @property
     def embeddings(self) -> tuple[str, ...]:
@@ -182,13 +176,10 @@ class Gemma4(LlamaBase):
     def layer_kind(self, index: int) -> Hashable:
         return self.windows[index], self._shares(index), self._is_shared(index)
 
-    def precompute(self, index: int, positions: Positions) -> Rotation:
-        return self._heads(index).rope.rotation(positions)
+    def embed(self, params: Params, ids: jax.Array, positions: jax.Array) -> Relay:
+        return Relay(super().embed(params, ids, positions), {})
 
-    def embed(self, params: Params, ids: jax.Array, positions: jax.Array) -> Stream:
-        return Stream(super().embed(params, ids, positions) * self.hidden_size**0.5, {})
-
-    def layer_inputs(self, params: Params, ids: jax.Array, x: Stream) -> list[Any]:
+    def layer_inputs(self, params: Params, ids: jax.Array, x: Relay) -> list[Any]:
         if not (size := self.layer_input_size):
             return super().layer_inputs(params, ids, x)
         by_layer = *ids.shape, self.layers, size
@@ -222,14 +213,16 @@ class Gemma4(LlamaBase):
             gate = ACTIVATIONS[self.activation](linear(params, "per_layer_input_gate", x))
             y = linear(params, "per_layer_projection", gate * positions.inputs)
             x += self._norm(params, "post_per_layer_input_norm", y)
-        return Stream(x * params["layer_scalar"][0], shared), state
+        return Relay(x * params["layer_scalar"][0], shared), state
 
     def final_norm(self, params: Params, x: Any) -> jax.Array:
         return super().final_norm(params, x.hidden)
 
     def _heads(self, index: int) -> Heads:
-        sliding = Heads(self.head_size, self.kv_heads, self.rope)
-        return sliding if self.windows[index] else self.full_heads
+        return Heads(self.head_size, self.kv_heads) if self.windows[index] else self.full_heads
+
+    def _inner_size(self, index: int) -> int:
+        return self.sharing_intermediate_size if self._shares(index) else self.intermediate_size
 
     def _shares(self, index: int) -> bool:
         return index >= self.layers - self.sharing_layers
@@ -259,7 +252,7 @@ class Gemma4(LlamaBase):
         return self._norm(params, _EXPERT_NORMS[2], y)
 
     def _attention_shapes(self, index: int) -> Shapes:
-        (size, kv_heads, _, keys_are_values), hidden = self._heads(index), self.hidden_size
+        (size, kv_heads, keys_are_values), hidden = self._heads(index), self.hidden_size
         queries = self.heads * size
         matrices: Shapes = {_QUERIES: (hidden, queries), ATTENTION.output: (queries, hidden)}
         norms: Shapes = {"self_attn.q_norm.weight": (size,)}
@@ -271,8 +264,7 @@ class Gemma4(LlamaBase):
 
     def _mlp_shapes(self, index: int) -> Shapes:
         hidden, size = self.hidden_size, self.layer_input_size
-        inner = self.sharing_intermediate_size if self._shares(index) else self.intermediate_size
-        shapes = self._linear_shapes(gated_mlp_shapes("mlp", hidden, inner))
+        shapes = self._linear_shapes(gated_mlp_shapes("mlp", hidden, self._inner_size(index)))
         if self.experts:
             shapes |= self.experts.shapes(hidden)
             shapes |= {f"{name}.weight": (hidden,) for name in _EXPERT_NORMS}
@@ -284,6 +276,79 @@ class Gemma4(LlamaBase):
                 "post_per_layer_input_norm.weight": (hidden,),
             }
         return shapes | {"layer_scalar": (1,)}
+
+    def gguf_obstacle(self) -> str | None:
+        own = self.windows[: self.layers - self.sharing_layers]
+        if len(own) < 2 or (self.sharing_layers and (not own[-2] or own[-1])):
+            return "its layer_types: llama.cpp shares the keys of a sliding and then a full layer"
+        if self.layer_input_vocabulary not in (0, self.vocabulary):
+            return "a vocab_size_per_layer_input of its own: llama.cpp has no setting for it"
+        return super().gguf_obstacle()
+
+    def to_gguf(self) -> GgufHeader:
+        layers = range(self.layers)
+        header = super().to_gguf() | windows_to_gguf(self.windows, None)
+        for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+            header |= {key: self.full_heads.size, f"{key}_swa": self.head_size}
+        if experts := self.experts:
+            header |= {"expert_count": experts.count, "expert_used_count": experts.chosen}
+            header["expert_feed_forward_length"] = experts.size
+        return header | {
+            "attention.head_count_kv": [self._heads(index).kv_heads for index in layers],
+            "attention.shared_kv_layers": self.sharing_layers,
+            "embedding_length_per_layer_input": self.layer_input_size,
+            "feed_forward_length": [self._inner_size(index) for index in layers],
+            SOFT_CAP: self.soft_cap or 0.0,
+        }
+
+    def gguf_extra_tensors(self) -> dict[str, np.ndarray]:
+        return {DIVISORS: np.minimum(self.rope.divisors, _STILL).astype(np.float32)}
+
+    def gguf_ignores(self, name: str) -> bool:
+        match = re.fullmatch(r"blk\.(\d{1,9})\.attn_(k|v|k_norm)\.weight", name)
+        return self._shares(int(match[1])) if match else super().gguf_ignores(name)
+
+    def gguf_layout(self, name: str, shape: tuple[int, ...]) -> GgufLayout:
+        return GgufLayout((_GGUF_NAMES[name],) if name in _GGUF_NAMES else ())
+
+    @classmethod
+    def from_gguf(cls, header: Settings, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        layers = header.layer_count("block_count")
+        by_layer = {key: _for_each_layer(header, key, layers) for key in _BY_LAYER}
+        last = {key: sizes[-1] for key, sizes in by_layer.items()}
+        given = {SOFT_CAP: 30.0} | header.values | last  # That is llama.cpp's default.
+        values = super().from_gguf(dataclasses.replace(header, values=given), tensors)
+        size, types = header.size("attention.key_length_swa"), values["layer_types"]
+        header.require("attention.value_length_swa", size)
+        header.require("rope.dimension_count_swa", size)
+        if len(types) != layers or types[-1] != "full_attention":
+            raise ValueError(f"It needs a pattern of {layers} windows that ends in a full layer.")
+        full = [index for index, each in enumerate(types) if each == "full_attention"]
+        (kv_heads, inner), ropes = by_layer.values(), values["rope_parameters"]
+        ropes["full_attention"] = _as_proportional(ropes["full_attention"])
+        changes = {"head_dim": values["head_dim"], "num_key_value_heads": kv_heads[-1]}
+        has_keys, has_values = (f"blk.{full[0]}.attn_{x}.weight" in tensors for x in "kv")
+        # Any other sizes that differ by layer show in the tensors' shapes.
+        values |= {
+            "head_dim": size,
+            "num_key_value_heads": kv_heads[min({*range(layers)} - {*full}, default=0)],
+            "per_layer_config": dict.fromkeys(map(str, full), changes),
+            "attention_k_eq_v": has_keys and not has_values,
+            "num_kv_shared_layers": header.get("attention.shared_kv_layers", int, 0),
+            "intermediate_size": inner[0],
+            "use_double_wide_mlp": inner[-1] != inner[0],
+            "hidden_size_per_layer_input": header.get("embedding_length_per_layer_input", int, 0),
+            "vocab_size_per_layer_input": len(tensors["token_embd.weight"].rows),
+        }
+        header.ignore("expert_feed_forward_length")
+        if header.get("expert_count", int, 0) <= 0:
+            return values
+        return values | {
+            "enable_moe_block": True,
+            "num_experts": header.size("expert_count"),
+            "top_k_experts": header.size("expert_used_count"),
+            "moe_intermediate_size": header.size("expert_feed_forward_length"),
+        }
 
 
 class Gemma4Unified(Gemma4):
@@ -298,8 +363,7 @@ class Gemma4Unified(Gemma4):
 
 def _read_heads(
     settings: Settings, sizes: dict[str, Any], windows: Sequence[int | None]
-) -> tuple[Rope, Heads]:
-    """Returns the sliding layers' RoPE, and the heads of the others."""
+) -> dict[str, Any]:
     keys_are_values = settings.get("attention_k_eq_v", bool, False)
     size = settings.size("global_head_dim", 512)
     kv_heads = settings.size("num_global_key_value_heads", sizes["kv_heads"])
@@ -317,11 +381,8 @@ def _read_heads(
     head_sizes = {"sliding_attention": sizes["head_size"], "full_attention": size}
     usual: dict[str, Any] = {"sliding_attention": (1e4, {}), "full_attention": (1e6, {})}
     sliding, full = read_ropes(settings, head_sizes, usual)
-    if sliding.context or full.context:
-        raise ValueError(
-            f"{CONFIG} has a dynamic or longrope RoPE, which Gemma 4 does not support."
-        )
-    return sliding, Heads(size, kv_heads, full, keys_are_values)
+    heads = Heads(size, kv_heads, keys_are_values)
+    return {"local_rope": sliding, "rope": full, "full_heads": heads}
 
 
 def _changes_of_full_layers(by_layer: dict[str, Any], windows: Sequence[int | None]) -> Settings:
@@ -354,3 +415,23 @@ def _read_layer_inputs(settings: Settings, vocabulary: int) -> dict[str, Any]:
     if (entries := settings.size(vocabulary_key, 262144)) < vocabulary:
         raise ValueError(f"{CONFIG} has a {vocabulary_key} below its vocab_size. Correct it.")
     return {"layer_input_size": settings.size(size_key), "layer_input_vocabulary": entries}
+
+
+def _for_each_layer(header: Settings, key: str, layers: int) -> tuple[int, ...]:
+    """Reads a size of which GGUF has one for all layers, or one for each."""
+    value = header.get(key, (int, np.ndarray))
+    sizes = [value] * layers if isinstance(value, int) else value.tolist()
+    if len(sizes) != layers:
+        raise ValueError(f"It has {layers} layers, but {len(sizes)} of their {key}.")
+    return Settings({key: sizes}, header.file).sizes(key)
+
+
+def _as_proportional(rope: dict[str, Any]) -> dict[str, Any]:
+    """Returns the settings of a RoPE from GGUF's divisors, in their usual form if they have it."""
+    divisors = rope.get("short_factor", [])
+    turned = [each for each in divisors if each < _STILL / 2]
+    if len(set(turned)) != 1 or divisors[: len(turned)] != turned:
+        return rope
+    share = share_of(2 * len(divisors), 2 * len(turned))
+    own = {"partial_rotary_factor": share, "factor": turned[0], "rope_theta": rope["rope_theta"]}
+    return _FULL_ROPE | own

@@ -1,22 +1,25 @@
 """gpt-oss (OpenAI, 2025): attention sinks, a window in every other layer, and biased experts."""
 
 import dataclasses
-from typing import Self
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from bitfold.caller import warn
 from bitfold.models.families.building_blocks import Params, Shapes
+from bitfold.models.families.capabilities import GgufHeader, GgufLayout
 from bitfold.models.families.experts import BIAS, DOWN, GATE_UP, Experts
 from bitfold.models.families.llama_base import (
     ATTENTION,
     SINKS,
     read_biases,
-    read_sizes,
     read_windows,
 )
-from bitfold.models.families.mixtures import Mixture
-from bitfold.models.families.rope import Rope
+from bitfold.models.families.llama_like import all_but_every, windows_from_gguf, windows_to_gguf
+from bitfold.models.families.mixtures import LlamaLikeMixture
 from bitfold.models.metadata.settings import Settings
 
 _DEFAULTS = {  # transformers' own.
@@ -35,34 +38,43 @@ _DEFAULTS = {  # transformers' own.
     "rope_theta": 150000.0,
     "sliding_window": 128,
 }
+_PERIOD = 2  # Usually, every second layer has no window.
+_SWIGLU = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}  # By default, and always in llama.cpp.
+_ROUTER_BIAS = "mlp.gate.bias"
+_GGUF_NAMES = {
+    SINKS: ("attn_sinks.weight",),
+    _ROUTER_BIAS: ("ffn_gate_inp.bias",),
+    GATE_UP + BIAS: ("ffn_gate_exps.bias", "ffn_up_exps.bias"),
+    DOWN + BIAS: ("ffn_down_exps.bias",),
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GptOss(Mixture):
+class GptOss(LlamaLikeMixture):
     """Its stacks of experts are stored inputs first, and each gate lies before its value."""
 
     swiglu_alpha: float
     swiglu_limit: float
+    defaults = _DEFAULTS
     fits_float16 = False
+    gguf_architecture = "gpt-oss"
+    gguf_rope_kinds = "default", "linear", "yarn"
+    gguf_interleaves_heads = False
+    gguf_holds_windows = True
 
     @classmethod
-    def read(cls, settings: Settings) -> Self:
-        settings = settings.with_defaults(_DEFAULTS)
+    def _read_fields(cls, settings: Settings) -> dict[str, Any]:
         settings.require("hidden_act", "silu")
         settings.ignore("experts_per_token initial_context_length")  # Copies, for OpenAI's code.
-        sizes = read_sizes(settings)
-        return cls(
-            **sizes,
-            activation="silu",
-            tied=settings.get("tie_word_embeddings", bool, False),
-            windows=read_windows(settings, [index % 2 == 0 for index in range(sizes["layers"])]),
-            rope=Rope.read(settings, sizes["head_size"]),
-            attention_scales=(sizes["head_size"] ** -0.5,) * sizes["layers"],
-            biased=read_biases(settings, "attention_bias", ATTENTION),
-            experts=Experts.read(settings, "intermediate_size"),
-            swiglu_alpha=settings.number("swiglu_alpha", 1.702),
-            swiglu_limit=settings.number("swiglu_limit", 7.0),
-        )
+        return super()._read_fields(settings) | {
+            **{key: settings.number(key, usual) for key, usual in _SWIGLU.items()},
+            "biased": read_biases(settings, "attention_bias", ATTENTION),
+            "experts": Experts.read(settings, "intermediate_size"),
+        }
+
+    @staticmethod
+    def _read_windows(settings: Settings, layers: int) -> tuple[int | None, ...]:
+        return read_windows(settings, all_but_every(_PERIOD, layers))
 
     @property
     def float_matrices(self) -> tuple[str, ...]:
@@ -80,7 +92,7 @@ class GptOss(Mixture):
     def _mlp_shapes(self, index: int) -> Shapes:
         shapes, count = super()._mlp_shapes(index), self.experts.count
         biases: Shapes = {name + BIAS: (count, shapes[name][-1]) for name in (GATE_UP, DOWN)}
-        return shapes | biases | {"mlp.gate.bias": (count,)}
+        return shapes | biases | {_ROUTER_BIAS: (count,)}
 
     def _feed_forward(self, params: Params, h: jax.Array) -> jax.Array:
         return self.experts.mix(params, h, *self.experts.route(params, h), self._clamped_swiglu)
@@ -89,3 +101,32 @@ class GptOss(Mixture):
         limit = self.swiglu_limit
         gate, up = jnp.minimum(y[:, ::2], limit), jnp.clip(y[:, 1::2], -limit, limit)
         return gate * jax.nn.sigmoid(self.swiglu_alpha * gate) * (up + 1)
+
+    def gguf_obstacle(self) -> str | None:
+        if self.tied or not self.biased or any(getattr(self, k) != _SWIGLU[k] for k in _SWIGLU):
+            return (
+                "a tied head, no attention_bias, or a swiglu_alpha or swiglu_limit of its own: "
+                "llama.cpp has no setting for them"
+            )
+        return super().gguf_obstacle()
+
+    def to_gguf(self) -> GgufHeader:
+        if self.rope.yarn and not self.rope.yarn.truncates:
+            warn("llama.cpp ignores YaRN's truncate = false, so its angles differ a little.")
+        size: GgufHeader = {"expert_feed_forward_length": self.experts.size}
+        return super().to_gguf() | windows_to_gguf(self.windows, _PERIOD) | size
+
+    def gguf_layout(self, name: str, shape: tuple[int, ...]) -> GgufLayout:
+        gates_first = np.arange(shape[-1]).reshape(-1, 2).T.ravel() if GATE_UP in name else None
+        untransposed = (np.asarray, np.asarray) if name.endswith(BIAS) else None
+        return GgufLayout(_GGUF_NAMES.get(name, ()), gates_first, conversions=untransposed)
+
+    @classmethod
+    def from_gguf(cls, header: Settings, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        values = super().from_gguf(header, tensors)
+        # Older files do not say, and the published models do not truncate.
+        truncates = header.get("rope.scaling.yarn_truncate", bool, False)
+        if values["rope_parameters"]["rope_type"] == "yarn":
+            values["rope_parameters"]["truncate"] = truncates
+        size = {"intermediate_size": header.size("expert_feed_forward_length")}
+        return values | windows_from_gguf(header, values["num_hidden_layers"], _PERIOD) | size

@@ -27,7 +27,7 @@ class LlamaBase(TransformerDecoder):
     normalizes_heads: ClassVar[bool] = False  # Queries and keys have a norm before RoPE.
     norms_add_one: ClassVar[bool] = False  # The checkpoint holds each norm's weight less 1.
     keeps_tokenizer_file: ClassVar[bool] = False  # transformers takes its tokenizer.json as it is.
-    sublayers = ATTENTION, MLP
+    sublayers: ClassVar[tuple[Sublayer, ...]] = ATTENTION, MLP
 
     def __post_init__(self) -> None:
         if self.rope.context and self.rope.growth:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -14,7 +14,8 @@ from bitfold.models.families.llama_base import ATTENTION, MLP, LlamaBase, read_b
 from bitfold.models.families.rope import Rope
 from bitfold.models.metadata.settings import Settings
 
-_DIVISORS = "rope_freqs.weight"  # GGUF's tensor for the kinds of RoPE below.
+_WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
+DIVISORS = "rope_freqs.weight"  # GGUF's tensor for the kinds of RoPE below.
 _BY_FREQUENCY = "llama3", "longrope"
 
 
@@ -60,8 +61,9 @@ class LlamaLike(LlamaBase, SupportsGguf):
         return in_attention + read_biases(settings, "mlp_bias", MLP)
 
     def gguf_obstacle(self) -> str | None:
-        if self.rope.kind not in self.gguf_rope_kinds or self.rope.amplitude != 1:
-            held = f"{', '.join(self.gguf_rope_kinds)}, with no attention_factor"
+        is_usual = self.rope.yarn if self.rope.kind == "yarn" else self.rope.amplitude == 1
+        if self.rope.kind not in self.gguf_rope_kinds or not is_usual:
+            held = f"{', '.join(self.gguf_rope_kinds)}, with no attention_factor or betas"
             return f"{self.rope.kind} RoPE: the export holds {held}"
         return self._gguf_obstacle(*self.gguf_activations)
 
@@ -77,6 +79,11 @@ class LlamaLike(LlamaBase, SupportsGguf):
         }
         if self.rope.kind == "linear":
             header |= {"rope.scaling.type": "linear", "rope.scaling.factor": self.rope.divisors[0]}
+        if yarn := self.rope.yarn:
+            header["rope.scaling.type"] = "yarn"
+            header["rope.scaling.factor"] = yarn.factor
+            header["rope.scaling.original_context_length"] = yarn.original_context
+            header["rope.scaling.yarn_truncate"] = yarn.truncates
         return header
 
     def _gguf_context(self) -> int:
@@ -93,7 +100,7 @@ class LlamaLike(LlamaBase, SupportsGguf):
 
     def gguf_extra_tensors(self) -> dict[str, np.ndarray]:
         has_divisors = self.rope.kind in _BY_FREQUENCY
-        return {_DIVISORS: np.array(self.rope.divisors, np.float32)} if has_divisors else {}
+        return {DIVISORS: np.array(self.rope.divisors, np.float32)} if has_divisors else {}
 
     def gguf_layout(self, name: str, shape: tuple[int, ...]) -> GgufLayout:
         if self.norms_add_one and name.endswith("norm.weight"):
@@ -113,9 +120,7 @@ class LlamaLike(LlamaBase, SupportsGguf):
         if turned != head_size:
             if not cls.rope_may_be_partial:
                 raise ValueError("Its RoPE turns only a part of each head, which is not supported.")
-            share = turned / head_size  # Readers round its product with the head's size down.
-            is_short = share * head_size < turned
-            rope["partial_rotary_factor"] = math.nextafter(share, 1) if is_short else share
+            rope["partial_rotary_factor"] = share_of(head_size, turned)
         return {
             "architectures": [f"{cls.__name__}ForCausalLM"],
             "hidden_size": hidden,
@@ -135,6 +140,30 @@ class LlamaLike(LlamaBase, SupportsGguf):
 def all_but_every(period: int, layers: int) -> tuple[bool, ...]:
     """Marks all layers but the last of each `period`."""
     return tuple((index + 1) % period > 0 for index in range(layers))
+
+
+def windows_to_gguf(windows: Sequence[int | None], period: int | None) -> GgufHeader:
+    """Without a pattern, llama.cpp takes all layers to slide but the last of each `period`."""
+    slides = tuple(map(bool, windows))
+    header: GgufHeader = {_WINDOW: max(window or 0 for window in windows)}
+    if not period or slides != all_but_every(period, len(windows)):
+        header[_PATTERN] = list(slides)
+    return header
+
+
+def windows_from_gguf(header: Settings, layers: int, period: int) -> dict[str, Any]:
+    slides = header.get(_PATTERN, (int, np.ndarray), period)
+    if isinstance(slides, int):  # For llama.cpp, 0 means that all layers slide.
+        slides = all_but_every(slides or layers + 1, layers)
+    window = header.get(_WINDOW, int, 0) or None
+    types = [f"{'sliding' if window and each else 'full'}_attention" for each in slides]
+    return {"sliding_window": window, "layer_types": types}
+
+
+def share_of(head_size: int, turned: int) -> float:
+    """Returns a partial_rotary_factor. Readers round its product with the head's size down."""
+    share = turned / head_size
+    return math.nextafter(share, 1) if share * head_size < turned else share
 
 
 def read_divisors(tensors: Mapping[str, Any], name: str, pairs: int) -> list[float]:
@@ -157,13 +186,13 @@ def _rope_from_gguf(header: Settings, tensors: Mapping[str, Any], pairs: int) ->
     kind = "default" if kind == "none" or factor == 1 else kind
     context = header.size("rope.scaling.original_context_length", header.size("context_length"))
     rope: dict[str, Any] = {"rope_type": kind, "rope_theta": header.number("rope.freq_base", 1e4)}
-    if _DIVISORS not in tensors:
+    if DIVISORS not in tensors:
         rope |= {} if kind == "default" else {"factor": factor}
         return rope | ({"original_max_position_embeddings": context} if kind == "yarn" else {})
     if kind != "default":
-        raise ValueError(f"It has {_DIVISORS} beside {kind} scaling, which is not supported.")
+        raise ValueError(f"It has {DIVISORS} beside {kind} scaling, which is not supported.")
     # Llama 3's scaling comes as a divisor for each frequency, which is what longrope can state.
-    factors = read_divisors(tensors, _DIVISORS, pairs)
+    factors = read_divisors(tensors, DIVISORS, pairs)
     return rope | {
         "rope_type": "longrope",
         "short_factor": factors,

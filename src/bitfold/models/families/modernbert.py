@@ -15,6 +15,7 @@ from bitfold.models.families.building_blocks import (
     embed,
     layer_norm,
     linear,
+    positions_of,
     scope,
 )
 from bitfold.models.families.protocol import Positions, TextEncoderFamily

@@ -212,7 +212,7 @@ class DecoderFamily(Family):
 
     @property
     def block_input_size(self) -> int:
-        """The most numbers that a token has in a block's `x` and `inputs`. Calibration keeps them."""
+        """The most numbers that a token has in a block's `x` and `inputs`."""
         return self.hidden_size
 
     def layer_prefix(self, index: int) -> str:

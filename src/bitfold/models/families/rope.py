@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,14 @@ _WIDEST_HEAD = 4096
 Rotation = tuple[jax.Array, jax.Array]
 
 
+class Yarn(NamedTuple):
+    """The settings of a YaRN (Peng et al., 2023) whose others are the usual ones."""
+
+    factor: float
+    original_context: int
+    truncates: bool
+
+
 @dataclasses.dataclass(frozen=True)
 class Rope:
     """Rotary positions: pair `i` of a head of size H turns by `base**(-2i/H) / divisors[i]`.
@@ -29,6 +37,7 @@ class Rope:
       context: For a kind whose angles change with the length, the most tokens before they do.
       long_divisors: LongRoPE's, for all tokens of a sequence that is longer.
       growth: Dynamic RoPE's factor, by which the base of a longer sequence grows with it.
+      yarn: What `divisors` and `amplitude` follow from, if that says it all.
     """
 
     kind: str
@@ -38,6 +47,7 @@ class Rope:
     context: int | None = None
     long_divisors: tuple[float, ...] = ()
     growth: float | None = None
+    yarn: Yarn | None = None
 
     @staticmethod
     def read(
@@ -131,9 +141,7 @@ def _read(settings: Settings, head_size: int, may_be_partial: bool, harmless: st
     if not 0 < 2 * pairs <= head_size:
         raise ValueError(f"{CONFIG} has a partial_rotary_factor that fits no head. Correct it.")
     result = _scaled_rope(rope, pairs, settings.number(key, rope.number(key, longest)), longest)
-    if (
-        is_proportional
-    ):  # The frequencies are those of a whole head, whose slowest pairs stand still.
+    if is_proportional:  # It has a whole head's frequencies, but the slowest pairs stand still.
         still = (math.inf,) * (head_size // 2 - pairs)
         result = dataclasses.replace(result, divisors=result.divisors + still)
     rope.warn_of_unknown(f"type factor finetuned mscale mscale_all_dim {harmless}")
@@ -166,22 +174,23 @@ def _scaled_rope(rope: Settings, pairs: int, context: float, longest: int) -> Ro
         return Rope(kind, base, (factor,) * pairs)
 
     # Both slow the low frequencies by `factor`, keep the high ones, and blend in between.
-    amplitude = 1.0
+    amplitude, yarn = 1.0, None
     if kind == "llama3":
         turns = context * _plain_frequencies(base, pairs) / (2 * math.pi)
         bounds = rope.number("low_freq_factor"), rope.number("high_freq_factor")
         slowed = np.interp(turns, bounds, (1, 0))
     else:
-        low, high = (
-            pairs * math.log(context / (2 * math.pi * turns), base)
-            for turns in (rope.number("beta_fast", 32), rope.number("beta_slow", 1))
-        )
-        if rope.get("truncate", bool, True):
+        bounds = rope.number("beta_fast", 32), rope.number("beta_slow", 1)
+        low, high = (pairs * math.log(context / (2 * math.pi * turns), base) for turns in bounds)
+        if truncates := rope.get("truncate", bool, True):
             low, high = math.floor(low), math.ceil(high)
         low, high = max(low, 0), min(high, 2 * pairs - 1)
         slowed = np.clip((np.arange(pairs) - low) / ((high - low) or 1e-3), 0, 1)
         amplitude = rope.number("attention_factor", _yarn_amplitude(rope, factor))
-    return Rope(kind, base, tuple((1 / (slowed / factor + 1 - slowed)).tolist()), amplitude)
+        if bounds == (32, 1) and amplitude == _yarn_amplitude(Settings({}), factor):
+            yarn = Yarn(factor, int(context), truncates)
+    divisors = tuple((1 / (slowed / factor + 1 - slowed)).tolist())
+    return Rope(kind, base, divisors, amplitude, yarn=yarn)
 
 
 def _yarn_amplitude(rope: Settings, factor: float) -> float:

@@ -179,7 +179,7 @@ class Decoder:
             if needed > capacity or (caches is self._caches and self._rows > 1):
                 capacity = max(capacity, needed)
                 caches = [join_states(self._lm, caches, self._rows, capacity, self._dtypes)]
-            for row in np.flatnonzero((to_switch == 0).any(axis=0)):
+            for row in np.flatnonzero((to_switch == 0).any(axis=0)).tolist():
                 ids = np.concatenate([self._prompts[row], *(block[:, row] for block in made)])
                 empty = initial_state(self._lm, capacity, self._dtypes)
                 caches = [with_row(caches[0], row, self._read(ids[:-1], empty, len(ids))[0])]

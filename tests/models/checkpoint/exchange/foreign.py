@@ -8,16 +8,25 @@ import safetensors.numpy
 import tokenizers
 from tokenizers import AddedToken, normalizers
 
-from ...checkpoints import edit_json, sentencepiece_tokenizer, write_checkpoint
-from ...families.test_decoders import VARIANTS
+from bitfold import models
+
+from ...checkpoints import VOCABULARY, edit_json, sentencepiece_tokenizer, write_checkpoint
+from ...families.test_decoders import VARIANTS, YARN
 
 UP = "model.layers.1.mlp.up_proj.weight"
 _SQUARE = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 _GEMMA = {"query_pre_attn_scalar": 32, "head_dim": 32, "attention_bias": False}
+_LATE_SHARING = {
+    "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+    "final_logit_softcapping": None,
+}
 # Networks that llama.cpp can run, of the families whose tensors it holds in forms of its own.
 CONVERTED = {
     "gemma3_text": VARIANTS["gemma3_text"] | _GEMMA,
     "gemma3_text-capped": VARIANTS["gemma3_text-capped-untied-bf16"] | _GEMMA,
+    "gemma4_text-sharing": VARIANTS["gemma4_text-sharing"] | {"tie_word_embeddings": True},
+    "gemma4_text-experts": VARIANTS["gemma4_text-experts"] | _LATE_SHARING,
+    "gpt_oss": VARIANTS["gpt_oss"] | {"swiglu_limit": 7.0, "rope_parameters": YARN},
     "phi3": VARIANTS["phi3-partial-longrope"] | {"original_max_position_embeddings": 256},
     "qwen3_5_text": VARIANTS["qwen3_5_text"] | _SQUARE | {"head_dim": 32},
     "qwen3_5_moe_text": VARIANTS["qwen3_5_moe_text"]
@@ -54,6 +63,24 @@ def write_piece_tokenizer(folder, style):
 def write_converted(folder, variant, **changes):
     settings = CONVERTED[variant] | {"dtype": "float16"} | changes
     return write_checkpoint(folder, variant.split("-")[0], **settings)
+
+
+def as_converted_gemma4(folder):
+    """Writes a folder, and returns a file that differs from our export as the converter's do."""
+    write_piece_tokenizer(write_converted(folder, "gemma4_text-sharing"), "gemma")
+    models.export_gguf(folder / "ours.gguf", folder)
+    merges = json.loads((folder / "tokenizer.json").read_bytes())["model"]["merges"]
+    tokens = gguf.GGUFReader(folder / "ours.gguf").fields["tokenizer.ggml.tokens"].contents()
+    keys = {
+        "gemma4.attention.head_count_kv": 2,
+        "tokenizer.ggml.model": "gemma4",
+        "tokenizer.ggml.merges": [" ".join(pair) for pair in merges],
+        "tokenizer.ggml.scores": [-1000.0] * VOCABULARY,
+        "tokenizer.ggml.tokens": [token.replace(" ", "▁") for token in tokens],
+        "tokenizer.ggml.pre": None,
+    }
+    unused = {"blk.5.attn_k_norm.weight": (np.ones(32, "f4"), gguf.GGMLQuantizationType.F32)}
+    return rewrite_gguf(folder / "ours.gguf", folder / "theirs.gguf", keys, unused)
 
 
 def words(codes, bits):

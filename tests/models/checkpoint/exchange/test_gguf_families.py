@@ -6,13 +6,22 @@ import gguf
 import jax
 import numpy as np
 import pytest
+import tokenizers
 from gguf import GGMLQuantizationType as Type
 
 import bitfold
 from bitfold import models
 
 from ...checkpoints import TEXT
-from .foreign import CONVERTED, SPECIAL_TEXTS, rewrite_gguf, write_converted, write_piece_tokenizer
+from ...families.test_decoders import YARN
+from .foreign import (
+    CONVERTED,
+    SPECIAL_TEXTS,
+    as_converted_gemma4,
+    rewrite_gguf,
+    write_converted,
+    write_piece_tokenizer,
+)
 from .test_gguf_export import read
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -153,12 +162,48 @@ def test_a_hybrid_that_cannot_be_run_is_refused(hybrid, keys, tensors, message, 
     [
         ("gemma3_text", {"query_pre_attn_scalar": 40}, "query_pre_attn_scalar"),
         ("gemma3_text", {"attention_bias": True}, "attention_bias"),
+        ("gemma4_text-sharing", {"num_kv_shared_layers": 2}, "layer_types"),
+        ("gpt_oss", {"swiglu_limit": 3.0}, "swiglu_limit"),
+        ("gpt_oss", {"rope_parameters": YARN | {"beta_fast": 16.0}}, "betas"),
         ("qwen3_5_text", {"linear_value_head_dim": 64}, "linear_value_head_dim"),
     ],
 )
 def test_what_llama_cpp_has_no_setting_for_is_refused(variant, changes, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         models.export_gguf(tmp_path / "m.gguf", write_converted(tmp_path, variant, **changes))
+
+
+def test_gemma_4_opens_as_llama_cpp_converts_it(tmp_path):
+    path = as_converted_gemma4(tmp_path)
+    ours, theirs = models.load(tmp_path), models.load(path)
+    assert_same_weights(ours, theirs)
+    assert described(theirs) == described(ours)
+    text = SPECIAL_TEXTS["gemma"] + TEXT[:200]
+    assert theirs.tokenizer.encode(text) == ours.tokenizer.encode(text)
+
+
+def test_gpt_oss_does_not_stop_at_the_end_of_a_message(folder):
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(ends := ["<|return|>", "<|call|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    models.export_gguf(folder / "a.gguf", folder)
+    ids = list(map(tokenizer.token_to_id, ends))
+    path = rewrite_gguf(
+        folder / "a.gguf", folder / "b.gguf", {"tokenizer.ggml.eos_token_id": ids[0]}
+    )
+    assert models.load(path).tokenizer.named_ids("eos_token") == ids
+
+
+def test_a_yarn_that_llama_cpp_truncates_is_kept_and_warned_of(tmp_path):
+    lm = models.load(write_converted(tmp_path, "gpt_oss", rope_parameters=None))
+    with pytest.warns(UserWarning, match="truncate = false"):
+        models.export_gguf(tmp_path / "a.gguf", lm)
+    older = {"gpt-oss.rope.scaling.yarn_truncate": None}
+    for path in (
+        tmp_path / "a.gguf",
+        rewrite_gguf(tmp_path / "a.gguf", tmp_path / "b.gguf", older),
+    ):
+        assert models.load(path).config.rope == lm.config.rope
 
 
 def test_a_window_that_llama_cpp_ignores_is_kept_and_warned_of(tmp_path):

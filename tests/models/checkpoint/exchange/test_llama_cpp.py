@@ -22,7 +22,14 @@ from ...checkpoints import (
 )
 from ...encoders.test_encoders import dequantized
 from ...families.test_decoders import VARIANTS
-from .foreign import CONVERTED, SPECIAL_TEXTS, rewrite_gguf, write_converted, write_piece_tokenizer
+from .foreign import (
+    CONVERTED,
+    SPECIAL_TEXTS,
+    as_converted_gemma4,
+    rewrite_gguf,
+    write_converted,
+    write_piece_tokenizer,
+)
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 TWINS = "int4", "int4/asym", "int5", "int8", "nl4", "mxfp4"
@@ -100,6 +107,12 @@ def test_llama_cpp_treats_added_tokens_as_gemma_and_phi_do(folder, style):
     models.export_gguf(folder / "m.gguf", folder)
     peer, text = open_in_llama_cpp(folder / "m.gguf", 64), SPECIAL_TEXTS[style] + TEXT[:200]
     assert peer.tokenize(text.encode(), special=True) == models.load(folder).tokenizer.encode(text)
+
+
+def test_we_split_text_as_llama_cpp_does_for_gemma_4(tmp_path):
+    path, text = as_converted_gemma4(tmp_path), SPECIAL_TEXTS["gemma"] + TEXT[:200]
+    ids = open_in_llama_cpp(path, 64).tokenize(text.encode(), special=True)
+    assert ids == models.load(path).tokenizer.encode(text)
 
 
 @pytest.mark.parametrize("rule", ["llama-bpe", "qwen2", "qwen35", "tekken", "gpt-4o"])

@@ -32,6 +32,7 @@ def write_model(
 
     def describe(writer: gguf.GGUFWriter) -> None:
         adders: dict[type, Any] = {
+            bool: writer.add_bool,
             int: writer.add_uint32,
             float: writer.add_float32,
             str: writer.add_string,
@@ -64,7 +65,7 @@ def _tensors(config: SupportsGguf, params: Params) -> Iterator[Tensor]:
     layouts = {config.prefix + own: x for own, x in gguf_layouts.body_layouts(config).items()}
     layouts |= {config.head: GgufLayout((gguf_layouts.HEAD,))}
     layouts |= {config.embedding: GgufLayout((gguf_layouts.EMBEDDING,))}
-    in_float32 = {*config.embeddings[1:], *config.float_matrices}
+    in_float32 = {*config.embeddings, *config.float_matrices} - {*config.vocabulary_matrices}
     for source, w in params.items():
         layout = layouts[source]
         needs_float32 = w.ndim < 2 or source in in_float32 or layout.conversions
@@ -77,12 +78,12 @@ def _tensors(config: SupportsGguf, params: Params) -> Iterator[Tensor]:
             w = w if layout.outputs is None else w[..., layout.outputs]
             for name, part in zip(layout.names, np.split(w, len(layout.names), -1), strict=True):
                 rows = layout.conversions[0](part)
-                yield Tensor((name,), source, rows.mT if rows.ndim > 1 else rows)
+                yield Tensor(name, source, rows.mT if rows.ndim > 1 else rows)
         else:
             float_type = gguf.GGMLQuantizationType["F32" if needs_float32 else "F16"]
-            yield Tensor(layout.names, source, w, layout.outputs, float_type)
+            yield Tensor(layout.names[0], source, w, layout.outputs, float_type, layout.names[1:])
     for name, values in config.gguf_extra_tensors().items():
-        yield Tensor((name,), name, values)
+        yield Tensor(name, name, values)
 
 
 def _with_inputs_reordered(source: str, w: Any, order: np.ndarray) -> Any:

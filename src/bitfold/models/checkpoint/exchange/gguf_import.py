@@ -95,7 +95,7 @@ class GgufModel:
         for name, tensor in stored.items():
             if name in tables:
                 tensors[tables[name]] = _decode(name, tensor, imported)
-            elif not name.startswith(idle) and name not in config.gguf_extra_tensors():
+            elif not name.startswith(idle) and not config.gguf_ignores(name):
                 raise ValueError(f"It has a tensor {name}, for which {config.family} has no place.")
         return tensors
 
@@ -215,6 +215,8 @@ def _config(settings: Settings, tensors: Mapping[str, Stored]) -> dict[str, Any]
         if issubclass(family := find_family(model_type), SupportsGguf):
             kinds = families.setdefault(family.gguf_architecture, {})
             kinds.setdefault(family.gguf_has_experts, (model_type, family))
+            if family.gguf_may_have_experts:
+                kinds.setdefault(True, (model_type, family))
     architecture = settings.choice("general.architecture", families)
     prefix = f"{architecture}."
     own = {k.removeprefix(prefix): v for k, v in settings.values.items() if k.startswith(prefix)}

@@ -63,7 +63,7 @@ _ID_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # llama.cpp stops at these by their spelling, so files need not name them.
 _ENDS = (
     *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"),
-    *("<end_of_turn>", "<eos>"),
+    *("<end_of_turn>", "<eos>", "<turn|>", "<|return|>", "<|call|>"),
 )
 # In a model with such a name, llama.cpp drops the spaces after all special tokens but these.
 _STRIPPING_NAMES, _NEVER_STRIPPING = ("phi-3", "phi3"), {"<unk>", "<s>", "<|endoftext|>"}
@@ -151,7 +151,7 @@ def read_vocabulary(header: Settings) -> tuple[dict[str, bytes], dict[str, Any]]
     # Unused tokens at the end only pad the table.
     used = max((id + 1 for id, kind in enumerate(kinds) if kind != TokenType.UNUSED), default=0)
     vocabulary = {token: id for id, token in enumerate(tokens[:used])}
-    is_piecewise = header.choice("tokenizer.ggml.model", ("gpt2", "llama")) == "llama"
+    is_piecewise = header.choice("tokenizer.ggml.model", ("gpt2", "llama", "gemma4")) != "gpt2"
 
     def id_of(name: str) -> int | None:
         id = header.get(f"tokenizer.ggml.{name}_token_id", int, -1)
@@ -191,7 +191,9 @@ def read_vocabulary(header: Settings) -> tuple[dict[str, bytes], dict[str, Any]]
     if template := header.get("tokenizer.chat_template", str, ""):
         settings["chat_template"] = template
     files = {TOKENIZER: backend.to_str(), "tokenizer_config.json": json.dumps(settings, indent=2)}
-    spelt = [vocabulary[token] for token in _ENDS if token in vocabulary]
+    # In gpt-oss's format, <|end|> only ends one message of an answer.
+    goes_on = {"<|end|>"} if {"<|return|>", "<|call|>"} <= vocabulary.keys() else set()
+    spelt = [vocabulary[token] for token in _ENDS if token in vocabulary and token not in goes_on]
     ends = [
         *map(id_of, ("eos", "eot", "eom")),
         *(i for i in spelt if kinds[i] == TokenType.CONTROL),
@@ -212,9 +214,7 @@ def _byte_level(header: Settings, vocabulary: dict[str, int]) -> tokenizers.Toke
     if "tokenizer.ggml.pre" not in header.values:
         raise ValueError("It is too old to say how its text is split. Convert the model again.")
     rule = _RULES[header.choice("tokenizer.ggml.pre", _RULES)]
-    merges = [merge.partition(" ")[::2] for merge in header.get("tokenizer.ggml.merges", list)]
-    if not all(part in vocabulary for a, b in merges for part in (a, b, a + b)):
-        raise ValueError("It merges tokens that it does not have. Download or write it again.")
+    merges = _listed_merges(header, vocabulary)
     known = {
         "words": pre_tokenizers.ByteLevel(add_prefix_space=False),
         "bytes": pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
@@ -235,23 +235,39 @@ def _byte_level(header: Settings, vocabulary: dict[str, int]) -> tokenizers.Toke
 def _sentencepiece(
     header: Settings, vocabulary: dict[str, int], kinds: list[int], unknown: str | None
 ) -> tokenizers.Tokenizer:
+    if header.values["tokenizer.ggml.model"] == "gemma4":
+        merges, has_prefix = _listed_merges(header, vocabulary), False
+    else:
+        merges = _merges_by_score(header, vocabulary, kinds)
+        has_prefix = header.get("tokenizer.ggml.add_space_prefix", bool, True)
+    bpe = tokenizers.models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True)
+    backend = tokenizers.Tokenizer(bpe)
+    prefix = [normalizers.Prepend(SPACE)] * has_prefix
+    backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
+    backend.decoder = piece_decoder(has_prefix)
+    return backend
+
+
+def _listed_merges(header: Settings, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
+    merges = [merge.partition(" ")[::2] for merge in header.get("tokenizer.ggml.merges", list)]
+    if not all(part in vocabulary for a, b in merges for part in (a, b, a + b)):
+        raise ValueError("It merges tokens that it does not have. Download or write it again.")
+    return merges
+
+
+def _merges_by_score(
+    header: Settings, vocabulary: dict[str, int], kinds: list[int]
+) -> list[tuple[str, str]]:
     scores = _per_token(header, "scores", len(kinds))
     pieces = [token for token, id in vocabulary.items() if kinds[id] == TokenType.NORMAL]
     if max(map(len, pieces), default=0) > _LONGEST_PIECE:
         raise ValueError(f"It has a token that is over the limit of {_LONGEST_PIECE} characters.")
-    merges = [
+    return [
         (piece[:cut], piece[cut:])
         for piece in sorted(pieces, key=lambda piece: -scores[vocabulary[piece]])
         for cut in range(1, len(piece))
         if piece[:cut] in vocabulary and piece[cut:] in vocabulary
     ]
-    bpe = tokenizers.models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True)
-    backend = tokenizers.Tokenizer(bpe)
-    has_prefix = header.get("tokenizer.ggml.add_space_prefix", bool, True)
-    prefix = [normalizers.Prepend(SPACE)] * has_prefix
-    backend.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
-    backend.decoder = piece_decoder(has_prefix)
-    return backend
 
 
 def _check_normalizer(normalizer: dict[str, Any] | None, is_piecewise: bool) -> None:

@@ -1,22 +1,21 @@
 """Reads stacks of experts in MXFP4, as gpt-oss is published. All else in such a folder is float."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from bitfold.formats import BLOCK, Format, QArray
 from bitfold.formats.layout import to_words
 from bitfold.formats.stored import from_stored
-from bitfold.io.bitstreams import from_stream
 from bitfold.models.checkpoint.exchange.imported import Imported
 from bitfold.models.checkpoint.exchange.linears import LinearTensors
 from bitfold.models.families.building_blocks import Params
 from bitfold.models.metadata.settings import Settings
 
 _FORMAT = Format("mxfp4", BLOCK)
-_to_words = jax.jit(to_words, static_argnums=1)
 
 
 class Mxfp4Experts:
@@ -37,14 +36,19 @@ class Mxfp4Experts:
 
 
 def _take_stack(tensors: LinearTensors, name: str) -> QArray:
-    shape = getattr(tensors[f"{name}_blocks"], "shape", ())
+    shape: Any = getattr(tensors[f"{name}_blocks"], "shape", ())
     if len(shape) != 4 or 0 in shape:
         raise ValueError("Its blocks are no stack of matrices. Restore the file.")
     experts, outputs, count, _ = shape
     blocks = tensors.take(f"{name}_blocks", (*shape[:3], BLOCK // 2), np.uint8)
     scales = tensors.take(f"{name}_scales", shape[:3], np.uint8)
     # One expert at a time, since a code takes a whole byte on the way.
-    codes = (from_stream(own.reshape(outputs, -1), 4, count * BLOCK) for own in blocks)
-    arrays = {"codes": np.stack([_to_words(own, 4) for own in codes]), "scales": scales}
+    arrays = {"codes": np.stack([np.asarray(_repacked(own)) for own in blocks]), "scales": scales}
     layout = {"shape": (experts, count * BLOCK, outputs), "axes": (1,), "dtype": "float32"}
     return from_stored(arrays, layout | {"format": dataclasses.asdict(_FORMAT)})
+
+
+@jax.jit
+def _repacked(blocks: jax.Array) -> jax.Array:
+    codes = jnp.stack([blocks & 15, blocks >> 4], axis=-1)
+    return to_words(codes.reshape(len(blocks), -1), _FORMAT.bits)

@@ -19,7 +19,7 @@ from bitfold.models.checkpoint.exchange.linears import (
 from bitfold.models.checkpoint.exchange.mxfp4_import import Mxfp4Experts
 from bitfold.models.metadata.settings import Settings
 
-Layout = LinearLayout | Mxfp4Experts
+FolderLayout = LinearLayout | Mxfp4Experts
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # Of eight neighbouring outputs, among a word's nibbles.
 # Some writers subtract from a whole word, so that 0 - 1 borrows from the next zero point.
@@ -46,11 +46,11 @@ _NEUTRAL = {
 }
 
 
-def parse_layout(config: Settings) -> Layout | None:
+def parse_layout(config: Settings) -> FolderLayout | None:
     """Returns how a folder's config.json says that it is quantized, or refuses that."""
     if not config.has(SECTION):
         return None
-    parsers: dict[str, Callable[[Settings], Layout]] = {
+    parsers: dict[str, Callable[[Settings], FolderLayout]] = {
         "compressed-tensors": parse_compressed,
         "gptq": _gptq,
         "awq": _awq,
@@ -60,7 +60,7 @@ def parse_layout(config: Settings) -> Layout | None:
     return parsers[settings.choice("quant_method", parsers)](settings)
 
 
-def parse_sidecar(config: dict[str, Any], sidecar: dict[str, Any]) -> Layout | None:
+def parse_sidecar(config: dict[str, Any], sidecar: dict[str, Any]) -> FolderLayout | None:
     """As `parse_layout`, with any settings that only quantize_config.json has."""
     given = {key: value for key, value in config[SECTION].items() if value is not None}
     return parse_layout(Settings({SECTION: sidecar | given}))
