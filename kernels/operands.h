@@ -95,7 +95,9 @@ inline Weight ReadWeight(Operands& operands, ffi::Span<const int32_t> formats,
     w.narrow_table &= std::max(level, ~level) < 1 << (kNarrowTableBits - 1);
   }
   const bool is_trellis = w.level_type == Levels::kTrellis;
-  for (int i = 0; is_trellis && i < kMaxLevels; ++i) w.trellis_levels[i % 2][i / 2] = int(table[i]);
+  w.odd_levels = w.bits < 4 ? 8 : w.bits == 4 ? 16 : 32;
+  for (int i = 0; is_trellis && i < 2 * w.odd_levels; ++i)
+    w.trellis_levels[i % 2 * w.odd_levels + i / 2] = int(table[i]);
   const bool has_table = w.level_type == Levels::kTable, is_nvfp4 = w.scale_type == Scales::kE4M3;
   w.half_groups = group == kBlock / 2, w.float_zeros = format[2] == 2;
   const bool codes_fit = w.level_type == Levels::kIntegers ? 2 <= w.bits && w.bits <= 8

@@ -36,7 +36,9 @@ struct Weight {
   int8_t level_bytes[16];  // ...and round(level / unit).
   bool narrow_table;       // Those all fit in kNarrowTableBits.
   float unit;
-  int8_t trellis_levels[2][kMaxLevels / 2];  // Those at even places, and those at odd ones.
+  // Those at even places, and from `odd_levels` on those at odd ones.
+  int8_t trellis_levels[kMaxLevels];
+  int odd_levels;
 };
 
 }  // namespace bitfold

@@ -93,7 +93,7 @@ bool AgreeOnARandomProduct(const Kernels& tiles, const Kernels& vectors) {
   if (kind >= 2) w.level_type = kind == 4 ? Levels::kTrellis : Levels::kTable;
   if (kind == 3) w.scale_type = Scales::kE4M3, w.matrix_scales = &matrix_scale;
   w.half_groups = kind == 3;
-  for (int i = 0; i < kMaxLevels; ++i) w.trellis_levels[i % 2][i / 2] = int(random() % 64) - 32;
+  for (int8_t& level : w.trellis_levels) level = int(random() % 64) - 32;
   for (int8_t& level : w.level_bytes) level = int(random() % 255) - 127;
 
   const auto x = Random<float>(rows * depth, -1000, 2000);

@@ -47,6 +47,7 @@ BITFOLD_INLINE void AddBlocks(const Product& p, P panel, const RoundedBlock* x, 
     for (int part = 0; part < P::kScales; ++part) {
       const RoundedBlock* first = x;
       Sum sums[kRows][kVectors];
+      I32 earlier[kRows][kVectors] = {};
       BITFOLD_UNROLL
       for (int i = 0; i < kRows * kVectors; ++i) {
         const RoundedBlock& own = x[i / kVectors * stride];
@@ -61,13 +62,15 @@ BITFOLD_INLINE void AddBlocks(const Product& p, P panel, const RoundedBlock* x, 
         BITFOLD_UNROLL
         for (int i = 0; i < kRows * kVectors; ++i) {
           Sum& sum = sums[i / kVectors][i % kVectors];
-          sum.Start(sum.Total());
+          // With few sums, one chain through a whole stretch would wait on each product's latency.
+          if (kRows == 1) earlier[0][i] += sum.Total();
+          sum.Start(kRows == 1 ? I32{} : sum.Total());
         }
       }
       BITFOLD_UNROLL
       for (int i = 0; i < kRows * kVectors; ++i) {
         const int r = i / kVectors, v = i % kVectors;
-        F32 sum = ToFloat(sums[r][v].Total());
+        F32 sum = ToFloat(earlier[r][v] + sums[r][v].Total());
         if constexpr (P::kZeros)
           sum += (panel.Origins(v) - float(kMiddle)) * float(x[r * stride].negated_sum);
         y[r][v] += sum * (panel.Scale(v, part) * first[r * stride].scale);

@@ -59,7 +59,7 @@ class Panel {
         group_(column / kTile * w.groups * kTile + column % kTile),
         last_group_(group_ + (w.groups - 1) * kTile),
         left_in_group_(w.group_blocks),
-        to_earlier_(column % kTile ? -kLanes : kTile - kLanes) {
+        starts_tile_(kVectors >= kTileVectors || column % kTile == 0) {
     if constexpr (C::kTrellis) trellis_.TakeLevels(w);
     if constexpr (C::kTable) {
       const U8 unsigned_levels = U8(LoadTable(w.level_bytes)) + uint8_t(1 << (kDotBits - 1));
@@ -74,7 +74,7 @@ class Panel {
   BITFOLD_INLINE U32 Quad(int vector, int quad) const {
     const uint32_t* block = codes_ + Offset(vector, w_.blocks * C::kBits);
     if constexpr (C::kTrellis)
-      return trellis_.Quad(block, block + (vector % kTileVectors ? -kLanes : to_earlier_), quad);
+      return trellis_.Quad(block, starts_tile_ && vector % kTileVectors == 0, quad);
     return UnpackQuad<C::kBits>([=](int i) { return Load<U32>(block + i * kTile); }, quad);
   }
   BITFOLD_INLINE OperandOf<kDotBits> Operand(int vector, int quad) const {
@@ -113,7 +113,7 @@ class Panel {
   const Weight& w_;
   const uint32_t* codes_;
   int64_t group_, last_group_, left_in_group_;
-  int64_t to_earlier_;  // From the first vector to the one before it, around its tile.
+  bool starts_tile_;
   TrellisDecoder<C::kBits> trellis_;
   OperandOf<kDotBits> table_{};
   float matrix_scales_[kVectors] = {};

@@ -97,8 +97,8 @@ inline void UnpackColumn(const Weight& w, int64_t column, int64_t depth, float* 
         uint8_t previous[kBlock], before_that[kBlock];
         unpack(lane + kTile - 1, previous), unpack(lane + kTile - 2, before_that);
         for (int i = 0; i < kBlock; ++i) {
-          codes[i] =
-              w.trellis_levels[previous[i] & 1][(codes[i] ^ (before_that[i] & 1)) % 32] + 128;
+          const int index = (previous[i] & 1) * w.odd_levels + (codes[i] ^ (before_that[i] & 1));
+          codes[i] = w.trellis_levels[index] + 128;
         }
       }
       float values[kBlock];

@@ -8,9 +8,9 @@ import numpy as np
 
 from bitfold.io.scratch import temporary_folder
 from bitfold.models.compress import corpus
+from bitfold.models.compress.stand_ins import StandIns, stand_in_bytes
 from bitfold.models.compress.sweeps import LayerSweeper, scratch_bytes
 from bitfold.models.families.protocol import DecoderFamily
-from bitfold.ptq.calibration import stand_in
 from bitfold.ptq.pipeline import Sweep
 from bitfold.ptq.progress import StepCounter
 from bitfold.transform import Plan
@@ -24,7 +24,9 @@ def layerwise_statistics(
 ) -> Iterator["LayerwiseStatistics"]:
     """Calibrates on sequences `ids` `[B, T]`, or without them on text that the model writes."""
     shape = (corpus.SEQUENCES, corpus.sequence_length(config)) if ids is None else ids.shape
-    with temporary_folder(scratch_bytes(config, shape[0] * shape[1])) as folder:
+    with temporary_folder(
+        scratch_bytes(config, shape[0] * shape[1]) + stand_in_bytes(plan)
+    ) as folder:
         yield LayerwiseStatistics(plan, config, ids, shape[0], folder, steps)
 
 
@@ -48,18 +50,16 @@ class LayerwiseStatistics:
 
     def sweep(self, paths: Sequence[str], is_survey: bool = False) -> Sweep:
         sweeper = self._sweeper = self._sweeper or self._prepare(paths)
-        for statistics in sweeper.sweep(_SURVEYED if is_survey else self._sequences):
-            for path in () if is_survey else statistics:
-                del sweeper.params[path]  # The result takes the stand-in's place in memory.
-            yield statistics
+        yield from sweeper.sweep(_SURVEYED if is_survey else self._sequences)
 
     def _prepare(self, paths: Sequence[str]) -> LayerSweeper:
         """Packs the stand-ins, writes any text, and runs it forward."""
         plan, counter, ids = self._plan, self._counter, self._ids
         counter.expect(len(paths) + self._sequences * (ids is None) + self._config.layers)
-        lm = plan.model({path: stand_in(path, plan.targets[path]) for path in counter.count(paths)})
+        stand_ins = StandIns(plan, self._config, paths, self._folder)
+        list(counter.count(stand_ins.write()))
         if ids is None:
-            ids = np.stack(list(counter.count(corpus.sampled(lm))))
-        sweeper = LayerSweeper(self._config, dict(lm.params), paths, ids, self._folder)
+            ids = np.stack(list(counter.count(corpus.sampled(stand_ins.whole_model()))))
+        sweeper = LayerSweeper(self._config, stand_ins, paths, ids, self._folder)
         list(counter.count(sweeper.forward()))
         return sweeper

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.models import network
+from bitfold.models.compress.stand_ins import StandIns
 from bitfold.models.families.building_blocks import Params, embed, scope
 from bitfold.models.families.protocol import DecoderFamily
 from bitfold.models.generation.sampling import Sampling, sample
@@ -41,21 +42,21 @@ def scratch_bytes(config: DecoderFamily, tokens: int) -> int:
 
 
 class LayerSweeper:
-    """Runs the packed `params`, which stand in for the float model's, on `ids` `[B, T]`.
+    """Runs packed weights that stand in for the float model's on `ids` `[B, T]`.
 
-    It gathers the statistics of those at `paths`.
+    It gathers the statistics of the weights at `paths`.
     """
 
     def __init__(
         self,
         config: DecoderFamily,
-        params: Params,
+        stand_ins: StandIns,
         paths: Iterable[str],
         ids: np.ndarray,
         folder: Path,
     ) -> None:
         self._paths, self._shapes = set(paths), dict[int, Any]()
-        self._config, self.params, self._ids, self._folder = config, params, ids, folder
+        self._config, self._stand_ins, self._ids, self._folder = config, stand_ins, ids, folder
         self._recorder, self._firsts = Recorder(), network.first_of_each_kind(config)
         most = _MOST_ACTIVATIONS // (ids.shape[1] * widest_input(config))
         self._batch = max(
@@ -65,39 +66,37 @@ class LayerSweeper:
     def forward(self) -> Iterator[None]:
         """Prepares for sweeps, and yields after each layer."""
         config = self._config
-        x, inputs = self._map(_forward, (_embed, config), self._outer(), None, self._ids)
+        x, inputs = self._map(_forward, (_embed, config), self._stand_ins.outer(), None, self._ids)
         for index in range(config.layers):
             self._keep(index, x := (x, inputs[index]))
-            own = scope(self.params, config.layer_prefix(index))
+            own = scope(self._stand_ins.layer(index), config.layer_prefix(index))
             x = self._map(_forward, self._layer(index), own, x, None)
             yield
         self._keep(config.layers, x)
         draws = np.random.default_rng(0).random((*self._ids.shape, 2 * _PAIRS), np.float32)
-        draw = functools.partial(_draw, config, self._outer())
+        draw = functools.partial(_draw, config, self._stand_ins.outer())
         rows = (_rows(i, i + 1, (x, draws)) for i in range(len(draws)))
         self._drawn = np.stack([draw(*row) for row in rows])
 
     def sweep(self, sequences: int) -> Iterator[dict[str, StackStatistics]]:
-        """Yields the statistics of a layer's packed weights at a time, over so many sequences.
-
-        A weight is not needed again in the sweep that has yielded it.
-        """
+        """Yields the statistics of a layer's packed weights at a time, on so many sequences."""
         config, count = self._config, min(sequences, len(self._ids))
-        outer = self._observe(self._outer())
+        outer = self._observe(self._stand_ins.outer())
         x = self._kept(config.layers, count)
         gradient = self._back((_probe, config), outer, x, self._drawn[:count], None)
         of_inputs: list[Any] = [None] * config.layers
         for index in reversed(range(config.layers)):
             prefix = config.layer_prefix(index)
-            lanes = self._observe({k: w for k, w in self.params.items() if k.startswith(prefix)})
+            lanes = self._observe(self._stand_ins.layer(index))
             own, x = [scope(lane, prefix) for lane in lanes], self._kept(index, count)
             gradient, of_inputs[index] = self._back(self._layer(index), own, x, None, gradient)
-            yield self._take(lanes)
+            found = self._take(lanes)
+            del lanes, own, x  # The caller is about to need the room.
+            yield found
         self._back((_embed, config), outer, None, self._ids[:count], (gradient, of_inputs))
-        yield self._take(outer)
-
-    def _outer(self) -> Params:
-        return network.outside_layers(self._config, self.params)
+        found = self._take(outer)
+        del outer, gradient, of_inputs
+        yield found
 
     def _layer(self, index: int) -> _BoundFunction:
         return _block, self._config, self._firsts[index]
