@@ -49,13 +49,13 @@ struct PackedChannels {
   }
 };
 
-void CopyUpperTriangleDown(float* matrix, int64_t size) {
+void CopyUpperTriangleDown(const Kernels& kernels, float* matrix, int64_t size) {
+  std::vector<float> columns(size * kTile);
   for (int64_t top = 0; top < size; top += kTile) {
-    for (int64_t left = top; left < size; left += kTile) {
-      for (int64_t j = left; j < std::min(left + kTile, size); ++j) {
-        for (int64_t i = top; i < std::min(top + kTile, j); ++i)
-          matrix[j * size + i] = matrix[i * size + j];
-      }
+    const int64_t count = std::min<int64_t>(kTile, size - top);
+    kernels.transpose(matrix + top * size, count, size, columns.data());
+    for (int64_t row = top; row < size; ++row) {
+      std::copy_n(&columns[row * count], std::min(count, row - top), matrix + row * size + top);
     }
   }
 }
@@ -81,7 +81,7 @@ void AddOuterProducts(const Kernels& kernels, const float* x, int64_t rows, int6
           first / kTile, packed.weight.tiles);
     }
   }
-  CopyUpperTriangleDown(sums, channels);
+  CopyUpperTriangleDown(kernels, sums, channels);
 }
 
 }  // namespace bitfold

@@ -17,7 +17,9 @@ from bitfold.formats.layout import TILE
 from bitfold.formats.levels import LevelSet, reciprocal
 
 _STATES = 4
-_GRAIN = 0.26  # The mean squared error between levels, over the square of their spacing.
+# The mean squared error between levels, over the square of their spacing: in the middle, and at the
+# ends, where a path goes out of its way for the nearest level.
+_INNER_GRAIN, _OUTER_GRAIN = 0.26, 1 / 12
 # The candidates for a scale, as shares of that which just reaches a group's largest weight.
 _REACHES = np.geomspace(1.8, 0.35, 28, dtype=np.float32)
 
@@ -39,7 +41,7 @@ def search_scales(groups: jax.Array, importance: jax.Array, level_set: LevelSet)
     levels, count = level_set.levels, len(level_set.levels)
     reach = (levels[-1] - levels[0]) / 2
     inner, outer = np.diff(levels)[count // 4 : -count // 4].mean(), levels[-1] - levels[-2]
-    inner, outer = (float(_GRAIN * (spacing / reach) ** 2) for spacing in (inner, outer))
+    inner, outer = _INNER_GRAIN * (inner / reach) ** 2, _OUTER_GRAIN * (outer / reach) ** 2
     largest = jnp.abs(groups).max(0, keepdims=True)
     sizes = jnp.abs(groups) * reciprocal(largest)
 

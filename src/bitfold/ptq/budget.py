@@ -17,9 +17,9 @@ LEAST_BITS, MOST_BITS = 2.1, 8.5
 # weights are close to normal, so wide groups lose less than more scales would cost.
 ROTATED_ERRORS = {
     "trellis2/row": 0.0980,
-    "trellis3/row": 0.0251,
-    "trellis4/row": 0.00664,
-    "trellis5/row": 0.00169,
+    "trellis3/row": 0.0250,
+    "trellis4/row": 0.00652,
+    "trellis5/row": 0.00163,
     "int6/g128": 0.000619,
     "int7/g128": 0.000154,
     "int8/g128": 0.0000384,

@@ -24,7 +24,7 @@ _WIDEST_RATIO = 256.0  # Between a channel's scale and the typical one.
 
 def choose_channel_scales(
     columns: np.ndarray,
-    statistics: Statistics | None,
+    statistics: Statistics,
     format: Format,
     energy: np.ndarray | None = None,
 ) -> np.ndarray | None:
@@ -34,8 +34,6 @@ def choose_channel_scales(
     """
     if format.channels == "plain":
         return None
-    if statistics is None:
-        return signs(format, columns.shape[1])
     inputs = _floored(np.diag(statistics.inputs))
     weights = channel_energy(columns, statistics) if energy is None else energy
     if format.channels == "rotated":

@@ -26,7 +26,7 @@ from bitfold.formats.qarray import assemble
 from bitfold.ptq.channel_scales import channel_energy, choose_channel_scales, importance
 from bitfold.ptq.gptq import Feedback, factor_inputs, predicted_cost
 from bitfold.ptq.progress import StepCounter
-from bitfold.ptq.statistics import MOST_INPUTS, StackStatistics, Statistics
+from bitfold.ptq.statistics import MOST_INPUTS, StackPrior, StackStatistics, Statistics
 from bitfold.ptq.threads import for_each
 from bitfold.transform import Outcome, Target
 from bitfold.transform.planning import naming
@@ -113,15 +113,15 @@ def _pack(
     stack, _, in_features = matrix_sizes(weight.shape, target.axes)
     if not all(np.isfinite(statistics.inputs).all() for statistics in found.values()):
         raise ValueError("Its calibration activations are not finite. Check the data, or mask it.")
-    matrices, results = as_matrices(weight, target.axes), []
+    matrices, results, prior = as_matrices(weight, target.axes), [], StackPrior(found)
     notes: collections.Counter[str] = collections.Counter()
     for index, columns in enumerate(matrices):
-        statistics = found.get(index)
+        statistics = prior.statistics(index)
         channel_scales = choose_channel_scales(columns, statistics, format)
         columns, shared = jax.device_get(normalize(columns, channel_scales, format))
         arrays, note = _encode_matrix(columns, channel_scales, format, method, statistics)
         results.append(arrays | shared | {"gains": channel_scales})
-        notes[note] += 1
+        notes[note if index in found else UNREACHED] += 1
     arrays = jax.tree.map(lambda *x: np.stack(x).reshape(*stack, *x[0].shape), *results)
     packed = assemble(arrays, format, weight.shape, target.axes, weight.dtype)
     remarks = [
@@ -129,7 +129,7 @@ def _pack(
         for note, count in notes.items()
         if note
     ]
-    if (rows := min(statistics.rows for statistics in found.values())) < in_features:
+    if (rows := min(found[i].rows for i in found if not prior.is_rare(i))) < in_features:
         remarks.append(f"calibrated on only {rows} rows, for {in_features} inputs")
     return packed, remarks
 
@@ -139,12 +139,10 @@ def _encode_matrix(
     channel_scales: np.ndarray | None,
     format: Format,
     method: str,
-    statistics: Statistics | None,
+    statistics: Statistics,
 ) -> tuple[Arrays, str]:
     in_features = columns.shape[1]
     in_pieces = functools.partial(_in_pieces, columns, channel_scales, format)
-    if statistics is None:
-        return in_pieces(encode_columns, np.ones(in_features, np.float32)), UNREACHED
     hessian = _stored_hessian(statistics, channel_scales, format)
     of_inputs = importance(np.diag(hessian))
     if method != "gptq":

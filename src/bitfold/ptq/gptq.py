@@ -92,7 +92,7 @@ def _factor(hessian: np.ndarray, shrinkage: float, together: int = 1) -> Cholesk
     order = (runs[:, None] * together + np.arange(together)).ravel()
     unit = float(diagonal.mean())
     for damping in _DAMPINGS if unit > 0 else ():
-        flipped = hessian[np.ix_(order[::-1], order[::-1])]
+        flipped = hessian.take(order[::-1], 0).take(order[::-1], 1)
         flipped /= unit
         flipped[np.diag_indices_from(flipped)] += damping + shrinkage * np.diag(flipped)
         try:
@@ -136,7 +136,7 @@ class Feedback:
             found, rounded = _round_channels(
                 target, steps, middles, self._importance[first + which], inputs.upper, format
             )
-            codes[np.ix_(which, inputs.order)] = found.T
+            codes[which] = found[np.argsort(inputs.order)].T
             return rounded
 
         if self._outputs is None:

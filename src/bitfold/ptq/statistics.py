@@ -5,6 +5,7 @@ halved, with `outputs` scaled to a trace of 1. Both come from the gradients of r
 output, so a row of activations counts as much as it matters, and padding not at all.
 """
 
+import functools
 import itertools
 import math
 import threading
@@ -23,6 +24,7 @@ from bitfold.transform.hooks.observed import Observed
 
 MOST_INPUTS = 2**15  # With so many input features, a matrix's statistics take 4 GB.
 _WIDEST_BLOCK = 1024  # Columns whose errors may make up for one another's.
+_INPUTS_TO_A_BORROWED_ROW = 4
 _MOST_COUPLED = 30_000  # Wider matrices are vocabularies, whose columns are too rarely seen.
 
 
@@ -102,6 +104,38 @@ class Statistics:
 
 
 StackStatistics = Mapping[int, Statistics]  # Of one weight, by the matrix's place in its stack.
+
+
+class StackPrior:
+    """The statistics of a whole stack, from which experts that few rows reached may borrow."""
+
+    def __init__(self, found: StackStatistics) -> None:
+        self._found, self._most = found, max(found.values(), key=lambda each: each.rows)
+
+    def is_rare(self, index: int) -> bool:
+        rows = self._found[index].rows if index in self._found else 0
+        return rows < min(len(self._most.inputs), self._most.rows / 2)
+
+    def statistics(self, index: int) -> Statistics:
+        """Returns a matrix's own statistics, which if it is rare are blended with the stack's."""
+        if not self.is_rare(index):
+            return self._found[index]
+        blend = Statistics(len(self._most.columns), len(self._most.inputs), has_gradients=False)
+        blend.rows = ceil_div(len(blend.inputs), _INPUTS_TO_A_BORROWED_ROW)
+        blend.inputs += blend.rows * self._typical_row
+        if own := self._found.get(index):
+            blend.inputs += own.rows * _unit_trace(own.inputs)
+            blend.rows += own.rows
+        return blend
+
+    @functools.cached_property
+    def _typical_row(self) -> np.ndarray:
+        total = sum(each.rows * _unit_trace(each.inputs) for each in self._found.values())
+        return _unit_trace(np.asarray(total))
+
+
+def _unit_trace(hessian: np.ndarray) -> np.ndarray:
+    return hessian / (np.trace(hessian) or np.float32(1))
 
 
 def statistics_bytes(target: Target) -> int:
