@@ -12,6 +12,7 @@ from benchmarks import (
     codes,
     encoders,
     exchange,
+    families,
     language_models,
     matmuls,
     own_models,
@@ -26,7 +27,7 @@ from bitfold import ops
 PARTS = ("models", "widths", "matmul", "mlp", "resources", "recipes", "quality", "transfer")
 PARTS += ("own-models", "encoders", "encoder-quality", "qat", "surrogates", "learned-widths")
 PARTS += ("step", "tune", "nearest", "kmeans", "vq-vae", "blocks", "exchange", "paths", "threads")
-PARTS += ("losses",)
+PARTS += ("losses", "formats", "sizes", "families", "family-quality")
 
 
 def main() -> None:
@@ -42,6 +43,7 @@ def main() -> None:
     parser.add_argument("--calibration", type=Path, help="another text, for the GGUF comparison")
     parser.add_argument("--data", type=Path, help="data sets; see docs/benchmarks.md")
     parser.add_argument("--chart", type=Path, help="where to draw the language models' speeds")
+    parser.add_argument("--size-chart", type=Path, help="where to draw KL against size")
     parser.add_argument("--work", type=Path, help="keeps quantized models for the next run (8 GB)")
     args = parser.parse_args()
     text = args.text and args.text.read_text("utf-8-sig")
@@ -60,11 +62,13 @@ def main() -> None:
         if "models" in args.only:
             results = language_models.compare(args.models, work, limits, args.rounds, args.long)
             if args.chart:
-                chart.draw(results, machine, args.chart)
+                chart.draw_speed(results, machine, args.chart)
         if "widths" in args.only:
             language_models.compare_widths(args.models[0], work, args.rounds)
         if "matmul" in args.only:
             matmuls.compare(limits, args.rounds)
+        if "formats" in args.only:
+            matmuls.compare_formats(args.rounds)
         if "paths" in args.only:
             paths.compare_instruction_sets(args.models[0], work, args.rounds)
         if "threads" in args.only:
@@ -77,6 +81,12 @@ def main() -> None:
             resources.recipes(args.models[0], work)
         if "quality" in args.only and text:
             quality.compare(args.models[0], text, work)
+        if "sizes" in args.only and text and args.calibration:
+            quality.against_size(args.models[0], args.text, args.calibration, work, args.size_chart)
+        if "families" in args.only:
+            families.compare_speed(work, args.rounds)
+        if "family-quality" in args.only and text:
+            families.compare_perplexity(args.text, work)
         if "transfer" in args.only and text and args.data:
             quality.transfer(text, args.data, work)
         if "own-models" in args.only:

@@ -1,4 +1,4 @@
-"""Draws the README's chart."""
+"""Draws the README's charts."""
 
 from pathlib import Path
 
@@ -14,7 +14,10 @@ _BARS = {
 }
 
 
-def draw(results: list[Result], caption: str, path: Path) -> None:
+Points = dict[str, tuple[float, float]]  # Megabytes and KL, by a recipe's name.
+
+
+def draw_speed(results: list[Result], caption: str, path: Path) -> None:
     figure = Figure(figsize=(9, 3.2), layout="constrained")
     titles = {DECODE: "Decoding", PREFILL: f"Prefill of {PROMPT} tokens"}
     for axes, (task, title) in zip(figure.subplots(1, 2, sharey=True), titles.items(), strict=True):
@@ -38,4 +41,23 @@ def draw(results: list[Result], caption: str, path: Path) -> None:
         title=caption,
         frameon=False,
     )
+    figure.savefig(path, dpi=110)
+
+
+def draw_quality(ours: Points, theirs: Points, model: str, path: Path) -> None:
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for points, who, style, label, offset in (
+        (ours, "bitfold", "o-", "bitfold, with no data set", (-6, -11)),
+        (theirs, "llama.cpp", "s", "llama.cpp, with an importance matrix", (6, 3)),
+    ):
+        colour, side = _BARS[who][1], "right" if offset[0] < 0 else "left"
+        axes.plot(*zip(*points.values(), strict=True), style, color=colour, label=label)
+        for name, point in points.items():
+            axes.annotate(name, point, offset, textcoords="offset points", size=8, ha=side)
+    axes.set(title=f"{model} on WikiText-2", xlabel="Weights, MB", yscale="log", xmargin=0.08)
+    axes.set(ylabel="KL divergence from the float model")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
     figure.savefig(path, dpi=110)

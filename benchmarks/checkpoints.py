@@ -19,6 +19,7 @@ from bitfold.models.families.registry import parse_config
 from bitfold.models.metadata.settings import Settings
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DEFAULT = "default"
 MODELS = (SMALL, "HuggingFaceTB/SmolLM2-360M-Instruct", "random-1B")
 # Random weights, too many for any cache. These are the settings that differ from transformers'
@@ -58,7 +59,7 @@ RANDOM: dict[str, dict[str, Any]] = {
 
 
 def short_name(model: str) -> str:
-    return Path(model).name.removesuffix("-Instruct")
+    return Path(model).name.removesuffix("-Instruct").removesuffix("-instruct")
 
 
 def source(model: str, work: Path) -> str:

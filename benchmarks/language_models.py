@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks import checkpoints
 from benchmarks.limits import Limits
-from benchmarks.measure import Table, Timer, race
+from benchmarks.measure import Table, race
 from benchmarks.peers import LlamaCpp
 from bitfold import QArray, models, ops
 
@@ -37,16 +37,7 @@ def compare(
             folder = checkpoints.quantized(name, format, work)
             lm = models.load(folder)
             float_lm = models.load(checkpoints.source(name, work)) if format == "int4" else None
-            # Which of its two kinds of attention is faster depends on the task.
-            peers = [
-                LlamaCpp(
-                    checkpoints.exported(folder),
-                    ops.threads(),
-                    max(long, PROMPT) + NEW_TOKENS,
-                    flash,
-                )
-                for flash in (False, True)
-            ]
+            peers = peers_for(checkpoints.exported(folder), max(long, PROMPT) + NEW_TOKENS)
             tasks = [(DECODE, NEW_TOKENS, 0), (PREFILL, PROMPT, None)]
             if format == "int4":
                 tasks.insert(1, (f"prefill {SHORT_PROMPT}", SHORT_PROMPT, None))
@@ -57,20 +48,18 @@ def compare(
                 ]
             for task, tokens, context in tasks:
                 short = max(tokens, context or 0) <= PROMPT
-                timers = _timers(
-                    lm, float_lm if task in (DECODE, PREFILL) else None, peers, tokens, context
-                )
-                seconds = race(timers, rounds if short else max(1, rounds // 3))
-                seconds["llama.cpp"] = min(seconds.pop(f"peer {i}") for i in range(len(peers)))
-                speeds = {who: tokens / time for who, time in seconds.items()}
-                results.append(Result(checkpoints.short_name(name), format, task, speeds))
-                share = f"{_share(lm, task, speeds['bitfold'], limits):.0%}" if short else ""
+                own_float = float_lm if task in (DECODE, PREFILL) else None
+                own_rounds = rounds if short else max(1, rounds // 3)
+                found = speeds(lm, own_float, peers, tokens, context, own_rounds)
+                results.append(Result(checkpoints.short_name(name), format, task, found))
+                share = f"{_share(lm, task, found['bitfold'], limits):.0%}" if short else ""
                 table.add([*_cells(results[-1]), share])
     return results
 
 
 def compare_widths(name: str, work: Path, rounds: int) -> None:
-    formats = [*(f"int{bits}" for bits in range(2, 9)), "nl4", "nf4", "mxfp4", checkpoints.DEFAULT]
+    formats = [*(f"int{bits}" for bits in range(2, 9)), "nl4", "nf4", "mxfp4"]
+    formats += [*(f"trellis{bits}/row/rotated" for bits in range(2, 6)), checkpoints.DEFAULT]
     lms = {format: models.load(checkpoints.quantized(name, format, work)) for format in formats}
     decode = race({f: partial(models.time_decode, lm, NEW_TOKENS) for f, lm in lms.items()}, rounds)
     prefill = race({f: partial(models.time_prefill, lm, PROMPT) for f, lm in lms.items()}, rounds)
@@ -81,14 +70,20 @@ def compare_widths(name: str, work: Path, rounds: int) -> None:
         table.add([format, f"{lm.weight_bytes / 1e6:.1f}", *ratios])
 
 
-def _timers(
+def peers_for(gguf: Path, context: int) -> list[LlamaCpp]:
+    """Which of llama.cpp's two kinds of attention is faster depends on the task."""
+    return [LlamaCpp(gguf, ops.threads(), context, flash) for flash in (False, True)]
+
+
+def speeds(
     lm: models.LanguageModel,
     float_lm: models.LanguageModel | None,
     peers: list[LlamaCpp],
     tokens: int,
     context: int | None,
-) -> dict[str, Timer]:
-    """Times decoding after `context` tokens, or prefill if that is None."""
+    rounds: int,
+) -> dict[str, float]:
+    """Returns tokens a second: of decoding after `context` tokens, or else of prefill."""
     ours = {"bitfold": lm} | ({"JAX float32": float_lm} if float_lm else {})
     if context is None:
         timers = {who: partial(models.time_prefill, m, tokens) for who, m in ours.items()}
@@ -98,7 +93,9 @@ def _timers(
             w: partial(models.time_decode, m, tokens, context=context) for w, m in ours.items()
         }
         theirs = [partial(peer.time_decode, tokens, context) for peer in peers]
-    return {**timers, **{f"peer {i}": timer for i, timer in enumerate(theirs)}}
+    seconds = race({**timers, **{f"peer {i}": timer for i, timer in enumerate(theirs)}}, rounds)
+    seconds["llama.cpp"] = min(seconds.pop(f"peer {i}") for i in range(len(peers)))
+    return {who: tokens / time for who, time in seconds.items()}
 
 
 def _share(lm: models.LanguageModel, task: str, tokens_per_s: float, limits: Limits) -> float:

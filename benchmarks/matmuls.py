@@ -15,13 +15,13 @@ from benchmarks.measure import Table, race, timed
 from bitfold.formats import from_stored, to_stored
 
 WIDTH = 4096
-DEFAULT_FORMAT = "bell4/g128/rotated"  # What the default recipe gives most matrices.
+_FORMAT = "bell4/g128/rotated"  # In the groups that ONNX Runtime has too.
 
 
 def compare(limits: Limits, rounds: int) -> None:
     rng = np.random.default_rng(0)
     dense = rng.standard_normal((WIDTH, WIDTH), np.float32) / WIDTH**0.5
-    w, plain = (bitfold.pack(dense, format) for format in (DEFAULT_FORMAT, "int4/g128"))
+    w, plain = (bitfold.pack(dense, format) for format in (_FORMAT, "int4/g128"))
     threads = bitfold.ops.threads()
     table = Table(
         f"A {WIDTH} x {WIDTH} matmul, milliseconds",
@@ -48,6 +48,24 @@ def compare(limits: Limits, rounds: int) -> None:
             least = max(w.nbytes / limits.bytes_per_s, 2 * rows * w.size / limits.int8_ops_per_s)
             times = [f"{1e3 * time:.2f}" for time in (ours, *others)]
             table.add([rows, *times, f"{min(others) / ours:.2f}", f"{least / ours:.0%}"])
+
+
+def compare_formats(rounds: int) -> None:
+    formats = (
+        "int4",
+        *(f"trellis{bits}/row/rotated" for bits in range(2, 6)),
+        "int4/affine",
+        "int6/g16",
+    )
+    rng = np.random.default_rng(0)
+    dense = rng.standard_normal((WIDTH, WIDTH), np.float32) / WIDTH**0.5
+    weights = {format: _shifted_copies(bitfold.pack(dense, format), 24) for format in formats}
+    table = Table(f"A {WIDTH} x {WIDTH} matmul, speed relative to int4", "Rows", *formats[1:])
+    for rows, copies in (1, 24), (16, 24), (256, 2):
+        x = rng.standard_normal((rows, WIDTH), np.float32)
+        chains = {format: _chain(own[:copies]) for format, own in weights.items()}
+        seconds = race({f: timed(functools.partial(run, x)) for f, run in chains.items()}, rounds)
+        table.add([rows, *(f"{seconds['int4'] / seconds[format]:.2f}" for format in formats[1:])])
 
 
 def compare_own_models(rounds: int) -> None:

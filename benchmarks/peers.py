@@ -48,8 +48,9 @@ class LlamaCpp:
 
     def _fill(self, tokens: int) -> None:
         """Cuts or extends the cache to this many tokens."""
-        if tokens < self._filled:
-            llama_cpp.llama_memory_seq_rm(self._memory, 0, tokens, -1)
+        if tokens < self._filled and not llama_cpp.llama_memory_seq_rm(self._memory, 0, tokens, -1):
+            llama_cpp.llama_memory_clear(self._memory, True)  # A recurrent state cannot be cut.
+            self._filled = 0
         for start in range(self._filled, tokens, self._llama.n_batch):
             ids = self._ids[start : min(tokens, start + self._llama.n_batch)]
             array = (llama_cpp.llama_token * len(ids))(*ids)  # The batch only points to it.

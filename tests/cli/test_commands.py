@@ -96,8 +96,8 @@ def test_a_short_calibration_text_is_counted_aloud(shell, llama_folder, tmp_path
     ("options", "message"),
     [
         (["--to", "int4", "--bits-per-weight", "4"], "only one"),
-        (["--bits-per-weight", "nan"], "2.2 to 8.5"),
-        (["--bits-per-weight", "2.2"], "needs at least"),
+        (["--bits-per-weight", "nan"], "2.1 to 8.5"),
+        (["--bits-per-weight", "2.1"], "needs at least"),
         (["--method", "best"], "best"),
         (["--calibration", "absent.txt"], "absent.txt"),
     ],

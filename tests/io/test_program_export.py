@@ -100,7 +100,7 @@ def test_the_compiler_does_not_keep_unpacked_weights(wrap, tmp_path):
 
 @pytest.mark.parametrize(
     ("format", "activations"),
-    [("int3/g64/asym", "float"), ("bell4/g128/rotated", "int8/row"), ("nvfp4", "int8")],
+    [("int3/g64/asym", "float"), ("trellis4/row/rotated", "int8/row"), ("nvfp4", "int8")],
 )
 def test_lookups_convolutions_and_experts_take_any_batch(runtime, format, activations):
     def model(p, ids, image):

@@ -15,7 +15,9 @@ HERE = pathlib.Path(__file__).parent
 ROOT = HERE.parent.parent
 OPS = "matmul", "lookup", "attention", "delta_rule", "nearest", "fused"
 SUITE = [ROOT / "tests" / "ops" / f"test_{op}.py" for op in OPS]
-SUITE += [ROOT / "tests" / "ops" / "backends" / "test_matrix_units.py"]
+SUITE += [
+    ROOT / "tests/ops/backends" / f"test_{n}.py" for n in ("matrix_units", "trellis_rounding")
+]
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's tools")
 

@@ -9,7 +9,7 @@ from bitfold import lookup, pack
 
 TABLE = np.random.default_rng(0).normal(size=(37, 165)).astype(np.float32)
 FORMATS = ["int2", "int3/asym", "int4", "int5/g64", "int6", "int7/row", "int8", "nf4", "mxfp4"]
-FORMATS += ["nvfp4", "fp8", "int5/affine", "int6/g16"]
+FORMATS += ["nvfp4", "fp8", "int5/affine", "int6/g16", "trellis2", "trellis5/row"]
 
 
 @pytest.fixture(scope="module", params=FORMATS)

@@ -16,6 +16,7 @@ from bitfold.ops.epilogue import Epilogue
 WIDTHS = [f"int{bits}" for bits in range(2, 9)]
 FORMATS = [*WIDTHS, *(f"{f}/g64/asym" for f in WIDTHS), "int4/row", "nl4", "nf4", "mxfp4"]
 FORMATS += ["nvfp4", "fp8", "int4/affine", "int8/g64/affine", "int6/g16"]
+FORMATS += [f"trellis{bits}" for bits in range(2, 6)]
 
 
 def normal(*shape, seed=0):
@@ -53,6 +54,8 @@ def test_kernels_compute_the_definition(against_definition, format, mode):
         "nl4/g128",
         "bell4/g128",
         "int4/asym",
+        "trellis3/row",
+        "trellis5/g128",
         "nvfp4",
         "fp8",
     ],
@@ -64,7 +67,18 @@ def test_kernels_sum_whole_groups_under_one_scale_for_the_row(against_definition
 
 
 @pytest.mark.parametrize(
-    "format", ["int2", "int3/g64/asym", "int8", "nl4", "mxfp4", "nvfp4", "int6/g128", "nl4/row"]
+    "format",
+    [
+        "int2",
+        "int3/g64/asym",
+        "int8",
+        "nl4",
+        "mxfp4",
+        "nvfp4",
+        "int6/g128",
+        "nl4/row",
+        "trellis4/row",
+    ],
 )
 def test_a_single_row_gives_what_it_does_among_others(path, format):
     mode = "int8" if Format.parse(format).group == 32 else "int8/row"
@@ -146,7 +160,9 @@ def test_kernels_compute_the_definition_at_any_size(against_definition, rows, de
     assert_close(*against_definition(lambda: matmul(x, w)))
 
 
-@pytest.mark.parametrize("format", ["int2", "int4", "int5/g64/asym", "int8", "nl4", "mxfp4"])
+@pytest.mark.parametrize(
+    "format", ["int2", "int4", "int5/g64/asym", "int8", "nl4", "mxfp4", "trellis3"]
+)
 def test_error_is_that_of_rounding_the_activations(path, format):
     w, x = weight(format), normal(23, 165)
     dense = np.asarray(w.dequantize())

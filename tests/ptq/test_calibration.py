@@ -99,6 +99,7 @@ def test_a_model_that_cannot_be_differentiated_is_calibrated_forwards():
         "mxfp4",
         "nvfp4/scaled",
         "int3/affine",
+        "trellis3/row/rotated",
         "fp8",
         "ternary",
     ],
@@ -254,6 +255,22 @@ def test_a_budget_is_kept_and_goes_where_it_matters(bits):
     assert loud.bytes > quiet.bytes or (bits != 4 and loud.bytes == quiet.bytes)
 
 
+def test_an_expert_that_few_rows_reach_borrows_the_statistics_of_the_others():
+    def experts(w, x, sizes):
+        return jax.lax.ragged_dot(x, w, sizes)
+
+    model, x = jax.tree_util.Partial(experts, jnp.asarray(normal(3, 64, 21))), X.reshape(-1, 64)
+
+    def errors(*sizes):
+        method = gptq([(x, jnp.array(sizes))])
+        packed = quantize(model, "trellis3/row", *method.batches[0], method=method).model.args[0]
+        return np.linalg.norm(x @ np.asarray(packed.dequantize() - model.args[0]), axis=(1, 2))
+
+    with pytest.warns(UserWarning, match="1 of 3 matrices not reached by calibration"):
+        uneven = errors(len(x) - 3, 3, 0)
+    assert (uneven < 1.4 * errors(*[len(x) // 3] * 3)).all()
+
+
 def test_a_budget_knows_the_error_of_each_format():
     w = normal(512, 64)
     errors = {
@@ -292,9 +309,9 @@ def test_what_cannot_be_calibrated_is_refused(format, method, message):
         quantize(linear, format, X, method=method)
 
 
-@pytest.mark.parametrize("bits", [2.1, 8.6, float("nan"), "4"])
+@pytest.mark.parametrize("bits", [2.0, 8.6, float("nan"), "4"])
 def test_a_budget_out_of_range_is_refused(bits):
-    with pytest.raises(ValueError, match=r"2\.2 to 8\.5"):
+    with pytest.raises(ValueError, match=r"2\.1 to 8\.5"):
         Budget(bits)
 
 

@@ -55,6 +55,7 @@ def fit(student, loss, rate=1e-2, steps=40):
         ("int2/asym/scaled", "float32"),
         ("bell4/g64/rotated", "bfloat16"),
         ("int3/affine", "float32"),
+        ("trellis3/g64", "float32"),
         ("ternary/row", "float32"),
         ("mxfp4", "float32"),
         ("nvfp4", "float32"),

@@ -28,6 +28,7 @@ def with_gradient(f):
         ("int4", P(None, "model")),
         pytest.param("int3/g64/asym", P("model", "data"), marks=pytest.mark.slow),
         ("nl4/g128/rotated", P("model")),
+        ("trellis3/row", P("data", "model")),
         pytest.param("int8/row", P("model"), marks=pytest.mark.slow),
     ],
 )

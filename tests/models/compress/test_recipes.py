@@ -6,8 +6,11 @@ import pytest
 
 import bitfold
 from bitfold import Budget, models
+from bitfold.models.compress.layerwise import layerwise_statistics
 from bitfold.models.inputs.samples import spread
 from bitfold.ptq import pipeline
+from bitfold.ptq.progress import StepCounter
+from bitfold.transform import Plan
 
 from ..checkpoints import (
     TEXT,
@@ -157,3 +160,12 @@ def test_a_note_lasts_only_while_it_is_true(llama_folder):
     assert all(row.note for row in bitfold.report(model).weights if len(row.shape) == 2)
     packed = bitfold.quantize(model, "int8", *model.example).model
     assert not any(row.note for row in bitfold.report(packed).weights if row.format)
+
+
+def test_calibration_holds_the_stand_ins_of_one_layer_at_a_time(tmp_path):
+    lm = models.load(write_checkpoint(tmp_path, num_hidden_layers=5))
+    plan, before = Plan(lm, None, lm.example, {}), {id(array) for array in jax.live_arrays()}
+    with layerwise_statistics(plan, lm.config, random_ids(2, 16), StepCounter()) as source:
+        for _ in source.sweep(list(plan.targets)):
+            new = [array for array in jax.live_arrays() if id(array) not in before]
+            assert sum(array.dtype == np.uint32 and array.ndim == 3 for array in new) <= 7 + 2

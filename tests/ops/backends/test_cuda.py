@@ -26,7 +26,13 @@ from .. import test_nearest as shared_search
 from ..test_matmul import assert_close, normal, weight, with_activations
 
 HAS_GPU = jax.default_backend() == "gpu"
-UNWRITTEN = "fp8", "int4/affine", "int8/g64/affine", "int6/g16"
+UNWRITTEN = (
+    "fp8",
+    "int4/affine",
+    "int8/g64/affine",
+    "int6/g16",
+    *(f"trellis{b}" for b in range(2, 6)),
+)
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(sys.platform != "linux", reason="CUDA is for Linux"),

@@ -16,7 +16,7 @@ from bitfold.ops.windows import Window
 UNITS = [name for name in cpu.instruction_sets() if name in ("amx", "i8mm")]
 FORMATS = [f"int{bits}" for bits in range(2, 9)] + ["nl4", "nf4", "mxfp4", "nvfp4"]
 FORMATS += ["int2/g64/asym", "int8/asym", "bell4/g128/rotated", "int5/g96/scaled", "int8/row"]
-FORMATS += ["int4/affine", "int6/g16"]
+FORMATS += ["int4/affine", "int6/g16", "trellis3", "trellis5/row/rotated"]
 
 
 def normal(*shape):
