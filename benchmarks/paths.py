@@ -18,7 +18,7 @@ from bitfold import models, ops
 from bitfold.ops.backends import cpu
 
 WIDTH = 4096
-_MATMULS = [(f, rows) for f in ("int4", "bell4/g128/rotated") for rows in (16, 256)]
+_MATMULS = [(f, rows) for f in ("int4", "trellis4/row/rotated") for rows in (16, 256)]
 
 Job = tuple[str | Path, int]  # A format and rows, or a model and a prompt's tokens. 0 decodes.
 

@@ -43,7 +43,7 @@ class NearestLevels {
 };
 
 // Returns the bits of the best path around a ring, given each column's error in each subset.
-int Viterbi(const Floats* errors, const float* costs) {
+int Viterbi(const Floats* errors, int unpadded) {
   constexpr float kNever = INFINITY;
   Floats totals[4];
   Bits paths[4] = {};
@@ -60,7 +60,7 @@ int Viterbi(const Floats* errors, const float* costs) {
       next_paths[state] = (second < first ? paths[2 + previous] : paths[previous]) | bit << place;
     }
     std::copy_n(next_totals, 4, totals), std::copy_n(next_paths, 4, paths);
-    if (!(costs[place] > 0)) totals[1] = totals[3] = Floats{} + kNever;
+    if (place >= unpadded) totals[1] = totals[3] = Floats{} + kNever;
   }
   int best = 0;
   for (int state = 1; state < 4; ++state) {
@@ -72,7 +72,7 @@ int Viterbi(const Floats* errors, const float* costs) {
 void RoundRing(const TrellisRounding& job, const NearestLevels& nearest, int64_t column) {
   for (int64_t channel = 0; channel < job.channels; ++channel) {
     const int64_t at = channel * job.columns + column;
-    float targets[kTile], costs[kTile];
+    float targets[kTile];
     std::copy_n(job.targets + at, kTile, targets);
     for (int64_t earlier = 0; earlier < channel; ++earlier) {
       const float feed = job.feeds[channel * job.channels + earlier];
@@ -81,20 +81,21 @@ void RoundRing(const TrellisRounding& job, const NearestLevels& nearest, int64_t
     }
     const NearestLevels::Entry* entries[kTile];
     Floats errors[kTile];
+    int unpadded = 0;
     for (int i = 0; i < kTile; ++i) {
       const float scale = job.scales[at + i], x = scale != 0 ? targets[i] / scale : 0;
-      costs[i] = job.importance[column + i] * scale * scale, entries[i] = &nearest.To(x);
+      const float cost = job.importance[column + i] * scale * scale;
+      if (cost > 0) unpadded = i + 1;
+      entries[i] = &nearest.To(x);
       const Floats error = x - entries[i]->levels;
-      errors[i] = costs[i] * (error * error);
+      errors[i] = cost * (error * error);
     }
-    const uint32_t path = Viterbi(errors, costs), twice = path << kTile | path;
+    const uint32_t path = Viterbi(errors, unpadded), twice = path << kTile | path;
     for (int i = 0; i < kTile; ++i) {
       const int before_that = twice >> (kTile + i - 2) & 1, previous = twice >> (kTile + i - 1) & 1;
       const int subset = previous + 2 * ((path >> i & 1) ^ before_that);
-      const bool counts = costs[i] > 0;
-      job.codes[at + i] = counts ? (entries[i]->indices[subset] >> 1) ^ before_that : 0;
-      job.errors[at + i] =
-          job.weights[at + i] - counts * entries[i]->levels[subset] * job.scales[at + i];
+      job.codes[at + i] = i < unpadded ? (entries[i]->indices[subset] >> 1) ^ before_that : 0;
+      job.errors[at + i] = job.weights[at + i] - entries[i]->levels[subset] * job.scales[at + i];
     }
   }
 }

@@ -77,6 +77,11 @@ def test_each_matrix_of_a_stack_has_rings_of_its_own(is_traced):
     np.testing.assert_array_equal(again.dequantize(), packed.dequantize())
 
 
+def test_pruned_columns_leave_the_others_more_freedom():
+    w = normal(512, 64) * (np.arange(64, dtype="f4") % 2)
+    assert np.square(pack(w, "trellis3/row").dequantize() - w).sum() < 0.02 * np.square(w).sum()
+
+
 def test_a_column_whose_weight_lies_in_one_place_is_not_clipped():
     w = 0.01 * normal(512, 64)
     w[:8, 3] = 5

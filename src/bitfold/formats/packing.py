@@ -63,7 +63,7 @@ def pack(
         return encode_columns(flat, channel_scales, np.ones(1, np.float32), format)
 
     is_trellis = LEVEL_SETS[format.grid].is_trellis
-    if is_trellis and stack:  # Each matrix starts a ring.
+    if is_trellis and stack and columns % TILE:  # Each matrix starts a ring.
         matrices = (jnp if traced else np).pad(matrices, [(0, 0), (0, -columns % TILE), (0, 0)])
     if traced:
         matrices, shared = normalize(jax.lax.stop_gradient(matrices), channel_scales, format)

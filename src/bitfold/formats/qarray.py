@@ -130,7 +130,10 @@ class QArray:
         return sharding.update(spec=PartitionSpec(*dims))
 
     def unpack(self) -> tuple[Any, Any, Any]:
-        """Returns uint8 codes `[*stack, columns, depth]`, and each group's scale and zero point."""
+        """Returns uint8 codes `[*stack, columns, depth]`, and each group's scale and zero point.
+
+        In a trellis, a code's level depends on its neighbours too.
+        """
         arrays = _unpacked(self)
         return arrays["codes"], arrays["scales"], arrays.get("zeros")
 

@@ -23,6 +23,8 @@ _INNER_GRAIN, _OUTER_GRAIN = 0.26, 1 / 12
 # The candidates for a scale, as shares of that which just reaches a group's largest weight.
 _REACHES = np.geomspace(1.8, 0.35, 28, dtype=np.float32)
 
+_Survivors = list[tuple[jax.Array, jax.Array]]  # For each state: its cost and path, by the start.
+
 
 def level_indices(codes: jax.Array, previous: jax.Array, before_that: jax.Array) -> jax.Array:
     """Returns the place of each code's level, given the codes of the two columns before its own."""
@@ -36,8 +38,10 @@ def earlier_codes(codes: jax.Array) -> list[jax.Array]:
 
 
 def search_scales(groups: jax.Array, importance: jax.Array, level_set: LevelSet) -> jax.Array:
-    """Returns scales `[1, count]` for `[size, count]`, by the error that a path can be expected to
-    leave: more where the levels lie further apart, and all that lies beyond the last."""
+    """Returns scales `[1, count]` for `[size, count]`, by the error to be expected of a path.
+
+    That grows with the spacing of the levels, and includes all that lies beyond the last.
+    """
     levels, count = level_set.levels, len(level_set.levels)
     reach = (levels[-1] - levels[0]) / 2
     inner, outer = np.diff(levels)[count // 4 : -count // 4].mean(), levels[-1] - levels[-2]
@@ -57,19 +61,20 @@ def search_scales(groups: jax.Array, importance: jax.Array, level_set: LevelSet)
 def best_path(x: jax.Array, costs: jax.Array, level_set: LevelSet) -> tuple[jax.Array, jax.Array]:
     """Returns the int32 codes and the levels with the least sum of `costs * (x - level)**2`.
 
-    Both operands are `[..., columns, depth]`. A column that costs nothing is taken to be padding.
+    Both operands are `[..., columns, depth]`. Columns that end a ring and cost nothing may be
+    padding, so they get the code 0.
     """
     columns = x.shape[-2]
     x, costs = (
         jnp.moveaxis(_as_rings(jnp.nan_to_num(array, posinf=0, neginf=0)), -2, 0)
         for array in (x, costs)
     )
-    paths = _viterbi(x, costs, level_set)
+    is_padding = jax.lax.cummax(costs, reverse=True) == 0
+    paths = _viterbi(x, costs, is_padding, level_set)
     places = np.arange(TILE, dtype=np.int32).reshape(-1, *[1] * paths.ndim)
     bit, previous, before_that = (paths[None] >> (places - back) % TILE & 1 for back in range(3))
     indices, levels = _nearest_in_subset(x, previous + 2 * (bit ^ before_that), level_set)
-    codes = jnp.where(costs > 0, indices >> 1 ^ before_that, 0)
-    levels = jnp.where(costs > 0, levels, 0)
+    codes = jnp.where(is_padding, 0, indices >> 1 ^ before_that)
     return jax.tree.map(lambda y: _as_columns(jnp.moveaxis(y, 0, -2), columns), (codes, levels))
 
 
@@ -83,19 +88,20 @@ def _as_columns(rings: jax.Array, columns: int) -> jax.Array:
     return jax.lax.collapse(rings, -3, -1)[..., :columns, :]
 
 
-def _viterbi(x: jax.Array, costs: jax.Array, level_set: LevelSet) -> jax.Array:
+def _viterbi(
+    x: jax.Array, costs: jax.Array, is_padding: jax.Array, level_set: LevelSet
+) -> jax.Array:
     """Returns the bits of each ring's path, for operands `[TILE, ...]`. It tries every start."""
-    Survivors = list[tuple[jax.Array, jax.Array]]  # For each state: cost and path, by the start.
 
-    def step(survivors: Survivors, column: tuple[jax.Array, ...]) -> tuple[Survivors, None]:
-        place, x, cost = column
+    def step(survivors: _Survivors, column: tuple[jax.Array, ...]) -> tuple[_Survivors, None]:
+        place, x, cost, is_fixed = column
         errors = [cost * (x - _nearest_in_subset(x, s, level_set)[1]) ** 2 for s in range(4)]
         extended = []
         for previous, bit in np.ndindex(2, 2):
             (first, path), (second, other) = survivors[previous], survivors[2 + previous]
             first += errors[previous + 2 * bit][None]
             second += errors[previous + 2 * (1 - bit)][None]
-            total = jnp.where(bit & (cost[None] == 0), jnp.inf, jnp.minimum(first, second))
+            total = jnp.where(is_fixed[None] & (bit == 1), jnp.inf, jnp.minimum(first, second))
             extended.append((total, jnp.where(second < first, other, path) | bit << place))
         return extended, None
 
@@ -104,7 +110,9 @@ def _viterbi(x: jax.Array, costs: jax.Array, level_set: LevelSet) -> jax.Array:
         (jnp.where(starts == state, 0, np.float32(np.inf)), jnp.zeros_like(starts))
         for state in range(_STATES)
     ]
-    survivors, _ = jax.lax.scan(step, survivors, (jnp.arange(TILE, dtype=jnp.int32), x, costs))
+    survivors, _ = jax.lax.scan(
+        step, survivors, (jnp.arange(TILE, dtype=jnp.int32), x, costs, is_padding)
+    )
     least, best = (part[0] for part in survivors[0])
     for state, (total, path) in list(enumerate(survivors))[1:]:  # A ring ends as it starts.
         least, best = (

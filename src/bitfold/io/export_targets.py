@@ -23,20 +23,24 @@ GGUF_TWINS = {
     "nl4": "IQ4_NL",
     "mxfp4": "MXFP4",
 }
-# The formats in which K-quants open, and that a target lacks.
-_WIDENED = {GGUF: ("int6/g16",), COMPRESSED_TENSORS: ("int4/affine", "int5/affine")}
+_AFFINE, _Q6_K = {"int4/affine", "int5/affine"}, {"int6/g16"}  # K-quants open as these.
 
 
 def widen_k_quants(target: str, weights: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the weights, with int8 and a warning for the K-quants that `target` cannot hold."""
+    formats = {n: weight_spelling(w.format) for n, w in weights.items() if isinstance(w, QArray)}
+    present = set(formats.values())
+    lacking = _Q6_K if target == GGUF else set()
+    if target == COMPRESSED_TENSORS and present & _AFFINE:
+        lacking = _AFFINE | _Q6_K  # vLLM joins a layer's matrices, so they need one format.
     widened = {
-        name: pack(w.dequantize(np.float32), "int8", w.axes)
-        for name, w in weights.items()
-        if isinstance(w, QArray) and weight_spelling(w.format) in _WIDENED[target]
+        name: pack(weights[name].dequantize(np.float32), "int8", weights[name].axes)
+        for name in formats
+        if formats[name] in lacking
     }
     if widened:
-        lacking = " or ".join(_WIDENED[target])
-        warn(f"The export has no {lacking}, so {len(widened)} of the weights go out in int8.")
+        kinds = " or ".join(sorted(present & lacking))
+        warn(f"The export has no {kinds}, so {len(widened)} of the weights go out in int8.")
     return {**weights, **widened}
 
 

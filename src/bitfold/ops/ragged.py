@@ -24,6 +24,7 @@ def ragged_dot(
     height = min(_MOST_BLOCK_ROWS, ceil_div(rows, 2 * matrices))
     count = rows // height + matrices  # Enough blocks for any sizes.
 
+    sizes = sizes.astype(jnp.int32)
     # Each run moves down by the padding of those before it.
     padding, ends = -sizes % height, jnp.cumsum(sizes)
     row, shifts = jnp.arange(rows, dtype=ends.dtype), jnp.cumsum(padding) - padding

@@ -66,7 +66,7 @@ class Budget:
         if (spare := math.floor(self.bits_per_weight * count / 8) - least) < 0:
             raise ValueError(
                 f"This model needs at least {math.ceil(800 * least / count) / 100} bits a weight, "
-                f"with its scales and what stays in float, so {self.bits_per_weight} is too few."
+                f"with its scales and what stays as it is, so {self.bits_per_weight} is too few."
             )
         return spare
 

@@ -72,7 +72,10 @@ def test_mxfp4_experts_load_as_they_are(folders):
 def test_quantizing_keeps_the_experts_and_packs_the_rest(folders, format, tmp_path):
     (text := tmp_path / "text").write_text(TEXT, "utf-8")
     calibration = None if format == "int8" else text
-    models.save(tmp_path / "small", models.quantize(folders[0], format, calibration=calibration))
+    with pytest.warns(UserWarning, match="packed as mxfp4 already"):
+        small = models.quantize(folders[0], format, calibration=calibration, activations="float")
+    assert small.params[LAYER + DOWN].format.activations == "float"
+    models.save(tmp_path / "small", small)
     small, before, ids = models.load(tmp_path / "small"), models.load(folders[0]), random_ids(1, 37)
     np.testing.assert_array_equal(*(lm.params[LAYER + DOWN].dequantize() for lm in (small, before)))
     assert isinstance(small.params[LAYER + "self_attn.q_proj.weight"], bitfold.QArray)
@@ -80,6 +83,15 @@ def test_quantizing_keeps_the_experts_and_packs_the_rest(folders, format, tmp_pa
     assert (
         np.median(abs(small(ids) - expected)) < (0.05 if format == "int8" else 0.2) * expected.std()
     )
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_published_checkpoint_is_a_reference_for_tuning(folders):
+    small, original = models.quantize(folders[0], "int3"), models.load(folders[0])
+    tuned = models.tune(small, original, steps=8)
+    ids = random_ids(1, 9)
+    assert tuned.weight_bytes == small.weight_bytes and (tuned(ids) != small(ids)).any()
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ def operands(channels=9, columns=48):
     rng = np.random.default_rng(0)
     weights, shifts, scales = rng.normal(size=(3, channels, columns)).astype(np.float32)
     scales = np.exp(scales / 2) / 20
-    scales[:, -5:] = 0  # Padding.
+    scales[:, 3] = scales[:, -5:] = 0  # A pruned column, and padding.
     feeds = np.tril(rng.normal(size=(channels, channels)), -1).astype(np.float32) / 4
     return weights, weights + shifts / 9, scales, rng.uniform(1, 3, columns).astype("f4"), feeds
 

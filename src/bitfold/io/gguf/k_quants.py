@@ -1,7 +1,7 @@
 """Reads GGUF's blocks of 256 weights, whose groups have integer scales under a float16 one.
 
-The layouts are those of ggml's `block_q4_K`, `block_q5_K`, `block_q6_K` and `block_iq4_xs`. Each
-group gets the product of its two scales, rounded to float16.
+The layouts are those of ggml's `block_q4_K`, `block_q5_K` and `block_q6_K`. Each group gets the
+product of its two scales, rounded to float16.
 """
 
 import numpy as np
@@ -13,7 +13,6 @@ FORMATS = {
     Type.Q4_K: Format.parse("int4/affine"),
     Type.Q5_K: Format.parse("int5/affine"),
     Type.Q6_K: Format.parse("int6/g16"),
-    Type.IQ4_XS: Format.parse("nl4"),
 }
 
 Groups = tuple[np.ndarray, np.ndarray, np.ndarray | None]  # Codes, scales, and offsets to add.
@@ -24,10 +23,6 @@ def read_blocks(blocks: np.ndarray, kind: Type) -> Groups:
     if kind == Type.Q6_K:
         codes = bit_fields(blocks[..., :128], 4, 64) | bit_fields(blocks[..., 128:192], 2, 32) << 4
         return codes, _scaled(blocks[..., 192:208].view(np.int8), blocks, 208).astype("f2"), None
-    if kind == Type.IQ4_XS:
-        steps = bit_fields(blocks[..., 4:8], 4, 1) | bit_fields(blocks[..., 2:4], 2, 1) << 4
-        scales = _scaled(steps.view(np.int8) - 32, blocks, 0)
-        return bit_fields(blocks[..., 8:], 4, 16), scales.astype("f2"), None
     codes = bit_fields(blocks[..., -128:], 4, 32)
     if kind == Type.Q5_K:
         codes |= bit_fields(blocks[..., 16:48], 1, 32) << 4

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable
-from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from bitfold import io, meshes
@@ -15,7 +15,7 @@ from bitfold.models.checkpoint.folders import StrPath, load
 from bitfold.models.checkpoint.hub import locate
 from bitfold.models.checkpoint.opening import Checkpoint
 from bitfold.models.encoders import ImageEncoder
-from bitfold.models.language_model import AnyModel, LanguageModel, refuse_student, unwrap
+from bitfold.models.language_model import AnyModel, refuse_student, unwrap
 from bitfold.ptq.progress import Progress
 from bitfold.transform.hooks.hooked import refuse_hooks
 from bitfold.transform.wrappers.quantized import unwrapped
@@ -27,14 +27,15 @@ def export_gguf(
     """Writes a language model, or one that `load` would find, as a GGUF file for llama.cpp.
 
     int4, int4/asym, int5, int8, nl4 and mxfp4 become Q4_0, Q4_1, Q5_0, Q8_0, IQ4_NL and MXFP4
-    without loss, and float matrices become F16. An existing file is replaced only if it is GGUF.
+    without loss, and float matrices become F16. int4/affine and int5/affine become Q4_1 and Q5_1,
+    and int6/g16 becomes Q8_0 with a warning. An existing file is replaced only if it is GGUF.
     `progress` is called with the tensors done and their total.
     """
     from bitfold.models.checkpoint.exchange import (
         gguf_export,  # The gguf package is slow to import.
     )
 
-    _write_tensors(GGUF, gguf_export.write_model, path, model, progress)
+    _write_tensors(GGUF, gguf_export, path, model, progress)
 
 
 def export_compressed_tensors(
@@ -42,10 +43,10 @@ def export_compressed_tensors(
 ) -> None:
     """Writes a quantized language model as a new folder for transformers and vLLM.
 
-    int2 to int8 keep their codes and scales, in any groups and with any zero points. The vocabulary
-    table and the head become float16, with a warning.
+    int2 to int8 keep their codes and scales, in any groups and with whole zero points. With a
+    warning, the vocabulary table and the head become float16, and K-quants become int8.
     """
-    _write_tensors(COMPRESSED_TENSORS, compressed_export.write_model, folder, model, progress)
+    _write_tensors(COMPRESSED_TENSORS, compressed_export, folder, model, progress)
 
 
 def export_stablehlo(path: StrPath, model: AnyModel | StrPath) -> None:
@@ -60,7 +61,7 @@ def export_savedmodel(folder: StrPath, model: AnyModel | StrPath) -> None:
 
 def _write_tensors(
     target: str,
-    write: Callable[[Path, LanguageModel, Progress | None], None],
+    exporter: ModuleType,
     path: StrPath,
     model: AnyModel | StrPath,
     progress: Progress | None,
@@ -71,9 +72,10 @@ def _write_tensors(
         model = Checkpoint(source).model
     lm = unwrap(model)
     refuse_hooks(lm, "Export the model without them.")
+    exporter.check_model(lm)
     whole = _gathered(lm)
     whole = dataclasses.replace(whole, params=widen_k_quants(target, whole.params))
-    meshes.write_once(lambda: write(expanded(path), whole, progress), lm.params)
+    meshes.write_once(lambda: exporter.write_model(expanded(path), whole, progress), lm.params)
 
 
 def _write_program(write: Callable[..., None], path: StrPath, model: AnyModel | StrPath) -> None:

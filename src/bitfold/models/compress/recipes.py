@@ -12,6 +12,7 @@ import numpy as np
 
 from bitfold.caller import warn
 from bitfold.formats import Format, QArray
+from bitfold.formats.format import refuse_fixed_activations
 from bitfold.io.joined import JoinedArray
 from bitfold.io.paths import StrPath, expanded
 from bitfold.models.base import Model, keeping_report
@@ -104,6 +105,7 @@ def quantize_each(
         raise ValueError(f"Unknown method {method!r}. Use one of {', '.join(METHODS)}.")
     checkpoint = open_float(model)
     original, steps = checkpoint.model, StepCounter(progress, checkpoint.release)
+    original = _with_packed_experts(original, rules, activations)
     plan = _CheckpointPlan(original)
     recipes = [_recipe(original, plan, rule, method, target, activations) for rule in rules]
 
@@ -121,6 +123,20 @@ def open_float(model: StrPath) -> Checkpoint:
         original.tokenizer.encode("")  # A damaged one should not wait for its first use.
         original.tokenizer.named_ids("eos_token")
     return checkpoint
+
+
+def _with_packed_experts(model: Any, rules: Sequence[Any], activations: str | None) -> Any:
+    """Experts that a checkpoint holds packed keep their codes, and take only the `activations`."""
+    packed = {name: w for name, w in model.params.items() if isinstance(w, QArray)}
+    if not packed:
+        return model
+    warn(f"The experts are packed as {next(iter(packed.values())).format} already, and stay so.")
+    asked = {rule.activations for rule in rules if isinstance(rule, Format)}
+    activations = activations or (asked.pop() if len(asked) == 1 else None)
+    for name, w in packed.items():
+        packed[name] = dataclasses.replace(w, format=Format.parse(w.format, activations))
+        refuse_fixed_activations(packed[name].format)
+    return dataclasses.replace(model, params=model.params | packed)
 
 
 class _CheckpointPlan(Plan):

@@ -145,7 +145,8 @@ def _check_pair(lm: LanguageModel, original: LanguageModel) -> None:
     if not network.is_packed(lm.params):
         raise ValueError("This model has no quantized weights. Quantize it before tuning it.")
     refuse_hooks(lm)
-    if network.is_packed(original.params):
+    # Stacks of experts may be packed: gpt-oss has no other original.
+    if network.is_packed({name: w for name, w in original.params.items() if w.ndim == 2}):
         raise ValueError("The reference is quantized. Give the model's float original.")
     if lm.config != original.config:
         raise ValueError("The reference has another architecture. Give the model's float original.")

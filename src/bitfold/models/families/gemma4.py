@@ -143,8 +143,8 @@ class Gemma4(Gemma):
 
     @property
     def block_input_size(self) -> int:
-        kinds = {self._heads(index) for index in range(self.layers) if self._shares(index)}
-        shared = sum(2 * heads.kv_heads * heads.size for heads in kinds)
+        kinds = {self.windows[i]: self._heads(i) for i in range(self.layers) if self._shares(i)}
+        shared = sum(2 * heads.kv_heads * heads.size for heads in kinds.values())
         return self.hidden_size + self.layer_input_size + shared
 
     def arrange(self, tensors: Params) -> Params:

@@ -91,7 +91,7 @@ def test_added_tokens_and_a_closing_mark_come_back_and_a_turn_ends(folder):
     assert id in tokenizer.named_ids("eos_token")
 
 
-@pytest.mark.parametrize("kind", [Type.Q3_K, Type.IQ3_S])
+@pytest.mark.parametrize("kind", [Type.Q3_K, Type.IQ4_XS])
 def test_a_type_with_no_twin_becomes_int8_and_is_named(kind, tmp_path):
     models.export_gguf(tmp_path / "a.gguf", write_checkpoint(tmp_path, intermediate_size=256))
     # Small bytes make scales that are small and finite.

@@ -16,7 +16,6 @@ HALVES = {  # Where a block has its float16 numbers.
     Type.Q4_K: slice(0, 4),
     Type.Q5_K: slice(0, 4),
     Type.Q6_K: slice(208, 210),
-    Type.IQ4_XS: slice(0, 2),
 }
 
 
@@ -50,6 +49,7 @@ def test_scales_that_are_not_finite_are_refused(kind):
             Stored(kind, rows).decode()
 
 
+@pytest.mark.slow
 def test_such_a_model_is_saved_and_exported_again(tmp_path):
     models.export_gguf(tmp_path / "a.gguf", write_checkpoint(tmp_path, intermediate_size=256))
     tensors = {
@@ -63,7 +63,7 @@ def test_such_a_model_is_saved_and_exported_again(tmp_path):
 
     with pytest.warns(UserWarning, match="no int6/g16, so 1 of the weights"):
         models.export_gguf(tmp_path / "c.gguf", lm)
-    with pytest.warns(UserWarning, match="int5/affine, so 1 of the weights|in float16"):
+    with pytest.warns(UserWarning, match="so 2 of the weights|in float16"):
         models.export_compressed_tensors(tmp_path / "d", lm)
     for path in ("c.gguf", "d"):
         again = models.load(tmp_path / path)
