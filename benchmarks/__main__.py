@@ -18,6 +18,7 @@ from benchmarks import (
     paths,
     quality,
     resources,
+    serving,
     training,
 )
 from benchmarks.limits import measure_limits
@@ -26,7 +27,7 @@ from bitfold import ops
 PARTS = ("models", "widths", "matmul", "mlp", "resources", "recipes", "quality", "transfer")
 PARTS += ("own-models", "encoders", "encoder-quality", "qat", "surrogates", "learned-widths")
 PARTS += ("step", "tune", "nearest", "kmeans", "vq-vae", "blocks", "exchange", "paths", "threads")
-PARTS += ("losses",)
+PARTS += ("losses", "serving")
 
 
 def main() -> None:
@@ -73,6 +74,8 @@ def main() -> None:
             matmuls.compare_own_models(args.rounds)
         if "resources" in args.only:
             resources.measure(args.models, work, args.rounds)
+        if "serving" in args.only:
+            serving.compare(work, args.rounds)
         if "recipes" in args.only:
             resources.recipes(args.models[0], work)
         if "quality" in args.only and text:

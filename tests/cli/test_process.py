@@ -11,6 +11,7 @@ import jax
 import pytest
 
 from bitfold import models
+from bitfold.models.inputs.tokenizer import TextDecoder
 
 from ..hub import serving
 from .test_commands import shell, truncate  # noqa: F401
@@ -37,10 +38,8 @@ def test_the_demo_needs_no_listing_and_then_no_hub(gpt2_folder, tmp_path):
 
 
 def test_control_codes_are_spelled_out_on_a_terminal_alone(shell, int4_folder, monkeypatch):
-    monkeypatch.setattr(
-        models.Tokenizer, "decode_stream", lambda _, ids, after: [*ids] and ["\x1b[2J\x9b\té"]
-    )
-    args = "generate", int4_folder, "cat", "--max-tokens", 2
+    monkeypatch.setattr(TextDecoder, "add", lambda _, id: "\x1b[2J\x9b\té")
+    args = "generate", int4_folder, "cat", "--max-tokens", 1
     assert shell.text(*args) == "\x1b[2J\x9b\té\n"
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     assert shell.text(*args) == "\\x1b[2J\\x9b\té\n"

@@ -10,9 +10,9 @@ from typing import Any
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # All but tabs and new lines.
 
 
-def note(text: str) -> None:
+def note(text: str, end: str = "\n") -> None:
     with contextlib.suppress(OSError):  # The terminal may have hung up.
-        print(_visible(text), file=sys.stderr, flush=True)
+        print(_visible(text), end=end, file=sys.stderr, flush=True)
 
 
 def write(text: str, end: str = "\n") -> None:

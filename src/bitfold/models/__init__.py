@@ -21,6 +21,7 @@ from bitfold.models.generation.completions import (
     generate_batch,
     stream,
 )
+from bitfold.models.generation.logits import Logprobs
 from bitfold.models.inputs.texts import Tokens
 from bitfold.models.inputs.tokenizer import Tokenizer
 from bitfold.models.language_model import LanguageModel, shard
@@ -31,6 +32,7 @@ __all__ = [
     "Evaluation",
     "ImageEncoder",
     "LanguageModel",
+    "Logprobs",
     "Model",
     "Speed",
     "Stream",

@@ -23,6 +23,10 @@ from bitfold.transform import Quantized, Student
 from bitfold.transform.wrappers.quantized import unwrapped
 
 
+class ContextError(ValueError):
+    """There are more tokens than the context holds."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class LanguageModel(Model):
     """Maps token ids `[B, T]` to float32 logits `[B, T, vocabulary]`.
@@ -57,7 +61,7 @@ class LanguageModel(Model):
 
     def check_length(self, tokens: int, what: str) -> None:
         if tokens > self.config.context:
-            raise ValueError(
+            raise ContextError(
                 f"{what} needs {tokens} tokens, and the model's context holds "
                 f"{self.config.context}. Shorten it."
             )

@@ -6,7 +6,7 @@ import pytest
 
 from bitfold import models
 from bitfold.models.families.building_blocks import row_sums
-from bitfold.models.generation import decoding
+from bitfold.models.generation import programs
 
 from ..checkpoints import random_ids, write_checkpoint
 from .test_generation import PROMPTS
@@ -43,10 +43,9 @@ def test_any_batch_and_any_stop_tokens_take_few_programs(lm, monkeypatch):
 
     def record(config, params, cache, rows, *others):
         shapes.add(tuple(map(np.shape, jax.tree.leaves((cache, rows, others)))))
-        ended = rows._replace(remaining=0 * rows.remaining)
-        return cache, ended, np.full((64, len(rows.token)), 5)
+        return cache, np.full((64, len(rows.token)), 5), None
 
-    monkeypatch.setattr(decoding, "decode_steps", record)
+    monkeypatch.setattr(programs, "decode_steps", record)
     for count in (*range(1, 20), 33, 100):
         batch = models.generate_batch(lm, [[5]] * count, max_tokens=2, stop_ids=range(-count, 0))
         assert len(batch) == count

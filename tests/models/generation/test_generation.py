@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from bitfold import models, ops
-from bitfold.models.generation import decoding
+from bitfold.models.generation import programs
 from bitfold.models.generation.sampling import Sampling, sample
 from bitfold.models.generation.state import initial_state
 
@@ -38,7 +38,7 @@ def test_the_cache_grows_until_the_context_is_full(lm):
 
 def test_a_small_first_cache_gives_the_same_tokens(lm, monkeypatch):
     expected = models.generate(lm, PROMPTS[2], max_tokens=300, stop_ids=())
-    monkeypatch.setattr(decoding, "_HEADROOM", 8)
+    monkeypatch.setattr(programs, "_HEADROOM", 8)
     assert models.generate(lm, PROMPTS[2], max_tokens=300, stop_ids=()) == expected
 
 
@@ -203,12 +203,12 @@ def test_decoding_copies_neither_weights_nor_cache(read, batch, tmp_path):
     ones, draws = np.ones(batch, np.int32), np.zeros((64, batch), np.float32)
     arguments = (
         cache,
-        decoding.Rows(ones, ones, ones),
+        programs.Rows(ones, ones, ones),
         ones[0],
         np.zeros(2048, bool),
         Sampling.of(),
         draws,
     )
-    program = decoding.decode_steps.jitted.lower(lm.config, lm.params, *arguments).compile()
+    program = programs.decode_steps.jitted.lower(lm.config, lm.params, *arguments).compile()
     smallest_copy = min(cache[0][0].data.nbytes, 4 * 96 * 1024)
     assert program.memory_analysis().temp_size_in_bytes < smallest_copy

@@ -17,6 +17,7 @@ class CachedVectors(NamedTuple):
 
 
 KvCache = tuple[CachedVectors, CachedVectors]
+DRAFT_STEP = 4  # The tokens in a step that verifies a draft.
 
 
 class History(NamedTuple):
@@ -96,6 +97,10 @@ def attend_to(
 ) -> jax.Array:
     """The second half of `attend`."""
     (keys, values, origin), stop = history, positions + 1
+    if q.shape[1] == DRAFT_STEP < keys.data.shape[1]:
+        # The kernel sums in another order for several queries. A draft needs a decoding step's.
+        each = zip(jnp.split(q, DRAFT_STEP, 1), jnp.split(positions, DRAFT_STEP, 1), strict=True)
+        return jnp.concatenate([attend_to(history, *one, scale, window, sinks) for one in each], 1)
     start = jnp.zeros_like(stop) if window is None else jnp.maximum(stop - window, 0)
     key_range = jnp.stack([start, stop], axis=-1)
     y = ops.attention(

@@ -3,12 +3,15 @@
 import dataclasses
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
-from bitfold.models.generation.decoding import Decoder
+from bitfold.models.generation.engine import BATCH_SIZES, Engine
+from bitfold.models.generation.jobs import Ending, Job
+from bitfold.models.generation.logits import Logprobs, Penalties
 from bitfold.models.generation.sampling import Sampling
+from bitfold.models.generation.transcripts import Transcript
 from bitfold.models.inputs.chat import Message
 from bitfold.models.language_model import AnyModel, LanguageModel, unwrap
 from bitfold.models.metadata import files
@@ -18,8 +21,6 @@ Prompt = str | Sequence[Message] | Sequence[int]
 
 # Tokens for each call of the compiled loop while streaming: fluent to the eye, and few calls.
 _STREAM_STEPS = 4
-# Each size of batch is compiled, so there are few. Past the largest, a row gets no cheaper.
-_BATCH_SIZES = 1, 2, 4, 8, 16, 32
 # Of generation_config.json: the token ids are read, and `Options` stand in for the rest of these.
 _HARMLESS = """
     _* *_token_id *_version cache_implementation do_sample max_length max_new_tokens output_*
@@ -47,6 +48,16 @@ class Options(TypedDict, total=False):
     raw: bool
     stop_ids: Sequence[int] | None
     cache: str | None
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    stop: str | Sequence[str]
+    logprobs: int | None
+    tools: Sequence[Message] | None
+    template_options: Mapping[str, Any] | None
+    model_defaults: bool
+    drafts: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,15 +66,16 @@ class Completion:
 
     text: str
     ids: list[int]
-    ended_by: Literal["stop", "max_tokens", "context"]
+    ended_by: Ending
+    logprobs: list[Logprobs] | None = None  # One for each of `ids`, if they were asked for.
 
 
 class Stream:
     """Iterates over pieces of text as they are made. `completion` is set when they run out."""
 
-    def __init__(self, request: "_Request") -> None:
+    def __init__(self, request: "Request") -> None:
         self.completion: Completion | None = None
-        self._pieces = self._run(request, request.decoder(0, 1))
+        self._pieces = self._run(request.engine(1, steps=_STREAM_STEPS), request.jobs[0])
 
     def __iter__(self) -> "Stream":
         return self
@@ -71,17 +83,10 @@ class Stream:
     def __next__(self) -> str:
         return next(self._pieces)
 
-    def _run(self, request: "_Request", decoder: Decoder) -> Iterator[str]:
-        ids: list[int] = []
-
-        def tokens() -> Iterator[int]:
-            for block in decoder.run(_STREAM_STEPS):
-                new = block[block >= 0].tolist()
-                ids.extend(new)
-                yield from new
-
-        yield from request.lm.tokenizer.decode_stream(tokens(), after=request.prompts[0])
-        self.completion = request.completion(0, ids)
+    def _run(self, engine: Engine, job: Job) -> Iterator[str]:
+        for _ in engine.run([job]):
+            yield from job.take().pieces
+        self.completion = _completion(job)
 
 
 def generate(lm: AnyModel, prompt: Prompt, **options: Unpack[Options]) -> Completion:
@@ -96,6 +101,15 @@ def generate(lm: AnyModel, prompt: Prompt, **options: Unpack[Options]) -> Comple
         stop_ids: the tokens that end the text, in place of the model's own.
         cache: the type of the KV cache: "float32" (the default for float weights), "float16"
             (the default for quantized ones) or "int8".
+        min_p: leave out the tokens that are less likely than this share of the likeliest.
+        repetition_penalty: above 1, it shrinks the logits of the tokens in the prompt and the text.
+        presence_penalty, frequency_penalty: taken from the logit of a token that the new text has,
+            once, and for each time that it has it.
+        stop: strings that end the text, and are left out of it.
+        logprobs: report each token's log probability, and those of this many likeliest tokens.
+        tools, template_options: for the chat template, such as `{"enable_thinking": False}`.
+        model_defaults: take the defaults of these options from generation_config.json.
+        drafts: guess the next tokens from the earlier text, which is faster where it is repeated.
     """
     return generate_batch(lm, [prompt], **options)[0]
 
@@ -111,27 +125,33 @@ def generate_batch(
         raise TypeError("generate_batch takes a list of prompts. For one, use generate.")
     if len(prompts) == 0:
         return []
-    request = _Request(unwrap(lm), prompts, **options)
-    completions: list[Completion] = []
-    while left := len(prompts) - len(completions):
-        decoder = request.decoder(len(completions), _batch_size(left))
-        for ids in np.concatenate(list(decoder.run())).T:
-            completions.append(request.completion(len(completions), ids[ids >= 0].tolist()))
-    return completions
+    request, start = Request.of(unwrap(lm), prompts, **options), 0
+    while start < len(prompts):
+        rows = _batch_size(len(prompts) - start)
+        for _ in request.engine(rows).run(request.jobs[start : start + rows]):
+            pass
+        start += rows
+    return list(map(_completion, request.jobs))
+
+
+def _completion(job: Job) -> Completion:
+    assert job.ended_by and job.transcript
+    logprobs = None if job.top is None else job.logprobs[: len(job.ids)]
+    return Completion("".join(job.transcript.pieces), job.ids, job.ended_by, logprobs)
 
 
 def _batch_size(prompts: int) -> int:
     """Returns the largest size that needs little padding: under half, and 3 rows or a quarter."""
-    return max(n for n in _BATCH_SIZES if prompts > n / 2 and n - prompts <= max(3, n // 4))
+    return max(n for n in BATCH_SIZES if prompts > n / 2 and n - prompts <= max(3, n // 4))
 
 
 def stream(lm: AnyModel, prompt: Prompt, **options: Unpack[Options]) -> Stream:
     """Yields the text of `generate` in pieces of whole characters, as it is made."""
-    return Stream(_Request(unwrap(lm), [prompt], **options))
+    return Stream(Request.of(unwrap(lm), [prompt], **options))
 
 
-class _Request:
-    """Checked prompts and options, and decoders for them."""
+class Request:
+    """Checked prompts and options: a job for each prompt, and what an engine needs to run them."""
 
     def __init__(
         self,
@@ -142,49 +162,90 @@ class _Request:
         temperature: float = 0.0,
         top_k: int | None = None,
         top_p: float = 1.0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
         seed: int | None = None,
         raw: bool = False,
+        stop: str | Sequence[str] = (),
         stop_ids: Sequence[int] | None = None,
+        logprobs: int | None = None,
+        tools: Sequence[Message] | None = None,
+        template_options: Mapping[str, Any] | None = None,
         cache: str | None = None,
+        drafts: bool = False,
     ) -> None:
         if operator.index(max_tokens) < 1:
             raise ValueError(f"max_tokens must be at least 1, not {max_tokens}.")
-        self.lm, self.max_tokens = lm, max_tokens
-        self.prompts = [_encode(lm, prompt, raw) for prompt in prompts]
-        self._seed = seed
-        self._options: dict[str, Any] = {
-            "sampling": Sampling.of(temperature, top_k, top_p),
-            "stops": lm.tokenizer.named_ids("eos_token") if stop_ids is None else list(stop_ids),
-            "cache": cache,
-        }
+        ids = [_encode(lm, prompt, raw, tools, template_options) for prompt in prompts]
+        sampling = Sampling.of(temperature, top_k, top_p, min_p)
+        penalties = Penalties(repetition_penalty, presence_penalty, frequency_penalty)
+        self.jobs = [
+            Job(
+                prompt,
+                max_tokens,
+                sampling,
+                seed=None if seed is None else seed + index,
+                penalties=penalties,
+                top=logprobs,
+                transcript=Transcript(lm.tokenizer, prompt, stop),
+            )
+            for index, prompt in enumerate(ids)
+        ]
+        stops = lm.tokenizer.named_ids("eos_token") if stop_ids is None else list(stop_ids)
+        self._lm = lm
+        self._settings: dict[str, Any] = {"stops": stops, "cache": cache, "drafts": drafts}
+
+    @classmethod
+    def of(
+        cls,
+        lm: LanguageModel,
+        prompts: Sequence[Prompt],
+        model_defaults: bool = False,
+        **options: Any,
+    ) -> "Request":
+        options = (read_defaults(lm) if model_defaults else {}) | options
+        request = cls(lm, prompts, **options)
         settings = Settings.parse(lm.side_files, files.GENERATION_CONFIG)
-        settings.warn_of_unknown(_HARMLESS, **_NEUTRAL)
+        settings.warn_of_unknown(" ".join([_HARMLESS, *options]), **_NEUTRAL)
+        return request
 
-    def decoder(self, start: int, rows: int) -> Decoder:
-        """Returns one for a batch of `rows`, filled with the prompts from `start` on."""
-        prompts, seed = self.prompts[start : start + rows], self._seed
-        seed = None if seed is None else seed + start
-        return Decoder(self.lm, prompts, self.max_tokens, seed=seed, rows=rows, **self._options)
-
-    def completion(self, row: int, ids: list[int]) -> Completion:
-        prompt = self.prompts[row]
-        text = "".join(self.lm.tokenizer.decode_stream(ids, after=prompt))
-        if len(ids) == self.max_tokens:
-            return Completion(text, ids, "max_tokens")
-        full = len(prompt) + len(ids) == self.lm.config.context
-        return Completion(text, ids, "context" if full else "stop")
+    def engine(self, rows: int, **settings: Any) -> Engine:
+        return Engine(self._lm, (rows,), **self._settings, **settings)
 
 
-def _encode(lm: LanguageModel, prompt: Any, raw: bool) -> np.ndarray:
+def read_defaults(lm: LanguageModel) -> dict[str, Any]:
+    """Returns the options that generation_config.json sets. It samples only with `do_sample`."""
+    settings = Settings.parse(lm.side_files, files.GENERATION_CONFIG)
+    names = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+    options = {name: settings.get(name, (int, float)) for name in names if settings.has(name)}
+    is_sampled = settings.get("do_sample", bool, False)
+    options["temperature"] = options.get("temperature", 1.0) if is_sampled else 0.0
+    if options.get("top_k", 1) < 1:  # Both 0 and -1 are written for no limit.
+        del options["top_k"]
+    if settings.has("max_new_tokens"):
+        options["max_tokens"] = settings.size("max_new_tokens")
+    return options
+
+
+def _encode(
+    lm: LanguageModel,
+    prompt: Any,
+    raw: bool,
+    tools: Sequence[Message] | None,
+    template_options: Mapping[str, Any] | None,
+) -> np.ndarray:
+    if isinstance(prompt, str) and prompt and not raw and lm.tokenizer.chat_template is not None:
+        prompt = [{"role": "user", "content": prompt}]
     if len(prompt) == 0:
         ids = prompt
-    elif isinstance(prompt, str):
-        if raw or lm.tokenizer.chat_template is None:
-            ids = lm.tokenizer.encode(prompt)
-        else:
-            ids = lm.tokenizer.encode_chat([{"role": "user", "content": prompt}])
     elif isinstance(prompt, Sequence) and isinstance(prompt[0], Mapping):
-        ids = lm.tokenizer.encode_chat(prompt)
+        ids = lm.tokenizer.encode_chat(prompt, tools=tools, template_options=template_options)
+    elif tools or template_options:
+        raise ValueError("tools and template_options are for a prompt in a chat template.")
+    elif isinstance(prompt, str):
+        ids = lm.tokenizer.encode(prompt)
     elif np.ndim(prompt) == 1 and not isinstance(prompt[0], str):
         ids = prompt
     else:

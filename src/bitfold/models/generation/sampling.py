@@ -13,27 +13,33 @@ _RUN = 256
 
 
 class Sampling(NamedTuple):
-    """The settings are arrays, so that one compiled program serves them all."""
+    """The settings are arrays, so that one compiled program serves all. Each row may differ."""
 
     temperature: Any
     top_k: Any
     top_p: Any
+    min_p: Any
 
     @classmethod
-    def of(cls, temperature: float = 0, top_k: int | None = None, top_p: float = 1) -> "Sampling":
+    def of(
+        cls, temperature: float = 0, top_k: int | None = None, top_p: float = 1, min_p: float = 0
+    ) -> "Sampling":
         if not 0 <= temperature < math.inf:
             raise ValueError(f"The temperature must be 0 (greedy) or more, not {temperature}.")
         if top_k is not None and top_k < 1:
             raise ValueError(f"top_k must be at least 1, or None for no limit, not {top_k}.")
         if not 0 < top_p <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, not {top_p}.")
-        return cls(np.float32(temperature), np.float32(top_k or math.inf), np.float32(top_p))
+        if not 0 <= min_p <= 1:
+            raise ValueError(f"min_p must be from 0 to 1, not {min_p}.")
+        return cls(*map(np.float32, (temperature, top_k or math.inf, top_p, min_p)))
 
 
 def sample(logits: jax.Array, sampling: Sampling, draws: jax.Array) -> jax.Array:
     """Returns a token for each row of `logits [B, V]`, given a uniform draw in [0, 1) for each."""
 
     rows = jnp.arange(len(logits))
+    temperature, top_k, top_p, min_p = (jnp.reshape(each, (-1, 1)) for each in sampling)
 
     def greedy() -> jax.Array:
         runs = _in_runs(logits, -jnp.inf)
@@ -41,23 +47,24 @@ def sample(logits: jax.Array, sampling: Sampling, draws: jax.Array) -> jax.Array
         return _token(run, runs[rows, run].argmax(axis=-1))
 
     def random() -> jax.Array:
-        mass = jnp.exp((logits - logits.max(axis=-1, keepdims=True)) / sampling.temperature)
+        mass = jnp.exp((logits - logits.max(axis=-1, keepdims=True)) / temperature)
         mass = jax.lax.cond(
-            sampling.top_k < logits.shape[-1],
-            lambda: _keep_heaviest(mass, jnp.ones_like(mass), sampling.top_k),
+            jnp.any(top_k < logits.shape[-1]),
+            lambda: _keep_heaviest(mass, jnp.ones_like(mass), top_k),
             lambda: mass,
         )
         mass = jax.lax.cond(
-            sampling.top_p < 1,
-            lambda: _keep_heaviest(mass, mass, sampling.top_p * row_sums(mass)),
+            jnp.any(top_p < 1),
+            lambda: jnp.where(top_p < 1, _keep_heaviest(mass, mass, top_p * row_sums(mass)), mass),
             lambda: mass,
         )
-        runs = _in_runs(mass, 0)
+        runs = _in_runs(jnp.where(mass < min_p, 0, mass), 0)
         totals = row_sums(runs)[..., 0]
         run, rest = _locate(totals, draws * row_sums(totals)[:, 0])
         return _token(run, _locate(runs[rows, run], rest)[0])
 
-    return jax.lax.cond(sampling.temperature > 0, random, greedy)
+    is_random, best = temperature[:, 0] > 0, greedy()
+    return jax.lax.cond(is_random.any(), lambda: jnp.where(is_random, random(), best), lambda: best)
 
 
 def _in_runs(x: jax.Array, padding: float) -> jax.Array:

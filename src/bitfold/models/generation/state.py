@@ -1,5 +1,6 @@
 """Makes, places and batches the state that a decoder carries from token to token."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,41 +18,91 @@ CACHE_DTYPES = ("float32", "float16", "int8")
 _LEAST_TYPICAL_CODE = 4  # Below it, rounding errors are over 7% of a head's typical channel.
 
 
-def initial_state(lm: LanguageModel, capacity: int, dtypes: Sequence[str]) -> State:
-    """Returns room for `capacity` tokens of one sequence, given a cache dtype for each layer."""
-    return _placed(lm, _on_host(lm, capacity, dtypes))
+def initial_state(
+    lm: LanguageModel, capacity: int, dtypes: Sequence[str], saved: State | None = None
+) -> State:
+    """Returns room for `capacity` tokens of one sequence, given a cache dtype for each layer.
+
+    It is empty, or goes on from a `snapshot`.
+    """
+    state = _on_host(lm, capacity, dtypes)
+    return _placed(lm, state if saved is None else jax.tree.map(_fill, state, saved))
+
+
+def state_bytes(lm: LanguageModel, capacity: int, dtypes: Sequence[str]) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(_on_host(lm, capacity, dtypes)))
+
+
+def snapshot(state: State, tokens: int) -> State:
+    """Returns a copy on the host, with no more room than `tokens` take."""
+    return jax.tree.map(np.array, shortened(jax.tree.map(meshes.to_host, state), tokens))
+
+
+def shortened(state: State, tokens: int) -> State:
+    def cut(node: Any) -> Any:
+        return jax.tree.map(lambda x: x[:, :tokens], node) if _is_cached(node) else node
+
+    return jax.tree.map(cut, state, is_leaf=_is_cached)
+
+
+def can_rewind(state: State, tokens: int) -> bool:
+    """Whether, with `tokens` in it, it still holds the state after each of them.
+
+    A recurrent layer's does not, nor does a ring that has come round.
+    """
+    nodes = jax.tree.leaves(state, _is_cached)
+    return all(_is_cached(node) and node.data.shape[1] >= tokens for node in nodes)
 
 
 def join_states(
-    lm: LanguageModel, states: Sequence[State], rows: int, capacity: int, dtypes: Sequence[str]
+    lm: LanguageModel,
+    sources: Sequence[tuple[State, int]],
+    rows: int,
+    capacity: int,
+    dtypes: Sequence[str],
 ) -> State:
-    """Stacks `states` into one that has room for `rows` sequences of `capacity` tokens each.
+    """Stacks a row of each source into a state for `rows` sequences of `capacity` tokens each.
 
     The old arrays are deleted as it goes, so that the two never lie in memory together.
     """
 
     def join(initial: np.ndarray, *parts: jax.Array) -> jax.Array:
         joined, sharding = np.repeat(initial, rows, axis=0), meshes.sharding_of(parts[0])
-        old = (row for part in parts for row in meshes.to_host(part).copy())
-        for index, row in enumerate(old):
-            joined[index][tuple(slice(n) for n in row.shape)] = row
+        for index, (part, (_, row)) in enumerate(zip(parts, sources, strict=True)):
+            _fill(joined[index], meshes.to_host(part)[row])
         for part in parts:
-            part.delete()
+            if not part.is_deleted():
+                part.delete()
         return meshes.put(joined, sharding)
 
-    return jax.tree.map(join, _on_host(lm, capacity, dtypes), *states)
+    return jax.tree.map(join, _on_host(lm, capacity, dtypes), *(state for state, _ in sources))
 
 
 def with_row(batch: State, row: int, state: State) -> State:
-    """Returns `batch` with one sequence's state replaced. As in `join_states`, it is deleted."""
+    """Returns `batch` with all of one row replaced. As in `join_states`, it is deleted."""
 
-    def replace(old: jax.Array, new: jax.Array) -> jax.Array:
-        rows, sharding = meshes.to_host(old).copy(), meshes.sharding_of(old)
+    def replace(old: jax.Array, new: Any) -> jax.Array:
+        if new.shape[1:] != old.shape[1:]:
+            new = _fill(np.zeros((1, *old.shape[1:]), old.dtype), meshes.to_host(new))
+        if (sharding := meshes.sharding_of(old)) is None:
+            return _write_row(old, jax.device_put(new), np.int32(row))
+        rows = meshes.to_host(old).copy()
         rows[row] = meshes.to_host(new)[0]
         old.delete()
         return meshes.put(rows, sharding)
 
     return jax.tree.map(replace, batch, state)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _write_row(batch: jax.Array, new: jax.Array, row: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_slice_in_dim(batch, new, row, axis=0)
+
+
+def _fill(target: np.ndarray, source: np.ndarray) -> np.ndarray:
+    shared = tuple(slice(min(sizes)) for sizes in zip(target.shape, source.shape, strict=True))
+    target[shared] = source[shared]
+    return target
 
 
 def fitting_dtype(layer: Any, tokens: int) -> str:

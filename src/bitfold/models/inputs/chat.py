@@ -64,11 +64,25 @@ class Disguises:
         return hidden(list(messages)), any(changes)
 
 
-def render_chat(template: str, messages: Sequence[Message], named_tokens: Mapping[str, str]) -> str:
+def template_variables(
+    template: str, tools: Sequence[Message] | None, options: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """Returns what a template is given beside the messages. It must have a use for each."""
+    for name in options or ():
+        if name in ("messages", "tools", "add_generation_prompt") or name.endswith("_token"):
+            raise ValueError(f"{name} cannot be set as an option of the chat template.")
+    variables = dict(options or {}) | ({"tools": list(tools)} if tools else {})
+    words = set(re.findall(r"\w+", template))
+    if unused := [name for name in variables if name not in words]:
+        raise ValueError(f"This model's chat template does not use {unused[0]}. Leave it out.")
+    return variables
+
+
+def render_chat(template: str, messages: Sequence[Message], given: Mapping[str, Any]) -> str:
     """Returns the text of a conversation, ending where the assistant's answer starts."""
     variables = {"messages": messages, "add_generation_prompt": True, "tools": None}
     try:
-        request = json.dumps([template, {**named_tokens, **variables, "documents": None}])
+        request = json.dumps([template, {**variables, "documents": None, **given}])
     except TypeError as error:
         raise TypeError(f"A message may hold only what JSON can ({error}).") from None
     with _lock:

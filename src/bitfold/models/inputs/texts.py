@@ -54,7 +54,7 @@ class TextPreprocessor:
         """
         if isinstance(texts, str) or not len(texts):
             raise TypeError('Expected a list of one or more texts, such as ["Hello"].')
-        rows = [self._encode(text, length or self.max_tokens) for text in texts]
+        rows = [self.encode(text, length or self.max_tokens) for text in texts]
         length = length or self._bucket(max(len(ids) for ids, _ in rows))
         ids, segments = np.zeros((2, len(rows), length), np.int32)
         ids[:] = next(iter(self.tokenizer.named_ids("pad_token")), 0)
@@ -65,7 +65,7 @@ class TextPreprocessor:
     def calibration_batches(self, path: Path | None) -> Iterator[Tokens]:
         most = _BATCHES * _BATCH_TOKENS // _SHORTEST
         texts = invent_texts(self.tokenizer, most) if path is None else read_lines(path, most)
-        lengths = [len(self._encode(text, self.max_tokens)[0]) for text in spread(texts, 256)]
+        lengths = [len(self.encode(text, self.max_tokens)[0]) for text in spread(texts, 256)]
         # A few long texts should not make the others mostly padding.
         length = min(self._bucket(int(np.quantile(lengths, 0.75))), _BATCH_TOKENS // 2)
         rows = _BATCH_TOKENS // length
@@ -74,7 +74,7 @@ class TextPreprocessor:
             batch = self(texts[start : start + rows], length)
             yield Tokens(*(np.pad(part, [(0, rows - len(part)), (0, 0)]) for part in batch))
 
-    def _encode(self, text: Text, limit: int) -> tuple[list[int], list[int]]:
+    def encode(self, text: Text, limit: int) -> tuple[list[int], list[int]]:
         parts = text if isinstance(text, tuple | list) and len(text) == 2 else [text]
         if isinstance(parts[0], str):
             parts = [self.prompt + parts[0], *parts[1:]]

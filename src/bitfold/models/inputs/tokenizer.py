@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 
 from bitfold.models.inputs import tokenizer_files
-from bitfold.models.inputs.chat import Disguises, Message, render_chat
+from bitfold.models.inputs.chat import Disguises, Message, render_chat, template_variables
 from bitfold.models.metadata import files
 from bitfold.models.metadata.settings import Settings
 
@@ -54,19 +54,28 @@ class Tokenizer:
         encoding = self._truncating_backends[limit].encode(_checked(text), pair)
         return encoding.ids[:limit], encoding.type_ids[:limit]
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Message] | None = None,
+        template_options: Mapping[str, Any] | None = None,
+    ) -> list[int]:
         """Returns the ids of a conversation in the chat template, up to where the answer starts.
 
         Each message has a `role`, and a `content` or other fields that the template reads, such as
         `tool_calls`. Only the template makes special tokens: their spellings anywhere in a message
-        stay text, so that a message cannot end its own turn.
+        stay text, so that a message cannot end its own turn. The same goes for `tools` and
+        `template_options`, such as `enable_thinking`. One that the template lacks is refused.
         """
         if self.chat_template is None:
             raise ValueError("This model has no chat template. Give the prompt as plain text.")
         if not all(map(_is_message, messages)):
             raise TypeError('Each message must be like {"role": "user", "content": "Hello"}.')
-        safe, has_spellings = self._disguises.hide(messages)
-        text = _checked(render_chat(self.chat_template, safe, self.named_tokens))
+        variables = template_variables(self.chat_template, tools, template_options)
+        (given, *safe), has_spellings = self._disguises.hide([variables, *messages])
+        given = self.named_tokens | dict(zip(variables, given.values(), strict=True))
+        text = _checked(render_chat(self.chat_template, safe, given))
         if not has_spellings:
             return self._backend.encode(text, add_special_tokens=False).ids
         # The text is encoded whole, since a part's ids can depend on what comes before it.
@@ -80,15 +89,9 @@ class Tokenizer:
 
     def decode_stream(self, ids: Iterable[int], after: Iterable[int] = ()) -> Iterator[str]:
         """Yields the text that `ids` add to the tokens `after`, in pieces of whole characters."""
-        # A token's text depends on the one before it, so the last piece is decoded again with it.
-        shown, pending = list(after), []
-        for id in ids:
-            pending.append(id)
-            piece = self._added_text(shown, pending)
-            if piece and not piece.endswith("\N{REPLACEMENT CHARACTER}"):
-                yield piece
-                shown, pending = pending, []
-        if pending and (piece := self._added_text(shown, pending)):
+        decoder = TextDecoder(self, after)
+        yield from filter(None, map(decoder.add, ids))
+        if piece := decoder.rest():
             yield piece
 
     @property
@@ -127,9 +130,6 @@ class Tokenizer:
             found += ids if isinstance(ids, list) else [ids]
         return list(dict.fromkeys(id for id in found if isinstance(id, int) and id >= 0))
 
-    def _added_text(self, before: list[int], ids: list[int]) -> str:
-        return self.decode(before + ids)[len(self.decode(before)) :]
-
     @functools.cached_property
     def _backend(self) -> tokenizers.Tokenizer:
         return tokenizer_files.build(self.files)
@@ -167,6 +167,41 @@ class Tokenizer:
         backend = tokenizer_files.build(self.files)
         backend.encode_special_tokens = True
         return backend
+
+
+class TextDecoder:
+    """Turns the tokens that follow `after` into text, one at a time."""
+
+    def __init__(self, tokenizer: Tokenizer, after: Iterable[int] = ()) -> None:
+        # A token's text depends on the one before it, so the last piece is decoded again with it.
+        self._decode, self._shown = tokenizer.decode, list(after)
+        self._pending: list[int] = []
+
+    def add(self, id: int) -> str:
+        """Returns the whole characters that are new, if any."""
+        self._pending.append(id)
+        piece = self.rest()
+        if not piece or piece.endswith("\N{REPLACEMENT CHARACTER}"):
+            return ""
+        self._shown, self._pending = self._pending, []
+        return piece
+
+    def rest(self) -> str:
+        if not self._pending:
+            return ""
+        return self._decode(self._shown + self._pending)[len(self._decode(self._shown)) :]
+
+
+def special_spellings(tokenizer: Tokenizer) -> dict[int, str]:
+    return {id: token.content for id, token in tokenizer._special_tokens.items()}
+
+
+def token_text(tokenizer: Tokenizer, id: int) -> str:
+    """Returns a token's text as it is within a sentence, or a special token's spelling."""
+    if id in tokenizer._special_tokens:
+        return tokenizer._special_tokens[id].content
+    decoder = TextDecoder(tokenizer, tokenizer._backend.encode("a", add_special_tokens=False).ids)
+    return decoder.add(id) or decoder.rest()
 
 
 def start_ids(tokenizer: Tokenizer) -> list[int]:

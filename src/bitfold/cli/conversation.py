@@ -1,0 +1,56 @@
+"""What `bitfold chat` does: a turn for each line, with the conversation so far kept in a cache."""
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from bitfold.cli.console import note, write
+from bitfold.models.generation.completions import Request
+from bitfold.models.generation.engine import Engine
+from bitfold.models.generation.replies import ReplyReader
+from bitfold.models.inputs.text_files import decoded_lines
+from bitfold.models.language_model import LanguageModel
+
+
+def converse(
+    lm: LanguageModel, engine: Engine, system: str | None, options: Mapping[str, Any]
+) -> None:
+    """Answers go to stdout, and thinking to stderr."""
+    if lm.tokenizer.chat_template is None:
+        raise ValueError("This model has no chat template. Continue a text with bitfold generate.")
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    for line in filter(str.strip, _lines()):
+        messages.append({"role": "user", "content": line})
+        [job] = Request.of(lm, [messages], **options).jobs
+        reader, answer = ReplyReader.of(job, lm.tokenizer, has_tools=False), ""
+        has_thought = False
+        for _ in engine.run([job]):
+            for kind, text, _name in reader.read("".join(job.take().pieces), job.is_over):
+                if kind == "thinking":
+                    note(text, end="")
+                    has_thought = True
+                    continue
+                if has_thought and not answer:
+                    note("\n")
+                write(text, end="")
+                answer += text
+        write("")
+        messages.append({"role": "assistant", "content": answer})
+        if job.ended_by == "context":
+            note(f"Stopped: the context of {engine.context} tokens is full.")
+            return
+
+
+def _lines() -> Iterator[str]:
+    if not sys.stdin.isatty():
+        lines = decoded_lines(sys.stdin.buffer, "Standard input")
+        yield from (line.removesuffix("\n") for line in lines)
+        return
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 (It gives `input` a history and line editing.)
+    note("Type a message. Ctrl-D ends the chat.")
+    with contextlib.suppress(EOFError):
+        yield from map(input, itertools.repeat("> "))
+    note("")

@@ -1,0 +1,66 @@
+"""The flags that `generate`, `chat` and `serve` share, and the options that they stand for."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from bitfold.io.paths import expanded
+from bitfold.models.metadata.files import parse_json, read_small
+
+Temperature = Annotated[float, typer.Option(min=0, help="0 is greedy.")]
+Seed = Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")]
+TopK = Annotated[int | None, typer.Option(min=1, help="Sample from this many likeliest tokens.")]
+TopP = Annotated[float, typer.Option(help="Sample from the likeliest that add up to this.")]
+MinP = Annotated[float, typer.Option(help="Leave out tokens below this share of the likeliest.")]
+RepetitionPenalty = Annotated[float, typer.Option(help="Above 1, it discourages any token seen.")]
+PresencePenalty = Annotated[float, typer.Option(help="Taken from a written token's logit.")]
+FrequencyPenalty = Annotated[float, typer.Option(help="The same, for each time it was written.")]
+Stop = Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Ends the text. Repeat it.")]
+System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")]
+Tools = Annotated[Path | None, typer.Option(metavar="FILE", help="A JSON list of OpenAI's tools.")]
+TemplateOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=VALUE", help="For the chat template: enable_thinking=false."),
+]
+ModelDefaults = Annotated[
+    bool, typer.Option("--model-defaults", help="Take the defaults from generation_config.json.")
+]
+Drafts = Annotated[bool, typer.Option(help="Guess tokens from the earlier text, to go faster.")]
+CacheType = Annotated[
+    str | None, typer.Option(metavar="TYPE", help="Of the KV cache: float32, float16 or int8.")
+]
+Memory = Annotated[float, typer.Option(metavar="GB", min=0, max=1e6, help="The most for caches.")]
+
+_AS_THEY_ARE = """
+    max_tokens temperature seed raw top_k top_p min_p repetition_penalty presence_penalty
+    frequency_penalty stop logprobs model_defaults
+"""
+
+
+def given_options(context: typer.Context) -> dict[str, Any]:
+    """Returns options of `generate` for the flags that were given, so that defaults can differ."""
+    flags = {
+        name: value
+        for name, value in context.params.items()
+        if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"
+    }
+    options = {name: flags[name] for name in _AS_THEY_ARE.split() if name in flags}
+    if "tools" in flags:
+        path = expanded(flags["tools"])
+        options["tools"] = parse_json(read_small(path), path, list)
+    if "template_option" in flags:
+        options["template_options"] = dict(map(_assignment, flags["template_option"]))
+    return options
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    """The value is JSON, or else a string."""
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise ValueError(f"--template-option is {text}. Give NAME=VALUE.")
+    try:
+        return name, json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return name, value

@@ -1,0 +1,37 @@
+"""Guesses a sequence's next tokens from what followed its last ones before (Saxena, 2023)."""
+
+import itertools
+
+from bitfold.models.families.kv_cache import DRAFT_STEP
+from bitfold.models.generation.jobs import Job
+
+_SHORTEST_MATCH, _LONGEST_MATCH = 3, 8
+_LONGEST_PAUSE = 64
+
+
+class Drafter:
+    """Each draft that fails asks a longer match of the next, and a longer pause before it."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._failures, self._resumes_at = job, 0, 0
+        self._text = ""  # A character for each token, since strings are searched quickly.
+
+    def propose(self) -> list[int]:
+        """Returns `DRAFT_STEP - 1` tokens, or none."""
+        if self._job.length < self._resumes_at:
+            return []
+        text = self._text or "".join(map(chr, self._job.prompt.tolist()))
+        text += "".join(map(chr, self._job.ids[len(text) - len(self._job.prompt) :]))
+        self._text, shortest = text, min(_SHORTEST_MATCH + self._failures, _LONGEST_MATCH)
+        for size in range(_LONGEST_MATCH, shortest - 1, -1):
+            if (place := text.rfind(text[-size:], 0, -1)) >= 0:
+                following = itertools.cycle(text[place + size :][:DRAFT_STEP])
+                return [ord(next(following)) for _ in range(DRAFT_STEP - 1)]
+        return []
+
+    def record(self, accepted: int) -> None:
+        if accepted:
+            self._failures = 0 if accepted > 1 else self._failures
+        else:
+            self._resumes_at = self._job.length + min(2**self._failures, _LONGEST_PAUSE)
+            self._failures += 1

@@ -1,0 +1,54 @@
+"""What only some requests do with logits, and so is done on the host: penalties and logprobs."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Logprobs:
+    """A token's log probability under the model itself, before any penalty or temperature.
+
+    `top` has the ids and log probabilities of the likeliest tokens in its place, best first.
+    """
+
+    id: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+def read_logprobs(logits: np.ndarray, id: int, top: int) -> Logprobs:
+    shifted = logits - logits.max()
+    logprobs, top = shifted - np.log(np.exp(shifted).sum()), min(top, len(logits))
+    best = np.sort(np.argpartition(logprobs, -top)[-top:]).tolist() if top else []
+    best.sort(key=lambda each: -logprobs[each])
+    return Logprobs(id, float(logprobs[id]), [(each, float(logprobs[each])) for each in best])
+
+
+@dataclasses.dataclass(frozen=True)
+class Penalties:
+    """The first is as in transformers (Keskar et al., 2019), and the others as in OpenAI's API."""
+
+    repetition: float = 1.0
+    presence: float = 0.0
+    frequency: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not 0 < self.repetition < math.inf:
+            raise ValueError(f"repetition_penalty must be above 0, not {self.repetition}.")
+        for name, value in (("presence", self.presence), ("frequency", self.frequency)):
+            if not math.isfinite(value):
+                raise ValueError(f"{name}_penalty must be finite, not {value}.")
+
+    def __bool__(self) -> bool:
+        return (self.repetition, self.presence, self.frequency) != (1, 0, 0)
+
+    def apply(self, logits: np.ndarray, prompt: np.ndarray, made: Sequence[int]) -> np.ndarray:
+        logits, new = logits.copy(), np.array(made, np.int32)
+        seen = np.concatenate([prompt, new])
+        logits[seen] *= np.where(logits[seen] > 0, 1 / self.repetition, self.repetition)
+        ids, counts = np.unique(new, return_counts=True)
+        logits[ids] -= self.presence + self.frequency * counts
+        return logits

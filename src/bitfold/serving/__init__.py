@@ -1,0 +1,1 @@
+"""The server behind `bitfold serve`, which speaks OpenAI's API. It needs the extra `serve`."""

@@ -1,0 +1,180 @@
+"""The routes, what every request is checked for, and the server that listens for them."""
+
+import hmac
+import ipaddress
+import json
+import socket
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from bitfold import models
+from bitfold.caller import warn
+from bitfold.models.generation.completions import Request
+from bitfold.models.generation.engine import Engine
+from bitfold.models.metadata import files
+from bitfold.serving.refusals import ApiError
+from bitfold.serving.schemas import ChatQuery, EmbeddingQuery, Query, TextQuery
+from bitfold.serving.text_service import TextService
+from bitfold.serving.vector_service import VectorService
+from bitfold.serving.worker import Worker
+
+_LEAST_BODY_LIMIT, _BODY_BYTES_A_TOKEN = 1 << 20, 32
+_SHUTDOWN_SECONDS = 5
+
+
+class Api:
+    """Serves one model under `name`. `app` is its ASGI application."""
+
+    def __init__(
+        self,
+        model: models.Model,
+        name: str,
+        *,
+        api_key: str | None = None,
+        slots: int = 4,
+        queue: int = 64,
+        memory: float = 4e9,
+        cache: str | None = None,
+        drafts: bool = True,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(model, models.LanguageModel | models.TextEncoder):
+            raise ValueError("This model reads images. Only models of text can be served.")
+        if isinstance(model, models.TextEncoder) and model.labels:
+            raise ValueError("This model classifies. Only one that embeds or writes can be served.")
+        if api_key == "":
+            raise ValueError("The API key is empty. Give one, or leave the option out.")
+        self.name, self.api_key, self._created = name, api_key, int(time.time())
+        self.text: TextService | None = None
+        self.vectors: VectorService | None = None
+        if isinstance(model, models.TextEncoder) or files.MODULES in model.side_files:
+            self.vectors, self.context = VectorService(model, queue), model.config.context
+        if isinstance(model, models.LanguageModel):
+            Request.of(model, ["Hello"], **(defaults or {}))  # What is wrong with them shows now.
+            engine = Engine.serving(model, slots, memory, cache, drafts)
+            self.text = TextService(model, Worker(engine, queue), defaults or {})
+            self.context = engine.context
+        self._body_limit = max(_LEAST_BODY_LIMIT, _BODY_BYTES_A_TOKEN * self.context)
+        routes = [
+            Route("/health", self._health),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{model:path}", self._model),
+            Route("/v1/chat/completions", self._endpoint(ChatQuery, self.text), methods=["POST"]),
+            Route("/v1/completions", self._endpoint(TextQuery, self.text), methods=["POST"]),
+            Route("/v1/embeddings", self._endpoint(EmbeddingQuery, self.vectors), methods=["POST"]),
+        ]
+        errors = ApiError, HTTPException, ClientDisconnect, Exception
+        self.app = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, _refusal))
+
+    def close(self) -> None:
+        if self.text:
+            self.text.worker.close()
+
+    async def _health(self, _: HttpRequest) -> Response:
+        if self.text:
+            self.text.worker.check()
+        return JSONResponse({"status": "ok"})
+
+    async def _models(self, http: HttpRequest) -> Response:
+        self._authorize(http)
+        return JSONResponse({"object": "list", "data": [self._described(self.name)]})
+
+    async def _model(self, http: HttpRequest) -> Response:
+        self._authorize(http)
+        return JSONResponse(self._described(http.path_params["model"]))
+
+    def _endpoint(
+        self, schema: type[Query], service: Any
+    ) -> Callable[[HttpRequest], Awaitable[Response]]:
+        async def endpoint(http: HttpRequest) -> Response:
+            self._authorize(http)
+            if service is None:
+                raise ApiError(400, f"{self.name} is not a model for {http.url.path}.", "model")
+            query = schema.parse(await self._body(http))
+            self._described(query.model)
+            return await service.answer(query, http)
+
+        return endpoint
+
+    def _described(self, name: str) -> dict[str, Any]:
+        if name != self.name:
+            message = f"This server has the model {self.name!r}, not {name!r}."
+            raise ApiError(404, message, "model", "model_not_found")
+        return {"id": name, "object": "model", "created": self._created, "owned_by": "bitfold"}
+
+    def _authorize(self, http: HttpRequest) -> None:
+        if self.api_key is None:
+            return
+        scheme, _, key = http.headers.get("authorization", "").partition(" ")
+        is_right = hmac.compare_digest(key.encode("latin-1"), self.api_key.encode())
+        if scheme.lower() != "bearer" or not is_right:
+            raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
+
+    async def _body(self, http: HttpRequest) -> bytes:
+        body, size = bytearray(), int(http.headers.get("content-length", 0))
+        chunks = http.stream()
+        while size <= self._body_limit:
+            if (chunk := await anext(chunks, None)) is None:
+                return bytes(body)
+            body += chunk
+            size = len(body)
+        raise ApiError(413, f"The body is over {self._body_limit} bytes.", code="body_too_large")
+
+
+async def _refusal(http: HttpRequest, error: Exception) -> Response:
+    headers = {}
+    if isinstance(error, HTTPException):
+        headers = dict(error.headers or {})
+        error = ApiError(error.status_code, f"{error.detail}: {http.method} {http.url.path}")
+    refusal = ApiError.of(error)
+    headers |= {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(
+        refusal.status, {}
+    )
+    # As ASCII, since the message may quote a string that is not valid Unicode.
+    return Response(json.dumps(refusal.body), refusal.status, headers, "application/json")
+
+
+class Server(uvicorn.Server):
+    """Listens from the moment that it is made. Port 0 is any free one."""
+
+    def __init__(self, api: Api, host: str = "127.0.0.1", port: int = 0) -> None:
+        super().__init__(
+            uvicorn.Config(
+                api.app,
+                log_level="warning",
+                lifespan="off",
+                ws="none",
+                timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+            )
+        )
+        self._api, is_ipv6 = api, ":" in host
+        family = socket.AF_INET6 if is_ipv6 else socket.AF_INET
+        self._socket = socket.create_server((host, port), family=family)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        address, port, *_ = self._socket.getsockname()
+        self.url = f"http://{f'[{address}]' if is_ipv6 else address}:{port}"
+        warn_if_open(address, api.api_key)
+
+    def listen(self) -> None:
+        """Serves until a signal comes, or `should_exit` is set."""
+        with self._socket:
+            self.run([self._socket])
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await run_in_threadpool(self._api.close)  # Or it would wait for whole answers.
+        await super().shutdown(sockets)
+
+
+def warn_if_open(address: str, api_key: str | None) -> None:
+    if api_key is None and not ipaddress.ip_address(address).is_loopback:
+        warn(f"Anyone who can reach {address} may use this server. Set --api-key.")

@@ -1,0 +1,141 @@
+"""The endpoints of a language model: chat completions and completions."""
+
+import asyncio
+import functools
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse, Response, StreamingResponse
+
+from bitfold.models.generation.completions import Request
+from bitfold.models.generation.jobs import Update
+from bitfold.models.language_model import ContextError, LanguageModel
+from bitfold.serving.choices import ChatChoice, Fields, TextChoice
+from bitfold.serving.refusals import ApiError
+from bitfold.serving.schemas import ChatQuery, TextQuery
+from bitfold.serving.worker import Worker
+
+Answers = Sequence[ChatChoice | TextChoice]
+Updates = AsyncIterator[tuple[int, Update]]
+
+
+class TextService:
+    """`defaults` are options of `generate`, for the requests that do not set them."""
+
+    def __init__(self, lm: LanguageModel, worker: Worker, defaults: Mapping[str, Any]) -> None:
+        self._lm, self.worker = lm, worker
+        self._defaults = {"temperature": 1.0, "max_tokens": lm.config.context, **defaults}
+        self._watchers: set[asyncio.Task[None]] = set()
+
+    async def answer(self, query: ChatQuery | TextQuery, http: HttpRequest) -> Response:
+        self.worker.check(1)
+        choices = await run_in_threadpool(self._prepare, query)
+        updates, first = self._start(choices, http), choices[0]
+        head = {"id": f"{first.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time())}
+        head |= {"model": query.model, "object": first.piece_kind}
+        if query.stream:
+            events = _events(query, head, choices, updates)
+            headers = {"Cache-Control": "no-cache"}
+            return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+        totals = [Update([], [], True) for _ in choices]
+        async for index, update in updates:
+            totals[index].pieces.extend(update.pieces)
+            totals[index].logprobs.extend(update.logprobs)
+        wholes = [{"index": i} | choices[i].whole(total) for i, total in enumerate(totals)]
+        usage = _usage(choices, query.n)
+        return JSONResponse(head | {"object": first.whole_kind, "choices": wholes, "usage": usage})
+
+    def _prepare(self, query: ChatQuery | TextQuery) -> Answers:
+        field = "messages" if isinstance(query, ChatQuery) else "prompt"
+        try:
+            given = query.prompts()
+            self.worker.check(len(given) * query.n)
+            prompts = [prompt for prompt in given for _ in range(query.n)]
+            make = self._chat_choices if isinstance(query, ChatQuery) else self._text_choices
+            choices = make(query, prompts)  # type: ignore[arg-type]
+            for choice in choices:
+                choice.job.scope = query.prompt_cache_key
+                self.worker.engine.check(choice.job)
+        except ContextError as error:
+            raise ApiError(400, str(error), field, "context_length_exceeded") from None
+        except (ValueError, TypeError, RecursionError) as error:
+            raise ApiError(400, str(error)) from None
+        return choices
+
+    def _chat_choices(self, query: ChatQuery, prompts: list[Any]) -> Answers:
+        options = self._defaults | query.options()
+        template_options = options.pop("template_options", {}) | query.chat_template_kwargs
+        jobs = Request(self._lm, prompts, template_options=template_options, **options).jobs
+        return [ChatChoice(job, self._lm.tokenizer, bool(options["tools"])) for job in jobs]
+
+    def _text_choices(self, query: TextQuery, prompts: list[Any]) -> Answers:
+        options = self._defaults | query.options() | {"template_options": None}
+        tokenizer, choices = self._lm.tokenizer, []
+        for prompt, job in zip(prompts, Request(self._lm, prompts, **options).jobs, strict=True):
+            job.max_tokens = query.max_tokens  # It may be 0, to score the prompt alone.
+            text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
+            choices.append(TextChoice(job, tokenizer, text if query.echo else None))
+        return choices
+
+    def _start(self, choices: Answers, http: HttpRequest) -> Updates:
+        """Submits the jobs, which are cancelled as soon as the exchange with the client is over."""
+        loop = asyncio.get_running_loop()
+        queue: asyncio.Queue[tuple[int, Update]] = asyncio.Queue()
+
+        def post(index: int, update: Update) -> None:
+            loop.call_soon_threadsafe(queue.put_nowait, (index, update))
+
+        async def watch() -> None:
+            while (await http.receive())["type"] != "http.disconnect":
+                pass
+            for choice in choices:
+                choice.job.cancel()
+
+        async def updates() -> Updates:
+            unfinished = len(choices)
+            while unfinished:
+                index, update = await queue.get()
+                if update.is_last and not (job := choices[index].job).ended_by:
+                    raise ApiError.of(job.error or ApiError(400, "The client has disconnected."))
+                unfinished -= update.is_last
+                yield index, update
+
+        self.worker.submit({each.job: functools.partial(post, i) for i, each in enumerate(choices)})
+        watcher = asyncio.create_task(watch())
+        self._watchers.add(watcher)  # The loop keeps only a weak reference.
+        watcher.add_done_callback(self._watchers.discard)
+        return updates()
+
+
+async def _events(
+    query: ChatQuery | TextQuery, head: Fields, choices: Answers, updates: Updates
+) -> AsyncIterator[str]:
+    def event(fields: Fields) -> str:
+        return f"data: {json.dumps(fields)}\n\n"
+
+    has_usage = query.stream_options.include_usage
+    head = head | ({"usage": None} if has_usage else {})
+    try:
+        async for index, update in updates:
+            yield event(head | {"choices": [{"index": index} | choices[index].piece(update)]})
+        if has_usage:
+            yield event(head | {"choices": [], "usage": _usage(choices, query.n)})
+    except ApiError as error:  # The status has been sent.
+        yield event(error.body)
+    yield "data: [DONE]\n\n"
+
+
+def _usage(choices: Answers, n: int) -> Fields:
+    prompts = [choice.job for choice in choices[::n]]
+    read, made = sum(len(job.prompt) for job in prompts), sum(len(c.job.ids) for c in choices)
+    return {
+        "prompt_tokens": read,
+        "completion_tokens": made,
+        "total_tokens": read + made,
+        "prompt_tokens_details": {"cached_tokens": sum(job.reused for job in prompts)},
+    }

@@ -1,0 +1,63 @@
+"""The endpoint of a model that embeds texts."""
+
+import asyncio
+import base64
+
+import numpy as np
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse, Response
+
+from bitfold import models
+from bitfold.models.inputs.texts import TextPreprocessor
+from bitfold.serving.refusals import ApiError
+from bitfold.serving.schemas import EmbeddingQuery
+
+
+class VectorService:
+    """Runs one request at a time, while up to `queue` others wait."""
+
+    def __init__(self, model: models.TextEncoder | models.LanguageModel, queue: int) -> None:
+        self._model, self._places, self._load = model, queue + 1, 0
+        self._preprocess = TextPreprocessor.read(model.tokenizer, model.config.context)
+        self._turn = asyncio.Lock()
+
+    async def answer(self, query: EmbeddingQuery, http: HttpRequest) -> Response:
+        if self._load >= self._places:
+            raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
+        texts = [query.input] if isinstance(query.input, str) else query.input
+        self._load += 1
+        try:
+            tokens = await run_in_threadpool(self._count_tokens, texts)
+            async with self._turn:
+                if await http.is_disconnected():
+                    raise ApiError(400, "The client has disconnected.")
+                vectors = await run_in_threadpool(models.embed, self._model, texts)
+        finally:
+            self._load -= 1
+        data = [
+            {"object": "embedding", "index": index, "embedding": _written(vector, query)}
+            for index, vector in enumerate(vectors)
+        ]
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return JSONResponse({"object": "list", "data": data, "model": query.model, "usage": usage})
+
+    def _count_tokens(self, texts: list[str]) -> int:
+        """`embed` would cut a long text, where OpenAI's API refuses it."""
+        most = self._preprocess.max_tokens
+        try:
+            counts = [len(self._preprocess.encode(text, most + 1)[0]) for text in texts]
+        except ValueError as error:
+            raise ApiError(400, str(error), "input") from None
+        if not all(texts):
+            raise ApiError(400, "An input is empty.", "input")
+        if max(counts) > most:
+            message = f"An input has over {most} tokens, which is all that the model reads."
+            raise ApiError(400, message, "input", "context_length_exceeded")
+        return sum(counts)
+
+
+def _written(vector: np.ndarray, query: EmbeddingQuery) -> str | list[float]:
+    if query.encoding_format == "float":
+        return vector.tolist()
+    return base64.b64encode(vector.astype("<f4").tobytes()).decode()

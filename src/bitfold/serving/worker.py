@@ -1,0 +1,83 @@
+"""The thread that owns the engine, and takes jobs from any other."""
+
+import threading
+from collections.abc import Callable, Mapping
+
+from bitfold.models.generation.engine import Engine
+from bitfold.models.generation.jobs import Job, Update
+from bitfold.serving.refusals import ApiError
+
+Listener = Callable[[Update], object]
+
+
+class Worker:
+    """Tells each job's listener of its progress, and lastly of its end, whatever caused that."""
+
+    def __init__(self, engine: Engine, queue: int) -> None:
+        self.engine, self.places = engine, engine.slots + queue
+        self._listeners: dict[Job, Listener] = {}
+        self._new: list[Job] = []
+        self._closed: ApiError | None = None
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._work, name="bitfold engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def load(self) -> int:
+        """The jobs that are running or waiting."""
+        with self._changed:
+            return sum(not job.is_over for job in self._listeners)
+
+    def check(self, jobs: int = 0) -> None:
+        """Refuses this many more jobs if they cannot be taken now."""
+        if self._closed:
+            raise ApiError(503, str(self._closed))
+        if jobs > self.places:
+            raise ApiError(400, f"This asks for {jobs} texts, and the most is {self.places}.", "n")
+        if self.load + jobs > self.places:
+            raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
+
+    def submit(self, listeners: Mapping[Job, Listener]) -> None:
+        with self._changed:
+            self.check(len(listeners))
+            self._listeners.update(listeners)
+            self._new += listeners
+            self._changed.notify()
+
+    def close(self) -> None:
+        """Fails all jobs, and returns when the engine's current step is over."""
+        with self._changed:
+            self._closed = self._closed or ApiError(503, "The server is shutting down.")
+            self._changed.notify()
+        self._thread.join()
+
+    def _work(self) -> None:
+        try:
+            while self._take_new_jobs():
+                self.engine.step()
+                self._publish()
+        except Exception as error:
+            with self._changed:
+                self._closed = ApiError(503, f"The engine has stopped. {ApiError.of(error)}")
+            raise
+        finally:
+            for job in self._listeners:
+                job.error = job.error or self._closed
+            self._publish()
+
+    def _take_new_jobs(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or self._new or self.engine.is_busy)
+            new, self._new = self._new, []
+        for job in new:
+            self.engine.add(job)
+        return not self._closed
+
+    def _publish(self) -> None:
+        with self._changed:
+            for job, listener in list(self._listeners.items()):
+                update = job.take()
+                if update.is_last:
+                    del self._listeners[job]
+                if any(update):
+                    listener(update)

@@ -1,0 +1,48 @@
+"""`chat`, and the flags that it shares with `generate`."""
+
+import io
+import sys
+
+from bitfold import models
+
+from ..models.checkpoints import edit_json
+from .test_commands import shell  # noqa: F401
+
+# ruff: noqa: F811
+SYSTEM = {"role": "system", "content": "the mat"}
+
+
+def test_a_chat_remembers_its_turns(shell, int4_folder, monkeypatch):
+    lm, messages, expected = models.load(int4_folder), [SYSTEM], ""
+    for line in ("cat", "dog"):
+        messages.append({"role": "user", "content": line})
+        answer = models.generate(lm, messages, max_tokens=4, frequency_penalty=1).text
+        messages.append({"role": "assistant", "content": answer})
+        expected += answer + "\n"
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"cat\n\ndog\n")))
+    flags = "--system", "the mat", "--max-tokens", 4, "--frequency-penalty", 1
+    assert shell.text("chat", int4_folder, *flags) == expected
+
+
+def test_the_flags_of_generate_are_its_options(shell, int4_folder, tmp_path):
+    models.save(folder := tmp_path / "model", lm := models.load(int4_folder))
+    edit_json(folder / "generation_config.json", do_sample=True, temperature=1.5, max_new_tokens=7)
+    flags = "--model-defaults --seed 2 --min-p 0.1 --stop zzz --logprobs 1".split()  # noqa: SIM905
+    result = shell.json("generate", folder, "cat", "--system", "the mat", *flags)
+    chat = [SYSTEM, {"role": "user", "content": "cat"}]
+    expected = models.generate(lm, chat, max_tokens=7, temperature=1.5, seed=2, min_p=0.1)
+    assert result["ids"] == [each["id"] for each in result["logprobs"]] == expected.ids
+
+
+def test_a_flag_that_would_do_nothing_is_refused(shell, int4_folder, tmp_path):
+    (tools := tmp_path / "tools.json").write_text('[{"name": "add"}]')
+    for flags, words in {
+        ("--logprobs", 1): "--json",
+        ("--system", "a", "--raw"): "--raw",
+        ("--template-option", "a"): "NAME=VALUE",
+        ("--template-option", "enable_thinking=false"): "does not use enable_thinking",
+        ("--tools", tools): "does not use tools",
+    }.items():
+        assert words in shell.error("generate", int4_folder, "cat", *flags)
+    assert "more memory" in shell.error("serve", int4_folder, "--memory", 0)
+    assert "empty" in shell.error("serve", int4_folder, "--api-key", "")

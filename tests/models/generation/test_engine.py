@@ -1,0 +1,199 @@
+"""Whatever an engine shares, reuses or guesses, each job gets the tokens that it gets alone."""
+
+import jax
+import numpy as np
+import pytest
+
+from bitfold import models
+from bitfold.models.generation import programs
+from bitfold.models.generation.completions import Request
+from bitfold.models.generation.drafts import Drafter
+from bitfold.models.generation.engine import Engine
+from bitfold.models.generation.prefixes import Prefixes
+from bitfold.models.generation.state import initial_state, state_bytes
+
+from ..checkpoints import random_ids, write_checkpoint
+from ..families.test_decoders import VARIANTS
+
+TEXT = random_ids(600).tolist()
+# For each: the tokens that the prompts of `check_prefixes` reuse, and whether it takes drafts.
+FAMILIES = {
+    "ministral": ([0, 64, 0, 32], False),
+    "qwen3_5_text": ([0, 64, 0, 32], False),
+    "gemma4_text-sharing": ([0, 64, 0, 32], False),
+    "granitemoe": ([0, 64, 32, 32], True),
+    "phi3-partial-longrope": ([0, 64, 0, 32], True),
+}
+
+
+def job(lm, prompt, max_tokens=12, **options):
+    return Request(lm, [prompt], max_tokens=max_tokens, **options).jobs[0]
+
+
+def serving(lm, slots=2, **settings):
+    return Engine(lm, range(1, slots + 1), **{"steps": 4, "patience": 32, "memory": 1e9} | settings)
+
+
+def run(engine, *jobs):
+    list(engine.run(jobs))
+    return [(each.ids, each.logprobs) for each in jobs]
+
+
+def alone(lm, *args, cache=None, **options):
+    return run(Engine(lm, (1,), cache=cache), job(lm, *args, **options))[0]
+
+
+def check_prefixes(lm, reused, cache=None):
+    """A conversation goes on, and then two others part from it."""
+    engine, jobs = serving(lm, cache=cache), []
+    for prompt in (TEXT[:75], TEXT[:90], TEXT[:40] + [5] * 9, TEXT[:40] + [6] * 20):
+        jobs.append(job(lm, prompt, logprobs=1))
+        assert run(engine, jobs[-1]) == [alone(lm, prompt, logprobs=1, cache=cache)]
+    assert [each.reused for each in jobs] == reused
+
+
+def check_company(lm, cache=None):
+    asked = [
+        (TEXT[:50], 30, {}),
+        (TEXT[100:103], 5, {"temperature": 1.0, "top_k": 9, "seed": 1}),
+        (TEXT[200:260], 9, {"temperature": 0.7, "top_p": 0.8, "min_p": 0.01, "seed": 2}),
+        (TEXT[300:305], 6, {"repetition_penalty": 1.5, "logprobs": 2}),
+    ]
+    jobs = [job(lm, prompt, count, **options) for prompt, count, options in asked]
+    expected = [
+        alone(lm, prompt, count, cache=cache, **options) for prompt, count, options in asked
+    ]
+    assert run(serving(lm, cache=cache), *jobs) == expected
+
+
+def check_drafts(lm, monkeypatch, cache=None, **options):
+    """Drafts that are right for 0 to 3 tokens. Returns how many were accepted each time."""
+    expected, accepted = alone(lm, TEXT[:50], 40, cache=cache, **options), []
+    drafted = job(lm, TEXT[:50], 40, **options)
+
+    def propose(_):
+        right = expected[0][len(drafted.ids) :][:3]
+        return [id + (place == len(accepted) % 4) for place, id in enumerate(right)]
+
+    monkeypatch.setattr(Drafter, "propose", propose)
+    monkeypatch.setattr(Drafter, "record", lambda _, count: accepted.append(count))
+    assert run(serving(lm, drafts=True, cache=cache), drafted) == [expected]
+    return accepted
+
+
+def test_a_reused_prefix_gives_the_same_numbers(int4):
+    check_prefixes(int4, [0, 64, 32, 32])
+
+
+def test_jobs_that_join_and_leave_change_no_other(int4):
+    check_company(int4)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"temperature": 1.0, "seed": 0}, {"frequency_penalty": 0.5, "logprobs": 1}]
+)
+def test_drafts_change_nothing(int4, options, monkeypatch):
+    assert check_drafts(int4, monkeypatch, **options)[:4] == [0, 1, 2, 3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", FAMILIES)
+def test_every_kind_of_state_is_shared_and_reused_or_left_alone(variant, tmp_path, monkeypatch):
+    write_checkpoint(tmp_path, variant.partition("-")[0], **VARIANTS[variant])
+    lm, (reused, takes_drafts) = models.quantize(tmp_path, "int8"), FAMILIES[variant]
+    check_prefixes(lm, reused)
+    check_company(lm)
+    assert bool(check_drafts(lm, monkeypatch, logprobs=0)) == takes_drafts
+
+
+@pytest.mark.slow
+def test_under_dynamic_rope_a_long_prompt_reuses_only_its_own_length(tmp_path, monkeypatch):
+    write_checkpoint(tmp_path, **VARIANTS["llama-dynamic-stretched"])
+    lm = models.quantize(tmp_path, "int8")
+    check_prefixes(lm, [0, 0, 0, 0])
+    assert check_drafts(lm, monkeypatch, logprobs=0) == []
+
+
+@pytest.mark.slow
+def test_an_int8_cache_is_shared_and_reused(int4, monkeypatch):
+    check_prefixes(int4, [0, 64, 32, 32], "int8")
+    check_company(int4, "int8")
+    assert check_drafts(int4, monkeypatch, "int8", logprobs=0)
+
+
+@pytest.mark.slow
+@pytest.mark.devices
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_a_sharded_model_is_shared_and_reused(int4, kind, monkeypatch):
+    lm = models.shard(int4, jax.make_mesh((2,), ("model",), (jax.sharding.AxisType[kind],)))
+    check_prefixes(lm, [0, 64, 32, 32])
+    check_company(lm)
+    assert check_drafts(lm, monkeypatch, temperature=1.0, seed=0, logprobs=0)
+
+
+@pytest.mark.slow
+def test_a_long_prompt_stalls_nobody_and_the_batch_grows_and_shrinks(int4, monkeypatch):
+    monkeypatch.setattr(programs, "_HEADROOM", 2)
+    engine, first, long = serving(int4), job(int4, TEXT[:490], 60), job(int4, TEXT[::-1], 5)
+    engine.add(first)
+    while not first.ids:
+        engine.step()
+    engine.add(long)
+    while not long.ids:
+        engine.step()
+    assert len(first.ids) > 8
+    late = job(int4, TEXT[:3], 70)
+    run(engine, late)
+    for each in (first, long, late):
+        assert each.ids == alone(int4, each.prompt, each.max_tokens)[0]
+
+
+def test_a_job_that_fails_or_is_cancelled_harms_no_other(int4):
+    engine, jobs = serving(int4), [job(int4, TEXT[i : i + 5], 20, logprobs=0) for i in range(4)]
+    jobs[1].choose = lambda logits: 1 / 0
+    for each in jobs:
+        engine.add(each)
+    for _ in engine.run():
+        if len(jobs[2].ids) == 3:
+            jobs[2].cancel()
+    assert isinstance(jobs[1].error, ZeroDivisionError) and len(jobs[2].ids) == 3
+    assert [each.ids for each in jobs[::3]] == [
+        alone(int4, each.prompt, 20)[0] for each in jobs[::3]
+    ]
+
+
+def test_the_memory_limit_sets_the_context_and_the_room_for_prefixes(int4):
+    least = state_bytes(int4, 512, ["float16"] * 2)
+    with pytest.raises(ValueError, match="Allow more memory"):
+        serving(int4, memory=2 * least)
+    engine = serving(int4, memory=3 * least)
+    assert engine.context == 512
+    with pytest.raises(ValueError, match="context holds 512"):
+        engine.add(job(int4, TEXT))
+    for start in range(20):
+        run(engine, job(int4, TEXT[start : start + 33], 1))
+    assert engine.prefixes.nbytes == least
+
+
+def test_the_prefix_unused_longest_goes_and_scopes_do_not_mix(int4):
+    dtypes = ["float16"] * 2
+    prefixes, state = Prefixes(2 * state_bytes(int4, 32, dtypes)), initial_state(int4, 512, dtypes)
+    prompts = random_ids(3, 32)
+    for ids in prompts[[0, 1, 0, 2]]:
+        prefixes.keep("mine", ids, state)
+    assert [prefixes.find("mine", ids).tokens for ids in prompts] == [32, 0, 32]
+    assert prefixes.find("yours", prompts[0]).tokens == 0
+
+
+def test_a_draft_continues_the_latest_longest_match_and_backs_off(int4):
+    growing = job(int4, [9, 1, 2, 3, 4, 5, 6, 1, 2, 3, 7, 7, 9, 1, 2, 3])
+    drafter = Drafter(growing)
+    assert drafter.propose() == [4, 5, 6]
+    drafter.record(0)
+    assert drafter.propose() == []
+    growing.ids += [8, 4, 5, 6]
+    assert drafter.propose() == []  # Three tokens are no longer enough.
+    growing.ids += [1]
+    assert drafter.propose() == [2, 3, 7]
+    assert Drafter(job(int4, [5] * 4)).propose() == [5] * 3
+    assert Drafter(job(int4, np.arange(2, 50))).propose() == []

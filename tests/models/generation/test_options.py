@@ -1,0 +1,118 @@
+"""Stop strings, penalties, logprobs, the template's options, and reading a reply."""
+
+import itertools
+
+import jax
+import numpy as np
+import pytest
+
+from bitfold import models
+from bitfold.models.generation.logits import Penalties
+from bitfold.models.generation.replies import ReplyReader
+from bitfold.models.generation.sampling import Sampling, sample
+
+from ..checkpoints import TEMPLATE, edit_json, random_ids
+
+PROMPT = random_ids(7).tolist()
+CALL = '<tool_call>\n{"name": "add", "arguments": {"é": 1}}\n</tool_call>'
+
+
+def test_a_stop_string_ends_the_text_even_across_tokens(lm):
+    options = {"max_tokens": 60, "temperature": 1.5, "seed": 1, "stop_ids": ()}
+    whole = models.generate(lm, "the cat", **options)
+    stop = whole.text[20:27]
+    pieces = models.stream(lm, "the cat", stop=[whole.text[5:9] + "never", stop], **options)
+    assert "".join(pieces) == pieces.completion.text == whole.text[: whole.text.index(stop)]
+    assert pieces.completion.ended_by == "stop" and len(pieces.completion.ids) < 60
+    assert models.generate(lm, "the cat", stop=whole.text[-3:] + "never", **options) == whole
+
+
+def test_the_repetition_penalty_is_that_of_transformers(lm, llama_folder):
+    import torch
+    import transformers
+
+    original = transformers.AutoModelForCausalLM.from_pretrained(llama_folder)
+    expected = original.generate(
+        torch.tensor([PROMPT]), max_new_tokens=20, repetition_penalty=1.7, eos_token_id=None
+    )[0, len(PROMPT) :].tolist()
+    options = {"max_tokens": 20, "stop_ids": ()}
+    assert models.generate(lm, PROMPT, repetition_penalty=1.7, **options).ids == expected
+    assert models.generate(lm, PROMPT, **options).ids != expected
+
+
+def test_presence_and_frequency_count_only_the_new_text():
+    edited = Penalties(1, 0.5, 0.25).apply(np.zeros(4, np.float32), np.array([0]), [1, 2, 2, 2])
+    assert edited.tolist() == [0, -0.75, -1.25, 0]
+
+
+def test_each_row_samples_by_its_own_settings():
+    settings = [Sampling.of(), Sampling.of(1), Sampling.of(1, min_p=0.6), Sampling.of(1, top_k=3)]
+    logits = np.tile(np.log(np.float32([4, 3, 2, 1])), (4, 1))
+    tokens = jax.jit(sample)(logits, Sampling(*np.transpose(settings)), np.full(4, 0.99, "f"))
+    assert tokens.tolist() == [0, 3, 1, 2]
+
+
+def test_logprobs_are_the_models_and_change_no_token(lm):
+    options = {"max_tokens": 9, "temperature": 0.8, "seed": 0, "stop_ids": ()}
+    scored = models.generate(lm, PROMPT, logprobs=3, **options)
+    assert scored.ids == models.generate(lm, PROMPT, **options).ids
+    expected = np.asarray(jax.nn.log_softmax(lm([PROMPT + scored.ids])))[0, len(PROMPT) - 1 : -1]
+    for each, id, row in zip(scored.logprobs, scored.ids, expected, strict=True):
+        assert (each.id, each.logprob) == (id, pytest.approx(row[id], abs=1e-3))
+        assert [id for id, _ in each.top] == np.argsort(-row)[:3].tolist()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_models_defaults_yield_to_given_options(lm, folder):
+    own = {"temperature": 1.4, "top_k": 50, "repetition_penalty": 1.3}
+    edit_json(folder / "generation_config.json", do_sample=True, max_new_tokens=9, **own)
+    completion = models.generate(models.load(folder), PROMPT, model_defaults=True, top_k=5, seed=0)
+    assert completion == models.generate(lm, PROMPT, max_tokens=9, seed=0, **own | {"top_k": 5})
+
+
+def test_tools_and_options_reach_the_template_and_make_no_special_token(folder):
+    start = "{{ tools | tojson }}{% if enable_thinking is false %}no{% endif %}"
+    edit_json(folder / "tokenizer_config.json", chat_template=start + TEMPLATE)
+    tokenizer, chat = models.load(folder).tokenizer, [{"role": "user", "content": "cat"}]
+    given = {"tools": [{"name": "<|end|>"}], "template_options": {"enable_thinking": False}}
+    ids = tokenizer.encode_chat(chat, **given)
+    assert tokenizer.decode(ids).startswith('[{"name": "<|end|>"}]nouser') and ids.count(1) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"min_p": 2}, "min_p"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"presence_penalty": float("nan")}, "presence_penalty"),
+        ({"stop": [""]}, "stop"),
+        ({"logprobs": -1}, "logprobs"),
+        ({"tools": [{"name": "add"}]}, "does not use tools"),
+        ({"template_options": {"enable_thinking": False}}, "does not use enable_thinking"),
+        ({"template_options": {"messages": []}}, "messages cannot be set"),
+        ({"tools": [{"name": "add"}], "raw": True}, "chat template"),
+    ],
+)
+def test_an_option_that_cannot_be_honoured_is_refused(lm, options, message):
+    with pytest.raises(ValueError, match=message):
+        models.stream(lm, "cat", **options)
+
+
+@pytest.mark.parametrize("size", [1, 4, 1000])
+@pytest.mark.parametrize(
+    ("text", "is_thinking", "expected"),
+    [
+        (" a <b> <think> <tool ", False, [("answer", " a <b> <think> <tool ")]),
+        ("\n<think>\nHm.\n</think>\n\nYes", False, [("thinking", "Hm."), ("answer", "Yes")]),
+        (f"{CALL}</think> Yes", True, [("thinking", CALL), ("answer", "Yes")]),
+        ("<think>Cut </thi", False, [("thinking", "Cut </thi")]),
+        (f"So\n{CALL}\n{CALL}\n", False, [("answer", "So"), ("call", '{"é": 1}' * 2)]),
+        ("<tool_call>{oops}</tool_call>", False, [("answer", "<tool_call>{oops}</tool_call>")]),
+        (CALL[:20], False, [("answer", CALL[:20])]),
+    ],
+)
+def test_a_reply_reads_the_same_however_it_is_cut(text, is_thinking, expected, size):
+    reader = ReplyReader(is_thinking, has_tools=True)
+    passages = [p for i in range(0, len(text), size) for p in reader.read(text[i : i + size])]
+    runs = itertools.groupby([*passages, *reader.read("", True)], lambda each: each.kind)
+    assert [(kind, "".join(each.text for each in run)) for kind, run in runs] == expected

@@ -1,0 +1,307 @@
+"""OpenAI's own client against the server, and what goes wrong in requests."""
+
+import concurrent.futures
+import contextlib
+import gc
+import json
+import os
+import random
+import re
+import signal
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import openai
+import pytest
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from bitfold import models
+from bitfold.models.generation import programs
+from bitfold.models.generation.engine import Engine
+from bitfold.models.generation.jobs import Job
+from bitfold.serving.application import warn_if_open
+
+from ..models.checkpoints import TEMPLATE, edit_json, random_ids
+from .servers import connect, running, wait_for
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+MESSAGES = [{"role": "system", "content": "the cat sat " * 9}, {"role": "user", "content": "dog"}]
+ASKED = {"model": "tiny", "messages": MESSAGES, "max_tokens": 12}
+IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:"}}]}
+
+
+@pytest.fixture(scope="module")
+def lm(int4_folder):
+    return models.load(int4_folder)
+
+
+@pytest.fixture(scope="module")
+def server(lm):
+    with running(lm, slots=2, queue=2) as server:
+        yield server
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"seed": 3, "presence_penalty": 1.0}])
+def test_a_chat_whole_or_streamed_is_what_generate_gives(server, lm, options):
+    expected = models.generate(lm, MESSAGES, max_tokens=12, **{"temperature": 1} | options)
+    create, prompt = server.client.chat.completions.create, lm.tokenizer.encode_chat(MESSAGES)
+    whole = create(**ASKED, **options, logprobs=True, top_logprobs=2)
+    [choice] = ChatCompletion.model_validate(whole.to_dict()).choices
+    assert (choice.message.content, choice.finish_reason) == (expected.text, "length")
+    assert [len(each.top_logprobs) for each in choice.logprobs.content] == [2] * 12
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(prompt), 12)
+
+    chunks = create(**ASKED, **options, stream=True, stream_options={"include_usage": True})
+    *pieces, last = (ChatCompletionChunk.model_validate(each.to_dict()) for each in chunks)
+    assert "".join(each.choices[0].delta.content or "" for each in pieces) == expected.text
+    assert [each.choices[0].finish_reason for each in pieces][-2:] == [None, "length"]
+    assert last.choices == [] and last.usage.prompt_tokens_details.cached_tokens >= 32
+    apart = create(**ASKED, prompt_cache_key=str(options))
+    assert apart.usage.prompt_tokens_details.cached_tokens == 0
+
+
+def test_several_prompts_and_samples_are_numbered_in_order(server, lm):
+    options = {"max_tokens": 6, "temperature": 1, "seed": 5}
+    answer = server.client.completions.create(model="tiny", prompt=["cat", "dog"], n=2, **options)
+    prompts = ["cat", "cat", "dog", "dog"]
+    expected = [
+        models.generate(lm, prompt, raw=True, **options | {"seed": 5 + i}).text
+        for i, prompt in enumerate(prompts)
+    ]
+    assert [(each.index, each.text) for each in answer.choices] == list(enumerate(expected))
+
+
+@pytest.mark.parametrize("new", [0, 1])
+def test_echo_scores_the_prompt_as_the_model_does(server, lm, new):
+    ids = random_ids(70).tolist()
+    [choice] = server.client.completions.create(
+        model="tiny", prompt=ids, max_tokens=new, echo=True, logprobs=1, temperature=0
+    ).choices
+    expected = np.asarray(jax.nn.log_softmax(lm([ids])))[0, np.arange(69), ids[1:]]
+    first, *scores = choice.logprobs.token_logprobs
+    assert first is None and len(scores) == 69 + new
+    assert np.abs(scores[:69] - expected).mean() < 0.03  # The cache is in float16.
+    assert choice.text.startswith(lm.tokenizer.decode(ids))
+
+
+def test_thinking_and_tool_calls_come_back_parsed_and_can_be_sent_again(folder, monkeypatch):
+    template = "{{ tools | tojson }}{{ messages }}" + TEMPLATE + "<think>\n"
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    lm = models.load(folder)
+    text = 'Hm.</think>\n<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+    script, prompts = [*lm.tokenizer.encode(text), 1], []
+
+    def recite(engine, running):  # No tiny model writes this.
+        prompts.append(lm.tokenizer.decode(running.job.prompt))
+        for token in script:
+            engine._accept(running.job, token, None)
+
+    monkeypatch.setattr(Engine, "_read", recite)
+    tools = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
+    with running(lm) as server:
+        chat = server.client.chat.completions
+        [choice] = chat.create(model="tiny", messages=MESSAGES, tools=tools).choices
+        message, [call] = choice.message, choice.message.tool_calls
+        assert (choice.finish_reason, message.content) == ("tool_calls", None)
+        assert (call.function.name, call.function.arguments) == ("add", '{"a": 1}')
+        assert message.reasoning_content == "Hm."
+        turns = [*MESSAGES, message, {"role": "tool", "tool_call_id": call.id, "content": "1"}]
+        with chat.stream(model="tiny", messages=turns, tools=tools) as stream:
+            [again] = stream.get_final_completion().choices[0].message.tool_calls
+    assert again.function.arguments == call.function.arguments
+    assert prompts[1].startswith(json.dumps(tools)) and "'arguments': {'a': 1}" in prompts[1]
+
+
+def test_embeddings_are_those_of_embed(sentence_folder):
+    encoder, texts = models.load(sentence_folder), ["the cat", "a dog sat on the mat"]
+    with running(encoder) as server:
+        for options in ({}, {"encoding_format": "float"}):
+            answer = server.client.embeddings.create(model="tiny", input=texts, **options)
+            vectors = [each.embedding for each in answer.data]
+            np.testing.assert_array_equal(vectors, models.embed(encoder, texts))
+        assert answer.usage.prompt_tokens == encoder.preprocess(texts).mask.sum()
+        for body in ({"input": "cat " * 999}, {"input": ""}, {"input": "a", "dimensions": 2}):
+            assert server.ask("/v1/embeddings", body)[0] == 400
+        assert server.ask(CHAT, ASKED)[0] == 400
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "words"),
+    [
+        (CHAT, "{oops", 400, "not valid JSON"),
+        (CHAT, "[" * 10**5, 400, "not valid JSON"),
+        (CHAT, "[]", 400, "The body"),
+        (CHAT, {}, 400, "messages"),
+        (CHAT, ASKED | {"model": "other"}, 404, "model_not_found"),
+        (CHAT, ASKED | {"temperature": float("nan")}, 400, "temperature"),
+        (CHAT, ASKED | {"max_tokens": "5"}, 400, "max_tokens"),
+        (CHAT, ASKED | {"reasoning_effort": "low"}, 400, "reasoning_effort is not supported"),
+        (CHAT, ASKED | {"logit_bias": {"5": 1}}, 400, "logit_bias"),
+        (CHAT, ASKED | {"tool_choice": "required"}, 400, "tool_choice"),
+        (CHAT, ASKED | {"response_format": {"type": "json_object"}}, 400, "response_format"),
+        (CHAT, ASKED | {"top_logprobs": 2}, 400, "top_logprobs"),
+        (CHAT, ASKED | {"chat_template_kwargs": {"enable_thinking": False}}, 400, "enable_think"),
+        (CHAT, ASKED | {"messages": [IMAGE]}, 400, "messages.0.content.0"),
+        (CHAT, ASKED | {"n": 5}, 400, "the most is 4"),
+        (TEXT, {"prompt": [5] * 2048, "stream": True}, 400, "context_length_exceeded"),
+        (TEXT, {"prompt": [333]}, 400, "token id 333"),
+        (TEXT, {"prompt": [10**30]}, 400, "token id"),
+        (TEXT, {"prompt": []}, 400, "empty"),
+        (TEXT, {"prompt": "\ud800"}, 400, "invalid_request_error"),
+        (TEXT, {"prompt": "a", "suffix": "b"}, 400, "suffix"),
+        (TEXT, {"prompt": "a" * 2**20}, 413, "body_too_large"),
+        (TEXT, [b" " * 2**19] * 3, 413, "body_too_large"),
+        ("/v1/embeddings", {"input": "cat"}, 400, "not a model for"),
+        ("/v1/other", None, 404, "Not Found"),
+        (CHAT, None, 405, "Not Allowed"),
+    ],
+    ids=lambda value: str(value)[-30:],
+)
+def test_a_bad_request_gets_its_status_and_its_cause(server, path, body, status, words):
+    got, answer = server.ask(path, body)
+    assert got == status and set(answer["error"]) == {"message", "type", "param", "code"}
+    assert words in str(answer)
+
+
+def test_all_but_health_needs_the_key(server):
+    assert [each.id for each in server.client.models.list()] == ["tiny"]
+    assert server.client.models.retrieve("tiny").object == "model"
+    for key in ("", "Bearer wrong", "Bearer é", "Basic secret"):
+        asked = ("/health", None), ("/v1/models", None), (CHAT, ASKED)
+        assert [server.ask(*each, {"Authorization": key})[0] for each in asked] == [200, 401, 401]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_only_an_open_address_with_no_key_is_warned_of():
+    for address, key in (("127.0.0.1", None), ("::1", None), ("0.0.0.0", "key")):
+        warn_if_open(address, key)
+    with pytest.warns(UserWarning, match="--api-key"):
+        warn_if_open("0.0.0.0", None)
+
+
+def test_a_full_queue_refuses_and_clients_that_leave_free_their_places(server, monkeypatch):
+    monkeypatch.setattr(Engine, "_read", lambda *_: None)  # No prompt ever ends.
+    worker = server.api.text.worker
+    clients = [server.send(CHAT, ASKED | {"stream": bool(i % 2)}) for i in range(4)]
+    wait_for(lambda: worker.load == 4)
+    with pytest.raises(openai.RateLimitError, match="queue is full"):
+        server.client.chat.completions.create(**ASKED)
+    for client in clients:
+        client.close()
+    wait_for(lambda: not worker.load and not worker.engine.is_busy)
+
+
+def test_a_failure_while_writing_reaches_its_own_client_alone(server, monkeypatch):
+    monkeypatch.setattr(Job, "choose", lambda *_: 1 / 0)
+    create = server.client.chat.completions.create
+    with pytest.raises(openai.InternalServerError, match="ZeroDivisionError"):
+        create(**ASKED, logprobs=True)
+    with pytest.raises(openai.APIError, match="ZeroDivisionError"):
+        list(create(**ASKED, logprobs=True, stream=True))
+    assert create(**ASKED, temperature=0).usage.completion_tokens == 12
+
+
+@pytest.mark.slow
+def test_sigterm_ends_the_answers_and_then_the_command(int4_folder, tmp_path):
+    command = [sys.executable, "-c", "import _bitfold_command; _bitfold_command.main()"]
+    command += ["serve", int4_folder, "--port", "0", "--name", "tiny"]
+    settings = {"env": os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, **settings) as process:
+        try:
+            [url] = re.findall(r"http://127.0.0.1:\d+", process.stderr.readline())
+            body = {"model": "tiny", "prompt": "cat", "n": 60, "max_tokens": 2000, "stream": True}
+            (connection := connect(url)).request("POST", TEXT, json.dumps(body))
+            response = connection.getresponse()
+            assert response.readline().startswith(b"data: ")
+            process.send_signal(signal.SIGTERM)
+            *_, error, done = filter(None, response.read().splitlines())
+            assert b"shutting down" in error and done == b"data: [DONE]"
+            assert (process.wait(60), process.stderr.read()) == (143, "")
+        finally:
+            process.kill()
+
+
+@pytest.mark.slow
+def test_mixed_requests_get_their_own_answers_and_leave_nothing_behind(lm):
+    openings, options = random_ids(4, 40).tolist(), {"max_tokens": 9, "temperature": 0}
+    prompts = [openings[i % 4] + random_ids(1 + i, seed=i).tolist() for i in range(24)]
+    expected = [models.generate(lm, prompt, **options).text for prompt in prompts]
+
+    def request(seed):
+        kind, which = seed % 5, random.Random(seed).randrange(len(prompts))
+        body = {"prompt": prompts[which]} | options
+        if kind == 0:
+            with contextlib.closing(
+                server.send(TEXT, body | {"max_tokens": 400, "stream": True})
+            ) as c:
+                assert c.getresponse().readline()
+        elif kind == 1:
+            assert server.ask(TEXT, body | {"top_p": 7})[0] == 400
+        elif kind == 2:
+            assert (
+                server.ask(TEXT, body | {"temperature": 1, "logprobs": 1, "echo": True})[0] == 200
+            )
+        else:
+            assert server.ask(TEXT, body)[1]["choices"][0]["text"] == expected[which]
+
+    def footprint(seeds):
+        with concurrent.futures.ThreadPoolExecutor(6) as pool:
+            list(pool.map(request, seeds))
+        wait_for(lambda: not server.api.text.worker.engine.is_busy)
+        gc.collect()
+        return sum(x.nbytes for x in jax.live_arrays()), sum(
+            type(x) is Job for x in gc.get_objects()
+        )
+
+    compiled = programs.prefill_chunk, programs.decode_steps, programs.verify_draft
+    before = sum(each.jitted._cache_size() for each in compiled)
+    with running(lm) as server:
+        early, late = footprint(range(300)), footprint(range(300, 2000))
+    assert late[0] <= early[0] and late[1] <= 8
+    # Two chunks, three sizes of batch, and drafts.
+    assert sum(each.jitted._cache_size() for each in compiled) - before <= 6
+
+
+@pytest.mark.slow
+def test_the_evaluation_harness_agrees_with_the_model(llama_folder, tmp_path):
+    pytest.importorskip("lm_eval")
+    lm, choices = models.load(llama_folder), ["mat", "tree and then a dog", "café 12"]
+    questions = ["the cat sat on the", "a dog ran under the tree and then " * 6 + "a"]
+    rows = (json.dumps({"question": each, "choices": choices, "label": 0}) for each in questions)
+    (tmp_path / "rows.jsonl").write_text("\n".join(rows))
+    task = {
+        "task": "local",
+        "dataset_path": "json",
+        "dataset_kwargs": {"data_files": {"test": str(tmp_path / "rows.jsonl")}},
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "question",
+        "doc_to_choice": "choices",
+        "doc_to_target": "label",
+        "metric_list": [{"metric": "acc"}],
+    }
+    (tmp_path / "local.yaml").write_text(json.dumps(task))
+    settings = {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1", "NO_PROXY": "127.0.0.1"}
+    with running(lm) as server:
+        model = f"model=tiny,base_url={server.url}{TEXT},tokenizer={llama_folder}"
+        command = [sys.executable, "-m", "lm_eval", "--model", "local-completions"]
+        command += ["--model_args", f"{model},tokenizer_backend=huggingface", "--batch_size", "2"]
+        command += ["--tasks", "local", "--include_path", tmp_path]
+        command += ["--log_samples", "--output_path", tmp_path]
+        subprocess.run(
+            command, check=True, env=os.environ | settings | {"OPENAI_API_KEY": "secret"}
+        )
+
+    def score(question, choice):
+        ids, given = lm.tokenizer.encode(f"{question} {choice}"), len(lm.tokenizer.encode(question))
+        logprobs = np.asarray(jax.nn.log_softmax(lm([np.resize(ids, 128).tolist()])))[0]
+        return sum(logprobs[place - 1, ids[place]] for place in range(given, len(ids)))
+
+    [samples] = tmp_path.rglob("samples_*.jsonl")
+    scored = [
+        json.loads(line)["filtered_resps"] for line in samples.read_text("utf-8").splitlines()
+    ]
+    expected = [[score(question, choice) for choice in choices] for question in questions]
+    np.testing.assert_allclose(np.array(scored)[..., 0].astype(float), expected, atol=2e-3)
