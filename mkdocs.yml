@@ -6,6 +6,7 @@ nav:
       - your-model.md
       - frameworks.md
       - language-models.md
+      - serving.md
       - encoders.md
       - calibration.md
       - exchange.md

@@ -138,6 +138,7 @@ def compare_prefixes(server: Served, rounds: int) -> None:
         ids = seen + rng.choices(range(100, 9999), k=20)
         return server.first_token_time(ids, prompt_cache_key=next(scopes) if is_new else "kept")
 
+    ask(False)  # The round that warms up then reuses it, and compiles what that needs.
     new, kept = race({"new": partial(ask, True), "kept": partial(ask, False)}, rounds).values()
     table = Table(f"The first token after {SEEN} + 20, in ms", "All new", "Seen before", "Ratio")
     table.add([f"{1e3 * new:.0f}", f"{1e3 * kept:.0f}", f"{new / kept:.1f}"])
@@ -162,8 +163,8 @@ def compare_drafts(plain: Served, drafting: Served, rounds: int) -> None:
     for task, prompts in TASKS.items():
         servers = {"without": plain, "with": drafting}
         timers = {name: partial(each.token_time, prompts) for name, each in servers.items()}
-        slow, fast = race(timers, rounds).values()
         is_same = all(plain.chat(each) == drafting.chat(each) for each in prompts)
+        slow, fast = race(timers, rounds).values()
         table.add([task, f"{1 / slow:.0f}", f"{1 / fast:.0f}", f"{slow / fast:.2f}", is_same])
 
 

@@ -260,7 +260,7 @@ def generate(
     if system is not None and raw:
         raise ValueError("--system needs the chat template, which --raw skips. Give only one.")
     options, lm = flags.given_options(context), _load(model)
-    messages = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
+    messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": prompt}]
     pieces = models.stream(
         lm, prompt if system is None else messages, cache=cache, drafts=drafts, **options
     )

@@ -74,7 +74,8 @@ class TextService:
         return [ChatChoice(job, self._lm.tokenizer, bool(options["tools"])) for job in jobs]
 
     def _text_choices(self, query: TextQuery, prompts: list[Any]) -> Answers:
-        options = self._defaults | query.options() | {"template_options": None}
+        options = self._defaults | query.options()
+        options.pop("template_options", None)
         tokenizer, choices = self._lm.tokenizer, []
         for prompt, job in zip(prompts, Request(self._lm, prompts, **options).jobs, strict=True):
             job.max_tokens = query.max_tokens  # It may be 0, to score the prompt alone.

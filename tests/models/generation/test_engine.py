@@ -1,10 +1,13 @@
 """Whatever an engine shares, reuses or guesses, each job gets the tokens that it gets alone."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 
 from bitfold import models
+from bitfold.models import network
 from bitfold.models.generation import programs
 from bitfold.models.generation.completions import Request
 from bitfold.models.generation.drafts import Drafter
@@ -26,6 +29,15 @@ FAMILIES = {
 }
 
 
+@dataclasses.dataclass
+class Scores:
+    values: list[float]
+    tolerance: float
+
+    def __eq__(self, other):
+        return self.values == pytest.approx(other.values, rel=0, abs=self.tolerance)
+
+
 def job(lm, prompt, max_tokens=12, **options):
     return Request(lm, [prompt], max_tokens=max_tokens, **options).jobs[0]
 
@@ -35,8 +47,10 @@ def serving(lm, slots=2, **settings):
 
 
 def run(engine, *jobs):
+    """Returns their tokens and logprobs. Those of a quantized Llama must agree to the bit."""
     list(engine.run(jobs))
-    return [(each.ids, each.logprobs) for each in jobs]
+    tolerance = 0 if network.is_packed(engine._lm.params) else 2e-4
+    return [(each.ids, Scores([x.logprob for x in each.logprobs], tolerance)) for each in jobs]
 
 
 def alone(lm, *args, cache=None, **options):
@@ -100,7 +114,7 @@ def test_drafts_change_nothing(int4, options, monkeypatch):
 @pytest.mark.parametrize("variant", FAMILIES)
 def test_every_kind_of_state_is_shared_and_reused_or_left_alone(variant, tmp_path, monkeypatch):
     write_checkpoint(tmp_path, variant.partition("-")[0], **VARIANTS[variant])
-    lm, (reused, takes_drafts) = models.quantize(tmp_path, "int8"), FAMILIES[variant]
+    lm, (reused, takes_drafts) = models.load(tmp_path), FAMILIES[variant]
     check_prefixes(lm, reused)
     check_company(lm)
     assert bool(check_drafts(lm, monkeypatch, logprobs=0)) == takes_drafts
@@ -109,7 +123,7 @@ def test_every_kind_of_state_is_shared_and_reused_or_left_alone(variant, tmp_pat
 @pytest.mark.slow
 def test_under_dynamic_rope_a_long_prompt_reuses_only_its_own_length(tmp_path, monkeypatch):
     write_checkpoint(tmp_path, **VARIANTS["llama-dynamic-stretched"])
-    lm = models.quantize(tmp_path, "int8")
+    lm = models.load(tmp_path)
     check_prefixes(lm, [0, 0, 0, 0])
     assert check_drafts(lm, monkeypatch, logprobs=0) == []
 

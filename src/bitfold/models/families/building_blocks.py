@@ -13,6 +13,9 @@ Params = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
 
 
+DRAFT_STEP = 4  # The tokens in a step that verifies a draft.
+
+
 def _gelu(x: jax.Array) -> jax.Array:
     """`jax.nn.gelu` uses erfc for accuracy in the far tail, and takes three times as long."""
     return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
@@ -81,7 +84,8 @@ def row_sums(x: jax.Array) -> jax.Array:
 
 
 def _row_means(x: jax.Array) -> jax.Array:
-    is_decoding = x.shape[1] == 1  # Prompts are read one at a time, so their sums need no care.
+    # Prompts are read one at a time, so their sums need no care.
+    is_decoding = x.shape[1] in (1, DRAFT_STEP)
     return row_sums(x) / x.shape[-1] if is_decoding else jnp.mean(x, axis=-1, keepdims=True)
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold import ops
+from bitfold.models.families.building_blocks import DRAFT_STEP
 
 
 class CachedVectors(NamedTuple):
@@ -17,7 +18,6 @@ class CachedVectors(NamedTuple):
 
 
 KvCache = tuple[CachedVectors, CachedVectors]
-DRAFT_STEP = 4  # The tokens in a step that verifies a draft.
 
 
 class History(NamedTuple):

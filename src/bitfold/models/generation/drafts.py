@@ -2,7 +2,7 @@
 
 import itertools
 
-from bitfold.models.families.kv_cache import DRAFT_STEP
+from bitfold.models.families.building_blocks import DRAFT_STEP
 from bitfold.models.generation.jobs import Job
 
 _SHORTEST_MATCH, _LONGEST_MATCH = 3, 8
@@ -14,7 +14,13 @@ class Drafter:
 
     def __init__(self, job: Job) -> None:
         self._job, self._failures, self._resumes_at = job, 0, 0
+        self._succeeded_at = -_LONGEST_MATCH
         self._text = ""  # A character for each token, since strings are searched quickly.
+
+    @property
+    def is_warm(self) -> bool:
+        """Whether a draft has just been right, so that the next match may be a few tokens off."""
+        return self._job.length < self._succeeded_at + _LONGEST_MATCH
 
     def propose(self) -> list[int]:
         """Returns `DRAFT_STEP - 1` tokens, or none."""
@@ -30,8 +36,8 @@ class Drafter:
         return []
 
     def record(self, accepted: int) -> None:
-        if accepted:
-            self._failures = 0 if accepted > 1 else self._failures
-        else:
+        if accepted > 1:
+            self._failures, self._succeeded_at = 0, self._job.length
+        elif not accepted:
             self._resumes_at = self._job.length + min(2**self._failures, _LONGEST_PAUSE)
             self._failures += 1

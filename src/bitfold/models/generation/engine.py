@@ -15,7 +15,7 @@ import numpy as np
 
 from bitfold import meshes
 from bitfold.models.checks import NOT_FINITE
-from bitfold.models.families.kv_cache import DRAFT_STEP
+from bitfold.models.families.building_blocks import DRAFT_STEP
 from bitfold.models.generation import programs
 from bitfold.models.generation.drafts import Drafter
 from bitfold.models.generation.jobs import Job
@@ -282,7 +282,8 @@ class Engine:
             return 1
         switches = self._lm.config.rereads_after
         ahead = (switch + 1 - each.job.length for switch in switches for each in running)
-        return min([self._steps, *(steps for steps in ahead if steps > 0)])
+        most = DRAFT_STEP if len(running) == 1 and running[0].drafter.is_warm else MOST_STEPS
+        return min([self._steps, most, *(steps for steps in ahead if steps > 0)])
 
     def _seat(self, running: Sequence[_Running], steps: int) -> None:
         """Gives each a row that has room for `steps` more tokens."""
