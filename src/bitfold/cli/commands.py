@@ -268,8 +268,7 @@ def generate(
         if not as_json:
             write(piece, end="")
     assert pieces.completion is not None
-    result = dataclasses.asdict(pieces.completion)
-    show(as_json, {key: value for key, value in result.items() if value is not None}, "")
+    show(as_json, dataclasses.asdict(pieces.completion), "")
     if pieces.completion.ended_by == "context":
         note(f"Stopped: the model's context of {lm.config.context} tokens is full.")
 
