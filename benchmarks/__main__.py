@@ -19,6 +19,7 @@ from benchmarks import (
     paths,
     quality,
     resources,
+    serving,
     training,
 )
 from benchmarks.limits import measure_limits
@@ -27,7 +28,7 @@ from bitfold import ops
 PARTS = ("models", "widths", "matmul", "mlp", "resources", "recipes", "quality", "transfer")
 PARTS += ("own-models", "encoders", "encoder-quality", "qat", "surrogates", "learned-widths")
 PARTS += ("step", "tune", "nearest", "kmeans", "vq-vae", "blocks", "exchange", "paths", "threads")
-PARTS += ("losses", "formats", "sizes", "families", "family-quality")
+PARTS += ("losses", "formats", "sizes", "families", "family-quality", "serving")
 
 
 def main() -> None:
@@ -77,6 +78,8 @@ def main() -> None:
             matmuls.compare_own_models(args.rounds)
         if "resources" in args.only:
             resources.measure(args.models, work, args.rounds)
+        if "serving" in args.only:
+            serving.compare(work, args.rounds)
         if "recipes" in args.only:
             resources.recipes(args.models[0], work)
         if "quality" in args.only and text:
