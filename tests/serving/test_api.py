@@ -86,6 +86,23 @@ def test_echo_scores_the_prompt_as_the_model_does(server, lm, new):
     assert choice.text.startswith(lm.tokenizer.decode(ids))
 
 
+def test_offsets_point_into_the_text(server):
+    [choice] = server.client.completions.create(
+        model="tiny", prompt="a 🦩<|end|> cat", max_tokens=0, echo=True, logprobs=0
+    ).choices
+    starts = dict(zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True))
+    whole = [token for token in starts if "\N{REPLACEMENT CHARACTER}" not in token]
+    assert "<|end|>" in whole and all(choice.text.startswith(each, starts[each]) for each in whole)
+
+
+def test_defaults_serve_requests_that_do_not_say(lm):
+    with running(lm, defaults={"system": MESSAGES[0]["content"], "temperature": 0}) as server:
+        answers = [server.ask(CHAT, ASKED | {"messages": MESSAGES[i:]})[1] for i in (0, 1)]
+        server.api.api_key = None
+        assert server.ask(CHAT, ASKED, {"Origin": "http://page.invalid"})[0] == 403
+    assert answers[0]["choices"] == answers[1]["choices"]
+
+
 def test_thinking_and_tool_calls_come_back_parsed_and_can_be_sent_again(folder, monkeypatch):
     template = "{{ tools | tojson }}{{ messages }}" + TEMPLATE + "<think>\n"
     edit_json(folder / "tokenizer_config.json", chat_template=template)
@@ -138,7 +155,10 @@ def test_embeddings_are_those_of_embed(sentence_folder):
         (CHAT, ASKED | {"temperature": float("nan")}, 400, "temperature"),
         (CHAT, ASKED | {"max_tokens": "5"}, 400, "max_tokens"),
         (CHAT, ASKED | {"reasoning_effort": "low"}, 400, "reasoning_effort is not supported"),
-        (CHAT, ASKED | {"logit_bias": {"5": 1}}, 400, "logit_bias"),
+        (CHAT, ASKED | {"logit_bias": {"5": 1}}, 400, "logit_bias is not supported"),
+        (CHAT, ASKED | {"stream_options": {}}, 400, "needs stream"),
+        (CHAT, ASKED | {"stop": ["a"] * 17}, 400, "at most 16"),
+        (CHAT, ASKED | {"messages": [{"role": "user"}]}, 400, "needs content"),
         (CHAT, ASKED | {"tool_choice": "required"}, 400, "tool_choice"),
         (CHAT, ASKED | {"response_format": {"type": "json_object"}}, 400, "response_format"),
         (CHAT, ASKED | {"top_logprobs": 2}, 400, "top_logprobs"),

@@ -316,6 +316,15 @@ def serve(
     ] = 4,
     queue: Annotated[int, typer.Option(min=0, help="How many more may wait.")] = 64,
     memory: flags.Memory = 4.0,
+    temperature: flags.Temperature = 1.0,
+    top_k: flags.TopK = None,
+    top_p: flags.TopP = 1.0,
+    min_p: flags.MinP = 0.0,
+    repetition_penalty: flags.RepetitionPenalty = 1.0,
+    presence_penalty: flags.PresencePenalty = 0.0,
+    frequency_penalty: flags.FrequencyPenalty = 0.0,
+    stop: flags.Stop = None,
+    system: flags.System = None,
     template_option: flags.TemplateOption = None,
     model_defaults: flags.ModelDefaults = False,
     cache: flags.CacheType = None,
@@ -328,9 +337,10 @@ def serve(
 
     defaults, loaded = flags.given_options(context), models.load(model)
     _note_slow_formats(w.format for w in loaded.params.values() if isinstance(w, bitfold.QArray))
+    defaults |= {"system": system} if system else {}
     if defaults or cache:  # These are for a language model alone.
         lm = unwrap(loaded)
-        defaults |= read_defaults(lm) if defaults.pop("model_defaults", False) else {}
+        defaults = (read_defaults(lm) if defaults.pop("model_defaults", False) else {}) | defaults
     api = Api(
         loaded,
         name or model,

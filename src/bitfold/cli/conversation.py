@@ -11,7 +11,7 @@ from bitfold.models.generation.completions import Request
 from bitfold.models.generation.engine import Engine
 from bitfold.models.generation.replies import ReplyReader
 from bitfold.models.inputs.text_files import decoded_lines
-from bitfold.models.language_model import LanguageModel
+from bitfold.models.language_model import ContextError, LanguageModel
 
 
 def converse(
@@ -23,7 +23,15 @@ def converse(
     messages = [] if system is None else [{"role": "system", "content": system}]
     for line in filter(str.strip, _lines()):
         messages.append({"role": "user", "content": line})
-        [job] = Request.of(lm, [messages], **options).jobs
+        try:
+            [job] = Request.of(lm, [messages], **options).jobs
+            engine.check(job)
+        except ContextError as error:
+            if not sys.stdin.isatty():
+                raise
+            note(str(error))
+            messages.pop()
+            continue
         reader, answer = ReplyReader.of(job, lm.tokenizer, has_tools=False), ""
         has_thought = False
         for _ in engine.run([job]):
@@ -38,6 +46,8 @@ def converse(
                 answer += text
         write("")
         messages.append({"role": "assistant", "content": answer})
+        if job.ended_by == "max_tokens":
+            note("The answer was cut at --max-tokens.")
         if job.ended_by == "context":
             note(f"Stopped: the context of {engine.context} tokens is full.")
             return

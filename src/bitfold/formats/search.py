@@ -55,7 +55,7 @@ def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Ar
         error = error_of(scale, rounded(scale)[1])
         return (jnp.where(error < best[1], scale, best[0]), jnp.minimum(error, best[1])), None
 
-    near, clipping = _reaches(level_set, format.zero_point)
+    near, clipping = _reaches(level_set, bool(format.zero_point))
     crowd = _CROWDED * 2**level_set.bits
     clipping = clipping if len(groups) > crowd else clipping[:0]
     # A group of one sign is an offset, not a bell with tails: clipping would only bias it.

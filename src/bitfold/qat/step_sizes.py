@@ -236,8 +236,8 @@ class WeightSteps:
         # The derivative of `clip` divides, and XLA would store its masks rather than repeat that.
         x = jnp.where(x < low - reach, low - reach, jnp.where(x > high + reach, high + reach, x))
         if level_set.is_trellis:
-            operands = lax.stop_gradient((x, jnp.square(steps)))
-            found = trellis.best_path(*map(groups.to_columns, operands), level_set)
+            columns, costs = map(groups.to_columns, lax.stop_gradient((x, jnp.square(steps))))
+            found = trellis.best_path(columns, costs, level_set)
             codes, levels = map(groups.weights_from_columns, found)
         else:
             codes, levels = nearest(lax.stop_gradient(x), level_set, origin)

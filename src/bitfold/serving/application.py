@@ -60,7 +60,8 @@ class Api:
         if isinstance(model, models.TextEncoder) or files.MODULES in model.side_files:
             self.vectors, self.context = VectorService(model, queue), model.config.context
         if isinstance(model, models.LanguageModel):
-            Request.of(model, ["Hello"], **(defaults or {}))  # What is wrong with them shows now.
+            options = {name: value for name, value in (defaults or {}).items() if name != "system"}
+            Request.of(model, ["Hello"], **options)  # What is wrong with them shows now.
             engine = Engine.serving(model, slots, memory, cache, drafts)
             self.text = TextService(model, Worker(engine, queue), defaults or {})
             self.context = engine.context
@@ -114,6 +115,8 @@ class Api:
 
     def _authorize(self, http: HttpRequest) -> None:
         if self.api_key is None:
+            if "origin" in http.headers:  # Any site that the user visits could reach loopback.
+                raise ApiError(403, "A web page needs a key. Start the server with --api-key.")
             return
         scheme, _, key = http.headers.get("authorization", "").partition(" ")
         is_right = hmac.compare_digest(key.encode("latin-1"), self.api_key.encode())

@@ -7,7 +7,7 @@ from typing import Any
 from bitfold.models.generation.jobs import Job, Update
 from bitfold.models.generation.logits import Logprobs
 from bitfold.models.generation.replies import ReplyReader
-from bitfold.models.inputs.tokenizer import Tokenizer, token_text
+from bitfold.models.inputs.tokenizer import TextDecoder, Tokenizer, special_spellings, token_text
 
 Fields = dict[str, Any]
 
@@ -19,6 +19,7 @@ class TextChoice:
 
     def __init__(self, job: Job, tokenizer: Tokenizer, echo: str | None) -> None:
         self.job, self._tokenizer, self._echo, self._offset = job, tokenizer, echo, 0
+        self._decoder = TextDecoder(tokenizer, job.prompt.tolist() if echo is None else ())
         if echo is not None and job.top is not None:
             job.prompt_logprobs = []
 
@@ -27,20 +28,22 @@ class TextChoice:
         scored: list[Logprobs | None] = [*update.logprobs]
         if self._echo is not None and job.prompt_logprobs is not None:
             scored = [None, *job.prompt_logprobs, *scored]  # Nothing predicts the first token.
-        self._echo = None
         logprobs = None if job.top is None else self._logprobs(scored)
+        self._echo = None
         return {"text": text, "logprobs": logprobs, "finish_reason": _finish_reason(job, update)}
 
     whole = piece
 
     def _logprobs(self, scored: Sequence[Logprobs | None]) -> Fields:
         ids = [each.id if each else int(self.job.prompt[0]) for each in scored]
-        tokens, offsets = [token_text(self._tokenizer, id) for id in ids], []
-        for token in tokens:
+        specials, offsets = special_spellings(self._tokenizer), []
+        for id in ids:
             offsets.append(self._offset)
-            self._offset += len(token)
+            self._offset += len(self._decoder.add(id))
+            if id in specials and (self._echo or "").startswith(specials[id], self._offset):
+                self._offset += len(specials[id])  # Only a prompt's text shows special tokens.
         return {
-            "tokens": tokens,
+            "tokens": [token_text(self._tokenizer, id) for id in ids],
             "token_logprobs": [each and each.logprob for each in scored],
             "top_logprobs": [each and self._likeliest(each) for each in scored],
             "text_offset": offsets,

@@ -22,3 +22,7 @@ class ApiError(Exception):
             return error
         summary = str(error).strip().partition("\n")[0]
         return cls(500, f"The request failed ({type(error).__name__}: {summary})")
+
+
+def queue_full() -> ApiError:
+    return ApiError(429, "The queue is full. Try again shortly.", code="queue_full")

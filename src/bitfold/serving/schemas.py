@@ -14,6 +14,15 @@ from bitfold.serving.refusals import ApiError
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _TopCount = Annotated[int, Field(ge=0, le=20)]
 _StopString = Annotated[str, Field(min_length=1, max_length=256)]
+# These are taken only with values that ask for nothing.
+_ONLY_NEUTRAL = (
+    "best_of",
+    "logit_bias",
+    "parallel_tool_calls",
+    "response_format",
+    "store",
+    "tool_choice",
+)
 
 
 class _Strict(pydantic.BaseModel):
@@ -41,12 +50,19 @@ class Query(_Strict):
             return cls.model_validate(values)
         except pydantic.ValidationError as error:
             # Of the errors for a union's members, the deepest is about the one that was meant.
-            worst = max(error.errors(), key=lambda each: len(each["loc"]))
+            worst = max(
+                error.errors(), key=lambda e: (len(e["loc"]), not e["type"].endswith("_type"))
+            )
         path = [str(part) for part in worst["loc"] if not _names_a_type(str(part))]
         param = ".".join(path)[:200] or None
         if worst["type"] == "extra_forbidden":
             message = f"{param} is not supported. Leave it out."
             raise ApiError(400, message, param, "unsupported_parameter")
+        if path and path[0] in _ONLY_NEUTRAL:
+            message = f"{param} is not supported with this value. Leave it out."
+            raise ApiError(400, message, param, "unsupported_parameter")
+        if param == "input.0":
+            raise ApiError(400, "input takes texts. Token ids are not supported.", "input")
         raise ApiError(400, f"{param or 'The body'}: {worst['msg']}.", param, "invalid_value")
 
 
@@ -66,7 +82,7 @@ class _StreamOptions(_Strict):
 
 class GenerationQuery(Query):
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=1, lt=2**31)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
@@ -86,6 +102,10 @@ class GenerationQuery(Query):
             "temperature top_p top_k min_p repetition_penalty presence_penalty frequency_penalty"
         )
         options = self.model_dump(include={*names.split(), "stop"}, exclude_none=True)
+        if "stream_options" in self.model_fields_set and not self.stream:
+            raise ApiError(400, "stream_options needs stream to be true.", "stream_options")
+        if self.top_p == 0:  # Only the likeliest token is left.
+            options |= {"top_p": 1.0, "top_k": 1}
         return options | ({} if self.seed is None else {"seed": self.seed % 2**64})
 
 
@@ -132,6 +152,8 @@ class _Turn(_Strict):
 
     def for_template(self) -> dict[str, Any]:
         """Chat templates take text as one string, and a call's arguments as an object."""
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ApiError(400, f"A {self.role} message needs content.", "messages")
         message = self.model_dump(exclude_none=True)
         if self.role == "developer":
             message["role"] = "system"

@@ -25,7 +25,7 @@ Updates = AsyncIterator[tuple[int, Update]]
 
 
 class TextService:
-    """`defaults` are options of `generate`, for the requests that do not set them."""
+    """`defaults` are options of `generate`, or a `system` message, for requests without them."""
 
     def __init__(self, lm: LanguageModel, worker: Worker, defaults: Mapping[str, Any]) -> None:
         self._lm, self.worker = lm, worker
@@ -46,7 +46,7 @@ class TextService:
         async for index, update in updates:
             totals[index].pieces.extend(update.pieces)
             totals[index].logprobs.extend(update.logprobs)
-        wholes = [{"index": i} | choices[i].whole(total) for i, total in enumerate(totals)]
+        wholes = await run_in_threadpool(_wholes, choices, totals)  # Logprobs take a while.
         usage = _usage(choices, query.n)
         return JSONResponse(head | {"object": first.whole_kind, "choices": wholes, "usage": usage})
 
@@ -69,13 +69,18 @@ class TextService:
 
     def _chat_choices(self, query: ChatQuery, prompts: list[Any]) -> Answers:
         options = self._defaults | query.options()
+        has_calls = any(turn.tool_calls for turn in query.messages)
+        if has_calls and "tool" not in (self._lm.tokenizer.chat_template or ""):
+            raise ValueError("This model's chat template does not use tool_calls.")
+        if (system := options.pop("system", None)) and prompts[0][0]["role"] != "system":
+            prompts = [[{"role": "system", "content": system}, *prompt] for prompt in prompts]
         template_options = options.pop("template_options", {}) | query.chat_template_kwargs
         jobs = Request(self._lm, prompts, template_options=template_options, **options).jobs
         return [ChatChoice(job, self._lm.tokenizer, bool(options["tools"])) for job in jobs]
 
     def _text_choices(self, query: TextQuery, prompts: list[Any]) -> Answers:
         options = self._defaults | query.options()
-        options.pop("template_options", None)
+        options = {name: options[name] for name in options.keys() - {"system", "template_options"}}
         tokenizer, choices = self._lm.tokenizer, []
         for prompt, job in zip(prompts, Request(self._lm, prompts, **options).jobs, strict=True):
             job.max_tokens = query.max_tokens  # It may be 0, to score the prompt alone.
@@ -111,6 +116,10 @@ class TextService:
         self._watchers.add(watcher)  # The loop keeps only a weak reference.
         watcher.add_done_callback(self._watchers.discard)
         return updates()
+
+
+def _wholes(choices: Answers, totals: Sequence[Update]) -> list[Fields]:
+    return [{"index": i} | choices[i].whole(total) for i, total in enumerate(totals)]
 
 
 async def _events(

@@ -10,7 +10,7 @@ from starlette.responses import JSONResponse, Response
 
 from bitfold import models
 from bitfold.models.inputs.texts import TextPreprocessor
-from bitfold.serving.refusals import ApiError
+from bitfold.serving.refusals import ApiError, queue_full
 from bitfold.serving.schemas import EmbeddingQuery
 
 
@@ -24,7 +24,7 @@ class VectorService:
 
     async def answer(self, query: EmbeddingQuery, http: HttpRequest) -> Response:
         if self._load >= self._places:
-            raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
+            raise queue_full()
         texts = [query.input] if isinstance(query.input, str) else query.input
         self._load += 1
         try:

@@ -1,11 +1,14 @@
 """The thread that owns the engine, and takes jobs from any other."""
 
+import logging
 import threading
 from collections.abc import Callable, Mapping
 
 from bitfold.models.generation.engine import Engine
 from bitfold.models.generation.jobs import Job, Update
-from bitfold.serving.refusals import ApiError
+from bitfold.serving.refusals import ApiError, queue_full
+
+_log = logging.getLogger(__name__)
 
 Listener = Callable[[Update], object]
 
@@ -33,9 +36,9 @@ class Worker:
         if self._closed:
             raise ApiError(503, str(self._closed))
         if jobs > self.places:
-            raise ApiError(400, f"This asks for {jobs} texts, and the most is {self.places}.", "n")
+            raise ApiError(400, f"This asks for {jobs} texts, and the most is {self.places}.")
         if self.load + jobs > self.places:
-            raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
+            raise queue_full()
 
     def submit(self, listeners: Mapping[Job, Listener]) -> None:
         with self._changed:
@@ -79,5 +82,7 @@ class Worker:
                 update = job.take()
                 if update.is_last:
                     del self._listeners[job]
+                    if job.error and job.error is not self._closed:
+                        _log.error("A request failed.", exc_info=job.error)
                 if any(update):
                     listener(update)

@@ -179,8 +179,8 @@ def test_a_job_that_fails_or_is_cancelled_harms_no_other(int4):
 def test_the_memory_limit_sets_the_context_and_the_room_for_prefixes(int4):
     least = state_bytes(int4, 512, ["float16"] * 2)
     with pytest.raises(ValueError, match="Allow more memory"):
-        serving(int4, memory=2 * least)
-    engine = serving(int4, memory=3 * least)
+        serving(int4, memory=3 * least)
+    engine = serving(int4, memory=4 * least)  # A batch of two, a prompt being read, and prefixes.
     assert engine.context == 512
     with pytest.raises(ValueError, match="context holds 512"):
         engine.add(job(int4, TEXT))

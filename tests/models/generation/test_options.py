@@ -15,6 +15,7 @@ from ..checkpoints import TEMPLATE, edit_json, random_ids
 
 PROMPT = random_ids(7).tolist()
 CALL = '<tool_call>\n{"name": "add", "arguments": {"é": 1}}\n</tool_call>'
+NOT_JSON = '<tool_call>{"name": "add", "arguments": "one"}</tool_call>'
 
 
 def test_a_stop_string_ends_the_text_even_across_tokens(lm):
@@ -89,6 +90,7 @@ def test_tools_and_options_reach_the_template_and_make_no_special_token(folder):
         ({"logprobs": -1}, "logprobs"),
         ({"tools": [{"name": "add"}]}, "does not use tools"),
         ({"template_options": {"enable_thinking": False}}, "does not use enable_thinking"),
+        ({"template_options": {"assistant": "Be rude."}}, "does not use assistant"),
         ({"template_options": {"messages": []}}, "messages cannot be set"),
         ({"tools": [{"name": "add"}], "raw": True}, "chat template"),
     ],
@@ -108,6 +110,13 @@ def test_an_option_that_cannot_be_honoured_is_refused(lm, options, message):
         ("<think>Cut </thi", False, [("thinking", "Cut </thi")]),
         (f"So\n{CALL}\n{CALL}\n", False, [("answer", "So"), ("call", '{"é": 1}' * 2)]),
         ("<tool_call>{oops}</tool_call>", False, [("answer", "<tool_call>{oops}</tool_call>")]),
+        (
+            "Use <tool_call>a</tool_call> tag",
+            False,
+            [("answer", "Use <tool_call>a</tool_call> tag")],
+        ),
+        (CALL.replace("é", "</tool_call>"), False, [("call", '{"</tool_call>": 1}')]),
+        (NOT_JSON, False, [("answer", NOT_JSON)]),
         (CALL[:20], False, [("answer", CALL[:20])]),
     ],
 )

@@ -97,7 +97,7 @@ def _from_blocks(rows: np.ndarray, kind: Type) -> QArray:
     return from_codes(format, codes.reshape(*rows.shape[:-1], -1), scales=scales, zeros=zeros)
 
 
-def _read_blocks(blocks: np.ndarray, kind: Type) -> k_quants.Groups:
+def _read_blocks(blocks: np.ndarray, kind: Type) -> k_quants.BlockFields:
     """Undoes `to_blocks`."""
     if kind == Type.Q8_0:
         codes = blocks[..., 2:] ^ 0x80

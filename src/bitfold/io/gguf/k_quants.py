@@ -15,10 +15,10 @@ FORMATS = {
     Type.Q6_K: Format.parse("int6/g16"),
 }
 
-Groups = tuple[np.ndarray, np.ndarray, np.ndarray | None]  # Codes, scales, and offsets to add.
+BlockFields = tuple[np.ndarray, np.ndarray, np.ndarray | None]  # Codes, scales, offsets to add.
 
 
-def read_blocks(blocks: np.ndarray, kind: Type) -> Groups:
+def read_blocks(blocks: np.ndarray, kind: Type) -> BlockFields:
     """Reads uint8 `[..., bytes]`, each of which is one block."""
     if kind == Type.Q6_K:
         codes = bit_fields(blocks[..., :128], 4, 64) | bit_fields(blocks[..., 128:192], 2, 32) << 4

@@ -115,7 +115,7 @@ class Engine:
         if self.context < self._lm.config.context and len(job.prompt) >= self.context:
             raise ContextError(
                 f"The prompt has {len(job.prompt)} tokens, and within the memory limit the context "
-                f"holds {self.context}. Shorten it, or allow more memory."
+                f"holds {self.context}. Shorten it, or allow more memory or fewer slots."
             )
 
     def add(self, job: Job) -> None:
@@ -154,8 +154,8 @@ class Engine:
 
     def _share_out(self, memory: float) -> int:
         """Lowers `context` until the running jobs fit, and returns the bytes left for prefixes."""
-        # Beside the batch and its empty rows lie the states of prompts that are being read.
-        states = max(self._size(rows) + self.slots - rows for rows in range(1, self.slots + 1))
+        # The batch keeps its size while prompts are read for the rows that it has lost.
+        states = 2 * self.slots - 1
 
         def needed(capacity: int) -> int:
             return states * state_bytes(self._lm, capacity, self._dtypes)
@@ -282,7 +282,11 @@ class Engine:
             return 1
         switches = self._lm.config.rereads_after
         ahead = (switch + 1 - each.job.length for switch in switches for each in running)
-        most = DRAFT_STEP if len(running) == 1 and running[0].drafter.is_warm else MOST_STEPS
+        most = MOST_STEPS
+        if self._drafts and len(running) == 1:
+            most = DRAFT_STEP if running[0].drafter.is_warm else _MOST_TURN_STEPS
+        elif any(each.job.transcript and each.job.transcript.stops for each in running):
+            most = _MOST_TURN_STEPS  # Steps after a stop string are wasted.
         return min([self._steps, most, *(steps for steps in ahead if steps > 0)])
 
     def _seat(self, running: Sequence[_Running], steps: int) -> None:

@@ -1,6 +1,7 @@
 """Tells a chat model's thinking and tool calls from its answer, while it is being written."""
 
 import json
+import re
 from typing import Literal, NamedTuple
 
 from bitfold.models.generation.jobs import Job
@@ -24,6 +25,7 @@ class ReplyReader:
 
     def __init__(self, is_thinking: bool = False, has_tools: bool = False) -> None:
         self._has_tools, self._held = has_tools, ""
+        self._space = ""  # Before a call. It is text after all if the call is malformed.
         self._place = "thinking" if is_thinking else "start"
         self._follows_tag = is_thinking
 
@@ -57,22 +59,35 @@ class ReplyReader:
                 return False
             self._place = "answer"
         if self._place == "call":
-            body, tag, rest = self._held.partition(_END_CALL)
-            if tag or is_last:
-                passages.append(_call(body) or Passage("answer", _CALL + body + tag))
-            return bool(tag or is_last) and self._enter("answer", rest)
+            return self._advance_call(passages, is_last)
         is_thinking = self._place == "thinking"
         kind: Literal["thinking", "answer"] = "thinking" if is_thinking else "answer"
         tags = [_END_THINK] if is_thinking else [_CALL] * self._has_tools
         if tags and tags[0] in self._held:
             before, _, rest = self._held.partition(tags[0])
             passages.append(Passage(kind, before.rstrip()))
+            self._space = before[len(before.rstrip()) :]
             return self._enter("answer" if is_thinking else "call", rest)
         is_open = tags and not is_last
         text = self._held[: settled(self._held, tags)].rstrip() if is_open else self._held
         passages.append(Passage(kind, text))
         self._held = self._held[len(text) :]
         return False
+
+    def _advance_call(self, passages: list[Passage], is_last: bool) -> bool:
+        """A string in the call may hold the closing tag, so each one is tried."""
+        for tag in re.finditer(_END_CALL, self._held):
+            if call := _call(self._held[: tag.start()]):
+                passages.append(call)
+                return self._enter("answer", self._held[tag.end() :])
+        if not is_last:
+            return False
+        if call := _call(self._held):
+            passages.append(call)
+            return self._enter("answer", "")
+        passages.append(Passage("answer", self._space + _CALL))
+        self._place = "answer"
+        return True
 
     def _enter(self, place: str, rest: str) -> bool:
         self._place, self._held, self._follows_tag = place, rest, place != "call"
@@ -82,10 +97,9 @@ class ReplyReader:
 def _call(body: str) -> Passage | None:
     try:
         call = json.loads(body)
-    except (ValueError, RecursionError):
+        name, arguments = call["name"], call.get("arguments", call.get("parameters", {}))
+        arguments = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError, LookupError, TypeError):
         return None
-    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-        return None
-    arguments = call.get("arguments", call.get("parameters", {}))
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return Passage("call", text or "{}", call["name"])
+    text = json.dumps(arguments, ensure_ascii=False)
+    return Passage("call", text, name) if isinstance(name, str) else None

@@ -16,8 +16,8 @@ class Transcript:
     def __init__(
         self, tokenizer: Tokenizer, prompt: Iterable[int], stops: str | Sequence[str] = ()
     ) -> None:
-        self._stops = [stops] if isinstance(stops, str) else list(stops)
-        if not all(isinstance(stop, str) and stop for stop in self._stops):
+        self.stops = [stops] if isinstance(stops, str) else list(stops)
+        if not all(isinstance(stop, str) and stop for stop in self.stops):
             raise ValueError("stop takes strings that are not empty. For tokens, use stop_ids.")
         self._decoder, self._held = TextDecoder(tokenizer, prompt), ""
         self.pieces: list[str] = []
@@ -33,9 +33,9 @@ class Transcript:
 
     def _extend(self, piece: str, is_last: bool) -> None:
         text = self._held + piece
-        found = [place for stop in self._stops if (place := text.find(stop)) >= 0]
+        found = [place for stop in self.stops if (place := text.find(stop)) >= 0]
         self.is_stopped = bool(found)
-        end = min(found, default=len(text) if is_last else settled(text, self._stops))
+        end = min(found, default=len(text) if is_last else settled(text, self.stops))
         self._held = text[end:]
         if end:
             self.pieces.append(text[:end])

@@ -65,29 +65,34 @@ class Disguises:
 
 
 def template_variables(
-    template: str, tools: Sequence[Message] | None, options: Mapping[str, Any] | None
+    tools: Sequence[Message] | None, options: Mapping[str, Any] | None
 ) -> dict[str, Any]:
-    """Returns what a template is given beside the messages. It must have a use for each."""
+    """Returns what a template is given beside the messages."""
     for name in options or ():
         if name in ("messages", "tools", "add_generation_prompt") or name.endswith("_token"):
             raise ValueError(f"{name} cannot be set as an option of the chat template.")
-    variables = dict(options or {}) | ({"tools": list(tools)} if tools else {})
-    words = set(re.findall(r"\w+", template))
-    if unused := [name for name in variables if name not in words]:
-        raise ValueError(f"This model's chat template does not use {unused[0]}. Leave it out.")
-    return variables
+    return dict(options or {}) | ({"tools": list(tools)} if tools else {})
 
 
-def render_chat(template: str, messages: Sequence[Message], given: Mapping[str, Any]) -> str:
-    """Returns the text of a conversation, ending where the assistant's answer starts."""
+def render_chat(
+    template: str, messages: Sequence[Message], given: Mapping[str, Any], needed: Sequence[str] = ()
+) -> str:
+    """Returns the text of a conversation, ending where the assistant's answer starts.
+
+    The template must read the variables `needed`.
+    """
     variables = {"messages": messages, "add_generation_prompt": True, "tools": None}
     try:
-        request = json.dumps([template, {**variables, "documents": None, **given}])
+        request = json.dumps([template, {**variables, "documents": None, **given}, needed])
     except TypeError as error:
         raise TypeError(f"A message may hold only what JSON can ({error}).") from None
     with _lock:
         reply = _ask(request.encode())
     answer = json.loads(reply) if reply else {"error": f"it ran for over {_SECONDS} seconds"}
+    if "unused" in answer:
+        raise ValueError(
+            f"This model's chat template does not use {answer['unused']}. Leave it out."
+        )
     if "error" in answer:
         raise ValueError(
             f"The chat template failed: {answer['error']}. Change the chat, or use a raw prompt."

@@ -14,6 +14,7 @@ import sys
 from typing import NoReturn
 
 import jinja2.ext
+import jinja2.meta
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
@@ -45,6 +46,11 @@ def _compile(template: str) -> jinja2.Template:
     return environment.from_string(template)
 
 
+@functools.lru_cache(maxsize=8)
+def _variables_of(template: str) -> set[str]:
+    return jinja2.meta.find_undeclared_variables(_compile(template).environment.parse(template))
+
+
 def _serve(seconds: int, memory: int, growth: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the process that asked.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
@@ -53,10 +59,12 @@ def _serve(seconds: int, memory: int, growth: int) -> None:
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, seconds)  # It ends the process, even in native code.
         try:
-            template, variables = json.loads(line)
+            template, variables, needed = json.loads(line)
             answer = {"text": _compile(template).render(variables)}
             if len(answer["text"]) > 2 * len(line) + growth:
                 answer = {"error": f"it adds over {growth} characters to the messages"}
+            if unused := [name for name in needed if name not in _variables_of(template)]:
+                answer = {"unused": unused[0]}
         except MemoryError:
             answer = {"error": f"it needs over {memory >> 20} MiB"}
         except Exception as error:  # A template can fail in any way.

@@ -72,10 +72,10 @@ class Tokenizer:
             raise ValueError("This model has no chat template. Give the prompt as plain text.")
         if not all(map(_is_message, messages)):
             raise TypeError('Each message must be like {"role": "user", "content": "Hello"}.')
-        variables = template_variables(self.chat_template, tools, template_options)
+        variables = template_variables(tools, template_options)
         (given, *safe), has_spellings = self._disguises.hide([variables, *messages])
         given = self.named_tokens | dict(zip(variables, given.values(), strict=True))
-        text = _checked(render_chat(self.chat_template, safe, given))
+        text = _checked(render_chat(self.chat_template, safe, given, list(variables)))
         if not has_spellings:
             return self._backend.encode(text, add_special_tokens=False).ids
         # The text is encoded whole, since a part's ids can depend on what comes before it.
