@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from benchmarks.language_models import DECODE, PREFILL, PROMPT, Result
 
@@ -57,7 +58,8 @@ def draw_quality(ours: Points, theirs: Points, model: str, path: Path) -> None:
             axes.annotate(name, point, offset, textcoords="offset points", size=8, ha=side)
     axes.set(title=f"{model} on WikiText-2", xlabel="Weights, MB", yscale="log", xmargin=0.08)
     axes.set(ylabel="KL divergence from the float model")
-    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set(major_formatter="{x:g}", minor_formatter="")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="lower left")
     figure.savefig(path, dpi=110)

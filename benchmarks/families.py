@@ -16,7 +16,7 @@ def compare_speed(work: Path, rounds: int) -> None:
     columns = "Decode", "llama.cpp", "Ratio", f"Prefill {PROMPT}", "llama.cpp", "Ratio"
     table = Table("Other families, tokens a second", "Model", "File", *columns)
     files = [(name, "Q4_0", _q4_0(name, work)) for name in MODELS]
-    files += [(name, "Q4_K_M", _q4_k_m(name, work)) for name in (MODELS[0], "random-1B")]
+    files.append((checkpoints.MIXTURE, "Q4_K_M", _q4_k_m(checkpoints.MIXTURE, work)))
     for name, kind, path in files:
         lm, peers = models.load(path), language_models.peers_for(path, PROMPT + NEW_TOKENS)
         cells = [checkpoints.short_name(name), kind]
