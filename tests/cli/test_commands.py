@@ -82,6 +82,7 @@ def test_the_default_recipe_beats_plain_int4_in_less_room(
     assert default < 0.75 * plain and packed[0].weight_bytes < packed[1].weight_bytes
 
 
+@pytest.mark.slow
 def test_a_short_calibration_text_is_counted_aloud(shell, llama_folder, tmp_path):
     (tmp_path / "text").write_text("the cat sat on the mat " * 10)
     options = "--to", "int4", "--method", "awq", "--calibration", tmp_path / "text"

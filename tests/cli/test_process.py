@@ -27,6 +27,7 @@ def run(*args, **settings):
     return done
 
 
+@pytest.mark.slow
 def test_the_demo_needs_no_listing_and_then_no_hub(gpt2_folder, tmp_path):
     with serving(gpt2_folder) as hub:
         caches = {name: str(tmp_path) for name in ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME")}

@@ -49,6 +49,7 @@ def test_the_figures_are_those_of_the_outputs():
     assert as_probabilities.kl == pytest.approx(found.kl, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [100, 2000])
 def test_an_outlying_feature_is_warned_of_traced_and_calibrated_away(size):
     model, x = with_outlier(size)

@@ -75,6 +75,7 @@ def runtime(request, tmp_path):
     return Runtime(request.param, tmp_path / "exported")
 
 
+@pytest.mark.slow
 def test_an_export_runs_without_bitfold_and_stays_packed(runtime):
     mlp = eqx.nn.MLP(512, 10, 1024, 2, key=jax.random.key(0))
     qmodel, x = bitfold.quantize(mlp, "int4", normal(512)), normal(7, 512)
@@ -98,6 +99,7 @@ def test_the_compiler_does_not_keep_unpacked_weights(wrap, tmp_path):
     assert compiled.memory_analysis().temp_size_in_bytes < w.size * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "activations"),
     [("int3/g64/asym", "float"), ("trellis4/row/rotated", "int8/row"), ("nvfp4", "int8")],

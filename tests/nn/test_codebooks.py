@@ -8,6 +8,7 @@ from bitfold import nn
 X = np.random.default_rng(0).normal(size=(8, 32, 4)).astype(np.float32)
 
 
+@pytest.mark.slow
 def test_residual_stages_learn_each_in_its_own_way_and_decode():
     rngs = nnx.Rngs(0)
     first = nn.MovingAverageVQ(8, 2, groups=2, beta=0.25, rngs=rngs)

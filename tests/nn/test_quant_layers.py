@@ -25,6 +25,7 @@ class Network(nnx.Module):
         return self.dense(nnx.relu(self.conv(x)))
 
 
+@pytest.mark.slow
 def test_layers_train_with_nnx_and_deploy_as_they_trained(tmp_path):
     model = Network(qat.StepRange(calibration="max"))
     with pytest.raises(ValueError, match=r"bitfold\.nn\.calibrate"):
@@ -66,6 +67,7 @@ def test_a_layer_keeps_its_dtype_and_pads_for_a_dilated_window():
         nn.QuantConv(3, 4, 3, qat.Scheme(), groups=2, rngs=nnx.Rngs(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [3e-3, 3e-2])
 @pytest.mark.parametrize("kind", [qat.Uniform, qat.LSQ, qat.DuQ])
 def test_a_bias_that_starts_at_zero_is_learned(kind, rate):

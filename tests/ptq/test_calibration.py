@@ -70,6 +70,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_gptq_clearly_beats_rounding_wherever_the_layer_is(name):
     model = functools.partial(MODELS[name], W)
@@ -271,6 +272,7 @@ def test_an_expert_that_few_rows_reach_borrows_the_statistics_of_the_others():
     assert (uneven < 1.4 * errors(*[len(x) // 3] * 3)).all()
 
 
+@pytest.mark.slow
 def test_a_budget_knows_the_error_of_each_format():
     w = normal(512, 64)
     errors = {

@@ -47,6 +47,7 @@ def fit(student, loss, rate=1e-2, steps=40):
     return student, losses
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "dtype"),
     [
@@ -141,6 +142,7 @@ EVERYTHING = functools.partial(
 IDS = np.arange(24).reshape(2, 12) % 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activations", ["int8", "int8/fixed"])
 def test_rounded_activations_deploy_exactly_and_keep_the_gradients(activations, tmp_path):
     student = trainable(EVERYTHING, "int4", IDS, activations=activations)

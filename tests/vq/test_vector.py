@@ -25,6 +25,7 @@ QUANTIZERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", QUANTIZERS)
 def test_padded_frames_may_hold_anything_and_bf16_stays_bf16(name):
     def objective(x, paddings):

@@ -25,6 +25,7 @@ def test_a_language_model_takes_any_batch_and_length(source, request, tmp_path):
     assert f"tokens <= {lm.config.context}" in f"{refusal.value} {refusal.value.__cause__}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["sentence_folder", "resnet_folder"])
 def test_an_encoder_takes_any_batch(source, request, tmp_path):
     encoder = models.quantize(request.getfixturevalue(source), UNROUNDED)

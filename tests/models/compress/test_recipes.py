@@ -58,6 +58,7 @@ def test_a_long_file_is_sampled_evenly():
     np.testing.assert_allclose(found, np.arange(5_000, 100_000, 10_000), atol=2_500)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_an_encoder_is_calibrated_on_invented_inputs(sentence_folder):
     encoder = models.load(sentence_folder)
@@ -108,6 +109,7 @@ def test_a_format_function_and_activations_give_what_they_give_on_the_loaded_mod
     assert bitfold.report(mapped) == bitfold.report(loaded)
 
 
+@pytest.mark.slow
 def test_weights_that_a_function_leaves_in_float_are_calibrated_around(llama_folder, tmp_path):
     (text := tmp_path / "text").write_text(TEXT, "utf-8")
     lm = models.quantize(
@@ -162,6 +164,7 @@ def test_a_note_lasts_only_while_it_is_true(llama_folder):
     assert not any(row.note for row in bitfold.report(packed).weights if row.format)
 
 
+@pytest.mark.slow
 def test_calibration_holds_the_stand_ins_of_one_layer_at_a_time(tmp_path):
     lm = models.load(write_checkpoint(tmp_path, num_hidden_layers=5))
     plan, before = Plan(lm, None, lm.example, {}), {id(array) for array in jax.live_arrays()}

@@ -326,6 +326,7 @@ MULTIMODAL = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("family", MULTIMODAL)
 def test_the_language_model_of_a_multimodal_checkpoint_loads_alone(family, tmp_path):

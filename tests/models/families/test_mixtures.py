@@ -67,6 +67,7 @@ def test_a_budget_calibrates_experts(variant, tmp_path):
     assert not isinstance(small.params[LAYER + ROUTER], bitfold.QArray)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["granitemoe", "mixtral", "qwen3_moe", "granite", "smollm3"])
 def test_gguf_holds_the_model_exactly(variant, tmp_path):
     lm = models.quantize(write(tmp_path, variant), "int4")

@@ -42,6 +42,7 @@ def test_a_small_first_cache_gives_the_same_tokens(lm, monkeypatch):
     assert models.generate(lm, PROMPTS[2], max_tokens=300, stop_ids=()) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(("cache", "bound"), [("float16", 0.02), ("int8", 0.2)])
 def test_narrow_caches_stay_close(lm, cache, bound):

@@ -20,6 +20,7 @@ def python(code, **env):
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
 
 
+@pytest.mark.slow
 @linux_only
 def test_importing_starts_nothing_so_a_forked_child_works():
     result = python(f"""
@@ -49,6 +50,7 @@ def test_the_thread_count_can_be_set():
     assert result.stdout == "7\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", ["0", "many"])
 def test_a_bad_thread_count_is_refused(count):
     result = python("import bitfold; bitfold.ops.threads()", BITFOLD_THREADS=count)

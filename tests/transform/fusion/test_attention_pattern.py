@@ -153,6 +153,7 @@ def random_case(seed, is_near_miss):
     return choose(AROUND)(f), (q, k, v, seen, normal(heads, queries, keys))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(36))
 def test_a_random_spelling_is_fused_and_agrees(replayed, seed):
     f, args = random_case(seed, is_near_miss=False)

@@ -109,6 +109,7 @@ def test_dequantize_gives_a_keras_model_that_saves(model, qmodel, tmp_path):
     np.testing.assert_array_equal(again(IMAGES[:2]), twin(IMAGES[:2]))
 
 
+@pytest.mark.slow
 def test_the_float_weights_go_with_a_trained_original():
     model, x = Autoencoder(np.array([48, 192])), IMAGES.reshape(70, -1)
     model.compile("adam", "mse")

@@ -41,6 +41,7 @@ MODELS = {
 FORMATS = "int4", "mxfp4", "nvfp4", "int3/asym/rotated", "fp8", "int8/row/scaled"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "format"), list(zip(MODELS, FORMATS, strict=True)))
 def test_orbax_round_trips(tmp_path, name, format):
     qmodel = bitfold.quantize(MODELS[name](), format, X * 0)

@@ -73,6 +73,7 @@ HOSTILE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", HOSTILE)
 def test_sizes_that_lie_are_refused_in_little_memory(message, tmp_path):
     with (tmp_path / "m.gguf").open("wb") as file:
@@ -130,6 +131,7 @@ def fuzz_tensors(rng, tensors):
         tensors[name] = np.array(options[rng.integers(len(options))], order="C")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*float16")
 @pytest.mark.parametrize("method", ["gptq", "awq", "compressed-tensors"])
 def test_a_fuzzed_folder_gives_a_model_or_an_error(folder, method, tmp_path):
