@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import optax
+import pytest
 from flax import nnx
 
 from bitfold import nn

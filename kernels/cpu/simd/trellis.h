@@ -28,7 +28,7 @@ BITFOLD_INLINE U32 SelectBytes(U32 word, int bit, U32 set, U32 clear) {
 #elif defined(__AVX2__)
   return U32(_mm256_blendv_epi8(__m256i(clear), __m256i(set), __m256i(word << (7 - bit))));
 #else
-  return U32((U8(word) & uint8_t(1 << bit)) != 0 ? U8(set) : U8(clear));
+  return U32(U8(word & 0x01010101u << bit) != 0 ? U8(set) : U8(clear));
 #endif
 }
 
