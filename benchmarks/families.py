@@ -33,14 +33,16 @@ def compare_perplexity(text: Path, work: Path) -> None:
     table = Table(f"{checkpoints.short_name(name)}, perplexity", "File", *columns)
     for kind, path in ("Q4_0", _q4_0(name, work)), ("Q4_K_M", _q4_k_m(name, work)):
         lm = models.load(path)
-        floats = {n: w.dequantize() if isinstance(w, QArray) else w for n, w in lm.params.items()}
-        ours, exact = (
-            models.evaluate(each, content, chunks=_CHUNKS).perplexity
-            for each in (lm, dataclasses.replace(lm, params=floats))
-        )
+        ours = models.evaluate(lm, content, chunks=_CHUNKS).perplexity
+        exact = models.evaluate(_dequantized(lm), content, chunks=_CHUNKS).perplexity
         scores = ours, llama_tools.perplexity(path, text, _CHUNKS), exact
         sizes = (f"{size / 1e6:.0f}" for size in (path.stat().st_size, lm.weight_bytes))
         table.add([kind, *sizes, *(f"{score:.3f}" for score in scores)])
+
+
+def _dequantized(lm: models.LanguageModel) -> models.LanguageModel:
+    floats = {n: w.dequantize() if isinstance(w, QArray) else w for n, w in lm.params.items()}
+    return dataclasses.replace(lm, params=floats)
 
 
 def _q4_0(name: str, work: Path) -> Path:

@@ -112,6 +112,7 @@ def test_a_mount_point_is_filled_and_refilled_whole(mount, tmp_path, monkeypatch
     assert listing(tmp_path) == ["mount", "mount/lost+found", "mount/new"]
 
 
+@pytest.mark.slow
 def test_a_later_write_removes_the_drafts_of_the_dead_and_spares_the_living(tmp_path):
     program = (
         "import os, sys; from bitfold.io import atomic_folder\n"

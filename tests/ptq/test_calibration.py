@@ -167,6 +167,7 @@ def test_a_dead_channel_and_a_huge_one_leave_the_error_below_rounding(method):
     assert report(calibrated).weights[0].format == expected
 
 
+@pytest.mark.slow
 def test_what_padding_holds_makes_no_difference():
     model = functools.partial(lambda w, x: layer(x + 1, w), W[0])
     mask = np.arange(256) < np.array([[256], [100], [0], [7]])
@@ -256,6 +257,7 @@ def test_a_budget_is_kept_and_goes_where_it_matters(bits):
     assert loud.bytes > quiet.bytes or (bits != 4 and loud.bytes == quiet.bytes)
 
 
+@pytest.mark.slow
 def test_an_expert_that_few_rows_reach_borrows_the_statistics_of_the_others():
     def experts(w, x, sizes):
         return jax.lax.ragged_dot(x, w, sizes)

@@ -248,6 +248,7 @@ def test_float64_models_keep_their_dtype(bench):
         bench.function(f, w, ids, matmul=3, lookup=3)
 
 
+@pytest.mark.slow
 def test_the_transformation_does_not_import_flax():
     code = "import sys, bitfold.io; assert not {'flax', 'equinox'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

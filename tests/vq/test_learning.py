@@ -123,6 +123,7 @@ def test_devices_keep_one_codebook_and_it_is_that_of_the_whole_batch():
         np.testing.assert_allclose(first, expected[0], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_padding_may_hold_anything_and_alone_it_moves_nothing():
     fresh = vq.MovingAverages.create(KEY, np.ones((5, 2, 1)))
     paddings = np.arange(64) % 3 == 0
@@ -141,6 +142,7 @@ def test_padding_may_hold_anything_and_alone_it_moves_nothing():
         )
 
 
+@pytest.mark.slow
 def test_cosine_codes_keep_their_length_and_ignore_that_of_inputs():
     state, loss = step(vq.MovingAverages.create(KEY, NOISE[:4], cosine=True), 100 * X)
     np.testing.assert_allclose(jnp.abs(state.codebook), 0.5**0.5, atol=0.02)

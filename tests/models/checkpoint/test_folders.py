@@ -170,6 +170,7 @@ def test_widths_that_no_group_divides_and_rows_of_zeros_quantize(tmp_path):
     np.testing.assert_allclose(packed(IDS), models.load(tmp_path)(IDS), atol=0.1)
 
 
+@pytest.mark.slow
 def test_the_general_quantize_takes_a_loaded_model(lm, tmp_path):
     packed = bitfold.quantize(lm, "int8", IDS)
     assert all(w.format for w in bitfold.report(packed).weights if len(w.shape) == 2)

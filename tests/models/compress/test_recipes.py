@@ -70,6 +70,7 @@ def test_an_encoder_is_calibrated_on_invented_inputs(sentence_folder):
     assert calibrated < 0.9 * plain
 
 
+@pytest.mark.slow
 def test_too_few_texts_for_an_encoder_are_counted_aloud(sentence_folder, tmp_path):
     (tmp_path / "texts").write_text("the cat sat\n\nthe dog ran\n")
     with pytest.warns(UserWarning, match="only 10 rows"):
@@ -97,6 +98,7 @@ def test_a_token_declared_only_in_the_tokenizers_config_is_read(folder):
     assert models.load(folder).tokenizer.encode("<|eot|>") == [size]
 
 
+@pytest.mark.slow
 def test_a_format_function_and_activations_give_what_they_give_on_the_loaded_model(
     lm, llama_folder
 ):

@@ -13,6 +13,7 @@ def text(tmp_path):
     return tmp_path / "text"
 
 
+@pytest.mark.slow
 def test_a_budget_for_gguf_mixes_its_types(text, tmp_path):
     folder = write_checkpoint(
         tmp_path / "model", "gpt2", n_inner=40, n_positions=64, vocab_size=700

@@ -207,6 +207,7 @@ def test_images_become_the_pixels_that_transformers_makes(resnet_folder, tmp_pat
     np.testing.assert_allclose(pixels, expected.transpose(0, 2, 3, 1), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_embed_and_classify_keep_the_order_of_their_inputs(sentence_folder, resnet_folder):
     encoder = models.load(sentence_folder)
     expected = np.tile(encoder(*encoder.preprocess(TEXTS)), (12, 1))

@@ -243,6 +243,7 @@ def framework_model(name):
     return eqx.nn.MultiheadAttention(4, 64, key=KEY), (X[0], MEMORY[0], MEMORY[0]), {"mask": mask}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["linen", "nnx", "haiku", "equinox"])
 def test_the_frameworks_are_fused_and_reported_unless_that_is_turned_off(bench, name):
     model, args, kwargs = framework_model(name)
@@ -258,12 +259,14 @@ def test_the_frameworks_are_fused_and_reported_unless_that_is_turned_off(bench, 
     assert bitfold.ops.kernel_calls()["attention"] == before + 1
 
 
+@pytest.mark.slow
 def test_dropout_is_left_alone():
     net = nn.MultiHeadDotProductAttention(4, dropout_rate=0.1, deterministic=False)
     model = functools.partial(net.apply, net.init(KEY, X), rngs={"dropout": KEY})
     assert "attention" not in dict(bitfold.report(bitfold.quantize(model, "int8", X)).fused)
 
 
+@pytest.mark.slow
 def test_fused_attention_can_be_mapped_and_differentiated(bench):
     model, _, _ = framework_model("equinox")
     q = bitfold.quantize(model, "int8", X[0], X[0], X[0], activations="float")
@@ -276,6 +279,7 @@ def test_fused_attention_can_be_mapped_and_differentiated(bench):
     bench.close(results(q), results(bitfold.dequantize(q)))
 
 
+@pytest.mark.slow
 def test_scratch_grows_linearly_with_the_length():
     class Masked(nn.Module):
         @nn.compact

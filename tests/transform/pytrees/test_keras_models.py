@@ -53,6 +53,7 @@ def qmodel(model):
     return bitfold.quantize(model, "int8", IMAGES[:2])
 
 
+@pytest.mark.slow
 def test_it_is_called_and_predicts_as_the_original(model, qmodel):
     assert error(qmodel(IMAGES[:2]), model(IMAGES[:2])) < 0.03
     predicted = qmodel.predict(IMAGES[:5], batch_size=2, verbose=0)
@@ -94,6 +95,7 @@ def test_it_loads_into_a_model_whose_layers_are_numbered_otherwise(qmodel, tmp_p
     assert bitfold.report(loaded) == bitfold.report(qmodel)
 
 
+@pytest.mark.slow
 def test_it_can_be_calibrated(model):
     plain = bitfold.quantize(model, "int4", IMAGES[:2] * 0)
     better = bitfold.quantize(model, "int4", IMAGES[:2] * 0, method=bitfold.gptq([IMAGES]))

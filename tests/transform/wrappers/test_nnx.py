@@ -37,6 +37,7 @@ def float_twin(qmodel):
     return twin
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outer", [lambda f: f, nnx.jit], ids=["plain", "nnx.jit"])
 def test_state_updates_reach_shared_modules(bench, outer):
     model, x = Stateful(), bench.normal(6, 40)
@@ -56,6 +57,7 @@ def test_state_updates_reach_shared_modules(bench, outer):
     assert isinstance(model.first.kernel.get_raw_value(), jax.Array)
 
 
+@pytest.mark.slow
 def test_attention_makes_and_fills_its_cache(bench):
     attention = nnx.MultiHeadAttention(4, 32, decode=False, rngs=nnx.Rngs(0))
     x = bench.normal(1, 4, 32)

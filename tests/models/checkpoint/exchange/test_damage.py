@@ -95,6 +95,7 @@ def test_a_gguf_file_that_is_cut_anywhere_is_refused(int4_gguf):
             read_gguf(data[:size])
 
 
+@pytest.mark.slow
 def test_a_fuzzed_gguf_header_gives_a_model_or_an_error(int4_gguf, tmp_path):
     rng, data = np.random.default_rng(0), int4_gguf.read_bytes()
     # Most of a header is its vocabulary, so aim at what follows the names of keys and tensors.

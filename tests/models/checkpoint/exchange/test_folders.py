@@ -130,6 +130,7 @@ def mixed(lm):
     return bitfold.quantize(lm, recipe, *lm.example, activations="float")
 
 
+@pytest.mark.slow
 def test_compressed_tensors_has_the_published_layout_and_comes_back(lm, tmp_path):
     packed = mixed(lm).model
     with pytest.warns(UserWarning, match=WIDENED):

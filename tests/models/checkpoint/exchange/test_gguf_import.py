@@ -106,6 +106,7 @@ def test_a_type_with_no_twin_becomes_int8_and_is_named(kind, tmp_path):
     np.testing.assert_allclose(w.dequantize(), expected, atol=abs(expected).max() / 200)
 
 
+@pytest.mark.slow
 def test_a_file_serves_wherever_a_folder_does(int4_gguf, int4, llama_folder, tmp_path):
     models.save(tmp_path / "saved", models.load(int4_gguf))
     expected = models.generate(int4, "cat", max_tokens=6)
