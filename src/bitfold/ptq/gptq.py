@@ -129,14 +129,14 @@ class Feedback:
         origins = np.full_like(scales, 2 ** (format.bits - 1)) if zeros is None else zeros
         groups = inputs.order // group_size(format, columns.shape[1])
         weights = columns.T[inputs.order]
-        codes = np.empty(columns.shape, np.uint8)
+        codes, unsorted = np.empty(columns.shape, np.uint8), np.argsort(inputs.order)
 
         def round_some(which: np.ndarray, target: np.ndarray) -> np.ndarray:
             steps, middles = (part[which].T[groups].astype("f4") for part in (scales, origins))
             found, rounded = _round_channels(
                 target, steps, middles, self._importance[first + which], inputs.upper, format
             )
-            codes[which] = found[np.argsort(inputs.order)].T
+            codes[which] = found[unsorted].T
             return rounded
 
         if self._outputs is None:

@@ -8,10 +8,10 @@ import pytest
 import bitfold
 from bitfold import models
 
-from ..checkpoints import TEXT, edit_json, edit_tensors, random_ids
+from ..checkpoints import edit_json, edit_tensors, random_ids
 from ..encoders.test_encoders import dequantized
 from .test_decoders import VARIANTS
-from .test_mixtures import write
+from .test_mixtures import budgeted_to_beat_int4, write
 
 TABLE = "model.embed_tokens_per_layer.weight"
 
@@ -64,14 +64,6 @@ def test_packed_weights_are_read_by_the_kernels(tmp_path):
 
 @pytest.mark.slow
 def test_calibration_reaches_shared_keys_and_per_layer_embeddings(tmp_path):
-    folder = write(tmp_path / "float", "gemma4_text-experts")
-    (text := tmp_path / "text").write_text(TEXT, "utf-8")
-    models.save(tmp_path / "small", models.quantize(folder, bitfold.Budget(5), calibration=text))
-    original, small = models.load(folder), models.load(tmp_path / "small")
-    plain, better = (
-        models.evaluate(lm, TEXT, original, chunks=2, context=64)
-        for lm in (models.quantize(folder, "int4"), small)
-    )
-    assert small.bits_per_weight <= 5 and better.kl < plain.kl
+    small = budgeted_to_beat_int4("gemma4_text-experts", tmp_path)
     assert isinstance(small.params[TABLE], bitfold.QArray)
     assert dict(small.notes).keys() == {*small.config.float_matrices}  # None saw too little data.

@@ -52,9 +52,7 @@ def test_every_expert_is_packed_and_read_by_the_kernels(mixtral, tokens):
     np.testing.assert_allclose(lm(ids), dequantized(lm)(ids), atol=1e-3)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("variant", ["mixtral", "gpt_oss"])
-def test_a_budget_calibrates_experts(variant, tmp_path):
+def budgeted_to_beat_int4(variant, tmp_path):
     (text := tmp_path / "text").write_text(TEXT, "utf-8")
     folder = write(tmp_path / "float", variant)
     models.save(tmp_path / "small", models.quantize(folder, bitfold.Budget(5), calibration=text))
@@ -64,6 +62,13 @@ def test_a_budget_calibrates_experts(variant, tmp_path):
         for lm in (models.quantize(folder, "int4"), small)
     )
     assert small.bits_per_weight <= 5 and better.kl < plain.kl
+    return small
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["mixtral", "gpt_oss"])
+def test_a_budget_calibrates_experts(variant, tmp_path):
+    small = budgeted_to_beat_int4(variant, tmp_path)
     assert not isinstance(small.params[LAYER + ROUTER], bitfold.QArray)
 
 

@@ -65,8 +65,8 @@ class LayerSweeper:
 
     def forward(self) -> Iterator[None]:
         """Prepares for sweeps, and yields after each layer."""
-        config = self._config
-        x, inputs = self._map(_forward, (_embed, config), self._stand_ins.outer(), None, self._ids)
+        config, outer = self._config, self._stand_ins.outer()
+        x, inputs = self._map(_forward, (_embed, config), outer, None, self._ids)
         for index in range(config.layers):
             self._keep(index, x := (x, inputs[index]))
             own = scope(self._stand_ins.layer(index), config.layer_prefix(index))
@@ -74,7 +74,7 @@ class LayerSweeper:
             yield
         self._keep(config.layers, x)
         draws = np.random.default_rng(0).random((*self._ids.shape, 2 * _PAIRS), np.float32)
-        draw = functools.partial(_draw, config, self._stand_ins.outer())
+        draw = functools.partial(_draw, config, outer)
         rows = (_rows(i, i + 1, (x, draws)) for i in range(len(draws)))
         self._drawn = np.stack([draw(*row) for row in rows])
 
