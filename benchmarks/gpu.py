@@ -1,19 +1,24 @@
-"""The CUDA kernels against XLA's bfloat16 and PyTorch's int4. `.ci/gpu` runs this."""
+"""The CUDA kernels and the plain path, against XLA's bfloat16 and PyTorch's int4.
+
+Each part prints rows for the table of `.ci/gpu`.
+"""
 
 import argparse
 import dataclasses
 import functools
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 
 import bitfold
-from benchmarks.measure import Table, Timer, race, timed
+from benchmarks.measure import Timer, race, timed
 
 FORMAT, GROUP = "int4/g128", 128
 KEY = jax.random.key(0)
-_ROTATED_BYTES = 500e6  # Of packed weights, which is many times any L2 cache.
+_CYCLED_BYTES = 500e6  # Of packed weights, which is many times any L2 cache.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,78 +36,76 @@ class Llama:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9, help="timed runs of each contender")
-    parser.add_argument(
-        "--tiny", action="store_true", help="only check that it runs, on any device"
-    )
+    parser.add_argument("part", choices=("machine", "matmul", "decode", "search"))
+    parser.add_argument("--rounds", type=int, default=5, help="timed runs of each contender")
+    parser.add_argument("--tiny", action="store_true", help="only check that it runs, anywhere")
     args = parser.parse_args()
-    if not args.tiny and bitfold.ops.kernels() != "cuda":
+    if args.part == "machine":
+        device = jax.devices()[0]
+        runtime = " ".join(device.client.platform_version.split())
+        _row(device.device_kind, f"{runtime}, JAX {jax.__version__}, bitfold {bitfold.__version__}")
+    if bitfold.ops.kernels() != "cuda" and not args.tiny:
         parser.error("this needs a GPU and BITFOLD_KERNELS=cuda")
-    print(f"{jax.devices()[0].device_kind}, {bitfold.ops.kernels()}, JAX {jax.__version__}")
-    compare_matmuls([(256, 64)] if args.tiny else [(8192, 28672), (4096, 4096)], args.rounds)
-    compare_decoding(Llama(2, 128, 256, 64, 300, 32, 4) if args.tiny else Llama(), args.rounds)
-    compare_search(*((100, 50) if args.tiny else (262144, 8192)), args.rounds)
+    if args.part == "matmul":
+        compare_matmuls([(256, 64)] if args.tiny else [(8192, 28672), (8192, 8192)], args.rounds)
+    elif args.part == "decode":
+        compare_decoding(Llama(2, 128, 256, 64, 300, 32, 4) if args.tiny else Llama(), args.rounds)
+    elif args.part == "search":
+        compare_search(*((100, 50) if args.tiny else (262144, 8192)), args.rounds)
 
 
 def compare_matmuls(shapes: list[tuple[int, int]], rounds: int) -> None:
-    columns = "bitfold", "XLA bf16", "PyTorch int4", "To XLA", "To PyTorch"
-    table = Table(f"A matmul by {FORMAT}, microseconds", "Weight", "Rows", *columns)
     for shape in shapes:
-        copies = min(64, int(_ROTATED_BYTES / (shape[0] * shape[1] / 2)) + 1)
-        packed = [_random(shape, FORMAT) for _ in range(copies)]
-        floats = [_random(shape, None) for _ in range(copies)]
-        for rows in (1, 16, 32, 256, 2048):
+        copies = min(64, int(_CYCLED_BYTES / (shape[0] * shape[1] / 2)) + 1)
+        packed, floats = ([_random(shape, f) for _ in range(copies)] for f in (FORMAT, None))
+        for rows in (1, 16, 256, 2048):
             # Each has its own activations, or XLA would join the products into one.
             xs = [_random((rows, shape[0]), None) for _ in range(copies)]
             # A sample lasts long enough that dispatching it does not count.
-            passes = 100 if rows <= 32 and jax.default_backend() == "gpu" else 2
-            timers = {"ours": _timer(_products, xs, packed, passes)}
-            timers["xla"] = _timer(_products, xs, floats, passes)
+            passes = 50 if rows <= 32 and jax.default_backend() == "gpu" else 2
+            products = functools.partial(_products, passes)
+            timers = {
+                "ours": _timer(products, xs, packed),
+                "XLA bf16": _timer(products, xs, floats),
+            }
+            with mock.patch.dict(os.environ, BITFOLD_KERNELS="jax"):
+                timers["the plain path"] = _timer(products, xs, packed)
             if jax.default_backend() == "gpu":
-                timers["torch"] = _torch_int4(rows, *shape, copies, passes)
-            times = [seconds / (copies * passes) for seconds in race(timers, rounds).values()]
-            ours, xla, torch = [*times, float("nan")][:3]
-            cells = [f"{1e6 * time:.1f}" for time in (ours, xla, torch)]
-            table.add(
-                [
-                    f"{shape[0]} x {shape[1]}",
-                    rows,
-                    *cells,
-                    f"{xla / ours:.2f}",
-                    f"{torch / ours:.2f}",
-                ]
-            )
+                timers["PyTorch int4"] = _torch_int4(rows, *shape, copies, passes)
+            seconds = race(timers, rounds)
+            figure = f"{1e6 * seconds['ours'] / (copies * passes):.1f} microseconds"
+            _compare(f"{FORMAT}, {shape[0]} x {shape[1]}, {rows} rows", figure, seconds)
 
 
 def compare_decoding(llama: Llama, rounds: int) -> None:
-    decode, timers, sizes = jax.jit(bitfold.intercept(functools.partial(_decode, llama))), {}, {}
-    for format in (None, FORMAT):
-        params = _params(llama, format)
-        memory = decode.lower(params).compile().memory_analysis()
-        sizes[format] = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-        timers[format] = _timer(decode, params)
-    seconds = race(timers, rounds)
-    table = Table(f"Decoding {llama}", "Weights", "Tokens/s", "GB", "Speed-up")
-    for format, time in seconds.items():
-        figures = f"{llama.tokens / time:.1f}", f"{sizes[format] / 1e9:.2f}"
-        table.add([format or "bfloat16", *figures, f"{seconds[None] / time:.2f}"])
+    decode = bitfold.intercept(functools.partial(_decode, llama))
+    formats = {"ours": FORMAT, "XLA bf16": None}
+    seconds = race({name: _timer(decode, _params(llama, f)) for name, f in formats.items()}, rounds)
+    figure = f"{llama.tokens / seconds['ours']:.1f} tokens a second"
+    _compare(f"{FORMAT}, decoding {llama.layers} layers of width {llama.width}", figure, seconds)
 
 
 def compare_search(vectors: int, size: int, rounds: int) -> None:
+    def plain(x: jax.Array, codes: jax.Array) -> jax.Array:
+        return (jnp.square(codes).sum(1) - 2 * x @ codes.T).argmin(1)
+
     x, codes = (jax.random.normal(jax.random.key(n), (n, 128)) for n in (vectors, size))
-    plain = jax.jit(lambda x, codes: (jnp.square(codes).sum(1) - 2 * x @ codes.T).argmin(1))
-    fused = jax.jit(bitfold.vq.nearest)
-    ours, xla = race(
-        {"ours": _timer(fused, x, codes), "xla": _timer(plain, x, codes)}, rounds
-    ).values()
-    same = float((fused(x, codes) == plain(x, codes)).mean())
-    title = f"The nearest of {size} codes of 128, for {vectors} vectors"
-    table = Table(title, "bitfold, ms", "XLA, ms", "Speed-up", "Same ids")
-    table.add([f"{1e3 * ours:.2f}", f"{1e3 * xla:.2f}", f"{xla / ours:.2f}", f"{same:.2%}"])
+    timers = {"ours": _timer(bitfold.vq.nearest, x, codes), "XLA": _timer(plain, x, codes)}
+    seconds = race(timers, rounds)
+    name = f"The nearest of {size} codes of 128, for {vectors} vectors"
+    _compare(name, f"{1e3 * seconds['ours']:.2f} ms", seconds)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _products(xs: list[jax.Array], ws: list, passes: int) -> list[jax.Array]:
+def _compare(name: str, figure: str, seconds: Mapping[str, float]) -> None:
+    peers = (f"{time / seconds['ours']:.2f} x {n}" for n, time in seconds.items() if n != "ours")
+    _row(name, f"{figure}: {', '.join(peers)}")
+
+
+def _row(name: str, result: str) -> None:
+    print(f"| {name} | {result} |", flush=True)
+
+
+def _products(passes: int, xs: list[jax.Array], ws: list) -> list[jax.Array]:
     def multiply(_: jax.Array, state: tuple) -> tuple:
         xs, _ = jax.lax.optimization_barrier(state)  # Or XLA would multiply only once.
         return xs, list(map(bitfold.matmul, xs, ws))
@@ -112,7 +115,9 @@ def _products(xs: list[jax.Array], ws: list, passes: int) -> list[jax.Array]:
 
 
 def _timer(function: Callable[..., object], *args: object) -> Timer:
-    return timed(lambda: jax.block_until_ready(function(*args)))
+    """Traces `function` anew, and so for the kernels that are chosen now."""
+    compiled = jax.jit(lambda *args: function(*args)).lower(*args).compile()
+    return timed(lambda: jax.block_until_ready(compiled(*args)))
 
 
 def _random(shape: tuple[int, int], format: str | None) -> jax.Array | bitfold.QArray:

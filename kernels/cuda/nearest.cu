@@ -45,8 +45,8 @@ BITFOLD_DEVICE void AddPiece(const uint8_t* x, const uint8_t* codes, Cosines& co
     const auto b = Load<uint32_t, 4>(codes + 8 * n * kPieceBytes);
     BITFOLD_UNROLL
     for (int m = 0; m < 2; ++m) {
-      MultiplyTiles<Half::kFloat16>(cosines[m][n], a[m][0], b.at[0], b.at[1]);
-      MultiplyTiles<Half::kFloat16>(cosines[m][n], a[m][1], b.at[2], b.at[3]);
+      MultiplyTiles<Float::kFloat16>(cosines[m][n], a[m][0], b.at[0], b.at[1]);
+      MultiplyTiles<Float::kFloat16>(cosines[m][n], a[m][1], b.at[2], b.at[3]);
     }
   }
 }

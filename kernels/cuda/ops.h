@@ -12,10 +12,12 @@ namespace bitfold::cuda {
 
 using Stream = CUstream_st*;
 
-enum class Half { kBfloat16, kFloat16 };
+enum class Float { kBfloat16, kFloat16, kFloat32 };
 
 constexpr int kWarp = 32;
-constexpr int kMaxBlocks = 1 << 16;    // In a matrix's depth. See `Plan::group_ratio`.
+constexpr int kMaxBlocks = 1 << 16;    // In a matrix's depth. Offsets in a thread block fit in int.
+constexpr int kMostSiblings = 4;       // Weights in a launch, whose arguments may take 4 KiB.
+constexpr int kMostRawRows = 8;        // Every thread block rotates them again.
 constexpr int kMaxSearchDepth = 1024;  // A warp's vectors must fit in shared memory.
 
 struct Limits {
@@ -33,25 +35,42 @@ struct Grid {
 };
 
 // Each entry multiplies its rows by `count` columns of the weight, from `first[entry]` on.
-struct Matmul {
+struct Product {
   Weight weight;
-  const uint16_t* x;      // [all rows, weight.blocks * kBlock], with zeros past the depth.
-  const int32_t* first;   // [entries]
+  const void* x;         // [all rows, width], with zeros past the depth.
+  const int32_t* first;  // [entries]
+  void* y;               // [all rows, count]
+  int64_t count;
+  int width;
+  Float x_type, y_type;
+};
+
+struct Matmul {
+  Product products[kMostSiblings];
   const int32_t* bounds;  // [entries + 1], among the `rows`. If null, each entry has that many.
-  float* y;               // [all rows, count]
-  int64_t entries, rows, count;
-  Half type;
+  int64_t entries, rows;
+  int siblings, depth;
+  Float type;  // That the tensor cores multiply.
+  // Raw activations are scaled, rotated and rounded to bfloat16 on their way. Others must be of
+  // that type already, in whole blocks.
+  bool is_raw;
   bool whole_levels;  // A table's levels count as whole units, as they do for int8 activations.
 };
 
-// Multiplies activations by gains, rotates them if asked, and rounds them to bfloat16.
-struct Rotation {
-  const void* x;          // [rows, depth]
+// One weight's channel scales, and the activations that it is to multiply.
+struct Basis {
   const uint16_t* gains;  // float16 [rows / rows_per_gain, depth]
-  uint16_t* y;            // [rows, padded], with zeros past the depth.
-  int64_t rows, rows_per_gain, depth, padded;
-  bool is_float32, rotated;
-  Half type;  // Of x, unless it is float32.
+  uint16_t* y;            // bfloat16 [rows, padded], with zeros past the depth.
+  int64_t rows_per_gain;
+  bool rotated;
+};
+
+struct Rotation {
+  Basis bases[kMostSiblings];
+  const void* x;  // [rows, depth]
+  int64_t rows, depth, padded;
+  int siblings;
+  Float type;
 };
 
 // bitfold/ops/backends/cuda.py makes the directions and terms, and says why they bound costs.

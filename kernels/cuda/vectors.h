@@ -15,6 +15,11 @@ BITFOLD_DEVICE Vector<T, kCount> Load(const void* from) {
   return *static_cast<const Vector<T, kCount>*>(from);
 }
 
+BITFOLD_DEVICE float ToFloat(Float type, uint32_t bits) {
+  if (type == Float::kFloat16) return FromFloat16(bits);
+  return FromBits(type == Float::kBfloat16 ? bits << 16 : bits);
+}
+
 template <typename T>
 BITFOLD_DEVICE T Least(T a, T b) {
   return b < a ? b : a;

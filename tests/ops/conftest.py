@@ -42,3 +42,17 @@ def count_calls():
         return result, native.kernel_calls().total() - before
 
     return run
+
+
+@pytest.fixture(scope="module")
+def as_on_a_gpu():
+    """From here to the end of a module, any device runs what is meant for a GPU."""
+
+    def choose(*args, default, **others):
+        return others.get("cuda", default)(*args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax.lax, "platform_dependent", choose)
+        jax.clear_caches()
+        yield
+    jax.clear_caches()

@@ -12,6 +12,7 @@
 
 #define BITFOLD_DEVICE __device__ __forceinline__
 #define BITFOLD_KERNEL(threads, blocks) __global__ void __launch_bounds__(threads, blocks)
+#define BITFOLD_ARGUMENT const __grid_constant__  // Is read in place, even at a varying index.
 #define BITFOLD_UNROLL _Pragma("unroll")
 
 namespace bitfold::cuda {
@@ -41,16 +42,16 @@ BITFOLD_DEVICE int LowestBit(uint64_t bits) { return __ffsll(bits) - 1; }
 BITFOLD_DEVICE float FromBits(uint32_t bits) { return __uint_as_float(bits); }
 BITFOLD_DEVICE float FromFloat16(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
 
-__host__ __device__ inline uint16_t ToHalf(Half type, float value) {
-  return type == Half::kFloat16 ? __half_raw(__float2half_rn(value)).x
-                                : __nv_bfloat16_raw(__float2bfloat16_rn(value)).x;
+__host__ __device__ inline uint16_t ToHalf(Float type, float value) {
+  return type == Float::kFloat16 ? __half_raw(__float2half_rn(value)).x
+                                 : __nv_bfloat16_raw(__float2bfloat16_rn(value)).x;
 }
 
 // A pair is two 16-bit floats in a word, the first in its low half.
-template <Half kType>
+template <Float kType>
 BITFOLD_DEVICE uint32_t SubtractPairs(uint32_t a, uint32_t b) {
   uint32_t difference;
-  if constexpr (kType == Half::kFloat16) {
+  if constexpr (kType == Float::kFloat16) {
     asm("sub.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
   } else {  // Ampere has no other arithmetic on these.
     asm("fma.rn.bf16x2 %0, %2, %3, %1;" : "=r"(difference) : "r"(a), "r"(b), "r"(0xBF80BF80));
@@ -62,14 +63,14 @@ BITFOLD_DEVICE uint32_t SubtractPairs(uint32_t a, uint32_t b) {
 // a[0] and a[2] are of row g, and a[1] and a[3] of row g + 8. They meet the pairs b0 and b1 of
 // column g, a[0] and a[1] the first. c[0], c[1] are row g and c[2], c[3] row g + 8, at 2t and 2t
 // + 1.
-template <Half kType>
+template <Float kType>
 BITFOLD_DEVICE void MultiplyTiles(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #define BITFOLD_MMA(type)                                                             \
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
                ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
                : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (kType == Half::kFloat16) {
+  if constexpr (kType == Float::kFloat16) {
     BITFOLD_MMA("f16");
   } else {
     BITFOLD_MMA("bf16");

@@ -160,6 +160,14 @@ class Equation:
             (p, range(count - len(p.inputs), count)) for p in programs if len(p.inputs) <= count
         ]
 
+    def bodies_here(self) -> list[tuple[Program, Sequence[int]]]:
+        """As `bodies`, less the branches that are for other platforms than JAX's default."""
+        if self.op != "cond" or not (platforms := self.options["platforms"]):
+            return self.bodies()
+        here = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
+        pairs = zip(self.bodies(), platforms, strict=True)
+        return [body for body, names in pairs if not names or here in names][:1]
+
     def arithmetic(self) -> Arithmetic:
         """For a dot or a convolution."""
         params, shape = self._equation.params, self.inputs[1].aval.shape

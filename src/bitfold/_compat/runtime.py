@@ -1,4 +1,4 @@
-"""JAX's experimental interfaces to its runtime: callbacks, processes, executables and jax2tf."""
+"""JAX's experimental interfaces to its runtime: callbacks, processes, executables and others."""
 
 import pickle
 from collections.abc import Callable
@@ -27,6 +27,20 @@ def call_on_host(function: Callable[..., None], *operands: Any) -> None:
         has_side_effect=True,
         vmap_method="sequential",
     )(*operands)
+
+
+def has_fused_attention(keys: jax.Array) -> bool:
+    """Whether cuDNN attends to such keys here. JAX checks too little, and the rest fails late."""
+    if jax.default_backend() != "gpu" or keys.dtype.name not in ("bfloat16", "float16"):
+        return False
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    try:
+        cudnn.check_cudnn_version()
+    except RuntimeError:
+        return False
+    is_hopper, is_ampere = map(cudnn.check_compute_capability, ("9.0", "8.0"))
+    return is_ampere and keys.shape[-1] % 8 == 0 and keys.shape[-1] <= (256 if is_hopper else 128)
 
 
 def gather_from_processes(x: jax.Array) -> np.ndarray:

@@ -27,6 +27,11 @@ def varying_axes(array_type: Any) -> frozenset[Any]:
     return array_type.mat.varying
 
 
+def all_varying_axes(tree: Any) -> frozenset[Any]:
+    """Returns those over which any array in a tree differs."""
+    return frozenset().union(*(varying_axes(jax.typeof(x)) for x in jax.tree.leaves(tree)))
+
+
 def vary_over(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
     """Marks `x` as differing over these axes of an enclosing `shard_map`."""
     missing = axes - varying_axes(jax.typeof(x))

@@ -111,7 +111,7 @@ class Walk:
         def run_bodies() -> list[_Facts]:
             found = [
                 self._run(body, [given[index] for index in indices], site, branch)
-                for branch, (body, indices) in enumerate(eqn.bodies())
+                for branch, (body, indices) in enumerate(eqn.bodies_here())
             ]
             if len(found) == 1 and len(found[0]) == len(eqn.outputs):
                 return found[0]
@@ -191,6 +191,8 @@ class Walk:
     def _kernel(self, eqn: Equation, given: list[_Facts], site: _Site) -> None:
         is_float = MODES[int(eqn.options["attributes"].get("rounding", 0))] == "float"
         inputs = type_of(eqn.inputs[0]).dtype.name if is_float else "int8"
+        if inputs == "float32" and eqn.options["target"].endswith("_cuda"):  # It rounds them.
+            inputs = "bfloat16"
         self._note_data(given[0].origin)
         for index, (value, var) in enumerate(zip(given, eqn.inputs, strict=True)):
             known = value.origin if value.origin and value.origin.is_qarray else None

@@ -29,7 +29,8 @@ ModelDefaults = Annotated[
 ]
 Drafts = Annotated[bool, typer.Option(help="Guess tokens from the earlier text, to go faster.")]
 CacheType = Annotated[
-    str | None, typer.Option(metavar="TYPE", help="Of the KV cache: float32, float16 or int8.")
+    str | None,
+    typer.Option(metavar="TYPE", help="Of the KV cache: float32, float16, bfloat16 or int8."),
 ]
 Memory = Annotated[float, typer.Option(metavar="GB", min=0, max=1e6, help="The most for caches.")]
 

@@ -37,7 +37,7 @@ def to_words(codes: jax.Array, bits: int) -> jax.Array:
     blocks = split_last(codes, BLOCK)
     quads = jax.lax.bitcast_convert_type(split_last(blocks, 4), jnp.uint32)
     words = []
-    for low, width in _planes(bits):
+    for low, width in planes(bits):
         fields = (quads >> low) & _byte_mask(width)
         for word in range(width):
             words.append(sum(fields[..., q] << (q - word) for q in range(word, 8, width)))
@@ -48,7 +48,7 @@ def from_words(words: jax.Array, bits: int, depth: int) -> jax.Array:
     """Undoes `to_words`."""
     blocks = split_last(words, bits)
     quads = jnp.zeros((*blocks.shape[:-1], 8), jnp.uint32)
-    for low, width in _planes(bits):
+    for low, width in planes(bits):
         shifts = np.arange(0, 8, width, dtype=np.uint32).reshape(*[1] * (blocks.ndim - 1), -1, 1)
         fields = (blocks[..., None, low : low + width] >> shifts) & _byte_mask(width)
         quads |= fields.reshape(quads.shape) << low
@@ -74,7 +74,7 @@ def deinterleave(tiles: Any, columns: int) -> Any:
     return tiles.swapaxes(-1, -2).reshape(*stack, count * TILE, n)[..., :columns, :]
 
 
-def _planes(bits: int) -> Iterator[tuple[int, int]]:
+def planes(bits: int) -> Iterator[tuple[int, int]]:
     """Yields each plane's lowest bit, which is also its first word, and its width."""
     low = 0
     for width in (8, 4, 2, 1):

@@ -41,5 +41,12 @@ def round_activations(
 def as_half(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
     """As `in_stored_basis`, and rounded to bfloat16 unless it is still in half precision."""
     stored = in_stored_basis(x, sizes, span)
-    is_kept = x.dtype != np.float32 and span.weight.gains is None
-    return stored if is_kept else jax.lax.reduce_precision(stored, exponent_bits=8, mantissa_bits=7)
+    if half_dtype(x, span) == jnp.float16:
+        return stored
+    return jax.lax.reduce_precision(stored, exponent_bits=8, mantissa_bits=7)
+
+
+def half_dtype(x: jax.Array, span: Span) -> np.dtype:
+    """Returns the type that holds `as_half`. Channel scales could carry float16 past its range."""
+    is_kept = x.dtype == jnp.float16 and span.weight.gains is None
+    return np.dtype(jnp.float16 if is_kept else jnp.bfloat16)

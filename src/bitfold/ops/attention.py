@@ -10,7 +10,8 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from bitfold import meshes
-from bitfold._compat.partitioning import partitioned
+from bitfold._compat.partitioning import may_split, partitioned
+from bitfold._compat.tracers import exporting
 from bitfold.ops.backends import reference
 from bitfold.ops.backends.reference import AttentionOperands
 from bitfold.ops.backends.table import REFERENCE, Backend, choose
@@ -35,7 +36,7 @@ def attention(
     dropout_key: jax.Array | None = None,
     keep: jax.Array | None = None,
 ) -> jax.Array:
-    """Computes `softmax(scale * q @ k.T) @ v` for each head, in float32.
+    """Computes `softmax(scale * q @ k.T) @ v` for each head, with sums in float32.
 
     Shapes follow `jax.nn.dot_product_attention`, but a query that may see no key gives 0. A key
     that no query may see can hold anything, NaN included. A NaN value that some queries see may
@@ -93,6 +94,10 @@ def attention(
     scale = size**-0.5 if scale is None else scale
     if np.ndim(scale):
         raise ValueError(f"The scale must be a scalar, not of shape {np.shape(scale)}.")
+    # cuDNN has no range of keys, and a mask would not keep it from NaNs in those left unseen.
+    is_simple = mask is None and key_range is None and sinks is None and dtype == k.dtype
+    is_simple &= not isinstance(scale, jax.Array) and (queries == keys or not causal)
+    simply_causal = bool(causal) if is_simple and not (may_split() or exporting.value) else None
     q = q.astype(jnp.float32)
     if isinstance(scale, jax.Array):  # An array may be traced, and the kernels take a constant.
         q, scale = q * scale.astype(jnp.float32), 1.0
@@ -102,7 +107,8 @@ def attention(
         run = functools.partial(_with_dropout, float(scale), float(dropout_rate))
         y = meshes.automatically(run, spec, operands, dropout_key, keep)
     else:
-        y = meshes.automatically(functools.partial(_attend, backend, float(scale)), spec, operands)
+        run = functools.partial(_attend, backend, float(scale), simply_causal)
+        y = meshes.automatically(run, spec, operands)
     return y.reshape(shape).astype(dtype)
 
 
@@ -144,19 +150,23 @@ def _checked_mask(name: str, mask: jax.Array, full: tuple[int, ...]) -> jax.Arra
     return jnp.broadcast_to(mask, (*shape[:3], full[3]))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _differentiable(backend: Backend, scale: float, operands: AttentionOperands) -> jax.Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _differentiable(
+    backend: Backend, scale: float, causal: bool | None, operands: AttentionOperands
+) -> jax.Array:
     run = functools.partial(backend.kernels["attention"].run, scale)
-    return run(operands) if backend is REFERENCE else _on_any_batch(run, operands)
+    return run(operands, causal) if backend is REFERENCE else _on_any_batch(run, operands)
 
 
 @_differentiable.defjvp
-def _differentiable_jvp(backend: Backend, scale: float, primals: Any, tangents: Any) -> Any:
+def _differentiable_jvp(
+    backend: Backend, scale: float, causal: bool | None, primals: Any, tangents: Any
+) -> Any:
     y, tangent = jax.jvp(functools.partial(reference.attention, scale), primals, tangents)
-    return y if backend is REFERENCE else _differentiable(backend, scale, *primals), tangent
+    return y if backend is REFERENCE else _differentiable(backend, scale, causal, *primals), tangent
 
 
-_attend = jax.jit(_differentiable, static_argnums=(0, 1))
+_attend = jax.jit(_differentiable, static_argnums=(0, 1, 2))
 
 
 @jax.jit(static_argnums=(0, 1))

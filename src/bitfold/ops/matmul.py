@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
 
 from bitfold import meshes
@@ -15,6 +16,7 @@ from bitfold.formats import TILE, QArray
 from bitfold.formats.layout import ceil_div
 from bitfold.ops import sharded
 from bitfold.ops.activations import fixed_codes
+from bitfold.ops.backends import xla_products
 from bitfold.ops.backends.table import REFERENCE, Backend, activation_mode, choose, lacks_kernels
 from bitfold.ops.batching import any_batched, batch_all, merge_leading
 from bitfold.ops.lookup import take_columns
@@ -28,7 +30,7 @@ from bitfold.ops.spans import (
     without_channel_scales,
 )
 
-_WEIGHTS_AT_ONCE = 2**20  # In float, for a derivative.
+_WEIGHTS_AT_ONCE = 2**20  # In float, where they are looked up.
 
 
 def matmul(x: jax.Array, w: QArray | jax.Array) -> jax.Array:
@@ -53,7 +55,7 @@ def matmul(x: jax.Array, w: QArray | jax.Array) -> jax.Array:
 def span_matmul(x: jax.Array, *spans: Span) -> list[jax.Array]:
     """Multiplies `x` `[batch, rows, depth]` by each span, in one kernel call.
 
-    Each result is float32 `[batch, rows, count]`.
+    Each result is `[batch, rows, count]`, in its span's dtype.
     """
     return _checked_product(x, None, spans)
 
@@ -61,7 +63,7 @@ def span_matmul(x: jax.Array, *spans: Span) -> list[jax.Array]:
 def ragged_matmul(x: jax.Array, span: Span, sizes: jax.Array) -> jax.Array:
     """Multiplies consecutive runs of `sizes[i]` rows of `x` by the span's `i`th entry.
 
-    `x` is `[rows, depth]` and the result float32 `[rows, count]`; rows past the last run give 0.
+    `x` is `[rows, depth]` and the result `[rows, count]`; rows past the last run give 0.
     """
     return _checked_product(x[None], jnp.asarray(sizes, jnp.int32), (span,))[0][0]
 
@@ -71,7 +73,7 @@ def _matmul(x: jax.Array, w: QArray, backend: Backend) -> jax.Array:
     def product(x: jax.Array, w: QArray) -> jax.Array:
         *lead, depth = x.shape
         rows = _narrowed(x.reshape(1, math.prod(lead), depth))
-        span = Span(w, jnp.zeros(1, jnp.int32), w.columns, whole=True)
+        span = Span(w, jnp.zeros(1, jnp.int32), w.columns, whole=True, dtype=rows.dtype)
         return _product(backend, rows, None, (span,))[0].reshape(*lead, w.columns).astype(x.dtype)
 
     return meshes.automatically(product, product_spec(x, w), x, w)
@@ -112,8 +114,17 @@ def _differentiable(
     if mode == "fixed":
         return [_with_fixed_step(backend, x, sizes, span) for span in spans]
     if mode == "float" and lacks_kernels():
-        return [_linear(x, sizes, span) for span in spans]
+        off_cpu = functools.partial(_multiply, backend, mode)
+        return jax.lax.platform_dependent(x, sizes, spans, cpu=_without_kernels, default=off_cpu)
     return _multiply(backend, mode, x, sizes, spans)
+
+
+def _without_kernels(x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
+    """A CPU's quickest way to multiply float activations."""
+    many = functools.partial(_by_lookups, np.dtype(np.float32), sizes)
+    if sizes is not None or may_split():
+        return [many(x, span) for span in spans]
+    return [xla_products.by_rows(xla_products.one_row_on_cpu, many, x, span) for span in spans]
 
 
 def _with_fixed_step(
@@ -122,9 +133,9 @@ def _with_fixed_step(
     w = span.weight
     assert w.input_grid is not None and w.format.fixed_bits
     step, lowest = jnp.split(span.for_rows(w.input_grid, sizes, x.shape[1]), 2, axis=-1)
-    bare = span.replace(weight=dataclasses.replace(w, input_grid=None))
+    bare = span.replace(weight=dataclasses.replace(w, input_grid=None), dtype=step.dtype)
     codes = fixed_codes(x.astype(jnp.float32), step, lowest, w.format.fixed_bits)
-    return _multiply(backend, "fixed", codes, sizes, (bare,))[0] * step
+    return (_multiply(backend, "fixed", codes, sizes, (bare,))[0] * step).astype(span.dtype)
 
 
 def _multiply(
@@ -147,11 +158,25 @@ def _multiply(
 @_differentiable.defjvp
 def _differentiable_jvp(backend: Backend, primals: Any, tangents: Any) -> Any:
     x, sizes, spans = primals
-    return _product(backend, x, sizes, spans), [_linear(tangents[0], sizes, span) for span in spans]
+    ys = _product(backend, x, sizes, spans)
+    return ys, [_linear(backend, tangents[0], sizes, span) for span in spans]
 
 
-def _linear(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
-    """Multiplies unrounded activations, a part of the columns at a time.
+def _linear(backend: Backend, x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
+    """Multiplies activations that are not rounded to integers, and keeps no float weights."""
+    on_cpu = functools.partial(_by_lookups, np.dtype(np.float32))
+    if backend.is_for_cpu:
+        return on_cpu(sizes, x, span)
+    mode = activation_mode(span.weight.format)
+    if may_split():
+        off_cpu = functools.partial(_by_lookups, xla_products.operand_dtype(mode, x, span))
+    else:
+        off_cpu = jax.checkpoint(functools.partial(xla_products.product, mode))
+    return jax.lax.platform_dependent(sizes, x, span, cpu=on_cpu, default=off_cpu)
+
+
+def _by_lookups(dtype: np.dtype, sizes: jax.Array | None, x: jax.Array, span: Span) -> jax.Array:
+    """Multiplies in `dtype`, by a part of the columns at a time.
 
     Without the checkpoint, the backward pass would keep float weights. Without the loop, XLA would
     unpack those of all layers before it needs any.
@@ -168,13 +193,16 @@ def _linear(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
     def part(offset: jax.Array) -> jax.Array:
         ids = span.starts()[:, None] + (offset + stride * jnp.arange(width, dtype=jnp.int32))[None]
         columns = take_columns(stored, ids, is_strided, span.along)
+        if sizes is None and dtype != np.float32:
+            return xla_products.dot(x.astype(dtype), columns.mT, span.dtype)
         if sizes is None or may_split():
             return dot_columns(x, columns, sizes)
         runs = jnp.clip(sizes, 0, x.shape[1])
         return ragged_dot(x[0], columns.mT, runs, jax.lax.Precision.HIGHEST)[None]
 
     ys = jax.lax.map(part, step * jnp.arange(parts, dtype=jnp.int32))
-    return jax.lax.collapse(jnp.moveaxis(ys, 0, 3 if is_strided else 2), 2)[..., : span.count]
+    y = jax.lax.collapse(jnp.moveaxis(ys, 0, 3 if is_strided else 2), 2)
+    return y[..., : span.count].astype(span.dtype)
 
 
 _product = jax.jit(_differentiable, static_argnums=0)  # Equal layers are traced only once.

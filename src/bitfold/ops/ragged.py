@@ -1,6 +1,7 @@
-"""`lax.ragged_dot` for a CPU, where XLA would multiply every row by every matrix."""
+"""Products of runs of rows, each by its own matrix. XLA would multiply every row by every one."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -8,23 +9,36 @@ from jax import lax
 
 from bitfold.formats.layout import ceil_div
 
-_MOST_BLOCK_ROWS = 128
+_MOST_BLOCK_ROWS = 128  # On a CPU.
 
 
 def ragged_dot(
     x: jax.Array, w: jax.Array, sizes: jax.Array, precision: lax.Precision | None = None
 ) -> jax.Array:
-    """Multiplies consecutive runs of the rows `x`, each by its own matrix of `w`, in float32.
-
-    Each run is padded to whole blocks of rows. Rows after the last run give zeros.
-    """
-    rows, matrices = x.shape[0], w.shape[0]
+    """As `lax.ragged_dot`, in float32."""
+    rows = x.shape[0]
     if jax.default_backend() != "cpu" or jax.export.is_symbolic_dim(rows) or not rows:
         return lax.ragged_dot(x, w.astype(jnp.float32), sizes, precision)
-    height = min(_MOST_BLOCK_ROWS, ceil_div(rows, 2 * matrices))
-    count = rows // height + matrices  # Enough blocks for any sizes.
 
-    sizes = sizes.astype(jnp.int32)
+    def multiply(block: jax.Array, run: jax.Array) -> jax.Array:
+        matrix = lax.dynamic_index_in_dim(w, run, keepdims=False)
+        return jnp.matmul(block, matrix.astype(jnp.float32), precision=precision)
+
+    return map_runs(multiply, x, sizes, min(_MOST_BLOCK_ROWS, ceil_div(rows, 2 * len(w))))
+
+
+def map_runs(
+    multiply: Callable[[jax.Array, jax.Array], jax.Array],
+    x: jax.Array,
+    sizes: jax.Array,
+    height: int,
+) -> jax.Array:
+    """Calls `multiply` on each block of `height` rows of `x`, with the index of their run.
+
+    Each run is padded to whole blocks. Rows after the last run give zeros.
+    """
+    rows, sizes = x.shape[0], sizes.astype(jnp.int32)
+    count = rows // height + len(sizes) * (height > 1)  # Enough blocks for any sizes.
     # Each run moves down by the padding of those before it.
     padding, ends = -sizes % height, jnp.cumsum(sizes)
     row, shifts = jnp.arange(rows, dtype=ends.dtype), jnp.cumsum(padding) - padding
@@ -33,11 +47,7 @@ def ragged_dot(
     owners = run_of(ends + shifts + padding, height * jnp.arange(count, dtype=ends.dtype))
     blocks = jnp.zeros_like(x, shape=(count * height, x.shape[1]))
     blocks = blocks.at[places].set(x, mode="drop", unique_indices=True)
-
-    @jax.checkpoint  # Or the backward pass would keep a matrix for each block.
-    def multiply(block: tuple[jax.Array, jax.Array]) -> jax.Array:
-        matrix = lax.dynamic_index_in_dim(w, block[1], keepdims=False)
-        return jnp.matmul(block[0], matrix.astype(jnp.float32), precision=precision)
-
-    ys = lax.collapse(lax.map(multiply, (blocks.reshape(count, height, -1), owners)), 0, 2)
+    # Without the checkpoint, the backward pass would keep a matrix for each block.
+    one = jax.checkpoint(lambda each: multiply(*each))
+    ys = lax.collapse(lax.map(one, (blocks.reshape(count, height, -1), owners)), 0, 2)
     return ys.at[places].get(mode="fill", fill_value=0, unique_indices=True)

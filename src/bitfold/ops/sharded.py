@@ -81,7 +81,8 @@ def multiply(
         return (weights, PartitionSpec(*rows, depth), runs, [each] * len(spans)), results
 
     def join(weights: Sequence[QArray], firsts: Sequence[jax.Array]) -> Spans:
-        return tuple(map(Span, weights, firsts, counts, wholes))
+        parts = zip(weights, firsts, counts, wholes, dtypes, strict=True)
+        return tuple(Span(*fields, dtype=dtype) for *fields, dtype in parts)
 
     def on_one(weights: Any, x: jax.Array, sizes: jax.Array | None, firsts: Any) -> list[jax.Array]:
         return kernel(mode, x, sizes, join(weights, firsts))
@@ -90,7 +91,7 @@ def multiply(
         run = functools.partial(_multiply_shard, kernel, mode, splits, x, sizes)
         return list(map(run, join(weights, firsts), layouts))
 
-    wholes = [span.whole for span in spans]
+    wholes, dtypes = [span.whole for span in spans], [span.dtype for span in spans]
     counts = [span.weight.pitch if span.whole else span.count for span in spans]
     operands = [s.weight for s in spans], x, sizes, [s.starts() for s in spans]
     units = {own.depth: depth_units(s.weight) for s, own in zip(spans, layouts, strict=True)}
@@ -127,14 +128,15 @@ def _multiply_shard(
         bare = local.replace(weight=without_channel_scales(w))
         y = kernel("fixed", codes, sizes, (bare,))[0] * steps[..., :1]
     else:
-        (y,) = kernel(mode, x, sizes, (local,))
+        (y,) = kernel(mode, x, sizes, (local if summed else local.replace(dtype=span.dtype),))
 
     def by_row(each: jax.Array) -> jax.Array:
         return local.spread(each, sizes, x.shape[1])
 
     if owners and not span.whole:
         y = jnp.take_along_axis(y, by_row(places - local.first[:, None]), axis=2, mode="clip")
-    return lax.psum(jnp.where(by_row(held), y, 0) if owners else y, owners + summed)
+    y = lax.psum(jnp.where(by_row(held), y, 0) if owners else y, owners + summed)
+    return y.astype(span.dtype)
 
 
 def take(

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from bitfold.formats import TILE, QArray
 from bitfold.formats.arrays import Arrays
@@ -25,6 +26,8 @@ class Span:
 
     Two optional promises save communication if the weight is sharded: `whole`, that each entry is
     a whole matrix, and `along`, that entry `i` lies at index `i` of that axis of the stack.
+
+    A product by the span is summed in float32, and returned in `dtype`.
     """
 
     weight: QArray
@@ -32,6 +35,7 @@ class Span:
     count: int = dataclasses.field(metadata={"static": True})
     whole: bool = dataclasses.field(default=False, metadata={"static": True})
     along: int | None = dataclasses.field(default=None, metadata={"static": True})
+    dtype: np.dtype = dataclasses.field(default=np.dtype(np.float32), metadata={"static": True})
 
     def replace(self, **changes: Any) -> "Span":
         return dataclasses.replace(self, **changes)

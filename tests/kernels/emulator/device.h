@@ -9,6 +9,7 @@
 
 #define BITFOLD_DEVICE inline
 #define BITFOLD_KERNEL(threads, blocks) void
+#define BITFOLD_ARGUMENT const
 #define BITFOLD_UNROLL
 
 namespace bitfold::cuda {
@@ -61,19 +62,19 @@ inline int LowestBit(uint64_t bits) { return __builtin_ffsll(bits) - 1; }
 inline float FromBits(uint32_t bits) { return BitCast<float>(bits); }
 inline float FromFloat16(uint16_t bits) { return BitCast<_Float16>(bits); }
 
-inline uint16_t ToHalf(Half type, float value) {
-  if (type == Half::kFloat16) return BitCast<uint16_t>(_Float16(value));
+inline uint16_t ToHalf(Float type, float value) {
+  if (type == Float::kFloat16) return BitCast<uint16_t>(_Float16(value));
   const uint32_t bits = BitCast<uint32_t>(value);
   return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
-template <Half kType>
+template <Float kType>
 float Element(uint32_t pair, int which) {
   const uint16_t bits = pair >> 16 * which;
-  return kType == Half::kFloat16 ? FromFloat16(bits) : FromBits(uint32_t(bits) << 16);
+  return kType == Float::kFloat16 ? FromFloat16(bits) : FromBits(uint32_t(bits) << 16);
 }
 
-template <Half kType>
+template <Float kType>
 uint32_t SubtractPairs(uint32_t a, uint32_t b) {
   const auto one = [&](int i) -> uint32_t {
     return ToHalf(kType, Element<kType>(a, i) - Element<kType>(b, i));
@@ -82,7 +83,7 @@ uint32_t SubtractPairs(uint32_t a, uint32_t b) {
 }
 
 // mma.m16n8k16, by the ISA's own formulas for which lane and register hold an element.
-template <Half kType>
+template <Float kType>
 void MultiplyTiles(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   const Offer* lanes = Exchange({{a[0], a[1], a[2], a[3], b0, b1}});
   const int lane = ThreadIndex() % kWarp;

@@ -7,6 +7,7 @@ import importlib.util
 import os
 import shutil
 import sys
+from collections import Counter
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ import pytest
 import bitfold
 from bitfold import Format, matmul, models, ops
 from bitfold.ops import Span
-from bitfold.ops.backends import cuda, native, table
+from bitfold.ops.backends import cuda, native, reference, table
 from bitfold.ops.nearest import search
 
 from ...kernels.test_builds import build
@@ -24,15 +25,9 @@ from ...models.checkpoints import TEXT, write_checkpoint
 from .. import test_matmul as shared
 from .. import test_nearest as shared_search
 from ..test_matmul import assert_close, normal, weight, with_activations
+from . import test_xla as shared_xla
 
 HAS_GPU = jax.default_backend() == "gpu"
-UNWRITTEN = (
-    "fp8",
-    "int4/affine",
-    "int8/g64/affine",
-    "int6/g16",
-    *(f"trellis{b}" for b in range(2, 6)),
-)
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(sys.platform != "linux", reason="CUDA is for Linux"),
@@ -49,7 +44,7 @@ def emulator(tmp_path_factory):
 
 
 @pytest.fixture
-def path(emulator, monkeypatch):
+def path(emulator, as_on_a_gpu, monkeypatch):
     if emulator:
         emulator.emulate_limits(132, 227 << 10)
         emulated = dataclasses.replace(table.BY_NAME["cuda"], load=lambda: emulator)
@@ -66,7 +61,11 @@ def against_definition(path, monkeypatch):
         result = jax.block_until_ready(f())
         assert HAS_GPU or native.kernel_calls().total() > before  # A graph replays it uncounted.
         with monkeypatch.context() as patch:
-            patch.setenv("BITFOLD_KERNELS", "jax")
+            # On a GPU, "jax" would round the weights.
+            definitions = table.REFERENCE.kernels | {"matmul": table.Kernel(reference.matmul)}
+            exact = dataclasses.replace(table.REFERENCE, kernels=definitions)
+            patch.setitem(table.BY_NAME, "definitions", exact)
+            patch.setenv("BITFOLD_KERNELS", "definitions")
             return result, f()
 
     return run
@@ -81,8 +80,7 @@ test_subnormal_scales = shared.test_subnormal_scales_are_read
 test_span_out_of_range = shared.test_a_span_out_of_range_is_moved_inside
 test_ragged = shared.test_ragged_runs_meet_their_own_expert
 test_vmap = shared.test_vmap_runs_over_a_stack_of_weights
-test_derivatives = shared.test_derivatives_are_those_of_the_dequantized_weights
-test_shard_map = shared.test_shard_map_splits_the_work
+test_derivatives = shared_xla.test_derivatives_are_those_of_the_dequantized_weights
 test_search = shared_search.test_kernels_compute_the_definition
 test_search_screen = shared_search.test_the_screen_never_loses_the_nearest_code
 test_search_ties = shared_search.test_ties_go_to_the_lowest_id
@@ -91,11 +89,12 @@ test_search_not_finite = shared_search.test_what_is_not_finite_spoils_no_other_r
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-@pytest.mark.parametrize("format", [f for f in (*shared.FORMATS, "int4/g96") if f not in UNWRITTEN])
+@pytest.mark.parametrize("format", [*shared.FORMATS, "int4/g96", "trellis3/row"])
 def test_every_format_gives_the_definition(against_definition, format, dtype):
     span = Span(with_activations(weight(format), "half"), np.zeros(1), 37)
     x = normal(1, 11, 165).astype(dtype)
-    tolerance = 2**-8 if format == "nf4" else 1e-5  # Its levels are rounded to half precision.
+    is_rounded = format == "nf4" or "affine" in format  # Their levels, to half precision.
+    tolerance = 2**-8 if is_rounded else 1e-5
     assert_close(*against_definition(lambda: ops.span_matmul(x, span)[0]), tolerance)
 
 
@@ -107,10 +106,11 @@ def test_float32_is_rounded_as_the_format_says(against_definition, mode):
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("channels", ["scaled", "rotated"])
-def test_activations_are_rotated_on_the_way(against_definition, channels, dtype):
+@pytest.mark.parametrize("rows", [5, 9])  # Inside the matmul, and before it.
+def test_activations_are_rotated_on_the_way(against_definition, channels, dtype, rows):
     w = with_activations(weight(f"int4/{channels}", (3, 165, 37), 1), "half")
     # With few digits, sums are exact, and so both round the activations alike.
-    x, gains = np.round(16 * normal(2, 5, 165)) / 16, np.round(4 * normal(3, 1, 165)) / 4
+    x, gains = np.round(16 * normal(2, rows, 165)) / 16, np.round(4 * normal(3, 1, 165)) / 4
     w, x = dataclasses.replace(w, gains=jnp.asarray(gains, jnp.float16)), x.astype(dtype)
     two, experts = Span(w, np.array([2, 0]) * w.pitch, 37), Span(w, np.arange(3) * w.pitch, 37)
     results = against_definition(
@@ -131,6 +131,9 @@ def test_activations_are_rotated_on_the_way(against_definition, channels, dtype)
         ("int8/g128", 70, 600, 40, (132, 99)),
         ("nvfp4", 64, 1100, 9, (132, 99)),
         ("int6/g96", 33, 805, 33, (132, 163)),
+        ("int6/g16", 8, 1100, 40, (132, 99)),
+        ("trellis5/g96", 7, 1100, 300, (2, 99)),
+        ("trellis2/row", 64, 300, 300, (1, 99)),
     ],
 )
 def test_any_size_on_any_gpu(against_definition, emulator, format, rows, depth, columns, limits):
@@ -138,6 +141,40 @@ def test_any_size_on_any_gpu(against_definition, emulator, format, rows, depth, 
         emulator.emulate_limits(limits[0], limits[1] << 10)
     w = with_activations(weight(format, (depth, columns)), "half")
     assert_close(*against_definition(lambda: matmul(normal(rows, depth), w)))
+
+
+@pytest.mark.parametrize("rows", [3, 20])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+def test_siblings_of_any_formats_share_their_launches(against_definition, rows, dtype):
+    formats = {"trellis4/row/rotated": 37, "int4/g64/asym": 300, "int8/scaled": 5, "int3": 37}
+    weights = [with_activations(weight(f, (165, n)), "half") for f, n in formats.items()]
+    spans = [Span(w, np.zeros(2), w.columns) for w in weights]
+    x = (np.round(16 * normal(2, rows, 165)) / 16).astype(dtype)
+    before = native.kernel_calls()
+    jax.tree.map(assert_close, *against_definition(lambda: ops.span_matmul(x, *spans)))
+    if not HAS_GPU and dtype != jnp.float16:  # Scaled float16 is multiplied in another type.
+        assert native.kernel_calls() - before == Counter(matmul=1, rotation=int(rows > 8))
+    jax.tree.map(assert_close, *against_definition(lambda: ops.span_matmul(x, *spans, *spans[:2])))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("mode", ["half", "int8"])
+def test_results_are_rounded_once_to_the_type_of_the_activations(path, dtype, mode):
+    w, x = with_activations(weight(), mode), normal(1, 5, 165).astype(dtype)
+    (wide,) = ops.span_matmul(x, Span(w, np.zeros(1), 37))
+    np.testing.assert_array_equal(matmul(x, w), wide.astype(dtype), strict=True)
+
+
+def test_hundreds_of_rows_are_rotated_for_xlas_product(against_definition):
+    w = with_activations(weight("trellis3/rotated"), "half")
+    assert_close(*against_definition(lambda: matmul(normal(257, 165), w)), 2**-7)
+
+
+@pytest.mark.devices
+@pytest.mark.parametrize("split", ["rows", "columns", "depth"])
+def test_shard_map_splits_the_work(path, monkeypatch, split):
+    monkeypatch.setattr(shared, "weight", lambda *a: with_activations(weight(*a), "float"))
+    shared.test_shard_map_splits_the_work(path, split)
 
 
 def test_a_span_may_start_anywhere_and_cross_matrices(against_definition):
@@ -165,7 +202,9 @@ def test_a_model_runs_in_a_loop_with_half_precision_activations(path):
     qmodel = bitfold.quantize(functools.partial(model, jnp.asarray(ws)), "int8/rotated", x)
     assert_close(np.float32(qmodel(x)), np.float32(model(ws, x)), 0.03)
     assert "cuda, half activations" in str(bitfold.report(qmodel))
-    bitfold.testing.assert_operands(qmodel, x, types=["bfloat16", "int8/rotated"])
+    assert [each.operands for each in bitfold.audit(qmodel, x).products] == [
+        ("bfloat16", "int8/rotated")
+    ]
 
 
 def test_a_language_model_is_calibrated_scored_and_run(path, tmp_path):
@@ -179,9 +218,8 @@ def test_a_language_model_is_calibrated_scored_and_run(path, tmp_path):
 
 
 def test_what_has_no_kernel_warns(path):
-    for format in UNWRITTEN:
-        with pytest.warns(UserWarning, match=f"{format} has no CUDA kernel"):
-            matmul(normal(2, 165), weight(format))
+    with pytest.warns(UserWarning, match="multiple of 32"):
+        matmul(normal(2, 165), weight("int4/g24"))
     with pytest.warns(UserWarning, match="over 1024 numbers"):
         search(normal(2, 1025), normal(3, 1025))
 
@@ -192,6 +230,7 @@ def test_what_has_no_kernel_warns(path):
         (jnp.ones((1, 2, 165), jnp.bfloat16), {}),
         (jnp.ones((1, 2, 192)), {}),
         (jnp.ones((1, 3, 192), jnp.bfloat16), {}),
+        (jnp.ones((1, 2, 192), jnp.int16), {}),
         (jnp.ones((1, 2, 192), jnp.bfloat16), {"format": Format("int8")}),
     ],
 )

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold import ops
+from bitfold._compat.tracers import exporting, replaying
 from bitfold.models.families.building_blocks import DRAFT_STEP
 
 
@@ -72,6 +73,8 @@ def remember(
 ) -> tuple[History, KvCache | None]:
     """The first half of `attend`. Later layers with the same window may share its history."""
     if cache is None:
+        if replaying.value and jax.default_backend() != "cpu" and not exporting.value:
+            k, v = k.astype(jnp.bfloat16), v.astype(jnp.bfloat16)  # As a packed model's cache is.
         return History(CachedVectors(k), CachedVectors(v)), None
     size = cache[0].data.shape[1]
     if size != window:

@@ -100,7 +100,7 @@ def generate(lm: AnyModel, prompt: Prompt, **options: Unpack[Options]) -> Comple
         raw: continue a text as it is, where it would be a user's message in the chat template.
         stop_ids: the tokens that end the text, in place of the model's own.
         cache: the type of the KV cache: "float32" (the default for float weights), "float16"
-            (the default for quantized ones) or "int8".
+            (for quantized ones on a CPU), "bfloat16" (for those on a GPU or TPU) or "int8".
         min_p: leave out the tokens that are less likely than this share of the likeliest.
         repetition_penalty: above 1, it shrinks the logits of the tokens in the prompt and the text.
         presence_penalty, frequency_penalty: taken from the logit of a token that the new text has,

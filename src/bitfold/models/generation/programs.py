@@ -152,7 +152,8 @@ def _shared_at(config: DecoderFamily, length: jax.Array) -> list[object]:
 def cache_dtypes(lm: LanguageModel, cache: str | None) -> list[str]:
     """Returns a dtype for each layer's cache, given the user's choice."""
     if cache is None:
-        cache = "float16" if network.is_packed(lm.params) else "float32"
+        half = "float16" if jax.default_backend() == "cpu" else "bfloat16"
+        cache = half if network.is_packed(lm.params) else "float32"
     if cache not in CACHE_DTYPES:
         raise ValueError(f"Unknown cache type {cache!r}. Use {', '.join(CACHE_DTYPES)}.")
     return _int8_layout(lm) if cache == "int8" else [cache] * lm.config.layers

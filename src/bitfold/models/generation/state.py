@@ -14,7 +14,7 @@ from bitfold.models.families.kv_cache import CachedVectors
 from bitfold.models.language_model import LanguageModel
 from bitfold.models.network import State
 
-CACHE_DTYPES = ("float32", "float16", "int8")
+CACHE_DTYPES = ("float32", "float16", "bfloat16", "int8")
 _LEAST_TYPICAL_CODE = 4  # Below it, rounding errors are over 7% of a head's typical channel.
 
 

@@ -74,7 +74,7 @@ def matmul(
             for s in spans
         )
         return [matmul(instruction_set, "float", own, sizes, (span,))[0] for own, span in pairs]
-    return call(
+    ys = call(
         "matmul",
         instruction_set,
         [(*x.shape[:2], span.count) for span in spans],
@@ -85,6 +85,7 @@ def matmul(
         **describe_fusion([Epilogue()] * len(spans)),
         channels_first=np.False_,
     )
+    return [y.astype(span.dtype) for y, span in zip(ys, spans, strict=True)]
 
 
 def convolution(

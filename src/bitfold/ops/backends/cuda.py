@@ -3,22 +3,23 @@
 import ctypes
 import functools
 import importlib.util
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold.formats import BLOCK, Format
-from bitfold.formats.format import has_float_zeros, weight_spelling
-from bitfold.formats.levels import LEVEL_SETS
-from bitfold.ops.activations import round_activations
-from bitfold.ops.backends import native
+from bitfold.formats import BLOCK
+from bitfold.ops.activations import half_dtype, round_activations
+from bitfold.ops.backends import native, xla_products
 from bitfold.ops.backends.reference import Matches
 from bitfold.ops.spans import Span, Spans, in_stored_basis, without_channel_scales
 
 _MODULE = "bitfold._cuda"
 OPS = ("matmul", "rotation", "nearest")  # As `Op` in kernels/cuda/ffi.cc.
-_MAX_SEARCH_DEPTH = 1024  # `kMaxSearchDepth` in kernels/cuda/ops.h.
+_MOST_SIBLINGS, _MOST_RAW_ROWS, _MAX_SEARCH_DEPTH = 4, 8, 1024  # As in kernels/cuda/ops.h.
+# The kernel unpacks a weight again for every 64 rows. For more than this, XLA does so once.
+_MOST_ROWS = 256
 _TERMS = 3  # Of bfloat16, to add up to a float32.
 _CENTRE_SAMPLE = 64
 
@@ -38,66 +39,84 @@ def library() -> ctypes.CDLL:
     return native.register(spec.origin, OPS, "_cuda", "CUDA")
 
 
-def format_obstacle(format: Format) -> str | None:
-    level_set = LEVEL_SETS[format.grid]
-    has_half_groups = format.group == BLOCK // 2 and not level_set.has_matrix_scale
-    is_unwritten = (
-        level_set.is_float8 or level_set.is_trellis or has_float_zeros(format) or has_half_groups
-    )
-    unwritten = f"{weight_spelling(format)} has no CUDA kernel" if is_unwritten else None
-    return native.format_obstacle(format) or unwritten
-
-
 def matmul(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
-    """As `reference.matmul`, with a launch for each span."""
-    return [_multiply(mode, x, sizes, span) for span in spans]
-
-
-def _multiply(mode: str, x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
-    w, (batch, rows, depth) = span.weight, x.shape
+    """As `reference.matmul`. Siblings share their launches."""
+    batch, rows, _ = x.shape
     if not batch * rows:
-        return jnp.zeros((batch, rows, span.count), jnp.float32)
-    terms = _operand(mode, x, sizes, span)
-    count, bounds = terms.shape[1] // rows, None
+        return [jnp.zeros((batch, rows, span.count), span.dtype) for span in spans]
+    if len(spans) > _MOST_SIBLINGS or len({half_dtype(x, span) for span in spans}) > 1:
+        middle = len(spans) // 2
+        return matmul(mode, x, sizes, spans[:middle]) + matmul(mode, x, sizes, spans[middle:])
+
+    is_exact = x.dtype != np.float32 and all(span.weight.gains is None for span in spans)
+    bare = tuple(span.replace(weight=without_channel_scales(span.weight)) for span in spans)
+    if mode == "fixed":  # Such activations are small integers, and so exact.
+        return _launch(mode, [_padded(x.astype(jnp.bfloat16))] * len(spans), sizes, bare)
+    if mode != "half" and not (mode == "float" and is_exact):
+        terms = [_terms(mode, x, sizes, span) for span in spans]
+        wide = tuple(span.replace(dtype=np.dtype(np.float32)) for span in bare)
+        ys = _launch(mode, terms, None if sizes is None else _TERMS * sizes.clip(0, rows), wide)
+        return [
+            y.reshape(batch, rows, _TERMS, span.count).sum(2).astype(span.dtype)
+            for y, span in zip(ys, spans, strict=True)
+        ]
+    if rows <= _MOST_RAW_ROWS:
+        is_raw = (x.dtype == np.float32 or span.weight.gains is not None for span in spans)
+        return _launch(mode, [x if own else _padded(x) for own in is_raw], sizes, spans)
+    xs = _as_half(x, sizes, spans)
+    if rows > _MOST_ROWS and sizes is None and mode == "half":
+        return xla_products.in_turn(mode, [own[..., : x.shape[2]] for own in xs], None, bare)
+    return _launch(mode, xs, sizes, bare)
+
+
+def _launch(
+    mode: str, xs: Sequence[jax.Array], sizes: jax.Array | None, spans: Spans
+) -> list[jax.Array]:
+    """Multiplies each span by its own activations. See `MatmulHandler` in kernels/cuda/ffi.cc."""
+    (batch, rows, _), bounds = xs[0].shape, None
     if sizes is not None:
         # A sum that saturates, since each size may be as large as int32 allows.
         ends = jax.lax.associative_scan(lambda a, b: jnp.minimum(a + b, rows), sizes.clip(0, rows))
-        bounds = count * jnp.pad(ends, (1, 0))
-    bare = without_channel_scales(w)
-    (y,) = native.call(
+        bounds = jnp.pad(ends, (1, 0))
+    ys = native.call(
         "bitfold_matmul_cuda",
-        [(batch, rows * count, span.count)],
-        *jax.tree.leaves((terms, bounds, bare, span.first)),
-        depth=np.int64(depth),
+        [jax.ShapeDtypeStruct((batch, rows, span.count), span.dtype) for span in spans],
+        *jax.tree.leaves((list(zip(xs, spans, strict=True)), bounds)),
+        depth=np.int64(spans[0].weight.depth),
         ragged=np.bool_(sizes is not None),
         whole_levels=np.bool_(mode not in ("float", "half")),
-        **native.describe([bare]),
+        **native.describe([span.weight for span in spans]),
     )
-    if bounds is not None:  # The kernel leaves the rows after the last run as it found them.
-        y = jnp.where(jax.lax.broadcasted_iota(jnp.int32, y.shape, 1) < bounds[-1], y, 0)
-    return y.reshape(batch, rows, count, span.count).sum(2) if count > 1 else y
+    if bounds is None:
+        return ys
+    # The kernel leaves the rows after the last run as it found them.
+    return [jnp.where(jnp.arange(rows)[None, :, None] < bounds[-1], y, 0) for y in ys]
 
 
-def _operand(mode: str, x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
-    """Returns half precision `[batch, rows * terms, whole blocks]`. A row is its terms' sum."""
-    w, (batch, rows, depth) = span.weight, x.shape
-    if mode == "half" and w.gains is not None:
-        result = jax.ShapeDtypeStruct((batch, rows, depth + -depth % BLOCK), jnp.bfloat16)
-        channel_scales, rotated = (
-            span.for_rows(w.gains, sizes, rows),
-            np.bool_(w.format.channels == "rotated"),
-        )
-        return native.call("bitfold_rotation_cuda", [result], x, channel_scales, rotated=rotated)[0]
-    if x.dtype != np.float32 and mode in ("float", "half") and w.gains is None:
-        return _padded(x)
-    if mode in ("half", "fixed"):  # Fixed activations are small integers, and so exact.
-        return _padded(x.astype(jnp.bfloat16))
+def _as_half(x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
+    """Returns each span's `as_half`, in whole blocks. One launch serves all that have gains."""
+    plain, rows = _padded(x.astype(half_dtype(x, spans[0]))), x.shape[1]
+    scaled = [(span, gains) for span in spans if (gains := span.weight.gains) is not None]
+    if not scaled:
+        return [plain] * len(spans)
+    results = native.call(
+        "bitfold_rotation_cuda",
+        [jax.ShapeDtypeStruct(plain.shape, jnp.bfloat16)] * len(scaled),
+        x,
+        *(span.for_rows(gains, sizes, rows) for span, gains in scaled),
+        rotated=np.array([s.weight.format.channels == "rotated" for s, _ in scaled], np.int32),
+    )
+    return [plain if span.weight.gains is None else results.pop(0) for span in spans]
+
+
+def _terms(mode: str, x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
+    """Returns bfloat16 `[batch, rows * terms, whole blocks]`. A row is the sum of its terms."""
     rest, terms = in_stored_basis(x, sizes, span), []
     rest = rest if mode == "float" else jnp.multiply(*round_activations(rest, mode))
     for _ in range(_TERMS):
         terms.append(jax.lax.reduce_precision(rest, 8, 7))  # XLA would drop a cast and back.
         rest -= terms[-1]
-    return _padded(jnp.stack(terms, 2).reshape(batch, rows * _TERMS, depth).astype(jnp.bfloat16))
+    return _padded(jax.lax.collapse(jnp.stack(terms, 2), 1, 3).astype(jnp.bfloat16))
 
 
 def code_obstacle(size: int) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bitfold._compat.tracers import vary_over, varying_axes
+from bitfold._compat.tracers import all_varying_axes, vary_over
 from bitfold.formats import BLOCK, Format, QArray
 from bitfold.formats.format import CHANNELS, zero_dtype
 from bitfold.formats.levels import E4M3, E8M0, LEVEL_SETS
@@ -60,7 +60,7 @@ def call(
     types = [jax.ShapeDtypeStruct(s, np.float32) if isinstance(s, tuple) else s for s in shapes]
     results = jax.ffi.ffi_call(name, types, input_output_aliases=in_place)(*operands, **attributes)
     # Inside shard_map, a foreign call forgets which mesh axes its operands vary over.
-    varying = frozenset().union(*(varying_axes(jax.typeof(operand)) for operand in operands))
+    varying = all_varying_axes(operands)
     return [vary_over(y, varying) for y in results]
 
 

@@ -49,7 +49,7 @@ class AttentionOperands(NamedTuple):
 
 def matmul(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
     """As `span_matmul`, or with `sizes` as `ragged_matmul`, with activations rounded by `mode`."""
-    return [_product(mode, x, sizes, span) for span in spans]
+    return [_product(mode, x, sizes, span).astype(span.dtype) for span in spans]
 
 
 def _product(mode: str, x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:

@@ -12,7 +12,15 @@ from bitfold._compat.tracers import exporting
 from bitfold.caller import warn
 from bitfold.formats import BLOCK, Format
 from bitfold.formats.levels import LEVEL_SETS
-from bitfold.ops.backends import cpu, cuda, delta_chunks, native, reference
+from bitfold.ops.backends import (
+    cpu,
+    cuda,
+    delta_chunks,
+    native,
+    reference,
+    xla_attention,
+    xla_products,
+)
 
 _NOT_BUILT = (
     "bitfold was installed without its kernels, so it is on the slow path: models are smaller, but "
@@ -39,10 +47,13 @@ class Backend:
     kernels: Mapping[str, Kernel]
     auto_activations: Callable[[Format], str]  # What "auto" means here.
     load: Callable[[], object] = lambda: None  # Raises if this machine cannot run it.
+    is_for_cpu: bool = False  # Its programs run nowhere else.
 
 
-def _int8_on_a_cpu(format: Format) -> str:
-    if lacks_kernels() or jax.default_backend() != "cpu":
+def _fastest_activations(format: Format) -> str:
+    if jax.default_backend() != "cpu" and not exporting.value:
+        return "half"
+    if lacks_kernels():
         return "float"
     # Rotation leaves no outliers, and one scale lets the kernels sum a wide group as integers.
     is_wide = format.group is None or format.group > BLOCK
@@ -52,9 +63,9 @@ def _int8_on_a_cpu(format: Format) -> str:
 REFERENCE = Backend(
     "jax",
     {
-        "matmul": Kernel(reference.matmul),
+        "matmul": Kernel(xla_products.matmul),
         "lookup": Kernel(reference.lookup),
-        "attention": Kernel(reference.attention),
+        "attention": Kernel(xla_attention.attention),
         "nearest": Kernel(reference.nearest),
         "convolution": Kernel(reference.convolution),
         "gated_matmul": Kernel(reference.gated_matmul),
@@ -65,13 +76,13 @@ REFERENCE = Backend(
         "round_to_trellis": Kernel(reference.round_to_trellis),
         "add_outer_products": Kernel(reference.add_outer_products),
     },
-    _int8_on_a_cpu,
+    _fastest_activations,
 )
 
 _CUDA = Backend(
     "cuda",
     {
-        "matmul": Kernel(cuda.matmul, cuda.format_obstacle),
+        "matmul": Kernel(cuda.matmul, native.format_obstacle),
         "nearest": Kernel(cuda.nearest, cuda.code_obstacle),
     },
     lambda _: "half",
@@ -98,7 +109,7 @@ def _cpu(instruction_set: str) -> Backend:
         "round_to_trellis": Kernel(on_this_set(cpu.round_to_trellis)),
         "add_outer_products": Kernel(on_this_set(cpu.add_outer_products)),
     }
-    return Backend(instruction_set, kernels, _int8_on_a_cpu)
+    return Backend(instruction_set, kernels, _fastest_activations, is_for_cpu=True)
 
 
 BY_NAME = {backend.name: backend for backend in (REFERENCE, _CUDA)}  # All but the CPU's.
@@ -162,7 +173,7 @@ def kernel_for(format: Format) -> str:
     if reason := reason or backend.kernels["matmul"].obstacle(format):
         return f"plain JAX: {reason}"
     mode = activation_mode(format)
-    is_float = LEVEL_SETS[format.grid].is_float8 and mode != "float"
+    is_float = LEVEL_SETS[format.grid].is_float8 and mode not in ("float", "half")
     name = format.activations if format.fixed_bits else mode
     return f"{backend.name}, {name} activations{', in float arithmetic' * is_float}"
 

@@ -87,6 +87,7 @@ def dot_over_picks(weights: Weights, x: Value, eqn: Equation, side: int, view: V
 def joined_dot(weights: Weights, x: Value, eqn: Equation, side: int, joined: Joined) -> jax.Array:
     def run(weights: Weights, x: Value, joined: Joined) -> list[jax.Array]:
         sums = _multiply(weights, x, [(eqn, side, view) for view in joined.views])
+        sums = [y.astype(type_of(eqn.outputs[0]).dtype) for y in sums]
         return [_as_result(jnp.concatenate(sums, axis=2), eqn, side)]
 
     return weights.compute(eqn.outputs, run, x, joined)[0]
@@ -104,7 +105,8 @@ def _multiply(
     ours = factor(first, 1 - side)
     x = merge(activation(weights, first, x, 1 - side), ours.batch, ours.free, ours.summed)
     views = [view.group(*factor(eqn, side)) for eqn, side, view in dots]
-    return weights.multiply("matmul", x, views)
+    keeps_type = all(type_of(eqn.outputs[0]).dtype == x.dtype for eqn, _, _ in dots)
+    return weights.multiply("matmul", x, views, x.dtype if keeps_type else np.float32)
 
 
 def _as_result(y: jax.Array, eqn: Equation, side: int) -> jax.Array:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from bitfold import ops
 from bitfold.formats import TILE, QArray
@@ -40,7 +41,9 @@ def read(weight: Packed, view: View) -> jax.Array:
     return values.reshape(view.shape).astype(view.dtype)
 
 
-def multiply(x: jax.Array, factors: Sequence[tuple[Packed, View]]) -> list[jax.Array]:
+def multiply(
+    x: jax.Array, factors: Sequence[tuple[Packed, View]], dtype: DTypeLike
+) -> list[jax.Array]:
     """Multiplies `x` `[B, M, K]` by each `[B, K, N]` view, in as few kernel calls as possible."""
     results: dict[int, jax.Array] = {}
     calls: dict[Hashable, dict[int, _KernelCall]] = collections.defaultdict(dict)
@@ -56,7 +59,7 @@ def multiply(x: jax.Array, factors: Sequence[tuple[Packed, View]]) -> list[jax.A
         if isinstance(first.weight, Hooked):
             sums = [_with_hooks(first.weight, fed, spans[0], None)]
         else:
-            sums = ops.span_matmul(fed, *spans)
+            sums = ops.span_matmul(fed, *(span.replace(dtype=np.dtype(dtype)) for span in spans))
         for (index, product), y in zip(products.items(), sums, strict=True):
             results[index] = product.finish(x, y)
     return [results[index] for index in range(len(factors))]
@@ -211,7 +214,7 @@ class _KernelCall:
                 view.spread(view.in_range, pieces), [p.size for p in pieces]
             )
             filled = view.fill * x.sum(axis=2, keepdims=True, dtype=np.float32)
-            y = jnp.where(in_range.reshape(batch, 1, -1), y, filled)
+            y = jnp.where(in_range.reshape(batch, 1, -1), y, filled.astype(y.dtype))
         return y
 
     @property

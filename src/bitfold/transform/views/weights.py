@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from bitfold import meshes
 from bitfold._compat.jaxprs import Program, Var, type_of
@@ -86,14 +87,19 @@ class Weights:
         leaves = {v.source: self.leaves[v.source] for v in views if isinstance(v, View)}
         return meshes.as_seen_here(leaves)
 
-    def multiply(self, kind: str, x: jax.Array, views: Sequence[View]) -> list[jax.Array]:
-        """Multiplies `x` `[B, M, K]` by each `[B, K, N]` view, giving float32 `[B, M, N]`."""
+    def multiply(
+        self, kind: str, x: jax.Array, views: Sequence[View], dtype: DTypeLike = np.float32
+    ) -> list[jax.Array]:
+        """Multiplies `x` `[B, M, K]` by each `[B, K, N]` view, giving `[B, M, N]`.
+
+        The results are float32, or of `dtype` where a kernel can write that.
+        """
         factors = {}
         for view in views:
             self.record(view, product_use(kind, view))
             if isinstance(leaf := self.leaf(view), Packed):
                 factors[view] = (leaf, view)
-        sums = dict(zip(factors, packed.multiply(x, list(factors.values())), strict=True))
+        sums = dict(zip(factors, packed.multiply(x, list(factors.values()), dtype), strict=True))
         return [
             sums[view] if view in sums else jnp.zeros((*x.shape[:2], view.shape[2]), np.float32)
             for view in views

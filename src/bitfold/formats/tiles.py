@@ -1,0 +1,57 @@
+"""Unpacks weights in the order in which they lie in memory, in steps that XLA can fuse."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from bitfold.formats import trellis
+from bitfold.formats.arrays import Arrays
+from bitfold.formats.format import Format, group_size
+from bitfold.formats.layout import TILE, ceil_div, planes
+from bitfold.formats.levels import LEVEL_SETS
+
+
+def decode_tiles(tiles: Arrays, format: Format, depth: int, byte: int | None = None) -> jax.Array:
+    """Turns arrays `[tiles, n, TILE]` into float32 `[tiles, depth, TILE]`, in the stored basis.
+
+    With `byte`, it pads the depth to a multiple of 4, and returns only the channels `byte::4`.
+    They lie in that byte of each word.
+    """
+    level_set, words, size = LEVEL_SETS[format.grid], tiles["codes"], group_size(format, depth)
+    channels = range(depth) if byte is None else range(byte, depth + -depth % 4, 4)
+
+    def by_channel(by_group: jax.Array) -> jax.Array:
+        if size % channels.step and size < depth:
+            return by_group[:, np.minimum(channels, depth - 1) // size]
+        return jnp.repeat(by_group, ceil_div(size, channels.step), axis=1)[:, : len(channels)]
+
+    codes = _codes(words, format.bits, byte)
+    if level_set.is_trellis:
+        earlier = (_codes(_rolled(words, steps), format.bits, byte, 1) for steps in (1, 2))
+        codes = trellis.level_indices(codes, *earlier)
+    scales = level_set.decode_scales(tiles["scales"])
+    if (matrix_scale := tiles.get("matrix_scale")) is not None:
+        scales *= matrix_scale
+    zeros = jax.tree.map(by_channel, tiles.get("zeros"))
+    return level_set.decode(codes[:, : len(channels)], zeros) * by_channel(scales)
+
+
+def _codes(words: jax.Array, bits: int, byte: int | None, most_planes: int = 3) -> jax.Array:
+    """Turns `[tiles, blocks * bits, TILE]` into a uint32 for each code, in their order."""
+    count, blocks = len(words), words.shape[1] // bits
+    words, codes = words.reshape(count, blocks, 1, bits, 1, TILE), jnp.zeros((), jnp.uint32)
+    for low, width in list(planes(bits))[:most_planes]:
+        # After the block come a code's field in its byte, its word, and its byte in the word.
+        shape = (count, blocks, 8 // width, width, 4 if byte is None else 1, TILE)
+        field, place = (lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in (2, 4))
+        own = words[:, :, :, low : low + width] >> width * field
+        own >>= 8 * (place if byte is None else byte)
+        codes |= lax.collapse(own & (2**width - 1), 1, 5) << low
+    return codes
+
+
+def _rolled(words: jax.Array, steps: int) -> jax.Array:
+    """As `jnp.roll` of the last axis, whose result XLA would write out."""
+    shifts = ([(0, 0, 0), (0, 0, 0), (by, -by, 0)] for by in (steps, steps - TILE))
+    return jnp.bitwise_or(*(lax.pad(words, jnp.zeros_like(words, shape=()), by) for by in shifts))

@@ -1,0 +1,156 @@
+"""Attention's forward pass on a GPU or TPU: by cuDNN, or in plain JAX with no copy of the keys."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from bitfold._compat.runtime import has_fused_attention
+from bitfold._compat.tracers import all_varying_axes, vary_over
+from bitfold.ops.backends import reference
+from bitfold.ops.backends.reference import AttentionOperands
+from bitfold.ops.backends.xla_sums import sum_in_place
+from bitfold.ops.chunking import map_rows
+
+_BLOCK = 512  # Queries, and keys, whose scores are held at once.
+_LOWEST = np.finfo(np.float32).min
+
+
+class _RunningSums(NamedTuple):
+    """Over the keys so far, each `[batch, key heads, heads for each, queries, 1 or size]`."""
+
+    best: jax.Array
+    total: jax.Array  # Of `exp(score - best)`.
+    y: jax.Array  # Of that times the values.
+
+
+def attention(scale: float, operands: AttentionOperands, causal: bool | None = None) -> jax.Array:
+    """As `reference.attention`. bfloat16 keys are multiplied in bfloat16.
+
+    `causal` is given if it alone says which keys are seen, and the queries were of the keys' type.
+    """
+    definition = functools.partial(reference.attention, scale)
+    sizes = *operands.q.shape, operands.k.shape[1]
+    if any(jax.export.is_symbolic_dim(size) or size == 0 for size in sizes):
+        return definition(operands)
+    ways: dict[str, Callable[..., jax.Array]] = {"default": functools.partial(in_blocks, scale)}
+    if causal is not None and has_fused_attention(operands.k):
+        ways["cuda"] = functools.partial(_by_cudnn, scale, causal)
+    return lax.platform_dependent(operands, cpu=definition, **ways)
+
+
+def _by_cudnn(scale: float, causal: bool, operands: AttentionOperands) -> jax.Array:
+    q, k, v = operands[:3]
+    y = jax.nn.dot_product_attention(
+        q.astype(k.dtype), k, v, scale=scale, is_causal=causal, implementation="cudnn"
+    )
+    return y.astype(jnp.float32)
+
+
+def in_blocks(scale: float, operands: AttentionOperands) -> jax.Array:
+    """Takes a block of queries at a time through the blocks of keys that any of them sees."""
+    queries = operands.q.shape[1]
+    rows = {"q": operands.q.swapaxes(0, 1), "key_range": operands.key_range.swapaxes(0, 1)}
+    if operands.mask is not None and operands.mask.shape[2] == queries:
+        rows["mask"] = jnp.moveaxis(operands.mask, 2, 0)
+
+    def attend(rows: dict[str, jax.Array]) -> jax.Array:
+        own = {name: jnp.moveaxis(x, 0, 2 if name == "mask" else 1) for name, x in rows.items()}
+        return _attend(scale, operands._replace(**own)).swapaxes(0, 1)
+
+    return map_rows(attend, rows, _BLOCK).swapaxes(0, 1)
+
+
+def _attend(scale: float, operands: AttentionOperands) -> jax.Array:
+    q, keys, key_heads = operands.q, *operands.k.shape[1:3]
+    y = jnp.zeros_like(_by_key_head(q.swapaxes(1, 2), key_heads))
+    state = _RunningSums(jnp.full_like(y[..., :1], _LOWEST), y[..., :1], y)
+    if operands.sinks is not None:
+        sinks = _by_key_head(operands.sinks[..., None, None], key_heads)
+        best = jnp.maximum(state.best, sinks)
+        state = _RunningSums(best, jnp.exp(sinks - best), y)
+
+    if q.shape[1] == 1 or keys <= _BLOCK:
+        state = _add_keys(scale, operands, keys, 0, state)
+    else:
+        starts, stops = jnp.moveaxis(jnp.clip(operands.key_range, 0, keys), 2, 0)
+        varying = all_varying_axes(operands)
+        state = lax.fori_loop(
+            starts.min() // _BLOCK,
+            (stops.max() + _BLOCK - 1) // _BLOCK,
+            functools.partial(_add_keys, scale, operands, _BLOCK),
+            jax.tree.map(lambda x: vary_over(x, varying), state),
+        )
+    y = state.y / jnp.where(state.total == 0, 1, state.total)
+    return lax.collapse(y, 1, 3).swapaxes(1, 2)
+
+
+def _add_keys(
+    scale: float, operands: AttentionOperands, count: int, block: Any, state: _RunningSums
+) -> _RunningSums:
+    q, k, v, key_range, mask, key_scale, value_scale, _ = operands
+    first, key_heads = jnp.minimum(block * count, k.shape[1] - count), k.shape[2]
+
+    def take(x: jax.Array, axis: int = 1) -> jax.Array:
+        return lax.dynamic_slice_in_dim(x, first, count, axis)
+
+    def take_vectors(x: jax.Array) -> jax.Array:
+        # A gather: for a slice, XLA would transpose the whole cache before the loop.
+        rows = jnp.arange(len(x), dtype=jnp.int32)[:, None]
+        return x if count == x.shape[1] else x.at[rows, position[0, 0, 0]].get(mode="clip")
+
+    def by_key(scales: jax.Array | None) -> Any:
+        return 1 if scales is None else take(scales).swapaxes(1, 2)[:, :, None, None]
+
+    position = first + jnp.arange(count, dtype=jnp.int32).reshape(1, 1, 1, 1, -1)
+    start, stop = jnp.split(key_range[:, None, None], 2, axis=-1)
+    # The last block may overlap the one before it.
+    seen = (jnp.maximum(start, block * count) <= position) & (position < stop)
+    if mask is not None:
+        seen &= _by_key_head(take(mask, 3), key_heads)
+    scores = _scores(_by_key_head(q.swapaxes(1, 2), key_heads), take_vectors(k))
+    scores = jnp.where(seen, scale * scores * by_key(key_scale), -jnp.inf)
+    best = jnp.maximum(state.best, scores.max(-1, keepdims=True))
+    weights, decay = jnp.exp(scores - best), jnp.exp(state.best - best)
+    y = _weighted(jnp.where(seen, weights * by_key(value_scale), 0), take_vectors(v), seen)
+    return _RunningSums(
+        best, decay * state.total + weights.sum(-1, keepdims=True), decay * state.y + y
+    )
+
+
+def _scores(q: jax.Array, k: jax.Array) -> jax.Array:
+    if q.shape[3] > 1:
+        return _multiply("bkgth,bskh->bkgts", q, k)
+    # For one query, a sum reads the cache where it lies. A product would need a copy.
+    terms = q[:, None] * k[:, :, :, None, None].astype(jnp.float32)
+    return jnp.moveaxis(terms.sum(5), 1, 4)
+
+
+def _weighted(weights: jax.Array, v: jax.Array, seen: jax.Array) -> jax.Array:
+    # A weight of 0 would not cancel a NaN.
+    v = jnp.where(seen.any((2, 3)).swapaxes(1, 2)[..., None], v, 0)
+    if weights.shape[3] > 1:
+        return _multiply("bkgts,bskh->bkgth", weights, v)
+    terms = jnp.moveaxis(weights, 4, 1)[..., None] * v[:, :, :, None, None].astype(jnp.float32)
+    return sum_in_place(terms, 1)
+
+
+def _multiply(subscripts: str, x: jax.Array, cached: jax.Array) -> jax.Array:
+    dtype = cached.dtype if cached.dtype == jnp.bfloat16 else jnp.float32
+    return jnp.einsum(
+        subscripts,
+        x.astype(dtype),
+        cached.astype(dtype),
+        precision={"bfloat16": "default", "float32": "highest"}.get(cached.dtype.name, "high"),
+        preferred_element_type=jnp.float32,
+    )
+
+
+def _by_key_head(x: jax.Array, key_heads: int) -> jax.Array:
+    """Turns `[B, N, T, n]` into `[B, K, N / K, T, n]`, keeping an axis of size 1."""
+    split = (key_heads, x.shape[1] // key_heads) if x.shape[1] > 1 else (1, 1)
+    return x.reshape(len(x), *split, *x.shape[2:])

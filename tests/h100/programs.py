@@ -1,0 +1,91 @@
+"""Compiles a function of shapes, and reads what XLA made of it."""
+
+import math
+import re
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import bitfold
+
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)")
+_ARRAY = re.compile(r"(\w+)\[([\d,]*)\]")
+
+
+class Instruction(NamedTuple):
+    name: str
+    arrays: list[tuple[str, int]]  # Each result's type and size.
+    opcode: str
+    operands: list[str]
+    attributes: str
+    is_fused: bool
+
+
+class Compiled:
+    def __init__(self, function, *args, device=None, **options):
+        """Without a `device`, each argument must have a sharding."""
+
+        def shape(x):
+            sharding = jax.sharding.SingleDeviceSharding(device) if device else x.sharding
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+        compiled = jax.jit(function, **options).lower(*jax.tree.map(shape, args)).compile()
+        self.scratch, self.text = compiled.memory_analysis().temp_size_in_bytes, compiled.as_text()
+        fused = set(re.findall(r" fusion\(.*calls=%([\w.-]+)", self.text))
+        self.instructions, computation = {}, None
+        for line in self.text.splitlines():
+            if start := re.match(r"(?:ENTRY )?%(\S+) \(", line):
+                computation = start[1]
+            elif found := _INSTRUCTION.fullmatch(line):
+                name, result, opcode, operands, attributes = found.groups()
+                arrays = [
+                    (kind, math.prod(int(n) for n in dims.split(",") if n))
+                    for kind, dims in _ARRAY.findall(result)
+                ]
+                names = re.findall(r"%([\w.-]+)", operands)
+                each = Instruction(name, arrays, opcode, names, attributes, computation in fused)
+                self.instructions[name] = each
+
+    def launches(self, op=""):
+        target = f'custom_call_target="bitfold_{op}'
+        return [each for each in self.instructions.values() if target in each.attributes]
+
+    def largest(self, kind):
+        """The most numbers in an array of this type that a kernel of XLA's writes to memory."""
+        writers = (
+            each
+            for each in self.instructions.values()
+            if each.opcode in ("fusion", "copy", "custom-call") and not each.is_fused
+        )
+        return max((n for each in writers for own, n in each.arrays if own == kind), default=0)
+
+    def products(self, least=0):
+        """The operands' types, in the products that have an operand of at least this size."""
+        types = set()
+        for each in self.instructions.values():
+            if each.opcode == "dot" or "__cublas" in each.attributes:
+                operands = [self.instructions[name].arrays[0] for name in each.operands[:2]]
+                if max(size for _, size in operands) >= least:
+                    types |= {kind for kind, _ in operands}
+        return types
+
+    def converts_after_launches(self):
+        """The casts that take a launch's result as it is."""
+        casts = []
+        for each in self.instructions.values():
+            is_cast = each.opcode == "convert" or "convert" in each.name
+            if is_cast and not each.is_fused and len(each.operands) == 1:
+                source = self.instructions[each.operands[0]]
+                while source.opcode in ("bitcast", "get-tuple-element"):
+                    source = self.instructions[source.operands[0]]
+                casts += [each.name] * (source in self.launches())
+        return casts
+
+
+def array(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def packed(format, *shape, axis=0):
+    return jax.eval_shape(lambda: bitfold.pack(jnp.ones(shape, jnp.bfloat16), format, axis))
