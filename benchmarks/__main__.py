@@ -28,7 +28,7 @@ from bitfold import ops
 PARTS = ("models", "widths", "matmul", "mlp", "resources", "recipes", "quality", "transfer")
 PARTS += ("own-models", "encoders", "encoder-quality", "qat", "surrogates", "learned-widths")
 PARTS += ("step", "tune", "nearest", "kmeans", "vq-vae", "blocks", "exchange", "paths", "threads")
-PARTS += ("losses", "formats", "sizes", "families", "family-quality", "serving")
+PARTS += ("losses", "formats", "sizes", "families", "family-quality", "serving", "export")
 
 
 def main() -> None:
@@ -70,6 +70,8 @@ def main() -> None:
             matmuls.compare(limits, args.rounds)
         if "formats" in args.only:
             matmuls.compare_formats(args.rounds)
+        if "export" in args.only:
+            matmuls.compare_exports(work, args.rounds)
         if "paths" in args.only:
             paths.compare_instruction_sets(args.models[0], work, args.rounds)
         if "threads" in args.only:

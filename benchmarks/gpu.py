@@ -70,17 +70,20 @@ def compare_matmuls(shapes: list[tuple[int, int]], rounds: int) -> None:
             }
             with mock.patch.dict(os.environ, BITFOLD_KERNELS="jax"):
                 timers["the plain path"] = _timer(products, xs, packed)
-            if jax.default_backend() == "gpu":
+            try:
                 timers["PyTorch int4"] = _torch_int4(rows, *shape, copies, passes)
+            except Exception as error:  # A peer's failure should not cost the other figures.
+                print(f"PyTorch's int4 is left out: {error}")
             seconds = race(timers, rounds)
             figure = f"{1e6 * seconds['ours'] / (copies * passes):.1f} microseconds"
             _compare(f"{FORMAT}, {shape[0]} x {shape[1]}, {rows} rows", figure, seconds)
 
 
 def compare_decoding(llama: Llama, rounds: int) -> None:
-    decode = bitfold.intercept(functools.partial(_decode, llama))
-    formats = {"ours": FORMAT, "XLA bf16": None}
-    seconds = race({name: _timer(decode, _params(llama, f)) for name, f in formats.items()}, rounds)
+    """It needs 21 GB, for both models at once."""
+    decode, packed = bitfold.intercept(functools.partial(_decode, llama)), _params(llama, FORMAT)
+    timers = {"ours": _timer(decode, packed), "XLA bf16": _timer(decode, _params(llama, None))}
+    seconds = race(timers, rounds)
     figure = f"{llama.tokens / seconds['ours']:.1f} tokens a second"
     _compare(f"{FORMAT}, decoding {llama.layers} layers of width {llama.width}", figure, seconds)
 

@@ -1,6 +1,7 @@
 """One large matmul against the peers, and a user's own model before and after `quantize`."""
 
 import functools
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -11,7 +12,7 @@ from flax import nnx
 import bitfold
 from benchmarks import peers
 from benchmarks.limits import Limits
-from benchmarks.measure import Table, race, timed
+from benchmarks.measure import Table, race, timed, warm
 from bitfold.formats import from_stored, to_stored
 
 WIDTH = 4096
@@ -66,6 +67,26 @@ def compare_formats(rounds: int) -> None:
         chains = {format: _chain(own[:copies]) for format, own in weights.items()}
         seconds = race({f: timed(functools.partial(run, x)) for f, run in chains.items()}, rounds)
         table.add([rows, *(f"{seconds['int4'] / seconds[format]:.2f}" for format in formats[1:])])
+
+
+def compare_exports(work: Path, rounds: int) -> None:
+    """Four layers as a StableHLO file, which has no kernels, against the same in float JAX."""
+
+    def layers(ws: list, x: jax.Array) -> jax.Array:
+        return functools.reduce(bitfold.matmul, ws, x)
+
+    rng, path = np.random.default_rng(0), work / "layers.stablehlo"
+    floats = [jnp.asarray(rng.standard_normal((WIDTH, WIDTH), "f") / WIDTH**0.5) for _ in range(4)]
+    models = {"float": functools.partial(jax.jit(layers), floats)}
+    for format in (formats := ("int4", "int8", "trellis4/row/rotated")):
+        packed = functools.partial(layers, _shifted_copies(bitfold.pack(floats[0], format), 4))
+        bitfold.export_stablehlo(path, packed, np.ones((2, WIDTH), np.float32))
+        models[format] = jax.jit(jax.export.deserialize(bytearray(path.read_bytes())).call)
+    table = Table("A StableHLO export, speed relative to float JAX", "Rows", *formats)
+    for rows in (1, 16, 256):
+        x = jnp.asarray(rng.standard_normal((rows, WIDTH), np.float32))
+        seconds = race({n: warm(functools.partial(run, x)) for n, run in models.items()}, rounds)
+        table.add([rows, *(f"{seconds['float'] / seconds[format]:.2f}" for format in formats)])
 
 
 def compare_own_models(rounds: int) -> None:

@@ -81,10 +81,17 @@ def test_an_export_is_as_lean(plain, compiled, monkeypatch, tmp_path):
     assert program.scratch < 2.5 * w.size and program.products() == {"bf16"}
 
 
-def test_gradients_unpack_one_matrix_at_a_time_in_half_precision(either, compiled):
+def test_a_mapped_row_is_multiplied_with_the_others(plain, compiled):
+    mapped = jax.vmap(matmul, (0, None))
+    program = compiled(mapped, array(2048, DEPTH), packed("int4/g128", DEPTH, COLUMNS))
+    assert program.scratch <= 1.1 * HALF_BYTES and program.products() == {"bf16"}
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+def test_gradients_unpack_one_matrix_at_a_time_in_half_precision(either, compiled, dtype):
     weights = [packed("int4", DEPTH, COLUMNS), packed("int4", COLUMNS, DEPTH)] * 2
     gradient = jax.grad(lambda x, ws: jnp.square(chain(x, ws)).sum())
-    program = compiled(gradient, array(16, DEPTH), weights)
+    program = compiled(gradient, array(16, DEPTH, dtype=dtype), weights)
     assert program.scratch < 1.2 * HALF_BYTES and program.products() == {"bf16"}
 
 

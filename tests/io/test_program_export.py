@@ -88,9 +88,9 @@ def test_an_export_runs_without_bitfold_and_stays_packed(runtime):
     assert packed < size_of(runtime.path) < 1.2 * packed
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
-def test_the_compiler_does_not_keep_unpacked_weights(wrap, tmp_path):
-    w, x = bitfold.pack(normal(2048, 4096), "int4"), normal(1, 2048)
+@pytest.mark.parametrize(("wrap", "rows"), [(lambda f: f, 1), (jax.jit, 1), (jax.vmap, 16)])
+def test_the_compiler_does_not_keep_unpacked_weights(wrap, rows, tmp_path):
+    w, x = bitfold.pack(normal(2048, 4096), "int4"), normal(rows, 2048)
     exported = Runtime("stablehlo", tmp_path / "exported").export(
         wrap(lambda x: bitfold.matmul(x, w)), x
     )

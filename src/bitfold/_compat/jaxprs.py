@@ -132,6 +132,11 @@ class Equation:
         return next(iter(LABEL.findall(str(self._equation.source_info.name_stack))), None)
 
     @property
+    def function(self) -> str | None:
+        """The name of the function that a `jit` calls."""
+        return self._equation.params.get("name") if self.op == "jit" else None
+
+    @property
     def is_backward(self) -> bool:
         return "transpose(" in str(self._equation.source_info.name_stack)
 
@@ -380,6 +385,7 @@ _OPS: dict[str, tuple[str | None, Callable[..., dict[str, Any]]]] = {
     "shard_map": ("shard_map", _shard_map),
     # Only fusion and the audit know these.
     **{name: (name, _nothing) for name in ("add", "sub", "mul", "div", "exp", "tanh")},
+    "optimization_barrier": ("barrier", _nothing),
     "iota": ("iota", _take(dim="dimension")),
     "pad": ("pad", _take(margins="padding_config")),
     "reduce_max": ("max", _reduction),

@@ -16,6 +16,7 @@ from bitfold.audit.findings import Product, Source
 from bitfold.audit.origins import GENERATED, Origin
 from bitfold.audit.sources import is_in_own_op, source_of
 from bitfold.ops.activations import MODES
+from bitfold.ops.backends.xla_products import multiply_rows
 
 _PRODUCTS = {"dot": "matmul", "ragged_dot": "matmul", "convolution": "convolution"}
 _KEEP_A_TOTAL = "add", "sub", "cast", "identity", "reshape", "select"
@@ -87,7 +88,7 @@ class Walk:
             return _held(literal_value(var)) if is_literal(var) else values.get(var, _Facts())
 
         for index, eqn in enumerate(program.eqns()):
-            run = self._call if eqn.bodies() else self._eqn
+            run = self._call if eqn.bodies() and not _is_packed_matmul(eqn) else self._eqn
             results = run(eqn, list(map(get, eqn.inputs)), call.enter(eqn, branch, index))
             values.update(zip(eqn.outputs, results, strict=True))
         return list(map(get, program.outputs))
@@ -131,9 +132,11 @@ class Walk:
         for value in given:
             if value.constant is not None:
                 self.faults.check_constant(value.constant, site.source)
+        if eqn.op == "barrier":
+            return given
         if eqn.op in _PRODUCTS:
             return [self._product(eqn, given, site)]
-        if eqn.op == "foreign" and eqn.options["target"].startswith("bitfold_matmul"):
+        if _is_packed_matmul(eqn):
             self._kernel(eqn, given, site)
             return [_Facts()] * len(eqn.outputs)
         if eqn.op == "sum" and not site.is_backward:
@@ -189,9 +192,11 @@ class Walk:
         return _Facts(widening=widening, scores=frozenset([site.path] * by_hand))
 
     def _kernel(self, eqn: Equation, given: list[_Facts], site: _Site) -> None:
-        is_float = MODES[int(eqn.options["attributes"].get("rounding", 0))] == "float"
+        is_float = MODES[int(eqn.options.get("attributes", {}).get("rounding", 0))] == "float"
         inputs = type_of(eqn.inputs[0]).dtype.name if is_float else "int8"
-        if inputs == "float32" and eqn.options["target"].endswith("_cuda"):  # It rounds them.
+        if inputs == "float32" and eqn.options.get("target", "").endswith(
+            "_cuda"
+        ):  # It rounds them.
             inputs = "bfloat16"
         self._note_data(given[0].origin)
         for index, (value, var) in enumerate(zip(given, eqn.inputs, strict=True)):
@@ -219,6 +224,12 @@ class Walk:
                 if added and carry == (site.path, index):
                     key, source = added
                     self.faults.check_sum(key, type_of(var).dtype, scan.options["length"], source)
+
+
+def _is_packed_matmul(eqn: Equation) -> bool:
+    if eqn.op == "foreign":
+        return eqn.options["target"].startswith("bitfold_matmul")
+    return eqn.function == multiply_rows.__name__
 
 
 def _totals_after(eqn: Equation, totals: frozenset[_Total], site: _Site) -> frozenset[_Total]:

@@ -10,11 +10,10 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from bitfold import meshes
-from bitfold._compat.partitioning import may_split, partitioned
-from bitfold._compat.tracers import exporting
-from bitfold.ops.backends import reference
+from bitfold._compat.partitioning import partitioned
+from bitfold.ops.backends import reference, xla_attention
 from bitfold.ops.backends.reference import AttentionOperands
-from bitfold.ops.backends.table import REFERENCE, Backend, choose
+from bitfold.ops.backends.table import CAUSAL_CUDNN, CUDNN, REFERENCE, Backend, choose
 from bitfold.ops.batching import batch_all, merge_leading
 
 _CACHE_DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16, jnp.int8)
@@ -95,9 +94,10 @@ def attention(
     if np.ndim(scale):
         raise ValueError(f"The scale must be a scalar, not of shape {np.shape(scale)}.")
     # cuDNN has no range of keys, and a mask would not keep it from NaNs in those left unseen.
-    is_simple = mask is None and key_range is None and sinks is None and dtype == k.dtype
-    is_simple &= not isinstance(scale, jax.Array) and (queries == keys or not causal)
-    simply_causal = bool(causal) if is_simple and not (may_split() or exporting.value) else None
+    sees_all = mask is None and key_range is None and (queries == keys or not causal)
+    is_plain = sinks is None and dtype == k.dtype and not isinstance(scale, jax.Array)
+    if backend is REFERENCE and sees_all and is_plain and xla_attention.can_use_cudnn(k):
+        backend = CAUSAL_CUDNN if causal else CUDNN
     q = q.astype(jnp.float32)
     if isinstance(scale, jax.Array):  # An array may be traced, and the kernels take a constant.
         q, scale = q * scale.astype(jnp.float32), 1.0
@@ -107,7 +107,7 @@ def attention(
         run = functools.partial(_with_dropout, float(scale), float(dropout_rate))
         y = meshes.automatically(run, spec, operands, dropout_key, keep)
     else:
-        run = functools.partial(_attend, backend, float(scale), simply_causal)
+        run = functools.partial(_attend, backend, float(scale))
         y = meshes.automatically(run, spec, operands)
     return y.reshape(shape).astype(dtype)
 
@@ -150,23 +150,19 @@ def _checked_mask(name: str, mask: jax.Array, full: tuple[int, ...]) -> jax.Arra
     return jnp.broadcast_to(mask, (*shape[:3], full[3]))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def _differentiable(
-    backend: Backend, scale: float, causal: bool | None, operands: AttentionOperands
-) -> jax.Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _differentiable(backend: Backend, scale: float, operands: AttentionOperands) -> jax.Array:
     run = functools.partial(backend.kernels["attention"].run, scale)
-    return run(operands, causal) if backend is REFERENCE else _on_any_batch(run, operands)
+    return run(operands) if backend is REFERENCE else _on_any_batch(run, operands)
 
 
 @_differentiable.defjvp
-def _differentiable_jvp(
-    backend: Backend, scale: float, causal: bool | None, primals: Any, tangents: Any
-) -> Any:
+def _differentiable_jvp(backend: Backend, scale: float, primals: Any, tangents: Any) -> Any:
     y, tangent = jax.jvp(functools.partial(reference.attention, scale), primals, tangents)
-    return y if backend is REFERENCE else _differentiable(backend, scale, causal, *primals), tangent
+    return y if backend is REFERENCE else _differentiable(backend, scale, *primals), tangent
 
 
-_attend = jax.jit(_differentiable, static_argnums=(0, 1, 2))
+_attend = jax.jit(_differentiable, static_argnums=(0, 1))
 
 
 @jax.jit(static_argnums=(0, 1))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -114,8 +115,9 @@ def _differentiable(
     if mode == "fixed":
         return [_with_fixed_step(backend, x, sizes, span) for span in spans]
     if mode == "float" and lacks_kernels():
+        on_cpu = _on_any_batch(_without_kernels)
         off_cpu = functools.partial(_multiply, backend, mode)
-        return jax.lax.platform_dependent(x, sizes, spans, cpu=_without_kernels, default=off_cpu)
+        return jax.lax.platform_dependent(x, sizes, spans, cpu=on_cpu, default=off_cpu)
     return _multiply(backend, mode, x, sizes, spans)
 
 
@@ -142,17 +144,19 @@ def _multiply(
     backend: Backend, mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans
 ) -> list[jax.Array]:
     run = backend.kernels["matmul"].run
-    if may_split():
-        run = functools.partial(sharded.multiply, run)
-    elif backend is REFERENCE:
-        return run(mode, x, sizes, spans)
-    call = jax.custom_batching.custom_vmap(functools.partial(run, mode))
+    run = functools.partial(sharded.multiply, run) if may_split() else run
+    return _on_any_batch(functools.partial(run, mode))(x, sizes, spans)
+
+
+def _on_any_batch(run: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.Array]]:
+    """Under `vmap`, gives `run` more rows or more entries."""
+    call = jax.custom_batching.custom_vmap(run)
 
     @call.def_vmap
     def _(size: int, batched: Any, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> Any:
         return _batched(call, size, batched, x, sizes, spans), [True] * len(spans)
 
-    return call(x, sizes, spans)
+    return call
 
 
 @_differentiable.defjvp
@@ -168,10 +172,15 @@ def _linear(backend: Backend, x: jax.Array, sizes: jax.Array | None, span: Span)
     if backend.is_for_cpu:
         return on_cpu(sizes, x, span)
     mode = activation_mode(span.weight.format)
-    if may_split():
-        off_cpu = functools.partial(_by_lookups, xla_products.operand_dtype(mode, x, span))
-    else:
-        off_cpu = jax.checkpoint(functools.partial(xla_products.product, mode))
+
+    def off_cpu(sizes: jax.Array | None, x: jax.Array, span: Span) -> jax.Array:
+        # With wider results, the backward pass would multiply wide gradients.
+        narrow = span.replace(dtype=xla_products.operand_dtype(mode, x, span))
+        if may_split():
+            return _by_lookups(narrow.dtype, sizes, x, narrow).astype(span.dtype)
+        product = jax.checkpoint(functools.partial(xla_products.product, mode))
+        return product(sizes, x, narrow).astype(span.dtype)
+
     return jax.lax.platform_dependent(sizes, x, span, cpu=on_cpu, default=off_cpu)
 
 

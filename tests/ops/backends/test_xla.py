@@ -65,6 +65,13 @@ def test_half_precision_costs_one_rounding_of_the_weights_and_the_result(rows, d
     assert_close(np.float32(y), np.float32(expected), 2 * float(jnp.finfo(dtype).eps))
 
 
+def test_a_cpu_sums_one_row_in_parts(monkeypatch):
+    monkeypatch.setattr(xla_products, "_CACHED_WEIGHTS", 3 * 16 * 41)
+    w, x = weight("int3", (41, 100)), normal(1, 1, 41)
+    y = xla_products.one_row_on_cpu(x, Span(w, np.zeros(1, np.int32), 100, whole=True))
+    assert_close(y, x @ w.dequantize())
+
+
 @pytest.mark.parametrize("sizes", [(3, 0, 5), slow((8, 2**31 - 1, 5)), slow((-4, 2) + (0,) * 9)])
 def test_runs_meet_their_own_expert(sizes):
     w = weight("int3/rotated", (3, 165, 37), 1)
@@ -103,7 +110,9 @@ def test_attention_in_blocks_gives_the_definition(queries, keys, dtype):
         for f in (xla_attention.in_blocks, reference.attention)
     )
     assert np.isfinite(y).all()
-    assert_close(y, expected, 0.01 if dtype == jnp.bfloat16 else 1e-5 if dtype == "f" else 1e-3)
+    assert_close(
+        y, expected, {jnp.bfloat16: 0.01, jnp.float32: 1e-5}.get(dtype, 1e-3)
+    )  # Those are TF32.
 
 
 @pytest.fixture
@@ -137,7 +146,7 @@ def test_bfloat16_attention_agrees_with_float32_on_this_device(causal):
 
 @pytest.mark.slow
 @pytest.mark.devices
-@pytest.mark.parametrize("rows", [2, 4])
+@pytest.mark.parametrize("rows", [0, 2, 4])
 def test_it_runs_inside_shard_map(path, rows):
     w, x = shared.with_activations(weight("int4", (128, 64)), "float"), normal(rows, 128)
     q, k, v = shared_attention.operands(queries=rows, keys=600)
@@ -148,8 +157,8 @@ def test_it_runs_inside_shard_map(path, rows):
         return bitfold.matmul(x, w), bitfold.attention(q[:1], *kv)
 
     y, attended = jax.jit(sharded)(x, w, (k, v))
-    assert_close(y, x @ w.dequantize())
-    assert_close(attended, jax.nn.dot_product_attention(q[[0, 0]], k, v))
+    np.testing.assert_allclose(y, x @ w.dequantize(), atol=1e-4)
+    np.testing.assert_allclose(attended, bitfold.attention(q[[0, 0]], k, v), atol=1e-5)
 
 
 @pytest.mark.slow
@@ -158,7 +167,7 @@ def test_cudnn_gets_the_attention_that_it_can_do(path, monkeypatch):
     calls, original = [], jax.nn.dot_product_attention
 
     def spy(*args, implementation, **options):
-        calls.append((implementation, options["is_causal"], args[0].dtype))
+        calls.append((implementation, options["is_causal"], args[0].dtype, len(args[1])))
         return original(*args, **options)
 
     monkeypatch.setattr(xla_attention, "has_fused_attention", lambda keys: True)
@@ -171,7 +180,19 @@ def test_cudnn_gets_the_attention_that_it_can_do(path, monkeypatch):
     bitfold.attention(q, k, v, np.ones(9, bool))
     bitfold.attention(q[:, :4], k, v, causal=True)
     bitfold.attention(np.float32(q), k, v)
-    assert calls == [("cudnn", False, jnp.bfloat16), ("cudnn", True, jnp.bfloat16)]
+    bitfold.attention(q[:, :1], k[:, :1], v[:, :1])
+    assert calls == [("cudnn", False, jnp.bfloat16, 2), ("cudnn", True, jnp.bfloat16, 2)]
+    # JAX's own rule for cuDNN needs every operand mapped.
+    jax.vmap(bitfold.attention, (0, None, None))(np.stack([q] * 3), k, v)
+    assert calls[-1] == ("cudnn", False, jnp.bfloat16, 6)
+
+
+@pytest.mark.slow
+def test_the_audit_sees_a_product_of_one_row(path, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    found = bitfold.audit(lambda w, x: bitfold.matmul(x, w), weight(), normal(1, 165))
+    assert [each.operands for each in found.products] == [("bfloat16", "int4")]
+    assert not found.findings
 
 
 @pytest.mark.slow

@@ -48,25 +48,31 @@ def matmul(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> li
         middle = len(spans) // 2
         return matmul(mode, x, sizes, spans[:middle]) + matmul(mode, x, sizes, spans[middle:])
 
-    is_exact = x.dtype != np.float32 and all(span.weight.gains is None for span in spans)
     bare = tuple(span.replace(weight=without_channel_scales(span.weight)) for span in spans)
+    is_raw = [x.dtype == np.float32 or span.weight.gains is not None for span in spans]
     if mode == "fixed":  # Such activations are small integers, and so exact.
         return _launch(mode, [_padded(x.astype(jnp.bfloat16))] * len(spans), sizes, bare)
-    if mode != "half" and not (mode == "float" and is_exact):
-        terms = [_terms(mode, x, sizes, span) for span in spans]
-        wide = tuple(span.replace(dtype=np.dtype(np.float32)) for span in bare)
-        ys = _launch(mode, terms, None if sizes is None else _TERMS * sizes.clip(0, rows), wide)
-        return [
-            y.reshape(batch, rows, _TERMS, span.count).sum(2).astype(span.dtype)
-            for y, span in zip(ys, spans, strict=True)
-        ]
-    if rows <= _MOST_RAW_ROWS:
-        is_raw = (x.dtype == np.float32 or span.weight.gains is not None for span in spans)
+    if mode != "half" and (mode != "float" or any(is_raw)):
+        return _by_terms(mode, [_terms(mode, x, sizes, span) for span in spans], sizes, bare)
+    if rows <= _MOST_RAW_ROWS:  # The matmul itself scales, rotates and rounds raw activations.
         return _launch(mode, [x if own else _padded(x) for own in is_raw], sizes, spans)
     xs = _as_half(x, sizes, spans)
     if rows > _MOST_ROWS and sizes is None and mode == "half":
         return xla_products.in_turn(mode, [own[..., : x.shape[2]] for own in xs], None, bare)
     return _launch(mode, xs, sizes, bare)
+
+
+def _by_terms(
+    mode: str, terms: Sequence[jax.Array], sizes: jax.Array | None, spans: Spans
+) -> list[jax.Array]:
+    """As `_launch` on the results of `_terms`, with each row's terms added up."""
+    batch, rows = terms[0].shape[0], terms[0].shape[1] // _TERMS
+    wide = tuple(span.replace(dtype=np.dtype(np.float32)) for span in spans)
+    ys = _launch(mode, terms, None if sizes is None else _TERMS * sizes.clip(0, rows), wide)
+    return [
+        y.reshape(batch, rows, _TERMS, span.count).sum(2).astype(span.dtype)
+        for y, span in zip(ys, spans, strict=True)
+    ]
 
 
 def _launch(

@@ -79,6 +79,16 @@ REFERENCE = Backend(
     _fastest_activations,
 )
 
+# They stand in for `REFERENCE` where `attention` finds that cuDNN can do the job.
+CUDNN, CAUSAL_CUDNN = (
+    Backend(
+        "jax",
+        {"attention": Kernel(functools.partial(xla_attention.by_cudnn, causal))},
+        _fastest_activations,
+    )
+    for causal in (False, True)
+)
+
 _CUDA = Backend(
     "cuda",
     {

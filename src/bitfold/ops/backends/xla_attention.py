@@ -1,7 +1,6 @@
 """Attention's forward pass on a GPU or TPU: by cuDNN, or in plain JAX with no copy of the keys."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from bitfold._compat.partitioning import may_split
 from bitfold._compat.runtime import has_fused_attention
-from bitfold._compat.tracers import all_varying_axes, vary_over
+from bitfold._compat.tracers import all_varying_axes, exporting, vary_over
 from bitfold.ops.backends import reference
 from bitfold.ops.backends.reference import AttentionOperands
 from bitfold.ops.backends.xla_sums import sum_in_place
@@ -28,27 +28,40 @@ class _RunningSums(NamedTuple):
     y: jax.Array  # Of that times the values.
 
 
-def attention(scale: float, operands: AttentionOperands, causal: bool | None = None) -> jax.Array:
-    """As `reference.attention`. bfloat16 keys are multiplied in bfloat16.
-
-    `causal` is given if it alone says which keys are seen, and the queries were of the keys' type.
-    """
+def attention(scale: float, operands: AttentionOperands) -> jax.Array:
+    """As `reference.attention`. Off a CPU, bfloat16 keys are multiplied in bfloat16."""
     definition = functools.partial(reference.attention, scale)
-    sizes = *operands.q.shape, operands.k.shape[1]
-    if any(jax.export.is_symbolic_dim(size) or size == 0 for size in sizes):
+    if _is_open_or_empty(operands):
         return definition(operands)
-    ways: dict[str, Callable[..., jax.Array]] = {"default": functools.partial(in_blocks, scale)}
-    if causal is not None and has_fused_attention(operands.k):
-        ways["cuda"] = functools.partial(_by_cudnn, scale, causal)
-    return lax.platform_dependent(operands, cpu=definition, **ways)
-
-
-def _by_cudnn(scale: float, causal: bool, operands: AttentionOperands) -> jax.Array:
-    q, k, v = operands[:3]
-    y = jax.nn.dot_product_attention(
-        q.astype(k.dtype), k, v, scale=scale, is_causal=causal, implementation="cudnn"
+    return lax.platform_dependent(
+        operands, cpu=definition, default=functools.partial(in_blocks, scale)
     )
-    return y.astype(jnp.float32)
+
+
+def can_use_cudnn(keys: jax.Array) -> bool:
+    return not (exporting.value or may_split()) and has_fused_attention(keys)
+
+
+def by_cudnn(causal: bool, scale: float, operands: AttentionOperands) -> jax.Array:
+    """As `attention`, if `causal` alone says which keys are seen. Queries take the keys' type."""
+
+    def fused(operands: AttentionOperands) -> jax.Array:
+        q, k, v = operands[:3]
+        y = jax.nn.dot_product_attention(
+            q.astype(k.dtype), k, v, scale=scale, is_causal=causal, implementation="cudnn"
+        )
+        return y.astype(jnp.float32)
+
+    plain = functools.partial(attention, scale)
+    # cuDNN refuses a single key, but only when it is compiled.
+    if _is_open_or_empty(operands) or operands.k.shape[1] == 1:
+        return plain(operands)
+    return lax.platform_dependent(operands, cuda=fused, default=plain)
+
+
+def _is_open_or_empty(operands: AttentionOperands) -> bool:
+    sizes = *operands.q.shape, operands.k.shape[1]
+    return any(jax.export.is_symbolic_dim(size) or size == 0 for size in sizes)
 
 
 def in_blocks(scale: float, operands: AttentionOperands) -> jax.Array:
@@ -93,20 +106,21 @@ def _add_keys(
     scale: float, operands: AttentionOperands, count: int, block: Any, state: _RunningSums
 ) -> _RunningSums:
     q, k, v, key_range, mask, key_scale, value_scale, _ = operands
-    first, key_heads = jnp.minimum(block * count, k.shape[1] - count), k.shape[2]
+    (batch, keys, key_heads, _), first = k.shape, jnp.minimum(block * count, k.shape[1] - count)
+    places = first + jnp.arange(count, dtype=jnp.int32)[None]
 
     def take(x: jax.Array, axis: int = 1) -> jax.Array:
         return lax.dynamic_slice_in_dim(x, first, count, axis)
 
     def take_vectors(x: jax.Array) -> jax.Array:
         # A gather: for a slice, XLA would transpose the whole cache before the loop.
-        rows = jnp.arange(len(x), dtype=jnp.int32)[:, None]
-        return x if count == x.shape[1] else x.at[rows, position[0, 0, 0]].get(mode="clip")
+        rows = jnp.arange(batch, dtype=jnp.int32)[:, None]
+        return x if count == keys else x.at[rows, places].get(mode="clip")
 
     def by_key(scales: jax.Array | None) -> Any:
         return 1 if scales is None else take(scales).swapaxes(1, 2)[:, :, None, None]
 
-    position = first + jnp.arange(count, dtype=jnp.int32).reshape(1, 1, 1, 1, -1)
+    position = places[None, None, None]
     start, stop = jnp.split(key_range[:, None, None], 2, axis=-1)
     # The last block may overlap the one before it.
     seen = (jnp.maximum(start, block * count) <= position) & (position < stop)

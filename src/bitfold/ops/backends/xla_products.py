@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from bitfold._compat.tracers import all_varying_axes, vary_over
 from bitfold.formats import TILE, QArray
 from bitfold.formats.arrays import Arrays
 from bitfold.formats.layout import ceil_div, split_last
@@ -24,6 +25,7 @@ from bitfold.ops.ragged import map_runs
 from bitfold.ops.spans import Span, Spans, flat_columns, in_stored_basis
 
 _SMALL_MATRIX = 2**20  # Smaller ones are unpacked together, up to so many weights.
+_CACHED_WEIGHTS = 2**22  # A CPU sums so many at a time, with a byte of scratch for each.
 _ANY_RUN = 128  # Rows in a block, if their total is left open.
 
 # Multiplies `[rows, depth]` by some tiles of a span's weight, giving `[rows, tiles * TILE]`.
@@ -70,7 +72,8 @@ def product(mode: str, sizes: jax.Array | None, x: jax.Array, span: Span) -> jax
     (entries, rows, depth), starts = x.shape, span.starts()
     one = functools.partial(_entry, _unpacked, span)
     if 0 in (rows, len(starts) if sizes is not None else entries):
-        return jnp.zeros((entries, rows, span.count), span.dtype)
+        zeros = jnp.zeros((entries, rows, span.count), span.dtype)
+        return vary_over(zeros, all_varying_axes((x, sizes, span)))
     if sizes is not None:
         # Blocks as tall as the mean run are at most twice as many as the runs.
         height = _ANY_RUN if jax.export.is_symbolic_dim(rows) else ceil_div(rows, len(sizes))
@@ -84,7 +87,7 @@ def product(mode: str, sizes: jax.Array | None, x: jax.Array, span: Span) -> jax
 
 
 def one_row_on_cpu(x: jax.Array, span: Span) -> jax.Array:
-    return _entries(_summed_by_product, in_stored_basis(x, None, span), span)
+    return multiply_rows(_summed_in_parts, in_stored_basis(x, None, span), span)
 
 
 def operand_dtype(mode: str, x: jax.Array, span: Span) -> np.dtype:
@@ -103,10 +106,12 @@ def dot(x: jax.Array, columns: jax.Array, dtype: np.dtype) -> jax.Array:
 
 def _one_row(mode: str, x: jax.Array, span: Span) -> jax.Array:
     stored = in_stored_basis(x, None, span).astype(operand_dtype(mode, x, span))
-    return _entries(_summed, stored, span)
+    return multiply_rows(_summed, stored, span)
 
 
-def _entries(multiply: _TileProduct, x: jax.Array, span: Span) -> jax.Array:
+@jax.jit(static_argnums=0)
+def multiply_rows(multiply: _TileProduct, x: jax.Array, span: Span) -> jax.Array:
+    """Multiplies each entry's one row. It has no dot, so the audit knows it by its name."""
     one, starts = functools.partial(_entry, multiply, span), span.starts()
     return one(x[0], starts[0])[None] if x.shape[0] == 1 else jax.vmap(one)(x, starts)
 
@@ -145,8 +150,17 @@ def _summed(x: jax.Array, tiles: Arrays, span: Span) -> jax.Array:
     return lax.collapse(sum_in_place(_terms(x, tiles, span), 2), 1)
 
 
-def _summed_by_product(x: jax.Array, tiles: Arrays, span: Span) -> jax.Array:
-    """On a CPU, XLA uses no vectors for a sum that has the unpacking in it."""
-    terms = _terms(x, tiles, span)
-    ones = lax.optimization_barrier(jnp.ones_like(terms[..., 0]))
-    return lax.collapse(jnp.einsum("mtk,mtkn->mtn", ones, terms), 1)
+def _summed_in_parts(x: jax.Array, tiles: Arrays, span: Span) -> jax.Array:
+    count = len(tiles["codes"])
+    size = ceil_div(count, ceil_div(count * TILE * x.shape[1], _CACHED_WEIGHTS))
+
+    def part(first: jax.Array) -> jax.Array:
+        own = jax.tree.map(lambda each: lax.dynamic_slice_in_dim(each, first, size), tiles)
+        terms = _terms(x, own, span)
+        # By a product: on a CPU, XLA uses no vectors for a sum that has the unpacking in it.
+        ones = lax.optimization_barrier(jnp.ones_like(terms[..., 0]))
+        return jnp.einsum("mtk,mtkn->mtn", ones, terms)
+
+    ys = lax.map(part, np.arange(0, count, size, dtype=np.int32))
+    last = ys[-1][:, -count % size :]  # It was moved back to overlap the one before.
+    return lax.collapse(jnp.concatenate([lax.collapse(ys[:-1].swapaxes(0, 1), 1, 3), last], 1), 1)
