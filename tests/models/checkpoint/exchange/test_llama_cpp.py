@@ -169,18 +169,18 @@ def test_llama_cpp_runs_a_mix_of_every_type(family, tmp_path):
     assert np.std(theirs - ours) < 0.2 * np.std(lm(ids[None])[0] - ours)
 
 
-def assert_same_perplexity(path, lm, tolerance):
+def assert_same_perplexity(path, lm, tolerance, chunks=8):
     from pydoc_data.topics import topics  # English prose that every Python has.
 
-    text = " ".join(" ".join(topics[topic] for topic in sorted(topics)).split())[:30000]
+    text = " ".join(" ".join(topics[topic] for topic in sorted(topics)).split())[: 3750 * chunks]
     peer = open_in_llama_cpp(path, 512)
     ids = peer.tokenize(text.encode(), add_bos=False)
     assert ids == lm.tokenizer.encode(text, special=False)
     losses = []
-    for chunk in np.reshape(ids[: 8 * 512], (8, 512)):
+    for chunk in np.reshape(ids[: chunks * 512], (chunks, 512)):
         logits = peer_logits(peer, chunk)[256:-1]
         losses.append(np.logaddexp.reduce(logits, axis=-1) - logits[np.arange(255), chunk[257:]])
-    ours = models.evaluate(lm, text, chunks=8).perplexity
+    ours = models.evaluate(lm, text, chunks=chunks).perplexity
     assert np.exp(np.mean(losses)) == pytest.approx(ours, rel=tolerance)
 
 
@@ -188,7 +188,8 @@ def assert_same_perplexity(path, lm, tolerance):
 def test_llama_cpp_finds_our_perplexity(name, format, tmp_path):
     lm = models.quantize(name, format) if format else models.load(name)
     models.export_gguf(tmp_path / "m.gguf", lm)
-    assert_same_perplexity(tmp_path / "m.gguf", lm, 0.005)
+    # Each side rounds activations its own way, which on 16 chunks parts them by 0.16% or so.
+    assert_same_perplexity(tmp_path / "m.gguf", lm, 0.005, chunks=16)
 
 
 def load_from_llama_quantize(name, kind, path):
