@@ -292,7 +292,7 @@ def test_gemma_is_quantized_scored_and_tuned_like_any_family(tmp_path):
     assert models.evaluate(original, ids[0], context=64).perplexity == pytest.approx(expected, 1e-3)
     with pytest.warns(UserWarning, match="gemma3_text layers cannot be refitted"):
         models.tune(plain, original, text=text, steps=1)
-    with pytest.raises(ValueError, match="gemma3_text model has no GGUF export"):
+    with pytest.raises(ValueError, match="GGUF with its query_pre_attn_scalar"):
         models.export_gguf(tmp_path / "m.gguf", plain)
 
 
