@@ -81,8 +81,7 @@ def multiply(
         return (weights, PartitionSpec(*rows, depth), runs, [each] * len(spans)), results
 
     def join(weights: Sequence[QArray], firsts: Sequence[jax.Array]) -> Spans:
-        parts = zip(weights, firsts, counts, wholes, dtypes, strict=True)
-        return tuple(Span(*fields, dtype=dtype) for *fields, dtype in parts)
+        return tuple(map(Span, weights, firsts, counts, wholes, itertools.repeat(None), dtypes))
 
     def on_one(weights: Any, x: jax.Array, sizes: jax.Array | None, firsts: Any) -> list[jax.Array]:
         return kernel(mode, x, sizes, join(weights, firsts))

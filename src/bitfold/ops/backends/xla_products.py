@@ -143,7 +143,7 @@ def _terms(x: jax.Array, tiles: Arrays, span: Span) -> jax.Array:
     """Returns `[rows, tiles, depth / 4, TILE]`: the sums for the four codes that share a word."""
     x = split_last(x.astype(jnp.float32), 4)[:, None, :, None]
     decode = functools.partial(decode_tiles, tiles, span.weight.format, span.weight.depth)
-    return sum(x[..., byte] * decode(byte)[None] for byte in range(4))
+    return functools.reduce(jnp.add, (x[..., byte] * decode(byte)[None] for byte in range(4)))
 
 
 def _summed(x: jax.Array, tiles: Arrays, span: Span) -> jax.Array:
