@@ -20,6 +20,12 @@ from .. import test_matmul as shared
 from ..test_matmul import assert_close, normal, weight
 
 
+@pytest.fixture(autouse=True)
+def exact_references():
+    with jax.default_matmul_precision("highest"):  # A GPU's default is TF32.
+        yield
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
