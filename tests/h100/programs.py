@@ -61,12 +61,12 @@ class Compiled:
         return max((n for each in writers for own, n in each.arrays if own == kind), default=0)
 
     def products(self, least=0):
-        """The operands' types, in the products that have an operand of at least this size."""
+        """The operands' types, in the products whose operands both have at least this size."""
         types = set()
         for each in self.instructions.values():
             if each.opcode == "dot" or "__cublas" in each.attributes:
                 operands = [self.instructions[name].arrays[0] for name in each.operands[:2]]
-                if max(size for _, size in operands) >= least:
+                if min(size for _, size in operands) >= least:
                     types |= {kind for kind, _ in operands}
         return types
 

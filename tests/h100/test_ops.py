@@ -52,7 +52,7 @@ def test_more_rows_meet_one_copy_in_their_own_type(plain, compiled, rows):
 )
 def test_the_format_and_the_activations_decide_the_type(plain, compiled, format, dtype, product):
     program = compiled(matmul, array(16, DEPTH, dtype=dtype), packed(format, DEPTH, COLUMNS))
-    assert program.products(SIZE) == {product}
+    assert program.products(least=16 * DEPTH) == {product}
 
 
 def test_a_loop_over_layers_and_siblings_unpacks_one_matrix_at_a_time(plain, compiled):
