@@ -124,9 +124,13 @@ def _differentiable(
 def _without_kernels(x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
     """A CPU's quickest way to multiply float activations."""
     many = functools.partial(_by_lookups, np.dtype(np.float32), sizes)
-    if sizes is not None or may_split():
-        return [many(x, span) for span in spans]
-    return [xla_products.by_rows(xla_products.one_row_on_cpu, many, x, span) for span in spans]
+
+    def multiply(span: Span) -> jax.Array:
+        if sizes is None and not may_split() and xla_products.sums_quickly_on_cpu(span):
+            return xla_products.by_rows(xla_products.one_row_on_cpu, many, x, span)
+        return many(x, span)
+
+    return list(map(multiply, spans))
 
 
 def _with_fixed_step(

@@ -16,6 +16,7 @@ from bitfold._compat.tracers import all_varying_axes, vary_over
 from bitfold.formats import TILE, QArray
 from bitfold.formats.arrays import Arrays
 from bitfold.formats.layout import ceil_div, split_last
+from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.qarray import arrays_of, narrow
 from bitfold.formats.tiles import decode_tiles
 from bitfold.ops.activations import half_dtype
@@ -84,6 +85,12 @@ def product(mode: str, sizes: jax.Array | None, x: jax.Array, span: Span) -> jax
     at_once = max(span.weight.pitch * depth, _SMALL_MATRIX) // max(1, span.count * depth)
     batch = None if jax.export.is_symbolic_dim(entries) or at_once < 2 else at_once
     return lax.map(lambda each: one(*each), (x, starts), batch_size=batch)
+
+
+def sums_quickly_on_cpu(span: Span) -> bool:
+    """Whether each level comes from one word. XLA uses no vectors to join several."""
+    level_set = LEVEL_SETS[span.weight.format.grid]
+    return level_set.bits in (2, 4, 8) and not level_set.is_trellis
 
 
 def one_row_on_cpu(x: jax.Array, span: Span) -> jax.Array:
