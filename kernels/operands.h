@@ -96,8 +96,6 @@ inline Weight ReadWeight(Operands& operands, ffi::Span<const int32_t> formats,
   }
   const bool is_trellis = w.level_type == Levels::kTrellis;
   w.odd_levels = w.bits < 4 ? 8 : w.bits == 4 ? 16 : 32;
-  for (int i = 0; is_trellis && i < 2 * w.odd_levels; ++i)
-    w.trellis_levels[i % 2 * w.odd_levels + i / 2] = int(table[i]);
   const bool has_table = w.level_type == Levels::kTable, is_nvfp4 = w.scale_type == Scales::kE4M3;
   w.half_groups = group == kBlock / 2, w.float_zeros = format[2] == 2;
   const bool codes_fit = w.level_type == Levels::kIntegers ? 2 <= w.bits && w.bits <= 8
@@ -110,6 +108,10 @@ inline Weight ReadWeight(Operands& operands, ffi::Span<const int32_t> formats,
               uint32_t(format[3]) <= int(Levels::kTrellis) &&
               uint32_t(format[4]) <= int(Scales::kE4M3),
           "a weight's format is not valid");
+  for (int i = 0; is_trellis && i < 2 << w.bits; ++i) {
+    const int half = 1 << (w.bits - 1), is_odd = i % 2, rest = is_odd ? half - 1 - i / 4 : i / 4;
+    w.trellis_levels[is_odd * w.odd_levels + i / 2 % 2 * half + rest] = int(table[i]);
+  }
   w.group_blocks = (group + kBlock - 1) / kBlock;
   w.groups = (depth + group - 1) / group;
 

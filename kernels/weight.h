@@ -36,7 +36,8 @@ struct Weight {
   int8_t level_bytes[16];  // ...and round(level / unit).
   bool narrow_table;       // Those all fit in kNarrowTableBits.
   float unit;
-  // Those at even places, and from `odd_levels` on those at odd ones.
+  // A trellis's levels, by the code whose path bit is XORed with that of two columns earlier. Those
+  // that follow a set path bit start at `odd_levels`.
   int8_t trellis_levels[kMaxLevels];
   int odd_levels;
 };

@@ -93,8 +93,9 @@ void RoundRing(const TrellisRounding& job, const NearestLevels& nearest, int64_t
     const uint32_t path = Viterbi(errors, unpadded), twice = path << kTile | path;
     for (int i = 0; i < kTile; ++i) {
       const int before_that = twice >> (kTile + i - 2) & 1, previous = twice >> (kTile + i - 1) & 1;
-      const int subset = previous + 2 * ((path >> i & 1) ^ before_that);
-      job.codes[at + i] = i < unpadded ? (entries[i]->indices[subset] >> 1) ^ before_that : 0;
+      const int bit = path >> i & 1, subset = previous + 2 * (bit ^ before_that);
+      const int half = job.level_count / 4, rest = entries[i]->indices[subset] / 4;
+      job.codes[at + i] = i < unpadded ? bit * half + (rest ^ previous * (half - 1)) : 0;
       job.errors[at + i] = job.weights[at + i] - entries[i]->levels[subset] * job.scales[at + i];
     }
   }

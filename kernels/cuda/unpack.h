@@ -121,18 +121,22 @@ BITFOLD_DEVICE void UnpackIntegers(const Weight& w, const uint8_t* slot, const u
   }
 }
 
-// Turns a trellis's codes into the places of their levels. See bitfold/formats/trellis.py.
+// Turns a trellis's codes into entries of the table that `LevelAt` fills. See
+// bitfold/formats/trellis.py.
 BITFOLD_DEVICE void FollowTrellis(const uint8_t* slot, int lane, int bits, Quads& quads) {
   Quads earlier = {};  // The four columns before the lane's own, around their tile.
   const int neighbour = (lane & 16) | ((lane - 4) & 15);
-  bits & 4 ? AddPlane<4>(slot, neighbour, 0, earlier) : AddPlane<2>(slot, neighbour, 0, earlier);
+  if (bits == 2) AddPlane<2>(slot, neighbour, 0, earlier);
+  if (bits == 4) AddPlane<4>(slot, neighbour, 0, earlier);
+  if (bits & 1) AddPlane<1>(slot, neighbour, bits - 1, earlier);
+  const uint32_t path_bits = 0x01010101 << (bits - 1);
   BITFOLD_UNROLL
   for (int half = 0; half < 2; ++half) {
-    uint32_t before_that = earlier[half][2] & 0x01010101, previous = earlier[half][3] & 0x01010101;
+    uint32_t before_that = earlier[half][2] & path_bits, previous = earlier[half][3] & path_bits;
     BITFOLD_UNROLL
     for (uint32_t& codes : quads[half]) {
-      const uint32_t own = codes & 0x01010101;
-      codes = 2 * (codes ^ before_that) + previous;
+      const uint32_t own = codes & path_bits;
+      codes = 2 * (codes ^ before_that) + (previous >> (bits - 1));
       before_that = previous, previous = own;
     }
   }

@@ -29,8 +29,10 @@ def levels_by_the_manual(codes, bits):
     decoded = np.empty(codes.shape)
     for t in range(columns := codes.shape[-2]):
         earlier = [t // 16 * 16 + (t - back) % 16 for back in (1, 2)]
-        a, b = (codes[..., each, :] & 1 if each < columns else 0 for each in earlier)
-        decoded[..., t, :] = levels[2 * (codes[..., t, :] ^ b) + a]
+        a, b = (codes[..., each, :] >> (bits - 1) if each < columns else 0 for each in earlier)
+        p, r = divmod(codes[..., t, :], 2 ** (bits - 1))
+        place = 4 * r + 2 * (p ^ a ^ b)
+        decoded[..., t, :] = np.where(a, levels[::-1][place], levels[place])
     return decoded
 
 

@@ -12,6 +12,13 @@ BITFOLD_INLINE const RoundedBlock* RoundedRow(const Product& p, int64_t row) {
   return static_cast<const RoundedBlock*>(p.x) + row * p.weight->blocks;
 }
 
+// The order in which to take `kQuads` quads. In a whole block, those that share a word come
+// together, so that its register is soon free.
+template <int kQuads>
+constexpr int QuadAt(int step) {
+  return kQuads == 8 ? (step & 1) << 2 | (step & 2) | step >> 2 : step;
+}
+
 // Adds to `sums` the products of quads [first, first + kQuads) of one block.
 template <int kQuads, typename P, int kRows, typename Sum>
 BITFOLD_INLINE void AddQuads(const P& panel, const RoundedBlock* x, int64_t stride, int first,
@@ -22,13 +29,14 @@ BITFOLD_INLINE void AddQuads(const P& panel, const RoundedBlock* x, int64_t stri
     OperandOf<P::kDotBits> codes[kAtOnce][kVectors];
     BITFOLD_UNROLL
     for (int i = 0; i < kAtOnce * kVectors; ++i) {
-      codes[i / kVectors][i % kVectors] = panel.Operand(i % kVectors, first + step + i / kVectors);
+      const int q = i / kVectors, v = i % kVectors;
+      codes[q][v] = panel.Operand(v, first + QuadAt<kQuads>(step + q));
     }
     BITFOLD_UNROLL
     for (int i = 0; i < kRows * kAtOnce * kVectors; ++i) {
       const int r = i / kVectors / kAtOnce, q = i / kVectors % kAtOnce, v = i % kVectors;
-      const int quad = first + step + q;
-      sums[r][v].Add(codes[q][v], Splat(Load<int32_t>(x[r * stride].codes + 4 * quad)), quad);
+      const int8_t* quad = x[r * stride].codes + 4 * (first + QuadAt<kQuads>(step + q));
+      sums[r][v].Add(codes[q][v], Splat(Load<int32_t>(quad)), first + step + q);
     }
   }
 }

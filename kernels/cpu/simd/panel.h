@@ -182,7 +182,7 @@ struct FurtherOn {
             by_group(w.zeros, kZeros ? 1 + w.float_zeros : 0)};
   }
   BITFOLD_INLINE void Step() {
-    codes.template Step<kBlockBytes, kIntoL1>(), scales.template Step<kCacheLine, kIntoL1>();
+    codes.template StepExactly<kBlockBytes, kIntoL1>(), scales.template Step<kCacheLine, kIntoL1>();
     if constexpr (kZeros) zeros.template Step<kCacheLine, kIntoL1>();
   }
 };

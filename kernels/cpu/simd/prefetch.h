@@ -26,6 +26,13 @@ class Prefetcher {
     at_ += step_;
   }
 
+  // Fetches the next bytes, which must number exactly `kBytes`.
+  template <int kBytes, int kInto>
+  BITFOLD_INLINE void StepExactly() {
+    step_ = kBytes;
+    Step<kBytes, kInto>();
+  }
+
   // Fetches the next bytes, however many.
   BITFOLD_INLINE void Step() {
     int64_t i = 0;

@@ -45,29 +45,34 @@ class TrellisDecoder {
 
   // Returns a quad's levels, made unsigned, for the vector of columns at `block`.
   BITFOLD_INLINE U32 Quad(const uint32_t* block, bool starts_tile, int quad) const {
-    constexpr int kWidth = kBits < 4 ? 2 : 4;  // Of the plane that has the lowest bits.
-    const uint32_t* lowest = block + quad % kWidth * kTile;
-    const U32 previous = LoadEarlier<1>(lowest, starts_tile, LaneIndices{});
-    const U32 before_that = LoadEarlier<2>(lowest, starts_tile, LaneIndices{});
-    U32 nibbles = Load<U32>(lowest) ^ (before_that & (kWidth == 2 ? 0x55555555 : 0x11111111));
-    const auto top = [=] { return Load<U32>(block + kWidth * kTile); };  // An odd width's last bit.
-    if constexpr (kBits < 4) {  // A nibble has room for all of the index. Two quads share this.
-      const int shift = quad % 4 / 2 * 2;
-      nibbles = (nibbles >> shift & 0x33333333) | (previous << (3 - shift) & 0x88888888);
-      if (kBits == 3) nibbles |= (quad % 4 < 3 ? top() << (2 - quad % 4) : top() >> 1) & 0x44444444;
-    }
-    const U32 index = nibbles >> quad / 4 * 4 & 0x0f0f0f0f;
-    if constexpr (kBits < 4) return LookUpBytes(tables_[0], index);
-    const auto by_parity = [&](int table) {
-      return SelectBytes(previous, quad / 4 * 4, LookUpBytes(tables_[kTables / 2 + table], index),
-                         LookUpBytes(tables_[table], index));
+    constexpr int kWidth = kBits % 2 ? 1 : kBits;  // Of the plane that has the path's bits.
+    constexpr uint32_t kPathBits = kWidth == 1 ? ~0u : kWidth == 2 ? 0xaaaaaaaa : 0x88888888;
+    const int bit = quad | (kWidth - 1);  // This quad's, in each byte of that plane.
+    const uint32_t* path = block + (kBits - kWidth + quad % kWidth) * kTile;
+    const U32 previous = LoadEarlier<1>(path, starts_tile, LaneIndices{});
+    const U32 before_that = LoadEarlier<2>(path, starts_tile, LaneIndices{});
+    const U32 own = Load<U32>(path) ^ (before_that & kPathBits);
+    const auto plain = [=] { return Load<U32>(block + quad % (kBits - 1) * kTile); };
+    const auto look_up = [=](int table, U32 nibbles) {
+      return LookUpBytes(tables_[table], nibbles >> quad / 4 * 4 & 0x0f0f0f0f);
     };
-    if constexpr (kBits == 5) return SelectBytes(top(), quad, by_parity(1), by_parity(0));
-    return by_parity(0);
+    // Below 4 bits, a nibble has room for all of the index. Two quads share these.
+    const int field = quad % 4 / 2 * 2;
+    if constexpr (kBits == 2) {
+      return look_up(0, (own >> field & 0x33333333) | (previous << (2 - field) & 0x88888888));
+    } else if constexpr (kBits == 3) {
+      const U32 high = (own >> quad % 2 & 0x55555555) | (previous << (1 - quad % 2) & 0xaaaaaaaa);
+      return look_up(0, (plain() >> field & 0x33333333) | (high << (2 - field) & 0xcccccccc));
+    } else if constexpr (kBits == 4) {
+      return SelectBytes(previous, bit, look_up(1, own), look_up(0, own));
+    } else {  // The levels at odd places mirror those at even ones.
+      const U32 even = SelectBytes(own ^ previous, bit, look_up(1, plain()), look_up(0, plain()));
+      return SelectBytes(previous, bit, U32(127 - U8(even)), even);
+    }
   }
 
  private:
-  static constexpr int kTables = kBits == 5 ? 4 : kBits == 4 ? 2 : 1;  // Of 16 levels each.
+  static constexpr int kTables = kBits < 4 ? 1 : 2;  // Of 16 levels each.
   U32 tables_[kTables] = {};
 };
 

@@ -97,8 +97,9 @@ inline void UnpackColumn(const Weight& w, int64_t column, int64_t depth, float* 
         uint8_t previous[kBlock], before_that[kBlock];
         unpack(lane + kTile - 1, previous), unpack(lane + kTile - 2, before_that);
         for (int i = 0; i < kBlock; ++i) {
-          const int index = (previous[i] & 1) * w.odd_levels + (codes[i] ^ (before_that[i] & 1));
-          codes[i] = w.trellis_levels[index] + 128;
+          constexpr int kPathBit = 1 << (kBits - 1);
+          const int start = (previous[i] >> (kBits - 1)) * w.odd_levels;
+          codes[i] = w.trellis_levels[start + (codes[i] ^ (before_that[i] & kPathBit))] + 128;
         }
       }
       float values[kBlock];

@@ -207,7 +207,8 @@ def levels_and_scales(
         scales *= matrix_scale
     codes = arrays["codes"]
     if level_set.is_trellis:
-        codes = trellis.level_indices(codes, *(earlier or trellis.earlier_codes(codes)))
+        earlier = earlier or trellis.earlier_codes(codes)
+        codes = trellis.level_indices(codes, *earlier, bits=format.bits)
     return level_set.decode(codes, zeros), scales
 
 

@@ -28,8 +28,8 @@ def decode_tiles(tiles: Arrays, format: Format, depth: int, byte: int | None = N
 
     codes = _codes(words, format.bits, byte)
     if level_set.is_trellis:
-        earlier = (_codes(_rolled(words, steps), format.bits, byte, 1) for steps in (1, 2))
-        codes = trellis.level_indices(codes, *earlier)
+        earlier = (_codes(_rolled(words, steps), format.bits, byte, -1) for steps in (1, 2))
+        codes = trellis.level_indices(codes, *earlier, bits=format.bits)
     scales = level_set.decode_scales(tiles["scales"])
     if (matrix_scale := tiles.get("matrix_scale")) is not None:
         scales *= matrix_scale
@@ -37,11 +37,11 @@ def decode_tiles(tiles: Arrays, format: Format, depth: int, byte: int | None = N
     return level_set.decode(codes[:, : len(channels)], zeros) * by_channel(scales)
 
 
-def _codes(words: jax.Array, bits: int, byte: int | None, most_planes: int = 3) -> jax.Array:
+def _codes(words: jax.Array, bits: int, byte: int | None, first_plane: int = 0) -> jax.Array:
     """Turns `[tiles, blocks * bits, TILE]` into a uint32 for each code, in their order."""
     count, blocks = len(words), words.shape[1] // bits
     words, codes = words.reshape(count, blocks, 1, bits, 1, TILE), jnp.zeros((), jnp.uint32)
-    for low, width in list(planes(bits))[:most_planes]:
+    for low, width in list(planes(bits))[first_plane:]:
         # After the block come a code's field in its byte, its word, and its byte in the word.
         shape = (count, blocks, 8 // width, width, 4 if byte is None else 1, TILE)
         field, place = (lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in (2, 4))

@@ -1,12 +1,14 @@
 """Trellis-coded quantization (Marcellin and Fischer, 1990), in rings across a tile's columns.
 
 A code of `k` bits chooses among `2**(k + 1)` sorted levels, with the help of its neighbours. Let
-`p[t]` be the lowest bit of the code of column `t`, at the same input channel, with `t` counted
-around the tile. Then that column has the level `2 * (code ^ p[t - 2]) + p[t - 1]`. Columns that
-only pad a tile have the code 0.
+`p[t]` be the highest bit of the code of column `t`, at the same input channel, with `t` counted
+around the tile, and let `r` be its other bits. Then that column has the level at the place
+`4 * r + 2 * (p[t] ^ p[t - 1] ^ p[t - 2])`, counted from the top if `p[t - 1]` is set, and else from
+the bottom. Columns that only pad a tile have the code 0.
 
 So the bits `p` choose one of four interleaved subsets of the levels, and Viterbi's algorithm finds
-the best path of them around the ring. Its state is the last two.
+the best path of them around the ring. Its state is the last two. An odd width keeps them in a plane
+of their own, and counting from either end lets a kernel look up half of the levels and mirror them.
 """
 
 import jax
@@ -26,13 +28,17 @@ _REACHES = np.geomspace(1.8, 0.35, 28, dtype=np.float32)
 _Survivors = list[tuple[jax.Array, jax.Array]]  # For each state: its cost and path, by the start.
 
 
-def level_indices(codes: jax.Array, previous: jax.Array, before_that: jax.Array) -> jax.Array:
+def level_indices(
+    codes: jax.Array, previous: jax.Array, before_that: jax.Array, *, bits: int
+) -> jax.Array:
     """Returns the place of each code's level, given the codes of the two columns before its own."""
-    return 2 * (codes ^ before_that & 1) + (previous & 1)
+    top = bits - 1
+    place = 4 * (codes & (2**top - 1)) + 2 * ((codes ^ previous ^ before_that) >> top)
+    return place ^ (previous >> top) * (2 ** (bits + 1) - 1)
 
 
 def earlier_codes(codes: jax.Array) -> list[jax.Array]:
-    """Returns the last two arguments of `level_indices`, for matrices `[..., columns, depth]`."""
+    """Returns `level_indices`' earlier codes, for matrices `[..., columns, depth]`."""
     rings = _as_rings(codes)
     return [_as_columns(jnp.roll(rings, steps, axis=-2), codes.shape[-2]) for steps in (1, 2)]
 
@@ -74,7 +80,8 @@ def best_path(x: jax.Array, costs: jax.Array, level_set: LevelSet) -> tuple[jax.
     places = np.arange(TILE, dtype=np.int32).reshape(-1, *[1] * paths.ndim)
     bit, previous, before_that = (paths[None] >> (places - back) % TILE & 1 for back in range(3))
     indices, levels = _nearest_in_subset(x, previous + 2 * (bit ^ before_that), level_set)
-    codes = jnp.where(is_padding, 0, indices >> 1 ^ before_that)
+    half = 2 ** (level_set.bits - 1)
+    codes = jnp.where(is_padding, 0, bit * half + ((indices >> 2) ^ previous * (half - 1)))
     return jax.tree.map(lambda y: _as_columns(jnp.moveaxis(y, 0, -2), columns), (codes, levels))
 
 
