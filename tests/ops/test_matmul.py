@@ -51,6 +51,7 @@ def test_kernels_compute_the_definition(against_definition, format, mode):
         "int5/g64",
         "int6/g128",
         "int7/g96",
+        "int8/row",
         "nl4/g128",
         "bell4/g128",
         "int4/asym",
@@ -63,6 +64,14 @@ def test_kernels_compute_the_definition(against_definition, format, mode):
 def test_kernels_sum_whole_groups_under_one_scale_for_the_row(against_definition, format):
     # Deep enough to be unpacked in several parts, the last of them ending inside a group.
     w, x = with_activations(weight(format, (805, 37)), "int8/row"), normal(23, 805)
+    assert_close(*against_definition(lambda: matmul(x, w)))
+
+
+@pytest.mark.parametrize("bits", range(2, 6))
+def test_kernels_know_the_rarest_levels_of_a_trellis(against_definition, bits):
+    w = weight(f"trellis{bits}/row", (96, 32))
+    codes = np.random.default_rng(0).integers(2**32, size=w.codes.shape, dtype=np.uint32)
+    w, x = dataclasses.replace(w, codes=jnp.asarray(codes)), normal(7, 96)
     assert_close(*against_definition(lambda: matmul(x, w)))
 
 

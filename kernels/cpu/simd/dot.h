@@ -17,7 +17,7 @@ constexpr bool kUnpackingPays = false;
 constexpr int kLongestStretch = 4096;  // See RoundedBlock.
 #elif defined(__AVX2__)
 constexpr bool kUnpackingPays = true;
-constexpr int kLongestStretch = 128;
+constexpr int kLongestStretch = kUnpackedStretch;
 #else  // The last resort is kept small.
 constexpr bool kUnpackingPays = false;
 constexpr int kLongestStretch = kBlock;

@@ -130,8 +130,8 @@ template <typename C, bool kLong, int kVectors>
 int64_t MultiplyManyRows(const Product& p, int64_t column, NextPanel& next) {
   using Unpacked = UnpackedPanel<C::kDotBits, kVectors>;
   constexpr int kRows = DotSum<C::kDotBits>::kMaxRows, kMaxPasses = 192 / kRows;
-  constexpr int kMaxBlocks = 24 / OperandOf<C::kDotBits>::kParts;
-  static_assert(kMaxBlocks * kBlock % (kUnpackingPays ? kLongestStretch : kUnpackedStretch) == 0);
+  constexpr int kWhole = kLong ? kUnpackedStretch / kBlock : 1;  // No stretch may be cut.
+  constexpr int kMaxBlocks = 24 / OperandOf<C::kDotBits>::kParts / kWhole * kWhole;
   typename Unpacked::Block blocks[kMaxBlocks];
   F32 partial[kMaxPasses][kRows][kVectors];
   const Weight& w = *p.weight;
