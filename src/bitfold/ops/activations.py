@@ -41,7 +41,7 @@ def round_activations(
 def as_half(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
     """As `in_stored_basis`, and rounded to bfloat16 unless it is still in half precision."""
     stored = in_stored_basis(x, sizes, span)
-    if half_dtype(x, span) == jnp.float16:
+    if span.weight.gains is None and x.dtype == half_dtype(x, span):
         return stored
     return jax.lax.reduce_precision(stored, exponent_bits=8, mantissa_bits=7)
 

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold import ops
-from bitfold._compat.tracers import exporting, replaying
+from bitfold._compat.tracers import replaying
 from bitfold.models.families.building_blocks import DRAFT_STEP
+from bitfold.ops.backends.table import is_for_accelerator
 
 
 class CachedVectors(NamedTuple):
@@ -73,7 +74,7 @@ def remember(
 ) -> tuple[History, KvCache | None]:
     """The first half of `attend`. Later layers with the same window may share its history."""
     if cache is None:
-        if replaying.value and jax.default_backend() != "cpu" and not exporting.value:
+        if replaying.value and is_for_accelerator():
             k, v = k.astype(jnp.bfloat16), v.astype(jnp.bfloat16)  # As a packed model's cache is.
         return History(CachedVectors(k), CachedVectors(v)), None
     size = cache[0].data.shape[1]

@@ -30,7 +30,7 @@ from bitfold.ops.spans import (
 from bitfold.ops.windows import Windows, padded, patch_rows
 
 _LONG, _BLOCK = 512, 128  # Past `_LONG` queries, attention takes `_BLOCK` of them at a time.
-_LOWEST = np.finfo(np.float32).min
+LOWEST_SCORE = np.finfo(np.float32).min
 _TERMS_AT_ONCE = 2**21  # In the search for nearest codes.
 
 Matches = tuple[jax.Array, jax.Array]  # The ids of the nearest codes, and their costs.
@@ -136,10 +136,8 @@ def attention(
         k, v = k * key_scale[..., None], v * value_scale[..., None]
     k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
 
-    def by_key_head(x: jax.Array) -> jax.Array:
-        """Turns `[T, B, N, n]` into `[B, K, N / K, T, n]`, keeping axes of size 1."""
-        split = (key_heads, heads // key_heads) if x.shape[2] > 1 else (1, 1)
-        return jnp.moveaxis(x.reshape(*x.shape[:2], *split, x.shape[3]), 0, 3)
+    def from_rows(x: jax.Array) -> jax.Array:
+        return by_key_head(jnp.moveaxis(x, 0, 2), key_heads)
 
     masks = {
         n: jnp.moveaxis(m, 2, 0) for n, m in dict(mask=mask, keep=keep).items() if m is not None
@@ -150,16 +148,16 @@ def attention(
         if "keys" in rows:
             draw = functools.partial(bernoulli, p=1 - rate, shape=(batch, heads, length))
             rows = {"keep": jax.vmap(draw)(rows.pop("keys")), **rows}
-        own = jax.tree.map(by_key_head, shared | rows)
+        own = jax.tree.map(from_rows, shared | rows)
         position = jnp.arange(length, dtype=jnp.int32).reshape(1, 1, 1, 1, -1)
         seen = (own["range"][..., :1] <= position) & (position < own["range"][..., 1:])
         seen &= own.get("mask", True)
         used = seen.any((2, 3))[..., None]  # A weight of 0 would not cancel a NaN.
         scores = dot("bkgth,bksh->bkgts", own["q"], jnp.where(used, k, 0))
         scores = jnp.where(seen, scores, -jnp.inf)
-        best = jax.lax.stop_gradient(scores).max(-1, keepdims=True, initial=_LOWEST)
+        best = jax.lax.stop_gradient(scores).max(-1, keepdims=True, initial=LOWEST_SCORE)
         if sinks is not None:
-            sink = by_key_head(sinks[None, ..., None])
+            sink = by_key_head(sinks[..., None, None], key_heads)
             best = jnp.maximum(best, jax.lax.stop_gradient(sink))
         weights = jnp.exp(scores - best)
         kept = jnp.where(own["keep"], weights, 0) if "keep" in own else weights
@@ -174,6 +172,12 @@ def attention(
     rows |= {} if keys is None else {"keys": keys}
     is_long = not jax.export.is_symbolic_dim(queries) and queries > _LONG
     return map_rows(attend, rows, _BLOCK if is_long else _LONG).swapaxes(0, 1)
+
+
+def by_key_head(x: jax.Array, key_heads: int) -> jax.Array:
+    """Turns `[B, N, T, n]` into `[B, K, N / K, T, n]`, keeping an axis of size 1."""
+    split = (key_heads, x.shape[1] // key_heads) if x.shape[1] > 1 else (1, 1)
+    return x.reshape(x.shape[0], *split, *x.shape[2:])
 
 
 def edited_attention(

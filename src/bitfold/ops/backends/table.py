@@ -51,7 +51,7 @@ class Backend:
 
 
 def _fastest_activations(format: Format) -> str:
-    if jax.default_backend() != "cpu" and not exporting.value:
+    if is_for_accelerator():
         return "half"
     if lacks_kernels():
         return "float"
@@ -156,6 +156,11 @@ def choose(op: str, subject: Any, warn_as: object = None) -> Backend:
     if (obstacle := backend.kernels[op].obstacle(subject)) and warn_as:
         warn(f"{warn_as} runs slowly, in plain JAX: {obstacle}.")
     return REFERENCE if obstacle else backend
+
+
+def is_for_accelerator() -> bool:
+    """Whether what is being traced will run on a GPU or TPU. An export may run anywhere."""
+    return jax.default_backend() != "cpu" and not exporting.value
 
 
 def lacks_kernels() -> bool:

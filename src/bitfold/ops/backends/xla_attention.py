@@ -5,19 +5,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from bitfold._compat.partitioning import may_split
 from bitfold._compat.runtime import has_fused_attention
 from bitfold._compat.tracers import all_varying_axes, exporting, vary_over
 from bitfold.ops.backends import reference
-from bitfold.ops.backends.reference import AttentionOperands
+from bitfold.ops.backends.reference import LOWEST_SCORE, AttentionOperands, by_key_head
 from bitfold.ops.backends.xla_sums import sum_in_place
 from bitfold.ops.chunking import map_rows
 
 _BLOCK = 512  # Queries, and keys, whose scores are held at once.
-_LOWEST = np.finfo(np.float32).min
 
 
 class _RunningSums(NamedTuple):
@@ -80,10 +78,10 @@ def in_blocks(scale: float, operands: AttentionOperands) -> jax.Array:
 
 def _attend(scale: float, operands: AttentionOperands) -> jax.Array:
     q, keys, key_heads = operands.q, *operands.k.shape[1:3]
-    y = jnp.zeros_like(_by_key_head(q.swapaxes(1, 2), key_heads))
-    state = _RunningSums(jnp.full_like(y[..., :1], _LOWEST), y[..., :1], y)
+    y = jnp.zeros_like(by_key_head(q.swapaxes(1, 2), key_heads))
+    state = _RunningSums(jnp.full_like(y[..., :1], LOWEST_SCORE), y[..., :1], y)
     if operands.sinks is not None:
-        sinks = _by_key_head(operands.sinks[..., None, None], key_heads)
+        sinks = by_key_head(operands.sinks[..., None, None], key_heads)
         best = jnp.maximum(state.best, sinks)
         state = _RunningSums(best, jnp.exp(sinks - best), y)
 
@@ -125,8 +123,8 @@ def _add_keys(
     # The last block may overlap the one before it.
     seen = (jnp.maximum(start, block * count) <= position) & (position < stop)
     if mask is not None:
-        seen &= _by_key_head(take(mask, 3), key_heads)
-    scores = _scores(_by_key_head(q.swapaxes(1, 2), key_heads), take_vectors(k))
+        seen &= by_key_head(take(mask, 3), key_heads)
+    scores = _scores(by_key_head(q.swapaxes(1, 2), key_heads), take_vectors(k))
     scores = jnp.where(seen, scale * scores * by_key(key_scale), -jnp.inf)
     best = jnp.maximum(state.best, scores.max(-1, keepdims=True))
     weights, decay = jnp.exp(scores - best), jnp.exp(state.best - best)
@@ -162,9 +160,3 @@ def _multiply(subscripts: str, x: jax.Array, cached: jax.Array) -> jax.Array:
         precision={"bfloat16": "default", "float32": "highest"}.get(cached.dtype.name, "high"),
         preferred_element_type=jnp.float32,
     )
-
-
-def _by_key_head(x: jax.Array, key_heads: int) -> jax.Array:
-    """Turns `[B, N, T, n]` into `[B, K, N / K, T, n]`, keeping an axis of size 1."""
-    split = (key_heads, x.shape[1] // key_heads) if x.shape[1] > 1 else (1, 1)
-    return x.reshape(len(x), *split, *x.shape[2:])

@@ -58,7 +58,7 @@ def in_float(config: DecoderFamily) -> list[str]:
 def write_model(
     folder: Path, lm: LanguageModel, progress: Callable[[int, int], None] | None
 ) -> None:
-    check_model(lm)
+    """Writes a model that has passed `check_model`."""
     config = lm.config
     packed = {name: w for name, w in lm.params.items() if isinstance(w, QArray)}
     widened = [name for name in in_float(config) if packed.pop(name, None)]
