@@ -20,6 +20,15 @@ SEQUENCES, _LENGTH = 48, 256
 _MOST_SEQUENCES = 64  # Of a user's text.
 _LEAST_TOKENS = 16
 _MOST_CACHE_BYTES = 400e6
+# Left to itself, a model keeps to a few kinds of text. Each of these leads it to another.
+# fmt: off
+_FIRST_WORDS = (
+    "The history of", "def main(", "Once upon a time,", "BREAKING:", "Abstract. We", "Dear Ms.",
+    "Q: How do I", "I bought this", '"Where have you', "Theorem 2.", "Ingredients:",
+    "Section 4(b).", "| Year |", "#include <", "In 1874,", "The patient", "Der", "El",
+    "After the match,", "Shares of", "lol so", "Chapter 1\n", "The species", "<div class=",
+)
+# fmt: on
 
 
 def sequence_length(config: DecoderFamily) -> int:
@@ -28,23 +37,32 @@ def sequence_length(config: DecoderFamily) -> int:
 
 def sampled(lm: LanguageModel, seed: int = 0) -> Iterator[np.ndarray]:
     """Yields `SEQUENCES` sequences of the model's own text."""
-    config, rng = lm.config, np.random.default_rng(seed)
+    config, prompts = lm.config, _prompts(lm, seed)
     length = sequence_length(config)
-    has_tokenizer = files.TOKENIZER in lm.tokenizer.files
-    opening = start_ids(lm.tokenizer)
-    # A random token leads to any kind of text. From the start of a text, a chat model chats.
-    prompts = [[*opening, token] for token in rng.integers(config.vocabulary, size=SEQUENCES)]
-    if starts := opening or (has_tokenizer and lm.tokenizer.named_ids("bos_token")[:1]):
-        prompts[::4] = [list(starts)] * len(prompts[::4])
     states = [config.initial_state(index, _LENGTH, "float32") for index in range(config.layers)]
     cache_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(states))
     batch = max(n for n in (2, 4, 8, 12, 16, 24) if n == 2 or n * cache_bytes <= _MOST_CACHE_BYTES)
     for start in range(0, SEQUENCES, batch):
-        own = [np.array(prompt, np.int32) for prompt in prompts[start : start + batch]]
+        own = [np.array(ids[: length - 1], np.int32) for ids in prompts[start : start + batch]]
         sampling = Sampling.of(temperature=1.0)
         decoder = Decoder(lm, own, length - 1, sampling=sampling, seed=seed * SEQUENCES + start)
         endings = np.concatenate(list(decoder.run())).T
         yield from (np.concatenate(row)[:length] for row in zip(own, endings, strict=True))
+
+
+def _prompts(lm: LanguageModel, seed: int) -> list[list[int]]:
+    """Half are first words, a quarter the bare start of a text, and the rest a random token."""
+    tokenizer, vocabulary = lm.tokenizer, lm.config.vocabulary
+    opening, rng = start_ids(tokenizer), np.random.default_rng(seed)
+    prompts = [[*opening, token] for token in rng.integers(vocabulary, size=SEQUENCES)]
+    if files.TOKENIZER not in tokenizer.files:
+        return prompts
+    if starts := opening or tokenizer.named_ids("bos_token")[:1]:  # From there, a chat model chats.
+        prompts[::4] = [list(starts)] * len(prompts[::4])
+    for place, words in zip(range(1, SEQUENCES, 2), itertools.cycle(_FIRST_WORDS)):
+        if ids := [each for each in tokenizer.encode(words, special=False) if each < vocabulary]:
+            prompts[place] = [*opening, *ids]
+    return prompts
 
 
 def from_file(lm: LanguageModel, path: Path, most: int = _MOST_SEQUENCES) -> np.ndarray:
