@@ -36,8 +36,8 @@ struct Weight {
   int8_t level_bytes[16];  // ...and round(level / unit).
   bool narrow_table;       // Those all fit in kNarrowTableBits.
   float unit;
-  // A trellis's levels, by the code whose path bit is XORed with that of two columns earlier. Those
-  // that follow a set path bit start at `odd_levels`.
+  // Indexed by the code, with its path bit XORed with that of two columns earlier. If the previous
+  // column's path bit is set, the level has an odd place, and its index is `odd_levels` further on.
   int8_t trellis_levels[kMaxLevels];
   int odd_levels;
 };

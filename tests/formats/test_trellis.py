@@ -29,10 +29,10 @@ def levels_by_the_manual(codes, bits):
     decoded = np.empty(codes.shape)
     for t in range(columns := codes.shape[-2]):
         earlier = [t // 16 * 16 + (t - back) % 16 for back in (1, 2)]
-        a, b = (codes[..., each, :] >> (bits - 1) if each < columns else 0 for each in earlier)
-        p, r = divmod(codes[..., t, :], 2 ** (bits - 1))
-        place = 4 * r + 2 * (p ^ a ^ b)
-        decoded[..., t, :] = np.where(a, levels[::-1][place], levels[place])
+        h1, h2 = (codes[..., each, :] >> (bits - 1) if each < columns else 0 for each in earlier)
+        h, r = divmod(codes[..., t, :], 2 ** (bits - 1))
+        place = 4 * r + 2 * (h ^ h1 ^ h2)
+        decoded[..., t, :] = np.where(h1, levels[::-1][place], levels[place])
     return decoded
 
 
@@ -45,6 +45,11 @@ def test_any_stored_codes_mean_what_the_manual_says(bits):
     description = {"format": format, "shape": codes.shape, "axes": [2], "dtype": "float32"}
     w = formats.from_stored(arrays, description)
     np.testing.assert_array_equal(w.dequantize(), levels_by_the_manual(codes, bits) * scales)
+
+
+def test_the_manuals_example_follows_its_rule():
+    codes = np.array([[3], [2], [0], [1], [2]])
+    assert levels_by_the_manual(codes, 2).ravel().tolist() == [17, 31, 31, 17, -10]
 
 
 def test_no_other_codes_have_less_error():

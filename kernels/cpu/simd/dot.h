@@ -1,8 +1,8 @@
 // Exact sums of products of unsigned codes with signed activations, four bytes to a lane.
 //
-// A `DotSum<kBits>` starts from a value and takes the eight quads of one block, in order. Each
-// code enters the sum as `code - kOffset`. A quad's codes are first made an `Operand`, which many
-// rows can share. Each row should take `kQuadsAtOnce` quads before the next row does.
+// A `DotSum<kBits>` starts from a value and takes the eight quads of one block, in steps that count
+// from 0. Each code enters the sum as `code - kOffset`. A quad's codes are first made an `Operand`,
+// which many rows can share. Each row should take `kQuadsAtOnce` quads before the next row does.
 #pragma once
 
 #include "vectors.h"
@@ -107,11 +107,11 @@ struct DotSum {
 
   static BITFOLD_INLINE Operand<1> Prepare(U32 codes) { return {codes}; }
   BITFOLD_INLINE void Start(I32 value) { sum = value; }
-  BITFOLD_INLINE void Add(const Operand<1>& codes, I32 x, int quad) {
+  BITFOLD_INLINE void Add(const Operand<1>& codes, I32 x, int step) {
     const I16 products = MultiplyPairs(codes.parts[0], x);
-    pairs = quad % kQuadsInPairs ? pairs + products : products;
+    pairs = step % kQuadsInPairs ? pairs + products : products;
     Pin(pairs);
-    if ((quad + 1) % kQuadsInPairs) return;
+    if ((step + 1) % kQuadsInPairs) return;
     sum += Widen(pairs, 1);
     Pin(sum);
   }

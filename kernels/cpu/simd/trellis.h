@@ -65,7 +65,7 @@ class TrellisDecoder {
       return look_up(0, (plain() >> field & 0x33333333) | (high << (2 - field) & 0xcccccccc));
     } else if constexpr (kBits == 4) {
       return SelectBytes(previous, bit, look_up(1, own), look_up(0, own));
-    } else {  // The levels at odd places mirror those at even ones.
+    } else {  // An odd place has `-x - 1` for an even one's `x`. Unsigned, that is 127 less it.
       const U32 even = SelectBytes(own ^ previous, bit, look_up(1, plain()), look_up(0, plain()));
       return SelectBytes(previous, bit, U32(127 - U8(even)), even);
     }

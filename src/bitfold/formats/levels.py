@@ -110,7 +110,8 @@ _NF4 = (
 # The 4-bit float of the OCP microscaling formats.
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
 # The upper halves of the trellises' levels, searched for the least error on normal weights. They
-# keep within 6 bits, or for trellis5 within 7, which AVX2 multiplies faster than 8.
+# keep within 6 bits, or for trellis5 within 7, which AVX2 multiplies faster than 8. The kernels
+# rely on those widths, and on how trellis5's lower half mirrors this one.
 _TRELLISES = {
     2: (3, 10, 17, 31),
     3: (1, 4, 7, 10, 13, 17, 22, 31),
