@@ -16,7 +16,6 @@ from bitfold.audit.findings import Product, Source
 from bitfold.audit.origins import GENERATED, Origin
 from bitfold.audit.sources import is_in_own_op, source_of
 from bitfold.ops.activations import MODES
-from bitfold.ops.backends.xla_products import multiply_rows
 
 _PRODUCTS = {"dot": "matmul", "ragged_dot": "matmul", "convolution": "convolution"}
 _KEEP_A_TOTAL = "add", "sub", "cast", "identity", "reshape", "select"
@@ -229,7 +228,7 @@ class Walk:
 def _is_packed_matmul(eqn: Equation) -> bool:
     if eqn.op == "foreign":
         return eqn.options["target"].startswith("bitfold_matmul")
-    return eqn.function == multiply_rows.__name__
+    return eqn.function == "multiply_rows"  # In ops/backends/xla_products.py.
 
 
 def _totals_after(eqn: Equation, totals: frozenset[_Total], site: _Site) -> frozenset[_Total]:
