@@ -108,7 +108,7 @@ inline Weight ReadWeight(Operands& operands, ffi::Span<const int32_t> formats,
               uint32_t(format[3]) <= int(Levels::kTrellis) &&
               uint32_t(format[4]) <= int(Scales::kE4M3),
           "a weight's format is not valid");
-  for (int i = 0; is_trellis && i < 2 << w.bits; ++i) {  // `level_indices`, turned around.
+  for (int i = 0; is_trellis && i < 2 << w.bits; ++i) {  // As the table in `trellis.decode`.
     const int half = 1 << (w.bits - 1), is_odd = i % 2, rest = is_odd ? half - 1 - i / 4 : i / 4;
     w.trellis_levels[is_odd * w.odd_levels + i / 2 % 2 * half + rest] = int(table[i]);
   }

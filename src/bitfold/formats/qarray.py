@@ -208,7 +208,7 @@ def levels_and_scales(
     codes = arrays["codes"]
     if level_set.is_trellis:
         earlier = earlier or trellis.earlier_codes(codes)
-        codes = trellis.level_indices(codes, *earlier, bits=format.bits)
+        return trellis.decode(level_set, codes, *earlier), scales
     return level_set.decode(codes, zeros), scales
 
 

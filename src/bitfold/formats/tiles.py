@@ -26,18 +26,21 @@ def decode_tiles(tiles: Arrays, format: Format, depth: int, byte: int | None = N
             return by_group[:, np.minimum(channels, depth - 1) // size]
         return jnp.repeat(by_group, ceil_div(size, channels.step), axis=1)[:, : len(channels)]
 
-    codes = _codes(words, format.bits, byte)
+    def codes_of(words: jax.Array, first_plane: int = 0) -> jax.Array:
+        return _codes(words, format.bits, byte, first_plane)[:, : len(channels)]
+
     if level_set.is_trellis:
-        earlier = (_codes(_rolled(words, steps), format.bits, byte, -1) for steps in (1, 2))
-        codes = trellis.level_indices(codes, *earlier, bits=format.bits)
+        earlier = (_rolled(codes_of(words, -1), steps) for steps in (1, 2))
+        levels = trellis.decode(level_set, codes_of(words), *earlier)
+    else:
+        levels = level_set.decode(codes_of(words), jax.tree.map(by_channel, tiles.get("zeros")))
     scales = level_set.decode_scales(tiles["scales"])
     if (matrix_scale := tiles.get("matrix_scale")) is not None:
         scales *= matrix_scale
-    zeros = jax.tree.map(by_channel, tiles.get("zeros"))
-    return level_set.decode(codes[:, : len(channels)], zeros) * by_channel(scales)
+    return levels * by_channel(scales)
 
 
-def _codes(words: jax.Array, bits: int, byte: int | None, first_plane: int = 0) -> jax.Array:
+def _codes(words: jax.Array, bits: int, byte: int | None, first_plane: int) -> jax.Array:
     """Turns `[tiles, blocks * bits, TILE]` into a uint32 for each code, in their order."""
     count, blocks = len(words), words.shape[1] // bits
     words, codes = words.reshape(count, blocks, 1, bits, 1, TILE), jnp.zeros((), jnp.uint32)
@@ -51,7 +54,7 @@ def _codes(words: jax.Array, bits: int, byte: int | None, first_plane: int = 0) 
     return codes
 
 
-def _rolled(words: jax.Array, steps: int) -> jax.Array:
+def _rolled(x: jax.Array, steps: int) -> jax.Array:
     """As `jnp.roll` of the last axis, whose result XLA would write out."""
     shifts = ([(0, 0, 0), (0, 0, 0), (by, -by, 0)] for by in (steps, steps - TILE))
-    return jnp.bitwise_or(*(lax.pad(words, jnp.zeros_like(words, shape=()), by) for by in shifts))
+    return jnp.bitwise_or(*(lax.pad(x, jnp.zeros_like(x, shape=()), by) for by in shifts))

@@ -28,17 +28,20 @@ _REACHES = np.geomspace(1.8, 0.35, 28, dtype=np.float32)
 _Survivors = list[tuple[jax.Array, jax.Array]]  # For each state: its cost and path, by the start.
 
 
-def level_indices(
-    codes: jax.Array, previous: jax.Array, before_that: jax.Array, *, bits: int
+def decode(
+    level_set: LevelSet, codes: jax.Array, previous: jax.Array, before_that: jax.Array
 ) -> jax.Array:
-    """Returns the place of each code's level, given the codes of the two columns before its own."""
-    top = bits - 1
-    place = 4 * (codes & (2**top - 1)) + 2 * ((codes ^ previous ^ before_that) >> top)
-    return place ^ (previous >> top) * (2 ** (bits + 1) - 1)
+    """Returns each code's level, given the codes of the two columns before its own."""
+    top, half = level_set.bits - 1, 2 ** (level_set.bits - 1)
+    # The table does most of the arithmetic, because XLA would not fuse so many steps into a sum.
+    high, rest, is_odd = np.indices((2, half, 2)).reshape(3, -1)
+    places = 4 * (rest ^ is_odd * (half - 1)) + 2 * high + is_odd
+    entries = 2 * (codes ^ before_that & half) + (previous >> top)
+    return jnp.asarray(level_set.levels[places])[entries]
 
 
 def earlier_codes(codes: jax.Array) -> list[jax.Array]:
-    """Returns `level_indices`' earlier codes, for matrices `[..., columns, depth]`."""
+    """Returns the last two arguments of `decode`, for matrices `[..., columns, depth]`."""
     rings = _as_rings(codes)
     return [_as_columns(jnp.roll(rings, steps, axis=-2), codes.shape[-2]) for steps in (1, 2)]
 
