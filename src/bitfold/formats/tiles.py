@@ -29,9 +29,13 @@ def decode_tiles(tiles: Arrays, format: Format, depth: int, byte: int | None = N
     def codes_of(words: jax.Array, first_plane: int = 0) -> jax.Array:
         return _codes(words, format.bits, byte, first_plane)[:, : len(channels)]
 
+    def path_before(steps: int) -> jax.Array:
+        if format.bits % 2:  # Eight codes share a byte of the path, so XLA would store its roll.
+            return _rolled(codes_of(words, -1), steps)
+        return codes_of(_rolled(words, steps), -1)
+
     if level_set.is_trellis:
-        earlier = (_rolled(codes_of(words, -1), steps) for steps in (1, 2))
-        levels = trellis.decode(level_set, codes_of(words), *earlier)
+        levels = trellis.decode(level_set, codes_of(words), path_before(1), path_before(2))
     else:
         levels = level_set.decode(codes_of(words), jax.tree.map(by_channel, tiles.get("zeros")))
     scales = level_set.decode_scales(tiles["scales"])
