@@ -15,6 +15,7 @@ from filecheck.options import Options
 from jax.typing import DTypeLike
 
 from bitfold.audit import KINDS, Audit, audit
+from bitfold.errors import InputError
 from bitfold.transform.pytrees.trees import as_pytree, flatten
 
 __all__ = ["assert_clean", "assert_lowering", "assert_operands", "lowering"]
@@ -27,7 +28,7 @@ def assert_clean(
     __tracebackhide__ = True
     allow = [allow] if isinstance(allow, str) else allow
     if unknown := set(allow).difference(KINDS):
-        raise ValueError(f"No finding is of the kind {min(unknown)!r}. Use {', '.join(KINDS)}.")
+        raise InputError(f"No finding is of the kind {min(unknown)!r}. Use {', '.join(KINDS)}.")
     result = audit(f, *args, **kwargs)
     if findings := [finding for finding in result.findings if finding.kind not in allow]:
         raise AssertionError("\n".join(["The audit has findings:", *map(str, findings)]))
@@ -85,7 +86,7 @@ def assert_lowering(f: Callable[..., Any], /, *args: Any, checks: str) -> None:
     directives = re.findall(r"^\W*(CHECK[^\s:]*:?)", checks, re.MULTILINE)
     if not directives or not all(re.fullmatch(known, directive) for directive in directives):
         # FileCheck would take a misspelt one for a comment, and pass.
-        raise ValueError(
+        raise InputError(
             "checks needs lines such as 'CHECK: stablehlo.add', with known directives."
         )
     text, log = lowering(f, *args), io.StringIO()

@@ -9,6 +9,8 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from bitfold.errors import UsageError
+
 # What `compile`, `fit` and `predict` leave on a model. Each refers to its original variables.
 _TRAINING_STATE = ("optimizer", "train_function", "test_function", "predict_function", "_jax_state")
 _CONTAINERS = (collections.OrderedDict, collections.defaultdict, dict, list, set)
@@ -21,11 +23,11 @@ def is_layer(node: Any) -> bool:
 
 def check_usable(layer: Any) -> None:
     if (backend := sys.modules["keras"].backend.backend()) != "jax":
-        raise TypeError(
+        raise UsageError(
             f"This Keras model runs on {backend}. Set KERAS_BACKEND=jax before importing Keras."
         )
     if not layer.built:
-        raise TypeError(f"{layer.name} has no weights yet. Build it, or call it once.")
+        raise UsageError(f"{layer.name} has no weights yet. Build it, or call it once.")
 
 
 def call_with(values: Sequence[tuple[Any, Any]], function: Callable[[], Any]) -> Any:
@@ -35,7 +37,7 @@ def call_with(values: Sequence[tuple[Any, Any]], function: Callable[[], Any]) ->
         result = function()
     for variable, _ in values:
         if scope.get_current_value(variable) is not before[id(variable)]:
-            raise TypeError(
+            raise UsageError(
                 f"The call changes {variable.path}, as training and stateful layers do. A "
                 "quantized Keras model keeps no state: call it with training=False."
             )
@@ -107,6 +109,6 @@ def copied(layer: Any, values: Mapping[int, Any] | None = None) -> Any:
 
 
 def _refuse(*_: Any, **__: Any) -> Any:
-    raise TypeError(
+    raise UsageError(
         "This layer's weights are packed. Call the quantized model, or use bitfold.dequantize."
     )

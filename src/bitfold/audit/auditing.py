@@ -12,6 +12,7 @@ from bitfold._compat.jaxprs import Program
 from bitfold.audit import origins
 from bitfold.audit.findings import ALL_GATHER, Audit, Finding
 from bitfold.audit.walk import Walk
+from bitfold.errors import UsageError
 from bitfold.transform.pytrees.trees import as_pytree, flatten
 
 
@@ -27,7 +28,7 @@ def audit(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
     `functools.partial` count as arguments, and those that a function closes over as constants.
     """
     if not callable(f):
-        raise TypeError(f"audit needs a function or a callable model, not {type(f).__name__}.")
+        raise UsageError(f"audit needs a function or a callable model, not {type(f).__name__}.")
     function = as_pytree(f)
     skeleton, arrays, _ = flatten((function, args, kwargs))
 

@@ -25,6 +25,7 @@ from bitfold.cli import generation_flags as flags
 from bitfold.cli.console import note, show, size, table, write
 from bitfold.cli.conversation import converse
 from bitfold.cli.demo import Demo
+from bitfold.errors import InputError, MissingPackageError
 from bitfold.formats.format import weight_spelling
 from bitfold.io.paths import expanded
 from bitfold.io.scratch import check_room
@@ -137,7 +138,7 @@ def quantize(
 ) -> None:
     """Quantize a float model into a folder that stands alone."""
     if to is not None and bits_per_weight is not None:
-        raise ValueError("--to fixes the format and --bits-per-weight chooses it. Give only one.")
+        raise InputError("--to fixes the format and --bits-per-weight chooses it. Give only one.")
     budget = DEFAULT_BUDGET if bits_per_weight is None else bitfold.Budget(bits_per_weight)
     format = budget if to is None else bitfold.Format.parse(to)
     out = expanded(out)
@@ -180,7 +181,7 @@ def tune(
 ) -> None:
     """Distil a quantized language model against its original. It resumes if interrupted."""
     if minutes is not None and steps is not None:
-        raise ValueError("--minutes and --steps both say when to stop. Give only one.")
+        raise InputError("--minutes and --steps both say when to stop. Give only one.")
     out = expanded(out)
     check_destination(out, overwrite)
     scores = distillation.tune(
@@ -256,9 +257,9 @@ def generate(
     if prompt == "-":
         prompt = "".join(decoded_lines(sys.stdin.buffer, "Standard input")).removesuffix("\n")
     if logprobs is not None and not as_json:
-        raise ValueError("--logprobs are shown only with --json. Add that.")
+        raise InputError("--logprobs are shown only with --json. Add that.")
     if system is not None and raw:
-        raise ValueError("--system needs the chat template, which --raw skips. Give only one.")
+        raise InputError("--system needs the chat template, which --raw skips. Give only one.")
     options, lm = flags.given_options(context), _load(model)
     messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": prompt}]
     pieces = models.stream(
@@ -332,7 +333,7 @@ def serve(
 ) -> None:
     """Serve a model through OpenAI's API."""
     if not all(map(importlib.util.find_spec, ("pydantic", "starlette", "uvicorn"))):
-        raise ModuleNotFoundError("The server needs more packages: pip install 'bitfold[serve]'.")
+        raise MissingPackageError("The server needs more packages: pip install 'bitfold[serve]'.")
     from bitfold.serving.application import Api, Server
 
     defaults, loaded = flags.given_options(context), models.load(model)

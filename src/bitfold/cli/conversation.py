@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from bitfold.cli.console import note, write
+from bitfold.errors import InputError
 from bitfold.models.generation.completions import Request
 from bitfold.models.generation.engine import Engine
 from bitfold.models.generation.replies import ReplyReader
@@ -19,7 +20,7 @@ def converse(
 ) -> None:
     """Answers go to stdout, and thinking to stderr."""
     if lm.tokenizer.chat_template is None:
-        raise ValueError("This model has no chat template. Continue a text with bitfold generate.")
+        raise InputError("This model has no chat template. Continue a text with bitfold generate.")
     messages = [] if system is None else [{"role": "system", "content": system}]
     for line in filter(str.strip, _lines()):
         messages.append({"role": "user", "content": line})

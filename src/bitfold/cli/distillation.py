@@ -9,6 +9,7 @@ from pathlib import Path
 from bitfold import models
 from bitfold.cli.console import note
 from bitfold.cli.heap import keeping_freed_memory
+from bitfold.errors import InputError
 from bitfold.io.paths import expanded, resolved
 from bitfold.io.scratch import check_room
 from bitfold.models.evaluation.quality import sampled_text
@@ -43,7 +44,7 @@ def tune(
 ) -> dict[str, float | None]:
     """Returns the KL before and after, on text that the original writes and tuning has not seen."""
     if out.exists() and expanded(model).exists() and out.samefile(expanded(model)):
-        raise ValueError(f"{out} is the model itself, and tuning may not improve it. Name another.")
+        raise InputError(f"{out} is the model itself, and tuning may not improve it. Name another.")
     lm, original = unwrap(models.load(model)), unwrap(models.load(reference))
     lm.tokenizer.encode("")  # The last scores need one.
     check_room(out, 2 * lm.weight_bytes)  # The work so far lies beside the result.

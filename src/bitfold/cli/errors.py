@@ -1,10 +1,11 @@
 """Says in one line why a command failed, and whose fault that was."""
 
-import dis
 import errno
 
 import jax
 import typer
+
+from bitfold.errors import BitfoldError
 
 _OUT_OF_MEMORY = "Out of memory. Use a smaller or quantized model, or fewer tokens."
 
@@ -19,7 +20,7 @@ def explain(error: Exception) -> str:
     if isinstance(error, OSError):
         cause = str(error.strerror).rstrip(".")
         return f"{error.filename}: {cause}." if error.filename else str(error)
-    if isinstance(error, ValueError | TypeError | ModuleNotFoundError) and _is_refusal(error):
+    if isinstance(error, BitfoldError):
         return str(error)
     if not _has_devices():
         return "JAX cannot start on the devices that it was asked for. Check JAX_PLATFORMS."
@@ -41,13 +42,3 @@ def _is_out_of_memory(error: Exception) -> bool:
     if isinstance(error, jax.errors.JaxRuntimeError | ValueError):
         return any(sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory"))
     return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
-
-
-def _is_refusal(error: Exception) -> bool:
-    """Whether it comes from a `raise` statement of bitfold's, not from a failed operation."""
-    last = error.__traceback__
-    assert last is not None
-    while last.tb_next:
-        last = last.tb_next
-    is_ours = last.tb_frame.f_globals.get("__name__", "").startswith("bitfold.")
-    return is_ours and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"

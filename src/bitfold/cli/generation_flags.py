@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from bitfold.errors import InputError
 from bitfold.io.paths import expanded
 from bitfold.models.metadata.files import parse_json, read_small
 
@@ -60,7 +61,7 @@ def _assignment(text: str) -> tuple[str, Any]:
     """The value is JSON, or else a string."""
     name, equals, value = text.partition("=")
     if not equals:
-        raise ValueError(f"--template-option is {text}. Give NAME=VALUE.")
+        raise InputError(f"--template-option is {text}. Give NAME=VALUE.")
     try:
         return name, json.loads(value.lower() if value in ("True", "False") else value)
     except ValueError:

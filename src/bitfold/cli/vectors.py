@@ -10,6 +10,7 @@ import numpy as np
 
 from bitfold import models
 from bitfold.cli.console import note, write
+from bitfold.errors import InputError
 from bitfold.io import atomic_file
 
 _LINES_AT_ONCE = 1024  # Among these, texts of like length share a batch.
@@ -17,9 +18,9 @@ _LINES_AT_ONCE = 1024  # Among these, texts of like length share a batch.
 
 def write_vectors(model: str, lines: Iterator[str], out: Path | None) -> None:
     if out and out.suffix != ".npy":
-        raise ValueError(f"--out is {out}. Name a .npy file, or leave it out for JSON Lines.")
+        raise InputError(f"--out is {out}. Name a .npy file, or leave it out for JSON Lines.")
     if isinstance(loaded := models.load(model), models.ImageEncoder):
-        raise ValueError(f"{model} reads images, not lines. Use bitfold.models.embed in Python.")
+        raise InputError(f"{model} reads images, not lines. Use bitfold.models.embed in Python.")
     texts = (line.removesuffix("\n") for line in lines)
     pieces = iter(lambda: list(itertools.islice(texts, _LINES_AT_ONCE)), [])
     vectors = (models.embed(loaded, piece) for piece in pieces)
@@ -35,7 +36,7 @@ def write_vectors(model: str, lines: Iterator[str], out: Path | None) -> None:
 def _write_npy(file: IO[bytes], pieces: Iterator[np.ndarray]) -> tuple[int, int]:
     """NumPy pads the header so that the first axis can grow without moving the data."""
     if (first := next(pieces, None)) is None:
-        raise ValueError("There are no lines to embed.")
+        raise InputError("There are no lines to embed.")
     header, rows = np.lib.format.header_data_from_array_1_0(np.ascontiguousarray(first)), 0
     np.lib.format.write_array_header_1_0(file, header)
     for piece in itertools.chain([first], pieces):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.diagnosis.outputs import Example, Outputs, relative_error
+from bitfold.errors import InputError
 from bitfold.formats import QArray
 from bitfold.formats.packing import as_matrices
 from bitfold.formats.qarray import from_matrices
@@ -73,7 +74,7 @@ def find_causes(
     (skeleton, arrays, _), paths = flatten(quantized), [place.path for place in places(quantized)]
     originals, firsts = flatten(as_pytree(model)).arrays, first_occurrences(arrays)
     if [x.shape for x in originals] != [x.shape for x in arrays]:
-        raise ValueError("The models' weights differ in shape. Pass the model that was quantized.")
+        raise InputError("The models' weights differ in shape. Pass the model that was quantized.")
     switched = {
         i: _Switched.of(arrays[i], originals[i]) for i in firsts if isinstance(arrays[i], QArray)
     }

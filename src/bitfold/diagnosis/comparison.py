@@ -17,6 +17,7 @@ from bitfold._compat.tracers import is_traced
 from bitfold.caller import warn
 from bitfold.diagnosis.causes import Cause, find_causes
 from bitfold.diagnosis.outputs import Example, paired, relative_error
+from bitfold.errors import InputError, UsageError
 from bitfold.formats import QArray
 from bitfold.transform import Quantized, report
 from bitfold.transform.hooks.hooked import Packed
@@ -88,13 +89,13 @@ def compare(
         call: Is run as `call(model, *args, **kwargs)`, in place of calling each model.
     """
     if _is_packed(model):
-        raise TypeError("Give the quantized model first, and its float original second.")
+        raise UsageError("Give the quantized model first, and its float original second.")
     if operator.index(causes) < 0:
-        raise ValueError(f"causes is {causes}. Give how many weights to name, or 0.")
+        raise InputError(f"causes is {causes}. Give how many weights to name, or 0.")
     example, model = Example(call or operator.call, args, kwargs), as_pytree(model)
     actual, expected = example.outputs(qmodel), example.outputs(model)
     if not (pairs := paired(actual, expected)):
-        raise TypeError("The model returns no floats. Compare its logits, with call=.")
+        raise UsageError("The model returns no floats. Compare its logits, with call=.")
     error = relative_error(actual, expected)
     kl, top1 = _as_logits(*pairs[0])
     seconds, float_seconds = _median_seconds(example.bind(qmodel), example.bind(model))

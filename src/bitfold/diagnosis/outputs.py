@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold import meshes
+from bitfold.errors import InputError
 from bitfold.transform import Quantized, interception, report
 from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.pytrees.trees import Skeleton, as_pytree, flatten
@@ -56,7 +57,7 @@ def paired(actual: Outputs, expected: Outputs) -> list[tuple[np.ndarray, np.ndar
     ]
     if len(actual) != len(expected) or any(a.shape != b.shape for a, b in pairs):
         shapes = ([y.shape for y in each if y is not None] for each in (actual, expected))
-        raise ValueError("The models' outputs differ in shape: {} and {}.".format(*shapes))
+        raise InputError("The models' outputs differ in shape: {} and {}.".format(*shapes))
     return [(a, b) for a, b in pairs if a.size]
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from bitfold.errors import InputError, UsageError
 from bitfold.formats.levels import LEVEL_SETS
 
 _FIXED_BITS = {f"int{bits}": bits for bits in range(2, 8)} | {"int8/fixed": 8}
@@ -43,28 +44,28 @@ class Format:
 
     def __post_init__(self) -> None:
         if self.grid not in LEVEL_SETS:
-            raise ValueError(f"Unknown format {self.grid!r}. Use one of {', '.join(LEVEL_SETS)}.")
+            raise InputError(f"Unknown format {self.grid!r}. Use one of {', '.join(LEVEL_SETS)}.")
         level_set = LEVEL_SETS[self.grid]
         if self.group is _USUAL:
             object.__setattr__(self, "group", level_set.group)
         if self.group is not None and (type(self.group) is not int or self.group < 1):
-            raise ValueError(f"A group size must be a positive integer, not {self.group!r}.")
+            raise InputError(f"A group size must be a positive integer, not {self.group!r}.")
         if level_set.has_matrix_scale and self.group != level_set.group:
-            raise ValueError(
+            raise InputError(
                 f"The group size of {self.grid} is {level_set.group}. Give it no other."
             )
         if isinstance(self.zero_point, str) and self.zero_point != "float":
-            raise ValueError(f"zero_point is True, False or 'float', not {self.zero_point!r}.")
+            raise InputError(f"zero_point is True, False or 'float', not {self.zero_point!r}.")
         if self.zero_point and (level_set.table or level_set.first_code):
-            raise ValueError(f"{self.grid} has no zero point. Use one of int2 to int8.")
+            raise InputError(f"{self.grid} has no zero point. Use one of int2 to int8.")
         if self.activations not in _ACTIVATIONS:
-            raise ValueError(
+            raise InputError(
                 f"Unknown activations {self.activations!r}. Use one of {', '.join(_ACTIVATIONS)}."
             )
         if self.channels not in CHANNELS:
-            raise ValueError(f"Unknown channels {self.channels!r}. Use {', '.join(CHANNELS)}.")
+            raise InputError(f"Unknown channels {self.channels!r}. Use {', '.join(CHANNELS)}.")
         if self.fixed_bits and self.channels != "plain":
-            raise ValueError(
+            raise InputError(
                 f"{self.activations} activations cannot be {self.channels}. Use int8 activations, "
                 f"or a format that is not {self.channels}."
             )
@@ -78,7 +79,7 @@ class Format:
         if isinstance(format, str):
             format = cls(**_fields(format))
         if not isinstance(format, Format):
-            raise TypeError(f"A format is a string such as 'int4' or a Format, not {format!r}.")
+            raise UsageError(f"A format is a string such as 'int4' or a Format, not {format!r}.")
         if activations is None:
             return format
         return dataclasses.replace(format, activations=activations)
@@ -130,7 +131,7 @@ def weight_spelling(format: Format) -> str:
 
 def refuse_fixed_activations(format: Format) -> None:
     if format.fixed_bits:
-        raise ValueError(
+        raise InputError(
             f"{format.activations} activations need a step. Get it with bitfold.trainable(), and "
             "then call quantize() on that."
         )
@@ -151,7 +152,7 @@ def _fields(spelling: str) -> dict[str, Any]:
         elif re.fullmatch(r"row|g[0-9]{1,9}", suffix) and "group" not in fields:
             fields["group"] = None if suffix == "row" else int(suffix[1:])
         else:
-            raise ValueError(
+            raise InputError(
                 f"Unknown format {spelling!r}. After its name may come one group size "
                 "(/g128 or /row), /asym or /affine, /scaled or /rotated, and last /activations=."
             )

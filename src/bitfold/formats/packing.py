@@ -13,6 +13,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from bitfold import meshes
 from bitfold._compat.tracers import eagerly, is_traced
+from bitfold.errors import InputError, UsageError
 from bitfold.formats import shards, trellis
 from bitfold.formats.arrays import Arrays, array_specs
 from bitfold.formats.channels import ROTATED_BLOCK, signs, to_stored_basis
@@ -45,15 +46,15 @@ def pack(
     """
     format = Format.parse(format, activations)
     if hasattr(array, "dequantize"):
-        raise TypeError("This array is packed already. Pack the original, or its dequantize().")
+        raise UsageError("This array is packed already. Pack the original, or its dequantize().")
     traced = is_traced(array)
     sharding = None if traced else meshes.sharding_of(array)
     array = array if traced else meshes.to_host(array)
     if not jnp.issubdtype(array.dtype, jnp.floating):
-        raise TypeError(f"Only float arrays can be packed, not {array.dtype}.")
+        raise UsageError(f"Only float arrays can be packed, not {array.dtype}.")
     axes = tuple(sorted(normalize_axis_tuple(axis, array.ndim)))
     if not axes or not array.size:
-        raise ValueError(f"Nothing to pack in an array of shape {array.shape} along axes {axes}.")
+        raise InputError(f"Nothing to pack in an array of shape {array.shape} along axes {axes}.")
 
     matrices = as_matrices(array, axes)
     stack, columns, depth = matrix_sizes(array.shape, axes)
@@ -244,7 +245,7 @@ def check_range(weights: np.ndarray, format: Format) -> None:
     """Raises a ValueError if the format cannot hold these weights."""
     largest = float(np.abs(weights.astype(np.promote_types(weights.dtype, np.float32))).max())
     if not math.isfinite(largest):
-        raise ValueError("The weights are not finite: they hold NaN or infinity.")
+        raise InputError("The weights are not finite: they hold NaN or infinity.")
     level_set = LEVEL_SETS[format.grid]
     largest_scale = (
         float(np.finfo(np.float16).max) if level_set.scale_type == np.float16 else 2.0**124
@@ -253,7 +254,7 @@ def check_range(weights: np.ndarray, format: Format) -> None:
     if format.channels == "rotated":  # Rotation can gather a whole block into one weight.
         limit /= math.sqrt(ROTATED_BLOCK)
     if largest > limit:
-        raise ValueError(
+        raise InputError(
             f"A weight of size {largest:.3g} is too large for {format}, which reaches "
             f"{limit:.3g}. Use more bits, or leave these weights in float."
         )

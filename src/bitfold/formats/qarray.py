@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from bitfold import meshes
 from bitfold._compat import linen
+from bitfold.errors import InputError, UsageError
 from bitfold.formats import trellis
 from bitfold.formats.arrays import Arrays, array_specs
 from bitfold.formats.channels import ROTATED_BLOCK, from_stored_basis
@@ -54,7 +55,7 @@ class QArray:
             self._refuse()
 
     def _refuse(self, *_: Any) -> NoReturn:
-        raise TypeError(
+        raise UsageError(
             "A packed weight reached code that was written for float arrays. Call the model that "
             "quantize() returned, or wrap the function, as in bitfold.intercept(net.apply)."
         )
@@ -80,7 +81,7 @@ class QArray:
             if held >= whole:  # Sharding may have added tiles of padding.
                 continue
             if whole % unit or held % least or dims[axes[0]] * held % whole:
-                raise ValueError(f"A packed {self._dims} array does not split evenly this way.")
+                raise InputError(f"A packed {self._dims} array does not split evenly this way.")
             dims[axes[0]] = dims[axes[0]] * held // whole
         return (*self.stack, *dims)
 

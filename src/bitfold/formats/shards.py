@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from bitfold import meshes
 from bitfold._compat.tracers import is_traced
+from bitfold.errors import InputError
 from bitfold.formats.arrays import array_specs
 from bitfold.formats.channels import ROTATED_BLOCK
 from bitfold.formats.format import group_size
@@ -57,7 +58,7 @@ def put(w: Any, sharding: NamedSharding | None) -> Any:
     if not isinstance(w, QArray):
         return meshes.put(w, sharding)
     if len(sharding.spec) > w.ndim:
-        raise ValueError(f"{sharding.spec} has more entries than {w} has dimensions.")
+        raise InputError(f"{sharding.spec} has more entries than {w} has dimensions.")
     stack, columns, depth = parts_of(w, meshes.axes_by_dim(sharding.spec, w.ndim))
     while depth_units(w) % meshes.count_shards(sharding.mesh, depth):
         columns, depth = (*columns, depth[-1]), depth[:-1]
@@ -76,7 +77,7 @@ def put_like(w: Any, like: Any) -> Any:
         sharding = sharding.update(spec=PartitionSpec(*map(own.get, range(like.ndim))))
     if isinstance(sharding.mesh, AbstractMesh):  # As from `jax.eval_shape`.
         if jax.sharding.get_mesh().empty:
-            raise ValueError("`like` is sharded, but names no devices. Use jax.set_mesh.")
+            raise InputError("`like` is sharded, but names no devices. Use jax.set_mesh.")
         sharding = sharding.update(mesh=jax.sharding.get_mesh())
     return put(w, sharding)
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold.errors import InputError, UsageError
 from bitfold.formats.arrays import array_specs
 from bitfold.formats.format import Format, lowest_codes
 from bitfold.formats.layout import deinterleave, to_words
@@ -22,7 +23,7 @@ def check_dtypes(w: QArray, name: str = "A packed weight") -> None:
     for part, leaf in arrays_of(w).items():
         dtype = np.dtype(array_specs(w.format)[part].dtype)
         if leaf.dtype != dtype and jnp.issubdtype(leaf.dtype, jnp.floating):
-            raise TypeError(
+            raise UsageError(
                 f"{name} has {part} that were cast from {dtype} to {leaf.dtype}. Cast the model "
                 "before quantizing it, or give jax.tree.map an is_leaf that passes over QArrays."
             )
@@ -50,7 +51,7 @@ def from_stored(arrays: Mapping[str, np.ndarray], description: Mapping[str, Any]
         shape, axes = tuple(description["shape"]), tuple(description["axes"])
         dtype = jnp.dtype(description["dtype"])
     except (KeyError, TypeError) as error:
-        raise ValueError(f"The description of a packed array is damaged: {error}") from error
+        raise InputError(f"The description of a packed array is damaged: {error}") from error
     if not (
         all(type(n) is int for n in shape + axes)
         and min(shape, default=0) > 0
@@ -58,7 +59,7 @@ def from_stored(arrays: Mapping[str, np.ndarray], description: Mapping[str, Any]
         and axes == tuple(axis for axis in range(len(shape)) if axis in axes)
         and jnp.issubdtype(dtype, jnp.floating)
     ):
-        raise ValueError(f"No packed array has shape {shape}, axes {axes} and dtype {dtype}.")
+        raise InputError(f"No packed array has shape {shape}, axes {axes} and dtype {dtype}.")
 
     stack, columns, depth = matrix_sizes(shape, axes)
     specs = array_specs(format, depth)
@@ -68,15 +69,15 @@ def from_stored(arrays: Mapping[str, np.ndarray], description: Mapping[str, Any]
     }
     found = {name: (array.shape, array.dtype.name) for name, array in arrays.items()}
     if found != expected:
-        raise ValueError(f"A {format} array of shape {shape} needs {expected}, but has {found}.")
+        raise InputError(f"A {format} array of shape {shape} needs {expected}, but has {found}.")
     decoded = {**arrays, "scales": arrays["scales"].view(LEVEL_SETS[format.grid].scale_type)}
     floats = (array for array in decoded.values() if jnp.issubdtype(array.dtype, jnp.floating))
     if not all(np.isfinite(array).all() for array in floats):
-        raise ValueError("The scales of a packed array are not finite.")
+        raise InputError("The scales of a packed array are not finite.")
     if format.fixed_bits:
         step, lowest = np.moveaxis(arrays["input_grid"], -1, 0)
         if (step <= 0).any() or not np.isin(lowest, lowest_codes(format.fixed_bits)).all():
-            raise ValueError(f"No {format.activations} activations have the stored steps.")
+            raise InputError(f"No {format.activations} activations have the stored steps.")
     return assemble(dict(arrays), format, shape, axes, dtype)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from bitfold.caller import warn
+from bitfold.errors import InputError
 from bitfold.formats import BLOCK, Format, QArray, pack
 from bitfold.formats.format import has_float_zeros, weight_spelling
 from bitfold.formats.levels import LEVEL_SETS
@@ -54,13 +55,13 @@ def check_format(target: str, name: str, format: Format, in_features: int) -> No
         is_held &= not has_float_zeros(format)
         recipes = "int2 to int8, with any group size or /asym"
     if not is_held:
-        raise ValueError(
+        raise InputError(
             f"{name} is {weight_spelling(format)}, which the {title} export cannot hold. "
             f"Quantize the float model with --target {target}, or with rtn or gptq and --to one "
             f"of {recipes}."
         )
     if format.fixed_bits:
-        raise ValueError(
+        raise InputError(
             f"{name} has {format.activations} activations, whose step the {title} export cannot "
             'hold. Train with activations="int8".'
         )
@@ -69,7 +70,7 @@ def check_format(target: str, name: str, format: Format, in_features: int) -> No
         if target != GGUF:
             fitting = math.gcd(in_features, group)
             remedy = f"--to {format.grid}/{'row' if fitting % BLOCK else f'g{fitting}'}"
-        raise ValueError(
+        raise InputError(
             f"{name} has {in_features} inputs, and {title} needs whole groups of {group}. "
             f"Quantize the float model with {remedy}."
         )
@@ -79,7 +80,7 @@ def check_weight(target: str, name: str, w: QArray) -> None:
     """Refuses a packed weight that `target` cannot hold."""
     check_dtypes(w, name)
     if not 2 <= w.ndim <= (3 if target == GGUF else 2) or w.axes != (w.ndim - 2,):
-        raise ValueError(f"{name} must be a matrix packed along its inputs, not {w}.")
+        raise InputError(f"{name} must be a matrix packed along its inputs, not {w}.")
     check_format(target, name, w.format, w.depth)
     if target == GGUF and w.zeros is not None:
         offsets = np.asarray(w.scales, np.float32) * np.asarray(w.zeros)
@@ -87,7 +88,7 @@ def check_weight(target: str, name: str, w: QArray) -> None:
             stored = offsets.astype(np.float16)
         # A float zero point is no more precise than its offset will be.
         if not (np.isfinite(stored) if has_float_zeros(w.format) else stored == offsets).all():
-            raise ValueError(
+            raise InputError(
                 f"{name} has scales whose offsets Q4_1 would round, as those that were tuned or "
                 "imported do. Quantize the float model with --to int4/asym, or tune int4 or nl4."
             )
@@ -98,7 +99,7 @@ def as_rows(name: str, w: Any, dtype: type[np.floating]) -> np.ndarray:
     with np.errstate(over="ignore"):
         rows = (np.asarray(w).mT if w.ndim > 1 else np.asarray(w)).astype(dtype, order="C")
     if not np.isfinite(rows).all():
-        raise ValueError(
+        raise InputError(
             f"{name} is not finite in F{8 * rows.itemsize}: it holds NaN, infinity or too large a "
             "value. Check the checkpoint."
         )

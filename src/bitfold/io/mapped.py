@@ -11,6 +11,7 @@ import numpy as np
 import safetensors
 
 from bitfold.caller import warn
+from bitfold.errors import InputError
 
 FLOATS = {"F16": np.float16, "BF16": jnp.bfloat16, "F32": np.float32, "F64": np.float64}
 DTYPES = FLOATS | {
@@ -46,7 +47,7 @@ class MappedFiles:
 
     def read_bytes(self, path: Path) -> np.ndarray:
         if not path.stat().st_size:
-            raise ValueError(f"{path} is empty. Download or write it again.")
+            raise InputError(f"{path} is empty. Download or write it again.")
         warn_of_zeros(path)
         with path.open("rb") as file:
             self._maps.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
@@ -58,7 +59,7 @@ class MappedFiles:
             with safetensors.safe_open(path, "np"):
                 pass  # Opening checks the header against the file. Reading would copy tensors.
         except safetensors.SafetensorError as error:
-            raise ValueError(
+            raise InputError(
                 f"{path} is truncated or is not a safetensors file ({error}). Download it again."
             ) from None
         data = self.read_bytes(path)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from bitfold.caller import warn
+from bitfold.errors import InputError
 from bitfold.formats import QArray, shards
 from bitfold.io.paths import StrPath
 from bitfold.io.tensors import read_tensors, write_tensors
@@ -50,12 +51,12 @@ def load(path: StrPath, like: Any) -> Quantized:
     like = as_pytree(unwrapped(like))
     tensors, metadata = read_tensors(path)
     if "model" not in metadata:
-        raise ValueError(f"{path} holds tensors, but no model that save() wrote.")
+        raise InputError(f"{path} holds tensors, but no model that save() wrote.")
     try:
         contents = json.loads(metadata["model"])
         (arrays, summary), saved = _restore(tensors, contents), dict(contents.get("settings", {}))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} has a damaged header ({error!r}). Save it again.") from None
+        raise InputError(f"{path} has a damaged header ({error!r}). Save it again.") from None
 
     like = like.named_as(list(arrays)) if isinstance(like, KerasModel) else like
     skeleton, expected, _ = flatten(like)
@@ -63,11 +64,11 @@ def load(path: StrPath, like: Any) -> Quantized:
     advice = "Pass the model that was quantized as `like`."
     for name, array in zip(names, expected, strict=True):
         if name not in arrays:
-            raise ValueError(f"{path} has no array {name}. {advice}")
+            raise InputError(f"{path} has no array {name}. {advice}")
         if (shape := arrays[name].shape) != array.shape:
-            raise ValueError(f"{name} has shape {shape} in {path}, not {array.shape}. {advice}")
+            raise InputError(f"{name} has shape {shape} in {path}, not {array.shape}. {advice}")
     if extra := arrays.keys() - names:
-        raise ValueError(f"{path} has an array {min(extra)} that the model lacks. {advice}")
+        raise InputError(f"{path} has an array {min(extra)} that the model lacks. {advice}")
     _warn_of_changes(path, saved, settings(like))
     loaded = [arrays[name] for name in names]
     firsts = first_occurrences(loaded)  # Tied weights stay tied.
@@ -89,7 +90,7 @@ def _names(model: Any) -> Sequence[str]:
     names = [place.path for place in places(model)]
     for name, count in collections.Counter(names).items():
         if count > 1:
-            raise ValueError(
+            raise InputError(
                 f"{count} arrays have the path {name}. Rename the keys that lead there."
             )
     return names

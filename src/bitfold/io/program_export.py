@@ -12,6 +12,7 @@ from bitfold import meshes
 from bitfold._compat.jaxprs import Program
 from bitfold._compat.runtime import to_tensorflow
 from bitfold._compat.tracers import exporting
+from bitfold.errors import InputError, MissingPackageError, UsageError
 from bitfold.io.atomic import atomic_file, atomic_folder
 from bitfold.io.paths import StrPath, expanded
 from bitfold.io.scratch import check_room
@@ -50,7 +51,7 @@ def export_stablehlo(
     with atomic_file(path) as draft:
         traced = _trace(model, args, shapes, constraints)
         if (size := sum(w.nbytes for w in traced.weights)) > _MOST_CONSTANT_BYTES:
-            raise ValueError(
+            raise InputError(
                 f"The weights take {size / 1e9:.1f} GB, and a StableHLO file holds 2. "
                 "Export a SavedModel, or use fewer bits."
             )
@@ -73,7 +74,7 @@ def export_savedmodel(
     are those of `export_stablehlo`. The folder must be new or empty.
     """
     if importlib.util.find_spec("tensorflow") is None:
-        raise ModuleNotFoundError(
+        raise MissingPackageError(
             "A SavedModel needs TensorFlow. Install it with `pip install tensorflow`."
         )
     with atomic_folder(folder) as draft:
@@ -142,15 +143,15 @@ def _trace(
     model: Callable[..., Any], args: Sequence[Any], shapes: ShapeSpecs, constraints: Sequence[str]
 ) -> _Traced:
     if not args:
-        raise TypeError("An export needs example inputs, as in export_stablehlo(path, model, x).")
+        raise UsageError("An export needs example inputs, as in export_stablehlo(path, model, x).")
     each = [shapes] * len(args) if isinstance(shapes, str | None) else list(shapes)
     if len(each) != len(args):
-        raise ValueError(f"There are {len(each)} shapes for {len(args)} arguments. Give one each.")
+        raise InputError(f"There are {len(each)} shapes for {len(args)} arguments. Give one each.")
     scope = jax.export.SymbolicScope(constraints)
 
     def describe(shape: str | None, x: Any) -> jax.ShapeDtypeStruct:
         if x is None or isinstance(x, bool | str):
-            raise TypeError(
+            raise UsageError(
                 f"The inputs of an export are arrays, not {x!r}. Bind it with functools.partial."
             )
         x = jax.typeof(x)
@@ -181,7 +182,7 @@ def _trace(
         raise
     traced = _Traced(Program(jaxpr), specs, jax.tree.structure(results))
     if meshes.mesh_of(traced.weights) is not None:
-        raise ValueError(
+        raise InputError(
             "An export runs on one device. Export the model as it was before sharding."
         )
     return traced

@@ -19,6 +19,7 @@ import safetensors
 import safetensors.numpy
 
 from bitfold import meshes
+from bitfold.errors import InputError
 from bitfold.formats import QArray, from_stored, to_stored
 from bitfold.io.atomic import atomic_file
 from bitfold.io.mapped import warn_of_zeros
@@ -48,7 +49,7 @@ def write_tensors(
             entries[name] = {"dtype": array.dtype.name}
             stored = {name: array.view(np.uint8) if _is_narrow(array.dtype) else array}
         if clash := arrays.keys() & stored.keys():
-            raise ValueError(f"Two tensors would be stored as {min(clash)}. Rename one of them.")
+            raise InputError(f"Two tensors would be stored as {min(clash)}. Rename one of them.")
         # safetensors writes an array's memory as it lies, whatever its strides.
         arrays.update({key: np.asarray(array, order="C") for key, array in stored.items()})
     header = {"version": VERSION, "metadata": dict(metadata or {}), "tensors": entries}
@@ -81,7 +82,7 @@ def read_tensors(path: StrPath) -> tuple[dict[str, Any], dict[str, str]]:
                 for name, entry in header["tensors"].items()
             }
     except safetensors.SafetensorError as error:
-        raise ValueError(
+        raise InputError(
             f"{path} is truncated or is not a safetensors file ({error}). Copy or save it again."
         ) from None
     return tensors, header["metadata"]
@@ -90,20 +91,20 @@ def read_tensors(path: StrPath) -> tuple[dict[str, Any], dict[str, str]]:
 def _read_header(path: StrPath, file: Any) -> dict[str, Any]:
     text = (file.metadata() or {}).get("bitfold")
     if text is None:
-        raise ValueError(f"{path} was not written by bitfold. Quantize the model and save it.")
+        raise InputError(f"{path} was not written by bitfold. Quantize the model and save it.")
     try:
         header = json.loads(text)
     except (ValueError, RecursionError):
         header = None
     match header:
         case {"version": int(version)} if version > VERSION:
-            raise ValueError(
+            raise InputError(
                 f"{path} has format version {version}, and this bitfold reads up to {VERSION}. "
                 "Upgrade bitfold."
             )
         case {"version": int(), "metadata": dict(), "tensors": dict()}:
             return header
-    raise ValueError(f"{path} has a damaged header. Copy or save it again.")
+    raise InputError(f"{path} has a damaged header. Copy or save it again.")
 
 
 def _read_tensor(
@@ -112,7 +113,7 @@ def _read_tensor(
     def read(key: str) -> np.ndarray:
         array = file.get_tensor(key)
         if checksums is not None and checksums[key] != _checksum(array):
-            raise ValueError("Its checksum is wrong, as after an interrupted copy. Copy it again.")
+            raise InputError("Its checksum is wrong, as after an interrupted copy. Copy it again.")
         return array
 
     try:
@@ -122,7 +123,7 @@ def _read_tensor(
         array, dtype = read(name), jnp.dtype(entry["dtype"])
         return array.view(dtype) if _is_narrow(dtype) else array
     except (KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
-        raise ValueError(f"{name} in {path} is damaged: {error}") from None
+        raise InputError(f"{name} in {path} is damaged: {error}") from None
 
 
 def _checksum(array: np.ndarray) -> int:

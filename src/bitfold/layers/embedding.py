@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from bitfold import meshes, ops
+from bitfold.errors import InputError
 from bitfold.formats import QArray
 from bitfold.ops.lookup import (
     check_table,
@@ -69,7 +70,7 @@ def embed(
 
 def check_style(style: str) -> None:
     if style not in STYLES:
-        raise ValueError(f"Unknown style {style!r}. Use {' or '.join(map(repr, STYLES))}.")
+        raise InputError(f"Unknown style {style!r}. Use {' or '.join(map(repr, STYLES))}.")
 
 
 def _by_matmul(padding_id: int | None, table: jax.Array, ids: jax.Array) -> jax.Array:
@@ -79,12 +80,12 @@ def _by_matmul(padding_id: int | None, table: jax.Array, ids: jax.Array) -> jax.
 
 def _positions(order: Sequence[int | str], id_axes: Sequence[str], rank: int) -> list[int]:
     if id_axes and not len({*id_axes} - {"feature"}) == len(id_axes) == rank:
-        raise ValueError(f"id_axes is {id_axes!r}. Give each of the ids' {rank} axes its own name.")
+        raise InputError(f"id_axes is {id_axes!r}. Give each of the ids' {rank} axes its own name.")
     known: dict[Any, int] = {name: place for place, name in enumerate(id_axes)} | {"feature": rank}
     known |= {place: place % (rank + 1) for place in range(-rank - 1, rank + 1)}
     positions = [known.get(axis, -1) for axis in order]
     if sorted(positions) != list(range(rank + 1)):
-        raise ValueError(
+        raise InputError(
             f"order is {order!r}. Give each of the {rank + 1} axes once, by position or as one of "
             f"{(*id_axes, 'feature')}."
         )

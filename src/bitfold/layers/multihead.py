@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 from bitfold import meshes, ops
+from bitfold.errors import InputError, UsageError
 
 
 def self_attention(
@@ -36,13 +37,13 @@ def self_attention(
     x = jnp.asarray(x, dtype)
     shapes = [kernel.shape for kernel in kernels]
     if x.ndim != 3 or len(shapes[0]) != 3 or shapes != [(x.shape[2], *shapes[0][1:])] * 3:
-        raise ValueError(
+        raise InputError(
             f"x must be [B, S, E] and kernels three [E, N, H], not {x.shape}, {shapes}."
         )
     if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise TypeError(f"x must be floats, not {x.dtype}. Pass dtype=.")
+        raise UsageError(f"x must be floats, not {x.dtype}. Pass dtype=.")
     if biases is not None and [bias.shape for bias in biases] != [shapes[0][1:]] * 3:
-        raise ValueError(f"biases must be three of {shapes[0][1:]}, or None.")
+        raise InputError(f"biases must be three of {shapes[0][1:]}, or None.")
     if mask is not None:
         mask = _by_head(jnp.asarray(mask), *x.shape[:2])
 
@@ -63,7 +64,7 @@ def _by_head(mask: jax.Array, batch: int, length: int) -> jax.Array:
     if mask.shape[1:] not in [(length,), (1, length), (length, length)] or (
         len(mask) not in (1, batch)
     ):
-        raise ValueError(
+        raise InputError(
             f"mask has the shape {mask.shape}. Give {(batch, length)} for the keys, or "
             f"{(batch, length, length)} for each query's."
         )

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from bitfold import meshes, ops
+from bitfold.errors import InputError, UsageError
 from bitfold.formats import QArray
 from bitfold.ops.matmul import product_spec
 from bitfold.sharding.annotations import Annotation, constrain
@@ -13,8 +14,8 @@ def project(x: jax.Array, kernel: jax.Array | QArray, sharding: Annotation = Non
     """Returns `x @ kernel` in the dtype of `x`, for `[..., I]` and `[I, O]`, and annotates it."""
     x = jnp.asarray(x)
     if kernel.ndim != 2 or x.shape[-1:] != kernel.shape[:1]:
-        raise ValueError(f"x must be [..., I] and kernel [I, O], not {x.shape} and {kernel.shape}.")
+        raise InputError(f"x must be [..., I] and kernel [I, O], not {x.shape} and {kernel.shape}.")
     if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise TypeError(f"x must be floats, not {x.dtype}.")
+        raise UsageError(f"x must be floats, not {x.dtype}.")
     kernel = kernel if isinstance(kernel, QArray) else kernel.astype(x.dtype)
     return constrain(meshes.automatically(ops.matmul, product_spec(x, kernel), x, kernel), sharding)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from bitfold import meshes
+from bitfold.errors import InputError
 from bitfold.formats import QArray
 from bitfold.ops.lookup import checked_ids
 from bitfold.ops.losses import Logits, check_smoothing, summarize
@@ -60,7 +61,7 @@ class Head:
         check_smoothing(self.smoothing)
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
-                raise ValueError(f"Unknown {name} {getattr(self, name)!r}. Use one of {choices}.")
+                raise InputError(f"Unknown {name} {getattr(self, name)!r}. Use one of {choices}.")
 
     def logits(
         self, x: jax.Array, table: jax.Array | QArray, bias: jax.Array | None = None
@@ -90,11 +91,11 @@ class Head:
         if distribution is not None:
             targets = jnp.asarray(distribution, jnp.float32)
             if targets.shape != (wanted := (*lead, logits.vocabulary)):
-                raise ValueError(f"distribution must have the shape {wanted}, not {targets.shape}.")
+                raise InputError(f"distribution must have the shape {wanted}, not {targets.shape}.")
         elif ids is not None:
             targets = _by_position("ids", checked_ids(ids), lead)
         else:
-            raise ValueError("There are no targets. Pass ids or distribution.")
+            raise InputError("There are no targets. Pass ids or distribution.")
         if weights is not None:
             weights = _by_position("weights", jnp.asarray(weights, jnp.float32), lead)
         loss = self._loss(logits, targets, weights, training)
@@ -140,7 +141,7 @@ class Head:
 
 def _by_position(name: str, values: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     if values.shape not in (shape, (*shape, 1)):
-        raise ValueError(
+        raise InputError(
             f"{name} must have the shape {shape} or {(*shape, 1)}, not {values.shape}."
         )
     return values.reshape(shape)

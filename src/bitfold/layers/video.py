@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from bitfold import meshes, ops
+from bitfold.errors import InputError
 
 Shift = Callable[[jax.Array], jax.Array]
 
@@ -32,7 +33,7 @@ def over_frames(
     elif x.ndim == 4 and frames and frames > 0 and len(x) % frames == 0:
         time_major, rows = True, x
     else:
-        raise ValueError(
+        raise InputError(
             f"x is {x.shape}, and frames is {frames}. Give x as [B, T, H, W, C], or as "
             "[T * B, H, W, C] with frames=T."
         )
@@ -40,7 +41,7 @@ def over_frames(
     shift = functools.partial(ops.temporal_shift, frames=frames, time_major=time_major, **options)
     features = network(rows, shift)
     if features.shape[:1] != rows.shape[:1]:
-        raise ValueError(f"network must return {len(rows)} rows, not the shape {features.shape}.")
+        raise InputError(f"network must return {len(rows)} rows, not the shape {features.shape}.")
 
     def mean(features: jax.Array) -> jax.Array:
         lead = (frames, -1) if time_major else (-1, frames)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold._compat.tracers import is_traced
+from bitfold.errors import InputError
 from bitfold.meshes import spans_processes, to_host
 from bitfold.ops.lookup import widened
 
@@ -26,7 +27,7 @@ def check_range(ids: Any, entries: int, what: str, mask: Any = True, kind: str =
         return
     ids = np.asarray(ids)
     if (outside := ids[((ids < 0) | (ids >= entries)) & np.asarray(mask, bool)]).size:
-        raise ValueError(
+        raise InputError(
             f"{what} has the {kind} id {outside[0]}, outside the model's vocabulary of {entries}. "
             "Use the model's own tokenizer."
         )
@@ -43,7 +44,7 @@ def finite(result: jax.Array) -> jax.Array:
     # A second program would take a tenth of a small encoder's call.
     is_small = result.size <= _MOST_READ and result.is_fully_addressable
     if not (np.isfinite(np.asarray(result)).all() if is_small else to_host(_is_finite(result))):
-        raise ValueError(f"{NOT_FINITE}.")
+        raise InputError(f"{NOT_FINITE}.")
     return result
 
 

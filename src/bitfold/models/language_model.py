@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from bitfold import meshes
+from bitfold.errors import InputError, UsageError
 from bitfold.models import checks, network
 from bitfold.models.base import Model
 from bitfold.models.families.building_blocks import Params
@@ -23,7 +24,7 @@ from bitfold.transform import Quantized, Student
 from bitfold.transform.wrappers.quantized import unwrapped
 
 
-class ContextError(ValueError):
+class ContextError(InputError):
     """There are more tokens than the context holds."""
 
 
@@ -43,7 +44,7 @@ class LanguageModel(Model):
     def __call__(self, ids: Any) -> jax.Array:
         ids = ids if isinstance(ids, np.ndarray | jax.Array) else as_ids(ids)
         if ids.ndim != 2 or 0 in ids.shape or not jnp.issubdtype(ids.dtype, jnp.integer):
-            raise ValueError(
+            raise InputError(
                 f"ids must be integers of shape [batch, tokens], with at least one of each, "
                 f"not {ids.dtype}{list(ids.shape)}."
             )
@@ -70,7 +71,7 @@ class LanguageModel(Model):
         """Returns `ids` as int32, if they are all in the vocabulary."""
         array = np.asarray(ids)
         if array.dtype.kind not in "iu":
-            raise TypeError(f"{what} must be text or integer token ids, not {array.dtype} values.")
+            raise UsageError(f"{what} must be text or integer token ids, not {array.dtype} values.")
         checks.check_range(array, self.config.vocabulary, what)
         return array.astype(np.int32)
 
@@ -80,7 +81,7 @@ AnyModel = Model | Quantized
 
 def refuse_student(model: Any) -> None:
     if isinstance(model, Student):
-        raise TypeError("This model is a student. Pass bitfold.quantize(student).")
+        raise UsageError("This model is a student. Pass bitfold.quantize(student).")
 
 
 def unwrap(lm: AnyModel) -> LanguageModel:
@@ -88,12 +89,12 @@ def unwrap(lm: AnyModel) -> LanguageModel:
     refuse_student(lm)
     model = unwrapped(lm)
     if isinstance(model, Model) and not isinstance(model, LanguageModel):
-        raise TypeError(
+        raise UsageError(
             f"This needs a language model, and {model.config.family} is an encoder. "
             "Run it with bitfold.models.embed or classify."
         )
     if not isinstance(model, LanguageModel):
-        raise TypeError(
+        raise UsageError(
             f"Expected a language model, not {type(model).__name__}. Use bitfold.models.load."
         )
     return model

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from bitfold import layers
 from bitfold._compat.nnx import values
+from bitfold.errors import InputError
 from bitfold.ops.attention import check_dropout_rate
 from bitfold.sharding.annotations import Annotation, constrain, hashable
 
@@ -57,7 +58,7 @@ class SelfAttention(nnx.Module):
     ) -> None:
         width = features if qkv_features is None else qkv_features
         if heads < 1 or width % heads:
-            raise ValueError(f"heads is {heads}. Give a divisor of qkv_features, which is {width}.")
+            raise InputError(f"heads is {heads}. Give a divisor of qkv_features, which is {width}.")
         check_dropout_rate(dropout_rate)
 
         def start(

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from bitfold import vq
 from bitfold._compat.nnx import values
+from bitfold.errors import InputError
 from bitfold.nn.variables import Fixed
 from bitfold.ops.lookup import checked_ids
 from bitfold.vq.codes import check_count, unit
@@ -188,7 +189,7 @@ class ResidualVQ(nnx.Module):
 
     def __init__(self, stages: Sequence[KMeansVQ | MovingAverageVQ]) -> None:
         if not stages or not all(isinstance(s, KMeansVQ | MovingAverageVQ) for s in stages):
-            raise ValueError("ResidualVQ needs a list of KMeansVQ or MovingAverageVQ layers.")
+            raise InputError("ResidualVQ needs a list of KMeansVQ or MovingAverageVQ layers.")
         self.stages = nnx.List(stages)
 
     def __call__(self, x: ArrayLike, paddings: ArrayLike | None = None) -> vq.Result:
@@ -201,7 +202,7 @@ class ResidualVQ(nnx.Module):
         """Takes the ids of all stages on the last axis, or the first few for a lower bit rate."""
         ids = checked_ids(ids)
         if not (ids.ndim and 1 <= ids.shape[-1] <= len(self.stages)):
-            raise ValueError(f"ids must end in 1 to {len(self.stages)} stages, not {ids.shape}.")
+            raise InputError(f"ids must end in 1 to {len(self.stages)} stages, not {ids.shape}.")
         first, *later = (self.stages[i].decode(ids[..., i]) for i in range(ids.shape[-1]))
         return sum(later, first)
 

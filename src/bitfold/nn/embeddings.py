@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from bitfold import layers
 from bitfold._compat.nnx import values
+from bitfold.errors import InputError, UsageError
 from bitfold.formats import QArray
 from bitfold.layers.embedding import check_style
 from bitfold.nn.variables import Fixed
@@ -49,12 +50,12 @@ class Embedding(nnx.Module):
         shape = (features, vocabulary) if vocabulary_axis else (vocabulary, features)
         if callable(table):
             if rngs is None:
-                raise TypeError("A new table needs rngs=nnx.Rngs(0). Or pass the table itself.")
+                raise UsageError("A new table needs rngs=nnx.Rngs(0). Or pass the table itself.")
             table = _zero_row(table(rngs.params(), shape, jnp.float32), *self._padding)
         table = table if isinstance(table, QArray) else jnp.asarray(table)
         check_table(table, vocabulary_axis)
         if table.shape != shape:
-            raise ValueError(f"table must have the shape {shape}, not {table.shape}.")
+            raise InputError(f"table must have the shape {shape}, not {table.shape}.")
         kind = Fixed if frozen or isinstance(table, QArray) else nnx.Param
         self.table = kind(constrain(table, table_sharding))
         self.style, self.scale, self.dtype, self.sharding = style, scale, dtype, hashable(sharding)
@@ -98,7 +99,7 @@ class TiedSoftmax(Embedding):
     ) -> None:
         is_full = head.convention == "full"
         if options.setdefault("vocabulary_axis", head.vocabulary_axis) != head.vocabulary_axis:
-            raise ValueError("vocabulary_axis differs from the head's. Give it to the head alone.")
+            raise InputError("vocabulary_axis differs from the head's. Give it to the head alone.")
         if is_full:
             options.setdefault("table", nnx.initializers.glorot_uniform())
         super().__init__(vocabulary, features, **options)

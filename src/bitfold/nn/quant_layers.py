@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from bitfold import qat
 from bitfold._compat.nnx import values
+from bitfold.errors import InputError
 from bitfold.nn.variables import Fixed
 from bitfold.qat.schemes import Key, Padding
 from bitfold.transform import Plan, Quantized
@@ -98,7 +99,7 @@ class QuantConv(_QuantLayer):
         rngs: nnx.Rngs,
     ) -> None:
         if groups < 1 or in_features % groups or out_features % groups:
-            raise ValueError(
+            raise InputError(
                 f"groups must divide {in_features} inputs and {out_features} outputs, not {groups}."
             )
         window = _frozen(kernel_size) if isinstance(kernel_size, Sequence) else (kernel_size,)
@@ -151,7 +152,7 @@ def deploy(
     model = nnx.clone(model)
     for path, layer in _layers(model).items():
         if layer.kernel.ndim != layer._rank:
-            raise ValueError(f"{path} is a stack of layers. Unstack it, or use bitfold.trainable.")
+            raise InputError(f"{path} is a stack of layers. Unstack it, or use bitfold.trainable.")
         with naming(path):
             scheme, kernel, bias = values(layer.scheme).deploy(
                 *layer._weights(), values(layer.mask)
@@ -169,7 +170,7 @@ def _layers(model: nnx.Module) -> dict[str, _QuantLayer]:
         if isinstance(node, _QuantLayer)
     }
     if not layers:
-        raise ValueError("This model has no QuantDense or QuantConv. Use bitfold.trainable on it.")
+        raise InputError("This model has no QuantDense or QuantConv. Use bitfold.trainable on it.")
     return layers
 
 

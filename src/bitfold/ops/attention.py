@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec
 
 from bitfold import meshes
 from bitfold._compat.partitioning import partitioned
+from bitfold.errors import InputError, UsageError
 from bitfold.ops.backends import reference, xla_attention
 from bitfold.ops.backends.reference import AttentionOperands
 from bitfold.ops.backends.table import CAUSAL_CUDNN, CUDNN, REFERENCE, Backend, choose
@@ -79,7 +80,7 @@ def attention(
         mask = _checked_mask("mask", mask, (batch, heads, queries, keys))
     if sinks is not None:
         if np.shape(sinks) != (heads,):
-            raise ValueError(
+            raise InputError(
                 f"sinks needs a score for each of {heads} heads, not {np.shape(sinks)}."
             )
         sinks = jnp.broadcast_to(jnp.asarray(sinks, jnp.float32), (batch, heads))
@@ -87,12 +88,12 @@ def attention(
     if keep is not None:
         keep = _checked_mask("keep", keep, (batch, heads, queries, keys))
     elif dropout_rate and dropout_key is None:
-        raise ValueError("dropout_rate needs a dropout_key, such as jax.random.key(0).")
+        raise InputError("dropout_rate needs a dropout_key, such as jax.random.key(0).")
 
     backend = choose("attention", size, warn_as="Attention")
     scale = size**-0.5 if scale is None else scale
     if np.ndim(scale):
-        raise ValueError(f"The scale must be a scalar, not of shape {np.shape(scale)}.")
+        raise InputError(f"The scale must be a scalar, not of shape {np.shape(scale)}.")
     # cuDNN has no range of keys, and a mask would not keep it from NaNs in those left unseen.
     sees_all = mask is None and key_range is None and (queries == keys or not causal)
     is_plain = sinks is None and dtype == k.dtype and not isinstance(scale, jax.Array)
@@ -114,7 +115,7 @@ def attention(
 
 def check_dropout_rate(rate: float) -> None:
     if not 0 <= rate < 1:
-        raise ValueError(f"dropout_rate is {rate}. Give at least 0 and less than 1.")
+        raise InputError(f"dropout_rate is {rate}. Give at least 0 and less than 1.")
 
 
 def _check(q: jax.Array, k: jax.Array, v: jax.Array, *scales: jax.Array | None) -> None:
@@ -125,28 +126,28 @@ def _check(q: jax.Array, k: jax.Array, v: jax.Array, *scales: jax.Array | None) 
         or 0 in k.shape[2:]
         or q.shape[2] % k.shape[2]
     ):
-        raise ValueError(
+        raise InputError(
             "attention needs q [B, T, N, H], and k and v [B, S, K, H] with K dividing N, "
             f"not {q.shape}, {k.shape} and {v.shape}."
         )
     if not jnp.issubdtype(q.dtype, jnp.floating):
-        raise TypeError(f"Queries must be floats, not {q.dtype}.")
+        raise UsageError(f"Queries must be floats, not {q.dtype}.")
     shapes = [None if scale is None else scale.shape for scale in scales]
     if k.dtype == v.dtype == jnp.int8:
         if shapes != [k.shape[:3]] * 2:
-            raise ValueError(f"int8 k and v need key_scale and value_scale of {k.shape[:3]}.")
+            raise InputError(f"int8 k and v need key_scale and value_scale of {k.shape[:3]}.")
     elif shapes != [None] * 2 or not all(jnp.issubdtype(x.dtype, jnp.floating) for x in (k, v)):
-        raise TypeError(
+        raise UsageError(
             f"k and v must be floats without scales, or int8 with them, not {k.dtype}, {v.dtype}."
         )
 
 
 def _checked_mask(name: str, mask: jax.Array, full: tuple[int, ...]) -> jax.Array:
     if (mask := jnp.asarray(mask)).dtype != bool:
-        raise TypeError(f"{name} must be boolean, true to attend, not {mask.dtype}.")
+        raise UsageError(f"{name} must be boolean, true to attend, not {mask.dtype}.")
     shape = (1,) * (4 - mask.ndim) + mask.shape
     if mask.ndim > 4 or any(n not in (1, whole) for n, whole in zip(shape, full, strict=True)):
-        raise ValueError(f"{name} of shape {mask.shape} does not broadcast to {full}.")
+        raise InputError(f"{name} of shape {mask.shape} does not broadcast to {full}.")
     return jnp.broadcast_to(mask, (*shape[:3], full[3]))
 
 

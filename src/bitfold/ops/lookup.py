@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 
 from bitfold import meshes
 from bitfold._compat.partitioning import may_split
+from bitfold.errors import InputError, UsageError
 from bitfold.formats import QArray
 from bitfold.formats.qarray import narrow
 from bitfold.ops import sharded
@@ -75,11 +76,11 @@ def hold_padding(rows: jax.Array, ids: jax.Array, padding_id: int | None) -> jax
 
 def check_table(table: QArray | jax.Array, vocabulary_axis: int) -> None:
     if vocabulary_axis not in (0, 1):
-        raise ValueError(f"vocabulary_axis must be 0 or 1, not {vocabulary_axis!r}.")
+        raise InputError(f"vocabulary_axis must be 0 or 1, not {vocabulary_axis!r}.")
     if table.ndim != 2:
-        raise ValueError(f"A table has two axes, vocabulary and features, not {table.shape}.")
+        raise InputError(f"A table has two axes, vocabulary and features, not {table.shape}.")
     if isinstance(table, QArray) and table.axes != (1 - vocabulary_axis,):
-        raise ValueError(
+        raise InputError(
             f"The table must be packed along axis {1 - vocabulary_axis}, its features, not {table}."
         )
 
@@ -88,7 +89,7 @@ def checked_padding(padding_id: int | None, vocabulary: int) -> int | None:
     if padding_id is None:
         return None
     if not -vocabulary <= operator.index(padding_id) < vocabulary:
-        raise ValueError(
+        raise InputError(
             f"padding_id is {padding_id}, and the table has {vocabulary} rows. Name one of them."
         )
     return int(padding_id) % vocabulary
@@ -97,7 +98,7 @@ def checked_padding(padding_id: int | None, vocabulary: int) -> int | None:
 def checked_ids(ids: Any) -> jax.Array:
     ids = as_ids(ids)
     if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(f"ids must be integers, not {ids.dtype}. Cast them with astype(int).")
+        raise UsageError(f"ids must be integers, not {ids.dtype}. Cast them with astype(int).")
     return widened(ids)
 
 

@@ -13,6 +13,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from bitfold import meshes
+from bitfold.errors import InputError, UsageError
 from bitfold.ops.chunking import map_columns, map_rows
 from bitfold.ops.lookup import check_table, transposed
 from bitfold.ops.matmul import matmul, product_spec
@@ -47,14 +48,14 @@ class Logits:
         check_table(self.table, self.axis)
         x, width = jnp.asarray(self.x), self.table.shape[1 - self.axis]
         if x.shape[-1:] != (width,) or not self.vocabulary:
-            raise ValueError(f"The table {self.table.shape} needs x [..., {width}], not {x.shape}.")
+            raise InputError(f"The table {self.table.shape} needs x [..., {width}], not {x.shape}.")
         if not all(jnp.issubdtype(each.dtype, jnp.floating) for each in (x, self.table)):
-            raise TypeError(f"x and the table must be floats, not {x.dtype}, {self.table.dtype}.")
+            raise UsageError(f"x and the table must be floats, not {x.dtype}, {self.table.dtype}.")
         if self.bias is not None and np.shape(self.bias) != (self.vocabulary,):
-            raise ValueError(f"bias must be [{self.vocabulary}], not {np.shape(self.bias)}.")
+            raise InputError(f"bias must be [{self.vocabulary}], not {np.shape(self.bias)}.")
         for name in ("soft_cap", "abs_cap"):
             if not 0 <= (getattr(self, name) or 0) < math.inf:
-                raise ValueError(f"{name} is {getattr(self, name)}. Give a positive one, or None.")
+                raise InputError(f"{name} is {getattr(self, name)}. Give a positive one, or None.")
         return dataclasses.replace(self, x=x)
 
     def raw(self) -> jax.Array:
@@ -109,7 +110,7 @@ class Summary(NamedTuple):
 
 def check_smoothing(smoothing: float) -> None:
     if not 0 <= smoothing <= 1:
-        raise ValueError(f"smoothing is {smoothing}. Give a share from 0 to 1.")
+        raise InputError(f"smoothing is {smoothing}. Give a share from 0 to 1.")
 
 
 def summarize(models: Sequence[Logits], targets: jax.Array | None = None) -> list[Summary]:

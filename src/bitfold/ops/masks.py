@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from bitfold.errors import InputError, UsageError
+
 
 def bernoulli(
     key: jax.Array | None,
@@ -24,16 +26,16 @@ def bernoulli(
     under `jax.checkpoint` the backward pass would see another mask.
     """
     if not isinstance(p, jax.Array) and not np.all(np.greater_equal(p, 0) & np.less_equal(p, 1)):
-        raise ValueError(f"p is {p}. Give a probability from 0 to 1.")
+        raise InputError(f"p is {p}. Give a probability from 0 to 1.")
     shape = np.shape(p) if shape is None else np.broadcast_shapes(shape)
     if np.broadcast_shapes(np.shape(p), shape) != shape:
-        raise ValueError(f"p of shape {np.shape(p)} does not broadcast to the shape {shape}.")
+        raise InputError(f"p of shape {np.shape(p)} does not broadcast to the shape {shape}.")
     p = jax.lax.stop_gradient(jnp.asarray(p, jnp.float32))
     if stateful:
         p = jnp.broadcast_to(p, shape)
         return (jax.lax.rng_uniform(np.float32(0), np.float32(1), shape) < p) | (p >= 1)
     if key is None:
-        raise TypeError("bernoulli needs a key, such as jax.random.key(0), or stateful=True.")
+        raise UsageError("bernoulli needs a key, such as jax.random.key(0), or stateful=True.")
     return _draw(key, p, shape)
 
 

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 
 from bitfold import meshes
 from bitfold._compat.partitioning import may_split
+from bitfold.errors import InputError, UsageError
 from bitfold.formats import TILE, QArray
 from bitfold.formats.layout import ceil_div
 from bitfold.ops import sharded
@@ -45,11 +46,11 @@ def matmul(x: jax.Array, w: QArray | jax.Array) -> jax.Array:
         return jnp.matmul(x, w)
     x = jnp.asarray(x)
     if w.ndim != 2 or w.axes != (0,):
-        raise ValueError(f"matmul needs a [k, n] weight packed along axis 0, not {w}.")
+        raise InputError(f"matmul needs a [k, n] weight packed along axis 0, not {w}.")
     if x.shape[-1:] != w.shape[:1]:
-        raise ValueError(f"Cannot multiply activations {x.shape} by a weight {w.shape}.")
+        raise InputError(f"Cannot multiply activations {x.shape} by a weight {w.shape}.")
     if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise TypeError(f"Activations must be floats, not {x.dtype}.")
+        raise UsageError(f"Activations must be floats, not {x.dtype}.")
     return _matmul(x, w, choose("matmul", w.format, warn_as=w.format))
 
 
@@ -92,12 +93,12 @@ def _checked_product(x: jax.Array, sizes: jax.Array | None, spans: Spans) -> lis
     for span in spans:
         w = span.weight
         if x.shape[2:] != (w.depth,) or span.first.shape != batch or span.count > flat_columns(w):
-            raise ValueError(
+            raise InputError(
                 f"Cannot multiply {x.shape} by {span.first.shape} spans of {span.count} in {w}."
             )
     formats = [span.weight.format for span in spans]
     if len({activation_mode(format) for format in formats}) != 1:
-        raise ValueError("Weights that share a call must round their activations alike.")
+        raise InputError("Weights that share a call must round their activations alike.")
     backends = {choose("matmul", format, warn_as=format) for format in formats}
     return _product(backends.pop() if len(backends) == 1 else REFERENCE, _narrowed(x), sizes, spans)
 

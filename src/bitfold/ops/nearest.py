@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from bitfold._compat.partitioning import partitioned
+from bitfold.errors import InputError, UsageError
 from bitfold.meshes import row_sharding
 from bitfold.ops.backends.reference import Matches
 from bitfold.ops.backends.table import REFERENCE, Backend, choose
@@ -34,22 +35,22 @@ def search(x: ArrayLike, codebook: ArrayLike, metric: str = "l2") -> Matches:
     """As `nearest`, with each code's cost: its squared distance, or its negated product."""
     x, codebook = jnp.asarray(x), jnp.asarray(codebook)
     if metric not in METRICS:
-        raise ValueError(f"Unknown metric {metric!r}. Use {' or '.join(METRICS)}.")
+        raise InputError(f"Unknown metric {metric!r}. Use {' or '.join(METRICS)}.")
     check_codebook(codebook)
     if x.shape[1 - codebook.ndim :] != codebook.shape[1:]:
         wanted = ", ".join(map(str, codebook.shape[1:]))
-        raise ValueError(f"The codebook {codebook.shape} needs x [..., {wanted}], not {x.shape}.")
+        raise InputError(f"The codebook {codebook.shape} needs x [..., {wanted}], not {x.shape}.")
     if jnp.iscomplexobj(x) or jnp.iscomplexobj(codebook):
-        raise TypeError("Vectors and codes must be real. Stack their real and imaginary parts.")
+        raise UsageError("Vectors and codes must be real. Stack their real and imaginary parts.")
     backend = choose("nearest", codebook.shape[-1], warn_as="The search")
     return _search(backend, metric, x, codebook, row_sharding(x, codebook.ndim - 1))
 
 
 def check_codebook(codebook: jax.Array) -> None:
     if codebook.ndim not in (2, 3) or 0 in codebook.shape:
-        raise ValueError(f"A codebook is [V, D] or [V, G, D], and not empty, not {codebook.shape}.")
+        raise InputError(f"A codebook is [V, D] or [V, G, D], and not empty, not {codebook.shape}.")
     if codebook.shape[-1] > _MOST_DEPTH:
-        raise ValueError(f"A code has at most {_MOST_DEPTH} numbers, not {codebook.shape[-1]}.")
+        raise InputError(f"A code has at most {_MOST_DEPTH} numbers, not {codebook.shape[-1]}.")
 
 
 @jax.jit(static_argnums=(0, 1, 4))

@@ -10,6 +10,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from bitfold import meshes
+from bitfold.errors import InputError
 
 
 def temporal_shift(
@@ -32,11 +33,11 @@ def temporal_shift(
     """
     x = jnp.asarray(x)
     if x.ndim < 2:
-        raise ValueError(f"x must be [videos * frames, ..., channels], not {x.shape}.")
+        raise InputError(f"x must be [videos * frames, ..., channels], not {x.shape}.")
     if operator.index(frames) < 1 or len(x) % frames:
-        raise ValueError(f"x has {len(x)} rows, which are not whole videos of frames={frames}.")
+        raise InputError(f"x has {len(x)} rows, which are not whole videos of frames={frames}.")
     if not 0 <= fraction <= 1 or 2 * (count := math.floor(x.shape[-1] * fraction)) > x.shape[-1]:
-        raise ValueError(f"fraction is {fraction}, and moves channels both ways. Give 0 to 0.5.")
+        raise InputError(f"fraction is {fraction}, and moves channels both ways. Give 0 to 0.5.")
     if round_to_bf16:  # XLA may skip a cast there and back.
         x = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
     shift = functools.partial(_shift, frames=frames, count=count, axis=0 if time_major else 1)

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec
 from bitfold import meshes
 from bitfold._compat.partitioning import may_split
 from bitfold._compat.tracers import vary_over, varying_axes
+from bitfold.errors import InputError
 from bitfold.formats import QArray
 from bitfold.ops.chunking import Blocks
 from bitfold.ops.lookup import checked_ids
@@ -45,11 +46,11 @@ def cross_entropy(
     logits, ids = Logits(x, table, soft_cap=soft_cap).checked(), checked_ids(ids)
     check_smoothing(smoothing)
     if ids.shape != logits.x.shape[:-1]:
-        raise ValueError(f"ids must have the shape {logits.x.shape[:-1]}, not {ids.shape}.")
+        raise InputError(f"ids must have the shape {logits.x.shape[:-1]}, not {ids.shape}.")
     if reduction is None:
         return _by_position(logits, ids, float(smoothing))
     if reduction not in ("sum", "mean"):
-        raise ValueError(f'reduction is {reduction!r}. Give "sum", "mean" or None.')
+        raise InputError(f'reduction is {reduction!r}. Give "sum", "mean" or None.')
     return _reduced(logits, ids, float(smoothing), reduction)
 
 

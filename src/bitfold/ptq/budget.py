@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from bitfold.errors import InputError
 from bitfold.formats import Format, packed_bytes
 from bitfold.transform import Plan
 
@@ -56,7 +57,7 @@ class Budget:
     def __post_init__(self) -> None:
         bits = self.bits_per_weight
         if not isinstance(bits, numbers.Real) or not LEAST_BITS <= bits <= MOST_BITS:
-            raise ValueError(
+            raise InputError(
                 f"A budget is {LEAST_BITS} to {MOST_BITS} bits a weight, not {bits!r}."
             )
 
@@ -64,7 +65,7 @@ class Budget:
         """Returns what is left beyond the `least` bytes that these weights can take."""
         count = sum(math.prod(w.shape) for w in weights.values())
         if (spare := math.floor(self.bits_per_weight * count / 8) - least) < 0:
-            raise ValueError(
+            raise InputError(
                 f"This model needs at least {math.ceil(800 * least / count) / 100} bits a weight, "
                 f"with its scales and what stays as it is, so {self.bits_per_weight} is too few."
             )

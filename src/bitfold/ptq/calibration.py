@@ -13,6 +13,7 @@ import numpy as np
 
 from bitfold import meshes
 from bitfold.caller import warn
+from bitfold.errors import InputError, UsageError
 from bitfold.formats import BLOCK, Format, QArray, pack
 from bitfold.ptq.methods import Method
 from bitfold.ptq.pipeline import Sweep
@@ -100,25 +101,25 @@ def _try_probe(call: Skeleton, method: Method, arrays: Sequence[Any], mask: Any,
 
 def _batches(method: Method) -> Iterator[tuple[Any, np.ndarray | None]]:
     if hasattr(method.batches, "shape"):
-        raise TypeError(f"{method.name}() takes several batches. Put a single one in a list.")
+        raise UsageError(f"{method.name}() takes several batches. Put a single one in a list.")
     has_masks, count = method.masks is not None, 0
     masks = itertools.repeat(None) if method.masks is None else iter(method.masks)
     for count, batch in enumerate(method.batches, start=1):
         mask = next(masks, None)
         if has_masks and mask is None:
-            raise ValueError(f"Calibration batch {count} has no mask. Give one for each batch.")
+            raise InputError(f"Calibration batch {count} has no mask. Give one for each batch.")
         if mask is not None:
             mask = meshes.to_host(mask).astype(bool)
             if not any(_begins_with(leaf, mask) for leaf in jax.tree.leaves(batch)):
-                raise ValueError(f"No input's shape begins with that of the mask, {mask.shape}.")
+                raise InputError(f"No input's shape begins with that of the mask, {mask.shape}.")
             batch = jax.tree.map(functools.partial(_blank_frames, mask), batch)
         if any(_is_float(leaf) and jnp.isnan(leaf).any() for leaf in jax.tree.leaves(batch)):
-            raise ValueError(
+            raise InputError(
                 f"Calibration batch {count} is not finite. Remove its NaNs, or mask them."
             )
         yield batch, mask
     if not count:
-        raise ValueError("There are no calibration batches. An iterator can be used only once.")
+        raise InputError("There are no calibration batches. An iterator can be used only once.")
 
 
 def _arguments(batch: Any, example: tuple[Any, ...]) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
@@ -176,7 +177,7 @@ def _probe(call: Skeleton, logits: bool, arrays: Sequence[Any], mask: Any, seed:
         observed,
     )
     if not outputs:
-        raise TypeError("It returns no floats. Trace its logits, with call=.")
+        raise UsageError("It returns no floats. Trace its logits, with call=.")
 
     def noise(key: jax.Array, y: jax.Array) -> jax.Array:
         z = jax.random.normal(key, y.shape, jnp.float32)

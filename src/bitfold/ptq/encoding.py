@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from bitfold import ops
+from bitfold.errors import InputError
 from bitfold.formats import Format, QArray, pack
 from bitfold.formats.arrays import Arrays
 from bitfold.formats.channels import activations_in_stored_basis, to_stored_basis
@@ -112,7 +113,7 @@ def _pack(
     weight = np.asarray(target.weight)
     stack, _, in_features = matrix_sizes(weight.shape, target.axes)
     if not all(np.isfinite(statistics.inputs).all() for statistics in found.values()):
-        raise ValueError("Its calibration activations are not finite. Check the data, or mask it.")
+        raise InputError("Its calibration activations are not finite. Check the data, or mask it.")
     matrices, results, prior = as_matrices(weight, target.axes), [], StackPrior(found)
     notes: collections.Counter[str] = collections.Counter()
     for index, columns in enumerate(matrices):

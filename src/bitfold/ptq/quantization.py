@@ -8,6 +8,7 @@ from bitfold._compat.tracers import fusing
 from bitfold.caller import warn
 from bitfold.diagnosis.comparison import has_real_values, warn_if_far_off
 from bitfold.diagnosis.outputs import Example
+from bitfold.errors import InputError, UsageError
 from bitfold.formats import Format
 from bitfold.progress_bars import progress_bar
 from bitfold.ptq.budget import Budget
@@ -55,19 +56,19 @@ def quantize(
             or not fuse
             or any(given is not None for given in (format, method, call, activations))
         ):
-            raise TypeError("A student has its formats already. Call quantize(student) alone.")
+            raise UsageError("A student has its formats already. Call quantize(student) alone.")
         return convert(model)
     if isinstance(model, str | os.PathLike):
-        raise TypeError("This takes a JAX model. For a checkpoint, use bitfold.models.quantize.")
+        raise UsageError("This takes a JAX model. For a checkpoint, use bitfold.models.quantize.")
     if format is None:
-        raise TypeError("quantize() needs a format, as in quantize(model, 'int4', x).")
+        raise UsageError("quantize() needs a format, as in quantize(model, 'int4', x).")
     if not isinstance(method, Method | None):
-        raise TypeError(
+        raise UsageError(
             f"method must be bitfold.gptq(batches), awq(batches) or rtn(batches), not {method!r}. "
             "If it is the model's own argument, bind it with functools.partial."
         )
     if isinstance(format, Budget) and method is None:
-        raise ValueError(
+        raise InputError(
             "A budget needs data to weigh errors by. Pass method=bitfold.gptq(batches)."
         )
     if not isinstance(format, Budget) and not callable(format):

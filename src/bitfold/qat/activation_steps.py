@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from bitfold.errors import InputError
 from bitfold.formats import QArray
 from bitfold.formats.format import lowest_codes
 from bitfold.ptq.statistics import runs
@@ -60,7 +61,7 @@ def calibrate_inputs(
         own = [sampler.samples[key, matrix] for matrix in range(math.prod(packed[path].stack))]
         pooled = [sample for samples in own for sample in samples]
         if not np.any(pooled) or not np.isfinite(pooled).all():
-            raise ValueError(
+            raise InputError(
                 f"The activations of {path} are not calibrated: in the example call they are "
                 "absent, all zero or not finite. Pass a batch of real inputs that reaches it."
             )

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from bitfold.errors import InputError
 from bitfold.formats import QArray
 from bitfold.formats.qarray import from_matrices
 from bitfold.ops import Span
@@ -51,7 +52,7 @@ def lora_factors(
     which is random, and `path.b` `[*stack, rank, outputs]`, which is zero.
     """
     if not isinstance(rank, int) or rank < 1:
-        raise ValueError(f"The rank must be a positive integer, not {rank!r}.")
+        raise InputError(f"The rank must be a positive integer, not {rank!r}.")
     factors = {}
     for index, (path, w) in enumerate(_packed(model).items()):
         if where is None or where(path):
@@ -59,7 +60,7 @@ def lora_factors(
             factors[f"{path}.a"] = a / math.sqrt(w.depth)
             factors[f"{path}.b"] = jnp.zeros((*w.stack, rank, w.columns))
     if not factors:
-        raise ValueError("No packed weight was chosen. Quantize the model, and check `where`.")
+        raise InputError("No packed weight was chosen. Quantize the model, and check `where`.")
     return factors
 
 
@@ -72,10 +73,10 @@ def with_lora(model: Any, factors: Mapping[str, jax.Array], scale: float = 1.0) 
     for path in dict.fromkeys(name[:-2] for name in factors):
         w, a, b = packed.get(path), factors.get(f"{path}.a"), factors.get(f"{path}.b")
         if w is None or a is None or b is None:
-            raise ValueError(f"{path} is not a packed weight with two factors. Use lora_factors().")
+            raise InputError(f"{path} is not a packed weight with two factors. Use lora_factors().")
         rank = a.shape[-1]
         if (a.shape, b.shape) != ((*w.stack, w.depth, rank), (*w.stack, rank, w.columns)):
-            raise ValueError(f"Factors {a.shape} and {b.shape} do not fit {path}, {w.shape}.")
+            raise InputError(f"Factors {a.shape} and {b.shape} do not fit {path}, {w.shape}.")
         a, b = (jnp.asarray(x, jnp.float32).reshape(-1, *x.shape[-2:]).mT for x in (a, scale * b))
         up = jnp.pad(b, [(0, 0), (0, w.pitch - w.columns), (0, 0)]).reshape(-1, rank)
         adapted[path] = LowRank(w, down=a, up=up)

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold.errors import InputError
+
 
 def pruning_masks(weights: Any, fraction: float, *, per_layer: bool = True) -> Any:
     """Returns a pytree like `weights` of ones, with zeros for the `fraction` of least magnitude.
@@ -16,7 +18,7 @@ def pruning_masks(weights: Any, fraction: float, *, per_layer: bool = True) -> A
     equal weights the first go.
     """
     if not 0 <= fraction <= 1:
-        raise ValueError(f"The fraction to prune is from 0 to 1, not {fraction!r}.")
+        raise InputError(f"The fraction to prune is from 0 to 1, not {fraction!r}.")
     if per_layer:
         return jax.tree.map(lambda w: pruning_masks(w, fraction, per_layer=False), weights)
     arrays, structure = jax.tree.flatten(weights)

@@ -17,6 +17,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from bitfold.errors import InputError
 from bitfold.formats import Format, QArray
 from bitfold.formats.layout import to_words
 from bitfold.formats.levels import LEVEL_SETS
@@ -67,7 +68,7 @@ class Quantizer(abc.ABC):
         is_valid = isinstance(bits, numbers.Integral) and least <= bits <= _MOST_BITS
         if not is_valid and not self.is_identity:
             kind = "A signed" if self.signed else "An unsigned"
-            raise ValueError(f"{kind} quantizer has {least} to {_MOST_BITS} bits, not {bits!r}.")
+            raise InputError(f"{kind} quantizer has {least} to {_MOST_BITS} bits, not {bits!r}.")
         surrogates.check_rule(self.rule)
         if self.calibration is not None or not isinstance(self, StepRange):
             check_method(self.calibration, self.percentile)
@@ -98,7 +99,7 @@ class Quantizer(abc.ABC):
     def pack(self, w: ArrayLike, axis: int | Sequence[int] = 0) -> QArray:
         """Returns a `QArray` that decodes to `self(w)`, bit for bit. `axis` will be contracted."""
         if not self.packable or not self.signed or self.is_identity or self.rule == "off":
-            raise ValueError(
+            raise InputError(
                 "Only a signed quantizer that rounds, and has packable=True, gives what a QArray "
                 "can hold. Train with that."
             )
@@ -106,14 +107,14 @@ class Quantizer(abc.ABC):
         axes = tuple(sorted(normalize_axis_tuple(axis, w.ndim)))
         levels, step = dataclasses.replace(self, rule="ste")._levels_and_step(w, None)
         if not jnp.isfinite(levels * step).all():
-            raise ValueError("The weights or their steps are not finite. Training has diverged.")
+            raise InputError("The weights or their steps are not finite. Training has diverged.")
         if (bits := max(2, self.grid()[1].bit_length() + 1)) > 8:
-            raise ValueError(
+            raise InputError(
                 f"A QArray holds at most 8 bits a weight, not {bits}. Train with fewer."
             )
         step = step.reshape((1,) * (w.ndim - step.ndim) + step.shape)
         if any(step.shape[axis] > 1 for axis in axes):
-            raise ValueError(
+            raise InputError(
                 f"The steps differ along the contracted axes. Give the quantizer axes={axes}."
             )
         stack, columns, _ = matrix_sizes(w.shape, axes)
@@ -144,7 +145,7 @@ class Quantizer(abc.ABC):
     def _check_calibrated(self) -> None:
         fields = (f.name for f in dataclasses.fields(self) if not f.metadata.get("static"))
         if any(getattr(self, name) is None for name in fields):
-            raise ValueError(
+            raise InputError(
                 f"This {type(self).__name__} quantizer is not calibrated. Use the result of "
                 "quantizer.calibrate(x), or for NNX layers call bitfold.nn.calibrate(model, x)."
             )
@@ -153,7 +154,7 @@ class Quantizer(abc.ABC):
         self._check_calibrated()
         steps, step = self._unrounded(x.astype(jnp.float32))
         if steps.shape != x.shape:
-            raise ValueError(f"Steps of shape {step.shape} do not fit {x.shape}. Calibrate again.")
+            raise InputError(f"Steps of shape {step.shape} do not fit {x.shape}. Calibrate again.")
         return surrogates.round(steps, self.rule, self.grad_scale or 0, self.alpha, key=key), step
 
     def _range(self, x: ArrayLike) -> jax.Array:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from bitfold.errors import InputError
 from bitfold.qat.surrogates import as_floats
 
 METHODS = ("max", "gaussian", "percentile", "mean")
@@ -28,7 +29,7 @@ def find_range(
     check_method(method, percentile)
     x = jax.lax.stop_gradient(as_floats(x)).astype(jnp.float32)
     if not x.size:
-        raise ValueError(f"Cannot calibrate on an empty array of shape {x.shape}. Give a sample.")
+        raise InputError(f"Cannot calibrate on an empty array of shape {x.shape}. Give a sample.")
     size, keep = jnp.abs(x), axes is not None
     axis = tuple(axes) if isinstance(axes, Sequence) else axes
     if method == "gaussian":
@@ -44,6 +45,6 @@ def find_range(
 
 def check_method(method: str | None, percentile: float) -> None:
     if method not in METHODS:
-        raise ValueError(f"Unknown calibration {method!r}. Use one of {', '.join(METHODS)}.")
+        raise InputError(f"Unknown calibration {method!r}. Use one of {', '.join(METHODS)}.")
     if not 0 <= percentile <= 100:
-        raise ValueError(f"A percentile is from 0 to 100, not {percentile!r}.")
+        raise InputError(f"A percentile is from 0 to 100, not {percentile!r}.")

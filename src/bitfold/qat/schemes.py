@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from bitfold.errors import InputError
 from bitfold.formats import QArray
 from bitfold.formats.format import fixed_activations, lowest_codes
 from bitfold.qat.quantizers import LSQ, Quantizer, StepRange, static
@@ -55,11 +56,11 @@ class Scheme:
 
     def __post_init__(self) -> None:
         if self.backward not in ("unquantized", "quantized"):
-            raise ValueError(f"Unknown backward {self.backward!r}. Use unquantized or quantized.")
+            raise InputError(f"Unknown backward {self.backward!r}. Use unquantized or quantized.")
         for name, sites in (("noise", SITES), ("backward_quantizers", _BACKWARD)):
             given = dict(getattr(self, name))
             if unknown := given.keys() - sites:
-                raise ValueError(f"{name} has no site {min(unknown)!r}. Use {', '.join(sites)}.")
+                raise InputError(f"{name} has no site {min(unknown)!r}. Use {', '.join(sites)}.")
             object.__setattr__(self, name, tuple(item for item in sorted(given.items()) if item[1]))
 
     def calibrate(
@@ -75,7 +76,7 @@ class Scheme:
             if (quantizer := getattr(self, role)) is None or sample is None:
                 continue
             if role != "input" and not quantizer.signed:
-                raise ValueError(f"The {role}'s quantizer must be signed. Only an input's may not.")
+                raise InputError(f"The {role}'s quantizer must be signed. Only an input's may not.")
             quantizer = self._handed(
                 quantizer,
                 activation=role == "input",
@@ -143,7 +144,7 @@ def dense(
         key: For noise. It may also map each site to its uniform draws from -1 to 1.
     """
     if kernel.ndim != 2 or x.shape[-1:] != kernel.shape[:1]:
-        raise ValueError(f"Cannot multiply inputs {x.shape} by a kernel {kernel.shape}.")
+        raise InputError(f"Cannot multiply inputs {x.shape} by a kernel {kernel.shape}.")
     product = functools.partial(jnp.matmul, precision=precision)
     return _layer(product, scheme, x, _masked(kernel, mask), bias, key)
 
@@ -169,7 +170,7 @@ def conv(
     """
     rank = kernel.ndim - 2
     if rank < 1 or x.ndim - rank not in (1, 2) or x.shape[-1] != groups * kernel.shape[-2]:
-        raise ValueError(
+        raise InputError(
             f"Cannot convolve inputs {x.shape} with a kernel {kernel.shape} in {groups} groups. "
             "They are [batch, *space, inputs] and [*window, inputs / groups, outputs]."
         )
@@ -199,7 +200,7 @@ def _calibrated(quantizer: Quantizer, sample: jax.Array, size: Any) -> Quantizer
 def _masked(kernel: jax.Array, mask: jax.Array | None) -> jax.Array:
     """Every quantizer keeps a zero, so this prunes the quantized weights too."""
     if mask is not None and mask.shape != kernel.shape:
-        raise ValueError(f"A mask has the kernel's shape, {kernel.shape}, not {mask.shape}.")
+        raise InputError(f"A mask has the kernel's shape, {kernel.shape}, not {mask.shape}.")
     return kernel if mask is None else jnp.where(mask != 0, kernel, 0)
 
 
@@ -224,7 +225,7 @@ def _layer(
         if isinstance(key, Mapping) and site in key:
             return jnp.reshape(key[site], like.shape)
         if (own := key_for(site)) is None:
-            raise ValueError(f"Noise at {site} needs random numbers. Pass key=jax.random.key(...).")
+            raise InputError(f"Noise at {site} needs random numbers. Pass key=jax.random.key(...).")
         return jax.random.uniform(own, like.shape, minval=-1)
 
     dtype = jnp.result_type(x, w)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from bitfold._compat import nnx
+from bitfold.errors import InputError
 from bitfold.qat.quantizers import StepRange
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ def size_penalty(
     count by their "sum", or by their "max", as `mode` says. This is Uhlich et al.'s (2020) penalty.
     """
     if mode not in ("sum", "max"):
-        raise ValueError(f"Unknown mode {mode!r}. Use sum or max.")
+        raise InputError(f"Unknown mode {mode!r}. Use sum or max.")
     weights, activations = (jnp.asarray(x, jnp.float32) for x in (weight_sizes, activation_sizes))
     total = activations.sum()
     if mode == "max":  # Each of several largest gets the whole gradient.
@@ -74,7 +75,7 @@ def penalize_size(
 
     size_penalty(*sizes(model), **options)  # Checks the options.
     if all(options.get(f"{kind}_budget") is None for kind in ("weight", "activation")):
-        raise ValueError("A size penalty needs a weight_budget or an activation_budget.")
+        raise InputError("A size penalty needs a weight_budget or an activation_budget.")
     templates = _find(model)
 
     def update(gradients: Any, count: Any, params: Any = None) -> tuple[Any, Any]:
@@ -122,7 +123,7 @@ def _find(model: Any) -> Quantizers:
     nodes = jax.tree.leaves_with_path(model, lambda node: isinstance(node, StepRange))
     found = {_path(keys): nnx.values(node) for keys, node in nodes if isinstance(node, StepRange)}
     if not found:
-        raise ValueError("This model has no StepRange quantizer, so it learns no widths.")
+        raise InputError("This model has no StepRange quantizer, so it learns no widths.")
     for quantizer in found.values():
         quantizer.width()  # Refuses one that is not calibrated.
     return found
@@ -141,7 +142,7 @@ def _read(templates: Quantizers, tree: Any) -> Quantizers:
             for path, q in templates.items()
         }
     except KeyError as error:
-        raise ValueError(
+        raise InputError(
             f"The parameters lack {error}. Pass params to update(), laid out as the model is."
         ) from None
 

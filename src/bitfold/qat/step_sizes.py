@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from bitfold.errors import InputError
 from bitfold.formats import Format, QArray, trellis
 from bitfold.formats.channels import from_stored_basis, to_stored_basis
 from bitfold.formats.format import group_size, lowest_codes, zero_dtype
@@ -182,7 +183,7 @@ class WeightSteps:
 
     def pack(self, w: jax.Array, bits: int | None = None) -> QArray:
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((self, w))):
-            raise ValueError("Its weights or steps are not finite. Training has diverged.")
+            raise InputError("Its weights or steps are not finite. Training has diverged.")
         return self._pack(w, None if bits is None else np.float32(bits), bits or self.format.bits)
 
     def _values(self, w: jax.Array, bits: jax.Array | None) -> jax.Array:

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 
 from bitfold import meshes
 from bitfold.caller import warn
+from bitfold.errors import UsageError
 from bitfold.formats import Format, QArray, pack, shards
 from bitfold.ops.backends.table import activation_mode
 from bitfold.ptq import Budget
@@ -100,7 +101,7 @@ def trainable(
     """
     model, starts = _unpacked(model)
     if format is None and not starts:
-        raise TypeError("A float model needs a format, as in trainable(model, 'int4', x).")
+        raise UsageError("A float model needs a format, as in trainable(model, 'int4', x).")
     jax.eval_shape(rounding, jnp.zeros(1))  # A rule that lacks a key should fail now.
     plan = Plan(model, call, args, kwargs)
     plan.targets |= {
@@ -134,7 +135,7 @@ def trainable(
 def _unpacked(model: Any) -> tuple[Any, dict[str, QArray]]:
     """Returns the model in float, and the weights that were packed, by their first paths."""
     if isinstance(model, Student):
-        raise TypeError("This model is a student already. Pass its .model, or quantize(student).")
+        raise UsageError("This model is a student already. Pass its .model, or quantize(student).")
     model = as_pytree(unwrapped(model))
     skeleton, arrays, _ = flatten(model)
     refuse_hooks(arrays)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from bitfold.errors import InputError, UsageError
 from bitfold.transform.hooks.hooked import with_derivative
 
 
@@ -71,7 +72,7 @@ def round(
     if rule == "off":
         return x
     if rule in _NOISE and key is None:
-        raise ValueError(f"The {rule} rule draws random numbers. Pass key=jax.random.key(...).")
+        raise InputError(f"The {rule} rule draws random numbers. Pass key=jax.random.key(...).")
     wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     fixed = jax.lax.stop_gradient(wide)
     whole = jnp.round(fixed)
@@ -91,13 +92,13 @@ def round(
 
 def check_rule(rule: str) -> None:
     if rule not in RULES:
-        raise ValueError(f"Unknown rounding rule {rule!r}. Use one of {', '.join(RULES)}.")
+        raise InputError(f"Unknown rounding rule {rule!r}. Use one of {', '.join(RULES)}.")
 
 
 def as_floats(x: ArrayLike) -> jax.Array:
     array = jnp.asarray(x)
     if not jnp.issubdtype(array.dtype, jnp.floating):
-        raise TypeError(f"Only floats can be quantized, not {array.dtype}. Cast them first.")
+        raise UsageError(f"Only floats can be quantized, not {array.dtype}. Cast them first.")
     return array
 
 

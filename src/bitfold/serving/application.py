@@ -19,6 +19,7 @@ from starlette.routing import Route
 
 from bitfold import models
 from bitfold.caller import warn
+from bitfold.errors import InputError
 from bitfold.models.generation.completions import Request
 from bitfold.models.generation.engine import Engine
 from bitfold.models.metadata import files
@@ -49,11 +50,11 @@ class Api:
         defaults: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(model, models.LanguageModel | models.TextEncoder):
-            raise ValueError("This model reads images. Only models of text can be served.")
+            raise InputError("This model reads images. Only models of text can be served.")
         if isinstance(model, models.TextEncoder) and model.labels:
-            raise ValueError("This model classifies. Only one that embeds or writes can be served.")
+            raise InputError("This model classifies. Only one that embeds or writes can be served.")
         if api_key == "":
-            raise ValueError("The API key is empty. Give one, or leave the option out.")
+            raise InputError("The API key is empty. Give one, or leave the option out.")
         self.name, self.api_key, self._created = name, api_key, int(time.time())
         self.text: TextService | None = None
         self.vectors: VectorService | None = None

@@ -12,6 +12,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
+from bitfold.errors import InputError
 from bitfold.models.generation.completions import Request
 from bitfold.models.generation.jobs import Update
 from bitfold.models.language_model import ContextError, LanguageModel
@@ -71,7 +72,7 @@ class TextService:
         options = self._defaults | query.options()
         has_calls = any(turn.tool_calls for turn in query.messages)
         if has_calls and "tool" not in (self._lm.tokenizer.chat_template or ""):
-            raise ValueError("This model's chat template does not use tool_calls.")
+            raise InputError("This model's chat template does not use tool_calls.")
         if (system := options.pop("system", None)) and prompts[0][0]["role"] != "system":
             prompts = [[{"role": "system", "content": system}, *prompt] for prompt in prompts]
         template_options = options.pop("template_options", {}) | query.chat_template_kwargs

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 
 from bitfold import meshes
 from bitfold._compat.tracers import is_traced
+from bitfold.errors import InputError
 from bitfold.sharding.placement import put
 from bitfold.transform.hooks.hooked import Packed
 
@@ -42,7 +43,7 @@ def constrain(
     free = [dim for dim, entry in enumerate(spec) if entry is PartitionSpec.UNCONSTRAINED]
     dims = meshes.axes_by_dim((None if dim in free else e for dim, e in enumerate(spec)), 0)
     if unknown := {name for axes in dims for name in axes} - set(mesh.axis_names):
-        raise ValueError(f"mesh_axes has {min(unknown)!r}, and the mesh {mesh.axis_names}.")
+        raise InputError(f"mesh_axes has {min(unknown)!r}, and the mesh {mesh.axis_names}.")
     for dim, axes in enumerate(meshes.without(meshes.axes_of(array), dims)):
         dims[dim] = axes if dim in free else dims[dim]
     if isinstance(array, Packed):
@@ -63,12 +64,12 @@ def constrain_stages(
     if not _names(mesh_axes):
         return tree
     if len(mapping) != 1:
-        raise ValueError(f"mapping must have one entry, for the stages, not {list(mapping)}.")
+        raise InputError(f"mapping must have one entry, for the stages, not {list(mapping)}.")
 
     def one(path: Any, x: Any) -> Any:
         if not (rank := x.ndim if isinstance(x, Packed) else np.ndim(x)):
             name = jax.tree_util.keystr(path)
-            raise ValueError(f"tree{name} is a scalar. Give it a leading axis of stages.")
+            raise InputError(f"tree{name} is a scalar. Give it a leading axis of stages.")
         return constrain(x, [*mapping, *[None] * (rank - 1)], mesh_axes, range(1, rank))
 
     return jax.tree.map_with_path(one, tree, is_leaf=lambda x: isinstance(x, Packed))
@@ -85,17 +86,17 @@ def partition_spec(
         return None
     if isinstance(mapping, Mapping):
         if (key := rank if rank in mapping else f"map_{rank}d") not in mapping:
-            raise ValueError(f"mapping has nothing for rank {rank}. Add the key {rank} or {key!r}.")
+            raise InputError(f"mapping has nothing for rank {rank}. Add the key {rank} or {key!r}.")
         return partition_spec(rank, mapping[key], names, unconstrained)
     if isinstance(mapping, str) or len(mapping) != rank:
-        raise ValueError(f"mapping is {mapping!r}. Give a list of {rank}, one for each dimension.")
+        raise InputError(f"mapping is {mapping!r}. Give a list of {rank}, one for each dimension.")
     if outside := [dim for dim in unconstrained or () if not -rank <= dim < rank]:
-        raise ValueError(f"unconstrained has {outside[0]}. Name one of the {rank} dimensions.")
+        raise InputError(f"unconstrained has {outside[0]}. Name one of the {rank} dimensions.")
     entries: dict[int, Any] = {dim: _axes(entry, names) for dim, entry in enumerate(mapping)}
     free = {dim % rank: PartitionSpec.UNCONSTRAINED for dim in unconstrained or ()}
     used = [name for dim in entries.keys() - free.keys() for name in entries[dim]]
     if len(set(used)) < len(used):
-        raise ValueError(f"mapping {mapping!r} uses a mesh axis twice. Use each at most once.")
+        raise InputError(f"mapping {mapping!r} uses a mesh axis twice. Use each at most once.")
     return PartitionSpec(*(entries | free).values())
 
 
@@ -127,7 +128,7 @@ def _axes(entry: Any, names: Sequence[str]) -> meshes.Axes:
     if entry is None or (not isinstance(entry, str) and operator.index(entry) < 0):
         return ()
     if isinstance(entry, str) or entry >= len(names):
-        raise ValueError(f"mapping has {entry!r}. Use a name or an index of {tuple(names)}.")
+        raise InputError(f"mapping has {entry!r}. Use a name or an index of {tuple(names)}.")
     return (names[entry],)
 
 

@@ -8,6 +8,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from bitfold import meshes
+from bitfold.errors import InputError, UsageError
 from bitfold.formats import shards
 from bitfold.transform.forwarding import Wrapper
 from bitfold.transform.hooks.hooked import Hooked
@@ -26,13 +27,13 @@ def shard(model: T, specs: Rule, mesh: Mesh | None = None) -> T:
     """
     mesh = jax.sharding.get_mesh() if mesh is None else mesh
     if mesh.empty:
-        raise ValueError("There is no mesh. Pass mesh=, or call this within jax.set_mesh.")
+        raise InputError("There is no mesh. Pass mesh=, or call this within jax.set_mesh.")
     tree = as_pytree(model)
     skeleton, arrays, _ = flatten(tree)
     prefix = "model." if isinstance(model, Wrapper) else ""
     paths = [place.path.removeprefix(prefix) for place in places(tree)]
     if isinstance(specs, Mapping) and (unknown := specs.keys() - paths):
-        raise ValueError(f"specs has {min(unknown)!r}. Use the model's paths, as {paths[:3]}.")
+        raise InputError(f"specs has {min(unknown)!r}. Use the model's paths, as {paths[:3]}.")
 
     firsts = first_occurrences(arrays)
     chosen: dict[int, PartitionSpec] = {}
@@ -40,7 +41,7 @@ def shard(model: T, specs: Rule, mesh: Mesh | None = None) -> T:
         spec = specs.get(path) if isinstance(specs, Mapping) else specs
         spec = spec(path, arrays[first]) if callable(spec) else spec
         if not isinstance(spec, PartitionSpec | None):
-            raise TypeError(f"specs gives {spec!r} for {path}. Give a PartitionSpec, or None.")
+            raise UsageError(f"specs gives {spec!r} for {path}. Give a PartitionSpec, or None.")
         if spec is not None:
             chosen.setdefault(first, spec)
     placed = {}
@@ -49,7 +50,7 @@ def shard(model: T, specs: Rule, mesh: Mesh | None = None) -> T:
             sharding = NamedSharding(mesh, chosen.get(first, PartitionSpec()))
             placed[first] = put(arrays[first], sharding)
         except ValueError as error:
-            raise ValueError(f"Cannot shard {paths[first]}: {error}") from None
+            raise InputError(f"Cannot shard {paths[first]}: {error}") from None
     return skeleton.build([placed[first] for first in firsts])
 
 
@@ -59,7 +60,7 @@ def put(array: Any, sharding: NamedSharding) -> Any:
         return shards.put(array, sharding)
     weight, whole = shards.put(array.weight, sharding), sharding.update(spec=PartitionSpec())
     if weight.pitch != array.pitch:  # The additions are laid out for its columns as they were.
-        raise ValueError(f"It has {array.addition}. Shard the quantized model before them.")
+        raise InputError(f"It has {array.addition}. Shard the quantized model before them.")
     additions = dataclasses.replace(array, weight=None)  # type: ignore[arg-type]
     return dataclasses.replace(
         jax.tree.map(lambda x: meshes.put(x, whole), additions), weight=weight

@@ -4,6 +4,7 @@ from typing import Any, TypeVar
 
 from jax.sharding import Mesh, PartitionSpec
 
+from bitfold.errors import InputError
 from bitfold.sharding.placement import shard
 from bitfold.transform.hooks.hooked import Packed
 
@@ -18,7 +19,7 @@ def tensor_parallel(model: T, mesh: Mesh, axis: str | None, row_parallel: tuple[
     """
     axis = mesh.axis_names[-1] if axis is None else axis
     if axis not in mesh.axis_names:
-        raise ValueError(f"axis is {axis!r}. Use one of the mesh's, {mesh.axis_names}.")
+        raise InputError(f"axis is {axis!r}. Use one of the mesh's, {mesh.axis_names}.")
 
     def spec(path: str, w: Any) -> PartitionSpec | None:
         if w.ndim not in (2, 3):

@@ -15,6 +15,7 @@ from bitfold import meshes
 from bitfold._compat import nnx
 from bitfold._compat.jaxprs import Program
 from bitfold._compat.tracers import fusing, is_traced
+from bitfold.errors import InputError, UsageError
 from bitfold.formats import QArray, shards
 from bitfold.transform import tracing
 from bitfold.transform.closures import closed_over
@@ -48,7 +49,7 @@ def naming(path: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"Cannot quantize {path}: {error}") from None
+        raise InputError(f"Cannot quantize {path}: {error}") from None
 
 
 class Plan:
@@ -95,7 +96,7 @@ class Plan:
         if len(self.weights) < len(self._paths):
             counts = collections.Counter(paths[0] for paths in self._paths.values())
             [(path, _)] = counts.most_common(1)
-            raise ValueError(f"Two weights have the path {path}. Rename the keys that lead there.")
+            raise InputError(f"Two weights have the path {path}. Rename the keys that lead there.")
         self.targets: dict[str, Target] = {}
         self._notes: dict[str, str] = {}
         for first, (path, *_) in self._paths.items():
@@ -163,23 +164,23 @@ class Plan:
 def _check_model(model: Any, call: Any) -> None:
     skeleton, arrays, _ = flatten(model)
     if isinstance(model, Quantized):
-        raise TypeError("This model is quantized already. Start from the float model.")
+        raise UsageError("This model is quantized already. Start from the float model.")
     for leaf in skeleton.leaves:
         if leaf and isinstance(leaf[1], nnx.object_types()):
-            raise TypeError(
+            raise UsageError(
                 f"{leaf[0].__name__} hides its weights from JAX. Define it without pytree=False."
             )
     if not arrays:
-        raise TypeError(
+        raise UsageError(
             f"This {type(model).__name__} holds no arrays that JAX can see. Pass a pytree such as "
             "an NNX or Equinox module, or partial(f, params), or partial(module.apply, variables)."
         )
     if call is None and not callable(model):
-        raise TypeError(
+        raise UsageError(
             f"A {type(model).__name__} cannot be called. Pass partial(f, params), or give `call=`."
         )
     if any(isinstance(array, jax.ShapeDtypeStruct) or is_traced(array) for array in arrays):
-        raise TypeError(
+        raise UsageError(
             "quantize() needs the weights' values. Call it on a real model, outside jit."
         )
 

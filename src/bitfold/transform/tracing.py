@@ -9,6 +9,7 @@ from bitfold._compat import nnx
 from bitfold._compat.jaxprs import Program
 from bitfold._compat.tracers import replaying, varying_axes
 from bitfold.caller import warn
+from bitfold.errors import UsageError
 from bitfold.transform.hooks.observed import Observed
 from bitfold.transform.pytrees.trees import Skeleton, flatten
 from bitfold.transform.replay import replay
@@ -61,7 +62,7 @@ def run(
         with replaying(True):
             jaxpr, shapes = jax.make_jaxpr(flat_call, return_shape=True)(*abstract)
     except _NEEDS_VALUES as error:
-        raise TypeError(
+        raise UsageError(
             f"The call needs an array's value in Python ({type(error).__name__}), so it cannot be "
             "traced. If it is a method that only drives others, call it as "
             "`Model.method(qmodel, ...)`, and each inner call is intercepted."
@@ -93,7 +94,7 @@ def _check_visible(tree: Any, verb: str) -> None:
         is_opaque = not isinstance(leaf, jax.Array) and not callable(leaf)
         attributes = getattr(leaf, "__dict__", {}) if is_opaque else {}
         if any(isinstance(part, jax.Array) for part in jax.tree.leaves([*attributes.values()])):
-            raise TypeError(
+            raise UsageError(
                 f"The call {verb} arrays inside a {type(leaf).__name__}, which is not a pytree. "
                 "Register it, as with jax.tree_util.register_dataclass, or use a dict."
             )

@@ -11,6 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from bitfold._compat.tracers import varying_axes
+from bitfold.errors import InputError
 from bitfold.meshes import on_any_mesh
 from bitfold.ops.nearest import check_codebook, nearest
 from bitfold.vq.clustering import cluster
@@ -55,7 +56,7 @@ class MovingAverages:
     def __post_init__(self) -> None:
         for name, highest in (("decay", 1), ("revive_below", 0.5)):
             if not 0 <= getattr(self, name) < highest:
-                raise ValueError(
+                raise InputError(
                     f"{name} must be from 0 to below {highest}, not {getattr(self, name)}."
                 )
         if self.kmeans_iterations is not None:
@@ -90,17 +91,17 @@ class MovingAverages:
         """Learns from a batch and the ids that it was given. Those of -1 count for nothing."""
         ids, (frames, _) = jnp.asarray(ids), self._frames(x, None)
         if ids.shape != (wanted := (*jnp.shape(x)[:-1], *self.counts.shape[1:])):
-            raise ValueError(f"x {jnp.shape(x)} needs ids {wanted}, not {ids.shape}.")
+            raise InputError(f"x {jnp.shape(x)} needs ids {wanted}, not {ids.shape}.")
         return _update(self, frames, ids.reshape(frames.shape[:2]))
 
     def _frames(self, x: ArrayLike, paddings: ArrayLike | None) -> tuple[jax.Array, jax.Array]:
         """Returns `[N, G, D]`, and which of `[N]` are not padding."""
         x, valid = unpadded(x, paddings)
         if not valid.size:
-            raise ValueError(f"A codebook cannot learn from an empty batch, {x.shape}.")
+            raise InputError(f"A codebook cannot learn from an empty batch, {x.shape}.")
         named = {*jax.tree.leaves(self.axis_name), *varying_axes(jax.typeof(self.codebook))}
         if unnamed := varying_axes(jax.typeof(x)) - named:
-            raise ValueError(
+            raise InputError(
                 f"x is split over {set(unnamed)}. Give that as axis_name, to share codes."
             )
         frames = split_groups(lax.stop_gradient(x), self.codebook)

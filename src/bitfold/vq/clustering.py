@@ -10,6 +10,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
+from bitfold.errors import InputError, UsageError
 from bitfold.meshes import row_sharding
 from bitfold.ops import kernels
 from bitfold.ops.nearest import search
@@ -34,12 +35,12 @@ def kmeans(
     check_count("k", k)
     check_count("iterations", iterations, least=0)
     if x.ndim < 2 or x.shape[-1] == 0:
-        raise ValueError(f"Points are [N, D], not {x.shape}. For single numbers, use x[:, None].")
+        raise InputError(f"Points are [N, D], not {x.shape}. For single numbers, use x[:, None].")
     if jnp.iscomplexobj(x):
-        raise TypeError("Points must be real. Stack their real and imaginary parts.")
+        raise UsageError("Points must be real. Stack their real and imaginary parts.")
     count = x.size // x.shape[-1] * (1 if axis_name is None else lax.axis_size(axis_name))
     if k > count:
-        raise ValueError(f"Cannot make {k} clusters of {count} points. Give more, or a lower k.")
+        raise InputError(f"Cannot make {k} clusters of {count} points. Give more, or a lower k.")
     codes = _kmeans(key, x, int(k), int(iterations), axis_name, row_sharding(x, 1), kernels())
     return codes.astype(x.dtype) if x.dtype in (jnp.bfloat16, jnp.float16) else codes
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from bitfold.errors import InputError, UsageError
 from bitfold.meshes import on_any_mesh
 from bitfold.ops.lookup import checked_ids
 from bitfold.ops.nearest import check_codebook
@@ -22,7 +23,7 @@ def decode(ids: ArrayLike, codebook: ArrayLike) -> jax.Array:
     ids, codebook = checked_ids(ids), jnp.asarray(codebook)
     check_codebook(codebook)
     if codebook.ndim == 3 and ids.shape[-1:] != codebook.shape[1:2]:
-        raise ValueError(
+        raise InputError(
             f"The codebook {codebook.shape} needs an id for each group, not {ids.shape}."
         )
     groups = (
@@ -41,14 +42,14 @@ def unpadded(x: ArrayLike, paddings: ArrayLike | None) -> tuple[jax.Array, jax.A
     """Returns `x` `[..., I]` with its padded frames zeroed, and which of `[...]` are real."""
     x = jnp.asarray(x)
     if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise TypeError(f"Only floats can be quantized, not {x.dtype}. Cast them first.")
+        raise UsageError(f"Only floats can be quantized, not {x.dtype}. Cast them first.")
     if x.ndim == 0:
-        raise ValueError("x must be [..., features], not a scalar.")
+        raise InputError("x must be [..., features], not a scalar.")
     if paddings is None:
         return x, jnp.ones_like(x, bool)[..., 0]
     valid = jnp.logical_not(jnp.asarray(paddings))
     if valid.shape != x.shape[:-1]:
-        raise ValueError(f"x {x.shape} needs paddings {x.shape[:-1]}, not {valid.shape}.")
+        raise InputError(f"x {x.shape} needs paddings {x.shape[:-1]}, not {valid.shape}.")
     return keep(valid, x), valid
 
 
@@ -61,7 +62,7 @@ def split_groups(x: jax.Array, codebook: jax.Array) -> jax.Array:
     """Reshapes `[..., G * D]` to match a codebook `[V, G, D]`."""
     check_codebook(codebook)
     if x.shape[-1] != (features := math.prod(codebook.shape[1:])):
-        raise ValueError(
+        raise InputError(
             f"The codebook {codebook.shape} needs {features} features, not {x.shape[-1]}. "
             "Project the input to that width."
         )
@@ -70,4 +71,4 @@ def split_groups(x: jax.Array, codebook: jax.Array) -> jax.Array:
 
 def check_count(name: str, count: Any, least: int = 1) -> None:
     if not isinstance(count, numbers.Integral) or int(count) < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, not {count!r}.")
+        raise InputError(f"{name} must be an integer of at least {least}, not {count!r}.")

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from bitfold.errors import InputError
 from bitfold.meshes import on_any_mesh
 from bitfold.ops.lookup import checked_ids
 from bitfold.transform.hooks.hooked import with_derivative
@@ -37,7 +38,7 @@ class FSQ:
             check_count("A number of levels", count, least=2)
         object.__setattr__(self, "levels", tuple(map(int, self.levels)))
         if not self.levels or self.size > 2**_MOST_BITS or max(self.levels) > _MOST_LEVELS:
-            raise ValueError(
+            raise InputError(
                 f"FSQ needs some levels of at most {_MOST_LEVELS}, with at most 2**{_MOST_BITS} "
                 f"codes in all, since ids are int32. {self.levels} has {self.size}."
             )
@@ -58,7 +59,7 @@ class FSQ:
         """Returns int32 ids `[...]`, with -1 for a vector that has a NaN."""
         x = jnp.asarray(x, jnp.float32)
         if x.shape[-1:] != (len(self.levels),):
-            raise ValueError(f"x must be [..., {len(self.levels)}], not {x.shape}. Project it.")
+            raise InputError(f"x must be [..., {len(self.levels)}], not {x.shape}. Project it.")
         levels, places = self._digits(x.ndim)
         digits = jnp.round((jnp.clip(x, -1, 1) + 1) * np.float32((levels - 1) / 2))
         ids = jnp.sum(digits.astype(jnp.int32) * places, -1, dtype=jnp.int32)
@@ -97,9 +98,9 @@ class LFQ:
     def __post_init__(self) -> None:
         check_count("bits", self.bits)
         if self.bits > _MOST_BITS:
-            raise ValueError(f"An int32 id holds at most {_MOST_BITS} bits, not {self.bits}.")
+            raise InputError(f"An int32 id holds at most {_MOST_BITS} bits, not {self.bits}.")
         if not self.temperature > 0:
-            raise ValueError(f"The temperature must be positive, not {self.temperature}.")
+            raise InputError(f"The temperature must be positive, not {self.temperature}.")
 
     @property
     def size(self) -> int:

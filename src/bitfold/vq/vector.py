@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
+from bitfold.errors import InputError
 from bitfold.meshes import on_any_mesh
 from bitfold.ops.nearest import check_codebook, nearest
 from bitfold.transform.hooks.hooked import with_derivative
@@ -39,7 +40,7 @@ def random_projection(
     x, valid = unpadded(x, paddings)
     x, matrix, codes = stop_gradient((x, jnp.asarray(projection), jnp.asarray(codebook)))
     if matrix.shape != (wanted := (x.shape[-1], math.prod(codes.shape[1:]))):
-        raise ValueError(f"The projection must be {wanted} for these shapes, not {matrix.shape}.")
+        raise InputError(f"The projection must be {wanted} for these shapes, not {matrix.shape}.")
     z = split_groups(_project(x, matrix), codes)
     ids = _choose(unit(z) if normalize_inputs else z, valid, codes, metric)
     vectors = decode(ids, codes).astype(x.dtype)
@@ -105,7 +106,7 @@ def gumbel(
     check_codebook(codes)
     choices = (*codes.shape[1:-1], len(codes))
     if (weights.shape, offsets.shape) != (wanted := ((x.shape[-1], *choices), choices)):
-        raise ValueError(f"kernel and bias must be {wanted}, not {weights.shape, offsets.shape}.")
+        raise InputError(f"kernel and bias must be {wanted}, not {weights.shape, offsets.shape}.")
     logits = _project(x, weights)
     logits += jnp.broadcast_to(offsets.astype(jnp.float32), logits.shape)
     if temperature is not None:
@@ -115,7 +116,7 @@ def gumbel(
     vectors = decode(ids, codes).astype(jnp.float32)
     if temperature is not None:
         if isinstance(temperature, numbers.Real) and not float(temperature) > 0:
-            raise ValueError(f"The temperature must be positive, not {temperature}.")
+            raise InputError(f"The temperature must be positive, not {temperature}.")
         probs = keep(valid, jax.nn.softmax(logits / jnp.maximum(jnp.float32(temperature), 1e-6)))
         terms = "...gv,vgd->...gd" if codes.ndim == 3 else "...v,vd->...d"
         soft = jnp.einsum(terms, probs, stop_gradient(codes.astype(jnp.float32)))
@@ -133,12 +134,12 @@ def residual(stages: Sequence[Stage], x: ArrayLike, paddings: ArrayLike | None =
     first stage passes it.
     """
     if not stages:
-        raise ValueError("A residual quantizer needs at least one stage.")
+        raise InputError("A residual quantizer needs at least one stage.")
     left, results = jnp.asarray(x), list[Result]()
     for stage in stages:
         results.append(stage(left, paddings))
         if results[-1].vectors.size != left.size or results[-1].ids.shape != results[0].ids.shape:
-            raise ValueError("Each stage must keep the width of x, and all need the same groups.")
+            raise InputError("Each stage must keep the width of x, and all need the same groups.")
         left -= stop_gradient(results[-1].vectors).reshape(left.shape)
     ids, (first, *later), losses, usages, _ = zip(*results, strict=True)
     vectors = sum(stop_gradient(later), first)
@@ -163,7 +164,7 @@ def _gumbel_noise(
     if noise is not None:
         return jnp.asarray(noise, jnp.float32).reshape(shape)
     if key is None:
-        raise ValueError("With a temperature, codes are sampled. Pass key=jax.random.key(...).")
+        raise InputError("With a temperature, codes are sampled. Pass key=jax.random.key(...).")
     return jax.random.gumbel(key, shape, jnp.float32)
 
 

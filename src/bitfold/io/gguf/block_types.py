@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from bitfold.errors import InputError
 from bitfold.formats import BLOCK, Format, QArray
 from bitfold.formats.format import weight_spelling
 from bitfold.formats.stored import from_codes, to_codes
@@ -129,4 +130,4 @@ def _dequantize(rows: np.ndarray, kind: Type) -> np.ndarray:
         with np.errstate(all="ignore"):
             return gguf.dequantize(rows, kind)
     except NotImplementedError:
-        raise ValueError(f"The gguf package cannot decode {kind.name}. Use another type.") from None
+        raise InputError(f"The gguf package cannot decode {kind.name}. Use another type.") from None

@@ -12,6 +12,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType as Value
 
+from bitfold.errors import InputError
 from bitfold.io.gguf.block_types import Stored
 
 MOST_HEADER_BYTES, MOST_STRINGS, MOST_ENTRIES = 64 << 20, 2**21, 2**16
@@ -35,29 +36,29 @@ def read_gguf(data: np.ndarray) -> tuple[dict[str, Any], dict[str, Stored]]:
     """Returns the metadata and the tensors in a file's bytes, of which they are views."""
     header = _Header(data)
     if bytes(data[:4]) != b"GGUF":
-        raise ValueError("It is a file, but not GGUF. Give the folder that holds config.json.")
+        raise InputError("It is a file, but not GGUF. Give the folder that holds config.json.")
     header.take(4)
     if (version := header.number("<I")) not in (2, 3):
-        raise ValueError(f"It has GGUF version {version}. Only little-endian 2 and 3 are read.")
+        raise InputError(f"It has GGUF version {version}. Only little-endian 2 and 3 are read.")
     tensor_count, key_count = header.number("<Q"), header.number("<Q")
     if max(tensor_count, key_count) > MOST_ENTRIES:
-        raise ValueError(f"It claims over {MOST_ENTRIES} tensors or keys. {_DAMAGED}")
+        raise InputError(f"It claims over {MOST_ENTRIES} tensors or keys. {_DAMAGED}")
     pairs = [(header.string(), header.value()) for _ in range(key_count)]
     entries = [(header.string(), header.tensor()) for _ in range(tensor_count)]
     metadata, places = dict(pairs), dict(entries)
     if (len(metadata), len(places)) != (key_count, tensor_count):
-        raise ValueError(f"It names a key or a tensor twice. {_DAMAGED}")
+        raise InputError(f"It names a key or a tensor twice. {_DAMAGED}")
 
     alignment = metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment < 8 or alignment.bit_count() != 1:
-        raise ValueError(f"Its general.alignment is not a power of two from 8 up. {_DAMAGED}")
+        raise InputError(f"Its general.alignment is not a power of two from 8 up. {_DAMAGED}")
     body = data[header.position + -header.position % alignment :]
     tensors, end = {}, 0
     for name, (offset, kind, shape) in sorted(places.items(), key=lambda item: item[1]):
         if offset < end or offset % alignment:
-            raise ValueError(f"Its tensor {name} is misaligned or overlaps another. {_DAMAGED}")
+            raise InputError(f"Its tensor {name} is misaligned or overlaps another. {_DAMAGED}")
         if (end := offset + math.prod(shape)) > len(body):
-            raise ValueError(f"It is truncated: {name} reaches past its end. {_DAMAGED}")
+            raise InputError(f"It is truncated: {name} reaches past its end. {_DAMAGED}")
         tensors[name] = Stored(kind, body[offset:end].reshape(shape))
     return metadata, tensors
 
@@ -70,9 +71,9 @@ class _Header:
     def take(self, size: int) -> memoryview:
         start, self.position = self.position, self.position + size
         if self.position > len(self._data):
-            raise ValueError(f"It is truncated, or its header has a wrong size. {_DAMAGED}")
+            raise InputError(f"It is truncated, or its header has a wrong size. {_DAMAGED}")
         if self.position > MOST_HEADER_BYTES:
-            raise ValueError(f"Its header is over the limit of {MOST_HEADER_BYTES >> 20} MiB.")
+            raise InputError(f"Its header is over the limit of {MOST_HEADER_BYTES >> 20} MiB.")
         return self._data[start : self.position]
 
     def number(self, code: str) -> Any:
@@ -90,26 +91,26 @@ class _Header:
             return np.frombuffer(self.take(count * struct.calcsize(_code(kind))), _code(kind))
         self._strings += count
         if self._strings > MOST_STRINGS:
-            raise ValueError(f"Its header claims over the limit of {MOST_STRINGS} strings.")
+            raise InputError(f"Its header claims over the limit of {MOST_STRINGS} strings.")
         return [self.string() for _ in range(count)]
 
     def tensor(self) -> tuple[int, Type, tuple[int, ...]]:
         """Returns the offset, the type, and the shape of the bytes."""
         if not 1 <= (rank := self.number("<I")) <= 4:
-            raise ValueError(f"It has a tensor of {rank} dimensions. {_DAMAGED}")
+            raise InputError(f"It has a tensor of {rank} dimensions. {_DAMAGED}")
         in_features, *others = (self.number("<Q") for _ in range(rank))
         kind, offset = self.number("<I"), self.number("<Q")
         if kind not in gguf.GGML_QUANT_SIZES:
-            raise ValueError(
+            raise InputError(
                 f"It has a tensor of the unknown type {kind}. Try a newer gguf package."
             )
         block, size = gguf.GGML_QUANT_SIZES[kind]
         if in_features % block or 0 in (in_features, *others):
-            raise ValueError(f"It has a tensor that is not made of whole blocks. {_DAMAGED}")
+            raise InputError(f"It has a tensor that is not made of whole blocks. {_DAMAGED}")
         return offset, Type(kind), (*others[::-1], in_features // block * size)
 
 
 def _code(kind: Any) -> str:
     if kind not in _NUMBERS:
-        raise ValueError(f"Its header has a value of the unsupported type {kind}. {_DAMAGED}")
+        raise InputError(f"Its header has a value of the unsupported type {kind}. {_DAMAGED}")
     return _NUMBERS[kind]

@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from bitfold import io, meshes
+from bitfold.errors import InputError, UsageError
 from bitfold.io.export_targets import COMPRESSED_TENSORS, GGUF, widen_k_quants
 from bitfold.io.paths import expanded, resolved
 from bitfold.models.base import Model
@@ -68,7 +69,7 @@ def _write_tensors(
 ) -> None:
     if isinstance(model, str | os.PathLike):
         if (source := locate(model)).is_file() and resolved(source) == resolved(path):
-            raise ValueError(f"{path} is the model itself, and would be lost. Choose another path.")
+            raise InputError(f"{path} is the model itself, and would be lost. Choose another path.")
         model = Checkpoint(source).model
     lm = unwrap(model)
     refuse_hooks(lm, "Export the model without them.")
@@ -83,7 +84,7 @@ def _write_program(write: Callable[..., None], path: StrPath, model: AnyModel | 
     loaded: Any = load(model) if isinstance(model, str | os.PathLike) else model
     own = unwrapped(loaded)
     if not isinstance(own, Model):
-        raise TypeError(
+        raise UsageError(
             f"A {type(own).__name__} needs example inputs. Use bitfold.{write.__name__}."
         )
     sizes = {}

@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 
 from bitfold import meshes
+from bitfold.errors import InputError, UsageError
 from bitfold.formats import QArray
 from bitfold.io import atomic_folder, write_tensors
 from bitfold.io.atomic import contents, is_fixed
@@ -44,10 +45,10 @@ def save(folder: StrPath, lm: AnyModel, *, overwrite: bool = False) -> None:
     """
     refuse_student(lm)
     if not isinstance(inner := unwrapped(lm), Model):
-        raise TypeError(f"A {type(inner).__name__} has no folder. Save it with bitfold.save.")
+        raise UsageError(f"A {type(inner).__name__} has no folder. Save it with bitfold.save.")
     lm = keeping_report(lm) if isinstance(lm, Quantized) else lm
     if not is_packed(lm.params):
-        raise ValueError("This model has no quantized weights. Quantize it before saving it.")
+        raise InputError("This model has no quantized weights. Quantize it before saving it.")
     check_loadable(lm)
     folder = expanded(folder)
     recorded = {key: json.dumps(dict(getattr(lm, key))) for key in ("errors", "notes")}

@@ -10,6 +10,7 @@ import re
 from pathlib import Path
 
 from bitfold.caller import warn
+from bitfold.errors import InputError
 from bitfold.io.paths import expanded
 from bitfold.models.checkpoint.exchange.linears import SECTION
 from bitfold.models.checkpoint.opening import read_config
@@ -31,7 +32,7 @@ def locate(model: str | os.PathLike[str]) -> Path:
     """Returns the folder or GGUF file of `model`. A string that names neither is a hub name."""
     name = os.fspath(model)
     if not name:
-        raise ValueError("The model name is empty. Give a folder or a Hugging Face hub name.")
+        raise InputError("The model name is empty. Give a folder or a Hugging Face hub name.")
     path = expanded(name)
     if path.is_dir() or path.is_file():
         return path

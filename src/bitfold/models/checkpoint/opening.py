@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bitfold.caller import warn
+from bitfold.errors import InputError
 from bitfold.formats import QArray
 from bitfold.io import read_tensors
 from bitfold.io.joined import JoinedArray
@@ -49,7 +50,7 @@ class Checkpoint:
     def __init__(self, path: Path, *, float_only: bool = False) -> None:
         self._path, self._float_only = path, float_only
         if path.is_file() and _is_safetensors(path):
-            raise ValueError(
+            raise InputError(
                 f"{path} holds weights alone. Name the checkpoint's folder. For a file of "
                 "bitfold.save, call bitfold.report(bitfold.load(path, like=model)) in Python."
             )
@@ -77,7 +78,7 @@ class Checkpoint:
         if (folder / _ADAPTER).is_file():
             warn(f"{folder} has {_ADAPTER}, but its adapter is not applied.")
         if self._float_only and (isinstance(layout, LinearLayout) or is_own):
-            raise ValueError(f"{folder} {_QUANTIZED}")
+            raise InputError(f"{folder} {_QUANTIZED}")
         if is_own:
             tensors, metadata = read_tensors(folder / files.PACKED_WEIGHTS)
             model = _assemble(config, tensors, side_files, as_used=True)
@@ -111,11 +112,11 @@ class Checkpoint:
         try:
             source = GgufModel(self._path, self._files.read_bytes)
             if self._float_only and source.is_packed:
-                raise ValueError(f"It {_QUANTIZED}")
+                raise InputError(f"It {_QUANTIZED}")
             config, tensors = read_config(source.side_files), source.tensors(self._imported)
             return _assemble(config, tensors, source.side_files, as_used=True)
         except ValueError as error:
-            raise ValueError(f"{self._path}: {error}") from None
+            raise InputError(f"{self._path}: {error}") from None
 
 
 def _is_safetensors(path: Path) -> bool:
@@ -140,7 +141,7 @@ def check_loadable(model: Model) -> None:
     try:
         again = _assemble(config, model.params, model.side_files, as_used=True)
     except ValueError as error:
-        raise ValueError(f"This model would not load again, so it is not saved. {error}") from None
+        raise InputError(f"This model would not load again, so it is not saved. {error}") from None
     if again.config != model.config or again.params.keys() != model.params.keys():
         warn(
             f"This model's config or tensors are no longer those that its {files.CONFIG} "
@@ -156,7 +157,7 @@ def to_float32(name: str, tensor: np.ndarray | JoinedArray) -> np.ndarray:
         with np.errstate(over="ignore"):
             strip = tensor[..., start : start + 256].astype(np.float32)
         if not np.isfinite(strip).all():
-            raise ValueError(f"{name} is not finite: it holds NaN or infinity. Restore the file.")
+            raise InputError(f"{name} is not finite: it holds NaN or infinity. Restore the file.")
         result[..., start : start + 256] = strip
     return result
 
@@ -197,16 +198,16 @@ def _assemble(
 def _checked(name: str, tensor: Any, shape: tuple[int, ...], axes: tuple[int, ...] | None) -> Any:
     """Returns `tensor`, transposed by any `axes`, if it then has `shape`."""
     if tensor is None:
-        raise ValueError(
+        raise InputError(
             f"The checkpoint has no tensor {name}, which its config calls for. "
             "Check that the two belong together."
         )
     if isinstance(tensor, str) or tensor.dtype not in FLOATS.values():
         kind = next((k for k in DTYPES if DTYPES[k] == getattr(tensor, "dtype", None)), tensor)
-        raise ValueError(f"{name} is stored as {kind}. Use a {'/'.join(FLOATS)} checkpoint.")
+        raise InputError(f"{name} is stored as {kind}. Use a {'/'.join(FLOATS)} checkpoint.")
     expected = tuple(shape[axis] for axis in np.argsort(axes)) if axes else shape
     if tensor.shape != expected:
-        raise ValueError(
+        raise InputError(
             f"{name} has shape {tensor.shape}, where the config calls for {expected}. "
             "Check that the two belong together."
         )
@@ -219,7 +220,7 @@ def _check_unused(tensors: Params, params: Params, head: str) -> None:
         # AutoGPTQ gave every layer a bias.
         is_idle = name.endswith(".bias") and isinstance(tensor, np.ndarray) and not tensor.any()
         if name not in params and not name.endswith(buffers) and not is_idle:
-            raise ValueError(
+            raise InputError(
                 f"The checkpoint has a tensor {name}, which its config has no place for. "
                 "Check that the two belong together."
             )

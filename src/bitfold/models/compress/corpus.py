@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from bitfold.errors import InputError
 from bitfold.models.families.protocol import DecoderFamily
 from bitfold.models.generation.decoding import Decoder
 from bitfold.models.generation.sampling import Sampling
@@ -76,7 +77,7 @@ def from_file(lm: LanguageModel, path: Path, most: int = _MOST_SEQUENCES) -> np.
         pieces = ["".join(pieces).rstrip("\n")]
     ids = list(itertools.chain(*(lm.tokenizer.encode(piece, special=False) for piece in pieces)))
     if len(ids) < _LEAST_TOKENS:
-        raise ValueError(
+        raise InputError(
             f"The calibration text is too short: it has {len(ids)} tokens. "
             f"Give about {SEQUENCES * _LENGTH:,}, or none to use the model's own."
         )

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from bitfold.caller import warn
+from bitfold.errors import InputError, UsageError
 from bitfold.formats import Format, QArray
 from bitfold.formats.format import refuse_fixed_activations
 from bitfold.io.joined import JoinedArray
@@ -92,7 +93,7 @@ def quantize_each(
 ) -> list[Any]:
     """As `quantize` for each of `formats`, from one calibration."""
     if not isinstance(model, str | os.PathLike):
-        raise TypeError(
+        raise UsageError(
             f"This takes a folder or a hub name, not a {type(model).__name__}. For a model that is "
             "loaded already, use bitfold.quantize."
         )
@@ -102,7 +103,7 @@ def quantize_each(
     has_budget = any(isinstance(rule, Budget) for rule in rules)
     method = ("gptq" if has_budget else "rtn") if method is None else method
     if method not in METHODS:
-        raise ValueError(f"Unknown method {method!r}. Use one of {', '.join(METHODS)}.")
+        raise InputError(f"Unknown method {method!r}. Use one of {', '.join(METHODS)}.")
     checkpoint = open_float(model)
     original, steps = checkpoint.model, StepCounter(progress, checkpoint.release)
     original = _with_packed_experts(original, rules, activations)
@@ -186,7 +187,7 @@ def _recipe(
             return allocate_bits(plan, rule, activations, _kept_in_float(model))
         return _choices(model, plan, rule, method, activations)
     if not isinstance(model, LanguageModel):
-        raise ValueError(f"Only language models are exported as {target}. Give no target.")
+        raise InputError(f"Only language models are exported as {target}. Give no target.")
     target_recipes.check_model(target, model)
     if isinstance(rule, Budget):
         return target_recipes.allocate(target, rule, model, plan, activations)

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold.errors import InputError
 from bitfold.formats import QArray
 from bitfold.models import network
 from bitfold.models.compress import corpus
@@ -107,7 +108,7 @@ def _solve(sums: Iterable[Sums], rows: int) -> tuple[np.ndarray, np.ndarray]:
     add: Callable[[Any, Any], Any] = functools.partial(jax.tree.map, np.add)
     inputs, errors = functools.reduce(add, map(jax.device_get, sums))
     if not (np.isfinite(inputs).all() and np.isfinite(errors).all()):
-        raise ValueError("The models' activations are not finite. Check their weights.")
+        raise InputError("The models' activations are not finite. Check their weights.")
     energy = np.diag(inputs).astype(np.float64)
     ridge = energy * (_SHRINKAGE * len(energy) / rows + 1e-4) + 1e-4 * np.median(energy) + 1e-30
     change = scipy.linalg.cho_solve(scipy.linalg.cho_factor(inputs + np.diag(ridge)), errors)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from bitfold.errors import InputError
 from bitfold.formats import QArray
 from bitfold.models import network
 from bitfold.models.families.building_blocks import Params
@@ -43,7 +44,7 @@ class ScaleFactors(NamedTuple):
         batch = ids.take(BATCH * int(self.steps) + np.arange(BATCH), axis=0, mode="wrap")
         kl, gradient = _gradient(config, self.values, params, original, batch)
         if not np.isfinite(gradient).all():
-            raise ValueError("The models' logits are not finite. Check their weights.")
+            raise InputError("The models' logits are not finite. Check their weights.")
         return _adam(self, gradient, _RATE * (1 - done)), float(kl)
 
     def folded(self, config: DecoderFamily, params: Params) -> Params:

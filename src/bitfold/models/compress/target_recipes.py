@@ -1,6 +1,7 @@
 """Keeps the quantization of a language model to what an export can hold."""
 
 from bitfold.caller import warn
+from bitfold.errors import InputError
 from bitfold.formats import BLOCK, Format
 from bitfold.io.export_targets import COMPRESSED_TENSORS, GGUF, TARGETS, check_format
 from bitfold.models.checkpoint.exchange import compressed_export
@@ -17,7 +18,7 @@ _CANDIDATES = {
 
 def check_model(target: str, lm: LanguageModel) -> None:
     if target not in TARGETS:
-        raise ValueError(f"Unknown target {target!r}. Use {' or '.join(TARGETS)}.")
+        raise InputError(f"Unknown target {target!r}. Use {' or '.join(TARGETS)}.")
     if target == COMPRESSED_TENSORS:
         return compressed_export.check_model(lm)
     from bitfold.models.checkpoint.exchange import (

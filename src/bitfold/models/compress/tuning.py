@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from bitfold.caller import warn
+from bitfold.errors import InputError
 from bitfold.io import read_tensors, write_tensors
 from bitfold.io.paths import StrPath, expanded
 from bitfold.models import network
@@ -61,7 +62,7 @@ class _Work:
         tensors, metadata = read_tensors(path)
         counts = json.loads(metadata.get("tuning", "{}"))
         if counts.get("job") != self.job:
-            raise ValueError(
+            raise InputError(
                 f"{path} is not the work of tuning this model with this reference, text and "
                 "length. Repeat the first call, or move that file away."
             )
@@ -92,7 +93,7 @@ def tune(
     _check_pair(lm, original)
     length = f"{minutes:g} minutes" if steps is None else f"{steps} steps"
     if not (0 < minutes < math.inf if steps is None else steps >= 1):
-        raise ValueError(f"Cannot tune for {length}. Give a positive number.")
+        raise InputError(f"Cannot tune for {length}. Give a positive number.")
     config, path = lm.config, None if state is None else expanded(state)
     ids = np.zeros((0, corpus.sequence_length(config)), np.int32)
     if text is not None:
@@ -143,13 +144,13 @@ def tune(
 
 def _check_pair(lm: LanguageModel, original: LanguageModel) -> None:
     if not network.is_packed(lm.params):
-        raise ValueError("This model has no quantized weights. Quantize it before tuning it.")
+        raise InputError("This model has no quantized weights. Quantize it before tuning it.")
     refuse_hooks(lm)
     # Stacks of experts may be packed: gpt-oss has no other original.
     if network.is_packed({name: w for name, w in original.params.items() if w.ndim == 2}):
-        raise ValueError("The reference is quantized. Give the model's float original.")
+        raise InputError("The reference is quantized. Give the model's float original.")
     if lm.config != original.config:
-        raise ValueError("The reference has another architecture. Give the model's float original.")
+        raise InputError("The reference has another architecture. Give the model's float original.")
 
 
 def _digest(lm: LanguageModel, original: LanguageModel, ids: np.ndarray) -> str:

@@ -6,6 +6,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
+from bitfold.errors import UsageError
 from bitfold.models import network
 from bitfold.models.families.building_blocks import Params, Shapes
 from bitfold.models.families.protocol import DecoderFamily, TextEncoderFamily
@@ -24,7 +25,7 @@ class DecoderStates(TextEncoderFamily):
 
     @classmethod
     def read(cls, settings: Settings) -> Self:
-        raise TypeError("DecoderStates is made of a decoder, not read from a config.json.")
+        raise UsageError("DecoderStates is made of a decoder, not read from a config.json.")
 
     def shapes(self) -> Shapes:
         shapes, unused = self.decoder.shapes(), {self.decoder.head} - {self.decoder.embedding}

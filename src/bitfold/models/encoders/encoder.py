@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold.errors import InputError
 from bitfold.models import checks
 from bitfold.models.base import Model
 from bitfold.models.encoders.pooling import pool
@@ -79,11 +80,11 @@ class TextEncoder(Encoder):
         is_aligned = ids.shape == mask.shape == segments.shape
         if ids.ndim != 2 or 0 in ids.shape or not is_integer or not is_aligned:
             found = ", ".join(f"{part.dtype}{list(part.shape)}" for part in (ids, mask, segments))
-            raise ValueError(
+            raise InputError(
                 f"ids, mask and segments need integers of one shape [batch, tokens], not {found}."
             )
         if ids.shape[1] > self.config.context:
-            raise ValueError(
+            raise InputError(
                 f"The input has {ids.shape[1]} tokens, and the model's context holds "
                 f"{self.config.context}. Shorten it."
             )
@@ -122,7 +123,7 @@ class ImageEncoder(Encoder):
         is_float = jnp.issubdtype(pixels.dtype, jnp.floating)
         if pixels.ndim != 4 or pixels.shape[1:] != expected or 0 in pixels.shape or not is_float:
             height, width = sides or ("height", "width")
-            raise ValueError(
+            raise InputError(
                 f"pixels must be floats of shape [batch, {height}, {width}, {expected[-1]}], not "
                 f"{pixels.dtype}{list(pixels.shape)}. The model's preprocess makes them."
             )

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
+from bitfold.errors import InputError
 from bitfold.models.families.building_blocks import positions_of
 from bitfold.models.families.protocol import TextEncoderFamily
 from bitfold.models.inputs.texts import default_prompt
@@ -34,7 +35,7 @@ def with_pooling(config: TextEncoderFamily, side_files: Mapping[str, bytes]) -> 
     ]
     steps = [step.rpartition(".")[2] for step in steps]
     if steps[:2] != ["Transformer", "Pooling"] or steps[2:] not in ([], ["Normalize"]):
-        raise ValueError(
+        raise InputError(
             f"{files.MODULES} lists {', '.join(steps)}. Only Transformer and Pooling, and then "
             "optionally Normalize, are supported."
         )

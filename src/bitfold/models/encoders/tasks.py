@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from bitfold.errors import InputError, UsageError
 from bitfold.models.base import Model
 from bitfold.models.encoders.decoder_states import DecoderStates
 from bitfold.models.encoders.encoder import Encoder, TextEncoder
@@ -31,7 +32,7 @@ def embed(encoder: Model | Quantized, inputs: Iterable[Any]) -> np.ndarray:
         )
     model = _unwrap(encoder)
     if model.labels:
-        raise ValueError("This model has a classification head. Use classify, or call the model.")
+        raise InputError("This model has a classification head. Use classify, or call the model.")
     if isinstance(model, TextEncoder) and not model.config.pooling:
         config = dataclasses.replace(model.config, pooling=("mean",))
         model = dataclasses.replace(model, config=config)
@@ -42,20 +43,20 @@ def classify(encoder: Model | Quantized, inputs: Iterable[Any]) -> list[str]:
     """Returns the likeliest label of each text, pair of texts, or image."""
     model = _unwrap(encoder)
     if len(model.labels) < 2:
-        raise ValueError("This model has no labels to choose among. Use embed, or call the model.")
+        raise InputError("This model has no labels to choose among. Use embed, or call the model.")
     return [model.labels[id] for id in _run_in_batches(model, inputs).argmax(axis=1)]
 
 
 def _unwrap(encoder: Model | Quantized) -> Encoder:
     model = unwrapped(encoder)
     if not isinstance(model, Encoder):
-        raise TypeError(f"Expected a text or image encoder, not {type(model).__name__}.")
+        raise UsageError(f"Expected a text or image encoder, not {type(model).__name__}.")
     return model
 
 
 def _run_in_batches(model: Encoder, inputs: Iterable[Any]) -> np.ndarray:
     if isinstance(inputs, str | os.PathLike) or not (inputs := list(inputs)):
-        raise TypeError("Expected a list of one or more texts or images.")
+        raise UsageError("Expected a list of one or more texts or images.")
     is_text, preprocess = isinstance(model, TextEncoder), model.preprocess
     size = _TEXTS_AT_ONCE if is_text else _IMAGES_AT_ONCE
     # Texts of like length share a batch, so that little of it is padding.

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold.errors import InputError
 from bitfold.meshes import to_host
 from bitfold.models import network
 from bitfold.models.families.building_blocks import Params
@@ -68,7 +69,7 @@ def evaluate(
     done and their total.
     """
     if chunks < 1 or context < 4:
-        raise ValueError(
+        raise InputError(
             f"Evaluation needs at least 1 chunk of 4 tokens, not {chunks} of {context}."
         )
     models = [unwrap(model) for model in (lm, reference) if model is not None]
@@ -89,7 +90,7 @@ def evaluate(
 
     table = np.concatenate(scores)
     if not np.isfinite(table).all():
-        raise ValueError("The model's logits are not finite on this text. Check its weights.")
+        raise InputError("The model's logits are not finite on this text. Check its weights.")
     loss, *comparison = table.mean(axis=0).tolist()
     result = Evaluation(float(np.exp(loss)), len(table), len(ids))
     if not comparison:
@@ -127,12 +128,12 @@ def _chunks_of(
     ]
     same_size = models[0].config.vocabulary == models[-1].config.vocabulary
     if not same_size or not all(np.array_equal(ids, other) for other in others):
-        raise ValueError(
+        raise InputError(
             "The model and the reference have different vocabularies. "
             "Use the model's float original as the reference."
         )
     if len(ids) < context:
-        raise ValueError(
+        raise InputError(
             f"The text is too short: it has {len(ids)} tokens, and one chunk takes {context}. "
             "Give a longer text or a smaller context."
         )

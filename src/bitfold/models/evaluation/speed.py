@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from bitfold.errors import InputError
 from bitfold.models.generation.decoding import Decoder
 from bitfold.models.language_model import AnyModel, LanguageModel, unwrap
 
@@ -56,7 +57,7 @@ def bench(
     `progress` is called with the runs done and their total.
     """
     if min(prompt_tokens, new_tokens, repeats) < 1:
-        raise ValueError("The prompt tokens, new tokens and repeats must each be at least 1.")
+        raise InputError("The prompt tokens, new tokens and repeats must each be at least 1.")
     unwrap(lm).check_length(max(prompt_tokens, new_tokens) + 1, "The benchmark")
     runs = []
     for done in range(1, repeats + 2):
@@ -69,7 +70,7 @@ def bench(
 
 def _check_count(tokens: int) -> None:
     if tokens < 1:
-        raise ValueError(f"There must be at least 1 token to time, not {tokens}.")
+        raise InputError(f"There must be at least 1 token to time, not {tokens}.")
 
 
 def _decoder(lm: LanguageModel, prompt_tokens: int, new_tokens: int, cache: str | None) -> Decoder:

@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from bitfold.errors import InputError
 from bitfold.models.families.building_blocks import (
     Params,
     Shapes,
@@ -126,7 +127,7 @@ class DistilBert(Bert):
 def read_text_sizes(settings: Settings) -> dict[str, Any]:
     settings.choice("position_embedding_type", ["absolute"], "absolute")
     if settings.get("is_decoder", bool, False):
-        raise ValueError(f"{CONFIG} has is_decoder = true. BERT runs only as an encoder.")
+        raise InputError(f"{CONFIG} has is_decoder = true. BERT runs only as an encoder.")
     return {
         "vocabulary": settings.size("vocab_size"),
         "context": settings.size("max_position_embeddings", 512),

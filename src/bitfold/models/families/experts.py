@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from bitfold._compat.tracers import replaying
+from bitfold.errors import InputError
 from bitfold.io.joined import JoinedArray
 from bitfold.models.families.building_blocks import Params, Shapes, linear, row_sums
 from bitfold.models.metadata.files import CONFIG
@@ -43,7 +44,7 @@ class Experts:
         met = settings.size(chosen)
         experts = Experts(settings.size(count), met, settings.size(size), normalized)
         if experts.chosen > experts.count:
-            raise ValueError(f"{CONFIG} has a {chosen} above {count}. Correct it.")
+            raise InputError(f"{CONFIG} has a {chosen} above {count}. Correct it.")
         settings.ignore("num_experts router_aux_loss_coef router_jitter_noise")
         return experts
 
@@ -143,7 +144,7 @@ def _stack(layer: str, parts: Mapping[tuple[int, str], Any], names: Sequence[str
         not all(isinstance(w, np.ndarray) and w.ndim == 2 for w in flat)
         or len({(w.shape, w.dtype) for w in flat}) > 1
     ):
-        raise ValueError(
+        raise InputError(
             f"Each expert of {layer.rstrip('.')} needs float matrices {' and '.join(names)}, all "
             "of one shape and type. Use the float checkpoint, whole."
         )

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold.errors import InputError
 from bitfold.models.families.building_blocks import (
     ACTIVATIONS,
     Params,
@@ -322,7 +323,7 @@ class Gemma4(Gemma):
         header.require("attention.value_length_swa", size)
         header.require("rope.dimension_count_swa", size)
         if len(types) != layers or types[-1] != "full_attention":
-            raise ValueError(f"It needs a pattern of {layers} windows that ends in a full layer.")
+            raise InputError(f"It needs a pattern of {layers} windows that ends in a full layer.")
         full = [index for index, each in enumerate(types) if each == "full_attention"]
         (kv_heads, inner), ropes = by_layer.values(), values["rope_parameters"]
         ropes["full_attention"] = _as_proportional(ropes["full_attention"])
@@ -374,7 +375,7 @@ def _read_heads(
         kv_heads = changes.size("num_key_value_heads", sizes["kv_heads"])
         changes.refuse_unknown("")
     if sizes["heads"] % kv_heads:
-        raise ValueError(
+        raise InputError(
             f"{CONFIG} gives full attention {kv_heads} key heads, "
             f"which must divide num_attention_heads = {sizes['heads']}."
         )
@@ -390,7 +391,7 @@ def _changes_of_full_layers(by_layer: dict[str, Any], windows: Sequence[int | No
     last = given.get(str(len(windows) - 1), {})
     alike = {str(index): last for index, window in enumerate(windows) if last and not window}
     if given != alike or not isinstance(last, dict):
-        raise ValueError(
+        raise InputError(
             f"{CONFIG} has a per_layer_config that is not supported. It may change the layers of "
             "full attention, all in the same way."
         )
@@ -400,7 +401,7 @@ def _changes_of_full_layers(by_layer: dict[str, Any], windows: Sequence[int | No
 def _read_sharing_layers(settings: Settings, windows: Sequence[int | None]) -> int:
     count: int = settings.get("num_kv_shared_layers", int, 0)
     if not 0 <= count < len(windows) or set(windows[: len(windows) - count]) != set(windows):
-        raise ValueError(
+        raise InputError(
             f"{CONFIG} has num_kv_shared_layers = {count}, but each of those layers needs an "
             "earlier one of its type with keys of its own. Correct it."
         )
@@ -413,7 +414,7 @@ def _read_layer_inputs(settings: Settings, vocabulary: int) -> dict[str, Any]:
     if not settings.get(size_key, int, 0):
         return {"layer_input_size": 0, "layer_input_vocabulary": 0}
     if (entries := settings.size(vocabulary_key, 262144)) < vocabulary:
-        raise ValueError(f"{CONFIG} has a {vocabulary_key} below its vocab_size. Correct it.")
+        raise InputError(f"{CONFIG} has a {vocabulary_key} below its vocab_size. Correct it.")
     return {"layer_input_size": settings.size(size_key), "layer_input_vocabulary": entries}
 
 
@@ -422,7 +423,7 @@ def _for_each_layer(header: Settings, key: str, layers: int) -> tuple[int, ...]:
     value = header.get(key, (int, np.ndarray))
     sizes = [value] * layers if isinstance(value, int) else value.tolist()
     if len(sizes) != layers:
-        raise ValueError(f"It has {layers} layers, but {len(sizes)} of their {key}.")
+        raise InputError(f"It has {layers} layers, but {len(sizes)} of their {key}.")
     return Settings({key: sizes}, header.file).sizes(key)
 
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from bitfold.errors import InputError
 from bitfold.models.families.building_blocks import (
     ACTIVATIONS,
     Params,
@@ -36,7 +37,7 @@ class Gpt2(TransformerDecoder, SupportsRefitting, SupportsGguf):
         hidden, heads = settings.size("n_embd"), settings.size("n_head")
         layers = settings.layer_count("n_layer")
         if hidden % heads:
-            raise ValueError(f"{CONFIG} has n_head = {heads}, which must divide n_embd = {hidden}.")
+            raise InputError(f"{CONFIG} has n_head = {heads}, which must divide n_embd = {hidden}.")
         scale = (hidden // heads) ** -0.5 if settings.get("scale_attn_weights", bool, True) else 1.0
         by_layer = settings.get("scale_attn_by_inverse_layer_idx", bool, False)
         return cls(

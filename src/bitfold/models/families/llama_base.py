@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import jax
 
+from bitfold.errors import InputError
 from bitfold.models.families.building_blocks import ACTIVATIONS, Params, Shapes, linear, rms_norm
 from bitfold.models.families.kv_cache import KvCache
 from bitfold.models.families.protocol import Positions, Sublayer
@@ -140,7 +141,7 @@ def read_sizes(settings: Settings) -> dict[str, Any]:
     hidden, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
     kv_heads = settings.size("num_key_value_heads", heads)
     if heads % kv_heads:
-        raise ValueError(
+        raise InputError(
             f"{CONFIG} has num_key_value_heads = {kv_heads}, "
             f"which must divide num_attention_heads = {heads}."
         )

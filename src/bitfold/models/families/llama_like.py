@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from bitfold.caller import warn
+from bitfold.errors import InputError
 from bitfold.models.families.building_blocks import ACTIVATIONS
 from bitfold.models.families.capabilities import GgufHeader, GgufLayout, SupportsGguf
 from bitfold.models.families.llama_base import ATTENTION, MLP, LlamaBase, read_biases, read_sizes
@@ -119,7 +120,7 @@ class LlamaLike(LlamaBase, SupportsGguf):
         rope = _rope_from_gguf(header, tensors, turned // 2)
         if turned != head_size:
             if not cls.rope_may_be_partial:
-                raise ValueError("Its RoPE turns only a part of each head, which is not supported.")
+                raise InputError("Its RoPE turns only a part of each head, which is not supported.")
             rope["partial_rotary_factor"] = share_of(head_size, turned)
         return {
             "architectures": [f"{cls.__name__}ForCausalLM"],
@@ -169,7 +170,7 @@ def share_of(head_size: int, turned: int) -> float:
 def read_divisors(tensors: Mapping[str, Any], name: str, pairs: int) -> list[float]:
     """Reads a GGUF tensor that has a divisor for each of RoPE's frequencies."""
     if name not in tensors or not tensors[name].is_float or tensors[name].shape != (pairs,):
-        raise ValueError(f"Its {name} must be {pairs} floats.")
+        raise InputError(f"Its {name} must be {pairs} floats.")
     return list(map(float, tensors[name].decode()[0]))
 
 
@@ -190,7 +191,7 @@ def _rope_from_gguf(header: Settings, tensors: Mapping[str, Any], pairs: int) ->
         rope |= {} if kind == "default" else {"factor": factor}
         return rope | ({"original_max_position_embeddings": context} if kind == "yarn" else {})
     if kind != "default":
-        raise ValueError(f"It has {DIVISORS} beside {kind} scaling, which is not supported.")
+        raise InputError(f"It has {DIVISORS} beside {kind} scaling, which is not supported.")
     # Llama 3's scaling comes as a divisor for each frequency, which is what longrope can state.
     factors = read_divisors(tensors, DIVISORS, pairs)
     return rope | {

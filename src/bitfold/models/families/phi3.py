@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.caller import warn
+from bitfold.errors import InputError
 from bitfold.models.families.building_blocks import ACTIVATIONS, Params, Shapes, linear
 from bitfold.models.families.capabilities import GgufHeader
 from bitfold.models.families.llama_base import ATTENTION, MLP, read_window
@@ -93,7 +94,7 @@ class Phi3(LlamaLike):
         rope, context = values["rope_parameters"], values["max_position_embeddings"]
         if tensors.keys() & _FACTORS.values():
             if rope["rope_type"] != "default":
-                raise ValueError("It has LongRoPE beside other scaling, which is not supported.")
+                raise InputError("It has LongRoPE beside other scaling, which is not supported.")
             pairs = header.size("rope.dimension_count", values["head_dim"]) // 2
             rope |= {key: read_divisors(tensors, name, pairs) for key, name in _FACTORS.items()}
             rope["rope_type"] = "longrope"

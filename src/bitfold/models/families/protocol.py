@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold.errors import InputError
 from bitfold.models.families.building_blocks import Params, Shapes, embed, positions_of
 from bitfold.models.metadata.settings import Settings
 
@@ -279,7 +280,7 @@ class TextEncoderFamily(EncoderFamily):
 
     def classify(self, params: Params, states: jax.Array) -> jax.Array:
         """Returns logits `[B, labels]` for hidden states. Only a model with `labels` needs it."""
-        raise ValueError(f"The {self.family} family has no classification head. Use a bare model.")
+        raise InputError(f"The {self.family} family has no classification head. Use a bare model.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

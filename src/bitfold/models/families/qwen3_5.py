@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold.errors import InputError
 from bitfold.models.families.building_blocks import (
     ACTIVATIONS,
     Params,
@@ -75,7 +76,7 @@ class DeltaNet:
             epsilon=epsilon,
         )
         if net.value_heads % net.key_heads:
-            raise ValueError(
+            raise InputError(
                 f"In {CONFIG}, linear_num_key_heads must divide linear_num_value_heads."
             )
         return net

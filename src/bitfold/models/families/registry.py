@@ -5,6 +5,7 @@ import inspect
 import pkgutil
 import re
 
+from bitfold.errors import InputError, UsageError
 from bitfold.models.families.building_blocks import Params
 from bitfold.models.families.protocol import (
     DecoderFamily,
@@ -87,12 +88,12 @@ def register(model_type: str, family: type[Family]) -> None:
     if not isinstance(model_type, str) or not (
         inspect.isclass(family) and issubclass(family, kinds)
     ):
-        raise TypeError(
+        raise UsageError(
             "register takes a model_type and a subclass of DecoderFamily, TextEncoderFamily or "
             f"ImageEncoderFamily, not {model_type!r} and {family!r}."
         )
     if missing := sorted(family.__abstractmethods__):
-        raise TypeError(f"{family.__name__} lacks {', '.join(missing)}. Define them.")
+        raise UsageError(f"{family.__name__} lacks {', '.join(missing)}. Define them.")
     _FAMILIES[model_type] = family
 
 
@@ -124,7 +125,7 @@ def model_types() -> list[str]:
 
 def find_family(model_type: str) -> type[Family]:
     if model_type not in _FAMILIES:
-        raise ValueError(
+        raise InputError(
             f"{files.CONFIG} has model_type = {model_type!r}, which is not supported. Supported: "
             f"{', '.join(_FAMILIES)}. In Python, bitfold.models.families.register adds others."
         )
@@ -160,11 +161,11 @@ def read_labels(settings: Settings) -> tuple[str, ...]:
     if architecture.endswith(_BODIES):
         return ()
     if not architecture.endswith(_CLASSIFIERS):
-        raise ValueError(
+        raise InputError(
             f"{files.CONFIG} describes a {architecture}, whose head is not supported. "
             "Supported: sequence classification, image classification, or no head."
         )
     names = Settings(settings.get("id2label", dict, {}) or {"0": "LABEL_0", "1": "LABEL_1"})
     if names.values.keys() != set(map(str, range(len(names.values)))):
-        raise ValueError(f"{files.CONFIG} needs an id2label that counts from 0. Correct it.")
+        raise InputError(f"{files.CONFIG} needs an id2label that counts from 0. Correct it.")
     return tuple(str(names.values[str(id)]) for id in range(len(names.values)))

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from bitfold.errors import InputError
 from bitfold.models.families.building_blocks import (
     ACTIVATIONS,
     Params,
@@ -55,7 +56,7 @@ class ResNet(ImageEncoderFamily):
     def read(cls, settings: Settings) -> Self:
         widths, depths = settings.sizes("hidden_sizes"), settings.sizes("depths")
         if len(widths) != len(depths):
-            raise ValueError(f"{CONFIG} needs as many hidden_sizes as depths. Correct it.")
+            raise InputError(f"{CONFIG} needs as many hidden_sizes as depths. Correct it.")
         return cls(
             layers=settings.layer_count("depths"),
             hidden_size=widths[-1],

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold.errors import InputError
 from bitfold.models.families.bert import Bert, read_text_sizes
 from bitfold.models.families.building_blocks import Params, Shapes
 from bitfold.models.families.transformer_encoder import read_stack
@@ -90,7 +91,7 @@ class MpNet(Roberta):
 def _read_fields(settings: Settings, padding_id: int) -> dict[str, Any]:
     fields = read_text_sizes(settings) | read_stack(settings)
     if not 0 <= padding_id < fields["context"] - 1:
-        raise ValueError(f"{CONFIG} has a pad_token_id that leaves no positions. Correct it.")
+        raise InputError(f"{CONFIG} has a pad_token_id that leaves no positions. Correct it.")
     return fields | {
         "context": fields["context"] - padding_id - 1,
         "epsilon": settings.number("layer_norm_eps", 1e-12),

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold.errors import InputError
 from bitfold.models.families.protocol import Positions
 from bitfold.models.metadata.files import CONFIG
 from bitfold.models.metadata.settings import Settings
@@ -55,7 +56,7 @@ class Rope:
     ) -> "Rope":
         """Reads `rope_parameters`, or its older spellings. `harmless` is as in `Settings`."""
         if head_size % 2 or head_size > _WIDEST_HEAD:
-            raise ValueError(
+            raise InputError(
                 f"{CONFIG} gives heads of size {head_size}, and RoPE needs an even size, "
                 f"of at most {_WIDEST_HEAD}."
             )
@@ -127,7 +128,7 @@ def _read(settings: Settings, head_size: int, may_be_partial: bool, harmless: st
     old, new = settings.section("rope_scaling", {}), settings.section("rope_parameters", {})
     rope = old if old.values else new
     if any(isinstance(value, dict) for value in rope.values.values()):
-        raise ValueError(f"{CONFIG} has rope_parameters by layer type. Only one set is supported.")
+        raise InputError(f"{CONFIG} has rope_parameters by layer type. Only one set is supported.")
     outer = [key for key in ("rope_theta", "partial_rotary_factor") if settings.has(key)]
     rope = rope.with_defaults(
         {key: settings.values[key] for key in outer} | {"rope_type": rope.values.get("type")}
@@ -139,7 +140,7 @@ def _read(settings: Settings, head_size: int, may_be_partial: bool, harmless: st
         rope.require("partial_rotary_factor", 1.0)
     pairs = int(head_size * rope.number("partial_rotary_factor", 1)) // 2
     if not 0 < 2 * pairs <= head_size:
-        raise ValueError(f"{CONFIG} has a partial_rotary_factor that fits no head. Correct it.")
+        raise InputError(f"{CONFIG} has a partial_rotary_factor that fits no head. Correct it.")
     result = _scaled_rope(rope, pairs, settings.number(key, rope.number(key, longest)), longest)
     if is_proportional:  # It has a whole head's frequencies, but the slowest pairs stand still.
         still = (math.inf,) * (head_size // 2 - pairs)
@@ -153,7 +154,7 @@ def _scaled_rope(rope: Settings, pairs: int, context: float, longest: int) -> Ro
     kinds = "default", "dynamic", "linear", "llama3", "longrope", "proportional", "yarn"
     kind = rope.choice("rope_type", kinds, "default")
     if (base := rope.number("rope_theta", 10000.0)) <= 1:
-        raise ValueError(f"{CONFIG} has rope_theta = {base}, which must be above 1. Correct it.")
+        raise InputError(f"{CONFIG} has rope_theta = {base}, which must be above 1. Correct it.")
     if kind == "default":
         return Rope(kind, base, (1.0,) * pairs)
     if kind == "dynamic":  # Within its context, it is the default one.
@@ -163,7 +164,7 @@ def _scaled_rope(rope: Settings, pairs: int, context: float, longest: int) -> Ro
     if kind == "longrope":
         short, long = rope.numbers("short_factor"), rope.numbers("long_factor")
         if not len(short) == len(long) == pairs:
-            raise ValueError(f"{CONFIG} needs a short_factor and a long_factor of {pairs} numbers.")
+            raise InputError(f"{CONFIG} needs a short_factor and a long_factor of {pairs} numbers.")
         growth = math.log(max(rope.number("factor", longest / context), 1), max(context, 2))
         amplitude = rope.number("attention_factor", math.sqrt(1 + growth))
         if short == long:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from bitfold.errors import InputError
 from bitfold.models.families.llama import Llama
 from bitfold.models.families.llama_base import read_windows
 from bitfold.models.families.llama_like import all_but_every
@@ -36,7 +37,7 @@ class SmolLM3(Llama):
         # Despite its name, the list has a 1 where a layer has RoPE.
         has_rope = tuple(map(bool, settings.get("no_rope_layers", list, list(usual))))
         if len(has_rope) != len(usual):
-            raise ValueError(f"{CONFIG} needs {len(usual)} no_rope_layers. Correct it.")
+            raise InputError(f"{CONFIG} needs {len(usual)} no_rope_layers. Correct it.")
         slides = settings.get("use_sliding_window", bool, False)
         windows = read_windows(settings, [slides and not own for own in has_rope])
         return fields | {"has_rope": has_rope, "windows": windows}

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 
 from bitfold import ops
+from bitfold.errors import InputError
 from bitfold.models.families.building_blocks import (
     ACTIVATIONS,
     Params,
@@ -112,7 +113,7 @@ def read_stack(
 ) -> dict[str, Any]:
     """Returns fields of `TransformerEncoder`. The arguments are their keys in config.json."""
     if settings.size(hidden) % settings.size(heads):
-        raise ValueError(f"In {CONFIG}, {heads} must divide {hidden}. Correct it.")
+        raise InputError(f"In {CONFIG}, {heads} must divide {hidden}. Correct it.")
     return {
         "layers": settings.layer_count(layers),
         "hidden_size": settings.size(hidden),

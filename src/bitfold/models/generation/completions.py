@@ -7,6 +7,7 @@ from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
+from bitfold.errors import InputError, UsageError
 from bitfold.models.generation.engine import BATCH_SIZES, Engine
 from bitfold.models.generation.jobs import Ending, Job
 from bitfold.models.generation.logits import Logprobs, Penalties
@@ -122,7 +123,7 @@ def generate_batch(
     Takes the options of `generate`. Prompt `i` is sampled with the seed `seed + i`.
     """
     if isinstance(prompts, str):
-        raise TypeError("generate_batch takes a list of prompts. For one, use generate.")
+        raise UsageError("generate_batch takes a list of prompts. For one, use generate.")
     if len(prompts) == 0:
         return []
     request, start = Request.of(unwrap(lm), prompts, **options), 0
@@ -177,7 +178,7 @@ class Request:
         drafts: bool = False,
     ) -> None:
         if operator.index(max_tokens) < 1:
-            raise ValueError(f"max_tokens must be at least 1, not {max_tokens}.")
+            raise InputError(f"max_tokens must be at least 1, not {max_tokens}.")
         ids = [_encode(lm, prompt, raw, tools, template_options) for prompt in prompts]
         sampling = Sampling.of(temperature, top_k, top_p, min_p)
         penalties = Penalties(repetition_penalty, presence_penalty, frequency_penalty)
@@ -243,17 +244,17 @@ def _encode(
     elif isinstance(prompt, Sequence) and isinstance(prompt[0], Mapping):
         ids = lm.tokenizer.encode_chat(prompt, tools=tools, template_options=template_options)
     elif tools or template_options:
-        raise ValueError("tools and template_options are for a prompt in a chat template.")
+        raise InputError("tools and template_options are for a prompt in a chat template.")
     elif isinstance(prompt, str):
         ids = lm.tokenizer.encode(prompt)
     elif np.ndim(prompt) == 1 and not isinstance(prompt[0], str):
         ids = prompt
     else:
-        raise TypeError(
+        raise UsageError(
             "A prompt is a text, a list of chat messages or a list of token ids. "
             "For several, use generate_batch."
         )
     if len(ids) == 0:
-        raise ValueError("The prompt is empty. Give some text to continue.")
+        raise InputError("The prompt is empty. Give some text to continue.")
     lm.check_length(len(ids) + 1, "The prompt, with one new token,")
     return lm.check_ids(ids, "The prompt")

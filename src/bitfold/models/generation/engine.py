@@ -14,6 +14,7 @@ from typing import Self
 import numpy as np
 
 from bitfold import meshes
+from bitfold.errors import InputError
 from bitfold.models.checks import NOT_FINITE
 from bitfold.models.families.building_blocks import DRAFT_STEP
 from bitfold.models.generation import programs
@@ -162,7 +163,7 @@ class Engine:
 
         capacity = round_capacity(1)
         if (least := needed(capacity) / _RUNNING_SHARE) > memory:
-            raise ValueError(
+            raise InputError(
                 f"{self.slots} sequences of this model need at least {least / 1e9:.2g} GB for "
                 "their caches. Allow more memory, or fewer slots."
             )
@@ -274,7 +275,7 @@ class Engine:
             logits = programs.head_logits(self._lm.config, self._lm.params, hidden[part])
             for row, id in zip(meshes.to_host(logits), following[part].tolist(), strict=False):
                 if not np.isfinite(row).all():
-                    raise ValueError(f"{NOT_FINITE}.")
+                    raise InputError(f"{NOT_FINITE}.")
                 job.prompt_logprobs.append(read_logprobs(row, id, job.top or 0))
 
     def _steps_for(self, running: Sequence[_Running]) -> int:
@@ -376,7 +377,7 @@ class Engine:
         try:
             if token == programs.OVERFLOWED:
                 advice = ', or try cache="float32"' * (set(self._dtypes) != {"float32"})
-                raise ValueError(f"{NOT_FINITE}{advice}.")
+                raise InputError(f"{NOT_FINITE}{advice}.")
             if self._remaining(job):
                 token = token if logits is None else job.choose(logits)
                 if token == programs.ENDED or self._stops[token]:

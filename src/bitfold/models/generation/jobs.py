@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import jax
 import numpy as np
 
+from bitfold.errors import InputError
 from bitfold.models.generation.logits import Logprobs, Penalties, read_logprobs
 from bitfold.models.generation.sampling import Sampling, sample
 from bitfold.models.generation.transcripts import Transcript
@@ -46,9 +47,9 @@ class Job:
         transcript: Transcript | None = None,
     ) -> None:
         if seed is not None and seed < 0:
-            raise ValueError(f"The seed must be 0 or more, not {seed}.")
+            raise InputError(f"The seed must be 0 or more, not {seed}.")
         if top is not None and operator.index(top) < 0:
-            raise ValueError(f"logprobs must be 0 or more, not {top}.")
+            raise InputError(f"logprobs must be 0 or more, not {top}.")
         self.prompt, self.max_tokens, self.sampling = prompt, max_tokens, sampling
         self.penalties, self.top, self.transcript = penalties, top, transcript
         self.ids: list[int] = []

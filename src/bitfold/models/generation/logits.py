@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from bitfold.errors import InputError
+
 
 @dataclasses.dataclass(frozen=True)
 class Logprobs:
@@ -37,10 +39,10 @@ class Penalties:
 
     def __post_init__(self) -> None:
         if not 0 < self.repetition < math.inf:
-            raise ValueError(f"repetition_penalty must be above 0, not {self.repetition}.")
+            raise InputError(f"repetition_penalty must be above 0, not {self.repetition}.")
         for name, value in (("presence", self.presence), ("frequency", self.frequency)):
             if not math.isfinite(value):
-                raise ValueError(f"{name}_penalty must be finite, not {value}.")
+                raise InputError(f"{name}_penalty must be finite, not {value}.")
 
     def __bool__(self) -> bool:
         return (self.repetition, self.presence, self.frequency) != (1, 0, 0)

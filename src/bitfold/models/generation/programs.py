@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.caller import warn
+from bitfold.errors import InputError
 from bitfold.models import network
 from bitfold.models.families.building_blocks import Params
 from bitfold.models.families.protocol import DecoderFamily, Positions
@@ -155,7 +156,7 @@ def cache_dtypes(lm: LanguageModel, cache: str | None) -> list[str]:
         half = "float16" if jax.default_backend() == "cpu" else "bfloat16"
         cache = half if network.is_packed(lm.params) else "float32"
     if cache not in CACHE_DTYPES:
-        raise ValueError(f"Unknown cache type {cache!r}. Use {', '.join(CACHE_DTYPES)}.")
+        raise InputError(f"Unknown cache type {cache!r}. Use {', '.join(CACHE_DTYPES)}.")
     return _int8_layout(lm) if cache == "int8" else [cache] * lm.config.layers
 
 

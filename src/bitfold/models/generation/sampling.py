@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold.errors import InputError
 from bitfold.models.families.building_blocks import row_sums
 
 _RUN = 256
@@ -25,13 +26,13 @@ class Sampling(NamedTuple):
         cls, temperature: float = 0, top_k: int | None = None, top_p: float = 1, min_p: float = 0
     ) -> "Sampling":
         if not 0 <= temperature < math.inf:
-            raise ValueError(f"The temperature must be 0 (greedy) or more, not {temperature}.")
+            raise InputError(f"The temperature must be 0 (greedy) or more, not {temperature}.")
         if top_k is not None and top_k < 1:
-            raise ValueError(f"top_k must be at least 1, or None for no limit, not {top_k}.")
+            raise InputError(f"top_k must be at least 1, or None for no limit, not {top_k}.")
         if not 0 < top_p <= 1:
-            raise ValueError(f"top_p must be above 0 and at most 1, not {top_p}.")
+            raise InputError(f"top_p must be above 0 and at most 1, not {top_p}.")
         if not 0 <= min_p <= 1:
-            raise ValueError(f"min_p must be from 0 to 1, not {min_p}.")
+            raise InputError(f"min_p must be from 0 to 1, not {min_p}.")
         return cls(*map(np.float32, (temperature, top_k or math.inf, top_p, min_p)))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from bitfold.errors import InputError
 from bitfold.models.inputs.tokenizer import TextDecoder, Tokenizer
 
 
@@ -18,7 +19,7 @@ class Transcript:
     ) -> None:
         self.stops = [stops] if isinstance(stops, str) else list(stops)
         if not all(isinstance(stop, str) and stop for stop in self.stops):
-            raise ValueError("stop takes strings that are not empty. For tokens, use stop_ids.")
+            raise InputError("stop takes strings that are not empty. For tokens, use stop_ids.")
         self._decoder, self._held = TextDecoder(tokenizer, prompt), ""
         self.pieces: list[str] = []
         self.spelled: Mapping[int, str] = {}

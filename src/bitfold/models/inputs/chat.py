@@ -12,6 +12,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from bitfold.errors import InputError, UsageError
+
 Message = Mapping[str, Any]
 
 _SECONDS, _MEMORY, _GROWTH = 2, 512 << 20, 1_000_000  # Of processor time, bytes and characters.
@@ -70,7 +72,7 @@ def template_variables(
     """Returns what a template is given beside the messages."""
     for name in options or ():
         if name in ("messages", "tools", "add_generation_prompt") or name.endswith("_token"):
-            raise ValueError(f"{name} cannot be set as an option of the chat template.")
+            raise InputError(f"{name} cannot be set as an option of the chat template.")
     return dict(options or {}) | ({"tools": list(tools)} if tools else {})
 
 
@@ -85,16 +87,16 @@ def render_chat(
     try:
         request = json.dumps([template, {**variables, "documents": None, **given}, needed])
     except TypeError as error:
-        raise TypeError(f"A message may hold only what JSON can ({error}).") from None
+        raise UsageError(f"A message may hold only what JSON can ({error}).") from None
     with _lock:
         reply = _ask(request.encode())
     answer = json.loads(reply) if reply else {"error": f"it ran for over {_SECONDS} seconds"}
     if "unused" in answer:
-        raise ValueError(
+        raise InputError(
             f"This model's chat template does not use {answer['unused']}. Leave it out."
         )
     if "error" in answer:
-        raise ValueError(
+        raise InputError(
             f"The chat template failed: {answer['error']}. Change the chat, or use a raw prompt."
         )
     return answer["text"]

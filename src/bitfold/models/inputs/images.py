@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from bitfold.errors import InputError, UsageError
 from bitfold.models.inputs.samples import find_images, invent_images, spread
 from bitfold.models.metadata import files
 from bitfold.models.metadata.settings import Settings
@@ -41,7 +42,7 @@ class ImagePreprocessor:
         if name not in side_files:
             raise FileNotFoundError(f"The model has no {name}. Copy it in from the original.")
         if channels not in (1, 3):
-            raise ValueError(f"Image files have 1 or 3 channels, not {channels}. Pass pixels.")
+            raise InputError(f"Image files have 1 or 3 channels, not {channels}. Pass pixels.")
         values = files.parse_json(side_files[name], name)
         kind = values.get("image_processor_type") or values.get("feature_extractor_type")
         kind = str(kind or usual_kind)
@@ -50,7 +51,7 @@ class ImagePreprocessor:
         given = {key: value for key, value in values.items() if value is not None}
         settings = Settings(_DEFAULTS[kind] | given, name)
         if (resample := settings.get("resample", int)) not in range(6):
-            raise ValueError(f"{name} has resample = {resample}. Give a Pillow filter, 0 to 5.")
+            raise InputError(f"{name} has resample = {resample}. Give a Pillow filter, 0 to 5.")
         rescales, normalizes = (
             settings.get(f"do_{s}", bool, True) for s in ("rescale", "normalize")
         )
@@ -71,12 +72,12 @@ class ImagePreprocessor:
             or not hasattr(images, "__len__")
             or not len(images)
         ):
-            raise TypeError('Expected a list of one or more images, such as ["cat.jpg"].')
+            raise UsageError('Expected a list of one or more images, such as ["cat.jpg"].')
         arrays = [
             self._fit(_open(image, "RGB" if len(self.mean) == 3 else "L")) for image in images
         ]
         if len({array.shape for array in arrays}) > 1:
-            raise ValueError(f"{files.PREPROCESSOR} leaves sizes unequal. Pass images of one size.")
+            raise InputError(f"{files.PREPROCESSOR} leaves sizes unequal. Pass images of one size.")
         pixels = np.stack(arrays).astype(np.float32) * np.float32(self.scale)
         return (pixels - np.array(self.mean, np.float32)) / np.array(self.deviation, np.float32)
 
@@ -129,7 +130,7 @@ def _by_channel(settings: Settings, key: str, channels: int) -> tuple[float, ...
     values = given if isinstance(given, list) else [given] * channels
     numbers = [v for v in values if isinstance(v, int | float) and (v or key == "image_mean")]
     if not len(values) == len(numbers) == channels:
-        raise ValueError(f"{settings.file} has {key} = {given}. Give it {channels} usable numbers.")
+        raise InputError(f"{settings.file} has {key} = {given}. Give it {channels} usable numbers.")
     return tuple(numbers)
 
 
@@ -141,11 +142,11 @@ def _open(image: Any, mode: str) -> Any:
     if isinstance(image, Image.Image):
         return image.convert(mode)
     if not isinstance(image, str | os.PathLike):
-        raise TypeError(
+        raise UsageError(
             f"Expected a file, a PIL image or a uint8 array, not {type(image).__name__}."
         )
     with open(image, "rb") as file:
         try:
             return ImageOps.exif_transpose(Image.open(file)).convert(mode)
         except (OSError, SyntaxError, Image.DecompressionBombError):
-            raise ValueError(f"{image} is damaged, huge or not an image. Leave it out.") from None
+            raise InputError(f"{image} is damaged, huge or not an image. Leave it out.") from None

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from bitfold.errors import InputError
 from bitfold.models.inputs import text_files
 from bitfold.models.inputs.tokenizer import Tokenizer
 
@@ -40,7 +41,7 @@ def find_images(folder: Path) -> list[Path]:
     found = (path for path in folder.rglob("[!.]*") if path.suffix.lower() in _IMAGE_SUFFIXES)
     if images := sorted(filter(Path.is_file, found)):
         return images
-    raise ValueError(f"{folder} holds no images. Give a folder of JPEG or PNG files.")
+    raise InputError(f"{folder} holds no images. Give a folder of JPEG or PNG files.")
 
 
 def invent_texts(tokenizer: Tokenizer, count: int) -> list[str]:

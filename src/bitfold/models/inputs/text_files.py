@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from bitfold.errors import InputError
+
 _GZIP = b"\x1f\x8b"
 _OTHER_STARTS = {
     b"PAR1": "a Parquet file",
@@ -62,14 +64,14 @@ def read_lines(path: Path) -> Iterator[str]:
             start = file.peek(8)
             kinds = [kind for mark, kind in _OTHER_STARTS.items() if start.startswith(mark)]
             if kind := next(iter(kinds), _OTHER_SUFFIXES.get(suffix)):
-                raise ValueError(f"{path} is {kind}. {_ADVICE}")
+                raise InputError(f"{path} is {kind}. {_ADVICE}")
             for line in _unwrapped(path, decoded_lines(file, path), suffix in _JSON_SUFFIXES):
                 is_empty = is_empty and line.isspace()
                 yield line
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise ValueError(f"{path} is a damaged gzip file ({error}). Restore it.") from None
+            raise InputError(f"{path} is a damaged gzip file ({error}). Restore it.") from None
     if is_empty:
-        raise ValueError(f"{path} is empty. Give a file with text in it.")
+        raise InputError(f"{path} is empty. Give a file with text in it.")
 
 
 def decoded_lines(file: Any, name: str | Path) -> Iterator[str]:
@@ -78,12 +80,12 @@ def decoded_lines(file: Any, name: str | Path) -> Iterator[str]:
     try:
         for line in iter(functools.partial(text.readline, _LONGEST_LINE), ""):
             if "\0" in line:
-                raise ValueError(
+                raise InputError(
                     f"{name} has NUL bytes, as UTF-16 and binary files do. Save it as UTF-8."
                 )
             yield line
     except UnicodeDecodeError as error:
-        raise ValueError(f"{name} is not UTF-8 ({error.reason}). Save it as UTF-8.") from None
+        raise InputError(f"{name} is not UTF-8 ({error.reason}). Save it as UTF-8.") from None
     finally:
         if not text.closed:
             text.detach()  # The file is the caller's to close.
@@ -102,7 +104,7 @@ def _unwrapped(path: Path, lines: Iterator[str], is_json: bool) -> Iterator[str]
         return
     for number, line in enumerate(itertools.chain(seen, lines), start=1):
         if (texts := [] if line.isspace() else _texts_of(line)) is None:
-            raise ValueError(f"Line {number} of {path} is not a JSON record of text. {_ADVICE}")
+            raise InputError(f"Line {number} of {path} is not a JSON record of text. {_ADVICE}")
         for text in texts:
             yield from io.StringIO(text.removesuffix("\n") + "\n", newline=None)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from bitfold.errors import UsageError
 from bitfold.models.inputs.samples import invent_texts, read_lines, spread
 from bitfold.models.inputs.tokenizer import Tokenizer
 from bitfold.models.metadata import files
@@ -53,7 +54,7 @@ class TextPreprocessor:
         but no more than `max_tokens`.
         """
         if isinstance(texts, str) or not len(texts):
-            raise TypeError('Expected a list of one or more texts, such as ["Hello"].')
+            raise UsageError('Expected a list of one or more texts, such as ["Hello"].')
         rows = [self.encode(text, length or self.max_tokens) for text in texts]
         length = length or self._bucket(max(len(ids) for ids, _ in rows))
         ids, segments = np.zeros((2, len(rows), length), np.int32)

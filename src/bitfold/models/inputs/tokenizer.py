@@ -8,6 +8,7 @@ from typing import Any
 
 import tokenizers
 
+from bitfold.errors import InputError, UsageError
 from bitfold.models.inputs import tokenizer_files
 from bitfold.models.inputs.chat import Disguises, Message, render_chat, template_variables
 from bitfold.models.metadata import files
@@ -69,9 +70,9 @@ class Tokenizer:
         `template_options`, such as `enable_thinking`. One that the template lacks is refused.
         """
         if self.chat_template is None:
-            raise ValueError("This model has no chat template. Give the prompt as plain text.")
+            raise InputError("This model has no chat template. Give the prompt as plain text.")
         if not all(map(_is_message, messages)):
-            raise TypeError('Each message must be like {"role": "user", "content": "Hello"}.')
+            raise UsageError('Each message must be like {"role": "user", "content": "Hello"}.')
         variables = template_variables(tools, template_options)
         (given, *safe), has_spellings = self._disguises.hide([variables, *messages])
         given = self.named_tokens | dict(zip(variables, given.values(), strict=True))
@@ -108,7 +109,7 @@ class Tokenizer:
             template = {entry.get("name"): entry.get("template") for entry in entries}
         if isinstance(template, dict):
             if "default" not in template:
-                raise ValueError(
+                raise InputError(
                     'tokenizer_config.json has no chat template named "default". '
                     "Add one, or generate from a raw prompt."
                 )
@@ -227,7 +228,7 @@ def _is_message(message: Any) -> bool:
 
 def _checked(text: str) -> str:
     if not isinstance(text, str):
-        raise TypeError(f"Expected text, not {type(text).__name__}.")
+        raise UsageError(f"Expected text, not {type(text).__name__}.")
     if found := re.search("[\ud800-\udfff]", text):
-        raise ValueError(f"The text has {found[0]!a}, which is no character. Give it as UTF-8.")
+        raise InputError(f"The text has {found[0]!a}, which is no character. Give it as UTF-8.")
     return text

@@ -11,6 +11,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, decoders, pre_tokenizers
 
+from bitfold.errors import InputError
 from bitfold.models.families.registry import find_family, model_types
 from bitfold.models.metadata import files
 from bitfold.models.metadata.settings import Settings
@@ -53,7 +54,7 @@ def build(side_files: Mapping[str, bytes]) -> tokenizers.Tokenizer:
 
     _add_tokens(backend, _declared(side_files, settings, added), named)
     if settings.get("split_special_tokens", bool, False):
-        raise ValueError(f"{settings.file} has split_special_tokens, which is not supported.")
+        raise InputError(f"{settings.file} has split_special_tokens, which is not supported.")
     is_spaced = getattr(backend.model, "byte_fallback", False)  # Such a tokenizer adds the space.
     settings.warn_of_unknown(_HARMLESS + " add_prefix_space" * is_spaced, add_prefix_space=False)
     return backend
@@ -100,7 +101,7 @@ def _read(side_files: Mapping[str, bytes]) -> tokenizers.Tokenizer:
     try:
         backend = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # The library raises nothing narrower.
-        raise ValueError(f"{files.TOKENIZER} cannot be read ({error}). Restore the file.") from None
+        raise InputError(f"{files.TOKENIZER} cannot be read ({error}). Restore the file.") from None
     # Settings left over from training would cut or pad the text without a word.
     backend.no_truncation()
     backend.no_padding()
@@ -125,7 +126,7 @@ def _word_pieces(
         for name, usual in _BERT_TOKENS.items()
     }
     if missing := {special[f"{name}_token"] for name in ("unk", "sep", "cls")}.difference(pieces):
-        raise ValueError(f"The tokenizer's vocabulary has no {min(missing)}. Restore the file.")
+        raise InputError(f"The tokenizer's vocabulary has no {min(missing)}. Restore the file.")
     lowercase = settings.get("do_lower_case", bool, True)
     built = tokenizers.BertWordPieceTokenizer(
         pieces,
@@ -171,7 +172,7 @@ def _declared(
         }
     except (AttributeError, TypeError, ValueError):
         damaged = f"added_tokens_decoder in {settings.file}" if entries else files.ADDED_TOKENS
-        raise ValueError(f"The model has a damaged {damaged}. Restore the file.") from None
+        raise InputError(f"The model has a damaged {damaged}. Restore the file.") from None
 
 
 def _add_tokens(

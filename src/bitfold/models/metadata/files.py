@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from bitfold.errors import InputError
+
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 QUANTIZE_CONFIG = "quantize_config.json"  # GPTQ's tools keep a second copy of their settings here.
@@ -43,10 +45,10 @@ def parse_json(data: bytes, name: str | Path, kind: type = dict) -> Any:
     try:
         value = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{name} is not valid JSON ({error}). Restore the file.") from None
+        raise InputError(f"{name} is not valid JSON ({error}). Restore the file.") from None
     if not isinstance(value, kind):
         noun = "object" if kind is dict else "list"
-        raise ValueError(f"{name} does not hold a JSON {noun}. Restore the file.")
+        raise InputError(f"{name} does not hold a JSON {noun}. Restore the file.")
     return value
 
 
@@ -54,7 +56,7 @@ def decode(side_files: Mapping[str, bytes], name: str) -> str:
     try:
         return side_files[name].decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ValueError(f"{name} is not UTF-8 ({error.reason}). Save it as UTF-8.") from None
+        raise InputError(f"{name} is not UTF-8 ({error.reason}). Save it as UTF-8.") from None
 
 
 def read_side_files(folder: Path) -> dict[str, bytes]:
@@ -82,11 +84,11 @@ def weight_files(folder: Path) -> list[str]:
     if not isinstance(shards, dict) or not all(
         isinstance(name, str) and name == Path(name).name for name in shards.values()
     ):
-        raise ValueError(f"{index} needs a weight_map from tensors to files in the same folder.")
+        raise InputError(f"{index} needs a weight_map from tensors to files in the same folder.")
     return sorted(set(shards.values()))
 
 
 def read_small(path: Path) -> bytes:
     if path.stat().st_size > _MOST_BYTES:
-        raise ValueError(f"{path} is over the limit of {_MOST_BYTES >> 20} MiB. Restore the file.")
+        raise InputError(f"{path} is over the limit of {_MOST_BYTES >> 20} MiB. Restore the file.")
     return path.read_bytes()

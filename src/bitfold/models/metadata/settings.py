@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from bitfold.caller import warn
+from bitfold.errors import InputError
 from bitfold.models.metadata.files import CONFIG, parse_json
 
 _MOST_LAYERS = 4096
@@ -51,7 +52,7 @@ class Settings:
     def require(self, key: str, supported: Any) -> None:
         """Refuses a setting that is known to change results, unless it has this value."""
         if self.has(key) and not _equal(self.values[key], supported):
-            raise ValueError(
+            raise InputError(
                 f"{self.file} has {key} = {reprlib.repr(self.values[key])}, which is not "
                 f"supported. Supported: {supported}."
             )
@@ -63,7 +64,7 @@ class Settings:
         `neutral` change nothing as long as they have the value given there.
         """
         if unknown := self._unknown(harmless, neutral):
-            raise ValueError(
+            raise InputError(
                 f"{self.file} has {unknown}, which is not supported, and may change the results."
             )
 
@@ -92,16 +93,16 @@ class Settings:
         if value is None:
             value = default
         if value is None:
-            raise ValueError(f"{self.file} has no {key}. Restore the file.")
+            raise InputError(f"{self.file} has no {key}. Restore the file.")
         if not isinstance(value, kind):
             shown = reprlib.repr(value)
-            raise ValueError(f"{self.file} has {key} = {shown}, of the wrong type. Correct it.")
+            raise InputError(f"{self.file} has {key} = {shown}, of the wrong type. Correct it.")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, (int, float), default)
         if not 0 < value <= sys.float_info.max:
-            raise ValueError(
+            raise InputError(
                 f"{self.file} has {key} = {value}, which must be positive. Correct it."
             )
         return float(value)
@@ -121,7 +122,7 @@ class Settings:
         """A list of as many options as `default` has, such as one for each layer."""
         values: list[str] = self.get(key, list, default)
         if len(values) != len(default) or not all(each in options for each in values):
-            raise ValueError(
+            raise InputError(
                 f"{self.file} needs {len(default)} {key}, each {' or '.join(options)}."
             )
         return values
@@ -135,13 +136,13 @@ class Settings:
         match sides.sizes(key):
             case height, width:
                 return height, width
-        raise ValueError(f"{self.file} has {key} = {value}. Give it a height and a width.")
+        raise InputError(f"{self.file} has {key} = {value}. Give it a height and a width.")
 
     def layer_count(self, key: str) -> int:
         is_list = isinstance(self.values.get(key), list)
         layers = sum(self.sizes(key)) if is_list else self.size(key)
         if layers > _MOST_LAYERS:
-            raise ValueError(
+            raise InputError(
                 f"{self.file} has {key} = {self.values[key]}. At most {_MOST_LAYERS} are supported."
             )
         return layers
@@ -149,7 +150,7 @@ class Settings:
     def choice(self, key: str, options: Any, default: str | None = None) -> str:
         value: str = self.get(key, str, default)
         if value not in options:
-            raise ValueError(
+            raise InputError(
                 f"{self.file} has {key} = {value!r}, which is not supported. "
                 f"Supported: {', '.join(options)}."
             )

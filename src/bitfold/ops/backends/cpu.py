@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.caller import warn
+from bitfold.errors import InputError
 from bitfold.formats import QArray
 from bitfold.formats.levels import LevelSet
 from bitfold.ops.activations import MODES, as_half
@@ -279,7 +280,7 @@ def _library() -> ctypes.CDLL:
     assert spec is not None
     count = os.environ.get("BITFOLD_THREADS", "").strip()
     if count and not (count.isdecimal() and 1 <= int(count) <= _MAX_THREADS):
-        raise ValueError(f"BITFOLD_THREADS is {count!r}. Give it 1 to {_MAX_THREADS}.")
+        raise InputError(f"BITFOLD_THREADS is {count!r}. Give it 1 to {_MAX_THREADS}.")
     library = native.register(spec.origin, _OPS, "", "cpu")
     library.bitfold_targets.restype = library.bitfold_notice.restype = ctypes.c_char_p
     matrix, size = np.ctypeslib.ndpointer(np.float32, 2, flags="C"), ctypes.c_int64

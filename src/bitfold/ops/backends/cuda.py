@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold.errors import InputError
 from bitfold.formats import BLOCK
 from bitfold.ops.activations import half_dtype, round_activations
 from bitfold.ops.backends import native, xla_products
@@ -27,12 +28,12 @@ _CENTRE_SAMPLE = 64
 @functools.cache
 def library() -> ctypes.CDLL:
     if jax.default_backend() != "gpu":
-        raise ValueError(
+        raise InputError(
             f"BITFOLD_KERNELS is 'cuda', but JAX runs on the {jax.default_backend()}. "
             "It needs an NVIDIA GPU, and bitfold's `cuda` extra."
         )
     if (spec := importlib.util.find_spec(_MODULE)) is None:
-        raise ValueError(
+        raise InputError(
             "BITFOLD_KERNELS is 'cuda', but those kernels were not built. Put nvcc on the path, "
             "and install bitfold again."
         )

@@ -10,6 +10,7 @@ import jax
 
 from bitfold._compat.tracers import exporting
 from bitfold.caller import warn
+from bitfold.errors import InputError
 from bitfold.formats import BLOCK, Format
 from bitfold.formats.levels import LEVEL_SETS
 from bitfold.ops.backends import (
@@ -141,7 +142,7 @@ def current() -> Backend:
         return BY_NAME[name]
     if name not in cpu.instruction_sets() and not (name == cpu.AMX_STAND_IN and cpu.is_built()):
         known = ", ".join(cpu.instruction_sets()) or "no kernels"
-        raise ValueError(f"BITFOLD_KERNELS is {name!r}, but this machine runs {known} and jax.")
+        raise InputError(f"BITFOLD_KERNELS is {name!r}, but this machine runs {known} and jax.")
     return _cpu(name)
 
 

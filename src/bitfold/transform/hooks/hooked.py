@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import jax
 from jax.typing import DTypeLike
 
+from bitfold.errors import UsageError
 from bitfold.formats import QArray
 from bitfold.formats.qarray import narrow
 from bitfold.ops import Span
@@ -64,7 +65,7 @@ def refuse_hooks(model: Any, remedy: str = "Pass the quantized model without the
     """Raises a TypeError if any weight has hooks, for a caller that would lose them."""
     for leaf in jax.tree.leaves(model, lambda node: isinstance(node, Packed)):
         if isinstance(leaf, Hooked):
-            raise TypeError(f"This model has {leaf.addition}. {remedy}")
+            raise UsageError(f"This model has {leaf.addition}. {remedy}")
 
 
 def take_span(columns: jax.Array, span: Span) -> jax.Array:

@@ -8,6 +8,7 @@ import jax
 from jax.tree_util import Partial
 
 from bitfold._compat import keras, nnx
+from bitfold.errors import UsageError
 from bitfold.transform.forwarding import Wrapper
 from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.interception import call
@@ -31,7 +32,7 @@ class Quantized(Wrapper):
 
     def _bitfold_call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if not callable(function):
-            raise TypeError(
+            raise UsageError(
                 f"A {type(function).__name__} of weights cannot be called. "
                 "Run bitfold.intercept(apply)(qmodel.model, x), or start from "
                 "functools.partial(apply, weights)."
@@ -66,7 +67,7 @@ def report(model: Any) -> Report:
 def describe(model: Any) -> Report:
     """Other kinds of model register their own way to make a report."""
     if not isinstance(model, Quantized):
-        raise TypeError(
+        raise UsageError(
             f"Expected a model from quantize() or load(), not a {type(model).__name__}."
         )
     return model._bitfold_report
@@ -83,7 +84,7 @@ def dequantize(model: Any) -> Any:
     It takes a quantized model, a `QArray`, or any pytree that holds some. Tied weights stay tied.
     """
     if isinstance(model, Wrapper) and not isinstance(model, Quantized):
-        raise TypeError(
+        raise UsageError(
             "A student's weights are float. For their rounded values, quantize it first."
         )
     skeleton, arrays, _ = flatten(as_pytree(unwrapped(model)))

@@ -9,6 +9,7 @@ import jax
 
 from bitfold._compat import nnx
 from bitfold._compat.tracers import is_traced
+from bitfold.errors import UsageError
 from bitfold.formats import QArray
 from bitfold.transform.forwarding import Wrapper
 from bitfold.transform.interception import call
@@ -76,7 +77,7 @@ class Student(Wrapper):
         is_variable = nnx.is_variable(part)
         is_weight = is_variable and self._bitfold_stand_ins(nnx.values(part))
         if is_weight or (inspect.isbuiltin(part) and flatten(part.__self__).arrays):
-            raise TypeError(
+            raise UsageError(
                 "This would bypass the student's rounding. Compute with "
                 "bitfold.intercept(function)(student, ...), or read student.model."
             )
@@ -114,7 +115,7 @@ def convert(student: Student) -> Quantized:
     model, rows = student.model, _packed_rows(student)
     arrays = _by_path(model)
     if any(is_traced(array) for array in arrays.values()):
-        raise TypeError("quantize() needs the weights' values. Call it outside jit.")
+        raise UsageError("quantize() needs the weights' values. Call it outside jit.")
     packed = dict(nnx.values(student._bitfold_steps).pack({r.path: arrays[r.path] for r in rows}))
     packed |= {alias: packed[row.path] for row in rows for alias in row.aliases}
 

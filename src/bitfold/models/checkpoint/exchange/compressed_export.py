@@ -11,6 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from bitfold.caller import warn
+from bitfold.errors import InputError
 from bitfold.formats import Format, QArray
 from bitfold.formats.format import weight_spelling
 from bitfold.formats.stored import to_codes
@@ -33,7 +34,7 @@ def check_model(lm: LanguageModel) -> None:
         for n, w in lm.params.items()
         if w.ndim > 2 or (w.ndim == 2 and not config.is_transposed(n))
     ]:
-        raise ValueError(
+        raise InputError(
             f"compressed-tensors holds only Linear layers, not stacks or Conv1D ones such as "
             f"{odd[0]}: transformers would load them wrongly. Export this model in another format."
         )
@@ -63,7 +64,7 @@ def write_model(
     packed = {name: w for name, w in lm.params.items() if isinstance(w, QArray)}
     widened = [name for name in in_float(config) if packed.pop(name, None)]
     if not packed:
-        raise ValueError("This model has no quantized layers. Quantize it with --to int4 first.")
+        raise InputError("This model has no quantized layers. Quantize it with --to int4 first.")
     for name, w in packed.items():
         check_weight(COMPRESSED_TENSORS, name, w)
     names = {name: config.base_prefix + name.removeprefix(config.prefix) for name in lm.params}

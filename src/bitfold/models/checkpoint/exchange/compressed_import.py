@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from bitfold.errors import InputError
 from bitfold.formats import Format
 from bitfold.formats.levels import E4M3, LEVEL_SETS
 from bitfold.io.bitstreams import from_stream, stream_words
@@ -28,7 +29,7 @@ def parse_compressed(settings: Settings) -> LinearLayout:
     settings.choice("quantization_status", ("compressed", "frozen"), "compressed")
     for key in ("transform_config", "sparsity_config", "kv_cache_scheme"):
         if (extra := settings.get(key, dict, {})) and extra.get("format") != "dense":
-            raise ValueError(f"{settings.file} has a {key}, which is not supported.")
+            raise InputError(f"{settings.file} has a {key}, which is not supported.")
     groups = settings.section("config_groups")
     settings.refuse_unknown("global_compression_ratio ignore run_compressed version")
     rounds_inputs: dict[Format, bool] = {}
@@ -39,7 +40,7 @@ def parse_compressed(settings: Settings) -> LinearLayout:
         weights.refuse_unknown(_HARMLESS_IN_WEIGHTS, dynamic=False, symmetric=True)
         group.refuse_unknown("format targets")
     if not 0 < len(rounds_inputs) <= _MOST_FORMATS:
-        raise ValueError(f"{settings.file} needs 1 to {_MOST_FORMATS} kinds of config_groups.")
+        raise InputError(f"{settings.file} needs 1 to {_MOST_FORMATS} kinds of config_groups.")
 
     def read(layer: LinearTensors) -> LinearParts:
         # A layer's tensors tell its group. The `targets` are patterns, which could run for ever.
@@ -69,7 +70,7 @@ def _declared_format(weights: Settings) -> Format:
     if (kind, bits) == ("float", 4):
         return Format("nvfp4" if strategy == "tensor_group" else "mxfp4", group)
     if (kind, bits) not in _GRIDS:
-        raise ValueError(f"{weights.file} has weights of {kind}{bits}, which are not supported.")
+        raise InputError(f"{weights.file} has weights of {kind}{bits}, which are not supported.")
     return Format(_GRIDS[kind, bits], group, not weights.get("symmetric", bool, True))
 
 
@@ -79,7 +80,7 @@ def _read(layer: LinearTensors, format: Format) -> LinearParts:
     codes = _codes(layer, format)
     columns, in_features = codes.shape
     if format.group and in_features > format.group and in_features % format.group:
-        raise ValueError(f"Groups of {format.group} do not divide its {in_features} inputs.")
+        raise InputError(f"Groups of {format.group} do not divide its {in_features} inputs.")
     shape = columns, group_count(format, in_features)
     given = getattr(layer["weight_scale"], "shape", None)
     stored = given if format.group is None and given in ((), (1,)) else shape  # One for all.
@@ -98,7 +99,7 @@ def _codes(layer: LinearTensors, format: Format) -> np.ndarray:
     if LEVEL_SETS[format.grid].is_float8:
         codes = layer.take("weight", layer.shape("weight"), E4M3).view(np.uint8)
         if (codes & 0x7F == 0x7F).any():
-            raise ValueError("It is not finite: it holds NaN. Restore the file.")
+            raise InputError("It is not finite: it holds NaN. Restore the file.")
         return codes
     if "weight_packed" not in layer:
         return _unsigned(layer.take("weight", layer.shape("weight"), np.int8), format.bits)
@@ -122,5 +123,5 @@ def _read_float4(layer: LinearTensors, format: Format) -> LinearParts:
 def _unsigned(values: np.ndarray, bits: int) -> np.ndarray:
     middle = 2 ** (bits - 1)
     if not -middle <= values.min() <= values.max() < middle:
-        raise ValueError(f"It has values that {bits} bits cannot hold. Restore the file.")
+        raise InputError(f"It has values that {bits} bits cannot hold. Restore the file.")
     return values.view(np.uint8) + np.uint8(middle)

@@ -8,6 +8,7 @@ from typing import Any
 import gguf
 import numpy as np
 
+from bitfold.errors import InputError
 from bitfold.formats import QArray
 from bitfold.io.export_targets import GGUF, check_weight
 from bitfold.io.gguf import Tensor, write_gguf
@@ -55,9 +56,9 @@ def check_model(lm: LanguageModel) -> None:
 
 def _exportable(config: DecoderFamily) -> SupportsGguf:
     if not isinstance(config, SupportsGguf):
-        raise ValueError(f"A {config.family} model has no GGUF export. Choose another format.")
+        raise InputError(f"A {config.family} model has no GGUF export. Choose another format.")
     if obstacle := config.gguf_obstacle():
-        raise ValueError(f"This {config.family} model cannot be exported to GGUF with {obstacle}.")
+        raise InputError(f"This {config.family} model cannot be exported to GGUF with {obstacle}.")
     return config
 
 
@@ -91,7 +92,7 @@ def _with_inputs_reordered(source: str, w: Any, order: np.ndarray) -> Any:
     if isinstance(w, QArray):
         check_weight(GGUF, source, w)
     if not gguf_layouts.can_reorder_inputs(w, len(order)):
-        raise ValueError(
+        raise InputError(
             f"GGUF has the inputs of {source} in another order, in runs of {w.depth // len(order)} "
             "that would split its groups. Leave it in float."
         )

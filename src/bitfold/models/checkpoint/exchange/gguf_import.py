@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from bitfold.errors import InputError
 from bitfold.formats import pack
 from bitfold.io.gguf import Stored, read_gguf
 from bitfold.io.joined import JoinedArray
@@ -66,7 +67,7 @@ class GgufModel:
         # Blocks past the model's layers predict further tokens, and do not run.
         self._blocks = settings.get(f"{architecture}.block_count", int)
         if settings.has("prism.hadamard.version"):
-            raise ValueError("Its weights are rotated (prism.hadamard), which is not supported.")
+            raise InputError("Its weights are rotated (prism.hadamard), which is not supported.")
         settings.warn_of_unknown(f"{architecture}.* {_HARMLESS}", **_NEUTRAL)
         self._config = cast(SupportsGguf, parse_config(Settings(values)))
         self.side_files = vocabulary_files | {files.CONFIG: json.dumps(values, indent=2).encode()}
@@ -96,7 +97,7 @@ class GgufModel:
             if name in tables:
                 tensors[tables[name]] = _decode(name, tensor, imported)
             elif not name.startswith(idle) and not config.gguf_ignores(name):
-                raise ValueError(f"It has a tensor {name}, for which {config.family} has no place.")
+                raise InputError(f"It has a tensor {name}, for which {config.family} has no place.")
         return tensors
 
 
@@ -106,7 +107,7 @@ def _later_parts(first: Path, settings: Settings) -> Iterator[Path]:
         return
     stem = first.name.removesuffix(ending := f"-00001-of-{count:05}.gguf")
     if settings.get("split.no", int, 0) or stem == first.name:
-        raise ValueError(
+        raise InputError(
             f"It is one of {count} parts. Give the first, whose name ends in {ending}."
         )
     yield from (first.with_name(f"{stem}-{n:05}-of-{count:05}.gguf") for n in range(2, count + 1))
@@ -120,9 +121,9 @@ def _with_part(
     try:
         _, own = read_gguf(read_bytes(part))
     except ValueError as error:
-        raise ValueError(f"Its part {part.name} cannot be read. {error}") from None
+        raise InputError(f"Its part {part.name} cannot be read. {error}") from None
     if repeated := own.keys() & tensors.keys():
-        raise ValueError(f"Its part {part.name} repeats {min(repeated)}. Download it again.")
+        raise InputError(f"Its part {part.name} repeats {min(repeated)}. Download it again.")
     return tensors | own
 
 
@@ -131,7 +132,7 @@ def _check_sizes(shapes: Shapes, tensors: Mapping[str, Stored]) -> None:
     total = sum(math.prod(tensor.shape) for tensor in tensors.values())
     for name, shape in shapes.items():
         if math.prod(shape) > total:
-            raise ValueError(f"By its header, {name} has shape {shape}: more than the file holds.")
+            raise InputError(f"By its header, {name} has shape {shape}: more than the file holds.")
 
 
 def _taken_apart(tensors: Mapping[str, Stored], outputs: Mapping[str, int]) -> dict[str, Stored]:
@@ -155,13 +156,13 @@ def _read(
     """Returns the tensor of this `shape` that lies in `parts`."""
     name, count = " with ".join(layout.names), len(layout.names)
     if len(parts) != count or len({part.shape for part in parts}) > 1:
-        raise ValueError(f"It needs {name}, all of one shape.")
+        raise InputError(f"It needs {name}, all of one shape.")
     if layout.conversions:
         expected = layout.conversions[0](np.zeros((*shape[:-1], shape[-1] // count))).shape
     else:
         expected = (*shape[:-2], shape[-1] // count, *shape[-2:-1])
     if [n for n in parts[0].shape if n != 1] != [n for n in expected if n != 1]:
-        raise ValueError(
+        raise InputError(
             f"Its {name} has shape {parts[0].shape}, where the header calls for {expected}."
         )
     order = None if layout.outputs is None else np.argsort(layout.outputs)
@@ -222,11 +223,11 @@ def _config(settings: Settings, tensors: Mapping[str, Stored]) -> dict[str, Any]
     own = {k.removeprefix(prefix): v for k, v in settings.values.items() if k.startswith(prefix)}
     header = Settings(own, _HEADER)
     if gguf_layouts.EMBEDDING not in tensors:
-        raise ValueError(
+        raise InputError(
             f"It has no tensor {gguf_layouts.EMBEDDING}. Give a language model's file."
         )
     if (has_experts := header.get("expert_count", int, 0) > 0) not in families[architecture]:
-        raise ValueError(
+        raise InputError(
             f"It has {'' if has_experts else 'no '}experts, unlike any {architecture} model."
         )
     model_type, reader = families[architecture][has_experts]

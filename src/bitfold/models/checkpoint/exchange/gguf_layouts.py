@@ -7,6 +7,7 @@ from typing import Any
 import gguf
 import numpy as np
 
+from bitfold.errors import InputError
 from bitfold.formats import BLOCK, QArray
 from bitfold.formats.arrays import array_specs
 from bitfold.formats.stored import from_stored, to_stored
@@ -29,7 +30,7 @@ def body_layouts(config: SupportsGguf) -> dict[str, GgufLayout]:
     def usual_name(own: str) -> str:
         found = first_layer.get_name(config.base_prefix + own, try_suffixes=(".weight", ".bias"))
         if found is None:
-            raise ValueError(f"The gguf package has no name for {own}. Try a newer one.")
+            raise InputError(f"The gguf package has no name for {own}. Try a newer one.")
         return found.removeprefix("blk.0.")
 
     layouts = {}

@@ -11,6 +11,7 @@ from gguf import TokenType
 from tokenizers import decoders, normalizers, pre_tokenizers
 
 from bitfold.caller import warn
+from bitfold.errors import InputError
 from bitfold.models.inputs.tokenizer import Tokenizer, describe
 from bitfold.models.inputs.tokenizer_files import SPACE, piece_decoder
 from bitfold.models.metadata.files import TOKENIZER
@@ -75,7 +76,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) -> 
     spec = describe(tokenizer)
     model = spec["model"]
     if "merges" not in model:
-        raise ValueError(f"{TOKENIZER} is not BPE, the only kind that the GGUF export holds.")
+        raise InputError(f"{TOKENIZER} is not BPE, the only kind that the GGUF export holds.")
     _check_normalizer(spec["normalizer"], model["byte_fallback"])
     merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
 
@@ -206,13 +207,13 @@ def read_vocabulary(header: Settings) -> tuple[dict[str, bytes], dict[str, Any]]
 def _per_token(header: Settings, name: str, count: int) -> list[Any]:
     values = header.get(f"tokenizer.ggml.{name}", np.ndarray)
     if len(values) != count:
-        raise ValueError(f"It has {count} tokens, but {len(values)} of their {name}.")
+        raise InputError(f"It has {count} tokens, but {len(values)} of their {name}.")
     return values.tolist()
 
 
 def _byte_level(header: Settings, vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
     if "tokenizer.ggml.pre" not in header.values:
-        raise ValueError("It is too old to say how its text is split. Convert the model again.")
+        raise InputError("It is too old to say how its text is split. Convert the model again.")
     rule = _RULES[header.choice("tokenizer.ggml.pre", _RULES)]
     merges = _listed_merges(header, vocabulary)
     known = {
@@ -251,7 +252,7 @@ def _sentencepiece(
 def _listed_merges(header: Settings, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
     merges = [merge.partition(" ")[::2] for merge in header.get("tokenizer.ggml.merges", list)]
     if not all(part in vocabulary for a, b in merges for part in (a, b, a + b)):
-        raise ValueError("It merges tokens that it does not have. Download or write it again.")
+        raise InputError("It merges tokens that it does not have. Download or write it again.")
     return merges
 
 
@@ -261,7 +262,7 @@ def _merges_by_score(
     scores = _per_token(header, "scores", len(kinds))
     pieces = [token for token, id in vocabulary.items() if kinds[id] == TokenType.NORMAL]
     if max(map(len, pieces), default=0) > _LONGEST_PIECE:
-        raise ValueError(f"It has a token that is over the limit of {_LONGEST_PIECE} characters.")
+        raise InputError(f"It has a token that is over the limit of {_LONGEST_PIECE} characters.")
     return [
         (piece[:cut], piece[cut:])
         for piece in sorted(pieces, key=lambda piece: -scores[vocabulary[piece]])
@@ -282,7 +283,7 @@ def _check_normalizer(normalizer: dict[str, Any] | None, is_piecewise: bool) -> 
         ):
             pass
         case _:
-            raise ValueError(
+            raise InputError(
                 f"{TOKENIZER} has the normalizer {normalizer['type']}, which llama.cpp would skip."
             )
 
@@ -303,7 +304,7 @@ def _split_rule(pre_tokenizer: dict[str, Any]) -> str:
     for rule, own in _CASED_RULES.items():
         rules[_CASED_WORDS % (own | _ALL_CASES), "bytes"] = rule
     if steps not in rules:
-        raise ValueError(
+        raise InputError(
             f"{TOKENIZER} has a pre_tokenizer that the GGUF export cannot name. "
             f"It knows those of {', '.join(_SPLITS)} and SentencePiece."
         )

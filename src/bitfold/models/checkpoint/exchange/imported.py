@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from bitfold.caller import warn
+from bitfold.errors import InputError
 
 
 class Imported:
@@ -20,7 +21,7 @@ class Imported:
         try:
             yield
         except ValueError as error:
-            raise ValueError(f"{name} cannot be read. {error}") from None
+            raise InputError(f"{name} cannot be read. {error}") from None
         self._release()
 
     def note(self, change: str) -> None:

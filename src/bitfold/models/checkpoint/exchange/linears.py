@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold.errors import InputError
 from bitfold.formats import Format, QArray, pack
 from bitfold.formats.layout import ceil_div
 from bitfold.formats.levels import LEVEL_SETS
@@ -35,13 +36,13 @@ class LinearTensors(dict[str, Any]):
     def shape(self, part: str) -> tuple[int, int]:
         shape: Any = getattr(self.get(part), "shape", ())
         if len(shape) != 2 or 0 in shape:
-            raise ValueError(f"Its {part} is missing, or is no matrix. Restore the file.")
+            raise InputError(f"Its {part} is missing, or is no matrix. Restore the file.")
         return shape
 
     def take(self, part: str, shape: tuple[int, ...], *dtypes: Any) -> np.ndarray:
         found = self.pop(part, None)
         if not isinstance(found, np.ndarray) or found.shape != shape or found.dtype not in dtypes:
-            raise ValueError(
+            raise InputError(
                 f"The {SECTION} calls for a {part} of {np.dtype(dtypes[0])}{list(shape)}. "
                 "Check that the two belong together."
             )
@@ -85,7 +86,7 @@ def _assemble(parts: LinearParts, imported: Imported) -> QArray:
         groups, np.arange(in_features) // (format.group or in_features)
     ):
         if not 0 <= groups.min() <= groups.max() < scales.shape[1]:
-            raise ValueError("Its g_idx names groups that it lacks. Restore the file.")
+            raise InputError("Its g_idx names groups that it lacks. Restore the file.")
         imported.note("converted to int8, since act-order has scattered their groups")
         levels = level_set.levels[codes] if zeros is None else codes - zeros[:, groups].astype("f4")
         return pack((levels * scales[:, groups].astype(np.float32)).T, "int8")

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold.errors import InputError
 from bitfold.formats import BLOCK, Format, QArray
 from bitfold.formats.layout import to_words
 from bitfold.formats.stored import from_stored
@@ -38,7 +39,7 @@ class Mxfp4Experts:
 def _take_stack(tensors: LinearTensors, name: str) -> QArray:
     shape: Any = getattr(tensors[f"{name}_blocks"], "shape", ())
     if len(shape) != 4 or 0 in shape:
-        raise ValueError("Its blocks are no stack of matrices. Restore the file.")
+        raise InputError("Its blocks are no stack of matrices. Restore the file.")
     experts, outputs, count, _ = shape
     blocks = tensors.take(f"{name}_blocks", (*shape[:3], BLOCK // 2), np.uint8)
     scales = tensors.take(f"{name}_scales", shape[:3], np.uint8)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from bitfold.errors import InputError
 from bitfold.formats import Format
 from bitfold.io.bitstreams import from_stream, stream_words
 from bitfold.models.checkpoint.exchange.compressed_import import parse_compressed
@@ -79,7 +80,7 @@ def _refuse_unknown(settings: Settings) -> None:
 def _integer_format(settings: Settings, widths: tuple[int, ...]) -> Format:
     bits, group = settings.size("bits"), settings.get("group_size", int, 128)
     if bits not in widths:
-        raise ValueError(f"{settings.file} has bits = {bits}. Supported: {widths}.")
+        raise InputError(f"{settings.file} has bits = {bits}. Supported: {widths}.")
     return Format(f"int{bits}", None if group == -1 else settings.size("group_size", 128))
 
 
@@ -116,7 +117,7 @@ def _awq(settings: Settings) -> LinearLayout:
     for key in ("version", "format", "checkpoint_format"):
         Settings({key: settings.get(key, str, "gemm").lower()}, settings.file).choice(key, ["gemm"])
     if settings.get("backend", str, "") == "llm-awq":
-        raise ValueError(f"{settings.file} has backend = 'llm-awq', whose layout is not supported.")
+        raise InputError(f"{settings.file} has backend = 'llm-awq', whose layout is not supported.")
     _refuse_unknown(settings)
 
     def read(layer: LinearTensors) -> LinearParts:
