@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bitfold import Budget, models
-from bitfold.errors import InputError
+from bitfold.errors import InputError, MissingPackageError
 from bitfold.io import atomic_file
 from bitfold.io.paths import expanded
 from bitfold.models.compress.recipes import open_float, quantize_each
@@ -27,7 +27,9 @@ def plot(
     if out.suffix.lower() not in (".png", ".svg"):
         raise InputError(f"Cannot tell which kind of picture {out} is. End it with .png or .svg.")
     if importlib.util.find_spec("matplotlib") is None:
-        raise InputError("Plotting needs matplotlib. Install it with `pip install matplotlib`.")
+        raise MissingPackageError(
+            "Plotting needs matplotlib. Install it with `pip install matplotlib`."
+        )
     with atomic_file(out) as draft:  # First, so that a path that cannot be written wastes no work.
         points = _measure(model, budgets, text, calibration)
         _draw(points, Path(model).name, draft)

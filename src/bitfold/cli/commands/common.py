@@ -1,0 +1,44 @@
+"""The arguments and summaries that several commands share."""
+
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import bitfold
+from bitfold import ops
+from bitfold.cli.console import note, size
+from bitfold.models import base
+from bitfold.ops.backends.native import format_obstacle
+
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A folder, a GGUF file or a Hugging Face hub name.")
+]
+CalibrationOption = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE",
+        help="UTF-8 text or JSON Lines to calibrate on, or a folder of images for an image model.",
+    ),
+]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace DIR if bitfold wrote it.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+
+
+def note_slow_formats(formats: Iterable[bitfold.Format]) -> None:
+    """The library warns only while it compiles, and the commands keep their compiled programs."""
+    warnings.filterwarnings("ignore", ".* runs slowly, in plain JAX: the kernels need groups")
+    for format in dict.fromkeys(formats):
+        if format_obstacle(format):
+            note(f"warning: {format} runs slowly, in {ops.kernel_for(format)}.")
+
+
+def footprint(lm: base.Model) -> dict[str, object]:
+    return {"weight_bytes": lm.weight_bytes, "bits_per_weight": lm.bits_per_weight}
+
+
+def footprint_text(lm: base.Model) -> str:
+    return f"{size(lm.weight_bytes)}, {lm.bits_per_weight:.2f} bits a weight"
