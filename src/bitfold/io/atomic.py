@@ -12,16 +12,18 @@ from bitfold.io.scratch import DRAFT, REPLACED, check_room, is_scratch, remove_a
 
 
 @contextlib.contextmanager
-def atomic_file(path: StrPath, *, size: int = 0) -> Iterator[Path]:
+def atomic_file(path: StrPath, overwrite: bool = True, *, size: int = 0) -> Iterator[Path]:
     """Yields a temporary path to write, which replaces `path` if the block ends without error.
 
-    A disk that lacks room for `size` bytes is refused on entry.
+    An existing file is refused on entry, unless `overwrite` is set, and so is a disk that lacks
+    room for `size` bytes.
     """
     target = resolved(path)
     if target.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the name of a file to write.")
     if target.exists() and not target.is_file():
         raise OSError(f"{path} is a device or a pipe. Give the name of a file to write.")
+    _check_replaceable(target, overwrite)
     # Only within a file system is a rename atomic.
     with scratch_in(target.parent, target) as scratch:
         check_room(expanded(path), size)
@@ -31,6 +33,7 @@ def atomic_file(path: StrPath, *, size: int = 0) -> Iterator[Path]:
         yield draft
         draft.chmod(mode)  # Some writers swap in a private file; the umask should decide.
         _flush(draft)
+        _check_replaceable(target, overwrite)  # A file may have appeared during a long write.
         draft.replace(target)
 
 
@@ -116,6 +119,14 @@ def _move_into(target: Path, draft: Path, old: Path, overwrite: bool) -> None:
             else:
                 destination.unlink(missing_ok=True)
         raise
+
+
+def _check_replaceable(file: Path, overwrite: bool) -> None:
+    if not overwrite and file.exists():
+        raise FileExistsError(
+            f"{file} already exists. Choose another name, or replace it with `overwrite=True` "
+            "(`--overwrite` on the command line)."
+        )
 
 
 def _flush(path: Path) -> None:
