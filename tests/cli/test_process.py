@@ -8,9 +8,12 @@ import sys
 import time
 
 import jax
+import numpy as np
 import pytest
 
 from bitfold import models
+from bitfold.cli import compilation_cache
+from bitfold.errors import InputError
 from bitfold.models.inputs.tokenizer import TextDecoder
 
 from ..hub import serving
@@ -108,20 +111,64 @@ def test_a_signal_at_any_moment_ends_the_process_cleanly(llama_folder, tmp_path,
         assert not any(tmp_path.iterdir())
 
 
-@pytest.mark.slow
-def test_a_second_run_compiles_nothing_and_a_damaged_cache_is_rebuilt(int4_folder, tmp_path):
-    def generate():
-        settings = {"XDG_CACHE_HOME": str(tmp_path), "JAX_LOG_COMPILES": "1"}
-        done = run("generate", int4_folder, "cat", "--json", **settings)
-        return done.stdout, done.stderr.count("Finished XLA compilation")
+@pytest.fixture
+def is_cached(shell, tmp_path, monkeypatch):
+    """Runs a command that compiles one program, and says whether that came from the cache."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(compilation_cache, "_MIN_COMPILE_SECONDS", 0)
+    events = []
 
-    text, compilations = generate()
-    assert compilations == 2
-    assert generate() == (text, 0)
-    truncate(next(tmp_path.glob("bitfold/*")))
-    assert generate() == (text, 1)
-    (tmp_path / "bitfold").chmod(0o777)
-    assert generate() == (text, 2)
+    def listen(event, **_):
+        events.append(event)
+
+    def run(size=3):
+        def load(_):
+            assert jax.jit(lambda x: x + 1)(np.zeros(size)).tolist() == [1] * size
+            raise InputError("Done.")
+
+        events.clear()
+        monkeypatch.setattr(models, "load", load)
+        assert shell.error("bench", "m") == "error: Done.\n"  # And no warning.
+        return "/jax/compilation_cache/cache_hits" in events
+
+    jax.monitoring.register_event_listener(listen)
+    yield run
+    jax.monitoring.unregister_event_listener(listen)
+
+
+def test_a_damaged_compilation_cache_is_rebuilt(is_cached, tmp_path):
+    assert [is_cached(), is_cached()] == [False, True]
+    truncate(next(tmp_path.glob("bitfold/*-cache")))
+    assert [is_cached(), is_cached()] == [False, True]
+    next(tmp_path.glob("bitfold/*-atime")).unlink()  # Without it, JAX can add no other entry.
+    assert [is_cached(4), is_cached(4), is_cached(4)] == [False, False, True]
+    assert not jax.config.jax_compilation_cache_dir
+
+
+def test_the_compilation_cache_is_private_and_bounded(is_cached, tmp_path, monkeypatch):
+    is_cached()
+    [entry] = tmp_path.glob("bitfold/*-cache")
+    assert entry.parent.stat().st_mode & 0o777 == 0o700
+    for mode in (0o770, 0o707):
+        entry.parent.chmod(mode)
+        assert not is_cached()
+    entry.parent.chmod(0o700)
+    monkeypatch.setattr(compilation_cache, "_MAX_BYTES", int(1.5 * entry.stat().st_size))
+    assert [is_cached(), is_cached(4), is_cached()] == [True, False, False]
+    monkeypatch.setenv("XDG_CACHE_HOME", str(entry))  # No folder can be made in a file.
+    assert not is_cached()
+
+
+@pytest.mark.slow
+def test_a_second_run_compiles_nothing_unless_its_kernels_differ(int4_folder, tmp_path):
+    def generate(**settings):
+        settings |= {"XDG_CACHE_HOME": str(tmp_path), "JAX_LOG_COMPILES": "1", "XLA_FLAGS": ""}
+        done = run("generate", int4_folder, "cat", "--max-tokens", 4, **settings)
+        return done.stdout, done.stderr.count("Persistent compilation cache hit")
+
+    text, hits = generate(BITFOLD_THREADS="2")
+    assert hits == 0 and generate(BITFOLD_THREADS="1") == (text, 2)
+    assert generate(BITFOLD_KERNELS="portable")[1] == 0
 
 
 @pytest.mark.slow

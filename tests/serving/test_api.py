@@ -276,12 +276,12 @@ def test_mixed_requests_get_their_own_answers_and_leave_nothing_behind(lm):
         )
 
     compiled = programs.prefill_chunk, programs.decode_steps, programs.verify_draft
-    before = sum(each.jitted._cache_size() for each in compiled)
+    before = sum(each._cache_size() for each in compiled)
     with running(lm) as server:
         early, late = footprint(range(300)), footprint(range(300, 2000))
     assert late[0] <= early[0] and late[1] <= 8
     # Two chunks, three sizes of batch, and drafts.
-    assert sum(each.jitted._cache_size() for each in compiled) - before <= 6
+    assert sum(each._cache_size() for each in compiled) - before <= 6
 
 
 @pytest.mark.slow

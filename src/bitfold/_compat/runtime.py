@@ -1,13 +1,14 @@
-"""JAX's experimental interfaces to its runtime: callbacks, processes, executables and others."""
+"""JAX's experimental interfaces to its runtime: callbacks, processes, caches and others."""
 
-import pickle
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import serialize_executable
 from jax.experimental.buffer_callback import buffer_callback
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 
 def call_on_host(function: Callable[..., None], *operands: Any) -> None:
@@ -60,16 +61,23 @@ def has_compilation_cache() -> bool:
     return bool(jax.config.values["jax_compilation_cache_dir"])
 
 
-def dump_executable(compiled: jax.stages.Compiled) -> bytes:
-    return pickle.dumps(serialize_executable.serialize(compiled))
-
-
-def load_executable(data: bytes) -> jax.stages.Compiled:
-    """Undoes `dump_executable`, for the first device. The bytes must be trusted: they are code."""
-    executable, inputs, outputs = pickle.loads(data)
-    return serialize_executable.deserialize_and_load(
-        executable, inputs, outputs, execution_devices=jax.devices()[:1]
-    )
+@contextlib.contextmanager
+def compilation_cache(folder: Path, max_bytes: int, min_seconds: float) -> Iterator[None]:
+    """Within the block, JAX keeps the programs that take `min_seconds` to compile in `folder`."""
+    settings = {
+        "jax_compilation_cache_dir": str(folder),
+        "jax_compilation_cache_max_size": max_bytes,
+        "jax_persistent_cache_min_compile_time_secs": min_seconds,
+    }
+    before = {name: jax.config.values[name] for name in settings}
+    for name, value in settings.items():
+        jax.config.update(name, value)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            jax.config.update(name, value)
+        reset_cache()
 
 
 def to_tensorflow(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:

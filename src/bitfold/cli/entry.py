@@ -8,19 +8,18 @@ import sys
 import traceback
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NoReturn
 
 import typer
 
 from bitfold.cli.commands import app
+from bitfold.cli.compilation_cache import caching_programs
 from bitfold.cli.console import note
 from bitfold.cli.errors import explain
 from bitfold.cli.heap import share_one_heap
 from bitfold.cli.signals import SIGNALS, unwinding
-from bitfold.models.generation.compile_cache import keep_programs
 
-_LONGEST = 2000
+_MAX_MESSAGE = 2000
 
 
 def main(args: Sequence[str] | None = None) -> int:
@@ -29,23 +28,20 @@ def main(args: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model can say what a terminal cannot show.
     share_one_heap()
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    keep_programs(Path(cache, "bitfold") if os.path.isabs(cache) else None)
     warn = functools.cache(note)  # A command may read a file twice.
     try:
         with unwinding(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: warn(f"warning: {message}")
-            return app(args or ["--help"], prog_name="bitfold", standalone_mode=False) or 0
+            with caching_programs():
+                return app(args or ["--help"], prog_name="bitfold", standalone_mode=False) or 0
     except KeyboardInterrupt:
         return 130
     except Exception as error:
         if os.environ.get("BITFOLD_TRACEBACK", "0") not in ("", "0"):
             note(traceback.format_exc())
         # Names from a damaged or hostile file can be huge.
-        note(f"error: {' '.join(explain(error)[:_LONGEST].split())}")
+        note(f"error: {' '.join(explain(error)[:_MAX_MESSAGE].split())}")
         return 2 if isinstance(error, typer.TyperException) else 1
-    finally:
-        keep_programs(None)
 
 
 def run() -> NoReturn:

@@ -210,6 +210,6 @@ def test_decoding_copies_neither_weights_nor_cache(read, batch, tmp_path):
         Sampling.of(),
         draws,
     )
-    program = programs.decode_steps.jitted.lower(lm.config, lm.params, *arguments).compile()
+    program = programs.decode_steps.lower(lm.config, lm.params, *arguments).compile()
     smallest_copy = min(cache[0][0].data.nbytes, 4 * 96 * 1024)
     assert program.memory_analysis().temp_size_in_bytes < smallest_copy

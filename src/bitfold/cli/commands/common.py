@@ -1,6 +1,5 @@
 """The arguments and summaries that several commands share."""
 
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
@@ -8,10 +7,9 @@ from typing import Annotated
 import typer
 
 import bitfold
-from bitfold import ops
-from bitfold.cli.console import note, size
+from bitfold.cli.console import size
 from bitfold.models import base
-from bitfold.ops.backends.native import format_obstacle
+from bitfold.ops.backends.table import choose
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A folder, a GGUF file or a Hugging Face hub name.")
@@ -29,11 +27,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON
 
 
 def note_slow_formats(formats: Iterable[bitfold.Format]) -> None:
-    """The library warns only while it compiles, and the commands keep their compiled programs."""
-    warnings.filterwarnings("ignore", ".* runs slowly, in plain JAX: the kernels need groups")
-    for format in dict.fromkeys(formats):
-        if format_obstacle(format):
-            note(f"warning: {format} runs slowly, in {ops.kernel_for(format)}.")
+    """Warns now of what the library would warn of only when the model first runs."""
+    for format in formats:
+        choose("matmul", format, warn_as=format)
 
 
 def footprint(lm: base.Model) -> dict[str, object]:

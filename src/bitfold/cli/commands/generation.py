@@ -8,14 +8,9 @@ from typing import Annotated
 
 import typer
 
-import bitfold
 from bitfold import models
 from bitfold.cli import generation_flags as flags
-from bitfold.cli.commands.common import (
-    Json,
-    ModelArgument,
-    note_slow_formats,
-)
+from bitfold.cli.commands.common import Json, ModelArgument
 from bitfold.cli.console import note, show, write
 from bitfold.cli.conversation import converse
 from bitfold.errors import InputError, MissingPackageError
@@ -60,7 +55,7 @@ def generate(
         raise InputError("--logprobs are shown only with --json. Add that.")
     if system is not None and raw:
         raise InputError("--system needs the chat template, which --raw skips. Give only one.")
-    options, lm = flags.given_options(context), _load(model)
+    options, lm = flags.given_options(context), unwrap(models.load(model))
     messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": prompt}]
     pieces = models.stream(
         lm, prompt if system is None else messages, cache=cache, drafts=drafts, **options
@@ -95,7 +90,7 @@ def chat(
     drafts: flags.Drafts = True,
 ) -> None:
     """Talk with a model, a line at a time."""
-    options, lm = flags.given_options(context), _load(model)
+    options, lm = flags.given_options(context), unwrap(models.load(model))
     defaults = {"max_tokens": lm.config.context} | (read_defaults(lm) if model_defaults else {})
     converse(lm, Engine.serving(lm, 1, memory * 1e9, cache, drafts), system, defaults | options)
 
@@ -135,7 +130,6 @@ def serve(
     from bitfold.serving.application import Api, Server
 
     defaults, loaded = flags.given_options(context), models.load(model)
-    note_slow_formats(w.format for w in loaded.params.values() if isinstance(w, bitfold.QArray))
     defaults |= {"system": system} if system else {}
     if defaults or cache:  # These are for a language model alone.
         lm = unwrap(loaded)
@@ -155,9 +149,3 @@ def serve(
         server = Server(api, host, port)
         note(f"Serving {api.name} at {server.url}/v1, with a context of {api.context} tokens.")
         server.listen()
-
-
-def _load(model: str) -> models.LanguageModel:
-    lm = unwrap(models.load(model))
-    note_slow_formats(w.format for w in lm.params.values() if isinstance(w, bitfold.QArray))
-    return lm

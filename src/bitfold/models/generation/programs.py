@@ -2,19 +2,20 @@
 
 import functools
 import weakref
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
+from bitfold import meshes
 from bitfold.caller import warn
 from bitfold.errors import InputError
 from bitfold.models import network
 from bitfold.models.families.building_blocks import Params
 from bitfold.models.families.protocol import DecoderFamily, Positions
-from bitfold.models.generation.compile_cache import CachedJit
 from bitfold.models.generation.sampling import Sampling, sample
 from bitfold.models.generation.state import CACHE_DTYPES, fitting_dtype, initial_state
 from bitfold.models.language_model import LanguageModel
@@ -32,6 +33,23 @@ ENDED, OVERFLOWED = -1, -2  # In place of a token.
 _int8_layouts: weakref.WeakKeyDictionary[LanguageModel, list[str]] = weakref.WeakKeyDictionary()
 
 
+def program(function: Callable[..., Any]) -> jax.stages.Wrapped:
+    """Jits a function of a static config, weights and other arrays, and donates any `cache`.
+
+    On explicit mesh axes the results are replicated, but a cache keeps its sharding.
+    """
+
+    @functools.wraps(function)
+    def run(config: Any, params: Any, *args: Any) -> Any:
+        def specs(results: Any) -> Any:
+            known = {x.shape: meshes.axes_of(x) for x in jax.tree.leaves(args)}
+            return jax.tree.map(lambda y: PartitionSpec(*known.get(y.shape, ())), results)
+
+        return meshes.automatically(functools.partial(function, config), specs, params, *args)
+
+    return jax.jit(run, static_argnums=0, donate_argnames={"cache"} & set(function.__annotations__))
+
+
 class Rows(NamedTuple):
     """For each sequence: its last token, where that goes in the cache, and how many may follow."""
 
@@ -40,7 +58,7 @@ class Rows(NamedTuple):
     remaining: jax.Array | np.ndarray
 
 
-@CachedJit
+@program
 def prefill_chunk(
     config: DecoderFamily,
     params: Params,
@@ -65,7 +83,7 @@ def prefill_chunk(
     return cache, tokens[0], logits[0], hidden[0]
 
 
-@CachedJit
+@program
 def decode_steps(
     config: DecoderFamily,
     params: Params,
@@ -108,7 +126,7 @@ def decode_steps(
     return cache, tokens, logits
 
 
-@CachedJit
+@program
 def verify_draft(
     config: DecoderFamily,
     params: Params,
@@ -123,7 +141,7 @@ def verify_draft(
     return cache, *_next_tokens(config, params, hidden[0], sampling, draws)
 
 
-@CachedJit
+@program
 def head_logits(config: DecoderFamily, params: Params, hidden: jax.Array) -> jax.Array:
     return network.logits(config, params, hidden)
 
@@ -131,7 +149,15 @@ def head_logits(config: DecoderFamily, params: Params, hidden: jax.Array) -> jax
 def _next_tokens(
     config: DecoderFamily, params: Params, hidden: jax.Array, sampling: Sampling, draws: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    logits = network.logits(config, params, hidden)
+    settings = Sampling(*(jnp.broadcast_to(each, len(hidden)) for each in sampling))
+    return _sample_head(config, {config.head: params[config.head]}, hidden, settings, draws)
+
+
+@functools.partial(jax.jit, static_argnums=0)  # So that prefill and decoding share one trace.
+def _sample_head(
+    config: DecoderFamily, head: Params, hidden: jax.Array, sampling: Sampling, draws: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    logits = network.logits(config, head, hidden)
     is_finite = jnp.isfinite(logits.sum(axis=-1))
     return jnp.where(is_finite, sample(logits, sampling, draws), OVERFLOWED), logits
 
