@@ -1,100 +1,95 @@
-"""Records the installed bitfold's surface and files. See README.md."""
+"""Records the promises of the installed release. See README.md."""
 
 import importlib
 import json
-import pkgutil
 import re
-import shutil
 import sys
 import tempfile
 from pathlib import Path
 
+import jax
 import numpy as np
+import orbax.checkpoint as ocp
 
 import bitfold
-from bitfold import Format, models
+from bitfold import models, qat
 
-from ..models.checkpoints import TEXT, write_checkpoint
-from ..models.encoder_checkpoints import add_pooling, write_encoder
+from ..models.checkpoints import write_checkpoint
 from . import samples, surface
 
+FILES = surface.FILES
 SMALL = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1}
+HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 64}
 
 
-def write_trees(folder):
-    def fixed(name, _):
-        return Format("int4", activations=name)
-
-    trees, x = {name: make() for name, make in samples.TREES.items()}, samples.X
-    packed = {
-        "formats": bitfold.quantize(trees["formats"], lambda name, _: name, x),
-        "activations": bitfold.quantize(trees["activations"], fixed, x),
-        "fixed": bitfold.quantize(bitfold.trainable(trees["fixed"], fixed, x)),
-        "assorted": bitfold.quantize(trees["assorted"], "int4", x, activations="float"),
-    }
-    for name, model in packed.items():
-        bitfold.save(folder / f"{name}.safetensors", model)
+def write_models():
+    x = samples.X
+    for name in ("k_quants", "trellises"):
+        model = bitfold.quantize(samples.TREES[name](), lambda format, _: format, x)
+        bitfold.save(FILES / f"{name}.safetensors", model)
         yield from ((f"{name} gives {key}", y) for key, y in model(x).items())
         yield from ((f"{name} holds {key}", w) for key, w in samples.decoded(model).items())
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(FILES / "orbax", model)
+    (FILES / "orbax" / "commit_success.txt").write_text("")  # It names the folder.
+
+    adapted = samples.keras_model()
+    adapted.layers[0].adapt(np.concatenate([x, 1 - x]) * 5 + 3)
+    adapted(x, training=True)
+    for name, module in {"keras": adapted, "nnx": samples.nnx_model(seed=1)}.items():
+        bitfold.save(FILES / f"{name}.safetensors", model := bitfold.quantize(module, "int4", x))
+        yield name, model(x)
 
 
-def write_language_models(folder, scratch):
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 64}
-    original = folder / "original"
-    write_checkpoint(original, dtype="bfloat16", tie_word_embeddings=True, **SMALL, **heads)
-    gpt2 = write_checkpoint(scratch / "gpt2", "gpt2", n_embd=32, n_layer=1, n_positions=16)
-    (folder / "text").write_text(TEXT[:600], "utf-8")
-    models.save(folder / "llama", models.quantize(original, bitfold.Budget(5.5)))
-    models.save(folder / "int4", models.quantize(original, "int4"))
-    models.save(folder / "gpt2", models.quantize(gpt2, "int5/asym"))
-    models.export_gguf(folder / "int4.gguf", folder / "int4")
-    models.export_compressed_tensors(folder / "compressed", folder / "int4")
-    for name in samples.LANGUAGE_MODELS:
-        lm = models.load(folder / name)
+def write_language_models(scratch):
+    experts = write_checkpoint(scratch, "mixtral", num_local_experts=4, **SMALL, **HEADS)
+    for name, source in {"default": FILES / "original", "experts": experts}.items():
+        models.save(FILES / name, lm := models.quantize(source, calibration=FILES / "text"))
         yield f"{name} ids", (ids := lm.tokenizer.encode(samples.PROMPT))
         yield f"{name} logits", lm([ids])
-    pair = models.load(folder / "int4"), models.load(original)
-    tuned = models.tune(*pair, text=folder / "text", steps=2, state=folder / "int4.tuning")
-    yield "tuned logits", tuned([ids])
+
+    lm, normal = models.load(FILES / "default"), np.random.default_rng(0).normal
+    factors = qat.lora_factors(jax.random.key(0), lm, rank=2)
+    factors = {name: np.float32(normal(0, 0.2, each.shape)) for name, each in factors.items()}
+    np.savez(FILES / "lora.npz", **factors)
+    yield "lora logits", qat.with_lora(lm, factors)(np.array([ids]))
 
 
-def write_encoders(folder, scratch):
-    write_encoder(scratch / "bert", "bert", **SMALL, num_attention_heads=2)
-    add_pooling(scratch / "bert", pooling_mode_mean_tokens=True)
-    stages = {"hidden_sizes": [32], "depths": [1]}
-    write_encoder(scratch / "resnet", "resnet", "AutoModelForImageClassification", **stages)
-    for name, format in {"bert": "nl4", "resnet": "int8"}.items():
-        models.save(folder / name, models.quantize(scratch / name, format))
-    yield "bert embeddings", models.embed(models.load(folder / "bert"), samples.TEXTS)
-    resnet = models.load(folder / "resnet")
-    yield "resnet logits", resnet(resnet.preprocess(samples.IMAGES))
-
-
-def public_names():
-    found = pkgutil.walk_packages(bitfold.__path__, "bitfold.")
-    for name in ("bitfold", *(module.name for module in found if "._" not in module.name)):
-        for member in getattr(importlib.import_module(name), "__all__", ()):
-            yield f"{name}.{member}"
-
-
-def record(root, scratch):
-    folder = root / f"v{bitfold.io.tensors.VERSION}"
-    folder.mkdir(parents=True)
-    outputs = dict(write_trees(folder))
-    outputs |= write_language_models(folder, scratch)
-    outputs |= write_encoders(folder, scratch)
-    np.savez_compressed(folder / "outputs.npz", **outputs)
-    shutil.rmtree(scratch)
-    scratch.mkdir()
-    described = {
-        "names": {name: surface.describe(surface.resolve(name)) for name in public_names()},
-        "flags": {command: surface.flags(command) for command in surface.COMMANDS},
-        "keys": {name: surface.json_keys(name, folder, scratch) for name in surface.COMMANDS},
+def shown_surface(manual, scratch):
+    """Describes what the API reference lists, and the commands as the pages show them."""
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.S))
+    words = set(re.findall(r"\w+", code))
+    mentioned = set(re.findall(r"[.`](\w+)", code))
+    names = {"bitfold.cli.main": surface.describe(surface.resolve("bitfold.cli.main"))}
+    for package in re.findall(r"^::: (\S+)", manual, re.M):
+        for name in importlib.import_module(package).__all__:
+            value = surface.resolve(f"{package}.{name}")
+            own = *getattr(value, "__dict__", ()), *getattr(value, "__annotations__", ())
+            listed = {"__call__", *own, *mentioned}  # The reference leaves out inherited members.
+            # The rest of the classes are results, which users do not construct.
+            is_made = package.endswith(("layers", "nn", "qat", "vq")) or name == "Format"
+            if not isinstance(value, type) or is_made or re.search(rf"\b{name}\(", code):
+                listed.add("")
+            members = surface.describe(value).items()
+            names[f"{package}.{name}"] = {key: each for key, each in members if key in listed}
+    commands = re.findall(r"^  (\w+)  ", surface.printed("--help"), re.M)
+    keys = {name: surface.json_keys(name, scratch) for name in surface.JSON_COMMANDS}
+    return {
+        "names": names,
+        "flags": {name: surface.flags(name) for name in commands},
+        "keys": {name: sorted(found & words) for name, found in keys.items()},
     }
-    text = re.sub(r"\n {4,}|\n {3}(?=[]}])", " ", json.dumps(described, indent=1))
-    (root / "surface.json").write_text(text + "\n")
+
+
+def record(checkout, commit, scratch):
+    outputs = dict(write_models()) | dict(write_language_models(scratch / "experts"))
+    np.savez_compressed(FILES / f"outputs-{commit}.npz", **outputs)
+    pages = [checkout / "README.md", *sorted(checkout.glob("docs/*.md"))]
+    shown = shown_surface("\n".join(page.read_text("utf-8") for page in pages), scratch)
+    text = re.sub(r"\n {4,}|\n {3}(?=[]}])", " ", json.dumps(shown, indent=1))
+    (FILES.parent / "surface.json").write_text(text + "\n")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        record(Path(sys.argv[1]), Path(scratch))
+        record(Path(sys.argv[1]), sys.argv[2], Path(scratch))

@@ -3,14 +3,17 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 GRIDS = (*(f"int{bits}" for bits in range(2, 9)), "ternary", "nl4", "bell4", "nf4", "fp8")
 SUFFIXES = "g64", "g8", "row", "asym", "scaled", "rotated", "g64/asym/rotated"
 FORMATS = (*GRIDS, "mxfp4", "nvfp4", *(f"int3/{suffix}" for suffix in SUFFIXES))
 ACTIVATIONS = "float", "half", "int8", "int8/row"
 FIXED_ACTIVATIONS = "int4", "int8/fixed"
+TRELLISES = [f"trellis{bits}{suffix}" for bits in range(2, 6) for suffix in ("", "/row/rotated")]
+K_QUANTS = "int4/affine", "int5/affine", "int6/g16"
 
-LANGUAGE_MODELS = "llama", "int4", "gpt2", "int4.gguf", "compressed"
+LANGUAGE_MODELS = "llama", "int4", "gpt2", "int4.gguf", "compressed", "default", "experts"
 PROMPT = "the cat sat on"
 TEXTS = ["The cat sat under the tree.", "a dog"]
 IMAGES = list(np.random.default_rng(0).integers(0, 256, (2, 30, 40, 3), np.uint8))
@@ -55,7 +58,34 @@ TREES = {
     "activations": lambda: matrices(ACTIVATIONS),
     "fixed": lambda: matrices(FIXED_ACTIVATIONS),
     "assorted": assorted,
+    "trellises": lambda: matrices(TRELLISES),
+    "k_quants": lambda: matrices(K_QUANTS),
 }
+
+
+def keras_model():
+    """A new model, whose Normalization layer has not been adapted."""
+    import keras
+    from keras import layers
+
+    steps = layers.Normalization(), layers.Dense(32), layers.BatchNormalization(), layers.Dense(17)
+    return keras.Sequential([keras.Input((72,)), *steps])
+
+
+def nnx_model(seed=0):
+    rngs = nnx.Rngs(seed)
+    model = nnx.Sequential(
+        nnx.Linear(72, 32, rngs=rngs),
+        nnx.BatchNorm(32, momentum=0.5, rngs=rngs),
+        nnx.Dropout(0.5, rngs=rngs),
+        nnx.Linear(32, 17, rngs=rngs),
+    )
+    model(X + seed)  # This moves the running statistics.
+    model.eval()
+    return model
+
+
+MODULES = {"keras": keras_model, "nnx": nnx_model}
 
 
 def decoded(model):

@@ -5,12 +5,14 @@ import importlib
 import inspect
 import io
 import json
+import pathlib
 import re
 
 from bitfold.cli import main
 
-# Each command's arguments. The names in braces are paths.
-COMMANDS = {
+FILES = pathlib.Path(__file__).absolute().with_name("v1")
+# Arguments for the commands that take --json. The names in braces are paths.
+JSON_COMMANDS = {
     "audit": "{llama}",
     "bench": "{llama} --prompt-tokens 4 --new-tokens 2",
     "demo": "{original}",
@@ -71,29 +73,20 @@ def flags(command):
     entries = re.split(r"\n(?=  -)", rest.partition("Options:")[2])[1:]
     found = {"usage": usage}
     for entry in (" ".join(entry.split()) for entry in entries):
-        flag = re.search(r"--[\w-]+", entry)[0]
+        spellings = re.search(r"--[\w-]+( / --[\w-]+)?", entry)[0].split(" / ")
         choices = re.search(r"[<\[](\S+\|\S+)[>\]]", entry)
         default = re.search(r"\[default: ([^;\]]+)", entry)
-        found[flag] = {
+        described = {
             "choices": choices[1].split("|") if choices else [],
             "default": default and default[1],
             "required": "[required]" in entry,
         }
+        found |= dict.fromkeys(spellings, described)
     return found
 
 
-def json_keys(command, files, scratch):
-    """Runs a command on the stored files, and returns the dotted path of each key in its result."""
-    paths = {name: files / name for name in ("llama", "int4", "original", "text")}
-    args = [arg.format(out=scratch / command, **paths) for arg in COMMANDS[command].split()]
-
-    def walk(value, prefix):
-        if isinstance(value, list):
-            return {key for item in value for key in walk(item, prefix)}
-        if isinstance(value, dict):
-            return {
-                key for k, v in value.items() for key in (prefix + k, *walk(v, f"{prefix}{k}."))
-            }
-        return set()
-
-    return sorted(walk(json.loads(printed(command, *args, "--json")), ""))
+def json_keys(command, scratch):
+    """Runs a command on the stored files, and returns the keys of its result."""
+    paths = {name: FILES / name for name in ("llama", "int4", "original", "text")}
+    args = [arg.format(out=scratch / command, **paths) for arg in JSON_COMMANDS[command].split()]
+    return set(json.loads(printed(command, *args, "--json")))

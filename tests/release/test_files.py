@@ -1,22 +1,21 @@
-"""What the release stored opens whole, and computes what it did then."""
+"""What a release stored opens whole, and computes what it did then."""
 
-import pathlib
 import shutil
 
+import jax
 import numpy as np
 import pytest
 
 import bitfold
-from bitfold import models
+from bitfold import models, qat
 
 from . import samples
-
-FILES = pathlib.Path(__file__).with_name("v1")
+from .surface import FILES
 
 
 @pytest.fixture(scope="module")
 def outputs():
-    return dict(np.load(FILES / "outputs.npz"))
+    return {name: y for file in FILES.glob("outputs*.npz") for name, y in np.load(file).items()}
 
 
 def assert_close(found, expected):
@@ -44,6 +43,23 @@ def test_a_saved_model_has_its_report(name, part):
     assert [part(weight.format) for weight in weights] == [weight.path for weight in weights] != []
 
 
+@pytest.mark.parametrize("name", samples.MODULES)
+def test_a_saved_module_has_its_own_statistics_and_not_those_of_like(name, outputs):
+    model = bitfold.load(FILES / f"{name}.safetensors", like=samples.MODULES[name]())
+    assert_close(model(samples.X), outputs[name])
+
+
+def test_orbax_restores_a_quantized_model(outputs):
+    import orbax.checkpoint as ocp
+
+    like = bitfold.load(FILES / "trellises.safetensors", like=samples.TREES["trellises"]())
+    with ocp.StandardCheckpointer() as checkpointer:
+        shapes = jax.tree.map(ocp.utils.to_shape_dtype_struct, like)
+        restored = checkpointer.restore(FILES / "orbax", shapes)
+    for name, y in restored(samples.X).items():
+        assert_close(y, outputs[f"trellises gives {name}"])
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", samples.LANGUAGE_MODELS)
 def test_a_language_model_gives_the_same_ids_and_logits(name, outputs):
@@ -51,6 +67,11 @@ def test_a_language_model_gives_the_same_ids_and_logits(name, outputs):
     ids = lm.tokenizer.encode(samples.PROMPT)
     assert ids == outputs[f"{name} ids"].tolist()
     assert_close(lm([ids]), outputs[f"{name} logits"])
+
+
+def test_lora_factors_still_fit_their_model(outputs):
+    adapted = qat.with_lora(models.load(FILES / "default"), dict(np.load(FILES / "lora.npz")))
+    assert_close(adapted(outputs["default ids"][None]), outputs["lora logits"])
 
 
 def test_tuning_resumes_from_its_state(outputs, tmp_path):

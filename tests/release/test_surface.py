@@ -1,15 +1,15 @@
-"""A program or a script that was written against the release still works."""
+"""A program or a script that follows the release's manual still works."""
 
 import json
-import pathlib
 import re
 
 import pytest
 
 from . import surface
 
-HERE = pathlib.Path(__file__).parent
-RELEASED = json.loads((HERE / "surface.json").read_bytes())
+RELEASED = json.loads(surface.FILES.with_name("surface.json").read_bytes())
+# What was broken on purpose. Each has an upgrade step in CHANGELOG.md.
+CHANGED = {"DecoderFamily.table", "Family.width", "Method.doubt", "Tokenizer.decode_stream"}
 
 
 def breaks(old, new):
@@ -49,11 +49,10 @@ def test_every_name_takes_the_arguments_that_it_took():
     for name, members in RELEASED["names"].items():
         now = surface.describe(surface.resolve(name))
         for member, old in members.items():
-            if member not in now:
-                broken[name, member] = "gone"
-            elif old is not None and (found := breaks(old, now[member] or {})):
-                broken[name, member] = found
-    assert broken == {}
+            found = breaks(old or {}, now[member] or {}) if member in now else ["gone"]
+            if found:
+                broken[f"{name.rpartition('.')[2]}.{member}".rstrip(".")] = found
+    assert {name: found for name, found in broken.items() if name not in CHANGED} == {}
 
 
 @pytest.mark.parametrize("command", RELEASED["flags"])
@@ -76,4 +75,4 @@ def test_a_command_keeps_its_flags(command):
 )
 def test_a_command_keeps_its_json_keys(command, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert set(RELEASED["keys"][command]) <= set(surface.json_keys(command, HERE / "v1", tmp_path))
+    assert set(RELEASED["keys"][command]) <= surface.json_keys(command, tmp_path)
