@@ -6,7 +6,6 @@ and runs it in plain float JAX. It is hashable, and keys compiled programs.
 
 import abc
 import dataclasses
-import operator
 from collections.abc import Hashable
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -36,8 +35,6 @@ class Family(abc.ABC):
     family: str = ""
     prefix: str = ""
     base_prefix: ClassVar[str] = "model."
-
-    width = property(operator.attrgetter("hidden_size"))  # Its name in version 0.1.
 
     @classmethod
     @abc.abstractmethod
@@ -161,8 +158,6 @@ class DecoderFamily(Family):
     head_name: ClassVar[str] = "lm_head.weight"
     sublayers: ClassVar[tuple[Sublayer, ...]] = ()
     fits_float16: ClassVar[bool] = True
-
-    table = property(operator.attrgetter("embedding"))  # Its name in version 0.1.
 
     @abc.abstractmethod
     def body_shapes(self) -> Shapes:

@@ -1,7 +1,6 @@
 """What the built-in decoders share: layers of causal attention and an MLP, with a KV cache."""
 
 import dataclasses
-import operator
 from collections.abc import Hashable
 from typing import ClassVar
 
@@ -24,8 +23,6 @@ class TransformerDecoder(DecoderFamily):
     windows: tuple[int | None, ...]  # For each layer, how many keys a query sees. None is all.
     attention_scales: tuple[float, ...]  # For each layer.
     gguf_holds_attention_scale: ClassVar[bool] = False
-
-    mlp_width = property(operator.attrgetter("intermediate_size"))  # Its name in version 0.1.
 
     def initial_state(self, index: int, capacity: int, dtype: str) -> KvCache:
         capacity = min(capacity, self.windows[index] or capacity)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import operator
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -42,8 +41,6 @@ class TransformerEncoder(EncoderFamily):
     qkv_bias: bool = True
     names: ClassVar[ModuleNames]
     is_pre_norm: ClassVar[bool] = False
-
-    mlp_width = property(operator.attrgetter("intermediate_size"))  # Its name in version 0.1.
 
     def _stack_shapes(self) -> Shapes:
         names, hidden, inner = self.names, self.hidden_size, self.intermediate_size
