@@ -64,8 +64,17 @@ def _rows(padding_id: int | None, table: QArray | jax.Array, ids: jax.Array) -> 
     valid = (ids >= 0) & (ids < table.shape[0])
     if isinstance(table, QArray):
         return narrow(take_columns(table, jnp.where(valid, ids.astype(jnp.int32), -1)), table.dtype)
-    rows = jnp.where(valid[..., None], jnp.take(table, ids, axis=0, mode="clip"), 0)
-    return hold_padding(rows, ids, padding_id)
+    return hold_padding(jnp.where(valid[..., None], _float_rows(table, ids), 0), ids, padding_id)
+
+
+@jax.jit  # XLA fuses the cast into the gather, so the table is not copied.
+def _float_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
+    return jnp.take(wide_for_gather(table), ids, axis=0, mode="clip").astype(table.dtype)
+
+
+def wide_for_gather(table: jax.Array) -> jax.Array:
+    """Casts half precision to float32, because a gather sums its gradients in the table's dtype."""
+    return table.astype(jnp.float32) if table.dtype in (jnp.bfloat16, jnp.float16) else table
 
 
 def hold_padding(rows: jax.Array, ids: jax.Array, padding_id: int | None) -> jax.Array:

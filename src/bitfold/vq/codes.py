@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from bitfold.errors import InputError, UsageError
 from bitfold.meshes import on_any_mesh
-from bitfold.ops.lookup import checked_ids
+from bitfold.ops.lookup import checked_ids, wide_for_gather
 from bitfold.ops.nearest import check_codebook
 
 
@@ -29,7 +29,8 @@ def decode(ids: ArrayLike, codebook: ArrayLike) -> jax.Array:
     groups = (
         [jax.lax.broadcasted_iota(jnp.int32, ids.shape, ids.ndim - 1)] if codebook.ndim == 3 else []
     )
-    return codebook.at[ids, *groups].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    chosen = wide_for_gather(codebook).at[ids, *groups]
+    return chosen.get(mode="fill", fill_value=0, wrap_negative_indices=False).astype(codebook.dtype)
 
 
 def unit(x: jax.Array) -> jax.Array:
