@@ -1,4 +1,4 @@
-"""Reads and sets where arrays lie on a mesh, whichever kind its axes are."""
+"""Reads and sets the shardings of arrays, on automatic and explicit mesh axes alike."""
 
 import functools
 import math
@@ -109,8 +109,8 @@ def explicit_mesh(tree: Any) -> AbstractMesh | None:
 def automatically(function: Callable[..., T], specs: Any, *args: Any) -> T:
     """Calls `function`, and leaves its steps for the compiler to shard.
 
-    On explicit axes, most gathers, reshapes and sums would have to be told how. There the results
-    are sharded by `specs`: a tree prefix of `PartitionSpec`s, or a function of their shapes.
+    On explicit axes, most gathers, reshapes and sums need an `out_sharding`. There the results are
+    sharded by `specs`: a tree prefix of `PartitionSpec`s, or a function of their shapes.
     """
     mesh = explicit_mesh(args)
     if mesh is None:
@@ -170,6 +170,6 @@ def as_seen_here(tree: T) -> T:
 
 
 def explicit_part(mesh: AbstractMesh, spec: PartitionSpec) -> NamedSharding:
-    """Returns as much of `spec` as is part of an array's type."""
+    """Keeps only the explicit axes of `spec`, which are those that an array's type records."""
     others = [mesh.auto_axes, mesh.manual_axes]
     return NamedSharding(mesh, PartitionSpec(*without(axes_by_dim(spec, 0), others)))

@@ -12,7 +12,7 @@ from bitfold.formats.format import Format, group_size, zero_dtype
 from bitfold.formats.layout import BLOCK, ceil_div
 from bitfold.formats.levels import LEVEL_SETS
 
-Arrays = dict[str, Any]  # By the name of their field. An absent one may be left out, or be None.
+Arrays = dict[str, Any]  # Keyed by `QArray` field. A format's unused fields are absent or None.
 
 
 class ArraySpec(NamedTuple):
@@ -24,7 +24,7 @@ class ArraySpec(NamedTuple):
     dtype: Any
     length: int
     per_column: bool
-    runs_along_depth: bool  # If so, sharding the depth splits it too.
+    runs_along_depth: bool  # Sharding the input features also splits such an array.
 
 
 def array_specs(format: Format, depth: int = 1) -> dict[str, ArraySpec]:

@@ -46,31 +46,27 @@ def signs(format: Format, depth: int) -> np.ndarray:
 def to_stored_basis(
     columns: jax.Array, channel_scales: jax.Array | None, format: Format
 ) -> jax.Array:
-    """Returns what is rounded in place of float32 `columns` `[..., depth]`."""
-    return (
-        columns
-        if channel_scales is None
-        else rotate(columns / _spread(channel_scales, columns), format)
-    )
+    """Scales and rotates float32 `columns` `[..., depth]`, ready to be rounded."""
+    if channel_scales is None:
+        return columns
+    return rotate(columns / _broadcast(channel_scales, columns), format)
 
 
 def from_stored_basis(
     columns: jax.Array, channel_scales: jax.Array | None, format: Format
 ) -> jax.Array:
     """Undoes `to_stored_basis`."""
-    return (
-        columns
-        if channel_scales is None
-        else rotate(columns, format) * _spread(channel_scales, columns)
-    )
+    if channel_scales is None:
+        return columns
+    return rotate(columns, format) * _broadcast(channel_scales, columns)
 
 
 def activations_in_stored_basis(
     x: jax.Array, channel_scales: jax.Array | None, format: Format
 ) -> jax.Array:
-    """Returns what to multiply the stored columns by, in place of the activations `x`."""
-    return x if channel_scales is None else rotate(x * _spread(channel_scales, x), format)
+    """Scales and rotates the activations `x`, to match the stored columns."""
+    return x if channel_scales is None else rotate(x * _broadcast(channel_scales, x), format)
 
 
-def _spread(channel_scales: jax.Array, like: jax.Array) -> jax.Array:
+def _broadcast(channel_scales: jax.Array, like: jax.Array) -> jax.Array:
     return jnp.broadcast_to(channel_scales.astype(jnp.float32), like.shape)

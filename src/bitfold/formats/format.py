@@ -14,7 +14,7 @@ _ACTIVATIONS = ("auto", "float", "half", "int8", "int8/row", *_FIXED_BITS)
 CHANNELS = ("plain", "scaled", "rotated")  # In the order of `Channels` in kernels/operands.h.
 _ACTIVATIONS_SUFFIX = "/activations="
 _ZERO_POINTS: dict[str, Any] = {"asym": True, "affine": "float"}  # By their suffix.
-_USUAL: Any = ...
+_DEFAULT: Any = ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,15 +29,15 @@ class Format:
       zero_point: each group also stores which code means zero (int2 to int8 only). With "float",
         that is a float16 which may lie between codes, or beyond them.
       activations: "float" leaves them alone, "half" rounds float32 to bfloat16, "int8" rounds them
-        with a scale for every 32, and "int8/row" with one for the row. "auto" takes each back end's
-        fast way. "int2" to "int7" and "int8/fixed" round them with one step for the matrix, which
-        `trainable` learns.
+        with a scale for every 32, and "int8/row" with one for the row. "auto" is the back end's
+        fastest mode. "int2" to "int7" and "int8/fixed" round them with one static scale for the
+        matrix, which `trainable` learns.
       channels: "scaled" keeps a scale for each input channel, and "rotated" also mixes each block
         of 64 with a Hadamard transform. The kernels do the same to the activations.
     """
 
     grid: str = "int4"
-    group: int | None = _USUAL
+    group: int | None = _DEFAULT
     zero_point: bool | Literal["float"] = False
     activations: str = "auto"
     channels: str = "plain"
@@ -46,7 +46,7 @@ class Format:
         if self.grid not in LEVEL_SETS:
             raise InputError(f"Unknown format {self.grid!r}. Use one of {', '.join(LEVEL_SETS)}.")
         level_set = LEVEL_SETS[self.grid]
-        if self.group is _USUAL:
+        if self.group is _DEFAULT:
             object.__setattr__(self, "group", level_set.group)
         if self.group is not None and (type(self.group) is not int or self.group < 1):
             raise InputError(f"A group size must be a positive integer, not {self.group!r}.")
@@ -72,9 +72,9 @@ class Format:
 
     @classmethod
     def parse(cls, format: "str | Format", activations: str | None = None) -> "Format":
-        """Reads a spelling such as "int4", "int4/g128", "int8/row" or "int3/asym/rotated".
+        """Parses a string such as "int4", "int4/g128", "int8/row" or "int3/asym/rotated".
 
-        It may end with the activations, as in "int4/activations=float". `str` gives it back.
+        It may end with the activations, as in "int4/activations=float". `str` is the inverse.
         """
         if isinstance(format, str):
             format = cls(**_fields(format))
@@ -112,17 +112,17 @@ def zero_dtype(format: Format) -> np.dtype:
 
 
 def fixed_activations(bits: int) -> str:
-    """Names the setting that rounds activations to so many bits with a stored step."""
+    """Returns the `activations` setting that rounds to `bits` bits with a stored step."""
     return next(name for name, width in _FIXED_BITS.items() if width == bits)
 
 
 def lowest_codes(bits: int) -> range:
-    """Returns where the codes of fixed activations may start, to hold 0 and to fit in int8."""
+    """Returns the valid lowest codes of fixed activations: the range holds 0, and fits int8."""
     return range(max(-128, 1 - 2**bits), min(0, 128 - 2**bits) + 1)
 
 
 def weight_spelling(format: Format) -> str:
-    """Spells how the weights are stored, and leaves out how activations are rounded."""
+    """Returns the format's string without its `/activations=` suffix."""
     group = {LEVEL_SETS[format.grid].group: "", None: "/row"}.get(format.group, f"/g{format.group}")
     channels = "" if format.channels == "plain" else f"/{format.channels}"
     zero_point = "/affine" if has_float_zeros(format) else "/asym" if format.zero_point else ""

@@ -55,6 +55,7 @@ class LevelSet:
 
     def decode(self, codes: jax.Array, zeros: jax.Array | None = None) -> jax.Array:
         """Returns each code's level in float32; `zeros` replaces the middle code as the origin."""
+        assert not self.is_trellis, "A level depends on neighbouring codes. Use trellis.decode."
         if self.table is not None:
             return jnp.asarray(self.levels)[codes]
         origin = 2 ** (self.bits - 1) if zeros is None else zeros.astype(jnp.float32)
@@ -69,7 +70,7 @@ class LevelSet:
         return scales.astype(jnp.float32)
 
     def encode_scales(self, scales: jax.Array) -> jax.Array:
-        """Returns float32 scales as stored: they saturate, and only zero becomes zero."""
+        """Rounds float32 scales to their stored type, without overflow or underflow to zero."""
         if self.scale_type == E8M0:
             bits = jax.lax.bitcast_convert_type(jnp.abs(scales), jnp.uint32)
             return (bits >> 23).astype(jnp.uint8)
@@ -98,7 +99,7 @@ def to_e4m3(x: jax.Array) -> jax.Array:
 # fmt: off
 # The levels of GGUF's IQ4_NL.
 _NL4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-# As good for normal weights, and within 6 bits, which AVX2 multiplies twice as fast as 8.
+# As accurate as nl4 on Gaussian weights, but within 6 bits, which AVX2 multiplies twice as fast.
 _BELL4 = (-31, -24, -19, -15, -11, -8, -5, -2, 1, 4, 7, 10, 13, 17, 22, 28)
 # NormalFloat, from "QLoRA" (Dettmers et al., 2023), appendix E.
 _NF4 = (

@@ -1,7 +1,7 @@
 """Places packed weights on huge pages.
 
 Decoding streams through every weight once a token, and with 4 kB pages much of that time goes to
-address translation. JAX's CPU back end uses an aligned host array where it lies.
+address translation. JAX's CPU back end uses an aligned host array without copying it.
 """
 
 import contextlib

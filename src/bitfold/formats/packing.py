@@ -24,7 +24,7 @@ from bitfold.formats.qarray import QArray, assemble, storage_order
 from bitfold.formats.search import round_groups
 
 _WEIGHTS_AT_ONCE = 2**18  # The search passes over them many times, so they should stay in cache.
-# Threads would compile the same program side by side, and each takes 100 MB to do it.
+# Without this lock, threads would compile the same program concurrently, at 100 MB each.
 _dispatching = threading.Lock()
 
 
@@ -42,7 +42,8 @@ def pack(
     array gives a result that is sharded alike.
 
     Weights that are not finite, or too large for the format's scales, raise a ValueError. Under
-    `jit`, where they cannot be seen, the first make their group NaN and the second saturate.
+    `jit`, values cannot be checked: a non-finite weight makes its group NaN, and a huge one
+    saturates.
     """
     format = Format.parse(format, activations)
     if hasattr(array, "dequantize"):
@@ -112,7 +113,7 @@ def matrix_sizes(shape: Sequence[int], axes: tuple[int, ...]) -> tuple[tuple[int
 def normalize(matrices: Any, channel_scales: Any, format: Format) -> tuple[Any, Arrays]:
     """Divides `[..., columns, depth]` by its matrix scales, if the format has any.
 
-    Returns what the functions below round, and the arrays that each matrix then keeps.
+    Returns the matrices to round, and the per-matrix arrays to store with them.
     """
     if not LEVEL_SETS[format.grid].has_matrix_scale:
         return matrices, {}
@@ -127,8 +128,8 @@ def _normalize(
     sizes = jnp.abs(to_stored_basis(matrices, channel_scales, format))
     largest = sizes.max((-2, -1), keepdims=True, where=jnp.isfinite(sizes), initial=0)
     # As NVIDIA defines it: the largest weight is the largest level times the largest scale.
-    reach = LEVEL_SETS[format.grid].levels.max() * np.float32(jnp.finfo(E4M3).max)
-    scale = jnp.maximum(largest / reach, np.finfo(np.float32).tiny)
+    max_value = LEVEL_SETS[format.grid].levels.max() * np.float32(jnp.finfo(E4M3).max)
+    scale = jnp.maximum(largest / max_value, np.finfo(np.float32).tiny)
     return matrices / scale, {"matrix_scale": scale}
 
 
@@ -148,7 +149,7 @@ def round_columns(columns: jax.Array, importance: jax.Array, format: Format) -> 
 def _as_groups(
     columns: jax.Array, importance: jax.Array, format: Format
 ) -> tuple[jax.Array, jax.Array]:
-    """Gives each group a column of its own."""
+    """Rearranges weights and importance as `[group size, groups]`, for `round_groups`."""
     size = group_size(format, columns.shape[1])
     if len(importance) > 1:
         importance = jnp.tile(split_last(importance, size).T, (1, len(columns)))
@@ -168,15 +169,12 @@ def _round_to_trellis(columns: jax.Array, importance: jax.Array, format: Format)
     steps = jnp.repeat(scales, size, axis=1)[:, :depth]
     x = columns * reciprocal(steps)
     codes, levels = trellis.best_path(x, jnp.square(steps), level_set)
-    # As in `round_groups`, the scale then leaves an error at right angles to the weights.
+    # As in `round_groups`, refit the scale so that the error is orthogonal to the weights.
     own, shared = (split_last(importance[None] * x * y, size).sum(-1) for y in (x, levels))
     scales *= jnp.where(shared > own / 2, own / shared, 1)
     scales = jnp.where(jnp.isfinite(split_last(columns, size)).all(-1), scales, jnp.nan)
-    return {
-        "codes": codes.astype(jnp.uint8),
-        "scales": level_set.encode_scales(scales),
-        "zeros": None,
-    }
+    scales = level_set.encode_scales(scales)
+    return {"codes": codes.astype(jnp.uint8), "scales": scales, "zeros": None}
 
 
 @jax.jit(static_argnums=3)
@@ -187,10 +185,7 @@ def choose_scales(
     if not LEVEL_SETS[format.grid].is_trellis:
         return encode_columns(columns, channel_scales, importance, format) | {"codes": None}
     stored = to_stored_basis(columns.astype(jnp.float32), channel_scales, format)
-    return {
-        "scales": _trellis_scales(stored, importance, format),
-        "zeros": None,
-    }
+    return {"scales": _trellis_scales(stored, importance, format), "zeros": None}
 
 
 @jax.jit(static_argnums=3)
@@ -206,7 +201,7 @@ def encode_columns(
 def encode_in_pieces(
     encode: Callable[[np.ndarray], Arrays], columns: np.ndarray, format: Format
 ) -> Arrays:
-    """Encodes a few columns at a time, so that one compiled program serves a whole depth."""
+    """Encodes a few columns at a time, so that each depth compiles only one program."""
     count, depth = columns.shape
     step = max(1, _WEIGHTS_AT_ONCE // depth)
     step += -step % TILE if LEVEL_SETS[format.grid].is_trellis else 0
@@ -225,11 +220,11 @@ def encode_in_pieces(
 def _encode_by_runs(
     encode: Callable[[np.ndarray], Arrays], columns: np.ndarray, format: Format
 ) -> Arrays:
-    """As `encode_in_pieces`, on runs of whole groups, so that one program serves many depths."""
+    """As `encode_in_pieces`, but cuts columns into whole groups, so depths share one program."""
     count, depth = columns.shape
     run = math.lcm(format.group or 1, BLOCK)
     if format.group is None or depth < format.group:
-        # Zeros after a lone group change nothing if 0 is a level. They cost little in one piece.
+        # Zero-padding a single group is exact if 0 is a level, and cheap if all fits in one piece.
         run = min(format.group or sys.maxsize, max(BLOCK, 1 << (depth - 1).bit_length()))
         has_zero = 0 in LEVEL_SETS[format.grid].levels and not has_float_zeros(format)
         is_free = has_zero and count * run <= _WEIGHTS_AT_ONCE

@@ -31,9 +31,9 @@ class QArray:
     """An array held as packed codes and scales. Make one with `pack`.
 
     It is stored as a stack of matrices. The contracted axes, flattened, are a matrix's input
-    features, or `depth`. The axes before them form the `stack`, as long as one is left. The rest,
-    flattened, are its output features, or `columns`. Stack axes lead every leaf, so `vmap` and
-    `scan` can run over them.
+    features, or `depth`. The axes before them form the `stack`, except that at least one axis
+    remains for the output features, or `columns`. Stack axes lead every leaf, so `vmap` and `scan`
+    can run over them.
     """
 
     codes: jax.Array  # uint32 [*stack, tiles, blocks * bits, TILE]; see layout.py.
@@ -43,8 +43,8 @@ class QArray:
     matrix_scale: jax.Array | None  # float32 [*stack, 1, 1]; it multiplies the scales of nvfp4.
     format: Format = dataclasses.field(metadata=_STATIC)
     dtype: np.dtype = dataclasses.field(metadata=_STATIC)
-    _dims: tuple[int, ...] = dataclasses.field(metadata=_STATIC)  # After the stack.
-    _axes: tuple[int, ...] = dataclasses.field(metadata=_STATIC)  # Among the dims.
+    _dims: tuple[int, ...] = dataclasses.field(metadata=_STATIC)  # Shape without the stack.
+    _axes: tuple[int, ...] = dataclasses.field(metadata=_STATIC)  # Contracted axes of `_dims`.
     # float32 [*stack, 1, 2]: the step of fixed activations, and their lowest code.
     input_grid: jax.Array | None = dataclasses.field(default=None, kw_only=True)
     # Marks a checkpoint's embedding table, `[features, vocabulary]`, so that `lookup` can read it.
@@ -68,19 +68,19 @@ class QArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the float array. Inside `shard_map`, it is that of the device's own shard."""
+        """The shape of the float array, or inside `shard_map` of this device's shard."""
         dims = list(self._dims)
         others = [axis for axis in range(len(dims)) if axis not in self._axes]
         tiles, words, _ = self.codes.shape[-3:]
         unsplit = ROTATED_BLOCK if self.format.channels == "rotated" else BLOCK
-        for axes, held, unit, least in (
+        for axes, held, unit, min_shard in (
             (others, tiles * TILE, TILE, TILE),
             (self._axes, words // self.format.bits * BLOCK, BLOCK, unsplit),
         ):
             whole = math.prod(dims[axis] for axis in axes)
             if held >= whole:  # Sharding may have added tiles of padding.
                 continue
-            if whole % unit or held % least or dims[axes[0]] * held % whole:
+            if whole % unit or held % min_shard or dims[axes[0]] * held % whole:
                 raise InputError(f"A packed {self._dims} array does not split evenly this way.")
             dims[axes[0]] = dims[axes[0]] * held // whole
         return (*self.stack, *dims)
@@ -119,7 +119,7 @@ class QArray:
 
     @property
     def sharding(self) -> NamedSharding | None:
-        """How its float values would be sharded, where they divide. None on one device."""
+        """The equivalent sharding of the float array, or None on one device."""
         if (sharding := meshes.sharding_of(self.codes)) is None:
             return None
         *stack, columns, depth, _ = meshes.axes_of(self.codes)
@@ -187,7 +187,7 @@ def assemble(
 
 
 def as_embedding(w: QArray) -> QArray:
-    """Says that a matrix has a column for each id."""
+    """Marks a matrix as an embedding table `[features, vocabulary]`."""
     return w if w._is_embedding else dataclasses.replace(w, _is_embedding=True)
 
 

@@ -8,12 +8,12 @@ from bitfold.formats.arrays import Arrays
 from bitfold.formats.format import Format, has_float_zeros, weight_spelling, zero_dtype
 from bitfold.formats.levels import E8M0, LEVEL_SETS, LevelSet, reciprocal, to_e4m3
 
-# Where to try putting a group's largest weight: within so many steps of the last level...
+# Candidate scales put a group's largest weight this many steps from the outermost level...
 _OFFSETS = (0, -1, -0.8, -0.6, -0.4, -0.2, 0.2, 0.4)
-# ...or so many times beyond it. Clipping outliers pays only when they crowd the other weights
+# ...or clip it by these factors. Clipping pays only when outliers crowd the other weights
 # onto few levels: large weights matter more to a model than their squared error says.
 _CLIPS = (1.07, 1.12, 1.2, 1.35, 1.5, 1.75, 2.0)
-_CROWDED = 4  # Weights to a level.
+_CROWDED = 4  # Clipping is tried only in groups with more weights per level than this.
 
 
 def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Arrays:
@@ -55,29 +55,29 @@ def round_groups(groups: jax.Array, importance: jax.Array, format: Format) -> Ar
         error = error_of(scale, rounded(scale)[1])
         return (jnp.where(error < best[1], scale, best[0]), jnp.minimum(error, best[1])), None
 
-    near, clipping = _reaches(level_set, bool(format.zero_point))
+    near, clipping = _candidates(level_set, bool(format.zero_point))
     crowd = _CROWDED * 2**level_set.bits
     clipping = clipping if len(groups) > crowd else clipping[:0]
-    # A group of one sign is an offset, not a bell with tails: clipping would only bias it.
+    # A group of one sign has no tails, so clipping would only bias it.
     two_signed = (low < 0) & (high > 0)
-    reaches = jnp.concatenate(
+    divisors = jnp.concatenate(
         [
             jnp.broadcast_to(near[:, None], (len(near), extent.size)),
             jnp.where(two_signed & ((groups != 0).sum(0) > crowd), clipping[:, None], near[0]),
         ]
     )
     best = jnp.zeros_like(extent), total(jnp.square(groups * per_extent))
-    (scale, least), _ = jax.lax.scan(keep_better, best, (extent / reaches)[:, None])
+    (scale, error), _ = jax.lax.scan(keep_better, best, (extent / divisors)[:, None])
 
     codes, levels = rounded(scale)
     zeros = jnp.asarray(origin(scale), zero_dtype(format)) if format.zero_point else None
     if level_set.scale_type == np.float16:  # Other types of scale are too coarse to refit.
-        # The least error shrinks every group a little, and that bias adds up over a model's layers.
-        # This scale leaves an error at right angles to the weights.
+        # Least squares shrinks every group a little, and that bias adds up over a model's layers.
+        # Refit the scale so that the error is orthogonal to the weights.
         relative = groups * per_extent
         unbiased = total(relative * groups) * reciprocal(total(relative * levels))
-        # That scale is far off if an important weight was rounded to zero.
-        scale = jnp.where(two_signed & (error_of(unbiased, levels) <= 2 * least), unbiased, scale)
+        # The refit is far off if an important weight was rounded to zero.
+        scale = jnp.where(two_signed & (error_of(unbiased, levels) <= 2 * error), unbiased, scale)
     # Traced weights cannot be checked beforehand, so let bad ones show in every result.
     scale = jnp.where(jnp.isfinite(groups).all(0, keepdims=True), scale, jnp.nan)
     return {"codes": codes.astype(jnp.uint8), "scales": encoded(scale), "zeros": zeros}
@@ -90,14 +90,14 @@ def round_zeros(zeros: jax.Array, format: Format) -> jax.Array:
     return jnp.round(zeros)
 
 
-def _reaches(level_set: LevelSet, zero_point: bool) -> tuple[np.ndarray, np.ndarray]:
+def _candidates(level_set: LevelSet, zero_point: bool) -> tuple[np.ndarray, np.ndarray]:
     """Returns candidates for `extent / scale`: those that fit the levels, and those that clip."""
     none = np.zeros(0, np.float32)
     if level_set.scale_type == E8M0:  # Rounded down, these give the two powers of two that can fit.
         return np.array([4, 2], np.float32), none
-    if level_set.is_float8:  # Its precision is relative, so candidates differ by luck.
+    if level_set.is_float8:  # A float's precision is relative, so a few arbitrary scales do.
         return np.array([448, 400, 352, 304, 256], np.float32), none
-    if level_set.first_code:  # With one level to a side, the best scale lies well inside the group.
+    if level_set.first_code:  # Ternary: the best scale is well below the largest weight.
         return np.linspace(1, 1.5, 6, dtype=np.float32), np.geomspace(1.65, 8, 14, dtype=np.float32)
     levels = np.sort(level_set.levels)
     if zero_point:

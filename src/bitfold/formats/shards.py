@@ -68,7 +68,7 @@ def put(w: Any, sharding: NamedSharding | None) -> Any:
 
 
 def put_like(w: Any, like: Any) -> Any:
-    """Shards an array as another of its shape is, either of which may be packed."""
+    """Gives `w` the sharding of `like`, an array of the same shape. Either may be packed."""
     if (sharding := meshes.sharding_of(like)) is None:
         return w
     if isinstance(like, QArray) and isinstance(w, QArray):  # Tiles may split where floats cannot.
@@ -83,7 +83,7 @@ def put_like(w: Any, like: Any) -> Any:
 
 
 def specs_without_padding(w: QArray, sharding: NamedSharding) -> Any:
-    """Returns a spec for each leaf, which leaves whole what does not divide as `sharding` asks."""
+    """Returns a spec for each leaf, replicating the parts that `sharding` does not divide."""
     stack, columns, depth = parts_of(w, meshes.axes_by_dim(sharding.spec, w.ndim))
     columns, depth = (
         () if units % meshes.count_shards(sharding.mesh, axes) else axes

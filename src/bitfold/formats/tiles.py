@@ -1,4 +1,4 @@
-"""Unpacks weights in the order in which they lie in memory, in steps that XLA can fuse."""
+"""Unpacks weights in memory order, in steps that XLA can fuse."""
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,7 @@ def decode_tiles(tiles: Arrays, format: Format, depth: int, byte: int | None = N
         return _codes(words, format.bits, byte, first_plane)[:, : len(channels)]
 
     def path_before(steps: int) -> jax.Array:
-        if format.bits % 2:  # Eight codes share a byte of the path, so XLA would store its roll.
+        if format.bits % 2:  # Roll after unpacking: XLA would materialize the rolled words.
             return _rolled(codes_of(words, -1), steps)
         return codes_of(_rolled(words, steps), -1)
 
@@ -49,7 +49,7 @@ def _codes(words: jax.Array, bits: int, byte: int | None, first_plane: int) -> j
     count, blocks = len(words), words.shape[1] // bits
     words, codes = words.reshape(count, blocks, 1, bits, 1, TILE), jnp.zeros((), jnp.uint32)
     for low, width in list(planes(bits))[first_plane:]:
-        # After the block come a code's field in its byte, its word, and its byte in the word.
+        # Within a block, the axes are: the field in the byte, the word, and the byte in the word.
         shape = (count, blocks, 8 // width, width, 4 if byte is None else 1, TILE)
         field, place = (lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in (2, 4))
         own = words[:, :, :, low : low + width] >> width * field
@@ -59,6 +59,6 @@ def _codes(words: jax.Array, bits: int, byte: int | None, first_plane: int) -> j
 
 
 def _rolled(x: jax.Array, steps: int) -> jax.Array:
-    """As `jnp.roll` of the last axis, whose result XLA would write out."""
+    """As `jnp.roll` of the last axis, which XLA would materialize instead of fusing."""
     shifts = ([(0, 0, 0), (0, 0, 0), (by, -by, 0)] for by in (steps, steps - TILE))
     return jnp.bitwise_or(*(lax.pad(x, jnp.zeros_like(x, shape=()), by) for by in shifts))

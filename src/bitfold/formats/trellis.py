@@ -19,13 +19,13 @@ from bitfold.formats.layout import TILE
 from bitfold.formats.levels import LevelSet, reciprocal
 
 _STATES = 4
-# The mean squared error between levels, over the square of their spacing: in the middle, and at the
-# ends, where a path goes out of its way for the nearest level.
+# The granular error: mean squared error divided by the squared spacing of the levels. It is lower
+# for the outer levels, where the best path nearly always takes the nearest one.
 _INNER_GRAIN, _OUTER_GRAIN = 0.26, 1 / 12
-# The candidates for a scale, as shares of that which just reaches a group's largest weight.
-_REACHES = np.geomspace(1.8, 0.35, 28, dtype=np.float32)
+# Candidate scales, relative to the one that puts a group's largest weight on the outermost level.
+_CANDIDATES = np.geomspace(1.8, 0.35, 28, dtype=np.float32)
 
-_Survivors = list[tuple[jax.Array, jax.Array]]  # For each state: its cost and path, by the start.
+_Survivors = list[tuple[jax.Array, jax.Array]]  # Per state: cost and path for each start state.
 
 
 def decode(
@@ -47,9 +47,9 @@ def earlier_codes(codes: jax.Array) -> list[jax.Array]:
 
 
 def search_scales(groups: jax.Array, importance: jax.Array, level_set: LevelSet) -> jax.Array:
-    """Returns scales `[1, count]` for `[size, count]`, by the error to be expected of a path.
+    """Returns scales `[1, count]` for `[size, count]`, minimizing the expected error.
 
-    That grows with the spacing of the levels, and includes all that lies beyond the last.
+    The error is the granular one, from the spacing of the levels, plus the clipping error.
     """
     levels, count = level_set.levels, len(level_set.levels)
     reach = (levels[-1] - levels[0]) / 2
@@ -63,14 +63,14 @@ def search_scales(groups: jax.Array, importance: jax.Array, level_set: LevelSet)
         errors = share**2 * (inner + (outer - inner) * within**4) + (sizes - share * within) ** 2
         return (importance * errors).sum(0, keepdims=True)
 
-    best = jax.lax.map(error_of, _REACHES).argmin(0)
-    return largest * jnp.asarray(_REACHES)[best] / float(reach)
+    best = jax.lax.map(error_of, _CANDIDATES).argmin(0)
+    return largest * jnp.asarray(_CANDIDATES)[best] / float(reach)
 
 
 def best_path(x: jax.Array, costs: jax.Array, level_set: LevelSet) -> tuple[jax.Array, jax.Array]:
     """Returns the int32 codes and the levels with the least sum of `costs * (x - level)**2`.
 
-    Both operands are `[..., columns, depth]`. Columns that end a ring and cost nothing may be
+    Both operands are `[..., columns, depth]`. Zero-cost columns at the end of a ring may be
     padding, so they get the code 0.
     """
     columns = x.shape[-2]
@@ -123,12 +123,10 @@ def _viterbi(
     survivors, _ = jax.lax.scan(
         step, survivors, (jnp.arange(TILE, dtype=jnp.int32), x, costs, is_padding)
     )
-    least, best = (part[0] for part in survivors[0])
-    for state, (total, path) in list(enumerate(survivors))[1:]:  # A ring ends as it starts.
-        least, best = (
-            jnp.minimum(least, total[state]),
-            jnp.where(total[state] < least, path[state], best),
-        )
+    min_cost, best = (part[0] for part in survivors[0])
+    for state, (total, path) in list(enumerate(survivors))[1:]:  # End state = start state.
+        best = jnp.where(total[state] < min_cost, path[state], best)
+        min_cost = jnp.minimum(min_cost, total[state])
     return best
 
 

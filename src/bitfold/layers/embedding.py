@@ -1,4 +1,4 @@
-"""One embedding, with the options of Lingvo's and of neon's."""
+"""An embedding layer, with the options of Lingvo's and neon's."""
 
 import functools
 from collections.abc import Sequence
@@ -49,7 +49,7 @@ def embed(
         vocabulary_axis: 0 for a table `[vocabulary, features]`, or 1 for its transpose.
         order: The result's axes, by their default positions or by name: "feature", or one of
             `id_axes`, which names the axes of `ids`.
-        dtype: Of the result. By default it is the table's.
+        dtype: The result's dtype, by default the table's.
         sharding: An annotation for the result.
     """
     check_style(style)

@@ -31,8 +31,8 @@ def self_attention(
         kernels, biases: `[E, N, H]` and `[N, H]`, for the queries, the keys and the values.
         mask: Booleans, true to attend: `[B, S, S]` by query and key, or `[B, 1, S]` or `[B, S]` by
             key. A query that sees no key gives 0.
-        dtype: What `x` and the weights are cast to, by default that of `x`. Sums are float32.
-        precision: Of the three projections. The rest are as for `bitfold.attention`.
+        dtype: `x` and the weights are cast to it. The default is `x.dtype`. Sums are float32.
+        precision: Applies to the three projections. Other options are `bitfold.attention`'s.
     """
     x = jnp.asarray(x, dtype)
     shapes = [kernel.shape for kernel in kernels]

@@ -26,21 +26,21 @@ class Loss(NamedTuple):
     total: jax.Array
     total_weight: jax.Array
     argmax: jax.Array  # int32 [...]
-    logits: jax.Array | None = None  # [..., V] in the dtype of x, like the next, if asked for.
+    logits: jax.Array | None = None  # This and `log_probs`: [..., V] in x.dtype, if requested.
     log_probs: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Head:
-    """How states `[..., M]` and a table give logits `[..., V]`, and those a loss.
+    """Computes logits `[..., V]` and a loss from hidden states `[..., M]` and a table.
 
     Attributes:
-      convention: "full" smooths ids alone, by `smoothing / (V - 1)` on each other class. "gshard"
-        divides the states by `sqrt(M)`, and in training smooths any target by `smoothing / V`.
+      convention: "full" smooths only id targets, by `smoothing / (V - 1)` on each other class.
+        "gshard" divides the states by `sqrt(M)`, and smooths any target by `smoothing / V`.
       soft_cap, abs_cap: Logits become `soft_cap * tanh(logits / soft_cap)`, and are then clipped.
-      z_weight: Of the loss `logsumexp(logits) ** 2`.
-      denominator: Of the mean: "weights", as "full" has by default, or "positions", as "gshard".
-      smooth_in_evaluation: By default, only "full" does.
+      z_weight: The weight of the z-loss, `logsumexp(logits) ** 2`.
+      denominator: What the mean divides by: "weights" (the default of "full") or "positions".
+      smooth_in_evaluation: Whether to smooth when `training` is false. By default only "full" does.
       vocabulary_axis: 0 for a table `[V, M]`, or 1 for `[M, V]`.
       sharding: An annotation for the logits. In a loss, they are sharded as the table is.
     """
@@ -82,7 +82,7 @@ class Head:
         training: bool = True,
         with_logits: bool = False,
     ) -> Loss:
-        """Returns the cross-entropy. Unless `with_logits` asks for them, it never holds the logits.
+        """Returns the cross-entropy. The full logits are materialized only with `with_logits`.
 
         `ids` and `weights` are `[...]` or `[..., 1]`. A `distribution` `[..., V]` replaces the ids.
         """

@@ -38,7 +38,7 @@ class Projection(nnx.Module):
 
 
 class SelfAttention(nnx.Module):
-    """`layers.self_attention`, with its weights. After `eval()` it drops nothing."""
+    """`layers.self_attention`, with its weights. `eval()` turns dropout off."""
 
     def __init__(
         self,
@@ -61,9 +61,8 @@ class SelfAttention(nnx.Module):
             raise InputError(f"heads is {heads}. Give a divisor of qkv_features, which is {width}.")
         check_dropout_rate(dropout_rate)
 
-        def start(
-            init: nnx.Initializer, *lead: int
-        ) -> jax.Array:  # As a matrix, for the right fans.
+        def start(init: nnx.Initializer, *lead: int) -> jax.Array:
+            # Initialized as a matrix, so that fan-in and fan-out are right.
             return init(rngs.params(), (*lead, width), jnp.float32).reshape(*lead, heads, -1)
 
         kernels = (constrain(start(kernel_init, features), kernel_sharding) for _ in "qkv")

@@ -25,7 +25,7 @@ class _CodebookLayer(nnx.Module):
     codebook: nnx.Variable
 
     def encode(self, x: ArrayLike, paddings: ArrayLike | None = None) -> jax.Array:
-        """Returns the ids of evaluation, and changes no state."""
+        """Returns the ids that evaluation mode gives, and changes no state."""
         return self._evaluate(x, paddings).ids
 
     def decode(self, ids: ArrayLike) -> jax.Array:
@@ -129,7 +129,7 @@ class MovingAverageVQ(_CodebookLayer):
         return result
 
     def set_view(self, use_running_average: bool | None = None) -> None:
-        """Is called by `nnx.view`."""
+        """The hook through which `nnx.view` sets the mode."""
         if use_running_average is not None:
             self.use_running_average = use_running_average
 
@@ -144,7 +144,7 @@ class MovingAverageVQ(_CodebookLayer):
 
 
 class GumbelVQ(_CodebookLayer):
-    """`vq.gumbel`, which samples until `eval()`. `temperature` may be a schedule of calls."""
+    """`vq.gumbel`, which samples until `eval()`. `temperature` may be a function of the step."""
 
     def __init__(
         self,
@@ -175,7 +175,7 @@ class GumbelVQ(_CodebookLayer):
         return result._replace(extras=result.extras | {"step": step})
 
     def set_view(self, deterministic: bool | None = None) -> None:
-        """Is called by `nnx.view`."""
+        """The hook through which `nnx.view` sets the mode."""
         if deterministic is not None:
             self.deterministic = deterministic
 
@@ -219,6 +219,6 @@ def _xavier(rngs: nnx.Rngs, inputs: int, outputs: int) -> jax.Array:
 
 
 def _small_codes(rngs: nnx.Rngs, shape: tuple[int, ...]) -> jax.Array:
-    """The codes of all groups together have a length of about 1."""
+    """Draws uniform codes whose norm, over all groups together, is about 1."""
     limit = math.sqrt(3 / math.prod(shape[1:]))
     return jax.random.uniform(rngs.params(), shape, jnp.float32, -limit, limit)

@@ -20,7 +20,7 @@ from bitfold.sharding.annotations import Annotation, constrain, hashable
 
 
 class Embedding(nnx.Module):
-    """`layers.embed`, with its table. A frozen or packed one is no `nnx.Param`.
+    """`layers.embed`, with its table. A frozen or packed table is not an `nnx.Param`.
 
     `table` is an initializer, by default the standard normal, whose padding row is then zeroed. Or
     it is the table itself, float or packed, which is kept as it is.
@@ -85,7 +85,7 @@ class TiedSoftmax(Embedding):
     """An `Embedding` whose table also gives logits, as `head` says.
 
     The "full" convention starts the table uniformly and has a bias. "gshard" starts it from the
-    standard normal, and has none. The padding row learns from the logits no more than from lookups.
+    standard normal, and has none. The padding row gets no gradient, from the logits either.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Quantization-aware layers, and what is done to all of a model's at once."""
+"""Quantization-aware layers, and functions that calibrate, prune and deploy them."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -33,12 +33,12 @@ class _QuantLayer(nnx.Module):
         self.kernel = nnx.Param(nnx.initializers.lecun_normal()(rngs.params(), shape, jnp.float32))
         self.bias = nnx.data(nnx.Param(jnp.zeros(shape[-1], jnp.float32)) if use_bias else None)
         self.mask: Fixed | None = nnx.data(None)
-        self._hold(scheme.calibrate(None, *self._weights()))
+        self._set_scheme(scheme.calibrate(None, *self._weights()))
 
     def _weights(self) -> tuple[jax.Array, jax.Array | None]:
         return jax.tree.map(lambda w: w.astype(self.dtype), values((self.kernel, self.bias)))
 
-    def _hold(self, scheme: qat.Scheme) -> None:
+    def _set_scheme(self, scheme: qat.Scheme) -> None:
         def variable(node: Any) -> Any:
             return jax.tree.map(Fixed, node) if isinstance(node, qat.Uniform) else nnx.Param(node)
 
@@ -49,7 +49,7 @@ class _QuantLayer(nnx.Module):
         x, scheme, weights = jnp.asarray(x, self.dtype), values(self.scheme), self._weights()
         if self.calibrating:
             scheme = scheme.calibrate(x, *weights)
-            self._hold(scheme)
+            self._set_scheme(scheme)
             key = jax.random.key(0) if key is None else key
         mask = values(self.mask)
         return function(scheme, x, *weights, mask=mask, key=key, precision=self.precision)
@@ -58,7 +58,8 @@ class _QuantLayer(nnx.Module):
 class QuantDense(_QuantLayer):
     """`qat.dense`, with a LeCun normal kernel and a zero bias.
 
-    The quantizers of both start from them. That of the input waits for `calibrate`.
+    The kernel's and the bias's quantizers are initialized from them, and the input's by
+    `calibrate`.
     """
 
     def __init__(
@@ -117,9 +118,9 @@ class QuantConv(_QuantLayer):
 
 
 def calibrate(model: nnx.Module, *args: Any, **kwargs: Any) -> None:
-    """Calls `model` on a batch, and starts the quantizers of each layer from its inputs.
+    """Calls `model` on a batch, and initializes each layer's quantizers from its inputs.
 
-    That makes parameters, so build the optimizer afterwards.
+    This creates parameters, so build the optimizer afterwards.
     """
     layers = _layers(model).values()
     try:
@@ -157,7 +158,7 @@ def deploy(
             scheme, kernel, bias = values(layer.scheme).deploy(
                 *layer._weights(), values(layer.mask)
             )
-        layer._hold(scheme)
+        layer._set_scheme(scheme)
         layer.kernel, layer.mask = nnx.Param(kernel), None
         layer.bias = None if bias is None else nnx.Param(bias)
     return Plan(model, call, args, kwargs).finish({})

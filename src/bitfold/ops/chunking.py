@@ -1,7 +1,7 @@
 """Loops over blocks of an axis, which keep nothing for the backward pass but their inputs.
 
-The axis is seen as one run for each device that could hold a part of it, and a block takes a piece
-of every run. So if it is sharded, all devices work on each block, and no array has to move.
+The axis is divided into one contiguous run for each possible shard, and a block takes a piece of
+every run. So if the axis is sharded, all devices work on each block, and no data has to move.
 """
 
 import functools
@@ -20,7 +20,7 @@ class Blocks(NamedTuple):
     """Cuts an axis into `number` blocks, each a piece of every run."""
 
     runs: int
-    length: int  # Of a run.
+    length: int  # The length of one run.
     piece: int
     number: int
 

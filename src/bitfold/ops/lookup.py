@@ -1,4 +1,4 @@
-"""Reads rows of a table, unpacking those alone."""
+"""Embedding lookups, which unpack only the rows that they read."""
 
 import dataclasses
 import functools
@@ -53,7 +53,7 @@ def lookup_spec(table: QArray | jax.Array, ids: jax.Array) -> PartitionSpec:
 
 
 def transposed(matrix: Any) -> Any:
-    """A packed matrix is stored alike either way, so nothing moves."""
+    """Transposes a float or packed matrix. For a packed one, only its metadata changes."""
     if not isinstance(matrix, QArray):
         return matrix.T
     dims, axes = matrix._dims[::-1], (1 - matrix.axes[0],)
@@ -112,12 +112,12 @@ def checked_ids(ids: Any) -> jax.Array:
 
 
 def widened(ids: jax.Array) -> jax.Array:
-    """Narrow integers cannot be compared with the size of a table."""
+    """Casts narrow ids to int32, so that comparing them with a table's size cannot overflow."""
     return ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
 
 
 def as_ids(ids: Any) -> jax.Array:
-    """As `jnp.asarray`, which would keep the low 32 bits of a huge id: another row's."""
+    """As `jnp.asarray`, but a 64-bit id is clipped, so that it cannot wrap to a valid row."""
     if isinstance(ids, np.ndarray | np.generic) and ids.dtype in (np.int64, np.uint64):
         ids = np.clip(ids, -1, 2**31 - 1)
     return jnp.asarray(ids)
@@ -128,7 +128,7 @@ def take_columns(
 ) -> jax.Array:
     """Returns the columns at flat `ids` as float32 `[*ids.shape, depth]`, or 0 out of range.
 
-    `whole` and `along` are the promises of a `Span`, about `ids` `[entries, columns]`.
+    `whole` and `along` are the sharding hints of a `Span`, and need `ids` `[entries, columns]`.
     """
     backend = choose("lookup", w.format)
     w = jax.lax.stop_gradient(dataclasses.replace(w, input_grid=None))

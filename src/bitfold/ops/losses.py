@@ -18,20 +18,20 @@ from bitfold.ops.chunking import map_columns, map_rows
 from bitfold.ops.lookup import check_table, transposed
 from bitfold.ops.matmul import matmul, product_spec
 
-_LOGITS_AT_ONCE = 3 * 2**20  # Rows that lie a power of two apart would crowd the cache.
-_LEAST_TOKENS, _LEAST_POSITIONS = 256, 128  # In a block. Products with fewer are slow.
+_LOGITS_AT_ONCE = 3 * 2**20  # Not a power of two: such strides cause cache conflicts.
+_MIN_TOKENS, _MIN_POSITIONS = 256, 128  # Per block. Smaller matmuls are slow.
 _STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Logits:
-    """Logits that are not yet computed. A table that is no array goes to `multiply` as `[M, V]`."""
+    """The operands of logits, not yet multiplied. `multiply` gets a packed table as `[M, V]`."""
 
     x: jax.Array
     table: Any
     bias: jax.Array | None = None
-    axis: int = dataclasses.field(default=0, metadata=_STATIC)  # The table's, of the vocabulary.
+    axis: int = dataclasses.field(default=0, metadata=_STATIC)  # The table's vocabulary axis.
     soft_cap: float | None = dataclasses.field(default=None, metadata=_STATIC)
     abs_cap: float | None = dataclasses.field(default=None, metadata=_STATIC)
     multiply: Callable[..., jax.Array] = dataclasses.field(default=matmul, metadata=_STATIC)
@@ -133,9 +133,7 @@ def _summarize(models: list[Logits], targets: jax.Array | None) -> list[Summary]
             own = [dataclasses.replace(m, x=x) for m, x in zip(models, rows[0], strict=True)]
             return _of_block(own, rows[1], jnp.arange(vocabulary, dtype=jnp.int32), True)
 
-        found = map_rows(
-            of_rows, (xs, targets), max(_LEAST_POSITIONS, _LOGITS_AT_ONCE // vocabulary)
-        )
+        found = map_rows(of_rows, (xs, targets), max(_MIN_POSITIONS, _LOGITS_AT_ONCE // vocabulary))
     else:
         found = _by_columns(models, xs, targets)
     if targets is not None:
@@ -159,10 +157,10 @@ def _by_columns(models: list[Logits], xs: list[jax.Array], targets: Any) -> list
         ]
         return _of_block(own, ids if distribution is None else distribution, *tokens)
 
-    xs = [x.astype(jnp.float32) for x in xs]  # The gradient of `x` is a long sum.
+    xs = [x.astype(jnp.float32) for x in xs]  # Gradients of `x` are summed over blocks.
     size = min(_LOGITS_AT_ONCE // max(1, len(xs[0])), models[0].vocabulary // 16)
     return list(
-        map(_merge, map_columns(of_columns, (xs, ids), arrays, axes, max(_LEAST_TOKENS, size)))
+        map(_merge, map_columns(of_columns, (xs, ids), arrays, axes, max(_MIN_TOKENS, size)))
     )
 
 

@@ -22,7 +22,7 @@ def bernoulli(
     A key always gives the same mask, however it is sharded, though not `jax.random.bernoulli`'s.
     The draw has 24 bits whatever the dtype of `p`, and 0 and 1 are exact.
 
-    With `stateful`, the key is ignored and XLA's own generator draws. That cannot be repeated, so
+    With `stateful`, the key is ignored and XLA's own generator draws. That is not reproducible, so
     under `jax.checkpoint` the backward pass would see another mask.
     """
     if not isinstance(p, jax.Array) and not np.all(np.greater_equal(p, 0) & np.less_equal(p, 1)):

@@ -32,7 +32,7 @@ from bitfold.ops.spans import (
     without_channel_scales,
 )
 
-_WEIGHTS_AT_ONCE = 2**20  # In float, where they are looked up.
+_WEIGHTS_AT_ONCE = 2**20  # `_by_lookups` dequantizes this many at a time.
 
 
 def matmul(x: jax.Array, w: QArray | jax.Array) -> jax.Array:
@@ -82,7 +82,7 @@ def _matmul(x: jax.Array, w: QArray, backend: Backend) -> jax.Array:
 
 
 def product_spec(x: jax.Array, w: QArray | jax.Array, outputs: int = 1) -> PartitionSpec:
-    """How to shard the product of `x` and a matrix that has its outputs on this axis."""
+    """Returns the sharding of `x @ w`, where `outputs` is the axis of `w`'s output features."""
     columns = meshes.axes_of(w)[outputs]
     return PartitionSpec(*meshes.without(meshes.axes_of(x)[:-1], [columns]), columns)
 
@@ -123,7 +123,7 @@ def _differentiable(
 
 
 def _without_kernels(x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
-    """A CPU's quickest way to multiply float activations."""
+    """Multiplies float activations on a CPU in plain JAX, as an export does."""
     many = functools.partial(_by_lookups, np.dtype(np.float32), sizes)
 
     def multiply(span: Span) -> jax.Array:
@@ -154,7 +154,7 @@ def _multiply(
 
 
 def _on_any_batch(run: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.Array]]:
-    """Under `vmap`, gives `run` more rows or more entries."""
+    """Makes `vmap` of `run` one call with more rows, or with a larger batch of spans."""
     call = jax.custom_batching.custom_vmap(run)
 
     @call.def_vmap
@@ -172,7 +172,7 @@ def _differentiable_jvp(backend: Backend, primals: Any, tangents: Any) -> Any:
 
 
 def _linear(backend: Backend, x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
-    """Multiplies activations that are not rounded to integers, and keeps no float weights."""
+    """The product's linear part, for tangents. It neither rounds `x` nor keeps float weights."""
     on_cpu = functools.partial(_by_lookups, np.dtype(np.float32))
     if backend.is_for_cpu:
         return on_cpu(sizes, x, span)
@@ -196,7 +196,7 @@ def _by_lookups(dtype: np.dtype, sizes: jax.Array | None, x: jax.Array, span: Sp
     unpack those of all layers before it needs any.
     """
     parts = max(2, ceil_div(span.count * span.weight.depth, _WEIGHTS_AT_ONCE))
-    # Neighbouring columns would all lie on one device, so then a part has some of every tile.
+    # Adjacent columns are on one device, so on a mesh a part takes columns from every tile.
     is_strided = span.whole and may_split()
     parts = min(TILE, 1 << (parts - 1).bit_length()) if is_strided else parts
     width = span.weight.pitch // parts if is_strided else ceil_div(span.count, parts)

@@ -17,7 +17,7 @@ from bitfold.ops.backends.table import REFERENCE, Backend, choose
 from bitfold.ops.batching import batch_all
 
 METRICS = ("l2", "dot")
-_MOST_DEPTH = 2**16  # `kMaxSearchDepth` in kernels/cpu/kernels.h.
+_MAX_DEPTH = 2**16  # `kMaxSearchDepth` in kernels/cpu/kernels.h.
 
 
 def nearest(x: ArrayLike, codebook: ArrayLike, metric: str = "l2") -> jax.Array:
@@ -32,7 +32,7 @@ def nearest(x: ArrayLike, codebook: ArrayLike, metric: str = "l2") -> jax.Array:
 
 
 def search(x: ArrayLike, codebook: ArrayLike, metric: str = "l2") -> Matches:
-    """As `nearest`, with each code's cost: its squared distance, or its negated product."""
+    """As `nearest`, and also returns the match's cost: squared distance, or negated product."""
     x, codebook = jnp.asarray(x), jnp.asarray(codebook)
     if metric not in METRICS:
         raise InputError(f"Unknown metric {metric!r}. Use {' or '.join(METRICS)}.")
@@ -49,8 +49,8 @@ def search(x: ArrayLike, codebook: ArrayLike, metric: str = "l2") -> Matches:
 def check_codebook(codebook: jax.Array) -> None:
     if codebook.ndim not in (2, 3) or 0 in codebook.shape:
         raise InputError(f"A codebook is [V, D] or [V, G, D], and not empty, not {codebook.shape}.")
-    if codebook.shape[-1] > _MOST_DEPTH:
-        raise InputError(f"A code has at most {_MOST_DEPTH} numbers, not {codebook.shape[-1]}.")
+    if codebook.shape[-1] > _MAX_DEPTH:
+        raise InputError(f"A code has at most {_MAX_DEPTH} numbers, not {codebook.shape[-1]}.")
 
 
 @jax.jit(static_argnums=(0, 1, 4))

@@ -1,4 +1,4 @@
-"""Products of runs of rows, each by its own matrix. XLA would multiply every row by every one."""
+"""Grouped matmuls, as for experts. XLA's own on a CPU multiplies every row by every matrix."""
 
 import functools
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from jax import lax
 
 from bitfold.formats.layout import ceil_div
 
-_MOST_BLOCK_ROWS = 128  # On a CPU.
+_MAX_BLOCK_ROWS = 128  # On a CPU.
 
 
 def ragged_dot(
@@ -24,7 +24,7 @@ def ragged_dot(
         matrix = lax.dynamic_index_in_dim(w, run, keepdims=False)
         return jnp.matmul(block, matrix.astype(jnp.float32), precision=precision)
 
-    return map_runs(multiply, x, sizes, min(_MOST_BLOCK_ROWS, ceil_div(rows, 2 * len(w))))
+    return map_runs(multiply, x, sizes, min(_MAX_BLOCK_ROWS, ceil_div(rows, 2 * len(w))))
 
 
 def map_runs(

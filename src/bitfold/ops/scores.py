@@ -1,4 +1,4 @@
-"""The steps that a model may take between attention's scores and their product with the values."""
+"""Elementwise steps on attention scores, which the fused attention kernel can apply."""
 
 import dataclasses
 
@@ -15,8 +15,8 @@ MOST_EDITS = 12  # `kMaxEdits` there.
 class ScoreEdit:
     """One step. Its `operand` is `[batch or 1, heads or 1, queries or 1, keys]`.
 
-    "scale" multiplies by `constant`, and "round" keeps so many bits of mantissa. "mask" puts it
-    where the operand is false. "drop" comes last, and puts 0 there after the softmax.
+    "scale" multiplies by `constant`, and "round" keeps `constant` bits of mantissa. Where the
+    operand is false, "mask" writes `constant`, and "drop", which comes last, zeroes the softmax.
     """
 
     kind: str = dataclasses.field(metadata={"static": True})

@@ -24,12 +24,12 @@ _ENTRY = "entry"
 
 @dataclasses.dataclass(frozen=True)
 class _Layout:
-    """The labels of a weight's parts, and its sizes before it is split."""
+    """The sharding labels of a weight's dimensions, and its global sizes."""
 
     stack: tuple[str, ...]
     columns: str
     depth: str
-    shape: tuple[int, ...]  # Of the flat indices: the stack, then the pitch.
+    shape: tuple[int, ...]  # Flat indices unravel to this: the stack, then the pitch.
     whole_depth: int
 
     @staticmethod
@@ -48,7 +48,7 @@ class _Layout:
         return dataclasses.replace(w, _dims=(w.pitch, depth), _axes=(1,))
 
     def locate(self, ids: jax.Array, w: QArray, splits: Splits) -> tuple[jax.Array, jax.Array]:
-        """Returns where flat `ids` lie in this device's `w`, and whether they do."""
+        """Returns the local indices of global flat `ids`, and whether this device holds each."""
         places, held = jnp.zeros_like(ids), jnp.ones(ids.shape, bool)
         coordinates = jnp.unravel_index(ids, self.shape)
         parts = zip((*self.stack, self.columns), coordinates, (*w.stack, w.pitch), strict=True)
@@ -117,7 +117,7 @@ def _multiply_shard(
         offsets = (_index(splits[layout.columns]) * w.pitch + offsets)[:1]
     places, held = layout.locate(span.first[:, None] + offsets[None], w, splits)
 
-    # The columns that a device holds of a span are adjacent there too.
+    # The columns of a span that one device holds are also adjacent in its shard.
     reach = w.pitch if span.whole or w.gains is not None else flat_columns(w)
     count = min(span.count, reach)
     first = places.min(1, where=held, initial=flat_columns(w) - 1)

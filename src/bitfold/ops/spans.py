@@ -22,9 +22,9 @@ class Span:
     """For each entry of `first`, `count` adjacent columns of `weight` from that flat index.
 
     As in `dynamic_slice`, a span that would overhang the weight is moved back inside it. It
-    takes the channel scales of its first column, so with those it must keep to one matrix.
+    uses the channel scales of its first column, so with channel scales it must stay in one matrix.
 
-    Two optional promises save communication if the weight is sharded: `whole`, that each entry is
+    Two optional hints save communication if the weight is sharded: `whole`, that each entry is
     a whole matrix, and `along`, that entry `i` lies at index `i` of that axis of the stack.
 
     A product by the span is summed in float32, and returned in `dtype`.
@@ -45,8 +45,7 @@ class Span:
 
     def for_rows(self, leaf: jax.Array, sizes: jax.Array | None, rows: int) -> jax.Array:
         """Picks each entry's matrix from a leaf `[*stack, 1, n]`, and `spread`s the result."""
-        own = jnp.reshape(leaf, (-1, leaf.shape[-1]))[self.starts() // self.weight.pitch]
-        return self.spread(own, sizes, rows)
+        return self.spread(_of_matrix(leaf, self.starts() // self.weight.pitch), sizes, rows)
 
     @staticmethod
     def spread(own: jax.Array, sizes: jax.Array | None, rows: int) -> jax.Array:
@@ -100,12 +99,12 @@ def decode_columns(w: QArray, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def channel_scales_of(w: QArray, ids: jax.Array) -> jax.Array | None:
     """Returns the channel scales `[*ids.shape, depth]` of the columns at `ids`, if any."""
-    return _of_matrix(w.gains, ids // w.pitch)
+    return None if w.gains is None else _of_matrix(w.gains, ids // w.pitch)
 
 
-def _of_matrix(leaf: jax.Array | None, matrices: jax.Array) -> jax.Array | None:
+def _of_matrix(leaf: jax.Array, matrices: jax.Array) -> jax.Array:
     """Returns the rows of a leaf `[*stack, 1, n]` for these matrices of the stack."""
-    return None if leaf is None else jnp.reshape(leaf, (-1, leaf.shape[-1]))[matrices]
+    return jnp.reshape(leaf, (-1, leaf.shape[-1]))[matrices]
 
 
 def dot_columns(x: jax.Array, columns: jax.Array, sizes: jax.Array | None) -> jax.Array:

@@ -18,8 +18,8 @@ from bitfold.ops.lookup import checked_ids
 from bitfold.ops.losses import Logits, check_smoothing, summarize
 
 # Positions in a block. Each block reads the table twice, and adds to all of its gradient.
-_LEAST_POSITIONS, _MOST_POSITIONS = 128, 512
-_TOKENS_AT_ONCE = 1024  # Of the vocabulary, so that their logits stay in the cache.
+_MIN_POSITIONS, _MAX_POSITIONS = 128, 512
+_TOKENS_AT_ONCE = 1024  # Vocabulary entries per block, so that its logits stay in the cache.
 
 
 def cross_entropy(
@@ -36,7 +36,8 @@ def cross_entropy(
     Args:
         x: `[..., M]`.
         table: `[V, M]`, in float or packed along axis 1. It may be sharded.
-        ids: `[...]`. One outside the vocabulary is no target: without smoothing, its loss is 0.
+        ids: `[...]`. An id outside the vocabulary has an all-zero one-hot target, as in Optax: its
+            loss is 0 without smoothing, and `reduction` always leaves it out.
         soft_cap: Logits become `soft_cap * tanh(logits / soft_cap)`.
         smoothing: This share of the target is spread over all `V` classes, as in Optax.
         reduction: Gives the "sum" or the "mean" over the positions that have a target, or 0 if none
@@ -88,7 +89,7 @@ def _total(logits: Logits, ids: jax.Array, weights: jax.Array, smoothing: float)
 
 
 def _total_forward(logits: Logits, *others: Any) -> tuple[jax.Array, Logits]:
-    """A sum's gradients are known but for a factor, so they are found while the logits exist."""
+    """Computes the gradients while each block's logits exist. The backward pass scales them."""
     total, of_x, of_table = _total_and_gradients(logits, *others)
     return total, dataclasses.replace(logits, x=of_x, table=of_table)
 
@@ -104,7 +105,7 @@ _total_in_one_pass.defvjp(_total_forward, _total_backward)
 def _total_and_gradients(
     logits: Logits, ids: jax.Array, weights: jax.Array, smoothing: float
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    size = min(max(len(ids) // 16, _LEAST_POSITIONS), _MOST_POSITIONS)
+    size = min(max(len(ids) // 16, _MIN_POSITIONS), _MAX_POSITIONS)
     rows, tokens = Blocks.of(len(ids), size), Blocks.of(logits.vocabulary, _TOKENS_AT_ONCE)
     inputs = [rows.in_runs(array, 0) for array in (logits.x, ids, weights)]
     table = tokens.in_runs(jnp.asarray(logits.table), 0)

@@ -10,11 +10,11 @@ import numpy as np
 from jax import lax
 from numpy.typing import ArrayLike
 
-_MANY_CHANNELS = 64  # Enough to be copied at full speed, a pixel at a time.
+_MANY_CHANNELS = 64  # With this many, gathering one pixel at a time runs at full speed.
 
 
 class Window(NamedTuple):
-    """Along one axis, tap `t` of place `p` reads pixel `p * stride + t * dilation - padding`."""
+    """Along one axis, tap `t` of output `p` reads pixel `p * stride + t * dilation - padding`."""
 
     places: int
     taps: int

@@ -23,7 +23,7 @@ def shard(model: T, specs: Rule, mesh: Mesh | None = None) -> T:
 
     `specs` is one `PartitionSpec` for every array, a dict of them by path, or a function of a path
     and its array. Arrays that get none are replicated. For a `QArray`, a spec is that of its float
-    values. If it would cut the groups, the columns are split in their place.
+    values. If it would cut a group, the output features are split instead.
     """
     mesh = jax.sharding.get_mesh() if mesh is None else mesh
     if mesh.empty:
@@ -55,12 +55,12 @@ def shard(model: T, specs: Rule, mesh: Mesh | None = None) -> T:
 
 
 def put(array: Any, sharding: NamedSharding) -> Any:
-    """Shards one of a model's arrays. What hooks add to a packed weight is replicated."""
+    """Shards one of a model's arrays. Hooks' own arrays, such as LoRA factors, are replicated."""
     if not isinstance(array, Hooked):
         return shards.put(array, sharding)
     weight, whole = shards.put(array.weight, sharding), sharding.update(spec=PartitionSpec())
-    if weight.pitch != array.pitch:  # The additions are laid out for its columns as they were.
-        raise InputError(f"It has {array.addition}. Shard the quantized model before them.")
+    if weight.pitch != array.pitch:  # The hook's arrays do not have the new padding.
+        raise InputError(f"It has {array.addition}. Shard the quantized model before adding them.")
     additions = dataclasses.replace(array, weight=None)  # type: ignore[arg-type]
     return dataclasses.replace(
         jax.tree.map(lambda x: meshes.put(x, whole), additions), weight=weight

@@ -20,7 +20,7 @@ from bitfold.vq.points import Points
 from bitfold.vq.results import Result
 from bitfold.vq.vector import quantize
 
-_MOST_DEBT = 3
+_MAX_DEBT = 3  # A code that falls this many frames short of its expected use is dead.
 _STATIC = {"static": True}
 
 
@@ -33,14 +33,14 @@ class MovingAverages:
       codebook: float32 `[V, D]` or `[V, G, D]`.
       counts: `[V]` or `[V, G]`, the moving average of each code's frames in a batch. A code times
         its count is the moving average of their sum. All are 0 until it has seen a batch.
-      debts: shaped alike, how many frames each code lacks to be used enough.
+      debts: shaped as `counts`, each code's accumulated shortfall in frames; see `revive_below`.
       decay: the share of its history that an update keeps.
-      revive_below: a code should get this share of the average code's frames. When it lacks
-        three, it restarts at a frame of the batch, drawn by its squared error.
-      kmeans_iterations: of the k-means that the first batch starts the codes with. None keeps them.
+      revive_below: a code is expected to get this share of the average code's frames. Once it is
+        three frames short, it restarts at a frame of the batch, sampled by squared error.
+      kmeans_iterations: for initializing the codes on the first batch. None keeps the given codes.
       cosine: inputs and codes are scaled to length 1.
-      axis_name: that of the batch inside `shard_map`. Sums then span the devices, and they must
-        all hold the same state. Under plain `jit` there is nothing to name.
+      axis_name: the batch's mesh axis inside `shard_map`. Sums then span the devices, which must
+        all hold the same state. Plain `jit` does not need it.
     """
 
     codebook: Any
@@ -60,7 +60,7 @@ class MovingAverages:
                     f"{name} must be from 0 to below {highest}, not {getattr(self, name)}."
                 )
         if self.kmeans_iterations is not None:
-            check_count("kmeans_iterations", self.kmeans_iterations, least=0)
+            check_count("kmeans_iterations", self.kmeans_iterations, minimum=0)
 
     @classmethod
     def create(cls, key: jax.Array, codebook: ArrayLike, **options: Any) -> Self:
@@ -68,8 +68,8 @@ class MovingAverages:
         codes = jnp.array(codebook, jnp.float32)
         check_codebook(codes)
         bits = jax.random.bits(key, (2,), jnp.uint32)
-        counts, missed = jnp.zeros((2, *codes.shape[:-1]), jnp.float32)
-        new = cls(codes, counts, missed, bits, **options)
+        counts, debts = jnp.zeros((2, *codes.shape[:-1]), jnp.float32)
+        new = cls(codes, counts, debts, bits, **options)
         return dataclasses.replace(new, codebook=unit(codes)) if new.cosine else new
 
     def __call__(
@@ -88,7 +88,7 @@ class MovingAverages:
 
     @on_any_mesh(by_frame=False)
     def update(self, x: ArrayLike, ids: ArrayLike) -> Self:
-        """Learns from a batch and the ids that it was given. Those of -1 count for nothing."""
+        """Updates the codes from a batch and its ids. Frames with the id -1 are ignored."""
         ids, (frames, _) = jnp.asarray(ids), self._frames(x, None)
         if ids.shape != (wanted := (*jnp.shape(x)[:-1], *self.counts.shape[1:])):
             raise InputError(f"x {jnp.shape(x)} needs ids {wanted}, not {ids.shape}.")
@@ -109,7 +109,7 @@ class MovingAverages:
         return unit(frames) if self.cosine else frames, valid.ravel()
 
     def _each_group(self, function: Any, *arrays: jax.Array) -> Self:
-        """Replaces each group's `_GroupState` by `function(key, book, *its part of the arrays)`."""
+        """Replaces each group's `_GroupState` by `function(key, state, *its part of arrays)`."""
         size, groups = len(self.codebook), arrays[0].shape[1]
         key = jax.random.wrap_key_data(self.key_data, impl="threefry2x32")
         tallies = (x.reshape(size, groups) for x in (self.counts, self.debts))
@@ -149,14 +149,14 @@ def _update(state: MovingAverages, frames: jax.Array, ids: jax.Array) -> MovingA
         codes, rate = book.codebook, 1 - state.decay
         points = Points.of(x, (ids >= 0) & (ids < len(codes)), state.axis_name)
         hits, offsets = points.offsets(ids, codes)
-        # Codes that were given count as having had equal use.
+        # Without a k-means start there are no counts yet, so assume equal use.
         counts = state.decay * jnp.where(book.counts.any(), book.counts, hits.mean()) + rate * hits
         moved = codes + offsets * jnp.where(hits > 0, rate / counts, 0)[:, None]
         debts = jnp.maximum(book.debts + state.revive_below * hits.mean() - hits, 0)
         new = _GroupState(moved, counts, debts)
         if state.revive_below:
             drawn, errors = points.draw(key, jnp.square(points.x - codes[ids]).sum(-1), len(codes))
-            stays = (debts < _MOST_DEBT) | (errors < 0)
+            stays = (debts < _MAX_DEBT) | (errors < 0)
             new = _GroupState(
                 jnp.where(stays[:, None], moved, drawn), keep(stays, counts), keep(stays, debts)
             )

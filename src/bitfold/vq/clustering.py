@@ -17,8 +17,8 @@ from bitfold.ops.nearest import search
 from bitfold.vq.codes import check_count, unit
 from bitfold.vq.points import Points
 
-_ROUNDS = 6  # Of seeding, if every proposal were accepted.
-_PROPOSALS = 16, 1024  # The least and the most in a round.
+_ROUNDS = 6  # Seeding would take this many rounds if every proposal were accepted.
+_MIN_PROPOSALS, _MAX_PROPOSALS = 16, 1024  # In one round.
 
 
 def kmeans(
@@ -33,7 +33,7 @@ def kmeans(
     """
     x = jnp.asarray(x)
     check_count("k", k)
-    check_count("iterations", iterations, least=0)
+    check_count("iterations", iterations, minimum=0)
     if x.ndim < 2 or x.shape[-1] == 0:
         raise InputError(f"Points are [N, D], not {x.shape}. For single numbers, use x[:, None].")
     if jnp.iscomplexobj(x):
@@ -85,10 +85,10 @@ def cluster(
 def _seed(key: jax.Array, points: Points, k: int) -> tuple[jax.Array, jax.Array]:
     """Returns k-means++'s seeds, and each point's nearest, in a few passes over the points.
 
-    A round proposes many by the distances of its start. Accepting each with the share of its
-    distance that the round's earlier seeds have left gives exactly the distribution of k-means++.
+    Each round samples many proposals by their distance from the seeds so far. Rejection sampling
+    corrects for the seeds accepted earlier in the round, so the distribution is exactly k-means++.
     """
-    size = min(k, max(_PROPOSALS[0], min(k // _ROUNDS, _PROPOSALS[1])))
+    size = min(k, max(_MIN_PROPOSALS, min(k // _ROUNDS, _MAX_PROPOSALS)))
 
     def add_seeds(state: tuple[Any, ...]) -> tuple[Any, ...]:
         key, count, seeds, ids, costs = state
@@ -105,7 +105,7 @@ def _seed(key: jax.Array, points: Points, k: int) -> tuple[jax.Array, jax.Array]
         count += accepted.sum(dtype=jnp.int32)
         return key, count, seeds, ids, jnp.minimum(costs, new_costs)
 
-    # Made like these, the loop's state varies over the right axes of a `shard_map`.
+    # Inside `shard_map`, the loop's state must vary over the same mesh axes as these two.
     total, column = points.count(), points.x[:, 0]
     seeds = jnp.zeros_like(total, jnp.float32, (k + size, points.x.shape[1]))
     unseeded = jnp.full_like(column, -1, jnp.int32), jnp.full_like(column, jnp.inf)

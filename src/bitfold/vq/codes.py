@@ -55,7 +55,7 @@ def unpadded(x: ArrayLike, paddings: ArrayLike | None) -> tuple[jax.Array, jax.A
 
 
 def keep(valid: jax.Array, x: jax.Array, otherwise: float = 0) -> jax.Array:
-    """Selects by a mask of the leading axes, so that not even a NaN leaks."""
+    """Masks `x` over its leading axes. A select, unlike a product, also removes NaN."""
     return jnp.where(jnp.expand_dims(valid, range(valid.ndim, x.ndim)), x, otherwise)
 
 
@@ -70,6 +70,6 @@ def split_groups(x: jax.Array, codebook: jax.Array) -> jax.Array:
     return x.reshape(*x.shape[:-1], *codebook.shape[1:])
 
 
-def check_count(name: str, count: Any, least: int = 1) -> None:
-    if not isinstance(count, numbers.Integral) or int(count) < least:
-        raise InputError(f"{name} must be an integer of at least {least}, not {count!r}.")
+def check_count(name: str, count: Any, minimum: int = 1) -> None:
+    if not isinstance(count, numbers.Integral) or int(count) < minimum:
+        raise InputError(f"{name} must be an integer of at least {minimum}, not {count!r}.")

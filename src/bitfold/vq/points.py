@@ -39,7 +39,7 @@ class Points:
     def offsets(self, ids: jax.Array, codes: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns how many points each code has, and the sum of their differences from it.
 
-        Unlike sums of the points, these lose nothing to a distant origin.
+        Summing differences instead of points keeps precision when the data is far from the origin.
         """
         ids = jnp.where(self.valid, ids, -1)
         counts, sums = self.total(

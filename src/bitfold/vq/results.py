@@ -12,9 +12,9 @@ class Usage(NamedTuple):
     """How evenly the frames that are not padding use the codes. Groups are averaged."""
 
     coverage: jax.Array  # The share of codes that were chosen at all.
-    perplexity: jax.Array  # How many codes, used equally, would carry as much information.
-    entropy: jax.Array  # The natural logarithm of that.
-    frames: jax.Array  # In an example, which is an entry of the first axis.
+    perplexity: jax.Array  # exp(entropy): the effective number of codes in use.
+    entropy: jax.Array  # In nats.
+    frames: jax.Array  # Mean frames per example. Examples run along the first axis.
     examples: jax.Array
 
     @staticmethod
@@ -34,7 +34,7 @@ class Result(NamedTuple):
     vectors: jax.Array  # [..., G, D], or [..., D].
     loss: jax.Array  # A float32 scalar to add to the model's own.
     usage: Usage
-    extras: dict[str, jax.Array]  # What is particular to one quantizer.
+    extras: dict[str, jax.Array]  # Outputs that are specific to one quantizer.
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -53,5 +53,5 @@ def usage_of(ids: jax.Array, valid: jax.Array, codes: int) -> Usage:
 def _histogram(ids: jax.Array, codes: int) -> jax.Array:
     if codes <= 64 * len(ids):
         return jax.ops.segment_sum(jnp.ones_like(ids), ids, codes).astype(jnp.float32)
-    found, counts = jnp.unique_counts(ids, size=len(ids))  # Scalar quantizers have billions.
+    found, counts = jnp.unique_counts(ids, size=len(ids))  # FSQ may have billions of codes.
     return jnp.where(found >= 0, counts, 0).astype(jnp.float32)

@@ -16,9 +16,9 @@ from bitfold.transform.hooks.hooked import with_derivative
 from bitfold.vq.codes import check_count, keep, unpadded
 from bitfold.vq.results import Result, usage_of
 
-_MOST_BITS = 31
-_MOST_LEVELS = 2**16
-_JOINT_BITS = 12  # LFQ's entropy is taken over the combinations of so many bits.
+_MAX_BITS = 31
+_MAX_LEVELS = 2**16
+_JOINT_BITS = 12  # LFQ's entropy is taken over the combinations of this many bits.
 
 
 @jax.tree_util.register_static
@@ -35,11 +35,11 @@ class FSQ:
 
     def __post_init__(self) -> None:
         for count in self.levels:
-            check_count("A number of levels", count, least=2)
+            check_count("A number of levels", count, minimum=2)
         object.__setattr__(self, "levels", tuple(map(int, self.levels)))
-        if not self.levels or self.size > 2**_MOST_BITS or max(self.levels) > _MOST_LEVELS:
+        if not self.levels or self.size > 2**_MAX_BITS or max(self.levels) > _MAX_LEVELS:
             raise InputError(
-                f"FSQ needs some levels of at most {_MOST_LEVELS}, with at most 2**{_MOST_BITS} "
+                f"FSQ needs some levels of at most {_MAX_LEVELS}, with at most 2**{_MAX_BITS} "
                 f"codes in all, since ids are int32. {self.levels} has {self.size}."
             )
 
@@ -74,7 +74,7 @@ class FSQ:
         return keep((ids >= 0) & (ids <= self.size - 1), codes)
 
     def _digits(self, rank: int) -> np.ndarray:
-        """Returns each digit's base and place value, with so many axes."""
+        """Returns each digit's base and place value, as arrays of this rank."""
         both = np.array([self.levels, np.cumprod([1, *self.levels[:-1]])], np.int32)
         return both.reshape(2, *[1] * (rank - 1), -1)
 
@@ -85,9 +85,9 @@ class LFQ:
     """Lookup-free quantization (Yu et al., 2023): the signs of `x` `[..., bits]`.
 
     The loss is `beta * commitment_loss + entropy_weight * (frame_entropy - batch_entropy)`, all
-    among the extras. It makes each frame sure of its code, and the batch use them all. A code's
-    chance is the softmax of `-distance**2 / temperature`. Beyond 12 bits, `batch_entropy` is summed
-    over parts of at most 12, so that its cost does not grow with the number of codes.
+    among the extras. It makes each frame confident, and the batch use every code. A code's
+    probability is the softmax of `-distance**2 / temperature`. Beyond 12 bits, `batch_entropy` is
+    summed over parts of at most 12, so that its cost does not grow with the number of codes.
     """
 
     bits: int
@@ -97,8 +97,8 @@ class LFQ:
 
     def __post_init__(self) -> None:
         check_count("bits", self.bits)
-        if self.bits > _MOST_BITS:
-            raise InputError(f"An int32 id holds at most {_MOST_BITS} bits, not {self.bits}.")
+        if self.bits > _MAX_BITS:
+            raise InputError(f"An int32 id holds at most {_MAX_BITS} bits, not {self.bits}.")
         if not self.temperature > 0:
             raise InputError(f"The temperature must be positive, not {self.temperature}.")
 
@@ -136,11 +136,11 @@ class LFQ:
 def _joint_entropy(logits: jax.Array, shares: jax.Array) -> jax.Array:
     """Returns the entropy of the mean distribution over codes, which factors into two halves."""
 
-    def chances(logits: jax.Array) -> jax.Array:
+    def probabilities(logits: jax.Array) -> jax.Array:
         bits = np.arange(logits.shape[1])
         signs = np.float32(2 * (np.arange(2 ** len(bits))[:, None] >> bits & 1) - 1)
         return jax.nn.softmax(jnp.matmul(logits / 2, signs.T, precision="highest"))
 
-    low, high = map(chances, jnp.array_split(logits, 2, axis=1))
+    low, high = map(probabilities, jnp.array_split(logits, 2, axis=1))
     mean = jnp.einsum("n,na,nb->ab", shares, low, high, precision="highest")
     return -jnp.sum(mean * jnp.log(jnp.maximum(mean, 1e-30)))

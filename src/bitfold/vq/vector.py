@@ -65,7 +65,7 @@ def quantize(
 
     Args:
         normalize_inputs, normalize_codebook: Scale them to length 1. Both give cosine codes.
-        rotate: The gradient is turned and scaled as `x` was to reach its code (Fifty et al., 2024).
+        rotate: Uses the rotation trick (Fifty et al., 2024) for the gradient, not straight-through.
     """
     (x, valid), codes = unpadded(x, paddings), jnp.asarray(codebook)
     raw = split_groups(x, codes).astype(jnp.float32)
@@ -150,7 +150,7 @@ def residual(stages: Sequence[Stage], x: ArrayLike, paddings: ArrayLike | None =
 
 
 def _choose(x: jax.Array, valid: jax.Array, codes: jax.Array, metric: str) -> jax.Array:
-    """A NaN gets the id -1 at once, where a zero would tie with every code."""
+    """Searches padding as NaN, which gets the id -1 at once. Zeros would tie with every code."""
     return nearest(keep(valid, x, jnp.nan), codes, metric)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from bitfold.errors import InputError
 from bitfold.formats import BLOCK
+from bitfold.formats.layout import ceil_div
 from bitfold.ops.activations import half_dtype, round_activations
 from bitfold.ops.backends import native, xla_products
 from bitfold.ops.backends.reference import Matches
@@ -18,10 +19,10 @@ from bitfold.ops.spans import Span, Spans, in_stored_basis, without_channel_scal
 
 _MODULE = "bitfold._cuda"
 OPS = ("matmul", "rotation", "nearest")  # As `Op` in kernels/cuda/ffi.cc.
-_MOST_SIBLINGS, _MOST_RAW_ROWS, _MAX_SEARCH_DEPTH = 4, 8, 1024  # As in kernels/cuda/ops.h.
-# The kernel unpacks a weight again for every 64 rows. For more than this, XLA does so once.
-_MOST_ROWS = 256
-_TERMS = 3  # Of bfloat16, to add up to a float32.
+_MAX_SIBLINGS, _MAX_RAW_ROWS, _MAX_SEARCH_DEPTH = 4, 8, 1024  # As in kernels/cuda/ops.h.
+# The kernel unpacks a weight again for every 64 rows. Above this many, XLA unpacks it once.
+_MAX_ROWS = 256
+_TERMS = 3  # A float32 is split into this many bfloat16 terms.
 _CENTRE_SAMPLE = 64
 
 
@@ -41,11 +42,11 @@ def library() -> ctypes.CDLL:
 
 
 def matmul(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
-    """As `reference.matmul`. Siblings share their launches."""
+    """As `reference.matmul`. Weights that share an input share a launch."""
     batch, rows, _ = x.shape
     if not batch * rows:
         return [jnp.zeros((batch, rows, span.count), span.dtype) for span in spans]
-    if len(spans) > _MOST_SIBLINGS or len({half_dtype(x, span) for span in spans}) > 1:
+    if len(spans) > _MAX_SIBLINGS or len({half_dtype(x, span) for span in spans}) > 1:
         middle = len(spans) // 2
         return matmul(mode, x, sizes, spans[:middle]) + matmul(mode, x, sizes, spans[middle:])
 
@@ -55,10 +56,10 @@ def matmul(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> li
         return _launch(mode, [_padded(x.astype(jnp.bfloat16))] * len(spans), sizes, bare)
     if mode != "half" and (mode != "float" or any(is_raw)):
         return _by_terms(mode, [_terms(mode, x, sizes, span) for span in spans], sizes, bare)
-    if rows <= _MOST_RAW_ROWS:  # The matmul itself scales, rotates and rounds raw activations.
+    if rows <= _MAX_RAW_ROWS:  # The matmul itself scales, rotates and rounds raw activations.
         return _launch(mode, [x if own else _padded(x) for own in is_raw], sizes, spans)
     xs = _as_half(x, sizes, spans)
-    if rows > _MOST_ROWS and sizes is None and mode == "half":
+    if rows > _MAX_ROWS and sizes is None and mode == "half":
         return xla_products.in_turn(mode, [own[..., : x.shape[2]] for own in xs], None, bare)
     return _launch(mode, xs, sizes, bare)
 
@@ -153,8 +154,8 @@ def _search_operands(
     """
     depth, is_l2 = x.shape[-1], metric == "l2"
     share, error = (depth + 16) / 2**21, 1.05 / 2**10 + (depth + 16) / 2**21
-    if is_l2:  # Around a typical code, the lengths are as small as the distances.
-        sample = codes[:: -(-len(codes) // _CENTRE_SAMPLE)]
+    if is_l2:  # Centre on a typical code, so that lengths are no larger than distances.
+        sample = codes[:: ceil_div(len(codes), _CENTRE_SAMPLE)]
         centre = jnp.median(jnp.where(jnp.isfinite(sample), sample, 0), axis=0, keepdims=True)
         x, codes = x - centre, codes - centre
     (x_directions, x_lengths), (code_directions, lengths) = _polar(x), _polar(codes)
@@ -171,7 +172,7 @@ def _search_operands(
 
 
 def _polar(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns directions and lengths. One that could overflow is NaN, which bounds nothing."""
+    """Returns directions and lengths. A length that could overflow is NaN: it prunes no code."""
     largest = jnp.abs(x).max(-1, keepdims=True)
     scaled = x / jnp.where(largest > 0, largest, 1)
     norm = jnp.sqrt(jnp.square(scaled).sum(-1, keepdims=True))

@@ -15,7 +15,7 @@ from bitfold.formats.levels import E4M3, E8M0, LEVEL_SETS
 from bitfold.formats.stored import check_dtypes
 
 _SCALES = (np.dtype(np.float16), E8M0, E4M3)  # In the order of `Scales` in kernels/weight.h.
-_MAX_LEVELS = 64  # `kMaxLevels` there.
+_MAX_LEVELS = 64  # `kMaxLevels` in the same file.
 
 _loaded: list[tuple[ctypes.CDLL, Sequence[str]]] = []
 
@@ -39,9 +39,9 @@ def kernel_calls() -> collections.Counter[str]:
 
 
 def format_obstacle(format: Format) -> str | None:
-    """Says why no kernel can read this format, if so. Most have one scale for a block."""
+    """Returns the reason why no kernel can read this format, or None."""
     if (format.grid, format.group, format.zero_point) == ("int6", BLOCK // 2, False):
-        return None  # It holds GGUF's Q6_K.
+        return None  # The one format with two scales per block. It holds GGUF's Q6_K.
     is_readable = format.group is None or format.group % LEVEL_SETS[format.grid].group == 0
     return None if is_readable else f"the kernels need groups that are a multiple of {BLOCK}"
 

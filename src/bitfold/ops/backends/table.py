@@ -1,4 +1,4 @@
-"""The table of back ends, which says which has a kernel for what, and the choice among them."""
+"""The back ends, the kernels that each has, and the choice among them."""
 
 import dataclasses
 import functools
@@ -32,8 +32,8 @@ _NOT_BUILT = (
 class Kernel(NamedTuple):
     """`run` takes the arguments of the operation's definition in `reference`.
 
-    `obstacle` is given the weight's format, or the size of a head or a code, and says why the
-    kernel cannot serve that, if so.
+    `obstacle` is given the weight's format, or the size of a head or a code, and returns the
+    reason why the kernel cannot handle it, or None.
     """
 
     run: Callable[..., Any]
@@ -48,7 +48,7 @@ class Backend:
     kernels: Mapping[str, Kernel]
     auto_activations: Callable[[Format], str]  # What "auto" means here.
     load: Callable[[], object] = lambda: None  # Raises if this machine cannot run it.
-    is_for_cpu: bool = False  # Its programs run nowhere else.
+    is_for_cpu: bool = False  # Programs traced for it run only on a CPU.
 
 
 def _fastest_activations(format: Format) -> str:
@@ -80,7 +80,7 @@ REFERENCE = Backend(
     _fastest_activations,
 )
 
-# They stand in for `REFERENCE` where `attention` finds that cuDNN can do the job.
+# `attention` uses these in place of `REFERENCE` for the calls that cuDNN supports.
 CUDNN, CAUSAL_CUDNN = (
     Backend(
         "jax",
@@ -149,7 +149,7 @@ def current() -> Backend:
 def choose(op: str, subject: Any, warn_as: object = None) -> Backend:
     """Returns the back end that runs `op` on a `subject`, which is what `Kernel.obstacle` takes.
 
-    If the kernel cannot serve it, warns that `warn_as`, if given, runs in plain JAX.
+    Falls back to plain JAX if the kernel cannot handle it, with a warning that names `warn_as`.
     """
     backend = current()
     if op not in backend.kernels:
@@ -183,7 +183,7 @@ def kernels() -> str:
 
 
 def kernel_for(format: Format) -> str:
-    """Says, for a report, what multiplies by a weight of this format."""
+    """Describes, for a report, the kernel and activation mode that this format runs with."""
     backend = current()
     reason = _why_no_kernels() if backend is REFERENCE else None
     if reason := reason or backend.kernels["matmul"].obstacle(format):

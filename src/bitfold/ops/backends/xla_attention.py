@@ -15,21 +15,21 @@ from bitfold.ops.backends.reference import LOWEST_SCORE, AttentionOperands, by_k
 from bitfold.ops.backends.xla_sums import sum_in_place
 from bitfold.ops.chunking import map_rows
 
-_BLOCK = 512  # Queries, and keys, whose scores are held at once.
+_BLOCK = 512  # Scores are computed for this many queries and keys at a time.
 
 
 class _RunningSums(NamedTuple):
-    """Over the keys so far, each `[batch, key heads, heads for each, queries, 1 or size]`."""
+    """Online softmax state, each `[batch, key heads, heads for each, queries, 1 or size]`."""
 
     best: jax.Array
-    total: jax.Array  # Of `exp(score - best)`.
-    y: jax.Array  # Of that times the values.
+    total: jax.Array  # The sum of `exp(score - best)`.
+    y: jax.Array  # The sum of `exp(score - best) * value`.
 
 
 def attention(scale: float, operands: AttentionOperands) -> jax.Array:
     """As `reference.attention`. Off a CPU, bfloat16 keys are multiplied in bfloat16."""
     definition = functools.partial(reference.attention, scale)
-    if _is_open_or_empty(operands):
+    if _is_symbolic_or_empty(operands):
         return definition(operands)
     return lax.platform_dependent(
         operands, cpu=definition, default=functools.partial(in_blocks, scale)
@@ -52,12 +52,12 @@ def by_cudnn(causal: bool, scale: float, operands: AttentionOperands) -> jax.Arr
 
     plain = functools.partial(attention, scale)
     # cuDNN refuses a single key, but only when it is compiled.
-    if _is_open_or_empty(operands) or operands.k.shape[1] == 1:
+    if _is_symbolic_or_empty(operands) or operands.k.shape[1] == 1:
         return plain(operands)
     return lax.platform_dependent(operands, cuda=fused, default=plain)
 
 
-def _is_open_or_empty(operands: AttentionOperands) -> bool:
+def _is_symbolic_or_empty(operands: AttentionOperands) -> bool:
     sizes = *operands.q.shape, operands.k.shape[1]
     return any(jax.export.is_symbolic_dim(size) or size == 0 for size in sizes)
 
@@ -137,7 +137,7 @@ def _add_keys(
 def _scores(q: jax.Array, k: jax.Array) -> jax.Array:
     if q.shape[3] > 1:
         return _multiply("bkgth,bskh->bkgts", q, k)
-    # For one query, a sum reads the cache where it lies. A product would need a copy.
+    # For one query, a reduction reads the KV cache in place. A matmul would need a copy.
     terms = q[:, None] * k[:, :, :, None, None].astype(jnp.float32)
     return jnp.moveaxis(terms.sum(5), 1, 4)
 

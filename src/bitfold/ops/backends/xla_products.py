@@ -1,7 +1,7 @@
-"""Products with packed weights, spelled so that XLA runs them well without kernels.
+"""Matmuls with packed weights, written so that XLA runs them well without kernels.
 
-One row is summed as its weights are unpacked, so they never lie in memory. For more rows, a GPU or
-TPU unpacks one matrix at a time, to the type of the activations.
+For one row, unpacking is fused into the sum, so float weights are never materialized. For more
+rows, a GPU or TPU unpacks one matrix at a time, to the dtype of the activations.
 """
 
 import functools
@@ -25,9 +25,9 @@ from bitfold.ops.backends.xla_sums import sum_in_place
 from bitfold.ops.ragged import map_runs
 from bitfold.ops.spans import Span, Spans, flat_columns, in_stored_basis
 
-_SMALL_MATRIX = 2**20  # Smaller ones are unpacked together, up to so many weights.
-_CACHED_WEIGHTS = 2**22  # A CPU sums so many at a time, with a byte of scratch for each.
-_ANY_RUN = 128  # Rows in a block, if their total is left open.
+_SMALL_MATRIX = 2**20  # Smaller matrices are unpacked in batches of up to this many weights.
+_CACHED_WEIGHTS = 2**22  # A CPU sums this many at a time, with a byte of scratch for each.
+_SYMBOLIC_BLOCK_ROWS = 128  # Rows in a block, when the total is symbolic.
 
 # Multiplies `[rows, depth]` by some tiles of a span's weight, giving `[rows, tiles * TILE]`.
 _TileProduct = Callable[[jax.Array, Arrays, Span], jax.Array]
@@ -35,7 +35,7 @@ _SpanProduct = Callable[[jax.Array, Span], jax.Array]
 
 
 def matmul(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
-    """As `reference.matmul`. Off a CPU, half precision activations meet weights of their type."""
+    """As `reference.matmul`. On a GPU or TPU, weights are unpacked to the activations' dtype."""
     definition = functools.partial(reference.matmul, mode)
     if mode not in ("float", "half"):
         return definition(x, sizes, spans)
@@ -49,10 +49,10 @@ def matmul(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> li
 def in_turn(
     mode: str, xs: Sequence[jax.Array], sizes: jax.Array | None, spans: Spans
 ) -> list[jax.Array]:
-    """Multiplies each span by its own activations, and unpacks none before the last is done."""
+    """Multiplies each span by its own activations, and unpacks one weight at a time."""
     ys: list[jax.Array] = []
     for x, span in zip(xs, spans, strict=True):
-        # Or XLA could unpack all of a model's weights early, and keep them throughout a loop.
+        # Otherwise XLA could unpack all of a model's weights early, and keep them through a loop.
         x, weight, ys = lax.optimization_barrier((x, span.weight, ys))
         span, many = span.replace(weight=weight), functools.partial(product, mode, sizes)
         one = functools.partial(_one_row, mode)
@@ -61,7 +61,7 @@ def in_turn(
 
 
 def by_rows(one: _SpanProduct, many: _SpanProduct, x: jax.Array, span: Span) -> jax.Array:
-    """Chooses by the rows of `x`. An export may leave those open until it is compiled."""
+    """Calls `one` for a single row, and else `many`. In an export the count may be symbolic."""
     if jax.export.is_symbolic_dim(rows := x.shape[1]):
         return lax.cond(jnp.asarray(rows) == 1, one, many, x, span)
     return (one if rows == 1 else many)(x, span)
@@ -77,7 +77,9 @@ def product(mode: str, sizes: jax.Array | None, x: jax.Array, span: Span) -> jax
         return vary_over(zeros, all_varying_axes((x, sizes, span)))
     if sizes is not None:
         # Blocks as tall as the mean run are at most twice as many as the runs.
-        height = _ANY_RUN if jax.export.is_symbolic_dim(rows) else ceil_div(rows, len(sizes))
+        height = (
+            _SYMBOLIC_BLOCK_ROWS if jax.export.is_symbolic_dim(rows) else ceil_div(rows, len(sizes))
+        )
         runs = jnp.clip(sizes, 0, rows)
         return map_runs(lambda block, run: one(block, starts[run]), x[0], runs, height)[None]
     if entries == 1:
@@ -88,7 +90,7 @@ def product(mode: str, sizes: jax.Array | None, x: jax.Array, span: Span) -> jax
 
 
 def sums_quickly_on_cpu(span: Span) -> bool:
-    """Whether each level comes from one word. XLA uses no vectors to join several."""
+    """Whether each code is in one bit plane. XLA does not vectorize joining several planes."""
     level_set = LEVEL_SETS[span.weight.format.grid]
     return level_set.bits in (2, 4, 8) and not level_set.is_trellis
 
@@ -104,7 +106,7 @@ def operand_dtype(mode: str, x: jax.Array, span: Span) -> np.dtype:
 
 def dot(x: jax.Array, columns: jax.Array, dtype: np.dtype) -> jax.Array:
     """Multiplies `[..., rows, depth]` by float32 `[..., depth, n]`, in the type of `x`."""
-    # Or XLA would build the pieces of the unpacking, each as large as the weight, for its product.
+    # Otherwise XLA would materialize intermediates of the unpacking, each as large as the weight.
     columns = lax.optimization_barrier(narrow(columns, x.dtype))
     wide = dtype if dtype == x.dtype else np.float32
     precision = "highest" if x.dtype == np.float32 else "default"
@@ -118,7 +120,7 @@ def _one_row(mode: str, x: jax.Array, span: Span) -> jax.Array:
 
 @jax.jit(static_argnums=0)
 def multiply_rows(multiply: _TileProduct, x: jax.Array, span: Span) -> jax.Array:
-    """Multiplies each entry's one row. It has no dot, so the audit knows it by its name."""
+    """Multiplies each entry's one row. There is no dot, so `audit` finds it by this name."""
     one, starts = functools.partial(_entry, multiply, span), span.starts()
     return one(x[0], starts[0])[None] if x.shape[0] == 1 else jax.vmap(one)(x, starts)
 
@@ -133,7 +135,7 @@ def _entry(multiply: _TileProduct, span: Span, x: jax.Array, start: jax.Array) -
 
 
 def _take_tiles(w: QArray, first: jax.Array, count: int) -> Arrays:
-    """Returns what `decode_tiles` needs, for so many tiles from the flat index `first` on."""
+    """Returns what `decode_tiles` needs, for `count` tiles from the flat index `first` on."""
     arrays = arrays_of(w, per_column=True)
     if w.matrix_scale is not None:
         arrays["matrix_scale"] = jnp.repeat(w.matrix_scale[..., None], w.pitch // TILE, axis=-3)
@@ -164,10 +166,10 @@ def _summed_in_parts(x: jax.Array, tiles: Arrays, span: Span) -> jax.Array:
     def part(first: jax.Array) -> jax.Array:
         own = jax.tree.map(lambda each: lax.dynamic_slice_in_dim(each, first, size), tiles)
         terms = _terms(x, own, span)
-        # By a product: on a CPU, XLA uses no vectors for a sum that has the unpacking in it.
+        # Sum by a matmul: on a CPU, XLA does not vectorize a reduction fused with the unpacking.
         ones = lax.optimization_barrier(jnp.ones_like(terms[..., 0]))
         return jnp.einsum("mtk,mtkn->mtn", ones, terms)
 
     ys = lax.map(part, np.arange(0, count, size, dtype=np.int32))
-    last = ys[-1][:, -count % size :]  # It was moved back to overlap the one before.
+    last = ys[-1][:, -count % size :]  # The last part overlaps the one before it.
     return lax.collapse(jnp.concatenate([lax.collapse(ys[:-1].swapaxes(0, 1), 1, 3), last], 1), 1)
