@@ -46,3 +46,6 @@ def test_a_flag_that_would_do_nothing_is_refused(shell, int4_folder, tmp_path):
         assert words in shell.error("generate", int4_folder, "cat", *flags)
     assert "more memory" in shell.error("serve", int4_folder, "--memory", 0)
     assert "empty" in shell.error("serve", int4_folder, "--api-key", "")
+    assert "--open" in shell.error("serve", "never loaded", "--host", "0.0.0.0")
+    assert "only one" in shell.error("serve", "never loaded", "--open", "--api-key", "a")
+    assert "no origin" in shell.error("serve", "never loaded", "--allow-origin", "page.invalid")

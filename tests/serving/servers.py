@@ -8,6 +8,7 @@ import time
 
 import openai
 
+from bitfold.serving.access import Access
 from bitfold.serving.application import Api, Server
 
 KEY = "secret"
@@ -49,7 +50,7 @@ class Running:
 
 @contextlib.contextmanager
 def running(model, **settings):
-    api = Api(model, "tiny", api_key=KEY, **settings)
+    api = Api(model, "tiny", **{"access": Access(KEY)} | settings)
     server = Server(api)
     thread = threading.Thread(target=server.listen)
     thread.start()

@@ -1,5 +1,6 @@
 """OpenAI's own client against the server, and what goes wrong in requests."""
 
+import asyncio
 import concurrent.futures
 import contextlib
 import gc
@@ -21,7 +22,9 @@ from bitfold import models
 from bitfold.models.generation import programs
 from bitfold.models.generation.engine import Engine
 from bitfold.models.generation.jobs import Job
-from bitfold.serving.application import warn_if_open
+from bitfold.models.inputs.tokenizer import Tokenizer
+from bitfold.serving import encoding, schemas
+from bitfold.serving.choices import ChatChoice, TextChoice
 
 from ..models.checkpoints import TEMPLATE, edit_json, random_ids
 from .servers import connect, running, wait_for
@@ -58,8 +61,47 @@ def test_a_chat_whole_or_streamed_is_what_generate_gives(server, lm, options):
     assert "".join(each.choices[0].delta.content or "" for each in pieces) == expected.text
     assert [each.choices[0].finish_reason for each in pieces][-2:] == [None, "length"]
     assert last.choices == [] and last.usage.prompt_tokens_details.cached_tokens >= 32
-    apart = create(**ASKED, prompt_cache_key=str(options))
-    assert apart.usage.prompt_tokens_details.cached_tokens == 0
+
+
+def test_prefixes_are_shared_only_where_all_three_identifiers_are_equal(server):
+    def cached(**names):
+        usage = server.ask(TEXT, {"prompt": [7] * 40, "max_tokens": 1} | names)[1]["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    mine = {"user": "a", "safety_identifier": "a", "prompt_cache_key": "a"}
+    others = [{}, *({name: "a"} for name in mine), *(mine | {name: "b"} for name in mine)]
+    assert [cached(**names) for names in (mine, *others, mine)] == [0] * 8 + [32]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_event_loop_neither_parses_tokenizes_nor_encodes(server, stream, monkeypatch):
+    on_the_loop = {}
+
+    def watch(owner, name):
+        function = getattr(owner, name)
+
+        def watched(*args, **kwargs):
+            on_the_loop.setdefault((owner, name), False)
+            with contextlib.suppress(RuntimeError):
+                on_the_loop[owner, name] |= bool(asyncio.get_running_loop())
+            return function(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, watched)
+
+    steps = [(schemas.ChatQuery, "parse"), (Tokenizer, "encode"), (Tokenizer, "encode_chat")]
+    steps += [(TextChoice, "_logprobs"), (ChatChoice, "_logprobs"), (encoding.json, "JSONEncoder")]
+    for step in steps:
+        watch(*step)
+    echo = {"prompt": "cat", "echo": True, "logprobs": 20, "max_tokens": 2}
+    for path, body in ((TEXT, echo), (CHAT, ASKED | {"logprobs": True})):
+        with contextlib.closing(server.send(path, body | {"stream": stream})) as connection:
+            assert b"top_logprobs" in connection.getresponse().read()
+    assert on_the_loop == dict.fromkeys(steps, False)
+
+
+def test_a_long_bad_list_is_checked_only_up_to_its_first_error():
+    with pytest.raises(ValueError, match=r"^\d validation errors"):
+        schemas.TextQuery.model_validate({"model": "tiny", "prompt": [0.5] * 1000})
 
 
 def test_several_prompts_and_samples_are_numbered_in_order(server, lm):
@@ -98,8 +140,6 @@ def test_offsets_point_into_the_text(server):
 def test_defaults_serve_requests_that_do_not_say(lm):
     with running(lm, defaults={"system": MESSAGES[0]["content"], "temperature": 0}) as server:
         answers = [server.ask(CHAT, ASKED | {"messages": MESSAGES[i:]})[1] for i in (0, 1)]
-        server.api.api_key = None
-        assert server.ask(CHAT, ASKED, {"Origin": "http://page.invalid"})[0] == 403
     assert answers[0]["choices"] == answers[1]["choices"]
 
 
@@ -193,14 +233,6 @@ def test_all_but_health_needs_the_key(server):
         assert [server.ask(*each, {"Authorization": key})[0] for each in asked] == [200, 401, 401]
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_only_an_open_address_with_no_key_is_warned_of():
-    for address, key in (("127.0.0.1", None), ("::1", None), ("0.0.0.0", "key")):
-        warn_if_open(address, key)
-    with pytest.warns(UserWarning, match="--api-key"):
-        warn_if_open("0.0.0.0", None)
-
-
 def test_a_full_queue_refuses_and_clients_that_leave_free_their_places(server, monkeypatch):
     monkeypatch.setattr(Engine, "_read", lambda *_: None)  # No prompt ever ends.
     worker = server.api.text.worker
@@ -213,11 +245,14 @@ def test_a_full_queue_refuses_and_clients_that_leave_free_their_places(server, m
     wait_for(lambda: not worker.load and not worker.engine.is_busy)
 
 
-def test_a_failure_while_writing_reaches_its_own_client_alone(server, monkeypatch):
+def test_a_failure_reaches_only_its_own_client_and_its_text_only_the_log(
+    server, monkeypatch, caplog
+):
     monkeypatch.setattr(Job, "choose", lambda *_: 1 / 0)
     create = server.client.chat.completions.create
-    with pytest.raises(openai.InternalServerError, match="ZeroDivisionError"):
+    with pytest.raises(openai.InternalServerError, match="ZeroDivisionError") as failure:
         create(**ASKED, logprobs=True)
+    assert "division by zero" not in str(failure.value) and "division by zero" in caplog.text
     with pytest.raises(openai.APIError, match="ZeroDivisionError"):
         list(create(**ASKED, logprobs=True, stream=True))
     assert create(**ASKED, temperature=0).usage.completion_tokens == 12

@@ -1,4 +1,4 @@
-"""What `bitfold chat` does: a turn for each line, with the conversation so far kept in a cache."""
+"""What `bitfold chat` does: a turn for each line, reusing the KV cache of earlier turns."""
 
 import contextlib
 import itertools

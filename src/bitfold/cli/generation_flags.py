@@ -13,12 +13,16 @@ from bitfold.models.metadata.files import parse_json, read_small
 Temperature = Annotated[float, typer.Option(min=0, help="0 is greedy.")]
 Seed = Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")]
 TopK = Annotated[int | None, typer.Option(min=1, help="Sample from this many likeliest tokens.")]
-TopP = Annotated[float, typer.Option(help="Sample from the likeliest that add up to this.")]
-MinP = Annotated[float, typer.Option(help="Leave out tokens below this share of the likeliest.")]
-RepetitionPenalty = Annotated[float, typer.Option(help="Above 1, it discourages any token seen.")]
-PresencePenalty = Annotated[float, typer.Option(help="Taken from a written token's logit.")]
-FrequencyPenalty = Annotated[float, typer.Option(help="The same, for each time it was written.")]
-Stop = Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Ends the text. Repeat it.")]
+TopP = Annotated[float, typer.Option(help="Nucleus sampling: the probability mass to keep.")]
+MinP = Annotated[float, typer.Option(help="Drop tokens under this share of the top probability.")]
+RepetitionPenalty = Annotated[float, typer.Option(help="Above 1, penalizes tokens already seen.")]
+PresencePenalty = Annotated[
+    float, typer.Option(help="Subtracted once from a generated token's logit.")
+]
+FrequencyPenalty = Annotated[
+    float, typer.Option(help="Subtracted for each time a token was generated.")
+]
+Stop = Annotated[list[str] | None, typer.Option(metavar="TEXT", help="A stop string. Repeatable.")]
 System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")]
 Tools = Annotated[Path | None, typer.Option(metavar="FILE", help="A JSON list of OpenAI's tools.")]
 TemplateOption = Annotated[
@@ -28,14 +32,14 @@ TemplateOption = Annotated[
 ModelDefaults = Annotated[
     bool, typer.Option("--model-defaults", help="Take the defaults from generation_config.json.")
 ]
-Drafts = Annotated[bool, typer.Option(help="Guess tokens from the earlier text, to go faster.")]
+Drafts = Annotated[bool, typer.Option(help="Prompt-lookup speculative decoding.")]
 CacheType = Annotated[
     str | None,
-    typer.Option(metavar="TYPE", help="Of the KV cache: float32, float16, bfloat16 or int8."),
+    typer.Option(metavar="TYPE", help="The KV cache's type: float32, float16, bfloat16 or int8."),
 ]
-Memory = Annotated[float, typer.Option(metavar="GB", min=0, max=1e6, help="The most for caches.")]
+Memory = Annotated[float, typer.Option(metavar="GB", min=0, max=1e6, help="The KV cache budget.")]
 
-_AS_THEY_ARE = """
+_PASSED_THROUGH = """
     max_tokens temperature seed raw top_k top_p min_p repetition_penalty presence_penalty
     frequency_penalty stop logprobs model_defaults
 """
@@ -48,7 +52,7 @@ def given_options(context: typer.Context) -> dict[str, Any]:
         for name, value in context.params.items()
         if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"
     }
-    options = {name: flags[name] for name in _AS_THEY_ARE.split() if name in flags}
+    options = {name: flags[name] for name in _PASSED_THROUGH.split() if name in flags}
     if "tools" in flags:
         path = expanded(flags["tools"])
         options["tools"] = parse_json(read_small(path), path, list)

@@ -1,8 +1,5 @@
-"""The routes, what every request is checked for, and the server that listens for them."""
+"""The routes of the API, and the server that listens for them."""
 
-import hmac
-import ipaddress
-import json
 import socket
 import time
 from collections.abc import Awaitable, Callable, Mapping
@@ -18,18 +15,18 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from bitfold import models
-from bitfold.caller import warn
 from bitfold.errors import InputError
 from bitfold.models.generation.completions import Request
 from bitfold.models.generation.engine import Engine
 from bitfold.models.metadata import files
+from bitfold.serving.access import Access
 from bitfold.serving.refusals import ApiError
 from bitfold.serving.schemas import ChatQuery, EmbeddingQuery, Query, TextQuery
 from bitfold.serving.text_service import TextService
 from bitfold.serving.vector_service import VectorService
 from bitfold.serving.worker import Worker
 
-_LEAST_BODY_LIMIT, _BODY_BYTES_A_TOKEN = 1 << 20, 32
+_MIN_BODY_LIMIT, _BODY_BYTES_PER_TOKEN = 1 << 20, 32
 _SHUTDOWN_SECONDS = 5
 
 
@@ -41,7 +38,7 @@ class Api:
         model: models.Model,
         name: str,
         *,
-        api_key: str | None = None,
+        access: Access | None = None,
         slots: int = 4,
         queue: int = 64,
         memory: float = 4e9,
@@ -50,23 +47,23 @@ class Api:
         defaults: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(model, models.LanguageModel | models.TextEncoder):
-            raise InputError("This model reads images. Only models of text can be served.")
+            raise InputError("This is an image model. Only text models can be served.")
         if isinstance(model, models.TextEncoder) and model.labels:
-            raise InputError("This model classifies. Only one that embeds or writes can be served.")
-        if api_key == "":
-            raise InputError("The API key is empty. Give one, or leave the option out.")
-        self.name, self.api_key, self._created = name, api_key, int(time.time())
+            raise InputError(
+                "This is a classifier. Only models that embed or generate can be served."
+            )
+        self.name, self.access, self._created = name, access or Access(), int(time.time())
         self.text: TextService | None = None
         self.vectors: VectorService | None = None
         if isinstance(model, models.TextEncoder) or files.MODULES in model.side_files:
             self.vectors, self.context = VectorService(model, queue), model.config.context
         if isinstance(model, models.LanguageModel):
             options = {name: value for name, value in (defaults or {}).items() if name != "system"}
-            Request.of(model, ["Hello"], **options)  # What is wrong with them shows now.
+            Request.of(model, ["Hello"], **options)  # Refuses bad defaults before any request.
             engine = Engine.serving(model, slots, memory, cache, drafts)
             self.text = TextService(model, Worker(engine, queue), defaults or {})
             self.context = engine.context
-        self._body_limit = max(_LEAST_BODY_LIMIT, _BODY_BYTES_A_TOKEN * self.context)
+        self._body_limit = max(_MIN_BODY_LIMIT, _BODY_BYTES_PER_TOKEN * self.context)
         routes = [
             Route("/health", self._health),
             Route("/v1/models", self._models),
@@ -76,7 +73,8 @@ class Api:
             Route("/v1/embeddings", self._endpoint(EmbeddingQuery, self.vectors), methods=["POST"]),
         ]
         errors = ApiError, HTTPException, ClientDisconnect, Exception
-        self.app = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, _refusal))
+        app = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, _refusal))
+        self.app = self.access.guard(app)
 
     def close(self) -> None:
         if self.text:
@@ -87,22 +85,19 @@ class Api:
             self.text.worker.check()
         return JSONResponse({"status": "ok"})
 
-    async def _models(self, http: HttpRequest) -> Response:
-        self._authorize(http)
+    async def _models(self, _: HttpRequest) -> Response:
         return JSONResponse({"object": "list", "data": [self._described(self.name)]})
 
     async def _model(self, http: HttpRequest) -> Response:
-        self._authorize(http)
         return JSONResponse(self._described(http.path_params["model"]))
 
     def _endpoint(
         self, schema: type[Query], service: Any
     ) -> Callable[[HttpRequest], Awaitable[Response]]:
         async def endpoint(http: HttpRequest) -> Response:
-            self._authorize(http)
             if service is None:
                 raise ApiError(400, f"{self.name} is not a model for {http.url.path}.", "model")
-            query = schema.parse(await self._body(http))
+            query = await run_in_threadpool(schema.parse, await self._body(http))
             self._described(query.model)
             return await service.answer(query, http)
 
@@ -113,16 +108,6 @@ class Api:
             message = f"This server has the model {self.name!r}, not {name!r}."
             raise ApiError(404, message, "model", "model_not_found")
         return {"id": name, "object": "model", "created": self._created, "owned_by": "bitfold"}
-
-    def _authorize(self, http: HttpRequest) -> None:
-        if self.api_key is None:
-            if "origin" in http.headers:  # Any site that the user visits could reach loopback.
-                raise ApiError(403, "A web page needs a key. Start the server with --api-key.")
-            return
-        scheme, _, key = http.headers.get("authorization", "").partition(" ")
-        is_right = hmac.compare_digest(key.encode("latin-1"), self.api_key.encode())
-        if scheme.lower() != "bearer" or not is_right:
-            raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
 
     async def _body(self, http: HttpRequest) -> bytes:
         body, size = bytearray(), int(http.headers.get("content-length", 0))
@@ -136,16 +121,12 @@ class Api:
 
 
 async def _refusal(http: HttpRequest, error: Exception) -> Response:
-    headers = {}
-    if isinstance(error, HTTPException):
-        headers = dict(error.headers or {})
-        error = ApiError(error.status_code, f"{error.detail}: {http.method} {http.url.path}")
-    refusal = ApiError.of(error)
-    headers |= {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(
-        refusal.status, {}
-    )
-    # As ASCII, since the message may quote a string that is not valid Unicode.
-    return Response(json.dumps(refusal.body), refusal.status, headers, "application/json")
+    if not isinstance(error, HTTPException):
+        return ApiError.of(error).response()
+    message = f"{error.detail}: {http.method} {http.url.path}"
+    response = ApiError(error.status_code, message).response()
+    response.headers.update(error.headers or {})
+    return response
 
 
 class Server(uvicorn.Server):
@@ -161,13 +142,13 @@ class Server(uvicorn.Server):
                 timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
             )
         )
+        api.access.check_address(host)
         self._api, is_ipv6 = api, ":" in host
         family = socket.AF_INET6 if is_ipv6 else socket.AF_INET
         self._socket = socket.create_server((host, port), family=family)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         address, port, *_ = self._socket.getsockname()
         self.url = f"http://{f'[{address}]' if is_ipv6 else address}:{port}"
-        warn_if_open(address, api.api_key)
 
     def listen(self) -> None:
         """Serves until a signal comes, or `should_exit` is set."""
@@ -175,10 +156,5 @@ class Server(uvicorn.Server):
             self.run([self._socket])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        await run_in_threadpool(self._api.close)  # Or it would wait for whole answers.
+        await run_in_threadpool(self._api.close)  # Or uvicorn would wait for whole answers.
         await super().shutdown(sockets)
-
-
-def warn_if_open(address: str, api_key: str | None) -> None:
-    if api_key is None and not ipaddress.ip_address(address).is_loopback:
-        warn(f"Anyone who can reach {address} may use this server. Set --api-key.")

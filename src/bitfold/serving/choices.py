@@ -1,5 +1,6 @@
-"""Writes what a job makes as one of the `choices` of a response, whole or in pieces."""
+"""Formats a job's output as one of a response's `choices`, whole or in streamed pieces."""
 
+import functools
 import secrets
 from collections.abc import Sequence
 from typing import Any
@@ -13,12 +14,13 @@ Fields = dict[str, Any]
 
 
 class TextChoice:
-    """Of /v1/completions. With `echo`, the text and the logprobs start with the prompt's."""
+    """A choice of /v1/completions. With `echo`, its text and logprobs start with the prompt."""
 
     id_prefix, whole_kind, piece_kind = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, job: Job, tokenizer: Tokenizer, echo: str | None) -> None:
         self.job, self._tokenizer, self._echo, self._offset = job, tokenizer, echo, 0
+        self._text = functools.cache(functools.partial(token_text, tokenizer))
         self._decoder = TextDecoder(tokenizer, job.prompt.tolist() if echo is None else ())
         if echo is not None and job.top is not None:
             job.prompt_logprobs = []
@@ -43,27 +45,27 @@ class TextChoice:
             if id in specials and (self._echo or "").startswith(specials[id], self._offset):
                 self._offset += len(specials[id])  # Only a prompt's text shows special tokens.
         return {
-            "tokens": [token_text(self._tokenizer, id) for id in ids],
+            "tokens": [self._text(id) for id in ids],
             "token_logprobs": [each and each.logprob for each in scored],
             "top_logprobs": [each and self._likeliest(each) for each in scored],
             "text_offset": offsets,
         }
 
     def _likeliest(self, scored: Logprobs) -> dict[str, float]:
-        """The chosen token is always among them. Of those with one text, the likeliest counts."""
+        """Always includes the chosen token. Of tokens with equal text, the likeliest is kept."""
         likeliest: dict[str, float] = {}
         for id, logprob in [*scored.top, (scored.id, scored.logprob)]:
-            likeliest.setdefault(token_text(self._tokenizer, id), logprob)
+            likeliest.setdefault(self._text(id), logprob)
         return likeliest
 
 
 class ChatChoice:
-    """Of /v1/chat/completions."""
+    """A choice of /v1/chat/completions."""
 
     id_prefix, whole_kind, piece_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, job: Job, tokenizer: Tokenizer, has_tools: bool) -> None:
-        self.job, self._tokenizer = job, tokenizer
+        self.job, self._text = job, functools.cache(functools.partial(token_text, tokenizer))
         self._reader = ReplyReader.of(job, tokenizer, has_tools)
         self._calls, self._has_begun = 0, False
 
@@ -104,7 +106,7 @@ class ChatChoice:
         return {"content": content, "refusal": None}
 
     def _token(self, id: int, logprob: float) -> Fields:
-        text = token_text(self._tokenizer, id)
+        text = self._text(id)
         is_whole = "\N{REPLACEMENT CHARACTER}" not in text
         return {"token": text, "logprob": logprob, "bytes": [*text.encode()] if is_whole else None}
 

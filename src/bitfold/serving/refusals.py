@@ -1,8 +1,14 @@
 """Failures of a request, with the status and the body that OpenAI's API gives them."""
 
+import json
 from typing import Any
 
+from starlette.responses import Response
+
+from bitfold.errors import BitfoldError
+
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class ApiError(Exception):
@@ -17,11 +23,16 @@ class ApiError(Exception):
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
-        """Blames the server for any error that is not one of these already."""
+        """Makes any other error a 500. Its text may hold paths or another client's data."""
         if isinstance(error, ApiError):
             return error
-        summary = str(error).strip().partition("\n")[0]
-        return cls(500, f"The request failed ({type(error).__name__}: {summary})")
+        cause = error if isinstance(error, BitfoldError) else "The server's log has the cause."
+        return cls(500, f"The request failed ({type(error).__name__}). {cause}")
+
+    def response(self) -> Response:
+        # As ASCII, since the message may quote a string that is not valid Unicode.
+        body = json.dumps(self.body)
+        return Response(body, self.status, _HEADERS.get(self.status), "application/json")
 
 
 def queue_full() -> ApiError:

@@ -4,17 +4,20 @@
 """
 
 import json
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic
 from pydantic import Field
 
 from bitfold.serving.refusals import ApiError
 
+_T = TypeVar("_T")
+# pydantic holds the GIL, and an error for each item of a long list would stall the event loop.
+_List = Annotated[list[_T], Field(fail_fast=True)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _TopCount = Annotated[int, Field(ge=0, le=20)]
 _StopString = Annotated[str, Field(min_length=1, max_length=256)]
-# These are taken only with values that ask for nothing.
+# These are accepted only with values that change nothing.
 _ONLY_NEUTRAL = (
     "best_of",
     "logit_bias",
@@ -38,7 +41,8 @@ class _Strict(pydantic.BaseModel):
 
 class Query(_Strict):
     model: str
-    user: str = ""  # It only labels a request.
+    user: str = ""
+    safety_identifier: str = ""
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
@@ -71,7 +75,7 @@ def _names_a_type(part: str) -> bool:
 
 
 class EmbeddingQuery(Query):
-    input: str | Annotated[list[str], Field(min_length=1, max_length=2048)]
+    input: str | Annotated[_List[str], Field(min_length=1, max_length=2048)]
     encoding_format: Literal["float", "base64"] = "float"
 
 
@@ -88,7 +92,7 @@ class GenerationQuery(Query):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
-    stop: _StopString | Annotated[list[_StopString], Field(max_length=16)] | None = None
+    stop: _StopString | Annotated[_List[_StopString], Field(max_length=16)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     n: Annotated[int, Field(ge=1, le=128)] = 1
     stream: bool = False
@@ -110,7 +114,7 @@ class GenerationQuery(Query):
 
 
 class TextQuery(GenerationQuery):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | _List[int] | _List[str] | _List[_List[int]]
     max_tokens: Annotated[int, Field(ge=0)] = 16
     echo: bool = False
     logprobs: _TopCount | None = None
@@ -143,10 +147,10 @@ class _ToolCall(_Strict):
 
 class _Turn(_Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_TextPart] = ""
+    content: str | _List[_TextPart] = ""
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[_ToolCall] | None = None
+    tool_calls: _List[_ToolCall] | None = None
     tool_call_id: str | None = None
     annotations: list[Any] = Field([], max_length=0, exclude=True)
 
@@ -184,12 +188,12 @@ class _ResponseFormat(_Strict):
 
 
 class ChatQuery(GenerationQuery):
-    messages: Annotated[list[_Turn], Field(min_length=1)]
+    messages: Annotated[_List[_Turn], Field(min_length=1)]
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: _TopCount = 0
-    tools: list[_Tool] = []
+    tools: _List[_Tool] = []
     tool_choice: Literal["auto", "none"] = "auto"
     chat_template_kwargs: dict[str, Any] = {}
     parallel_tool_calls: Literal[True] = True

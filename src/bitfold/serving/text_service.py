@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -10,13 +9,14 @@ from typing import Any
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.responses import Response, StreamingResponse
 
 from bitfold.errors import InputError
 from bitfold.models.generation.completions import Request
 from bitfold.models.generation.jobs import Update
 from bitfold.models.language_model import ContextError, LanguageModel
 from bitfold.serving.choices import ChatChoice, Fields, TextChoice
+from bitfold.serving.encoding import json_response, to_json
 from bitfold.serving.refusals import ApiError
 from bitfold.serving.schemas import ChatQuery, TextQuery
 from bitfold.serving.worker import Worker
@@ -47,9 +47,13 @@ class TextService:
         async for index, update in updates:
             totals[index].pieces.extend(update.pieces)
             totals[index].logprobs.extend(update.logprobs)
-        wholes = await run_in_threadpool(_wholes, choices, totals)  # Logprobs take a while.
-        usage = _usage(choices, query.n)
-        return JSONResponse(head | {"object": first.whole_kind, "choices": wholes, "usage": usage})
+
+        def respond() -> Response:
+            wholes = [{"index": i} | choices[i].whole(total) for i, total in enumerate(totals)]
+            fields = {"object": first.whole_kind, "choices": wholes}
+            return json_response(head | fields | {"usage": _usage(choices, query.n)})
+
+        return await run_in_threadpool(respond)
 
     def _prepare(self, query: ChatQuery | TextQuery) -> Answers:
         field = "messages" if isinstance(query, ChatQuery) else "prompt"
@@ -60,7 +64,7 @@ class TextService:
             make = self._chat_choices if isinstance(query, ChatQuery) else self._text_choices
             choices = make(query, prompts)  # type: ignore[arg-type]
             for choice in choices:
-                choice.job.scope = query.prompt_cache_key
+                choice.job.scope = query.user, query.safety_identifier, query.prompt_cache_key
                 self.worker.engine.check(choice.job)
         except ContextError as error:
             raise ApiError(400, str(error), field, "context_length_exceeded") from None
@@ -90,7 +94,7 @@ class TextService:
         return choices
 
     def _start(self, choices: Answers, http: HttpRequest) -> Updates:
-        """Submits the jobs, which are cancelled as soon as the exchange with the client is over."""
+        """Submits the jobs, which are cancelled when the client disconnects."""
         loop = asyncio.get_running_loop()
         queue: asyncio.Queue[tuple[int, Update]] = asyncio.Queue()
 
@@ -119,21 +123,20 @@ class TextService:
         return updates()
 
 
-def _wholes(choices: Answers, totals: Sequence[Update]) -> list[Fields]:
-    return [{"index": i} | choices[i].whole(total) for i, total in enumerate(totals)]
-
-
 async def _events(
     query: ChatQuery | TextQuery, head: Fields, choices: Answers, updates: Updates
 ) -> AsyncIterator[str]:
     def event(fields: Fields) -> str:
-        return f"data: {json.dumps(fields)}\n\n"
+        return f"data: {to_json(fields)}\n\n"
+
+    def piece(index: int, update: Update) -> str:
+        return event(head | {"choices": [{"index": index} | choices[index].piece(update)]})
 
     has_usage = query.stream_options.include_usage
     head = head | ({"usage": None} if has_usage else {})
     try:
         async for index, update in updates:
-            yield event(head | {"choices": [{"index": index} | choices[index].piece(update)]})
+            yield await run_in_threadpool(piece, index, update)
         if has_usage:
             yield event(head | {"choices": [], "usage": _usage(choices, query.n)})
     except ApiError as error:  # The status has been sent.
@@ -143,10 +146,11 @@ async def _events(
 
 def _usage(choices: Answers, n: int) -> Fields:
     prompts = [choice.job for choice in choices[::n]]
-    read, made = sum(len(job.prompt) for job in prompts), sum(len(c.job.ids) for c in choices)
+    prompt_tokens = sum(len(job.prompt) for job in prompts)
+    new_tokens = sum(len(choice.job.ids) for choice in choices)
     return {
-        "prompt_tokens": read,
-        "completion_tokens": made,
-        "total_tokens": read + made,
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": new_tokens,
+        "total_tokens": prompt_tokens + new_tokens,
         "prompt_tokens_details": {"cached_tokens": sum(job.reused for job in prompts)},
     }

@@ -1,4 +1,4 @@
-"""The thread that owns the engine, and takes jobs from any other."""
+"""The thread that runs the engine, and takes jobs from other threads."""
 
 import logging
 import threading
@@ -14,10 +14,10 @@ Listener = Callable[[Update], object]
 
 
 class Worker:
-    """Tells each job's listener of its progress, and lastly of its end, whatever caused that."""
+    """Sends each job's updates to its listener. A last update always comes, even on failure."""
 
     def __init__(self, engine: Engine, queue: int) -> None:
-        self.engine, self.places = engine, engine.slots + queue
+        self.engine, self.capacity = engine, engine.slots + queue
         self._listeners: dict[Job, Listener] = {}
         self._new: list[Job] = []
         self._closed: ApiError | None = None
@@ -35,9 +35,9 @@ class Worker:
         """Refuses this many more jobs if they cannot be taken now."""
         if self._closed:
             raise ApiError(503, str(self._closed))
-        if jobs > self.places:
-            raise ApiError(400, f"This asks for {jobs} texts, and the most is {self.places}.")
-        if self.load + jobs > self.places:
+        if jobs > self.capacity:
+            raise ApiError(400, f"This asks for {jobs} choices, and the most is {self.capacity}.")
+        if self.load + jobs > self.capacity:
             raise queue_full()
 
     def submit(self, listeners: Mapping[Job, Listener]) -> None:
@@ -59,9 +59,9 @@ class Worker:
             while self._take_new_jobs():
                 self.engine.step()
                 self._publish()
-        except Exception as error:
+        except Exception:
             with self._changed:
-                self._closed = ApiError(503, f"The engine has stopped. {ApiError.of(error)}")
+                self._closed = ApiError(503, "The engine has stopped. The server's log says why.")
             raise
         finally:
             for job in self._listeners:
@@ -77,12 +77,11 @@ class Worker:
         return not self._closed
 
     def _publish(self) -> None:
-        with self._changed:
-            for job, listener in list(self._listeners.items()):
-                update = job.take()
-                if update.is_last:
-                    del self._listeners[job]
-                    if job.error and job.error is not self._closed:
-                        _log.error("A request failed.", exc_info=job.error)
-                if any(update):
-                    listener(update)
+        with self._changed:  # The event loop takes this lock too, so nothing slow is done under it.
+            updates = [(job, job.take(), listener) for job, listener in self._listeners.items()]
+            self._listeners = {job: each for job, update, each in updates if not update.is_last}
+        for job, update, listener in updates:
+            if job.error and job.error is not self._closed:
+                _log.error("A request failed.", exc_info=job.error)
+            if any(update):
+                listener(update)

@@ -26,7 +26,7 @@ def generate(
     prompt: Annotated[
         str, typer.Argument(metavar="PROMPT", help="A text, or - for standard input.")
     ],
-    max_tokens: Annotated[int, typer.Option(min=1, help="The most new tokens.")] = 256,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The limit on new tokens.")] = 256,
     temperature: flags.Temperature = 0.0,
     seed: flags.Seed = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
@@ -72,7 +72,7 @@ def generate(
 def chat(
     context: typer.Context,
     model: ModelArgument,
-    max_tokens: Annotated[int | None, typer.Option(min=1, help="The most in an answer.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="The limit per answer.")] = None,
     temperature: flags.Temperature = 0.0,
     seed: flags.Seed = None,
     top_k: flags.TopK = None,
@@ -102,13 +102,22 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 is any free one.")] = 8080,
     api_key: Annotated[
         str | None,
-        typer.Option(metavar="KEY", envvar="BITFOLD_API_KEY", help="What clients must send."),
+        typer.Option(metavar="KEY", envvar="BITFOLD_API_KEY", help="The key that clients send."),
+    ] = None,
+    is_open: Annotated[
+        bool, typer.Option("--open", help="Serve other machines, though there is no API key.")
+    ] = False,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ORIGIN", help="Lets this web origin call the API (CORS). Repeatable."
+        ),
     ] = None,
     name: Annotated[str | None, typer.Option(help="The model's name, if not MODEL.")] = None,
     slots: Annotated[
-        int, typer.Option(min=1, max=max(BATCH_SIZES), help="The texts written at once.")
+        int, typer.Option(min=1, max=max(BATCH_SIZES), help="The maximum batch size.")
     ] = 4,
-    queue: Annotated[int, typer.Option(min=0, help="How many more may wait.")] = 64,
+    queue: Annotated[int, typer.Option(min=0, help="How many more sequences may wait.")] = 64,
     memory: flags.Memory = 4.0,
     temperature: flags.Temperature = 1.0,
     top_k: flags.TopK = None,
@@ -126,18 +135,24 @@ def serve(
 ) -> None:
     """Serve a model through OpenAI's API."""
     if not all(map(importlib.util.find_spec, ("pydantic", "starlette", "uvicorn"))):
-        raise MissingPackageError("The server needs more packages: pip install 'bitfold[serve]'.")
+        raise MissingPackageError(
+            "The server needs more packages. In bitfold's source folder, run "
+            'pip install ".[serve]".'
+        )
+    from bitfold.serving.access import Access
     from bitfold.serving.application import Api, Server
 
+    access = Access(api_key, allow_origin or (), is_open)
+    access.check_address(host)  # Before the model takes its time to load.
     defaults, loaded = flags.given_options(context), models.load(model)
     defaults |= {"system": system} if system else {}
-    if defaults or cache:  # These are for a language model alone.
+    if defaults or cache:  # These flags need a language model.
         lm = unwrap(loaded)
         defaults = (read_defaults(lm) if defaults.pop("model_defaults", False) else {}) | defaults
     api = Api(
         loaded,
         name or model,
-        api_key=api_key,
+        access=access,
         slots=slots,
         queue=queue,
         memory=memory * 1e9,
