@@ -71,6 +71,20 @@ def test_the_models_defaults_yield_to_given_options(lm, folder):
     assert completion == models.generate(lm, PROMPT, max_tokens=9, seed=0, **own | {"top_k": 5})
 
 
+def test_defaults_that_cannot_be_applied_are_refused(folder):
+    edit_json(folder / "generation_config.json", no_repeat_ngram_size=3, num_beams=1)
+    with pytest.raises(ValueError, match="has no_repeat_ngram_size, which"):
+        models.stream(models.load(folder), PROMPT, model_defaults=True)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("temperature", [0, 2])
+def test_tokens_that_the_model_suppresses_are_never_generated(folder, temperature):
+    edit_json(folder / "generation_config.json", suppress_tokens=[*range(330), 999])
+    ids = models.generate(models.load(folder), PROMPT, max_tokens=9, temperature=temperature).ids
+    assert len(ids) == 9 and min(ids) >= 330
+
+
 def test_tools_and_options_reach_the_template_and_make_no_special_token(folder):
     start = "{{ tools | tojson }}{% if enable_thinking is false %}no{% endif %}"
     edit_json(folder / "tokenizer_config.json", chat_template=start + TEMPLATE)

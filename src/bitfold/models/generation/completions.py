@@ -20,12 +20,13 @@ from bitfold.models.metadata.settings import Settings
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
-# Tokens for each call of the compiled loop while streaming: fluent to the eye, and few calls.
+# Decode steps per call while streaming: few enough to look smooth.
 _STREAM_STEPS = 4
-# Of generation_config.json: the token ids are read, and `Options` stand in for the rest of these.
+# Keys of generation_config.json that are applied, replaced by `Options`, or change no token.
 _HARMLESS = """
-    _* *_token_id *_version cache_implementation do_sample max_length max_new_tokens output_*
+    _* *_token_id *_version cache_* *compile* do_sample max_length max_new_tokens output_*
     return_dict_in_generate temperature top_k top_p use_cache early_stopping length_penalty
+    suppress_tokens trust_remote_code
 """
 _OFF_AT_0 = "epsilon_cutoff", "eta_cutoff", "min_length", "min_p", "no_repeat_ngram_size"
 _OFF_AT_1 = (
@@ -94,7 +95,7 @@ def generate(lm: AnyModel, prompt: Prompt, **options: Unpack[Options]) -> Comple
     """Continues `prompt`: a text, a list of chat messages, or token ids.
 
     Args:
-        max_tokens: the most new tokens (256). The end of the model's context also ends the text.
+        max_tokens: the limit on new tokens (256). A full context also ends the text.
         temperature: 0, the default, is greedy.
         top_k, top_p: sample from the k likeliest tokens, then from the likeliest that add up to p.
         seed: makes sampling repeatable.
@@ -104,13 +105,13 @@ def generate(lm: AnyModel, prompt: Prompt, **options: Unpack[Options]) -> Comple
             (for quantized ones on a CPU), "bfloat16" (for those on a GPU or TPU) or "int8".
         min_p: leave out the tokens that are less likely than this share of the likeliest.
         repetition_penalty: above 1, it shrinks the logits of the tokens in the prompt and the text.
-        presence_penalty, frequency_penalty: taken from the logit of a token that the new text has,
-            once, and for each time that it has it.
+        presence_penalty, frequency_penalty: subtracted from a generated token's logit, once and
+            for each occurrence respectively.
         stop: strings that end the text, and are left out of it.
         logprobs: report each token's log probability, and those of this many likeliest tokens.
         tools, template_options: for the chat template, such as `{"enable_thinking": False}`.
         model_defaults: take the defaults of these options from generation_config.json.
-        drafts: guess the next tokens from the earlier text, which is faster where it is repeated.
+        drafts: use prompt-lookup speculative decoding, which is faster where text is repeated.
     """
     return generate_batch(lm, [prompt], **options)[0]
 
@@ -118,7 +119,7 @@ def generate(lm: AnyModel, prompt: Prompt, **options: Unpack[Options]) -> Comple
 def generate_batch(
     lm: AnyModel, prompts: Sequence[Prompt], **options: Unpack[Options]
 ) -> list[Completion]:
-    """Continues prompts of any lengths together, reading the weights once a step for up to 32.
+    """Continues prompts of any lengths, in batches of up to 32.
 
     Takes the options of `generate`. Prompt `i` is sampled with the seed `seed + i`.
     """
@@ -181,7 +182,8 @@ class Request:
             raise InputError(f"max_tokens must be at least 1, not {max_tokens}.")
         ids = [_encode(lm, prompt, raw, tools, template_options) for prompt in prompts]
         sampling = Sampling.of(temperature, top_k, top_p, min_p)
-        penalties = Penalties(repetition_penalty, presence_penalty, frequency_penalty)
+        strengths = repetition_penalty, presence_penalty, frequency_penalty
+        penalties = Penalties(*strengths, suppressed=_suppressed_tokens(lm))
         self.jobs = [
             Job(
                 prompt,
@@ -227,7 +229,17 @@ def read_defaults(lm: LanguageModel) -> dict[str, Any]:
         del options["top_k"]
     if settings.has("max_new_tokens"):
         options["max_tokens"] = settings.size("max_new_tokens")
+    try:
+        settings.refuse_unknown(_HARMLESS, **_NEUTRAL)
+    except InputError as error:
+        raise InputError(f"{error} Give the options yourself, not the model's defaults.") from None
     return options
+
+
+def _suppressed_tokens(lm: LanguageModel) -> tuple[int, ...]:
+    """Returns the ids that the model's authors forbid, which like stop tokens always apply."""
+    ids = Settings.parse(lm.side_files, files.GENERATION_CONFIG).get("suppress_tokens", list, [])
+    return tuple(id for id in ids if isinstance(id, int) and 0 <= id < lm.config.vocabulary)
 
 
 def _encode(

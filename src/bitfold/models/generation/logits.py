@@ -1,4 +1,4 @@
-"""What only some requests do with logits, and so is done on the host: penalties and logprobs."""
+"""Penalties and logprobs, which only some requests need, and so are computed on the host."""
 
 import dataclasses
 import math
@@ -31,11 +31,12 @@ def read_logprobs(logits: np.ndarray, id: int, top: int) -> Logprobs:
 
 @dataclasses.dataclass(frozen=True)
 class Penalties:
-    """The first is as in transformers (Keskar et al., 2019), and the others as in OpenAI's API."""
+    """`repetition` is as in transformers (Keskar et al., 2019), the next two as in OpenAI's API."""
 
     repetition: float = 1.0
     presence: float = 0.0
     frequency: float = 0.0
+    suppressed: tuple[int, ...] = ()  # Tokens that are never sampled.
 
     def __post_init__(self) -> None:
         if not 0 < self.repetition < math.inf:
@@ -45,12 +46,13 @@ class Penalties:
                 raise InputError(f"{name}_penalty must be finite, not {value}.")
 
     def __bool__(self) -> bool:
-        return (self.repetition, self.presence, self.frequency) != (1, 0, 0)
+        return self != Penalties()
 
-    def apply(self, logits: np.ndarray, prompt: np.ndarray, made: Sequence[int]) -> np.ndarray:
-        logits, new = logits.copy(), np.array(made, np.int32)
+    def apply(self, logits: np.ndarray, prompt: np.ndarray, generated: Sequence[int]) -> np.ndarray:
+        logits, new = logits.copy(), np.array(generated, np.int32)
         seen = np.concatenate([prompt, new])
         logits[seen] *= np.where(logits[seen] > 0, 1 / self.repetition, self.repetition)
         ids, counts = np.unique(new, return_counts=True)
         logits[ids] -= self.presence + self.frequency * counts
+        logits[list(self.suppressed)] = -np.inf
         return logits
