@@ -1,4 +1,4 @@
-"""`bitfold serve` over loopback: prefixes, batches beside llama.cpp's, drafts, and a long mix."""
+"""`bitfold serve` over loopback: prefix caching, batching, speculation, and a soak test."""
 
 import concurrent.futures
 import contextlib
@@ -65,7 +65,7 @@ class Served:
         return text, last["usage"]["completion_tokens"]
 
     def token_time(self, prompts: list[str], clients: int = 1) -> float:
-        """Returns the seconds for each new token, with the reading of the prompts counted in."""
+        """Returns the seconds for each new token, prefill included."""
         start = time.perf_counter()
         with concurrent.futures.ThreadPoolExecutor(clients) as pool:
             tokens = sum(count for _, count in pool.map(self.chat, prompts))
@@ -140,7 +140,7 @@ def compare_prefixes(server: Served, rounds: int) -> None:
 
     ask(False)  # The round that warms up then reuses it, and compiles what that needs.
     new, kept = race({"new": partial(ask, True), "kept": partial(ask, False)}, rounds).values()
-    table = Table(f"The first token after {SEEN} + 20, in ms", "All new", "Seen before", "Ratio")
+    table = Table(f"The first token after {SEEN} + 20, in ms", "All new", "Cached prefix", "Ratio")
     table.add([f"{1e3 * new:.0f}", f"{1e3 * kept:.0f}", f"{new / kept:.1f}"])
 
 
@@ -159,7 +159,9 @@ def compare_batches(server: Served, folder: Path, rounds: int) -> None:
 
 
 def compare_drafts(plain: Served, drafting: Served, rounds: int) -> None:
-    table = Table("Drafts, tokens a second", "Task", "Without", "With", "Ratio", "Same text")
+    table = Table(
+        "Speculative decoding, tokens a second", "Task", "Without", "With", "Ratio", "Same text"
+    )
     for task, prompts in TASKS.items():
         servers = {"without": plain, "with": drafting}
         timers = {name: partial(each.token_time, prompts) for name, each in servers.items()}
@@ -193,5 +195,5 @@ def mix(folder: Path, programs: Path, requests: int = 2000) -> None:
         for done in range(requests // 4, requests + 1, requests // 4):
             list(pool.map(request, range(done - requests // 4, done)))
             varied = sum(len(texts) > 1 for texts in answers.values())
-            count = len(list(programs.rglob("*.program")))
+            count = len(list(programs.rglob("*-cache")))
             table.add([done, f"{server.resident_bytes() / 1e6:.0f}", count, varied])

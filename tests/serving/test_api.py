@@ -155,7 +155,7 @@ def test_thinking_and_tool_calls_come_back_parsed_and_can_be_sent_again(folder, 
         for token in script:
             engine._accept(running.job, token, None)
 
-    monkeypatch.setattr(Engine, "_read", recite)
+    monkeypatch.setattr(Engine, "_prefill", recite)
     tools = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
     with running(lm) as server:
         chat = server.client.chat.completions
@@ -233,8 +233,26 @@ def test_all_but_health_needs_the_key(server):
         assert [server.ask(*each, {"Authorization": key})[0] for each in asked] == [200, 401, 401]
 
 
+def test_a_request_joins_the_batch_of_one_that_is_running(server, lm, monkeypatch):
+    decode, sizes = Engine._decode, []
+
+    def decode_in_company(engine, steps):  # The first request cannot end before the second comes.
+        if (size := sum(map(bool, engine._rows))) == 2 or sizes:
+            sizes.append(size)
+            decode(engine, steps)
+
+    options = {"max_tokens": 20, "temperature": 1, "seed": 0}
+    expected = [models.generate(lm, text, raw=True, **options).text for text in ("cat", "a dog")]
+    monkeypatch.setattr(Engine, "_decode", decode_in_company)
+    with contextlib.closing(server.send(TEXT, {"prompt": "cat"} | options)) as connection:
+        wait_for(lambda: server.api.text.worker.engine._rows)
+        second = server.ask(TEXT, {"prompt": "a dog"} | options)[1]
+        answers = json.load(connection.getresponse()), second
+    assert [each["choices"][0]["text"] for each in answers] == expected and sizes[0] == 2
+
+
 def test_a_full_queue_refuses_and_clients_that_leave_free_their_places(server, monkeypatch):
-    monkeypatch.setattr(Engine, "_read", lambda *_: None)  # No prompt ever ends.
+    monkeypatch.setattr(Engine, "_prefill", lambda *_: None)  # No prompt ever ends.
     worker = server.api.text.worker
     clients = [server.send(CHAT, ASKED | {"stream": bool(i % 2)}) for i in range(4)]
     wait_for(lambda: worker.load == 4)

@@ -9,13 +9,13 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From malloc.h.
 
 
 def share_one_heap() -> None:
-    """With a heap for each thread, what the compiler's threads free is never used again."""
+    """With an arena for each thread, memory that the compiler's threads free is never reused."""
     _set(_M_ARENA_MAX, 1)
 
 
 @contextlib.contextmanager
 def keeping_freed_memory() -> Iterator[None]:
-    """Otherwise each step of training faults in its scratch afresh, in a third of its time."""
+    """Keeps freed pages mapped, or page faults would take a third of each training step."""
     _set(_M_MMAP_MAX, 0)
     _set(_M_TRIM_THRESHOLD, -1)
     try:

@@ -23,7 +23,7 @@ def unwinding() -> Iterator[None]:
 
     def handle(number: int, _: Any) -> None:
         received.append(number)
-        if not isinstance(sys.exception(), _INTERRUPTIONS):  # Or a clean-up is under way.
+        if not isinstance(sys.exception(), _INTERRUPTIONS):  # A clean-up is not interrupted.
             raise _interruption(number)
 
     def repeat(unraisable: Any) -> None:
@@ -32,8 +32,8 @@ def unwinding() -> Iterator[None]:
             return hook(unraisable)
         threading.Timer(0.01, os.kill, (os.getpid(), received[0])).start()
 
-    heeded = [number for number in SIGNALS if signal.getsignal(number) is not signal.SIG_IGN]
-    previous = {number: signal.signal(number, handle) for number in heeded}
+    handled = [number for number in SIGNALS if signal.getsignal(number) is not signal.SIG_IGN]
+    previous = {number: signal.signal(number, handle) for number in handled}
     hook, sys.unraisablehook = sys.unraisablehook, repeat
     try:
         yield

@@ -152,5 +152,5 @@ def _usage(choices: Answers, n: int) -> Fields:
         "prompt_tokens": prompt_tokens,
         "completion_tokens": new_tokens,
         "total_tokens": prompt_tokens + new_tokens,
-        "prompt_tokens_details": {"cached_tokens": sum(job.reused for job in prompts)},
+        "prompt_tokens_details": {"cached_tokens": sum(job.cached_tokens for job in prompts)},
     }

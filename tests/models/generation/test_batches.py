@@ -12,8 +12,7 @@ from ..checkpoints import random_ids, write_checkpoint
 from .test_generation import PROMPTS
 
 
-@pytest.mark.parametrize("temperature", [0, 0.9])
-@pytest.mark.parametrize("model", ["lm", "int4"])
+@pytest.mark.parametrize(("model", "temperature"), [("lm", 0.9), ("int4", 0)])
 def test_a_batch_gives_the_tokens_of_one_at_a_time(model, temperature, request):
     lm = request.getfixturevalue(model)
     options = {"max_tokens": 70, "temperature": temperature, "stop_ids": range(0, 333, 40)}

@@ -1,4 +1,4 @@
-"""Whatever an engine shares, reuses or guesses, each job gets the tokens that it gets alone."""
+"""Whatever an engine shares, caches or speculates, each job gets the tokens that it gets alone."""
 
 import dataclasses
 
@@ -12,7 +12,7 @@ from bitfold.models.generation import programs
 from bitfold.models.generation.completions import Request
 from bitfold.models.generation.drafts import Drafter
 from bitfold.models.generation.engine import Engine
-from bitfold.models.generation.prefixes import Prefixes
+from bitfold.models.generation.prefixes import PrefixCache
 from bitfold.models.generation.state import initial_state, state_bytes
 
 from ..checkpoints import random_ids, write_checkpoint
@@ -43,7 +43,9 @@ def job(lm, prompt, max_tokens=12, **options):
 
 
 def serving(lm, slots=2, **settings):
-    return Engine(lm, range(1, slots + 1), **{"steps": 4, "patience": 32, "memory": 1e9} | settings)
+    return Engine(
+        lm, range(1, slots + 1), **{"steps": 4, "prefill_budget": 32, "memory": 1e9} | settings
+    )
 
 
 def run(engine, *jobs):
@@ -63,7 +65,7 @@ def check_prefixes(lm, reused, cache=None):
     for prompt in (TEXT[:75], TEXT[:90], TEXT[:40] + [5] * 9, TEXT[:40] + [6] * 20):
         jobs.append(job(lm, prompt, logprobs=1))
         assert run(engine, jobs[-1]) == [alone(lm, prompt, logprobs=1, cache=cache)]
-    assert [each.reused for each in jobs] == reused
+    assert [each.cached_tokens for each in jobs] == reused
 
 
 def check_company(lm, cache=None):
@@ -106,7 +108,7 @@ def test_jobs_that_join_and_leave_change_no_other(int4):
 @pytest.mark.parametrize(
     "options", [{}, {"temperature": 1.0, "seed": 0}, {"frequency_penalty": 0.5, "logprobs": 1}]
 )
-def test_drafts_change_nothing(int4, options, monkeypatch):
+def test_speculative_decoding_changes_nothing(int4, options, monkeypatch):
     assert check_drafts(int4, monkeypatch, **options)[:4] == [0, 1, 2, 3]
 
 
@@ -145,8 +147,7 @@ def test_a_sharded_model_is_shared_and_reused(int4, kind, monkeypatch):
     assert check_drafts(lm, monkeypatch, temperature=1.0, seed=0, logprobs=0)
 
 
-@pytest.mark.slow
-def test_a_long_prompt_stalls_nobody_and_the_batch_grows_and_shrinks(int4, monkeypatch):
+def test_continuous_batching_interleaves_a_long_prefill_and_resizes_the_batch(int4, monkeypatch):
     monkeypatch.setattr(programs, "_HEADROOM", 2)
     engine, first, long = serving(int4), job(int4, TEXT[:490], 60), job(int4, TEXT[::-1], 5)
     engine.add(first)
@@ -180,7 +181,7 @@ def test_the_memory_limit_sets_the_context_and_the_room_for_prefixes(int4):
     least = state_bytes(int4, 512, ["float16"] * 2)
     with pytest.raises(ValueError, match="Allow more memory"):
         serving(int4, memory=3 * least)
-    engine = serving(int4, memory=4 * least)  # A batch of two, a prompt being read, and prefixes.
+    engine = serving(int4, memory=4 * least)  # A batch of two, a prompt in prefill, and prefixes.
     assert engine.context == 512
     with pytest.raises(ValueError, match="context holds 512"):
         engine.add(job(int4, TEXT))
@@ -191,7 +192,10 @@ def test_the_memory_limit_sets_the_context_and_the_room_for_prefixes(int4):
 
 def test_the_prefix_unused_longest_goes_and_scopes_do_not_mix(int4):
     dtypes = ["float16"] * 2
-    prefixes, state = Prefixes(2 * state_bytes(int4, 32, dtypes)), initial_state(int4, 512, dtypes)
+    prefixes, state = (
+        PrefixCache(2 * state_bytes(int4, 32, dtypes)),
+        initial_state(int4, 512, dtypes),
+    )
     prompts = random_ids(3, 32)
     for ids in prompts[[0, 1, 0, 2]]:
         prefixes.keep("mine", ids, state)

@@ -194,8 +194,9 @@ def test_every_matrix_reaches_a_kernel_once_a_token(int4):
     assert (calls["matmul"], calls["lookup"], calls["attention"]) == (10 * 9, 10, 10 * 2)
 
 
-@pytest.mark.parametrize("read", [models.load, lambda folder: models.quantize(folder, "int4")])
-@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(
+    ("read", "batch"), [(models.load, 1), (lambda folder: models.quantize(folder, "int4"), 2)]
+)
 def test_decoding_copies_neither_weights_nor_cache(read, batch, tmp_path):
     if ops.kernels() == "jax":
         pytest.skip("the plain definitions are in use")

@@ -21,7 +21,7 @@ class Speed:
 
 
 def time_prefill(lm: AnyModel, tokens: int = 256, *, cache: str | None = None) -> float:
-    """Returns the seconds to read a prompt of `tokens`. The first call for a size compiles."""
+    """Returns the seconds to prefill `tokens`. The first call for a size compiles."""
     _check_count(tokens)
     blocks = _decoder(unwrap(lm), tokens, 1, cache).run()
     start = time.perf_counter()

@@ -1,26 +1,26 @@
-"""Guesses a sequence's next tokens from what followed its last ones before (Saxena, 2023)."""
+"""Prompt-lookup speculative decoding (Saxena, 2023): drafts are copied from earlier text."""
 
 import itertools
 
 from bitfold.models.families.building_blocks import DRAFT_STEP
 from bitfold.models.generation.jobs import Job
 
-_SHORTEST_MATCH, _LONGEST_MATCH = 3, 8
-_LONGEST_PAUSE = 64
+_MIN_MATCH, _MAX_MATCH = 3, 8
+_MAX_PAUSE = 64
 
 
 class Drafter:
-    """Each draft that fails asks a longer match of the next, and a longer pause before it."""
+    """After each rejected draft, it pauses for longer and requires a longer n-gram match."""
 
     def __init__(self, job: Job) -> None:
         self._job, self._failures, self._resumes_at = job, 0, 0
-        self._succeeded_at = -_LONGEST_MATCH
+        self._succeeded_at = -_MAX_MATCH
         self._text = ""  # A character for each token, since strings are searched quickly.
 
     @property
     def is_warm(self) -> bool:
-        """Whether a draft has just been right, so that the next match may be a few tokens off."""
-        return self._job.length < self._succeeded_at + _LONGEST_MATCH
+        """Whether a draft was just accepted, so that another match is likely soon."""
+        return self._job.length < self._succeeded_at + _MAX_MATCH
 
     def propose(self) -> list[int]:
         """Returns `DRAFT_STEP - 1` tokens, or none."""
@@ -28,8 +28,8 @@ class Drafter:
             return []
         text = self._text or "".join(map(chr, self._job.prompt.tolist()))
         text += "".join(map(chr, self._job.ids[len(text) - len(self._job.prompt) :]))
-        self._text, shortest = text, min(_SHORTEST_MATCH + self._failures, _LONGEST_MATCH)
-        for size in range(_LONGEST_MATCH, shortest - 1, -1):
+        self._text, shortest = text, min(_MIN_MATCH + self._failures, _MAX_MATCH)
+        for size in range(_MAX_MATCH, shortest - 1, -1):
             if (place := text.rfind(text[-size:], 0, -1)) >= 0:
                 following = itertools.cycle(text[place + size :][:DRAFT_STEP])
                 return [ord(next(following)) for _ in range(DRAFT_STEP - 1)]
@@ -39,5 +39,5 @@ class Drafter:
         if accepted > 1:
             self._failures, self._succeeded_at = 0, self._job.length
         elif not accepted:
-            self._resumes_at = self._job.length + min(2**self._failures, _LONGEST_PAUSE)
+            self._resumes_at = self._job.length + min(2**self._failures, _MAX_PAUSE)
             self._failures += 1

@@ -1,6 +1,7 @@
-"""One prompt to continue: what was asked for, and what has been made of it so far."""
+"""One prompt to continue: its settings, and its output so far."""
 
 import operator
+from collections.abc import Hashable
 from typing import Literal, NamedTuple
 
 import jax
@@ -17,7 +18,7 @@ _sample = jax.jit(sample)
 
 
 class Update(NamedTuple):
-    """What a job has made since it was last asked."""
+    """A job's output since the last call of `take`."""
 
     pieces: list[str]
     logprobs: list[Logprobs]
@@ -30,9 +31,9 @@ class Job:
     Attributes:
       top: If not None, `logprobs` are kept, each with this many of the likeliest tokens.
       logprobs: One for each of `ids`, and one more for a stop token.
-      prompt_logprobs: If made a list, it gets one for each token of the prompt but the first.
-      scope: Jobs share prefixes only if this is equal.
-      reused: The tokens of the prompt that did not have to be read.
+      prompt_logprobs: If set to a list, it receives one for each prompt token but the first.
+      scope: Jobs share cached prefixes only if their scopes are equal.
+      cached_tokens: How many prompt tokens came from the prefix cache.
     """
 
     def __init__(
@@ -55,12 +56,12 @@ class Job:
         self.ids: list[int] = []
         self.logprobs: list[Logprobs] = []
         self.prompt_logprobs: list[Logprobs] | None = None
-        self.scope: str | None = None
-        self.reused = 0
+        self.scope: Hashable = None
+        self.cached_tokens = 0
         self.ended_by: Ending | None = None
         self.error: Exception | None = None
         self._is_cancelled, self._taken = False, (0, 0)
-        # Token `i` gets draw `i`, whatever its neighbours are and however the steps fall.
+        # Token `i` gets draw `i`, whatever the batch and the scheduling.
         self._random, self._draws = np.random.default_rng(seed), np.empty(0, np.float32)
 
     @property

@@ -1,7 +1,7 @@
-"""The states after earlier prompts, so that one which starts in the same way is not read again.
+"""Prefix caching: a prompt that starts as an earlier one did resumes from that one's state.
 
-Only prompts are kept, and reading resumes at a multiple of the least chunk. So a state that is
-reused has been made by the same sums as a new one, which a generated token's has not.
+Only prompts are cached, and prefill resumes at a multiple of `MIN_CHUNK`. So a reused state comes
+from the same arithmetic as a fresh one, which is not true of a generated token's state.
 """
 
 import dataclasses
@@ -11,11 +11,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from bitfold.models.generation.programs import LEAST_CHUNK
+from bitfold.models.generation.programs import MIN_CHUNK
 from bitfold.models.generation.state import can_rewind, shortened, snapshot
 from bitfold.models.network import State
 
-_MOST_PREFIXES = 128
+_MAX_PREFIXES = 128
 
 
 class Found(NamedTuple):
@@ -43,8 +43,8 @@ class _Prefix:
         return shared if self.rewinds or shared == len(self.ids) else 0
 
 
-class Prefixes:
-    """Keeps at most `room` bytes, and drops what has gone unused longest."""
+class PrefixCache:
+    """Holds at most `room` bytes, and evicts the least recently used prefix."""
 
     def __init__(self, room: int) -> None:
         self._room = room
@@ -64,7 +64,7 @@ class Prefixes:
         return Found(tokens, shortened(best.state, tokens), shared)
 
     def keep(self, key: Hashable, ids: np.ndarray, state: State) -> None:
-        """`state` has read `ids` and, only if it can rewind, perhaps more."""
+        """Caches `state`, which holds `ids`. If it can roll back, it may hold later tokens too."""
         if self.find(key, ids).tokens == len(ids):
             return
         shapes = jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), state)
@@ -73,10 +73,10 @@ class Prefixes:
             return
         if rewinds := can_rewind(state, len(ids)):
             self._kept = [each for each in self._kept if each.shared(key, ids) < len(each.ids)]
-        while self.nbytes + nbytes > self._room or len(self._kept) >= _MOST_PREFIXES:
+        while self.nbytes + nbytes > self._room or len(self._kept) >= _MAX_PREFIXES:
             del self._kept[0]
         self._kept.append(_Prefix(key, ids, snapshot(state, len(ids)), rewinds, nbytes))
 
 
 def whole_chunks(tokens: int) -> int:
-    return tokens - tokens % LEAST_CHUNK
+    return tokens - tokens % MIN_CHUNK

@@ -22,13 +22,13 @@ from bitfold.models.language_model import LanguageModel
 from bitfold.models.network import State
 
 # Every shape costs a compilation, so there are few: prompt chunks, and the capacities of caches,
-# are powers of two. `_LARGEST_CHUNK` must divide `_LEAST_CAPACITY`.
-LEAST_CHUNK, _LARGEST_CHUNK = 32, 256
-_LEAST_CAPACITY = 512
+# are powers of two. `_LARGEST_CHUNK` must divide `_MIN_CAPACITY`.
+MIN_CHUNK, _LARGEST_CHUNK = 32, 256
+_MIN_CAPACITY = 512
 # A cache starts with room for at most this many new tokens, and doubles when they are used.
 _HEADROOM = 1024
-MOST_STEPS = 64
-ENDED, OVERFLOWED = -1, -2  # In place of a token.
+MAX_STEPS = 64
+ENDED, OVERFLOWED = -1, -2  # Sentinels in place of a token.
 
 _int8_layouts: weakref.WeakKeyDictionary[LanguageModel, list[str]] = weakref.WeakKeyDictionary()
 
@@ -51,7 +51,7 @@ def program(function: Callable[..., Any]) -> jax.stages.Wrapped:
 
 
 class Rows(NamedTuple):
-    """For each sequence: its last token, where that goes in the cache, and how many may follow."""
+    """For each sequence: its last token, that token's position, and how many may follow."""
 
     token: jax.Array | np.ndarray
     position: jax.Array | np.ndarray
@@ -72,8 +72,8 @@ def prefill_chunk(
 ) -> tuple[State, jax.Array, jax.Array, jax.Array]:
     """Adds `ids [T]` to the cache from `start` on, and picks the token that follows `ids[last]`.
 
-    They are part of a sequence that has `length` tokens. After the cache and the token come its
-    logits, and the chunk's hidden states.
+    The whole sequence has `length` tokens. Returns the cache, the token, its logits, and the
+    chunk's hidden states.
     """
     mask = jnp.arange(len(ids))[None] <= last
     hidden, cache = network.hidden_states(
@@ -94,7 +94,7 @@ def decode_steps(
     sampling: Sampling,
     draws: jax.Array,
 ) -> tuple[State, jax.Array, jax.Array]:
-    """Takes up to `steps` steps, and returns tokens `[MOST_STEPS, B]` with -1 after a row's end.
+    """Takes up to `steps` steps, and returns tokens `[MAX_STEPS, B]` with -1 after a row's end.
 
     `stops` `[vocabulary]` is true for the tokens that end a row. Last come the logits
     `[B, vocabulary]` of the final step.
@@ -162,8 +162,8 @@ def _sample_head(
     return jnp.where(is_finite, sample(logits, sampling, draws), OVERFLOWED), logits
 
 
-def regime(config: DecoderFamily, length: int) -> Hashable:
-    """Is equal for two lengths of a sequence only if its tokens get the same state under both."""
+def rope_variant(config: DecoderFamily, length: int) -> Hashable:
+    """Returns a key that two sequence lengths share only if RoPE rotates alike at both."""
     angles = jax.tree.leaves(_shared_at(config, np.int32(length)))
     passed = sum(length > switch for switch in config.rereads_after)
     return passed, *(np.asarray(each).tobytes() for each in angles)
@@ -192,9 +192,9 @@ def _int8_layout(lm: LanguageModel) -> list[str]:
     An int8 vector has one scale, so a huge channel, as from a key's bias, rounds the others away.
     """
     if lm not in _int8_layouts:
-        config, tokens = lm.config, min(LEAST_CHUNK, lm.config.context)
-        ids = np.random.default_rng(0).integers(config.vocabulary, size=LEAST_CHUNK, dtype=np.int32)
-        cache, zero = initial_state(lm, _LEAST_CAPACITY, ["int8"] * config.layers), np.int32(0)
+        config, tokens = lm.config, min(MIN_CHUNK, lm.config.context)
+        ids = np.random.default_rng(0).integers(config.vocabulary, size=MIN_CHUNK, dtype=np.int32)
+        cache, zero = initial_state(lm, _MIN_CAPACITY, ["int8"] * config.layers), np.int32(0)
         last, length = np.int32(tokens - 1), np.int32(tokens)
         cache, *_ = prefill_chunk(
             config, lm.params, cache, ids, zero, last, length, Sampling.of(), np.float32(0)
@@ -209,8 +209,8 @@ def _int8_layout(lm: LanguageModel) -> list[str]:
 
 
 def chunk_size(tokens: int) -> int:
-    """Returns the largest chunk that these tokens fill, but for less padding than the least one."""
-    return min(_LARGEST_CHUNK, 1 << (tokens + LEAST_CHUNK - 1).bit_length() - 1)
+    """Returns the largest chunk that these tokens fill with under `MIN_CHUNK` of padding."""
+    return min(_LARGEST_CHUNK, 1 << (tokens + MIN_CHUNK - 1).bit_length() - 1)
 
 
 def first_capacity(tokens: int, new_tokens: int) -> int:
@@ -218,4 +218,4 @@ def first_capacity(tokens: int, new_tokens: int) -> int:
 
 
 def round_capacity(tokens: int) -> int:
-    return max(_LEAST_CAPACITY, 1 << (tokens - 1).bit_length())
+    return max(_MIN_CAPACITY, 1 << (tokens - 1).bit_length())

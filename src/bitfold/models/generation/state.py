@@ -15,7 +15,7 @@ from bitfold.models.language_model import LanguageModel
 from bitfold.models.network import State
 
 CACHE_DTYPES = ("float32", "float16", "bfloat16", "int8")
-_LEAST_TYPICAL_CODE = 4  # Below it, rounding errors are over 7% of a head's typical channel.
+_MIN_TYPICAL_CODE = 4  # Below it, rounding errors are over 7% of a head's typical channel.
 
 
 def initial_state(
@@ -23,7 +23,7 @@ def initial_state(
 ) -> State:
     """Returns room for `capacity` tokens of one sequence, given a cache dtype for each layer.
 
-    It is empty, or goes on from a `snapshot`.
+    The state is empty, or resumes from a `snapshot`.
     """
     state = _on_host(lm, capacity, dtypes)
     return _placed(lm, state if saved is None else jax.tree.map(_fill, state, saved))
@@ -46,9 +46,9 @@ def shortened(state: State, tokens: int) -> State:
 
 
 def can_rewind(state: State, tokens: int) -> bool:
-    """Whether, with `tokens` in it, it still holds the state after each of them.
+    """Whether a state that holds `tokens` can be rolled back to any earlier token.
 
-    A recurrent layer's does not, nor does a ring that has come round.
+    A recurrent layer's cannot, nor can a ring buffer that has wrapped around.
     """
     nodes = jax.tree.leaves(state, _is_cached)
     return all(_is_cached(node) and node.data.shape[1] >= tokens for node in nodes)
@@ -79,7 +79,7 @@ def join_states(
 
 
 def with_row(batch: State, row: int, state: State) -> State:
-    """Returns `batch` with all of one row replaced. As in `join_states`, it is deleted."""
+    """Returns `batch` with all of one row replaced. The old batch is deleted."""
 
     def replace(old: jax.Array, new: Any) -> jax.Array:
         if new.shape[1:] != old.shape[1:]:
@@ -109,7 +109,7 @@ def fitting_dtype(layer: Any, tokens: int) -> str:
     """Returns "int8", unless in its first `tokens` a few channels take up all of a head's codes."""
     cached = [node for node in jax.tree.leaves(layer, _is_cached) if _is_cached(node)]
     codes = [np.abs(meshes.to_host(each.data)[0, :tokens], dtype=np.int32) for each in cached]
-    if not any((x.any((0, 2)) & (np.median(x, (0, 2)) < _LEAST_TYPICAL_CODE)).any() for x in codes):
+    if not any((x.any((0, 2)) & (np.median(x, (0, 2)) < _MIN_TYPICAL_CODE)).any() for x in codes):
         return "int8"
     largest = 127 * max(meshes.to_host(each.scale).max() for each in cached)
     return "float16" if largest < np.finfo(np.float16).max / 4 else "float32"
