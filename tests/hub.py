@@ -1,8 +1,9 @@
-"""A model hub on loopback, which serves files by name as a plain mirror does, and lists nothing."""
+"""A model hub on loopback, which serves files by name as a plain mirror does, and may list them."""
 
 import contextlib
 import hashlib
 import http.server
+import json
 import re
 import threading
 
@@ -15,6 +16,7 @@ class Hub(http.server.ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.requests, self.statuses, self.absent = folder, [], {}, 404
+        self.lists = False
         self.url = f"http://127.0.0.1:{self.server_port}"
 
 
@@ -22,6 +24,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
         hub, found = self.server, re.fullmatch(f"/.+/resolve/(?:main|{COMMIT})/(.+)", self.path)
         hub.requests.append(self.path)
+        if hub.lists and "/tree/main" in self.path:
+            names = sorted(str(path.relative_to(hub.folder)) for path in hub.folder.rglob("*.*"))
+            entries = [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in names]
+            self.send_response(200)
+            self.end_headers()
+            return json.dumps(entries).encode()
         is_there = found and (hub.folder / found[1]).is_file()
         status = hub.statuses.get(found[1], 200) if is_there else hub.absent
         data = (hub.folder / found[1]).read_bytes() if status == 200 else b""

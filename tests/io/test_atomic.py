@@ -1,7 +1,6 @@
 import errno
 import os
 import pathlib
-import shutil
 import subprocess
 import sys
 
@@ -36,9 +35,28 @@ def test_a_folder_is_replaced_only_on_request_and_only_whole(tmp_path):
         (draft / "half").touch()
         raise RuntimeError
     assert listing(tmp_path) == ["model", "model/old"]
-    with atomic_folder(path, overwrite=True) as draft:
+    (path / "notes").touch()
+    with atomic_folder(path, overwrite=True, stale=["old"]) as draft:
         (draft / "new").touch()
-    assert listing(tmp_path) == ["model", "model/new"]
+    assert listing(path) == ["new", "notes"]
+
+
+def test_a_file_is_kept_without_overwrite_even_if_it_appears_during_the_write(tmp_path):
+    path = tmp_path / "file"
+    with pytest.raises(FileExistsError, match="--overwrite"), atomic_file(path, overwrite=False):
+        path.write_text("theirs")
+    with pytest.raises(FileExistsError, match="overwrite=True"), atomic_file(path, False):
+        pytest.fail("No work should begin.")
+    assert path.read_text() == "theirs"
+
+
+def test_a_subfolder_with_the_name_of_a_new_file_is_kept(tmp_path):
+    (tmp_path / "name").mkdir()
+    (tmp_path / "name/notes").touch()
+    with pytest.raises(OSError), atomic_folder(tmp_path, overwrite=True) as draft:
+        (draft / "a").touch()
+        (draft / "name").write_text("larger")
+    assert listing(tmp_path) == ["name", "name/notes"]
 
 
 def test_targets_of_the_wrong_kind_are_refused(tmp_path, monkeypatch):
@@ -49,8 +67,6 @@ def test_targets_of_the_wrong_kind_are_refused(tmp_path, monkeypatch):
     with pytest.raises(NotADirectoryError), atomic_folder("file", overwrite=True):
         pass
     with pytest.raises(OSError, match="Cannot write"), atomic_file("file/inside"):
-        pass
-    with pytest.raises(OSError, match="working directory"), atomic_folder(".", overwrite=True):
         pass
     assert listing(tmp_path) == ["file"]
 
@@ -69,8 +85,8 @@ def test_a_tilde_that_names_no_user_is_part_of_the_name(tmp_path, monkeypatch):
     assert (tmp_path / "~draft/file").read_text() == "kept"
 
 
-@pytest.fixture(params=["mount", "bind mount"])
-def mount(request, tmp_path, monkeypatch):
+@pytest.fixture
+def mount(tmp_path, monkeypatch):
     """A folder that cannot be renamed, and which nothing can be renamed into from outside."""
     (path := tmp_path / "mount").mkdir()
     (path / "lost+found").mkdir()
@@ -88,24 +104,23 @@ def mount(request, tmp_path, monkeypatch):
 
     for name in ("rename", "replace"):
         monkeypatch.setattr(os, name, refusing(getattr(os, name)))
-    monkeypatch.setattr(pathlib.Path, "is_mount", lambda p: p == path and request.param == "mount")
     return path
 
 
 def test_a_mount_point_is_filled_and_refilled_whole(mount, tmp_path, monkeypatch):
     def write(*names):
-        with atomic_folder(mount, overwrite=names != ("old",)) as draft:
+        with atomic_folder(mount, overwrite=names != ("old",), stale=["old"]) as draft:
             for name in names:
                 (draft / name).write_text(name)
 
-    def interrupted(source, target, move=shutil.move):
+    def interrupted(source, target, rename=pathlib.Path.rename):
         if source.name == "last" and target.parent == mount:
             raise KeyboardInterrupt
-        move(source, target)
+        rename(source, target)
 
     write("old")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(shutil, "move", interrupted)
+        patch.setattr(pathlib.Path, "rename", interrupted)
         write("a", "last")
     assert listing(tmp_path) == ["mount", "mount/lost+found", "mount/old"]
     write("new")

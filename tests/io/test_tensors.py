@@ -70,6 +70,13 @@ def test_missing_and_foreign_files_are_refused(path, tmp_path):
         read_tensors(path)
 
 
+def test_a_file_that_bitfold_did_not_write_is_not_replaced(path):
+    safetensors.numpy.save_file({"w": WEIGHT}, path)
+    with pytest.raises(FileExistsError, match="not replaced"):
+        write_tensors(path, {"b": WEIGHT[0]})
+    np.testing.assert_array_equal(safetensors.numpy.load_file(path)["w"], WEIGHT)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

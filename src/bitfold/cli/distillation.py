@@ -12,6 +12,7 @@ from bitfold.cli.heap import keeping_freed_memory
 from bitfold.errors import InputError
 from bitfold.io.paths import expanded, resolved
 from bitfold.io.scratch import check_room
+from bitfold.io.tensors import read_metadata
 from bitfold.models.evaluation.quality import sampled_text
 from bitfold.models.language_model import unwrap
 
@@ -51,7 +52,7 @@ def tune(
     state = resolved(out).with_name(f"{resolved(out).name}.tuning")
     if not os.access(next(filter(Path.exists, state.parents)), os.W_OK):  # As around a mount point.
         state = Path(tempfile.gettempdir(), f"bitfold-{os.getuid()}-{state.name}")
-    if state.exists():
+    if state.is_file() and read_metadata(state):
         note(f"Resuming from {state}.")
     try:
         with keeping_freed_memory():
@@ -67,10 +68,11 @@ def tune(
     except (KeyboardInterrupt, SystemExit):
         note("Interrupted. The same command resumes the work.")
         raise
-    models.save(out, tuned, overwrite=overwrite)
-    state.unlink()
     scored = sampled_text(dataclasses.replace(original, tokenizer=lm.tokenizer))
     before, after = (models.evaluate(each, reference=original, **scored).kl for each in (lm, tuned))
-    if (after or 0) > (before or 0):
-        note("warning: on the original's own text, the tuned model is no better than before.")
+    if text is None and (after or 0) > (before or 0):  # A user's text is another objective.
+        note("Tuning did not lower the KL, so the model is saved as it was. Try a longer run.")
+        tuned, after = lm, before
+    models.save(out, tuned, overwrite=overwrite)
+    state.unlink()
     return {"kl_before": before, "kl": after}

@@ -1,14 +1,12 @@
 """Writes that leave either the whole result or no trace."""
 
 import contextlib
-import errno
 import os
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from bitfold.io.paths import StrPath, expanded, resolved
-from bitfold.io.scratch import DRAFT, REPLACED, check_room, is_scratch, remove_abandoned, scratch_in
+from bitfold.io.scratch import DRAFT, REPLACED, check_room, is_scratch, scratch_in
 
 
 @contextlib.contextmanager
@@ -38,37 +36,31 @@ def atomic_file(path: StrPath, overwrite: bool = True, *, size: int = 0) -> Iter
 
 
 @contextlib.contextmanager
-def atomic_folder(path: StrPath, overwrite: bool = False, *, size: int = 0) -> Iterator[Path]:
-    """Yields a temporary folder to fill, which becomes `path` if the block ends without error.
+def atomic_folder(
+    path: StrPath, overwrite: bool = False, *, size: int = 0, stale: Iterable[str] = ()
+) -> Iterator[Path]:
+    """Yields a temporary folder, whose files appear in `path` if the block ends without error.
 
     A folder that already holds files is refused on entry, unless `overwrite` is set, and so is a
-    disk that lacks room for `size` bytes. A mount point cannot be replaced, so there the finished
-    files are moved in, the largest last.
+    disk that lacks room for `size` bytes. Overwriting replaces the files of the same names, removes
+    those named in `stale`, and leaves all others alone.
     """
     target = resolved(path)
     if target.exists() and not target.is_dir():
         raise NotADirectoryError(f"{path} is a file. Give the name of a folder to write.")
-    if target.exists() and contents(target) and not overwrite:
-        raise FileExistsError(f"{path} is not empty. Choose another folder, or remove it.")
-    if Path.cwd().is_relative_to(target):
-        raise OSError(
-            f"{path} holds the working directory, so it cannot be replaced. Leave it first."
-        )
-    in_place = target.exists() and is_fixed(target)
-    with scratch_in(target if in_place else target.parent, target) as scratch:
+    _check_empty(target, overwrite)
+    # An existing folder is filled where it is, since it may be a mount point.
+    with scratch_in(target if target.exists() else target.parent, target) as scratch:
         check_room(expanded(path), size)
-        draft, old = scratch / DRAFT, scratch / REPLACED
-        draft.mkdir()
+        (draft := scratch / DRAFT).mkdir()
         yield draft
         for file in filter(Path.is_file, draft.rglob("*")):
             _flush(file)
-        if in_place or not _swapped(target, draft, old, overwrite):
-            _move_into(target, draft, old, overwrite)
-
-
-def is_fixed(folder: Path) -> bool:
-    """Whether an existing folder cannot be replaced, and so has to be filled where it is."""
-    return folder.is_mount() or not os.access(folder.parent, os.W_OK)
+        _check_empty(target, overwrite)
+        if target.exists():
+            _move_into(target, draft, scratch / REPLACED, stale)
+        else:
+            draft.rename(target)
 
 
 def contents(folder: Path) -> list[Path]:
@@ -76,49 +68,38 @@ def contents(folder: Path) -> list[Path]:
     return [each for each in folder.iterdir() if each.name != "lost+found" and not is_scratch(each)]
 
 
-def _swapped(target: Path, draft: Path, old: Path, overwrite: bool) -> bool:
-    """Renames `draft` to `target`, unless that cannot be replaced, as a bind mount cannot."""
-    remove_abandoned(target)
-    try:
-        if overwrite and target.exists():
-            target.rename(old)
-        draft.replace(target)
-    except BaseException as error:
-        if old.exists() and not target.exists():
-            old.rename(target)
-        if isinstance(error, OSError) and error.errno in (
-            errno.EBUSY,
-            errno.EXDEV,
-            errno.ENOTEMPTY,
-        ):
-            return False
-        raise
-    return True
+def _move_into(target: Path, draft: Path, old: Path, stale: Iterable[str]) -> None:
+    """Moves the files of `draft` into `target` and those they replace into `old`, or moves none.
 
-
-def _move_into(target: Path, draft: Path, old: Path, overwrite: bool) -> None:
-    """Replaces the contents of `target` with those of `draft`, or leaves them as they were."""
-    kept = contents(target)
-    if kept and not overwrite:
-        raise FileExistsError(f"{target} is no longer empty. Choose another folder.")
-    if kept:
-        old.mkdir()
-    new = sorted(draft.iterdir(), key=lambda each: each.stat().st_size)
-    moves = [(each, old / each.name) for each in kept] + [(e, target / e.name) for e in new]
+    The largest file leaves first and arrives last, so that weights never lie beside another
+    model's config, even if the process is killed.
+    """
+    new = [file.relative_to(draft) for file in filter(Path.is_file, draft.rglob("*"))]
+    new.sort(key=lambda name: (draft / name).stat().st_size)
+    replaced = [name for name in {*new, *map(Path, stale)} if (target / name).is_file()]
+    replaced.sort(key=lambda name: -(target / name).stat().st_size)
+    moves = [(target / name, old / name) for name in replaced]
+    moves += [(draft / name, target / name) for name in new]
     begun = []
     try:
         for source, destination in moves:
             begun.append((source, destination))
-            shutil.move(source, destination)
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            source.rename(destination)
     except BaseException:
         for source, destination in reversed(begun):
             if not source.exists():
-                shutil.move(destination, source)
-            elif destination.is_dir():
-                shutil.rmtree(destination)
-            else:
-                destination.unlink(missing_ok=True)
+                destination.rename(source)
         raise
+    finally:
+        for folder in {(target / name).parent for name in (*replaced, *new)} - {target}:
+            with contextlib.suppress(OSError):  # Only a subfolder that is left empty goes.
+                folder.rmdir()
+
+
+def _check_empty(folder: Path, overwrite: bool) -> None:
+    if not overwrite and folder.exists() and contents(folder):
+        raise FileExistsError(f"{folder} is not empty. Choose another folder, or remove it.")
 
 
 def _check_replaceable(file: Path, overwrite: bool) -> None:

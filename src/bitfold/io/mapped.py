@@ -1,8 +1,10 @@
 """Reads files through memory maps, so that a checkpoint need not fit in memory."""
 
+import itertools
 import json
 import math
 import mmap
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from bitfold.caller import warn
 from bitfold.errors import InputError
 
 FLOATS = {"F16": np.float16, "BF16": jnp.bfloat16, "F32": np.float32, "F64": np.float64}
@@ -21,19 +22,39 @@ DTYPES = FLOATS | {
     "I64": np.int64,
     "F8_E4M3": jnp.float8_e4m3fn,
 }
-_LEAST_SUSPECT = 1 << 15  # Bytes. A smaller file may well end in a bias of zeros.
+_MAX_ZERO_MATRICES = 3  # At the end of a file. An MLP that was switched off has three.
+_MIN_DENSE_ROWS, _ROW_END_BYTES = 8, 16
 
 
-def warn_of_zeros(path: Path) -> None:
-    """For a file without checksums. A copy that is cut short can leave its end as zeros."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        file.seek(size - size // 10)
-        blocks = iter(lambda: file.read(1 << 16), b"")
-        if size >= _LEAST_SUSPECT and not any(block.strip(b"\0") for block in blocks):
-            warn(
-                f"The last tenth of {path} is all zeros. If a copy was interrupted, copy it again."
-            )
+def refuse_zeroed(file: Path | str, tensors: Mapping[str, np.ndarray]) -> None:
+    """Refuses a file without checksums in which an interrupted copy has left zeros.
+
+    `tensors` are its bytes, `[*rows, bytes]`, in the file's order. Zeros that are meant, as in
+    padded vocabularies and zero-initialized layers, fill whole rows or a few whole tensors.
+    """
+    padded = {name: x for name, x in tensors.items() if x.size and not _rows(x)[-1].any()}
+    tail = itertools.takewhile(padded.__contains__, reversed(list(tensors)))
+    matrices = [name for name in tail if tensors[name].ndim > 1]  # The last one comes first.
+    damaged = [name for name, x in padded.items() if _stops_inside_a_row(_rows(x))]
+    # Zeros that begin in one matrix and fill the next are no padding either.
+    runs_on = len(matrices) > 1 and not padded[matrices[0]].any() and padded[matrices[-1]].any()
+    if runs_on or len(matrices) > _MAX_ZERO_MATRICES:
+        damaged.append(matrices[-1])
+    if damaged:
+        raise InputError(
+            f"{file} is damaged: its data turns to zeros at {damaged[0]}, as after an interrupted "
+            "copy. Download or copy it again."
+        )
+
+
+def _rows(tensor: np.ndarray) -> np.ndarray:
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
+def _stops_inside_a_row(rows: np.ndarray) -> bool:
+    """Whether the last row with any data ends in zeros, though no row before it does."""
+    ends = rows[:, -_ROW_END_BYTES:].any(axis=1)[rows.any(axis=1)]
+    return len(ends) > _MIN_DENSE_ROWS and bool(ends[:-1].all() and not ends[-1])
 
 
 class MappedFiles:
@@ -48,7 +69,6 @@ class MappedFiles:
     def read_bytes(self, path: Path) -> np.ndarray:
         if not path.stat().st_size:
             raise InputError(f"{path} is empty. Download or write it again.")
-        warn_of_zeros(path)
         with path.open("rb") as file:
             self._maps.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         return np.frombuffer(self._maps[-1], np.uint8)
@@ -74,4 +94,8 @@ class MappedFiles:
             flat = np.frombuffer(data, DTYPES[entry["dtype"]], count, offset)
             return flat.reshape(entry["shape"])
 
-        return {name: view(entry) for name, entry in header.items()}
+        in_order = sorted(header, key=lambda name: header[name]["data_offsets"])
+        views = {name: view(header[name]) for name in in_order}
+        arrays = {n: x for n, x in views.items() if isinstance(x, np.ndarray) and x.ndim}
+        refuse_zeroed(path, {name: x.view(np.uint8) for name, x in arrays.items()})
+        return {name: views[name] for name in header}

@@ -25,7 +25,7 @@ def scratch_in(parent: Path, purpose: Path) -> Iterator[Path]:
     with contextlib.ExitStack() as stack:
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         try:
-            remove_abandoned(parent)
+            _remove_abandoned(parent)
             stack.enter_context(_claim(folder))
         except OSError as error:
             raise type(error)(f"Cannot write {purpose}: {error.strerror}.") from None
@@ -61,12 +61,14 @@ def is_scratch(path: Path) -> bool:
     return path.match(_PATTERN)
 
 
-def remove_abandoned(parent: Path) -> None:
+def _remove_abandoned(parent: Path) -> None:
     """Removes the scratch folders in `parent` that no process holds."""
     for folder in parent.glob(_PATTERN):
         # The lock is refused if its owner lives or is another user, or if there are no locks.
         with contextlib.suppress(OSError):
-            is_midway = (folder / REPLACED).exists() and any((folder / DRAFT).glob("*"))
+            is_midway = (folder / REPLACED).exists() and any(
+                map(Path.is_file, (folder / DRAFT).rglob("*"))
+            )
             if folder.is_symlink() or is_midway:  # Midway, it may have the only copy of old files.
                 continue
             with _open_lock(folder) as lock:

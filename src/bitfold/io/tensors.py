@@ -6,11 +6,11 @@ packed weight's arrays are stored as `<name>:<part>`. `crc32` has a checksum for
 Files from before there were checksums lack it.
 """
 
+import errno
 import json
-import os
-import re
 import zlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from bitfold import meshes
 from bitfold.errors import InputError
 from bitfold.formats import QArray, from_stored, to_stored
 from bitfold.io.atomic import atomic_file
-from bitfold.io.mapped import warn_of_zeros
+from bitfold.io.mapped import MappedFiles
 from bitfold.io.paths import StrPath, expanded
 from bitfold.transform.hooks.hooked import refuse_hooks
 
@@ -34,6 +34,7 @@ def write_tensors(
 ) -> None:
     """Writes arrays and `QArray`s by name, atomically.
 
+    An existing file is replaced only if bitfold wrote it.
     If they span processes, all must call this, and the first one writes.
     """
     refuse_hooks(list(tensors.values()), "Save them apart from the quantized model.")
@@ -56,13 +57,16 @@ def write_tensors(
     header["crc32"] = {key: _checksum(array) for key, array in arrays.items()}
 
     def write() -> None:
+        if (old := expanded(path)).is_file() and old.stat().st_size and read_metadata(old) is None:
+            raise FileExistsError(
+                f"{path} exists, and is not an intact file of bitfold's, so it is not replaced. "
+                "Choose another name, or remove it."
+            )
         with atomic_file(path, size=sum(array.nbytes for array in arrays.values())) as draft:
             try:
                 safetensors.numpy.save_file(arrays, draft, {"bitfold": json.dumps(header)})
             except safetensors.SafetensorError as error:
-                if code := re.search(r"os error (\d+)", str(error)):
-                    raise OSError(int(code[1]), os.strerror(int(code[1])), str(draft)) from None
-                raise OSError(f"Cannot write {path}: {error}.") from None
+                raise OSError(errno.EIO, str(error).rpartition(": ")[2], str(draft)) from None
 
     meshes.write_once(write, tensors)
 
@@ -76,7 +80,7 @@ def read_tensors(path: StrPath) -> tuple[dict[str, Any], dict[str, str]]:
         with safetensors.safe_open(path, "np", backend="pread") as file:
             header = _read_header(path, file)
             if "crc32" not in header:
-                warn_of_zeros(path)
+                MappedFiles().read_safetensors(path)  # Looks for an interrupted copy.
             tensors = {
                 name: _read_tensor(path, file, name, entry, header.get("crc32"))
                 for name, entry in header["tensors"].items()
@@ -86,6 +90,15 @@ def read_tensors(path: StrPath) -> tuple[dict[str, Any], dict[str, str]]:
             f"{path} is truncated or is not a safetensors file ({error}). Copy or save it again."
         ) from None
     return tensors, header["metadata"]
+
+
+def read_metadata(path: Path) -> dict[str, str] | None:
+    """Returns only the metadata that `write_tensors` wrote, or None for any other file."""
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            return dict(_read_header(path, file)["metadata"])
+    except (safetensors.SafetensorError, InputError):
+        return None
 
 
 def _read_header(path: StrPath, file: Any) -> dict[str, Any]:

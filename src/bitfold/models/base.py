@@ -88,10 +88,8 @@ def _report(model: Model) -> Report:
     errors, notes = dict(model.errors), dict(model.notes)
 
     def recorded(row: Weight) -> Weight:
-        if (row.path in errors) != (
-            row.format is not None
-        ):  # It has been packed or unpacked since.
-            return row
+        if (row.path in errors) != (row.format is not None):
+            return row  # The weight has been packed or unpacked since.
         return dataclasses.replace(
             row, error=errors.get(row.path), note=notes.get(row.path, row.note)
         )

@@ -23,6 +23,11 @@ from bitfold.sharding.tensor_parallel import tensor_parallel
 from bitfold.transform import Quantized, Student
 from bitfold.transform.wrappers.quantized import unwrapped
 
+FROM_PYTORCH = (
+    "For a PyTorch model of transformers', call save_pretrained(folder) on it and on its "
+    "tokenizer, and give that folder to bitfold.models.load or bitfold.models.quantize."
+)
+
 
 class ContextError(InputError):
     """There are more tokens than the context holds."""
@@ -95,7 +100,8 @@ def unwrap(lm: AnyModel) -> LanguageModel:
         )
     if not isinstance(model, LanguageModel):
         raise UsageError(
-            f"Expected a language model, not {type(model).__name__}. Use bitfold.models.load."
+            f"Expected a language model, not {type(model).__name__}. Use bitfold.models.load. "
+            f"{FROM_PYTORCH}"
         )
     return model
 

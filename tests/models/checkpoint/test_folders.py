@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import json
 import shutil
 
@@ -9,6 +10,7 @@ import safetensors.numpy
 
 import bitfold
 from bitfold import models
+from bitfold.io import read_tensors, write_tensors
 
 from ..checkpoints import edit_json, edit_tensors, random_ids, reference_logits, write_checkpoint
 
@@ -206,9 +208,9 @@ def test_a_model_that_would_not_come_back_is_not_saved(int4, edit, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-def test_a_change_of_config_that_a_folder_cannot_hold_is_warned_of(int4, tmp_path):
+def test_a_change_of_config_that_a_folder_cannot_hold_is_refused(int4, tmp_path):
     edited = dataclasses.replace(int4, config=dataclasses.replace(int4.config, epsilon=0.1))
-    with pytest.warns(UserWarning, match="will load differently"):
+    with pytest.raises(ValueError, match="would load differently"):
         models.save(tmp_path / "out", edited)
 
 
@@ -221,18 +223,80 @@ def test_no_writer_takes_scales_that_were_cast(int4, write, tmp_path):
         write(tmp_path / "out", cast)
 
 
-def zero_second_half(path):
-    data = path.read_bytes()
-    path.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+def zero(path, start, stop=1):
+    data = np.fromfile(path, np.uint8)
+    data[int(start * len(data)) : int(stop * len(data))] = 0
+    data.tofile(path)
 
 
-def test_a_copy_that_was_interrupted_is_noticed(folder, int4_folder, tmp_path):
-    zero_second_half(shutil.copytree(int4_folder, tmp_path / "int4") / "bitfold.safetensors")
+def test_a_quantized_copy_that_was_interrupted_is_refused(int4_folder, tmp_path):
+    zero(shutil.copytree(int4_folder, tmp_path / "int4") / "bitfold.safetensors", 0.5)
     with pytest.raises(ValueError, match=r"bitfold\.safetensors is damaged.*checksum"):
         models.load(tmp_path / "int4")
-    zero_second_half(folder / "model.safetensors")
-    with pytest.warns(UserWarning, match="all zeros"):
+
+
+@pytest.mark.parametrize("span", [(0.5,), (0.75,), (0.9,), (0.97,), (0.3, 0.6)])
+def test_a_float_copy_that_was_interrupted_is_refused(folder, span):
+    zero(folder / "model.safetensors", *span)
+    with pytest.raises(ValueError, match=r"model\.safetensors is damaged.*copy it again"):
         models.load(folder)
+
+
+def test_a_gguf_copy_that_was_interrupted_is_refused(int4, tmp_path):
+    models.export_gguf(tmp_path / "model.gguf", int4)
+    for start in (0.9, 0.75, 0.5):
+        zero(tmp_path / "model.gguf", start)
+        with pytest.raises(ValueError, match="turns to zeros"):
+            models.load(tmp_path / "model.gguf")
+
+
+def test_a_padded_vocabulary_and_layers_of_zeros_are_no_damage(folder):
+    def zero_some(tensors):
+        tensors[TABLE][100:] = 0
+        for name in tensors:
+            if any(part in name for part in ("mlp", "o_proj", "1.self_attn.v_proj", "model.norm")):
+                tensors[name].fill(0)
+
+    edit_tensors(folder, zero_some)
+    shard(folder)
+    assert models.load(folder).config.layers == 2
+
+
+def contents(folder):
+    return {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_overwriting_replaces_the_model_and_keeps_the_users_files(int4, is_recorded, tmp_path):
+    models.save(fresh := tmp_path / "fresh", int4)
+    extra = {"chat_template.jinja": b"stale", "1_Pooling/config.json": b"{}"}
+    tokenizer = models.Tokenizer({**int4.side_files, **extra})
+    models.save(out := tmp_path / "out", dataclasses.replace(int4, tokenizer=tokenizer))
+    if not is_recorded:
+        write_tensors(out / "bitfold.safetensors", read_tensors(out / "bitfold.safetensors")[0])
+    own = dict.fromkeys(("README.md", ".git/HEAD", "runs/config.json", "export.gguf"), b"mine")
+    for name, data in own.items():
+        (out / name).parent.mkdir(exist_ok=True)
+        (out / name).write_bytes(data)
+    models.save(out, int4, overwrite=True)
+    assert contents(out) == contents(fresh) | own and not (out / "1_Pooling").exists()
+
+
+def test_overwriting_refuses_a_users_file_that_the_new_model_would_read(int4, tmp_path):
+    models.save(tmp_path, int4)
+    (tmp_path / "chat_template.jinja").write_text("mine")
+    with pytest.raises(FileExistsError, match=r"did not write .*chat_template\.jinja"):
+        models.save(tmp_path, int4, overwrite=True)
+    assert (tmp_path / "chat_template.jinja").read_text() == "mine"
+
+
+def test_a_pytorch_model_is_told_how_to_become_a_folder(tmp_path):
+    import torch
+
+    save = functools.partial(models.save, tmp_path)
+    for call in (models.load, models.quantize, save, lambda lm: models.generate(lm, "cat")):
+        with pytest.raises(TypeError, match=r"Linear.*save_pretrained"):
+            call(torch.nn.Linear(2, 2))
 
 
 def test_calibration_asks_for_room_before_it_starts(llama_folder, monkeypatch):

@@ -6,8 +6,9 @@ import pytest
 from huggingface_hub import constants
 
 from bitfold import models
+from bitfold.models.checkpoint.hub import locate
 
-from ...hub import NAME, serving
+from ...hub import COMMIT, NAME, serving
 from ..checkpoints import edit_json, random_ids
 from ..encoder_checkpoints import write_encoder
 from .test_folders import shard
@@ -86,20 +87,90 @@ def test_a_hub_that_has_lost_the_model_is_not_asked_what_it_lacks(hub, sentence_
         models.load(NAME)
 
 
-def test_offline_a_language_model_names_the_files_that_it_may_lack(hub):
+def test_offline_a_partial_copy_is_refused_with_the_files_that_it_may_lack(hub):
     fetch_as_transformers_would("tokenizer.json")
     hub.go_offline()
-    with pytest.warns(UserWarning, match=r"may lack .*tokenizer_config\.json"):
-        assert models.load(NAME).config.layers == 2
+    with pytest.raises(OSError, match=r"may lack .*tokenizer_config\.json") as refusal:
+        models.load(NAME)
+    assert models.load(str(refusal.value).split()[-1][:-1]).config.layers == 2
 
 
 def test_offline_a_classifier_needs_no_pooling(hub, tmp_path):
     hub.folder = tmp_path / "classifier"
     write_encoder(hub.folder, "bert", "AutoModelForSequenceClassification")
-    fetch_as_transformers_would("vocab.txt")
+    (locate(NAME).parents[1] / ".bitfold_absent" / COMMIT / "modules.json").unlink()
     hub.go_offline()
-    with pytest.warns(UserWarning, match="may lack"):
-        assert models.load(NAME).labels
+    assert models.load(NAME).labels
+
+
+@pytest.mark.parametrize(
+    ("removed", "added", "message"),
+    [
+        ("", "adapter_config.json", "PEFT adapter.*merge_and_unload"),
+        ("config.json model.safetensors", "adapter_config.json", "PEFT adapter"),
+        ("config.json model.safetensors", "model_index.json", "diffusers pipeline"),
+        ("model.safetensors", "pytorch_model.bin", "pickles.*save_pretrained"),
+        ("model.safetensors", "onnx/model.onnx", "ONNX export"),
+        ("", "config.json", "no model_type.*timm"),
+    ],
+)
+def test_another_kind_of_checkpoint_is_named_before_its_weights_download(
+    hub, removed, added, message
+):
+    for name in removed.split():
+        (hub.folder / name).unlink()
+    (hub.folder / added).parent.mkdir(exist_ok=True)
+    (hub.folder / added).write_text('{"architecture": "resnet18"}')
+    for model in (NAME, hub.folder):
+        with pytest.raises(ValueError, match=message):
+            models.load(model)
+    assert not hub.cached("model.safetensors")
+
+
+GGUF = f"{NAME}-GGUF"
+SPLIT = [f"Q6_K/tiny-Q6_K-0000{part}-of-00002.gguf" for part in (1, 2)]
+
+
+@pytest.fixture
+def gguf_hub(hub, tmp_path):
+    hub.folder, hub.lists = tmp_path / "gguf", True
+    (hub.folder / "Q6_K").mkdir(parents=True)
+    names = [f"tiny-{tag}.gguf" for tag in ("BF16", "Q4_K_M", "Q4_K_M_L", "f16")]
+    for name in (*names, *SPLIT, "mmproj-F16.gguf", "odd.gguf"):
+        (hub.folder / name).write_text(name)
+    (hub.folder / "config.json").write_text('{"model_type": "llama"}')
+    return hub
+
+
+@pytest.mark.parametrize(
+    ("tag", "files", "lists"),
+    [
+        (":q4_k_m", ["tiny-Q4_K_M.gguf"], True),
+        (":F16", ["tiny-f16.gguf"], True),
+        (":Q6_K", SPLIT, True),
+        ("", ["tiny-Q4_K_M.gguf"], True),
+        ("", ["tiny-Q4_K_M.gguf"], False),
+        (":F16", ["tiny-f16.gguf"], False),
+        (":odd.gguf", ["odd.gguf"], False),
+    ],
+)
+def test_a_tag_downloads_only_its_gguf_files_and_works_offline(gguf_hub, tag, files, lists):
+    gguf_hub.lists = lists
+    assert (path := locate(GGUF + tag)).read_text() == files[0]
+    assert sorted(file.read_text() for file in gguf_hub.cached("**/*.gguf")) == files
+    gguf_hub.go_offline()
+    assert locate(GGUF + tag) == path
+
+
+def test_a_missing_tag_or_part_is_refused(gguf_hub):
+    with pytest.raises(FileNotFoundError, match=r"no GGUF file for Q4_K .*tiny-Q4_K_M\.gguf"):
+        locate(f"{GGUF}:Q4_K")
+    locate(f"{GGUF}:Q6_K")
+    gguf_hub.cached(SPLIT[1])[0].unlink()
+    gguf_hub.go_offline()
+    for tag in ("Q6_K", "F16"):
+        with pytest.raises(OSError, match="Check the name, the connection"):
+            locate(f"{GGUF}:{tag}")
 
 
 def test_an_unsupported_hub_model_is_refused_before_its_weights_download(hub):

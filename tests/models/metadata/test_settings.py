@@ -46,11 +46,39 @@ def test_an_unknown_key_of_a_language_model_is_named(folder, file, settings):
         models.stream(models.load(folder), "cat")
 
 
-def test_an_unknown_key_of_rope_and_an_adapter_are_named(folder):
+def test_an_unknown_key_of_rope_is_named(folder):
     edit_json(folder / "config.json", rope_parameters={"rope_theta": 1e4, "mrope_section": [2]})
-    (folder / "adapter_config.json").write_text("{}")
-    with pytest.warns(UserWarning, match="mrope_section"), pytest.warns(match="adapter"):
+    with pytest.warns(UserWarning, match="mrope_section"):
         models.load(folder)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"sliding_window": 8},
+        {"attention_chunk_size": 8},
+        {"layer_types": ["sliding_attention", "full_attention"]},
+        {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}},
+    ],
+)
+def test_a_key_that_only_transformers_would_apply_is_refused(folder, settings):
+    edit_json(folder / "config.json", **settings)
+    with pytest.raises(ValueError, match=f"has {next(iter(settings))} = "):
+        models.load(folder)
+
+
+def test_a_window_as_long_as_the_context_changes_nothing(folder, lm):
+    edit_json(folder / "config.json", sliding_window=lm.config.context)
+    assert models.load(folder).config == lm.config
+
+
+def test_an_alias_that_contradicts_gpt2s_own_key_is_refused(gpt2_folder, tmp_path):
+    copy = shutil.copytree(gpt2_folder, tmp_path / "copy")
+    edit_json(copy / "config.json", num_attention_heads=4)
+    assert models.load(copy).config.heads == 4
+    edit_json(copy / "config.json", num_attention_heads=2)
+    with pytest.raises(ValueError, match="num_attention_heads = 2"):
+        models.load(copy)
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,31 @@
-"""Finds a model's folder: on disk, in the Hugging Face cache, or by downloading it.
+"""Finds a model's folder or GGUF file: on disk, in the Hugging Face cache, or by downloading it.
 
 Files are asked for by name, since a mirror may serve them and yet list nothing. A cached snapshot
 is whole once each file that its model could have is either there or known not to exist.
 """
 
 import contextlib
+import functools
 import os
 import re
 from pathlib import Path
 
-from bitfold.caller import warn
-from bitfold.errors import InputError
-from bitfold.io.paths import expanded
+from bitfold.errors import InputError, UsageError
+from bitfold.io.paths import StrPath, expanded
 from bitfold.models.checkpoint.exchange.linears import SECTION
-from bitfold.models.checkpoint.opening import read_config
+from bitfold.models.checkpoint.opening import check_readable, read_config
 from bitfold.models.families.protocol import DecoderFamily, ImageEncoderFamily, TextEncoderFamily
 from bitfold.models.families.registry import find_family, read_labels, text_model
+from bitfold.models.language_model import FROM_PYTORCH
 from bitfold.models.metadata import files
 from bitfold.models.metadata.settings import Settings
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_NAME = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)(?::(\w[\w./-]*))?", re.ASCII)
 _ABSENT = 403, 404  # Object stores answer 403 for a missing file if they may not be listed.
+# As in llama.cpp's `-hf`: the quantizations to try without a tag, and the files that are no models.
+_DEFAULT_TAGS = "Q4_K_M", "Q8_0"
+_AUXILIARY = re.compile("mmproj|imatrix|mtp-|eagle3-|dflash-|dspark-")
+_PART = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.gguf")
 _SIDE_FILES = {
     DecoderFamily: files.OF_LANGUAGE_MODELS,
     TextEncoderFamily: files.OF_TEXT_ENCODERS,
@@ -28,48 +33,116 @@ _SIDE_FILES = {
 }
 
 
-def locate(model: str | os.PathLike[str]) -> Path:
-    """Returns the folder or GGUF file of `model`. A string that names neither is a hub name."""
+def locate(model: StrPath) -> Path:
+    """Returns the folder or GGUF file of `model`. A string that names neither is a hub name.
+
+    `owner/name:Q4_K_M` is the repository's GGUF file of that quantization.
+    """
+    if not isinstance(model, str | os.PathLike):
+        raise UsageError(
+            f"This takes a folder or a hub name, not a {type(model).__name__}. For a JAX model "
+            f"that is loaded already, use bitfold.quantize. {FROM_PYTORCH}"
+        )
     name = os.fspath(model)
     if not name:
         raise InputError("The model name is empty. Give a folder or a Hugging Face hub name.")
     path = expanded(name)
     if path.is_dir() or path.is_file():
         return path
+    match = _HUB_NAME.fullmatch(name) if isinstance(model, str) else None
+    if match and match[2]:
+        return _gguf_from_hub(match[1], [match[2]])
     if name.lower().endswith(".gguf"):
         raise FileNotFoundError(
-            f"There is no file {path}. Fetch one from the hub with `hf download`."
+            f"There is no file {path}. For one on the hub, give OWNER/NAME:FILE.gguf, or fetch it "
+            "with `hf download`."
         )
-    if not isinstance(model, str) or not _HUB_NAME.fullmatch(name):
+    if not match:
         raise FileNotFoundError(f"There is no folder {path}. Give a folder or a hub name.")
     return _from_hub(name)
 
 
 def _from_hub(name: str) -> Path:
-    import huggingface_hub as hub  # Slow to import, and folders on disk do not need it.
-
-    config = hub.try_to_load_from_cache(name, files.CONFIG)
-    folder = Path(config).parent if isinstance(config, str) else None
+    folder = _snapshot(name)
     unknown = _unknown_files(name, folder) if folder and _has_weights(folder) else None
     if folder and unknown == []:
         return folder
-    try:  # A download would answer from the cache, and hide that the hub is out of reach.
-        hub.get_hf_file_metadata(hub.hf_hub_url(name, files.CONFIG))
-    except Exception as error:
-        if not folder or not unknown:
-            raise _refusal(name, error) from error
-        problem = (
+    # A download would answer from the cache, and hide that the hub is out of reach.
+    error = _ask(name, files.CONFIG)
+    if error and folder and unknown:
+        if _is_classifier(folder) and set(unknown) <= {files.MODULES, *files.OF_SENTENCE_MODELS}:
+            return folder  # It does not pool.
+        raise OSError(
             f"The cached copy of {name} may lack {', '.join(unknown)}, and the hub cannot be asked "
-            f"({_reason(error)})."
+            f"({_reason(error)}). The model's results may depend on those files. Load it once "
+            f"online, or to use it as it is, give the folder {folder}."
+        ) from error
+    has = functools.partial(_hub_has, name)
+    if not error and any(map(has, files.WEIGHTS)):
+        return _download(name)
+    if (not error or _is_absent(error)) and (reason := files.why_unreadable(has)):
+        raise InputError(f"{name} {reason}")
+    if not error or _is_absent(error) or name.lower().endswith("gguf"):
+        return _gguf_from_hub(name, [*_DEFAULT_TAGS, ""])
+    raise _refusal(name, error) from error
+
+
+def _gguf_from_hub(name: str, tags: list[str]) -> Path:
+    """Returns the GGUF file, or its first part, for the first of `tags` that has one."""
+    import huggingface_hub as hub  # Slow to import, and folders on disk do not need it.
+
+    folder = _snapshot(name)
+    cached = sorted(str(f.relative_to(folder)) for f in folder.rglob("*.gguf")) if folder else []
+    if folder and (parts := _gguf_parts(cached, tags[:1])) and set(parts) <= set(cached):
+        return folder / parts[0]
+    try:
+        names = [file for file in hub.HfApi().list_repo_files(name) if file.endswith(".gguf")]
+        listing = f"It has {', '.join(names)}" if names else "It has no GGUF files"
+    except Exception as error:  # The hub is out of reach, or is a mirror that lists nothing.
+        names, listing = cached, f"The hub did not list its files ({_reason(error)})"
+        with contextlib.suppress(OSError):
+            names += [file for file in _usual_names(name, tags) if _hub_has(name, file)]
+    if not (parts := _gguf_parts(names, tags)):
+        wanted = "safetensors or GGUF weights" if "" in tags else f"GGUF file for {tags[0]}"
+        raise FileNotFoundError(
+            f"{name} is not a folder, and no {wanted} could be found under that name on the "
+            f"Hugging Face hub. {listing}. Check the name, the connection, and `hf auth login` for "
+            f"a gated model. To name a GGUF file, give {name}:FILE.gguf."
         )
-        if _may_lack_pooling(folder, unknown):
-            raise OSError(
-                f"{problem} Its embeddings depend on that. Load it once online, or to use it as it "
-                f"is, give the folder {folder}."
-            ) from error
-        warn(f"{problem} Load it once online.")
-        return folder
-    return _download(name)
+    paths = [path for part in parts if (path := _fetch(name, part))]
+    if len(paths) < len(parts):
+        raise FileNotFoundError(f"The hub lacks a part of {parts[0]} in {name}. Choose another.")
+    return paths[0]
+
+
+def _usual_names(name: str, tags: list[str]) -> list[str]:
+    stem = re.sub("(?i)-gguf$", "", name.rpartition("/")[2])
+    usual = [f"{stem}{mark}{tag}.gguf" for tag in filter(None, tags) for mark in "-."]
+    return tags if tags[0].endswith(".gguf") else sorted({*usual, *map(str.lower, usual)})
+
+
+def _gguf_parts(names: list[str], tags: list[str]) -> list[str]:
+    """Returns the files of the first model whose name has a tag. The empty tag matches any."""
+    for tag in tags:
+        # The tag starts a word, so that F16 does not match BF16.
+        pattern = re.compile(rf"(?<![^\W_]){re.escape(tag)}([.-]|$)" if tag else "", re.IGNORECASE)
+        for name in filter(pattern.search, names):
+            if _AUXILIARY.search(Path(name).name) and name != tag:
+                continue
+            if not (part := _PART.fullmatch(name)):
+                return [name]
+            if int(part[2]) == 1:
+                return [f"{part[1]}-{n + 1:05}-of-{part[3]}.gguf" for n in range(int(part[3]))]
+    return []
+
+
+def _snapshot(name: str) -> Path | None:
+    """Returns the cached folder of a repository's main branch, if any of it was downloaded."""
+    from huggingface_hub import constants
+
+    repository = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    ref = repository / "refs" / "main"
+    return repository / "snapshots" / ref.read_text().strip() if ref.is_file() else None
 
 
 def _download(name: str) -> Path:
@@ -87,13 +160,14 @@ def _download(name: str) -> Path:
             marker.parent.mkdir(parents=True, exist_ok=True)
             marker.touch()
     # What cannot run is refused before its weights.
-    if isinstance(read_config(files.read_side_files(folder)), DecoderFamily) and fetch(
-        files.MODULES
-    ):
+    if fetch(files.ADAPTER_CONFIG):
+        check_readable(folder)
+    family = read_config(files.read_side_files(folder))
+    if isinstance(family, DecoderFamily) and fetch(files.MODULES):
         for file in files.OF_SENTENCE_MODELS:  # Few decoders embed, so a cached one is not asked.
             fetch(file)
     if not files.weight_files(folder):
-        any(map(fetch, (files.PACKED_WEIGHTS, files.FLOAT_WEIGHTS, files.SHARD_INDEX)))
+        any(map(fetch, files.WEIGHTS))
     for file in files.weight_files(folder):
         fetch(file)
     return folder
@@ -106,11 +180,32 @@ def _fetch(name: str, file: str) -> Path | None:
     try:
         return Path(hub.hf_hub_download(name, file))
     except Exception as error:  # The HTTP client's errors share no base with the hub's own.
-        # A mirror's bare 404 arrives as the cause of an error about the connection.
-        responses = (getattr(each, "response", None) for each in (error, error.__cause__))
-        if any(r is not None and r.status_code in _ABSENT for r in responses):
+        if _is_absent(error):
             return None
         raise _refusal(name, error) from error
+
+
+def _ask(name: str, file: str) -> Exception | None:
+    """Returns the reason, if the hub would not serve a file."""
+    import huggingface_hub as hub
+
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(name, file))
+    except Exception as error:
+        return error
+    return None
+
+
+def _hub_has(name: str, file: str) -> bool:
+    if (error := _ask(name, file)) and not _is_absent(error):
+        raise _refusal(name, error) from error
+    return error is None
+
+
+def _is_absent(error: Exception) -> bool:
+    # A mirror's bare 404 arrives as the cause of an error about the connection.
+    responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+    return any(r is not None and r.status_code in _ABSENT for r in responses)
 
 
 def _config(folder: Path) -> Settings:
@@ -119,7 +214,7 @@ def _config(folder: Path) -> Settings:
 
 def _has_weights(folder: Path) -> bool:
     weights = files.weight_files(folder)
-    return bool(weights) and all((folder / file).is_file() for file in weights)
+    return bool(weights) and all((folder / file).is_file() for file in (files.CONFIG, *weights))
 
 
 def _unknown_files(name: str, folder: Path) -> list[str]:
@@ -133,7 +228,7 @@ def _unknown_files(name: str, folder: Path) -> list[str]:
         wanted += files.OF_SENTENCE_MODELS
     if files.WORD_PIECES in wanted and (folder / files.TOKENIZER).is_file():
         wanted.remove(files.WORD_PIECES)
-    if config.has(SECTION):
+    if config.section(SECTION, {}).values.get("quant_method") in ("gptq", "awq"):
         wanted.append(files.QUANTIZE_CONFIG)
     unknown = [
         file
@@ -148,10 +243,10 @@ def _unknown_files(name: str, folder: Path) -> list[str]:
     return unknown
 
 
-def _may_lack_pooling(folder: Path, unknown: list[str]) -> bool:
-    if set(unknown).isdisjoint((files.MODULES, files.POOLING, files.SENTENCE_CONFIG)):
-        return False
-    return not read_labels(_config(folder))
+def _is_classifier(folder: Path) -> bool:
+    config = text_model(_config(folder))
+    family = find_family(config.get("model_type", str))
+    return issubclass(family, TextEncoderFamily) and bool(read_labels(config))
 
 
 def _absence_marker(folder: Path, file: str) -> Path:

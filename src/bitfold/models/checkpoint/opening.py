@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from bitfold.caller import warn
 from bitfold.errors import InputError
 from bitfold.formats import QArray
 from bitfold.io import read_tensors
 from bitfold.io.joined import JoinedArray
-from bitfold.io.mapped import DTYPES, FLOATS, MappedFiles
+from bitfold.io.mapped import DTYPES, FLOATS, MappedFiles, refuse_zeroed
 from bitfold.models.base import Model
 from bitfold.models.checkpoint.exchange.imported import Imported
 from bitfold.models.checkpoint.exchange.linears import SECTION, LinearLayout
@@ -36,8 +35,11 @@ from bitfold.models.metadata.settings import Settings
 
 # By rank. PyTorch's matrices and kernels are `[outputs, inputs, *space]`.
 _FROM_TORCH = {2: (1, 0), 4: (2, 3, 1, 0)}
-_ADAPTER = "adapter_config.json"  # With PEFT installed, transformers applies what it describes.
 _QUANTIZED = "is quantized already. Quantize its float original."
+_WEIGHTS_ALONE = (
+    "A safetensors file holds weights alone: if bitfold.save wrote it, open it in Python with "
+    "bitfold.load(path, like=model)."
+)
 
 
 class Checkpoint:
@@ -49,11 +51,6 @@ class Checkpoint:
 
     def __init__(self, path: Path, *, float_only: bool = False) -> None:
         self._path, self._float_only = path, float_only
-        if path.is_file() and _is_safetensors(path):
-            raise InputError(
-                f"{path} holds weights alone. Name the checkpoint's folder. For a file of "
-                "bitfold.save, call bitfold.report(bitfold.load(path, like=model)) in Python."
-            )
         self._files = MappedFiles()
         self.release = self._files.release
         self._imported = Imported(self.release)
@@ -63,20 +60,14 @@ class Checkpoint:
 
     def _open_folder(self) -> LanguageModel | TextEncoder | ImageEncoder:
         folder = self._path
+        check_readable(folder)
         side_files = files.read_side_files(folder)
         config, names = read_config(side_files), files.weight_files(folder)
-        if not names:
-            raise FileNotFoundError(
-                f"{folder} has no {files.FLOAT_WEIGHTS} or {files.SHARD_INDEX}. Weights must be "
-                "safetensors, as transformers' save_pretrained writes. For GGUF, name the file."
-            )
         whole = Settings.parse(side_files, files.CONFIG)
         values = text_model(whole).values
         layout, is_own = parse_layout(Settings(values)), names == [files.PACKED_WEIGHTS]
         if layout and (sidecar := folder / files.QUANTIZE_CONFIG).is_file():
             layout = parse_sidecar(values, files.parse_json(files.read_small(sidecar), sidecar))
-        if (folder / _ADAPTER).is_file():
-            warn(f"{folder} has {_ADAPTER}, but its adapter is not applied.")
         if self._float_only and (isinstance(layout, LinearLayout) or is_own):
             raise InputError(f"{folder} {_QUANTIZED}")
         if is_own:
@@ -105,25 +96,40 @@ class Checkpoint:
         return _assemble(config, config.arrange(tensors), side_files, as_used=False)
 
     def _open_gguf(self) -> LanguageModel | TextEncoder | ImageEncoder:
-        from bitfold.models.checkpoint.exchange.gguf_import import (
-            GgufModel,  # gguf is slow to import.
-        )
+        # The gguf package is slow to import.
+        from bitfold.io.gguf.reading import read_gguf
+        from bitfold.models.checkpoint.exchange.gguf_import import GgufModel
+
+        def read_part(path: Path) -> np.ndarray:
+            if not (data := self._files.read_bytes(path))[-256:].any():
+                refuse_zeroed(path.name, {name: t.rows for name, t in read_gguf(data)[1].items()})
+            return data
 
         try:
-            source = GgufModel(self._path, self._files.read_bytes)
+            source = GgufModel(self._path, read_part)
             if self._float_only and source.is_packed:
                 raise InputError(f"It {_QUANTIZED}")
             config, tensors = read_config(source.side_files), source.tensors(self._imported)
             return _assemble(config, tensors, source.side_files, as_used=True)
         except ValueError as error:
-            raise InputError(f"{self._path}: {error}") from None
+            advice = "" if self._path.suffix == ".gguf" else f" {_WEIGHTS_ALONE}"
+            raise InputError(f"{self._path}: {error}{advice}") from None
 
 
-def _is_safetensors(path: Path) -> bool:
-    """Such a file starts with the length of its header, in 8 bytes, and then a JSON object."""
-    with path.open("rb") as file:
-        start = file.read(10)
-    return start[8:] == b'{"' and not start.startswith(b"GGUF")
+def check_readable(folder: Path) -> None:
+    """Refuses a folder that lacks a config or safetensors weights, or that holds an adapter."""
+
+    def has(name: str) -> bool:
+        return (folder / name).is_file()
+
+    if has(files.CONFIG) and any(map(has, files.WEIGHTS)) and not has(files.ADAPTER_CONFIG):
+        return
+    if reason := files.why_unreadable(has):
+        raise InputError(f"{folder} {reason}")
+    raise FileNotFoundError(
+        f"{folder} has no {files.FLOAT_WEIGHTS if has(files.CONFIG) else files.CONFIG}. Give a "
+        "folder that transformers' save_pretrained wrote. For GGUF, name the file."
+    )
 
 
 def read_config(side_files: Mapping[str, bytes]) -> Family:
@@ -136,16 +142,16 @@ def read_config(side_files: Mapping[str, bytes]) -> Family:
 
 
 def check_loadable(model: Model) -> None:
-    """Refuses a model whose folder would not load, and warns if it would load differently."""
+    """Refuses a model whose folder would not load, or would load as another model."""
     config = read_config(model.side_files)
     try:
         again = _assemble(config, model.params, model.side_files, as_used=True)
     except ValueError as error:
         raise InputError(f"This model would not load again, so it is not saved. {error}") from None
     if again.config != model.config or again.params.keys() != model.params.keys():
-        warn(
+        raise InputError(
             f"This model's config or tensors are no longer those that its {files.CONFIG} "
-            "describes, so it will load differently. Edit the float folder instead."
+            "describes, so it would load differently. Edit the float folder, and quantize that."
         )
 
 

@@ -18,9 +18,9 @@ from bitfold.models.language_model import LanguageModel
 from bitfold.models.metadata import files
 
 SEQUENCES, _LENGTH = 48, 256
-_MOST_SEQUENCES = 64  # Of a user's text.
-_LEAST_TOKENS = 16
-_MOST_CACHE_BYTES = 400e6
+_MAX_SEQUENCES = 64  # Of a user's text.
+_MIN_TOKENS = 16
+_MAX_CACHE_BYTES = 400e6
 # Left to itself, a model keeps to a few kinds of text. Each of these leads it to another.
 # fmt: off
 _FIRST_WORDS = (
@@ -42,7 +42,7 @@ def sampled(lm: LanguageModel, seed: int = 0) -> Iterator[np.ndarray]:
     length = sequence_length(config)
     states = [config.initial_state(index, _LENGTH, "float32") for index in range(config.layers)]
     cache_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(states))
-    batch = max(n for n in (2, 4, 8, 12, 16, 24) if n == 2 or n * cache_bytes <= _MOST_CACHE_BYTES)
+    batch = max(n for n in (2, 4, 8, 12, 16, 24) if n == 2 or n * cache_bytes <= _MAX_CACHE_BYTES)
     for start in range(0, SEQUENCES, batch):
         own = [np.array(ids[: length - 1], np.int32) for ids in prompts[start : start + batch]]
         sampling = Sampling.of(temperature=1.0)
@@ -66,7 +66,7 @@ def _prompts(lm: LanguageModel, seed: int) -> list[list[int]]:
     return prompts
 
 
-def from_file(lm: LanguageModel, path: Path, most: int = _MOST_SEQUENCES) -> np.ndarray:
+def from_file(lm: LanguageModel, path: Path, most: int = _MAX_SEQUENCES) -> np.ndarray:
     """Returns sequences `[B, T]` from evenly spread places in a text, or all of a short one."""
     length = sequence_length(lm.config)
     opening = start_ids(lm.tokenizer)
@@ -76,7 +76,7 @@ def from_file(lm: LanguageModel, path: Path, most: int = _MOST_SEQUENCES) -> np.
     if len(pieces) < most:
         pieces = ["".join(pieces).rstrip("\n")]
     ids = list(itertools.chain(*(lm.tokenizer.encode(piece, special=False) for piece in pieces)))
-    if len(ids) < _LEAST_TOKENS:
+    if len(ids) < _MIN_TOKENS:
         raise InputError(
             f"The calibration text is too short: it has {len(ids)} tokens. "
             f"Give about {SEQUENCES * _LENGTH:,}, or none to use the model's own."

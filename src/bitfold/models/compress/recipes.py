@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import jax
 import numpy as np
 
 from bitfold.caller import warn
-from bitfold.errors import InputError, UsageError
+from bitfold.errors import InputError
 from bitfold.formats import Format, QArray
 from bitfold.formats.format import refuse_fixed_activations
 from bitfold.io.joined import JoinedArray
@@ -46,7 +45,7 @@ from bitfold.transform import Plan
 
 DEFAULT_BUDGET = Budget(4.7)
 _ENOUGH_SAMPLES = 64
-# Of an image model's statistics. A few photographs show few kinds of thing, and invented ones none.
+# An image model's covariances shrink by these shares, since its calibration images are few.
 _SHRINKAGE_OF_PHOTOGRAPHS, _SHRINKAGE_OF_INVENTIONS = 0.2, 1.0
 
 
@@ -92,11 +91,6 @@ def quantize_each(
     progress: Progress | None = None,
 ) -> list[Any]:
     """As `quantize` for each of `formats`, from one calibration."""
-    if not isinstance(model, str | os.PathLike):
-        raise UsageError(
-            f"This takes a folder or a hub name, not a {type(model).__name__}. For a model that is "
-            "loaded already, use bitfold.quantize."
-        )
     rules = [
         f if isinstance(f, Budget) or callable(f) else Format.parse(f, activations) for f in formats
     ]

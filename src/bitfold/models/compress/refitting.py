@@ -31,9 +31,9 @@ from bitfold.transform import Plan, Target
 BATCH = 4  # Sequences.
 # The share of the least-squares change that is made. All of it would shrink every layer's outputs.
 _SHARE = 0.5
-_SHRINKAGE = 6.0  # Of the inputs' covariance to its diagonal, times their number over that of rows.
+_SHRINKAGE = 6.0  # The covariance shrinks toward its diagonal by this times features / rows.
 
-Sums = tuple[jax.Array, jax.Array]  # Of `x.T @ x`, and of `x.T @ error`.
+Sums = tuple[jax.Array, jax.Array]  # The sums of `x.T @ x` and of `x.T @ error`.
 
 
 class _Section(NamedTuple):

@@ -25,7 +25,7 @@ from bitfold.transform import intercept
 
 _PAIRS = 4  # So many pairs of tokens are drawn at each position, to probe its prediction.
 _LANES = 2  # Threads in a sweep. A program that calls the host keeps only one core busy.
-_MOST_ACTIVATIONS = 2**21  # In the widest layer of one batch.
+_MAX_ACTIVATIONS = 2**21  # In the widest layer of one batch.
 
 # A function and its first arguments. It then takes params, states and ids.
 _BoundFunction = tuple[Any, ...]
@@ -58,9 +58,9 @@ class LayerSweeper:
         self._paths, self._shapes = set(paths), dict[int, Any]()
         self._config, self._stand_ins, self._ids, self._folder = config, stand_ins, ids, folder
         self._recorder, self._firsts = Recorder(), network.first_of_each_kind(config)
-        most = _MOST_ACTIVATIONS // (ids.shape[1] * widest_input(config))
+        limit = _MAX_ACTIVATIONS // (ids.shape[1] * widest_input(config))
         self._batch = max(
-            n for n in (1, 2, 4) if n == 1 or (n <= most and len(ids) % (n * _LANES) == 0)
+            n for n in (1, 2, 4) if n == 1 or (n <= limit and len(ids) % (n * _LANES) == 0)
         )
 
     def forward(self) -> Iterator[None]:

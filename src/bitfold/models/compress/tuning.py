@@ -15,6 +15,7 @@ from bitfold.caller import warn
 from bitfold.errors import InputError
 from bitfold.io import read_tensors, write_tensors
 from bitfold.io.paths import StrPath, expanded
+from bitfold.io.tensors import read_metadata
 from bitfold.models import network
 from bitfold.models.compress import corpus, rescaling
 from bitfold.models.compress.refitting import refit
@@ -29,14 +30,14 @@ from bitfold.transform.hooks.hooked import refuse_hooks
 
 StageProgress = Callable[[str, float, float | None], None]
 
-_MOST_SEQUENCES = 4096
-_MOST_STATE_BYTES = 1e9  # Of both models, for the sequences that refitting sees.
-_LEAST_TO_REFIT = 2 * corpus.SEQUENCES
-_MOST_PASSES = 2  # Over a user's text. More would learn it by heart.
-_HELD_OUT = 4  # Sequences that judge the refit.
-# Rough costs, in runs of the original on one sequence.
-_TO_REFIT, _TO_REFIT_ON_ONE, _TO_RESCALE_ON_ONE = 700, 6, 7
-_REFIT_SHARE = 0.7  # Of the time.
+_MAX_SEQUENCES = 4096
+_MAX_STATE_BYTES = 1e9  # Both models' hidden states, for the sequences that refitting sees.
+_MIN_REFIT_SEQUENCES = 2 * corpus.SEQUENCES
+_MAX_PASSES = 2  # Epochs over a user's text. More would overfit it.
+_HELD_OUT = 4  # Validation sequences for the refit.
+# Rough costs, in forward passes of the original on one sequence. The last two are per sequence.
+_REFIT_SETUP_COST, _REFIT_COST, _RESCALE_COST = 700, 6, 7
+_REFIT_SHARE = 0.7  # The share of the time that refitting may take.
 _SAVE_SECONDS = 30
 
 
@@ -59,13 +60,13 @@ class _Work:
         write_tensors(path, tensors, {"tuning": json.dumps(counts)})
 
     def resumed(self, path: Path) -> "_Work":
-        tensors, metadata = read_tensors(path)
-        counts = json.loads(metadata.get("tuning", "{}"))
+        counts = json.loads((read_metadata(path) or {}).get("tuning", "{}"))
         if counts.get("job") != self.job:
             raise InputError(
                 f"{path} is not the work of tuning this model with this reference, text and "
                 "length. Repeat the first call, or move that file away."
             )
+        tensors, _ = read_tensors(path)
         factors, ids = ScaleFactors(*map(tensors.pop, ScaleFactors._fields)), tensors.pop("ids")
         params = {name: jax.device_put(tensors[name]) for name in self.params}
         return _Work(**counts, params=params, factors=factors, ids=ids)
@@ -97,14 +98,14 @@ def tune(
     config, path = lm.config, None if state is None else expanded(state)
     ids = np.zeros((0, corpus.sequence_length(config)), np.int32)
     if text is not None:
-        ids = corpus.from_file(lm, expanded(text), _MOST_SEQUENCES)
+        ids = corpus.from_file(lm, expanded(text), _MAX_SEQUENCES)
     job = f"{_digest(lm, original, ids)} for {length}"
     work = _Work(job, lm.params, ScaleFactors.ones(config, lm.params), ids)
-    if path and path.exists():
+    if path and path.is_file():
         work = work.resumed(path)
     started, saved = time.monotonic() - work.seconds, work.seconds
 
-    def note(stage: str, done: float, kl: float | None = None) -> None:
+    def report(stage: str, done: float, kl: float | None = None) -> None:
         nonlocal saved
         work.seconds = time.monotonic() - started
         if path and work.seconds > saved + _SAVE_SECONDS:
@@ -115,7 +116,7 @@ def tune(
 
     def share_done() -> float:
         taken = int(work.factors.steps)
-        read = 0 if text is None else taken * rescaling.BATCH / (_MOST_PASSES * len(ids))
+        read = 0 if text is None else taken * rescaling.BATCH / (_MAX_PASSES * len(ids))
         if steps is not None:
             return min(1.0, max(read, taken / steps))
         left = 60 * minutes - (time.monotonic() - started)
@@ -127,15 +128,15 @@ def tune(
     try:
         work.sequences = work.sequences or _plan(original, minutes, steps)
         if text is None:
-            _write_text(work, dataclasses.replace(lm, params=original.params), note)
+            _write_text(work, dataclasses.replace(lm, params=original.params), report)
         if work.layers < config.layers and not work.factors.steps:
-            _refit(work, lm, original, note)
+            _refit(work, lm, original, report)
         work.seconds_before_steps = work.seconds_before_steps or time.monotonic() - started
         while (done := share_done()) < 1:
             work.factors, kl = work.factors.step(
                 config, work.params, original.params, work.ids, done
             )
-            note("Tuning scales", share_done(), kl)
+            report("Tuning scales", share_done(), kl)
     finally:
         if path:
             work.save(path)
@@ -163,45 +164,47 @@ def _digest(lm: LanguageModel, original: LanguageModel, ids: np.ndarray) -> str:
 def _plan(original: LanguageModel, minutes: float, steps: int | None) -> int:
     """Returns how many sequences there is time for. If they are few, there will be no refit."""
     length = corpus.sequence_length(original.config)
-    most = max(_LEAST_TO_REFIT, int(_MOST_STATE_BYTES / (8 * length * original.config.hidden_size)))
+    limit = max(
+        _MIN_REFIT_SEQUENCES, int(_MAX_STATE_BYTES / (8 * length * original.config.hidden_size))
+    )
     if steps is not None:
-        return min(most, rescaling.BATCH * steps)
+        return min(limit, rescaling.BATCH * steps)
     times, ids = [], np.zeros((rescaling.BATCH, length), np.int32)
     for _ in range(3):
         start = time.monotonic()
         original(ids).block_until_ready()
         times.append((time.monotonic() - start) / len(ids))
     runs = 60 * minutes / min(times)
-    count = (_REFIT_SHARE * runs - _TO_REFIT) / _TO_REFIT_ON_ONE
+    count = (_REFIT_SHARE * runs - _REFIT_SETUP_COST) / _REFIT_COST
     if not isinstance(original.config, SupportsRefitting):
-        return min(most, math.ceil(runs / _TO_RESCALE_ON_ONE))
-    if count >= _LEAST_TO_REFIT:
-        return int(min(most, count))
-    return min(_LEAST_TO_REFIT - 1, math.ceil(runs / _TO_RESCALE_ON_ONE))
+        return min(limit, math.ceil(runs / _RESCALE_COST))
+    if count >= _MIN_REFIT_SEQUENCES:
+        return int(min(limit, count))
+    return min(_MIN_REFIT_SEQUENCES - 1, math.ceil(runs / _RESCALE_COST))
 
 
-def _write_text(work: _Work, original: LanguageModel, note: Callable[..., None]) -> None:
+def _write_text(work: _Work, original: LanguageModel, report: Callable[..., None]) -> None:
     """Samples the text to learn from. In int8, the original writes several times as fast."""
     writer = quantize(original, "int8", *original.example).model
     while len(work.ids) < work.sequences:
         seed = 1 + len(work.ids) // corpus.SEQUENCES  # Calibration has seen the text of seed 0.
         new = zip(range(len(work.ids), work.sequences), corpus.sampled(writer, seed), strict=False)
         work.ids = np.concatenate([work.ids, [sequence for _, sequence in new]])
-        note("Writing text", len(work.ids) / work.sequences)
+        report("Writing text", len(work.ids) / work.sequences)
 
 
 def _refit(
-    work: _Work, lm: LanguageModel, original: LanguageModel, note: Callable[..., None]
+    work: _Work, lm: LanguageModel, original: LanguageModel, report: Callable[..., None]
 ) -> None:
     """Refits the layers, and keeps the result only if it is better: after QAT it may not be."""
     ids, layers = work.ids[: work.sequences], lm.config.layers
     if not isinstance(lm.config, SupportsRefitting):
         message = f"{lm.config.family} layers cannot be refitted. Only scales will be tuned."
         return warn(message)
-    if len(ids) < _LEAST_TO_REFIT:
+    if len(ids) < _MIN_REFIT_SEQUENCES:
         warn(
             f"There is text or time for only {ids.size:,} tokens, and refitting the layers needs "
-            f"{_LEAST_TO_REFIT * ids.shape[1]:,}. Only scales will be tuned."
+            f"{_MIN_REFIT_SEQUENCES * ids.shape[1]:,}. Only scales will be tuned."
         )
         return
     held = {"text": ids[:_HELD_OUT].ravel().tolist(), "chunks": _HELD_OUT, "context": ids.shape[1]}
@@ -209,10 +212,10 @@ def _refit(
     def divergence(params: Params) -> float:
         return evaluate(dataclasses.replace(lm, params=params), reference=original, **held).kl or 0
 
-    note("Refitting layers", work.layers / layers)
+    report("Refitting layers", work.layers / layers)
     with serial_blas():
         for params in refit(original, work.params, ids[_HELD_OUT:], work.layers):
             if work.layers + 1 == layers:
                 params = min(params, lm.params, key=divergence)
             work.params, work.layers = params, work.layers + 1
-            note("Refitting layers", work.layers / layers)
+            report("Refitting layers", work.layers / layers)

@@ -50,7 +50,7 @@ _FAMILIES: dict[str, str | type[Family]] = {
 # The keys of any config.json that concern training, generation's defaults or bookkeeping.
 _HARMLESS = """
     _* *_token_id *_token_ids *drop *dropout* *_version architectures attn_implementation
-    cache_implementation chunk_size_feed_forward dtype
+    cache_implementation chunk_size_feed_forward dtype experts_implementation
     finetuning_task gradient_checkpointing id2label initializer_*
     label2id output_* prefix problem_type return_dict task_specific_params tf_legacy_loss
     tie_encoder_decoder tie_word_embeddings tokenizer_class torch_dtype torchscript
@@ -99,6 +99,13 @@ def register(model_type: str, family: type[Family]) -> None:
 
 def text_model(settings: Settings) -> Settings:
     """Returns the config.json of a multimodal model's language model, and any other as it is."""
+    if not settings.has("model_type"):
+        raise InputError(
+            f"{files.CONFIG} has no model_type, so it is another library's, such as timm's or "
+            "diffusers'. bitfold.models reads transformers checkpoints: give the model's "
+            "transformers version (such as microsoft/resnet-18), or give a JAX port of it to "
+            "bitfold.quantize."
+        )
     model_type = settings.get("model_type", str)
     if model_type in _FAMILIES or f"{model_type}_text" not in _FAMILIES:
         return settings
@@ -139,21 +146,33 @@ def parse_config(settings: Settings) -> Family:
     family = find_family(model_type)
     settings.require("is_causal", issubclass(family, DecoderFamily))
     config = dataclasses.replace(family.read(settings), family=model_type)
-    neutral = {"add_cross_attention": False, "is_encoder_decoder": False}
+    _refuse_unapplied(settings, config)
     if isinstance(config, EncoderFamily):
         config = dataclasses.replace(config, labels=read_labels(settings))
-        settings.warn_of_unknown(_HARMLESS + _HARMLESS_IN_ENCODERS, **neutral)
+        settings.warn_of_unknown(_HARMLESS + _HARMLESS_IN_ENCODERS)
     else:
-        settings.warn_of_unknown(
-            _HARMLESS + _HARMLESS_IN_DECODERS,
-            **neutral,
-            layer_types=["full_attention"] * config.layers,
-            n_special=0,
-            rope_interleaved=False,
-            use_mrope=False,
-            use_sliding_window=False,
-        )
+        unused = {"rope_interleaved": False, "use_mrope": False, "use_sliding_window": False}
+        settings.warn_of_unknown(_HARMLESS + _HARMLESS_IN_DECODERS, **unused, n_special=0)
     return config
+
+
+def _refuse_unapplied(settings: Settings, config: Family) -> None:
+    """Refuses the keys that transformers applies to any architecture, if the family did not."""
+    window = settings.values.get("sliding_window")
+    is_idle = isinstance(window, int) and not 0 < window < getattr(config, "context", 0)
+    if is_idle or settings.values.get("use_sliding_window") is False:  # Nothing ever slides.
+        settings.ignore("sliding_window")
+    settings.require_unread(
+        add_cross_attention=False,
+        attention_chunk_size=None,
+        is_encoder_decoder=False,
+        layer_types=["full_attention"] * config.layers,
+        per_layer_config=None,
+        sliding_window=None,
+        # In transformers, these override an architecture's own names, such as GPT-2's n_head.
+        num_attention_heads=getattr(config, "heads", settings.values.get("num_attention_heads")),
+        num_hidden_layers=config.layers,
+    )
 
 
 def read_labels(settings: Settings) -> tuple[str, ...]:

@@ -14,13 +14,13 @@ from bitfold.models.families.protocol import Positions
 from bitfold.models.metadata.files import CONFIG
 from bitfold.models.metadata.settings import Settings
 
-_WIDEST_HEAD = 4096
+_MAX_HEAD_SIZE = 4096
 
 Rotation = tuple[jax.Array, jax.Array]
 
 
 class Yarn(NamedTuple):
-    """The settings of a YaRN (Peng et al., 2023) whose others are the usual ones."""
+    """YaRN's (Peng et al., 2023) settings, for a model with the default betas and amplitude."""
 
     factor: float
     original_context: int
@@ -38,7 +38,7 @@ class Rope:
       context: For a kind whose angles change with the length, the most tokens before they do.
       long_divisors: LongRoPE's, for all tokens of a sequence that is longer.
       growth: Dynamic RoPE's factor, by which the base of a longer sequence grows with it.
-      yarn: What `divisors` and `amplitude` follow from, if that says it all.
+      yarn: YaRN's settings, if they alone determine `divisors` and `amplitude`.
     """
 
     kind: str
@@ -55,10 +55,10 @@ class Rope:
         settings: Settings, head_size: int, may_be_partial: bool = False, harmless: str = ""
     ) -> "Rope":
         """Reads `rope_parameters`, or its older spellings. `harmless` is as in `Settings`."""
-        if head_size % 2 or head_size > _WIDEST_HEAD:
+        if head_size % 2 or head_size > _MAX_HEAD_SIZE:
             raise InputError(
                 f"{CONFIG} gives heads of size {head_size}, and RoPE needs an even size, "
-                f"of at most {_WIDEST_HEAD}."
+                f"of at most {_MAX_HEAD_SIZE}."
             )
         return _read(settings, head_size, may_be_partial, harmless)
 

@@ -1,7 +1,7 @@
 """The names of the files in a model folder, and the reading of the small ones."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,8 @@ FLOAT_WEIGHTS = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 # Not `model.safetensors`, so that other libraries do not take packed codes for weights.
 PACKED_WEIGHTS = "bitfold.safetensors"
+WEIGHTS = PACKED_WEIGHTS, FLOAT_WEIGHTS, SHARD_INDEX
+ADAPTER_CONFIG = "adapter_config.json"  # With PEFT installed, transformers applies the adapter.
 
 _OF_TOKENIZERS = TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS
 OF_LANGUAGE_MODELS = GENERATION_CONFIG, CHAT_TEMPLATE, *_OF_TOKENIZERS
@@ -37,7 +39,29 @@ OF_SENTENCE_MODELS = POOLING, SENTENCE_CONFIG, SENTENCE_MODEL
 SIDE_FILES = sorted(
     {CONFIG, PREPROCESSOR, *OF_LANGUAGE_MODELS, *OF_TEXT_ENCODERS, *OF_SENTENCE_MODELS}
 )
-_MOST_BYTES = 64 << 20
+_MAX_BYTES = 64 << 20
+
+# What a folder that bitfold cannot read holds instead, by a file that marks it.
+_PICKLES = (
+    "has its weights only as PyTorch pickles (.bin), which can run code. Convert them to "
+    "safetensors: load the model in transformers, and call save_pretrained(folder)."
+)
+_ONNX = "is an ONNX export. Give the transformers checkpoint that it was exported from."
+_UNREADABLE = {
+    ADAPTER_CONFIG: (
+        f"holds a PEFT adapter ({ADAPTER_CONFIG}), which bitfold does not apply. Merge it into its "
+        "base model with PEFT's merge_and_unload(), and save the model and its tokenizer to a new "
+        "folder with save_pretrained. For the base model alone, give a folder without the adapter."
+    ),
+    "model_index.json": (
+        "is a diffusers pipeline, which bitfold.models does not run. Give a JAX port of its "
+        "network to bitfold.quantize."
+    ),
+    "pytorch_model.bin": _PICKLES,
+    "pytorch_model.bin.index.json": _PICKLES,
+    "model.onnx": _ONNX,
+    "onnx/model.onnx": _ONNX,
+}
 
 
 def parse_json(data: bytes, name: str | Path, kind: type = dict) -> Any:
@@ -59,10 +83,13 @@ def decode(side_files: Mapping[str, bytes], name: str) -> str:
         raise InputError(f"{name} is not UTF-8 ({error.reason}). Save it as UTF-8.") from None
 
 
+def why_unreadable(has: Callable[[str], bool]) -> str | None:
+    """Names the kind of a checkpoint that bitfold cannot read, given a test for its files."""
+    return next((reason for file, reason in _UNREADABLE.items() if has(file)), None)
+
+
 def read_side_files(folder: Path) -> dict[str, bytes]:
     """Returns the contents of each of `SIDE_FILES` that `folder` has."""
-    if not (folder / CONFIG).is_file():
-        raise FileNotFoundError(f"{folder} has no {CONFIG}. Give a Hugging Face model folder.")
     return {name: read_small(folder / name) for name in SIDE_FILES if (folder / name).is_file()}
 
 
@@ -89,6 +116,6 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def read_small(path: Path) -> bytes:
-    if path.stat().st_size > _MOST_BYTES:
-        raise InputError(f"{path} is over the limit of {_MOST_BYTES >> 20} MiB. Restore the file.")
+    if path.stat().st_size > _MAX_BYTES:
+        raise InputError(f"{path} is over the limit of {_MAX_BYTES >> 20} MiB. Restore the file.")
     return path.read_bytes()

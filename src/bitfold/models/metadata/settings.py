@@ -1,7 +1,8 @@
 """Checked reads of a model's settings, which notice the keys that nobody read.
 
-A key that a reader neither reads nor knows to be harmless may change the model's results. So each
-reader ends with `refuse_unknown` or `warn_of_unknown`.
+A key that the file's own library applies, and that changes results, is either read or refused by
+`require` or `require_unread`. Each reader then ends with `refuse_unknown`, or, for a file whose own
+library ignores keys that it does not know, with `warn_of_unknown`.
 """
 
 import dataclasses
@@ -15,8 +16,8 @@ from bitfold.caller import warn
 from bitfold.errors import InputError
 from bitfold.models.metadata.files import CONFIG, parse_json
 
-_MOST_LAYERS = 4096
-_MOST_NAMED = 8
+_MAX_LAYERS = 4096
+_MAX_NAMED = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,10 +53,16 @@ class Settings:
     def require(self, key: str, supported: Any) -> None:
         """Refuses a setting that is known to change results, unless it has this value."""
         if self.has(key) and not _equal(self.values[key], supported):
+            advice = "Remove it to run without" if supported is None else f"Supported: {supported}"
             raise InputError(
                 f"{self.file} has {key} = {reprlib.repr(self.values[key])}, which is not "
-                f"supported. Supported: {supported}."
+                f"supported. {advice}."
             )
+
+    def require_unread(self, **supported: Any) -> None:
+        """As `require`, for those of the keys that nothing has read."""
+        for key in sorted(supported.keys() - self._read):
+            self.require(key, supported[key])
 
     def refuse_unknown(self, harmless: str, **neutral: Any) -> None:
         """Refuses the keys that were not read.
@@ -69,9 +76,9 @@ class Settings:
             )
 
     def warn_of_unknown(self, harmless: str, **neutral: Any) -> None:
-        """As `refuse_unknown`, for a file to which tools add keys freely."""
+        """Names the keys that `refuse_unknown` would refuse, in case one is misspelled or new."""
         if unknown := self._unknown(harmless, neutral):
-            warn(f"{self.file} has {unknown}, which bitfold does not apply. Results may differ.")
+            warn(f"{self.file} has {unknown}, which bitfold does not apply.")
 
     def _unknown(self, harmless: str, neutral: Mapping[str, Any]) -> str:
         patterns = harmless.split()
@@ -83,9 +90,7 @@ class Settings:
             and not _equal(value, neutral.get(key))
             and not any(_matches(key, pattern) for pattern in patterns)
         ]
-        return ", ".join(key[:80] for key in keys[:_MOST_NAMED]) + ", ..." * (
-            len(keys) > _MOST_NAMED
-        )
+        return ", ".join(key[:80] for key in keys[:_MAX_NAMED]) + ", ..." * (len(keys) > _MAX_NAMED)
 
     def get(self, key: str, kind: type | tuple[type, ...], default: Any = None) -> Any:
         self._read.add(key)
@@ -141,9 +146,9 @@ class Settings:
     def layer_count(self, key: str) -> int:
         is_list = isinstance(self.values.get(key), list)
         layers = sum(self.sizes(key)) if is_list else self.size(key)
-        if layers > _MOST_LAYERS:
+        if layers > _MAX_LAYERS:
             raise InputError(
-                f"{self.file} has {key} = {self.values[key]}. At most {_MOST_LAYERS} are supported."
+                f"{self.file} has {key} = {self.values[key]}. At most {_MAX_LAYERS} are supported."
             )
         return layers
 
