@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from bitfold import Budget, Format, models, ops
-from bitfold.cli.console import size, table
+from bitfold.cli.console import size
 from bitfold.models.checkpoint.hub import locate
 from bitfold.models.compress.recipes import open_float
 from bitfold.models.evaluation.quality import sampled_text
 from bitfold.models.language_model import unwrap
+from bitfold.printing import table
 from bitfold.progress_bars import progress_bar
 
 _QUESTION, _STORY = "Why is the sky blue?", "The sky is blue because"

@@ -1,4 +1,4 @@
-"""What `bitfold embed` does: a vector for each line, in bounded memory."""
+"""What `bitfold embed` does: a vector for each text, in bounded memory."""
 
 import itertools
 import json
@@ -12,25 +12,35 @@ from bitfold import models
 from bitfold.cli.console import note, write
 from bitfold.errors import InputError
 from bitfold.io import atomic_file
+from bitfold.models.encoders.tasks import as_embedder, run_on_texts
 
-_LINES_AT_ONCE = 1024  # Among these, texts of like length share a batch.
+_TEXTS_AT_ONCE = 1024  # Among these, texts of similar length share a batch.
 
 
-def write_vectors(model: str, lines: Iterator[str], out: Path | None) -> None:
-    if out and out.suffix != ".npy":
-        raise InputError(f"--out is {out}. Name a .npy file, or leave it out for JSON Lines.")
-    if isinstance(loaded := models.load(model), models.ImageEncoder):
-        raise InputError(f"{model} reads images, not lines. Use bitfold.models.embed in Python.")
-    texts = (line.removesuffix("\n") for line in lines)
-    pieces = iter(lambda: list(itertools.islice(texts, _LINES_AT_ONCE)), [])
-    vectors = (models.embed(loaded, piece) for piece in pieces)
+def write_vectors(model: str, texts: Iterator[str], out: Path | None, overwrite: bool) -> None:
+    vectors = _embed(model, texts)
     if out is None:
         for vector in itertools.chain.from_iterable(vectors):
             write(json.dumps([float(str(x)) for x in vector]))  # With float32's few digits.
         return
-    with atomic_file(out) as draft, draft.open("wb") as file:
+    if out.suffix != ".npy":
+        raise InputError(f"--out is {out}. Name a .npy file, or leave it out for JSON Lines.")
+    with atomic_file(out, overwrite=overwrite) as draft, draft.open("wb") as file:
         rows, features = _write_npy(file, vectors)
     note(f"Wrote {out}: {rows} vectors of {features}.")
+
+
+def _embed(model: str, texts: Iterator[str]) -> Iterator[np.ndarray]:
+    if isinstance(loaded := models.load(model), models.ImageEncoder):
+        raise InputError(f"{model} reads images, not text. Use bitfold.models.embed in Python.")
+    encoder, total, cut = as_embedder(loaded), 0, 0
+    assert isinstance(encoder, models.TextEncoder)
+    while piece := list(itertools.islice(texts, _TEXTS_AT_ONCE)):
+        vectors, count = run_on_texts(encoder, piece)
+        total, cut = total + len(piece), cut + count
+        yield vectors
+    if cut:
+        note(encoder.preprocess.describe_cut(cut, total))
 
 
 def _write_npy(file: IO[bytes], pieces: Iterator[np.ndarray]) -> tuple[int, int]:

@@ -19,15 +19,16 @@ from bitfold.diagnosis.causes import Cause, find_causes
 from bitfold.diagnosis.outputs import Example, paired, relative_error
 from bitfold.errors import InputError, UsageError
 from bitfold.formats import QArray
+from bitfold.printing import table
 from bitfold.transform import Quantized, report
 from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten
 from bitfold.transform.wrappers.quantized import unwrapped
 
 _LARGE_ERROR = 0.25
-# An error that is so many times any weight's own is large already at the second size.
+# A smaller error is notable too, if the model amplifies its worst weight's error this many times.
 _AMPLIFIED, _NOTABLE_ERROR = 8, 0.05
-_TIMING_SECONDS, _FEWEST_ROUNDS = 0.3, 3
+_TIMING_SECONDS, _MIN_ROUNDS = 0.3, 3
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -58,16 +59,16 @@ class Comparison:
         return self.float_seconds / self.seconds
 
     def __repr__(self) -> str:
-        lines = [f"error      {self.error:.1%} of the outputs' RMS"]
+        rows = [("error", f"{self.error:.1%} of the outputs' RMS")]
         if self.kl is not None:
-            lines.append(f"as logits  KL {self.kl:.3g}, same top-1 in {self.top1:.1%}")
-        lines += [
-            f"size       {self.bytes / 1e6:.3g} MB, from {self.float_bytes / 1e6:.3g} MB",
-            f"time       {self.seconds * 1e3:.3g} ms, from {self.float_seconds * 1e3:.3g} ms: "
-            f"{self.speedup:.1f} times as fast",
+            rows.append(("as logits", f"KL {self.kl:.3g}, same top-1 in {self.top1:.1%}"))
+        times = f"{self.seconds * 1e3:.3g} ms, from {self.float_seconds * 1e3:.3g} ms"
+        rows += [
+            ("size", f"{self.bytes / 1e6:.3g} MB, from {self.float_bytes / 1e6:.3g} MB"),
+            ("time", f"{times}: {self.speedup:.1f} times as fast"),
+            *(("cause", f"{c.path}, {c.error:.1%} alone: {c.remedy}") for c in self.causes),
         ]
-        lines += (f"cause      {c.path}, {c.error:.1%} alone: {c.remedy}" for c in self.causes)
-        return "\n".join(lines)
+        return table(rows, "<<")
 
 
 def compare(
@@ -106,7 +107,7 @@ def compare(
 
 
 def has_real_values(inputs: Any) -> bool:
-    """Whether some array is more than a shape: not abstract, not a key, and not one number."""
+    """Whether the inputs hold real data: no array is abstract, and one varies and is no key."""
     arrays = flatten(inputs).arrays
     if any(isinstance(x, jax.ShapeDtypeStruct | jax.Ref) or is_traced(x) for x in arrays):
         return False
@@ -173,7 +174,7 @@ def _array_bytes(model: Any) -> int:
 def _median_seconds(ours: Callable[[], Any], theirs: Callable[[], Any]) -> tuple[float, float]:
     """The two take turns, each with a call to warm up, so that noise falls on both alike."""
     runs: tuple[list[float], list[float]] = [], []
-    while len(runs[0]) < _FEWEST_ROUNDS or sum(map(sum, runs)) < _TIMING_SECONDS / 2:
+    while len(runs[0]) < _MIN_ROUNDS or sum(map(sum, runs)) < _TIMING_SECONDS / 2:
         for function, times in zip((ours, theirs), runs, strict=True):
             function()
             start = time.perf_counter()

@@ -9,6 +9,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 
 from bitfold import models
+from bitfold.errors import InputError
 from bitfold.models.inputs.texts import TextPreprocessor
 from bitfold.serving.refusals import ApiError, queue_full
 from bitfold.serving.schemas import EmbeddingQuery
@@ -43,16 +44,17 @@ class VectorService:
         return JSONResponse({"object": "list", "data": data, "model": query.model, "usage": usage})
 
     def _count_tokens(self, texts: list[str]) -> int:
-        """`embed` would cut a long text, where OpenAI's API refuses it."""
-        most = self._preprocess.max_tokens
+        """Refuses a text that `embed` would truncate, as OpenAI's API does."""
+        limit = self._preprocess.max_tokens
         try:
-            counts = [len(self._preprocess.encode(text, most + 1)[0]) for text in texts]
-        except ValueError as error:
+            counts = [len(self._preprocess.encode(text, limit + 1)) for text in texts]
+        except InputError as error:
             raise ApiError(400, str(error), "input") from None
         if not all(texts):
-            raise ApiError(400, "An input is empty.", "input")
-        if max(counts) > most:
-            message = f"An input has over {most} tokens, which is all that the model reads."
+            raise ApiError(400, f"Input {texts.index('')} is empty. Leave it out.", "input")
+        if limit + 1 in counts:
+            index = counts.index(limit + 1)
+            message = f"Input {index} is over the model's limit of {limit} tokens. Split it."
             raise ApiError(400, message, "input", "context_length_exceeded")
         return sum(counts)
 

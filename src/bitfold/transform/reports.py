@@ -8,6 +8,7 @@ from bitfold import ops
 from bitfold.formats import Format
 from bitfold.formats.format import weight_spelling
 from bitfold.ops import fused as fused_ops
+from bitfold.printing import table
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,8 +60,6 @@ class Report:
     def __repr__(self) -> str:
         rows = [("weight", "shape", "format", "axes", "bytes", "error", "uses", "note")]
         rows += map(_cells, self.weights)
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        layout = "  ".join(f"{{:{side}{n}}}" for side, n in zip("<<<<>><<", widths, strict=True))
         formats = [weight.format for weight in self.weights if weight.format]
         total = (
             f"{len(formats)} of {len(self.weights)} weights packed: "
@@ -72,7 +71,7 @@ class Report:
         fused = [f"fused: {count} x {name}" for name, count in self.fused]
         if formats and (reason := fused_ops.obstacle() if self.fuse else "fuse=False"):
             fused = [f"nothing is fused: {reason}"]
-        return "\n".join([*(layout.format(*row).rstrip() for row in rows), total, *kernels, *fused])
+        return "\n".join([table(rows, "<<<<>><<"), total, *kernels, *fused])
 
     def __hash__(self) -> int:
         return self._hash

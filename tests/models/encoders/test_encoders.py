@@ -152,7 +152,7 @@ def test_image_encoders_agree_with_transformers(family, head, settings, tmp_path
 
 
 def test_pooling_follows_the_folder(folder):
-    flags = ("mean_sqrt_len_tokens", "mean_tokens", "max_tokens", "cls_token")
+    flags = "weightedmean_tokens", "mean_sqrt_len_tokens", "mean_tokens", "max_tokens", "cls_token"
     add_pooling(folder, ["Pooling"], **{f"pooling_mode_{flag}": True for flag in flags})
     joined = models.load(folder)(IDS, MASK)
     add_pooling(folder, pooling_mode="max")
@@ -161,7 +161,9 @@ def test_pooling_follows_the_folder(folder):
     states = np.asarray(models.load(folder)(IDS, MASK))
     total, count = states.sum(1), MASK.sum(1, keepdims=True)
     most = np.where(MASK[..., None], states, -np.inf).max(1)
-    expected = np.hstack([states[:, 0], most, total / count, total / count**0.5])
+    first, ranks = states[[0, 1, 2], MASK.argmax(1)], (MASK.cumsum(1) * MASK)[..., None]
+    weighted = (states * ranks).sum(1) / ranks.sum(1)
+    expected = np.hstack([first, most, total / count, total / count**0.5, weighted])
     np.testing.assert_allclose(joined, expected, atol=1e-5)
     np.testing.assert_allclose(normalized, most / np.linalg.norm(most, axis=1)[:, None], atol=1e-5)
 
@@ -208,10 +210,7 @@ def test_images_become_the_pixels_that_transformers_makes(resnet_folder, tmp_pat
 
 
 @pytest.mark.slow
-def test_embed_and_classify_keep_the_order_of_their_inputs(sentence_folder, resnet_folder):
-    encoder = models.load(sentence_folder)
-    expected = np.tile(encoder(*encoder.preprocess(TEXTS)), (12, 1))
-    np.testing.assert_allclose(models.embed(encoder, TEXTS * 12), expected, atol=1e-5)
+def test_classify_keeps_the_order_of_images(resnet_folder):
     encoder, images = models.load(resnet_folder), random_images(*[(30, 40)] * 7)
     best = encoder(encoder.preprocess(images)).argmax(1)
     assert models.classify(encoder, images) == [encoder.labels[id] for id in best]
@@ -292,14 +291,69 @@ def test_calibration_images_have_one_shape(resnet_folder, tmp_path, count, batch
         ("config.json", {"is_decoder": True}, "is_decoder"),
         ("config.json", {"num_attention_heads": 5}, "num_attention_heads"),
         ("config.json", {"intermediate_size": 64}, r"dense.weight has shape \(80, 48\)"),
-        ("1_Pooling/config.json", {"pooling_mode_weightedmean_tokens": True}, "'weightedmean"),
-        ("1_Pooling/config.json", {"pooling_mode_mean_tokens": False}, "no pooling_mode"),
+        ("1_Pooling/config.json", {"pooling_mode": "median"}, "'median'"),
+        ("1_Pooling/config.json", {"pooling_mode_median": True}, "pooling_mode_median"),
     ],
 )
 def test_a_folder_that_cannot_be_followed_is_refused(folder, file, settings, message):
     edit_json(folder / file, **settings)
     with pytest.raises(ValueError, match=message):
         models.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"modality_config": {"text": {}, "message": {}}}, "chat template"),
+        ({"processing_kwargs": {"text": {"add_special_tokens": False}}}, "processing_kwargs"),
+    ],
+)
+def test_texts_are_refused_if_the_folder_prepares_them_another_way(folder, settings, message):
+    edit_json(folder / "sentence_bert_config.json", **settings)
+    encoder = models.load(folder)
+    with pytest.raises(ValueError, match=message):
+        models.embed(encoder, ["cat"])
+
+
+def test_lowercasing_keeps_special_tokens(folder):
+    (folder / "tokenizer_config.json").write_text(json.dumps({"do_lower_case": False}))
+    expected = models.load(folder).preprocess(["cat [SEP] dog"])
+    edit_json(folder / "sentence_bert_config.json", do_lower_case=True)
+    np.testing.assert_array_equal(models.load(folder).preprocess(["Cat [SEP] DOG"]), expected)
+
+
+def test_a_prompt_is_left_out_whole_where_no_token_ends_a_text(tmp_path):
+    write_checkpoint(tmp_path, "gpt2")
+    add_pooling(tmp_path, ["Pooling"], pooling_mode="cls", include_prompt=False)
+    prompts = {"prompts": {"query": "the cat"}, "default_prompt_name": "query"}
+    (tmp_path / "config_sentence_transformers.json").write_text(json.dumps(prompts))
+    first, empty = models.embed(models.load(tmp_path), [". the mat", ""])
+    (tmp_path / "modules.json").unlink()
+    np.testing.assert_allclose(
+        first, models.embed(models.load(tmp_path), ["the cat."])[0], atol=1e-5
+    )
+    assert not empty.any()
+
+
+def test_batches_stay_within_a_budget_of_tokens(sentence_folder):
+    preprocess = dataclasses.replace(models.load(sentence_folder).preprocess, max_tokens=20_000)
+
+    def shapes(*words):
+        rows, _ = preprocess.encode_all(["cat " * count for count in words])
+        batches = list(preprocess.batches(rows))
+        assert sorted(index for indices, _ in batches for index in indices) == [*range(len(words))]
+        return [tokens.ids.shape for _, tokens in batches]
+
+    assert shapes(8160, *[1] * 31) == [(32, 16), (1, 8192)]
+    assert shapes(9000, 9000, *[1000] * 9) == [(8, 1024), (1, 1024), (1, 16384), (1, 16384)]
+    assert shapes(1, 20, 100) == [(4, 128)]  # A few short texts compile one program.
+
+
+def test_embed_keeps_the_order_and_counts_the_texts_that_it_cuts(sentence_folder):
+    encoder, texts = models.load(sentence_folder), ["cat " * 23, "dog", "cat " * 22]
+    expected = np.tile(encoder(*encoder.preprocess([*texts, ""]))[:3], (12, 1))
+    with pytest.warns(UserWarning, match="12 of 36 texts were cut .* 24 tokens"):
+        np.testing.assert_allclose(models.embed(encoder, texts * 12), expected, atol=1e-5)
 
 
 def test_a_step_after_pooling_is_not_dropped_in_silence(folder):

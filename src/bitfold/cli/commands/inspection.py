@@ -14,19 +14,20 @@ import typer
 import bitfold
 from bitfold import models, ops
 from bitfold.cli.commands.common import Json, ModelArgument, footprint, footprint_text
-from bitfold.cli.console import note, show, size, table
+from bitfold.cli.console import note, show, size
 from bitfold.formats.format import weight_spelling
 from bitfold.io.paths import expanded
 from bitfold.models.checkpoint.hub import locate
 from bitfold.models.checkpoint.opening import Checkpoint
 from bitfold.models.evaluation.quality import read_text
+from bitfold.printing import table
 from bitfold.progress_bars import progress_bar
 
 
 def evaluate(
     model: ModelArgument,
     text: Annotated[
-        Path, typer.Option(metavar="FILE", help="The UTF-8 text or JSON Lines to score.")
+        Path, typer.Option(metavar="FILE", help="The text, JSON Lines or CSV to score.")
     ],
     reference: Annotated[
         str | None, typer.Option(metavar="MODEL", help="A model to measure the divergence from.")

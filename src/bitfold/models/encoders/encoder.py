@@ -16,7 +16,7 @@ from bitfold.errors import InputError
 from bitfold.models import checks
 from bitfold.models.base import Model
 from bitfold.models.encoders.pooling import pool
-from bitfold.models.families.building_blocks import Params, positions_of
+from bitfold.models.families.building_blocks import Params
 from bitfold.models.families.protocol import ImageEncoderFamily, TextEncoderFamily
 from bitfold.models.inputs.images import ImagePreprocessor
 from bitfold.models.inputs.texts import TextPreprocessor
@@ -54,8 +54,8 @@ class Encoder(Model):
     ) -> Iterator[Arguments]:
         """Yields arguments for calls, all of one shape, drawn evenly from the inputs at `path`.
 
-        That is a UTF-8 file with a text on each line, which gives up to 32 batches of 512 tokens,
-        or a folder, which gives up to 64 images. Without it the inputs are invented, from a seed.
+        That is a file of texts, which gives up to 32 batches of 512 tokens, or a folder, which
+        gives up to 64 images. Without it the inputs are synthetic, from a fixed seed.
         """
         yield from self.preprocess.calibration_batches(None if path is None else Path(path))
 
@@ -170,14 +170,11 @@ def _encode_texts(
     x = jnp.where((outside & mask).any(axis=1)[:, None, None], jnp.nan, x)
     x = jnp.where(mask[..., None], x, 0)
     if config.labels:
-        y = config.classify(params, x)
+        y = jnp.where(mask.any(axis=1, keepdims=True), config.classify(params, x), 0)
     elif config.pooling:
-        mask &= positions_of(ids) >= config.unpooled_tokens
-        pooled = [pool(mode, x, mask, config.unpooled_tokens) for mode in config.pooling]
-        y = jnp.concatenate(pooled, axis=1)
+        y = pool(config.pooling, x, mask, config.unpooled_tokens)
     else:
         return x
-    y = jnp.where(mask.any(axis=1, keepdims=True), y, 0)
     if config.normalized:
         y *= jax.lax.rsqrt(jnp.maximum(jnp.sum(y * y, axis=1, keepdims=True), 1e-24))
     return y[:, : config.embedding_size]

@@ -7,19 +7,19 @@ import jax
 import jax.numpy as jnp
 
 from bitfold.errors import InputError
-from bitfold.models.families.building_blocks import positions_of
 from bitfold.models.families.protocol import TextEncoderFamily
-from bitfold.models.inputs.texts import default_prompt
-from bitfold.models.inputs.tokenizer import Tokenizer
+from bitfold.models.inputs.texts import TextPreprocessor
+from bitfold.models.inputs.tokenizer import Tokenizer, special_spellings
 from bitfold.models.metadata import files
 from bitfold.models.metadata.settings import Settings
 
-# sentence-transformers' names for the ways of pooling, new and old, in the order it joins them.
+# sentence-transformers' pooling modes with their older flags, in the order that it joins them.
 _POOLINGS = {
     "cls": "cls_token",
     "max": "max_tokens",
     "mean": "mean_tokens",
     "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "weightedmean": "weightedmean_tokens",
     "lasttoken": "lasttoken",
 }
 
@@ -43,44 +43,59 @@ def with_pooling(config: TextEncoderFamily, side_files: Mapping[str, bytes]) -> 
     if files.POOLING not in side_files:
         raise FileNotFoundError(f"{files.MODULES} calls for {files.POOLING}. Restore the file.")
     pooling = Settings.parse(side_files, files.POOLING)
-    flags = [key.removeprefix("pooling_mode_") for key, on in pooling.values.items() if on is True]
-    flagged = [mode for mode, flag in _POOLINGS.items() if flag in flags]
-    flagged += [flag for flag in flags if flag == "weightedmean_tokens"]
-    modes = pooling.get("pooling_mode", (str, list), flagged)
+    flagged = [
+        mode for mode, flag in _POOLINGS.items() if pooling.get(f"pooling_mode_{flag}", bool, False)
+    ]
+    modes = pooling.get("pooling_mode", (str, list), flagged or "mean")
     modes = [
         Settings({"pooling_mode": mode}, files.POOLING).choice("pooling_mode", _POOLINGS)
         for mode in ([modes] if isinstance(modes, str) else modes or [None])
     ]
-    prompt, unpooled = default_prompt(side_files), 0
-    if not pooling.get("include_prompt", bool, True) and prompt:
-        if Settings.parse(side_files, files.SENTENCE_CONFIG).get("do_lower_case", bool, False):
-            prompt = prompt.lower()
-        unpooled = len(Tokenizer(side_files).encode(prompt)) - 1  # Without the closing token.
-    pooling.warn_of_unknown("pooling_mode_* *embedding_dimension")
+    pools_prompt = pooling.get("include_prompt", bool, True)
+    pooling.refuse_unknown("*embedding_dimension")
 
     model = Settings.parse(side_files, files.SENTENCE_MODEL)
     size = model.size("truncate_dim") if model.has("truncate_dim") else None
-    model.warn_of_unknown(
-        "__version__ default_prompt_name prompts similarity_fn_name",
-        model_type="SentenceTransformer",
-    )
     return dataclasses.replace(
         config,
         pooling=tuple(modes),
         normalized="Normalize" in steps,
-        unpooled_tokens=unpooled,
+        unpooled_tokens=0
+        if pools_prompt
+        else _prompt_length(Tokenizer(side_files), config.context),
         embedding_size=size,
     )
 
 
-def pool(mode: str, x: jax.Array, mask: jax.Array, first: int) -> jax.Array:
-    """Reduces `[B, T, features]` over the tokens in `mask`, which start at `first`."""
-    if mode == "cls":
-        return jnp.take(x, first, axis=1, mode="clip")
-    if mode == "lasttoken":
-        last = jnp.max(jnp.where(mask, positions_of(mask), 0), axis=1)
-        return jnp.take_along_axis(x, last[:, None, None], axis=1)[:, 0]
-    if mode == "max":
-        return jnp.max(x, axis=1, where=mask[..., None], initial=jnp.finfo(x.dtype).min)
-    count = jnp.maximum(mask.sum(axis=1, keepdims=True, dtype=x.dtype), 1)
-    return x.sum(axis=1, where=mask[..., None]) / (count if mode == "mean" else jnp.sqrt(count))
+def _prompt_length(tokenizer: Tokenizer, context: int) -> int:
+    """Counts the default prompt's tokens, but for a last one that the folder names as special."""
+    preprocess = TextPreprocessor.read(tokenizer, context)
+    if not preprocess.prompt:
+        return 0
+    ids = preprocess.encode("", preprocess.max_tokens)[:, 0].tolist()
+    named = list(tokenizer.named_tokens.values())
+    settings = Settings.parse(tokenizer.files, files.TOKENIZER_CONFIG)
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        named += settings.get(key, (list, dict), [])
+    return len(ids) - any(special_spellings(tokenizer).get(id) in named for id in ids[-1:])
+
+
+def pool(modes: tuple[str, ...], x: jax.Array, mask: jax.Array, skipped: int) -> jax.Array:
+    """Reduces `[B, T, features]` over the tokens in `mask`, but for the first `skipped` of them.
+
+    The modes' results are concatenated. A text with no token to pool gets zeros.
+    """
+    ranks = jnp.cumsum(mask, axis=1)[..., None]  # From 1, whichever side the padding is on.
+    kept = mask[..., None] & (ranks > skipped)
+
+    def reduce(mode: str) -> jax.Array:
+        if mode in ("cls", "lasttoken"):
+            index = jnp.argmax(kept if mode == "cls" else ranks, axis=1, keepdims=True)
+            return jnp.take_along_axis(x, index, axis=1)[:, 0]
+        if mode == "max":
+            return jnp.max(x, axis=1, where=kept, initial=jnp.finfo(x.dtype).min)
+        weights = jnp.where(kept, ranks if mode == "weightedmean" else 1, 0).astype(x.dtype)
+        total = jnp.maximum(weights.sum(axis=1), 1)
+        return (x * weights).sum(axis=1) / (jnp.sqrt(total) if "sqrt" in mode else total)
+
+    return jnp.where(kept.any(axis=1), jnp.concatenate(list(map(reduce, modes)), axis=1), 0)

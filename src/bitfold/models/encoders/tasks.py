@@ -2,29 +2,37 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from bitfold.caller import warn
 from bitfold.errors import InputError, UsageError
 from bitfold.models.base import Model
 from bitfold.models.encoders.decoder_states import DecoderStates
-from bitfold.models.encoders.encoder import Encoder, TextEncoder
+from bitfold.models.encoders.encoder import Encoder, ImageEncoder, TextEncoder
 from bitfold.models.encoders.pooling import with_pooling
+from bitfold.models.inputs.texts import Text
 from bitfold.models.language_model import LanguageModel
 from bitfold.transform import Quantized
 from bitfold.transform.wrappers.quantized import unwrapped
 
-_TEXTS_AT_ONCE, _IMAGES_AT_ONCE = 32, 4
+_IMAGES_AT_ONCE = 4
 
 
 def embed(encoder: Model | Quantized, inputs: Iterable[Any]) -> np.ndarray:
     """Returns a vector for each text or image, as `[inputs, features]`.
 
     A text's states are pooled and normalized as its sentence-transformers folder says, and
-    otherwise averaged. A language model gives its last token's instead.
+    otherwise averaged. A language model gives its last token's instead. Texts over the model's
+    length limit are truncated, and a warning counts them.
     """
+    return _run_in_batches(as_embedder(encoder), inputs)
+
+
+def as_embedder(encoder: Model | Quantized) -> Encoder:
+    """Returns an encoder whose call gives one vector for each input."""
     if isinstance(lm := unwrapped(encoder), LanguageModel):
         states = with_pooling(DecoderStates.of(lm.config), lm.side_files)
         encoder = TextEncoder(
@@ -36,7 +44,7 @@ def embed(encoder: Model | Quantized, inputs: Iterable[Any]) -> np.ndarray:
     if isinstance(model, TextEncoder) and not model.config.pooling:
         config = dataclasses.replace(model.config, pooling=("mean",))
         model = dataclasses.replace(model, config=config)
-    return _run_in_batches(model, inputs)
+    return model
 
 
 def classify(encoder: Model | Quantized, inputs: Iterable[Any]) -> list[str]:
@@ -45,6 +53,16 @@ def classify(encoder: Model | Quantized, inputs: Iterable[Any]) -> list[str]:
     if len(model.labels) < 2:
         raise InputError("This model has no labels to choose among. Use embed, or call the model.")
     return [model.labels[id] for id in _run_in_batches(model, inputs).argmax(axis=1)]
+
+
+def run_on_texts(model: TextEncoder, texts: Sequence[Text]) -> tuple[np.ndarray, int]:
+    """Returns the model's output for each text, in order, and how many texts were truncated."""
+    preprocess, order, results = model.preprocess, [], []
+    rows, cut = preprocess.encode_all(texts)
+    for indices, tokens in preprocess.batches(rows):
+        order += indices
+        results.append(np.asarray(model(*tokens))[: len(indices)])
+    return np.concatenate(results)[np.argsort(order)], cut
 
 
 def _unwrap(encoder: Model | Quantized) -> Encoder:
@@ -57,14 +75,17 @@ def _unwrap(encoder: Model | Quantized) -> Encoder:
 def _run_in_batches(model: Encoder, inputs: Iterable[Any]) -> np.ndarray:
     if isinstance(inputs, str | os.PathLike) or not (inputs := list(inputs)):
         raise UsageError("Expected a list of one or more texts or images.")
-    is_text, preprocess = isinstance(model, TextEncoder), model.preprocess
-    size = _TEXTS_AT_ONCE if is_text else _IMAGES_AT_ONCE
-    # Texts of like length share a batch, so that little of it is padding.
-    order = np.argsort([len(str(item)) if is_text else 0 for item in inputs], kind="stable")
-    results = []
-    for start in range(0, len(order), size):
-        chosen = order[start : start + size]
-        rows = np.resize(chosen, 1 << (len(chosen) - 1).bit_length())  # Few shapes are compiled.
-        batch = preprocess([inputs[row] for row in rows])
-        results.append(np.asarray(model(*batch) if is_text else model(batch))[: len(chosen)])
-    return np.concatenate(results)[np.argsort(order)]
+    if isinstance(model, TextEncoder):
+        outputs, cut = run_on_texts(model, inputs)
+        if cut:
+            warn(
+                f"{model.preprocess.describe_cut(cut, len(inputs))} Split them to use all of each."
+            )
+        return outputs
+    assert isinstance(model, ImageEncoder)
+    preprocess, results = model.preprocess, []
+    for start in range(0, len(inputs), _IMAGES_AT_ONCE):
+        pixels = preprocess(inputs[start : start + _IMAGES_AT_ONCE])
+        rows = 1 << (len(pixels) - 1).bit_length()  # Few shapes are compiled.
+        results.append(np.asarray(model(np.resize(pixels, (rows, *pixels.shape[1:])))))
+    return np.concatenate(results)[: len(inputs)]

@@ -33,7 +33,7 @@ _OPENINGS = (
 )
 _SAMPLED_CHUNK = 128
 _MARGIN = 1024  # Tokens. Cutting a text changes only those near the cut.
-_LONGEST_TOKEN = 128  # Characters, on average over any text that is worth scoring.
+_MAX_TOKEN_LENGTH = 128  # Characters, on average over any text that is worth scoring.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +103,7 @@ def evaluate(
 
 def read_text(path: Path, chunks: int = 16, context: int = 512) -> str:
     """Returns as much of a user's file as `evaluate` could need."""
-    return text_files.read_start(path, _LONGEST_TOKEN * (chunks * context + _MARGIN))
+    return next(text_files.read_pieces(path, _MAX_TOKEN_LENGTH * (chunks * context + _MARGIN)))
 
 
 def sampled_text(original: LanguageModel) -> dict[str, Any]:

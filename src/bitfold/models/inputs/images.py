@@ -19,10 +19,12 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "DeiT": {"size": 256, "resample": 3, "do_center_crop": True, "crop_size": 224},
     "ConvNext": {"size": 384, "resample": 3, "crop_pct": 0.875},
 }
-# These name the processor or its output's type, or belong to a step that is turned off.
+# These name the processor or its output's type, or belong to a step that is turned off or that
+# these processors lack.
 _HARMLESS = """
-    _* *_type crop_pct crop_size data_format default_to_square do_convert_rgb image_mean image_std
-    processor_class rescale_factor size
+    _* *_type *reduce_labels crop_pct crop_size data_format default_to_square device
+    disable_grouping do_convert_rgb image_mean image_std pad_size processor_class rescale_factor
+    return_tensors size
 """
 _CALIBRATION_IMAGES = 64
 
@@ -62,7 +64,7 @@ class ImagePreprocessor:
             mean=_by_channel(settings, "image_mean", channels) if normalizes else (0.0,) * channels,
             deviation=_by_channel(settings, "image_std", channels) if normalizes else (1.0,),
         )
-        settings.warn_of_unknown(_HARMLESS, do_pad=False)
+        settings.refuse_unknown(_HARMLESS, do_pad=False)
         return preprocessor
 
     def __call__(self, images: Sequence[Any]) -> np.ndarray:
@@ -113,7 +115,9 @@ def _geometry(
         return None, crop
     size = settings.values["size"]
     if isinstance(size, dict) and size.get("shortest_edge"):
-        side = Settings(size, settings.file).size("shortest_edge")
+        edges = Settings(size, settings.file)
+        side = edges.size("shortest_edge")
+        edges.refuse_unknown("")
     elif kind == "ConvNext":
         side = settings.size("size")
     else:

@@ -1,4 +1,4 @@
-"""Texts and images to calibrate on: the user's own, or seeded inventions."""
+"""Texts and images to calibrate on: the user's own, or synthetic ones from a seed."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,23 +16,25 @@ _IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".ti
 _SIDE, _LEAVES = 256, 400
 
 
-def spread(items: Iterable[T], most: int) -> list[T]:
-    """Returns at most `most` of the items, at even steps, without holding many more."""
+def spread(items: Iterable[T], limit: int) -> list[T]:
+    """Returns at most `limit` of the items, at even steps, without holding many more."""
     kept: list[T] = []
     stride = 1
     for index, item in enumerate(items):
         if index % stride == 0:
             kept.append(item)
-            if len(kept) > 8 * most:
+            if len(kept) > 8 * limit:
                 kept, stride = kept[::2], 2 * stride
-    count = min(most, len(kept))
+    count = min(limit, len(kept))
     return [kept[(2 * i + 1) * len(kept) // (2 * count)] for i in range(count)]
 
 
-def read_lines(path: Path, most: int) -> list[str]:
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder. Give a file with a text on each line.")
-    return spread(filter(None, map(str.strip, text_files.read_lines(path))), most)
+def sample_lines(path: Path, limit: int) -> list[str]:
+    """Returns at most `limit` of the lines of text in a file that are not blank."""
+    lines = (line.strip() for text in text_files.read_texts(path) for line in text.split("\n"))
+    if found := spread(filter(None, lines), limit):
+        return found
+    raise InputError(f"{path} is empty. Give a file with text in it.")
 
 
 def find_images(folder: Path) -> list[Path]:

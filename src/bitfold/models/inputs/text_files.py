@@ -1,9 +1,12 @@
-"""Reads the texts that users give to calibrate on, to tune on and to score."""
+"""Reads the texts that users give to calibrate on, to tune on, to score and to embed.
 
+Every file is UTF-8, and its suffix says what kind it is.
+"""
+
+import csv
 import functools
 import gzip
 import io
-import itertools
 import json
 import zlib
 from collections.abc import Iterator
@@ -12,115 +15,121 @@ from typing import Any
 
 from bitfold.errors import InputError
 
-_GZIP = b"\x1f\x8b"
-_OTHER_STARTS = {
-    b"PAR1": "a Parquet file",
-    b"ARROW1": "an Arrow file",
-    b"PK\x03\x04": "a ZIP archive or an office document",
-    b"%PDF-": "a PDF document",
-    b"\x93NUMPY": "a NumPy array",
-    b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
-    b"\xfd7zXZ": "compressed with xz",
+_ADVICE = 'Give UTF-8 text, JSON Lines with "text" or "messages", or CSV with a "text" column.'
+_UNSUPPORTED = {
+    f".{name.lower()}": name
+    for name in ("Arrow", "bz2", "docx", "Parquet", "PDF", "tar", "tgz", "xlsx", "xz", "ZIP", "zst")
 }
-_OTHER_SUFFIXES = {
-    ".arrow": "an Arrow file",
-    ".bz2": "compressed with bzip2",
-    ".csv": "a CSV table",
-    ".parquet": "a Parquet file",
-    ".tar": "a tar archive",
-    ".tgz": "a tar archive",
-    ".tsv": "a TSV table",
-}
-_JSON_SUFFIXES = ".json", ".jsonl", ".ndjson"
-_ADVICE = 'Give UTF-8 text, or JSON Lines with a "text" or "messages" field.'
-_LONGEST_LINE = 1 << 24  # Characters. A longer line of plain text comes in parts.
 
 
-def read_start(path: Path, characters: int) -> str:
-    """Returns a file's text, or the first `characters` of a longer one."""
-    return next(read_pieces(path, characters))
+def read_texts(path: Path) -> Iterator[str]:
+    """Yields the text of each line of a plain file, or of each record of any other, in order."""
+    if parse := _PARSERS.get(_suffix(path)):
+        return parse(_lines(path), path)
+    return (line.removesuffix("\n") for line in _lines(path))
 
 
 def read_pieces(path: Path, size: int) -> Iterator[str]:
-    """Yields a file's text, `size` characters at a time."""
-    parts, held = [], 0
-    for line in read_lines(path):
-        parts.append(line)
-        if (held := held + len(line)) >= size:
+    """Yields a file as running text, `size` characters at a time. Each record ends a line."""
+    records = (text.removesuffix("\n") + "\n" for text in read_texts(path))
+    parts, held, is_blank = [], 0, True
+    for part in records if _suffix(path) in _PARSERS else _lines(path, size):
+        parts.append(part)
+        is_blank = is_blank and part.isspace()
+        if (held := held + len(part)) >= size:
             text, whole = "".join(parts), held - held % size
             yield from (text[start : start + size] for start in range(0, whole, size))
             parts, held = [text[whole:]], held - whole
+    if is_blank:
+        raise InputError(f"{path} is empty. Give a file with text in it.")
     if held:
         yield "".join(parts)
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """Yields the lines of UTF-8 text or of the texts in JSON Lines, which may be gzipped."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    is_empty = True
-    with path.open("rb") as raw:
-        file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP) else raw
-        try:
-            start = file.peek(8)
-            kinds = [kind for mark, kind in _OTHER_STARTS.items() if start.startswith(mark)]
-            if kind := next(iter(kinds), _OTHER_SUFFIXES.get(suffix)):
-                raise InputError(f"{path} is {kind}. {_ADVICE}")
-            for line in _unwrapped(path, decoded_lines(file, path), suffix in _JSON_SUFFIXES):
-                is_empty = is_empty and line.isspace()
-                yield line
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise InputError(f"{path} is a damaged gzip file ({error}). Restore it.") from None
-    if is_empty:
-        raise InputError(f"{path} is empty. Give a file with text in it.")
-
-
-def decoded_lines(file: Any, name: str | Path) -> Iterator[str]:
-    """Yields the lines of a binary file of UTF-8, however they end, without a byte order mark."""
-    text = io.TextIOWrapper(file, "utf-8-sig")
+def decoded_lines(file: Any, name: str | Path, limit: int = -1) -> Iterator[str]:
+    """Yields the lines of a binary file. One of over `limit` characters comes in parts."""
+    text, refusal = io.TextIOWrapper(file, "utf-8-sig"), f"{name} is not UTF-8 text"
     try:
-        for line in iter(functools.partial(text.readline, _LONGEST_LINE), ""):
+        for line in iter(functools.partial(text.readline, limit), ""):
             if "\0" in line:
-                raise InputError(
-                    f"{name} has NUL bytes, as UTF-16 and binary files do. Save it as UTF-8."
-                )
+                raise InputError(f"{refusal} (it has NUL bytes). Save it as UTF-8.")
             yield line
     except UnicodeDecodeError as error:
-        raise InputError(f"{name} is not UTF-8 ({error.reason}). Save it as UTF-8.") from None
+        raise InputError(f"{refusal} ({error.reason}). Save it as UTF-8.") from None
     finally:
         if not text.closed:
             text.detach()  # The file is the caller's to close.
 
 
-def _unwrapped(path: Path, lines: Iterator[str], is_json: bool) -> Iterator[str]:
-    """Passes plain text on. The first line that is not blank tells if it is JSON Lines instead."""
-    seen = []
-    for line in lines:
-        seen.append(line)
-        if not line.isspace():
-            is_json = is_json or _texts_of(line) is not None
-            break
-    if not is_json:
-        yield from itertools.chain(seen, lines)
-        return
-    for number, line in enumerate(itertools.chain(seen, lines), start=1):
-        if (texts := [] if line.isspace() else _texts_of(line)) is None:
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _lines(path: Path, limit: int = -1) -> Iterator[str]:
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. {_ADVICE}")
+    if kind := _UNSUPPORTED.get(_suffix(path)):
+        raise InputError(f"{path}: bitfold does not read {kind} files. {_ADVICE}")
+    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+        try:
+            yield from decoded_lines(file, path, limit)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise InputError(f"{path} is a damaged gzip file ({error}). Restore it.") from None
+
+
+def _json_texts(lines: Iterator[str], path: Path) -> Iterator[str]:
+    for number, line in enumerate(lines, start=1):
+        if line.isspace():
+            continue
+        if (text := _record_text(line)) is None:
             raise InputError(f"Line {number} of {path} is not a JSON record of text. {_ADVICE}")
-        for text in texts:
-            yield from io.StringIO(text.removesuffix("\n") + "\n", newline=None)
+        yield text
 
 
-def _texts_of(line: str) -> list[str] | None:
-    """Returns the text of a JSON record, or of each of its messages. None if it has neither."""
+def _record_text(line: str) -> str | None:
+    """Returns a JSON record's text, or its messages' with one on each line, or else None."""
     try:
         record = json.loads(line)
     except (ValueError, RecursionError):
         return None
     match record:
         case {"text": str(text)}:
-            return [text]
+            return text
         case {"messages": list(messages)} if all(isinstance(m, dict) for m in messages):
             contents = [message.get("content") for message in messages]
-            parts = itertools.chain(*(c if isinstance(c, list) else [c] for c in contents))
-            texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
-            return [text for text in texts if isinstance(text, str)] or None
+            parts = [part for c in contents for part in (c if isinstance(c, list) else [c])]
+            parts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+            if texts := [part for part in parts if isinstance(part, str)]:
+                return "\n".join(texts)
     return None
+
+
+def _table_texts(lines: Iterator[str], path: Path, delimiter: str) -> Iterator[str]:
+    rows = csv.reader(lines, delimiter=delimiter, strict=True)
+    try:
+        header = next(filter(None, rows), [])
+        names = [name.lower() for name in header]
+        if names and names.count("text") != 1:
+            raise InputError(
+                f"{path} is a {_suffix(path)[1:].upper()} table whose first row is {header}. Name "
+                f'one column "text" there, and separate the columns with {delimiter!r}.'
+            )
+        for row in rows:
+            if len(row) == len(names):
+                yield row[names.index("text")]
+            elif "".join(row).strip():
+                raise csv.Error(f"{len(row)} fields, where the header has {len(names)}")
+            elif len(names) == 1:  # A spreadsheet writes an empty cell as a blank line.
+                yield ""
+    except csv.Error as error:
+        raise InputError(
+            f"Line {rows.line_num} of {path} is not a valid row ({error}). "
+            "Check its quotes and separators, or give JSON Lines."
+        ) from None
+
+
+_PARSERS = {
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], _json_texts),
+    ".csv": functools.partial(_table_texts, delimiter=","),
+    ".tsv": functools.partial(_table_texts, delimiter="\t"),
+}

@@ -2,22 +2,24 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from bitfold.errors import UsageError
-from bitfold.models.inputs.samples import invent_texts, read_lines, spread
-from bitfold.models.inputs.tokenizer import Tokenizer
+from bitfold.errors import InputError, UsageError
+from bitfold.models.inputs.samples import invent_texts, sample_lines, spread
+from bitfold.models.inputs.tokenizer import Tokenizer, special_spellings
 from bitfold.models.metadata import files
 from bitfold.models.metadata.settings import Settings
 
 Text = str | tuple[str, str]
 
-_SHORTEST = 16
-_BATCH_TOKENS, _BATCHES = 512, 32  # for calibration, padding included
+_MIN_LENGTH = 16
+_MAX_BATCH_TEXTS, _MAX_BATCH_TOKENS = 32, 8192  # Padding included. A longer text runs alone.
+_CALIBRATION_BATCHES, _CALIBRATION_TOKENS = 32, 512
 
 
 class Tokens(NamedTuple):
@@ -43,54 +45,104 @@ class TextPreprocessor:
         )
         max_tokens = min(settings.size("max_seq_length", math.ceil(usual)), context)
         lowercase = settings.get("do_lower_case", bool, False)
-        # The folder's config.json says which head runs, and so what a text's result is.
-        settings.warn_of_unknown("modality_config module_output_name transformer_task unpad_inputs")
-        return cls(tokenizer, max_tokens, lowercase, default_prompt(tokenizer.files))
+        if "message" in settings.get("modality_config", dict, {}):
+            raise InputError(
+                f'{settings.file} has "message" in modality_config, so sentence-transformers puts '
+                "each text in the chat template, which bitfold does not. Remove that entry to "
+                "embed the bare texts."
+            )
+        # The folder's config.json says which head runs. The lengths apply only to `encode_query`
+        # and `encode_document`.
+        settings.refuse_unknown(
+            "document_length module_output_name query_length transformer_task unpad_inputs"
+        )
+        return cls(tokenizer, max_tokens, lowercase, _default_prompt(tokenizer.files))
 
     def __call__(self, texts: Sequence[Text], length: int | None = None) -> Tokens:
-        """Tokenizes texts, or pairs of them, and cuts or pads each to `length` tokens.
+        """Tokenizes texts, or pairs of them, and truncates or pads each to `length` tokens.
 
         By default that is the power of two that holds the longest, so that few shapes are compiled,
         but no more than `max_tokens`.
         """
         if isinstance(texts, str) or not len(texts):
             raise UsageError('Expected a list of one or more texts, such as ["Hello"].')
-        rows = [self.encode(text, length or self.max_tokens) for text in texts]
-        length = length or self._bucket(max(len(ids) for ids, _ in rows))
-        ids, segments = np.zeros((2, len(rows), length), np.int32)
-        ids[:] = next(iter(self.tokenizer.named_ids("pad_token")), 0)
-        mask = np.arange(length) < np.array([[len(row)] for row, _ in rows])
-        ids[mask], segments[mask] = (np.concatenate(part) for part in zip(*rows, strict=True))
-        return Tokens(ids, mask, segments)
+        return self._pad([self.encode(text, length or self.max_tokens) for text in texts], length)
 
-    def calibration_batches(self, path: Path | None) -> Iterator[Tokens]:
-        most = _BATCHES * _BATCH_TOKENS // _SHORTEST
-        texts = invent_texts(self.tokenizer, most) if path is None else read_lines(path, most)
-        lengths = [len(self.encode(text, self.max_tokens)[0]) for text in spread(texts, 256)]
-        # A few long texts should not make the others mostly padding.
-        length = min(self._bucket(int(np.quantile(lengths, 0.75))), _BATCH_TOKENS // 2)
-        rows = _BATCH_TOKENS // length
-        texts = spread(texts, _BATCHES * rows)
-        for start in range(0, len(texts), rows):
-            batch = self(texts[start : start + rows], length)
-            yield Tokens(*(np.pad(part, [(0, rows - len(part)), (0, 0)]) for part in batch))
-
-    def encode(self, text: Text, limit: int) -> tuple[list[int], list[int]]:
+    def encode(self, text: Text, limit: int) -> np.ndarray:
+        """Returns `[tokens, 2]`: the id and the segment of each token, up to `limit` of them."""
         parts = text if isinstance(text, tuple | list) and len(text) == 2 else [text]
         if isinstance(parts[0], str):
             parts = [self.prompt + parts[0], *parts[1:]]
         if self.lowercase:
-            parts = [part.lower() if isinstance(part, str) else part for part in parts]
-        return self.tokenizer.encode_segments(*parts, limit=limit)
+            parts = [self._lower(part) if isinstance(part, str) else part for part in parts]
+        return np.array(self.tokenizer.encode_segments(*parts, limit=limit), np.int32).T
+
+    def encode_all(self, texts: Sequence[Text]) -> tuple[list[np.ndarray], int]:
+        """Encodes each text, and counts those that were truncated to `max_tokens`."""
+        rows = [self.encode(text, self.max_tokens + 1) for text in texts]
+        cut = [index for index, row in enumerate(rows) if len(row) > self.max_tokens]
+        for index in cut:  # The tokenizer knows which end to truncate, and which tokens to keep.
+            rows[index] = self.encode(texts[index], self.max_tokens)
+        return rows, len(cut)
+
+    def describe_cut(self, cut: int, total: int) -> str:
+        return f"{cut} of {total} texts were cut to the model's limit of {self.max_tokens} tokens."
+
+    def batches(self, rows: Sequence[np.ndarray]) -> Iterator[tuple[list[int], Tokens]]:
+        """Groups encoded texts by length, within a token budget. Yields their indices and tokens.
+
+        A batch repeats texts to fill a power of two of rows, so that few shapes are compiled.
+        """
+        groups: list[list[int]] = []
+        for index in sorted(range(len(rows)), key=lambda index: len(rows[index])):
+            room = min(_MAX_BATCH_TEXTS, _MAX_BATCH_TOKENS // self._bucket(len(rows[index])))
+            if not groups or _power_of_two(len(groups[-1]) + 1) > room:
+                groups.append([])
+            groups[-1].append(index)
+        for group in groups:
+            yield group, self._pad([rows[i] for i in np.resize(group, _power_of_two(len(group)))])
+
+    def calibration_batches(self, path: Path | None) -> Iterator[Tokens]:
+        limit = _CALIBRATION_BATCHES * _CALIBRATION_TOKENS // _MIN_LENGTH
+        texts = invent_texts(self.tokenizer, limit) if path is None else sample_lines(path, limit)
+        lengths = [len(self.encode(text, self.max_tokens)) for text in spread(texts, 256)]
+        # A few long texts should not make the others mostly padding.
+        length = min(self._bucket(int(np.quantile(lengths, 0.75))), _CALIBRATION_TOKENS // 2)
+        rows = _CALIBRATION_TOKENS // length
+        texts = spread(texts, _CALIBRATION_BATCHES * rows)
+        for start in range(0, len(texts), rows):
+            batch = self(texts[start : start + rows], length)
+            yield Tokens(*(np.pad(part, [(0, rows - len(part)), (0, 0)]) for part in batch))
+
+    def _pad(self, rows: Sequence[np.ndarray], length: int | None = None) -> Tokens:
+        length = length or self._bucket(max(map(len, rows)))
+        ids, segments = np.zeros((2, len(rows), length), np.int32)
+        ids[:] = next(iter(self.tokenizer.named_ids("pad_token")), 0)
+        mask = np.arange(length) < np.array([[len(row)] for row in rows])
+        ids[mask], segments[mask] = np.concatenate(rows).T
+        return Tokens(ids, mask, segments)
 
     def _bucket(self, tokens: int) -> int:
-        return min(max(_SHORTEST, 1 << (tokens - 1).bit_length()), self.max_tokens)
+        return min(max(_MIN_LENGTH, _power_of_two(tokens)), self.max_tokens)
+
+    def _lower(self, text: str) -> str:
+        """As a tokenizer's normalizer does: a letter at a time, and not in special tokens."""
+        kept = "".join(f"{re.escape(each)}|" for each in special_spellings(self.tokenizer).values())
+        return re.sub(f"{kept}(.)", lambda found: found[1].lower() if found[1] else found[0], text)
 
 
-def default_prompt(side_files: Mapping[str, bytes]) -> str:
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def _default_prompt(side_files: Mapping[str, bytes]) -> str:
     """Returns what a sentence-transformers folder puts before every text."""
-    model = Settings.parse(side_files, files.SENTENCE_MODEL)
-    if files.MODULES not in side_files or not model.has("default_prompt_name"):
+    model = Settings.parse(side_files if files.MODULES in side_files else {}, files.SENTENCE_MODEL)
+    model.refuse_unknown(
+        "__version__ default_prompt_name prompts requirements similarity_fn_name truncate_dim",
+        model_type="SentenceTransformer",
+    )
+    if not model.has("default_prompt_name"):
         return ""
     prompts = model.section("prompts")
     return prompts.get(model.choice("default_prompt_name", prompts.values), str)
