@@ -234,6 +234,7 @@ def test_a_quantized_encoder_computes_its_dequantized_weights_and_reloads(family
     np.testing.assert_array_equal(again(*next(again.calibration_batches())), packed(*inputs))
 
 
+@pytest.mark.filterwarnings("ignore:1 of 3 texts were cut")
 def test_the_general_quantize_takes_an_encoder(sentence_folder, tmp_path):
     encoder = models.load(sentence_folder)
     packed = bitfold.quantize(encoder, "int8", *encoder.example)
@@ -313,6 +314,16 @@ def test_texts_are_refused_if_the_folder_prepares_them_another_way(folder, setti
     encoder = models.load(folder)
     with pytest.raises(ValueError, match=message):
         models.embed(encoder, ["cat"])
+
+
+@pytest.mark.parametrize(
+    "settings", [{"do_pad": True}, {"size": {"shortest_edge": 28, "longest_edge": 30}}]
+)
+def test_images_are_refused_if_the_folder_sizes_them_another_way(resnet_folder, tmp_path, settings):
+    folder = shutil.copytree(resnet_folder, tmp_path / "model")
+    edit_json(folder / "preprocessor_config.json", **settings)
+    with pytest.raises(ValueError, match=r"do_pad|longest_edge"):
+        models.load(folder).preprocess(random_images((30, 40)))
 
 
 def test_lowercasing_keeps_special_tokens(folder):

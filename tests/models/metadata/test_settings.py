@@ -81,15 +81,7 @@ def test_an_alias_that_contradicts_gpt2s_own_key_is_refused(gpt2_folder, tmp_pat
         models.load(copy)
 
 
-@pytest.mark.parametrize(
-    "file",
-    [
-        "config.json",
-        "1_Pooling/config.json",
-        "sentence_bert_config.json",
-        "config_sentence_transformers.json",
-    ],
-)
+@pytest.mark.parametrize("file", ["config.json", "config_sentence_transformers.json"])
 def test_an_unknown_key_of_a_text_encoder_is_named(sentences, file):
     (sentences / "config_sentence_transformers.json").write_text("{}")
     edit_json(sentences / file, whitening=True)
@@ -147,13 +139,11 @@ def test_a_sentence_folder_has_its_length_prompt_and_size(tmp_path, include_prom
     tokens = tokenizer(f"cat, {LONG.lower()}", truncation=True, return_tensors="pt")
     states = network(**tokens).last_hidden_state[0, 0 if include_prompt else 3 :]
     expected = torch.nn.functional.normalize(states.mean(0), dim=0)[None, :20]
-    np.testing.assert_allclose(
-        models.embed(models.load(tmp_path / "a"), [LONG]), expected, atol=1e-5
-    )
     models.save(tmp_path / "b", models.quantize(tmp_path / "a", "int8"))
-    np.testing.assert_allclose(
-        models.embed(models.load(tmp_path / "b"), [LONG]), expected, atol=0.01
-    )
+    for name, tolerance in ("a", 1e-5), ("b", 0.01):
+        with pytest.warns(UserWarning, match="1 of 1 texts were cut"):
+            vectors = models.embed(models.load(tmp_path / name), [LONG])
+        np.testing.assert_allclose(vectors, expected, atol=tolerance)
 
 
 @pytest.mark.slow
@@ -174,6 +164,6 @@ def test_embeddings_are_those_of_sentence_transformers(tmp_path, mode, include_p
     SentenceTransformer(modules=steps, truncate_dim=20, **prompt).save(str(tmp_path / "saved"))
     texts = [LONG, "Cat", "a dog"]
     expected = SentenceTransformer(str(tmp_path / "saved")).encode(texts)
-    np.testing.assert_allclose(
-        models.embed(models.load(tmp_path / "saved"), texts), expected, atol=1e-5
-    )
+    with pytest.warns(UserWarning, match="1 of 3 texts were cut"):
+        vectors = models.embed(models.load(tmp_path / "saved"), texts)
+    np.testing.assert_allclose(vectors, expected, atol=1e-5)

@@ -55,6 +55,7 @@ def with_pooling(config: TextEncoderFamily, side_files: Mapping[str, bytes]) -> 
     pooling.refuse_unknown("*embedding_dimension")
 
     model = Settings.parse(side_files, files.SENTENCE_MODEL)
+    model.require("model_type", "SentenceTransformer")
     size = model.size("truncate_dim") if model.has("truncate_dim") else None
     return dataclasses.replace(
         config,

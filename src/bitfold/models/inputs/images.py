@@ -19,12 +19,10 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "DeiT": {"size": 256, "resample": 3, "do_center_crop": True, "crop_size": 224},
     "ConvNext": {"size": 384, "resample": 3, "crop_pct": 0.875},
 }
-# These name the processor or its output's type, or belong to a step that is turned off or that
-# these processors lack.
+# These name the processor or its output's type, or belong to a step that is turned off.
 _HARMLESS = """
-    _* *_type *reduce_labels crop_pct crop_size data_format default_to_square device
-    disable_grouping do_convert_rgb image_mean image_std pad_size processor_class rescale_factor
-    return_tensors size
+    _* *_type crop_pct crop_size data_format default_to_square do_convert_rgb image_mean image_std
+    processor_class rescale_factor size
 """
 _CALIBRATION_IMAGES = 64
 
@@ -64,7 +62,8 @@ class ImagePreprocessor:
             mean=_by_channel(settings, "image_mean", channels) if normalizes else (0.0,) * channels,
             deviation=_by_channel(settings, "image_std", channels) if normalizes else (1.0,),
         )
-        settings.refuse_unknown(_HARMLESS, do_pad=False)
+        settings.require("do_pad", False)
+        settings.warn_of_unknown(_HARMLESS, do_pad=False)
         return preprocessor
 
     def __call__(self, images: Sequence[Any]) -> np.ndarray:

@@ -9,7 +9,7 @@ import gzip
 import io
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -128,7 +128,7 @@ def _table_texts(lines: Iterator[str], path: Path, delimiter: str) -> Iterator[s
         ) from None
 
 
-_PARSERS = {
+_PARSERS: dict[str, Callable[[Iterator[str], Path], Iterator[str]]] = {
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], _json_texts),
     ".csv": functools.partial(_table_texts, delimiter=","),
     ".tsv": functools.partial(_table_texts, delimiter="\t"),

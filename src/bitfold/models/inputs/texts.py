@@ -138,9 +138,9 @@ def _power_of_two(count: int) -> int:
 def _default_prompt(side_files: Mapping[str, bytes]) -> str:
     """Returns what a sentence-transformers folder puts before every text."""
     model = Settings.parse(side_files if files.MODULES in side_files else {}, files.SENTENCE_MODEL)
-    model.refuse_unknown(
-        "__version__ default_prompt_name prompts requirements similarity_fn_name truncate_dim",
-        model_type="SentenceTransformer",
+    model.warn_of_unknown(
+        "__version__ default_prompt_name model_type prompts requirements similarity_fn_name "
+        "truncate_dim"
     )
     if not model.has("default_prompt_name"):
         return ""
