@@ -172,12 +172,14 @@ def test_a_model_of_one_example_is_told_about_vmap(runtime):
     assert runtime.export(qmodel, normal(64), shapes=None)(normal(64)).shape == (8,)
 
 
-def test_only_an_export_is_replaced(tmp_path):
-    for _ in range(2):
-        bitfold.export_stablehlo(tmp_path / "f", jnp.sin, normal(3))
-    (tmp_path / "notes").write_text("about StableHLO")
-    with pytest.raises(FileExistsError, match="not StableHLO"):
-        bitfold.export_stablehlo(tmp_path / "notes", jnp.sin, normal(3))
+def test_a_file_is_replaced_only_with_overwrite(tmp_path):
+    bitfold.export_stablehlo(path := tmp_path / "f", jnp.sin, normal(3))
+    first = path.read_bytes()
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        bitfold.export_stablehlo(path, jnp.cos, normal(3))
+    assert path.read_bytes() == first
+    bitfold.export_stablehlo(path, jnp.cos, normal(3), overwrite=True)
+    assert path.read_bytes() != first
 
 
 def test_a_savedmodel_without_tensorflow_says_what_to_install(tmp_path, monkeypatch):

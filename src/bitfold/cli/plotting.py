@@ -22,7 +22,12 @@ class Point(NamedTuple):
 
 
 def plot(
-    model: str, budgets: Sequence[Budget], text: Path | None, calibration: Path | None, out: Path
+    model: str,
+    budgets: Sequence[Budget],
+    text: Path | None,
+    calibration: Path | None,
+    out: Path,
+    overwrite: bool,
 ) -> list[Point]:
     if out.suffix.lower() not in (".png", ".svg"):
         raise InputError(f"Cannot tell which kind of picture {out} is. End it with .png or .svg.")
@@ -30,7 +35,8 @@ def plot(
         raise MissingPackageError(
             "Plotting needs matplotlib. Install it with `pip install matplotlib`."
         )
-    with atomic_file(out) as draft:  # First, so that a path that cannot be written wastes no work.
+    # Entered first, so that a path that cannot be written wastes no work.
+    with atomic_file(out, overwrite) as draft:
         points = _measure(model, budgets, text, calibration)
         _draw(points, Path(model).name, draft)
     return points

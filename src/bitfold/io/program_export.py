@@ -22,7 +22,7 @@ ShapeSpecs = str | Sequence[str | None] | None
 
 _PLATFORMS = "cpu", "cuda", "tpu"
 _BATCH = "batch, ..."
-_MOST_CONSTANT_BYTES = 2_000_000_000  # A flatbuffer, which `jax.export` writes, ends at 2 GiB.
+_MAX_CONSTANT_BYTES = 2_000_000_000  # A flatbuffer, which `jax.export` writes, ends at 2 GiB.
 
 
 def export_stablehlo(
@@ -31,11 +31,11 @@ def export_stablehlo(
     *args: Any,
     shapes: ShapeSpecs = _BATCH,
     constraints: Sequence[str] = (),
+    overwrite: bool = False,
 ) -> None:
     """Writes `model(*args)` as one file, which `jax.export.deserialize` reads without bitfold.
 
     The weights stay packed, and the program unpacks them as it runs. "auto" activations stay float.
-    An existing file is replaced only if it is such an export.
 
     Args:
         model: Any function of arrays, such as a quantized model or `jax.vmap` of one.
@@ -43,19 +43,16 @@ def export_stablehlo(
         shapes: Which sizes may vary, as `jax.export.symbolic_shape` reads them: one text for all
             arguments, or one for each. None fixes them. By default the first axis is the batch.
         constraints: What the model needs of those sizes, such as "tokens <= 512".
+        overwrite: Whether an existing file may be replaced.
     """
-    if (target := expanded(path)).is_file() and target.stat().st_size:
-        with target.open("rb") as file:
-            if b"ML\xefR" not in file.read(1 << 16):  # MLIR's magic number, after the types.
-                raise FileExistsError(f"{path} exists and is not StableHLO. Choose another path.")
-    with atomic_file(path) as draft:
+    with atomic_file(path, overwrite) as draft:
         traced = _trace(model, args, shapes, constraints)
-        if (size := sum(w.nbytes for w in traced.weights)) > _MOST_CONSTANT_BYTES:
+        if (size := sum(w.nbytes for w in traced.weights)) > _MAX_CONSTANT_BYTES:
             raise InputError(
                 f"The weights take {size / 1e9:.1f} GB, and a StableHLO file holds 2. "
                 "Export a SavedModel, or use fewer bits."
             )
-        check_room(target, size)
+        check_room(expanded(path), size)
         # Without the barrier, XLA would unpack the constants once, and keep them in float.
         whole = jax.jit(lambda *x: traced.run(jax.lax.optimization_barrier(traced.weights), *x))
         draft.write_bytes(jax.export.export(whole, platforms=_PLATFORMS)(*traced.specs).serialize())
@@ -67,17 +64,18 @@ def export_savedmodel(
     *args: Any,
     shapes: ShapeSpecs = _BATCH,
     constraints: Sequence[str] = (),
+    overwrite: bool = False,
 ) -> None:
     """Writes `model(*args)` as a TensorFlow SavedModel, whose variables are the packed weights.
 
     The loaded object is called as `model` was, and has a `serving_default` signature. The arguments
-    are those of `export_stablehlo`. The folder must be new or empty.
+    are those of `export_stablehlo`. Without `overwrite`, the folder must be new or empty.
     """
     if importlib.util.find_spec("tensorflow") is None:
         raise MissingPackageError(
             "A SavedModel needs TensorFlow. Install it with `pip install tensorflow`."
         )
-    with atomic_folder(folder) as draft:
+    with atomic_folder(folder, overwrite) as draft:
         traced = _trace(model, args, shapes, constraints)
         check_room(expanded(folder), sum(w.nbytes for w in traced.weights))
         # jax2tf makes symbolic sizes of its own, and an exported function accepts any.

@@ -4,6 +4,7 @@ import pytest
 import tokenizers
 
 from bitfold import models
+from bitfold.models.inputs.tokenizer import TextDecoder, start_ids
 
 from ..checkpoints import TEMPLATE, TEXT, byte_level_tokenizer, edit_json, sentencepiece_tokenizer
 
@@ -160,7 +161,22 @@ def test_the_start_token_is_added_once():
     )
     plain = tokenizer.encode("the cat", special=False)
     assert tokenizer.encode("the cat") == [0, *plain]
+    assert tokenizer.encode("<s> the cat") == [0, *plain]
+    assert tokenizer.encode("the<s>").count(0) == 2
     assert tokenizer.encode_chat(MESSAGES).count(0) == 1
+
+
+@pytest.mark.parametrize("template", ["{{ bos_token }} the", "the"])
+@pytest.mark.parametrize("family", ["gemma4", "gemma4_text", "llama"])
+def test_gemma_4_gets_the_start_token_that_its_tokenizer_omits(family, template):
+    spec = json.dumps(json.loads(sentencepiece_tokenizer()) | {"post_processor": None})
+    files = tokenizer_of(spec, bos_token="<s>", chat_template=template).files
+    tokenizer = models.Tokenizer(files | {"config.json": b'{"model_type": "%b"}' % family.encode()})
+    start, plain = [0] * (family != "llama"), tokenizer.encode("the", special=False)
+    assert start_ids(tokenizer) == start
+    assert tokenizer.encode("the") == [*start, *plain]
+    assert tokenizer.encode("<s> the") == [0, *plain]
+    assert tokenizer.encode_chat(MESSAGES) == [*([0] if "bos" in template else start), *plain]
 
 
 @pytest.mark.parametrize(
@@ -191,19 +207,31 @@ def test_saved_truncation_and_padding_do_not_change_the_text(lm):
         assert tokenizer_of(untidy.to_str()).encode(text) == lm.tokenizer.encode(text)
 
 
+def streamed(tokenizer, ids, after=()):
+    decoder = TextDecoder(tokenizer, after)
+    return [*map(decoder.add, ids), decoder.rest()]
+
+
 @pytest.mark.parametrize("spec", [byte_level_tokenizer, sentencepiece_tokenizer])
 def test_streamed_pieces_are_whole_characters_and_keep_their_spaces(spec):
     tokenizer = tokenizer_of(spec())
     ending = " cat 日本語 🙂 the  café\ufffd the"
     prompt, ids = tokenizer.encode("the"), tokenizer.encode("the" + ending)
-    pieces = list(tokenizer.decode_stream(ids[len(prompt) :], after=prompt))
+    pieces = streamed(tokenizer, ids[len(prompt) :], after=prompt)
     assert "".join(pieces) == ending
     assert {"本", "🙂"} <= set(pieces)
 
 
-def test_a_stream_that_ends_inside_a_character_shows_it(lm):
-    ids = lm.tokenizer.encode("cat🙂")[:-1]
-    assert "".join(lm.tokenizer.decode_stream(ids)) == "cat\ufffd"
+@pytest.mark.parametrize("spec", [byte_level_tokenizer, sentencepiece_tokenizer])
+def test_invalid_bytes_cost_a_stream_no_other_text(spec):
+    tokenizer = tokenizer_of(spec())
+    whole, cat = (tokenizer.encode(text, special=False) for text in ("a日", " cat"))
+    lead, tail = whole[-3], whole[-1]
+    assert "".join(streamed(tokenizer, [*whole, lead])) == "a日\ufffd"
+    assert "".join(streamed(tokenizer, [*whole, tail, *cat, *cat])) == "a日\ufffd cat cat"
+    for prompt in (whole[:-1], tokenizer.encode("the\ufffd"), [*whole, 1]):
+        assert "".join(streamed(tokenizer, cat, after=prompt)) == " cat"
+    assert "".join(streamed(tokenizer, cat, after=[0])) == tokenizer.decode(cat)
 
 
 def test_stop_tokens_come_from_every_file_that_names_them(folder):

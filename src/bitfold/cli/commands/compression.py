@@ -31,6 +31,8 @@ from bitfold.models.checkpoint.hub import locate
 from bitfold.models.compress.recipes import DEFAULT_BUDGET, open_float
 from bitfold.progress_bars import progress_bar
 
+Replace = Annotated[bool, typer.Option("--overwrite", help="Replace PATH if it exists.")]
+
 
 class MethodName(enum.StrEnum):
     RTN = "rtn"
@@ -166,12 +168,13 @@ def plot(
         Path | None, typer.Option(metavar="FILE", help="UTF-8 text to score, in place of its own.")
     ] = None,
     calibration: CalibrationOption = None,
+    overwrite: Replace = False,
     as_json: Json = False,
 ) -> None:
     """Quantize a language model to several sizes, and plot KL divergence against size."""
     budgets = [bitfold.Budget(bits) for bits in sorted(set(bits_per_weight or (3, 4, 5, 6)))]
     out = expanded(out)
-    points = plotting.plot(model, budgets, text, calibration, out)
+    points = plotting.plot(model, budgets, text, calibration, out, overwrite)
     rows = [("bits a weight", "size", "KL")]
     rows += [(f"{p.bits_per_weight:.2f}", size(p.weight_bytes), f"{p.kl:.4f}") for p in points]
     result = {"path": str(out), "points": [point._asdict() for point in points]}
@@ -181,7 +184,15 @@ def plot(
 def export(
     model: ModelArgument,
     format: Annotated[ExportFormat, typer.Option(case_sensitive=False, help="The kind of file.")],
-    out: Annotated[Path, typer.Option(metavar="PATH", help="The file or new folder to write.")],
+    out: Annotated[Path, typer.Option(metavar="PATH", help="The file or folder to write.")],
+    overwrite: Replace = False,
+    allow_changes: Annotated[
+        bool,
+        typer.Option(
+            "--allow-changes",
+            help="Write a GGUF file even if llama.cpp would tokenize, stop or attend differently.",
+        ),
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Write a model for llama.cpp, transformers and vLLM, TensorFlow, or JAX alone."""
@@ -189,14 +200,18 @@ def export(
     with progress_bar("Exporting") as progress:
         match format:
             case ExportFormat.GGUF:
-                models.export_gguf(out, source, progress=progress)
+                models.export_gguf(
+                    out, source, progress=progress, overwrite=overwrite, allow_changes=allow_changes
+                )
             case ExportFormat.COMPRESSED_TENSORS:
-                models.export_compressed_tensors(out, source, progress=progress)
+                models.export_compressed_tensors(
+                    out, source, progress=progress, overwrite=overwrite
+                )
             case ExportFormat.SAVEDMODEL:
                 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # It greets on stderr.
                 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
-                models.export_savedmodel(out, source)
+                models.export_savedmodel(out, source, overwrite=overwrite)
             case ExportFormat.STABLEHLO:
-                models.export_stablehlo(out, source)
+                models.export_stablehlo(out, source, overwrite=overwrite)
     written = sum(file.stat().st_size for file in (out, *out.rglob("*")) if file.is_file())
     show(as_json, {"path": str(out), "bytes": written}, f"Wrote {out}: {format}, {size(written)}")

@@ -15,7 +15,7 @@ from gguf import GGUFValueType as Value
 from bitfold.errors import InputError
 from bitfold.io.gguf.block_types import Stored
 
-MOST_HEADER_BYTES, MOST_STRINGS, MOST_ENTRIES = 64 << 20, 2**21, 2**16
+MAX_HEADER_BYTES, MAX_STRINGS, MAX_ENTRIES = 64 << 20, 2**21, 2**16
 _NUMBERS = {
     Value.UINT8: "<B",
     Value.INT8: "<b",
@@ -41,8 +41,8 @@ def read_gguf(data: np.ndarray) -> tuple[dict[str, Any], dict[str, Stored]]:
     if (version := header.number("<I")) not in (2, 3):
         raise InputError(f"It has GGUF version {version}. Only little-endian 2 and 3 are read.")
     tensor_count, key_count = header.number("<Q"), header.number("<Q")
-    if max(tensor_count, key_count) > MOST_ENTRIES:
-        raise InputError(f"It claims over {MOST_ENTRIES} tensors or keys. {_DAMAGED}")
+    if max(tensor_count, key_count) > MAX_ENTRIES:
+        raise InputError(f"It claims over {MAX_ENTRIES} tensors or keys. {_DAMAGED}")
     pairs = [(header.string(), header.value()) for _ in range(key_count)]
     entries = [(header.string(), header.tensor()) for _ in range(tensor_count)]
     metadata, places = dict(pairs), dict(entries)
@@ -72,8 +72,8 @@ class _Header:
         start, self.position = self.position, self.position + size
         if self.position > len(self._data):
             raise InputError(f"It is truncated, or its header has a wrong size. {_DAMAGED}")
-        if self.position > MOST_HEADER_BYTES:
-            raise InputError(f"Its header is over the limit of {MOST_HEADER_BYTES >> 20} MiB.")
+        if self.position > MAX_HEADER_BYTES:
+            raise InputError(f"Its header is over the limit of {MAX_HEADER_BYTES >> 20} MiB.")
         return self._data[start : self.position]
 
     def number(self, code: str) -> Any:
@@ -90,8 +90,8 @@ class _Header:
         if kind != Value.STRING:
             return np.frombuffer(self.take(count * struct.calcsize(_code(kind))), _code(kind))
         self._strings += count
-        if self._strings > MOST_STRINGS:
-            raise InputError(f"Its header claims over the limit of {MOST_STRINGS} strings.")
+        if self._strings > MAX_STRINGS:
+            raise InputError(f"Its header claims over the limit of {MAX_STRINGS} strings.")
         return [self.string() for _ in range(count)]
 
     def tensor(self) -> tuple[int, Type, tuple[int, ...]]:

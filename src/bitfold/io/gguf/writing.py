@@ -67,6 +67,8 @@ def write_gguf(
     describe: Callable[[gguf.GGUFWriter], None],
     tensors: Sequence[Tensor],
     progress: Callable[[int, int], None] | None = None,
+    *,
+    overwrite: bool = False,
 ) -> None:
     """Writes the file atomically, encoding a tensor at a time. `describe` adds the metadata."""
     refuse_hooks([tensor.weight for tensor in tensors], "Export the model without them.")
@@ -83,7 +85,7 @@ def write_gguf(
         for name in tensor.names:
             writer.add_tensor_info(name, shape, np.dtype(np.uint8), int(np.prod(shape)), kind)
     size = sum(info.nbytes for info in writer.tensors[0].values())
-    with atomic_file(path, size=size) as draft:
+    with atomic_file(path, overwrite, size=size) as draft:
         try:
             writer.write_header_to_file(draft)
             writer.write_kv_data_to_file()

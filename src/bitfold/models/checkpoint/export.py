@@ -1,9 +1,13 @@
-"""Exports a model for other runtimes. Nothing is rounded again, unless a warning says so."""
+"""Exports a model for other runtimes.
+
+An export replaces an existing file only with `overwrite`, and never a file that it reads.
+"""
 
 import dataclasses
 import os
+import re
 from collections.abc import Callable
-from types import ModuleType
+from pathlib import Path
 from typing import Any
 
 from bitfold import io, meshes
@@ -16,82 +20,123 @@ from bitfold.models.checkpoint.folders import StrPath, load
 from bitfold.models.checkpoint.hub import locate
 from bitfold.models.checkpoint.opening import Checkpoint
 from bitfold.models.encoders import ImageEncoder
-from bitfold.models.language_model import AnyModel, refuse_student, unwrap
+from bitfold.models.language_model import AnyModel, LanguageModel, refuse_student, unwrap
+from bitfold.models.metadata import files
 from bitfold.ptq.progress import Progress
 from bitfold.transform.hooks.hooked import refuse_hooks
 from bitfold.transform.wrappers.quantized import unwrapped
 
 
 def export_gguf(
-    path: StrPath, model: AnyModel | StrPath, *, progress: Progress | None = None
+    path: StrPath,
+    model: AnyModel | StrPath,
+    *,
+    progress: Progress | None = None,
+    overwrite: bool = False,
+    allow_changes: bool = False,
 ) -> None:
     """Writes a language model, or one that `load` would find, as a GGUF file for llama.cpp.
 
     int4, int4/asym, int5, int8, nl4 and mxfp4 become Q4_0, Q4_1, Q5_0, Q8_0, IQ4_NL and MXFP4
     without loss, and float matrices become F16. int4/affine and int5/affine become Q4_1 and Q5_1,
-    and int6/g16 becomes Q8_0 with a warning. An existing file is replaced only if it is GGUF.
-    `progress` is called with the tensors done and their total.
-    """
-    from bitfold.models.checkpoint.exchange import (
-        gguf_export,  # The gguf package is slow to import.
-    )
+    and int6/g16 becomes Q8_0 with a warning.
 
-    _write_tensors(GGUF, gguf_export, path, model, progress)
+    Args:
+        path: The file to write.
+        model: A language model, or its folder, file or name on the hub.
+        progress: Is called with the tensors done and their total.
+        overwrite: Whether an existing file may be replaced.
+        allow_changes: Whether to write a model that llama.cpp would run differently: with other
+            token ids, or without some stop tokens, a sliding window or a RoPE setting.
+    """
+    # The gguf package is slow to import.
+    from bitfold.models.checkpoint.exchange import gguf_export
+
+    lm = _language_model(path, model)
+    gguf_export.check_model(lm, allow_changes)
+    _write_tensors(
+        GGUF, lm, lambda w: gguf_export.write_model(expanded(path), w, progress, overwrite)
+    )
 
 
 def export_compressed_tensors(
-    folder: StrPath, model: AnyModel | StrPath, *, progress: Progress | None = None
+    folder: StrPath,
+    model: AnyModel | StrPath,
+    *,
+    progress: Progress | None = None,
+    overwrite: bool = False,
 ) -> None:
-    """Writes a quantized language model as a new folder for transformers and vLLM.
+    """Writes a quantized language model as a folder for transformers and vLLM.
 
     int2 to int8 keep their codes and scales, in any groups and with whole zero points. With a
-    warning, the vocabulary table and the head become float16, and K-quants become int8.
+    warning, the embedding table and the head become float16, and K-quants become int8. The folder
+    must be new or empty, unless `overwrite` is set, which replaces an earlier export.
     """
-    _write_tensors(COMPRESSED_TENSORS, compressed_export, folder, model, progress)
+    lm, target = _language_model(folder, model), expanded(folder)
+    compressed_export.check_model(lm)
+    _write_tensors(
+        COMPRESSED_TENSORS,
+        lm,
+        lambda w: compressed_export.write_model(target, w, progress, overwrite),
+    )
 
 
-def export_stablehlo(path: StrPath, model: AnyModel | StrPath) -> None:
+def export_stablehlo(path: StrPath, model: AnyModel | StrPath, *, overwrite: bool = False) -> None:
     """As `bitfold.export_stablehlo`, for any number of images, or of sequences of any length."""
-    _write_program(io.export_stablehlo, path, model)
+    _write_program(io.export_stablehlo, path, model, overwrite)
 
 
-def export_savedmodel(folder: StrPath, model: AnyModel | StrPath) -> None:
-    """As `bitfold.export_savedmodel`, for any number of images, or of sequences of any length."""
-    _write_program(io.export_savedmodel, folder, model)
-
-
-def _write_tensors(
-    target: str,
-    exporter: ModuleType,
-    path: StrPath,
-    model: AnyModel | StrPath,
-    progress: Progress | None,
+def export_savedmodel(
+    folder: StrPath, model: AnyModel | StrPath, *, overwrite: bool = False
 ) -> None:
+    """As `bitfold.export_savedmodel`, for any number of images, or of sequences of any length."""
+    _write_program(io.export_savedmodel, folder, model, overwrite)
+
+
+def _source(model: StrPath, destination: StrPath) -> Path:
+    """Finds a model, and refuses a destination that is the model or one of its files."""
+    if (source := locate(model)).is_dir():
+        names = *files.SIDE_FILES, *files.weight_files(source), files.SHARD_INDEX
+    else:  # A GGUF file may be the first of several parts.
+        stem = re.escape(re.sub(r"-\d{5}-of-\d{5}\.gguf$", "", source.name))
+        parts = (file.name for file in source.parent.glob("*-of-*.gguf"))
+        names = source.name, *filter(re.compile(rf"{stem}-\d{{5}}-of-").match, parts)
+    folder = source if source.is_dir() else source.parent
+    if any(resolved(destination) == resolved(p) for p in (source, *(folder / n for n in names))):
+        raise InputError(
+            f"{destination} is the model itself, or a part of it. Choose another path."
+        )
+    return source
+
+
+def _language_model(destination: StrPath, model: AnyModel | StrPath) -> LanguageModel:
     if isinstance(model, str | os.PathLike):
-        if (source := locate(model)).is_file() and resolved(source) == resolved(path):
-            raise InputError(f"{path} is the model itself, and would be lost. Choose another path.")
-        model = Checkpoint(source).model
-    lm = unwrap(model)
-    refuse_hooks(lm, "Export the model without them.")
-    exporter.check_model(lm)
+        model = Checkpoint(_source(model, destination)).model
+    refuse_hooks(lm := unwrap(model), "Export the model without them.")
+    return lm
+
+
+def _write_tensors(target: str, lm: LanguageModel, write: Callable[[LanguageModel], None]) -> None:
     whole = _gathered(lm)
     whole = dataclasses.replace(whole, params=widen_k_quants(target, whole.params))
-    meshes.write_once(lambda: exporter.write_model(expanded(path), whole, progress), lm.params)
+    meshes.write_once(lambda: write(whole), lm.params)
 
 
-def _write_program(write: Callable[..., None], path: StrPath, model: AnyModel | StrPath) -> None:
+def _write_program(
+    write: Callable[..., None], path: StrPath, model: AnyModel | StrPath, overwrite: bool
+) -> None:
     refuse_student(model)
-    loaded: Any = load(model) if isinstance(model, str | os.PathLike) else model
+    loaded: Any = load(_source(model, path)) if isinstance(model, str | os.PathLike) else model
     own = unwrapped(loaded)
     if not isinstance(own, Model):
         raise UsageError(
             f"A {type(own).__name__} needs example inputs. Use bitfold.{write.__name__}."
         )
-    sizes = {}
+    options: dict[str, Any] = {"overwrite": overwrite}
     if not isinstance(own, ImageEncoder):
-        sizes = {"shapes": "batch, tokens", "constraints": [f"tokens <= {own.config.context}"]}
+        options |= {"shapes": "batch, tokens", "constraints": [f"tokens <= {own.config.context}"]}
     whole = _gathered(own)
-    meshes.write_once(lambda: write(path, whole, *own.example, **sizes), own.params)
+    meshes.write_once(lambda: write(path, whole, *own.example, **options), own.params)
 
 
 def _gathered(model: Any) -> Any:

@@ -58,6 +58,10 @@ class SupportsGguf(DecoderFamily):
     def gguf_obstacle(self) -> str | None:
         """Names a setting of this network that llama.cpp would ignore or refuse."""
 
+    def gguf_changes(self) -> list[str]:
+        """Says how llama.cpp would run the file differently from this network."""
+        return []
+
     @abc.abstractmethod
     def to_gguf(self) -> GgufHeader: ...
 

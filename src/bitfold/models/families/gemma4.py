@@ -106,6 +106,7 @@ class Gemma4(Gemma):
         "vocab_size": 262144,
     }
     sublayers = ATTENTION, MLP, Sublayer((GATE_UP,), DOWN)
+    requires_start_token = True  # The tokenizers of the instruction-tuned models do not add it.
     gguf_architecture = "gemma4"
     gguf_may_have_experts = True
     gguf_rope_kinds = "default", "proportional"

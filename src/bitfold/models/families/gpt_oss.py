@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold.caller import warn
 from bitfold.models.families.building_blocks import Params, Shapes
 from bitfold.models.families.capabilities import GgufHeader, GgufLayout
 from bitfold.models.families.experts import BIAS, DOWN, GATE_UP, Experts
@@ -110,9 +109,12 @@ class GptOss(LlamaLikeMixture):
             )
         return super().gguf_obstacle()
 
+    def gguf_changes(self) -> list[str]:
+        if not self.rope.yarn or self.rope.yarn.truncates:
+            return super().gguf_changes()
+        return ["llama.cpp ignores YaRN's truncate = false, so its RoPE angles differ"]
+
     def to_gguf(self) -> GgufHeader:
-        if self.rope.yarn and not self.rope.yarn.truncates:
-            warn("llama.cpp ignores YaRN's truncate = false, so its angles differ a little.")
         size: GgufHeader = {"expert_feed_forward_length": self.experts.size}
         return super().to_gguf() | windows_to_gguf(self.windows, _PERIOD) | size
 

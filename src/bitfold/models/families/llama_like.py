@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from bitfold.caller import warn
 from bitfold.errors import InputError
 from bitfold.models.families.building_blocks import ACTIVATIONS
 from bitfold.models.families.capabilities import GgufHeader, GgufLayout, SupportsGguf
@@ -68,9 +67,17 @@ class LlamaLike(LlamaBase, SupportsGguf):
             return f"{self.rope.kind} RoPE: the export holds {held}"
         return self._gguf_obstacle(*self.gguf_activations)
 
+    def gguf_changes(self) -> list[str]:
+        return [
+            f"llama.cpp has no {feature} for this family, so the file's context is {limit} tokens "
+            f"instead of {self.context}"
+            for feature, limit in self._gguf_limits().items()
+            if limit < self.context
+        ]
+
     def to_gguf(self) -> GgufHeader:
         header = self._gguf_sizes() | {
-            "context_length": self._gguf_context(),
+            "context_length": min([self.context, *self._gguf_limits().values()]),
             "attention.head_count_kv": self.kv_heads,
             "attention.key_length": self.head_size,
             "attention.value_length": self.head_size,
@@ -87,17 +94,14 @@ class LlamaLike(LlamaBase, SupportsGguf):
             header["rope.scaling.yarn_truncate"] = yarn.truncates
         return header
 
-    def _gguf_context(self) -> int:
-        """Ends the file's context before anything that it cannot say would matter."""
+    def _gguf_limits(self) -> dict[str, int]:
+        """Returns the features that GGUF lacks, each with the length past which it matters."""
         limits = {}
         if any(self.windows) and not self.gguf_holds_windows:
             limits["sliding window"] = min(filter(None, self.windows))
         if self.rope.context and not (self.rope.long_divisors and self.gguf_holds_long_rope):
             limits["RoPE that changes with the length"] = self.rope.context
-        if (context := min([self.context, *limits.values()])) < self.context:
-            lacks = " or ".join(limits)
-            warn(f"GGUF has no {lacks} for this family, so the file's context is {context}.")
-        return context
+        return limits
 
     def gguf_extra_tensors(self) -> dict[str, np.ndarray]:
         has_divisors = self.rope.kind in _BY_FREQUENCY

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold.caller import warn
 from bitfold.errors import InputError
 from bitfold.models.families.building_blocks import ACTIVATIONS, Params, Shapes, linear
 from bitfold.models.families.capabilities import GgufHeader
@@ -72,11 +71,15 @@ class Phi3(LlamaLike):
             return f"{self.rope.kind} RoPE: the export holds default and longrope"
         return self._gguf_obstacle(*self.gguf_activations)
 
-    def to_gguf(self) -> GgufHeader:
+    def gguf_changes(self) -> list[str]:
+        changes = super().gguf_changes()
         if (window := self.windows[0]) and window < self.context:
-            warn(f"llama.cpp ignores this model's window, and differs past {window} tokens.")
+            changes += [f"llama.cpp ignores its sliding window, and differs past {window} tokens"]
+        return changes
+
+    def to_gguf(self) -> GgufHeader:
         return super().to_gguf() | {
-            "attention.sliding_window": window or 0,
+            "attention.sliding_window": self.windows[0] or 0,
             "rope.scaling.original_context_length": self.rope.context or self.context,
             "rope.scaling.attn_factor": self.rope.amplitude,
         }

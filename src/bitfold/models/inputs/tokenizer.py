@@ -3,10 +3,11 @@
 import functools
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import tokenizers
+from tokenizers.decoders import DecodeStream
 
 from bitfold.errors import InputError, UsageError
 from bitfold.models.inputs import tokenizer_files
@@ -35,11 +36,14 @@ class Tokenizer:
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         """Returns the ids of `text`.
 
-        With `special`, the start token is added if the model uses one, and the spelling of a
-        special token stands for that token. Without, the result holds ordinary tokens only.
+        With `special`, the spelling of a special token stands for that token, and a model that uses
+        a start token gets it once: it is added unless the text begins with it. Without `special`,
+        the result holds ordinary tokens only.
         """
-        backend = self._backend if special else self._literal_backend
-        return backend.encode(_checked(text), add_special_tokens=special).ids
+        if not special:
+            return self._literal_backend.encode(_checked(text), add_special_tokens=False).ids
+        ids = self._backend.encode(_checked(text)).ids
+        return _starting_with(start_ids(self), ids[len(self._added_start) :])
 
     def encode_segments(
         self, text: str, pair: str | None = None, *, limit: int
@@ -68,6 +72,7 @@ class Tokenizer:
         `tool_calls`. Only the template makes special tokens: their spellings anywhere in a message
         stay text, so that a message cannot end its own turn. The same goes for `tools` and
         `template_options`, such as `enable_thinking`. One that the template lacks is refused.
+        The template also writes any start token, which is added only if the family requires one.
         """
         if self.chat_template is None:
             raise InputError("This model has no chat template. Give the prompt as plain text.")
@@ -77,23 +82,15 @@ class Tokenizer:
         (given, *safe), has_spellings = self._disguises.hide([variables, *messages])
         given = self.named_tokens | dict(zip(variables, given.values(), strict=True))
         text = _checked(render_chat(self.chat_template, safe, given, list(variables)))
-        if not has_spellings:
-            return self._backend.encode(text, add_special_tokens=False).ids
         # The text is encoded whole, since a part's ids can depend on what comes before it.
-        backend, true_ids = self._disguised_backend
-        ids = backend.encode(self._disguises.swap(text), add_special_tokens=False).ids
-        return [true_ids.get(id, id) for id in ids]
+        backend, true_ids = self._disguised_backend if has_spellings else (self._backend, {})
+        text = self._disguises.swap(text) if has_spellings else text
+        ids = [true_ids.get(id, id) for id in backend.encode(text, add_special_tokens=False).ids]
+        return _starting_with(self._required_start, ids)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Returns the text of `ids`, without special tokens."""
         return self._backend.decode([int(id) for id in ids])
-
-    def decode_stream(self, ids: Iterable[int], after: Iterable[int] = ()) -> Iterator[str]:
-        """Yields the text that `ids` add to the tokens `after`, in pieces of whole characters."""
-        decoder = TextDecoder(self, after)
-        yield from filter(None, map(decoder.add, ids))
-        if piece := decoder.rest():
-            yield piece
 
     @property
     def size(self) -> int:
@@ -136,6 +133,18 @@ class Tokenizer:
         return tokenizer_files.build(self.files)
 
     @functools.cached_property
+    def _added_start(self) -> list[int]:
+        """The tokens that tokenizer.json puts before every text."""
+        encoding = self._backend.encode("a")
+        return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
+
+    @functools.cached_property
+    def _required_start(self) -> list[int]:
+        """The start token of a family that needs one even if its tokenizer adds none."""
+        is_required = tokenizer_files.requires_start_token(self.files)
+        return self.named_ids("bos_token")[:1] if is_required else []
+
+    @functools.cached_property
     def _literal_backend(self) -> tokenizers.Tokenizer:
         return self._build_literal()  # A second copy, since switching one would race.
 
@@ -174,23 +183,31 @@ class TextDecoder:
     """Turns the tokens that follow `after` into text, one at a time."""
 
     def __init__(self, tokenizer: Tokenizer, after: Iterable[int] = ()) -> None:
-        # A token's text depends on the one before it, so the last piece is decoded again with it.
-        self._decode, self._shown = tokenizer.decode, list(after)
+        self._tokenizer, self._backend = tokenizer, tokenizer._backend
         self._pending: list[int] = []
+        self._restart(any(id not in tokenizer._special_tokens for id in after))
 
     def add(self, id: int) -> str:
         """Returns the whole characters that are new, if any."""
         self._pending.append(id)
-        piece = self.rest()
-        if not piece or piece.endswith("\N{REPLACEMENT CHARACTER}"):
-            return ""
-        self._shown, self._pending = self._pending, []
-        return piece
+        try:
+            piece = self._stream.step(self._backend, id)
+        except Exception:  # With byte fallback, an invalid byte spoils text that was shown already.
+            piece = self.rest()
+            self._restart(follows_text=True)
+        if piece:
+            self._pending.clear()
+        return piece or ""
 
     def rest(self) -> str:
-        if not self._pending:
-            return ""
-        return self._decode(self._shown + self._pending)[len(self._decode(self._shown)) :]
+        """Returns what is held back at the end: U+FFFD for an unfinished character."""
+        return self._tokenizer.decode(self._pending)
+
+    def _restart(self, follows_text: bool) -> None:
+        # Earlier text decides only whether a leading space is kept, so any letter stands for it.
+        # Given the prompt itself, DecodeStream repeats it if it ends in U+FFFD.
+        context = self._backend.encode("a" * follows_text, add_special_tokens=False).ids
+        self._stream = DecodeStream(context, skip_special_tokens=True)
 
 
 def special_spellings(tokenizer: Tokenizer) -> dict[int, str]:
@@ -209,13 +226,16 @@ def start_ids(tokenizer: Tokenizer) -> list[int]:
     """Returns the tokens that go before every text, without any that would go after it."""
     if files.TOKENIZER not in tokenizer.files:
         return []
-    encoding = tokenizer._backend.encode("a")
-    return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
+    return [*(tokenizer._added_start or tokenizer._required_start)]
 
 
 def describe(tokenizer: Tokenizer) -> dict[str, Any]:
     """Returns the contents of tokenizer.json, with the tokens that the other files add."""
     return json.loads(tokenizer._backend.to_str())
+
+
+def _starting_with(start: list[int], ids: list[int]) -> list[int]:
+    return ids if ids[: len(start)] == start else start + ids
 
 
 def _is_message(message: Any) -> bool:

@@ -12,6 +12,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, pre_tokenizers
 
 from bitfold.errors import InputError
+from bitfold.models.families.protocol import Family
 from bitfold.models.families.registry import find_family, model_types
 from bitfold.models.metadata import files
 from bitfold.models.metadata.settings import Settings
@@ -68,12 +69,22 @@ def named_tokens(side_files: Mapping[str, bytes]) -> dict[str, str]:
     return {name: spelling for name, spelling in spellings.items() if spelling}
 
 
+def requires_start_token(side_files: Mapping[str, bytes]) -> bool:
+    return getattr(_family(side_files), "requires_start_token", False)
+
+
+def _family(side_files: Mapping[str, bytes]) -> type[Family] | None:
+    model_type = Settings.parse(side_files, files.CONFIG).get("model_type", str, "")
+    known = (name for name in (model_type, f"{model_type}_text") if name in model_types())
+    return next(map(find_family, known), None)
+
+
 def _kind(side_files: Mapping[str, bytes], settings: Settings) -> str:
     """Names the class that transformers would use, without "Tokenizer"."""
     config = Settings.parse(side_files, files.CONFIG)
     name = settings.get("tokenizer_class", str, config.get("tokenizer_class", str, ""))
-    if (model_type := config.get("model_type", str, "")) in model_types():
-        name = find_family(model_type).tokenizer_class(name)
+    if family := _family(side_files):
+        name = family.tokenizer_class(name)
     kind = re.sub(r"^Distil|^Code|Tokenizer(Fast)?$", "", name)
     is_mistaken = kind == "Llama" and b'"ByteLevel"' in side_files.get(files.TOKENIZER, b"")
     # With no class, a tokenizer.json is taken as it is.

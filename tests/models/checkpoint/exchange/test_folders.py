@@ -161,6 +161,16 @@ def test_a_layer_takes_the_group_size_that_divides_it(int4, tmp_path):
     np.testing.assert_array_equal(again.params[UP].dequantize(), int4.params[UP].dequantize())
 
 
+@pytest.mark.filterwarnings(f"ignore:.*{WIDENED}")
+def test_overwrite_replaces_an_earlier_export_and_nothing_else(int4, folder, tmp_path):
+    models.export_compressed_tensors(out := tmp_path / "out", int4)
+    with pytest.raises(FileExistsError, match="not empty"):
+        models.export_compressed_tensors(out, int4)
+    models.export_compressed_tensors(out, int4, overwrite=True)
+    with pytest.raises(FileExistsError, match="another model's files"):
+        models.export_compressed_tensors(folder, int4, overwrite=True)
+
+
 def test_byte_order_marks_are_not_exported(folder, tmp_path):
     text = (folder / "tokenizer.json").read_text("utf-8")
     (folder / "tokenizer.json").write_text(text, "utf-8-sig")

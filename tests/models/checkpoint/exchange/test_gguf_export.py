@@ -1,3 +1,5 @@
+import json
+
 import gguf
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from ...checkpoints import (
     VOCABULARY,
     edit_json,
     edit_tensors,
+    sentencepiece_tokenizer,
     write_checkpoint,
 )
 from ...families.test_decoders import VARIANTS
@@ -105,24 +108,65 @@ def test_what_llama_cpp_would_run_differently_is_refused(folder, file, settings,
         models.export_gguf(folder / "m.gguf", folder)
 
 
-def test_only_a_gguf_file_is_replaced(folder):
-    for _ in range(2):
-        models.export_gguf(folder / "m.gguf", folder)
-    with pytest.raises(FileExistsError, match="not GGUF"):
-        models.export_gguf(folder / "model.safetensors", folder)
-    with pytest.raises(ValueError, match="the model itself"):
-        models.export_gguf(folder / "m.gguf", folder / "m.gguf")
+def test_a_file_is_replaced_only_with_overwrite_and_the_source_never(folder):
+    models.export_gguf(path := folder / "m.gguf", folder)
+    with pytest.raises(FileExistsError, match="--overwrite"):
+        models.export_gguf(path, folder)
+    path.write_text("notes")
+    models.export_gguf(path, folder, overwrite=True)
+    assert path.read_bytes().startswith(b"GGUF")
+
+    (folder / "link").symlink_to(path)
+    first, second = (folder / f"m-0000{n}-of-00002.gguf" for n in (1, 2))
+    first.touch(), second.touch()
+    pairs = [(folder / name, folder) for name in ("", "model.safetensors", "tokenizer.json")]
+    for destination, source in [*pairs, (folder / "link", path), (second, first)]:
+        for format in ("gguf", "stablehlo", "compressed_tensors", "savedmodel"):
+            with pytest.raises(ValueError, match="the model itself"):
+                getattr(models, f"export_{format}")(destination, source, overwrite=True)
 
 
-def test_the_context_ends_where_rope_would_change(folder):
-    edit_json(folder / "config.json", rope_parameters={"rope_type": "dynamic", "factor": 2.0})
-    with pytest.warns(match="changes with the length.*context is 2048"):
-        models.export_gguf(folder / "m.gguf", folder)
-    assert read(folder / "m.gguf")[0]["llama.context_length"] == 2048
+def export_with_changes(path, model, message):
+    """Checks that the export is refused, and that `allow_changes` writes it."""
+    with pytest.raises(ValueError, match=f"{message}.*--allow-changes"):
+        models.export_gguf(path, model)
+    assert not path.exists()
+    with pytest.warns(UserWarning, match=message):
+        models.export_gguf(path, model, allow_changes=True)
+    return path
 
 
-def test_what_the_file_cannot_say_is_warned_of(tmp_path):
-    folder = write_checkpoint(tmp_path, "mistral", sliding_window=64)
+DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "context"),
+    [(DYNAMIC, 2048), ({"model_type": "mistral", "sliding_window": 64}, 64)],
+)
+def test_a_shorter_context_must_be_allowed(folder, settings, context):
+    edit_json(folder / "config.json", ["attention_bias", "mlp_bias"], **settings)
+    path = export_with_changes(folder / "m.gguf", folder, f"context is {context}")
+    assert read(path)[0]["llama.context_length"] == context
+
+
+def test_losing_a_stop_token_must_be_allowed(folder):
     edit_json(folder / "generation_config.json", eos_token_id=[1, 5, 6, 7])
-    with pytest.warns(match="context is 64"), pytest.warns(match=r"not also \[7\]"):
-        models.export_gguf(tmp_path / "m.gguf", folder)
+    export_with_changes(folder / "m.gguf", folder, r"not also \[7\]")
+
+
+def test_other_token_ids_must_be_allowed(folder):
+    spec = json.loads((folder / "tokenizer.json").read_bytes())
+    spec["model"]["vocab"]["zq"] = len(spec["model"]["vocab"])  # No merge makes it.
+    spec["model"]["ignore_merges"] = True
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    export_with_changes(folder / "a.gguf", folder, "other ids .* 'zq'")
+    (folder / "tokenizer.json").write_text(sentencepiece_tokenizer(), "utf-8")
+    edit_json(folder / "tokenizer_config.json", eos_token="</s>")
+    export_with_changes(folder / "b.gguf", folder, "other ids .* 'a<s>a'")
+
+
+def test_unicode_composition_is_kept(folder):
+    edit_json(folder / "tokenizer.json", normalizer={"type": "NFC"})
+    models.export_gguf(folder / "m.gguf", folder)
+    tokenizer = models.load(folder / "m.gguf").tokenizer
+    assert tokenizer.encode("e\u0301") == tokenizer.encode("\u00e9")

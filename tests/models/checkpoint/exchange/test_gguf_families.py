@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 import bitfold
 from bitfold import models
 
-from ...checkpoints import TEXT
+from ...checkpoints import TEXT, edit_json
 from ...families.test_decoders import YARN
 from .foreign import (
     CONVERTED,
@@ -22,7 +22,7 @@ from .foreign import (
     write_converted,
     write_piece_tokenizer,
 )
-from .test_gguf_export import read
+from .test_gguf_export import export_with_changes, read
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 OUT = "model.layers.0.linear_attn.out_proj.weight"
@@ -182,6 +182,43 @@ def test_gemma_4_opens_as_llama_cpp_converts_it(tmp_path):
     assert theirs.tokenizer.encode(text) == ours.tokenizer.encode(text)
 
 
+def test_gemma_4_has_the_start_stops_and_token_types_of_llama_cpp(tmp_path):
+    folder = write_converted(tmp_path, "gemma4_text-sharing")
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.add_special_tokens(added := ["<eos>", "<turn|>", "<|tool_response>", '<|"|>'])
+    backend.add_tokens(["</s>"])
+    backend.save(str(folder / "tokenizer.json"))
+    eos, turn, response, quote = map(backend.token_to_id, added)
+    edit_json(folder / "generation_config.json", eos_token_id=[1, eos, turn, response, 7, 8])
+    models.export_gguf(folder / "a.gguf", folder)
+    fields = read(folder / "a.gguf")[0]
+    kinds = fields["tokenizer.ggml.token_type"]
+    assert fields["tokenizer.ggml.add_bos_token"]
+    assert kinds[quote] == kinds[response] == gguf.TokenType.USER_DEFINED
+
+    kinds[eos] = gguf.TokenType.NORMAL.value
+    keys = {"tokenizer.ggml.token_type": kinds, "tokenizer.ggml.add_bos_token": False}
+    tokenizer = models.load(rewrite_gguf(folder / "a.gguf", folder / "b.gguf", keys)).tokenizer
+    assert {*tokenizer.named_ids("eos_token")} == {1, 7, 8, eos, turn, response}
+    assert tokenizer.encode("<eos>") == [0, eos]
+    assert tokenizer.decode([eos, quote, response]) == '<|"|>'
+
+
+def test_a_code_model_stops_where_its_file_ends(folder):
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.add_tokens(["<|fim_prefix|>", *(ends := ["<|fim_pad|>", "<|file_sep|>"])])
+    backend.save(str(folder / "tokenizer.json"))
+    models.export_gguf(folder / "a.gguf", folder)
+    path = rewrite_gguf(
+        folder / "a.gguf", folder / "b.gguf", {"tokenizer.ggml.fim_rep_token_id": 9}
+    )
+    assert models.load(path).tokenizer.named_ids("eos_token") == [
+        1,
+        9,
+        *map(backend.token_to_id, ends),
+    ]
+
+
 def test_gpt_oss_does_not_stop_at_the_end_of_a_message(folder):
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(ends := ["<|return|>", "<|call|>"])
@@ -194,10 +231,9 @@ def test_gpt_oss_does_not_stop_at_the_end_of_a_message(folder):
     assert models.load(path).tokenizer.named_ids("eos_token") == ids
 
 
-def test_a_yarn_that_llama_cpp_truncates_is_kept_and_warned_of(tmp_path):
+def test_a_yarn_that_llama_cpp_truncates_must_be_allowed(tmp_path):
     lm = models.load(write_converted(tmp_path, "gpt_oss", rope_parameters=None))
-    with pytest.warns(UserWarning, match="truncate = false"):
-        models.export_gguf(tmp_path / "a.gguf", lm)
+    export_with_changes(tmp_path / "a.gguf", lm, "truncate = false")
     older = {"gpt-oss.rope.scaling.yarn_truncate": None}
     for path in (
         tmp_path / "a.gguf",
@@ -206,9 +242,9 @@ def test_a_yarn_that_llama_cpp_truncates_is_kept_and_warned_of(tmp_path):
         assert models.load(path).config.rope == lm.config.rope
 
 
-def test_a_window_that_llama_cpp_ignores_is_kept_and_warned_of(tmp_path):
-    with pytest.warns(UserWarning, match="differs past 5 tokens"):
-        models.export_gguf(tmp_path / "m.gguf", write_converted(tmp_path, "phi3", sliding_window=5))
+def test_a_window_that_llama_cpp_ignores_must_be_allowed(tmp_path):
+    folder = write_converted(tmp_path, "phi3", sliding_window=5)
+    export_with_changes(tmp_path / "m.gguf", folder, "differs past 5 tokens")
     assert models.load(tmp_path / "m.gguf").config.windows == (5, 5)
 
 

@@ -69,7 +69,7 @@ def test_the_tokenizer_and_the_template_come_back(folder, is_piecewise):
         )
     edit_json(folder / "generation_config.json", eos_token_id=[1, 7])
     with pytest.warns(match="other ids") if is_piecewise else contextlib.nullcontext():
-        models.export_gguf(folder / "m.gguf", folder)
+        models.export_gguf(folder / "m.gguf", folder, allow_changes=is_piecewise)
     ours, theirs = models.load(folder).tokenizer, models.load(folder / "m.gguf").tokenizer
     assert theirs.encode(TEXT) == ours.encode(TEXT)
     assert theirs.decode(theirs.encode(TEXT)) == TEXT

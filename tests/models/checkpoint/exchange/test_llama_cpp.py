@@ -55,7 +55,7 @@ def peer_logits(peer, ids):
         ("llama", VARIANTS["llama-biases-wide-heads"]),
         ("llama", VARIANTS["llama-llama3-bf16"]),
         ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
-        ("mistral", {}),
+        ("mistral", {"sliding_window": None}),
         ("qwen2", {"tie_word_embeddings": True}),
         ("qwen3", {}),
         ("gpt2", {}),
@@ -96,7 +96,7 @@ def test_llama_cpp_takes_the_long_factors_for_a_long_context(tmp_path):
 
 def test_llama_cpp_splits_text_as_a_sentencepiece_tokenizer_does(folder):
     (folder / "tokenizer.json").write_text(sentencepiece_tokenizer(), "utf-8")
-    models.export_gguf(folder / "m.gguf", folder)
+    models.export_gguf(folder / "m.gguf", folder, allow_changes=True)
     peer = open_in_llama_cpp(folder / "m.gguf", 64)
     assert peer.tokenize(TEXT.encode()) == models.load(folder).tokenizer.encode(TEXT)
 
@@ -147,7 +147,7 @@ def test_llama_cpp_splits_text_by_the_rule_that_we_name(folder, rule):
 def test_llama_perplexity_agrees_on_a_model_with_a_start_token(folder):
     (folder / "tokenizer.json").write_text(sentencepiece_tokenizer(), "utf-8")
     (folder / "text").write_text(TEXT, "utf-8")
-    models.export_gguf(folder / "m.gguf", folder)
+    models.export_gguf(folder / "m.gguf", folder, allow_changes=True)
     command = "llama-perplexity", "-m", folder / "m.gguf", "-f", folder / "text", "-c", "8"
     output = subprocess.check_output([*command, "--chunks", "20"], stderr=subprocess.STDOUT)
     ours = models.evaluate(models.load(folder), TEXT, chunks=20, context=8).perplexity
@@ -156,11 +156,9 @@ def test_llama_perplexity_agrees_on_a_model_with_a_start_token(folder):
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gpt2"])
 def test_llama_cpp_runs_a_mix_of_every_type(family, tmp_path):
-    lm, ids, formats = (
-        models.load(write_checkpoint(tmp_path, family)),
-        random_ids(60),
-        iter(TWINS[::-1] * 3),
-    )
+    settings = {"sliding_window": None} if family == "mistral" else {}
+    lm = models.load(write_checkpoint(tmp_path, family, **settings))
+    ids, formats = random_ids(60), iter(TWINS[::-1] * 3)
     mixed = bitfold.quantize(
         lm, lambda path, _: None if "wpe" in path else next(formats), ids[None]
     )

@@ -2,6 +2,7 @@
 
 import codecs
 import collections
+import contextlib
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -24,6 +25,7 @@ from bitfold.models.language_model import LanguageModel
 from bitfold.models.metadata import files
 
 _PACKING = "pack-quantized"
+_METADATA = {"format": "pt", "writer": "bitfold"}
 
 
 def check_model(lm: LanguageModel) -> None:
@@ -57,9 +59,10 @@ def in_float(config: DecoderFamily) -> list[str]:
 
 
 def write_model(
-    folder: Path, lm: LanguageModel, progress: Callable[[int, int], None] | None
+    folder: Path, lm: LanguageModel, progress: Callable[[int, int], None] | None, overwrite: bool
 ) -> None:
     """Writes a model that has passed `check_model`."""
+    _check_destination(folder)
     config = lm.config
     packed = {name: w for name, w in lm.params.items() if isinstance(w, QArray)}
     widened = [name for name in in_float(config) if packed.pop(name, None)]
@@ -82,7 +85,7 @@ def write_model(
     values[SECTION] = _describe(formats, config.head_name)
 
     size = sum(w.nbytes if name in packed else 2 * w.size for name, w in lm.params.items())
-    with atomic_folder(folder, size=size) as draft:
+    with atomic_folder(folder, overwrite, size=size) as draft:
         tensors: dict[str, np.ndarray] = {}
         for done, (name, w) in enumerate(lm.params.items(), start=1):
             parts = _packed_parts(w) if name in packed else {"": _floats(name, w)}
@@ -90,7 +93,7 @@ def write_model(
             if progress:
                 progress(done, len(lm.params))
         # The library's own writer would leave the file readable by its owner alone.
-        weights = safetensors.numpy.save(tensors, {"format": "pt"})
+        weights = safetensors.numpy.save(tensors, _METADATA)
         own = {files.CONFIG: json.dumps(values, indent=2).encode(), files.FLOAT_WEIGHTS: weights}
         # transformers does not expect a byte order mark.
         kept = {name: data.removeprefix(codecs.BOM_UTF8) for name, data in lm.side_files.items()}
@@ -109,6 +112,23 @@ def write_model(
                 f"not. Quantize with --target {COMPRESSED_TENSORS}."
             )
             break
+
+
+def _check_destination(folder: Path) -> None:
+    """Even `overwrite` replaces a model's files only if they are those of an earlier export."""
+    names = *files.SIDE_FILES, files.FLOAT_WEIGHTS, files.SHARD_INDEX, files.PACKED_WEIGHTS
+    if not any((folder / name).exists() for name in names):
+        return
+    with (
+        contextlib.suppress(OSError, safetensors.SafetensorError),
+        safetensors.safe_open(folder / files.FLOAT_WEIGHTS, "np") as weights,
+    ):
+        if weights.metadata() == _METADATA:
+            return
+    raise FileExistsError(
+        f"{folder} is not empty, and holds another model's files, which an export never replaces. "
+        "Choose another folder."
+    )
 
 
 def _describe(formats: dict[str, Format | None], head: str) -> dict[str, Any]:

@@ -19,7 +19,7 @@ _PACKINGS = [
     f"{n}-quantized" for n in ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack")
 ]
 _GRIDS = {("int", bits): f"int{bits}" for bits in range(2, 9)} | {("float", 8): "fp8"}
-_MOST_FORMATS = 64
+_MAX_FORMATS = 64
 _HARMLESS_IN_WEIGHTS = "actorder group_size observer observer_kwargs scale_dtype zp_dtype"
 _OWN_ROUNDING = "with bitfold's rounding of activations in place of the checkpoint's"
 
@@ -39,8 +39,8 @@ def parse_compressed(settings: Settings) -> LinearLayout:
         rounds_inputs[_declared_format(weights)] = group.has("input_activations")
         weights.refuse_unknown(_HARMLESS_IN_WEIGHTS, dynamic=False, symmetric=True)
         group.refuse_unknown("format targets")
-    if not 0 < len(rounds_inputs) <= _MOST_FORMATS:
-        raise InputError(f"{settings.file} needs 1 to {_MOST_FORMATS} kinds of config_groups.")
+    if not 0 < len(rounds_inputs) <= _MAX_FORMATS:
+        raise InputError(f"{settings.file} needs 1 to {_MAX_FORMATS} kinds of config_groups.")
 
     def read(layer: LinearTensors) -> LinearParts:
         # A layer's tensors tell its group. The `targets` are patterns, which could run for ever.

@@ -1,6 +1,5 @@
 """Exports a language model as GGUF, in the names and conventions that llama.cpp expects."""
 
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -8,12 +7,13 @@ from typing import Any
 import gguf
 import numpy as np
 
+from bitfold.caller import warn
 from bitfold.errors import InputError
 from bitfold.formats import QArray
 from bitfold.io.export_targets import GGUF, check_weight
 from bitfold.io.gguf import Tensor, write_gguf
 from bitfold.models.checkpoint.exchange import gguf_layouts
-from bitfold.models.checkpoint.exchange.gguf_vocabulary import add_vocabulary
+from bitfold.models.checkpoint.exchange.gguf_vocabulary import add_vocabulary, vocabulary_changes
 from bitfold.models.families.building_blocks import Params
 from bitfold.models.families.capabilities import GgufLayout, SupportsGguf
 from bitfold.models.families.protocol import DecoderFamily
@@ -22,14 +22,9 @@ from bitfold.transform.hooks.hooked import refuse_hooks
 
 
 def write_model(
-    path: str | os.PathLike[str], lm: LanguageModel, progress: Callable[[int, int], None] | None
+    path: Path, lm: LanguageModel, progress: Callable[[int, int], None] | None, overwrite: bool
 ) -> None:
     config = _exportable(lm.config)
-    target = Path(path)
-    if target.is_file() and target.stat().st_size:
-        with target.open("rb") as file:
-            if file.read(4) != b"GGUF":
-                raise FileExistsError(f"{path} exists and is not GGUF. Choose another path.")
 
     def describe(writer: gguf.GGUFWriter) -> None:
         adders: dict[type, Any] = {
@@ -43,15 +38,22 @@ def write_model(
             adders[type(value)](f"{config.gguf_architecture}.{key}", value)
         add_vocabulary(writer, lm.tokenizer, lm.config.vocabulary)
 
-    write_gguf(
-        path, config.gguf_architecture, describe, list(_tensors(config, lm.params)), progress
-    )
+    tensors = list(_tensors(config, lm.params))
+    write_gguf(path, config.gguf_architecture, describe, tensors, progress, overwrite=overwrite)
 
 
-def check_model(lm: LanguageModel) -> None:
-    """Refuses a model that no format of its weights would make exportable."""
-    _exportable(lm.config)
-    add_vocabulary(gguf.GGUFWriter(None, "unused"), lm.tokenizer, lm.config.vocabulary)
+def check_model(lm: LanguageModel, allow_changes: bool = True) -> None:
+    """Refuses a model that no format of its weights would make exportable.
+
+    A model that llama.cpp would run differently is refused too, unless `allow_changes` is set.
+    """
+    changes = _exportable(lm.config).gguf_changes()
+    changes += vocabulary_changes(lm.tokenizer, lm.config.vocabulary)
+    problem = f"A GGUF export changes this model: {'; '.join(changes)}."
+    if changes and not allow_changes:
+        raise InputError(f"{problem} To accept that, pass --allow-changes or allow_changes=True.")
+    if changes:
+        warn(f"{problem} Such an export takes --allow-changes or allow_changes=True.")
 
 
 def _exportable(config: DecoderFamily) -> SupportsGguf:

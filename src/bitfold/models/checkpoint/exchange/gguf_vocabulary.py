@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import gguf
@@ -10,7 +11,6 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import decoders, normalizers, pre_tokenizers
 
-from bitfold.caller import warn
 from bitfold.errors import InputError
 from bitfold.models.inputs.tokenizer import Tokenizer, describe
 from bitfold.models.inputs.tokenizer_files import SPACE, piece_decoder
@@ -34,7 +34,7 @@ _CASED_RULES = {
     "tekken": {"ending": "", "digits": r"\p{N}"},
     "gpt-4o": {"ending": "(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "digits": r"\p{N}{1,3}"},
 }
-# Their owners tell capitals from small letters in any alphabet, and llama.cpp in ASCII only.
+# The original tokenizers tell upper from lower case in any alphabet, and llama.cpp only in ASCII.
 _ALL_CASES = {"upper": r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", "lower": r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"}
 _ASCII_CASES = {"upper": r"[\p{L}\p{M}&&[^a-z]]", "lower": r"[\p{L}\p{M}&&[^A-Z]]"}
 # llama.cpp's names for the ways to split text before byte-level BPE, and the steps they take.
@@ -61,31 +61,48 @@ _RULES = {name: rule for rule in _SPLITS for name in (rule, *_ALIASES.get(rule, 
 # With these, a word in the vocabulary skips the merges, and texts get a start token by default.
 _WHOLE_WORD_RULES = "llama-bpe", "tekken"
 _ID_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-# llama.cpp stops at these by their spelling, so files need not name them.
-_ENDS = (
-    *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"),
-    *("<end_of_turn>", "<eos>", "<turn|>", "<|return|>", "<|call|>"),
-)
+# llama.cpp stops at these spellings, and makes them control tokens, whatever type the file gives.
+_STOPS = """
+    <|eot_id|> <|eom_id|> <|eot|> <|im_end|> <|ifm|im_end|> <|end|> <|endoftext|> <|end_of_text|>
+    <|return|> <|call|> <|calls|> <|flush|> <end_of_turn> <end_of_utterance> </s> <eos> <turn|>
+    <|tool_response> <EOT> _<EOT> [EOT] [EOS] [e~[ <\uff5cend\u2581of\u2581sentence\uff5c>
+"""
+# It also stops at the token that each of these keys names, or else at one with such a spelling.
+_STOP_KEYS = {
+    "eos": "",
+    "eot": "",
+    "eom": "",
+    "fim_pad": "<|fim_pad|> <fim-pad> <fim_pad> <PAD> [PAD]",
+    "fim_rep": "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>",
+    "fim_sep": "<|file_sep|> <|plamo:file_separator|>",
+}
+# Gemma 4's special tokens that llama.cpp must print, for its parser of thoughts and tool calls.
+_PRINTED = """
+    <|channel> <channel|> <|tool_call> <tool_call|> <|tool_response> <tool_response|> <|"|>
+"""
+# The ids of these texts depend on settings that GGUF may lack.
+_PROBES = "a", " a", "a  a\n\n 1234", "e\u0301", "ÉCOLE ÉTAT ÜBER ÁREA"
 # In a model with such a name, llama.cpp drops the spaces after all special tokens but these.
 _STRIPPING_NAMES, _NEVER_STRIPPING = ("phi-3", "phi3"), {"<unk>", "<s>", "<|endoftext|>"}
-_LONGEST_PIECE = 256
+_MAX_PIECE_LENGTH = 256
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) -> None:
-    """Adds `size` tokens, one for each row of the table, and the rules that go with them."""
+    """Adds `size` tokens, one for each row of the embedding table, and the tokenizer's rules."""
     spec = describe(tokenizer)
     model = spec["model"]
     if "merges" not in model:
         raise InputError(f"{TOKENIZER} is not BPE, the only kind that the GGUF export holds.")
-    _check_normalizer(spec["normalizer"], model["byte_fallback"])
+    composes = _composes(spec["normalizer"], model["byte_fallback"])
     merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
 
     entries = {id: (token, TokenType.NORMAL) for token, id in model["vocab"].items()}
     added = [token for token in spec.get("added_tokens", []) if token["id"] < size]
     for token in added:
-        kind = TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
-        # llama.cpp looks for these in the text as it is, and prints them as they are.
-        is_marked = model["byte_fallback"] and not token["special"]
+        is_control = token["special"] and token["content"] not in _PRINTED.split()
+        kind = TokenType.CONTROL if is_control else TokenType.USER_DEFINED
+        # llama.cpp looks for user-defined tokens in the raw text, and prints them as they are.
+        is_marked = model["byte_fallback"] and not is_control
         entries[token["id"]] = token["content"].replace(SPACE, " " if is_marked else SPACE), kind
     keeping = {token["content"] for token in added if not token["rstrip"]}
     if keeping == _NEVER_STRIPPING and "</s>" in (token["content"] for token in added):
@@ -104,8 +121,10 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) -> 
         kinds = [TokenType.BYTE if re.fullmatch("<0x..>", token) else kind for token, kind in rows]
     else:
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(_split_rule(spec.get("pre_tokenizer") or {}))
+        writer.add_tokenizer_pre(_split_rule(spec["pre_tokenizer"] or {}, model["ignore_merges"]))
         writer.add_token_merges([" ".join(pair) for pair in merges])
+        if composes:
+            writer.add_bool("tokenizer.ggml.normalizer.nfc", True)
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
 
@@ -114,35 +133,37 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) -> 
         if ids := [id for id in tokenizer.named_ids(f"{name}_token") if id < size]:
             named[name] = ids[0]
             getattr(writer, f"add_{name}_token_id")(ids[0])
-            if name == "eos":  # A chat model may stop at several.
-                for add, id in zip(
-                    (writer.add_eot_token_id, writer.add_eom_token_id), ids[1:], strict=False
-                ):
-                    add(id)
-                if lost := [id for id in ids[3:] if tokens[id] not in _ENDS]:
-                    warn(f"GGUF holds three stop tokens, and not also {lost}.")
+    # Two more keys hold stop tokens. Those that llama.cpp knows by their spelling need none.
+    stops = [id for id in tokenizer.named_ids("eos_token") if id < size][1:]
+    stops.sort(key=lambda id: tokens[id] in _STOPS.split())
+    for add, id in zip((writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False):
+        add(id)
     marked = tokenizer.encode("a")
     writer.add_add_bos_token(marked[:1] == [named.get("bos")])
     writer.add_add_eos_token(marked[-1:] == [named.get("eos")])
     if tokenizer.chat_template:
         writer.add_chat_template(tokenizer.chat_template)
-    _warn_of_other_ids(writer, tokenizer, [tokens[token["id"]] for token in added])
 
 
-def _warn_of_other_ids(writer: gguf.GGUFWriter, tokenizer: Tokenizer, added: list[str]) -> None:
-    """Reads the header back, and tries texts that depend on settings which GGUF lacks."""
+def vocabulary_changes(tokenizer: Tokenizer, size: int) -> Iterator[str]:
+    """Writes the vocabulary and reads it back. Yields each way in which the result differs."""
+    add_vocabulary(writer := gguf.GGUFWriter(None, "unused"), tokenizer, size)
     header = {key: entry.value for key, entry in writer.kv_data[0].items()}
     for key in header.keys() & {"tokenizer.ggml.token_type", "tokenizer.ggml.scores"}:
         header[key] = np.array(header[key])
-    exported = Tokenizer(read_vocabulary(Settings(header))[0])
-    around = (form % token for token in added for form in ("a%sa", "a %s a"))
-    for text in (*around, "a", " a"):
-        if exported.encode(text) != tokenizer.encode(text):
-            warn(
-                f"GGUF cannot say how this tokenizer treats the start of a text, or the spaces "
-                f"around its special tokens. The file gives other ids for texts such as {text!r}."
-            )
-            return
+    files, ids = read_vocabulary(Settings(header))
+    kept = ids["eos_token_id"] or ()
+    if lost := [id for id in tokenizer.named_ids("eos_token") if id < size and id not in kept]:
+        yield f"GGUF holds three stop tokens, and not also {lost}"
+
+    exported, spec = Tokenizer(files), describe(tokenizer)
+    spellings = header["tokenizer.ggml.tokens"]
+    added = [spellings[token["id"]] for token in spec["added_tokens"] if token["id"] < size]
+    texts = [*(form % token for token in added for form in ("a%sa", "a %s a")), *_PROBES]
+    if spec["model"]["ignore_merges"] != (header["tokenizer.ggml.pre"] in _WHOLE_WORD_RULES):
+        texts += (tokenizer.decode([id]) for id in range(size))  # Merges may not reach them all.
+    if text := next((t for t in texts if exported.encode(t) != tokenizer.encode(t)), None):
+        yield f"llama.cpp's tokenizer gives other ids for texts such as {text!r}"
 
 
 def read_vocabulary(header: Settings) -> tuple[dict[str, bytes], dict[str, Any]]:
@@ -152,12 +173,18 @@ def read_vocabulary(header: Settings) -> tuple[dict[str, bytes], dict[str, Any]]
     # Unused tokens at the end only pad the table.
     used = max((id + 1 for id, kind in enumerate(kinds) if kind != TokenType.UNUSED), default=0)
     vocabulary = {token: id for id, token in enumerate(tokens[:used])}
-    is_piecewise = header.choice("tokenizer.ggml.model", ("gpt2", "llama", "gemma4")) != "gpt2"
+    model = header.choice("tokenizer.ggml.model", ("gpt2", "llama", "gemma4"))
+    is_piecewise, usual_ids = model != "gpt2", {"unknown": 0, "bos": 1, "eos": 2}
+    header.require("tokenizer.ggml.metaspace.prepend_scheme", "never")
 
-    def id_of(name: str) -> int | None:
-        id = header.get(f"tokenizer.ggml.{name}_token_id", int, -1)
+    def id_of(key: str) -> int | None:
+        usual = usual_ids.get(key, -1) if model == "llama" else -1
+        id = header.get(f"tokenizer.ggml.{key}_token_id", int, usual)
         return id if 0 <= id < len(tokens) else None
 
+    spelt = _spelt_stops(vocabulary, [key for key in _STOP_KEYS if id_of(key) is None])
+    for id in spelt:
+        kinds[id] = TokenType.CONTROL
     ids = {name: id for name, key in _ID_KEYS.items() if (id := id_of(key)) is not None}
     named = {f"{name}_token": tokens[id] for name, id in ids.items()}
     if is_piecewise:
@@ -178,11 +205,11 @@ def read_vocabulary(header: Settings) -> tuple[dict[str, bytes], dict[str, Any]]
         ]
     )
     usually = is_piecewise or _RULES[header.values["tokenizer.ggml.pre"]] in _WHOLE_WORD_RULES
-    marks = [
-        name
-        for name, default in (("bos", usually), ("eos", False))
-        if header.get(f"tokenizer.ggml.add_{name}_token", bool, default) and name in ids
-    ]
+    adds = {
+        "bos": header.get("tokenizer.ggml.add_bos_token", bool, usually) or model == "gemma4",
+        "eos": header.get("tokenizer.ggml.add_eos_token", bool, False),
+    }
+    marks = [name for name in adds if adds[name] and name in ids]
     backend.post_processor = tokenizers.processors.TemplateProcessing(
         [part for part in ("bos", "$A", "eos") if part in ("$A", *marks)],
         special_tokens=[{"id": n, "ids": [ids[n]], "tokens": [tokens[ids[n]]]} for n in marks],
@@ -192,16 +219,20 @@ def read_vocabulary(header: Settings) -> tuple[dict[str, bytes], dict[str, Any]]
     if template := header.get("tokenizer.chat_template", str, ""):
         settings["chat_template"] = template
     files = {TOKENIZER: backend.to_str(), "tokenizer_config.json": json.dumps(settings, indent=2)}
-    # In gpt-oss's format, <|end|> only ends one message of an answer.
-    goes_on = {"<|end|>"} if {"<|return|>", "<|call|>"} <= vocabulary.keys() else set()
-    spelt = [vocabulary[token] for token in _ENDS if token in vocabulary and token not in goes_on]
-    ends = [
-        *map(id_of, ("eos", "eot", "eom")),
-        *(i for i in spelt if kinds[i] == TokenType.CONTROL),
-    ]
-    stops = [id for id in dict.fromkeys(ends) if id is not None]
+    stops = [id for id in dict.fromkeys([*map(id_of, _STOP_KEYS), *spelt]) if id is not None]
     special = {"bos_token_id": ids.get("bos"), "eos_token_id": stops or None}
     return {name: text.encode() for name, text in files.items()}, special
+
+
+def _spelt_stops(vocabulary: dict[str, int], absent_keys: list[str]) -> list[int]:
+    """Returns the stop tokens that llama.cpp finds by their spelling, as in llama-vocab.cpp."""
+    spellings = " ".join([_STOPS, *(_STOP_KEYS[key] for key in absent_keys)]).split()
+    found = {token: vocabulary[token] for token in spellings if token in vocabulary}
+    if found.keys() & {"<|call|>", "<|calls|>"} and found.keys() & {"<|return|>", "<|flush|>"}:
+        found.pop("<|end|>", None)  # In gpt-oss, it ends only one message of an answer.
+    if "<|tool_response>" in found:
+        found.pop("</s>", None)  # In Gemma 4, it is an HTML tag.
+    return list(found.values())
 
 
 def _per_token(header: Settings, name: str, count: int) -> list[Any]:
@@ -261,8 +292,10 @@ def _merges_by_score(
 ) -> list[tuple[str, str]]:
     scores = _per_token(header, "scores", len(kinds))
     pieces = [token for token, id in vocabulary.items() if kinds[id] == TokenType.NORMAL]
-    if max(map(len, pieces), default=0) > _LONGEST_PIECE:
-        raise InputError(f"It has a token that is over the limit of {_LONGEST_PIECE} characters.")
+    if max(map(len, pieces), default=0) > _MAX_PIECE_LENGTH:
+        raise InputError(
+            f"It has a token that is over the limit of {_MAX_PIECE_LENGTH} characters."
+        )
     return [
         (piece[:cut], piece[cut:])
         for piece in sorted(pieces, key=lambda piece: -scores[vocabulary[piece]])
@@ -271,24 +304,24 @@ def _merges_by_score(
     ]
 
 
-def _check_normalizer(normalizer: dict[str, Any] | None, is_piecewise: bool) -> None:
+def _composes(normalizer: dict[str, Any] | None, is_piecewise: bool) -> bool:
+    """Whether a normalizer applies NFC. One with a step that llama.cpp lacks is refused."""
     match normalizer:
-        case None | {"type": "NFC"}:  # llama.cpp takes text to be composed already.
-            pass
+        case None | {"type": "NFC"}:
+            return normalizer is not None
         case {"normalizers": steps}:
-            for step in steps:
-                _check_normalizer(step, is_piecewise)
+            return sum(_composes(step, is_piecewise) for step in steps) > 0
         case {"prepend": mark} | {"pattern": {"String": " "}, "content": mark} if (
             is_piecewise and mark == SPACE
         ):
-            pass
+            return False
         case _:
             raise InputError(
                 f"{TOKENIZER} has the normalizer {normalizer['type']}, which llama.cpp would skip."
             )
 
 
-def _split_rule(pre_tokenizer: dict[str, Any]) -> str:
+def _split_rule(pre_tokenizer: dict[str, Any], ignores_merges: bool) -> str:
     def summary(step: dict[str, Any]) -> str | None:
         match step:
             case {"type": "ByteLevel", "add_prefix_space": False}:
@@ -300,7 +333,9 @@ def _split_rule(pre_tokenizer: dict[str, Any]) -> str:
         return None
 
     steps: Any = tuple(map(summary, pre_tokenizer.get("pretokenizers", [pre_tokenizer])))
-    rules = {own: rule for rule, own in reversed(_SPLITS.items())}  # The first of twins wins.
+    rules = {own: rule for rule, own in _SPLITS.items()}
+    if ignores_merges:  # In that alone it differs from smaug-bpe.
+        rules[_SPLITS["llama-bpe"]] = "llama-bpe"
     for rule, own in _CASED_RULES.items():
         rules[_CASED_WORDS % (own | _ALL_CASES), "bytes"] = rule
     if steps not in rules:
