@@ -12,6 +12,8 @@ import bitfold
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)")
 _ARRAY = re.compile(r"(\w+)\[([\d,]*)\]")
 
+HADAMARD = 64 * 64  # A rotation multiplies the activations by this matrix, in float32 by design.
+
 
 class Instruction(NamedTuple):
     name: str
@@ -60,13 +62,17 @@ class Compiled:
         )
         return max((n for each in writers for own, n in each.arrays if own == kind), default=0)
 
-    def products(self, least=0):
-        """The operands' types, in the products whose operands both have at least this size."""
+    def largest_copy(self):
+        copies = (each for each in self.instructions.values() if each.opcode.startswith("copy"))
+        return max((n for each in copies for _, n in each.arrays), default=0)
+
+    def products(self, without=None):
+        """The operands' types in all products, but those with an operand of the size `without`."""
         types = set()
         for each in self.instructions.values():
             if each.opcode == "dot" or "__cublas" in each.attributes:
                 operands = [self.instructions[name].arrays[0] for name in each.operands[:2]]
-                if min(size for _, size in operands) >= least:
+                if all(size != without for _, size in operands):
                     types |= {kind for kind, _ in operands}
         return types
 

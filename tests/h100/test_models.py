@@ -6,10 +6,10 @@ import pytest
 
 import bitfold
 from bitfold import models
-from bitfold.models import network
-from bitfold.models.generation.programs import cache_dtypes
+from bitfold.models.generation import programs
+from bitfold.models.generation.sampling import Sampling
 
-from .programs import Compiled, array
+from .programs import HADAMARD, Compiled, array
 
 pytestmark = pytest.mark.slow
 WIDTH, LAYERS = 1024, 2
@@ -26,7 +26,7 @@ FAMILIES = {
 @pytest.fixture
 def step(gpus, checkpoint):
     def compile_step(family, formats, tokens):
-        """Packs the matrices, in turn, to each of the `formats`."""
+        """Compiles the engine's prefill or decoding, with each of the `formats` in turn."""
         lm = models.load(checkpoint(family, **FAMILIES[family]))
 
         def pack(params):
@@ -37,30 +37,41 @@ def step(gpus, checkpoint):
             }
 
         lm = type(lm)(lm.config, jax.eval_shape(pack, lm.params), lm.tokenizer)
-        dtypes = cache_dtypes(lm, None)
+        dtypes = programs.cache_dtypes(lm, None)
         cache = [lm.config.initial_state(i, 512, dtype) for i, dtype in enumerate(dtypes)]
-
-        def run(params, ids, start, cache):
-            hidden, cache = network.hidden_states(lm.config, params, ids, start, cache)
-            return network.logits(lm.config, params, hidden[:, -1]), cache
-
-        integers = functools.partial(array, dtype=jnp.int32)
-        operands = lm.params, integers(1, tokens), integers(1), cache
-        return Compiled(run, *operands, device=gpus[0], donate_argnums=3)
+        index, draw = array(dtype=jnp.int32), array(dtype=jnp.float32)
+        if tokens > 1:
+            program = programs.prefill_chunk
+            rest = array(tokens, dtype=jnp.int32), index, index, index, Sampling.of(), draw
+        else:
+            program = programs.decode_steps
+            rows = programs.Rows(*[array(1, dtype=jnp.int32)] * 3)
+            stops = array(lm.config.vocabulary, dtype=bool)
+            rest = rows, index, stops, Sampling.of(), array(8, 1, dtype=jnp.float32)
+        run = functools.partial(program, lm.config)
+        return Compiled(run, lm.params, cache, *rest, device=gpus[0], donate_argnums=1)
 
     return compile_step
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_decoding_unpacks_no_matrix_and_copies_no_cache(either, step, family):
-    # For the smallest matrices, XLA prefers to write out a sum's terms: a byte for each weight.
-    assert step(family, ["trellis4/row/rotated", "int4"], 1).scratch < 1.2 * WIDTH**2
+    """Unpacked, a `WIDTH` x `WIDTH` projection has `2 * WIDTH**2` bytes in bfloat16.
+
+    The plain path fuses a row's terms into their sum if the matrix is larger, as test_ops.py shows.
+    Up to this size XLA writes them out, one matrix at a time: a float32 for every four weights.
+    """
+    program = step(family, ["trellis4/row/rotated", "int4"], 1)
+    terms, activations = WIDTH**2, 12 * 4 * 2 * WIDTH  # A dozen float32 rows of the MLP.
+    assert program.scratch < (terms + activations if either == "plain" else 0.8 * WIDTH**2)
+    assert program.largest_copy() < 64 * 2 * 128  # The keys of the smallest cache, Gemma's window.
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_prompt_is_read_in_bfloat16(either, step, family):
+def test_prefill_multiplies_in_bfloat16(either, step, family):
     program = step(family, ["trellis4/row/rotated", "int4"], 32)
-    assert program.products(least=8 * WIDTH) == {"bf16"}  # Routers and rotations are smaller.
+    # The router of four experts stays in float, and has as many numbers as a rotation.
+    assert program.products(without=HADAMARD) == {"bf16"}
     assert program.largest("f32") < WIDTH**2
 
 

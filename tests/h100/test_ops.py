@@ -10,7 +10,7 @@ import bitfold
 from bitfold import matmul
 from bitfold.formats.shards import leaf_specs
 
-from .programs import Compiled, array, packed
+from .programs import HADAMARD, Compiled, array, packed
 
 pytestmark = pytest.mark.slow
 DEPTH, COLUMNS = 4096, 14336
@@ -52,7 +52,7 @@ def test_more_rows_meet_one_copy_in_their_own_type(plain, compiled, rows):
 )
 def test_the_format_and_the_activations_decide_the_type(plain, compiled, format, dtype, product):
     program = compiled(matmul, array(16, DEPTH, dtype=dtype), packed(format, DEPTH, COLUMNS))
-    assert program.products(least=16 * DEPTH) == {product}
+    assert program.products(without=HADAMARD) == {product}
 
 
 def test_a_loop_over_layers_and_siblings_unpacks_one_matrix_at_a_time(plain, compiled):

@@ -78,7 +78,7 @@ class TransformerEncoder(EncoderFamily):
     ) -> jax.Array:
         names = self.names
 
-        def attention(x: jax.Array) -> jax.Array:
+        def attend(x: jax.Array) -> jax.Array:
             q, k, v = (
                 linear(params, n, x).reshape(*x.shape[:2], self.heads, -1) for n in names.qkv
             )
@@ -92,7 +92,7 @@ class TransformerEncoder(EncoderFamily):
             hidden = ACTIVATIONS[self.activation](linear(params, names.up, x))
             return linear(params, names.down, hidden)
 
-        for sublayer, norm in ((attention, names.attention_norm), (mlp, names.mlp_norm)):
+        for sublayer, norm in ((attend, names.attention_norm), (mlp, names.mlp_norm)):
             if self.is_pre_norm:
                 x += sublayer(layer_norm(params, norm, x, self.epsilon))
             else:
