@@ -319,10 +319,10 @@ def test_a_budget_out_of_range_is_refused(bits):
         Budget(bits)
 
 
-def test_doubt_protects_the_channels_that_calibration_never_excited():
+def test_shrinkage_protects_the_channels_that_calibration_never_excited():
     quiet = [batch * np.where(np.arange(64) % 2, 1, 1e-3).astype("f4") for batch in BATCHES]
-    trusting, doubting = (
+    plain, shrunk = (
         error(quantize(linear, "int4/rotated", X, method=method), linear)
-        for method in (gptq(quiet), dataclasses.replace(gptq(quiet), doubt=1.0))
+        for method in (gptq(quiet), dataclasses.replace(gptq(quiet), shrinkage=1.0))
     )
-    assert doubting < 0.15 < trusting
+    assert shrunk < 0.15 < plain

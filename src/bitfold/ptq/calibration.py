@@ -78,9 +78,9 @@ class WholeModelStatistics:
                 if any(map(recorder.lacks_gradients, observed.values())):
                     _run(skeleton, arrays)
         found: dict[str, StackStatistics] = {p: recorder.take(w) for p, w in observed.items()}
-        for stack in found.values() if method.doubt else ():
+        for stack in found.values() if method.shrinkage else ():
             for statistics in stack.values():
-                statistics.shrink(method.doubt)
+                statistics.shrink(method.shrinkage)
         return found
 
 

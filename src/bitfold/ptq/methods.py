@@ -17,7 +17,7 @@ class Method:
     batches: Iterable[Any]
     masks: Iterable[Any] | None
     logits: bool
-    doubt: float = 0.0  # The shrinkage toward even statistics; see `Statistics.shrink`.
+    shrinkage: float = 0.0  # Of the Hessians, toward the identity; see `Statistics.shrink`.
     is_ample: bool = False  # No warning of few rows: a classifier sees only one for each sample.
 
 
