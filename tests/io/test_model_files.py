@@ -1,17 +1,19 @@
 from functools import partial
+from types import SimpleNamespace as Config
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
 
 from bitfold import quantize, report
 from bitfold.io import load, read_tensors, save, write_tensors
 
 KEY = jax.random.key(0)
 X = jax.random.normal(KEY, (40,))
+W = jnp.ones((40, 16))
 
 
 @pytest.fixture
@@ -40,8 +42,6 @@ def test_a_model_loads_into_an_abstract_one_with_the_same_results_and_report(pat
 
 
 def test_nnx_sharing_and_random_state_survive(path):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
-
     def build():
         rngs = nnx.Rngs(0)
         linear = nnx.Linear(40, 40, rngs=rngs)
@@ -99,7 +99,7 @@ def test_float_models_and_clashing_paths_are_refused_before_writing(path):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_flags_that_differ_from_the_saved_models_are_named(path):
+def test_the_saved_mode_is_restored_and_like_keeps_its_own(path):
     def make():
         rngs = nnx.Rngs(0)
         layers = nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
@@ -107,29 +107,62 @@ def test_flags_that_differ_from_the_saved_models_are_named(path):
 
     (model := make()).eval()
     save(path, qmodel := quantize(model, "int8", X[None]))
-    with pytest.warns(UserWarning, match=r"use_running_average = True.*deterministic = True"):
-        loaded = load(path, like=nnx.eval_shape(make))
-    loaded.eval()
+    loaded = load(path, like=(like := nnx.eval_shape(make)))
     np.testing.assert_array_equal(loaded(X[None]), qmodel(X[None]))
-    load(path, like=model)
+    assert not like.layers[2].deterministic
 
     model = eqx.nn.Sequential([eqx.nn.Linear(40, 8, key=KEY), eqx.nn.Dropout()])
-    save(path, quantize(eqx.nn.inference_mode(model), "int8", X))
-    with pytest.warns(UserWarning, match=r"layers\.1\.inference = True"):
-        load(path, like=model)
+    save(path, qmodel := quantize(eqx.nn.inference_mode(model), "int8", X))
+    np.testing.assert_array_equal(load(path, like=model)(X), qmodel(X))
+    assert not model.layers[1].inference
 
 
-def test_a_static_flag_is_named_too_even_if_it_is_unset(path):
-    class Model(eqx.Module):
-        w: jax.Array
-        train: bool | None = eqx.field(static=True)
+class Configured(eqx.Module):
+    w: jax.Array
+    setting: object = eqx.field(static=True)
 
-        def __call__(self, x):
-            return x @ self.w
+    def __call__(self, x):
+        return x @ self.w
 
-    save(path, quantize(Model(jnp.ones((40, 16)), False), "int8", X))
-    with pytest.warns(UserWarning, match=r"train = False \(now None\)"):
-        load(path, like=Model(jnp.ones((40, 16)), None))
+
+def test_a_static_flag_is_restored_even_if_it_is_unset(path):
+    save(path, quantize(Configured(W, False), "int8", X))
+    assert load(path, like=Configured(W, None)).setting is False
+
+
+@pytest.mark.parametrize(
+    ("saved", "other", "message"),
+    [
+        (1e-5, 1e-3, "setting = 1e-05, not 0.001"),
+        (jax.nn.relu, jax.nn.gelu, "setting = relu, not gelu"),
+        (jnp.bfloat16, jnp.float32, "setting = bfloat16, not float32"),
+        ((1, 1), (2, 2), r"setting = \[1, 1\], not \[2, 2\]"),
+        (Config(inner=Config(causal=True)), Config(inner=Config(causal=False)), "inner.causal"),
+    ],
+)
+def test_a_setting_that_cannot_be_restored_is_refused(path, saved, other, message):
+    save(path, quantize(Configured(W, saved), "int8", X))
+    with pytest.raises(ValueError, match=message):
+        load(path, like=Configured(W, other))
+    assert load(path, like=Configured(W, saved)).setting is saved
+
+
+def test_the_fields_of_a_linen_module_and_bound_keywords_are_settings(path):
+    class Net(linen.Module):
+        causal: bool
+
+        @linen.compact
+        def __call__(self, x, scale):
+            return linen.Dense(16)(x) * scale
+
+    def make(causal=True, scale=1):
+        return partial(Net(causal).apply, Net(causal).init(KEY, X, 1), scale=scale)
+
+    save(path, qmodel := quantize(make(), "int8", X))
+    np.testing.assert_array_equal(load(path, like=make())(X), qmodel(X))
+    for like, message in [(make(causal=False), "causal = True"), (make(scale=2), "scale = 1")]:
+        with pytest.raises(ValueError, match=message):
+            load(path, like=like)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])

@@ -212,7 +212,7 @@ def test_arguments_that_hide_arrays_or_are_changed_do_not_pass_in_silence(bench)
     w, x = bench.normal(64, 64), bench.normal(64)
     with pytest.raises(TypeError, match="is passed arrays inside a SimpleNamespace"):
         quantize(partial(lambda w, b: b.x @ w, w), "int4", types.SimpleNamespace(x=x))
-    with pytest.warns(UserWarning, match="changes a list or dict"):
+    with pytest.raises(TypeError, match="changes a list or dict"):
         quantize(partial(lambda w, c: c.update(h=c["h"] @ w), w), "int4", {"h": x})
 
 
@@ -252,3 +252,17 @@ def test_float64_models_keep_their_dtype(bench):
 def test_the_transformation_does_not_import_flax():
     code = "import sys, bitfold.io; assert not {'flax', 'equinox'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        ("torch.nn.modules.module", "PyTorch.*bitfold.models.quantize.*torchax"),
+        ("tensorflow.python.module.module", "TensorFlow.*tf2jax"),
+        ("onnx.onnx_ml_pb2", "ONNX.*jaxonnxruntime"),
+    ],
+)
+def test_another_librarys_model_is_named_with_a_way_to_convert_it(module, message):
+    base = type("Module", (), {"__module__": module})  # The libraries take seconds to import.
+    with pytest.raises(TypeError, match=message):
+        quantize(type("Net", (base,), {})(), "int4", jnp.ones(4))

@@ -6,13 +6,17 @@ Keras is never imported here. If the user has not imported it, no model can be o
 import collections
 import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from bitfold.errors import UsageError
 
 # What `compile`, `fit` and `predict` leave on a model. Each refers to its original variables.
 _TRAINING_STATE = ("optimizer", "train_function", "test_function", "predict_function", "_jax_state")
+# Public attributes of a layer that have no effect on its outputs.
+_BOOKKEEPING = {"built", "compiled", "history", "loss", "name", "output_names", "seed"}
+_BOOKKEEPING |= {"steps_per_execution", "stop_evaluating", "stop_predicting", "stop_training"}
+_MASKING, _GLOBALS = "keras.src.backend.common.masking", "keras.src.backend.common.global_state"
 _CONTAINERS = (collections.OrderedDict, collections.defaultdict, dict, list, set)
 
 
@@ -24,24 +28,86 @@ def is_layer(node: Any) -> bool:
 def check_usable(layer: Any) -> None:
     if (backend := sys.modules["keras"].backend.backend()) != "jax":
         raise UsageError(
-            f"This Keras model runs on {backend}. Set KERAS_BACKEND=jax before importing Keras."
+            f"This Keras model runs on {backend}, and bitfold needs JAX. Set KERAS_BACKEND=jax "
+            "before importing Keras, and build or load the model again."
         )
     if not layer.built:
         raise UsageError(f"{layer.name} has no weights yet. Build it, or call it once.")
 
 
-def call_with(values: Sequence[tuple[Any, Any]], function: Callable[[], Any]) -> Any:
-    """Calls `function` while each variable has the value that it is paired with."""
-    with sys.modules["keras"].StatelessScope(values) as scope:
-        before = dict(scope.state_mapping)
-        result = function()
-    for variable, _ in values:
-        if scope.get_current_value(variable) is not before[id(variable)]:
-            raise UsageError(
-                f"The call changes {variable.path}, as training and stateful layers do. A "
-                "quantized Keras model keeps no state: call it with training=False."
-            )
+def is_users(method: Callable[..., Any]) -> bool:
+    return not method.__module__.startswith("keras")
+
+
+def masks(arrays: Iterable[Any]) -> dict[int, Any]:
+    """Returns the masks that Keras has attached to some of these arrays, by index."""
+    if (masking := sys.modules.get(_MASKING)) is None:
+        return {}
+    return {i: m for i, m in enumerate(map(masking.get_keras_mask, arrays)) if m is not None}
+
+
+def attach_mask(array: Any, mask: Any) -> None:
+    sys.modules[_MASKING].set_keras_mask(array, mask)
+
+
+def call_with(layer: Any, values: Iterable[Any], function: Callable[[], Any]) -> Any:
+    """Calls `function` while the layer's variables have these values, and refuses any update."""
+    scope = sys.modules["keras"].StatelessScope(list(zip(layer.variables, values, strict=True)))
+    # An RNN's state is not among `layer.variables`, so every update is recorded as it is made.
+    updated: list[Any] = []
+    scope.add_update = lambda update: updated.append(update[0])
+    # A trace is cached, so it must not inherit `training` from a Keras layer that is calling it.
+    state = sys.modules[_GLOBALS]
+    outer = state.get_global_attribute("current_call_ctx")
+    state.set_global_attribute("current_call_ctx", None)
+    try:
+        with scope:
+            result = function()
+    finally:
+        state.set_global_attribute("current_call_ctx", outer)
+    metrics = set(map(id, layer.metrics_variables))
+    if paths := [variable.path for variable in updated if id(variable) not in metrics]:
+        raise UsageError(
+            f"The call changes {paths[0]}, but bitfold cannot update Keras variables. Call the "
+            "model with training=False. In place of a stateful RNN, use initial_state= and "
+            "return_state=True."
+        )
     return result
+
+
+def predict_arguments(layer: Any) -> dict[str, Any]:
+    """Returns the keyword arguments with which Keras's `predict` calls this model."""
+    for name in ("predict", "predict_on_batch", "predict_step"):
+        if hasattr(layer, name) and is_users(getattr(layer, name)):
+            raise UsageError(
+                f"{type(layer).__name__} overrides {name}, which cannot run on packed weights. "
+                "Call the quantized model directly."
+            )
+    return {"training": False} if layer._call_has_training_arg else {}
+
+
+def sublayers(layer: Any) -> dict[str, Any]:
+    """Returns the layer and all within it, by class and position. Keras's names vary by run."""
+    inputs = sys.modules["keras"].layers.InputLayer
+    found = (each for each in layer._flatten_layers() if not isinstance(each, inputs))
+    return {f"{type(each).__name__}[{index}]": each for index, each in enumerate(found)}
+
+
+def attributes(layer: Any) -> dict[str, Any]:
+    """Returns the attributes that may affect a layer's outputs, but for other Keras objects."""
+    own = {name: x for name, x in vars(layer).items() if name not in _BOOKKEEPING}
+    own = {name: x for name, x in own.items() if not _is_keras_object(x)}
+    return own | {"dtype_policy": layer.dtype_policy.name}
+
+
+def finalize(layer: Any, value_of: Callable[[Any], Any]) -> None:
+    """Recomputes the state that a layer derives from its variables, as `load_weights` does."""
+    derives = hasattr(layer, "finalize_state") or is_users(layer.load_own_variables)
+    if derives and layer.variables:
+        with sys.modules["keras"].StatelessScope([(v, value_of(v)) for v in layer.variables]):
+            store: dict[str, Any] = {}
+            layer.save_own_variables(store)
+            layer.load_own_variables(store)
 
 
 def with_own_loop(function: Callable[[Any], Any]) -> Any:
@@ -72,8 +138,7 @@ def copied(layer: Any, values: Mapping[int, Any] | None = None) -> Any:
             return types.MethodType(x.__func__, copy(x.__self__))
         if isinstance(x, tuple):
             return tuple.__new__(type(x), map(copy, x))
-        is_own = any(kind.__module__.startswith("keras") for kind in type(x).__mro__)
-        if not (isinstance(x, _CONTAINERS) or (is_own and hasattr(x, "__dict__"))):
+        if not (isinstance(x, _CONTAINERS) or _is_keras_object(x)):
             return x
         # It is filled later, or a deep network would overflow the stack.
         base: Any = next((kind for kind in _CONTAINERS if isinstance(x, kind)), object)
@@ -84,12 +149,12 @@ def copied(layer: Any, values: Mapping[int, Any] | None = None) -> Any:
     result = copy(layer)
     while unfilled:
         x, base = unfilled.pop()
-        own, attributes = copies[id(x)], dict(getattr(x, "__dict__", {}))
+        own, fields = copies[id(x)], dict(getattr(x, "__dict__", {}))
         if is_layer(x):
-            attributes.pop("build", None)  # A wrapper of the original's method.
-            attributes |= dict.fromkeys(attributes.keys() & _TRAINING_STATE)
-            attributes |= dict.fromkeys(attributes.keys() & {"compiled"}, False)
-        getattr(own, "__dict__", {}).update({name: copy(a) for name, a in attributes.items()})
+            fields.pop("build", None)  # A wrapper of the original's method.
+            fields |= dict.fromkeys(fields.keys() & _TRAINING_STATE)
+            fields |= dict.fromkeys(fields.keys() & {"compiled"}, False)
+        getattr(own, "__dict__", {}).update({name: copy(a) for name, a in fields.items()})
         if base is collections.defaultdict:
             own.default_factory = x.default_factory
         if isinstance(x, dict):
@@ -106,6 +171,11 @@ def copied(layer: Any, values: Mapping[int, Any] | None = None) -> Any:
             parts = (name.partition("_") for name in nodes)
             vars(own)["_nodes"] = {f"{id(copies[int(old)])}_{rest}" for old, _, rest in parts}
     return result
+
+
+def _is_keras_object(x: Any) -> bool:
+    is_keras = any(kind.__module__.startswith("keras") for kind in type(x).__mro__)
+    return is_keras and hasattr(x, "__dict__") and not isinstance(x, _CONTAINERS)
 
 
 def _refuse(*_: Any, **__: Any) -> Any:

@@ -9,15 +9,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from bitfold.caller import warn
 from bitfold.errors import InputError
 from bitfold.formats import QArray, shards
 from bitfold.io.paths import StrPath
 from bitfold.io.tensors import read_tensors, write_tensors
 from bitfold.transform import Quantized, Report, Weight, report
-from bitfold.transform.pytrees.keras_models import KerasModel
-from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places, settings
+from bitfold.transform.pytrees.keras_models import keras_model_in
+from bitfold.transform.pytrees.settings import restore_flags, settings
+from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places
 from bitfold.transform.wrappers.quantized import unwrapped
+
+_CONSTANT = "<constant>"  # Prefixes the arrays that Keras layers hold outside their variables.
 
 
 def save(path: StrPath, model: Any) -> None:
@@ -35,6 +37,8 @@ def save(path: StrPath, model: Any) -> None:
             tensors[name], keys[name] = jax.random.key_data(array), str(jax.random.key_impl(array))
         else:
             tensors[name] = array
+    if keras_model := keras_model_in(model):
+        tensors |= {_CONSTANT + name: array for name, array in keras_model.constants().items()}
     contents: dict[str, Any] = {"report": rows, "aliases": aliases, "keys": keys}
     contents |= {"settings": settings(model), "fused": summary.fused, "fuse": summary.fuse}
     write_tensors(path, tensors, {"model": json.dumps(contents)})
@@ -45,21 +49,26 @@ def load(path: StrPath, like: Any) -> Quantized:
 
     The file holds no code, so `like` gives the structure. It is the float model or its quantized
     form, and may be abstract, as from `jax.eval_shape`: only its arrays' shapes are looked at,
-    and their shardings, which the result takes. Its flags are kept too, such as those that `eval()`
-    sets. A warning names any that differ from the saved model's.
+    and their shardings, which the result takes. Flags, such as those that `eval()` sets, are
+    restored from the file. If any other setting of `like` differs from the saved model's, loading
+    is refused. `like` itself is not changed.
     """
-    like = as_pytree(unwrapped(like))
+    original = as_pytree(unwrapped(like))
     tensors, metadata = read_tensors(path)
     if "model" not in metadata:
         raise InputError(f"{path} holds tensors, but no model that save() wrote.")
+    names = [name for name in tensors if name.startswith(_CONSTANT)]
+    constants = {name.removeprefix(_CONSTANT): tensors.pop(name) for name in names}
     try:
         contents = json.loads(metadata["model"])
         (arrays, summary), saved = _restore(tensors, contents), dict(contents.get("settings", {}))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} has a damaged header ({error!r}). Save it again.") from None
 
-    like = like.named_as(list(arrays)) if isinstance(like, KerasModel) else like
-    skeleton, expected, _ = flatten(like)
+    skeleton, expected, _ = flatten(original)
+    if keras_model := keras_model_in(like := skeleton.build(expected)):
+        keras_model.adopt_paths(list(arrays))
+        skeleton = flatten(like).skeleton
     names = _names(like)
     advice = "Pass the model that was quantized as `like`."
     for name, array in zip(names, expected, strict=True):
@@ -69,20 +78,24 @@ def load(path: StrPath, like: Any) -> Quantized:
             raise InputError(f"{name} has shape {shape} in {path}, not {array.shape}. {advice}")
     if extra := arrays.keys() - names:
         raise InputError(f"{path} has an array {min(extra)} that the model lacks. {advice}")
-    _warn_of_changes(path, saved, settings(like))
     loaded = [arrays[name] for name in names]
     firsts = first_occurrences(loaded)  # Tied weights stay tied.
     placed = {first: shards.put_like(loaded[first], expected[first]) for first in set(firsts)}
-    return Quantized(skeleton.build([placed[first] for first in firsts]), summary)
+    model = skeleton.build([placed[first] for first in firsts])
+    if keras_model := keras_model_in(model):
+        keras_model.restore_constants(constants)
+    restore_flags(model, original, saved)
+    _check_settings(path, saved, settings(model))
+    return Quantized(model, summary)
 
 
-def _warn_of_changes(path: StrPath, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    changed = [name for name in now if name in saved and saved[name] != now[name]]
-    if examples := {name.rpartition(".")[2]: name for name in changed}.values():
-        shown = ", ".join(f"{n} = {saved[n]} (now {now[n]})" for n in list(examples)[:8])
-        warn(
-            f"{len(changed)} settings of `like` differ from those in {path}, which was saved with "
-            f"{shown}. For the same results, set them again, as with model.eval()."
+def _check_settings(path: StrPath, saved: Mapping[str, str], given: Mapping[str, str]) -> None:
+    if changed := [name for name in given if saved.get(name, given[name]) != given[name]]:
+        shown = "; ".join(f"{n} = {saved[n]:.200}, not {given[n]:.200}" for n in changed[:4])
+        others = f"; and {len(changed) - 4} more" if len(changed) > 4 else ""
+        raise InputError(
+            f"The model in {path} has other settings than `like`: {shown}{others}. "
+            "Build `like` with the saved settings."
         )
 
 

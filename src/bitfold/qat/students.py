@@ -1,7 +1,7 @@
 """Makes any model trainable as it will run when packed."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -26,6 +26,7 @@ from bitfold.transform.hooks.training import Rounding, TrainingWeight
 from bitfold.transform.planning import naming
 from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places, unshared
 from bitfold.transform.wrappers.quantized import unwrapped
+from bitfold.transform.wrappers.student import frozen_ids
 
 _LEARNED_WIDTH = Format("int4", 128)  # A learned width starts from this format's scales.
 
@@ -85,7 +86,8 @@ def trainable(
     """Returns a student: a copy of `model` that rounds as it will when packed, and has gradients.
 
     Train it as a pytree, and then `quantize(student)` packs exactly what it computed with. Its
-    weights are kept in float32, and each group of them learns a step.
+    weights are kept in float32, and each group of them learns a step. Keras variables that are not
+    trainable stay as they are, and the weights among them are packed at once.
 
     Args:
         model: As for `quantize`, or a result of it, whose codes and scales are then the start.
@@ -111,13 +113,7 @@ def trainable(
     formats = {path: choice for path, choice in choices.items() if isinstance(choice, Format)}
     if not formats:
         warn("No weight will be quantized. Print report(quantize(student)).")
-    widths = None
-    if isinstance(format, Budget) and formats:
-        widths = BitWidths.of(format, plan.weights, plan.targets, formats)
-
     packed = {p: _start(p, plan.targets[p], f, starts.get(p)) for p, f in formats.items()}
-    skipped = {path: Outcome(None, note=c) for path, c in choices.items() if isinstance(c, str)}
-    summary = report(plan.finish(skipped | {path: Outcome(w) for path, w in packed.items()}))
     inputs = _known_inputs(starts, formats)
     bits = {p: f.fixed_bits for p, f in formats.items() if f.fixed_bits and p not in inputs}
     inputs |= calibrate_inputs(plan, packed, bits, args, kwargs) if bits else {}
@@ -129,7 +125,21 @@ def trainable(
         else jnp.array(plan.weights[path], "f4")
         for path in formats
     }
-    return Student(unshared(plan.model(masters)), _ModelSteps(steps, widths), summary)
+
+    def model_steps(paths: Collection[str], fixed: Mapping[str, QArray]) -> _ModelSteps:
+        widths = None
+        if isinstance(format, Budget) and paths:
+            own = {path: formats[path] for path in paths}
+            widths = BitWidths.of(format, plan.weights | dict(fixed), plan.targets, own)
+        return _ModelSteps({path: steps[path] for path in paths}, widths)
+
+    ids = frozen_ids(model)
+    to_freeze = {path: w for path, w in masters.items() if id(plan.weights[path]) in ids}
+    frozen = model_steps(formats, {}).pack(to_freeze) if to_freeze else {}
+    outcomes = {path: Outcome(None, note=c) for path, c in choices.items() if isinstance(c, str)}
+    outcomes |= {path: Outcome(w) for path, w in (packed | frozen).items()}
+    learned = model_steps([path for path in formats if path not in frozen], frozen)
+    return Student(unshared(plan.model(masters | frozen)), learned, report(plan.finish(outcomes)))
 
 
 def _unpacked(model: Any) -> tuple[Any, dict[str, QArray]]:

@@ -20,12 +20,20 @@ from bitfold.formats import QArray, shards
 from bitfold.transform import tracing
 from bitfold.transform.closures import closed_over
 from bitfold.transform.hooks.hooked import Packed
-from bitfold.transform.pytrees.keras_models import KerasModel
+from bitfold.transform.pytrees.keras_models import keras_model_in
 from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places, unshared
 from bitfold.transform.reports import Report, Weight
 from bitfold.transform.views.uses import OVERWRITE, Use, choose_axes
 from bitfold.transform.views.weights import AbstractWeight, Leaf, Weights
 from bitfold.transform.wrappers.quantized import Quantized
+
+# Libraries whose models JAX cannot trace, by package: their names, and a converter to JAX.
+_FOREIGN = {
+    "torch": ("PyTorch", "torchax.extract_jax"),
+    "tensorflow": ("TensorFlow", "tf2jax.convert"),
+    "onnx": ("ONNX", "jaxonnxruntime"),
+    "onnxruntime": ("ONNX", "jaxonnxruntime"),
+}
 
 
 class Target(NamedTuple):
@@ -131,7 +139,7 @@ class Plan:
     def finish(self, outcomes: Mapping[str, Outcome]) -> Quantized:
         packed = {path: o.packed for path, o in outcomes.items() if o.packed is not None}
         model = self.model({path: self.placed(path, w) for path, w in packed.items()})
-        if isinstance(model, KerasModel):  # The original's `predict` and `fit` delete its arrays.
+        if keras_model_in(model):  # The original's `predict` and `fit` delete its arrays.
             model = unshared(model)
         leaves = flatten(model).arrays
         uses, fused = self._final_uses(model)
@@ -171,6 +179,7 @@ def _check_model(model: Any, call: Any) -> None:
                 f"{leaf[0].__name__} hides its weights from JAX. Define it without pytree=False."
             )
     if not arrays:
+        _refuse_foreign(jax.tree.leaves(model))
         raise UsageError(
             f"This {type(model).__name__} holds no arrays that JAX can see. Pass a pytree such as "
             "an NNX or Equinox module, or partial(f, params), or partial(module.apply, variables)."
@@ -183,6 +192,17 @@ def _check_model(model: Any, call: Any) -> None:
         raise UsageError(
             "quantize() needs the weights' values. Call it on a real model, outside jit."
         )
+
+
+def _refuse_foreign(leaves: Sequence[Any]) -> None:
+    for kind in (kind for leaf in leaves for kind in type(leaf).__mro__):
+        if found := _FOREIGN.get(kind.__module__.partition(".")[0]):
+            raise UsageError(
+                f"This model is in {found[0]}, and bitfold runs JAX models. For a Hugging Face "
+                "model, pass its hub name or the folder from save_pretrained() to "
+                f"bitfold.models.quantize. Convert any other to a JAX function, as {found[1]} "
+                "does, and pass partial(f, params)."
+            )
 
 
 def _is_matrix(array: Any) -> bool:

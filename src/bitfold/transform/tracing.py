@@ -8,7 +8,6 @@ import jax
 from bitfold._compat import nnx
 from bitfold._compat.jaxprs import Program
 from bitfold._compat.tracers import replaying, varying_axes
-from bitfold.caller import warn
 from bitfold.errors import UsageError
 from bitfold.transform.hooks.observed import Observed
 from bitfold.transform.pytrees.trees import Skeleton, flatten
@@ -45,9 +44,9 @@ def run(
         _check_visible(passed, "leaves")
         _check_visible(result, "returns")
         if list(map(id, _contents((args, kwargs)))) != list(map(id, before)):
-            warn(
-                "The call changes a list or dict that it is passed. As under jax.jit, the caller "
-                "will not see that. Return the new value instead."
+            raise UsageError(
+                "The call changes a list or dict that it is passed, which under jit the caller "
+                "would not see. Change a copy, and return it if the caller needs it."
             )
         changes = watch.changes()
         overwritten = set(map(id, watch.overwritten(changes)))

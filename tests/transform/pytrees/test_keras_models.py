@@ -1,17 +1,22 @@
 import copy
+import functools
 import gc
 import weakref
 
 import jax
 import keras
 import numpy as np
+import optax
 import pytest
 from keras import layers
 
 import bitfold
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+# Keras warns even of layers that do use their mask, such as an RNN.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*does not support masking")
 IMAGES = np.random.default_rng(0).normal(size=(70, 8, 8, 3)).astype(np.float32)
+ROWS = IMAGES.reshape(70, -1)
+IDS = np.array([[3, 7, 0, 0, 0], [5, 2, 9, 0, 0]])
 
 
 def convnet():
@@ -37,6 +42,14 @@ class Autoencoder(keras.Model):
 
     def call(self, x):
         return self.decoder(self.encode(x))
+
+
+def sequential(*parts, shape=(192,)):
+    return keras.Sequential([keras.Input(shape), *parts])
+
+
+def pack(model, *args, **kwargs):
+    return bitfold.quantize(model, "int8", *args, activations="float", **kwargs)
 
 
 def error(actual, expected):
@@ -130,10 +143,121 @@ def test_what_would_go_wrong_is_refused(qmodel):
         qmodel(IMAGES[:2], training=True)
     with pytest.raises(AttributeError, match=r"bitfold\.save"):
         qmodel.save("model.keras")
-    with pytest.raises(TypeError, match="packed"):
-        qmodel.get_layer("stem")(IMAGES)
+    with pytest.raises(AttributeError, match=r"bitfold\.dequantize"):
+        qmodel.load_weights("model.weights.h5")
+    with pytest.raises(TypeError, match="initial_state"):
+        stateful = [keras.Input((8, 24), batch_size=2), layers.SimpleRNN(16, stateful=True)]
+        bitfold.quantize(keras.Sequential(stateful), "int8", IMAGES[:2].reshape(2, 8, 24))
     with pytest.raises(TypeError, match="Build it"):
         bitfold.quantize(Autoencoder([4, 4]), "int4", IMAGES)
+
+
+def test_masks_pass_between_quantized_and_float_models():
+    encoder = sequential(layers.Embedding(40, 32, mask_zero=True), shape=(5,))
+    head = sequential(layers.SimpleRNN(32), shape=(5, 32))
+    hidden = encoder(IDS)
+    expected, qencoder, qhead = head(hidden), pack(encoder, IDS), pack(head, hidden)
+    assert error(head(hidden + 0), expected) > 0.3  # Arithmetic drops the mask.
+    outputs = [
+        head(qencoder(IDS)),
+        qhead(hidden),
+        qhead(qencoder(IDS)),
+        qhead(hidden + 0, mask=IDS > 0),
+        jax.jit(lambda first, second: second(first(IDS)))(qencoder, qhead),
+        bitfold.trainable(head, "int8", hidden)(hidden),
+    ]
+    assert max(error(y, expected) for y in outputs) < 0.03
+    assert error(qhead(hidden + 0), head(hidden + 0)) < 0.03
+
+
+def test_masks_pass_within_nested_inputs_and_outputs():
+    ids, x = keras.Input((5,), dtype="int32", name="ids"), keras.Input((5, 32), name="x")
+    outputs = {
+        "plain": layers.Dense(32)(x),
+        "masked": layers.Embedding(40, 32, mask_zero=True)(ids),
+    }
+    inputs = {"ids": IDS, "x": ROWS[:2, :160].reshape(2, 5, 32)}
+    hidden = pack(keras.Model({"ids": ids, "x": x}, outputs), inputs)(inputs)
+    both = {name: keras.Input((5, 32), name=name) for name in outputs}
+    pooled = [layers.Dense(32)(layers.GlobalAveragePooling1D()(each)) for each in both.values()]
+    head = keras.Model(both, pooled)
+    assert error(np.array(pack(head, hidden)(hidden)), np.array(head(hidden))) < 0.03
+    assert error(head(hidden)[1], head(jax.tree.map(np.array, hidden))[1]) > 0.3
+
+
+def test_its_layers_run_alone_and_predict_is_in_inference_mode():
+    model = sequential(layers.Dense(48, name="first"), layers.RandomFlip(), shape=(8, 8, 32))
+    x = np.resize(IMAGES, (2, 8, 8, 32))
+    qmodel, expected = pack(model, x, training=False), model.layers[0](x)
+    for layer in qmodel.layers[0], qmodel.get_layer("first"), qmodel.get_layer(index=0):
+        assert error(layer(x), expected) < 0.03
+    assert isinstance(bitfold.dequantize(qmodel.layers[0]), layers.Dense)
+    assert error(qmodel.predict(x, verbose=0), expected) < 0.03
+
+
+def test_a_predict_step_of_the_users_is_not_skipped_in_silence():
+    class Custom(keras.Sequential):
+        def predict_step(self, state, data):
+            return -data, state[1]
+
+    with pytest.raises(TypeError, match="overrides predict_step"):
+        pack(Custom([keras.Input((192,)), layers.Dense(32)]), ROWS).predict(ROWS)
+
+
+class Cached(layers.Layer):
+    def build(self, shape):
+        self.gain, self._gain = self.add_weight((), "ones"), 1.0
+
+    def load_own_variables(self, store):
+        super().load_own_variables(store)
+        self._gain = float(self.gain)
+
+    def call(self, x):
+        return x * self._gain
+
+
+@pytest.mark.parametrize("wrap", [lambda m: m, lambda m: functools.partial(m, training=False)])
+def test_state_outside_variables_is_loaded_and_like_keeps_its_own(wrap, tmp_path):
+    def build():
+        steps = layers.Normalization(), layers.Discretization(num_bins=8), Cached()
+        model = sequential(*steps, layers.Dense(32))
+        model.layers[1].adapt(np.arange(9.0))
+        return model
+
+    model, like, x = build(), build(), 10 * ROWS + 5
+    model.layers[0].adapt(x)
+    model.layers[1].adapt(ROWS)
+    model.layers[2].load_own_variables({"0": np.float32(3)})
+    bitfold.save(tmp_path / "q", qmodel := pack(wrap(model), x))
+    before = like(x)
+    np.testing.assert_array_equal(bitfold.load(tmp_path / "q", like=wrap(like))(x), qmodel(x))
+    np.testing.assert_array_equal(like(x), before)
+
+
+def test_a_model_with_other_settings_is_refused(tmp_path):
+    bitfold.save(tmp_path / "q", pack(sequential(layers.Dense(32, "relu")), ROWS))
+    with pytest.raises(ValueError, match="activation = relu, not tanh"):
+        bitfold.load(tmp_path / "q", like=sequential(layers.Dense(32, "tanh")))
+
+
+@pytest.mark.parametrize(
+    "format", ["int4", pytest.param(bitfold.Budget(4.5), marks=pytest.mark.slow)]
+)
+def test_training_changes_only_trainable_variables(format):
+    frozen = layers.Dense(128, bias_initializer="ones", trainable=False)
+    model = sequential(frozen, layers.BatchNormalization(), layers.Dropout(0.5), layers.Dense(32))
+    student, optimizer = bitfold.trainable(model, format, ROWS), optax.adamw(0.1, weight_decay=1)
+
+    @jax.jit
+    def step(student):
+        gradients = jax.grad(lambda student: (student(ROWS) ** 2).mean())(student)
+        updates, _ = optimizer.update(gradients, optimizer.init(student), student)
+        return optax.apply_updates(student, updates)
+
+    before, after = (bitfold.dequantize(bitfold.quantize(s)) for s in (student, step(student)))
+    for old, new in zip(before.variables, after.variables, strict=True):
+        assert np.array_equal(old.value, new.value) != old.trainable, old.path
+    assert error(before(ROWS), student(ROWS)) < 1e-4
 
 
 @pytest.mark.slow

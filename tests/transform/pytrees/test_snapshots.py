@@ -69,6 +69,36 @@ def test_an_edit_at_any_depth_is_seen_and_only_an_edit_traces_again(outer, inner
     assert len(traces) == 3
 
 
+@pytest.mark.parametrize("values", [[1.0] * 5000, np.ones(5000), dict.fromkeys(range(5000), 1.0)])
+def test_an_edit_at_the_end_of_a_large_object_is_seen(values):
+    run = intercept(lambda w, config: X @ w * config.inner[4999])
+    w, config = pack(W, "int8"), Plain(values)
+    first = run(w, config)
+    values[4999] = 10.0
+    np.testing.assert_allclose(run(w, config), 10 * first)
+
+
+def test_a_deep_object_with_shared_parts_is_read_once():
+    chain = leaf = Plain(1)
+    for _ in range(2000):
+        chain = Plain([chain, chain])
+    run = intercept(lambda w, _: X @ w * leaf.inner)
+    first = run(w := pack(W, "int8"), chain)
+    leaf.inner = 10
+    np.testing.assert_allclose(run(w, chain), 10 * first)
+
+
+def test_an_edit_to_a_modules_static_list_is_seen():
+    class Scaled(Flax):
+        def __call__(self, x):
+            return x @ self.w[...] * self.config[0]
+
+    qmodel = quantize(Scaled([1]), "int8", X)
+    first = qmodel(X)
+    qmodel.config[0] = 10
+    np.testing.assert_allclose(qmodel(X), 10 * first)
+
+
 def test_an_object_that_counts_its_own_calls_is_traced_once():
     @intercept
     def run(w, config):

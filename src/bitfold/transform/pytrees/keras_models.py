@@ -2,24 +2,24 @@
 
 import collections
 import copy
-import dataclasses
+import functools
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from bitfold._compat import keras
+from bitfold._compat.tracers import is_traced
+from bitfold.errors import InputError
+from bitfold.formats import QArray
 
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Network:
-    """A copy of a model with no weights, so that the original's can be freed."""
-
-    layer: Any
-    variables: Sequence[Any]
+# These would read or write the variables of the weightless copy.
+_UNSUPPORTED = {"adapt", "compile", "evaluate", "export", "fit", "get_weights", "load_weights"}
+_UNSUPPORTED |= {"save", "save_weights", "set_weights", "test_on_batch", "train_on_batch"}
 
 
 def drives_calls(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,72 +30,161 @@ def drives_calls(method: Callable[..., Any]) -> Callable[..., Any]:
 
 @jax.tree_util.register_pytree_with_keys_class
 class KerasModel:
-    """Holds arrays by their Keras paths, and has the attributes of the model that it stands for."""
+    """Holds arrays by their Keras paths, and has the attributes of the model that it stands for.
 
-    __slots__ = ("_network", "_part", "arrays")
+    `_layer` is a copy of the model with no weights, so that the original's can be freed. A call
+    runs `_method` of it.
+    """
 
-    def __init__(self, arrays: dict[str, Any], network: _Network, part: Any) -> None:
-        self.arrays, self._network, self._part = arrays, network, part
+    __slots__ = ("_layer", "_method", "arrays")
+
+    def __init__(self, arrays: dict[str, Any], layer: Any, method: str = "__call__") -> None:
+        self.arrays, self._layer, self._method = arrays, layer, method
 
     @staticmethod
     def of(layer: Any) -> "KerasModel":
         keras.check_usable(layer)
-        arrays, counts = {}, collections.Counter[str]()
-        for variable in layer.variables:
-            counts[path := variable.path] += 1  # Keras lets paths repeat.
-            arrays[path if counts[path] == 1 else f"{path}_{counts[path]}"] = variable.value
-        bare = keras.copied(layer)
-        return KerasModel(arrays, _Network(bare, bare.variables), bare)
+        arrays = _by_unique_path((variable.path, variable.value) for variable in layer.variables)
+        return KerasModel(arrays, keras.copied(layer))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        values = list(zip(self._network.variables, self.arrays.values(), strict=True))
-        return keras.call_with(values, lambda: self._part(*args, **kwargs))
+        call = functools.partial(getattr(self._layer, self._method), *args, **kwargs)
+        return keras.call_with(self._layer, self.arrays.values(), call)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        if name in ("compile", "evaluate", "export", "fit", "get_weights", "save", "save_weights"):
+        if name in _UNSUPPORTED:
             raise AttributeError(
                 f"A quantized Keras model has no {name}. Use bitfold.save, or bitfold.dequantize "
                 "for a Keras model."
             )
-        part = getattr(self._part, name)
-        is_users = inspect.ismethod(part) and not part.__module__.startswith("keras")
-        computes = is_users or keras.is_layer(part) or name == "call"
-        return KerasModel(self.arrays, self._network, part) if computes else part
+        part = getattr(self._layer, name)
+        if name == "call" or (inspect.ismethod(part) and keras.is_users(part)):
+            return KerasModel(self.arrays, self._layer, name)
+        return _map_layers(functools.partial(_sublayer, self._items()), part)
+
+    @drives_calls
+    def get_layer(self, name: str | None = None, index: int | None = None) -> Any:
+        if index is None and name not in (names := [layer.name for layer in self.layers]):
+            raise InputError(f"There is no layer {name!r}. The layers are {names}.")
+        return self.layers[names.index(name) if index is None else index]
 
     @drives_calls
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        return keras.with_own_loop(self).predict(*args, **kwargs)
+        call = functools.partial(self, **self._predict_arguments)
+        return keras.with_own_loop(call).predict(*args, **kwargs)
 
     @drives_calls
     def predict_on_batch(self, x: Any) -> Any:
-        return keras.with_own_loop(self).predict_on_batch(x)
+        call = functools.partial(self, **self._predict_arguments)
+        return keras.with_own_loop(call).predict_on_batch(x)
+
+    @property
+    def _predict_arguments(self) -> dict[str, Any]:
+        return keras.predict_arguments(self._layer)
 
     def as_keras(self) -> Any:
         """Returns a Keras model that holds copies of these arrays, which it may then donate."""
-        ids, copies = map(id, self._network.variables), map(jnp.array, self.arrays.values())
-        return keras.copied(self._network.layer, dict(zip(ids, copies, strict=True)))
+        copies = {key: jnp.array(array) for key, (_, array) in self._items().items()}
+        return keras.copied(self._layer, copies)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "KerasModel":
-        return KerasModel(copy.deepcopy(self.arrays, memo), self._network, self._part)
+    def frozen_arrays(self) -> list[Any]:
+        """Returns the arrays that Keras does not train: frozen weights, statistics and seeds."""
+        trained = set(map(id, self._layer.trainable_variables))
+        return [array for key, (_, array) in self._items().items() if key not in trained]
 
-    def named_as(self, names: Sequence[str]) -> "KerasModel":
+    def layer_attributes(self) -> dict[str, Any]:
+        """Returns the attributes of every layer, and the list of the layers."""
+        layers = keras.sublayers(self._layer)
+        return {"layers": list(layers)} | {
+            f"{key}.{name}": value
+            for key, layer in layers.items()
+            for name, value in keras.attributes(layer).items()
+        }
+
+    def constants(self) -> dict[str, np.ndarray]:
+        """Returns the arrays that layers hold outside variables, such as the results of `adapt`."""
+        return {
+            path: np.asarray(value)
+            for path, value in self.layer_attributes().items()
+            if _is_constant(value) or (path.endswith(".bin_boundaries") and value)
+        }
+
+    def restore_constants(self, constants: Mapping[str, np.ndarray]) -> None:
+        """Brings the layers in line with newly loaded arrays, and gives them saved `constants`."""
+        self._layer = keras.copied(self._layer)  # Other models share the old one.
+        layers, items = keras.sublayers(self._layer), self._items()
+
+        def value_of(variable: Any) -> jax.Array:
+            _, array = items[id(variable)]
+            return array.dequantize() if isinstance(array, QArray) else array
+
+        for layer in layers.values():
+            keras.finalize(layer, value_of)
+        for path, value in constants.items():
+            key, _, name = path.partition(".")
+            if key in layers:
+                own = vars(layers[key])
+                convert = np.asarray if isinstance(own.get(name), np.ndarray) else jnp.asarray
+                own[name] = value.tolist() if name == "bin_boundaries" else convert(value)
+
+    def adopt_paths(self, paths: Sequence[str]) -> None:
         """Takes these paths, if they differ from its own only as `dense_3` does from `dense`."""
 
-        def bare(paths: Any) -> list[str]:
+        def unnumbered(paths: Iterable[str]) -> list[str]:
             return [re.sub(r"_\d+\b", "", path) for path in paths]
 
-        if bare(names) != bare(self.arrays):
-            return self
-        arrays = dict(zip(names, self.arrays.values(), strict=True))
-        return KerasModel(arrays, self._network, self._part)
+        if unnumbered(paths) == unnumbered(self.arrays):
+            self.arrays = dict(zip(paths, self.arrays.values(), strict=True))
+
+    def _items(self) -> dict[int, tuple[str, Any]]:
+        """Returns each variable's path and array, by the variable's `id`."""
+        return dict(zip(map(id, self._layer.variables), self.arrays.items(), strict=True))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "KerasModel":
+        return KerasModel(copy.deepcopy(self.arrays, memo), self._layer, self._method)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
         children = [(jax.tree_util.DictKey(path), array) for path, array in self.arrays.items()]
-        return children, (tuple(self.arrays), self._network, self._part)
+        return children, (tuple(self.arrays), self._layer, self._method)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> "KerasModel":
         paths, *others = static
         return cls(dict(zip(paths, children, strict=True)), *others)
+
+
+def keras_model_in(tree: Any) -> KerasModel | None:
+    """Returns the Keras model that `tree` is, or is a partial of."""
+    while isinstance(tree, functools.partial) and tree.args:
+        tree = tree.args[0]
+    return tree if isinstance(tree, KerasModel) else None
+
+
+def _by_unique_path(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    arrays, counts = {}, collections.Counter[str]()
+    for path, array in items:
+        counts[path] += 1  # Keras lets paths repeat.
+        arrays[path if counts[path] == 1 else f"{path}_{counts[path]}"] = array
+    return arrays
+
+
+def _sublayer(items: Mapping[int, tuple[str, Any]], layer: Any) -> KerasModel:
+    return KerasModel(_by_unique_path(items[id(variable)] for variable in layer.variables), layer)
+
+
+def _map_layers(function: Callable[[Any], Any], value: Any) -> Any:
+    """Keras's own lists and dicts, which hold a layer's children, are not pytrees."""
+    if isinstance(value, dict):
+        return {key: _map_layers(function, item) for key, item in value.items()}
+    if isinstance(value, list) or type(value) is tuple:
+        items = [_map_layers(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return function(value) if keras.is_layer(value) else value
+
+
+def _is_constant(value: Any) -> bool:
+    if isinstance(value, jax.Array):
+        return not is_traced(value) and not value.is_deleted()
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"

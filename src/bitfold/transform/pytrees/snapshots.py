@@ -1,14 +1,16 @@
 """Records what a mutable configuration holds, so that a call is compiled again after an edit."""
 
+import collections
 import functools
 import sys
 import types
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
-_MOST_VALUES = 4096  # Every call takes a snapshot, so a huge object is followed only so far.
 _PLAIN = frozenset([type(None), bool, int, float, complex, str, bytes])
 _CODE = type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType
 # The objects of these packages keep caches and counters, which change with no effect on a result.
@@ -23,27 +25,40 @@ _LIBRARIES = (sys.stdlib_module_names - {"builtins"}) | {
 
 def snapshot(value: Any) -> Any:
     """Returns a hashable record, which equals an earlier one only if `value` has not changed."""
-    seen: set[int] = set()
-    budget = _MOST_VALUES
+    records: list[Any] = []
+    seen: dict[int, int] = {}
+    queue = [value]  # It grows, and keeps its objects alive so that their ids stay distinct.
+    for item in queue:
+        if (kind := type(item)) in _PLAIN:
+            records.append(item)
+        elif (first := seen.setdefault(id(item), len(records))) < len(records):
+            records.append(first)
+        elif isinstance(item, np.ndarray):
+            records.append((item.dtype, item.shape, zlib.crc32(item.tobytes())))
+        elif (parts := _parts(item)) is None:
+            records.append(_itself(item))
+        else:
+            # An object that is compared by identity is kept, so that no other can take its address.
+            name = item if kind.__hash__ is object.__hash__ else kind
+            kinds = tuple(map(type, parts))
+            is_plain = _PLAIN.issuperset(kinds)
+            records.append((name, kinds, tuple(parts) if is_plain else None))
+            queue += () if is_plain else parts
+    return tuple(records)
 
-    def record(value: Any) -> Any:
-        nonlocal budget
-        if (kind := type(value)) in _PLAIN:
-            return kind, value
-        if isinstance(value, np.ndarray) and value.size <= _MOST_VALUES:
-            return value.dtype, value.shape, value.tobytes()
-        # An object that is compared by identity is kept, so that no other can take its address.
-        name = value if kind.__hash__ is object.__hash__ else kind
-        if id(value) in seen or (parts := _parts(value)) is None or len(parts) > budget:
-            return _itself(value)
-        seen.add(id(value))
-        budget -= len(parts)
-        kinds = tuple(map(type, parts))
-        recorded = name, kinds, tuple(parts if _PLAIN.issuperset(kinds) else map(record, parts))
-        seen.remove(id(value))
-        return recorded
 
-    return record(value)
+def is_editable(value: Any) -> bool:
+    """Whether a leaf or a module's field can change in place, unseen by JAX's caches."""
+    kind: Any = type(value)
+    if kind in (list, dict):  # One that holds arrays or modules is part of the pytree.
+        return _PLAIN.issuperset(map(type, jax.tree.leaves(value)))
+    return _is_editable_type(kind)
+
+
+@functools.cache
+def _is_editable_type(kind: type) -> bool:
+    holds_one = kind in (types.MethodType, functools.partial, set)
+    return (holds_one or is_configuration(kind)) and not jax.tree_util.is_tree_node(kind)
 
 
 @functools.cache
@@ -65,7 +80,7 @@ def _parts(value: Any) -> Any:
     kind: Any = type(value)
     # This is an object's __dict__, paired with its slots if it has any.
     state = [object.__getstate__(value)] if is_configuration(kind) else []
-    if isinstance(value, Mapping | list | tuple | set) and len(value) <= _MOST_VALUES:
+    if isinstance(value, Mapping | list | tuple | set | collections.deque):
         return [*value, *(value.values() if isinstance(value, Mapping) else ()), *state]
     return state or None
 

@@ -4,9 +4,7 @@ import copy
 import dataclasses
 import functools
 import inspect
-import itertools
 import operator
-import types
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +16,7 @@ from bitfold._compat import keras, nnx
 from bitfold.formats import QArray
 from bitfold.transform.hooks.hooked import Hooked, Packed
 from bitfold.transform.pytrees.keras_models import KerasModel
-from bitfold.transform.pytrees.snapshots import is_configuration, snapshot
+from bitfold.transform.pytrees.snapshots import is_configuration, is_editable, snapshot
 
 _ARRAYS = (jax.Array, QArray, Hooked, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Ref)
 
@@ -46,11 +44,14 @@ class Skeleton:
     # None where an array goes. Values come with their types, since 1, 1.0 and True are equal.
     leaves: tuple[tuple[type, Any] | None, ...]
     snapshots: tuple[Hashable, ...] = ()  # Of the static objects that can be edited in place.
+    masked: tuple[int, ...] = ()  # The arrays that have a Keras mask. The masks follow all others.
 
     def build(self, arrays: Sequence[Any], known: Sequence[Any] = ()) -> Any:
         """The tree with these arrays in it. `known` is the counterpart of `flatten`'s."""
         supply = iter(arrays)
         leaves = [next(supply) if leaf is None else leaf[1] for leaf in self.leaves]
+        for index, mask in zip(self.masked, supply, strict=False):
+            keras.attach_mask(arrays[index], mask)
         tree = self.structure.unflatten(
             [leaf.value if isinstance(leaf, _Unhashable) else leaf for leaf in leaves]
         )
@@ -87,7 +88,9 @@ def flatten(tree: Any, known: Sequence[Any] = ()) -> Flat:
     leaves, structure = jax.tree.flatten(tree, visitor.is_leaf)
     arrays = [leaf for leaf in leaves if isinstance(leaf, _ARRAYS)]
     static = tuple(None if isinstance(leaf, _ARRAYS) else visitor.freeze(leaf) for leaf in leaves)
-    return Flat(Skeleton(structure, static, tuple(visitor.snapshots)), arrays, visitor.objects)
+    masks = keras.masks(arrays)
+    skeleton = Skeleton(structure, static, tuple(visitor.snapshots), tuple(masks))
+    return Flat(skeleton, [*arrays, *masks.values()], visitor.objects)
 
 
 def places(tree: Any) -> list[Place]:
@@ -115,21 +118,17 @@ def places(tree: Any) -> list[Place]:
         return Place(path or "weight", any(map(nnx.is_state, parents)))
 
     leaves, _ = jax.tree.flatten_with_path(tree, is_leaf, is_leaf_takes_path=True)
-    return [place(keys) for keys, leaf in leaves if isinstance(leaf, _ARRAYS)]
+    found = [place(keys) for keys, leaf in leaves if isinstance(leaf, _ARRAYS)]
+    masks = keras.masks(leaf for _, leaf in leaves if isinstance(leaf, _ARRAYS))
+    return found + [Place(f"{found[index].path}.mask", is_state=True) for index in masks]
 
 
-def settings(tree: Any) -> dict[str, str]:
-    """Spells a model's flags, numbers and strings, such as its dropout's mode, by path."""
-    visitor, found = _Visitor(()), {}
+def walk(tree: Any) -> list[tuple[str, Any]]:
+    """Every node and leaf of a tree, with its path."""
+    visitor, found = _Visitor(()), []
 
     def is_leaf(keys: tuple[Any, ...], node: Any) -> bool:
-        path = jax.tree_util.keystr(keys, simple=True, separator=".")
-        kind: Any = type(node)
-        is_module = isinstance(node, nnx.object_types()) and not nnx.is_variable(node)
-        fields = getattr(node, "__dict__", {}) if is_module or is_configuration(kind) else {}
-        for name, value in [*fields.items(), ("", node)]:
-            if isinstance(value, int | float | str | None) and not name.startswith("_"):
-                found[f"{path}.{name}".strip(".")] = repr(value)
+        found.append((jax.tree_util.keystr(keys, simple=True, separator="."), node))
         return visitor.is_leaf(node)
 
     jax.tree.flatten_with_path(tree, is_leaf, is_leaf_takes_path=True)
@@ -198,8 +197,7 @@ class _Visitor:
         return type(leaf), leaf
 
     def _record(self, values: Collection[Any]) -> None:
-        kinds: Any = map(type, values)
-        self.snapshots += map(snapshot, itertools.compress(values, map(_is_editable, kinds)))
+        self.snapshots += map(snapshot, filter(is_editable, values))
 
 
 def _follow_links(tree: Any, objects: Sequence[Any]) -> Any:
@@ -209,12 +207,6 @@ def _follow_links(tree: Any, objects: Sequence[Any]) -> Any:
         return tree
     leaves = [objects[leaf.index] if isinstance(leaf, _Link) else leaf for leaf in leaves]
     return jax.tree.unflatten(structure, leaves)
-
-
-@functools.cache
-def _is_editable(kind: type) -> bool:
-    holds_one = kind in (types.MethodType, functools.partial)
-    return (holds_one or is_configuration(kind)) and not jax.tree_util.is_tree_node(kind)
 
 
 def _is_opaque(node: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.tree_util import Partial
 
-from bitfold._compat import keras, nnx
+from bitfold._compat import nnx
 from bitfold.errors import UsageError
 from bitfold.transform.forwarding import Wrapper
 from bitfold.transform.hooks.hooked import Packed
@@ -40,7 +40,7 @@ class Quantized(Wrapper):
         return call(function, args, kwargs, self._bitfold_report)
 
     def _bitfold_part(self, part: Any) -> Any:
-        if isinstance(part, Packed) or nnx.is_variable(part) or keras.is_layer(part):
+        if isinstance(part, Packed) or nnx.is_variable(part):
             return part
         tree = as_pytree(part)
         if any(isinstance(array, Packed) for array in flatten(tree).arrays):

@@ -13,6 +13,7 @@ from bitfold.errors import UsageError
 from bitfold.formats import QArray
 from bitfold.transform.forwarding import Wrapper
 from bitfold.transform.interception import call
+from bitfold.transform.pytrees.keras_models import keras_model_in
 from bitfold.transform.pytrees.trees import as_pytree, flatten, is_array, places, unshared
 from bitfold.transform.reports import Report, Weight
 from bitfold.transform.wrappers.quantized import Quantized
@@ -35,6 +36,17 @@ class _Static:
     value: Any
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Frozen:
+    """Hides an array that must not train. A zero gradient would not stop weight decay."""
+
+    value: Any
+
+    def __deepcopy__(self, memo: Any) -> "_Frozen":
+        return self  # It is compared by identity, and copies of a student must match.
+
+
 class Student(Wrapper):
     """A model that computes with rounded weights, and passes gradients to the float ones.
 
@@ -49,18 +61,23 @@ class Student(Wrapper):
 
     @property
     def _bitfold_model(self) -> Any:
-        return _map_leaves(lambda x: x.value if isinstance(x, _Static) else x, self._bitfold_tree)
+        tree = self._bitfold_tree
+        return _map_leaves(lambda x: x.value if isinstance(x, _Static | _Frozen) else x, tree)
 
     @_bitfold_model.setter
     def _bitfold_model(self, model: Any) -> None:
+        frozen = frozen_ids(model)
+
         def hide(leaf: Any) -> Any:
+            if id(leaf) in frozen:
+                return _Frozen(leaf)
             return leaf if is_array(leaf) or isinstance(leaf, nnx.object_types()) else _Static(leaf)
 
         self._bitfold_tree = _map_leaves(hide, model)
 
     def _bitfold_stand_ins(self, only: Any = None) -> Mapping[int, Any]:
         """With `only`, returns just the stand-in for that array, if it has one."""
-        arrays, rows = _by_path(self.model), _packed_rows(self)
+        rows = _trained_rows(self, arrays := _by_path(self.model))
         if only is not None:
             rows = [r for r in rows if any(arrays[path] is only for path in (r.path, *r.aliases))]
         found = nnx.values(self._bitfold_steps).stand_ins({r.path: arrays[r.path] for r in rows})
@@ -112,8 +129,8 @@ class _Part(Wrapper):
 
 def convert(student: Student) -> Quantized:
     """Returns a copy of the student's model with its weights packed, as it last ran them."""
-    model, rows = student.model, _packed_rows(student)
-    arrays = _by_path(model)
+    model = student.model
+    rows = _trained_rows(student, arrays := _by_path(model))
     if any(is_traced(array) for array in arrays.values()):
         raise UsageError("quantize() needs the weights' values. Call it outside jit.")
     packed = dict(nnx.values(student._bitfold_steps).pack({r.path: arrays[r.path] for r in rows}))
@@ -130,8 +147,16 @@ def convert(student: Student) -> Quantized:
     return Quantized(unshared(skeleton.build(leaves)), summary)
 
 
-def _packed_rows(student: Student) -> list[Weight]:
-    return [row for row in student._bitfold_report.weights if row.format]
+def frozen_ids(model: Any) -> set[int]:
+    """Returns the `id` of each array that the model's framework marks as not trainable."""
+    keras_model = keras_model_in(model)
+    return set(map(id, keras_model.frozen_arrays() if keras_model else ()))
+
+
+def _trained_rows(student: Student, arrays: Mapping[str, Any]) -> list[Weight]:
+    """Returns the weights that are rounded at each call. Frozen ones are packed already."""
+    rows = student._bitfold_report.weights
+    return [row for row in rows if row.format and not isinstance(arrays[row.path], QArray)]
 
 
 def _by_path(model: Any) -> dict[str, Any]:
@@ -140,7 +165,7 @@ def _by_path(model: Any) -> dict[str, Any]:
 
 def _map_leaves(function: Any, tree: Any) -> Any:
     """NNX objects are left whole, since copies would not see changes to their state."""
-    types = (_Static, *nnx.object_types())
+    types = (_Static, _Frozen, QArray, *nnx.object_types())
     return jax.tree.map(function, tree, is_leaf=lambda node: isinstance(node, types))
 
 

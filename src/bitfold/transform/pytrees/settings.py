@@ -1,0 +1,87 @@
+"""A model's static settings, such as its dropout mode, which are saved along with its arrays."""
+
+import dataclasses
+import enum
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from bitfold._compat import nnx
+from bitfold.transform.pytrees.keras_models import KerasModel
+from bitfold.transform.pytrees.snapshots import is_configuration
+from bitfold.transform.pytrees.trees import walk
+
+_FLAGS = {"True": True, "False": False, "None": None}
+_IGNORED = re.compile(r"(^|\.)_|(_init|initializer|param_dtype)$")  # Private, or only for `init`.
+
+
+def settings(model: Any) -> dict[str, str]:
+    """Returns a model's flags, numbers, strings, dtypes and function names as text, by path."""
+    found: dict[str, str] = {}
+    seen: set[int] = set()
+    queue: list[tuple[str, Any]] = []
+    for path, node in walk(model):
+        queue += ((f"{path}.{name}".strip("."), value) for name, value in _fields(node))
+    for path, value in queue:
+        if (text := _as_text(value)) is not None:
+            found[path] = text
+        elif id(value) not in seen and (isinstance(value, dict) or _is_static_object(value)):
+            seen.add(id(value))
+            fields = value if isinstance(value, dict) else vars(value)
+            queue += ((f"{path}.{name}", x) for name, x in _public(fields))
+    return found
+
+
+def restore_flags(model: Any, original: Any, saved: Mapping[str, str]) -> None:
+    """Sets the modules of `model`, a copy of `original`, to the saved mode.
+
+    Only flags are set, as by `eval()`. A constructor may have derived other state from a number.
+    """
+    shared = {id(node) for _, node in walk(original)}  # Static objects are not copied.
+    for path, node in walk(model):
+        if _is_module(node) and id(node) not in shared:
+            for name, value in list(_public(vars(node))):
+                text = saved.get(f"{path}.{name}".strip("."))
+                if text in _FLAGS and isinstance(value, bool | None):
+                    object.__setattr__(node, name, _FLAGS[text])
+
+
+def _fields(node: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(node, KerasModel):
+        return _public(node.layer_attributes())
+    if isinstance(node, functools.partial):  # A Linen module is the owner of its `apply`.
+        return _public({"self": getattr(node.func, "__self__", ())})
+    is_leaf = not jax.tree_util.is_tree_node(type(node)) or node is None
+    return _public({"": node} if is_leaf else vars(node) if _is_module(node) else {})
+
+
+def _public(fields: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    return ((name, value) for name, value in fields.items() if not _IGNORED.search(str(name)))
+
+
+def _is_module(node: Any) -> bool:
+    kind: Any = type(node)
+    is_nnx = isinstance(node, nnx.object_types()) and not nnx.is_variable(node)
+    return hasattr(node, "__dict__") and (is_nnx or is_configuration(kind))
+
+
+def _is_static_object(value: Any) -> bool:
+    has_fields = _is_module(value) or dataclasses.is_dataclass(type(value))
+    is_static = not jax.tree_util.is_tree_node(type(value))
+    return has_fields and is_static and hasattr(value, "__dict__")
+
+
+def _as_text(value: Any) -> str | None:
+    if isinstance(value, int | float | str | enum.Enum | None):
+        return repr(value)
+    if isinstance(value, list | tuple):
+        items: list[Any] = list(map(_as_text, value))
+        return None if None in items else f"[{', '.join(items)}]"
+    if isinstance(value, np.dtype):
+        return value.name
+    is_function = callable(value) and not jax.tree_util.is_tree_node(type(value))
+    return getattr(value, "__name__", None) if is_function else None
