@@ -53,7 +53,7 @@ def _rows(tensor: np.ndarray) -> np.ndarray:
 
 def _stops_inside_a_row(rows: np.ndarray) -> bool:
     """Whether the last row with any data ends in zeros, though no row before it does."""
-    ends = rows[:, -_ROW_END_BYTES:].any(axis=1)[rows.any(axis=1)]
+    ends = rows[rows.any(axis=1), -_ROW_END_BYTES:].max(axis=1, initial=0)
     return len(ends) > _MIN_DENSE_ROWS and bool(ends[:-1].all() and not ends[-1])
 
 
