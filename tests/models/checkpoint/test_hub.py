@@ -10,7 +10,7 @@ from bitfold.models.checkpoint.hub import locate
 
 from ...hub import COMMIT, NAME, serving
 from ..checkpoints import edit_json, random_ids
-from ..encoder_checkpoints import write_encoder
+from ..encoder_checkpoints import add_pooling, write_encoder
 from .test_folders import shard
 
 IDS = random_ids(1, 37)
@@ -93,6 +93,15 @@ def test_offline_a_partial_copy_is_refused_with_the_files_that_it_may_lack(hub):
     with pytest.raises(OSError, match=r"may lack .*tokenizer_config\.json") as refusal:
         models.load(NAME)
     assert models.load(str(refusal.value).split()[-1][:-1]).config.layers == 2
+
+
+def test_offline_a_decoder_that_embeds_needs_its_sentence_files(hub):
+    add_pooling(hub.folder, pooling_mode="lasttoken")
+    (hub.folder / "config_sentence_transformers.json").write_text('{"truncate_dim": 8}')
+    (locate(NAME) / "config_sentence_transformers.json").unlink()
+    hub.go_offline()
+    with pytest.raises(OSError, match=r"may lack config_sentence_transformers\.json"):
+        models.load(NAME)
 
 
 def test_offline_a_classifier_needs_no_pooling(hub, tmp_path):

@@ -155,17 +155,15 @@ def _download(name: str) -> Path:
             raise OSError(f"{name} changed on the hub while it was downloaded. Try again.")
         return (folder / file).is_file()
 
+    # Few repositories have these, so a cached copy that lacks them still counts as whole.
+    fetch(files.MODULES)
+    if fetch(files.ADAPTER_CONFIG):
+        check_readable(folder)
     while unknown := _unknown_files(name, folder):  # Some files call for others.
         for marker in (_absence_marker(folder, file) for file in unknown if not fetch(file)):
             marker.parent.mkdir(parents=True, exist_ok=True)
             marker.touch()
-    # What cannot run is refused before its weights.
-    if fetch(files.ADAPTER_CONFIG):
-        check_readable(folder)
-    family = read_config(files.read_side_files(folder))
-    if isinstance(family, DecoderFamily) and fetch(files.MODULES):
-        for file in files.OF_SENTENCE_MODELS:  # Few decoders embed, so a cached one is not asked.
-            fetch(file)
+    read_config(files.read_side_files(folder))  # What cannot run is refused before its weights.
     if not files.weight_files(folder):
         any(map(fetch, files.WEIGHTS))
     for file in files.weight_files(folder):
@@ -224,7 +222,7 @@ def _unknown_files(name: str, folder: Path) -> list[str]:
     config = _config(folder)
     family = find_family(text_model(config).get("model_type", str))
     wanted = [file for kind, own in _SIDE_FILES.items() if issubclass(family, kind) for file in own]
-    if files.MODULES in wanted and (folder / files.MODULES).is_file():
+    if (folder / files.MODULES).is_file():
         wanted += files.OF_SENTENCE_MODELS
     if files.WORD_PIECES in wanted and (folder / files.TOKENIZER).is_file():
         wanted.remove(files.WORD_PIECES)

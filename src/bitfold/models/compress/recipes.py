@@ -68,7 +68,7 @@ def quantize(
             float. The function decides for embedding tables too.
         method: "rtn", "awq" or "gptq". By default "gptq" for a budget, and otherwise "rtn", which
             then uses no data unless it is given `calibration`.
-        calibration: A file of UTF-8 text or JSON Lines, or for an image model a folder of images.
+        calibration: A file of text, JSON Lines or CSV, or for an image model a folder of images.
             By default a language model writes its own text, and an encoder gets invented inputs.
         target: "gguf" or "compressed-tensors". A budget keeps to the formats of that export, and
             what it could not hold is refused before any work.

@@ -85,7 +85,7 @@ def tune(
     """Returns `lm` with a lower KL divergence from `original`, in the same formats and size.
 
     Args:
-        text: UTF-8 text or JSON Lines to learn from. By default the original writes its own.
+        text: Text, JSON Lines or CSV to learn from. By default the original writes its own.
         minutes, steps: When to stop. With `steps`, time does not count and the result repeats.
         state: A file that keeps the work so far. If it exists, the work resumes from it.
         progress: Is called with a stage's name, its share done, and in the last a batch's KL.
