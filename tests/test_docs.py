@@ -64,16 +64,24 @@ def test_the_first_page_and_the_sites_menu_list_every_page():
         assert pages <= set(re.findall(r"[\w-]+\.md", (ROOT / listing).read_text("utf-8")))
 
 
+def listed_names():
+    text = (ROOT / "docs" / "api.md").read_text("utf-8")
+    lists = re.findall(r"^::: (\S+)\s+options:\s+members: \[(.*?)\]", text, re.M | re.S)
+    return {f"{package}.{name}" for package, names in lists for name in re.findall(r"\w+", names)}
+
+
+def test_the_api_reference_lists_each_exported_name_and_no_other():
+    packages = {name.rpartition(".")[0] for name in listed_names()}
+    exported = {f"{p}.{name}" for p in packages for name in importlib.import_module(p).__all__}
+    assert listed_names() == exported - (packages - {"bitfold.audit"})  # That is a function too.
+
+
 @pytest.mark.slow
 def test_the_site_builds_and_its_api_reference_has_every_public_name(tmp_path):
     command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
     subprocess.run(command, cwd=ROOT, check=True)
-    anchors = set(
-        re.findall(r'id="([\w.]+)"', (tmp_path / "api" / "index.html").read_text("utf-8"))
-    )
-    packages = re.findall(r"^::: (\S+)", (ROOT / "docs" / "api.md").read_text("utf-8"), re.M)
-    names = {f"{p}.{name}" for p in packages for name in importlib.import_module(p).__all__}
-    assert names - anchors - set(packages) == set()
+    html = (tmp_path / "api" / "index.html").read_text("utf-8")
+    assert listed_names() - set(re.findall(r'id="([\w.]+)"', html)) <= {"bitfold.audit"}
 
 
 @pytest.mark.slow

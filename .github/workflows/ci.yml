@@ -14,15 +14,10 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v5
-        with:
-          fetch-depth: 0
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: pipx install uv
       - run: .ci/run
-        env:
-          CI_BASE: ${{ github.event.pull_request.base.sha || github.event.before }}
 
   wheels:
     strategy:

@@ -61,7 +61,6 @@ class Model(nnx.Module):
         return self.ends.loss(self.out(self.attention(x).reshape(x.shape)), ids).per_example
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_quantize_sends_every_use_of_their_weights_to_a_kernel():
     model, ids = Model(nnx.Rngs(0)), np.arange(12).reshape(2, 6)

@@ -1,7 +1,6 @@
 import jax
 import numpy as np
 import optax
-import pytest
 from flax import nnx
 
 from bitfold import nn
@@ -9,7 +8,6 @@ from bitfold import nn
 X = np.random.default_rng(0).normal(size=(8, 32, 4)).astype(np.float32)
 
 
-@pytest.mark.slow
 def test_residual_stages_learn_each_in_its_own_way_and_decode():
     rngs = nnx.Rngs(0)
     first = nn.MovingAverageVQ(8, 2, groups=2, beta=0.25, rngs=rngs)
@@ -35,7 +33,6 @@ def test_residual_stages_learn_each_in_its_own_way_and_decode():
     assert (jax.grad(lambda x: model(x).vectors.sum())(X) == 1).all()
 
 
-@pytest.mark.slow
 def test_a_gumbel_layer_samples_on_a_schedule_until_evaluation():
     layer = nn.GumbelVQ(4, 16, 3, groups=2, temperature=lambda n: 2 * 0.5**n, rngs=nnx.Rngs(0))
     call = nnx.jit(lambda layer: layer(X))
@@ -47,7 +44,6 @@ def test_a_gumbel_layer_samples_on_a_schedule_until_evaluation():
     assert 0.9 < np.abs(layer.kernel[...]).max() / (6 / 36) ** 0.5 <= 1
 
 
-@pytest.mark.slow
 def test_a_random_projection_has_nothing_to_train():
     layer = nn.RandomProjectionVQ(4, 64, 16, rngs=nnx.Rngs(0))
     assert not jax.tree.leaves(nnx.state(layer, nnx.Param))

@@ -25,7 +25,6 @@ class Network(nnx.Module):
         return self.dense(nnx.relu(self.conv(x)))
 
 
-@pytest.mark.slow
 def test_layers_train_with_nnx_and_deploy_as_they_trained(tmp_path):
     model = Network(qat.StepRange(calibration="max"))
     with pytest.raises(ValueError, match=r"bitfold\.nn\.calibrate"):
@@ -57,7 +56,6 @@ def test_layers_train_with_nnx_and_deploy_as_they_trained(tmp_path):
     np.testing.assert_array_equal(bitfold.load(tmp_path / "model", deployed)(X), deployed(X))
 
 
-@pytest.mark.slow
 def test_a_layer_keeps_its_dtype_and_pads_for_a_dilated_window():
     model = Network(qat.DuQ(), dtype=jnp.bfloat16)
     nn.calibrate(model, X)
@@ -68,7 +66,6 @@ def test_a_layer_keeps_its_dtype_and_pads_for_a_dilated_window():
         nn.QuantConv(3, 4, 3, qat.Scheme(), groups=2, rngs=nnx.Rngs(0))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("rate", [3e-3, 3e-2])
 @pytest.mark.parametrize("kind", [qat.Uniform, qat.LSQ, qat.DuQ])
 def test_a_bias_that_starts_at_zero_is_learned(kind, rate):
@@ -88,7 +85,6 @@ def test_a_bias_that_starts_at_zero_is_learned(kind, rate):
     np.testing.assert_allclose(bias(params), 0.5, atol=0.02)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", [qat.Uniform, qat.LSQ, qat.DuQ])
 def test_a_kernel_of_zeros_has_room_for_ordinary_weights(kind):
     quantizer = qat.Scheme(weight=kind()).calibrate(None, jnp.zeros((64, 4))).weight

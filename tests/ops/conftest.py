@@ -5,8 +5,11 @@ import pytest
 
 from bitfold.ops.backends import cpu, native
 
-# BITFOLD_TEST_TARGETS keeps to so many of the instruction sets, the fastest first.
-TARGETS = cpu.instruction_sets()[: int(os.environ.get("BITFOLD_TEST_TARGETS", 99))]
+# Each kernel is written once for all instruction sets, so the fast tier runs the fastest and the
+# most common. Under a sanitizer or an emulator (tests/kernels), it runs them all.
+ALL = cpu.instruction_sets()
+FAST = ALL if "BITFOLD_RUNNER" in os.environ else (*ALL[:1], "avx2")
+TARGETS = [pytest.param(name, marks=[] if name in FAST else pytest.mark.slow) for name in ALL]
 
 
 @pytest.fixture(params=[*TARGETS, "jax"])

@@ -25,7 +25,6 @@ QUANTIZERS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", QUANTIZERS)
 def test_padded_frames_may_hold_anything_and_bf16_stays_bf16(name):
     def objective(x, paddings):
@@ -63,7 +62,6 @@ def test_usage_is_averaged_by_frames():
     np.testing.assert_allclose(vq.Usage.mean([few, many]), [0.5, 5, 2.5, 8 / 3, 3], rtol=1e-6)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("scalar", [vq.FSQ([8, 5, 2, 255]), vq.FSQ([2**16, 2**15]), vq.LFQ(31)])
 def test_codes_encode_back_to_their_ids(scalar):
     ids = np.linspace(0, scalar.size - 1, 20400).round().astype(np.int32)
@@ -73,14 +71,12 @@ def test_codes_encode_back_to_their_ids(scalar):
     assert not scalar.decode(-1).any() and scalar.encode(np.nan * result.vectors[0]) == -1
 
 
-@pytest.mark.slow
 def test_scalar_quantizers_choose_the_nearest_code():
     for scalar in (vq.FSQ([8, 5, 5, 2]), vq.LFQ(4)):
         expected = vq.nearest(X, scalar.decode(np.arange(scalar.size)))
         np.testing.assert_array_equal(scalar.encode(X), expected)
 
 
-@pytest.mark.slow
 def test_lfq_has_the_entropies_of_the_softmax_over_all_codes():
     x, codes = normal(20, 5), np.float32(list(itertools.product([-1, 1], repeat=5)))
     chances = jax.nn.softmax(-np.square(x[:, None] - codes).sum(-1) / 2)

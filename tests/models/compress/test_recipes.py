@@ -26,6 +26,14 @@ def divergence(lm, original):
     return models.evaluate(lm, TEXT, original, chunks=4, context=256).kl
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_default_recipe_is_smaller_and_closer_than_plain_int4(lm, int4, llama_folder, tmp_path):
+    models.save(tmp_path / "out", models.quantize(llama_folder))
+    default = models.load(tmp_path / "out")
+    assert default.bits_per_weight <= 4.7 < int4.bits_per_weight
+    assert divergence(default, lm) < divergence(int4, lm)
+
+
 @pytest.mark.slow
 def test_gptq_on_the_models_own_text_beats_rounding_and_exports(lm, int4, llama_folder, tmp_path):
     calibrated = models.quantize(llama_folder, "int4", method="gptq")
@@ -58,7 +66,6 @@ def test_a_long_file_is_sampled_evenly():
     np.testing.assert_allclose(found, np.arange(5_000, 100_000, 10_000), atol=2_500)
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_an_encoder_is_calibrated_on_invented_inputs(sentence_folder):
     encoder = models.load(sentence_folder)
@@ -70,7 +77,6 @@ def test_an_encoder_is_calibrated_on_invented_inputs(sentence_folder):
     assert calibrated < 0.9 * plain
 
 
-@pytest.mark.slow
 def test_too_few_texts_for_an_encoder_are_counted_aloud(sentence_folder, tmp_path):
     (tmp_path / "texts").write_text("the cat sat\n\nthe dog ran\n")
     with pytest.warns(UserWarning, match="only 10 rows"):
@@ -98,7 +104,6 @@ def test_a_token_declared_only_in_the_tokenizers_config_is_read(folder):
     assert models.load(folder).tokenizer.encode("<|eot|>") == [size]
 
 
-@pytest.mark.slow
 def test_a_format_function_and_activations_give_what_they_give_on_the_loaded_model(
     lm, llama_folder
 ):
@@ -111,7 +116,6 @@ def test_a_format_function_and_activations_give_what_they_give_on_the_loaded_mod
     assert bitfold.report(mapped) == bitfold.report(loaded)
 
 
-@pytest.mark.slow
 def test_weights_that_a_function_leaves_in_float_are_calibrated_around(llama_folder, tmp_path):
     (text := tmp_path / "text").write_text(TEXT, "utf-8")
     lm = models.quantize(
@@ -166,7 +170,6 @@ def test_a_note_lasts_only_while_it_is_true(llama_folder):
     assert not any(row.note for row in bitfold.report(packed).weights if row.format)
 
 
-@pytest.mark.slow
 def test_calibration_holds_the_stand_ins_of_one_layer_at_a_time(tmp_path):
     lm = models.load(write_checkpoint(tmp_path, num_hidden_layers=5))
     plan, before = Plan(lm, None, lm.example, {}), {id(array) for array in jax.live_arrays()}

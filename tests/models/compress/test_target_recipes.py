@@ -13,7 +13,6 @@ def text(tmp_path):
     return tmp_path / "text"
 
 
-@pytest.mark.slow
 def test_a_budget_for_gguf_mixes_its_types(text, tmp_path):
     folder = write_checkpoint(
         tmp_path / "model", "gpt2", n_inner=40, n_positions=64, vocab_size=700
@@ -26,7 +25,6 @@ def test_a_budget_for_gguf_mixes_its_types(text, tmp_path):
     assert len(types - {"F16", "F32"}) > 1
 
 
-@pytest.mark.slow
 def test_a_budget_for_compressed_tensors_keeps_joined_matrices_alike(llama_folder, text, tmp_path):
     lm = models.quantize(
         llama_folder, bitfold.Budget(4), calibration=text, target="compressed-tensors"

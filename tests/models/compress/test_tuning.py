@@ -37,7 +37,6 @@ def test_tuning_lowers_the_divergence_and_resumes_exactly(lm, int2, tmp_path):
         models.tune(whole, lm, **options)
 
 
-@pytest.mark.slow
 def test_a_few_steps_on_the_scales_lower_the_divergence(lm, int2, tmp_path):
     (tmp_path / "text").write_text(TEXT, "utf-8")
     with pytest.warns(UserWarning, match="Only scales"):
