@@ -14,8 +14,11 @@ from bitfold.errors import UsageError
 # What `compile`, `fit` and `predict` leave on a model. Each refers to its original variables.
 _TRAINING_STATE = ("optimizer", "train_function", "test_function", "predict_function", "_jax_state")
 # Public attributes of a layer that have no effect on its outputs.
-_BOOKKEEPING = {"built", "compiled", "history", "loss", "name", "output_names", "seed"}
-_BOOKKEEPING |= {"steps_per_execution", "stop_evaluating", "stop_predicting", "stop_training"}
+_BOOKKEEPING = {
+    *("built", "call_signature_parameters", "name", "output_names", "seed", "supports_jit"),
+    *("compiled", "history", "loss", "steps_per_execution"),
+    *("stop_evaluating", "stop_predicting", "stop_training"),
+}
 _MASKING, _GLOBALS = "keras.src.backend.common.masking", "keras.src.backend.common.global_state"
 _CONTAINERS = (collections.OrderedDict, collections.defaultdict, dict, list, set)
 
@@ -23,6 +26,10 @@ _CONTAINERS = (collections.OrderedDict, collections.defaultdict, dict, list, set
 def is_layer(node: Any) -> bool:
     keras = sys.modules.get("keras")
     return isinstance(node, getattr(keras, "Layer", ()))
+
+
+def is_keras_object(x: Any) -> bool:
+    return any(kind.__module__.startswith("keras") for kind in type(x).__mro__)
 
 
 def check_usable(layer: Any) -> None:
@@ -94,9 +101,8 @@ def sublayers(layer: Any) -> dict[str, Any]:
 
 
 def attributes(layer: Any) -> dict[str, Any]:
-    """Returns the attributes that may affect a layer's outputs, but for other Keras objects."""
+    """Returns the attributes that may affect a layer's outputs."""
     own = {name: x for name, x in vars(layer).items() if name not in _BOOKKEEPING}
-    own = {name: x for name, x in own.items() if not _is_keras_object(x)}
     return own | {"dtype_policy": layer.dtype_policy.name}
 
 
@@ -138,7 +144,7 @@ def copied(layer: Any, values: Mapping[int, Any] | None = None) -> Any:
             return types.MethodType(x.__func__, copy(x.__self__))
         if isinstance(x, tuple):
             return tuple.__new__(type(x), map(copy, x))
-        if not (isinstance(x, _CONTAINERS) or _is_keras_object(x)):
+        if not (isinstance(x, _CONTAINERS) or (is_keras_object(x) and hasattr(x, "__dict__"))):
             return x
         # It is filled later, or a deep network would overflow the stack.
         base: Any = next((kind for kind in _CONTAINERS if isinstance(x, kind)), object)
@@ -171,11 +177,6 @@ def copied(layer: Any, values: Mapping[int, Any] | None = None) -> Any:
             parts = (name.partition("_") for name in nodes)
             vars(own)["_nodes"] = {f"{id(copies[int(old)])}_{rest}" for old, _, rest in parts}
     return result
-
-
-def _is_keras_object(x: Any) -> bool:
-    is_keras = any(kind.__module__.startswith("keras") for kind in type(x).__mro__)
-    return is_keras and hasattr(x, "__dict__") and not isinstance(x, _CONTAINERS)
 
 
 def _refuse(*_: Any, **__: Any) -> Any:

@@ -234,6 +234,24 @@ def test_state_outside_variables_is_loaded_and_like_keeps_its_own(wrap, tmp_path
     np.testing.assert_array_equal(like(x), before)
 
 
+def test_a_subclass_with_containers_metrics_and_constants_loads(tmp_path):
+    class Net(keras.Model):
+        def __init__(self, offset):
+            super().__init__()
+            self.blocks, self.heads = [layers.Dense(32)], {"only": layers.Dense(32)}
+            self.offset, self.mean = np.float32([offset]), keras.metrics.Mean()
+            self(ROWS)
+
+        def call(self, x):
+            self.mean.update_state(x)
+            return self.heads["only"](self.blocks[0](x)) + self.offset
+
+    bitfold.save(tmp_path / "q", pack(model := Net(5), ROWS))
+    loaded = bitfold.load(tmp_path / "q", like=Net(0))
+    assert error(loaded(ROWS), model(ROWS)) < 0.03
+    assert error(loaded.heads["only"](loaded.blocks[0](ROWS)) + 5, model(ROWS)) < 0.03
+
+
 def test_a_model_with_other_settings_is_refused(tmp_path):
     bitfold.save(tmp_path / "q", pack(sequential(layers.Dense(32, "relu")), ROWS))
     with pytest.raises(ValueError, match="activation = relu, not tanh"):

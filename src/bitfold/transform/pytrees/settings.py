@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bitfold._compat import nnx
+from bitfold._compat import keras, nnx
 from bitfold.transform.pytrees.keras_models import KerasModel
 from bitfold.transform.pytrees.snapshots import is_configuration
 from bitfold.transform.pytrees.trees import walk
@@ -71,7 +71,7 @@ def _is_module(node: Any) -> bool:
 
 def _is_static_object(value: Any) -> bool:
     has_fields = _is_module(value) or dataclasses.is_dataclass(type(value))
-    is_static = not jax.tree_util.is_tree_node(type(value))
+    is_static = not jax.tree_util.is_tree_node(type(value)) and not keras.is_keras_object(value)
     return has_fields and is_static and hasattr(value, "__dict__")
 
 

@@ -50,9 +50,14 @@ def snapshot(value: Any) -> Any:
 def is_editable(value: Any) -> bool:
     """Whether a leaf or a module's field can change in place, unseen by JAX's caches."""
     kind: Any = type(value)
-    if kind in (list, dict):  # One that holds arrays or modules is part of the pytree.
-        return _PLAIN.issuperset(map(type, jax.tree.leaves(value)))
-    return _is_editable_type(kind)
+    # A container of arrays or modules is part of the pytree, and is visited in its turn.
+    return _is_plain(value) if kind in (list, dict) else _is_editable_type(kind)
+
+
+def _is_plain(value: Any) -> bool:
+    if (kind := type(value)) in (list, tuple, dict):
+        return all(map(_is_plain, value.values() if kind is dict else value))
+    return kind in _PLAIN
 
 
 @functools.cache
