@@ -2,7 +2,7 @@
 
 import sys
 
-_MOST_FRAMES = 10  # Between `Scope.param` and the constructor of a parameter that it unboxes.
+_MAX_FRAMES = 10  # Between `Scope.param` and the constructor of a parameter that it unboxes.
 
 
 def is_checking_parameter() -> bool:
@@ -10,7 +10,7 @@ def is_checking_parameter() -> bool:
     if (scope := sys.modules.get("flax.core.scope")) is None:
         return False
     frame, code = sys._getframe(), getattr(getattr(scope, "Scope", None), "param", None)
-    for _ in range(_MOST_FRAMES):
+    for _ in range(_MAX_FRAMES):
         if code is None or frame.f_back is None:
             break
         if (frame := frame.f_back).f_code is code.__code__:

@@ -13,7 +13,7 @@ from bitfold.errors import InputError
 from bitfold.formats import Format, packed_bytes
 from bitfold.transform import Plan
 
-LEAST_BITS, MOST_BITS = 2.1, 8.5
+MIN_BITS, MAX_BITS = 2.1, 8.5
 # The formats to choose from, and their mean squared errors on standard normal weights. Rotated
 # weights are close to normal, so wide groups lose less than more scales would cost.
 ROTATED_ERRORS = {
@@ -56,10 +56,8 @@ class Budget:
 
     def __post_init__(self) -> None:
         bits = self.bits_per_weight
-        if not isinstance(bits, numbers.Real) or not LEAST_BITS <= bits <= MOST_BITS:
-            raise InputError(
-                f"A budget is {LEAST_BITS} to {MOST_BITS} bits a weight, not {bits!r}."
-            )
+        if not isinstance(bits, numbers.Real) or not MIN_BITS <= bits <= MAX_BITS:
+            raise InputError(f"A budget is {MIN_BITS} to {MAX_BITS} bits a weight, not {bits!r}.")
 
     def spare_bytes(self, weights: Mapping[str, Any], least: int) -> int:
         """Returns what is left beyond the `least` bytes that these weights can take."""

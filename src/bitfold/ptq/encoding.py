@@ -27,13 +27,13 @@ from bitfold.formats.qarray import assemble
 from bitfold.ptq.channel_scales import channel_energy, choose_channel_scales, importance
 from bitfold.ptq.gptq import Feedback, factor_inputs, predicted_cost
 from bitfold.ptq.progress import StepCounter
-from bitfold.ptq.statistics import MOST_INPUTS, StackPrior, StackStatistics, Statistics
+from bitfold.ptq.statistics import MAX_INPUTS, StackPrior, StackStatistics, Statistics
 from bitfold.ptq.threads import for_each
 from bitfold.transform import Outcome, Target
 from bitfold.transform.planning import naming
 
 UNREACHED = "not reached by calibration"
-TOO_WIDE = f"not calibrated, since it has over {MOST_INPUTS} inputs"
+TOO_WIDE = f"not calibrated, since it has over {MAX_INPUTS} inputs"
 SINGULAR = "rounded without GPTQ, since its statistics could not be factored"
 _WEIGHTS_AT_ONCE = 2**22
 _ERROR_SAMPLE = 128  # Columns.
@@ -85,7 +85,7 @@ def encode(
             packed, notes = _pack(target, format, method, found)
         else:
             packed = pack(target.weight, format, target.axes)
-            notes = [] if found is None else [TOO_WIDE if packed.depth > MOST_INPUTS else UNREACHED]
+            notes = [] if found is None else [TOO_WIDE if packed.depth > MAX_INPUTS else UNREACHED]
     return Outcome(packed, _relative_error(target, packed, found or {}), "; ".join(notes))
 
 

@@ -28,8 +28,8 @@ _ROWS = 64  # Channels that one compiled loop rounds. Between loops, errors move
 _OUTPUT_STEPS = 8  # A block of columns is rounded in this many parts.
 _UNCOUPLED_BLOCK = 512  # Columns that are rounded together if their Hessian is unknown.
 _DAMPINGS = (0.01, 0.1, 1.0)  # Shares of the mean diagonal, tried until the factoring works.
-# Much of what lies off a sampled Hessian's diagonal is chance, so the diagonal is raised by these
-# shares of itself. The inputs' share is multiplied by their number over that of the rows.
+# A sampled Hessian's off-diagonal entries are noisy, so it is shrunk toward its diagonal by these
+# factors. The inputs' factor is multiplied by features / rows.
 _INPUT_SHRINKAGE, _OUTPUT_SHRINKAGE = 3.0, 0.7
 
 
@@ -54,7 +54,7 @@ def gptq(
 class Cholesky(NamedTuple):
     """A Hessian as `upper @ diag(pivots) @ upper.T`, with its entries taken in `order`."""
 
-    order: np.ndarray  # The costliest entries go first, while many are left to make up for them.
+    order: np.ndarray  # Costliest entries first, while many are left to compensate for them.
     upper: np.ndarray
     pivots: np.ndarray
 
@@ -115,7 +115,7 @@ class Feedback:
         columns = len(statistics.columns)
         self.block = min(ceil_div(columns, self._together) * self._together, _UNCOUPLED_BLOCK)
         self.block = len(self._outputs[0].order) if self._outputs else self.block
-        # A path favours the columns that matter, though less than their noisy statistics say.
+        # The trellis search weighs columns by importance, damped because the statistics are noisy.
         self._importance = np.pad(importance(statistics.columns) ** 0.5, (0, -columns % self.block))
 
     def round(
@@ -148,7 +148,7 @@ class Feedback:
         step = ceil_div(size, _OUTPUT_STEPS * self._together) * self._together
         for start in range(0, size, step):
             now = slice(start, start + step)
-            # The columns of one step are rounded together, so none can count on another of them.
+            # A step rounds its columns together, so they cannot compensate for one another.
             feeds = [f.upper[:start, now] @ np.linalg.inv(f.upper[now, now]) for f in outputs]
             shifts = [error[:, :start] @ feed for error, feed in zip(errors, feeds, strict=True)]
             own = weights[:, order[:, now].ravel()]

@@ -18,7 +18,7 @@ class Method:
     masks: Iterable[Any] | None
     logits: bool
     shrinkage: float = 0.0  # Of the Hessians, toward the identity; see `Statistics.shrink`.
-    is_ample: bool = False  # No warning of few rows: a classifier sees only one for each sample.
+    is_ample: bool = False  # Skips the warning of few rows, as for a classifier's head.
 
 
 def rtn(

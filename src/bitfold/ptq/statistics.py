@@ -22,10 +22,10 @@ from bitfold.transform import Target
 from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.hooks.observed import Observed
 
-MOST_INPUTS = 2**15  # With so many input features, a matrix's statistics take 4 GB.
+MAX_INPUTS = 2**15  # With so many input features, a matrix's statistics take 4 GB.
 _WIDEST_BLOCK = 1024  # Columns whose errors may make up for one another's.
 _INPUTS_TO_A_BORROWED_ROW = 4
-_MOST_COUPLED = 30_000  # Wider matrices are vocabularies, whose columns are too rarely seen.
+_MAX_COUPLED = 30_000  # Wider matrices are vocabularies, whose columns are too rarely seen.
 
 
 class Statistics:
@@ -81,7 +81,7 @@ class Statistics:
     def add_product(self, x: np.ndarray, gradient: np.ndarray, start: int) -> None:
         """Adds rows of activations, and the gradients of the outputs from column `start` on."""
         energy = np.einsum("ij,ij->i", gradient, gradient)
-        # A few rows have most of the energy, and weighing by it in full would waste the others.
+        # A few rows hold most of the gradient energy, so full weighting would ignore the rest.
         weights = np.sqrt(energy)
         weights *= energy.sum() / weights.sum()
         self.add_inputs(x * np.sqrt(weights)[:, None])
@@ -154,7 +154,7 @@ def _typical(energy: np.ndarray) -> float:
 
 
 def _output_blocks(columns: int) -> tuple[int, int]:
-    if columns > _MOST_COUPLED:
+    if columns > _MAX_COUPLED:
         return 0, 0
     blocks = ceil_div(columns, _WIDEST_BLOCK)
     return blocks, ceil_div(columns, blocks * TILE) * TILE
@@ -164,7 +164,7 @@ class Recorder:
     """Gathers the statistics of the weights that it observes. It is a `transform` `Observer`."""
 
     def __init__(self) -> None:
-        self.mask: np.ndarray | None = None  # Of the batch in hand, for rows without gradients.
+        self.mask: np.ndarray | None = None  # The current batch's mask, for rows without gradients.
         self.device = 0
         self._keys = itertools.count()
         self._weights: dict[int, tuple[int, int, int]] = {}
@@ -173,7 +173,7 @@ class Recorder:
 
     def observe(self, weight: QArray) -> Packed:
         """Returns the weight to run in place of this one, or itself if it has too many inputs."""
-        if weight.depth > MOST_INPUTS:
+        if weight.depth > MAX_INPUTS:
             return weight
         key = next(self._keys)
         self._weights[key], self._found[key] = (weight.columns, weight.depth, weight.pitch), {}

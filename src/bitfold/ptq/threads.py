@@ -10,7 +10,7 @@ from bitfold.ptq.progress import StepCounter
 
 K = TypeVar("K")
 T = TypeVar("T")
-_MOST_THREADS = 4  # Each holds a few copies of a Hessian.
+_MAX_THREADS = 4  # Each holds a few copies of a Hessian.
 
 
 @contextlib.contextmanager
@@ -28,7 +28,7 @@ def for_each(
 ) -> dict[K, T]:
     """Calls `function` on a few keys, such as the paths of weights, at a time."""
     keys = list(keys)
-    with ThreadPoolExecutor(min(ops.threads() or 1, _MOST_THREADS)) as pool:
+    with ThreadPoolExecutor(min(ops.threads() or 1, _MAX_THREADS)) as pool:
         results = pool.map(function, keys)
         return dict(
             zip(keys, steps.count(results, tidies=False) if steps else results, strict=True)

@@ -14,7 +14,7 @@ from bitfold.ptq import Budget
 from bitfold.transform import Target
 from bitfold.transform.hooks.hooked import with_derivative
 
-LEAST, MOST = 2, 8
+_MIN_BITS, _MAX_BITS = 2, 8
 _PACE = 16.0  # Bits of priority for a unit of what is learned.
 _UNIT = BLOCK * TILE // 8  # Sizes are counted in units of so many bytes, to fit in int32.
 
@@ -25,8 +25,10 @@ class BitWidths:
     """Each weight learns a priority, in bits. Each spare bit goes to the highest one left."""
 
     learned: jax.Array
-    costs: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # Of one more bit, each.
-    spare: int = dataclasses.field(metadata={"static": True})  # Beyond the least widths.
+    costs: tuple[int, ...] = dataclasses.field(
+        metadata={"static": True}
+    )  # Of one more bit a weight.
+    spare: int = dataclasses.field(metadata={"static": True})  # Beyond the minimum widths.
 
     @staticmethod
     def of(
@@ -41,24 +43,26 @@ class BitWidths:
             format = dataclasses.replace(formats[path], grid=f"int{bits}")
             return packed_bytes(weights[path].shape, format, targets[path].axes)
 
-        least = sum(size(p, LEAST) if p in formats else w.nbytes for p, w in weights.items())
+        least = sum(size(p, _MIN_BITS) if p in formats else w.nbytes for p, w in weights.items())
         spare = budget.spare_bytes(weights, least)
-        costs = tuple((size(p, LEAST + 1) - size(p, LEAST)) // _UNIT for p in sorted(formats))
+        costs = tuple(
+            (size(p, _MIN_BITS + 1) - size(p, _MIN_BITS)) // _UNIT for p in sorted(formats)
+        )
         return BitWidths(
-            jnp.zeros(len(costs)), costs, min(spare // _UNIT, (MOST - LEAST) * sum(costs))
+            jnp.zeros(len(costs)), costs, min(spare // _UNIT, (_MAX_BITS - _MIN_BITS) * sum(costs))
         )
 
     @jax.jit
     def __call__(self) -> jax.Array:
         """Returns whole widths, as floats. In the gradient, one weight's bits cost the others."""
         priorities, costs = _PACE * self.learned, jnp.array(self.costs, jnp.int32)
-        offers = priorities[:, None] - np.arange(MOST - LEAST, dtype=np.float32)[None]
-        owners = jnp.argsort(-offers.ravel(), stable=True) // (MOST - LEAST)
+        offers = priorities[:, None] - np.arange(_MAX_BITS - _MIN_BITS, dtype=np.float32)[None]
+        owners = jnp.argsort(-offers.ravel(), stable=True) // (_MAX_BITS - _MIN_BITS)
 
         def grant(spare: jax.Array, cost: jax.Array) -> tuple[jax.Array, jax.Array]:
             return jnp.where(cost <= spare, spare - cost, spare), cost <= spare
 
         _, granted = jax.lax.scan(grant, jnp.int32(self.spare), costs[owners])
-        bits = jnp.full_like(priorities, LEAST).at[owners].add(granted.astype(priorities.dtype))
+        bits = jnp.full_like(priorities, _MIN_BITS).at[owners].add(granted.astype(priorities.dtype))
         shares = np.array(self.costs, np.float32) / math.fsum(self.costs)
         return with_derivative(bits, priorities - jnp.vdot(shares.astype(np.float32), priorities))

@@ -28,8 +28,8 @@ from bitfold.qat.ranges import check_method, find_range
 from bitfold.qat.step_sizes import as_stored
 from bitfold.transform.hooks.hooked import with_derivative
 
-_MOST_BITS = 24  # Float32 holds every integer of so many bits.
-_TINY = 1e-8  # The least step in use, however far an optimizer pushes it.
+_MAX_BITS = 24  # Float32 holds every integer of so many bits.
+_TINY = 1e-8  # The minimum step, however far an optimizer pushes it.
 _MARGIN = 1e-5  # The distance that a projection keeps from a bound.
 
 
@@ -65,10 +65,10 @@ class Quantizer(abc.ABC):
 
     def __post_init__(self) -> None:
         least, bits = 1 + self.signed, self._bits
-        is_valid = isinstance(bits, numbers.Integral) and least <= bits <= _MOST_BITS
+        is_valid = isinstance(bits, numbers.Integral) and least <= bits <= _MAX_BITS
         if not is_valid and not self.is_identity:
             kind = "A signed" if self.signed else "An unsigned"
-            raise InputError(f"{kind} quantizer has {least} to {_MOST_BITS} bits, not {bits!r}.")
+            raise InputError(f"{kind} quantizer has {least} to {_MAX_BITS} bits, not {bits!r}.")
         surrogates.check_rule(self.rule)
         if self.calibration is not None or not isinstance(self, StepRange):
             check_method(self.calibration, self.percentile)

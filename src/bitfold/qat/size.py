@@ -48,7 +48,7 @@ def size_penalty(
         raise InputError(f"Unknown mode {mode!r}. Use sum or max.")
     weights, activations = (jnp.asarray(x, jnp.float32) for x in (weight_sizes, activation_sizes))
     total = activations.sum()
-    if mode == "max":  # Each of several largest gets the whole gradient.
+    if mode == "max":  # In a tie, each maximum gets the whole gradient.
         fixed = jax.lax.stop_gradient(activations)
         largest = fixed.max(initial=0)
         total = largest + jnp.where(fixed == largest, activations - fixed, 0).sum()

@@ -23,7 +23,7 @@ from bitfold.transform.hooks.training import Rounding, TrainingWeight
 
 # Multiplies what is learned, so that a learning rate that suits weights suits steps too.
 _LEARNING_RATE_FACTOR = 4.0
-_REACH = 0.49  # Of a step past the last level, within which a weight keeps its gradient.
+_REACH = 0.49  # A weight keeps its gradient up to this many steps past the last level.
 _STATIC = {"static": True}
 
 Start = tuple[np.ndarray, np.ndarray]  # Each matrix's activation step, and its lowest code.
@@ -225,7 +225,7 @@ class WeightSteps:
         w, inverse = groups.split(w.astype(jnp.float32), self._channel_scales()), reciprocal(steps)
         x, inverse = lax.stop_gradient((w * inverse, inverse))
         steps = _over_groups(steps, w.shape[2])
-        x = with_derivative(x, (w - x * steps) * inverse)  # That of `w / steps`.
+        x = with_derivative(x, (w - x * steps) * inverse)  # The derivative of `w / steps`.
 
         origin = 2 ** (level_set.bits - 1) if zeros is None else zeros
         low, high, reach = level_set.first_code - origin, 2**level_set.bits - 1 - origin, _REACH

@@ -10,7 +10,7 @@ from bitfold._compat.jaxprs import Program, Var, is_literal, literal_value
 from bitfold.transform.rules import rearrange
 
 _USES = {"dot": "matmul", "ragged_dot": "experts", "convolution": "convolution", "gather": "lookup"}
-_SMALLEST = 4096  # Elements. Anything less is no weight worth a word.
+_MIN_ELEMENTS = 4096  # Smaller constants are not reported.
 
 
 def closed_over(program: Program) -> list[tuple[Any, str]]:
@@ -42,4 +42,4 @@ def _uses(program: Program, given: Mapping[Var, Any]) -> Iterator[tuple[Any, str
 
 
 def _is_weight(x: Any) -> bool:
-    return np.ndim(x) >= 2 and x.size >= _SMALLEST and jnp.issubdtype(x.dtype, jnp.floating)
+    return np.ndim(x) >= 2 and x.size >= _MIN_ELEMENTS and jnp.issubdtype(x.dtype, jnp.floating)

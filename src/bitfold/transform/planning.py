@@ -198,7 +198,7 @@ def _refuse_foreign(leaves: Sequence[Any]) -> None:
     for kind in (kind for leaf in leaves for kind in type(leaf).__mro__):
         if found := _FOREIGN.get(kind.__module__.partition(".")[0]):
             raise UsageError(
-                f"This model is in {found[0]}, and bitfold runs JAX models. For a Hugging Face "
+                f"bitfold quantizes JAX models, and cannot trace {found[0]}. For a Hugging Face "
                 "model, pass its hub name or the folder from save_pretrained() to "
                 f"bitfold.models.quantize. Convert any other to a JAX function, as {found[1]} "
                 "does, and pass partial(f, params)."

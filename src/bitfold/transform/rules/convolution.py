@@ -22,9 +22,9 @@ from bitfold.transform.views.uses import product_use
 from bitfold.transform.views.view import Unsupported, Value, View, divide
 from bitfold.transform.views.weights import Weights, conform
 
-# Patches are many times the size of the input. Past the first size, they are made in blocks of the
-# second, which stay in the CPU's cache. Below it, the loop costs more than it saves.
-_MOST_PATCH_BYTES = 8 << 20
+# Patches are many times the size of the input. Large ones are built in blocks that fit the CPU's
+# cache. For small ones, the loop would cost more than it saves.
+_MAX_PATCH_BYTES = 8 << 20
 _BLOCK_BYTES = 1 << 20
 
 
@@ -91,7 +91,7 @@ def _convolve_in_blocks(
     groups, depth, _ = matrix.shape
     places = [window.places for window in windows]
     image_bytes = 4 * math.prod(places) * groups * depth
-    if is_pointwise(windows) or len(x) * image_bytes <= _MOST_PATCH_BYTES:
+    if is_pointwise(windows) or len(x) * image_bytes <= _MAX_PATCH_BYTES:
         return _convolve(weights, x, matrix, windows)
     images = _largest_divisor(len(x), _BLOCK_BYTES // image_bytes)
     lines = _largest_divisor(places[0], _BLOCK_BYTES * places[0] // image_bytes)
