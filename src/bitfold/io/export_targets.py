@@ -8,10 +8,11 @@ import numpy as np
 
 from bitfold.caller import warn
 from bitfold.errors import InputError
-from bitfold.formats import BLOCK, Format, QArray, pack
+from bitfold.formats import BLOCK, Format, QArray
 from bitfold.formats.format import has_float_zeros, weight_spelling
 from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.stored import check_dtypes
+from bitfold.formats.strips import int8_strip, join_strips, split_strips
 
 GGUF, COMPRESSED_TENSORS = TARGETS = "gguf", "compressed-tensors"
 GGUF_TWINS = {
@@ -34,15 +35,16 @@ def widen_k_quants(target: str, weights: Mapping[str, Any]) -> dict[str, Any]:
     lacking = _Q6_K if target == GGUF else set()
     if target == COMPRESSED_TENSORS and present & _AFFINE:
         lacking = _AFFINE | _Q6_K  # vLLM joins a layer's matrices, so they need one format.
-    widened = {
-        name: pack(weights[name].dequantize(np.float32), "int8", weights[name].axes)
-        for name in formats
-        if formats[name] in lacking
-    }
+    widened = {name: _as_int8(weights[name]) for name in formats if formats[name] in lacking}
     if widened:
         kinds = " or ".join(sorted(present & lacking))
         warn(f"The export has no {kinds}, so {len(widened)} of the weights go out in int8.")
     return {**weights, **widened}
+
+
+def _as_int8(w: QArray) -> QArray:
+    strips = (int8_strip(strip.dequantize(np.float32)) for strip in split_strips(w))
+    return join_strips(Format.parse("int8"), w.shape, strips)
 
 
 def check_format(target: str, name: str, format: Format, in_features: int) -> None:

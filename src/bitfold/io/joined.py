@@ -19,6 +19,9 @@ class JoinedArray:
         self.size = math.prod(self.shape)
         self.nbytes = self.size * self.dtype.itemsize
 
+    def __getitem__(self, index: tuple[int]) -> np.ndarray:
+        return np.concatenate(self._parts[index[0]]).T
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         rows = np.concatenate([part for parts in self._parts for part in parts], dtype=dtype)
         return rows.reshape(len(self._parts), -1, self.shape[1]).swapaxes(1, 2)

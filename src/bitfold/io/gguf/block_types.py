@@ -5,6 +5,7 @@ codes. Below 8 bits, byte `j` has code `j` in its low half and code `j + 16` in 
 """
 
 import dataclasses
+from collections.abc import Callable, Iterator
 
 import gguf
 import jax.numpy as jnp
@@ -13,17 +14,18 @@ from gguf import GGMLQuantizationType as Type
 
 from bitfold.errors import InputError
 from bitfold.formats import BLOCK, Format, QArray
-from bitfold.formats.format import weight_spelling
-from bitfold.formats.stored import from_codes, to_codes
+from bitfold.formats.arrays import Arrays
+from bitfold.formats.format import has_float_zeros, weight_spelling
+from bitfold.formats.stored import to_codes
+from bitfold.formats.strips import join_strips, strip_slices
 from bitfold.io.export_targets import GGUF_TWINS
 from bitfold.io.gguf import k_quants
 
 TYPES = {format: Type[name] for format, name in GGUF_TWINS.items()}
 _FORMATS = {kind: Format.parse(format) for format, kind in TYPES.items()} | k_quants.FORMATS
 _WITH_OFFSETS, _WITH_FIFTH_BITS = (Type.Q4_1, Type.Q5_1), (Type.Q5_0, Type.Q5_1)
-_LARGEST_ZERO = 2**15
+_MAX_ZERO = 2**15
 _FLOATS = {Type.F16: np.float16, Type.BF16: jnp.bfloat16, Type.F32: np.float32}
-_WEIGHTS_AT_ONCE = 2**22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,10 +43,13 @@ class Stored:
     def shape(self) -> tuple[int, ...]:
         return gguf.quant_shape_from_byte_shape(self.rows.shape, self.kind)
 
-    def decode(self) -> tuple[np.ndarray | QArray, bool]:
+    def decode(
+        self, release: Callable[[], None] = lambda: None
+    ) -> tuple[np.ndarray | QArray, bool]:
         """Returns a vector or `[*experts, inputs, outputs]`, and whether it keeps its codes.
 
-        A matrix that no format holds is rounded to int8.
+        A matrix that no format holds is rounded to int8. `release` is called after each strip, to
+        free the pages that it was read from.
         """
         if self.is_float or self.rows.ndim not in (2, 3):
             floats = (
@@ -53,19 +58,29 @@ class Stored:
                 else _dequantize(self.rows, self.kind)
             )
             return floats.mT if floats.ndim > 1 else floats, True
-        if self.kind in _FORMATS:
-            return _from_blocks(self.rows, self.kind), True
-        return self.as_int8().decode()[0], False
+        keeps_codes = self.kind in _FORMATS
+        kind = self.kind if keeps_codes else Type.Q8_0
+        format = _FORMATS[kind]
+        if kind == Type.Q4_1:
+            is_asym = all(map(_has_whole_zeros, self._strips(release)))
+            format = Format.parse("int4/asym" if is_asym else "int4/affine")
+        strips = (
+            _from_blocks(rows if keeps_codes else _to_q8_0(rows, self.kind), kind, format)
+            for rows in self._strips(release)
+        )
+        *stack, outputs, inputs = self.shape
+        with np.errstate(all="ignore"):  # `join_strips` refuses scales that are not finite.
+            return join_strips(format, (*stack, inputs, outputs), strips), keeps_codes
 
     def as_int8(self) -> "Stored":
-        rows = self.rows.reshape(-1, self.rows.shape[-1])
-        step = max(1, _WEIGHTS_AT_ONCE // self.shape[-1])
-        with np.errstate(all="ignore"):  # Scales that are not finite are refused when decoded.
-            pieces = [
-                gguf.quantize(_dequantize(rows[start : start + step], self.kind), Type.Q8_0)
-                for start in range(0, len(rows), step)
-            ]
-        return Stored(Type.Q8_0, np.concatenate(pieces).reshape(*self.rows.shape[:-1], -1))
+        rows = np.concatenate([_to_q8_0(rows, self.kind) for rows in self._strips(lambda: None)])
+        return Stored(Type.Q8_0, rows.reshape(*self.rows.shape[:-1], -1))
+
+    def _strips(self, release: Callable[[], None]) -> Iterator[np.ndarray]:
+        for index in np.ndindex(self.rows.shape[:-2]):
+            for part in strip_slices(*self.shape[-2:]):
+                yield self.rows[index][part]
+                release()
 
 
 def to_blocks(w: QArray) -> np.ndarray:
@@ -84,18 +99,22 @@ def to_blocks(w: QArray) -> np.ndarray:
     return np.concatenate(fields, axis=-1).reshape(*codes.shape[:-2], -1)
 
 
-def _from_blocks(rows: np.ndarray, kind: Type) -> QArray:
-    blocks = rows.reshape(*rows.shape[:-1], -1, gguf.GGML_QUANT_SIZES[kind][1])
+def _to_q8_0(rows: np.ndarray, kind: Type) -> np.ndarray:
+    with np.errstate(all="ignore"):  # Scales that are not finite are refused when decoded.
+        return gguf.quantize(_dequantize(rows, kind), Type.Q8_0)
+
+
+def _from_blocks(rows: np.ndarray, kind: Type, format: Format) -> Arrays:
+    blocks = rows.reshape(len(rows), -1, gguf.GGML_QUANT_SIZES[kind][1])
     read = k_quants.read_blocks if kind in k_quants.FORMATS else _read_blocks
-    format, zeros = _FORMATS[kind], None
-    with np.errstate(all="ignore"):  # `from_codes` refuses scales that are not finite.
-        codes, scales, offsets = read(blocks, kind)
-        scales = scales.reshape(*rows.shape[:-1], -1)
-        codes = codes.reshape(*scales.shape, -1)
-        if offsets is not None:
-            scales, zeros = _as_zero_points(codes, scales, offsets.reshape(scales.shape), format)
-            format = dataclasses.replace(format, zero_point=zeros.dtype == np.uint8 or "float")
-    return from_codes(format, codes.reshape(*rows.shape[:-1], -1), scales=scales, zeros=zeros)
+    codes, scales, offsets = read(blocks, kind)
+    scales, zeros = scales.reshape(len(rows), -1), None
+    codes = codes.reshape(*scales.shape, -1)
+    if offsets is not None and has_float_zeros(format):
+        scales, zeros = _as_float_zeros(codes, scales, offsets.reshape(scales.shape))
+    elif offsets is not None:
+        zeros = _whole_zeros(scales, offsets)
+    return {"codes": codes.reshape(len(rows), -1), "scales": scales, "zeros": zeros}
 
 
 def _read_blocks(blocks: np.ndarray, kind: Type) -> k_quants.BlockFields:
@@ -110,16 +129,25 @@ def _read_blocks(blocks: np.ndarray, kind: Type) -> k_quants.BlockFields:
     return codes, scales, k_quants.half_at(blocks, 2) if kind in _WITH_OFFSETS else None
 
 
-def _as_zero_points(
-    codes: np.ndarray, scales: np.ndarray, offsets: np.ndarray, format: Format
+def _has_whole_zeros(rows: np.ndarray) -> bool:
+    """Whether these Q4_1 blocks are exactly int4/asym."""
+    blocks = rows.reshape(-1, gguf.GGML_QUANT_SIZES[Type.Q4_1][1])
+    scales, offsets = k_quants.half_at(blocks, 0), k_quants.half_at(blocks, 2)
+    with np.errstate(all="ignore"):
+        return np.array_equal(-scales.astype(np.float32) * _whole_zeros(scales, offsets), offsets)
+
+
+def _whole_zeros(scales: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(-offsets / scales.astype(np.float32)).clip(0, 15).astype(np.uint8)
+
+
+def _as_float_zeros(
+    codes: np.ndarray, scales: np.ndarray, offsets: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Turns `scale * code + offset` into `scale * (code - zero)`. It may overwrite `codes`."""
     steps = scales.astype(np.float32)
     zeros = -offsets / steps
-    whole = np.nan_to_num(zeros).clip(0, 2**format.bits - 1).astype(np.uint8)
-    if format.bits == 4 and np.array_equal(-steps * whole, offsets):  # It was int4/asym.
-        return scales, whole
-    is_flat = np.isfinite(steps) & ~(np.abs(zeros) < _LARGEST_ZERO)  # Such a group is its offset.
+    is_flat = np.isfinite(steps) & ~(np.abs(zeros) < _MAX_ZERO)  # Such a group is its offset.
     codes[is_flat] = 1
     scales, zeros = np.where(is_flat, offsets, scales), np.where(is_flat, 0, zeros)
     return scales.astype(np.float16), zeros.astype(np.float16)

@@ -14,6 +14,7 @@ from gguf import GGUFValueType as Value
 
 from bitfold.errors import InputError
 from bitfold.io.gguf.block_types import Stored
+from bitfold.io.mapped import refuse_zeroed
 
 MAX_HEADER_BYTES, MAX_STRINGS, MAX_ENTRIES = 64 << 20, 2**21, 2**16
 _NUMBERS = {
@@ -60,6 +61,7 @@ def read_gguf(data: np.ndarray) -> tuple[dict[str, Any], dict[str, Stored]]:
         if (end := offset + math.prod(shape)) > len(body):
             raise InputError(f"It is truncated: {name} reaches past its end. {_DAMAGED}")
         tensors[name] = Stored(kind, body[offset:end].reshape(shape))
+    refuse_zeroed("It", {name: tensor.rows for name, tensor in tensors.items()})
     return metadata, tensors
 
 

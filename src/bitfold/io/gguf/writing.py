@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import gguf
 import jax
@@ -12,6 +12,7 @@ from gguf import LlamaFileType as FileType
 
 from bitfold.formats import QArray
 from bitfold.formats.format import weight_spelling
+from bitfold.formats.strips import split_strips
 from bitfold.io.atomic import atomic_file
 from bitfold.io.export_targets import GGUF, as_rows, check_weight
 from bitfold.io.gguf.block_types import TYPES, to_blocks
@@ -70,7 +71,7 @@ def write_gguf(
     *,
     overwrite: bool = False,
 ) -> None:
-    """Writes the file atomically, encoding a tensor at a time. `describe` adds the metadata."""
+    """Writes the file atomically. `describe` adds the metadata."""
     refuse_hooks([tensor.weight for tensor in tensors], "Export the model without them.")
     types = [_type_of(tensor) for tensor in tensors]
     usual = collections.Counter(
@@ -93,19 +94,22 @@ def write_gguf(
             [file] = writer.fout or []
             writer.write_padding(file, file.tell())
             for done, (tensor, kind) in enumerate(zip(tensors, types, strict=True), start=1):
-                w = tensor.weight
-                dtype = np.float16 if kind == Type.F16 else np.float32
-                rows = to_blocks(w) if isinstance(w, QArray) else as_rows(tensor.source, w, dtype)
-                axis = max(w.ndim - 2, 0)
-                rows = rows if tensor.order is None else np.take(rows, tensor.order, axis)
-                for part in np.split(rows, len(tensor.names), axis):
+                order = np.arange(tensor.weight.shape[-1]) if tensor.order is None else tensor.order
+                for outputs in np.split(order, len(tensor.names)):
                     # The writer's own method goes through NumPy, whose errors omit what failed.
-                    file.write(part.tobytes())
+                    file.writelines(rows.tobytes() for rows in _encode(tensor, kind, outputs))
                     writer.write_padding(file, file.tell())
                 if progress:
                     progress(done, len(tensors))
         finally:
             writer.close()
+
+
+def _encode(tensor: Tensor, kind: Type, outputs: np.ndarray) -> Iterator[np.ndarray]:
+    """Yields the rows of these outputs, a strip at a time."""
+    w, dtype = tensor.weight, np.float16 if kind == Type.F16 else np.float32
+    for strip in split_strips(w, outputs) if w.ndim > 1 else [np.asarray(w)[outputs]]:
+        yield to_blocks(strip) if isinstance(w, QArray) else as_rows(tensor.source, strip, dtype)
 
 
 def _type_of(tensor: Tensor) -> Type:

@@ -34,10 +34,10 @@ def test_gptq_and_awq_weights_are_read_exactly(folder, method, options, format):
         np.testing.assert_array_equal(params[name].dequantize(), values)
 
 
-def test_a_zero_point_that_the_first_gptq_format_wraps_is_named(folder):
+def test_a_zero_point_that_the_first_gptq_format_wraps_is_refused(folder):
     quantize_folder(folder, "gptq")
     edit_tensors(folder, lambda t: np.put(t[UP.replace("weight", "qzeros")], 0, -1))
-    with pytest.warns(UserWarning, match="1 matrix with zero points of 0"):
+    with pytest.raises(ValueError, match=f"{UP} .* zero point of 0.*gptq_v2"):
         models.load(folder)
 
 
@@ -115,6 +115,14 @@ def test_a_scheme_that_cannot_be_followed_is_refused(folder, changes, message):
         models.load(folder)
 
 
+def test_scales_that_float16_would_lose_are_refused(folder):
+    quantize_folder(folder, "gptq")
+    name = UP.replace("weight", "scales")
+    edit_tensors(folder, lambda t: t.update({name: t[name].astype(np.float32) * 1e-6}))
+    with pytest.raises(ValueError, match="too small for float16"):
+        models.load(folder)
+
+
 def test_a_group_index_out_of_range_is_refused(folder):
     quantize_folder(folder, "gptq")
     edit_tensors(folder, lambda t: np.put(t[UP.replace("weight", "g_idx")], 3, 2**30))
@@ -161,12 +169,17 @@ def test_a_layer_takes_the_group_size_that_divides_it(int4, tmp_path):
     np.testing.assert_array_equal(again.params[UP].dequantize(), int4.params[UP].dequantize())
 
 
-@pytest.mark.filterwarnings(f"ignore:.*{WIDENED}")
 def test_overwrite_replaces_an_earlier_export_and_nothing_else(int4, folder, tmp_path):
-    models.export_compressed_tensors(out := tmp_path / "out", int4)
+    with pytest.warns(match=WIDENED):
+        models.export_compressed_tensors(out := tmp_path / "out", int4)
     with pytest.raises(FileExistsError, match="not empty"):
         models.export_compressed_tensors(out, int4)
-    models.export_compressed_tensors(out, int4, overwrite=True)
+    (out / "notes").write_text("mine")
+    (out / "chat_template.jinja").write_text("of the earlier model")
+    with pytest.warns(match=WIDENED):
+        models.export_compressed_tensors(out, int4, overwrite=True)
+    assert (out / "notes").exists() and not (out / "chat_template.jinja").exists()
+    assert (out / "model.safetensors").stat().st_mode == (out / "notes").stat().st_mode
     with pytest.raises(FileExistsError, match="another model's files"):
         models.export_compressed_tensors(folder, int4, overwrite=True)
 

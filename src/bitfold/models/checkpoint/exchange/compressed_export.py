@@ -3,11 +3,13 @@
 import codecs
 import collections
 import contextlib
+import errno
 import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import safetensors.numpy
 
@@ -16,7 +18,8 @@ from bitfold.errors import InputError
 from bitfold.formats import Format, QArray
 from bitfold.formats.format import weight_spelling
 from bitfold.formats.stored import to_codes
-from bitfold.io.atomic import atomic_folder
+from bitfold.formats.strips import split_strips, strip_slices
+from bitfold.io.atomic import atomic_file, atomic_folder
 from bitfold.io.bitstreams import to_stream
 from bitfold.io.export_targets import COMPRESSED_TENSORS, as_rows, check_weight
 from bitfold.models.checkpoint.exchange.linears import SECTION
@@ -85,16 +88,19 @@ def write_model(
     values[SECTION] = _describe(formats, config.head_name)
 
     size = sum(w.nbytes if name in packed else 2 * w.size for name, w in lm.params.items())
-    with atomic_folder(folder, overwrite, size=size) as draft:
+    with atomic_folder(folder, overwrite, size=size, stale=files.SIDE_FILES) as draft:
         tensors: dict[str, np.ndarray] = {}
         for done, (name, w) in enumerate(lm.params.items(), start=1):
             parts = _packed_parts(w) if name in packed else {"": _floats(name, w)}
             tensors |= {names[name] + suffix: part for suffix, part in parts.items()}
             if progress:
                 progress(done, len(lm.params))
-        # The library's own writer would leave the file readable by its owner alone.
-        weights = safetensors.numpy.save(tensors, _METADATA)
-        own = {files.CONFIG: json.dumps(values, indent=2).encode(), files.FLOAT_WEIGHTS: weights}
+        with atomic_file(draft / files.FLOAT_WEIGHTS) as weights:  # It restores the permissions.
+            try:
+                safetensors.numpy.save_file(tensors, weights, _METADATA)
+            except safetensors.SafetensorError as error:
+                raise OSError(errno.EIO, str(error).rpartition(": ")[2], str(weights)) from None
+        own = {files.CONFIG: json.dumps(values, indent=2).encode()}
         # transformers does not expect a byte order mark.
         kept = {name: data.removeprefix(codecs.BOM_UTF8) for name, data in lm.side_files.items()}
         files.write_side_files(draft, kept | own)
@@ -161,17 +167,19 @@ def _describe(formats: dict[str, Format | None], head: str) -> dict[str, Any]:
 
 
 def _packed_parts(w: QArray) -> dict[str, np.ndarray]:
-    codes, scales, zeros = to_codes(w)
-    parts = {
-        "_packed": to_stream(codes, w.format.bits),
-        "_scale": scales,
-        "_shape": np.array(codes.shape, np.int64),
-    }
+    strips = [(to_stream(c, w.format.bits), *rest) for c, *rest in map(to_codes, split_strips(w))]
+    words, scales, zeros = jax.tree.map(lambda *parts: np.concatenate(parts), *strips)
+    parts = {"_packed": words, "_scale": scales, "_shape": np.array(w.shape[::-1], np.int64)}
     if zeros is not None:
         parts["_zero_point"] = to_stream(zeros.T, w.format.bits).T
     return {suffix: np.ascontiguousarray(part) for suffix, part in parts.items()}
 
 
 def _floats(name: str, w: Any) -> np.ndarray:
-    values = w.dequantize(np.float32) if isinstance(w, QArray) else w
-    return as_rows(name, values, np.float16 if w.ndim == 2 else np.float32)
+    if w.ndim != 2:
+        return as_rows(name, w, np.float32)
+    rows = np.empty(w.shape[::-1], np.float16)
+    for part, strip in zip(strip_slices(*rows.shape), split_strips(w), strict=True):
+        values = strip.dequantize(np.float32) if isinstance(strip, QArray) else strip
+        rows[part] = as_rows(name, values, np.float16)
+    return rows

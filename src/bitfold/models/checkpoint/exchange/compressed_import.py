@@ -1,5 +1,7 @@
 """Reads the linear layers of a compressed-tensors checkpoint."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from bitfold.errors import InputError
@@ -77,8 +79,7 @@ def _declared_format(weights: Settings) -> Format:
 def _read(layer: LinearTensors, format: Format) -> LinearParts:
     if format.grid in ("nvfp4", "mxfp4"):
         return _read_float4(layer, format)
-    codes = _codes(layer, format)
-    columns, in_features = codes.shape
+    (columns, in_features), codes = _codes(layer, format)
     if format.group and in_features > format.group and in_features % format.group:
         raise InputError(f"Groups of {format.group} do not divide its {in_features} inputs.")
     shape = columns, group_count(format, in_features)
@@ -86,42 +87,60 @@ def _read(layer: LinearTensors, format: Format) -> LinearParts:
     stored = given if format.group is None and given in ((), (1,)) else shape  # One for all.
     scales, zeros = np.broadcast_to(layer.take("weight_scale", stored, *SCALE_TYPES), shape), None
     if format.zero_point and getattr(layer.get("weight_zero_point"), "dtype", None) == np.int8:
-        zeros = _unsigned(layer.take("weight_zero_point", stored, np.int8), format.bits)
-        zeros = np.broadcast_to(zeros, shape)
+        signed = _take_signed(layer, "weight_zero_point", stored, format.bits)
+        zeros = np.broadcast_to(_unsigned(signed, format.bits), shape)
     elif format.zero_point:
         stored = stream_words(columns, format.bits), shape[1]
         words = layer.take("weight_zero_point", stored, np.int32)
         zeros = from_stream(words.T, format.bits, columns).T
-    return LinearParts(format, codes, scales, zeros, layer.take_groups("weight_g_idx", in_features))
+    groups = layer.take_groups("weight_g_idx", in_features)
+    return LinearParts(format, in_features, codes, scales, zeros, groups)
 
 
-def _codes(layer: LinearTensors, format: Format) -> np.ndarray:
+def _codes(
+    layer: LinearTensors, format: Format
+) -> tuple[tuple[int, int], Callable[[slice], np.ndarray]]:
+    """Returns the shape of the codes, and what unpacks some of their rows."""
+    bits = format.bits
     if LEVEL_SETS[format.grid].is_float8:
-        codes = layer.take("weight", layer.shape("weight"), E4M3).view(np.uint8)
-        if (codes & 0x7F == 0x7F).any():
-            raise InputError("It is not finite: it holds NaN. Restore the file.")
-        return codes
+        floats = layer.take("weight", shape := layer.shape("weight"), E4M3)
+        return shape, lambda part: _without_nan(floats[part].view(np.uint8))
     if "weight_packed" not in layer:
-        return _unsigned(layer.take("weight", layer.shape("weight"), np.int8), format.bits)
+        signed = _take_signed(layer, "weight", shape := layer.shape("weight"), bits)
+        return shape, lambda part: _unsigned(signed[part], bits)
     columns, _ = layer.shape("weight_packed")
     in_features = max(1, int(layer.take("weight_shape", (2,), np.int64, np.int32)[1]))
-    words = layer.take("weight_packed", (columns, stream_words(in_features, format.bits)), np.int32)
-    return from_stream(words, format.bits, in_features)
+    words = layer.take("weight_packed", (columns, stream_words(in_features, bits)), np.int32)
+    return (columns, in_features), lambda part: from_stream(words[part], bits, in_features)
 
 
 def _read_float4(layer: LinearTensors, format: Format) -> LinearParts:
     level_set, (columns, size) = LEVEL_SETS[format.grid], layer.shape("weight_packed")
-    shape, others = (columns, group_count(format, 2 * size)), {}
+    shape, matrix_scale = (columns, group_count(format, 2 * size)), None
     scales = layer.take("weight_scale", shape, E4M3 if level_set.has_matrix_scale else np.uint8)
     if level_set.has_matrix_scale:
         with np.errstate(all="ignore"):
-            others["matrix_scale"] = 1 / layer.take("weight_global_scale", (1,), np.float32)[None]
-    codes = from_stream(layer.take("weight_packed", (columns, size), np.uint8), 4, 2 * size)
-    return LinearParts(format, codes, scales.view(np.uint8), others=others)
+            matrix_scale = 1 / layer.take("weight_global_scale", (1,), np.float32)[None]
+    pairs = layer.take("weight_packed", (columns, size), np.uint8)
+
+    def codes(part: slice) -> np.ndarray:
+        return from_stream(pairs[part], 4, 2 * size)
+
+    return LinearParts(format, 2 * size, codes, scales.view(np.uint8), matrix_scale=matrix_scale)
+
+
+def _without_nan(codes: np.ndarray) -> np.ndarray:
+    if (codes & 0x7F == 0x7F).any():
+        raise InputError("It is not finite: it holds NaN. Restore the file.")
+    return codes
+
+
+def _take_signed(layer: LinearTensors, part: str, shape: tuple[int, ...], bits: int) -> np.ndarray:
+    values, middle = layer.take(part, shape, np.int8), 2 ** (bits - 1)
+    if not -middle <= values.min() <= values.max() < middle:
+        raise InputError(f"It has values that {bits} bits cannot hold. Restore the file.")
+    return values
 
 
 def _unsigned(values: np.ndarray, bits: int) -> np.ndarray:
-    middle = 2 ** (bits - 1)
-    if not -middle <= values.min() <= values.max() < middle:
-        raise InputError(f"It has values that {bits} bits cannot hold. Restore the file.")
-    return values.view(np.uint8) + np.uint8(middle)
+    return values.view(np.uint8) + np.uint8(2 ** (bits - 1))

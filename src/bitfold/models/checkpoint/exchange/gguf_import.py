@@ -204,7 +204,7 @@ def _matrices(name: str, parts: list[Stored], order: np.ndarray | None, imported
 
 def _decode(name: str, stored: Stored, imported: Imported) -> Any:
     with imported.reading(name):
-        tensor, is_exact = stored.decode()
+        tensor, is_exact = stored.decode(imported.release)
     if not is_exact:
         imported.note(f"converted from {stored.kind.name} to int8")
     return tensor

@@ -1,4 +1,4 @@
-"""Keeps track of an import: what it had to change, and which tensor an error is about."""
+"""Keeps track of an import: which weights it had to round, and which tensor an error is about."""
 
 import collections
 import contextlib
@@ -10,10 +10,10 @@ from bitfold.errors import InputError
 
 
 class Imported:
-    """`release` is called after each tensor, to free the pages that it was read from."""
+    """`release` frees the mapped pages that were read so far. It is called after each tensor."""
 
     def __init__(self, release: Callable[[], None]) -> None:
-        self._release = release
+        self.release = release
         self._changes: collections.Counter[str] = collections.Counter()
 
     @contextlib.contextmanager
@@ -22,7 +22,7 @@ class Imported:
             yield
         except ValueError as error:
             raise InputError(f"{name} cannot be read. {error}") from None
-        self._release()
+        self.release()
 
     def note(self, change: str) -> None:
         """Records what happened to one matrix."""

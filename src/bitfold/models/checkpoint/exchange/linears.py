@@ -2,17 +2,18 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from bitfold.errors import InputError
-from bitfold.formats import Format, QArray, pack
+from bitfold.formats import Format, QArray
+from bitfold.formats.arrays import Arrays
 from bitfold.formats.layout import ceil_div
 from bitfold.formats.levels import LEVEL_SETS
-from bitfold.formats.stored import from_codes
+from bitfold.formats.strips import int8_strip, join_strips, strip_slices
 from bitfold.models.checkpoint.exchange.imported import Imported
 from bitfold.models.families.building_blocks import Params
 
@@ -22,12 +23,13 @@ SCALE_TYPES = jnp.float16, jnp.bfloat16, jnp.float32
 
 class LinearParts(NamedTuple):
     format: Format
-    codes: np.ndarray  # uint8 [outputs, inputs]
+    in_features: int
+    codes: Callable[[slice], np.ndarray]  # Unpacks some outputs, as uint8 [outputs, inputs].
     scales: np.ndarray  # [outputs, groups]
     zeros: np.ndarray | None = None  # uint8, shaped as the scales.
     groups: np.ndarray | None = None  # The group of each input.
-    others: Mapping[str, np.ndarray] = {}  # Any further arrays of the format.
-    change: str | None = None  # How it may differ from what the checkpoint means.
+    matrix_scale: np.ndarray | None = None
+    change: str | None = None  # How it is rounded differently from the checkpoint.
 
 
 class LinearTensors(dict[str, Any]):
@@ -76,8 +78,9 @@ def group_count(format: Format, in_features: int) -> int:
 
 
 def _assemble(parts: LinearParts, imported: Imported) -> QArray:
-    format, codes, scales, zeros, groups, others, change = parts
-    level_set, in_features = LEVEL_SETS[format.grid], codes.shape[1]
+    format, in_features, codes, scales, zeros, groups, matrix_scale, change = parts
+    level_set, shape = LEVEL_SETS[format.grid], (in_features, len(scales))
+    strips = strip_slices(len(scales), in_features)
     if change:
         imported.note(change)
     if zeros is not None and (zeros == 2 ** (format.bits - 1)).all():
@@ -88,12 +91,36 @@ def _assemble(parts: LinearParts, imported: Imported) -> QArray:
         if not 0 <= groups.min() <= groups.max() < scales.shape[1]:
             raise InputError("Its g_idx names groups that it lacks. Restore the file.")
         imported.note("converted to int8, since act-order has scattered their groups")
-        levels = level_set.levels[codes] if zeros is None else codes - zeros[:, groups].astype("f4")
-        return pack((levels * scales[:, groups].astype(np.float32)).T, "int8")
+
+        def as_int8(part: slice) -> Arrays:
+            own = codes(part)
+            levels = (
+                level_set.levels[own] if zeros is None else own - zeros[part, groups].astype("f4")
+            )
+            values = levels * scales[part, groups].astype(np.float32)
+            return int8_strip(values.T)
+
+        return join_strips(Format.parse("int8"), shape, map(as_int8, strips))
     if scales.dtype != level_set.scale_dtype:
-        with np.errstate(over="ignore"):
-            given, scales = scales.astype(np.float32), scales.astype(np.float16)
-        if not np.array_equal(given, scales):
-            imported.note("with scales rounded to float16")
+        scales = _as_float16(scales, imported)
+    arrays = (
+        {
+            "codes": codes(part),
+            "scales": scales[part],
+            "zeros": None if zeros is None else zeros[part],
+        }
+        for part in strips
+    )
     format = dataclasses.replace(format, zero_point=zeros is not None)
-    return from_codes(format, codes, scales=scales, zeros=zeros, **others)
+    return join_strips(format, shape, arrays, matrix_scale)
+
+
+def _as_float16(scales: np.ndarray, imported: Imported) -> np.ndarray:
+    with np.errstate(all="ignore"):  # Scales that are not finite are refused later.
+        given, rounded = scales.astype(np.float32), scales.astype(np.float16)
+        error = abs(given - rounded).max()
+    if np.isfinite(error) and error > abs(given).max() / 100:
+        raise InputError("Its scales are too small for float16. Quantize the float model instead.")
+    if error:
+        imported.note("with scales rounded to float16")
+    return rounded

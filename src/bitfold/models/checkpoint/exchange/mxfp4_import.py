@@ -1,16 +1,12 @@
 """Reads stacks of experts in MXFP4, as gpt-oss is published. All else in such a folder is float."""
 
-import dataclasses
 from typing import Any, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from bitfold.errors import InputError
 from bitfold.formats import BLOCK, Format, QArray
-from bitfold.formats.layout import to_words
-from bitfold.formats.stored import from_stored
+from bitfold.formats.strips import join_strips, strip_slices
 from bitfold.models.checkpoint.exchange.imported import Imported
 from bitfold.models.checkpoint.exchange.linears import LinearTensors
 from bitfold.models.families.building_blocks import Params
@@ -43,13 +39,14 @@ def _take_stack(tensors: LinearTensors, name: str) -> QArray:
     experts, outputs, count, _ = shape
     blocks = tensors.take(f"{name}_blocks", (*shape[:3], BLOCK // 2), np.uint8)
     scales = tensors.take(f"{name}_scales", shape[:3], np.uint8)
-    # One expert at a time, since a code takes a whole byte on the way.
-    arrays = {"codes": np.stack([np.asarray(_repacked(own)) for own in blocks]), "scales": scales}
-    layout = {"shape": (experts, count * BLOCK, outputs), "axes": (1,), "dtype": "float32"}
-    return from_stored(arrays, layout | {"format": dataclasses.asdict(_FORMAT)})
+    depth = count * BLOCK
+    strips = (
+        {"codes": _nibbles(blocks[expert, part]), "scales": scales[expert, part]}
+        for expert in range(experts)
+        for part in strip_slices(outputs, depth)
+    )
+    return join_strips(_FORMAT, (experts, depth, outputs), strips)
 
 
-@jax.jit
-def _repacked(blocks: jax.Array) -> jax.Array:
-    codes = jnp.stack([blocks & 15, blocks >> 4], axis=-1)
-    return to_words(codes.reshape(len(blocks), -1), _FORMAT.bits)
+def _nibbles(blocks: np.ndarray) -> np.ndarray:
+    return np.stack([blocks & 15, blocks >> 4], axis=-1).reshape(len(blocks), -1)

@@ -23,8 +23,6 @@ from bitfold.models.metadata.settings import Settings
 FolderLayout = LinearLayout | Mxfp4Experts
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # Of eight neighbouring outputs, among a word's nibbles.
-# Some writers subtract from a whole word, so that 0 - 1 borrows from the next zero point.
-_WRAPPED_ZEROS = "with zero points of 0, which only gptq_v2 stores reliably"
 # These say how the weights were found, which layers have them, or which kernel should run them.
 # The tensors tell the rest: `desc_act` shows in g_idx, and `sym` in the stored zero points.
 _HARMLESS = """
@@ -100,13 +98,18 @@ def _gptq(settings: Settings) -> LinearLayout:
         codes = layer.take("qweight", (words, columns), np.int32)
         stored = layer.take("qzeros", (count, stream_words(columns, bits)), np.int32)
         zeros = (from_stream(stored, bits, columns).T + np.uint8(shift)) & 2**bits - 1
+        if shift and not zeros.all():  # Writers let 0 - 1 spill into the next zero points, or not.
+            raise InputError(
+                'It has a zero point of 0, which the "gptq" format cannot hold, and which tools '
+                'store in different ways. Use a "gptq_v2" copy, or quantize the float model.'
+            )
         return LinearParts(
             format,
-            from_stream(codes.T, bits, in_features),
+            in_features,
+            lambda part: from_stream(codes.T[part], bits, in_features),
             layer.take("scales", (count, columns), *SCALE_TYPES).T,
             zeros,
             layer.take_groups("g_idx", in_features),
-            change=_WRAPPED_ZEROS if shift and not zeros.all() else None,
         )
 
     return LinearLayout("qweight", read)
@@ -123,12 +126,19 @@ def _awq(settings: Settings) -> LinearLayout:
     def read(layer: LinearTensors) -> LinearParts:
         in_features, words = layer.shape("qweight")
         count = group_count(format, in_features)
-
-        def unpack(part: str, rows: int) -> np.ndarray:
-            nibbles = from_stream(layer.take(part, (rows, words), np.int32), 4, 8 * words)
-            return nibbles.reshape(rows, words, 8)[..., _AWQ_PLACES].reshape(rows, -1).T
-
+        codes = layer.take("qweight", (in_features, words), np.int32)
+        zeros = _from_awq(layer.take("qzeros", (count, words), np.int32))
         scales = layer.take("scales", (count, 8 * words), *SCALE_TYPES).T
-        return LinearParts(format, unpack("qweight", in_features), scales, unpack("qzeros", count))
+
+        def unpack(part: slice) -> np.ndarray:
+            return _from_awq(codes[:, part.start // 8 : part.stop // 8])
+
+        return LinearParts(format, in_features, unpack, scales, zeros)
 
     return LinearLayout("qweight", read)
+
+
+def _from_awq(words: np.ndarray) -> np.ndarray:
+    """Unpacks int32 `[rows, outputs / 8]` to uint8 `[outputs, rows]`."""
+    nibbles = from_stream(words, 4, 8 * words.shape[1]).reshape(*words.shape, 8)
+    return nibbles[..., _AWQ_PLACES].reshape(len(words), -1).T
