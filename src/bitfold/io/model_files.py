@@ -29,7 +29,8 @@ def save(path: StrPath, model: Any) -> None:
     rows = [{**vars(weight), "format": None} for weight in summary.weights]
     model = unwrapped(model)
     arrays, names = flatten(model).arrays, _names(model)
-    tensors, aliases, keys = {}, {}, {}
+    tensors: dict[str, Any] = {}
+    aliases, keys = {}, {}
     for name, array, first in zip(names, arrays, first_occurrences(arrays), strict=True):
         if names[first] != name:
             aliases[name] = names[first]
@@ -57,8 +58,8 @@ def load(path: StrPath, like: Any) -> Quantized:
     tensors, metadata = read_tensors(path)
     if "model" not in metadata:
         raise InputError(f"{path} holds tensors, but no model that save() wrote.")
-    names = [name for name in tensors if name.startswith(_CONSTANT)]
-    constants = {name.removeprefix(_CONSTANT): tensors.pop(name) for name in names}
+    marked = [name for name in tensors if name.startswith(_CONSTANT)]
+    constants = {name.removeprefix(_CONSTANT): tensors.pop(name) for name in marked}
     try:
         contents = json.loads(metadata["model"])
         (arrays, summary), saved = _restore(tensors, contents), dict(contents.get("settings", {}))
