@@ -95,9 +95,9 @@ def test_the_published_checkpoint_is_a_reference_for_tuning(folders):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:llama.cpp ignores YaRN")
+@pytest.mark.filterwarnings("ignore:.*llama.cpp ignores YaRN")
 def test_mxfp4_experts_go_through_gguf_as_they_are(folders, tmp_path):
-    models.export_gguf(tmp_path / "m.gguf", folders[0])
+    models.export_gguf(tmp_path / "m.gguf", folders[0], allow_changes=True)
     again, original = models.load(tmp_path / "m.gguf"), models.load(folders[1])
     for name in (LAYER + GATE_UP, LAYER + DOWN):
         assert str(again.params[name].format) == "mxfp4"

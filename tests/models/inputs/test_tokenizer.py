@@ -155,6 +155,20 @@ def test_the_files_of_an_older_folder_give_the_ids_of_transformers(
     assert ours.encode_chat(MESSAGES) == theirs.apply_chat_template(MESSAGES)["input_ids"]
 
 
+@pytest.mark.parametrize("kind", ["Roberta", "Qwen2"])
+def test_add_prefix_space_is_applied_as_transformers_does(kind, tmp_path):
+    import transformers
+
+    spec = json.loads(byte_level_tokenizer())
+    spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [spec["pre_tokenizer"]]}
+    ours = tokenizer_of(json.dumps(spec), tokenizer_class=f"{kind}Tokenizer", add_prefix_space=True)
+    for name, data in ours.files.items():
+        (tmp_path / name).write_bytes(data)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert ours.encode("cat", special=False) == theirs.encode("cat", add_special_tokens=False)
+    assert ours.decode(ours.encode("cat")) == " cat"
+
+
 def test_the_start_token_is_added_once():
     tokenizer = tokenizer_of(
         sentencepiece_tokenizer(), bos_token="<s>", chat_template="{{ bos_token }}the cat"

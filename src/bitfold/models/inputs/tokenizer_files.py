@@ -24,6 +24,8 @@ _USUAL_TOKENS = {
     "Bert": _BERT_TOKENS,
     "Llama": {"bos": "<s>", "eos": "</s>", "unk": "<unk>"},
 }
+# The other classes that apply add_prefix_space, and its default in each.
+_ADDS_SPACE = dict.fromkeys(("GPT2", "Roberta", "Qwen2", "Qwen3_5"), False) | {"XLMRoberta": True}
 _FLAGS = "content", "single_word", "lstrip", "rstrip", "normalized", "special"
 # Keys of tokenizer_config.json that change no ids, or that another part of bitfold reads.
 # transformers 5 drops add_bos_token and add_eos_token where there is a tokenizer.json.
@@ -50,8 +52,8 @@ def build(side_files: Mapping[str, bytes]) -> tokenizers.Tokenizer:
         backend = _word_pieces(pieces, settings, named)
     elif kind == "Llama" and getattr(backend.model, "byte_fallback", False):
         _mark_spaces(backend, settings)
-    elif kind == "GPT2" and isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel):
-        backend.pre_tokenizer.add_prefix_space = settings.get("add_prefix_space", bool, False)
+    elif kind in _ADDS_SPACE:
+        _set_prefix_space(backend, kind, settings.get("add_prefix_space", bool, _ADDS_SPACE[kind]))
 
     _add_tokens(backend, _declared(side_files, settings, added), named)
     if settings.get("split_special_tokens", bool, False):
@@ -158,6 +160,15 @@ def _mark_spaces(backend: tokenizers.Tokenizer, settings: Settings) -> None:
         SPACE, scheme if has_prefix else "never", False
     )
     backend.decoder = piece_decoder(has_prefix)
+
+
+def _set_prefix_space(backend: tokenizers.Tokenizer, kind: str, has_prefix: bool) -> None:
+    steps = backend.pre_tokenizer
+    for step in steps if isinstance(steps, pre_tokenizers.Sequence) else [steps]:
+        if kind == "XLMRoberta" and isinstance(step, pre_tokenizers.Metaspace):
+            step.prepend_scheme = "always" if has_prefix else "never"
+        elif kind != "XLMRoberta" and isinstance(step, pre_tokenizers.ByteLevel):
+            step.add_prefix_space = has_prefix
 
 
 def piece_decoder(has_prefix: bool) -> decoders.Decoder:
