@@ -1,6 +1,8 @@
+# ruff: noqa: F811
 import pytest
 
 from ..models.checkpoints import edit_json
+from .test_commands import shell  # noqa: F401
 
 
 @pytest.mark.filterwarnings("ignore:A GGUF export changes")
