@@ -163,8 +163,8 @@ def _mark_spaces(backend: tokenizers.Tokenizer, settings: Settings) -> None:
 
 
 def _set_prefix_space(backend: tokenizers.Tokenizer, kind: str, has_prefix: bool) -> None:
-    steps = backend.pre_tokenizer
-    for step in steps if isinstance(steps, pre_tokenizers.Sequence) else [steps]:
+    is_sequence = isinstance(backend.pre_tokenizer, pre_tokenizers.Sequence)
+    for step in backend.pre_tokenizer if is_sequence else [backend.pre_tokenizer]:
         if kind == "XLMRoberta" and isinstance(step, pre_tokenizers.Metaspace):
             step.prepend_scheme = "always" if has_prefix else "never"
         elif kind != "XLMRoberta" and isinstance(step, pre_tokenizers.ByteLevel):

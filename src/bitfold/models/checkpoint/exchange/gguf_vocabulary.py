@@ -183,8 +183,8 @@ def read_vocabulary(header: Settings) -> tuple[dict[str, bytes], dict[str, Any]]
         return id if 0 <= id < len(tokens) else None
 
     spelt = _spelt_stops(vocabulary, [key for key in _STOP_KEYS if id_of(key) is None])
-    for id in spelt:
-        kinds[id] = TokenType.CONTROL
+    for stop in spelt:
+        kinds[stop] = TokenType.CONTROL
     ids = {name: id for name, key in _ID_KEYS.items() if (id := id_of(key)) is not None}
     named = {f"{name}_token": tokens[id] for name, id in ids.items()}
     if is_piecewise:
