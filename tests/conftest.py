@@ -1,5 +1,6 @@
 import gc
 import os
+import pathlib
 
 import jax
 import pytest
@@ -24,6 +25,14 @@ if address := os.environ.get("BITFOLD_TEST_COORDINATOR"):
         coordinator_bind_address=address,
         cluster_detection_method="deactivate",
     )
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_compiled_programs():
+    """Each has memory mappings of its own, and XLA crashes at Linux's limit of 65,530."""
+    maps = pathlib.Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
 
 
 def pytest_runtest_setup(item):

@@ -94,7 +94,6 @@ def test_the_published_checkpoint_is_a_reference_for_tuning(folders):
     assert tuned.weight_bytes == small.weight_bytes and (tuned(ids) != small(ids)).any()
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*llama.cpp ignores YaRN")
 def test_mxfp4_experts_go_through_gguf_as_they_are(folders, tmp_path):
     models.export_gguf(tmp_path / "m.gguf", folders[0], allow_changes=True)

@@ -65,8 +65,7 @@ def budgeted_to_beat_int4(variant, tmp_path):
     return small
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("variant", ["mixtral", "gpt_oss"])
+@pytest.mark.parametrize("variant", ["mixtral", pytest.param("gpt_oss", marks=pytest.mark.slow)])
 def test_a_budget_calibrates_experts(variant, tmp_path):
     small = budgeted_to_beat_int4(variant, tmp_path)
     assert not isinstance(small.params[LAYER + ROUTER], bitfold.QArray)
@@ -82,7 +81,6 @@ def test_gguf_holds_the_model_exactly(variant, tmp_path):
     np.testing.assert_allclose(again(random_ids(1, 9)), lm(random_ids(1, 9)), atol=1e-5)
 
 
-@pytest.mark.slow
 def test_a_float_mixture_goes_to_gguf_and_to_stablehlo(mixtral, tmp_path):
     expected = models.load(mixtral)(ids := random_ids(1, 9))
     models.export_gguf(tmp_path / "m.gguf", mixtral)

@@ -99,7 +99,6 @@ def write(tmp_path, monkeypatch):
     return write
 
 
-@pytest.mark.slow
 def test_a_state_that_is_no_kv_cache_survives_padding_batching_and_growth(write, monkeypatch):
     monkeypatch.setattr("bitfold.models.generation.programs._HEADROOM", 2)
     lm = models.load(write(Recurrent, decay=0.9)[0])
@@ -110,7 +109,6 @@ def test_a_state_that_is_no_kv_cache_survives_padding_batching_and_growth(write,
         assert completion.ids == logits.argmax(-1).tolist()
 
 
-@pytest.mark.slow
 def test_stacked_experts_are_found_calibrated_packed_and_saved(write, tmp_path):
     folder, _ = write(Recurrent, decay=0.5)
     (text := tmp_path / "text").write_text(TEXT, "utf-8")

@@ -26,7 +26,6 @@ def test_longrope_switches_where_transformers_does(phi3):
         np.testing.assert_allclose(lm(ids), reference_logits(phi3, ids), atol=3e-4)
 
 
-@pytest.mark.slow
 def test_under_longrope_each_token_is_the_one_that_its_whole_sequence_predicts(phi3, monkeypatch):
     monkeypatch.setattr("bitfold.models.generation.programs._LARGEST_CHUNK", 32)
     lm, given = models.load(phi3), prompts(60, 64, 70, 5)
@@ -45,7 +44,6 @@ def test_a_sample_that_passes_the_switch_does_not_depend_on_its_batch(phi3):
     assert models.generate_batch(lm, given, seed=0, **options) == alone
 
 
-@pytest.mark.slow
 def test_dynamic_rope_generates_as_transformers_does(tmp_path, monkeypatch):
     import torch
     import transformers
