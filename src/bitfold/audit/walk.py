@@ -193,10 +193,8 @@ class Walk:
     def _kernel(self, eqn: Equation, given: list[_Facts], site: _Site) -> None:
         is_float = MODES[int(eqn.options.get("attributes", {}).get("rounding", 0))] == "float"
         inputs = type_of(eqn.inputs[0]).dtype.name if is_float else "int8"
-        if inputs == "float32" and eqn.options.get("target", "").endswith(
-            "_cuda"
-        ):  # It rounds them.
-            inputs = "bfloat16"
+        if inputs == "float32" and eqn.options.get("target", "").endswith("_cuda"):
+            inputs = "bfloat16"  # The CUDA kernels round their activations.
         self._note_data(given[0].origin)
         for index, (value, var) in enumerate(zip(given, eqn.inputs, strict=True)):
             known = value.origin if value.origin and value.origin.is_qarray else None

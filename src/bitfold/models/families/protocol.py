@@ -39,7 +39,7 @@ class Family(abc.ABC):
     @classmethod
     @abc.abstractmethod
     def read(cls, settings: Settings) -> Self:
-        """Reads a config.json, and raises a ValueError if it cannot be run.
+        """Reads a config.json, and raises a ValueError if the model cannot be run.
 
         Loading warns of the keys that this did not ask `settings` for.
         """
@@ -203,12 +203,12 @@ class DecoderFamily(Family):
 
     @property
     def rereads_after(self) -> tuple[int, ...]:
-        """The lengths past which a state is stale, so that generation reads its tokens again."""
+        """The sequence lengths past which the state is stale, and generation prefills again."""
         return ()
 
     @property
     def block_input_size(self) -> int:
-        """The most numbers that a token has in a block's `x` and `inputs`."""
+        """The maximum number of floats per token in a block's `x` and `inputs`."""
         return self.hidden_size
 
     def layer_prefix(self, index: int) -> str:
