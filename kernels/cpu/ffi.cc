@@ -48,21 +48,26 @@ Windows ReadWindows(ffi::Span<const int32_t> fields, ffi::Span<const int64_t> di
 
 // An epilogue's first field has a bit for each of its arrays, and the others are an `Activation`.
 constexpr size_t kEpilogueFields = 4;
+constexpr int kEpilogueArrays = 3 + 2 * kMaxEarlier;
 
 Epilogue ReadEpilogue(Operands& operands, ffi::Span<const float> fields, size_t index,
                       ffi::Span<const int64_t> dims) {
   Require(fields.size() >= kEpilogueFields * (index + 1), "a result has no epilogue");
   const float* f = &fields[kEpilogueFields * index];
-  Require(0 <= f[0] && f[0] < 8 && 0 <= f[1] && f[1] < int(Activation::kKinds),
+  Require(0 <= f[0] && f[0] < (1 << kEpilogueArrays) && 0 <= f[1] && f[1] < int(Activation::kKinds),
           "an epilogue is not valid");
   const auto next = [&](int bit, std::initializer_list<int64_t> shape) {
     const char* otherwise = "an epilogue's arrays do not fit the result";
     return int(f[0]) & bit ? operands.Next<float>(DataType::F32, shape, otherwise) : nullptr;
   };
-  return {next(1, {dims[2]}),
-          next(2, {dims[2]}),
-          next(4, {dims[0], dims[1], dims[2]}),
-          {Activation::Kind(f[1]), f[2], f[3]}};
+  Epilogue epilogue{next(1, {dims[2]}),
+                    next(2, {dims[2]}),
+                    next(4, {dims[0], dims[1], dims[2]}),
+                    {Activation::Kind(f[1]), f[2], f[3]}};
+  for (int bit = 8; bit <= f[0]; bit *= 4) {
+    epilogue.earlier[epilogue.earlier_count++] = {next(bit, {dims[2]}), next(2 * bit, {dims[2]})};
+  }
+  return epilogue;
 }
 
 // Operands: x, the runs' sizes if ragged, and for each result a weight, its first columns and its
@@ -146,7 +151,8 @@ ffi::Error DepthwiseHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
 
 ffi::Error NormHandler(ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::F32> scale,
                        ffi::BufferR1<ffi::F32> bias, ffi::ResultBufferR2<ffi::F32> y,
-                       std::string_view target, float epsilon, bool centers) {
+                       std::string_view target, float epsilon, bool centers, bool by_moments,
+                       bool overflow_is_nan) {
   return Handle(kNorm, target, [&](const Kernels& kernels) {
     const auto dims = x.dimensions();
     Require(y->dimensions() == dims && scale.dimensions() == dims.last(1) &&
@@ -155,7 +161,8 @@ ffi::Error NormHandler(ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::F32> scale,
     const Norm norm{x.typed_data(),    scale.typed_data(),
                     bias.typed_data(), y->typed_data(),
                     dims[0],           dims[1],
-                    epsilon,           centers};
+                    epsilon,           centers,
+                    by_moments,        overflow_is_nan};
     ParallelIf(x.element_count() > 16384, norm.rows,
                [&](int64_t begin, int64_t end) { kernels.normalize_rows(norm, begin, end); });
   });
@@ -361,7 +368,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_norm, NormHandler,
                                   .Ret<ffi::BufferR2<ffi::F32>>()
                                   .Attr<std::string_view>("target")
                                   .Attr<float>("epsilon")
-                                  .Attr<bool>("centers"));
+                                  .Attr<bool>("centers")
+                                  .Attr<bool>("by_moments")
+                                  .Attr<bool>("overflow_is_nan"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_lookup, LookupHandler,
                               ffi::Ffi::Bind()

@@ -36,12 +36,20 @@ struct Activation {
   float a, b;
 };
 
-// Turns a result y into activation(y * scale + bias + residual) * factor. Each array may be null.
+struct Affine {
+  const float *scale, *bias;  // [columns]
+};
+constexpr int kMaxEarlier = 3;
+
+// Turns a result y into activation(y * scale + bias + residual) * factor, after the `earlier` maps.
+// Each array may be null.
 struct Epilogue {
   const float *scale, *bias;  // [columns]
   const float* residual;      // [rows, columns]
   Activation activation;
   const float* factor = nullptr;  // [rows, columns]. It may be where the results go.
+  int earlier_count = 0;
+  Affine earlier[kMaxEarlier] = {};
 };
 
 // A depthwise convolution, or a maximum, at some consecutive places.
@@ -85,7 +93,7 @@ struct Norm {
   float* y;
   int64_t rows, depth;
   float epsilon;
-  bool centers;
+  bool centers, by_moments, overflow_is_nan;
 };
 
 enum class CacheType { kF32, kF16, kBf16, kInt8 };

@@ -6,7 +6,8 @@ import pytest
 
 from bitfold import Format, pack
 from bitfold.ops import Span, fused
-from bitfold.ops.epilogue import ACTIVATION_FUNCTIONS, Activation, Epilogue
+from bitfold.ops.backends.reference import Norm
+from bitfold.ops.epilogue import ACTIVATION_FUNCTIONS, Activation, Affine, Epilogue
 from bitfold.ops.scores import ScoreEdit
 from bitfold.ops.windows import Window
 
@@ -21,12 +22,15 @@ def close(actual, expected, tolerance=2e-5):
 
 def whole_epilogue(rows, columns, kind="none"):
     scale, bias = normal(2, columns)
-    return Epilogue(scale, bias, normal(rows, columns), Activation(kind, 0.5, 2.0))
+    earlier = Affine(bias=scale), Affine(scale=bias), Affine(bias, scale)
+    return Epilogue(scale, bias, normal(rows, columns), Activation(kind, 0.5, 2.0), earlier)
 
 
 @pytest.mark.parametrize("kind", ACTIVATION_FUNCTIONS)
 def test_each_activation_agrees_from_the_tails_to_zero(against_definition, kind):
-    x = np.concatenate([np.geomspace(1e-5, 1e6, 50), np.linspace(0, 9, 99)]).astype(np.float32)
+    x = np.concatenate([np.geomspace(1e-30, 1e37, 99), np.linspace(0, 9, 99), [np.inf]]).astype(
+        np.float32
+    )
     x = np.concatenate([x, -x, [np.nan]], dtype=np.float32).reshape(1, 1, -1)
     epilogue, ones = Epilogue(activation=Activation(kind, 0.5, 2.0)), np.ones((1, x.size), "f")
     results = against_definition(lambda: fused.depthwise(x, ones, epilogue, (Window(1, 1),)))
@@ -95,12 +99,14 @@ def test_a_depthwise_convolution_agrees(against_definition, weight, channels):
     close(*against_definition(lambda: fused.depthwise(x, w, epilogue, windows)))
 
 
-@pytest.mark.parametrize("centers", [True, False])
-@pytest.mark.parametrize("shape", [(3, 5), (150, 131)])
-def test_a_norm_agrees(against_definition, shape, centers):
+@pytest.mark.parametrize(
+    "norm", [Norm(0.01, False), Norm(0.01, True, by_moments=True), Norm(0.01, True, False, True)]
+)
+@pytest.mark.parametrize("shape", [(4, 5), (150, 131)])
+def test_a_norm_agrees(against_definition, shape, norm):
     x, (scale, bias) = normal(*shape) + 3, normal(2, shape[1])
-    x[1, 0] = 1e30  # Its square overflows.
-    close(*against_definition(lambda: fused.normalize(x, scale, bias, 1e-2, centers)))
+    x[1, 0], x[2, 0] = 1e30, 3e19  # Both squares overflow, and in the first row the mean's too.
+    close(*against_definition(lambda: fused.normalize(x, scale, bias, norm)))
 
 
 @pytest.mark.parametrize("low", [-np.inf, -1e9])
@@ -125,4 +131,4 @@ def test_edited_attention_agrees(against_definition, order, queries, low):
         "drop": ScoreEdit("drop", operand=normal(1, 1, queries, 75) > -1),
     }
     chosen = [edits[name] for name in order.split()]
-    close(*against_definition(lambda: fused.attend(q, k, v, chosen, 0.25)))
+    close(*against_definition(lambda: fused.attend(q / 4, k, v, chosen)))

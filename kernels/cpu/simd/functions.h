@@ -38,23 +38,25 @@ BITFOLD_INLINE F32 Exp2(F32 x) {
 
 BITFOLD_INLINE F32 Exp(F32 x) { return Exp2(x * kLog2E); }
 
-// Within about 1e-7, also where it is smaller than that.
+// To about 5e-7 of itself. Near 0 the difference would cancel, so a Taylor series serves there.
 BITFOLD_INLINE F32 Tanh(F32 x) {
+  constexpr float kTaylor[] = {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1};
   const F32 e = Exp2(Abs(x) * (-2 * kLog2E));
-  return F32(U32((1 - e) / (1 + e)) | (U32(x) & 1u << 31));
+  const F32 far = F32(U32((1 - e) / (1 + e)) | (U32(x) & 1u << 31));
+  return Abs(x) < 0.25f ? x * Polynomial(x * x, kTaylor) : far;
 }
 
 // numerator * sigmoid(-t * ln 2)
 BITFOLD_INLINE F32 OverOnePlusExp2(F32 numerator, F32 t) {
-  return numerator / (1 + Exp2(Min(Splat(127.0f), t)));
+  return numerator / (t > 127.0f ? Splat(__builtin_inff()) : 1 + Exp2(t));
 }
 
-// max(x, 0) - |x| * Phi(-|x|), from a minimax fit of log2 Phi. It is within 1e-7.
+// x * Phi(x), from a minimax fit of log2 Phi(-|x|). It is within 1e-7, and 0 from -8 down.
 BITFOLD_INLINE F32 Gelu(F32 x) {
   constexpr float kLog2Tail[] = {3.15687616e-05f, -0.000755222173f, 0.00803194994f, -0.0533309514f,
                                  -0.458837463f,   -1.15117713f,     -0.999996087f};
-  const F32 size = Min(Splat(8.0f), Abs(x));
-  return Max(F32{}, x) - size * Exp2(Polynomial(size, kLog2Tail));
+  const F32 size = Abs(x), tail = size < 8.0f ? Exp2(Polynomial(size, kLog2Tail)) : F32{};
+  return x * (x < 0 ? tail : 1 - tail);
 }
 
 // Calls `f` with the activation as a function of a vector.

@@ -26,6 +26,15 @@ constexpr I32 LaneNumbers(std::integer_sequence<int, kLane...>) {
   return I32{kLane...};
 }
 
+// What the centered row is multiplied by.
+BITFOLD_INLINE float Factor(const Norm& norm, float mean, float power) {
+  constexpr float kInfinity = __builtin_inff();
+  const float offset = norm.by_moments ? mean * mean : 0;
+  if ((power + offset) * norm.depth < kInfinity) return 1 / __builtin_sqrtf(power + norm.epsilon);
+  const bool is_nan = norm.overflow_is_nan || offset == kInfinity || power != power;
+  return is_nan ? __builtin_nanf("") : 0;
+}
+
 void NormalizeRows(const Norm& norm, int64_t begin, int64_t end) {
   const int64_t depth = norm.depth;
   const float *scales = norm.scale, *biases = norm.bias;
@@ -37,8 +46,7 @@ void NormalizeRows(const Norm& norm, int64_t begin, int64_t end) {
       const F32 centered = LaneNumbers(LaneIndices{}) < count ? values - mean : F32{};
       return centered * centered;
     });
-    const float factor =
-        power < __builtin_inff() ? 1 / __builtin_sqrtf(power + norm.epsilon) : __builtin_nanf("");
+    const float factor = Factor(norm, mean, power);
     for (int64_t at = 0; at < depth; at += kLanes) {
       const F32 normal = (LoadFirst(x + at, depth - at) - mean) * factor;
       StoreFirst(y + at, depth - at,

@@ -13,7 +13,7 @@ __attribute__((noinline)) void StoreCropped(const Product& p, int64_t row, int64
   for (int r = 0; r < rows; ++r) {
     for (int64_t lane = -at; lane < vectors * kLanes; lane += kLanes) {
       const int64_t count = Min<int64_t>(kLanes, vectors * kLanes - lane);
-      const F32 moved = LoadFirst(reinterpret_cast<const float*>(y + r * vectors) + lane, count);
+      F32 moved = LoadFirst(reinterpret_cast<const float*>(y + r * vectors) + lane, count);
       // A row of its own, which ends where these lanes do.
       Epilogue own = p.epilogue;
       if (own.residual) own.residual += (row + r) * p.count;
@@ -26,8 +26,8 @@ __attribute__((noinline)) void StoreCropped(const Product& p, int64_t row, int64
 }
 
 // Stores `y` [rows, vectors], but for the lanes outside the product's columns.
-BITFOLD_INLINE void StoreBlock(const Product& p, int64_t row, int64_t column, const F32* y,
-                               int rows, int vectors) {
+BITFOLD_INLINE void StoreBlock(const Product& p, int64_t row, int64_t column, F32* y, int rows,
+                               int vectors) {
   const int64_t at = column - p.first;
   if (at < 0) return StoreCropped(p, row, at, y, rows, vectors);
   StoreFinished(p.epilogue, y, rows, vectors, {p.y, row, at, p.count});

@@ -11,6 +11,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "and": np.bitwise_and,
     "clamp": lambda low, x, high: np.clip(x, low, high),
+    "convert_element_type": np.asarray,
     "copy": np.asarray,
     "div": lambda x, y: x / y if np.asarray(x).dtype.kind == "f" else np.trunc(x / y).astype(int),
     "eq": np.equal,
@@ -46,19 +47,13 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "sub": np.subtract,
     "tanh": np.tanh,
 }
-PIECEWISE = frozenset(["clamp", "eq", "ge", "gt", "le", "lt", "max", "min", "ne", "rem"])
 
 
 def in_numpy(name: str, params: dict[str, Any]) -> Callable[..., Any] | None:
     """Returns a function of NumPy arrays, or None if the primitive is not elementwise.
 
-    A cast from one float type to another does not round.
+    The caller converts the result to the equation's type.
     """
     if name == "integer_pow":
         return lambda x: x ** params["y"]
-    if name == "convert_element_type":
-        dtype = np.dtype(params["new_dtype"])
-        if dtype.kind in "biu" or dtype.itemsize < 2:
-            return lambda x: x.astype(dtype)
-        return lambda x: x if x.dtype.kind == "f" else x.astype(np.float32)
     return _PLAIN.get(name)

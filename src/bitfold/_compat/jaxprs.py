@@ -385,6 +385,7 @@ _OPS: dict[str, tuple[str | None, Callable[..., dict[str, Any]]]] = {
     "shard_map": ("shard_map", _shard_map),
     # Only fusion and the audit know these.
     **{name: (name, _nothing) for name in ("add", "sub", "mul", "div", "exp", "tanh")},
+    "integer_pow": ("power", _take(exponent="y")),
     "optimization_barrier": ("barrier", _nothing),
     "iota": ("iota", _take(dim="dimension")),
     "pad": ("pad", _take(margins="padding_config")),

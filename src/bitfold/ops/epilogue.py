@@ -18,6 +18,18 @@ ACTIVATION_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "gelu": lambda x, a, b: jax.nn.gelu(x, approximate=False),
     "tanh_gelu": lambda x, a, b: jax.nn.gelu(x, approximate=True),
 }
+MAX_EARLIER = 3  # `kMaxEarlier` there.
+
+
+class Affine(NamedTuple):
+    """`y * scale + bias`, with an entry of each for a column."""
+
+    scale: jax.Array | None = None
+    bias: jax.Array | None = None
+
+    def __call__(self, y: jax.Array) -> jax.Array:
+        y = y if self.scale is None else y * self.scale[None]
+        return y if self.bias is None else y + self.bias[None]
 
 
 class Activation(NamedTuple):
@@ -29,16 +41,20 @@ class Activation(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
-    """Turns `y` `[rows, columns]` into `activation(y * scale + bias + residual)`, in float32."""
+    """Turns `y` `[rows, columns]` into `activation(y * scale + bias + residual)`, in float32.
+
+    The `earlier` maps come first, in order. Folded into one, they could overflow, or give 0 * inf.
+    """
 
     scale: jax.Array | None = None  # [columns], like the next.
     bias: jax.Array | None = None
     residual: jax.Array | None = None  # [rows, columns]
     activation: Activation = dataclasses.field(default=Activation(), metadata={"static": True})
+    earlier: tuple[Affine, ...] = ()
 
     def __call__(self, y: jax.Array) -> jax.Array:
-        y = y if self.scale is None else y * self.scale[None]
-        y = y if self.bias is None else y + self.bias[None]
+        for affine in (*self.earlier, Affine(self.scale, self.bias)):
+            y = affine(y)
         y = y if self.residual is None else y + self.residual
         kind, a, b = self.activation
         return ACTIVATION_FUNCTIONS[kind](y, a, b)

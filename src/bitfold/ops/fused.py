@@ -6,7 +6,6 @@ from the model's own steps.
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ import jax.numpy as jnp
 
 from bitfold._compat.partitioning import may_split
 from bitfold.formats import Format, QArray
+from bitfold.ops.backends.reference import Norm
 from bitfold.ops.backends.table import REFERENCE, Backend, activation_mode, choose, current
 from bitfold.ops.batching import any_batched, batch_all, merge_leading
 from bitfold.ops.epilogue import Epilogue
@@ -23,7 +23,7 @@ from bitfold.ops.scores import ScoreEdit
 from bitfold.ops.spans import Spans
 from bitfold.ops.windows import Windows, patch_rows
 
-MOST_AXES = 3  # Of an image, as `Windows::kAxes` in kernels/cpu/windows.h.
+MAX_AXES = 3  # Of an image, as `Windows::kAxes` in kernels/cpu/windows.h.
 
 
 def obstacle() -> str | None:
@@ -75,26 +75,14 @@ def depthwise(
     return _depthwise(choose("depthwise", None), windows, x, w, (epilogue,))[0]
 
 
-def normalize(
-    x: jax.Array, scale: jax.Array, bias: jax.Array, epsilon: float, centers: bool
-) -> jax.Array:
-    """The layer norm of each row of `x` `[rows, n]`, or without `centers` its RMS norm."""
-    return _normalize(choose("normalize", None), epsilon, centers, x, (scale, bias), (Epilogue(),))[
-        0
-    ]
+def normalize(x: jax.Array, scale: jax.Array, bias: jax.Array, norm: Norm) -> jax.Array:
+    """Normalizes each row of `x` `[rows, n]`."""
+    return _normalize(choose("normalize", None), norm, x, (scale, bias), (Epilogue(),))[0]
 
 
-def attend(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    edits: Sequence[ScoreEdit],
-    scale: float = 1.0,
-    empty_is_nan: bool = True,
-) -> jax.Array:
-    """As `attention`, with these edits. A query whose scores are all -infinity gives NaN, or 0."""
-    backend = choose("edited_attention", q.shape[-1])
-    return _attend(backend, scale, empty_is_nan, q, k, v, tuple(edits))
+def attend(q: jax.Array, k: jax.Array, v: jax.Array, edits: Sequence[ScoreEdit]) -> jax.Array:
+    """As `attention` with a scale of 1 and these edits. A row of only -infinity gives NaN."""
+    return _attend(choose("edited_attention", q.shape[-1]), q, k, v, tuple(edits))
 
 
 @jax.jit(static_argnums=(0, 1, 2, 3))
@@ -133,10 +121,10 @@ def _depthwise(backend: Backend, windows: Windows, *operands: Any) -> list[jax.A
     return _on_any_batch(by(backend), by(REFERENCE))(*operands)
 
 
-@jax.jit(static_argnums=(0, 1, 2))
-def _normalize(backend: Backend, epsilon: float, centers: bool, *operands: Any) -> list[jax.Array]:
+@jax.jit(static_argnums=(0, 1))
+def _normalize(backend: Backend, norm: Norm, *operands: Any) -> list[jax.Array]:
     def by(backend: Backend) -> Callable[..., list[jax.Array]]:
-        return lambda x, affine, _: [backend.kernels["normalize"].run(epsilon, centers, x, *affine)]
+        return lambda x, affine, _: [backend.kernels["normalize"].run(norm, x, *affine)]
 
     return _on_any_batch(by(backend), by(REFERENCE))(*operands)
 
@@ -147,7 +135,8 @@ def _on_any_batch(kernel: Callable[..., Any], in_steps: Callable[..., Any]) -> C
 
     @call.def_vmap
     def _(size: int, batched: Any, x: jax.Array, w: Any, epilogues: Sequence[Epilogue]) -> Any:
-        if size == 0 or any_batched((batched[1], [(each.scale, each.bias) for each in batched[2]])):
+        by_column = [(each.scale, each.bias, each.earlier) for each in batched[2]]
+        if size == 0 or any_batched((batched[1], by_column)):
             axes = jax.tree.map(lambda has: 0 if has else None, tuple(batched))
             results = jax.vmap(in_steps, axes)(x, w, epilogues)
             return results, [True] * len(results)
@@ -165,10 +154,9 @@ def _on_any_batch(kernel: Callable[..., Any], in_steps: Callable[..., Any]) -> C
     return call
 
 
-@jax.jit(static_argnums=(0, 1, 2))
-def _attend(backend: Backend, scale: float, empty_is_nan: bool, *operands: Any) -> jax.Array:
-    run, empty = backend.kernels["edited_attention"].run, math.nan if empty_is_nan else 0.0
-    call = jax.custom_batching.custom_vmap(functools.partial(run, scale, empty))
+@jax.jit(static_argnums=0)
+def _attend(backend: Backend, *operands: Any) -> jax.Array:
+    call = jax.custom_batching.custom_vmap(backend.kernels["edited_attention"].run)
 
     @call.def_vmap
     def _(size: int, batched: Any, *operands: Any) -> tuple[jax.Array, bool]:

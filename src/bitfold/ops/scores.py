@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 # In the order of `ScoreEdit::Kind` in kernels/cpu/kernels.h.
 EDIT_KINDS = ("scale", "tanh", "round", "add", "multiply", "mask", "drop")
-MOST_EDITS = 12  # `kMaxEdits` there.
+MAX_EDITS = 12  # `kMaxEdits` there.
 
 
 @jax.tree_util.register_dataclass

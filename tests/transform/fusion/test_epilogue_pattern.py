@@ -19,6 +19,7 @@ ACTIVATIONS = [
     ("sigmoid", lambda x: 1 / (1 + jnp.exp(-x))),
     ("swish", jax.nn.silu),
     ("swish", lambda x: x * jax.nn.sigmoid(1.702 * x)),
+    ("swish", lambda x: x / (1 + jnp.exp(-1.01 * x))),
     ("hard_swish", lambda x: x * jax.nn.relu6(x + 3) / 6),
     ("gelu", functools.partial(jax.nn.gelu, approximate=False)),
     ("gelu", lambda x: 0.5 * x * (1 + lax.erf(x / np.sqrt(2).item()))),
@@ -27,14 +28,14 @@ ACTIVATIONS = [
     (None, jnp.nan_to_num),
     (None, lambda x: jnp.where(x > 0, x, 0)),  # It turns NaN into 0.
     (None, jax.nn.mish),
-    (None, lambda x: x * jax.nn.sigmoid(1.01 * x)),
+    (None, lambda x: x * jnp.tanh(1.01 * x)),
     (None, lambda x: jnp.where(x == 0.123, 1, x * (x > 0) + 0 * x)),
     (None, lambda x: jnp.where(x > 1e-3, x, 0)),
 ]
 
 
 @pytest.mark.parametrize(("name", "activation"), ACTIVATIONS)
-def test_an_activation_is_known_by_what_it_computes(bench, fusions, name, activation):
+def test_an_activation_is_known_in_its_usual_spellings(bench, fusions, name, activation):
     p = bench.normal(40, 21) * 8, bench.normal(21)
     found = fusions(lambda p, x: activation(x @ p[0] + p[1]), p, bench.normal(7, 40))
     assert found == {"matmul + bias" + (f" + {name}" if name else ""): 1}
@@ -42,6 +43,7 @@ def test_an_activation_is_known_by_what_it_computes(bench, fusions, name, activa
 
 CHAINS = {
     "matmul + scale + bias + residual + relu": lambda y, b, r: jax.nn.relu((y - b) / (2 + b) + r),
+    "matmul + scale + bias + relu": lambda y, b, r: jax.nn.relu((y + b - 1) / (2 + b) * b + 3),
     "matmul + bias + residual": lambda y, b, r: r + y + b,
     "matmul + scale + bias": lambda y, b, r: (y.reshape(6, 3, 7) + b.reshape(3, 7)).mT * 2,
     "matmul + residual": lambda y, b, r: (y.swapaxes(0, 1) + jnp.sin(r).swapaxes(0, 1)) * b,

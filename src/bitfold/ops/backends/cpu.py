@@ -19,7 +19,7 @@ from bitfold.formats import QArray
 from bitfold.formats.levels import LevelSet
 from bitfold.ops.activations import MODES, as_half
 from bitfold.ops.backends import native, reference
-from bitfold.ops.backends.reference import AttentionOperands, Matches
+from bitfold.ops.backends.reference import AttentionOperands, Matches, Norm
 from bitfold.ops.epilogue import ACTIVATION_FUNCTIONS, Epilogue
 from bitfold.ops.scores import EDIT_KINDS, ScoreEdit
 from bitfold.ops.spans import Spans, without_channel_scales
@@ -158,10 +158,8 @@ def depthwise(
     return y.reshape(-1, y.shape[2])
 
 
-def normalize(
-    instruction_set: str, epsilon: float, centers: bool, *operands: jax.Array
-) -> jax.Array:
-    attributes = {"epsilon": np.float32(epsilon), "centers": np.bool_(centers)}
+def normalize(instruction_set: str, norm: Norm, *operands: jax.Array) -> jax.Array:
+    attributes = norm._asdict() | {"epsilon": np.float32(norm.epsilon)}
     return call("norm", instruction_set, [operands[0].shape], *operands, **attributes)[0]
 
 
@@ -171,10 +169,8 @@ def describe_fusion(
     """Returns the attributes that `ReadEpilogue` and `ReadWindows` in kernels/cpu/ffi.cc read."""
     fields: list[float] = []
     for epilogue in epilogues:
-        arrays, (kind, a, b) = (
-            (epilogue.scale, epilogue.bias, epilogue.residual),
-            epilogue.activation,
-        )
+        kind, a, b = epilogue.activation
+        arrays = epilogue.scale, epilogue.bias, epilogue.residual, *sum(epilogue.earlier, ())
         present = sum(1 << bit for bit, array in enumerate(arrays) if array is not None)
         fields += [present, list(ACTIVATION_FUNCTIONS).index(kind), a, b]
     axes = [(size, *window) for size, window in zip(sizes, windows, strict=True)]
@@ -204,17 +200,11 @@ def attention(instruction_set: str, scale: float, operands: AttentionOperands) -
 
 
 def edited_attention(
-    instruction_set: str,
-    scale: float,
-    empty: float,
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    edits: Sequence[ScoreEdit],
+    instruction_set: str, q: jax.Array, k: jax.Array, v: jax.Array, edits: Sequence[ScoreEdit]
 ) -> jax.Array:
     all_keys = jnp.broadcast_to(np.array([0, k.shape[1]], np.int32), (*q.shape[:2], 2))
     operands = AttentionOperands(q, k, v, all_keys, None, None, None)
-    return _attend(instruction_set, scale, empty, operands, edits)
+    return _attend(instruction_set, 1.0, math.nan, operands, edits)
 
 
 def _attend(

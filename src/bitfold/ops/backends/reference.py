@@ -47,6 +47,20 @@ class AttentionOperands(NamedTuple):
     sinks: jax.Array | None = None  # float32 [batch, heads]
 
 
+class Norm(NamedTuple):
+    """A layer norm, or without `centers` an RMS norm.
+
+    The last two fields matter only where a row's sum of squares overflows. Such a row becomes 0,
+    unless `overflow_is_nan`. If the variance is taken `by_moments`, as `E[x**2] - E[x]**2`, it is
+    the squares of `x` itself that count, and a mean whose square overflows too gives NaN.
+    """
+
+    epsilon: float
+    centers: bool
+    by_moments: bool = False
+    overflow_is_nan: bool = False
+
+
 def matmul(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
     """As `span_matmul`, or with `sizes` as `ragged_matmul`, with activations rounded by `mode`."""
     return [_product(mode, x, sizes, span).astype(span.dtype) for span in spans]
@@ -105,14 +119,16 @@ def depthwise(
     return epilogue((taps * w[None]).sum(1))
 
 
-def normalize(
-    epsilon: float, centers: bool, x: jax.Array, scale: jax.Array, bias: jax.Array
-) -> jax.Array:
-    x = x - x.mean(1, keepdims=True) if centers else x
-    power = jnp.square(x).mean(1, keepdims=True)
-    # Squares that overflow would give zeros, which later steps could not tell from a result.
-    factor = jnp.where(power < jnp.inf, jax.lax.rsqrt(power + epsilon), jnp.nan)
-    return x * factor * scale[None] + bias[None]
+def normalize(norm: Norm, x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+    mean = x.mean(1, keepdims=True) if norm.centers else jnp.zeros_like(x[:, :1])
+    power = jnp.square(x - mean).mean(1, keepdims=True)
+    if norm.by_moments:
+        overflowed = jnp.where(jnp.square(mean) < jnp.inf, jnp.inf, jnp.nan)
+        power = jnp.where(jnp.square(x).mean(1, keepdims=True) < jnp.inf, power, overflowed)
+    factor = jax.lax.rsqrt(power + norm.epsilon)
+    if norm.overflow_is_nan:
+        factor = jnp.where(power < jnp.inf, factor, jnp.nan)
+    return (x - mean) * factor * scale[None] + bias[None]
 
 
 def lookup(w: QArray, ids: jax.Array) -> jax.Array:
@@ -181,17 +197,17 @@ def by_key_head(x: jax.Array, key_heads: int) -> jax.Array:
 
 
 def edited_attention(
-    scale: float, empty: float, q: jax.Array, k: jax.Array, v: jax.Array, edits: Sequence[ScoreEdit]
+    q: jax.Array, k: jax.Array, v: jax.Array, edits: Sequence[ScoreEdit]
 ) -> jax.Array:
     k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
-    scores = jnp.einsum("btnh,bsnh->bnts", q * scale, k, precision="highest")
+    scores = jnp.einsum("btnh,bsnh->bnts", q, k, precision="highest")
     for edit in edits:
         scores = scores if edit.kind == "drop" else edit(scores)
     weights = jax.nn.softmax(scores)
     for edit in edits:
         weights = edit(weights) if edit.kind == "drop" else weights
     y = jnp.einsum("bnts,bsnh->btnh", weights, v, precision="highest")
-    return jnp.where(jnp.isneginf(scores).all(-1).swapaxes(1, 2)[..., None], empty, y)
+    return jnp.where(jnp.isneginf(scores).all(-1).swapaxes(1, 2)[..., None], jnp.nan, y)
 
 
 def nearest(metric: str, x: jax.Array, codes: jax.Array) -> Matches:

@@ -1,22 +1,26 @@
 """Finds an activation function that the kernels have."""
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 
-import jax.numpy as jnp
 import numpy as np
 
 from bitfold.ops.epilogue import Activation
 from bitfold.transform.fusion.graph import Node
-from bitfold.transform.fusion.probing import descendants, evaluate
+from bitfold.transform.fusion.rows import descendants
+from bitfold.transform.fusion.terms import Term, X, call, maximum, minimum, sigmoid, terms_of, where
 
-_SIZES = np.concatenate([np.geomspace(1e-6, 1e12, 73), np.linspace(0.03, 9, 300)])
-_POINTS = np.concatenate([_SIZES, -_SIZES, [0]])
+_ROOT_HALF, _SLOPE, _CUBIC, _SIXTH = _FACTORS = 0.5**0.5, (2 / math.pi) ** 0.5, 0.044715, 1 / 6
+_MAX_CONSTANTS = 5  # In an activation that has parameters, the coefficient 1 among them.
 
 
-def find_activation(x: Node) -> tuple[Activation, list[Node]]:
-    """Returns the activation that follows `x`, with its nodes. There may be none."""
+def find_activation(x: Node, source: np.dtype) -> tuple[Activation, list[Node]]:
+    """Returns the activation that follows `x`, with its nodes. There may be none.
+
+    The kernel has `x` from a product of the type `source`.
+    """
     found: tuple[Activation, list[Node]] = Activation(), []
     for nodes in descendants(x):
         inputs = {operand for node in nodes for operand in node.inputs} - {x, *nodes}
@@ -24,45 +28,56 @@ def find_activation(x: Node) -> tuple[Activation, list[Node]]:
             break
         if not all(operand.is_scalar for operand in inputs):
             break
-        if nodes[-1].is_float and (activation := _as_activation(x, nodes, inputs)):
+        terms = terms_of(nodes, {x: X}, source, _FACTORS)
+        constants = frozenset(term.coefficient for term in terms.values())
+        known = _fixed() | (_with_parameters(constants) if len(constants) <= _MAX_CONSTANTS else {})
+        if nodes[-1].is_float and (activation := known.get(terms[nodes[-1]])):
             found = activation, nodes
     return found
 
 
-def _as_activation(x: Node, nodes: Sequence[Node], constants: set[Node]) -> Activation | None:
-    def run(points: np.ndarray) -> np.ndarray:
-        return evaluate(nodes, {x: points})
+@functools.cache
+def _fixed() -> dict[Term, Activation]:
+    def halfway(t: Term) -> list[Term]:
+        return [0.5 * (1 + t), 0.5 + 0.5 * t]
 
-    # A function with pieces changes at its constants.
-    special = np.array([node.scalar for node in constants], float)
-    special = np.concatenate([special, -special])[np.tile(np.isfinite(special), 2)]
-    points = np.concatenate([_POINTS, special, np.nextafter(special, np.inf)])
-    y, (low, slope, high, of_nan) = run(points), run(np.array([-math.inf, -1, math.inf, math.nan]))
-    if not np.isnan(of_nan):  # It guards against NaN, and the kernels pass that on.
-        return None
-    candidates = {
-        Activation("clamp", float(low), float(high)): np.clip(points, low, high),
-        Activation("leaky_relu", -float(slope)): np.where(points < 0, -slope * points, points),
-        **_smooth_activations(tuple(points)),
+    cubics = _SLOPE * (X + _CUBIC * X**3), _SLOPE * X * (1 + _CUBIC * X**2)
+    gates = {
+        "hard_swish": [
+            *(_SIXTH * each for each in _clamps(X + 3, 0, 6)),
+            *_clamps(_SIXTH * X + 0.5, 0, 1),
+        ],
+        "gelu": [*halfway(call("erf", _ROOT_HALF * X)), 0.5 * call("erfc", -_ROOT_HALF * X)],
+        "tanh_gelu": [each for cubic in cubics for each in halfway(call("tanh", cubic))],
     }
-    scale = np.minimum(abs(points), 1) + 1e-12
-    with np.errstate(all="ignore"):
-        errors = {k: np.max(abs(y - own) / (abs(own) + scale)) for k, own in candidates.items()}
-    best = min(errors, key=lambda activation: np.nan_to_num(errors[activation], nan=math.inf))
-    return best if errors[best] <= max(2e-6, float(jnp.finfo(x.dtype).eps) / 2) else None
+    gated = {X * gate: Activation(kind) for kind, own in gates.items() for gate in own}
+    return gated | dict.fromkeys(
+        [sigmoid(X), *halfway(call("tanh", 0.5 * X))], Activation("sigmoid")
+    )
 
 
-@functools.lru_cache(maxsize=32)
-def _smooth_activations(points: tuple[float, ...]) -> dict[Activation, np.ndarray]:
-    def sigmoid(x: np.ndarray) -> np.ndarray:
-        return (1 + np.tanh(x / 2)) / 2
+@functools.lru_cache(maxsize=256)
+def _with_parameters(constants: frozenset[float]) -> dict[Term, Activation]:
+    known: dict[Term, Activation] = {}
+    for low, high in itertools.combinations(sorted({-math.inf, *constants, math.inf}), 2):
+        known |= dict.fromkeys(_clamps(X, low, high), Activation("clamp", low, high))
+    for a in {sign * each for each in constants for sign in (1, -1) if 0 < abs(each) < math.inf}:
+        leaky = [maximum(X, 0) + a * minimum(X, 0), maximum(X, 0) - a * maximum(-X, 0)]
+        for less in ("lt", "le"):
+            leaky += where(call(less, X, 0), a * X, X), where(call(less, 0, X), X, a * X)
+        leaky += [maximum(X, a * X)] * (0 < a < 1)
+        known |= dict.fromkeys(leaky, Activation("leaky_relu", a))
+        known[X * sigmoid(a * X)] = Activation("swish", a)
+    known.pop(X, None)
+    return known
 
-    x = np.array(points)
-    return {
-        Activation("sigmoid"): sigmoid(x),
-        Activation("swish", 1.0): x * sigmoid(x),
-        Activation("swish", 1.702): x * sigmoid(1.702 * x),
-        Activation("hard_swish"): x * np.clip(x / 6 + 0.5, 0, 1),
-        Activation("gelu"): x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2,
-        Activation("tanh_gelu"): x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
-    }
+
+def _clamps(x: Term, low: float, high: float) -> Iterator[Term]:
+    """Yields the spellings that pass NaN on, as the kernels do."""
+    yield from (minimum(maximum(x, low), high), maximum(minimum(x, high), low))
+    for less in ("lt", "le"):
+        is_low, is_high = call(less, x, low), call(less, high, x)
+        if high == math.inf:
+            yield where(is_low, low, x)
+        yield where(is_high, high, where(is_low, low, x))
+        yield where(is_low, low, where(is_high, high, x))

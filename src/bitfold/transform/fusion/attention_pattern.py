@@ -12,7 +12,7 @@ from jax import lax
 
 from bitfold.formats.layout import ceil_div
 from bitfold.ops import fused
-from bitfold.ops.scores import MOST_EDITS, ScoreEdit
+from bitfold.ops.scores import MAX_EDITS, ScoreEdit
 from bitfold.transform.fusion.compact import (
     AxisSlice,
     Getter,
@@ -29,7 +29,7 @@ from bitfold.transform.fusion.softmax_pattern import find_softmax
 from bitfold.transform.fusion.steps import Step, simple_steps
 from bitfold.transform.rules.products import factor
 
-_MOST_QUERIES = 256  # A mask or bias that has a row for each is made for so many at a time.
+_MAX_QUERIES = 256  # A mask or bias that has a row for each is made for so many at a time.
 _QUERY_MULTIPLE = 32  # The kernels' widest tile.
 
 
@@ -51,7 +51,7 @@ class AttentionMatch:
     v: Node
     key_axis: int
     edits: Sequence[_Edit]
-    empty_is_nan: bool
+    zeroes_dropped_rows: bool  # A select gives 0 for a row that it drops whole, even if it was NaN.
 
     @property
     def description(self) -> str:
@@ -68,9 +68,6 @@ class AttentionMatch:
         k, v = (_grouped(x, get, [batch, keys, key_heads, [rank]]) for x in (self.k, self.v))
         width = max(q.shape[3], v.shape[3])
         q, k, v = (_widened(x.astype(jnp.float32), width) for x in (q, k, v))
-        edits, scale = list(self.edits), 1.0
-        while edits and edits[0].kind == "scale":
-            scale *= edits.pop(0).constant
 
         def edits_for(block: AxisSlice | None) -> list[ScoreEdit]:
             def operand(node: Node) -> jax.Array:
@@ -78,13 +75,16 @@ class AttentionMatch:
                 x = _grouped(node, get, groups, True, sizes[1] * k.shape[1], block)
                 return jnp.broadcast_to(x, (*x.shape[:3], k.shape[1]))
 
-            return [_as_score_edit(e, e.operand and operand(e.operand)) for e in edits]
+            return [_as_score_edit(e, e.operand and operand(e.operand)) for e in self.edits]
 
         def attend(q: jax.Array, edits: Sequence[ScoreEdit]) -> jax.Array:
-            return fused.attend(q, k, v, edits, scale, self.empty_is_nan)
+            y, kept = fused.attend(q, k, v, edits), edits[-1].operand if edits else None
+            if self.zeroes_dropped_rows and kept is not None:
+                y = jnp.where(kept.any(-1).swapaxes(1, 2)[..., None], y, 0)
+            return y
 
         whole = edits_for(None)
-        if sizes[1] <= _MOST_QUERIES or all(x.shape[2] == 1 for x in jax.tree.leaves(whole)):
+        if sizes[1] <= _MAX_QUERIES or all(x.shape[2] == 1 for x in jax.tree.leaves(whole)):
             y = attend(q, whole)
         else:
             y = _in_blocks(lambda q, block: attend(q, edits_for(block)), q, queries[0])
@@ -126,13 +126,13 @@ def find_attention(scores: Node) -> AttentionMatch | None:
     if not scores.is_float or not all(x.size and x.is_float for x in scores.inputs):
         return None
     before = list(simple_steps(scores))
-    is_masked = any(step.kind in ("add", "sub", "keep", "hide") for step in before)
-    if not (softmax := find_softmax(before[-1].node if before else scores, is_masked)):
+    if not (softmax := find_softmax(before[-1].node if before else scores)):
         return None
-    after = list(simple_steps(softmax.nodes[-1]))
+    after = list(simple_steps(softmax.nodes[-1], may_overflow=False))
     weights = after[-1].node if after else softmax.nodes[-1]
     dot = weights.readers[0]
-    if any(step.kind not in ("move", "cast") for step in after) or len(weights.readers) > 1:
+    drops = [step for step in after if step.kind not in ("move", "cast")]
+    if len(drops) > 1 or not all(map(_is_drop, drops)) or len(weights.readers) > 1:
         return None
     if not (dot and dot.eqn and dot.op == "dot" and dot.is_float and dot.size):
         return None
@@ -151,6 +151,10 @@ def find_attention(scores: Node) -> AttentionMatch | None:
     v = _over_weights(dot, 1 - side)
     if compact_shape(q)[key_axis] > 1 or not fused.can_attend(max(q.shape[-1], v.shape[-1])):
         return None
+    # Where a reshape mixes the axes that they share with others, q, k and v must be written out.
+    sources = scores.inputs[0].size + scores.inputs[1].size + dot.inputs[1 - side].size
+    if sum(math.prod(compact_shape(x)) for x in (q, k, v)) > sources + scores.size:
+        return None
 
     edits = [
         edit
@@ -159,11 +163,22 @@ def find_attention(scores: Node) -> AttentionMatch | None:
     ]
     if softmax.mask:
         mask = follow(_spread(softmax.mask, softmax.mask_axes, shape), _moves(after))
-        edits.append(_Edit("drop", mask) if softmax.drops else _Edit("keep", mask, -math.inf))
-    if len(edits) > MOST_EDITS:
+        edits.append(_Edit("keep", mask, -math.inf))
+    for step in drops:
+        assert step.operand
+        mask = follow(step.operand, _moves(after[after.index(step) :]))
+        edits.append(_Edit("drop", mask, constant=step.kind == "hide"))
+    if len(edits) > MAX_EDITS:
         return None
     nodes = [scores, *(s.node for s in before), *softmax.nodes, *(s.node for s in after), dot]
-    return AttentionMatch(nodes, q, k, v, key_axis, edits, softmax.empty_is_nan)
+    return AttentionMatch(nodes, q, k, v, key_axis, edits, any(s.kind != "mul" for s in drops))
+
+
+def _is_drop(step: Step) -> bool:
+    """Whether a step only sets some weights to 0."""
+    if step.kind == "mul" and step.operand:
+        return origin(step.operand)[0].dtype == bool
+    return step.kind in ("keep", "hide") and step.fill == 0
 
 
 def _moves(steps: Sequence[Step]) -> list[Node]:
@@ -190,7 +205,9 @@ def _as_score_edit(edit: _Edit, x: Any) -> ScoreEdit:
         return ScoreEdit("multiply", operand=x if edit.kind == "mul" else 1 / x)
     if edit.kind in ("keep", "hide"):
         return ScoreEdit("mask", edit.constant, x if edit.kind == "keep" else ~x)
-    return ScoreEdit(edit.kind, edit.constant, x)
+    if edit.kind == "drop":  # The weights are dropped where the operand equals the constant.
+        return ScoreEdit("drop", operand=x.astype(bool) != bool(edit.constant))
+    return ScoreEdit(edit.kind, edit.constant)
 
 
 def _over_result(dot: Node, side: int) -> Node:
@@ -258,7 +275,7 @@ def _widened(x: jax.Array, width: int) -> jax.Array:
 def _in_blocks(attend: Any, q: jax.Array, axis: int) -> jax.Array:
     """Calls `attend(queries, block)` on blocks of queries. The last may overlap the one before."""
     queries = q.shape[1]
-    size = ceil_div(queries, ceil_div(queries, _MOST_QUERIES) * _QUERY_MULTIPLE) * _QUERY_MULTIPLE
+    size = ceil_div(queries, ceil_div(queries, _MAX_QUERIES) * _QUERY_MULTIPLE) * _QUERY_MULTIPLE
 
     def step(index: jax.Array, y: jax.Array) -> jax.Array:
         start = jnp.minimum(index * size, queries - size)

@@ -15,7 +15,7 @@ from jax import lax
 
 from bitfold.transform.fusion.graph import Node
 
-_MOST_STEPS = 48  # Elementwise ones that are computed anew for one value.
+_MAX_STEPS = 48  # Elementwise ones that are computed anew for one value.
 Getter = Callable[[Node], Any]  # Returns a node's whole value, as a JAX array.
 
 
@@ -59,23 +59,26 @@ def compact(
             along = node.options["dim"]
             shape = [size if dim == along else 1 for dim, size in enumerate(node.shape)]
             return cut(lax.broadcasted_iota(node.dtype, shape, along), axis)
-        if node.eqn and node.is_elementwise and node.size >= large and next(opened) < _MOST_STEPS:
+        if node.eqn and node.is_elementwise and node.size >= large and next(opened) < _MAX_STEPS:
             operands = [walk(x, axis if x.shape else None) for x in node.inputs]
             common = np.broadcast_shapes(*(x.shape for x in operands))
             return node.eqn.bind(*(jnp.broadcast_to(x, common) for x in operands))[0]
         return cut(get(node), axis)
 
     def reshape(node: Node, axis: int | None) -> Any:
-        groups = list(_groups(node.inputs[0].shape, node.shape))
+        source = node.inputs[0]
+        while source.op == "reshape":  # Axes that are merged and then split again stay apart.
+            source = source.inputs[0]
+        groups = list(_groups(source.shape, node.shape))
         kept = next((old[0] for old, new in groups if new == [axis] and len(old) == 1), None)
-        x = walk(node.inputs[0], kept)
+        x = walk(source, kept)
         before, after = list(x.shape), [1] * len(node.shape)
         for old, new in groups:
             if len(old) == len(new) == 1:
                 after[new[0]] = x.shape[old[0]]
             elif any(x.shape[dim] > 1 for dim in old):  # Axes that mix cannot stay apart.
                 for dim in old:
-                    before[dim] = node.inputs[0].shape[dim]
+                    before[dim] = source.shape[dim]
                 for dim in new:
                     after[dim] = node.shape[dim]
         x = (np if isinstance(x, np.ndarray) else jnp).broadcast_to(x, before).reshape(after)
@@ -91,12 +94,13 @@ def compact_shape(node: Node) -> tuple[int, ...]:
 
 
 def origin(node: Node) -> tuple[Node, tuple[int | None, ...]]:
-    """Looks through broadcasts, transposes and casts from booleans or between floats.
+    """Looks through broadcasts, transposes and casts that change no value.
 
     Returns the node behind them, and which of its axes each of this node's is, if any.
     """
     is_cast = node.op == "cast" and (
-        node.inputs[0].dtype == bool or (node.is_float and node.inputs[0].is_float)
+        node.inputs[0].dtype in (bool, node.dtype)
+        or (node.dtype == jnp.float32 and node.inputs[0].is_float)
     )
     places = source_axes(node) if not is_cast else range(len(node.shape))
     if places is None:

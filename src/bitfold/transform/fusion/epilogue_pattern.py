@@ -3,18 +3,18 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from bitfold.ops.epilogue import Activation, Epilogue
+from bitfold.ops.epilogue import MAX_EARLIER, Activation, Affine, Epilogue
 from bitfold.transform.fusion.activation_pattern import find_activation
 from bitfold.transform.fusion.compact import (
     Getter,
     compact,
     compact_shape,
     follow,
+    origin,
     reshaped,
     retrace,
     transposed,
@@ -30,6 +30,7 @@ class EpilogueMatch:
     """The operands of `terms` are `[rows, columns]`. `moves` lead from there to the last node."""
 
     nodes: tuple[Node, ...]
+    matrix: Node
     moves: tuple[Node, ...]
     terms: tuple[tuple[str, Node], ...] = ()  # As a `Step`'s kind, or "residual".
     activation: Activation = dataclasses.field(default_factory=Activation)
@@ -42,24 +43,34 @@ class EpilogueMatch:
         kind = _CLAMPS.get(self.activation, self.activation.kind)
         return found if kind == "none" else [*found, kind]
 
-    def epilogue(self, get: Getter) -> Epilogue:
-        rows, columns = self.moves[0].inputs[0].shape
-        scale: Any = None
-        bias: Any = None
-        residual = None
+    @property
+    def affines(self) -> list[dict[str, tuple[str, Node]]]:
+        """The terms for each column, in order, as few maps `y * scale + bias` as hold them."""
+        maps: list[dict[str, tuple[str, Node]]] = [{}]
         for kind, operand in self.terms:
+            if kind != "residual":
+                role = "bias" if kind in ("add", "sub") else "scale"
+                if role in maps[-1] or "bias" in maps[-1]:
+                    maps.append({})
+                maps[-1][role] = kind, operand
+        return maps
+
+    def epilogue(self, get: Getter) -> Epilogue:
+        columns = self.matrix.shape[1]
+
+        def array(kind: str, operand: Node) -> jax.Array:
             x = compact(operand, get).astype(jnp.float32)
             if kind == "residual":
-                residual = jnp.broadcast_to(x, (rows, columns))
-                continue
-            x = jnp.broadcast_to(x[0], (columns,))
-            if kind in ("add", "sub"):
-                x = x if kind == "add" else -x
-                bias = x if bias is None else bias + x
-            else:
-                x = x if kind == "mul" else 1 / x
-                scale, bias = x if scale is None else scale * x, None if bias is None else bias * x
-        return Epilogue(scale, bias, residual, self.activation)
+                return jnp.broadcast_to(x, self.matrix.shape)
+            return jnp.broadcast_to(
+                (-x if kind == "sub" else 1 / x if kind == "div" else x)[0], [columns]
+            )
+
+        *earlier, last = (
+            Affine(**{role: array(*term) for role, term in each.items()}) for each in self.affines
+        )
+        residual = next((array(*term) for term in self.terms if term[0] == "residual"), None)
+        return Epilogue(last.scale, last.bias, residual, self.activation, tuple(earlier))
 
     def result(self, y: jax.Array) -> jax.Array:
         """Returns the value of the last node, given the kernel's."""
@@ -92,39 +103,39 @@ def _matches(product: Node, order: Sequence[int], split: int) -> Iterator[Epilog
     matrix = Node((math.prod(sizes[:split]), math.prod(sizes[split:])), product.dtype)
     unmerged = reshaped(matrix, sizes)
     moves = unmerged, transposed(unmerged, [order.index(dim) for dim in range(len(order))])
-    yield (match := EpilogueMatch((product,), moves))
+    yield (match := EpilogueMatch((product,), matrix, moves))
     for kind, node, operand, _ in simple_steps(product):
         if kind == "move":
             longer = dataclasses.replace(match, moves=(*match.moves, node))
         elif kind == "cast":
-            if _undoes_rounding(match.nodes, node):
-                return
             longer = match
         elif operand and (term := _term(match, kind, operand)):
             longer = dataclasses.replace(match, terms=(*match.terms, term))
+            if len(longer.affines) > MAX_EARLIER + 1:
+                break
         else:
             break
         match = dataclasses.replace(longer, nodes=(*match.nodes, node))
         if operand:
             yield match
-    activation, nodes = find_activation(match.nodes[-1])
+    activation, nodes = find_activation(match.nodes[-1], product.dtype)
     if nodes:
         yield dataclasses.replace(match, nodes=(*match.nodes, *nodes), activation=activation)
-
-
-def _undoes_rounding(nodes: Sequence[Node], cast: Node) -> bool:
-    """A cast to half precision and back is there for its rounding."""
-    return nodes[-1].dtype.itemsize < min(cast.dtype.itemsize, nodes[0].dtype.itemsize)
 
 
 def _term(match: EpilogueMatch, kind: str, operand: Node) -> tuple[str, Node] | None:
     (given,), has_residual = operand.inputs, any(own == "residual" for own, _ in match.terms)
     operand = retrace(operand, match.moves)
-    rows, columns = compact_shape(operand)
+    shape = compact_shape(operand)
     # With one row, a residual is shaped as a bias. It is still added last, as it is to more rows.
     is_whole = given.size == operand.size and given.op not in ("broadcast", "reshape")
     is_whole &= len(given.shape) > 1 or bool(match.terms)
-    if kind == "add" and not has_residual and (is_whole or min(rows, columns) > 1):
+    # A broadcast operand would have to be written out in full, so XLA adds that one.
+    is_residual = origin(given)[0].size == operand.size and (is_whole or shape[0] > 1)
+    if kind == "add" and is_residual and not has_residual:
         return "residual", operand
-    is_affine = kind in ("add", "sub") or (kind in ("mul", "div") and not has_residual)
-    return (kind, operand) if is_affine and rows == 1 else None
+    # A bias may be added before the residual that it follows, if it is the only one there.
+    fits = not has_residual or (kind in ("add", "sub") and "bias" not in match.affines[-1])
+    return (
+        (kind, operand) if kind in ("add", "sub", "mul", "div") and fits and shape[0] == 1 else None
+    )

@@ -14,7 +14,7 @@ import numpy as np
 from bitfold._compat.jaxprs import Equation, Program, Var, is_literal, literal_value, type_of
 from bitfold._compat.tracers import is_traced
 
-_MOST_OPENED = 48  # Equations in a call that is opened.
+_MAX_OPENED = 48  # Equations in a call that is opened.
 MOVES = ("transpose", "reshape")
 
 
@@ -56,22 +56,38 @@ class Node:
 
     @functools.cached_property
     def scalar(self) -> np.ndarray | None:
-        """The value of every element, if that is known and the same. A float is a float32."""
+        """The value of every element, if that is known and the same."""
+        if self.dtype is None or not _is_number(self.dtype):
+            return None
         if self.constant is not None:
-            if self.size != 1 or is_traced(self.constant) or not _is_number(self.dtype):
-                return None
-            is_float = jnp.issubdtype(self.dtype, jnp.floating)
-            return np.asarray(self.constant, np.float32 if is_float else self.dtype).reshape(())
+            is_known = self.size == 1 and not is_traced(self.constant)
+            return self._rounded(self.constant) if is_known else None
         if self.op in (*MOVES, "broadcast"):
             return self.inputs[0].scalar
         if self.eqn and self.eqn.in_numpy and all(x.is_scalar for x in self.inputs):
             with np.errstate(all="ignore"):
-                return np.asarray(self.eqn.in_numpy(*(x.scalar for x in self.inputs)))
+                return self._rounded(self.eqn.in_numpy(*(x.scalar for x in self.inputs)))
         return None
+
+    def _rounded(self, value: Any) -> np.ndarray:
+        exact = np.asarray(value).astype(self.dtype).reshape(())
+        return exact.astype(np.float32) if self.is_float else exact
 
     @property
     def is_scalar(self) -> bool:
         return self.scalar is not None
+
+    def cast_matters(self, source: Any) -> bool:
+        """Whether this cast changes more than a kernel may, which has values of type `source`.
+
+        Kernels compute in float32. They may omit a rounding to bfloat16, unless the model casts
+        back, and so wants the rounding.
+        """
+        given = self.inputs[0].dtype
+        if not self.is_float and self.dtype != jnp.complex64:
+            return True
+        may_overflow = self.dtype == jnp.float16 and jnp.float16 not in (source, given)
+        return may_overflow or given.itemsize < min(self.dtype.itemsize, source.itemsize)
 
     def seal(self) -> None:
         """Forgets how it was computed, since the values before it do not exist."""
@@ -174,7 +190,7 @@ class Region:
 def is_opened(eqn: Equation) -> bool:
     if eqn.op not in ("jit", "custom_derivative") or eqn.has_effects:
         return False
-    return next((False for count, _ in enumerate(nested(eqn)) if count == _MOST_OPENED), True)
+    return next((False for count, _ in enumerate(nested(eqn)) if count == _MAX_OPENED), True)
 
 
 def nested(eqn: Equation) -> Iterator[Equation]:

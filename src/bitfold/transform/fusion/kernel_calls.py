@@ -34,7 +34,7 @@ def convolution_call(weights: Weights, node: Node, w: Value) -> WindowedCall | N
     options = node.options
     (outputs, inputs, *taps), numbers = options["numbers"].rhs_spec, options["numbers"]
     (batch, features, *space), groups = numbers.lhs_spec, options["groups"]
-    if options["batch_groups"] > 1 or not 0 < len(space) <= fused.MOST_AXES:
+    if options["batch_groups"] > 1 or not 0 < len(space) <= fused.MAX_AXES:
         return None
     places = [node.shape[dim] for dim in numbers.out_spec[2:]]
     sizes, before = [w.shape[dim] for dim in taps], [ends[0] for ends in options["padding"]]
@@ -81,7 +81,7 @@ def max_pool_call(node: Node) -> WindowedCall | None:
     )
     plain = [dim for dim, size in enumerate(node.inputs[0].shape) if along[dim] == Window(size, 1)]
     space = [dim for dim in range(len(along)) if dim not in plain]
-    if not plain or not 0 < len(space) <= fused.MOST_AXES or max(options["input_dilation"]) > 1:
+    if not plain or not 0 < len(space) <= fused.MAX_AXES or max(options["input_dilation"]) > 1:
         return None
 
     def pool(get: Getter, epilogue: Epilogue) -> jax.Array:

@@ -1,22 +1,23 @@
 """Finds a layer norm or an RMS norm along the last axis, with its scale and bias."""
 
 import dataclasses
+import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from bitfold.ops import fused
+from bitfold.ops.backends.reference import Norm
 from bitfold.transform.fusion.compact import Getter
 from bitfold.transform.fusion.graph import Node
-from bitfold.transform.fusion.probing import RowFunction, descendants, row_function
+from bitfold.transform.fusion.rows import RowFunction, descendants, row_function
+from bitfold.transform.fusion.terms import Term, X, call, maximum, rsqrt, where
 
-_MOST_STEPS = 12  # From the input to any node of the norm that does not follow its first sum.
-# The probe's rows range from those that epsilon outweighs to those that hide it.
-_SPREADS = np.c_[[1e-7, 1e-5, 1e-3, 0.03, 1, 1, 100]]
-_OFFSETS = np.c_[[0, 1e-5, 0, 0.03, 0, -3, 20]]
+_MAX_STEPS = 12  # From the input to any node of the norm that does not follow its first sum.
+_SCALE, _BIAS = Term("scale"), Term("bias")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,12 +28,11 @@ class NormMatch:
     x: Node
     scale: Node | None
     bias: Node | None
-    epsilon: float
-    centers: bool
+    norm: Norm
 
     @property
     def description(self) -> str:
-        return "layer norm" if self.centers else "RMS norm"
+        return "layer norm" if self.norm.centers else "RMS norm"
 
     def run(self, get: Getter) -> jax.Array:
         """Returns the value of the last node."""
@@ -44,7 +44,7 @@ class NormMatch:
             for node, usual in ((self.scale, 1), (self.bias, 0))
         )
         rows = get(self.x).astype(jnp.float32).reshape(-1, features)
-        y = fused.normalize(rows, scale, bias, self.epsilon, self.centers)
+        y = fused.normalize(rows, scale, bias, self.norm)
         return y.reshape(self.x.shape).astype(self.nodes[-1].dtype)
 
 
@@ -66,10 +66,12 @@ def _has_no_product(nodes: Sequence[Node]) -> bool:
 
 
 def _inputs(summed: Node) -> list[Node]:
-    """What the norm's input may be: the summed value, or what that is a square or a cast of."""
+    """What the norm's input may be: the summed value, or what that is a power or a cast of."""
     found = [summed]
-    while len(found) < 4 and found[-1].is_elementwise and len({*found[-1].inputs}) == 1:
-        found.append(found[-1].inputs[0])
+    while len(found) < 4 and found[-1].is_elementwise:
+        if len(operands := {x for x in found[-1].inputs if not x.is_scalar}) != 1:
+            break
+        found += operands
     return [node for node in found if node.is_float]
 
 
@@ -86,7 +88,7 @@ def _between(x: Node, known: Sequence[Node]) -> list[Node] | None:
         return is_after
 
     for operand in (operand for node in known for operand in node.inputs):
-        add_if_after_x(operand, _MOST_STEPS)
+        add_if_after_x(operand, _MAX_STEPS)
     if any(reader not in nodes for node in nodes - {known[-1]} for reader in node.readers):
         return None
     return sorted(nodes, key=lambda node: node.position)
@@ -101,23 +103,42 @@ def _as_norm(function: RowFunction) -> NormMatch | None:
     )
     if axis != len(x.shape) - 1 or len(roots) > 2 or not is_by_feature:
         return None
-    rng = np.random.default_rng(0)
-    rows = rng.normal(size=(len(_SPREADS), features)) * _SPREADS + _OFFSETS
-    values = {root: rng.normal(size=features) for root in roots}
-    y = function.run(rows, values)
-    if not np.isnan(function.run(rows[:1] * np.nan, values)).all():  # It guards against NaN.
-        return None
-    for epsilon, centers, (scale, bias) in itertools.product(
-        _epsilons(nodes), (True, False), itertools.permutations([*roots, None, None][:2])
-    ):
-        centered = rows - rows.mean(1, keepdims=True) * centers
-        expected = centered / np.sqrt(np.square(centered).mean(1, keepdims=True) + epsilon)
-        expected = expected * (values[scale] if scale else 1) + (values[bias] if bias else 0)
-        if np.allclose(y, expected, rtol=2e-6, atol=1e-6):
-            return NormMatch(nodes, x, scale, bias, epsilon, centers)
+    added = (operand.scalar for node in nodes if node.op == "add" for operand in node.inputs)
+    epsilons = [float(value) for value in added if value is not None and 0 < value < math.inf]
+    for scale, bias in itertools.permutations([*roots, None, None][:2]):
+        term = function.term({root: _SCALE if root is scale else _BIAS for root in roots})
+        for epsilon in epsilons:
+            if norm := _spellings(features, epsilon).get(term):
+                return NormMatch(nodes, x, scale, bias, norm)
     return None
 
 
-def _epsilons(nodes: Sequence[Node]) -> Iterator[float]:
-    added = (operand.scalar for node in nodes if node.op == "add" for operand in node.inputs)
-    yield from (float(value) for value in added if value is not None and value > 0)
+@functools.lru_cache(maxsize=64)
+def _spellings(features: int, epsilon: float) -> dict[Term, Norm]:
+    known = {}
+    mean = _mean(X, features)
+    for norm, factor in _factors(features, epsilon):
+        for scaled, bias in itertools.product((factor, factor * _SCALE), (0, _BIAS)):
+            known[(X - mean if norm.centers else X) * scaled + bias] = norm
+            if norm.centers:
+                known[X * scaled + (-mean * scaled + bias)] = norm
+    return known
+
+
+def _factors(features: int, epsilon: float) -> Iterator[tuple[Norm, Term]]:
+    """Yields the ways to compute what a norm multiplies its centered row by."""
+    mean, second = _mean(X, features), _mean(X**2, features)
+    powers = {
+        Norm(epsilon, centers=False): second,
+        Norm(epsilon, centers=True): _mean((X - mean) ** 2, features),
+        Norm(epsilon, centers=True, by_moments=True): second - mean**2,
+    }
+    for norm, exact in powers.items():
+        for power in (exact, maximum(exact, 0)):
+            yield norm, (factor := rsqrt(power + epsilon))
+            guarded = where(call("lt", power, math.inf), factor, math.nan)
+            yield norm._replace(overflow_is_nan=True), guarded
+
+
+def _mean(x: Term, features: int) -> Term:
+    return call("reduce_sum", x) * (1 / features)

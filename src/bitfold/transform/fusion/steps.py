@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 from bitfold.transform.fusion.compact import broadcast
 from bitfold.transform.fusion.graph import MOVES, Node
 
@@ -21,8 +23,13 @@ class Step(NamedTuple):
     fill: float = 0.0
 
 
-def simple_steps(value: Node) -> Iterator[Step]:
+def simple_steps(value: Node, may_overflow: bool = True) -> Iterator[Step]:
+    """Values that cannot overflow may pass through float16."""
+    source = value.dtype
     while len(value.readers) == 1 and (node := value.readers[0]) and (step := _step(value, node)):
+        is_harmless = node.dtype == jnp.float16 and not may_overflow
+        if node.op == "cast" and node.cast_matters(source) and not is_harmless:
+            return
         yield step
         value = node
 

@@ -1,19 +1,14 @@
-"""Runs nodes in NumPy, so that a function is recognised by what it computes, not by its spelling.
-
-Each pattern chooses values that tell its function from the near misses.
-"""
+"""Finds the nodes that follow a value, and checks that they treat each of its rows alone."""
 
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from bitfold._compat.elementwise import PIECEWISE
 from bitfold.transform.fusion.compact import origin, source_axes
 from bitfold.transform.fusion.graph import Node
+from bitfold.transform.fusion.terms import Term, X, terms_of
 
-_MOST_NODES = 40
+_MAX_NODES = 40
 AxisMap = tuple[int | None, ...]  # For each axis of a value, that of another which it runs along.
 
 
@@ -22,7 +17,7 @@ def descendants(start: Node) -> Iterator[list[Node]]:
     found: list[Node] = []
     waiting: list[tuple[int, Node]] = []
     node: Node | None = start
-    while node and len(found) < _MOST_NODES:
+    while node and len(found) < _MAX_NODES:
         for reader in node.readers:
             if reader is None:
                 return
@@ -51,12 +46,11 @@ class RowFunction(NamedTuple):
     axis: int
     others: Mapping[Node, tuple[Node, AxisMap]]
 
-    def run(self, rows: np.ndarray, others: Mapping[Node, np.ndarray]) -> np.ndarray:
-        """Takes `[rows, n]`, and for the node behind each of `others` what broadcasts to that."""
-        values = {self.x: rows}
-        for node, (root, _) in self.others.items():
-            values[node] = others[root].astype(rows.dtype if node.is_float else node.dtype)
-        return evaluate(self.nodes, values)
+    def term(self, symbols: Mapping[Node, Term]) -> Term:
+        """Returns the last node's term, given a symbol for the node behind each of `others`."""
+        others = {node: symbols[root] for node, (root, _) in self.others.items()}
+        share = 1 / self.x.shape[self.axis]  # The factor of a mean.
+        return terms_of(self.nodes, {self.x: X, **others}, self.x.dtype, [share])[self.nodes[-1]]
 
 
 def row_function(x: Node, nodes: Sequence[Node]) -> RowFunction | None:
@@ -72,7 +66,7 @@ def row_function(x: Node, nodes: Sequence[Node]) -> RowFunction | None:
             axes[node] = (*given[0][:dim], *given[0][dim + 1 :])
         elif (sources := source_axes(node)) is not None:
             axes[node] = tuple(None if dim is None else given[0][dim] for dim in sources)
-        elif node.is_elementwise and not _has_threshold(node):
+        elif node.is_elementwise:
             along = [{*dims} - {None} for dims in zip(*filter(None, given), strict=True)]
             named = [dim for dims in along for dim in dims]
             if any(len(dims) > 1 for dims in along) or len(named) != len({*named}):
@@ -94,25 +88,3 @@ def row_function(x: Node, nodes: Sequence[Node]) -> RowFunction | None:
         return None
     is_whole = axes[last] == whole and last.shape == x.shape and last.is_float
     return RowFunction(x, nodes, axis, others) if is_whole else None
-
-
-def _has_threshold(node: Node) -> bool:
-    """Whether it changes course at a constant, such as that of a clip, which a probe could miss."""
-    constants = (operand.scalar for operand in node.inputs if operand.scalar is not None)
-    is_piecewise = node.eqn is not None and node.eqn.name in PIECEWISE
-    return is_piecewise and any(value != 0 and np.isfinite(value) for value in constants)
-
-
-def evaluate(nodes: Sequence[Node], given: Mapping[Node, np.ndarray]) -> np.ndarray:
-    """Returns the last node's value. Reductions run along the second of two axes, and keep it."""
-    values = dict(given)
-    with np.errstate(all="ignore"):
-        for node in nodes:
-            operands: list[Any] = [values.get(operand, operand.scalar) for operand in node.inputs]
-            if node.op in ("max", "sum"):
-                values[node] = getattr(operands[0], node.op)(axis=1, keepdims=True)
-            elif node.eqn and node.eqn.in_numpy:
-                values[node] = np.asarray(node.eqn.in_numpy(*operands))
-            else:
-                values[node] = operands[0]
-    return values[nodes[-1]]
