@@ -93,7 +93,7 @@ def budgeted(model: str, sizes: Sequence[float], work: Path) -> list[Path]:
 def exported(folder: Path) -> Path:
     gguf = folder.with_name(f"{folder.name}.gguf")
     if not gguf.exists():
-        models.export_gguf(gguf, folder)
+        models.export_gguf(gguf, folder, allow_changes=True)
     return gguf
 
 

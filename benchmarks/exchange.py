@@ -29,14 +29,18 @@ def compare(name: str, text: Path, calibration: Path, work: Path) -> None:
     for format, kind in GGUF_TWINS.items():
         if format.endswith("/affine"):  # Those are for reading llama.cpp's own files.
             continue
-        models.export_gguf(path, models.quantize(source, format))
+        models.export_gguf(path, models.quantize(source, format), overwrite=True)
         add(f"bitfold {kind}", path)
     models.export_gguf(
-        path, models.quantize(source, "int4", method="gptq", calibration=calibration)
+        path,
+        models.quantize(source, "int4", method="gptq", calibration=calibration),
+        overwrite=True,
     )
     add("bitfold Q4_0, GPTQ", path)
     models.export_gguf(
-        path, models.quantize(source, Budget(5.35), calibration=calibration, target="gguf")
+        path,
+        models.quantize(source, Budget(5.35), calibration=calibration, target="gguf"),
+        overwrite=True,
     )
     add("bitfold, 5.35 bits for GGUF", path)
 

@@ -52,6 +52,11 @@ def _q4_0(name: str, work: Path) -> Path:
 def _q4_k_m(name: str, work: Path) -> Path:
     path = work / f"{checkpoints.short_name(name)}-Q4_K_M.gguf"
     if not path.exists():
-        models.export_gguf(half := work / "f16.gguf", checkpoints.source(name, work))
+        models.export_gguf(
+            half := work / "f16.gguf",
+            checkpoints.source(name, work),
+            overwrite=True,
+            allow_changes=True,
+        )
         llama_tools.quantize(half, work / "model.gguf", "Q4_K_M").rename(path)
     return path

@@ -22,7 +22,7 @@ class Judge:
     def __init__(self, source: str, text: Path, work: Path) -> None:
         self.half, self._source, self._text, self._work = work / "f16.gguf", source, text, work
         self._base = "--kl-divergence-base", work / "f16.logits"
-        models.export_gguf(self.half, source)
+        models.export_gguf(self.half, source, overwrite=True, allow_changes=True)
         _perplexity_report(self.half, text, *self._base)
 
     def score(self, path: Path) -> Score:

@@ -80,7 +80,7 @@ def compare_exports(work: Path, rounds: int) -> None:
     models = {"float": functools.partial(jax.jit(layers), floats)}
     for format in (formats := ("int4", "int8", "trellis4/row/rotated")):
         packed = functools.partial(layers, _shifted_copies(bitfold.pack(floats[0], format), 4))
-        bitfold.export_stablehlo(path, packed, np.ones((2, WIDTH), np.float32))
+        bitfold.export_stablehlo(path, packed, np.ones((2, WIDTH), np.float32), overwrite=True)
         models[format] = jax.jit(jax.export.deserialize(bytearray(path.read_bytes())).call)
     table = Table("A StableHLO export, speed relative to float JAX", "Rows", *formats)
     for rows in (1, 16, 256):

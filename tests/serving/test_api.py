@@ -23,7 +23,7 @@ from bitfold.models.generation import programs
 from bitfold.models.generation.engine import Engine
 from bitfold.models.generation.jobs import Job
 from bitfold.models.inputs.tokenizer import Tokenizer
-from bitfold.serving import encoding, schemas
+from bitfold.serving import encoding, schemas, vector_service
 from bitfold.serving.choices import ChatChoice, TextChoice
 
 from ..models.checkpoints import TEMPLATE, edit_json, random_ids
@@ -171,7 +171,13 @@ def test_thinking_and_tool_calls_come_back_parsed_and_can_be_sent_again(folder, 
     assert prompts[1].startswith(json.dumps(tools)) and "'arguments': {'a': 1}" in prompts[1]
 
 
-def test_embeddings_are_those_of_embed(sentence_folder):
+def test_embeddings_are_those_of_embed_and_are_written_off_the_loop(sentence_folder, monkeypatch):
+    def written(*args, write=vector_service._written):
+        with pytest.raises(RuntimeError, match="no running event loop"):
+            asyncio.get_running_loop()
+        return write(*args)
+
+    monkeypatch.setattr(vector_service, "_written", written)
     encoder, texts = models.load(sentence_folder), ["the cat", "a dog sat on the mat"]
     with running(encoder) as server:
         for options in ({}, {"encoding_format": "float"}):

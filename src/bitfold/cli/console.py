@@ -6,7 +6,6 @@ import sys
 from typing import Any
 
 from bitfold.printing import escape_controls
-from bitfold.printing import table as table
 
 
 def note(text: str, end: str = "\n") -> None:

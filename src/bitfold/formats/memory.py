@@ -5,11 +5,13 @@ address translation. JAX's CPU back end uses an aligned host array without copyi
 """
 
 import contextlib
+import math
 import mmap
 import threading
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 _HUGE_PAGE = 2 << 20
 _ALIGNMENT = 64
@@ -21,11 +23,17 @@ _unused = np.empty(0, np.uint8)
 
 
 def to_device(array: np.ndarray | jax.Array) -> jax.Array:
-    if not isinstance(array, np.ndarray) or not hasattr(mmap, "MADV_HUGEPAGE"):
+    if not isinstance(array, np.ndarray):
         return jax.device_put(array)
-    placed = _allocate(array.nbytes).view(array.dtype).reshape(array.shape)
+    placed = empty(array.shape, array.dtype)
     placed[...] = array
     return jax.device_put(placed)
+
+
+def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    if not hasattr(mmap, "MADV_HUGEPAGE"):
+        return np.empty(shape, dtype)
+    return _allocate(math.prod(shape) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
 
 
 def _allocate(size: int) -> np.ndarray:

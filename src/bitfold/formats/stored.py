@@ -11,7 +11,7 @@ import numpy as np
 from bitfold.errors import InputError, UsageError
 from bitfold.formats.arrays import array_specs
 from bitfold.formats.format import Format, lowest_codes
-from bitfold.formats.layout import deinterleave, to_words
+from bitfold.formats.layout import deinterleave
 from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.packing import matrix_sizes
 from bitfold.formats.qarray import QArray, arrays_of, assemble
@@ -86,13 +86,4 @@ def to_codes(w: QArray) -> tuple[Any, Any, Any]:
     return jax.device_get(_unpack(w))
 
 
-def from_codes(format: Format, codes: np.ndarray, **others: np.ndarray | None) -> QArray:
-    """Returns `[*stack, depth, columns]`, from uint8 codes and other arrays as files hold them."""
-    arrays = {"codes": np.asarray(_to_words(codes, format.bits)), **others}
-    description = {"shape": codes.mT.shape, "axes": (codes.ndim - 2,), "dtype": "float32"}
-    given = {name: array for name, array in arrays.items() if array is not None}
-    return from_stored(given, description | {"format": dataclasses.asdict(format)})
-
-
 _unpack = jax.jit(QArray.unpack)
-_to_words = jax.jit(to_words, static_argnums=1)

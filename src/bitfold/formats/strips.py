@@ -4,7 +4,6 @@ On its way to or from another tool's layout, a weight takes a byte or more for e
 times over. In strips, that memory is a few megabytes, whatever the weight's size.
 """
 
-import mmap
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -16,7 +15,7 @@ from bitfold.formats.arrays import Arrays, array_specs
 from bitfold.formats.format import Format
 from bitfold.formats.layout import TILE, ceil_div, interleave, to_words
 from bitfold.formats.levels import LEVEL_SETS
-from bitfold.formats.memory import _allocate
+from bitfold.formats.memory import empty
 from bitfold.formats.packing import pack
 from bitfold.formats.qarray import QArray, arrays_of, assemble
 from bitfold.formats.stored import to_codes
@@ -65,7 +64,7 @@ def join_strips(
     """
     *stack, depth, columns = shape
     tiles = {
-        name: _empty((*stack, ceil_div(columns, TILE), spec.length, TILE), spec.dtype)
+        name: empty((*stack, ceil_div(columns, TILE), spec.length, TILE), spec.dtype)
         for name, spec in array_specs(format, depth).items()
         if spec.per_column
     }
@@ -88,10 +87,3 @@ def int8_strip(values: Any) -> Arrays:
     """Rounds floats `[depth, n]` to a strip of int8."""
     codes, scales, _ = to_codes(pack(values, "int8"))
     return {"codes": codes, "scales": scales}
-
-
-def _empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """On Linux, JAX takes this memory over with no copy."""
-    if not hasattr(mmap, "MADV_HUGEPAGE"):
-        return np.empty(shape, dtype)
-    return _allocate(int(np.prod(shape)) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)

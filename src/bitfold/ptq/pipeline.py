@@ -24,7 +24,7 @@ from bitfold.transform.hooks.hooked import Packed
 TOO_LITTLE = "Too little calibration data"
 # A budget needs every weight's statistics before it can choose. If they are larger than this, it
 # chooses from a survey, a first pass over part of the data, and encoding gathers them again.
-_MOST_HELD_BYTES = 1e9
+_MAX_HELD_BYTES = 1e9
 _WEIGHTS_A_STEP = 4  # Without calibration. They are encoded side by side.
 
 FormatRule = Callable[[str, Any], str | Format | None]
@@ -152,7 +152,7 @@ def _choices_and_statistics(
         steps.expect(source.steps * (2 if budget else 1))
     if source and budget:
         held_bytes = sum(statistics_bytes(plan.targets[path]) for path in paths)
-        if (share := source.survey_share) and held_bytes > _MOST_HELD_BYTES:
+        if (share := source.survey_share) and held_bytes > _MAX_HELD_BYTES:
             for statistics in steps.count(source.sweep(paths, is_survey=True)):
                 costs |= sensitivities(plan.targets, method, statistics, share, budget.channels)
                 statistics.clear()

@@ -6,11 +6,12 @@ import base64
 import numpy as np
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
 from bitfold import models
 from bitfold.errors import InputError
 from bitfold.models.inputs.texts import TextPreprocessor
+from bitfold.serving.encoding import json_response
 from bitfold.serving.refusals import ApiError, queue_full
 from bitfold.serving.schemas import EmbeddingQuery
 
@@ -36,12 +37,7 @@ class VectorService:
                 vectors = await run_in_threadpool(models.embed, self._model, texts)
         finally:
             self._load -= 1
-        data = [
-            {"object": "embedding", "index": index, "embedding": _written(vector, query)}
-            for index, vector in enumerate(vectors)
-        ]
-        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return JSONResponse({"object": "list", "data": data, "model": query.model, "usage": usage})
+        return await run_in_threadpool(_response, query, vectors, tokens)
 
     def _count_tokens(self, texts: list[str]) -> int:
         """Refuses a text that `embed` would truncate, as OpenAI's API does."""
@@ -57,6 +53,15 @@ class VectorService:
             message = f"Input {index} is over the model's limit of {limit} tokens. Split it."
             raise ApiError(400, message, "input", "context_length_exceeded")
         return sum(counts)
+
+
+def _response(query: EmbeddingQuery, vectors: np.ndarray, tokens: int) -> Response:
+    data = [
+        {"object": "embedding", "index": index, "embedding": _written(vector, query)}
+        for index, vector in enumerate(vectors)
+    ]
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return json_response({"object": "list", "data": data, "model": query.model, "usage": usage})
 
 
 def _written(vector: np.ndarray, query: EmbeddingQuery) -> str | list[float]:

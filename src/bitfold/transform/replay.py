@@ -9,7 +9,7 @@ from jax.errors import InconclusiveDimensionOperation
 
 from bitfold._compat.jaxprs import Equation, Program, Var, is_literal, literal_value, type_of
 from bitfold.transform.fusion.fuser import Fuser, can_fuse, holds_fusions
-from bitfold.transform.fusion.siblings import MOST_FUSED, DotIndex, is_cheap
+from bitfold.transform.fusion.siblings import MAX_FUSED, DotIndex, is_cheap
 from bitfold.transform.hooks.training import TrainingWeight
 from bitfold.transform.rules import calls, control_flow, products, rearrange
 from bitfold.transform.rules.convolution import convolution
@@ -152,7 +152,7 @@ class _Interpreter:
         for other, other_side in (
             [] if isinstance(x, View) else self._dots.sharing_input(eqn, 1 - side)
         ):
-            if other is eqn or other in self.done or len(dots) == MOST_FUSED:
+            if other is eqn or other in self.done or len(dots) == MAX_FUSED:
                 continue
             var = other.inputs[other_side]
             if (early := self.prerequisites([var], is_cheap)) is not None:

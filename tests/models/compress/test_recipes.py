@@ -47,7 +47,7 @@ def test_gptq_on_the_models_own_text_beats_rounding_and_exports(lm, int4, llama_
 def test_a_budget_is_kept_when_the_statistics_are_too_large_to_hold(
     lm, int4, llama_folder, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(pipeline, "_MOST_HELD_BYTES", 0)
+    monkeypatch.setattr(pipeline, "_MAX_HELD_BYTES", 0)
     (tmp_path / "text").write_text(TEXT * 4, "utf-8")
     steps = []
     budgeted = models.quantize(

@@ -18,7 +18,7 @@ CalibrationOption = Annotated[
     Path | None,
     typer.Option(
         metavar="FILE",
-        help="UTF-8 text or JSON Lines to calibrate on, or a folder of images for an image model.",
+        help="Text, JSON Lines or CSV to calibrate on, or a folder of images for an image model.",
     ),
 ]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")]

@@ -21,7 +21,7 @@ from bitfold.cli.commands.common import (
     footprint_text,
     note_slow_formats,
 )
-from bitfold.cli.console import note, show, size, table, write
+from bitfold.cli.console import note, show, size, write
 from bitfold.cli.demo import Demo
 from bitfold.errors import InputError
 from bitfold.io.paths import expanded
@@ -29,6 +29,7 @@ from bitfold.io.scratch import check_room
 from bitfold.models.checkpoint.folders import check_destination
 from bitfold.models.checkpoint.hub import locate
 from bitfold.models.compress.recipes import DEFAULT_BUDGET, open_float
+from bitfold.printing import table
 from bitfold.progress_bars import progress_bar
 
 Replace = Annotated[bool, typer.Option("--overwrite", help="Replace PATH if it exists.")]
@@ -138,7 +139,7 @@ def tune(
     reference: Annotated[str, typer.Option(metavar="MODEL", help="Its float original.")],
     out: Out,
     text: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="UTF-8 text to use, in place of its own.")
+        Path | None, typer.Option(metavar="FILE", help="A text file to use, in place of its own.")
     ] = None,
     minutes: Annotated[float | None, typer.Option(help="How long. The default is 20.")] = None,
     steps: Annotated[int | None, typer.Option(min=1, help="How many steps, instead.")] = None,
@@ -165,7 +166,7 @@ def plot(
         typer.Option(metavar="B", help="A size to try. Repeat it. The default is 3, 4, 5 and 6."),
     ] = None,
     text: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="UTF-8 text to score, in place of its own.")
+        Path | None, typer.Option(metavar="FILE", help="A text file to score, in place of its own.")
     ] = None,
     calibration: CalibrationOption = None,
     overwrite: Replace = False,

@@ -12,7 +12,7 @@ from bitfold.errors import InputError
 from bitfold.formats import QArray
 from bitfold.io import read_tensors
 from bitfold.io.joined import JoinedArray
-from bitfold.io.mapped import DTYPES, FLOATS, MappedFiles, refuse_zeroed
+from bitfold.io.mapped import DTYPES, FLOATS, MappedFiles
 from bitfold.models.base import Model
 from bitfold.models.checkpoint.exchange.imported import Imported
 from bitfold.models.checkpoint.exchange.linears import SECTION, LinearLayout
@@ -97,16 +97,10 @@ class Checkpoint:
 
     def _open_gguf(self) -> LanguageModel | TextEncoder | ImageEncoder:
         # The gguf package is slow to import.
-        from bitfold.io.gguf.reading import read_gguf
         from bitfold.models.checkpoint.exchange.gguf_import import GgufModel
 
-        def read_part(path: Path) -> np.ndarray:
-            if not (data := self._files.read_bytes(path))[-256:].any():
-                refuse_zeroed(path.name, {name: t.rows for name, t in read_gguf(data)[1].items()})
-            return data
-
         try:
-            source = GgufModel(self._path, read_part)
+            source = GgufModel(self._path, self._files.read_bytes)
             if self._float_only and source.is_packed:
                 raise InputError(f"It {_QUANTIZED}")
             config, tensors = read_config(source.side_files), source.tensors(self._imported)

@@ -14,8 +14,8 @@ from bitfold.meshes import to_host
 from bitfold.models import network
 from bitfold.models.families.building_blocks import Params
 from bitfold.models.families.protocol import DecoderFamily
-from bitfold.models.generation.compile_cache import CachedJit
 from bitfold.models.generation.completions import generate_batch
+from bitfold.models.generation.programs import program
 from bitfold.models.inputs import text_files
 from bitfold.models.inputs.tokenizer import Tokenizer, start_ids
 from bitfold.models.language_model import AnyModel, LanguageModel, unwrap
@@ -155,13 +155,13 @@ def _first_tokens(tokenizer: Tokenizer, text: str, count: int) -> list[int]:
         characters *= 2
 
 
-@CachedJit
+@program
 def _hidden(config: DecoderFamily, params: Params, ids: jax.Array) -> jax.Array:
     """Returns the states whose predictions count."""
     return network.hidden_states(config, params, ids[None])[0][0, len(ids) // 2 : -1]
 
 
-@CachedJit
+@program
 def _score(
     configs: tuple[DecoderFamily, ...], heads: list[Any], hidden: list[jax.Array], ids: jax.Array
 ) -> jax.Array:

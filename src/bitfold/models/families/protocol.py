@@ -28,6 +28,7 @@ class Family(abc.ABC):
       family: The `model_type` in config.json. Loading fills it in.
       prefix: `base_prefix` if this checkpoint's tensors have it, else "". Loading fills it in.
       base_prefix: What transformers puts before the names of all tensors but the head's.
+      requires_start_token: Texts get the start token even if the tokenizer adds none.
     """
 
     layers: int
@@ -35,6 +36,7 @@ class Family(abc.ABC):
     family: str = ""
     prefix: str = ""
     base_prefix: ClassVar[str] = "model."
+    requires_start_token: ClassVar[bool] = False
 
     @classmethod
     @abc.abstractmethod

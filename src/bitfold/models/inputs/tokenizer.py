@@ -41,8 +41,8 @@ class Tokenizer:
         the result holds ordinary tokens only.
         """
         if not special:
-            return self._literal_backend.encode(_checked(text), add_special_tokens=False).ids
-        ids = self._backend.encode(_checked(text)).ids
+            return _encode(self._literal_backend, _checked(text), special=False).ids
+        ids = _encode(self._backend, _checked(text), special=True).ids
         return _starting_with(start_ids(self), ids[len(self._added_start) :])
 
     def encode_segments(
@@ -55,8 +55,8 @@ class Tokenizer:
             side = settings.choice("truncation_side", ("left", "right"), "right")
             backend.enable_truncation(limit, direction=side)
             self._truncating_backends[limit] = backend
-        pair = pair if pair is None else _checked(pair)
-        encoding = self._truncating_backends[limit].encode(_checked(text), pair)
+        texts = _checked(text) if pair is None else (_checked(text), _checked(pair))
+        encoding = _encode(self._truncating_backends[limit], texts, special=True)
         return encoding.ids[:limit], encoding.type_ids[:limit]
 
     def encode_chat(
@@ -85,7 +85,7 @@ class Tokenizer:
         # The text is encoded whole, since a part's ids can depend on what comes before it.
         backend, true_ids = self._disguised_backend if has_spellings else (self._backend, {})
         text = self._disguises.swap(text) if has_spellings else text
-        ids = [true_ids.get(id, id) for id in backend.encode(text, add_special_tokens=False).ids]
+        ids = [true_ids.get(id, id) for id in _encode(backend, text, special=False).ids]
         return _starting_with(self._required_start, ids)
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -236,6 +236,13 @@ def describe(tokenizer: Tokenizer) -> dict[str, Any]:
 
 def _starting_with(start: list[int], ids: list[int]) -> list[int]:
     return ids if ids[: len(start)] == start else start + ids
+
+
+def _encode(
+    backend: tokenizers.Tokenizer, texts: str | tuple[str, str], special: bool
+) -> tokenizers.Encoding:
+    """Unlike `encode`, `encode_batch` releases the GIL, so a long text stalls no other thread."""
+    return backend.encode_batch([texts], add_special_tokens=special)[0]
 
 
 def _is_message(message: Any) -> bool:

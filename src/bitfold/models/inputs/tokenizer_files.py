@@ -72,7 +72,7 @@ def named_tokens(side_files: Mapping[str, bytes]) -> dict[str, str]:
 
 
 def requires_start_token(side_files: Mapping[str, bytes]) -> bool:
-    return getattr(_family(side_files), "requires_start_token", False)
+    return (family := _family(side_files)) is not None and family.requires_start_token
 
 
 def _family(side_files: Mapping[str, bytes]) -> type[Family] | None:

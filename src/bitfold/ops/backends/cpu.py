@@ -30,7 +30,7 @@ _MODULE = "bitfold._kernels"
 _OPS = ("matmul", "lookup", "attention", "nearest", "depthwise", "norm", "delta_rule", "trellis")
 _MAX_HEAD = 512  # `kMaxHead` in kernels/cpu/kernels.h.
 _MAX_THREADS = 256
-_FEWEST_CHANNELS = 256  # Whose outer products repay rounding.
+_MIN_CHANNELS = 256  # Whose outer products repay rounding.
 AMX_STAND_IN = "amx-loops"  # For tests: the AMX path, with plain loops for its instructions.
 
 
@@ -256,7 +256,7 @@ def round_to_trellis(
 
 
 def add_outer_products(instruction_set: str, sums: np.ndarray, x: np.ndarray) -> None:
-    if x.shape[1] < _FEWEST_CHANNELS:
+    if x.shape[1] < _MIN_CHANNELS:
         return reference.add_outer_products(sums, x)
     if not _library().bitfold_add_outer_products(
         instruction_set.encode(), np.ascontiguousarray(x, np.float32), *x.shape, sums

@@ -11,7 +11,7 @@ from bitfold.transform.rules import rearrange
 from bitfold.transform.rules.products import factor
 
 # Results of a fused call are all alive at once, so a longer list costs memory for little gain.
-MOST_FUSED = 8
+MAX_FUSED = 8
 
 # Two of these, with equal options and the same input, give the same value.
 _REPEATABLE = ("cast", "transpose", "reshape", "broadcast", "slice")

@@ -1,1 +1,0 @@
-from bitfold.models.generation.programs import program as CachedJit  # noqa: F401
