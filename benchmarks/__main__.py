@@ -23,7 +23,8 @@ from benchmarks import (
     training,
 )
 from benchmarks.limits import measure_limits
-from bitfold import ops
+from bitfold.ops.backends.cpu import threads
+from bitfold.ops.backends.table import kernels
 
 PARTS = ("models", "widths", "matmul", "mlp", "resources", "recipes", "quality", "transfer")
 PARTS += ("own-models", "encoders", "encoder-quality", "qat", "surrogates", "learned-widths")
@@ -52,8 +53,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         work = args.work or Path(temporary)
         work.mkdir(parents=True, exist_ok=True)
-        limits = measure_limits(ops.threads(), work)
-        machine = f"{ops.threads()} threads, {ops.kernels()}"
+        limits = measure_limits(threads(), work)
+        machine = f"{threads()} threads, {kernels()}"
         packages = "jax", "brevitas", "faiss-cpu", "llama-cpp-python", "onnxruntime", "torch"
         print(
             f"{machine}; reads {limits.bytes_per_s / 1e9:.0f} GB/s; "

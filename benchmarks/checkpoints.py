@@ -12,7 +12,7 @@ import numpy as np
 import safetensors.numpy
 
 from bitfold import Budget, models
-from bitfold.io import atomic_folder
+from bitfold.io.atomic import atomic_folder
 from bitfold.models.compress.recipes import quantize_each
 from bitfold.models.families import DecoderFamily
 from bitfold.models.families.registry import parse_config

@@ -11,7 +11,8 @@ import numpy as np
 from flax import nnx
 
 from benchmarks.measure import Table, race, timed
-from bitfold import ops, vq
+from bitfold import vq
+from bitfold.ops.backends.cpu import threads
 from examples import best_rq_targets, vq_vae
 
 ROWS, ITERATIONS = 65_536, 10
@@ -21,7 +22,7 @@ SHAPES = ((8192, 16), (1024, 128))
 def search(data: Path | None, rounds: int) -> None:
     import faiss
 
-    faiss.omp_set_num_threads(ops.threads())
+    faiss.omp_set_num_threads(threads())
     columns = "Data", "Codes", "bitfold", "FAISS", "Speed-up", "Extra MB"
     table = Table(
         f"Nearest code for {ROWS:,} vectors, milliseconds",

@@ -10,8 +10,9 @@ import scipy.stats
 
 from benchmarks import checkpoints, onnx_encoders
 from benchmarks.measure import Table, race, warm
-from bitfold import models, ops
-from bitfold.models.encoders import Encoder
+from bitfold import models
+from bitfold.models import Encoder
+from bitfold.ops.backends.cpu import threads
 
 TOKENS = ((1, 16), (1, 128), (32, 128))  # A sentence, a paragraph and a batch.
 # The second has a scale for each column of weights, as ONNX Runtime's has.
@@ -103,7 +104,7 @@ def compare_quality(names: Sequence[str], data: Path, work: Path) -> None:
 
 def _contenders(name: str, data: Path, work: Path) -> list[Any]:
     original, images = models.load(name), data / "images" / "imagenet"
-    session = onnx_encoders.int8_session(name, original, images, work, ops.threads())
+    session = onnx_encoders.int8_session(name, original, images, work, threads())
     return [
         original,
         session,

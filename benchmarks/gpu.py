@@ -15,6 +15,7 @@ import jax.numpy as jnp
 
 import bitfold
 from benchmarks.measure import Timer, race, timed
+from bitfold.ops.backends.table import kernels
 
 FORMAT, GROUP = "int4/g128", 128
 KEY = jax.random.key(0)
@@ -44,7 +45,7 @@ def main() -> None:
         device = jax.devices()[0]
         runtime = " ".join(device.client.platform_version.split())
         _row(device.device_kind, f"{runtime}, JAX {jax.__version__}, bitfold {bitfold.__version__}")
-    if bitfold.ops.kernels() != "cuda" and not args.tiny:
+    if kernels() != "cuda" and not args.tiny:
         parser.error("this needs a GPU and BITFOLD_KERNELS=cuda")
     if args.part == "matmul":
         compare_matmuls([(256, 64)] if args.tiny else [(8192, 28672), (8192, 8192)], args.rounds)

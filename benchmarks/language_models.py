@@ -9,7 +9,8 @@ from benchmarks import checkpoints
 from benchmarks.limits import Limits
 from benchmarks.measure import Table, race
 from benchmarks.peers import LlamaCpp
-from bitfold import QArray, models, ops
+from bitfold import QArray, models
+from bitfold.ops.backends.cpu import threads
 
 NEW_TOKENS, SHORT_PROMPT, PROMPT = 64, 64, 256
 DECODE, PREFILL = "decode", f"prefill {PROMPT}"
@@ -72,7 +73,7 @@ def compare_widths(name: str, work: Path, rounds: int) -> None:
 
 def peers_for(gguf: Path, context: int) -> list[LlamaCpp]:
     """Which of llama.cpp's two kinds of attention is faster depends on the task."""
-    return [LlamaCpp(gguf, ops.threads(), context, flash) for flash in (False, True)]
+    return [LlamaCpp(gguf, threads(), context, flash) for flash in (False, True)]
 
 
 def speeds(

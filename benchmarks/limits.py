@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bitfold import ops
+from bitfold.ops.backends.table import kernels
 
 # So that a path which BITFOLD_KERNELS forces is held to its own peak.
 _WITHOUT = {
@@ -33,7 +33,7 @@ def measure_limits(threads: int, work: Path) -> Limits:
             "c++",
             "-O3",
             "-march=native",
-            *_WITHOUT.get(ops.kernels(), ()),
+            *_WITHOUT.get(kernels(), ()),
             "-shared",
             "-fPIC",
             source,

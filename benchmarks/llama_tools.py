@@ -5,8 +5,9 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from bitfold import models, ops
+from bitfold import models
 from bitfold.models.compress import corpus
+from bitfold.ops.backends.cpu import threads
 
 CHUNKS = 16
 
@@ -36,7 +37,7 @@ class Judge:
         original = models.load(self._source)
         ids = corpus.from_file(original, calibration)
         drawn.write_text(original.tokenizer.decode(ids.ravel()), "utf-8")
-        options = "-f", drawn, "-o", matrix, "--no-ppl", "-t", ops.threads()
+        options = "-f", drawn, "-o", matrix, "--no-ppl", "-t", threads()
         _run("llama-imatrix", "-m", self.half, *options)
         return matrix
 
@@ -52,7 +53,7 @@ def perplexity(path: Path, text: Path, chunks: int) -> float:
 
 
 def _perplexity_report(path: Path, text: Path, *options: object, chunks: int = CHUNKS) -> str:
-    sizes = "-c", 512, "--chunks", chunks, "-t", ops.threads()
+    sizes = "-c", 512, "--chunks", chunks, "-t", threads()
     return _run("llama-perplexity", "-m", path, "-f", text, *sizes, *options)
 
 

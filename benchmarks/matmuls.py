@@ -13,7 +13,8 @@ import bitfold
 from benchmarks import peers
 from benchmarks.limits import Limits
 from benchmarks.measure import Table, race, timed, warm
-from bitfold.formats import from_stored, to_stored
+from bitfold.formats.stored import from_stored, to_stored
+from bitfold.ops.backends import cpu
 
 WIDTH = 4096
 _FORMAT = "bell4/g128/rotated"  # In the groups that ONNX Runtime has too.
@@ -23,7 +24,7 @@ def compare(limits: Limits, rounds: int) -> None:
     rng = np.random.default_rng(0)
     dense = rng.standard_normal((WIDTH, WIDTH), np.float32) / WIDTH**0.5
     w, plain = (bitfold.pack(dense, format) for format in (_FORMAT, "int4/g128"))
-    threads = bitfold.ops.threads()
+    threads = cpu.threads()
     table = Table(
         f"A {WIDTH} x {WIDTH} matmul, milliseconds",
         *("Rows", "bitfold", "ONNX Runtime int4", "PyTorch int8", "PyTorch bf16", "JAX float32"),

@@ -14,7 +14,7 @@ from onnxruntime.transformers import optimizer
 
 from benchmarks import checkpoints
 from bitfold import models
-from bitfold.models.encoders import Encoder
+from bitfold.models import Encoder
 
 Inputs = tuple[np.ndarray, ...]  # As the encoder takes them.
 

@@ -14,8 +14,9 @@ import numpy as np
 import bitfold
 from benchmarks import checkpoints
 from benchmarks.measure import Table, Timer, race, warm
-from bitfold import models, ops
+from bitfold import models
 from bitfold.ops.backends import cpu
+from bitfold.ops.backends.cpu import threads
 
 WIDTH = 4096
 _MATMULS = [(f, rows) for f in ("int4", "trellis4/row/rotated") for rows in (16, 256)]
@@ -31,7 +32,7 @@ def compare_instruction_sets(name: str, work: Path, rounds: int) -> None:
 
 
 def oversubscribe(name: str, work: Path, rounds: int) -> None:
-    counts = [str(min(ops.threads() * factor, 256)) for factor in (1, 2, 8, 32)]
+    counts = [str(min(threads() * factor, 256)) for factor in (1, 2, 8, 32)]
     _compare("So many threads", "BITFOLD_THREADS", counts, _model_jobs(name, "int4", work), rounds)
 
 

@@ -19,7 +19,8 @@ import llama_cpp
 
 from benchmarks import checkpoints
 from benchmarks.measure import Table, race
-from bitfold import models, ops
+from bitfold import models
+from bitfold.ops.backends.cpu import threads
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CLIENTS, NEW_TOKENS, SEEN = 4, 128, 1000
@@ -102,7 +103,7 @@ class LlamaCppBatch:
         self._owner = llama_cpp.Llama(str(gguf), n_ctx=32, verbose=False)
         settings = llama_cpp.llama_context_default_params()
         settings.n_ctx, settings.n_seq_max = 256 * CLIENTS, CLIENTS
-        settings.n_threads = settings.n_threads_batch = ops.threads()
+        settings.n_threads = settings.n_threads_batch = threads()
         settings.flash_attn_type = int(flash_attention)
         self._context = llama_cpp.llama_init_from_model(self._owner.model, settings)
         self._batch = llama_cpp.llama_batch_init(CLIENTS, 0, 1)

@@ -5,18 +5,29 @@ from types import ModuleType
 
 from bitfold import layers, sharding, vq
 from bitfold.audit import Audit, audit
-from bitfold.diagnosis import Cause, Comparison, compare
-from bitfold.formats import Format, QArray, pack
-from bitfold.io import export_savedmodel, export_stablehlo, load, save
-from bitfold.ops import bernoulli, cross_entropy, temporal_shift
+from bitfold.diagnosis.causes import Cause
+from bitfold.diagnosis.comparison import Comparison, compare
+from bitfold.formats.format import Format
+from bitfold.formats.packing import pack
+from bitfold.formats.qarray import QArray
+from bitfold.io.model_files import load, save
+from bitfold.io.program_export import export_savedmodel, export_stablehlo
 from bitfold.ops.attention import attention
 from bitfold.ops.lookup import lookup
+from bitfold.ops.masks import bernoulli
 from bitfold.ops.matmul import matmul
-from bitfold.ptq import Budget, Method, awq, quantize, rtn
+from bitfold.ops.shift import temporal_shift
+from bitfold.ops.vocabulary_loss import cross_entropy
+from bitfold.ptq.budget import Budget
 from bitfold.ptq.gptq import gptq
+from bitfold.ptq.methods import Method, awq, rtn
+from bitfold.ptq.quantization import quantize
 from bitfold.qat import trainable
 from bitfold.sharding import shard
-from bitfold.transform import Quantized, Report, Student, Weight, dequantize, intercept, report
+from bitfold.transform.interception import intercept
+from bitfold.transform.reports import Report, Weight
+from bitfold.transform.wrappers.quantized import Quantized, dequantize, report
+from bitfold.transform.wrappers.student import Student
 
 __version__ = "0.1.0"
 

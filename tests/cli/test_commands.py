@@ -12,6 +12,7 @@ import pytest
 import bitfold
 from bitfold import models
 from bitfold.cli import main
+from bitfold.ops.backends.table import kernels
 
 from ..models.checkpoints import TEXT, edit_tensors
 
@@ -210,7 +211,7 @@ def test_audit_lists_the_products_and_fails_on_a_finding(
 def test_info_names_the_kernels(shell):
     result = shell.json("info")
     assert set(result) == {"version", "jax", "kernels", "threads"}
-    assert (result["version"], result["kernels"]) == (bitfold.__version__, bitfold.ops.kernels())
+    assert (result["version"], result["kernels"]) == (bitfold.__version__, kernels())
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import pytest
 from flax import nnx
 
 import bitfold
+from bitfold.ops.backends.native import kernel_calls
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -78,9 +79,9 @@ def test_an_example_without_real_values_is_not_run():
     model, x = with_outlier(2000)
     with warnings.catch_warnings(action="error"):
         for example in (np.full_like(x, 7), jax.ShapeDtypeStruct(x.shape, x.dtype)):
-            before = bitfold.ops.kernel_calls()["matmul"]
+            before = kernel_calls()["matmul"]
             bitfold.quantize(model, "int8", example)
-            assert bitfold.ops.kernel_calls()["matmul"] == before
+            assert kernel_calls()["matmul"] == before
 
 
 def test_neither_the_check_nor_a_comparison_changes_a_model_s_state():

@@ -8,7 +8,8 @@ import pytest
 import scipy.stats
 from gguf import GGMLQuantizationType as Type
 
-from bitfold import formats, pack
+from bitfold import pack
+from bitfold.formats.stored import to_stored
 
 # Columns of different sizes, with heavy tails.
 W = np.random.default_rng(0).standard_t(5, (24, 256)).astype(np.float32)
@@ -18,7 +19,7 @@ W *= np.geomspace(1e-3, 1, 24)[:, None]
 def stored(format, w=W):
     """Returns the decoded weights, the codes and the stored arrays."""
     packed = pack(w, format, axis=1)
-    arrays, _ = formats.to_stored(packed)
+    arrays, _ = to_stored(packed)
     return np.asarray(packed.dequantize()), np.asarray(packed.unpack()[0]), arrays
 
 

@@ -5,8 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bitfold import formats, pack
+from bitfold import pack
 from bitfold.formats import layout
+from bitfold.formats.packing import packed_bytes
+from bitfold.formats.stored import from_stored, to_stored
 
 FORMATS = [*(f"int{bits}" for bits in range(2, 9)), "int2/asym", "int4/asym", "nl4", "nf4", "mxfp4"]
 FORMATS += ["nvfp4", "fp8", "ternary", "int3/affine"]
@@ -50,7 +52,7 @@ def test_four_bit_codes_lie_as_in_gguf():
 )
 def test_weights_take_the_bits_they_should(format, bits):
     w = pack(normal(96, 64), format)
-    assert w.nbytes == formats.packed_bytes((96, 64), format) == round(96 * 64 * bits / 8)
+    assert w.nbytes == packed_bytes((96, 64), format) == round(96 * 64 * bits / 8)
 
 
 def test_a_float_zero_point_fits_better_than_a_whole_one():
@@ -61,7 +63,7 @@ def test_a_float_zero_point_fits_better_than_a_whole_one():
 def test_rotation_spreads_outliers():
     w = normal(133, 64) ** 3
     assert squared_error(w, "int4/row/rotated") < 0.5 * squared_error(w, "int4/row")
-    assert pack(w, "int4/rotated").nbytes == formats.packed_bytes(w.shape, "int4/rotated")
+    assert pack(w, "int4/rotated").nbytes == packed_bytes(w.shape, "int4/rotated")
 
 
 def test_each_bit_cuts_the_error_about_fourfold():
@@ -193,9 +195,9 @@ def test_groups_run_along_the_given_axes(axis):
 @pytest.mark.parametrize("format", ["int3/g64/asym", "mxfp4", "nl4/rotated", "nvfp4/scaled"])
 def test_the_stored_form_gives_the_same_array(format):
     w = pack(normal(2, 70, 5), format, axis=1, activations="float")
-    arrays, description = formats.to_stored(w)
+    arrays, description = to_stored(w)
     assert arrays["codes"].shape == (2, 5, 3 * w.format.bits)
-    restored = formats.from_stored(arrays, json.loads(json.dumps(description)))
+    restored = from_stored(arrays, json.loads(json.dumps(description)))
     jax.tree.map(np.testing.assert_array_equal, restored, w)
 
 
@@ -209,9 +211,9 @@ def test_the_stored_form_gives_the_same_array(format):
     ],
 )
 def test_stored_scales_that_are_not_finite_are_refused(format, part, nan):
-    arrays, description = formats.to_stored(pack(normal(96, 64), format))
+    arrays, description = to_stored(pack(normal(96, 64), format))
     with pytest.raises(ValueError, match="not finite"):
-        formats.from_stored(arrays | {part: np.full_like(arrays[part], nan)}, description)
+        from_stored(arrays | {part: np.full_like(arrays[part], nan)}, description)
 
 
 @pytest.mark.parametrize(
@@ -219,6 +221,6 @@ def test_stored_scales_that_are_not_finite_are_refused(format, part, nan):
     [{"shape": [128, 64]}, {"axes": [2]}, {"dtype": "int8"}, {"format": {"x": 1}}, {"shape": 3}],
 )
 def test_a_description_that_does_not_fit_is_refused(change):
-    arrays, description = formats.to_stored(pack(normal(96, 64), "int4"))
+    arrays, description = to_stored(pack(normal(96, 64), "int4"))
     with pytest.raises(ValueError, match="array"):
-        formats.from_stored(arrays, description | change)
+        from_stored(arrays, description | change)

@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bitfold import formats, pack
+from bitfold import pack
 from bitfold.formats import layout, trellis
 from bitfold.formats.levels import LEVEL_SETS
+from bitfold.formats.stored import from_stored, to_stored
 
 # As the manual lists them. Files depend on these, so they must never change.
 UPPER_LEVELS = {
@@ -43,7 +44,7 @@ def test_any_stored_codes_mean_what_the_manual_says(bits):
     arrays = {"codes": np.asarray(layout.to_words(codes, bits)), "scales": scales}
     format = {"grid": f"trellis{bits}", "group": None}
     description = {"format": format, "shape": codes.shape, "axes": [2], "dtype": "float32"}
-    w = formats.from_stored(arrays, description)
+    w = from_stored(arrays, description)
     np.testing.assert_array_equal(w.dequantize(), levels_by_the_manual(codes, bits) * scales)
 
 
@@ -80,7 +81,7 @@ def test_each_matrix_of_a_stack_has_rings_of_its_own(is_traced):
     packed = jax.jit(encode)(jnp.asarray(w)) if is_traced else encode(w)
     errors = np.linalg.norm(packed.dequantize() - w, axis=1)
     assert (errors <= 0.2 * np.linalg.norm(w, axis=1)).all()
-    again = formats.from_stored(*formats.to_stored(packed))
+    again = from_stored(*to_stored(packed))
     np.testing.assert_array_equal(again.dequantize(), packed.dequantize())
 
 

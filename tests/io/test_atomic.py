@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from bitfold.io import atomic_file, atomic_folder
+from bitfold.io.atomic import atomic_file, atomic_folder
 
 
 def listing(folder):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from flax import linen, nnx
 
-from bitfold import quantize, report
-from bitfold.io import load, read_tensors, save, write_tensors
+from bitfold import load, quantize, report, save
+from bitfold.io.tensors import read_tensors, write_tensors
 
 KEY = jax.random.key(0)
 X = jax.random.normal(KEY, (40,))

@@ -12,6 +12,7 @@ import pytest
 from flax import nnx
 
 import bitfold
+from bitfold.ops.backends.native import kernel_calls
 
 from ..conformance import cases
 
@@ -121,9 +122,9 @@ def test_lookups_convolutions_and_experts_take_any_batch(runtime, format, activa
     expected = qmodel(ids, image)["logits"]  # Its kernel calls are in JAX's caches now.
     exported = runtime.export(qmodel, ids[:2, :3], image[:2], **sizes)
     np.testing.assert_allclose(exported(ids, image)["logits"], expected, atol=2e-3)
-    before = bitfold.ops.kernel_calls().total()
+    before = kernel_calls().total()
     jax.block_until_ready(qmodel(ids, image))
-    assert bitfold.ops.kernel_calls().total() > before
+    assert kernel_calls().total() > before
 
 
 def test_a_trained_model_keeps_its_fixed_steps(runtime):

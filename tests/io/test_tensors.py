@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 
 from bitfold import pack
-from bitfold.io import read_tensors, write_tensors
+from bitfold.io.tensors import read_tensors, write_tensors
 
 WEIGHT = np.random.default_rng(0).normal(size=(2, 40, 21)).astype(np.float32)
 

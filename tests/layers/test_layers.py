@@ -6,7 +6,8 @@ import pytest
 from flax import nnx
 
 import bitfold
-from bitfold import layers, nn, ops
+from bitfold import layers, nn
+from bitfold.ops.backends.native import kernel_calls
 
 
 def normal(*shape):
@@ -66,9 +67,9 @@ def test_quantize_sends_every_use_of_their_weights_to_a_kernel():
     model, ids = Model(nnx.Rngs(0)), np.arange(12).reshape(2, 6)
     qmodel = bitfold.quantize(model, "int8", ids)
     assert [w.note for w in bitfold.report(qmodel).weights if w.format] == [""] * 5
-    before = ops.kernel_calls()
+    before = kernel_calls()
     np.testing.assert_allclose(qmodel(ids), model(ids), atol=0.02)
-    assert (ops.kernel_calls() - before).keys() == {"matmul", "lookup", "attention"}
+    assert (kernel_calls() - before).keys() == {"matmul", "lookup", "attention"}
 
 
 def test_bf16_keeps_large_ids_and_float32_losses():

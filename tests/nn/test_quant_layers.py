@@ -6,7 +6,8 @@ import pytest
 from flax import nnx
 
 import bitfold
-from bitfold import nn, ops, qat
+from bitfold import nn, qat
+from bitfold.ops.backends.native import kernel_calls
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X = np.random.default_rng(0).normal(size=(4, 9, 3)).astype(np.float32)
@@ -46,9 +47,9 @@ def test_layers_train_with_nnx_and_deploy_as_they_trained(tmp_path):
     assert model.dense.scheme.weight.range[...] != start.dense.scheme.weight.range[...]
     assert model.dense.scheme.bias.range[...] == start.dense.scheme.bias.range[...]
 
-    deployed, calls = nn.deploy(model, X), ops.kernel_calls()["matmul"]
+    deployed, calls = nn.deploy(model, X), kernel_calls()["matmul"]
     np.testing.assert_allclose(deployed(X), model(X), atol=1e-5)
-    assert ops.kernel_calls()["matmul"] == calls + 2
+    assert kernel_calls()["matmul"] == calls + 2
     kernel = deployed.model.dense.kernel.get_value()
     assert kernel.format.activations == "int4" and kernel.shape == (16, 5)
     assert not kernel.dequantize()[model.dense.mask[...] == 0].any()

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 from bitfold import Format, pack
-from bitfold.ops import Span, fused
+from bitfold.ops import fused
 from bitfold.ops.backends.reference import Norm
 from bitfold.ops.epilogue import ACTIVATION_FUNCTIONS, Activation, Affine, Epilogue
 from bitfold.ops.scores import ScoreEdit
+from bitfold.ops.spans import Span
 from bitfold.ops.windows import Window
 
 

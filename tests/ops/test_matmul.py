@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
-from bitfold import Format, matmul, ops, pack
-from bitfold.ops import Span
+from bitfold import Format, matmul, pack
 from bitfold.ops.backends import cpu, native
+from bitfold.ops.backends.table import kernel_for
 from bitfold.ops.epilogue import Epilogue
+from bitfold.ops.lookup import take_columns
+from bitfold.ops.matmul import ragged_matmul, span_matmul
+from bitfold.ops.spans import Span
 
 WIDTHS = [f"int{bits}" for bits in range(2, 9)]
 FORMATS = [*WIDTHS, *(f"{f}/g64/asym" for f in WIDTHS), "int4/row", "nl4", "nf4", "mxfp4"]
@@ -105,7 +108,7 @@ def test_weights_of_unlike_formats_share_a_call(against_definition, mode):
     spans += [Span(w, np.zeros(2), 37) for w in others]
     x, ids = normal(2, 5, 165), np.array([2 * stack.pitch + 1, 4])
     kernel, definition = against_definition(
-        lambda: (*ops.span_matmul(x, *spans), ops.take_columns(stack, ids))
+        lambda: (*span_matmul(x, *spans), take_columns(stack, ids))
     )
     jax.tree.map(assert_close, kernel, definition)
     assert_close(kernel[0][1], x[1] @ stack.dequantize()[2], 0.03)
@@ -123,15 +126,15 @@ def test_kernels_take_each_matrix_own_fixed_step(against_definition, format, mod
     half = 2 ** (w.format.fixed_bits - 1)
     grid = np.float32([[[2 / half, -half]], [[0.5 / half, -half]]])
     span = Span(dataclasses.replace(w, input_grid=grid), np.array([0, w.pitch]), 37)
-    kernel, definition = against_definition(lambda: ops.span_matmul(x, span)[0])
+    kernel, definition = against_definition(lambda: span_matmul(x, span)[0])
     steps = grid[..., :1]
     assert_close(kernel, definition)
     assert_close(kernel, steps * np.clip(np.round(x / steps), -half, half - 1) @ w.dequantize())
 
 
 def test_the_report_says_that_fp8_is_multiplied_in_float():
-    assert "float arithmetic" in ops.kernel_for(Format("fp8"))
-    assert "float" not in ops.kernel_for(Format("nvfp4"))
+    assert "float arithmetic" in kernel_for(Format("fp8"))
+    assert "float" not in kernel_for(Format("nvfp4"))
 
 
 @pytest.mark.parametrize("mode", ["int8", "float", "half"])
@@ -148,9 +151,9 @@ def test_kernels_apply_each_matrix_own_gains(against_definition, channels, mode)
     experts, sizes = Span(w, np.arange(3) * w.pitch, 37), np.array([3, 0, 6])
     kernel, definition = against_definition(
         lambda: (
-            *ops.span_matmul(x, *spans),
-            ops.ragged_matmul(x.reshape(10, 165), experts, sizes),
-            ops.take_columns(w, np.array([2 * w.pitch + 1, 4, -1])),
+            *span_matmul(x, *spans),
+            ragged_matmul(x.reshape(10, 165), experts, sizes),
+            take_columns(w, np.array([2 * w.pitch + 1, 4, -1])),
         )
     )
     jax.tree.map(assert_close, kernel, definition)
@@ -230,7 +233,7 @@ def test_the_result_has_the_dtype_and_leading_shape_of_x(dtype, lead):
 def test_spans_of_several_weights_share_one_call(against_definition, count_calls):
     stack, other, x = weight("int3", (3, 165, 37), 1), weight("int8"), normal(2, 5, 165)
     spans = Span(stack, np.array([2 * stack.pitch + 3, 17]), 20), Span(other, np.zeros(2), 37)
-    kernel, definition = against_definition(lambda: ops.span_matmul(x, *spans))
+    kernel, definition = against_definition(lambda: span_matmul(x, *spans))
     dense = stack.dequantize()
     assert_close(kernel[0], np.stack([x[0] @ dense[2, :, 3:23], x[1] @ dense[0, :, 17:]]), 0.015)
     jax.tree.map(assert_close, kernel, definition)
@@ -238,14 +241,14 @@ def test_spans_of_several_weights_share_one_call(against_definition, count_calls
 
 def test_a_span_out_of_range_is_moved_inside(path):
     w, x = weight(), normal(2, 1, 165)
-    (y,) = ops.span_matmul(x, Span(w, np.array([-(2**31), 2**31 - 1]), 20))
-    np.testing.assert_array_equal(y, ops.span_matmul(x, Span(w, np.array([0, 28]), 20))[0])
+    (y,) = span_matmul(x, Span(w, np.array([-(2**31), 2**31 - 1]), 20))
+    np.testing.assert_array_equal(y, span_matmul(x, Span(w, np.array([0, 28]), 20))[0])
 
 
 @pytest.mark.parametrize("sizes", [(3, 0, 6), (1, 2, 3), (8, 2**31 - 1, 5), (-4, 2, 0)])
 def test_ragged_runs_meet_their_own_expert(path, sizes):
     w, x = weight("int3", (3, 165, 37), 1), normal(9, 165)
-    y = ops.ragged_matmul(x, Span(w, np.arange(3) * w.pitch, 37), np.array(sizes))
+    y = ragged_matmul(x, Span(w, np.arange(3) * w.pitch, 37), np.array(sizes))
     expected = jax.lax.ragged_dot(x, w.dequantize(), np.clip(sizes, 0, 9))
     assert_close(y, expected, 0.015)
 
@@ -266,7 +269,7 @@ def test_vmap_runs_over_a_stack_of_weights(path, x_axis):
 
 def test_vmap_runs_over_ragged_sizes():
     w, x, sizes = weight("int3", (3, 165, 37), 1), normal(9, 165), np.array([[3, 0, 6], [1, 7, 1]])
-    run = functools.partial(ops.ragged_matmul, x, Span(w, np.arange(3) * w.pitch, 37))
+    run = functools.partial(ragged_matmul, x, Span(w, np.arange(3) * w.pitch, 37))
     np.testing.assert_array_equal(jax.vmap(run)(sizes), [run(each) for each in sizes])
 
 

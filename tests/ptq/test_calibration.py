@@ -15,7 +15,7 @@ from bitfold import Budget, Format, awq, gptq, quantize, report, rtn
 from bitfold.ptq.budget import ROTATED_ERRORS
 from bitfold.ptq.encoding import SINGULAR, UNREACHED, encode
 from bitfold.ptq.statistics import Statistics
-from bitfold.transform import Target
+from bitfold.transform.planning import Target
 
 # Some tests make a model far off on purpose, or close over a matrix. Those warnings have their own.
 pytestmark = pytest.mark.filterwarnings(

@@ -78,7 +78,6 @@ def test_a_step_that_is_pushed_past_zero_stays_positive_in_use(kind):
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(seen))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("kind", KINDS)
 def test_packed_weights_are_the_trained_ones_bit_for_bit(kind, dtype):
@@ -128,7 +127,6 @@ def test_a_penalty_without_a_budget_or_a_mode_is_refused():
         qat.constrain(optax.sgd(1), dataclasses.replace(model, step=None))
 
 
-@pytest.mark.slow
 def test_masks_remove_the_smallest_weights_of_each_layer_or_of_all():
     weights = {"a": jnp.arange(1.0, 101), "b": -jnp.arange(101.0, 111)}
     for per_layer, expected in ((True, [29, 2]), (False, [31, 0])):

@@ -81,7 +81,6 @@ def test_packed_weights_are_the_trained_ones_bit_for_bit(format, dtype):
         assert (packed.unpack()[1] != bitfold.pack(W.astype(dtype), format).unpack()[1]).all()
 
 
-@pytest.mark.slow
 def test_a_student_starts_as_the_quantized_model_and_beats_it():
     x = normal(256, 8) @ normal(8, 72)
     start = quantize(linear(W), "int2/rotated", x * 0, activations="float")
@@ -177,7 +176,6 @@ def test_an_activation_step_has_the_gradient_of_lsq():
     assert quantize(trainable(quantize(student), None, 0 * X))(X).tolist() == student(X).tolist()
 
 
-@pytest.mark.slow
 def test_learned_widths_go_where_they_matter_and_fill_the_budget():
     def sums(weights, x):
         return sum(c * x @ w for c, w in zip((0.1, 1, 10), weights, strict=True))
@@ -254,7 +252,6 @@ def test_mistakes_with_students_say_what_to_do():
             mistake()
 
 
-@pytest.mark.slow
 def test_lora_has_the_values_and_gradients_of_the_merged_weights(tmp_path):
     qmodel = quantize(EVERYTHING, "int4", IDS, activations="float")
     factors = qat.lora_factors(jax.random.key(0), qmodel, 2, lambda path: path != "frozen")

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bitfold import dequantize, ops, quantize
+from bitfold import dequantize, quantize
+from bitfold.ops.backends.native import kernel_calls
+from bitfold.ops.backends.table import kernels
 
 
 class Bench:
@@ -23,11 +25,11 @@ class Bench:
 
     def counted(self, function, *args, matmul=0, lookup=0, **kwargs):
         """Returns the function's result, having checked how many kernel calls it made."""
-        if ops.kernels() == "jax":
+        if kernels() == "jax":
             return function(*args, **kwargs)
-        before = collections.Counter(ops.kernel_calls())
+        before = collections.Counter(kernel_calls())
         result = jax.block_until_ready(function(*args, **kwargs))
-        calls = ops.kernel_calls() - before
+        calls = kernel_calls() - before
         assert (calls["matmul"], calls["lookup"]) == (matmul, lookup)
         return result
 

@@ -13,7 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bitfold import Format, QArray, intercept, ops, pack, quantize, report
+from bitfold import (
+    Format,
+    QArray,
+    attention,
+    intercept,
+    lookup,
+    matmul,
+    pack,
+    quantize,
+    report,
+)
+from bitfold.ops.backends.table import kernel_for
 
 
 @jax.tree_util.register_dataclass
@@ -84,7 +95,7 @@ def test_the_report_names_every_weight_and_adds_up(model, x):
         "1,152",
         "float32",
         "not a matrix",
-        ops.kernel_for(Format.parse("int4")),
+        kernel_for(Format.parse("int4")),
     ):
         assert text in str(summary)
 
@@ -218,8 +229,8 @@ def test_arguments_that_hide_arrays_or_are_changed_do_not_pass_in_silence(bench)
 
 def test_the_librarys_own_ops_work_inside_a_model(bench):
     def f(p, ids):
-        x = ops.matmul(ops.lookup(p["table"], ids), p["w"]).reshape(1, 3, 2, 16)
-        return ops.attention(x, x, x, causal=True)
+        x = matmul(lookup(p["table"], ids), p["w"]).reshape(1, 3, 2, 16)
+        return attention(x, x, x, causal=True)
 
     p = {"table": bench.normal(50, 40), "w": bench.normal(40, 32)}
     bench.function(f, p, jnp.array([3, 50, -1]), matmul=1, lookup=1)

@@ -5,12 +5,14 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
-from bitfold import Budget, Format, models, ops
+from bitfold import Budget, Format, models
 from bitfold.cli.console import size
 from bitfold.models.checkpoint.hub import locate
 from bitfold.models.compress.recipes import open_float
 from bitfold.models.evaluation.quality import sampled_text
 from bitfold.models.language_model import unwrap
+from bitfold.ops.backends.cpu import threads
+from bitfold.ops.backends.table import kernels
 from bitfold.printing import table
 from bitfold.progress_bars import progress_bar
 
@@ -65,7 +67,7 @@ def _describe(
     ]
     method = (
         f"Quality is over {scores.tokens} tokens sampled from the float model. Speed is against "
-        f"float32 JAX, with {ops.kernels()} kernels on {ops.threads()} threads."
+        f"float32 JAX, with {kernels()} kernels on {threads()} threads."
     )
     return f"{table(rows, '<>><')}\n\n{textwrap.fill(method, 80)}"
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from bitfold import Budget, models
 from bitfold.errors import InputError, MissingPackageError
-from bitfold.io import atomic_file
+from bitfold.io.atomic import atomic_file
 from bitfold.io.paths import expanded
 from bitfold.models.compress.recipes import open_float, quantize_each
 from bitfold.models.evaluation.quality import read_text, sampled_text

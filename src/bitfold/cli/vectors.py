@@ -11,7 +11,7 @@ import numpy as np
 from bitfold import models
 from bitfold.cli.console import note, write
 from bitfold.errors import InputError
-from bitfold.io import atomic_file
+from bitfold.io.atomic import atomic_file
 from bitfold.models.encoders.tasks import as_embedder, run_on_texts
 
 _TEXTS_AT_ONCE = 1024  # Among these, texts of similar length share a batch.

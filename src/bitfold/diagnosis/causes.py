@@ -9,11 +9,9 @@ import numpy as np
 
 from bitfold.diagnosis.outputs import Example, Outputs, relative_error
 from bitfold.errors import InputError
-from bitfold.formats import QArray
 from bitfold.formats.packing import as_matrices
-from bitfold.formats.qarray import from_matrices
-from bitfold.ops import Span
-from bitfold.ops.spans import dot_columns
+from bitfold.formats.qarray import QArray, from_matrices
+from bitfold.ops.spans import Span, dot_columns
 from bitfold.progress_bars import progress_bar
 from bitfold.transform.hooks.hooked import Hooked, refuse_hooks, take_span
 from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places

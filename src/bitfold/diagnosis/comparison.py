@@ -18,12 +18,11 @@ from bitfold.caller import warn
 from bitfold.diagnosis.causes import Cause, find_causes
 from bitfold.diagnosis.outputs import Example, paired, relative_error
 from bitfold.errors import InputError, UsageError
-from bitfold.formats import QArray
+from bitfold.formats.qarray import QArray
 from bitfold.printing import table
-from bitfold.transform import Quantized, report
 from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten
-from bitfold.transform.wrappers.quantized import unwrapped
+from bitfold.transform.wrappers.quantized import Quantized, report, unwrapped
 
 _LARGE_ERROR = 0.25
 # A smaller error is notable too, if the model amplifies its worst weight's error this many times.

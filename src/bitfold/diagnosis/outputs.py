@@ -10,10 +10,10 @@ import numpy as np
 
 from bitfold import meshes
 from bitfold.errors import InputError
-from bitfold.transform import Quantized, interception, report
+from bitfold.transform import interception
 from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.pytrees.trees import Skeleton, as_pytree, flatten
-from bitfold.transform.wrappers.quantized import unwrapped
+from bitfold.transform.wrappers.quantized import Quantized, report, unwrapped
 
 Outputs = list[np.ndarray | None]  # None for one that is no float array, or is a packed weight.
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from bitfold.caller import warn
 from bitfold.errors import InputError
-from bitfold.formats import BLOCK, Format, QArray
-from bitfold.formats.format import has_float_zeros, weight_spelling
+from bitfold.formats.format import Format, has_float_zeros, weight_spelling
+from bitfold.formats.layout import BLOCK
 from bitfold.formats.levels import LEVEL_SETS
+from bitfold.formats.qarray import QArray
 from bitfold.formats.stored import check_dtypes
 from bitfold.formats.strips import int8_strip, join_strips, split_strips
 

@@ -10,14 +10,15 @@ import jax
 import jax.numpy as jnp
 
 from bitfold.errors import InputError
-from bitfold.formats import QArray, shards
+from bitfold.formats import shards
+from bitfold.formats.qarray import QArray
 from bitfold.io.paths import StrPath
 from bitfold.io.tensors import read_tensors, write_tensors
-from bitfold.transform import Quantized, Report, Weight, report
 from bitfold.transform.pytrees.keras_models import keras_model_in
 from bitfold.transform.pytrees.settings import restore_flags, settings
 from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places
-from bitfold.transform.wrappers.quantized import unwrapped
+from bitfold.transform.reports import Report, Weight
+from bitfold.transform.wrappers.quantized import Quantized, report, unwrapped
 
 _CONSTANT = "<constant>"  # Prefixes the arrays that Keras layers hold outside their variables.
 

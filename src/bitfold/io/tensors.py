@@ -20,7 +20,8 @@ import safetensors.numpy
 
 from bitfold import meshes
 from bitfold.errors import InputError
-from bitfold.formats import QArray, from_stored, to_stored
+from bitfold.formats.qarray import QArray
+from bitfold.formats.stored import from_stored, to_stored
 from bitfold.io.atomic import atomic_file
 from bitfold.io.mapped import MappedFiles
 from bitfold.io.paths import StrPath, expanded

@@ -8,14 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from bitfold import meshes, ops
+from bitfold import meshes
 from bitfold.errors import InputError
-from bitfold.formats import QArray
+from bitfold.formats.qarray import QArray
 from bitfold.ops.lookup import (
     check_table,
     checked_ids,
     checked_padding,
     hold_padding,
+    lookup,
     lookup_spec,
     transposed,
 )
@@ -58,7 +59,7 @@ def embed(
     padding_id = checked_padding(padding_id, table.shape[0])
     dtype = jax.dtypes.canonicalize_dtype(table.dtype if dtype is None else dtype)
     if style == "index" or isinstance(table, QArray):
-        rows = ops.lookup(table, ids, padding_id).astype(dtype)
+        rows = lookup(table, ids, padding_id).astype(dtype)
     else:
         multiply = functools.partial(_by_matmul, padding_id)
         rows = meshes.automatically(multiply, lookup_spec(table, ids), table.astype(dtype), ids)

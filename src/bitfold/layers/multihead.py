@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from bitfold import meshes, ops
+from bitfold import meshes
 from bitfold.errors import InputError, UsageError
+from bitfold.ops.attention import attention
 
 
 def self_attention(
@@ -55,7 +56,7 @@ def self_attention(
     spec = PartitionSpec(*meshes.without(meshes.axes_of(x)[:2], [heads]), heads)
     pairs = itertools.zip_longest(kernels, biases or ())
     q, k, v = (meshes.automatically(project, spec, x, *pair) for pair in pairs)
-    return ops.attention(
+    return attention(
         q, k, v, mask, causal, dropout_rate=dropout_rate, dropout_key=dropout_key, keep=keep
     )
 

@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 
-from bitfold import meshes, ops
+from bitfold import meshes
 from bitfold.errors import InputError, UsageError
-from bitfold.formats import QArray
-from bitfold.ops.matmul import product_spec
+from bitfold.formats.qarray import QArray
+from bitfold.ops.matmul import matmul, product_spec
 from bitfold.sharding.annotations import Annotation, constrain
 
 
@@ -18,4 +18,4 @@ def project(x: jax.Array, kernel: jax.Array | QArray, sharding: Annotation = Non
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise UsageError(f"x must be floats, not {x.dtype}.")
     kernel = kernel if isinstance(kernel, QArray) else kernel.astype(x.dtype)
-    return constrain(meshes.automatically(ops.matmul, product_spec(x, kernel), x, kernel), sharding)
+    return constrain(meshes.automatically(matmul, product_spec(x, kernel), x, kernel), sharding)

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec
 
 from bitfold import meshes
 from bitfold.errors import InputError
-from bitfold.formats import QArray
+from bitfold.formats.qarray import QArray
 from bitfold.ops.lookup import checked_ids
 from bitfold.ops.losses import Logits, check_smoothing, summarize
 from bitfold.sharding.annotations import Annotation, constrain, hashable

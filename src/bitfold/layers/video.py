@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from bitfold import meshes, ops
+from bitfold import meshes
 from bitfold.errors import InputError
+from bitfold.ops.shift import temporal_shift
 
 Shift = Callable[[jax.Array], jax.Array]
 
@@ -38,7 +39,7 @@ def over_frames(
             "[T * B, H, W, C] with frames=T."
         )
     options: dict[str, Any] = {"fraction": fraction, "round_to_bf16": round_to_bf16}
-    shift = functools.partial(ops.temporal_shift, frames=frames, time_major=time_major, **options)
+    shift = functools.partial(temporal_shift, frames=frames, time_major=time_major, **options)
     features = network(rows, shift)
     if features.shape[:1] != rows.shape[:1]:
         raise InputError(f"network must return {len(rows)} rows, not the shape {features.shape}.")

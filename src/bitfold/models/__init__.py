@@ -11,7 +11,8 @@ from bitfold.models.checkpoint.export import (
 from bitfold.models.checkpoint.folders import load, save
 from bitfold.models.compress.recipes import quantize
 from bitfold.models.compress.tuning import tune
-from bitfold.models.encoders import Encoder, ImageEncoder, TextEncoder, classify, embed
+from bitfold.models.encoders.encoder import Encoder, ImageEncoder, TextEncoder
+from bitfold.models.encoders.tasks import classify, embed
 from bitfold.models.evaluation.quality import Evaluation, evaluate
 from bitfold.models.evaluation.speed import Speed, bench, time_decode, time_prefill
 from bitfold.models.generation.completions import (

@@ -9,11 +9,11 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from bitfold.formats import QArray
-from bitfold.formats.qarray import as_embedding
+from bitfold.formats.qarray import QArray, as_embedding
 from bitfold.models.families.building_blocks import Params
-from bitfold.transform import Plan, Quantized, Report, Weight, report
-from bitfold.transform.wrappers.quantized import describe
+from bitfold.transform.planning import Plan
+from bitfold.transform.reports import Report, Weight
+from bitfold.transform.wrappers.quantized import Quantized, describe, report
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -20,8 +20,8 @@ from bitfold.models.inputs.tokenizer import Tokenizer
 from bitfold.ops.lookup import as_ids
 from bitfold.ops.matmul import product_spec
 from bitfold.sharding.tensor_parallel import tensor_parallel
-from bitfold.transform import Quantized, Student
-from bitfold.transform.wrappers.quantized import unwrapped
+from bitfold.transform.wrappers.quantized import Quantized, unwrapped
+from bitfold.transform.wrappers.student import Student
 
 FROM_PYTORCH = (
     "For a PyTorch model of transformers', call save_pretrained(folder) on it and on its "

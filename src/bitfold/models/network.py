@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from bitfold.models.families.building_blocks import Params, positions_of, scope
 from bitfold.models.families.protocol import DecoderFamily, Positions
 from bitfold.ops.losses import Logits, soft_capped
-from bitfold.transform import intercept
 from bitfold.transform.hooks.hooked import Packed
+from bitfold.transform.interception import intercept
 
 State = Sequence[Any]  # Each layer's, as its family defines it.
 

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from bitfold import layers
 from bitfold._compat.nnx import values
 from bitfold.errors import InputError, UsageError
-from bitfold.formats import QArray
+from bitfold.formats.qarray import QArray
 from bitfold.layers.embedding import check_style
 from bitfold.nn.variables import Fixed
 from bitfold.ops.lookup import check_table, checked_padding

@@ -14,8 +14,8 @@ from bitfold._compat.nnx import values
 from bitfold.errors import InputError
 from bitfold.nn.variables import Fixed
 from bitfold.qat.schemes import Key, Padding
-from bitfold.transform import Plan, Quantized
-from bitfold.transform.planning import naming
+from bitfold.transform.planning import Plan, naming
+from bitfold.transform.wrappers.quantized import Quantized
 
 
 class _QuantLayer(nnx.Module):

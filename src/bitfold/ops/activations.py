@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold.formats import BLOCK
-from bitfold.formats.layout import split_last
+from bitfold.formats.layout import BLOCK, split_last
 from bitfold.ops.spans import Span, in_stored_basis
 
 # In the order of `Rounding` in kernels/cpu/kernels.h.

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 
 from bitfold._compat.partitioning import may_split
-from bitfold.formats import Format, QArray
+from bitfold.formats.format import Format
+from bitfold.formats.qarray import QArray
 from bitfold.ops.backends.reference import Norm
 from bitfold.ops.backends.table import REFERENCE, Backend, activation_mode, choose, current
 from bitfold.ops.batching import any_batched, batch_all, merge_leading

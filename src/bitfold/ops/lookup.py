@@ -13,8 +13,7 @@ from jax.sharding import PartitionSpec
 from bitfold import meshes
 from bitfold._compat.partitioning import may_split
 from bitfold.errors import InputError, UsageError
-from bitfold.formats import QArray
-from bitfold.formats.qarray import narrow
+from bitfold.formats.qarray import QArray, narrow
 from bitfold.ops import sharded
 from bitfold.ops.backends.table import REFERENCE, Backend, choose
 from bitfold.ops.batching import any_batched, batch_all, merge_leading

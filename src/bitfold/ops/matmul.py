@@ -14,8 +14,8 @@ from jax.sharding import PartitionSpec
 from bitfold import meshes
 from bitfold._compat.partitioning import may_split
 from bitfold.errors import InputError, UsageError
-from bitfold.formats import TILE, QArray
-from bitfold.formats.layout import ceil_div
+from bitfold.formats.layout import TILE, ceil_div
+from bitfold.formats.qarray import QArray
 from bitfold.ops import sharded
 from bitfold.ops.activations import fixed_codes
 from bitfold.ops.backends import xla_products

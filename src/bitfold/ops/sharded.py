@@ -12,7 +12,8 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from bitfold._compat.partitioning import Splits, partitioned
-from bitfold.formats import BLOCK, QArray
+from bitfold.formats.layout import BLOCK
+from bitfold.formats.qarray import QArray
 from bitfold.formats.shards import depth_units, leaf_specs
 from bitfold.meshes import Axes
 from bitfold.ops.activations import round_activations

@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold.formats import TILE, QArray
 from bitfold.formats.arrays import Arrays
 from bitfold.formats.channels import activations_in_stored_basis
-from bitfold.formats.layout import from_words
+from bitfold.formats.layout import TILE, from_words
 from bitfold.formats.levels import LEVEL_SETS
-from bitfold.formats.qarray import arrays_of, levels_and_scales
+from bitfold.formats.qarray import QArray, arrays_of, levels_and_scales
 
 
 @jax.tree_util.register_dataclass

@@ -12,7 +12,7 @@ from bitfold import meshes
 from bitfold._compat.partitioning import may_split
 from bitfold._compat.tracers import vary_over, varying_axes
 from bitfold.errors import InputError
-from bitfold.formats import QArray
+from bitfold.formats.qarray import QArray
 from bitfold.ops.chunking import Blocks
 from bitfold.ops.lookup import checked_ids
 from bitfold.ops.losses import Logits, check_smoothing, summarize

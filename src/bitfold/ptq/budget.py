@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from bitfold.errors import InputError
-from bitfold.formats import Format, packed_bytes
-from bitfold.transform import Plan
+from bitfold.formats.format import Format
+from bitfold.formats.packing import packed_bytes
+from bitfold.transform.planning import Plan
 
 MIN_BITS, MAX_BITS = 2.1, 8.5
 # The formats to choose from, and their mean squared errors on standard normal weights. Rotated

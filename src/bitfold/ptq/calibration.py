@@ -14,14 +14,17 @@ import numpy as np
 from bitfold import meshes
 from bitfold.caller import warn
 from bitfold.errors import InputError, UsageError
-from bitfold.formats import BLOCK, Format, QArray, pack
+from bitfold.formats.format import Format
+from bitfold.formats.layout import BLOCK
+from bitfold.formats.packing import pack
+from bitfold.formats.qarray import QArray
 from bitfold.ptq.methods import Method
 from bitfold.ptq.pipeline import Sweep
 from bitfold.ptq.progress import StepCounter
 from bitfold.ptq.statistics import Recorder, StackStatistics
-from bitfold.transform import Plan, Target, interception
+from bitfold.transform import interception
 from bitfold.transform.hooks.observed import Observed, observing
-from bitfold.transform.planning import naming
+from bitfold.transform.planning import Plan, Target, naming
 from bitfold.transform.pytrees.trees import Skeleton, flatten
 
 # Calibration runs on a copy in this format, which is small, fast and close to the float model.

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold.formats import Format
 from bitfold.formats.channels import signs, to_stored_basis
+from bitfold.formats.format import Format
 from bitfold.formats.layout import BLOCK, ceil_div
 from bitfold.formats.packing import as_matrices, normalize, round_columns
 from bitfold.formats.qarray import levels_and_scales
 from bitfold.ops.backends.table import activation_mode
 from bitfold.ptq.statistics import StackStatistics, Statistics
-from bitfold.transform import Target
+from bitfold.transform.planning import Target
 
 _SAMPLE = 128  # Columns on which candidates are compared.
 _POWERS = (0, 0.1, 0.2, 0.25, 0.3, 0.4, 0.5)

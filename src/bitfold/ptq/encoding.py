@@ -7,11 +7,10 @@ from collections.abc import Callable, Mapping
 import jax
 import numpy as np
 
-from bitfold import ops
 from bitfold.errors import InputError
-from bitfold.formats import Format, QArray, pack
 from bitfold.formats.arrays import Arrays
 from bitfold.formats.channels import activations_in_stored_basis, to_stored_basis
+from bitfold.formats.format import Format
 from bitfold.formats.layout import to_words
 from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.packing import (
@@ -22,15 +21,16 @@ from bitfold.formats.packing import (
     encode_in_pieces,
     matrix_sizes,
     normalize,
+    pack,
 )
-from bitfold.formats.qarray import assemble
+from bitfold.formats.qarray import QArray, assemble
+from bitfold.ops.lookup import take_columns
 from bitfold.ptq.channel_scales import channel_energy, choose_channel_scales, importance
 from bitfold.ptq.gptq import Feedback, factor_inputs, predicted_cost
 from bitfold.ptq.progress import StepCounter
 from bitfold.ptq.statistics import MAX_INPUTS, StackPrior, StackStatistics, Statistics
 from bitfold.ptq.threads import for_each
-from bitfold.transform import Outcome, Target
-from bitfold.transform.planning import naming
+from bitfold.transform.planning import Outcome, Target, naming
 
 UNREACHED = "not reached by calibration"
 TOO_WIDE = f"not calibrated, since it has over {MAX_INPUTS} inputs"
@@ -205,7 +205,7 @@ def _relative_error(target: Target, packed: QArray, found: StackStatistics) -> f
     indices, columns = np.divmod(places, packed.columns)
     true = matrices[indices, columns].astype(np.float64)
     both = np.stack(
-        [np.asarray(ops.take_columns(packed, indices * packed.pitch + columns)) - true, true]
+        [np.asarray(take_columns(packed, indices * packed.pitch + columns)) - true, true]
     )
     both = (both / (np.abs(true).max() or 1)).astype(np.float32)
     sums = np.zeros(2)

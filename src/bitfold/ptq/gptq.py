@@ -14,9 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold.formats import TILE, Format
-from bitfold.formats.format import group_size
-from bitfold.formats.layout import ceil_div
+from bitfold.formats.format import Format, group_size
+from bitfold.formats.layout import TILE, ceil_div
 from bitfold.formats.levels import LEVEL_SETS, reciprocal
 from bitfold.formats.search import nearest
 from bitfold.ops.backends.table import Backend, choose

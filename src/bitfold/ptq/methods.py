@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from bitfold.formats import Format
+from bitfold.formats.format import Format
 
 METHODS = ("rtn", "awq", "gptq")
 

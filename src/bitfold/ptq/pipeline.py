@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from bitfold.caller import warn
-from bitfold.formats import Format, packed_bytes
-from bitfold.formats.format import refuse_fixed_activations, weight_spelling
+from bitfold.formats.format import Format, refuse_fixed_activations, weight_spelling
+from bitfold.formats.packing import packed_bytes
 from bitfold.ptq.budget import ROTATED_ERRORS, BitAllocation, Budget, Choices, candidates_of
 from bitfold.ptq.channel_scales import suited_to_outliers
 from bitfold.ptq.encoding import encode_all, sensitivities
@@ -18,8 +18,9 @@ from bitfold.ptq.methods import format_for
 from bitfold.ptq.progress import StepCounter
 from bitfold.ptq.statistics import StackStatistics, statistics_bytes
 from bitfold.ptq.threads import serial_blas
-from bitfold.transform import Outcome, Plan, Quantized
 from bitfold.transform.hooks.hooked import Packed
+from bitfold.transform.planning import Outcome, Plan
+from bitfold.transform.wrappers.quantized import Quantized
 
 TOO_LITTLE = "Too little calibration data"
 # A budget needs every weight's statistics before it can choose. If they are larger than this, it

@@ -9,15 +9,16 @@ from bitfold.caller import warn
 from bitfold.diagnosis.comparison import has_real_values, warn_if_far_off
 from bitfold.diagnosis.outputs import Example
 from bitfold.errors import InputError, UsageError
-from bitfold.formats import Format
+from bitfold.formats.format import Format
 from bitfold.progress_bars import progress_bar
 from bitfold.ptq.budget import Budget
 from bitfold.ptq.calibration import WholeModelStatistics
 from bitfold.ptq.methods import Method
 from bitfold.ptq.pipeline import FormatRule, make_recipe, quantize_plan
 from bitfold.ptq.progress import StepCounter
-from bitfold.transform import Plan, Quantized, Student, report
-from bitfold.transform.wrappers.student import convert
+from bitfold.transform.planning import Plan
+from bitfold.transform.wrappers.quantized import Quantized, report
+from bitfold.transform.wrappers.student import Student, convert
 
 
 def quantize(

@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from bitfold.formats import TILE, QArray
-from bitfold.formats.layout import ceil_div
+from bitfold.formats.layout import TILE, ceil_div
 from bitfold.formats.packing import matrix_sizes
+from bitfold.formats.qarray import QArray
 from bitfold.ops.backends.table import choose
-from bitfold.transform import Target
 from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.hooks.observed import Observed
+from bitfold.transform.planning import Target
 
 MAX_INPUTS = 2**15  # With so many input features, a matrix's statistics take 4 GB.
 _WIDEST_BLOCK = 1024  # Columns whose errors may make up for one another's.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from bitfold import ops
+from bitfold.ops.backends.cpu import threads
 from bitfold.ptq.progress import StepCounter
 
 K = TypeVar("K")
@@ -28,7 +28,7 @@ def for_each(
 ) -> dict[K, T]:
     """Calls `function` on a few keys, such as the paths of weights, at a time."""
     keys = list(keys)
-    with ThreadPoolExecutor(min(ops.threads() or 1, _MAX_THREADS)) as pool:
+    with ThreadPoolExecutor(min(threads() or 1, _MAX_THREADS)) as pool:
         results = pool.map(function, keys)
         return dict(
             zip(keys, steps.count(results, tidies=False) if steps else results, strict=True)

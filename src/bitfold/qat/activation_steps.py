@@ -9,12 +9,13 @@ import jax
 import numpy as np
 
 from bitfold.errors import InputError
-from bitfold.formats import QArray
 from bitfold.formats.format import lowest_codes
+from bitfold.formats.qarray import QArray
 from bitfold.ptq.statistics import runs
 from bitfold.qat.step_sizes import Start
-from bitfold.transform import Plan, interception
+from bitfold.transform import interception
 from bitfold.transform.hooks.observed import Observed, observing
+from bitfold.transform.planning import Plan
 
 _SAMPLE = 4096  # So many quantiles summarize a matrix's activations.
 _CLIPS = np.geomspace(0.03, 1, 40)  # Shares of their extent that the levels might cover.

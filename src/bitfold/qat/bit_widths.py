@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold.formats import BLOCK, TILE, Format, packed_bytes
-from bitfold.ptq import Budget
-from bitfold.transform import Target
+from bitfold.formats.format import Format
+from bitfold.formats.layout import BLOCK, TILE
+from bitfold.formats.packing import packed_bytes
+from bitfold.ptq.budget import Budget
 from bitfold.transform.hooks.hooked import with_derivative
+from bitfold.transform.planning import Target
 
 _MIN_BITS, _MAX_BITS = 2, 8
 _PACE = 16.0  # Bits of priority for a unit of what is learned.

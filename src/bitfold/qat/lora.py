@@ -9,14 +9,11 @@ import jax
 import jax.numpy as jnp
 
 from bitfold.errors import InputError
-from bitfold.formats import QArray
-from bitfold.formats.qarray import from_matrices
-from bitfold.ops import Span
-from bitfold.ops.spans import dot_columns
-from bitfold.transform import Quantized, report
+from bitfold.formats.qarray import QArray, from_matrices
+from bitfold.ops.spans import Span, dot_columns
 from bitfold.transform.hooks.hooked import Hooked, refuse_hooks, take_span
 from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places
-from bitfold.transform.wrappers.quantized import unwrapped
+from bitfold.transform.wrappers.quantized import Quantized, report, unwrapped
 
 
 @jax.tree_util.register_dataclass

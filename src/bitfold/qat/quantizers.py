@@ -18,11 +18,11 @@ from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from bitfold.errors import InputError
-from bitfold.formats import Format, QArray
+from bitfold.formats.format import Format
 from bitfold.formats.layout import to_words
 from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.packing import as_matrices, matrix_sizes
-from bitfold.formats.qarray import assemble, narrow
+from bitfold.formats.qarray import QArray, assemble, narrow
 from bitfold.qat import surrogates
 from bitfold.qat.ranges import check_method, find_range
 from bitfold.qat.step_sizes import as_stored

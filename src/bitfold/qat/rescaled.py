@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold.formats import QArray
 from bitfold.formats.layout import interleave
 from bitfold.formats.levels import LEVEL_SETS
-from bitfold.formats.qarray import from_matrices
-from bitfold.ops import Span
+from bitfold.formats.qarray import QArray, from_matrices
+from bitfold.ops.spans import Span
 from bitfold.transform.hooks.hooked import Hooked, take_span, without_hooks
 
 

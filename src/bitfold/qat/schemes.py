@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 
 from bitfold.errors import InputError
-from bitfold.formats import QArray
 from bitfold.formats.format import fixed_activations, lowest_codes
+from bitfold.formats.qarray import QArray
 from bitfold.qat.quantizers import LSQ, Quantizer, StepRange, static
 
 _BACKWARD = ("backward_weight", "backward_input", "cotangent_for_input", "cotangent_for_weight")

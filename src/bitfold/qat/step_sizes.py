@@ -10,13 +10,13 @@ import numpy as np
 from jax import lax
 
 from bitfold.errors import InputError
-from bitfold.formats import Format, QArray, trellis
+from bitfold.formats import trellis
 from bitfold.formats.channels import from_stored_basis, to_stored_basis
-from bitfold.formats.format import group_size, lowest_codes, zero_dtype
+from bitfold.formats.format import Format, group_size, lowest_codes, zero_dtype
 from bitfold.formats.layout import deinterleave, split_last, to_words
 from bitfold.formats.levels import E8M0, LEVEL_SETS, LevelSet, reciprocal
 from bitfold.formats.packing import matrix_sizes
-from bitfold.formats.qarray import assemble, narrow
+from bitfold.formats.qarray import QArray, assemble, narrow
 from bitfold.formats.search import nearest, round_zeros
 from bitfold.transform.hooks.hooked import with_derivative
 from bitfold.transform.hooks.training import Rounding, TrainingWeight

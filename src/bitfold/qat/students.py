@@ -11,22 +11,23 @@ from jax.sharding import PartitionSpec
 from bitfold import meshes
 from bitfold.caller import warn
 from bitfold.errors import UsageError
-from bitfold.formats import Format, QArray, pack, shards
+from bitfold.formats import shards
+from bitfold.formats.format import Format
+from bitfold.formats.packing import pack
+from bitfold.formats.qarray import QArray
 from bitfold.ops.backends.table import activation_mode
-from bitfold.ptq import Budget
-from bitfold.ptq.budget import Choices
+from bitfold.ptq.budget import Budget, Choices
 from bitfold.ptq.pipeline import FormatRule, choose_formats
 from bitfold.qat import surrogates
 from bitfold.qat.activation_steps import calibrate_inputs
 from bitfold.qat.bit_widths import BitWidths
 from bitfold.qat.step_sizes import WeightSteps
-from bitfold.transform import Outcome, Plan, Student, Target, report
 from bitfold.transform.hooks.hooked import refuse_hooks
 from bitfold.transform.hooks.training import Rounding, TrainingWeight
-from bitfold.transform.planning import naming
+from bitfold.transform.planning import Outcome, Plan, Target, naming
 from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places, unshared
-from bitfold.transform.wrappers.quantized import unwrapped
-from bitfold.transform.wrappers.student import frozen_ids
+from bitfold.transform.wrappers.quantized import report, unwrapped
+from bitfold.transform.wrappers.student import Student, frozen_ids
 
 _LEARNED_WIDTH = Format("int4", 128)  # A learned width starts from this format's scales.
 

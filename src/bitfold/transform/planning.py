@@ -16,7 +16,8 @@ from bitfold._compat import nnx
 from bitfold._compat.jaxprs import Program
 from bitfold._compat.tracers import fusing, is_traced
 from bitfold.errors import InputError, UsageError
-from bitfold.formats import QArray, shards
+from bitfold.formats import shards
+from bitfold.formats.qarray import QArray
 from bitfold.transform import tracing
 from bitfold.transform.closures import closed_over
 from bitfold.transform.hooks.hooked import Packed

@@ -4,10 +4,9 @@ import dataclasses
 import functools
 import math
 
-from bitfold import ops
-from bitfold.formats import Format
-from bitfold.formats.format import weight_spelling
+from bitfold.formats.format import Format, weight_spelling
 from bitfold.ops import fused as fused_ops
+from bitfold.ops.backends.table import kernel_for
 from bitfold.printing import table
 
 
@@ -66,7 +65,7 @@ class Report:
             f"{self.weight_bytes:,} bytes, {self.bits_per_weight:.2f} bits a weight"
         )
         kernels = dict.fromkeys(
-            f"{weight_spelling(f)}: {ops.kernel_for(f)}" for f in dict.fromkeys(formats)
+            f"{weight_spelling(f)}: {kernel_for(f)}" for f in dict.fromkeys(formats)
         )
         fused = [f"fused: {count} x {name}" for name, count in self.fused]
         if formats and (reason := fused_ops.obstacle() if self.fuse else "fuse=False"):

@@ -15,7 +15,6 @@ def exported(model, path):
     return jax.export.deserialize(bytearray(path.read_bytes())).call
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("source", ["llama_folder", "gpt2_folder"])
 def test_a_language_model_takes_any_batch_and_length(source, request, tmp_path):
     lm = models.quantize(request.getfixturevalue(source), UNROUNDED)

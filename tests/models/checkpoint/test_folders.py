@@ -10,7 +10,7 @@ import safetensors.numpy
 
 import bitfold
 from bitfold import models
-from bitfold.io import read_tensors, write_tensors
+from bitfold.io.tensors import read_tensors, write_tensors
 
 from ..checkpoints import edit_json, edit_tensors, random_ids, reference_logits, write_checkpoint
 

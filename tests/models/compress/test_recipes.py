@@ -10,7 +10,7 @@ from bitfold.models.compress.layerwise import layerwise_statistics
 from bitfold.models.inputs.samples import spread
 from bitfold.ptq import pipeline
 from bitfold.ptq.progress import StepCounter
-from bitfold.transform import Plan
+from bitfold.transform.planning import Plan
 
 from ..checkpoints import (
     TEXT,

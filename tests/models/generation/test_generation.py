@@ -5,10 +5,12 @@ import jax
 import numpy as np
 import pytest
 
-from bitfold import models, ops
+from bitfold import models
 from bitfold.models.generation import programs
 from bitfold.models.generation.sampling import Sampling, sample
 from bitfold.models.generation.state import initial_state
+from bitfold.ops.backends.native import kernel_calls
+from bitfold.ops.backends.table import kernels
 
 from ..checkpoints import edit_json, edit_tensors, random_ids, write_checkpoint
 
@@ -185,12 +187,12 @@ def test_samples_follow_their_distribution(settings, expected):
 
 
 def test_every_matrix_reaches_a_kernel_once_a_token(int4):
-    if ops.kernels() == "jax":
+    if kernels() == "jax":
         pytest.skip("the plain definitions are in use")
-    before = ops.kernel_calls()
+    before = kernel_calls()
     models.generate(int4, [5], max_tokens=10, stop_ids=())
     # In each of 2 layers: Q, K and V together, the output, gate and up together, and down.
-    calls = ops.kernel_calls() - before
+    calls = kernel_calls() - before
     assert (calls["matmul"], calls["lookup"], calls["attention"]) == (10 * 9, 10, 10 * 2)
 
 
@@ -198,7 +200,7 @@ def test_every_matrix_reaches_a_kernel_once_a_token(int4):
     ("read", "batch"), [(models.load, 1), (lambda folder: models.quantize(folder, "int4"), 2)]
 )
 def test_decoding_copies_neither_weights_nor_cache(read, batch, tmp_path):
-    if ops.kernels() == "jax":
+    if kernels() == "jax":
         pytest.skip("the plain definitions are in use")
     lm = read(write_checkpoint(tmp_path, vocab_size=2048, intermediate_size=1024))
     cache = jax.tree.map(lambda x: x.repeat(batch, 0), initial_state(lm, 4096, ["float16"] * 2))

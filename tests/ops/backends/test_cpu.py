@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from bitfold import ops
+from bitfold.ops.backends.table import kernels
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 MATMUL = """
@@ -41,23 +41,27 @@ assert os.wait()[1] == 0
 @linux_only
 def test_threads_follow_the_affinity_mask():
     pin = "import os; os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})"
-    result = python(f"{pin}; import bitfold; print(bitfold.ops.threads())", BITFOLD_THREADS="")
+    result = python(
+        f"{pin}; import bitfold; print(bitfold.ops.backends.cpu.threads())", BITFOLD_THREADS=""
+    )
     assert result.stdout == "1\n"
 
 
 def test_the_thread_count_can_be_set():
-    result = python(f"import bitfold{MATMUL}print(bitfold.ops.threads())", BITFOLD_THREADS="7")
+    result = python(
+        f"import bitfold{MATMUL}print(bitfold.ops.backends.cpu.threads())", BITFOLD_THREADS="7"
+    )
     assert result.stdout == "7\n"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("count", ["0", "many"])
 def test_a_bad_thread_count_is_refused(count):
-    result = python("import bitfold; bitfold.ops.threads()", BITFOLD_THREADS=count)
+    result = python("import bitfold; bitfold.ops.backends.cpu.threads()", BITFOLD_THREADS=count)
     assert f"BITFOLD_THREADS is '{count}'" in result.stderr
 
 
 def test_an_unknown_path_is_refused(monkeypatch):
     monkeypatch.setenv("BITFOLD_KERNELS", "mmx")
     with pytest.raises(ValueError, match="portable and jax"):
-        ops.kernels()
+        kernels()

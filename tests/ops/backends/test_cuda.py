@@ -15,10 +15,12 @@ import numpy as np
 import pytest
 
 import bitfold
-from bitfold import Format, matmul, models, ops
-from bitfold.ops import Span
+from bitfold import Format, matmul, models
 from bitfold.ops.backends import cuda, native, reference, table
+from bitfold.ops.backends.table import kernels
+from bitfold.ops.matmul import ragged_matmul, span_matmul
 from bitfold.ops.nearest import search
+from bitfold.ops.spans import Span
 
 from ...kernels.test_builds import build
 from ...models.checkpoints import TEXT, write_checkpoint
@@ -95,7 +97,7 @@ def test_every_format_gives_the_definition(against_definition, format, dtype):
     x = normal(1, 11, 165).astype(dtype)
     is_rounded = format == "nf4" or "affine" in format  # Their levels, to half precision.
     tolerance = 2**-8 if is_rounded else 1e-5
-    assert_close(*against_definition(lambda: ops.span_matmul(x, span)[0]), tolerance)
+    assert_close(*against_definition(lambda: span_matmul(x, span)[0]), tolerance)
 
 
 @pytest.mark.parametrize("mode", ["float", "half", "int8", "int8/row"])
@@ -114,7 +116,7 @@ def test_activations_are_rotated_on_the_way(against_definition, channels, dtype,
     w, x = dataclasses.replace(w, gains=jnp.asarray(gains, jnp.float16)), x.astype(dtype)
     two, experts = Span(w, np.array([2, 0]) * w.pitch, 37), Span(w, np.arange(3) * w.pitch, 37)
     results = against_definition(
-        lambda: (*ops.span_matmul(x, two), ops.ragged_matmul(x[0], experts, np.array([3, 0, 1])))
+        lambda: (*span_matmul(x, two), ragged_matmul(x[0], experts, np.array([3, 0, 1])))
     )
     jax.tree.map(assert_close, *results)
 
@@ -151,17 +153,17 @@ def test_siblings_of_any_formats_share_their_launches(against_definition, rows, 
     spans = [Span(w, np.zeros(2), w.columns) for w in weights]
     x = (np.round(16 * normal(2, rows, 165)) / 16).astype(dtype)
     before = native.kernel_calls()
-    jax.tree.map(assert_close, *against_definition(lambda: ops.span_matmul(x, *spans)))
+    jax.tree.map(assert_close, *against_definition(lambda: span_matmul(x, *spans)))
     if not HAS_GPU and dtype != jnp.float16:  # Scaled float16 is multiplied in another type.
         assert native.kernel_calls() - before == Counter(matmul=1, rotation=int(rows > 8))
-    jax.tree.map(assert_close, *against_definition(lambda: ops.span_matmul(x, *spans, *spans[:2])))
+    jax.tree.map(assert_close, *against_definition(lambda: span_matmul(x, *spans, *spans[:2])))
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("mode", ["half", "int8"])
 def test_results_are_rounded_once_to_the_type_of_the_activations(path, dtype, mode):
     w, x = with_activations(weight(), mode), normal(1, 5, 165).astype(dtype)
-    (wide,) = ops.span_matmul(x, Span(w, np.zeros(1), 37))
+    (wide,) = span_matmul(x, Span(w, np.zeros(1), 37))
     np.testing.assert_array_equal(matmul(x, w), wide.astype(dtype), strict=True)
 
 
@@ -181,7 +183,7 @@ def test_a_span_may_start_anywhere_and_cross_matrices(against_definition):
     values = normal(3, 165, 37) * np.float32([1, 3, 9])[:, None, None]
     w = bitfold.pack(values, "nvfp4", 1, activations="half")
     span = Span(w, np.array([31, 2 * w.pitch + 15]), 33)
-    assert_close(*against_definition(lambda: ops.span_matmul(normal(2, 5, 165), span)[0]))
+    assert_close(*against_definition(lambda: span_matmul(normal(2, 5, 165), span)[0]))
 
 
 @pytest.mark.parametrize(
@@ -250,7 +252,7 @@ def test_the_handler_checks_its_operands(path, x, change):
 def test_asking_for_cuda_without_a_gpu_is_refused(monkeypatch):
     monkeypatch.setenv("BITFOLD_KERNELS", "cuda")
     with pytest.raises(ValueError, match="needs an NVIDIA GPU"):
-        ops.kernels()
+        kernels()
 
 
 @pytest.mark.skipif(not shutil.which("nvcc") or "BITFOLD_CUDA" in os.environ, reason="needs nvcc")

@@ -7,10 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bitfold import Format, matmul, ops, pack
-from bitfold.ops import Span, fused
+from bitfold import Format, matmul, pack
+from bitfold.ops import fused
 from bitfold.ops.backends import cpu
+from bitfold.ops.backends.table import kernels
 from bitfold.ops.epilogue import Activation, Epilogue
+from bitfold.ops.matmul import ragged_matmul
+from bitfold.ops.spans import Span
 from bitfold.ops.windows import Window
 
 UNITS = [name for name in cpu.instruction_sets() if name in ("amx", "i8mm")]
@@ -54,7 +57,7 @@ def test_a_row_may_be_longer_than_a_stretch(agrees):
 def test_runs_of_any_length_share_a_call(agrees):
     w, sizes = pack(normal(5, 70, 21), "int4/rotated", 1), np.array([17, 0, 3, 50, 16])
     span = Span(w, w.pitch * jnp.arange(5), 21)
-    agrees(lambda: ops.ragged_matmul(normal(90, 70), span, sizes))
+    agrees(lambda: ragged_matmul(normal(90, 70), span, sizes))
 
 
 @pytest.mark.parametrize("side", [6, 23])
@@ -79,5 +82,5 @@ def test_stepping_down_is_said_once(monkeypatch):
     monkeypatch.delenv("BITFOLD_KERNELS", raising=False)
     cpu.fastest_set.cache_clear()
     with pytest.warns(UserWarning, match="steps down to .* because the system refuses AMX") as said:
-        assert ops.kernels() == ops.kernels() == cpu.instruction_sets()[0]
+        assert kernels() == kernels() == cpu.instruction_sets()[0]
     assert len(said) == 1

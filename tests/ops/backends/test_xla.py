@@ -11,8 +11,8 @@ import bitfold
 from bitfold import models
 from bitfold.formats.qarray import arrays_of
 from bitfold.formats.tiles import decode_tiles
-from bitfold.ops import Span
 from bitfold.ops.backends import reference, xla_attention, xla_products
+from bitfold.ops.spans import Span
 
 from ...models.checkpoints import TEXT, write_checkpoint
 from .. import test_attention as shared_attention

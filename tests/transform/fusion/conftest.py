@@ -4,12 +4,14 @@ import jax
 import numpy as np
 import pytest
 
-from bitfold import intercept, ops, pack, quantize, report
+from bitfold import intercept, pack, quantize, report
+from bitfold.ops.backends.native import kernel_calls
+from bitfold.ops.backends.table import kernels
 
 
 @pytest.fixture(autouse=True)
 def on_cpu_kernels():
-    if ops.kernels() in ("jax", "cuda") or jax.device_count() > 1:
+    if kernels() in ("jax", "cuda") or jax.device_count() > 1:
         pytest.skip("only the CPU kernels fuse, on one device")
 
 
@@ -32,8 +34,8 @@ def replayed():
     w = pack(np.ones((32, 16), np.float32), "int8")
 
     def run(op, f, *args):
-        before = ops.kernel_calls()[op]
+        before = kernel_calls()[op]
         result = jax.block_until_ready(intercept(lambda w, *args: f(*args))(w, *args))
-        return result, ops.kernel_calls()[op] - before
+        return result, kernel_calls()[op] - before
 
     return run

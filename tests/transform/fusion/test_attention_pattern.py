@@ -14,6 +14,7 @@ from flax import nnx
 from jax import lax
 
 import bitfold
+from bitfold.ops.backends.native import kernel_calls
 
 KEY = jax.random.key(0)
 
@@ -253,10 +254,10 @@ def test_the_frameworks_are_fused_and_reported_unless_that_is_turned_off(bench, 
     )
     assert "fused: 1 x attention + mask" in repr(bitfold.report(on))
     assert not bitfold.report(off).fused and "fuse=False" in repr(bitfold.report(off))
-    before = bitfold.ops.kernel_calls()["attention"]
+    before = kernel_calls()["attention"]
     bench.close(on(*args, **kwargs), off(*args, **kwargs), 1e-5)
     jax.block_until_ready(bitfold.intercept(lambda m: m(*args, **kwargs))(off))
-    assert bitfold.ops.kernel_calls()["attention"] == before + 1
+    assert kernel_calls()["attention"] == before + 1
 
 
 @pytest.mark.slow
@@ -266,7 +267,6 @@ def test_dropout_is_left_alone():
     assert "attention" not in dict(bitfold.report(bitfold.quantize(model, "int8", X)).fused)
 
 
-@pytest.mark.slow
 def test_fused_attention_can_be_mapped_and_differentiated(bench):
     model, _, _ = framework_model("equinox")
     q = bitfold.quantize(model, "int8", X[0], X[0], X[0], activations="float")

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from bitfold.transform import report
+from bitfold import report
 
 NHWC = ("NHWC", "HWIO", "NHWC")
 

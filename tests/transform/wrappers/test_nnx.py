@@ -5,11 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 from bitfold import QArray, quantize, report
-
-# NNX uses private parts of JAX, so it fails to import on a JAX release newer than itself.
-nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 KEY = jax.random.key(0)
 
@@ -37,7 +35,6 @@ def float_twin(qmodel):
     return twin
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("outer", [lambda f: f, nnx.jit], ids=["plain", "nnx.jit"])
 def test_state_updates_reach_shared_modules(bench, outer):
     model, x = Stateful(), bench.normal(6, 40)

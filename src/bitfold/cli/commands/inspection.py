@@ -12,7 +12,7 @@ import jax
 import typer
 
 import bitfold
-from bitfold import models, ops
+from bitfold import models
 from bitfold.cli.commands.common import Json, ModelArgument, footprint, footprint_text
 from bitfold.cli.console import note, show, size
 from bitfold.formats.format import weight_spelling
@@ -20,6 +20,8 @@ from bitfold.io.paths import expanded
 from bitfold.models.checkpoint.hub import locate
 from bitfold.models.checkpoint.opening import Checkpoint
 from bitfold.models.evaluation.quality import read_text
+from bitfold.ops.backends.cpu import threads
+from bitfold.ops.backends.table import kernel_for, kernels
 from bitfold.printing import table
 from bitfold.progress_bars import progress_bar
 
@@ -83,7 +85,7 @@ def inspect(model: ModelArgument, as_json: Json = False) -> None:
     for name, w in lm.params.items():
         packed, error = isinstance(w, bitfold.QArray), errors.get(name)
         format, kernel = (
-            (weight_spelling(w.format), ops.kernel_for(w.format)) if packed else (w.dtype.name, "")
+            (weight_spelling(w.format), kernel_for(w.format)) if packed else (w.dtype.name, "")
         )
         weights.append(
             {"name": name, "shape": w.shape, "format": format, "bytes": w.nbytes, "error": error}
@@ -112,8 +114,8 @@ def info(as_json: Json = False) -> None:
     result = {
         "version": bitfold.__version__,
         "jax": jax.__version__,
-        "kernels": ops.kernels(),
-        "threads": ops.threads(),
+        "kernels": kernels(),
+        "threads": threads(),
     }
     show(as_json, result, table([(key, str(value)) for key, value in result.items()], "<<"))
 

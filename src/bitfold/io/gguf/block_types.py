@@ -13,9 +13,10 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from bitfold.errors import InputError
-from bitfold.formats import BLOCK, Format, QArray
 from bitfold.formats.arrays import Arrays
-from bitfold.formats.format import has_float_zeros, weight_spelling
+from bitfold.formats.format import Format, has_float_zeros, weight_spelling
+from bitfold.formats.layout import BLOCK
+from bitfold.formats.qarray import QArray
 from bitfold.formats.stored import to_codes
 from bitfold.formats.strips import join_strips, strip_slices
 from bitfold.io.export_targets import GGUF_TWINS

@@ -7,7 +7,7 @@ product of its two scales, rounded to float16.
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from bitfold.formats import Format
+from bitfold.formats.format import Format
 
 FORMATS = {
     Type.Q4_K: Format.parse("int4/affine"),

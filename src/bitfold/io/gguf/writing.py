@@ -10,8 +10,8 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import LlamaFileType as FileType
 
-from bitfold.formats import QArray
 from bitfold.formats.format import weight_spelling
+from bitfold.formats.qarray import QArray
 from bitfold.formats.strips import split_strips
 from bitfold.io.atomic import atomic_file
 from bitfold.io.export_targets import GGUF, as_rows, check_weight

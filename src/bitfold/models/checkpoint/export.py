@@ -10,8 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from bitfold import io, meshes
+from bitfold import meshes
 from bitfold.errors import InputError, UsageError
+from bitfold.io import program_export
 from bitfold.io.export_targets import COMPRESSED_TENSORS, GGUF, widen_k_quants
 from bitfold.io.paths import expanded, resolved
 from bitfold.models.base import Model
@@ -19,7 +20,7 @@ from bitfold.models.checkpoint.exchange import compressed_export
 from bitfold.models.checkpoint.folders import StrPath, load
 from bitfold.models.checkpoint.hub import locate
 from bitfold.models.checkpoint.opening import Checkpoint
-from bitfold.models.encoders import ImageEncoder
+from bitfold.models.encoders.encoder import ImageEncoder
 from bitfold.models.language_model import AnyModel, LanguageModel, refuse_student, unwrap
 from bitfold.models.metadata import files
 from bitfold.ptq.progress import Progress
@@ -83,14 +84,14 @@ def export_compressed_tensors(
 
 def export_stablehlo(path: StrPath, model: AnyModel | StrPath, *, overwrite: bool = False) -> None:
     """As `bitfold.export_stablehlo`, for any number of images, or of sequences of any length."""
-    _write_program(io.export_stablehlo, path, model, overwrite)
+    _write_program(program_export.export_stablehlo, path, model, overwrite)
 
 
 def export_savedmodel(
     folder: StrPath, model: AnyModel | StrPath, *, overwrite: bool = False
 ) -> None:
     """As `bitfold.export_savedmodel`, for any number of images, or of sequences of any length."""
-    _write_program(io.export_savedmodel, folder, model, overwrite)
+    _write_program(program_export.export_savedmodel, folder, model, overwrite)
 
 
 def _source(model: StrPath, destination: StrPath) -> Path:

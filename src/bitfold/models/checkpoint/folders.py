@@ -9,20 +9,18 @@ import jax
 
 from bitfold import meshes
 from bitfold.errors import InputError, UsageError
-from bitfold.formats import QArray
-from bitfold.io import atomic_folder, write_tensors
-from bitfold.io.atomic import contents
+from bitfold.formats.qarray import QArray
+from bitfold.io.atomic import atomic_folder, contents
 from bitfold.io.paths import StrPath, expanded
-from bitfold.io.tensors import read_metadata
+from bitfold.io.tensors import read_metadata, write_tensors
 from bitfold.models.base import Model, keeping_report
 from bitfold.models.checkpoint.hub import locate
 from bitfold.models.checkpoint.opening import Checkpoint, check_loadable, to_float32
-from bitfold.models.encoders import ImageEncoder, TextEncoder
+from bitfold.models.encoders.encoder import ImageEncoder, TextEncoder
 from bitfold.models.language_model import FROM_PYTORCH, AnyModel, LanguageModel, refuse_student
 from bitfold.models.metadata import files
 from bitfold.models.network import is_packed
-from bitfold.transform import Quantized
-from bitfold.transform.wrappers.quantized import unwrapped
+from bitfold.transform.wrappers.quantized import Quantized, unwrapped
 
 
 def load(model: StrPath) -> LanguageModel | TextEncoder | ImageEncoder:

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from bitfold.errors import InputError
-from bitfold.formats import QArray
-from bitfold.io import read_tensors
+from bitfold.formats.qarray import QArray
 from bitfold.io.joined import JoinedArray
 from bitfold.io.mapped import DTYPES, FLOATS, MappedFiles
+from bitfold.io.tensors import read_tensors
 from bitfold.models.base import Model
 from bitfold.models.checkpoint.exchange.imported import Imported
 from bitfold.models.checkpoint.exchange.linears import SECTION, LinearLayout

@@ -13,7 +13,7 @@ from bitfold.models.compress.sweeps import LayerSweeper, scratch_bytes
 from bitfold.models.families.protocol import DecoderFamily
 from bitfold.ptq.pipeline import Sweep
 from bitfold.ptq.progress import StepCounter
-from bitfold.transform import Plan
+from bitfold.transform.planning import Plan
 
 _SURVEYED = 16  # Sequences.
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from bitfold.caller import warn
 from bitfold.errors import InputError
-from bitfold.formats import Format, QArray
-from bitfold.formats.format import refuse_fixed_activations
+from bitfold.formats.format import Format, refuse_fixed_activations
+from bitfold.formats.qarray import QArray
 from bitfold.io.joined import JoinedArray
 from bitfold.io.paths import StrPath, expanded
 from bitfold.models.base import Model, keeping_report
@@ -21,16 +21,15 @@ from bitfold.models.checkpoint.opening import Checkpoint, to_float32
 from bitfold.models.compress import corpus, target_recipes
 from bitfold.models.compress.layerwise import layerwise_statistics
 from bitfold.models.compress.sweeps import widest_input
-from bitfold.models.encoders import Encoder, ImageEncoder, TextEncoder
 from bitfold.models.encoders.decoder_states import DecoderStates
+from bitfold.models.encoders.encoder import Encoder, ImageEncoder, TextEncoder
 from bitfold.models.families.building_blocks import Params
 from bitfold.models.families.protocol import DecoderFamily
 from bitfold.models.language_model import LanguageModel
 from bitfold.models.metadata import files
-from bitfold.ptq import Budget, Method
-from bitfold.ptq.budget import Choices
+from bitfold.ptq.budget import Budget, Choices
 from bitfold.ptq.calibration import WholeModelStatistics
-from bitfold.ptq.methods import METHODS, format_for
+from bitfold.ptq.methods import METHODS, Method, format_for
 from bitfold.ptq.pipeline import (
     TOO_LITTLE,
     FormatRule,
@@ -41,7 +40,7 @@ from bitfold.ptq.pipeline import (
     quantize_plan,
 )
 from bitfold.ptq.progress import Progress, StepCounter
-from bitfold.transform import Plan
+from bitfold.transform.planning import Plan
 
 DEFAULT_BUDGET = Budget(4.7)
 _ENOUGH_SAMPLES = 64

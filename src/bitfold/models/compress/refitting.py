@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.errors import InputError
-from bitfold.formats import QArray
+from bitfold.formats.qarray import QArray
 from bitfold.models import network
 from bitfold.models.compress import corpus
 from bitfold.models.compress.layerwise import layerwise_statistics
@@ -26,7 +26,7 @@ from bitfold.models.language_model import LanguageModel
 from bitfold.ptq.encoding import encode_all
 from bitfold.ptq.progress import StepCounter
 from bitfold.ptq.statistics import StackStatistics
-from bitfold.transform import Plan, Target
+from bitfold.transform.planning import Plan, Target
 
 BATCH = 4  # Sequences.
 # The share of the least-squares change that is made. All of it would shrink every layer's outputs.

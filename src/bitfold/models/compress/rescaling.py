@@ -13,7 +13,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from bitfold.errors import InputError
-from bitfold.formats import QArray
+from bitfold.formats.qarray import QArray
 from bitfold.models import network
 from bitfold.models.families.building_blocks import Params
 from bitfold.models.families.protocol import DecoderFamily

@@ -7,13 +7,13 @@ from typing import Any
 
 import jax
 
-from bitfold.formats import packed_bytes
-from bitfold.io import read_tensors, write_tensors
+from bitfold.formats.packing import packed_bytes
+from bitfold.io.tensors import read_tensors, write_tensors
 from bitfold.models import network
 from bitfold.models.families.building_blocks import Params
 from bitfold.models.families.protocol import DecoderFamily
 from bitfold.ptq.calibration import STAND_IN, stand_in
-from bitfold.transform import Plan
+from bitfold.transform.planning import Plan
 
 
 def stand_in_bytes(plan: Plan) -> int:

@@ -21,7 +21,7 @@ from bitfold.models.generation.sampling import Sampling, sample
 from bitfold.ops.losses import soft_capped
 from bitfold.ptq.statistics import Recorder, StackStatistics
 from bitfold.ptq.threads import for_each
-from bitfold.transform import intercept
+from bitfold.transform.interception import intercept
 
 _PAIRS = 4  # So many pairs of tokens are drawn at each position, to probe its prediction.
 _LANES = 2  # Threads in a sweep. A program that calls the host keeps only one core busy.

@@ -2,13 +2,13 @@
 
 from bitfold.caller import warn
 from bitfold.errors import InputError
-from bitfold.formats import BLOCK, Format
+from bitfold.formats.format import Format
+from bitfold.formats.layout import BLOCK
 from bitfold.io.export_targets import COMPRESSED_TENSORS, GGUF, TARGETS, check_format
 from bitfold.models.checkpoint.exchange import compressed_export
 from bitfold.models.language_model import LanguageModel
-from bitfold.ptq import Budget
-from bitfold.ptq.budget import PLAIN_ERRORS, BitAllocation, Choices, candidates_of
-from bitfold.transform import Plan
+from bitfold.ptq.budget import PLAIN_ERRORS, BitAllocation, Budget, Choices, candidates_of
+from bitfold.transform.planning import Plan
 
 _CANDIDATES = {
     GGUF: ("mxfp4", "nl4", "int5", "int8"),  # nl4 beats int4, and the larger Q4_1 too.

@@ -13,9 +13,8 @@ import numpy as np
 
 from bitfold.caller import warn
 from bitfold.errors import InputError
-from bitfold.io import read_tensors, write_tensors
 from bitfold.io.paths import StrPath, expanded
-from bitfold.io.tensors import read_metadata
+from bitfold.io.tensors import read_metadata, read_tensors, write_tensors
 from bitfold.models import network
 from bitfold.models.compress import corpus, rescaling
 from bitfold.models.compress.refitting import refit
@@ -24,7 +23,7 @@ from bitfold.models.evaluation.quality import evaluate
 from bitfold.models.families.building_blocks import Params
 from bitfold.models.families.capabilities import SupportsRefitting
 from bitfold.models.language_model import AnyModel, LanguageModel, unwrap
-from bitfold.ptq import quantize
+from bitfold.ptq.quantization import quantize
 from bitfold.ptq.threads import serial_blas
 from bitfold.transform.hooks.hooked import refuse_hooks
 

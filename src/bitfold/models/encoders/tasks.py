@@ -15,8 +15,7 @@ from bitfold.models.encoders.encoder import Encoder, ImageEncoder, TextEncoder
 from bitfold.models.encoders.pooling import with_pooling
 from bitfold.models.inputs.texts import Text
 from bitfold.models.language_model import LanguageModel
-from bitfold.transform import Quantized
-from bitfold.transform.wrappers.quantized import unwrapped
+from bitfold.transform.wrappers.quantized import Quantized, unwrapped
 
 _IMAGES_AT_ONCE = 4
 

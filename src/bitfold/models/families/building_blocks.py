@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from bitfold import ops
+from bitfold.ops.lookup import lookup
 
 Params = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
@@ -49,7 +49,7 @@ def embed(table: jax.Array, ids: jax.Array) -> jax.Array:
 
     A table lies like any other matrix, so a tied one serves as the head with no transposed copy.
     """
-    return ops.lookup(table.astype(jnp.float32).T, ids)
+    return lookup(table.astype(jnp.float32).T, ids)
 
 
 def linear(params: Params, name: str, x: jax.Array) -> jax.Array:

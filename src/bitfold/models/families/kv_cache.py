@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold import ops
 from bitfold._compat.tracers import replaying
 from bitfold.models.families.building_blocks import DRAFT_STEP
+from bitfold.ops.attention import attention
 from bitfold.ops.backends.table import is_for_accelerator
 
 
@@ -107,7 +107,7 @@ def attend_to(
         return jnp.concatenate([attend_to(history, *one, scale, window, sinks) for one in each], 1)
     start = jnp.zeros_like(stop) if window is None else jnp.maximum(stop - window, 0)
     key_range = jnp.stack([start, stop], axis=-1)
-    y = ops.attention(
+    y = attention(
         q,
         keys.data,
         values.data,

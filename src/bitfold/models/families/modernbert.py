@@ -7,7 +7,6 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from bitfold import ops
 from bitfold.models.families.building_blocks import (
     ACTIVATIONS,
     Params,
@@ -22,6 +21,7 @@ from bitfold.models.families.protocol import Positions, TextEncoderFamily
 from bitfold.models.families.rope import Rope, Rotation, read_ropes
 from bitfold.models.families.transformer_encoder import read_stack
 from bitfold.models.metadata.settings import Settings
+from bitfold.ops.attention import attention
 
 _LAYER_TYPES = "full_attention", "sliding_attention"
 _BIASES = {  # The modules that each key gives a bias.
@@ -137,7 +137,7 @@ class ModernBert(TextEncoderFamily):
         places = positions_of(x)
         near = jnp.stack([places - self.reach, places + self.reach + 1], -1) if is_local else None
         q, k = Rope.apply(q, rotation), Rope.apply(k, rotation)
-        y = ops.attention(q, k, v, mask[:, None, None], key_range=near)
+        y = attention(q, k, v, mask[:, None, None], key_range=near)
         x += linear(params, "attn.Wo", y.reshape(x.shape))
         h = layer_norm(params, "mlp_norm", x, self.epsilon)
         gate, up = jnp.split(linear(params, "mlp.Wi", h), 2, axis=-1)

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 
-from bitfold import ops
 from bitfold.errors import InputError
 from bitfold.models.families.building_blocks import (
     ACTIVATIONS,
@@ -20,6 +19,7 @@ from bitfold.models.families.building_blocks import (
 from bitfold.models.families.protocol import EncoderFamily
 from bitfold.models.metadata.files import CONFIG
 from bitfold.models.metadata.settings import Settings
+from bitfold.ops.attention import attention
 
 
 class ModuleNames(NamedTuple):
@@ -83,7 +83,7 @@ class TransformerEncoder(EncoderFamily):
                 linear(params, n, x).reshape(*x.shape[:2], self.heads, -1) for n in names.qkv
             )
             if bias is None:
-                y = ops.attention(q, k, v, mask)
+                y = attention(q, k, v, mask)
             else:  # The replay finds this one too, and gives it to the kernel.
                 y = jax.nn.dot_product_attention(q, k, v, bias, mask)
             return linear(params, names.output, y.reshape(x.shape))

@@ -15,8 +15,8 @@ import numpy as np
 
 from bitfold.caller import warn
 from bitfold.errors import InputError
-from bitfold.formats import QArray
 from bitfold.formats.levels import LevelSet
+from bitfold.formats.qarray import QArray
 from bitfold.ops.activations import MODES, as_half
 from bitfold.ops.backends import native, reference
 from bitfold.ops.backends.reference import AttentionOperands, Matches, Norm

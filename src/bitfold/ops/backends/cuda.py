@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.errors import InputError
-from bitfold.formats import BLOCK
-from bitfold.formats.layout import ceil_div
+from bitfold.formats.layout import BLOCK, ceil_div
 from bitfold.ops.activations import half_dtype, round_activations
 from bitfold.ops.backends import native, xla_products
 from bitfold.ops.backends.reference import Matches

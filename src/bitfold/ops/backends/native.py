@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 from bitfold._compat.tracers import all_varying_axes, vary_over
-from bitfold.formats import BLOCK, Format, QArray
-from bitfold.formats.format import CHANNELS, zero_dtype
+from bitfold.formats.format import CHANNELS, Format, zero_dtype
+from bitfold.formats.layout import BLOCK
 from bitfold.formats.levels import E4M3, E8M0, LEVEL_SETS
+from bitfold.formats.qarray import QArray
 from bitfold.formats.stored import check_dtypes
 
 _SCALES = (np.dtype(np.float16), E8M0, E4M3)  # In the order of `Scales` in kernels/weight.h.

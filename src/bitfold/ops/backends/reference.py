@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold.formats import BLOCK, QArray, trellis
+from bitfold.formats import trellis
 from bitfold.formats.channels import from_stored_basis
-from bitfold.formats.layout import split_last
+from bitfold.formats.layout import BLOCK, split_last
 from bitfold.formats.levels import LEVEL_SETS, LevelSet, reciprocal
+from bitfold.formats.qarray import QArray
 from bitfold.ops.activations import as_half, round_activations
 from bitfold.ops.chunking import map_rows
 from bitfold.ops.epilogue import Epilogue

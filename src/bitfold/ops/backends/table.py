@@ -11,7 +11,8 @@ import jax
 from bitfold._compat.tracers import exporting
 from bitfold.caller import warn
 from bitfold.errors import InputError
-from bitfold.formats import BLOCK, Format
+from bitfold.formats.format import Format
+from bitfold.formats.layout import BLOCK
 from bitfold.formats.levels import LEVEL_SETS
 from bitfold.ops.backends import (
     cpu,

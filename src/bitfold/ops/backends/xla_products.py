@@ -13,11 +13,10 @@ import numpy as np
 from jax import lax
 
 from bitfold._compat.tracers import all_varying_axes, vary_over
-from bitfold.formats import TILE, QArray
 from bitfold.formats.arrays import Arrays
-from bitfold.formats.layout import ceil_div, split_last
+from bitfold.formats.layout import TILE, ceil_div, split_last
 from bitfold.formats.levels import LEVEL_SETS
-from bitfold.formats.qarray import arrays_of, narrow
+from bitfold.formats.qarray import QArray, arrays_of, narrow
 from bitfold.formats.tiles import decode_tiles
 from bitfold.ops.activations import half_dtype
 from bitfold.ops.backends import reference

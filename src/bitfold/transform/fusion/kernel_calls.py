@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from bitfold.formats import QArray
+from bitfold.formats.qarray import QArray
 from bitfold.ops import fused
 from bitfold.ops.epilogue import Epilogue
 from bitfold.ops.windows import Window, Windows

@@ -7,9 +7,8 @@ import jax
 from jax.typing import DTypeLike
 
 from bitfold.errors import UsageError
-from bitfold.formats import QArray
-from bitfold.formats.qarray import narrow
-from bitfold.ops import Span
+from bitfold.formats.qarray import QArray, narrow
+from bitfold.ops.spans import Span
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -17,7 +16,7 @@ class Hooked:
     """A `QArray` with hooks around its kernel calls. Those of this base class change nothing.
 
     It has the attributes of its `weight`, such as `shape` and `format`. A product has the operands
-    of `ops.span_matmul`, or with `sizes` those of `ops.ragged_matmul` and a batch of one. Its span
+    of `span_matmul`, or with `sizes` those of `ragged_matmul` and a batch of one. Its span
     keeps to one matrix of the stack.
     """
 

@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec
 
 from bitfold import meshes
 from bitfold._compat.runtime import call_on_host
-from bitfold.formats import QArray
-from bitfold.ops import Span
+from bitfold.formats.qarray import QArray
+from bitfold.ops.spans import Span
 from bitfold.transform.hooks.hooked import Hooked
 
 
@@ -24,7 +24,7 @@ class Observer(Protocol):
     device: int
 
     def product(self, key: Any, first: Any, sizes: Any, x: Any, gradient: Any) -> None:
-        """Takes the operands of `ops.span_matmul`, or with `sizes` of `ops.ragged_matmul`.
+        """Takes the operands of `span_matmul`, or with `sizes` of `ragged_matmul`.
 
         `gradient` is that of the result, or None if the call is not being differentiated.
         """

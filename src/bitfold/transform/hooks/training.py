@@ -6,11 +6,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from bitfold.formats import QArray
 from bitfold.formats.packing import as_matrices
-from bitfold.formats.qarray import from_matrices
-from bitfold.ops import Span
-from bitfold.ops.spans import dot_columns
+from bitfold.formats.qarray import QArray, from_matrices
+from bitfold.ops.spans import Span, dot_columns
 from bitfold.transform.hooks.hooked import Hooked, take_span, with_derivative
 
 Rounding = Callable[[jax.Array], jax.Array]  # To integers, with a surrogate derivative.

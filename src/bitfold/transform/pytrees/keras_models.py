@@ -15,7 +15,7 @@ import numpy as np
 from bitfold._compat import keras
 from bitfold._compat.tracers import is_traced
 from bitfold.errors import InputError
-from bitfold.formats import QArray
+from bitfold.formats.qarray import QArray
 
 # These would read or write the variables of the weightless copy.
 _UNSUPPORTED = {"adapt", "compile", "evaluate", "export", "fit", "get_weights", "load_weights"}

@@ -13,7 +13,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from bitfold._compat import keras, nnx
-from bitfold.formats import QArray
+from bitfold.formats.qarray import QArray
 from bitfold.transform.hooks.hooked import Hooked, Packed
 from bitfold.transform.pytrees.keras_models import KerasModel
 from bitfold.transform.pytrees.snapshots import is_configuration, is_editable, snapshot

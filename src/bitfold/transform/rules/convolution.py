@@ -11,7 +11,8 @@ from jax import lax
 
 from bitfold._compat.jaxprs import Equation, type_of
 from bitfold._compat.tracers import exporting
-from bitfold.formats import TILE, QArray
+from bitfold.formats.layout import TILE
+from bitfold.formats.qarray import QArray
 from bitfold.ops.backends.table import activation_mode
 from bitfold.ops.windows import Window, is_pointwise, patches
 from bitfold.transform.hooks.hooked import with_derivative

@@ -10,8 +10,8 @@ from jax.sharding import PartitionSpec
 from bitfold import meshes
 from bitfold._compat.jaxprs import Equation, Program, type_of
 from bitfold.caller import warn
-from bitfold.formats import QArray, shards
-from bitfold.formats.qarray import column_axes
+from bitfold.formats import shards
+from bitfold.formats.qarray import QArray, column_axes
 from bitfold.transform.rules.calls import Replay, Unchanged, mark_unchanged
 from bitfold.transform.views.view import Piece, Value, View, simplify
 from bitfold.transform.views.weights import Leaf, Weights

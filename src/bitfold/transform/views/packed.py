@@ -12,11 +12,13 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from bitfold import ops
-from bitfold.formats import TILE, QArray
-from bitfold.formats.qarray import column_axes
+from bitfold.formats.layout import TILE
+from bitfold.formats.qarray import QArray, column_axes
 from bitfold.ops import fused
 from bitfold.ops.backends.table import activation_mode
+from bitfold.ops.lookup import take_columns
+from bitfold.ops.matmul import ragged_matmul, span_matmul
+from bitfold.ops.spans import Span
 from bitfold.transform.hooks.hooked import Hooked, Packed, without_hooks
 from bitfold.transform.hooks.observed import Observed
 from bitfold.transform.hooks.training import TrainingWeight
@@ -31,7 +33,7 @@ def read(weight: Packed, view: View) -> jax.Array:
         return weight.dequantize(view.dtype)
     pieces = [piece for dim in view.dims for piece in dim]
     ids = jnp.asarray(view.locate(pieces, _column_strides(weight)))
-    columns = ops.take_columns(without_hooks(weight), ids)
+    columns = take_columns(without_hooks(weight), ids)
     if isinstance(weight, Hooked):
         columns = weight.after_lookup(columns, ids)
     values = _take_last(columns, view.locate(pieces, _depth_strides(weight)))
@@ -59,7 +61,7 @@ def multiply(
         if isinstance(first.weight, Hooked):
             sums = [_with_hooks(first.weight, fed, spans[0], None)]
         else:
-            sums = ops.span_matmul(fed, *(span.replace(dtype=np.dtype(dtype)) for span in spans))
+            sums = span_matmul(fed, *(span.replace(dtype=np.dtype(dtype)) for span in spans))
         for (index, product), y in zip(products.items(), sums, strict=True):
             results[index] = product.finish(x, y)
     return [results[index] for index in range(len(factors))]
@@ -73,14 +75,14 @@ def multiply_ragged(x: jax.Array, weight: Packed, view: View, sizes: jax.Array) 
             fed, span = product.feed(x[None]), product.span
             if isinstance(weight, Hooked):
                 return product.finish(x[None], _with_hooks(weight, fed, span, sizes))[0]
-            return product.finish(x[None], ops.ragged_matmul(fed[0], span, sizes)[None])[0]
+            return product.finish(x[None], ragged_matmul(fed[0], span, sizes)[None])[0]
     return lax.ragged_dot(x.astype(np.float32), read(weight, _as_float32(view)), sizes)
 
 
 class DirectProduct(NamedTuple):
     """`feed` arranges `[1, M, K]` for the span. Products with one `key` can share the result."""
 
-    span: ops.Span
+    span: Span
     feed: Callable[[jax.Array], jax.Array]
     key: Hashable
     is_in_order: bool  # `feed` does nothing.
@@ -99,7 +101,7 @@ def direct_product(weight: object, view: View) -> DirectProduct | None:
     return DirectProduct(call.span, call.feed, call.feed_key, is_in_order)
 
 
-def span_in_order(weight: object, view: View) -> ops.Span | None:
+def span_in_order(weight: object, view: View) -> Span | None:
     product = direct_product(weight, view)
     return product.span if product and product.is_in_order else None
 
@@ -114,9 +116,9 @@ def rounded_input(x: jax.Array, weight: TrainingWeight, view: View) -> jax.Array
     return weight.rounded_input(x.reshape(1, 1, -1), span, None).reshape(x.shape).astype(x.dtype)
 
 
-def _with_hooks(weight: Hooked, x: jax.Array, span: ops.Span, sizes: jax.Array | None) -> jax.Array:
+def _with_hooks(weight: Hooked, x: jax.Array, span: Span, sizes: jax.Array | None) -> jax.Array:
     x = weight.before_product(x, span, sizes)
-    y = ops.span_matmul(x, span)[0] if sizes is None else ops.ragged_matmul(x[0], span, sizes)[None]
+    y = span_matmul(x, span)[0] if sizes is None else ragged_matmul(x[0], span, sizes)[None]
     return weight.after_product(y, x, span, sizes)
 
 
@@ -156,7 +158,7 @@ class _KernelCall:
         return _KernelCall(weight, view, outer, inner, count)
 
     @property
-    def span(self) -> ops.Span:
+    def span(self) -> Span:
         pieces = self.view.dims[0] + self._columns(self.outer)
         first = self.view.locate(pieces, _column_strides(self.weight))
         library = np if isinstance(first, np.ndarray | np.generic) else jnp
@@ -167,7 +169,7 @@ class _KernelCall:
                 along = axis
         is_whole = self.count == length(self._columns(self.inner)) == w.columns
         is_whole &= all(piece.axis >= len(w.stack) for piece in self._columns(self.inner))
-        return ops.Span(w, jnp.asarray(first), self.count, is_whole, along)
+        return Span(w, jnp.asarray(first), self.count, is_whole, along)
 
     @property
     def feed_key(self) -> Hashable:

@@ -10,7 +10,7 @@ import jax
 from bitfold._compat import nnx
 from bitfold._compat.tracers import is_traced
 from bitfold.errors import UsageError
-from bitfold.formats import QArray
+from bitfold.formats.qarray import QArray
 from bitfold.transform.forwarding import Wrapper
 from bitfold.transform.interception import call
 from bitfold.transform.pytrees.keras_models import keras_model_in

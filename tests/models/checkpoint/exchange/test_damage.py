@@ -11,7 +11,7 @@ import pytest
 
 from bitfold import models
 from bitfold.io.bitstreams import from_stream, to_stream
-from bitfold.io.gguf import read_gguf
+from bitfold.io.gguf.reading import read_gguf
 
 from ...checkpoints import edit_tensors
 from .foreign import quantize_folder, words

@@ -3,8 +3,9 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from bitfold import models, ops
-from bitfold.io.gguf import Stored
+from bitfold import models
+from bitfold.io.gguf.block_types import Stored
+from bitfold.ops.backends.table import kernel_for
 
 from ...checkpoints import random_ids, write_checkpoint
 from .foreign import rewrite_gguf
@@ -34,7 +35,7 @@ def test_they_run_on_the_kernels_at_about_their_size_and_mean_what_gguf_says(kin
     rows = random_rows(kind, 2, 32, 512, size=size)
     w, keeps_codes = Stored(kind, rows).decode()
     assert keeps_codes and w.nbytes < 1.12 * rows.nbytes
-    assert "plain JAX" not in ops.kernel_for(w.format)
+    assert "plain JAX" not in kernel_for(w.format)
     expected = gguf.dequantize(rows, kind).reshape(2, 32, -1, 32)
     error = np.asarray(w.dequantize()).mT.reshape(expected.shape) - expected
     assert (abs(error) <= 2**-9 * abs(expected).max(-1, keepdims=True)).all()

@@ -11,7 +11,8 @@ from gguf import GGMLQuantizationType as Type
 import bitfold
 from bitfold import models
 from bitfold.formats import strips
-from bitfold.io.gguf import Stored, Tensor, write_gguf
+from bitfold.io.gguf.block_types import Stored
+from bitfold.io.gguf.writing import Tensor, write_gguf
 
 from .foreign import quantize_folder
 from .test_k_quants import random_rows

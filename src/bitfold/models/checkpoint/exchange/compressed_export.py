@@ -15,8 +15,8 @@ import safetensors.numpy
 
 from bitfold.caller import warn
 from bitfold.errors import InputError
-from bitfold.formats import Format, QArray
-from bitfold.formats.format import weight_spelling
+from bitfold.formats.format import Format, weight_spelling
+from bitfold.formats.qarray import QArray
 from bitfold.formats.stored import to_codes
 from bitfold.formats.strips import split_strips, strip_slices
 from bitfold.io.atomic import atomic_file, atomic_folder

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from bitfold.errors import InputError
-from bitfold.formats import Format
+from bitfold.formats.format import Format
 from bitfold.formats.levels import E4M3, LEVEL_SETS
 from bitfold.io.bitstreams import from_stream, stream_words
 from bitfold.models.checkpoint.exchange.linears import (

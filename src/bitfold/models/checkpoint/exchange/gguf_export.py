@@ -9,9 +9,9 @@ import numpy as np
 
 from bitfold.caller import warn
 from bitfold.errors import InputError
-from bitfold.formats import QArray
+from bitfold.formats.qarray import QArray
 from bitfold.io.export_targets import GGUF, check_weight
-from bitfold.io.gguf import Tensor, write_gguf
+from bitfold.io.gguf.writing import Tensor, write_gguf
 from bitfold.models.checkpoint.exchange import gguf_layouts
 from bitfold.models.checkpoint.exchange.gguf_vocabulary import add_vocabulary, vocabulary_changes
 from bitfold.models.families.building_blocks import Params

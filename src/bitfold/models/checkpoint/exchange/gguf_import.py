@@ -10,8 +10,9 @@ from typing import Any, cast
 import numpy as np
 
 from bitfold.errors import InputError
-from bitfold.formats import pack
-from bitfold.io.gguf import Stored, read_gguf
+from bitfold.formats.packing import pack
+from bitfold.io.gguf.block_types import Stored
+from bitfold.io.gguf.reading import read_gguf
 from bitfold.io.joined import JoinedArray
 from bitfold.models.checkpoint.exchange import gguf_layouts
 from bitfold.models.checkpoint.exchange.gguf_vocabulary import read_vocabulary

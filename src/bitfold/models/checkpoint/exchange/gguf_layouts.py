@@ -8,8 +8,9 @@ import gguf
 import numpy as np
 
 from bitfold.errors import InputError
-from bitfold.formats import BLOCK, QArray
 from bitfold.formats.arrays import array_specs
+from bitfold.formats.layout import BLOCK
+from bitfold.formats.qarray import QArray
 from bitfold.formats.stored import from_stored, to_stored
 from bitfold.models.families.capabilities import GgufLayout, SupportsGguf
 from bitfold.models.families.experts import DOWN, GATE_UP, ROUTER

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.errors import InputError
-from bitfold.formats import Format, QArray
 from bitfold.formats.arrays import Arrays
+from bitfold.formats.format import Format
 from bitfold.formats.layout import ceil_div
 from bitfold.formats.levels import LEVEL_SETS
+from bitfold.formats.qarray import QArray
 from bitfold.formats.strips import int8_strip, join_strips, strip_slices
 from bitfold.models.checkpoint.exchange.imported import Imported
 from bitfold.models.families.building_blocks import Params

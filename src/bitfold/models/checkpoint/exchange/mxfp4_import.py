@@ -5,7 +5,9 @@ from typing import Any, Self
 import numpy as np
 
 from bitfold.errors import InputError
-from bitfold.formats import BLOCK, Format, QArray
+from bitfold.formats.format import Format
+from bitfold.formats.layout import BLOCK
+from bitfold.formats.qarray import QArray
 from bitfold.formats.strips import join_strips, strip_slices
 from bitfold.models.checkpoint.exchange.imported import Imported
 from bitfold.models.checkpoint.exchange.linears import LinearTensors

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bitfold.errors import InputError
-from bitfold.formats import Format
+from bitfold.formats.format import Format
 from bitfold.io.bitstreams import from_stream, stream_words
 from bitfold.models.checkpoint.exchange.compressed_import import parse_compressed
 from bitfold.models.checkpoint.exchange.linears import (
