@@ -48,7 +48,7 @@ def atomic_folder(
     target = resolved(path)
     if target.exists() and not target.is_dir():
         raise NotADirectoryError(f"{path} is a file. Give the name of a folder to write.")
-    _check_empty(target, overwrite)
+    _check_replaceable(target, overwrite)
     # An existing folder is filled where it is, since it may be a mount point.
     with scratch_in(target if target.exists() else target.parent, target) as scratch:
         check_room(expanded(path), size)
@@ -56,7 +56,7 @@ def atomic_folder(
         yield draft
         for file in filter(Path.is_file, draft.rglob("*")):
             _flush(file)
-        _check_empty(target, overwrite)
+        _check_replaceable(target, overwrite)
         if target.exists():
             _move_into(target, draft, scratch / REPLACED, stale)
         else:
@@ -97,16 +97,11 @@ def _move_into(target: Path, draft: Path, old: Path, stale: Iterable[str]) -> No
                 folder.rmdir()
 
 
-def _check_empty(folder: Path, overwrite: bool) -> None:
-    if not overwrite and folder.exists() and contents(folder):
-        raise FileExistsError(f"{folder} is not empty. Choose another folder, or remove it.")
-
-
-def _check_replaceable(file: Path, overwrite: bool) -> None:
-    if not overwrite and file.exists():
+def _check_replaceable(path: Path, overwrite: bool) -> None:
+    if not overwrite and path.exists() and (not path.is_dir() or contents(path)):
         raise FileExistsError(
-            f"{file} already exists. Choose another name, or replace it with `overwrite=True` "
-            "(`--overwrite` on the command line)."
+            f"{path} {'is not empty' if path.is_dir() else 'already exists'}. Choose another name, "
+            "or write over it with `overwrite=True` (`--overwrite` on the command line)."
         )
 
 

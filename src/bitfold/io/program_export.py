@@ -92,24 +92,19 @@ def export_savedmodel(
             with_gradient=False,
         )
         leaves, structure = jax.tree.flatten(traced.specs)
-        signature = jax.tree.unflatten(
-            structure,
-            (
-                tf.TensorSpec(
-                    [n if isinstance(n, int) else None for n in x.shape], x.dtype, f"input_{i}"
-                )
-                for i, x in enumerate(leaves)
-            ),
-        )
+        sizes = [[n if isinstance(n, int) else None for n in x.shape] for x in leaves]
+        specs = [tf.TensorSpec(sizes[i], x.dtype, f"input_{i}") for i, x in enumerate(leaves)]
         module = tf.Module()
         module.weights = [tf.Variable(np.asarray(w), trainable=False) for w in traced.weights]
         module.__call__ = tf.function(
-            lambda *x: converted(list(module.weights), *x), signature, autograph=False
+            lambda *x: converted(list(module.weights), *x),
+            structure.unflatten(specs),
+            autograph=False,
         )
 
-        @tf.function(input_signature=jax.tree.leaves(signature), autograph=False)
+        @tf.function(input_signature=specs, autograph=False)
         def serve(*flat: Any) -> dict[str, Any]:
-            results = jax.tree.leaves(module.__call__(*jax.tree.unflatten(structure, flat)))
+            results = jax.tree.leaves(module.__call__(*structure.unflatten(flat)))
             return {f"output_{index}": y for index, y in enumerate(results)}
 
         try:

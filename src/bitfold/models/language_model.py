@@ -92,18 +92,17 @@ def refuse_student(model: Any) -> None:
 def unwrap(lm: AnyModel) -> LanguageModel:
     """Accepts what `bitfold.quantize` makes of a language model, as well as the model itself."""
     refuse_student(lm)
-    model = unwrapped(lm)
-    if isinstance(model, Model) and not isinstance(model, LanguageModel):
+    if isinstance(model := unwrapped(lm), LanguageModel):
+        return model
+    if isinstance(model, Model):
         raise UsageError(
             f"This needs a language model, and {model.config.family} is an encoder. "
             "Run it with bitfold.models.embed or classify."
         )
-    if not isinstance(model, LanguageModel):
-        raise UsageError(
-            f"Expected a language model, not {type(model).__name__}. Use bitfold.models.load. "
-            f"{FROM_PYTORCH}"
-        )
-    return model
+    raise UsageError(
+        f"Expected a language model, not {type(model).__name__}. Use bitfold.models.load. "
+        f"{FROM_PYTORCH}"
+    )
 
 
 def shard(lm: AnyModel, mesh: Mesh, axis: str | None = None) -> LanguageModel:

@@ -63,14 +63,6 @@ def embed_alone(config: DecoderFamily, params: Params, ids: jax.Array) -> Any:
     return config.embed(params, ids, positions_of(ids))
 
 
-def block_alone(
-    config: DecoderFamily, index: int, params: Params, x: Any, inputs: Any = None
-) -> Any:
-    """Runs one layer on whole sequences, given its own `params` and any `Positions.inputs`."""
-    positions = whole_sequences(config, index, x)._replace(inputs=inputs)
-    return _block(config, index, params, x, None, positions)[0]
-
-
 def whole_sequences(config: DecoderFamily, index: int, x: Any) -> Positions:
     """Returns the positions that layer `index` needs, if `x` holds sequences from their start."""
     positions = Positions.of(jax.tree.leaves(x)[0])
@@ -101,13 +93,13 @@ def _hidden_states(
     for index, first in enumerate(firsts):
         own, before = scope(params, config.layer_prefix(index)), state and state[index]
         positions = by_kind[first]._replace(inputs=inputs[index])
-        x, after = _block(config, first, own, x, before, positions)
+        x, after = block(config, first, own, x, before, positions)
         updated.append(after)
     return config.final_norm(params, x), updated
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))  # So that a kind of layer is traced only once.
-def _block(config: DecoderFamily, index: int, *args: Any) -> tuple[Any, Any]:
+def block(config: DecoderFamily, index: int, *args: Any) -> tuple[Any, Any]:
     return config.block(index, *args)
 
 

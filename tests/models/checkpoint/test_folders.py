@@ -266,6 +266,20 @@ def contents(folder):
     return {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
 
 
+def forget_files(folder):
+    """Version 0.1 kept no record of a folder's files."""
+    write_tensors(folder / "bitfold.safetensors", read_tensors(folder / "bitfold.safetensors")[0])
+
+
+def test_an_old_folder_opens_with_a_key_that_it_was_stored_without(int4, int4_folder, tmp_path):
+    folder = shutil.copytree(int4_folder, tmp_path / "int4")
+    edit_json(folder / "config.json", sliding_window=4)
+    with pytest.raises(ValueError, match="sliding_window"):
+        models.load(folder)
+    forget_files(folder)
+    np.testing.assert_array_equal(models.load(folder)(IDS), int4(IDS))
+
+
 @pytest.mark.parametrize("is_recorded", [True, False])
 def test_overwriting_replaces_the_model_and_keeps_the_users_files(int4, is_recorded, tmp_path):
     models.save(fresh := tmp_path / "fresh", int4)
@@ -273,7 +287,12 @@ def test_overwriting_replaces_the_model_and_keeps_the_users_files(int4, is_recor
     tokenizer = models.Tokenizer({**int4.side_files, **extra})
     models.save(out := tmp_path / "out", dataclasses.replace(int4, tokenizer=tokenizer))
     if not is_recorded:
-        write_tensors(out / "bitfold.safetensors", read_tensors(out / "bitfold.safetensors")[0])
+        forget_files(out)
+        for name in extra:  # Each may be the user's.
+            with pytest.raises(FileExistsError, match="no record of writing"):
+                models.save(out, int4, overwrite=True)
+            (out / name).unlink()
+        (out / "1_Pooling").rmdir()
     own = dict.fromkeys(("README.md", ".git/HEAD", "runs/config.json", "export.gguf"), b"mine")
     for name, data in own.items():
         (out / name).parent.mkdir(exist_ok=True)
@@ -285,7 +304,7 @@ def test_overwriting_replaces_the_model_and_keeps_the_users_files(int4, is_recor
 def test_overwriting_refuses_a_users_file_that_the_new_model_would_read(int4, tmp_path):
     models.save(tmp_path, int4)
     (tmp_path / "chat_template.jinja").write_text("mine")
-    with pytest.raises(FileExistsError, match=r"did not write .*chat_template\.jinja"):
+    with pytest.raises(FileExistsError, match=r"no record of writing .*chat_template\.jinja"):
         models.save(tmp_path, int4, overwrite=True)
     assert (tmp_path / "chat_template.jinja").read_text() == "mine"
 

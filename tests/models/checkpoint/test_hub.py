@@ -104,6 +104,27 @@ def test_offline_a_decoder_that_embeds_needs_its_sentence_files(hub):
         models.load(NAME)
 
 
+def test_a_cached_decoder_is_asked_once_for_the_files_that_few_have(hub, monkeypatch):
+    add_pooling(hub.folder, pooling_mode="lasttoken")
+    (hub.folder / "sentence_bert_config.json").rename(hub.folder / "sentence_xlnet_config.json")
+    folder = locate(NAME)
+    for name in ("modules.json", "sentence_xlnet_config.json"):
+        (folder / name).unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert locate(NAME) == folder
+    assert {"modules.json", "sentence_bert_config.json"} <= models.load(NAME).side_files.keys()
+    hub.requests.clear()
+    assert locate(NAME) == folder and hub.requests == []
+
+
+def test_an_adapter_that_the_cache_lacks_is_noticed(hub):
+    (locate(NAME).parents[1] / ".bitfold_absent" / COMMIT / "adapter_config.json").unlink()
+    (hub.folder / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="PEFT adapter"):
+        models.load(NAME)
+
+
 def test_offline_a_classifier_needs_no_pooling(hub, tmp_path):
     hub.folder = tmp_path / "classifier"
     write_encoder(hub.folder, "bert", "AutoModelForSequenceClassification")

@@ -448,3 +448,18 @@ def test_inputs_that_mean_nothing_are_an_error(sentence_folder, resnet_folder):
         bert(ids % 9, None, ids % 9)
     with pytest.raises(ValueError, match="not finite"):
         models.load(resnet_folder)(np.full((1, 28, 28, 3), np.nan, np.float32))
+
+
+def test_the_older_names_of_the_sentence_config_are_read(sentence_folder, tmp_path):
+    folder = shutil.copytree(sentence_folder, tmp_path / "old")
+    (folder / "sentence_bert_config.json").rename(folder / "sentence_roberta_config.json")
+    models.save(tmp_path / "int8", models.quantize(folder, "int8"))
+    assert models.load(tmp_path / "int8").preprocess.max_tokens == 24
+
+
+def test_normalizing_another_output_is_refused(sentence_folder, tmp_path):
+    folder = shutil.copytree(sentence_folder, tmp_path / "tokens")
+    (folder / "2_Normalize").mkdir()
+    (folder / "2_Normalize/config.json").write_text('{"module_input_name": "token_embeddings"}')
+    with pytest.raises(ValueError, match=r"2_Normalize.*module_input_name"):
+        models.load(folder)

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import jax
@@ -59,7 +60,7 @@ def save(folder: StrPath, lm: AnyModel, *, overwrite: bool = False) -> None:
     params = {name: meshes.gathered(w) for name, w in lm.params.items()}
 
     def write() -> None:
-        check_destination(folder, overwrite)
+        check_destination(folder, overwrite, lm.side_files)
         with atomic_folder(folder, overwrite, stale=files.SIDE_FILES) as draft:
             write_tensors(draft / files.PACKED_WEIGHTS, params, recorded)
             files.write_side_files(draft, lm.side_files)
@@ -67,9 +68,9 @@ def save(folder: StrPath, lm: AnyModel, *, overwrite: bool = False) -> None:
     meshes.write_once(write, lm.params)
 
 
-def check_destination(folder: Path, overwrite: bool) -> None:
-    """Raises what `save` would raise about `folder`, so that it can be asked before long work."""
-    nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+def check_destination(folder: Path, overwrite: bool, new: Iterable[str] = files.SIDE_FILES) -> None:
+    """Raises what `save` would raise about `folder`, for a model with the side files `new`."""
+    nearest = next(filter(Path.exists, (folder, *folder.absolute().parents)))
     if nearest == folder and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file. Give the name of a folder to write.")
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
@@ -87,11 +88,11 @@ def check_destination(folder: Path, overwrite: bool) -> None:
             f"{folder} already exists. Choose another folder, or replace its model with "
             "`overwrite=True` (`--overwrite` on the command line)."
         )
-    # Without a record, every file that loading reads counts as the old model's.
-    written = (read_metadata(weights) or {}).get("files")
+    # Without a record, a file that the new model has too is taken for the old model's.
+    written = (read_metadata(weights) or {}).get("files", " ".join(new)).split()
     for name in files.SIDE_FILES:
-        if written and name not in written.split() and (folder / name).exists():
+        if name not in written and (folder / name).exists():
             raise FileExistsError(
-                f"bitfold did not write {folder / name}, which the new model would replace or "
-                "read. Move that file away, or choose another folder."
+                f"bitfold has no record of writing {folder / name}, which the new model would "
+                "replace or read. Move that file away, or choose another folder."
             )

@@ -14,7 +14,12 @@ from bitfold.errors import InputError, UsageError
 from bitfold.io.paths import StrPath, expanded
 from bitfold.models.checkpoint.exchange.linears import SECTION
 from bitfold.models.checkpoint.opening import check_readable, read_config
-from bitfold.models.families.protocol import DecoderFamily, ImageEncoderFamily, TextEncoderFamily
+from bitfold.models.families.protocol import (
+    DecoderFamily,
+    Family,
+    ImageEncoderFamily,
+    TextEncoderFamily,
+)
 from bitfold.models.families.registry import find_family, read_labels, text_model
 from bitfold.models.language_model import FROM_PYTORCH
 from bitfold.models.metadata import files
@@ -27,10 +32,12 @@ _DEFAULT_TAGS = "Q4_K_M", "Q8_0"
 _AUXILIARY = re.compile("mmproj|imatrix|mtp-|eagle3-|dflash-|dspark-")
 _PART = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.gguf")
 _SIDE_FILES = {
-    DecoderFamily: files.OF_LANGUAGE_MODELS,
+    DecoderFamily: (*files.OF_LANGUAGE_MODELS, files.MODULES),
     TextEncoderFamily: files.OF_TEXT_ENCODERS,
     ImageEncoderFamily: (files.PREPROCESSOR,),
 }
+# Few repositories have these, so offline a cached copy need not prove that it lacks none.
+_RARE = files.ADAPTER_CONFIG, files.NORMALIZE, *files.OLD_SENTENCE_CONFIGS
 
 
 def locate(model: StrPath) -> Path:
@@ -63,28 +70,29 @@ def locate(model: StrPath) -> Path:
 
 
 def _from_hub(name: str) -> Path:
-    folder = _snapshot(name)
-    unknown = _unknown_files(name, folder) if folder and _has_weights(folder) else None
-    if folder and unknown == []:
-        return folder
+    folder, needed = _snapshot(name), []
+    if folder and _has_weights(folder):
+        unknown = _unknown_files(name, folder)
+        if not (needed := _needed_offline(folder, unknown)):
+            with contextlib.suppress(OSError):  # The hub is out of reach, or the cache read-only.
+                if unknown and _hub_has(name, files.CONFIG):
+                    return _download(name)
+            return folder
     # A download would answer from the cache, and hide that the hub is out of reach.
-    error = _ask(name, files.CONFIG)
-    if error and folder and unknown:
-        if _is_classifier(folder) and set(unknown) <= {files.MODULES, *files.OF_SENTENCE_MODELS}:
-            return folder  # It does not pool.
+    if (error := _ask(name, files.CONFIG)) and needed:
         raise OSError(
-            f"The cached copy of {name} may lack {', '.join(unknown)}, and the hub cannot be asked "
+            f"The cached copy of {name} may lack {', '.join(needed)}, and the hub cannot be asked "
             f"({_reason(error)}). The model's results may depend on those files. Load it once "
             f"online, or to use it as it is, give the folder {folder}."
         ) from error
     has = functools.partial(_hub_has, name)
     if not error and any(map(has, files.WEIGHTS)):
         return _download(name)
-    if (not error or _is_absent(error)) and (reason := files.why_unreadable(has)):
-        raise InputError(f"{name} {reason}")
-    if not error or _is_absent(error) or name.lower().endswith("gguf"):
-        return _gguf_from_hub(name, [*_DEFAULT_TAGS, ""])
-    raise _refusal(name, error) from error
+    if not error or _is_absent(error):
+        files.refuse_unreadable(name, has)
+    elif not name.lower().endswith("gguf"):
+        raise _refusal(name, error) from error
+    return _gguf_from_hub(name, [*_DEFAULT_TAGS, ""])
 
 
 def _gguf_from_hub(name: str, tags: list[str]) -> Path:
@@ -155,15 +163,13 @@ def _download(name: str) -> Path:
             raise OSError(f"{name} changed on the hub while it was downloaded. Try again.")
         return (folder / file).is_file()
 
-    # Few repositories have these, so a cached copy that lacks them still counts as whole.
-    fetch(files.MODULES)
-    if fetch(files.ADAPTER_CONFIG):
-        check_readable(folder)
     while unknown := _unknown_files(name, folder):  # Some files call for others.
         for marker in (_absence_marker(folder, file) for file in unknown if not fetch(file)):
             marker.parent.mkdir(parents=True, exist_ok=True)
             marker.touch()
-    read_config(files.read_side_files(folder))  # What cannot run is refused before its weights.
+    if (folder / files.ADAPTER_CONFIG).is_file():  # What cannot run is refused before its weights.
+        check_readable(folder)
+    read_config(files.read_side_files(folder))
     if not files.weight_files(folder):
         any(map(fetch, files.WEIGHTS))
     for file in files.weight_files(folder):
@@ -206,8 +212,9 @@ def _is_absent(error: Exception) -> bool:
     return any(r is not None and r.status_code in _ABSENT for r in responses)
 
 
-def _config(folder: Path) -> Settings:
-    return Settings(files.parse_json(files.read_small(folder / files.CONFIG), files.CONFIG))
+def _config(folder: Path) -> tuple[Settings, type[Family]]:
+    config = text_model(Settings(files.read_json(folder / files.CONFIG)))
+    return config, find_family(config.get("model_type", str))
 
 
 def _has_weights(folder: Path) -> bool:
@@ -219,11 +226,12 @@ def _unknown_files(name: str, folder: Path) -> list[str]:
     """Names the side files that a snapshot lacks, and that the hub may have."""
     import huggingface_hub as hub
 
-    config = _config(folder)
-    family = find_family(text_model(config).get("model_type", str))
+    config, family = _config(folder)
     wanted = [file for kind, own in _SIDE_FILES.items() if issubclass(family, kind) for file in own]
+    wanted.append(files.ADAPTER_CONFIG)
     if (folder / files.MODULES).is_file():
         wanted += files.OF_SENTENCE_MODELS
+        wanted += () if (folder / files.SENTENCE_CONFIG).is_file() else files.OLD_SENTENCE_CONFIGS
     if files.WORD_PIECES in wanted and (folder / files.TOKENIZER).is_file():
         wanted.remove(files.WORD_PIECES)
     if config.section(SECTION, {}).values.get("quant_method") in ("gptq", "awq"):
@@ -241,10 +249,14 @@ def _unknown_files(name: str, folder: Path) -> list[str]:
     return unknown
 
 
-def _is_classifier(folder: Path) -> bool:
-    config = text_model(_config(folder))
-    family = find_family(config.get("model_type", str))
-    return issubclass(family, TextEncoderFamily) and bool(read_labels(config))
+def _needed_offline(folder: Path, unknown: list[str]) -> list[str]:
+    config, family = _config(folder)
+    spared = set(_RARE)
+    if issubclass(family, DecoderFamily):  # Few decoders are for embedding.
+        spared.add(files.MODULES)
+    elif read_labels(config):  # A classifier does not pool.
+        spared |= {files.MODULES, *files.OF_SENTENCE_MODELS}
+    return [file for file in unknown if file not in spared]
 
 
 def _absence_marker(folder: Path, file: str) -> Path:

@@ -33,9 +33,16 @@ from bitfold.models.language_model import LanguageModel
 from bitfold.models.metadata import files
 from bitfold.models.metadata.settings import Settings
 
+Loaded = LanguageModel | TextEncoder | ImageEncoder
+
 # By rank. PyTorch's matrices and kernels are `[outputs, inputs, *space]`.
 _FROM_TORCH = {2: (1, 0), 4: (2, 3, 1, 0)}
 _QUANTIZED = "is quantized already. Quantize its float original."
+# Version 0.1, which kept no record of a folder's files, stored models without applying these keys.
+_UNAPPLIED_IN_OLD_FOLDERS = """
+    add_cross_attention attention_chunk_size is_encoder_decoder layer_types num_attention_heads
+    num_hidden_layers per_layer_config sliding_window
+"""
 _WEIGHTS_ALONE = (
     "A safetensors file holds weights alone: if bitfold.save wrote it, open it in Python with "
     "bitfold.load(path, like=model)."
@@ -58,34 +65,28 @@ class Checkpoint:
         self._imported.announce(path)
         self.release()
 
-    def _open_folder(self) -> LanguageModel | TextEncoder | ImageEncoder:
+    def _open_folder(self) -> Loaded:
         folder = self._path
         check_readable(folder)
         side_files = files.read_side_files(folder)
-        config, names = read_config(side_files), files.weight_files(folder)
-        whole = Settings.parse(side_files, files.CONFIG)
+        if (packed := folder / files.PACKED_WEIGHTS).is_file():
+            if self._float_only:
+                raise InputError(f"{folder} {_QUANTIZED}")
+            return _open_own(packed, side_files)
+        config, whole = read_config(side_files), Settings.parse(side_files, files.CONFIG)
         values = text_model(whole).values
-        layout, is_own = parse_layout(Settings(values)), names == [files.PACKED_WEIGHTS]
+        layout = parse_layout(Settings(values))
         if layout and (sidecar := folder / files.QUANTIZE_CONFIG).is_file():
-            layout = parse_sidecar(values, files.parse_json(files.read_small(sidecar), sidecar))
-        if self._float_only and (isinstance(layout, LinearLayout) or is_own):
+            layout = parse_sidecar(values, files.read_json(sidecar))
+        if self._float_only and isinstance(layout, LinearLayout):
             raise InputError(f"{folder} {_QUANTIZED}")
-        if is_own:
-            tensors, metadata = read_tensors(folder / files.PACKED_WEIGHTS)
-            model = _assemble(config, tensors, side_files, as_used=True)
-            errors, notes = (
-                _recorded(metadata, key, kind, folder / names[0])
-                for key, kind in (("errors", float), ("notes", str))
-            )
-            return dataclasses.replace(model, errors=errors, notes=notes)
-
         tensors = {}
-        for path in (folder / name for name in names):
-            if not path.is_file():
+        for name in files.weight_files(folder):
+            if not (folder / name).is_file():
                 raise FileNotFoundError(
-                    f"{path} is missing, though the index lists it. Restore it."
+                    f"{folder} lacks {name}, which its index lists. Restore it."
                 )
-            tensors |= self._files.read_safetensors(path)
+            tensors |= self._files.read_safetensors(folder / name)
         if is_part := values["model_type"] != whole.values["model_type"]:
             tensors = text_tensors(tensors)
         if layout:
@@ -95,7 +96,7 @@ class Checkpoint:
             side_files[files.CONFIG] = json.dumps(values, indent=2).encode()
         return _assemble(config, config.arrange(tensors), side_files, as_used=False)
 
-    def _open_gguf(self) -> LanguageModel | TextEncoder | ImageEncoder:
+    def _open_gguf(self) -> Loaded:
         # The gguf package is slow to import.
         from bitfold.models.checkpoint.exchange.gguf_import import GgufModel
 
@@ -118,17 +119,17 @@ def check_readable(folder: Path) -> None:
 
     if has(files.CONFIG) and any(map(has, files.WEIGHTS)) and not has(files.ADAPTER_CONFIG):
         return
-    if reason := files.why_unreadable(has):
-        raise InputError(f"{folder} {reason}")
+    files.refuse_unreadable(folder, has)
     raise FileNotFoundError(
         f"{folder} has no {files.FLOAT_WEIGHTS if has(files.CONFIG) else files.CONFIG}. Give a "
         "folder that transformers' save_pretrained wrote. For GGUF, name the file."
     )
 
 
-def read_config(side_files: Mapping[str, bytes]) -> Family:
+def read_config(side_files: Mapping[str, bytes], ignored: str = "") -> Family:
     """Returns the description of a folder's network, or refuses what cannot be run."""
     settings = text_model(Settings.parse(side_files, files.CONFIG))
+    settings.ignore(ignored)
     find_family(settings.get("model_type", str))
     parse_layout(settings)
     config = parse_config(settings)
@@ -162,30 +163,34 @@ def to_float32(name: str, tensor: np.ndarray | JoinedArray) -> np.ndarray:
     return result
 
 
-def _recorded(metadata: Mapping[str, str], key: str, kind: type, path: Path) -> tuple[Any, ...]:
-    """Returns the pairs of a tensor's name and a value that `save` wrote under `key`."""
-    values = files.parse_json(str(metadata.get(key, {})).encode(), path)
-    return tuple((name, value) for name, value in values.items() if isinstance(value, kind))
+def _open_own(weights: Path, side_files: Mapping[str, bytes]) -> Loaded:
+    tensors, metadata = read_tensors(weights)
+
+    def recorded(key: str, kind: type) -> tuple[Any, ...]:
+        values = files.parse_json(str(metadata.get(key, {})).encode(), weights)
+        return tuple((name, value) for name, value in values.items() if isinstance(value, kind))
+
+    config = read_config(side_files, "" if "files" in metadata else _UNAPPLIED_IN_OLD_FOLDERS)
+    model = _assemble(config, tensors, side_files, as_used=True)
+    return dataclasses.replace(
+        model, errors=recorded("errors", float), notes=recorded("notes", str)
+    )
 
 
 def _assemble(
     config: Family, tensors: Params, side_files: Mapping[str, bytes], as_used: bool
-) -> LanguageModel | TextEncoder | ImageEncoder:
+) -> Loaded:
     """With `as_used`, float tensors have the model's layout already. Packed ones always do."""
     tensors = {config.tensor_name(name): tensor for name, tensor in tensors.items()}
     config, params = config.bind(tensors), {}
-    if (
-        isinstance(config, DecoderFamily)
-        and config.head not in tensors
-        and files.MODULES in side_files
-    ):
-        config = with_pooling(DecoderStates.of(config), side_files)  # It can only embed.
+    is_for_embedding = files.MODULES in side_files
+    if isinstance(config, DecoderFamily) and is_for_embedding and config.head not in tensors:
+        config = with_pooling(DecoderStates.of(config), side_files)  # It cannot generate.
     for name, shape in config.shapes().items():
         tensor = tensors.get(name)
         is_flipped = config.is_transposed(name) and not as_used and not isinstance(tensor, QArray)
-        params[name] = _checked(
-            name, tensor, shape, _FROM_TORCH.get(len(shape)) if is_flipped else None
-        )
+        axes = _FROM_TORCH.get(len(shape)) if is_flipped else None
+        params[name] = _checked(name, tensor, shape, axes)
     if isinstance(config, DecoderFamily):  # An encoder may come with a head for pretraining.
         _check_unused(tensors, params, config.head_name)
         return LanguageModel(config, params, Tokenizer(side_files))
@@ -198,19 +203,13 @@ def _assemble(
 def _checked(name: str, tensor: Any, shape: tuple[int, ...], axes: tuple[int, ...] | None) -> Any:
     """Returns `tensor`, transposed by any `axes`, if it then has `shape`."""
     if tensor is None:
-        raise InputError(
-            f"The checkpoint has no tensor {name}, which its config calls for. "
-            "Check that the two belong together."
-        )
+        raise _mismatch(f"The checkpoint has no tensor {name}, which its config calls for")
     if isinstance(tensor, str) or tensor.dtype not in FLOATS.values():
         kind = next((k for k in DTYPES if DTYPES[k] == getattr(tensor, "dtype", None)), tensor)
         raise InputError(f"{name} is stored as {kind}. Use a {'/'.join(FLOATS)} checkpoint.")
     expected = tuple(shape[axis] for axis in np.argsort(axes)) if axes else shape
     if tensor.shape != expected:
-        raise InputError(
-            f"{name} has shape {tensor.shape}, where the config calls for {expected}. "
-            "Check that the two belong together."
-        )
+        raise _mismatch(f"{name} has shape {tensor.shape}, where the config calls for {expected}")
     return tensor.transpose(axes) if axes else tensor
 
 
@@ -220,7 +219,10 @@ def _check_unused(tensors: Params, params: Params, head: str) -> None:
         # AutoGPTQ gave every layer a bias.
         is_idle = name.endswith(".bias") and isinstance(tensor, np.ndarray) and not tensor.any()
         if name not in params and not name.endswith(buffers) and not is_idle:
-            raise InputError(
-                f"The checkpoint has a tensor {name}, which its config has no place for. "
-                "Check that the two belong together."
+            raise _mismatch(
+                f"The checkpoint has a tensor {name}, which its config has no place for"
             )
+
+
+def _mismatch(problem: str) -> InputError:
+    return InputError(f"{problem}. Check that the two belong together.")

@@ -19,8 +19,7 @@ from bitfold.models.base import Model, keeping_report
 from bitfold.models.checkpoint.hub import locate
 from bitfold.models.checkpoint.opening import Checkpoint, to_float32
 from bitfold.models.compress import corpus, target_recipes
-from bitfold.models.compress.layerwise import layerwise_statistics
-from bitfold.models.compress.sweeps import widest_input
+from bitfold.models.compress.layerwise import layerwise_statistics, widest_input
 from bitfold.models.encoders.decoder_states import DecoderStates
 from bitfold.models.encoders.encoder import Encoder, ImageEncoder, TextEncoder
 from bitfold.models.families.building_blocks import Params
@@ -98,9 +97,8 @@ def quantize_each(
     if method not in METHODS:
         raise InputError(f"Unknown method {method!r}. Use one of {', '.join(METHODS)}.")
     checkpoint = open_float(model)
-    original, steps = checkpoint.model, StepCounter(progress, checkpoint.release)
-    original = _with_packed_experts(original, rules, activations)
-    plan = _CheckpointPlan(original)
+    original = _with_packed_experts(checkpoint.model, rules, activations)
+    plan, steps = _CheckpointPlan(original), StepCounter(progress, checkpoint.release)
     recipes = [_recipe(original, plan, rule, method, target, activations) for rule in rules]
 
     data = None if calibration is None else expanded(calibration)
@@ -213,7 +211,12 @@ def _statistics(
     model: LanguageModel | Encoder, plan: Plan, method: str, data: Path | None, steps: StepCounter
 ) -> Iterator[StatisticsSource]:
     if isinstance(model, Encoder):
-        yield WholeModelStatistics(plan, _on_samples(model, method, data), model.example, {}, steps)
+        batches = list(model.calibration_batches(data))
+        is_ample = sum(len(batch[0]) for batch in batches) >= _ENOUGH_SAMPLES
+        shrinkage = _SHRINKAGE_OF_INVENTIONS if data is None else _SHRINKAGE_OF_PHOTOGRAPHS
+        shrinkage = shrinkage if isinstance(model, ImageEncoder) else 0.0
+        on_samples = Method(method, batches, None, model.gives_logits, shrinkage, is_ample)
+        yield WholeModelStatistics(plan, on_samples, model.example, {}, steps)
         return
     ids = None if data is None else corpus.from_file(model, data)
     with layerwise_statistics(plan, model.config, ids, steps) as source:
@@ -224,11 +227,3 @@ def _statistics(
                 f"{wanted}."
             )
         yield source
-
-
-def _on_samples(encoder: Encoder, method: str, data: Path | None) -> Method:
-    batches = list(encoder.calibration_batches(data))
-    is_ample = sum(len(batch[0]) for batch in batches) >= _ENOUGH_SAMPLES
-    shrinkage = _SHRINKAGE_OF_INVENTIONS if data is None else _SHRINKAGE_OF_PHOTOGRAPHS
-    shrinkage = shrinkage if isinstance(encoder, ImageEncoder) else 0.0
-    return Method(method, batches, None, encoder.gives_logits, shrinkage, is_ample)

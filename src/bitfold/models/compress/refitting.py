@@ -85,10 +85,8 @@ def _refit_sublayer(
     theirs: list[jax.Array],
 ) -> None:
     """Replaces the sublayer's weights in `own`, and moves the original's states past it."""
-    names, output = (
-        [f"{n}.weight" for n in section.sublayer.inputs],
-        f"{section.sublayer.output}.weight",
-    )
+    names = [f"{name}.weight" for name in section.sublayer.inputs]
+    output = f"{section.sublayer.output}.weight"
     rows, floats = len(ours) * ours[0][..., 0].size, _in_float(own)
     pairs = zip(ours, theirs, strict=True)
     inputs, change = _solve((_input_sums(section, floats, true, *pair) for pair in pairs), rows)

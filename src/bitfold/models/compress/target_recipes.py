@@ -21,9 +21,8 @@ def check_model(target: str, lm: LanguageModel) -> None:
         raise InputError(f"Unknown target {target!r}. Use {' or '.join(TARGETS)}.")
     if target == COMPRESSED_TENSORS:
         return compressed_export.check_model(lm)
-    from bitfold.models.checkpoint.exchange import (
-        gguf_export,  # The gguf package is slow to import.
-    )
+    # The gguf package is slow to import.
+    from bitfold.models.checkpoint.exchange import gguf_export
 
     gguf_export.check_model(lm)
 

@@ -175,11 +175,11 @@ def _plan(original: LanguageModel, minutes: float, steps: int | None) -> int:
         times.append((time.monotonic() - start) / len(ids))
     runs = 60 * minutes / min(times)
     count = (_REFIT_SHARE * runs - _REFIT_SETUP_COST) / _REFIT_COST
-    if not isinstance(original.config, SupportsRefitting):
-        return min(limit, math.ceil(runs / _RESCALE_COST))
-    if count >= _MIN_REFIT_SEQUENCES:
-        return int(min(limit, count))
-    return min(_MIN_REFIT_SEQUENCES - 1, math.ceil(runs / _RESCALE_COST))
+    if isinstance(original.config, SupportsRefitting):
+        if count >= _MIN_REFIT_SEQUENCES:
+            return int(min(limit, count))
+        limit = _MIN_REFIT_SEQUENCES - 1
+    return min(limit, math.ceil(runs / _RESCALE_COST))
 
 
 def _write_text(work: _Work, original: LanguageModel, report: Callable[..., None]) -> None:
@@ -198,14 +198,12 @@ def _refit(
     """Refits the layers, and keeps the result only if it is better: after QAT it may not be."""
     ids, layers = work.ids[: work.sequences], lm.config.layers
     if not isinstance(lm.config, SupportsRefitting):
-        message = f"{lm.config.family} layers cannot be refitted. Only scales will be tuned."
-        return warn(message)
+        return warn(f"{lm.config.family} layers cannot be refitted. Only scales will be tuned.")
     if len(ids) < _MIN_REFIT_SEQUENCES:
-        warn(
+        return warn(
             f"There is text or time for only {ids.size:,} tokens, and refitting the layers needs "
             f"{_MIN_REFIT_SEQUENCES * ids.shape[1]:,}. Only scales will be tuned."
         )
-        return
     held = {"text": ids[:_HELD_OUT].ravel().tolist(), "chunks": _HELD_OUT, "context": ids.shape[1]}
 
     def divergence(params: Params) -> float:

@@ -3,9 +3,7 @@
 import abc
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.errors import InputError
+from bitfold.io.paths import StrPath, expanded
 from bitfold.models import checks
 from bitfold.models.base import Model
 from bitfold.models.encoders.pooling import pool
@@ -49,15 +48,13 @@ class Encoder(Model):
         """Names the embedding tables. The vocabulary's comes first."""
         return self.config.embeddings
 
-    def calibration_batches(
-        self, path: str | os.PathLike[str] | None = None
-    ) -> Iterator[Arguments]:
+    def calibration_batches(self, path: StrPath | None = None) -> Iterator[Arguments]:
         """Yields arguments for calls, all of one shape, drawn evenly from the inputs at `path`.
 
         That is a file of texts, which gives up to 32 batches of 512 tokens, or a folder, which
         gives up to 64 images. Without it the inputs are synthetic, from a fixed seed.
         """
-        yield from self.preprocess.calibration_batches(None if path is None else Path(path))
+        yield from self.preprocess.calibration_batches(None if path is None else expanded(path))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -127,11 +124,8 @@ class ImageEncoder(Encoder):
                 f"pixels must be floats of shape [batch, {height}, {width}, {expected[-1]}], not "
                 f"{pixels.dtype}{list(pixels.shape)}. The model's preprocess makes them."
             )
-        return checks.finite(
-            _forward(
-                type(self.config).forward, self.config, self.params, pixels.astype(jnp.float32)
-            )
-        )
+        network, pixels = type(self.config).forward, pixels.astype(jnp.float32)
+        return checks.finite(_forward(network, self.config, self.params, pixels))
 
     @property
     def preprocess(self) -> ImagePreprocessor:
@@ -141,9 +135,8 @@ class ImageEncoder(Encoder):
 
     @property
     def example(self) -> Arguments:
-        return (
-            np.zeros((1, *(self.config.image or (224, 224)), self.config.channels), np.float32),
-        )
+        sides = self.config.image or (224, 224)
+        return (np.zeros((1, *sides, self.config.channels), np.float32),)
 
     @property
     def side_files(self) -> Mapping[str, bytes]:

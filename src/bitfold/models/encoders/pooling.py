@@ -53,17 +53,18 @@ def with_pooling(config: TextEncoderFamily, side_files: Mapping[str, bytes]) -> 
     ]
     pools_prompt = pooling.get("include_prompt", bool, True)
     pooling.refuse_unknown("*embedding_dimension")
+    usual = dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
+    Settings.parse(side_files, files.NORMALIZE).require_unread(**usual)
 
     model = Settings.parse(side_files, files.SENTENCE_MODEL)
     model.require("model_type", "SentenceTransformer")
     size = model.size("truncate_dim") if model.has("truncate_dim") else None
+    skipped = 0 if pools_prompt else _prompt_length(Tokenizer(side_files), config.context)
     return dataclasses.replace(
         config,
         pooling=tuple(modes),
         normalized="Normalize" in steps,
-        unpooled_tokens=0
-        if pools_prompt
-        else _prompt_length(Tokenizer(side_files), config.context),
+        unpooled_tokens=skipped,
         embedding_size=size,
     )
 

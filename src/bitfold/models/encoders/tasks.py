@@ -34,9 +34,8 @@ def as_embedder(encoder: Model | Quantized) -> Encoder:
     """Returns an encoder whose call gives one vector for each input."""
     if isinstance(lm := unwrapped(encoder), LanguageModel):
         states = with_pooling(DecoderStates.of(lm.config), lm.side_files)
-        encoder = TextEncoder(
-            states, {name: lm.params[name] for name in states.shapes()}, lm.tokenizer
-        )
+        params = {name: lm.params[name] for name in states.shapes()}
+        encoder = TextEncoder(states, params, lm.tokenizer)
     model = _unwrap(encoder)
     if model.labels:
         raise InputError("This model has a classification head. Use classify, or call the model.")

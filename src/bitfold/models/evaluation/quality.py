@@ -77,13 +77,11 @@ def evaluate(
         model.check_length(context, "Each chunk")
     ids = _chunks_of(models, text, chunks, context)
 
-    scores = []
+    configs, scores = tuple(model.config for model in models), []
+    heads = [model.params[model.config.head] for model in models]
     for done, chunk in enumerate(ids, start=1):
         hidden = [_hidden(model.config, model.params, chunk) for model in models]
-        heads = [model.params[model.config.head] for model in models]
-        rows = _score(
-            tuple(model.config for model in models), heads, jax.tree.map(to_host, hidden), chunk
-        )
+        rows = _score(configs, heads, jax.tree.map(to_host, hidden), chunk)
         scores.append(to_host(rows).astype(np.float64))
         if progress:
             progress(done, len(ids))
@@ -92,13 +90,10 @@ def evaluate(
     if not np.isfinite(table).all():
         raise InputError("The model's logits are not finite on this text. Check its weights.")
     loss, *comparison = table.mean(axis=0).tolist()
-    result = Evaluation(float(np.exp(loss)), len(table), len(ids))
-    if not comparison:
-        return result
-    reference_loss, kl, top1 = comparison
-    return dataclasses.replace(
-        result, kl=max(kl, 0.0), top1=top1, reference_perplexity=float(np.exp(reference_loss))
-    )
+    if comparison:
+        reference_loss, kl, top1 = comparison
+        comparison = [max(kl, 0.0), top1, float(np.exp(reference_loss))]
+    return Evaluation(float(np.exp(loss)), len(table), len(ids), *comparison)
 
 
 def read_text(path: Path, chunks: int = 16, context: int = 512) -> str:

@@ -36,11 +36,8 @@ class Disguises:
         self._swaps = pairs | {new: old for old, new in pairs.items()} | {self._seam: ""}
         self._starts = tuple({each[:cut] for each in spellings for cut in range(1, len(each))})
         self._ends = tuple({each[cut:] for each in spellings for cut in range(1, len(each))})
-        choices = [
-            *map(re.escape, sorted(spellings, key=len, reverse=True)),
-            rf"{key}(?:\d{{6}})?\.",
-        ]
-        self._pattern = re.compile("|".join(choices))
+        longest_first = map(re.escape, sorted(spellings, key=len, reverse=True))
+        self._pattern = re.compile("|".join([*longest_first, rf"{key}(?:\d{{6}})?\."]))
 
     def swap(self, text: str) -> str:
         return self._pattern.sub(lambda found: self._swaps.get(found[0], found[0]), text)

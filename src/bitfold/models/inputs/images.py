@@ -2,14 +2,15 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from bitfold.errors import InputError, UsageError
-from bitfold.models.inputs.samples import find_images, invent_images, spread
+from bitfold.models.inputs.samples import invent_images, sample_images
 from bitfold.models.metadata import files
 from bitfold.models.metadata.settings import Settings
 
@@ -45,16 +46,14 @@ class ImagePreprocessor:
             raise InputError(f"Image files have 1 or 3 channels, not {channels}. Pass pixels.")
         values = files.parse_json(side_files[name], name)
         kind = values.get("image_processor_type") or values.get("feature_extractor_type")
-        kind = str(kind or usual_kind)
-        kind = kind.partition("ImageProcessor")[0].partition("FeatureExtractor")[0]
+        kind = re.split("ImageProcessor|FeatureExtractor", str(kind or usual_kind))[0]
         Settings({"image_processor_type": kind}, name).choice("image_processor_type", _DEFAULTS)
         given = {key: value for key, value in values.items() if value is not None}
         settings = Settings(_DEFAULTS[kind] | given, name)
         if (resample := settings.get("resample", int)) not in range(6):
             raise InputError(f"{name} has resample = {resample}. Give a Pillow filter, 0 to 5.")
-        rescales, normalizes = (
-            settings.get(f"do_{s}", bool, True) for s in ("rescale", "normalize")
-        )
+        rescales = settings.get("do_rescale", bool, True)
+        normalizes = settings.get("do_normalize", bool, True)
         preprocessor = cls(
             *_geometry(settings, kind),
             resample=resample,
@@ -63,35 +62,26 @@ class ImagePreprocessor:
             deviation=_by_channel(settings, "image_std", channels) if normalizes else (1.0,),
         )
         settings.require("do_pad", False)
-        settings.warn_of_unknown(_HARMLESS, do_pad=False)
+        settings.warn_of_unknown(_HARMLESS)
         return preprocessor
 
     def __call__(self, images: Sequence[Any]) -> np.ndarray:
         """Turns files, PIL images or uint8 arrays into float32 `[B, height, width, channels]`."""
-        if (
-            isinstance(images, str | os.PathLike)
-            or not hasattr(images, "__len__")
-            or not len(images)
-        ):
+        if isinstance(images, str) or not isinstance(images, Sized) or not len(images):
             raise UsageError('Expected a list of one or more images, such as ["cat.jpg"].')
-        arrays = [
-            self._fit(_open(image, "RGB" if len(self.mean) == 3 else "L")) for image in images
-        ]
+        mode = "RGB" if len(self.mean) == 3 else "L"
+        arrays = [self._fit(_open(image, mode)) for image in images]
         if len({array.shape for array in arrays}) > 1:
             raise InputError(f"{files.PREPROCESSOR} leaves sizes unequal. Pass images of one size.")
         pixels = np.stack(arrays).astype(np.float32) * np.float32(self.scale)
         return (pixels - np.array(self.mean, np.float32)) / np.array(self.deviation, np.float32)
 
     def calibration_batches(self, path: Path | None) -> Iterator[tuple[np.ndarray]]:
-        images: Iterator[np.ndarray | Path]
-        if path is None:
-            count, images = _CALIBRATION_IMAGES, invent_images()
-        else:
-            found = spread(find_images(path), _CALIBRATION_IMAGES)
-            count, images = len(found), iter(found)
-        size = 1 if count % 2 else 2
-        for _ in range(count // size):
-            yield (self([next(images) for _ in range(size)]),)
+        limit = _CALIBRATION_IMAGES
+        images = list(invent_images(limit) if path is None else sample_images(path, limit))
+        size = 1 if len(images) % 2 else 2
+        for start in range(0, len(images), size):
+            yield (self(images[start : start + size]),)
 
     def _fit(self, image: Any) -> np.ndarray:
         if isinstance(self.size, int):

@@ -37,11 +37,11 @@ def sample_lines(path: Path, limit: int) -> list[str]:
     raise InputError(f"{path} is empty. Give a file with text in it.")
 
 
-def find_images(folder: Path) -> list[Path]:
+def sample_images(folder: Path, limit: int) -> list[Path]:
     if not folder.is_dir():
         raise NotADirectoryError(f"{folder} is not a folder. Give a folder of images.")
     found = (path for path in folder.rglob("[!.]*") if path.suffix.lower() in _IMAGE_SUFFIXES)
-    if images := sorted(filter(Path.is_file, found)):
+    if images := spread(sorted(filter(Path.is_file, found)), limit):
         return images
     raise InputError(f"{folder} holds no images. Give a folder of JPEG or PNG files.")
 
@@ -58,7 +58,7 @@ def invent_texts(tokenizer: Tokenizer, count: int) -> list[str]:
     return [" ".join(text).capitalize() + "." for text in np.split(drawn, ends[:-1])]
 
 
-def invent_images() -> Iterator[np.ndarray]:
+def invent_images(count: int) -> Iterator[np.ndarray]:
     """Yields uint8 images of textured discs that hide one another.
 
     These "dead leaves" have the edges and the 1/f spectrum of photographs (Lee, Mumford and Huang,
@@ -69,13 +69,11 @@ def invent_images() -> Iterator[np.ndarray]:
     frequency = np.hypot(np.fft.fftfreq(_SIDE)[:, None], np.fft.rfftfreq(_SIDE))
     frequency[0, 0] = np.inf
     tint = np.array([[1, 1, 1], [0.4, 0, -0.4], [-0.15, 0.3, -0.15]])  # Brightness varies most.
-    while True:
+    for _ in range(count):
         leaf = np.zeros((_SIDE, _SIDE), np.int32)
         radii = np.sort(3 * 10 ** rng.random() / rng.random(_LEAVES) ** 0.6)[::-1]
-        for i, (radius, (y, x)) in enumerate(
-            zip(radii, _SIDE * rng.random((_LEAVES, 2)), strict=True)
-        ):
-            leaf[(rows - y) ** 2 < radius**2 - (columns - x) ** 2] = i
+        for i, (y, x) in enumerate(_SIDE * rng.random((_LEAVES, 2))):
+            leaf[(rows - y) ** 2 < radii[i] ** 2 - (columns - x) ** 2] = i
         noise = np.fft.irfft2(np.fft.rfft2(rng.normal(size=(3, _SIDE, _SIDE))) / frequency)
         colours = rng.uniform(0.08, 0.22) * rng.normal(size=(_LEAVES, 3))[leaf]
         colours += rng.uniform(0.05, 0.18) * np.moveaxis(noise, 0, -1) / noise.std()

@@ -40,9 +40,8 @@ class TextPreprocessor:
     @classmethod
     def read(cls, tokenizer: Tokenizer, context: int) -> Self:
         settings = Settings.parse(tokenizer.files, files.SENTENCE_CONFIG)
-        usual = Settings.parse(tokenizer.files, files.TOKENIZER_CONFIG).number(
-            "model_max_length", context
-        )
+        of_tokenizer = Settings.parse(tokenizer.files, files.TOKENIZER_CONFIG)
+        usual = of_tokenizer.number("model_max_length", context)
         max_tokens = min(settings.size("max_seq_length", math.ceil(usual)), context)
         lowercase = settings.get("do_lower_case", bool, False)
         if "message" in settings.get("modality_config", dict, {}):
@@ -54,7 +53,7 @@ class TextPreprocessor:
         # The folder's config.json says which head runs. The lengths apply only to `encode_query`
         # and `encode_document`.
         settings.refuse_unknown(
-            "document_length module_output_name query_length transformer_task unpad_inputs"
+            "backend document_length module_output_name query_length transformer_task unpad_inputs"
         )
         return cls(tokenizer, max_tokens, lowercase, _default_prompt(tokenizer.files))
 

@@ -23,6 +23,12 @@ MODULES = "modules.json"
 POOLING = "1_Pooling/config.json"
 SENTENCE_CONFIG = "sentence_bert_config.json"
 SENTENCE_MODEL = "config_sentence_transformers.json"
+NORMALIZE = "2_Normalize/config.json"
+# The names that sentence-transformers tries next, in its order.
+OLD_SENTENCE_CONFIGS = tuple(
+    f"sentence_{name}_config.json"
+    for name in ("roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
 
 FLOAT_WEIGHTS = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
@@ -34,7 +40,7 @@ ADAPTER_CONFIG = "adapter_config.json"  # With PEFT installed, transformers appl
 _OF_TOKENIZERS = TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS
 OF_LANGUAGE_MODELS = GENERATION_CONFIG, CHAT_TEMPLATE, *_OF_TOKENIZERS
 OF_TEXT_ENCODERS = MODULES, WORD_PIECES, *_OF_TOKENIZERS
-OF_SENTENCE_MODELS = POOLING, SENTENCE_CONFIG, SENTENCE_MODEL
+OF_SENTENCE_MODELS = POOLING, NORMALIZE, SENTENCE_CONFIG, SENTENCE_MODEL
 # Everything but the weights. These travel unchanged into a quantized folder.
 SIDE_FILES = sorted(
     {CONFIG, PREPROCESSOR, *OF_LANGUAGE_MODELS, *OF_TEXT_ENCODERS, *OF_SENTENCE_MODELS}
@@ -76,6 +82,10 @@ def parse_json(data: bytes, name: str | Path, kind: type = dict) -> Any:
     return value
 
 
+def read_json(path: Path) -> Any:
+    return parse_json(read_small(path), path)
+
+
 def decode(side_files: Mapping[str, bytes], name: str) -> str:
     try:
         return side_files[name].decode("utf-8-sig")
@@ -83,14 +93,18 @@ def decode(side_files: Mapping[str, bytes], name: str) -> str:
         raise InputError(f"{name} is not UTF-8 ({error.reason}). Save it as UTF-8.") from None
 
 
-def why_unreadable(has: Callable[[str], bool]) -> str | None:
-    """Names the kind of a checkpoint that bitfold cannot read, given a test for its files."""
-    return next((reason for file, reason in _UNREADABLE.items() if has(file)), None)
+def refuse_unreadable(model: str | Path, has: Callable[[str], bool]) -> None:
+    """Refuses the kinds of checkpoint that bitfold cannot read, given a test for their files."""
+    for file in filter(has, _UNREADABLE):
+        raise InputError(f"{model} {_UNREADABLE[file]}")
 
 
 def read_side_files(folder: Path) -> dict[str, bytes]:
     """Returns the contents of each of `SIDE_FILES` that `folder` has."""
-    return {name: read_small(folder / name) for name in SIDE_FILES if (folder / name).is_file()}
+    paths = {name: folder / name for name in SIDE_FILES}
+    spellings = (folder / name for name in (SENTENCE_CONFIG, *OLD_SENTENCE_CONFIGS))
+    paths[SENTENCE_CONFIG] = next(filter(Path.is_file, spellings), folder / SENTENCE_CONFIG)
+    return {name: read_small(path) for name, path in paths.items() if path.is_file()}
 
 
 def write_side_files(folder: Path, side_files: Mapping[str, bytes]) -> None:
@@ -107,7 +121,7 @@ def weight_files(folder: Path) -> list[str]:
     index = folder / SHARD_INDEX
     if not index.is_file():
         return []
-    shards = parse_json(read_small(index), index).get("weight_map")
+    shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not all(
         isinstance(name, str) and name == Path(name).name for name in shards.values()
     ):

@@ -88,7 +88,7 @@ class Settings:
             if key not in self._read
             and _is_set(value)
             and not _equal(value, neutral.get(key))
-            and not any(_matches(key, pattern) for pattern in patterns)
+            and not any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns)
         ]
         return ", ".join(key[:80] for key in keys[:_MAX_NAMED]) + ", ..." * (len(keys) > _MAX_NAMED)
 
@@ -168,8 +168,3 @@ def _is_set(value: Any) -> bool:
 
 def _equal(value: Any, other: Any) -> bool:
     return (value == other) is True  # GGUF's lists of numbers are NumPy arrays.
-
-
-def _matches(key: str, pattern: str) -> bool:
-    """Most patterns are plain names, and compiling them all would slow every start."""
-    return fnmatch.fnmatchcase(key, pattern) if "*" in pattern or "?" in pattern else key == pattern
