@@ -252,3 +252,37 @@ def test_stop_tokens_come_from_every_file_that_names_them(folder):
     edit_json(folder / "generation_config.json", eos_token_id=[7, 8])
     edit_json(folder / "config.json", eos_token_id=9)
     assert models.load(folder).tokenizer.named_ids("eos_token") == [1, 7, 8, 9]
+
+
+@pytest.mark.parametrize(
+    ("files", "start"),
+    [
+        ({"config.json": '{"model_type": "gemma4_text", "bos_token_id": 2}'}, [2]),
+        ({"tokenizer_config.json": '{"add_bos_token": true, "bos_token": "<s>"}'}, [1]),
+        ({"tokenizer_config.json": '{"add_bos_token": false}'}, []),
+        ({"vocab.txt": "[UNK]\n[SEP]\na\n[CLS]\n"}, [3]),
+    ],
+)
+def test_the_start_of_a_text_is_known_without_a_tokenizer_json(files, start):
+    files = {"config.json": '{"bos_token_id": 1}'} | files
+    assert start_ids(models.Tokenizer({name: x.encode() for name, x in files.items()})) == start
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(("family", "count"), [("mistral", 2), ("qwen3", 1)])
+def test_fix_mistral_regex_applies_where_it_does_in_transformers(family, count, tmp_path):
+    import transformers
+
+    words = ["a", "B", "aB", *map(str, range(100_000))]
+    bpe = tokenizers.models.BPE({word: id for id, word in enumerate(words)}, [("a", "B")])
+    backend, steps = tokenizers.Tokenizer(bpe), tokenizers.pre_tokenizers
+    backend.pre_tokenizer = steps.Sequence([steps.WhitespaceSplit()])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    config = {"model_type": family, "transformers_version": "4.50.0"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "tokenizer_config.json").write_text('{"fix_mistral_regex": true}')
+    ids = models.Tokenizer({file.name: file.read_bytes() for file in tmp_path.iterdir()}).encode(
+        "aB"
+    )
+    assert len(ids) == count
+    assert ids == transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path).encode("aB")

@@ -44,34 +44,31 @@ class Stored:
     def shape(self) -> tuple[int, ...]:
         return gguf.quant_shape_from_byte_shape(self.rows.shape, self.kind)
 
-    def decode(
-        self, release: Callable[[], None] = lambda: None
-    ) -> tuple[np.ndarray | QArray, bool]:
-        """Returns a vector or `[*experts, inputs, outputs]`, and whether it keeps its codes.
+    @property
+    def becomes_int8(self) -> bool:
+        """Whether it is a matrix or a stack whose codes no format holds."""
+        return self.rows.ndim in (2, 3) and not self.is_float and self.kind not in _FORMATS
 
-        A matrix that no format holds is rounded to int8. `release` is called after each strip, to
-        free the pages that it was read from.
+    def decode(self, release: Callable[[], None] = lambda: None) -> np.ndarray | QArray:
+        """Returns a vector or `[*experts, inputs, outputs]`.
+
+        `release` is called after each strip, to free the pages that it was read from.
         """
         if self.is_float or self.rows.ndim not in (2, 3):
-            floats = (
-                self.rows.view(_FLOATS[self.kind])
-                if self.is_float
-                else _dequantize(self.rows, self.kind)
-            )
-            return floats.mT if floats.ndim > 1 else floats, True
-        keeps_codes = self.kind in _FORMATS
-        kind = self.kind if keeps_codes else Type.Q8_0
+            floats = _dequantize(self.rows, self.kind)
+            return floats.mT if floats.ndim > 1 else floats
+        kind = Type.Q8_0 if self.becomes_int8 else self.kind
         format = _FORMATS[kind]
         if kind == Type.Q4_1:
             is_asym = all(map(_has_whole_zeros, self._strips(release)))
             format = Format.parse("int4/asym" if is_asym else "int4/affine")
         strips = (
-            _from_blocks(rows if keeps_codes else _to_q8_0(rows, self.kind), kind, format)
+            _from_blocks(_to_q8_0(rows, self.kind) if self.becomes_int8 else rows, kind, format)
             for rows in self._strips(release)
         )
         *stack, outputs, inputs = self.shape
         with np.errstate(all="ignore"):  # `join_strips` refuses scales that are not finite.
-            return join_strips(format, (*stack, inputs, outputs), strips), keeps_codes
+            return join_strips(format, (*stack, inputs, outputs), strips)
 
     def as_int8(self) -> "Stored":
         rows = np.concatenate([_to_q8_0(rows, self.kind) for rows in self._strips(lambda: None)])
@@ -102,7 +99,7 @@ def to_blocks(w: QArray) -> np.ndarray:
 
 def _to_q8_0(rows: np.ndarray, kind: Type) -> np.ndarray:
     with np.errstate(all="ignore"):  # Scales that are not finite are refused when decoded.
-        return gguf.quantize(_dequantize(rows, kind), Type.Q8_0)
+        return gguf.quantize(np.asarray(_dequantize(rows, kind), np.float32), Type.Q8_0)
 
 
 def _from_blocks(rows: np.ndarray, kind: Type, format: Format) -> Arrays:
@@ -155,6 +152,8 @@ def _as_float_zeros(
 
 
 def _dequantize(rows: np.ndarray, kind: Type) -> np.ndarray:
+    if kind in _FLOATS:
+        return rows.view(_FLOATS[kind])
     try:
         with np.errstate(all="ignore"):
             return gguf.dequantize(rows, kind)

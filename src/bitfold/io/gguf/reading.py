@@ -17,19 +17,6 @@ from bitfold.io.gguf.block_types import Stored
 from bitfold.io.mapped import refuse_zeroed
 
 MAX_HEADER_BYTES, MAX_STRINGS, MAX_ENTRIES = 64 << 20, 2**21, 2**16
-_NUMBERS = {
-    Value.UINT8: "<B",
-    Value.INT8: "<b",
-    Value.UINT16: "<H",
-    Value.INT16: "<h",
-    Value.UINT32: "<I",
-    Value.INT32: "<i",
-    Value.UINT64: "<Q",
-    Value.INT64: "<q",
-    Value.FLOAT32: "<f",
-    Value.FLOAT64: "<d",
-    Value.BOOL: "<?",
-}
 _DAMAGED = "Download or write it again."
 
 
@@ -84,13 +71,18 @@ class _Header:
     def string(self) -> str:
         return str(self.take(self.number("<Q")), "utf-8", "replace")
 
+    def array(self, kind: Value, count: int) -> np.ndarray:
+        if (dtype := gguf.GGUFReader.gguf_scalar_to_np.get(kind)) is None:
+            raise InputError(f"Its header has a value of the unsupported type {kind}. {_DAMAGED}")
+        return np.frombuffer(self.take(count * np.dtype(dtype).itemsize), dtype)
+
     def value(self) -> Any:
         """Returns a number, a string, a list of strings, or a NumPy array."""
         if (kind := self.number("<I")) != Value.ARRAY:
-            return self.string() if kind == Value.STRING else self.number(_code(kind))
+            return self.string() if kind == Value.STRING else self.array(kind, 1).item()
         kind, count = self.number("<I"), self.number("<Q")
         if kind != Value.STRING:
-            return np.frombuffer(self.take(count * struct.calcsize(_code(kind))), _code(kind))
+            return self.array(kind, count)
         self._strings += count
         if self._strings > MAX_STRINGS:
             raise InputError(f"Its header claims over the limit of {MAX_STRINGS} strings.")
@@ -110,9 +102,3 @@ class _Header:
         if in_features % block or 0 in (in_features, *others):
             raise InputError(f"It has a tensor that is not made of whole blocks. {_DAMAGED}")
         return offset, Type(kind), (*others[::-1], in_features // block * size)
-
-
-def _code(kind: Any) -> str:
-    if kind not in _NUMBERS:
-        raise InputError(f"Its header has a value of the unsupported type {kind}. {_DAMAGED}")
-    return _NUMBERS[kind]

@@ -1,14 +1,13 @@
 """Writes a GGUF file, a tensor at a time."""
 
-import collections
 import dataclasses
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 
 import gguf
 import jax
 import numpy as np
 from gguf import GGMLQuantizationType as Type
-from gguf import LlamaFileType as FileType
 
 from bitfold.formats.format import weight_spelling
 from bitfold.formats.qarray import QArray
@@ -17,70 +16,50 @@ from bitfold.io.atomic import atomic_file
 from bitfold.io.export_targets import GGUF, as_rows, check_weight
 from bitfold.io.gguf.block_types import TYPES, to_blocks
 from bitfold.io.paths import StrPath
-from bitfold.transform.hooks.hooked import refuse_hooks
 
-_FILE_TYPES = {
-    Type.F32: FileType.ALL_F32,
-    Type.F16: FileType.MOSTLY_F16,
-    Type.Q4_0: FileType.MOSTLY_Q4_0,
-    Type.Q4_1: FileType.MOSTLY_Q4_1,
-    Type.Q5_0: FileType.MOSTLY_Q5_0,
-    Type.Q5_1: FileType.MOSTLY_Q5_1,
-    Type.Q8_0: FileType.MOSTLY_Q8_0,
-    Type.IQ4_NL: FileType.MOSTLY_IQ4_NL,
-    Type.MXFP4: FileType.MOSTLY_MXFP4_MOE,
-}
+# Any other type of tensor gives its name to a file that mostly has it.
+_FILE_TYPES = {Type.F32: "ALL_F32", Type.MXFP4: "MOSTLY_MXFP4_MOE"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """A vector, an `[inputs, outputs]` matrix or a stack of them, to be written under `name`.
+    """A vector, an `[inputs, outputs]` matrix or a stack of them, to be written.
 
     Attributes:
+      names: those of its tensors in the file, which share its outputs equally, in turn.
       source: what errors call it.
       order: the index in `weight` of each output in the file.
       float_type: its type if it is not packed.
-      further_names: those of more tensors in the file, which share its outputs equally, in turn.
     """
 
-    name: str
+    names: tuple[str, ...]
     source: str
     weight: QArray | jax.Array | np.ndarray
     order: np.ndarray | None = None
     float_type: Type = Type.F32
-    further_names: tuple[str, ...] = ()
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return self.name, *self.further_names
 
     @property
     def shape(self) -> tuple[int, ...]:
         """Of each part in the file, where outputs come before inputs."""
         *others, outputs = self.weight.shape
-        count = outputs if self.order is None else len(self.order)
-        return *others[:-1], count // len(self.names), *others[-1:]
+        return *others[:-1], outputs // len(self.names), *others[-1:]
 
 
 def write_gguf(
     path: StrPath,
-    architecture: str,
-    describe: Callable[[gguf.GGUFWriter], None],
+    writer: gguf.GGUFWriter,
     tensors: Sequence[Tensor],
     progress: Callable[[int, int], None] | None = None,
     *,
     overwrite: bool = False,
 ) -> None:
-    """Writes the file atomically. `describe` adds the metadata."""
-    refuse_hooks([tensor.weight for tensor in tensors], "Export the model without them.")
+    """Writes the file atomically, with the metadata that `writer` has been given."""
     types = [_type_of(tensor) for tensor in tensors]
-    usual = collections.Counter(
-        kind for tensor, kind in zip(tensors, types, strict=True) if tensor.weight.ndim > 1
+    usual = statistics.mode(
+        kind for t, kind in zip(tensors, types, strict=True) if len(t.shape) > 1
     )
-    writer = gguf.GGUFWriter(None, architecture)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.add_file_type(_FILE_TYPES[max(usual, key=usual.__getitem__, default=Type.F32)])
-    describe(writer)
+    writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES.get(usual, f"MOSTLY_{usual.name}")])
     for tensor, kind in zip(tensors, types, strict=True):
         shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
         for name in tensor.names:

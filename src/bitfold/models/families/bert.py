@@ -24,7 +24,7 @@ from bitfold.models.metadata.settings import Settings
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Bert(TransformerEncoder, TextEncoderFamily):
-    base_prefix = "bert."
+    base_prefix, _default_tokenizer = "bert.", "BertTokenizer"
     names = ModuleNames(
         layers="encoder.layer",
         qkv=tuple(f"attention.self.{name}" for name in ("query", "key", "value")),
@@ -44,10 +44,6 @@ class Bert(TransformerEncoder, TextEncoderFamily):
             epsilon=settings.number("layer_norm_eps", 1e-12),
             segments=settings.size("type_vocab_size", 2),
         )
-
-    @classmethod
-    def tokenizer_class(cls, named: str) -> str:
-        return named or "BertTokenizer"
 
     @property
     def embeddings(self) -> tuple[str, ...]:

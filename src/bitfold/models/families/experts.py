@@ -55,11 +55,6 @@ class Experts:
             DOWN: (self.count, self.size, hidden),
         }
 
-    def __call__(
-        self, params: Params, h: jax.Array, activation: Callable[[jax.Array], jax.Array]
-    ) -> jax.Array:
-        return self.mix(params, h, *self.route(params, h), gated_halves(activation))
-
     def route(self, params: Params, h: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the experts that each token meets, and their weights, both `[tokens, chosen]`."""
         logits = linear(params, ROUTER.removesuffix(".weight"), h.reshape(-1, h.shape[-1]))
@@ -100,16 +95,6 @@ class Experts:
         # Term by term, so that the order of the sum does not depend on the batch.
         terms = (y[:, i] * weights[:, i, None] for i in range(self.chosen))
         return sum(terms, next(terms)).reshape(h.shape)
-
-
-def gated_halves(activation: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
-    """Returns the usual `gating`, for gates that lie before the values."""
-
-    def gating(y: jax.Array) -> jax.Array:
-        gate, up = jnp.split(y, 2, axis=-1)
-        return activation(gate) * up
-
-    return gating
 
 
 def _ragged_dot(x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:

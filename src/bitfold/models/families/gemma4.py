@@ -2,12 +2,11 @@
 
 import dataclasses
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from bitfold.errors import InputError
 from bitfold.models.families.building_blocks import (
@@ -18,30 +17,16 @@ from bitfold.models.families.building_blocks import (
     linear,
     unit_rms,
 )
-from bitfold.models.families.capabilities import GgufHeader, GgufLayout
-from bitfold.models.families.experts import (
-    DOWN,
-    GATE_UP,
-    ROUTER,
-    Experts,
-    gated_halves,
-    stack_experts,
-)
-from bitfold.models.families.gemma3 import PERIOD, SOFT_CAP, Gemma
-from bitfold.models.families.kv_cache import (
-    History,
-    KvCache,
-    attend_to,
-    empty_kv_cache,
-    remember,
-)
-from bitfold.models.families.llama_base import (
+from bitfold.models.families.experts import DOWN, GATE_UP, ROUTER, Experts, stack_experts
+from bitfold.models.families.gemma3 import PERIOD, Gemma
+from bitfold.models.families.kv_cache import History, KvCache, attend_to, empty_kv_cache, remember
+from bitfold.models.families.llama_like import (
     ATTENTION,
     MLP,
+    all_but_every,
     gated_mlp_shapes,
     read_windows,
 )
-from bitfold.models.families.llama_like import DIVISORS, all_but_every, share_of, windows_to_gguf
 from bitfold.models.families.protocol import Positions, Sublayer
 from bitfold.models.families.rope import Rope, read_ropes
 from bitfold.models.metadata.files import CONFIG
@@ -55,13 +40,6 @@ _EXPERT_NORMS = (
     "post_feedforward_layernorm_2",
 )
 _FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25}
-_GGUF_NAMES = {  # Those that the gguf package does not translate.
-    "layer_scalar": "layer_output_scale.weight",
-    "router.scale": "ffn_gate_inp.scale",
-    "router.per_expert_scale": "ffn_down_exps.scale",
-}
-_BY_LAYER = "attention.head_count_kv", "feed_forward_length"
-_STILL = 1e30  # GGUF's divisor for a pair that RoPE does not turn.
 
 
 class Heads(NamedTuple):
@@ -105,11 +83,9 @@ class Gemma4(Gemma):
         "sliding_window": 512,
         "vocab_size": 262144,
     }
+    float_endings = (ROUTER,)
     sublayers = ATTENTION, MLP, Sublayer((GATE_UP,), DOWN)
     requires_start_token = True  # The tokenizers of the instruction-tuned models do not add it.
-    gguf_architecture = "gemma4"
-    gguf_may_have_experts = True
-    gguf_rope_kinds = "default", "proportional"
 
     @classmethod
     def _read_fields(cls, settings: Settings) -> dict[str, Any]:
@@ -140,12 +116,10 @@ class Gemma4(Gemma):
         return *self.embeddings, self.head
 
     @property
-    def float_matrices(self) -> tuple[str, ...]:
-        return tuple(name for name in self.shapes() if name.endswith(ROUTER))
-
-    @property
     def block_input_size(self) -> int:
-        kinds = {self.windows[i]: self._heads(i) for i in range(self.layers) if self._shares(i)}
+        kinds = {
+            self.windows[i]: self.heads_of(i) for i in range(self.layers) if self.shares_keys(i)
+        }
         shared = sum(2 * heads.kv_heads * heads.size for heads in kinds.values())
         return self.hidden_size + self.layer_input_size + shared
 
@@ -154,7 +128,7 @@ class Gemma4(Gemma):
         kept = {}
         for name, w in tensors.items():
             match = re.search(r"layers\.(\d{1,9})\.self_attn\.[kv]_(proj|norm)\.", name)
-            if not (match and self._shares(int(match[1]))):
+            if not (match and self.shares_keys(int(match[1]))):
                 name = re.sub(r"(?<=\d\.)experts\.", "mlp.experts.", name)
                 kept[name.replace("router.proj.weight", ROUTER)] = w
         return stack_experts(kept)
@@ -170,13 +144,13 @@ class Gemma4(Gemma):
         }
 
     def initial_state(self, index: int, capacity: int, dtype: str) -> Any:
-        if self._shares(index):
+        if self.shares_keys(index):
             return None
-        heads, capacity = self._heads(index), min(capacity, self.windows[index] or capacity)
+        heads, capacity = self.heads_of(index), min(capacity, self.windows[index] or capacity)
         return empty_kv_cache(capacity, heads.kv_heads, heads.size, dtype)
 
     def layer_kind(self, index: int) -> Hashable:
-        return self.windows[index], self._shares(index), self._is_shared(index)
+        return self.windows[index], self.shares_keys(index), self._is_shared(index)
 
     def embed(self, params: Params, ids: jax.Array, positions: jax.Array) -> Relay:
         return Relay(super().embed(params, ids, positions), {})
@@ -195,7 +169,7 @@ class Gemma4(Gemma):
     ) -> tuple[Any, KvCache | None]:
         (x, shared), window = x, self.windows[index]
         h = self._norm(params, "input_layernorm", x)
-        if self._shares(index):
+        if self.shares_keys(index):
             history = shared[bool(window)]
         else:
             k, v = self._keys_and_values(index, params, h, positions)
@@ -220,28 +194,28 @@ class Gemma4(Gemma):
     def final_norm(self, params: Params, x: Any) -> jax.Array:
         return super().final_norm(params, x.hidden)
 
-    def _heads(self, index: int) -> Heads:
+    def heads_of(self, index: int) -> Heads:
         return Heads(self.head_size, self.kv_heads) if self.windows[index] else self.full_heads
 
-    def _inner_size(self, index: int) -> int:
-        return self.sharing_intermediate_size if self._shares(index) else self.intermediate_size
+    def inner_size(self, index: int) -> int:
+        return self.sharing_intermediate_size if self.shares_keys(index) else self.intermediate_size
 
-    def _shares(self, index: int) -> bool:
+    def shares_keys(self, index: int) -> bool:
         return index >= self.layers - self.sharing_layers
 
     def _is_shared(self, index: int) -> bool:
         """Whether the next layer of this kind is the first to share its keys and values."""
         alike = (i for i in range(index + 1, self.layers) if self.windows[i] == self.windows[index])
-        return not self._shares(index) and self._shares(next(alike, index))
+        return not self.shares_keys(index) and self.shares_keys(next(alike, index))
 
     def _by_head(self, index: int, params: Params, name: str, h: jax.Array) -> jax.Array:
-        return linear(params, name, h).reshape(*h.shape[:2], -1, self._heads(index).size)
+        return linear(params, name, h).reshape(*h.shape[:2], -1, self.heads_of(index).size)
 
     def _keys_and_values(
         self, index: int, params: Params, h: jax.Array, positions: Positions
     ) -> tuple[jax.Array, jax.Array]:
         k = self._by_head(index, params, _KEYS, h)
-        v = k if self._heads(index).keys_are_values else self._by_head(index, params, _VALUES, h)
+        v = k if self.heads_of(index).keys_are_values else self._by_head(index, params, _VALUES, h)
         k = Rope.apply(self._norm(params, "self_attn.k_norm", k), positions.shared)
         return k, unit_rms(v, self.epsilon)
 
@@ -250,15 +224,15 @@ class Gemma4(Gemma):
         chosen, weights = experts.route(params, unit_rms(x, self.epsilon) * gains)
         weights *= params["router.per_expert_scale"][chosen]
         h = self._norm(params, _EXPERT_NORMS[1], x)
-        y = experts.mix(params, h, chosen, weights, gated_halves(ACTIVATIONS[self.activation]))
+        y = experts.mix(params, h, chosen, weights, self._gating)
         return self._norm(params, _EXPERT_NORMS[2], y)
 
     def _attention_shapes(self, index: int) -> Shapes:
-        (size, kv_heads, keys_are_values), hidden = self._heads(index), self.hidden_size
+        (size, kv_heads, keys_are_values), hidden = self.heads_of(index), self.hidden_size
         queries = self.heads * size
         matrices: Shapes = {_QUERIES: (hidden, queries), ATTENTION.output: (queries, hidden)}
         norms: Shapes = {"self_attn.q_norm.weight": (size,)}
-        if not self._shares(index):
+        if not self.shares_keys(index):
             own = [_KEYS] if keys_are_values else [_KEYS, _VALUES]
             matrices |= dict.fromkeys(own, (hidden, kv_heads * size))
             norms["self_attn.k_norm.weight"] = (size,)
@@ -266,7 +240,7 @@ class Gemma4(Gemma):
 
     def _mlp_shapes(self, index: int) -> Shapes:
         hidden, size = self.hidden_size, self.layer_input_size
-        shapes = self._linear_shapes(gated_mlp_shapes("mlp", hidden, self._inner_size(index)))
+        shapes = self._linear_shapes(gated_mlp_shapes("mlp", hidden, self.inner_size(index)))
         if self.experts:
             shapes |= self.experts.shapes(hidden)
             shapes |= {f"{name}.weight": (hidden,) for name in _EXPERT_NORMS}
@@ -278,79 +252,6 @@ class Gemma4(Gemma):
                 "post_per_layer_input_norm.weight": (hidden,),
             }
         return shapes | {"layer_scalar": (1,)}
-
-    def gguf_obstacle(self) -> str | None:
-        own = self.windows[: self.layers - self.sharing_layers]
-        if len(own) < 2 or (self.sharing_layers and (not own[-2] or own[-1])):
-            return "its layer_types: llama.cpp shares the keys of a sliding and then a full layer"
-        if self.layer_input_vocabulary not in (0, self.vocabulary):
-            return "a vocab_size_per_layer_input of its own: llama.cpp has no setting for it"
-        return super().gguf_obstacle()
-
-    def to_gguf(self) -> GgufHeader:
-        layers = range(self.layers)
-        header = super().to_gguf() | windows_to_gguf(self.windows, None)
-        for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
-            header |= {key: self.full_heads.size, f"{key}_swa": self.head_size}
-        if experts := self.experts:
-            header |= {"expert_count": experts.count, "expert_used_count": experts.chosen}
-            header["expert_feed_forward_length"] = experts.size
-        return header | {
-            "attention.head_count_kv": [self._heads(index).kv_heads for index in layers],
-            "attention.shared_kv_layers": self.sharing_layers,
-            "embedding_length_per_layer_input": self.layer_input_size,
-            "feed_forward_length": [self._inner_size(index) for index in layers],
-            SOFT_CAP: self.soft_cap or 0.0,
-        }
-
-    def gguf_extra_tensors(self) -> dict[str, np.ndarray]:
-        return {DIVISORS: np.minimum(self.rope.divisors, _STILL).astype(np.float32)}
-
-    def gguf_ignores(self, name: str) -> bool:
-        match = re.fullmatch(r"blk\.(\d{1,9})\.attn_(k|v|k_norm)\.weight", name)
-        return self._shares(int(match[1])) if match else super().gguf_ignores(name)
-
-    def gguf_layout(self, name: str, shape: tuple[int, ...]) -> GgufLayout:
-        return GgufLayout((_GGUF_NAMES[name],) if name in _GGUF_NAMES else ())
-
-    @classmethod
-    def from_gguf(cls, header: Settings, tensors: Mapping[str, Any]) -> dict[str, Any]:
-        layers = header.layer_count("block_count")
-        by_layer = {key: _for_each_layer(header, key, layers) for key in _BY_LAYER}
-        last = {key: sizes[-1] for key, sizes in by_layer.items()}
-        given = {SOFT_CAP: 30.0} | header.values | last  # That is llama.cpp's default.
-        values = super().from_gguf(dataclasses.replace(header, values=given), tensors)
-        size, types = header.size("attention.key_length_swa"), values["layer_types"]
-        header.require("attention.value_length_swa", size)
-        header.require("rope.dimension_count_swa", size)
-        if len(types) != layers or types[-1] != "full_attention":
-            raise InputError(f"It needs a pattern of {layers} windows that ends in a full layer.")
-        full = [index for index, each in enumerate(types) if each == "full_attention"]
-        (kv_heads, inner), ropes = by_layer.values(), values["rope_parameters"]
-        ropes["full_attention"] = _as_proportional(ropes["full_attention"])
-        changes = {"head_dim": values["head_dim"], "num_key_value_heads": kv_heads[-1]}
-        has_keys, has_values = (f"blk.{full[0]}.attn_{x}.weight" in tensors for x in "kv")
-        # Any other sizes that differ by layer show in the tensors' shapes.
-        values |= {
-            "head_dim": size,
-            "num_key_value_heads": kv_heads[min({*range(layers)} - {*full}, default=0)],
-            "per_layer_config": dict.fromkeys(map(str, full), changes),
-            "attention_k_eq_v": has_keys and not has_values,
-            "num_kv_shared_layers": header.get("attention.shared_kv_layers", int, 0),
-            "intermediate_size": inner[0],
-            "use_double_wide_mlp": inner[-1] != inner[0],
-            "hidden_size_per_layer_input": header.get("embedding_length_per_layer_input", int, 0),
-            "vocab_size_per_layer_input": len(tensors["token_embd.weight"].rows),
-        }
-        header.ignore("expert_feed_forward_length")
-        if header.get("expert_count", int, 0) <= 0:
-            return values
-        return values | {
-            "enable_moe_block": True,
-            "num_experts": header.size("expert_count"),
-            "top_k_experts": header.size("expert_used_count"),
-            "moe_intermediate_size": header.size("expert_feed_forward_length"),
-        }
 
 
 class Gemma4Unified(Gemma4):
@@ -417,23 +318,3 @@ def _read_layer_inputs(settings: Settings, vocabulary: int) -> dict[str, Any]:
     if (entries := settings.size(vocabulary_key, 262144)) < vocabulary:
         raise InputError(f"{CONFIG} has a {vocabulary_key} below its vocab_size. Correct it.")
     return {"layer_input_size": settings.size(size_key), "layer_input_vocabulary": entries}
-
-
-def _for_each_layer(header: Settings, key: str, layers: int) -> tuple[int, ...]:
-    """Reads a size of which GGUF has one for all layers, or one for each."""
-    value = header.get(key, (int, np.ndarray))
-    sizes = [value] * layers if isinstance(value, int) else value.tolist()
-    if len(sizes) != layers:
-        raise InputError(f"It has {layers} layers, but {len(sizes)} of their {key}.")
-    return Settings({key: sizes}, header.file).sizes(key)
-
-
-def _as_proportional(rope: dict[str, Any]) -> dict[str, Any]:
-    """Returns the settings of a RoPE from GGUF's divisors, in their usual form if they have it."""
-    divisors = rope.get("short_factor", [])
-    turned = [each for each in divisors if each < _STILL / 2]
-    if len(set(turned)) != 1 or divisors[: len(turned)] != turned:
-        return rope
-    share = share_of(2 * len(divisors), 2 * len(turned))
-    own = {"partial_rotary_factor": share, "factor": turned[0], "rope_theta": rope["rope_theta"]}
-    return _FULL_ROPE | own

@@ -1,7 +1,6 @@
 """GPT-2."""
 
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from bitfold.models.families.building_blocks import (
     linear,
     with_biases,
 )
-from bitfold.models.families.capabilities import GgufHeader, SupportsGguf, SupportsRefitting
+from bitfold.models.families.capabilities import SupportsRefitting
 from bitfold.models.families.kv_cache import KvCache
 from bitfold.models.families.protocol import Positions, Sublayer
 from bitfold.models.families.transformer_decoder import TransformerDecoder
@@ -27,10 +26,10 @@ _POSITIONS = "wpe.weight"
 _ATTENTION, _MLP = Sublayer(("attn.c_attn",), "attn.c_proj"), Sublayer(("mlp.c_fc",), "mlp.c_proj")
 
 
-class Gpt2(TransformerDecoder, SupportsRefitting, SupportsGguf):
+class Gpt2(TransformerDecoder, SupportsRefitting):
     base_prefix, layers_name, embedding_name = "transformer.", "h", "wte.weight"
     sublayers = _ATTENTION, _MLP
-    gguf_architecture = "gpt2"
+    _default_tokenizer = "GPT2Tokenizer"
 
     @classmethod
     def read(cls, settings: Settings) -> Self:
@@ -66,8 +65,8 @@ class Gpt2(TransformerDecoder, SupportsRefitting, SupportsGguf):
             "mlp.c_fc": (hidden, inner),
             "mlp.c_proj": (inner, hidden),
         }
-        modules = self._for_each_layer(block) | {"ln_f": (hidden,)}
-        return {_POSITIONS: (hidden, self.context)} | with_biases(modules)
+        modules = {f"h.{i}.{name}": block[name] for i in range(self.layers) for name in block}
+        return {_POSITIONS: (hidden, self.context)} | with_biases(modules | {"ln_f": (hidden,)})
 
     @property
     def embeddings(self) -> tuple[str, ...]:
@@ -76,10 +75,6 @@ class Gpt2(TransformerDecoder, SupportsRefitting, SupportsGguf):
     def is_transposed(self, name: str) -> bool:
         """Its Conv1D layers store their matrices as `[inputs, outputs]`."""
         return name in (*self.embeddings, self.head)
-
-    @classmethod
-    def tokenizer_class(cls, named: str) -> str:
-        return named or "GPT2Tokenizer"
 
     def embed(self, params: Params, ids: jax.Array, positions: jax.Array) -> jax.Array:
         tokens = embed(params[self.embedding], ids)
@@ -112,23 +107,3 @@ class Gpt2(TransformerDecoder, SupportsRefitting, SupportsGguf):
     def _mlp(self, params: Params, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         h = layer_norm(params, "ln_2", x, self.epsilon)
         return h, ACTIVATIONS[self.activation](linear(params, "mlp.c_fc", h))
-
-    def gguf_obstacle(self) -> str | None:
-        return self._gguf_obstacle("gelu_new", "gelu_pytorch_tanh")
-
-    def to_gguf(self) -> GgufHeader:
-        return self._gguf_sizes() | {"attention.layer_norm_epsilon": self.epsilon}
-
-    @classmethod
-    def from_gguf(cls, header: Settings, tensors: Mapping[str, Any]) -> dict[str, Any]:
-        heads = header.size("attention.head_count")
-        header.require("attention.head_count_kv", heads)
-        return {
-            "architectures": ["GPT2LMHeadModel"],
-            "n_embd": header.size("embedding_length"),
-            "n_head": heads,
-            "n_layer": header.layer_count("block_count"),
-            "n_inner": header.size("feed_forward_length"),
-            "n_positions": header.size("context_length"),
-            "layer_norm_epsilon": header.number("attention.layer_norm_epsilon"),
-        }

@@ -1,24 +1,22 @@
 """IBM's Granite 3, dense and with experts: Llama with four constant multipliers."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 
 from bitfold.models.families.building_blocks import Params
-from bitfold.models.families.capabilities import GgufHeader
 from bitfold.models.families.experts import DOWN, GATE_UP, ROUTER, Experts
-from bitfold.models.families.llama_like import LlamaLike
-from bitfold.models.families.mixtures import LlamaLikeMixture
+from bitfold.models.families.llama_like import ATTENTION, MLP, LlamaLike
+from bitfold.models.families.mixtures import Mixture
 from bitfold.models.metadata.settings import Settings
 
-_MULTIPLIERS = {  # By their names in config.json, with those in GGUF.
-    "embedding_multiplier": "embedding_scale",
-    "residual_multiplier": "residual_scale",
-    "attention_multiplier": "attention.scale",
-    "logits_scaling": "logit_scale",
-}
+_MULTIPLIERS = (
+    "embedding_multiplier",
+    "residual_multiplier",
+    "attention_multiplier",
+    "logits_scaling",
+)
 _STORED_NAMES = {
     "block_sparse_moe.input_linear.weight": GATE_UP,
     "block_sparse_moe.output_linear.weight": DOWN,
@@ -33,9 +31,8 @@ class Granite(LlamaLike):
     embedding_multiplier: float
     residual_multiplier: float
     attention_multiplier: float
-    logits_scaling: float  # It divides.
-    gguf_architecture = "granite"
-    gguf_holds_attention_scale = True
+    logits_scaling: float  # Logits are divided by this.
+    bias_keys: ClassVar = {"attention_bias": ATTENTION, "mlp_bias": MLP}
 
     @classmethod
     def _read_fields(cls, settings: Settings) -> dict[str, Any]:
@@ -53,28 +50,13 @@ class Granite(LlamaLike):
     def _to_residual(self, y: jax.Array) -> jax.Array:
         return y * self.residual_multiplier
 
-    def to_gguf(self) -> GgufHeader:
-        return super().to_gguf() | {key: getattr(self, name) for name, key in _MULTIPLIERS.items()}
-
-    @classmethod
-    def from_gguf(cls, header: Settings, tensors: Mapping[str, Any]) -> dict[str, Any]:
-        header.require("rope.scaling.finetuned", True)  # llama.cpp takes false to mean no RoPE.
-        values = super().from_gguf(header, tensors)
-        usual = {"attention.scale": values["head_dim"] ** -0.5}
-        return values | {
-            name: header.number(key, usual.get(key, 1)) for name, key in _MULTIPLIERS.items()
-        }
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GraniteMoe(LlamaLikeMixture, Granite):
-    gguf_architecture = "granitemoe"
-
+class GraniteMoe(Mixture, Granite):
     @classmethod
     def _read_fields(cls, settings: Settings) -> dict[str, Any]:
-        return super()._read_fields(settings) | {
-            "experts": Experts.read(settings, "intermediate_size")
-        }
+        experts = Experts.read(settings, "intermediate_size")
+        return super()._read_fields(settings) | {"experts": experts}
 
     def arrange(self, tensors: Params) -> Params:
         for stored, name in _STORED_NAMES.items():

@@ -1,21 +1,19 @@
 """Llama, which SmolLM is too, Mistral and Ministral."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 
 from bitfold.models.families.building_blocks import Params
 from bitfold.models.families.capabilities import SupportsRefitting
-from bitfold.models.families.llama_base import (
-    MLP,
-    read_windows,
-)
-from bitfold.models.families.llama_like import LlamaLike
+from bitfold.models.families.llama_like import ATTENTION, MLP, LlamaLike, read_windows
 from bitfold.models.families.protocol import Positions, Sublayer
 from bitfold.models.metadata.settings import Settings
 
 
 class Llama(LlamaLike, SupportsRefitting):
+    bias_keys: ClassVar = {"attention_bias": ATTENTION, "mlp_bias": MLP}
+
     def sublayer_inputs(
         self, index: int, sublayer: Sublayer, params: Params, x: jax.Array, positions: Positions
     ) -> tuple[jax.Array, jax.Array]:
@@ -33,11 +31,9 @@ class Mistral(Llama):
         "sliding_window": 4096,
     }
     keeps_tokenizer_file = True
+    bias_keys: ClassVar = {}
 
-    @staticmethod
-    def _read_windows(settings: Settings, layers: int) -> tuple[int | None, ...]:
-        return read_windows(settings, [True] * layers)
-
-    @staticmethod
-    def _read_biases(settings: Settings) -> tuple[str, ...]:
-        return ()
+    @classmethod
+    def _read_fields(cls, settings: Settings) -> dict[str, Any]:
+        fields = super()._read_fields(settings)
+        return fields | {"windows": read_windows(settings, [True] * fields["layers"])}

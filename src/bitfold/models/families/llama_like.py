@@ -1,35 +1,41 @@
-"""The families that read their config.json as Llama does, and lie in GGUF as it does."""
+"""Llama's network, for the families that vary it: RMSNorm, RoPE, grouped queries, a gated MLP."""
 
 import dataclasses
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
-import numpy as np
+import jax
+import jax.numpy as jnp
 
 from bitfold.errors import InputError
-from bitfold.models.families.building_blocks import ACTIVATIONS
-from bitfold.models.families.capabilities import GgufHeader, GgufLayout, SupportsGguf
-from bitfold.models.families.llama_base import ATTENTION, MLP, LlamaBase, read_biases, read_sizes
-from bitfold.models.families.rope import Rope
+from bitfold.models.families.building_blocks import ACTIVATIONS, Params, Shapes, linear, rms_norm
+from bitfold.models.families.kv_cache import KvCache
+from bitfold.models.families.protocol import Positions, Sublayer
+from bitfold.models.families.rope import Rope, Rotation
+from bitfold.models.families.transformer_decoder import TransformerDecoder
+from bitfold.models.metadata.files import CONFIG
 from bitfold.models.metadata.settings import Settings
 
-_WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
-DIVISORS = "rope_freqs.weight"  # GGUF's tensor for the kinds of RoPE below.
-_BY_FREQUENCY = "llama3", "longrope"
+ATTENTION = Sublayer(tuple(f"self_attn.{name}_proj" for name in "qkv"), "self_attn.o_proj")
+MLP = Sublayer(("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj")
+SINKS = "self_attn.sinks"  # Attention applies them in a family that has them.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LlamaLike(LlamaBase, SupportsGguf):
+class LlamaLike(TransformerDecoder):
+    rope: Rope
+    biased: tuple[str, ...] = ()  # The projections that have a bias.
+    block_norms: ClassVar[tuple[str, ...]] = ("input_layernorm", "post_attention_layernorm")
+    normalizes_heads: ClassVar[bool] = False  # Queries and keys have a norm before RoPE.
+    norms_add_one: ClassVar[bool] = False  # The checkpoint holds each norm's weight less 1.
+    keeps_tokenizer_file: ClassVar[bool] = False  # transformers takes its tokenizer.json as it is.
+    float_endings: ClassVar[tuple[str, ...]] = ()  # Of the names of its `float_matrices`.
+    sublayers: ClassVar[tuple[Sublayer, ...]] = ATTENTION, MLP
     defaults: ClassVar[dict[str, Any]] = {"max_position_embeddings": 2048}  # transformers' own.
+    # The keys of config.json that give all of a sublayer's projections a bias.
+    bias_keys: ClassVar[dict[str, Sublayer]] = {"attention_bias": ATTENTION}
     rope_may_be_partial: ClassVar[bool] = False
-    gguf_architecture = "llama"
-    gguf_activations: ClassVar[tuple[str, ...]] = "silu", "swish"
-    gguf_rope_kinds: ClassVar[tuple[str, ...]] = ("default", "linear", *_BY_FREQUENCY)
-    # Whether llama.cpp's RoPE turns neighbours, where transformers pairs a head's two halves.
-    gguf_interleaves_heads: ClassVar[bool] = True
-    gguf_holds_windows: ClassVar[bool] = False
-    gguf_holds_long_rope: ClassVar[bool] = False
+    harmless_in_rope: ClassVar[str] = ""
 
     @classmethod
     def read(cls, settings: Settings) -> Self:
@@ -37,172 +43,162 @@ class LlamaLike(LlamaBase, SupportsGguf):
 
     @classmethod
     def _read_fields(cls, settings: Settings) -> dict[str, Any]:
-        sizes = read_sizes(settings)
-        return sizes | {
+        fields = cls._read_sizes(settings)
+        layers, head_size = fields["layers"], fields["head_size"]
+        return fields | {
             "activation": settings.choice("hidden_act", ACTIVATIONS, "silu"),
             "tied": settings.get("tie_word_embeddings", bool, False),
-            "windows": cls._read_windows(settings, sizes["layers"]),
-            "rope": cls._read_rope(settings, sizes["head_size"]),
-            "attention_scales": (sizes["head_size"] ** -0.5,) * sizes["layers"],
-            "biased": cls._read_biases(settings),
+            "windows": (None,) * layers,
+            "rope": Rope.read(settings, head_size, cls.rope_may_be_partial, cls.harmless_in_rope),
+            "attention_scales": (head_size**-0.5,) * layers,
         }
 
     @classmethod
-    def _read_rope(cls, settings: Settings, head_size: int) -> Rope:
-        return Rope.read(settings, head_size, cls.rope_may_be_partial)
-
-    @staticmethod
-    def _read_windows(settings: Settings, layers: int) -> tuple[int | None, ...]:
-        return (None,) * layers
-
-    @staticmethod
-    def _read_biases(settings: Settings) -> tuple[str, ...]:
-        in_attention = read_biases(settings, "attention_bias", ATTENTION)
-        return in_attention + read_biases(settings, "mlp_bias", MLP)
-
-    def gguf_obstacle(self) -> str | None:
-        is_usual = self.rope.yarn if self.rope.kind == "yarn" else self.rope.amplitude == 1
-        if self.rope.kind not in self.gguf_rope_kinds or not is_usual:
-            held = f"{', '.join(self.gguf_rope_kinds)}, with no attention_factor or betas"
-            return f"{self.rope.kind} RoPE: the export holds {held}"
-        return self._gguf_obstacle(*self.gguf_activations)
-
-    def gguf_changes(self) -> list[str]:
-        return [
-            f"llama.cpp has no {feature} for this family, so the file's context is {limit} tokens "
-            f"instead of {self.context}"
-            for feature, limit in self._gguf_limits().items()
-            if limit < self.context
-        ]
-
-    def to_gguf(self) -> GgufHeader:
-        header = self._gguf_sizes() | {
-            "context_length": min([self.context, *self._gguf_limits().values()]),
-            "attention.head_count_kv": self.kv_heads,
-            "attention.key_length": self.head_size,
-            "attention.value_length": self.head_size,
-            "attention.layer_norm_rms_epsilon": self.epsilon,
-            "rope.dimension_count": 2 * len(self.rope.divisors),
-            "rope.freq_base": self.rope.base,
-        }
-        if self.rope.kind == "linear":
-            header |= {"rope.scaling.type": "linear", "rope.scaling.factor": self.rope.divisors[0]}
-        if yarn := self.rope.yarn:
-            header["rope.scaling.type"] = "yarn"
-            header["rope.scaling.factor"] = yarn.factor
-            header["rope.scaling.original_context_length"] = yarn.original_context
-            header["rope.scaling.yarn_truncate"] = yarn.truncates
-        return header
-
-    def _gguf_limits(self) -> dict[str, int]:
-        """Returns the features that GGUF lacks, each with the length past which it matters."""
-        limits = {}
-        if any(self.windows) and not self.gguf_holds_windows:
-            limits["sliding window"] = min(filter(None, self.windows))
-        if self.rope.context and not (self.rope.long_divisors and self.gguf_holds_long_rope):
-            limits["RoPE that changes with the length"] = self.rope.context
-        return limits
-
-    def gguf_extra_tensors(self) -> dict[str, np.ndarray]:
-        has_divisors = self.rope.kind in _BY_FREQUENCY
-        return {DIVISORS: np.array(self.rope.divisors, np.float32)} if has_divisors else {}
-
-    def gguf_layout(self, name: str, shape: tuple[int, ...]) -> GgufLayout:
-        if self.norms_add_one and name.endswith("norm.weight"):
-            return GgufLayout(conversions=(lambda w: w + 1, lambda w: w - 1))
-        if self.gguf_interleaves_heads and name.startswith(ATTENTION.inputs[:2]):
-            halves = np.arange(shape[-1]).reshape(-1, 2, self.head_size // 2)
-            return GgufLayout(outputs=halves.mT.ravel())
-        return GgufLayout()
-
-    @classmethod
-    def from_gguf(cls, header: Settings, tensors: Mapping[str, Any]) -> dict[str, Any]:
-        hidden, heads = header.size("embedding_length"), header.size("attention.head_count")
-        head_size = header.size("attention.key_length", hidden // heads)
-        header.require("attention.value_length", head_size)
-        turned = header.size("rope.dimension_count", head_size)
-        rope = _rope_from_gguf(header, tensors, turned // 2)
-        if turned != head_size:
-            if not cls.rope_may_be_partial:
-                raise InputError("Its RoPE turns only a part of each head, which is not supported.")
-            rope["partial_rotary_factor"] = share_of(head_size, turned)
+    def _read_sizes(cls, settings: Settings) -> dict[str, Any]:
+        """Returns the fields that all these families read alike."""
+        hidden, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
+        kv_heads = settings.size("num_key_value_heads", heads)
+        if heads % kv_heads:
+            raise InputError(
+                f"{CONFIG} has num_key_value_heads = {kv_heads}, "
+                f"which must divide num_attention_heads = {heads}."
+            )
+        biased = (each for key, each in cls.bias_keys.items() if settings.get(key, bool, False))
         return {
-            "architectures": [f"{cls.__name__}ForCausalLM"],
             "hidden_size": hidden,
-            "num_attention_heads": heads,
-            "num_key_value_heads": header.size("attention.head_count_kv", heads),
-            "head_dim": head_size,
-            "num_hidden_layers": header.layer_count("block_count") - _further_layers(header),
-            "intermediate_size": header.size("feed_forward_length"),
-            "max_position_embeddings": header.size("context_length"),
-            "rms_norm_eps": header.number("attention.layer_norm_rms_epsilon"),
-            "attention_bias": "blk.0.attn_output.bias" in tensors,
-            "mlp_bias": "blk.0.ffn_up.bias" in tensors,
-            "rope_parameters": rope,
+            "heads": heads,
+            "kv_heads": kv_heads,
+            "head_size": settings.size("head_dim", hidden // heads),
+            "layers": settings.layer_count("num_hidden_layers"),
+            "vocabulary": settings.size("vocab_size"),
+            "context": settings.size("max_position_embeddings"),
+            "intermediate_size": settings.size("intermediate_size"),
+            "epsilon": settings.number("rms_norm_eps", 1e-6),
+            "biased": tuple(name for each in biased for name in (*each.inputs, each.output)),
         }
+
+    def __post_init__(self) -> None:
+        if self.rope.context and self.rope.growth:
+            stretched = int(self.rope.context * self.rope.growth)
+            object.__setattr__(self, "context", max(self.context, stretched))
+
+    @property
+    def float_matrices(self) -> tuple[str, ...]:
+        return tuple(name for name in self.shapes() if name.endswith(self.float_endings))
+
+    @property
+    def rereads_after(self) -> tuple[int, ...]:
+        ropes = (each for each in vars(self).values() if isinstance(each, Rope))
+        return tuple(rope.context for rope in ropes if rope.context and rope.long_divisors)
+
+    @classmethod
+    def tokenizer_class(cls, named: str) -> str:
+        return "" if cls.keeps_tokenizer_file else named
+
+    def body_shapes(self) -> Shapes:
+        shapes: Shapes = {}
+        for index in range(self.layers):
+            block: Shapes = {f"{name}.weight": (self.hidden_size,) for name in self.block_norms}
+            block |= self._attention_shapes(index) | self._mlp_shapes(index)
+            shapes |= {f"{self.layers_name}.{index}.{name}": block[name] for name in block}
+        return shapes | {"norm.weight": (self.hidden_size,)}
+
+    def block(
+        self, index: int, params: Params, x: jax.Array, state: Any, positions: Positions
+    ) -> tuple[jax.Array, Any]:
+        h = self._norm(params, "input_layernorm", x)
+        mixed, state = self._attention(index, params, h, state, positions)
+        x += self._to_residual(linear(params, ATTENTION.output, mixed))
+        h = self._norm(params, "post_attention_layernorm", x)
+        return x + self._to_residual(self._feed_forward(params, h)), state
+
+    def precompute(self, index: int, positions: Positions) -> Rotation | None:
+        return self.rope.rotation(positions)
+
+    def final_norm(self, params: Params, x: jax.Array) -> jax.Array:
+        return self._norm(params, self.prefix + "norm", x)
+
+    def _norm(self, params: Params, name: str, x: jax.Array) -> jax.Array:
+        if self.norms_add_one:
+            params = {f"{name}.weight": 1 + params[f"{name}.weight"]}
+        return rms_norm(params, name, x, self.epsilon)
+
+    def _to_residual(self, y: jax.Array) -> jax.Array:
+        return y
+
+    def _linear_shapes(self, matrices: Shapes) -> Shapes:
+        shapes: Shapes = {}
+        for name, shape in matrices.items():
+            shapes[f"{name}.weight"] = shape
+            if name in self.biased:
+                shapes[f"{name}.bias"] = shape[1:]
+        return shapes
+
+    def _attention_shapes(self, index: int) -> Shapes:
+        hidden, queries = self.hidden_size, self.heads * self.head_size
+        shapes = self._linear_shapes(self._qkv_shapes() | {ATTENTION.output: (queries, hidden)})
+        norms = "qk" if self.normalizes_heads else ""
+        return shapes | {f"self_attn.{name}_norm.weight": (self.head_size,) for name in norms}
+
+    def _qkv_shapes(self) -> Shapes:
+        heads = zip(ATTENTION.inputs, (self.heads, self.kv_heads, self.kv_heads), strict=True)
+        return {name: (self.hidden_size, count * self.head_size) for name, count in heads}
+
+    def _mlp_shapes(self, index: int) -> Shapes:
+        return self._linear_shapes(
+            gated_mlp_shapes("mlp", self.hidden_size, self.intermediate_size)
+        )
+
+    def _qkv(self, params: Params, h: jax.Array) -> Sequence[jax.Array]:
+        """Returns queries, keys, values, and any gates for the results, all `[B, T, features]`."""
+        return [linear(params, name, h) for name in ATTENTION.inputs]
+
+    def _attention(
+        self, index: int, params: Params, h: jax.Array, cache: KvCache | None, positions: Positions
+    ) -> tuple[jax.Array, KvCache | None]:
+        """Takes normalized states, and stops before the output projection. So does `_mlp`."""
+        q, k, v, *gates = self._qkv(params, h)
+        q, k, v = (y.reshape(*y.shape[:2], -1, self.head_size) for y in (q, k, v))
+        if self.normalizes_heads:
+            q = self._norm(params, "self_attn.q_norm", q)
+            k = self._norm(params, "self_attn.k_norm", k)
+        if positions.shared is not None:
+            q, k = Rope.apply(q, positions.shared), Rope.apply(k, positions.shared)
+        y, cache = self._attend(index, [q, k, v], cache, positions, params.get(SINKS))
+        return y * jax.nn.sigmoid(gates[0]) if gates else y, cache
+
+    def _mlp(self, params: Params, h: jax.Array, name: str = "mlp") -> jax.Array:
+        gate, up = (linear(params, f"{name}.{part}_proj", h) for part in ("gate", "up"))
+        return ACTIVATIONS[self.activation](gate) * up
+
+    def _gating(self, y: jax.Array) -> jax.Array:
+        """Is `_mlp`'s last step, for the outputs of a joined gate and up projection."""
+        gate, up = jnp.split(y, 2, axis=-1)
+        return ACTIVATIONS[self.activation](gate) * up
+
+    def _feed_forward(self, params: Params, h: jax.Array) -> jax.Array:
+        return linear(params, MLP.output, self._mlp(params, h))
+
+
+def gated_mlp_shapes(name: str, hidden: int, inner: int) -> Shapes:
+    inputs: Shapes = {f"{name}.{part}_proj": (hidden, inner) for part in ("gate", "up")}
+    return inputs | {f"{name}.down_proj": (inner, hidden)}
+
+
+def read_window(settings: Settings) -> int | None:
+    return settings.size("sliding_window") if settings.has("sliding_window") else None
+
+
+def read_windows(settings: Settings, usually_slides: Sequence[bool]) -> tuple[int | None, ...]:
+    """Returns each layer's window, by `layer_types` or else by `usually_slides`."""
+    layers = len(usually_slides)
+    if (window := read_window(settings)) is None:
+        return (None,) * layers
+    by_type = {"full_attention": None, "sliding_attention": window}
+    usual = ["sliding_attention" if slides else "full_attention" for slides in usually_slides]
+    return tuple(by_type[each] for each in settings.choices("layer_types", list(by_type), usual))
 
 
 def all_but_every(period: int, layers: int) -> tuple[bool, ...]:
     """Marks all layers but the last of each `period`."""
     return tuple((index + 1) % period > 0 for index in range(layers))
-
-
-def windows_to_gguf(windows: Sequence[int | None], period: int | None) -> GgufHeader:
-    """Without a pattern, llama.cpp takes all layers to slide but the last of each `period`."""
-    slides = tuple(map(bool, windows))
-    header: GgufHeader = {_WINDOW: max(window or 0 for window in windows)}
-    if not period or slides != all_but_every(period, len(windows)):
-        header[_PATTERN] = list(slides)
-    return header
-
-
-def windows_from_gguf(header: Settings, layers: int, period: int) -> dict[str, Any]:
-    slides = header.get(_PATTERN, (int, np.ndarray), period)
-    if isinstance(slides, int):  # For llama.cpp, 0 means that all layers slide.
-        slides = all_but_every(slides or layers + 1, layers)
-    window = header.get(_WINDOW, int, 0) or None
-    types = [f"{'sliding' if window and each else 'full'}_attention" for each in slides]
-    return {"sliding_window": window, "layer_types": types}
-
-
-def share_of(head_size: int, turned: int) -> float:
-    """Returns a partial_rotary_factor. Readers round its product with the head's size down."""
-    share = turned / head_size
-    return math.nextafter(share, 1) if share * head_size < turned else share
-
-
-def read_divisors(tensors: Mapping[str, Any], name: str, pairs: int) -> list[float]:
-    """Reads a GGUF tensor that has a divisor for each of RoPE's frequencies."""
-    if name not in tensors or not tensors[name].is_float or tensors[name].shape != (pairs,):
-        raise InputError(f"Its {name} must be {pairs} floats.")
-    return list(map(float, tensors[name].decode()[0]))
-
-
-def _further_layers(header: Settings) -> int:
-    """The last blocks may only predict further tokens."""
-    return max(int(header.get("nextn_predict_layers", int, 0)), 0)
-
-
-def _rope_from_gguf(header: Settings, tensors: Mapping[str, Any], pairs: int) -> dict[str, Any]:
-    # With no type, llama.cpp scales linearly by any factor that it finds.
-    kind = header.choice("rope.scaling.type", ("none", "linear", "yarn"), "linear")
-    old_factor = header.get("rope.scale_linear", float, 0.0) or 1.0
-    factor = header.get("rope.scaling.factor", float, 0.0) or old_factor
-    kind = "default" if kind == "none" or factor == 1 else kind
-    context = header.size("rope.scaling.original_context_length", header.size("context_length"))
-    rope: dict[str, Any] = {"rope_type": kind, "rope_theta": header.number("rope.freq_base", 1e4)}
-    if DIVISORS not in tensors:
-        rope |= {} if kind == "default" else {"factor": factor}
-        return rope | ({"original_max_position_embeddings": context} if kind == "yarn" else {})
-    if kind != "default":
-        raise InputError(f"It has {DIVISORS} beside {kind} scaling, which is not supported.")
-    # Llama 3's scaling comes as a divisor for each frequency, which is what longrope can state.
-    factors = read_divisors(tensors, DIVISORS, pairs)
-    return rope | {
-        "rope_type": "longrope",
-        "short_factor": factors,
-        "long_factor": factors,
-        "factor": 1.0,
-        "attention_factor": 1.0,
-        "original_max_position_embeddings": context,
-    }

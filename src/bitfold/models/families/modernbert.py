@@ -123,9 +123,8 @@ class ModernBert(TextEncoderFamily):
             count = states.any(axis=2, keepdims=True).sum(axis=1, keepdims=True)
             pooled = states.sum(axis=1, keepdims=True) / jnp.maximum(count, 1)
         pooled = ACTIVATIONS[self.head_activation](linear(params, "head.dense", pooled))
-        return linear(params, "classifier", layer_norm(params, "head.norm", pooled, self.epsilon))[
-            :, 0
-        ]
+        pooled = layer_norm(params, "head.norm", pooled, self.epsilon)
+        return linear(params, "classifier", pooled)[:, 0]
 
     @functools.partial(jax.jit, static_argnums=(0, 1))  # So that a kind of layer is traced once.
     def _block(

@@ -37,6 +37,7 @@ class Family(abc.ABC):
     prefix: str = ""
     base_prefix: ClassVar[str] = "model."
     requires_start_token: ClassVar[bool] = False
+    _default_tokenizer: ClassVar[str] = ""
 
     @classmethod
     @abc.abstractmethod
@@ -92,7 +93,7 @@ class Family(abc.ABC):
     @classmethod
     def tokenizer_class(cls, named: str) -> str:
         """Returns the class of tokenizer that transformers uses if the folder names this one."""
-        return named
+        return named or cls._default_tokenizer
 
 
 class Positions(NamedTuple):

@@ -1,51 +1,37 @@
 """Qwen2 and Qwen3: Llama with biases, or with norms on queries and keys."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from bitfold.models.families.llama import Llama
-from bitfold.models.families.llama_base import ATTENTION, read_biases, read_windows
+from bitfold.models.families.llama_like import ATTENTION, read_windows
 from bitfold.models.metadata.settings import Settings
 
 _DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
 
 
-class _Qwen(Llama):
-    gguf_rope_kinds = "default", "linear"
-    gguf_interleaves_heads = False
-
-    @staticmethod
-    def _read_windows(settings: Settings, layers: int) -> tuple[int | None, ...]:
-        slides = settings.get("use_sliding_window", bool, False)
-        if not settings.has("sliding_window") or not slides:
-            return (None,) * layers
-        first = settings.get("max_window_layers", int, 28)
-        return read_windows(settings, [index >= first for index in range(layers)])
-
-
-class Qwen2(_Qwen):
+class Qwen2(Llama):
     defaults = _DEFAULTS
-    gguf_architecture = "qwen2"
 
-    @staticmethod
-    def _read_biases(settings: Settings) -> tuple[str, ...]:
-        return ATTENTION.inputs
-
-    def gguf_obstacle(self) -> str | None:
-        if self.heads * self.head_size != self.hidden_size:
-            return "a head_dim of its own: llama.cpp derives it from the hidden size"
-        return super().gguf_obstacle()
+    @classmethod
+    def _read_fields(cls, settings: Settings) -> dict[str, Any]:
+        fields = super()._read_fields(settings) | {"biased": ATTENTION.inputs}
+        return _with_windows(settings, fields)
 
 
-class Qwen3(_Qwen):
+class Qwen3(Llama):
     defaults: ClassVar = _DEFAULTS | {"head_dim": 128}
+    bias_keys: ClassVar = {"attention_bias": ATTENTION}
     normalizes_heads = True
-    gguf_architecture = "qwen3"
 
-    @staticmethod
-    def _read_biases(settings: Settings) -> tuple[str, ...]:
-        return read_biases(settings, "attention_bias", ATTENTION)
+    @classmethod
+    def _read_fields(cls, settings: Settings) -> dict[str, Any]:
+        return _with_windows(settings, super()._read_fields(settings))
 
-    def gguf_obstacle(self) -> str | None:
-        if self.biased:
-            return "attention_bias: llama.cpp has no output bias for it"
-        return super().gguf_obstacle()
+
+def _with_windows(settings: Settings, fields: dict[str, Any]) -> dict[str, Any]:
+    slides = settings.get("use_sliding_window", bool, False)
+    if not settings.has("sliding_window") or not slides:
+        return fields
+    first = settings.get("max_window_layers", int, 28)
+    usually_slides = [index >= first for index in range(fields["layers"])]
+    return fields | {"windows": read_windows(settings, usually_slides)}

@@ -1,7 +1,7 @@
 """Qwen3.5's text model, dense and with experts: gated DeltaNet layers, and some attention."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,14 +18,10 @@ from bitfold.models.families.building_blocks import (
     row_sums,
     scope,
 )
-from bitfold.models.families.capabilities import GgufHeader, GgufLayout
-from bitfold.models.families.experts import Experts
-from bitfold.models.families.kv_cache import KvCache
-from bitfold.models.families.llama_base import ATTENTION, gated_mlp_shapes, read_biases
-from bitfold.models.families.llama_like import LlamaLike, all_but_every
-from bitfold.models.families.mixtures import LlamaLikeMixture
+from bitfold.models.families.experts import ROUTER, Experts
+from bitfold.models.families.llama_like import ATTENTION, LlamaLike, all_but_every, gated_mlp_shapes
+from bitfold.models.families.mixtures import Mixture
 from bitfold.models.families.protocol import Positions
-from bitfold.models.families.rope import Rope
 from bitfold.models.metadata.files import CONFIG
 from bitfold.models.metadata.settings import Settings
 from bitfold.ops.delta_rule import delta_rule
@@ -36,15 +32,8 @@ _DEFAULTS = {  # transformers' own.
     "num_key_value_heads": 4,
     "partial_rotary_factor": 0.25,
 }
-_LAYER_TYPES = "full_attention", "linear_attention"
-_DELTA, _SHARED, _SHARED_GATE = "linear_attn.", "mlp.shared_expert", "mlp.shared_expert_gate"
-_GGUF_SIZES = {  # By their names in config.json.
-    "linear_num_key_heads": "ssm.group_count",
-    "linear_key_head_dim": "ssm.state_size",
-    "linear_num_value_heads": "ssm.time_step_rank",
-    "linear_value_head_dim": "ssm.state_size",
-    "linear_conv_kernel_dim": "ssm.conv_kernel",
-}
+LAYER_TYPES = "full_attention", "linear_attention"
+DELTA, _SHARED, SHARED_GATE = "linear_attn.", "mlp.shared_expert", "mlp.shared_expert_gate"
 
 
 class DeltaState(NamedTuple):
@@ -130,29 +119,6 @@ class DeltaNet:
         after = DeltaState(jnp.take_along_axis(inputs, last[..., None], axis=1), memory)
         return linear(params, "out_proj", y), state and after
 
-    def gguf_layout(self, name: str) -> GgufLayout:
-        """llama.cpp lists each key head's first value head, then each one's second, and so on."""
-        heads = np.arange(self.value_heads).reshape(self.key_heads, -1).T.ravel()
-        values = (
-            np.arange(self.value_heads * self.value_size).reshape(len(heads), -1)[heads].ravel()
-        )
-        start = self.channels - len(values)
-        channels = np.concatenate([np.arange(start), start + values])
-        taps = (lambda w: w[channels, 0]), (lambda w: w[np.argsort(channels), None])
-        rates = (lambda w: -np.exp(w)), (lambda w: np.log(-w))
-        is_reordered = 1 < self.key_heads < self.value_heads
-        return {
-            "in_proj_qkv.weight": GgufLayout(outputs=channels),
-            "in_proj_z.weight": GgufLayout(outputs=values),
-            "in_proj_b.weight": GgufLayout(outputs=heads),
-            "in_proj_a.weight": GgufLayout(outputs=heads),
-            "conv1d.weight": GgufLayout(conversions=taps),
-            "dt_bias": GgufLayout(("ssm_dt.bias",), heads),
-            "A_log": GgufLayout(outputs=heads, conversions=rates),
-            "norm.weight": GgufLayout(),
-            "out_proj.weight": GgufLayout(inputs=heads if is_reordered else None),
-        }[name]
-
     def _unit_heads(self, x: jax.Array) -> jax.Array:
         """Returns vectors of length 1, one for each value head."""
         x = x.reshape(*x.shape[:2], self.key_heads, -1)
@@ -167,9 +133,7 @@ class Qwen35(LlamaLike):
     normalizes_heads = norms_add_one = True
     defaults = _DEFAULTS
     rope_may_be_partial = True
-    gguf_architecture = "qwen35"
-    gguf_rope_kinds = "default", "linear"
-    gguf_interleaves_heads = False
+    harmless_in_rope = "mrope_*"  # Sections for the axes of images make no difference to text.
 
     @classmethod
     def _read_fields(cls, settings: Settings) -> dict[str, Any]:
@@ -177,27 +141,17 @@ class Qwen35(LlamaLike):
         settings.require("mlp_only_layers", [])
         settings.ignore("mamba_ssm_dtype mtp_num_hidden_layers mtp_use_dedicated_embeddings")
         fields, period = super()._read_fields(settings), settings.size("full_attention_interval", 4)
-        usual = [_LAYER_TYPES[each] for each in all_but_every(period, fields["layers"])]
-        types = settings.choices("layer_types", _LAYER_TYPES, usual)
+        usual = [LAYER_TYPES[each] for each in all_but_every(period, fields["layers"])]
+        types = settings.choices("layer_types", LAYER_TYPES, usual)
         return fields | {
             "delta_net": DeltaNet.read(settings, fields["activation"], fields["epsilon"]),
             "is_recurrent": tuple(each == "linear_attention" for each in types),
         }
 
-    @classmethod
-    def _read_rope(cls, settings: Settings, head_size: int) -> Rope:
-        """Sections for the axes of images make no difference to text."""
-        return Rope.read(settings, head_size, may_be_partial=True, harmless="mrope_*")
-
-    @staticmethod
-    def _read_biases(settings: Settings) -> tuple[str, ...]:
-        return read_biases(settings, "attention_bias", ATTENTION)
-
     def arrange(self, tensors: Params) -> Params:
         """Drops the layers that predict further tokens."""
-        return super().arrange(
-            {name: w for name, w in tensors.items() if not name.startswith("mtp.")}
-        )
+        kept = {name: w for name, w in tensors.items() if not name.startswith("mtp.")}
+        return super().arrange(kept)
 
     def layer_kind(self, index: int) -> Hashable:
         return self.is_recurrent[index]
@@ -216,86 +170,35 @@ class Qwen35(LlamaLike):
         if not self.is_recurrent[index]:
             return super().block(index, params, x, state, positions)
         h = self._norm(params, "input_layernorm", x)
-        y, state = self.delta_net(scope(params, _DELTA), h, state, positions.mask)
+        y, state = self.delta_net(scope(params, DELTA), h, state, positions.mask)
         x += y
-        return x + self._feed_forward(
-            params, self._norm(params, "post_attention_layernorm", x)
-        ), state
+        h = self._norm(params, "post_attention_layernorm", x)
+        return x + self._feed_forward(params, h), state
 
     def _attention_shapes(self, index: int) -> Shapes:
         if not self.is_recurrent[index]:
             return super()._attention_shapes(index)
-        return {
-            _DELTA + name: shape for name, shape in self.delta_net.shapes(self.hidden_size).items()
-        }
+        shapes = self.delta_net.shapes(self.hidden_size)
+        return {DELTA + name: shape for name, shape in shapes.items()}
 
     def _qkv_shapes(self) -> Shapes:
         """Each head's query is followed by a gate for its result."""
         doubled = self.hidden_size, 2 * self.heads * self.head_size
         return super()._qkv_shapes() | {ATTENTION.inputs[0]: doubled}
 
-    def _attention(
-        self, index: int, params: Params, h: jax.Array, cache: KvCache | None, positions: Positions
-    ) -> tuple[jax.Array, KvCache | None]:
-        both, k, v = self._qkv(params, h)
+    def _qkv(self, params: Params, h: jax.Array) -> Sequence[jax.Array]:
+        both, k, v = super()._qkv(params, h)
         halves = jnp.split(both.reshape(*h.shape[:2], self.heads, -1), 2, axis=-1)
         q, gate = (half.reshape(*h.shape[:2], -1) for half in halves)
-        y, cache = self._attend_heads(index, params, [q, k, v], cache, positions)
-        return y * jax.nn.sigmoid(gate), cache
-
-    def gguf_obstacle(self) -> str | None:
-        if self.biased or self.delta_net.key_size != self.delta_net.value_size:
-            return (
-                "attention_bias, or a linear_value_head_dim other than its linear_key_head_dim: "
-                "llama.cpp has no setting for them"
-            )
-        return super().gguf_obstacle()
-
-    def to_gguf(self) -> GgufHeader:
-        net, pairs = self.delta_net, len(self.rope.divisors)
-        header: GgufHeader = {
-            "ssm.group_count": net.key_heads,
-            "ssm.state_size": net.key_size,
-            "ssm.time_step_rank": net.value_heads,
-            "ssm.inner_size": net.value_heads * net.value_size,
-            "ssm.conv_kernel": net.taps,
-            "attention.recurrent_layers": list(self.is_recurrent),
-            # Older versions of llama.cpp read only this.
-            "full_attention_interval": (*self.is_recurrent, False).index(False) + 1,
-            # The pairs go to three axes in turn, which all have the position of a token of text.
-            "rope.dimension_sections": [len(range(axis, pairs, 3)) for axis in range(3)] + [0],
-        }
-        return super().to_gguf() | header
-
-    def gguf_layout(self, name: str, shape: tuple[int, ...]) -> GgufLayout:
-        if name.startswith(_DELTA):
-            return self.delta_net.gguf_layout(name.removeprefix(_DELTA))
-        return super().gguf_layout(name, shape)
-
-    @classmethod
-    def from_gguf(cls, header: Settings, tensors: Mapping[str, Any]) -> dict[str, Any]:
-        values = super().from_gguf(header, tensors)
-        values |= {name: header.size(key) for name, key in _GGUF_SIZES.items()}
-        inner = values["linear_num_value_heads"] * values["linear_value_head_dim"]
-        header.require("ssm.inner_size", inner)
-        header.ignore("rope.dimension_sections")
-        layers = values["num_hidden_layers"]
-        usual = np.array(all_but_every(header.size("full_attention_interval", 4), layers))
-        recurs = header.get("attention.recurrent_layers", np.ndarray, usual)[:layers]
-        return values | {
-            "architectures": [f"Qwen3_5{'Moe' * cls.gguf_has_experts}ForCausalLM"],
-            "layer_types": [_LAYER_TYPES[bool(each)] for each in recurs],
-            # Where the header gives no share, it is the whole head.
-            "rope_parameters": {"partial_rotary_factor": 1.0} | values["rope_parameters"],
-        }
+        return q, k, v, gate
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Qwen35Moe(Qwen35, LlamaLikeMixture):
+class Qwen35Moe(Qwen35, Mixture):
     """Beside the routed experts, every token meets a shared one of `intermediate_size`."""
 
+    float_endings = ROUTER, f"{SHARED_GATE}.weight"
     defaults = _DEFAULTS | {"num_key_value_heads": 2}
-    gguf_architecture = "qwen35moe"
 
     @classmethod
     def _read_fields(cls, settings: Settings) -> dict[str, Any]:
@@ -304,41 +207,12 @@ class Qwen35Moe(Qwen35, LlamaLikeMixture):
         experts = Experts.read(settings, "moe_intermediate_size")
         return super()._read_fields(own) | {"experts": experts}
 
-    @property
-    def float_matrices(self) -> tuple[str, ...]:
-        gates = (name for name in self.shapes() if name.endswith(f"{_SHARED_GATE}.weight"))
-        return *super().float_matrices, *gates
-
     def _mlp_shapes(self, index: int) -> Shapes:
         shared = gated_mlp_shapes(_SHARED, self.hidden_size, self.intermediate_size)
-        return super()._mlp_shapes(index) | self._linear_shapes(
-            shared | {_SHARED_GATE: (self.hidden_size, 1)}
-        )
+        shared[SHARED_GATE] = self.hidden_size, 1
+        return super()._mlp_shapes(index) | self._linear_shapes(shared)
 
     def _feed_forward(self, params: Params, h: jax.Array) -> jax.Array:
         shared = linear(params, f"{_SHARED}.down_proj", self._mlp(params, h, _SHARED))
-        return (
-            super()._feed_forward(params, h)
-            + jax.nn.sigmoid(linear(params, _SHARED_GATE, h)) * shared
-        )
-
-    def to_gguf(self) -> GgufHeader:
-        return super().to_gguf() | {
-            "expert_feed_forward_length": self.experts.size,
-            "expert_shared_feed_forward_length": self.intermediate_size,
-        }
-
-    def gguf_layout(self, name: str, shape: tuple[int, ...]) -> GgufLayout:
-        if name == f"{_SHARED_GATE}.weight":
-            return GgufLayout(conversions=(np.ravel, lambda w: w[:, None]))
-        return super().gguf_layout(name, shape)
-
-    @classmethod
-    def from_gguf(cls, header: Settings, tensors: Mapping[str, Any]) -> dict[str, Any]:
-        shared = header.size("expert_shared_feed_forward_length")
-        values = super().from_gguf(header.with_defaults({"feed_forward_length": shared}), tensors)
-        values["num_experts"] = values.pop("num_local_experts")
-        return values | {
-            "moe_intermediate_size": header.size("expert_feed_forward_length"),
-            "shared_expert_intermediate_size": shared,
-        }
+        routed = super()._feed_forward(params, h)
+        return routed + jax.nn.sigmoid(linear(params, SHARED_GATE, h)) * shared

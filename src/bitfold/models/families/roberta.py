@@ -24,17 +24,13 @@ class Roberta(Bert):
     """Positions count from `padding_id + 1`, and skip padding."""
 
     padding_id: int
-    base_prefix = "roberta."
+    base_prefix, _default_tokenizer = "roberta.", "RobertaTokenizer"
     _pooler, _classifier = "classifier.dense", "classifier.out_proj"
 
     @classmethod
     def read(cls, settings: Settings) -> Self:
         fields = _read_fields(settings, settings.get("pad_token_id", int, 1))
         return cls(**fields, segments=settings.size("type_vocab_size", 2))
-
-    @classmethod
-    def tokenizer_class(cls, named: str) -> str:
-        return named or "RobertaTokenizer"
 
     def _positions(self, ids: jax.Array, mask: jax.Array) -> jax.Array:
         counts = mask & (ids != self.padding_id)
@@ -46,15 +42,13 @@ class Roberta(Bert):
 
 
 class XlmRoberta(Roberta):
-    @classmethod
-    def tokenizer_class(cls, named: str) -> str:
-        return named or "XLMRobertaTokenizer"
+    _default_tokenizer = "XLMRobertaTokenizer"
 
 
 class MpNet(Roberta):
     """Each head adds a learned bias to its scores, by the distance from query to key."""
 
-    base_prefix = "mpnet."
+    base_prefix, _default_tokenizer = "mpnet.", "MPNetTokenizer"
     names = Bert.names._replace(
         qkv=tuple(f"attention.attn.{name}" for name in "qkv"),
         output="attention.attn.o",
@@ -65,10 +59,6 @@ class MpNet(Roberta):
     def read(cls, settings: Settings) -> Self:
         settings.require("relative_attention_num_buckets", _BUCKETS)
         return cls(**_read_fields(settings, padding_id=1))
-
-    @classmethod
-    def tokenizer_class(cls, named: str) -> str:
-        return named or "MPNetTokenizer"
 
     @property
     def float_matrices(self) -> tuple[str, ...]:

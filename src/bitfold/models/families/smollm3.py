@@ -1,21 +1,18 @@
 """SmolLM3 (Hugging Face, 2025): Llama with some layers that have no RoPE."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any, ClassVar
-
-import numpy as np
 
 from bitfold.errors import InputError
 from bitfold.models.families.llama import Llama
-from bitfold.models.families.llama_base import read_windows
-from bitfold.models.families.llama_like import all_but_every
+from bitfold.models.families.llama_like import all_but_every, read_windows
 from bitfold.models.families.protocol import Positions
 from bitfold.models.families.rope import Rotation
 from bitfold.models.metadata.files import CONFIG
 from bitfold.models.metadata.settings import Settings
 
-_PERIOD = 4  # By default, and always in llama.cpp, every fourth layer has no RoPE.
+NO_ROPE_PERIOD = 4  # By default, and always in llama.cpp, every fourth layer has no RoPE.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,13 +24,12 @@ class SmolLM3(Llama):
         "rope_theta": 2e6,
         "tie_word_embeddings": True,
     }
-    gguf_architecture = "smollm3"
-    gguf_rope_kinds = "default", "linear"
 
     @classmethod
     def _read_fields(cls, settings: Settings) -> dict[str, Any]:
         fields = super()._read_fields(settings)
-        usual = all_but_every(settings.size("no_rope_layer_interval", _PERIOD), fields["layers"])
+        period = settings.size("no_rope_layer_interval", NO_ROPE_PERIOD)
+        usual = all_but_every(period, fields["layers"])
         # Despite its name, the list has a 1 where a layer has RoPE.
         has_rope = tuple(map(bool, settings.get("no_rope_layers", list, list(usual))))
         if len(has_rope) != len(usual):
@@ -47,15 +43,3 @@ class SmolLM3(Llama):
 
     def precompute(self, index: int, positions: Positions) -> Rotation | None:
         return super().precompute(index, positions) if self.has_rope[index] else None
-
-    def gguf_obstacle(self) -> str | None:
-        if self.has_rope != all_but_every(_PERIOD, self.layers) or self.biased:
-            return "biases, or no_rope_layers of its own: llama.cpp has no setting for them"
-        return super().gguf_obstacle()
-
-    @classmethod
-    def from_gguf(cls, header: Settings, tensors: Mapping[str, Any]) -> dict[str, Any]:
-        values = super().from_gguf(header, tensors)
-        if header.has(key := "attention.rope_pattern"):
-            values["no_rope_layers"] = header.get(key, np.ndarray).astype(int).tolist()
-        return values

@@ -122,12 +122,16 @@ class Tokenizer:
     def named_ids(self, name: str) -> list[int]:
         """Returns every id that the folder gives for a token such as "eos_token"."""
         found: list[Any] = []
-        if name in self.named_tokens:
+        if name in self.named_tokens and self._has_vocabulary:
             found.append(self._backend.token_to_id(self.named_tokens[name]))
         for file in (files.GENERATION_CONFIG, files.CONFIG):
             ids = Settings.parse(self.files, file).values.get(f"{name}_id")
             found += ids if isinstance(ids, list) else [ids]
         return list(dict.fromkeys(id for id in found if isinstance(id, int) and id >= 0))
+
+    @property
+    def _has_vocabulary(self) -> bool:
+        return files.TOKENIZER in self.files or files.WORD_PIECES in self.files
 
     @functools.cached_property
     def _backend(self) -> tokenizers.Tokenizer:
@@ -135,7 +139,10 @@ class Tokenizer:
 
     @functools.cached_property
     def _added_start(self) -> list[int]:
-        """The tokens that tokenizer.json puts before every text."""
+        """The tokens that the tokenizer puts before every text."""
+        if not self._has_vocabulary:  # Such a model can still be calibrated on its own samples.
+            adds = Settings.parse(self.files, files.TOKENIZER_CONFIG).values.get("add_bos_token")
+            return self.named_ids("bos_token")[:1] if adds else []
         encoding = self._backend.encode("a")
         return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
 
@@ -225,8 +232,6 @@ def token_text(tokenizer: Tokenizer, id: int) -> str:
 
 def start_ids(tokenizer: Tokenizer) -> list[int]:
     """Returns the tokens that go before every text, without any that would go after it."""
-    if files.TOKENIZER not in tokenizer.files:
-        return []
     return [*(tokenizer._added_start or tokenizer._required_start)]
 
 

@@ -18,6 +18,12 @@ from bitfold.models.metadata import files
 from bitfold.models.metadata.settings import Settings
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's mark for a space.
+# The pattern by which Mistral's Tekken splits text, at changes of case among other places.
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+TEKKEN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 _BERT_TOKENS = {name: f"[{name.upper()}]" for name in ("unk", "sep", "cls", "pad", "mask")}
 _USUAL_TOKENS = {
@@ -54,6 +60,8 @@ def build(side_files: Mapping[str, bytes]) -> tokenizers.Tokenizer:
         _mark_spaces(backend, settings)
     elif kind in _ADDS_SPACE:
         _set_prefix_space(backend, kind, settings.get("add_prefix_space", bool, _ADDS_SPACE[kind]))
+    if settings.get("fix_mistral_regex", bool, False) and _is_old_tekken(backend, side_files):
+        backend.pre_tokenizer[0] = pre_tokenizers.Split(tokenizers.Regex(TEKKEN), "isolated")
 
     _add_tokens(backend, _declared(side_files, settings, added), named)
     if settings.get("split_special_tokens", bool, False):
@@ -169,6 +177,17 @@ def _set_prefix_space(backend: tokenizers.Tokenizer, kind: str, has_prefix: bool
             step.prepend_scheme = "always" if has_prefix else "never"
         elif kind != "XLMRoberta" and isinstance(step, pre_tokenizers.ByteLevel):
             step.add_prefix_space = has_prefix
+
+
+def _is_old_tekken(backend: tokenizers.Tokenizer, side_files: Mapping[str, bytes]) -> bool:
+    """Whether `fix_mistral_regex` applies. For any other folder, transformers ignores it."""
+    config = Settings.parse(side_files, files.CONFIG)
+    return (
+        config.get("model_type", str, "") in ("mistral", "ministral")
+        and config.get("transformers_version", str, "4").startswith("4")
+        and backend.get_vocab_size() > 100_000
+        and isinstance(backend.pre_tokenizer, pre_tokenizers.Sequence)
+    )
 
 
 def piece_decoder(has_prefix: bool) -> decoders.Decoder:

@@ -170,3 +170,12 @@ def test_unicode_composition_is_kept(folder):
     models.export_gguf(folder / "m.gguf", folder)
     tokenizer = models.load(folder / "m.gguf").tokenizer
     assert tokenizer.encode("e\u0301") == tokenizer.encode("\u00e9")
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_suppressed_tokens_are_kept(folder):
+    edit_json(folder / "generation_config.json", suppress_tokens=[5, 9])
+    models.export_gguf(path := folder / "m.gguf", folder)
+    assert read(path)[0]["tokenizer.ggml.suppress_tokens"] == [5, 9]
+    generation = json.loads(models.load(path).side_files["generation_config.json"])
+    assert generation == {"suppress_tokens": [5, 9]}

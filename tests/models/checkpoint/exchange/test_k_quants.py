@@ -33,8 +33,8 @@ def random_rows(kind, *shape, size=1e-3):
 @pytest.mark.parametrize("kind", HALVES)
 def test_they_run_on_the_kernels_at_about_their_size_and_mean_what_gguf_says(kind, size):
     rows = random_rows(kind, 2, 32, 512, size=size)
-    w, keeps_codes = Stored(kind, rows).decode()
-    assert keeps_codes and w.nbytes < 1.12 * rows.nbytes
+    w = Stored(kind, rows).decode()
+    assert not Stored(kind, rows).becomes_int8 and w.nbytes < 1.12 * rows.nbytes
     assert "plain JAX" not in kernel_for(w.format)
     expected = gguf.dequantize(rows, kind).reshape(2, 32, -1, 32)
     error = np.asarray(w.dequantize()).mT.reshape(expected.shape) - expected

@@ -11,7 +11,7 @@ from tokenizers import pre_tokenizers
 
 import bitfold
 from bitfold import models
-from bitfold.models.checkpoint.exchange.gguf_vocabulary import _RULES, _SPLITS
+from bitfold.models.checkpoint.exchange.gguf_vocabulary import _RULES, _SPLITS, _in_llama_cpp
 
 from ...checkpoints import (
     TEXT,
@@ -121,7 +121,7 @@ def test_llama_cpp_splits_text_by_the_rule_that_we_name(folder, rule):
         "It'S 1234567 o'clock!!\n\n  the (cat)  \t9.50 naïve ÉCOLE aB e\u0301t\u0301\r\n日本語 " * 3
     )
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    split = pre_tokenizers.Split(tokenizers.Regex(_SPLITS[rule][0]), "isolated")
+    split = pre_tokenizers.Split(tokenizers.Regex(_in_llama_cpp(_SPLITS[rule][0])), "isolated")
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = as_bytes  # Merges are learned across the splits, so those show.
     alphabet = pre_tokenizers.ByteLevel.alphabet()

@@ -43,7 +43,7 @@ def test_a_large_gguf_tensor_is_decoded_in_less_scratch_than_its_size(kind):
         rows = np.random.default_rng(0).integers(4, 32, (COLUMNS, 220), np.uint8)
     else:
         rows = random_rows(kind, COLUMNS, DEPTH)
-    (w, _), scratch = scratch_of(Stored(kind, rows).decode)
+    w, scratch = scratch_of(Stored(kind, rows).decode)
     assert scratch < rows.nbytes / 2
     expected = gguf.dequantize(rows, kind).T
     np.testing.assert_allclose(w.dequantize(), expected, atol=abs(expected).max() / 200)
@@ -53,7 +53,7 @@ def test_one_strip_with_float_zero_points_decides_for_all():
     rows = np.zeros((64, DEPTH // 32, 10), np.float16)
     rows[..., :2] = 1, -3
     rows[-1, -1, 1] = -2.5
-    w, _ = Stored(Type.Q4_1, data := rows.view(np.uint8).reshape(64, -1)).decode()
+    w = Stored(Type.Q4_1, data := rows.view(np.uint8).reshape(64, -1)).decode()
     np.testing.assert_array_equal(w.dequantize(), gguf.dequantize(data, Type.Q4_1).T)
 
 
@@ -62,8 +62,10 @@ def test_a_large_stack_is_written_in_any_order_in_little_scratch(format, tmp_pat
     rng = np.random.default_rng(0)
     values = rng.normal(size=(2, DEPTH, COLUMNS // 2)).astype(np.float32)
     w, order = bitfold.pack(values, format, 1) if format else values, rng.permutation(COLUMNS // 2)
-    path, tensors = tmp_path / "m.gguf", [Tensor("a", "w", w, order, further_names=("b",))]
-    _, scratch = scratch_of(lambda: write_gguf(path, "llama", id, tensors, overwrite=True))
+    path, tensors = tmp_path / "m.gguf", [Tensor(("a", "b"), "w", w, order)]
+    _, scratch = scratch_of(
+        lambda: write_gguf(path, gguf.GGUFWriter(None, "llama"), tensors, overwrite=True)
+    )
     assert scratch < w.nbytes / 2
     parts = [gguf.dequantize(t.data, t.tensor_type).mT for t in gguf.GGUFReader(path).tensors]
     expected = np.asarray(w.dequantize() if format else w)[..., order]

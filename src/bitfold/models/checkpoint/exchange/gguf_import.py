@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -14,12 +15,16 @@ from bitfold.formats.packing import pack
 from bitfold.io.gguf.block_types import Stored
 from bitfold.io.gguf.reading import read_gguf
 from bitfold.io.joined import JoinedArray
-from bitfold.models.checkpoint.exchange import gguf_layouts
+from bitfold.models.checkpoint.exchange import gguf_headers, gguf_layouts
+from bitfold.models.checkpoint.exchange.gguf_architectures import ARCHITECTURES
+from bitfold.models.checkpoint.exchange.gguf_layouts import EMBEDDING, HEAD, Layout
 from bitfold.models.checkpoint.exchange.gguf_vocabulary import read_vocabulary
 from bitfold.models.checkpoint.exchange.imported import Imported
 from bitfold.models.families.building_blocks import Params, Shapes
-from bitfold.models.families.capabilities import GgufLayout, SupportsGguf
-from bitfold.models.families.registry import find_family, model_types, parse_config
+from bitfold.models.families.gemma4 import Gemma4
+from bitfold.models.families.mixtures import Mixture
+from bitfold.models.families.registry import parse_config
+from bitfold.models.families.transformer_decoder import TransformerDecoder
 from bitfold.models.metadata import files
 from bitfold.models.metadata.settings import Settings
 
@@ -65,12 +70,11 @@ class GgufModel:
         vocabulary_files, special_ids = read_vocabulary(settings)
         values = _config(settings, self._stored) | special_ids
         architecture = settings.get("general.architecture", str)
-        # Blocks past the model's layers predict further tokens, and do not run.
         self._blocks = settings.get(f"{architecture}.block_count", int)
         if settings.has("prism.hadamard.version"):
             raise InputError("Its weights are rotated (prism.hadamard), which is not supported.")
         settings.warn_of_unknown(f"{architecture}.* {_HARMLESS}", **_NEUTRAL)
-        self._config = cast(SupportsGguf, parse_config(Settings(values)))
+        self._config = cast(TransformerDecoder, parse_config(Settings(values)))
         self.side_files = vocabulary_files | {files.CONFIG: json.dumps(values, indent=2).encode()}
         self.is_packed = not all(tensor.is_float for tensor in self._stored.values())
 
@@ -89,17 +93,23 @@ class GgufModel:
         for source, layout in layouts.items():
             if parts := [stored.pop(name) for name in layout.names if name in stored]:
                 tensors[prefix + source] = _read(layout, parts, shapes[source], imported)
-        tables = {
-            gguf_layouts.EMBEDDING: prefix + config.embedding_name,
-            gguf_layouts.HEAD: config.head_name,
-        }
-        idle = tuple(f"blk.{index}." for index in range(config.layers, self._blocks))
+        tables = {EMBEDDING: prefix + config.embedding_name, HEAD: config.head_name}
         for name, tensor in stored.items():
             if name in tables:
                 tensors[tables[name]] = _decode(name, tensor, imported)
-            elif not name.startswith(idle) and not config.gguf_ignores(name):
+            elif not _is_unused(config, name, self._blocks):
                 raise InputError(f"It has a tensor {name}, for which {config.family} has no place.")
         return tensors
+
+
+def _is_unused(config: TransformerDecoder, name: str, blocks: int) -> bool:
+    """Whether a file with so many `blocks` may have this tensor beside the weights."""
+    if not (match := re.fullmatch(r"blk\.(\d{1,9})\.(.*)", name)):
+        return name in gguf_headers.rope_tensors(config)
+    if (index := int(match[1])) >= config.layers:  # Such blocks predict further tokens.
+        return index < blocks
+    makes_keys = match[2] in ("attn_k.weight", "attn_v.weight", "attn_k_norm.weight")
+    return makes_keys and isinstance(config, Gemma4) and config.shares_keys(index)
 
 
 def _later_parts(first: Path, settings: Settings) -> Iterator[Path]:
@@ -151,9 +161,7 @@ def _taken_apart(tensors: Mapping[str, Stored], outputs: Mapping[str, int]) -> d
     return result
 
 
-def _read(
-    layout: GgufLayout, parts: list[Stored], shape: tuple[int, ...], imported: Imported
-) -> Any:
+def _read(layout: Layout, parts: list[Stored], shape: tuple[int, ...], imported: Imported) -> Any:
     """Returns the tensor of this `shape` that lies in `parts`."""
     name, count = " with ".join(layout.names), len(layout.names)
     if len(parts) != count or len({part.shape for part in parts}) > 1:
@@ -186,7 +194,7 @@ def _read(
 def _floats(stored: Stored) -> np.ndarray:
     """Returns a small tensor's values in the file's order."""
     flat = dataclasses.replace(stored, rows=stored.rows.ravel())
-    return np.asarray(flat.decode()[0], np.float32)
+    return np.asarray(flat.decode(), np.float32)
 
 
 def _matrices(name: str, parts: list[Stored], order: np.ndarray | None, imported: Imported) -> Any:
@@ -196,7 +204,7 @@ def _matrices(name: str, parts: list[Stored], order: np.ndarray | None, imported
         parts = [part.as_int8() for part in parts]
     first = parts[0]
     if len(parts) > 1 and first.is_float and first.rows.ndim == 3 and order is None:
-        stacks = (np.asarray(part.decode()[0]).mT for part in parts)
+        stacks = (np.asarray(part.decode()).mT for part in parts)
         return JoinedArray(list(zip(*stacks, strict=True)))
     rows = np.concatenate([part.rows for part in parts], -2) if len(parts) > 1 else first.rows
     rows = rows if order is None else np.take(rows, order, -2)
@@ -204,38 +212,32 @@ def _matrices(name: str, parts: list[Stored], order: np.ndarray | None, imported
 
 
 def _decode(name: str, stored: Stored, imported: Imported) -> Any:
-    with imported.reading(name):
-        tensor, is_exact = stored.decode(imported.release)
-    if not is_exact:
+    if stored.becomes_int8:
         imported.note(f"converted from {stored.kind.name} to int8")
-    return tensor
+    with imported.reading(name):
+        return stored.decode(imported.release)
 
 
 def _config(settings: Settings, tensors: Mapping[str, Stored]) -> dict[str, Any]:
-    families: dict[str, dict[bool, tuple[str, type[SupportsGguf]]]] = {}
-    for model_type in model_types():  # Of those that llama.cpp cannot tell apart, the first reads.
-        if issubclass(family := find_family(model_type), SupportsGguf):
-            kinds = families.setdefault(family.gguf_architecture, {})
-            kinds.setdefault(family.gguf_has_experts, (model_type, family))
-            if family.gguf_may_have_experts:
-                kinds.setdefault(True, (model_type, family))
-    architecture = settings.choice("general.architecture", families)
+    names = dict.fromkeys(each.name for each in ARCHITECTURES.values())
+    architecture = settings.choice("general.architecture", names)
     prefix = f"{architecture}."
     own = {k.removeprefix(prefix): v for k, v in settings.values.items() if k.startswith(prefix)}
     header = Settings(own, _HEADER)
-    if gguf_layouts.EMBEDDING not in tensors:
-        raise InputError(
-            f"It has no tensor {gguf_layouts.EMBEDDING}. Give a language model's file."
-        )
-    if (has_experts := header.get("expert_count", int, 0) > 0) not in families[architecture]:
-        raise InputError(
-            f"It has {'' if has_experts else 'no '}experts, unlike any {architecture} model."
-        )
-    model_type, reader = families[architecture][has_experts]
-    values = reader.from_gguf(header, tensors)
+    if EMBEDDING not in tensors:
+        raise InputError(f"It has no tensor {EMBEDDING}. Give a language model's file.")
+    family = _family(architecture, has_experts=header.get("expert_count", int, 0) > 0)
+    values = gguf_headers.read_header(family, header, tensors)
     header.refuse_unknown("rope.scaling.finetuned vocab_size", **_NEUTRAL_IN_ARCHITECTURE)
     return {
-        "model_type": model_type,
-        "vocab_size": len(tensors[gguf_layouts.EMBEDDING].rows),
-        "tie_word_embeddings": gguf_layouts.HEAD not in tensors,
+        "model_type": ARCHITECTURES[family].model_type,
+        "vocab_size": len(tensors[EMBEDDING].rows),
+        "tie_word_embeddings": HEAD not in tensors,
     } | values
+
+
+def _family(architecture: str, has_experts: bool) -> type:
+    for family in (each for each in ARCHITECTURES if ARCHITECTURES[each].name == architecture):
+        if family is Gemma4 or issubclass(family, Mixture) == has_experts:
+            return family
+    raise InputError(f"It has {'no ' * (not has_experts)}experts, unlike any {architecture} model.")

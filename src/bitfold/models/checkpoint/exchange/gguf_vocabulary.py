@@ -13,8 +13,8 @@ from tokenizers import decoders, normalizers, pre_tokenizers
 
 from bitfold.errors import InputError
 from bitfold.models.inputs.tokenizer import Tokenizer, describe
-from bitfold.models.inputs.tokenizer_files import SPACE, piece_decoder
-from bitfold.models.metadata.files import TOKENIZER
+from bitfold.models.inputs.tokenizer_files import LOWER, SPACE, TEKKEN, UPPER, piece_decoder
+from bitfold.models.metadata.files import GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG
 from bitfold.models.metadata.settings import Settings
 
 _WORDS = (
@@ -25,18 +25,12 @@ _MARKED_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
     r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_CASED_WORDS = (
-    r"[^\r\n\p{L}\p{N}]?%(upper)s*%(lower)s+%(ending)s"
-    r"|[^\r\n\p{L}\p{N}]?%(upper)s+%(lower)s*%(ending)s"
-    r"|%(digits)s| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_ENDING = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_GPT_4O = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+{_ENDING}"
+    rf"|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*{_ENDING}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_CASED_RULES = {
-    "tekken": {"ending": "", "digits": r"\p{N}"},
-    "gpt-4o": {"ending": "(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "digits": r"\p{N}{1,3}"},
-}
-# The original tokenizers tell upper from lower case in any alphabet, and llama.cpp only in ASCII.
-_ALL_CASES = {"upper": r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", "lower": r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"}
-_ASCII_CASES = {"upper": r"[\p{L}\p{M}&&[^a-z]]", "lower": r"[\p{L}\p{M}&&[^A-Z]]"}
 # llama.cpp's names for the ways to split text before byte-level BPE, and the steps they take.
 _SPLITS = {
     "gpt-2": ("words",),
@@ -45,7 +39,8 @@ _SPLITS = {
     "smaug-bpe": (_WORDS % r"\p{N}{1,3}", "bytes"),
     "qwen2": (_WORDS % r"\p{N}", "bytes"),
     "qwen35": (_MARKED_WORDS, "bytes"),
-    **{rule: (_CASED_WORDS % (own | _ASCII_CASES), "bytes") for rule, own in _CASED_RULES.items()},
+    "tekken": (TEKKEN, "bytes"),
+    "gpt-4o": (_GPT_4O, "bytes"),
 }
 # Other names for the same splits, from llama.cpp's llama-vocab.cpp.
 _ALIASES = {
@@ -85,6 +80,7 @@ _PROBES = "a", " a", "a  a\n\n 1234", "e\u0301", "ÉCOLE ÉTAT ÜBER ÁREA"
 # In a model with such a name, llama.cpp drops the spaces after all special tokens but these.
 _STRIPPING_NAMES, _NEVER_STRIPPING = ("phi-3", "phi3"), {"<unk>", "<s>", "<|endoftext|>"}
 _MAX_PIECE_LENGTH = 256
+_SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) -> None:
@@ -141,6 +137,8 @@ def add_vocabulary(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) -> 
     marked = tokenizer.encode("a")
     writer.add_add_bos_token(marked[:1] == [named.get("bos")])
     writer.add_add_eos_token(marked[-1:] == [named.get("eos")])
+    generation = Settings.parse(tokenizer.files, GENERATION_CONFIG)
+    writer.add_array(_SUPPRESSED, generation.get("suppress_tokens", list, []))  # Skipped if empty.
     if tokenizer.chat_template:
         writer.add_chat_template(tokenizer.chat_template)
 
@@ -149,7 +147,7 @@ def vocabulary_changes(tokenizer: Tokenizer, size: int) -> Iterator[str]:
     """Writes the vocabulary and reads it back. Yields each way in which the result differs."""
     add_vocabulary(writer := gguf.GGUFWriter(None, "unused"), tokenizer, size)
     header = {key: entry.value for key, entry in writer.kv_data[0].items()}
-    for key in header.keys() & {"tokenizer.ggml.token_type", "tokenizer.ggml.scores"}:
+    for key in header.keys() & {"tokenizer.ggml.token_type", "tokenizer.ggml.scores", _SUPPRESSED}:
         header[key] = np.array(header[key])
     files, ids = read_vocabulary(Settings(header))
     kept = ids["eos_token_id"] or ()
@@ -218,7 +216,10 @@ def read_vocabulary(header: Settings) -> tuple[dict[str, bytes], dict[str, Any]]
     settings = named | {"tokenizer_class": "PreTrainedTokenizerFast"}
     if template := header.get("tokenizer.chat_template", str, ""):
         settings["chat_template"] = template
-    files = {TOKENIZER: backend.to_str(), "tokenizer_config.json": json.dumps(settings, indent=2)}
+    files = {TOKENIZER: backend.to_str(), TOKENIZER_CONFIG: json.dumps(settings, indent=2)}
+    if header.has(_SUPPRESSED):
+        suppressed = header.get(_SUPPRESSED, np.ndarray).tolist()
+        files[GENERATION_CONFIG] = json.dumps({"suppress_tokens": suppressed})
     stops = [id for id in dict.fromkeys([*map(id_of, _STOP_KEYS), *spelt]) if id is not None]
     special = {"bos_token_id": ids.get("bos"), "eos_token_id": stops or None}
     return {name: text.encode() for name, text in files.items()}, special
@@ -253,7 +254,7 @@ def _byte_level(header: Settings, vocabulary: dict[str, int]) -> tokenizers.Toke
         "digits": pre_tokenizers.Digits(individual_digits=True),
     }
     steps = [
-        known.get(step) or pre_tokenizers.Split(tokenizers.Regex(step), "isolated")
+        known.get(step) or pre_tokenizers.Split(tokenizers.Regex(_in_llama_cpp(step)), "isolated")
         for step in _SPLITS[rule]
     ]
     bpe = tokenizers.models.BPE(vocabulary, merges, ignore_merges=rule in _WHOLE_WORD_RULES)
@@ -262,6 +263,11 @@ def _byte_level(header: Settings, vocabulary: dict[str, int]) -> tokenizers.Toke
         backend.normalizer = normalizers.NFC()
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
     return backend
+
+
+def _in_llama_cpp(pattern: str) -> str:
+    """llama.cpp tells upper from lower case only in ASCII."""
+    return pattern.replace(UPPER, r"[\p{L}\p{M}&&[^a-z]]").replace(LOWER, r"[\p{L}\p{M}&&[^A-Z]]")
 
 
 def _sentencepiece(
@@ -334,10 +340,9 @@ def _split_rule(pre_tokenizer: dict[str, Any], ignores_merges: bool) -> str:
 
     steps: Any = tuple(map(summary, pre_tokenizer.get("pretokenizers", [pre_tokenizer])))
     rules = {own: rule for rule, own in _SPLITS.items()}
+    rules |= {tuple(map(_in_llama_cpp, own)): rule for own, rule in rules.items()}
     if ignores_merges:  # In that alone it differs from smaug-bpe.
         rules[_SPLITS["llama-bpe"]] = "llama-bpe"
-    for rule, own in _CASED_RULES.items():
-        rules[_CASED_WORDS % (own | _ALL_CASES), "bytes"] = rule
     if steps not in rules:
         raise InputError(
             f"{TOKENIZER} has a pre_tokenizer that the GGUF export cannot name. "
