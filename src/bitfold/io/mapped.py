@@ -48,7 +48,8 @@ def refuse_zeroed(file: Path | str, tensors: Mapping[str, np.ndarray]) -> None:
 
 
 def _rows(tensor: np.ndarray) -> np.ndarray:
-    return tensor.reshape(-1, tensor.shape[-1])
+    """A convolution's kernel has a row for each filter, since its last axis is too short."""
+    return tensor.reshape((len(tensor), -1) if tensor.ndim == 4 else (-1, tensor.shape[-1]))
 
 
 def _stops_inside_a_row(rows: np.ndarray) -> bool:

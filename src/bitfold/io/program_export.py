@@ -98,13 +98,13 @@ def export_savedmodel(
         module.weights = [tf.Variable(np.asarray(w), trainable=False) for w in traced.weights]
         module.__call__ = tf.function(
             lambda *x: converted(list(module.weights), *x),
-            structure.unflatten(specs),
+            jax.tree.unflatten(structure, specs),
             autograph=False,
         )
 
         @tf.function(input_signature=specs, autograph=False)
         def serve(*flat: Any) -> dict[str, Any]:
-            results = jax.tree.leaves(module.__call__(*structure.unflatten(flat)))
+            results = jax.tree.leaves(module.__call__(*jax.tree.unflatten(structure, flat)))
             return {f"output_{index}": y for index, y in enumerate(results)}
 
         try:

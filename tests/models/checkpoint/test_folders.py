@@ -10,6 +10,7 @@ import safetensors.numpy
 
 import bitfold
 from bitfold import models
+from bitfold.io.mapped import MappedFiles
 from bitfold.io.tensors import read_tensors, write_tensors
 
 from ..checkpoints import edit_json, edit_tensors, random_ids, reference_logits, write_checkpoint
@@ -240,6 +241,14 @@ def test_a_float_copy_that_was_interrupted_is_refused(folder, span):
     zero(folder / "model.safetensors", *span)
     with pytest.raises(ValueError, match=r"model\.safetensors is damaged.*copy it again"):
         models.load(folder)
+
+
+def test_zeros_that_begin_in_the_last_convolution_are_found(tmp_path):
+    tensors = {"conv": np.ones((32, 32, 1, 1), np.float32), "norm": np.ones(32, np.float32)}
+    safetensors.numpy.save_file(tensors, path := tmp_path / "model.safetensors")
+    zero(path, 0.8)
+    with pytest.raises(ValueError, match="turns to zeros at conv"):
+        MappedFiles().read_safetensors(path)
 
 
 def test_a_gguf_copy_that_was_interrupted_is_refused(int4, tmp_path):

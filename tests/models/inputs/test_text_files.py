@@ -112,3 +112,8 @@ def test_any_other_file_is_refused_with_the_cause(name, content, message, tmp_pa
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
         list(text_files.read_pieces(tmp_path / name, 100))
+
+
+def test_a_cell_may_hold_a_long_document(tmp_path):
+    (tmp_path / "a.csv").write_text(f"id,text\n1,{'cat ' * 40_000}\n")
+    assert list(text_files.read_texts(tmp_path / "a.csv")) == ["cat " * 40_000]

@@ -80,7 +80,7 @@ class Checkpoint:
             layout = parse_sidecar(values, files.read_json(sidecar))
         if self._float_only and isinstance(layout, LinearLayout):
             raise InputError(f"{folder} {_QUANTIZED}")
-        tensors = {}
+        tensors: Params = {}
         for name in files.weight_files(folder):
             if not (folder / name).is_file():
                 raise FileNotFoundError(

@@ -8,6 +8,7 @@ import functools
 import gzip
 import io
 import json
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -105,6 +106,7 @@ def _record_text(line: str) -> str | None:
 
 
 def _table_texts(lines: Iterator[str], path: Path, delimiter: str) -> Iterator[str]:
+    csv.field_size_limit(sys.maxsize)  # The default would refuse a long document.
     rows = csv.reader(lines, delimiter=delimiter, strict=True)
     try:
         header = next(filter(None, rows), [])
