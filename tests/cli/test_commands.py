@@ -330,7 +330,7 @@ def test_embed_writes_a_vector_for_each_line(shell, sentence_folder, tmp_path, m
         "\r\n".join(texts).encode("utf-8-sig"),
     )
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
-    monkeypatch.setattr("bitfold.cli.vectors._TEXTS_AT_ONCE", 2)
+    monkeypatch.setattr("bitfold.cli.commands.embedding._TEXTS_AT_ONCE", 2)
     lines = shell.text("embed", sentence_folder).splitlines()
     np.testing.assert_allclose([json.loads(line) for line in lines], expected, atol=1e-5)
 
@@ -353,7 +353,7 @@ def test_embed_reads_records_and_counts_the_cut_ones(shell, sentence_folder, tmp
     expected = models.embed(models.load(sentence_folder), texts)
     records = "".join(json.dumps({"id": i, "text": text}) + "\n" for i, text in enumerate(texts))
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(records.encode()))
-    monkeypatch.setattr("bitfold.cli.vectors._TEXTS_AT_ONCE", 3)
+    monkeypatch.setattr("bitfold.cli.commands.embedding._TEXTS_AT_ONCE", 3)
     status, out, err = shell.run("embed", sentence_folder, "--text", tmp_path / "a.jsonl.gz")
     assert (status, err) == (0, "2 of 4 texts were cut to the model's limit of 24 tokens.\n")
     np.testing.assert_allclose([json.loads(line) for line in out.splitlines()], expected, atol=1e-5)

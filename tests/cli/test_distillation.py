@@ -1,16 +1,18 @@
 import dataclasses
 
 import numpy as np
-import pytest
 
 from bitfold import models
-from bitfold.cli import distillation
+from bitfold.cli.commands import distillation
 
+from .test_commands import shell  # noqa: F401
+
+# ruff: noqa: F811
 NORM = "model.norm.weight"
 
 
 def test_a_model_that_tuning_made_worse_is_saved_as_it_was(
-    int4_folder, llama_folder, tmp_path, monkeypatch
+    shell, int4_folder, llama_folder, tmp_path, monkeypatch
 ):
     def spoil(lm, original, state, **_):
         state.touch()
@@ -20,14 +22,16 @@ def test_a_model_that_tuning_made_worse_is_saved_as_it_was(
     monkeypatch.setattr(
         distillation, "sampled_text", lambda _: {"text": [*range(16)], "context": 16}
     )
-    scores = distillation.tune(int4_folder, llama_folder, tmp_path / "out", False, None, 20, 1)
+    scores = shell.json("tune", int4_folder, "--reference", llama_folder, "--out", tmp_path / "out")
     assert scores["kl"] == scores["kl_before"]
     saved, given = (models.load(each).params[NORM] for each in (tmp_path / "out", int4_folder))
     np.testing.assert_array_equal(saved, given)
 
 
-def test_a_users_file_is_not_taken_for_the_training_state(int4_folder, llama_folder, tmp_path):
+def test_a_users_file_is_not_taken_for_the_training_state(
+    shell, int4_folder, llama_folder, tmp_path
+):
     (notes := tmp_path / "out.tuning").write_text("mine")
-    with pytest.raises(ValueError, match="move that file away"):
-        distillation.tune(int4_folder, llama_folder, tmp_path / "out", True, None, 20, 1)
+    command = "tune", int4_folder, "--reference", llama_folder, "--out", tmp_path / "out"
+    assert "move that file away" in shell.error(*command, "--overwrite", "--steps", 1)
     assert notes.read_text() == "mine"

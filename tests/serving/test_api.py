@@ -138,7 +138,7 @@ def test_offsets_point_into_the_text(server):
 
 
 def test_defaults_serve_requests_that_do_not_say(lm):
-    with running(lm, defaults={"system": MESSAGES[0]["content"], "temperature": 0}) as server:
+    with running(lm, system=MESSAGES[0]["content"], temperature=0) as server:
         answers = [server.ask(CHAT, ASKED | {"messages": MESSAGES[i:]})[1] for i in (0, 1)]
     assert answers[0]["choices"] == answers[1]["choices"]
 

@@ -56,11 +56,6 @@ def broadcast_from_first_process(flag: bool) -> bool:
     return bool(multihost_utils.broadcast_one_to_all(np.int32(flag)))
 
 
-def has_compilation_cache() -> bool:
-    """Whether JAX's own persistent cache is turned on."""
-    return bool(jax.config.values["jax_compilation_cache_dir"])
-
-
 @contextlib.contextmanager
 def compilation_cache(folder: Path, max_bytes: int, min_seconds: float) -> Iterator[None]:
     """Within the block, JAX keeps the programs that take `min_seconds` to compile in `folder`."""

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bitfold._compat.runtime import compilation_cache, has_compilation_cache
+import jax
+
+from bitfold._compat.runtime import compilation_cache
 
 _MAX_BYTES = 256 << 20
 _MIN_COMPILE_SECONDS = 0.1  # Quicker programs are too many to be worth a file each.
@@ -17,7 +19,7 @@ _MIN_COMPILE_SECONDS = 0.1  # Quicker programs are too many to be worth a file e
 @contextlib.contextmanager
 def caching_programs() -> Iterator[None]:
     """Keeps compiled programs in the user's cache folder, unless they chose one for JAX."""
-    if has_compilation_cache() or not (folder := _private_folder()):
+    if jax.config.values["jax_compilation_cache_dir"] or not (folder := _private_folder()):
         yield
         return
     show = warnings.showwarning

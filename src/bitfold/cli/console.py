@@ -1,11 +1,17 @@
-"""What the commands print: results on stdout, progress and notes on stderr."""
+"""The standard streams of the commands: results go to stdout, progress and notes to stderr."""
 
 import contextlib
 import json
 import sys
+from collections.abc import Iterator
 from typing import Any
 
+from bitfold.models.inputs.text_files import decoded_lines
 from bitfold.printing import escape_controls
+
+
+def piped_lines() -> Iterator[str]:
+    return (line.removesuffix("\n") for line in decoded_lines(sys.stdin.buffer, "Standard input"))
 
 
 def note(text: str, end: str = "\n") -> None:
@@ -20,10 +26,3 @@ def write(text: str, end: str = "\n") -> None:
 
 def show(as_json: bool, result: dict[str, Any], text: str) -> None:
     write(json.dumps(result) if as_json else text)
-
-
-def size(count: int) -> str:
-    for unit, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
-        if count >= unit:
-            return f"{count / unit:.1f} {name}"
-    return f"{count} B"

@@ -3,21 +3,18 @@
 import contextlib
 import itertools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-from bitfold.cli.console import note, write
+from bitfold.cli.console import note, piped_lines, write
 from bitfold.errors import InputError
 from bitfold.models.generation.completions import Request
 from bitfold.models.generation.engine import Engine
 from bitfold.models.generation.replies import ReplyReader
-from bitfold.models.inputs.text_files import decoded_lines
 from bitfold.models.language_model import ContextError, LanguageModel
 
 
-def converse(
-    lm: LanguageModel, engine: Engine, system: str | None, options: Mapping[str, Any]
-) -> None:
+def converse(lm: LanguageModel, engine: Engine, system: str | None = None, **options: Any) -> None:
     """Answers go to stdout, and thinking to stderr."""
     if lm.tokenizer.chat_template is None:
         raise InputError("This model has no chat template. Continue a text with bitfold generate.")
@@ -25,7 +22,7 @@ def converse(
     for line in filter(str.strip, _lines()):
         messages.append({"role": "user", "content": line})
         try:
-            [job] = Request.of(lm, [messages], **options).jobs
+            [job] = Request(lm, [messages], **options).jobs
             engine.check(job)
         except ContextError as error:
             if not sys.stdin.isatty():
@@ -56,8 +53,7 @@ def converse(
 
 def _lines() -> Iterator[str]:
     if not sys.stdin.isatty():
-        lines = decoded_lines(sys.stdin.buffer, "Standard input")
-        yield from (line.removesuffix("\n") for line in lines)
+        yield from piped_lines()
         return
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 (It gives `input` a history and line editing.)

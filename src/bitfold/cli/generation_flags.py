@@ -1,58 +1,69 @@
 """The flags that `generate`, `chat` and `serve` share, and the options that they stand for."""
 
+import dataclasses
+import inspect
 import json
-from pathlib import Path
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
 from bitfold.errors import InputError
 from bitfold.io.paths import expanded
+from bitfold.models.generation.completions import Options
 from bitfold.models.metadata.files import parse_json, read_small
 
 Temperature = Annotated[float, typer.Option(min=0, help="0 is greedy.")]
 Seed = Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")]
-TopK = Annotated[int | None, typer.Option(min=1, help="Sample from this many likeliest tokens.")]
-TopP = Annotated[float, typer.Option(help="Nucleus sampling: the probability mass to keep.")]
-MinP = Annotated[float, typer.Option(help="Drop tokens under this share of the top probability.")]
-RepetitionPenalty = Annotated[float, typer.Option(help="Above 1, penalizes tokens already seen.")]
-PresencePenalty = Annotated[
-    float, typer.Option(help="Subtracted once from a generated token's logit.")
-]
-FrequencyPenalty = Annotated[
-    float, typer.Option(help="Subtracted for each time a token was generated.")
-]
-Stop = Annotated[list[str] | None, typer.Option(metavar="TEXT", help="A stop string. Repeatable.")]
-System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")]
-Tools = Annotated[Path | None, typer.Option(metavar="FILE", help="A JSON list of OpenAI's tools.")]
-TemplateOption = Annotated[
-    list[str] | None,
-    typer.Option(metavar="NAME=VALUE", help="For the chat template: enable_thinking=false."),
-]
-ModelDefaults = Annotated[
-    bool, typer.Option("--model-defaults", help="Take the defaults from generation_config.json.")
-]
 Drafts = Annotated[bool, typer.Option(help="Prompt-lookup speculative decoding.")]
-CacheType = Annotated[
-    str | None,
-    typer.Option(metavar="TYPE", help="The KV cache's type: float32, float16, bfloat16 or int8."),
-]
 Memory = Annotated[float, typer.Option(metavar="GB", min=0, max=1e6, help="The KV cache budget.")]
 
-_PASSED_THROUGH = """
-    max_tokens temperature seed raw top_k top_p min_p repetition_penalty presence_penalty
-    frequency_penalty stop logprobs model_defaults
-"""
+
+@dataclasses.dataclass
+class _SharedFlags:
+    top_k: Annotated[int | None, typer.Option(min=1, help="Sample from the k likeliest.")] = None
+    top_p: Annotated[float, typer.Option(help="Nucleus sampling: the probability to keep.")] = 1.0
+    min_p: Annotated[float, typer.Option(help="Drop tokens under this share of the top one.")] = 0.0
+    repetition_penalty: Annotated[float, typer.Option(help="Above 1, penalizes seen tokens.")] = 1.0
+    presence_penalty: Annotated[
+        float, typer.Option(help="Subtracted once from a generated token's logit.")
+    ] = 0.0
+    frequency_penalty: Annotated[
+        float, typer.Option(help="Subtracted for each time a token was generated.")
+    ] = 0.0
+    stop: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="A stop string. Repeatable.")
+    ] = None
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None
+    template_option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="For the chat template: enable_thinking=false."),
+    ] = None
+    model_defaults: Annotated[
+        bool, typer.Option("--model-defaults", help="Take defaults from generation_config.json.")
+    ] = False
+    cache: Annotated[
+        str | None,
+        typer.Option(metavar="TYPE", help="The KV cache's: float32, float16, bfloat16 or int8."),
+    ] = None
+
+
+def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the shared flags in place of the command's `**` parameter."""
+    *own, _ = inspect.signature(command).parameters.values()
+    shared = inspect.signature(_SharedFlags).parameters.values()
+    command.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+    return command
 
 
 def given_options(context: typer.Context) -> dict[str, Any]:
-    """Returns options of `generate` for the flags that were given, so that defaults can differ."""
+    """Returns `system` and the `Options`, but only those typed, so that defaults can differ."""
     flags = {
         name: value
         for name, value in context.params.items()
         if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"
     }
-    options = {name: flags[name] for name in _PASSED_THROUGH.split() if name in flags}
+    options = {name: flags[name] for name in ("system", *Options.__annotations__) if name in flags}
     if "tools" in flags:
         path = expanded(flags["tools"])
         options["tools"] = parse_json(read_small(path), path, list)

@@ -2,7 +2,7 @@
 
 import socket
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import uvicorn
@@ -16,15 +16,12 @@ from starlette.routing import Route
 
 from bitfold import models
 from bitfold.errors import InputError
-from bitfold.models.generation.completions import Request
-from bitfold.models.generation.engine import Engine
 from bitfold.models.metadata import files
 from bitfold.serving.access import Access
 from bitfold.serving.refusals import ApiError
 from bitfold.serving.schemas import ChatQuery, EmbeddingQuery, Query, TextQuery
 from bitfold.serving.text_service import TextService
 from bitfold.serving.vector_service import VectorService
-from bitfold.serving.worker import Worker
 
 _MIN_BODY_LIMIT, _BODY_BYTES_PER_TOKEN = 1 << 20, 32
 _SHUTDOWN_SECONDS = 5
@@ -37,14 +34,11 @@ class Api:
         self,
         model: models.Model,
         name: str,
-        *,
         access: Access | None = None,
         slots: int = 4,
         queue: int = 64,
         memory: float = 4e9,
-        cache: str | None = None,
-        drafts: bool = True,
-        defaults: Mapping[str, Any] | None = None,
+        **defaults: Any,
     ) -> None:
         if not isinstance(model, models.LanguageModel | models.TextEncoder):
             raise InputError("This is an image model. Only text models can be served.")
@@ -58,11 +52,8 @@ class Api:
         if isinstance(model, models.TextEncoder) or files.MODULES in model.side_files:
             self.vectors, self.context = VectorService(model, queue), model.config.context
         if isinstance(model, models.LanguageModel):
-            options = {name: value for name, value in (defaults or {}).items() if name != "system"}
-            Request.of(model, ["Hello"], **options)  # Refuses bad defaults before any request.
-            engine = Engine.serving(model, slots, memory, cache, drafts)
-            self.text = TextService(model, Worker(engine, queue), defaults or {})
-            self.context = engine.context
+            self.text = TextService(model, slots, queue, memory, defaults)
+            self.context = self.text.worker.engine.context
         self._body_limit = max(_MIN_BODY_LIMIT, _BODY_BYTES_PER_TOKEN * self.context)
         routes = [
             Route("/health", self._health),

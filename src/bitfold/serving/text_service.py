@@ -4,7 +4,7 @@ import asyncio
 import functools
 import secrets
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
@@ -12,7 +12,8 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
 
 from bitfold.errors import InputError
-from bitfold.models.generation.completions import Request
+from bitfold.models.generation.completions import Request, with_defaults
+from bitfold.models.generation.engine import Engine
 from bitfold.models.generation.jobs import Update
 from bitfold.models.language_model import ContextError, LanguageModel
 from bitfold.serving.choices import ChatChoice, Fields, TextChoice
@@ -28,9 +29,14 @@ Updates = AsyncIterator[tuple[int, Update]]
 class TextService:
     """`defaults` are options of `generate`, or a `system` message, for requests without them."""
 
-    def __init__(self, lm: LanguageModel, worker: Worker, defaults: Mapping[str, Any]) -> None:
-        self._lm, self.worker = lm, worker
-        self._defaults = {"temperature": 1.0, "max_tokens": lm.config.context, **defaults}
+    def __init__(
+        self, lm: LanguageModel, slots: int, queue: int, memory: float, defaults: dict[str, Any]
+    ) -> None:
+        options = with_defaults(lm, defaults, temperature=1.0, max_tokens=lm.config.context)
+        self._lm, self._system, self._defaults = lm, options.pop("system", None), options
+        Request(lm, ["Hello"], **options)  # Refuses bad defaults before any request.
+        cache, drafts = options.get("cache"), options.get("drafts", True)
+        self.worker = Worker(Engine.serving(lm, slots, memory, cache, drafts), queue)
         self._watchers: set[asyncio.Task[None]] = set()
 
     async def answer(self, query: ChatQuery | TextQuery, http: HttpRequest) -> Response:
@@ -77,15 +83,14 @@ class TextService:
         has_calls = any(turn.tool_calls for turn in query.messages)
         if has_calls and "tool" not in (self._lm.tokenizer.chat_template or ""):
             raise InputError("This model's chat template does not use tool_calls.")
-        if (system := options.pop("system", None)) and prompts[0][0]["role"] != "system":
-            prompts = [[{"role": "system", "content": system}, *prompt] for prompt in prompts]
+        if self._system and prompts[0][0]["role"] != "system":
+            prompts = [[{"role": "system", "content": self._system}, *each] for each in prompts]
         template_options = options.pop("template_options", {}) | query.chat_template_kwargs
         jobs = Request(self._lm, prompts, template_options=template_options, **options).jobs
         return [ChatChoice(job, self._lm.tokenizer, bool(options["tools"])) for job in jobs]
 
     def _text_choices(self, query: TextQuery, prompts: list[Any]) -> Answers:
-        options = self._defaults | query.options()
-        options = {name: options[name] for name in options.keys() - {"system", "template_options"}}
+        options = self._defaults | query.options() | {"template_options": None}
         tokenizer, choices = self._lm.tokenizer, []
         for prompt, job in zip(prompts, Request(self._lm, prompts, **options).jobs, strict=True):
             job.max_tokens = query.max_tokens  # It may be 0, to score the prompt alone.

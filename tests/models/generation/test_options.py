@@ -85,6 +85,38 @@ def test_tokens_that_the_model_suppresses_are_never_generated(folder, temperatur
     assert len(ids) == 9 and min(ids) >= 330
 
 
+@pytest.mark.filterwarnings("error:generation_config")
+def test_bad_words_and_first_tokens_are_banned_as_in_transformers(lm, folder):
+    import torch
+    import transformers
+
+    texts, bans = [models.generate(lm, PROMPT, max_tokens=9).ids], {}
+    for key, ban in (
+        ("begin_suppress_tokens", lambda ids: ids[:1]),
+        ("bad_words_ids", lambda ids: [ids[2:4], ids[7:8]]),
+    ):
+        bans[key] = ban(texts[-1])
+        edit_json(folder / "generation_config.json", **bans)
+        texts.append(models.generate(models.load(folder), PROMPT, max_tokens=9).ids)
+    original = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    expected = original.generate(torch.tensor([PROMPT]), max_new_tokens=9)[0, len(PROMPT) :]
+    assert texts[0] != texts[1] != texts[2] == expected.tolist()
+
+
+def test_the_models_stop_strings_apply_with_its_stop_tokens(lm, folder):
+    options = {"max_tokens": 20, "temperature": 1.5, "seed": 1}
+    whole = models.generate(lm, "the cat", **options).text
+    edit_json(folder / "generation_config.json", stop_strings=[stop := whole[9:14]])
+    own = models.load(folder)
+    assert models.generate(own, "the cat", stop="never", **options).text == whole.split(stop)[0]
+    assert models.generate(own, "the cat", stop_ids=(), **options).text.startswith(whole)
+
+
+def test_a_misspelled_option_is_refused(lm):
+    with pytest.raises(TypeError, match="no option 'temprature'"):
+        models.generate(lm, "cat", temprature=1)
+
+
 def test_tools_and_options_reach_the_template_and_make_no_special_token(folder):
     start = "{{ tools | tojson }}{% if enable_thinking is false %}no{% endif %}"
     edit_json(folder / "tokenizer_config.json", chat_template=start + TEMPLATE)

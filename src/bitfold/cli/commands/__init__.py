@@ -2,7 +2,15 @@
 
 import typer
 
-from bitfold.cli.commands import compression, embedding, generation, inspection
+from bitfold.cli.commands import (
+    compression,
+    demo,
+    distillation,
+    embedding,
+    generation,
+    inspection,
+    plotting,
+)
 
 app = typer.Typer(
     help="Quantize language models and encoders to 2-8 bits, and run them faster.",
@@ -12,9 +20,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-app.command()(compression.demo)
+app.command()(demo.demo)
 app.command()(compression.quantize)
-app.command()(compression.tune)
+app.command()(distillation.tune)
 app.command("eval")(inspection.evaluate)
 app.command()(generation.generate)
 app.command()(generation.chat)
@@ -23,6 +31,6 @@ app.command()(embedding.embed)
 app.command()(inspection.bench)
 app.command()(inspection.inspect)
 app.command()(inspection.audit)
-app.command()(compression.plot)
+app.command()(plotting.plot)
 app.command()(compression.export)
 app.command()(inspection.info)

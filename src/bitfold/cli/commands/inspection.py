@@ -10,11 +10,12 @@ from typing import Annotated
 
 import jax
 import typer
+from rich import filesize
 
 import bitfold
 from bitfold import models
 from bitfold.cli.commands.common import Json, ModelArgument, footprint, footprint_text
-from bitfold.cli.console import note, show, size
+from bitfold.cli.console import note, show
 from bitfold.formats.format import weight_spelling
 from bitfold.io.paths import expanded
 from bitfold.models.checkpoint.hub import locate
@@ -72,7 +73,7 @@ def bench(
     rows = [
         (f"prefill of {prompt_tokens}", f"{speed.prefill_tokens_per_s:.1f} tokens/s"),
         (f"decoding of {new_tokens}", f"{speed.decode_tokens_per_s:.1f} tokens/s"),
-        ("peak memory", size(peak)),
+        ("peak memory", filesize.decimal(peak)),
     ]
     show(as_json, dataclasses.asdict(speed) | {"peak_rss_bytes": peak}, table(rows, "<<"))
 
@@ -91,7 +92,7 @@ def inspect(model: ModelArgument, as_json: Json = False) -> None:
             {"name": name, "shape": w.shape, "format": format, "bytes": w.nbytes, "error": error}
         )
         shape, share = " x ".join(map(str, w.shape)), "" if error is None else f"{error:.1%}"
-        rows.append((name, shape, format, size(w.nbytes), share, kernel))
+        rows.append((name, shape, format, filesize.decimal(w.nbytes), share, kernel))
     count = sum(math.prod(w.shape) for w in lm.params.values())
     summary = f"{lm.config.family}, {count:,} weights: {footprint_text(lm)}"
     show(as_json, footprint(lm) | {"weights": weights}, f"{table(rows, '<><>><')}\n\n{summary}")

@@ -1,6 +1,7 @@
 """Text generation: one prompt or a batch, whole or streamed."""
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
@@ -26,17 +27,12 @@ _STREAM_STEPS = 4
 _HARMLESS = """
     _* *_token_id *_version cache_* *compile* do_sample max_length max_new_tokens output_*
     return_dict_in_generate temperature top_k top_p use_cache early_stopping length_penalty
-    suppress_tokens trust_remote_code
+    *suppress_tokens bad_words_ids stop_strings trust_remote_code
 """
-_OFF_AT_0 = "epsilon_cutoff", "eta_cutoff", "min_length", "min_p", "no_repeat_ngram_size"
-_OFF_AT_1 = (
-    "num_beam_groups",
-    "num_beams",
-    "num_return_sequences",
-    "repetition_penalty",
-    "typical_p",
-)
-_NEUTRAL = dict.fromkeys(_OFF_AT_0, 0) | dict.fromkeys(_OFF_AT_1, 1)
+_OFF_AT_0 = "epsilon_cutoff eta_cutoff min_length min_p no_repeat_ngram_size"
+_OFF_AT_1 = "num_beam_groups num_beams num_return_sequences repetition_penalty typical_p"
+_NEUTRAL = dict.fromkeys(_OFF_AT_0.split(), 0) | dict.fromkeys(_OFF_AT_1.split(), 1)
+_SAMPLING = "temperature", "top_k", "top_p", "min_p"
 
 
 class Options(TypedDict, total=False):
@@ -77,7 +73,7 @@ class Stream:
 
     def __init__(self, request: "Request") -> None:
         self.completion: Completion | None = None
-        self._pieces = self._run(request.engine(1, steps=_STREAM_STEPS), request.jobs[0])
+        self._pieces = self._run(request.engine((1,), steps=_STREAM_STEPS), request.jobs[0])
 
     def __iter__(self) -> "Stream":
         return self
@@ -127,10 +123,10 @@ def generate_batch(
         raise UsageError("generate_batch takes a list of prompts. For one, use generate.")
     if len(prompts) == 0:
         return []
-    request, start = Request.of(unwrap(lm), prompts, **options), 0
+    request, start = Request(unwrap(lm), prompts, **options), 0
     while start < len(prompts):
         rows = _batch_size(len(prompts) - start)
-        for _ in request.engine(rows).run(request.jobs[start : start + rows]):
+        for _ in request.engine((rows,)).run(request.jobs[start : start + rows]):
             pass
         start += rows
     return list(map(_completion, request.jobs))
@@ -149,41 +145,29 @@ def _batch_size(prompts: int) -> int:
 
 def stream(lm: AnyModel, prompt: Prompt, **options: Unpack[Options]) -> Stream:
     """Yields the text of `generate` in pieces of whole characters, as it is made."""
-    return Stream(Request.of(unwrap(lm), [prompt], **options))
+    return Stream(Request(unwrap(lm), [prompt], **options))
 
 
 class Request:
-    """Checked prompts and options: a job for each prompt, and what an engine needs to run them."""
+    """Checked prompts and options: a job for each prompt, and a maker of engines to run them."""
 
-    def __init__(
-        self,
-        lm: LanguageModel,
-        prompts: Sequence[Prompt],
-        *,
-        max_tokens: int = 256,
-        temperature: float = 0.0,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        min_p: float = 0.0,
-        repetition_penalty: float = 1.0,
-        presence_penalty: float = 0.0,
-        frequency_penalty: float = 0.0,
-        seed: int | None = None,
-        raw: bool = False,
-        stop: str | Sequence[str] = (),
-        stop_ids: Sequence[int] | None = None,
-        logprobs: int | None = None,
-        tools: Sequence[Message] | None = None,
-        template_options: Mapping[str, Any] | None = None,
-        cache: str | None = None,
-        drafts: bool = False,
-    ) -> None:
-        if operator.index(max_tokens) < 1:
+    def __init__(self, lm: LanguageModel, prompts: Sequence[Prompt], **given: Any) -> None:
+        if unknown := given.keys() - Options.__annotations__.keys():
+            raise UsageError(f"There is no option {min(unknown)!r}. See help(models.generate).")
+        options = with_defaults(lm, given, max_tokens=256)
+        if operator.index(max_tokens := options["max_tokens"]) < 1:
             raise InputError(f"max_tokens must be at least 1, not {max_tokens}.")
-        ids = [_encode(lm, prompt, raw, tools, template_options) for prompt in prompts]
-        sampling = Sampling.of(temperature, top_k, top_p, min_p)
-        strengths = repetition_penalty, presence_penalty, frequency_penalty
-        penalties = Penalties(*strengths, suppressed=_suppressed_tokens(lm))
+        settings = Settings.parse(lm.side_files, files.GENERATION_CONFIG)
+        stop, stop_ids = _listed(options.get("stop", ())), options.get("stop_ids")
+        if stop_ids is None:
+            stop_ids = lm.tokenizer.named_ids("eos_token")
+            stop += _listed(settings.get("stop_strings", (str, list), []))
+        sampling = Sampling.of(**{name: options[name] for name in _SAMPLING if name in options})
+        penalties = Penalties(
+            **{name: value for name, value in options.items() if name.endswith("_penalty")},
+            **_bans(lm, settings),
+        )
+        ids, seed = [_encode(lm, prompt, options) for prompt in prompts], options.get("seed")
         self.jobs = [
             Job(
                 prompt,
@@ -191,37 +175,25 @@ class Request:
                 sampling,
                 seed=None if seed is None else seed + index,
                 penalties=penalties,
-                top=logprobs,
+                top=options.get("logprobs"),
                 transcript=Transcript(lm.tokenizer, prompt, stop),
             )
             for index, prompt in enumerate(ids)
         ]
-        stops = lm.tokenizer.named_ids("eos_token") if stop_ids is None else list(stop_ids)
-        self._lm = lm
-        self._settings: dict[str, Any] = {"stops": stops, "cache": cache, "drafts": drafts}
-
-    @classmethod
-    def of(
-        cls,
-        lm: LanguageModel,
-        prompts: Sequence[Prompt],
-        model_defaults: bool = False,
-        **options: Any,
-    ) -> "Request":
-        options = (read_defaults(lm) if model_defaults else {}) | options
-        request = cls(lm, prompts, **options)
-        settings = Settings.parse(lm.side_files, files.GENERATION_CONFIG)
+        cache, drafts = options.get("cache"), options.get("drafts", False)
+        self.engine = functools.partial(Engine, lm, stops=stop_ids, cache=cache, drafts=drafts)
         settings.warn_of_unknown(" ".join([_HARMLESS, *options]), **_NEUTRAL)
-        return request
-
-    def engine(self, rows: int, **settings: Any) -> Engine:
-        return Engine(self._lm, (rows,), **self._settings, **settings)
 
 
-def read_defaults(lm: LanguageModel) -> dict[str, Any]:
+def with_defaults(lm: LanguageModel, options: Mapping[str, Any], **defaults: Any) -> dict[str, Any]:
+    """Fills `options` from generation_config.json if `model_defaults`, and then from `defaults`."""
+    return {**defaults, **(_read_defaults(lm) if options.get("model_defaults") else {}), **options}
+
+
+def _read_defaults(lm: LanguageModel) -> dict[str, Any]:
     """Returns the options that generation_config.json sets. It samples only with `do_sample`."""
     settings = Settings.parse(lm.side_files, files.GENERATION_CONFIG)
-    names = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+    names = *_SAMPLING, "repetition_penalty"
     options = {name: settings.get(name, (int, float)) for name in names if settings.has(name)}
     is_sampled = settings.get("do_sample", bool, False)
     options["temperature"] = options.get("temperature", 1.0) if is_sampled else 0.0
@@ -236,19 +208,28 @@ def read_defaults(lm: LanguageModel) -> dict[str, Any]:
     return options
 
 
-def _suppressed_tokens(lm: LanguageModel) -> tuple[int, ...]:
-    """Returns the ids that the model's authors forbid, which like stop tokens always apply."""
-    ids = Settings.parse(lm.side_files, files.GENERATION_CONFIG).get("suppress_tokens", list, [])
-    return tuple(id for id in ids if isinstance(id, int) and 0 <= id < lm.config.vocabulary)
+def _bans(lm: LanguageModel, settings: Settings) -> dict[str, Any]:
+    """Returns the tokens that the model's authors forbid, which like stop tokens always apply."""
+
+    def known(ids: Any) -> tuple[int, ...]:
+        return tuple(id for id in ids if isinstance(id, int) and 0 <= id < lm.config.vocabulary)
+
+    # As in transformers, a bad word cannot keep the text from ending.
+    ends = [[id] for id in lm.tokenizer.named_ids("eos_token")]
+    words = [word for word in settings.get("bad_words_ids", list, []) if word not in ends]
+    return {
+        "suppressed": known(settings.get("suppress_tokens", list, [])),
+        "suppressed_first": known(settings.get("begin_suppress_tokens", list, [])),
+        "bad_words": tuple(w for w in words if isinstance(w, list) and w and known(w[-1:])),
+    }
 
 
-def _encode(
-    lm: LanguageModel,
-    prompt: Any,
-    raw: bool,
-    tools: Sequence[Message] | None,
-    template_options: Mapping[str, Any] | None,
-) -> np.ndarray:
+def _listed(strings: str | Sequence[str]) -> list[str]:
+    return [strings] if isinstance(strings, str) else list(strings)
+
+
+def _encode(lm: LanguageModel, prompt: Any, options: Mapping[str, Any]) -> np.ndarray:
+    raw, tools, template_options = map(options.get, ("raw", "tools", "template_options"))
     if isinstance(prompt, str) and prompt and not raw and lm.tokenizer.chat_template is not None:
         prompt = [{"role": "user", "content": prompt}]
     if len(prompt) == 0:

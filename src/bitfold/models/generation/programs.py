@@ -22,8 +22,8 @@ from bitfold.models.language_model import LanguageModel
 from bitfold.models.network import State
 
 # Every shape costs a compilation, so there are few: prompt chunks, and the capacities of caches,
-# are powers of two. `_LARGEST_CHUNK` must divide `_MIN_CAPACITY`.
-MIN_CHUNK, _LARGEST_CHUNK = 32, 256
+# are powers of two. `_MAX_CHUNK` must divide `_MIN_CAPACITY`.
+MIN_CHUNK, _MAX_CHUNK = 32, 256
 _MIN_CAPACITY = 512
 # A cache starts with room for at most this many new tokens, and doubles when they are used.
 _HEADROOM = 1024
@@ -141,9 +141,7 @@ def verify_draft(
     return cache, *_next_tokens(config, params, hidden[0], sampling, draws)
 
 
-@program
-def head_logits(config: DecoderFamily, params: Params, hidden: jax.Array) -> jax.Array:
-    return network.logits(config, params, hidden)
+head_logits = program(network.logits)
 
 
 def _next_tokens(
@@ -210,7 +208,7 @@ def _int8_layout(lm: LanguageModel) -> list[str]:
 
 def chunk_size(tokens: int) -> int:
     """Returns the largest chunk that these tokens fill with under `MIN_CHUNK` of padding."""
-    return min(_LARGEST_CHUNK, 1 << (tokens + MIN_CHUNK - 1).bit_length() - 1)
+    return min(_MAX_CHUNK, 1 << (tokens + MIN_CHUNK - 1).bit_length() - 1)
 
 
 def first_capacity(tokens: int, new_tokens: int) -> int:

@@ -14,13 +14,10 @@ class Transcript:
       spelled: The text of special tokens that should show, by id.
     """
 
-    def __init__(
-        self, tokenizer: Tokenizer, prompt: Iterable[int], stops: str | Sequence[str] = ()
-    ) -> None:
-        self.stops = [stops] if isinstance(stops, str) else list(stops)
-        if not all(isinstance(stop, str) and stop for stop in self.stops):
+    def __init__(self, tokenizer: Tokenizer, prompt: Iterable[int], stops: Sequence[str]) -> None:
+        if not all(isinstance(stop, str) and stop for stop in stops):
             raise InputError("stop takes strings that are not empty. For tokens, use stop_ids.")
-        self._decoder, self._held = TextDecoder(tokenizer, prompt), ""
+        self.stops, self._decoder, self._held = stops, TextDecoder(tokenizer, prompt), ""
         self.pieces: list[str] = []
         self.spelled: Mapping[int, str] = {}
         self.is_stopped = False

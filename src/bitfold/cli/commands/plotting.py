@@ -3,15 +3,21 @@
 import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+import typer
+from rich import filesize
 
 from bitfold import Budget, models
+from bitfold.cli.commands.common import CalibrationOption, Json, ModelArgument, Replace, TextOption
+from bitfold.cli.console import show
 from bitfold.errors import InputError, MissingPackageError
 from bitfold.io.atomic import atomic_file
 from bitfold.io.paths import expanded
 from bitfold.models.compress.recipes import open_float, quantize_each
 from bitfold.models.evaluation.quality import read_text, sampled_text
 from bitfold.models.language_model import unwrap
+from bitfold.printing import table
 from bitfold.progress_bars import progress_bar
 
 
@@ -22,13 +28,20 @@ class Point(NamedTuple):
 
 
 def plot(
-    model: str,
-    budgets: Sequence[Budget],
-    text: Path | None,
-    calibration: Path | None,
-    out: Path,
-    overwrite: bool,
-) -> list[Point]:
+    model: ModelArgument,
+    out: Annotated[Path, typer.Option(metavar="PATH", help="The PNG or SVG file to write.")],
+    bits_per_weight: Annotated[
+        list[float] | None,
+        typer.Option(metavar="B", help="A size to try. Repeat it. The default is 3, 4, 5 and 6."),
+    ] = None,
+    text: TextOption = None,
+    calibration: CalibrationOption = None,
+    overwrite: Replace = False,
+    as_json: Json = False,
+) -> None:
+    """Quantize a language model to several sizes, and plot KL divergence against size."""
+    budgets = [Budget(bits) for bits in sorted(set(bits_per_weight or (3, 4, 5, 6)))]
+    out = expanded(out)
     if out.suffix.lower() not in (".png", ".svg"):
         raise InputError(f"Cannot tell which kind of picture {out} is. End it with .png or .svg.")
     if importlib.util.find_spec("matplotlib") is None:
@@ -39,7 +52,10 @@ def plot(
     with atomic_file(out, overwrite) as draft:
         points = _measure(model, budgets, text, calibration)
         _draw(points, Path(model).name, draft)
-    return points
+    rows = [("bits a weight", "size", "KL")]
+    rows += [(f"{bits:.2f}", filesize.decimal(size), f"{kl:.4f}") for bits, size, kl in points]
+    result = {"path": str(out), "points": [point._asdict() for point in points]}
+    show(as_json, result, f"{table(rows, '>>>')}\n\nWrote {out}")
 
 
 def _measure(

@@ -1,14 +1,18 @@
-"""The first look: one model before and after quantizing, with no data set."""
+"""`bitfold demo`: one model before and after quantizing, with no data set."""
 
 import statistics
 import textwrap
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
+
+import typer
+from rich import filesize
 
 from bitfold import Budget, Format, models
-from bitfold.cli.console import size
+from bitfold.cli.commands.common import Json, ModelArgument
+from bitfold.cli.console import note, show, write
 from bitfold.models.checkpoint.hub import locate
-from bitfold.models.compress.recipes import open_float
+from bitfold.models.compress.recipes import DEFAULT_BUDGET, open_float
 from bitfold.models.evaluation.quality import sampled_text
 from bitfold.models.language_model import unwrap
 from bitfold.ops.backends.cpu import threads
@@ -20,33 +24,39 @@ _QUESTION, _STORY = "Why is the sky blue?", "The sky is blue because"
 _PROMPT_TOKENS, _NEW_TOKENS, _REPEATS = 256, 32, 3
 
 
-class Demo:
-    """Compares quantized forms of a model with the original. `result` gathers the figures."""
+def demo(
+    model: ModelArgument = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    quick: Annotated[bool, typer.Option("--quick", help="Stop after plain int4.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show size, quality and speed in float, in plain int4, and with the default recipe."""
+    folder = locate(model)
+    stored_bytes = unwrap(open_float(folder).model).weight_bytes
+    original = unwrap(models.load(folder))
+    text = sampled_text(original)
+    prompt = _QUESTION if original.tokenizer.chat_template else _STORY
+    result: dict[str, Any] = {"prompt": prompt}
 
-    def __init__(self, model: str) -> None:
-        self._folder = locate(model)
-        self._stored_bytes = unwrap(open_float(self._folder).model).weight_bytes
-        self._original = unwrap(models.load(self._folder))
-        self._text = sampled_text(self._original)
-        prompt = _QUESTION if self._original.tokenizer.chat_template else _STORY
-        self.result: dict[str, Any] = {"prompt": prompt}
-
-    def compare(self, name: str, format: Format | Budget) -> str:
-        """Adds the figures under `name`, and returns them as text."""
+    def compare(name: str, format: Format | Budget, how: str) -> None:
+        note(f"Quantizing {model} {how}.")
         with progress_bar("Quantizing") as progress:
-            packed = unwrap(models.quantize(self._folder, format, progress=progress))
+            packed = unwrap(models.quantize(folder, format, progress=progress))
         with progress_bar("Scoring") as progress:
-            scores = models.evaluate(
-                packed, reference=self._original, progress=progress, **self._text
-            )
+            scores = models.evaluate(packed, reference=original, progress=progress, **text)
         with progress_bar("Timing") as progress:
-            before, after = _time([self._original, packed], progress)
-        prompt = self.result["prompt"]
+            before, after = _time([original, packed], progress)
         sample = models.generate(packed, prompt, max_tokens=64).text
-        before["weight_bytes"] = self._stored_bytes
+        before["weight_bytes"] = stored_bytes
         after |= {"weight_bytes": packed.weight_bytes, "kl": scores.kl, "top1": scores.top1}
-        self.result |= {"float": before, name: after | {"text": sample}}
-        return f"{_describe(name, before, after, scores)}\n\n> {prompt}\n{sample}\n"
+        result.update({"float": before, name: after | {"text": sample}})
+        if not as_json:
+            write(f"{_describe(name, before, after, scores)}\n\n> {prompt}\n{sample}\n")
+
+    compare("int4", Format("int4"), "to plain int4, which needs no data")
+    if not quick:
+        compare("default", DEFAULT_BUDGET, "by the default recipe, which takes some minutes")
+    if as_json:
+        show(as_json, result, "")
 
 
 def _describe(
@@ -59,7 +69,7 @@ def _describe(
     old, new = before["weight_bytes"], after["weight_bytes"]
     rows = [
         ("", "float", name, ""),
-        ("Weights on disk", size(old), size(new), f"{old / new:.1f}x smaller"),
+        ("Weights on disk", *map(filesize.decimal, (old, new)), f"{old / new:.1f}x smaller"),
         ("Decoding, tokens/s", *speeds("decode")),
         ("Prefill, tokens/s", *speeds("prefill")),
         ("KL divergence, nats", "0", f"{scores.kl:.3f}", ""),

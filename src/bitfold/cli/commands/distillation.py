@@ -5,14 +5,19 @@ import os
 import statistics
 import tempfile
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from bitfold import models
-from bitfold.cli.console import note
+from bitfold.cli.commands.common import Json, ModelArgument, Out, Overwrite, TextOption
+from bitfold.cli.console import note, show
 from bitfold.cli.heap import keeping_freed_memory
 from bitfold.errors import InputError
 from bitfold.io.paths import expanded, resolved
 from bitfold.io.scratch import check_room
 from bitfold.io.tensors import read_metadata
+from bitfold.models.checkpoint.folders import check_destination
 from bitfold.models.evaluation.quality import sampled_text
 from bitfold.models.language_model import unwrap
 
@@ -35,15 +40,20 @@ class _Notes:
 
 
 def tune(
-    model: str,
-    reference: str,
-    out: Path,
-    overwrite: bool,
-    text: Path | None,
-    minutes: float,
-    steps: int | None,
-) -> dict[str, float | None]:
-    """Returns the KL before and after, on text that the original writes and tuning has not seen."""
+    model: ModelArgument,
+    reference: Annotated[str, typer.Option(metavar="MODEL", help="Its float original.")],
+    out: Out,
+    text: TextOption = None,
+    minutes: Annotated[float | None, typer.Option(help="How long. The default is 20.")] = None,
+    steps: Annotated[int | None, typer.Option(min=1, help="How many steps, instead.")] = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Distil a quantized language model against its original. It resumes if interrupted."""
+    if minutes is not None and steps is not None:
+        raise InputError("--minutes and --steps both say when to stop. Give only one.")
+    out, minutes = expanded(out), 20 if minutes is None else minutes
+    check_destination(out, overwrite)
     if out.exists() and expanded(model).exists() and out.samefile(expanded(model)):
         raise InputError(f"{out} is the model itself, and tuning may not improve it. Name another.")
     lm, original = unwrap(models.load(model)), unwrap(models.load(reference))
@@ -75,4 +85,5 @@ def tune(
         tuned, after = lm, before
     models.save(out, tuned, overwrite=overwrite)
     state.unlink()
-    return {"kl_before": before, "kl": after}
+    summary = f"KL on unseen text of the original's went from {before:.4f} to {after:.4f}"
+    show(as_json, {"kl_before": before, "kl": after, "path": str(out)}, f"Wrote {out}: {summary}")
