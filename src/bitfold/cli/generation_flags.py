@@ -21,10 +21,18 @@ Memory = Annotated[float, typer.Option(metavar="GB", min=0, max=1e6, help="The K
 
 @dataclasses.dataclass
 class _SharedFlags:
-    top_k: Annotated[int | None, typer.Option(min=1, help="Sample from the k likeliest.")] = None
-    top_p: Annotated[float, typer.Option(help="Nucleus sampling: the probability to keep.")] = 1.0
-    min_p: Annotated[float, typer.Option(help="Drop tokens under this share of the top one.")] = 0.0
-    repetition_penalty: Annotated[float, typer.Option(help="Above 1, penalizes seen tokens.")] = 1.0
+    top_k: Annotated[
+        int | None, typer.Option(min=1, help="Sample from this many likeliest tokens.")
+    ] = None
+    top_p: Annotated[
+        float, typer.Option(help="Nucleus sampling: the probability mass to keep.")
+    ] = 1.0
+    min_p: Annotated[
+        float, typer.Option(help="Drop tokens under this share of the top probability.")
+    ] = 0.0
+    repetition_penalty: Annotated[
+        float, typer.Option(help="Above 1, penalizes tokens already seen.")
+    ] = 1.0
     presence_penalty: Annotated[
         float, typer.Option(help="Subtracted once from a generated token's logit.")
     ] = 0.0
@@ -44,7 +52,9 @@ class _SharedFlags:
     ] = False
     cache: Annotated[
         str | None,
-        typer.Option(metavar="TYPE", help="The KV cache's: float32, float16, bfloat16 or int8."),
+        typer.Option(
+            metavar="TYPE", help="The KV cache's type: float32, float16, bfloat16 or int8."
+        ),
     ] = None
 
 
