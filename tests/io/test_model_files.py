@@ -135,6 +135,7 @@ def test_a_static_flag_is_restored_even_if_it_is_unset(path):
     [
         (1e-5, 1e-3, "setting = 1e-05, not 0.001"),
         (jax.nn.relu, jax.nn.gelu, "setting = relu, not gelu"),
+        (partial(jax.nn.gelu, approximate=False), jax.nn.gelu, r"False\]\], not gelu"),
         (jnp.bfloat16, jnp.float32, "setting = bfloat16, not float32"),
         ((1, 1), (2, 2), r"setting = \[1, 1\], not \[2, 2\]"),
         (Config(inner=Config(causal=True)), Config(inner=Config(causal=False)), "inner.causal"),
@@ -145,6 +146,11 @@ def test_a_setting_that_cannot_be_restored_is_refused(path, saved, other, messag
     with pytest.raises(ValueError, match=message):
         load(path, like=Configured(W, other))
     assert load(path, like=Configured(W, saved)).setting is saved
+
+
+def test_another_spelling_of_a_setting_is_accepted(path):
+    save(path, quantize(Configured(W, (2.0, jnp.float32, (1, 1))), "int8", X))
+    assert load(path, like=Configured(W, setting := (2, "float32", [1, 1]))).setting is setting
 
 
 def test_the_fields_of_a_linen_module_and_bound_keywords_are_settings(path):

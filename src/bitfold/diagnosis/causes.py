@@ -85,9 +85,8 @@ def find_causes(
     errors = {}
     with progress_bar("Finding causes") as progress:
         for index, weight in switched.items():
-            errors[index] = error_with(
-                index, dataclasses.replace(weight, uses_kernel=jnp.asarray(True))
-            )
+            on_kernel = dataclasses.replace(weight, uses_kernel=jnp.asarray(True))
+            errors[index] = error_with(index, on_kernel)
             progress(len(errors), len(switched))
 
     def cause(index: int) -> Cause:

@@ -21,7 +21,7 @@ from bitfold.errors import InputError, UsageError
 from bitfold.formats.qarray import QArray
 from bitfold.printing import table
 from bitfold.transform.hooks.hooked import Packed
-from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten
+from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, map_arrays
 from bitfold.transform.wrappers.quantized import Quantized, report, unwrapped
 
 _LARGE_ERROR = 0.25
@@ -88,7 +88,7 @@ def compare(
             runs the float model once for each packed weight.
         call: Is run as `call(model, *args, **kwargs)`, in place of calling each model.
     """
-    if _is_packed(model):
+    if any(isinstance(x, Packed) for x in flatten(model).arrays):
         raise UsageError("Give the quantized model first, and its float original second.")
     if operator.index(causes) < 0:
         raise InputError(f"causes is {causes}. Give how many weights to name, or 0.")
@@ -99,8 +99,7 @@ def compare(
     error = relative_error(actual, expected)
     kl, top1 = _as_logits(*pairs[0])
     seconds, float_seconds = _median_seconds(example.bind(qmodel), example.bind(model))
-    count = 3 if causes is True else causes
-    found = find_causes(qmodel, model, example, expected, count) if count else ()
+    found = find_causes(qmodel, model, example, expected, causes) if causes else ()
     sizes = _array_bytes(qmodel), _array_bytes(model)
     return Comparison(error, kl, top1, *sizes, seconds, float_seconds, found)
 
@@ -110,10 +109,8 @@ def has_real_values(inputs: Any) -> bool:
     arrays = flatten(inputs).arrays
     if any(isinstance(x, jax.ShapeDtypeStruct | jax.Ref) or is_traced(x) for x in arrays):
         return False
-    numbers = (
-        x for x in arrays if not isinstance(x, Packed) and jnp.issubdtype(x.dtype, np.number)
-    )
-    values = (meshes.to_host(x) for x in numbers if (x.dtype, x.shape[-1:]) != (np.uint32, (2,)))
+    plain = (x for x in arrays if not isinstance(x, Packed) and jnp.issubdtype(x.dtype, np.number))
+    values = (meshes.to_host(x) for x in plain if (x.dtype, x.shape[-1:]) != (np.uint32, (2,)))
     return any(x.size and (x != x.flat[0]).any() for x in values)
 
 
@@ -137,17 +134,12 @@ def warn_if_far_off(qmodel: Quantized, model: Any, example: Example) -> None:
 
 
 def _with_float_activations(qmodel: Quantized) -> Quantized:
-    def unrounded(w: Any) -> Any:
+    def unrounded(_: str, w: Any) -> Any:
         if not isinstance(w, QArray) or w.format.fixed_bits:
             return w
         return dataclasses.replace(w, format=dataclasses.replace(w.format, activations="float"))
 
-    skeleton, arrays, _ = flatten(unwrapped(qmodel))
-    return Quantized(skeleton.build(list(map(unrounded, arrays))), report(qmodel))
-
-
-def _is_packed(model: Any) -> bool:
-    return any(isinstance(x, Packed) for x in flatten(model).arrays)
+    return Quantized(map_arrays(unrounded, qmodel.model), report(qmodel))
 
 
 def _as_logits(actual: np.ndarray, expected: np.ndarray) -> tuple[float | None, float | None]:

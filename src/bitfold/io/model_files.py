@@ -1,9 +1,9 @@
 """Saves a quantized model's arrays by path, and loads them into a model of the same structure."""
 
-import collections
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from bitfold.io.paths import StrPath
 from bitfold.io.tensors import read_tensors, write_tensors
 from bitfold.transform.pytrees.keras_models import keras_model_in
 from bitfold.transform.pytrees.settings import restore_flags, settings
-from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places
+from bitfold.transform.pytrees.trees import as_pytree, by_path, first_occurrences, flatten
 from bitfold.transform.reports import Report, Weight
 from bitfold.transform.wrappers.quantized import Quantized, report, unwrapped
 
@@ -29,7 +29,7 @@ def save(path: StrPath, model: Any) -> None:
     # Formats are left out of the rows, since the packed arrays carry them.
     rows = [{**vars(weight), "format": None} for weight in summary.weights]
     model = unwrapped(model)
-    arrays, names = flatten(model).arrays, _names(model)
+    names, arrays = zip(*by_path(model).items(), strict=True)
     tensors: dict[str, Any] = {}
     aliases, keys = {}, {}
     for name, array, first in zip(names, arrays, first_occurrences(arrays), strict=True):
@@ -71,9 +71,8 @@ def load(path: StrPath, like: Any) -> Quantized:
     if keras_model := keras_model_in(like := skeleton.build(expected)):
         keras_model.adopt_paths(list(arrays))
         skeleton = flatten(like).skeleton
-    names = _names(like)
-    advice = "Pass the model that was quantized as `like`."
-    for name, array in zip(names, expected, strict=True):
+    names, advice = by_path(like), "Pass the model that was quantized as `like`."
+    for name, array in names.items():
         if name not in arrays:
             raise InputError(f"{path} has no array {name}. {advice}")
         if (shape := arrays[name].shape) != array.shape:
@@ -92,23 +91,16 @@ def load(path: StrPath, like: Any) -> Quantized:
 
 
 def _check_settings(path: StrPath, saved: Mapping[str, str], given: Mapping[str, str]) -> None:
-    if changed := [name for name in given if saved.get(name, given[name]) != given[name]]:
+    def meaning(text: str) -> str:  # A dtype may be given by its name, and 1.0 as 1.
+        return re.sub(r"'|\.0\b", "", text)
+
+    if changed := [n for n in given if n in saved and meaning(saved[n]) != meaning(given[n])]:
         shown = "; ".join(f"{n} = {saved[n]:.200}, not {given[n]:.200}" for n in changed[:4])
         others = f"; and {len(changed) - 4} more" if len(changed) > 4 else ""
         raise InputError(
             f"The model in {path} has other settings than `like`: {shown}{others}. "
             "Build `like` with the saved settings."
         )
-
-
-def _names(model: Any) -> Sequence[str]:
-    names = [place.path for place in places(model)]
-    for name, count in collections.Counter(names).items():
-        if count > 1:
-            raise InputError(
-                f"{count} arrays have the path {name}. Rename the keys that lead there."
-            )
-    return names
 
 
 def _restore(tensors: dict[str, Any], contents: Mapping[str, Any]) -> tuple[dict[str, Any], Report]:

@@ -62,9 +62,8 @@ def self_attention(
 
 
 def _by_head(mask: jax.Array, batch: int, length: int) -> jax.Array:
-    if mask.shape[1:] not in [(length,), (1, length), (length, length)] or (
-        len(mask) not in (1, batch)
-    ):
+    shapes = (length,), (1, length), (length, length)
+    if mask.shape[1:] not in shapes or len(mask) not in (1, batch):
         raise InputError(
             f"mask has the shape {mask.shape}. Give {(batch, length)} for the keys, or "
             f"{(batch, length, length)} for each query's."

@@ -48,6 +48,5 @@ def over_frames(
         lead = (frames, -1) if time_major else (-1, frames)
         return features.reshape(*lead, *features.shape[1:]).mean(0 if time_major else 1)
 
-    return meshes.automatically(
-        mean, PartitionSpec(() if time_major else meshes.axes_of(x)[0]), features
-    )
+    spec = PartitionSpec(() if time_major else meshes.axes_of(x)[0])
+    return meshes.automatically(mean, spec, features)

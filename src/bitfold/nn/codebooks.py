@@ -61,14 +61,8 @@ class RandomProjectionVQ(_CodebookLayer):
 
     def _evaluate(self, x: ArrayLike, paddings: ArrayLike | None) -> vq.Result:
         projection, codebook = values((self.projection, self.codebook))
-        return vq.random_projection(
-            x,
-            projection,
-            codebook,
-            paddings,
-            normalize_inputs=self.normalize_inputs,
-            metric=self.metric,
-        )
+        options = {"normalize_inputs": self.normalize_inputs, "metric": self.metric}
+        return vq.random_projection(x, projection, codebook, paddings, **options)
 
 
 class KMeansVQ(_CodebookLayer):

@@ -14,6 +14,7 @@ from bitfold._compat.nnx import values
 from bitfold.errors import InputError
 from bitfold.nn.variables import Fixed
 from bitfold.qat.schemes import Key, Padding
+from bitfold.sharding.annotations import hashable
 from bitfold.transform.planning import Plan, naming
 from bitfold.transform.wrappers.quantized import Quantized
 
@@ -103,11 +104,11 @@ class QuantConv(_QuantLayer):
             raise InputError(
                 f"groups must divide {in_features} inputs and {out_features} outputs, not {groups}."
             )
-        window = _frozen(kernel_size) if isinstance(kernel_size, Sequence) else (kernel_size,)
+        window = kernel_size if isinstance(kernel_size, Sequence) else (kernel_size,)
         shape = (*window, in_features // groups, out_features)
         super().__init__(shape, scheme, use_bias, dtype, precision, rngs)
-        self.strides, self.padding, self.groups = _frozen(strides), _frozen(padding), groups
-        self.input_dilation, self.kernel_dilation = map(_frozen, (input_dilation, kernel_dilation))
+        self.strides, self.padding, self.groups = hashable((strides, padding, groups))
+        self.input_dilation, self.kernel_dilation = hashable((input_dilation, kernel_dilation))
 
     def __call__(self, x: jax.Array, key: Key = None) -> jax.Array:
         names = "strides", "padding", "input_dilation", "kernel_dilation", "groups"
@@ -154,10 +155,9 @@ def deploy(
     for path, layer in _layers(model).items():
         if layer.kernel.ndim != layer._rank:
             raise InputError(f"{path} is a stack of layers. Unstack it, or use bitfold.trainable.")
+        scheme, mask = values((layer.scheme, layer.mask))
         with naming(path):
-            scheme, kernel, bias = values(layer.scheme).deploy(
-                *layer._weights(), values(layer.mask)
-            )
+            scheme, kernel, bias = scheme.deploy(*layer._weights(), mask)
         layer._set_scheme(scheme)
         layer.kernel, layer.mask = nnx.Param(kernel), None
         layer.bias = None if bias is None else nnx.Param(bias)
@@ -173,8 +173,3 @@ def _layers(model: nnx.Module) -> dict[str, _QuantLayer]:
     if not layers:
         raise InputError("This model has no QuantDense or QuantConv. Use bitfold.trainable on it.")
     return layers
-
-
-def _frozen(setting: Any) -> Any:
-    """Lists become tuples, which NNX can hash."""
-    return tuple(map(_frozen, setting)) if isinstance(setting, list | tuple) else setting

@@ -127,9 +127,8 @@ class BitAllocation:
             sensitivity = costs[group] or typical * sizes[group]
             for place, (new_size, new) in enumerate(larger, chosen[group] + 1):
                 if (gain := sensitivity * (self._errors[format] - self._errors[new])) > 0:
-                    heapq.heappush(
-                        steps, (-gain / max(new_size - size, 1), group, chosen[group], place)
-                    )
+                    priority = -gain / max(new_size - size, 1)
+                    heapq.heappush(steps, (priority, group, chosen[group], place))
 
         for group in chosen:
             offer(group)
@@ -139,9 +138,6 @@ class BitAllocation:
             if chosen[group] == old and extra <= spare:
                 chosen[group], spare = new, spare - extra
                 offer(group)
-        formats = {
-            p: self._options[group][place][1] for group, place in chosen.items() for p in group
-        }
-        return {
-            p: format or "no smaller when packed" for p, format in formats.items()
-        } | self._fixed
+        formats = {group: self._options[group][place][1] for group, place in chosen.items()}
+        choices = {p: f or "no smaller when packed" for group, f in formats.items() for p in group}
+        return choices | self._fixed

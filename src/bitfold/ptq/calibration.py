@@ -63,13 +63,11 @@ class WholeModelStatistics:
         self.warns_of_few_rows = not method.is_ample
 
     def sweep(self, paths: Sequence[str], is_survey: bool = False) -> Sweep:
-        yield self._gather(paths)
+        yield self._gather(paths)  # The stand-ins are freed before the weights are encoded.
 
     def _gather(self, paths: Sequence[str]) -> dict[str, StackStatistics]:
         plan, method, recorder = self._plan, self._method, Recorder()
-        stand_ins = {
-            path: plan.placed(path, _careful_stand_in(path, plan.targets[path])) for path in paths
-        }
+        stand_ins = {p: plan.placed(p, _careful_stand_in(p, plan.targets[p])) for p in paths}
         observed = {path: recorder.observe(w) for path, w in stand_ins.items()}
         model, differentiable = plan.model(observed), True
         for seed, (batch, mask) in enumerate(self._steps.count(_batches(method))):
@@ -138,11 +136,7 @@ def _is_float(leaf: Any) -> bool:
 
 
 def _begins_with(leaf: Any, mask: Any) -> bool:
-    return (
-        mask is not None
-        and getattr(leaf, "shape", None) is not None
-        and (leaf.shape[: mask.ndim] == mask.shape)
-    )
+    return mask is not None and hasattr(leaf, "shape") and leaf.shape[: mask.ndim] == mask.shape
 
 
 def _blank(mask: Any, array: Any) -> jax.Array:

@@ -42,9 +42,7 @@ def choose_channel_scales(
     candidates = [_power(ratio, p) for ratio in (1 / inputs, weights / inputs) for p in _POWERS]
     sample = np.asarray(columns[:: -(-len(columns) // _SAMPLE)], np.float32)
     hessian = jnp.asarray(statistics.inputs / np.diag(statistics.inputs).max())
-    return min(
-        candidates, key=lambda channel_scales: float(_cost(sample, channel_scales, hessian, format))
-    )
+    return min(candidates, key=lambda scales: float(_cost(sample, scales, hessian, format)))
 
 
 def suited_to_outliers(format: Format, target: Target, found: StackStatistics) -> Format:
@@ -56,16 +54,14 @@ def suited_to_outliers(format: Format, target: Target, found: StackStatistics) -
     if format.channels != "plain" or mode not in ("int8", "int8/row"):
         return format
     matrices, noise, signal = as_matrices(np.asarray(target.weight), target.axes), 0.0, 0.0
+    stride = ceil_div(matrices.shape[1], _SAMPLE)
     for index, statistics in found.items():
         inputs = np.diag(statistics.inputs).astype(np.float64)
-        weights = np.square(
-            matrices[index][:: ceil_div(len(matrices[index]), _SAMPLE)], dtype="f8"
-        ).mean(0)
+        weights = np.square(matrices[index][::stride], dtype="f8").mean(0)
         starts = np.arange(0, len(inputs), BLOCK if mode == "int8" else len(inputs))
         # A block's step is its largest input over 127, and rounding adds a twelfth of its square.
-        noise += (
-            np.maximum.reduceat(inputs, starts) @ np.add.reduceat(weights, starts) / 127**2 / 12
-        )
+        squared_steps = np.maximum.reduceat(inputs, starts) / 127**2
+        noise += squared_steps @ np.add.reduceat(weights, starts) / 12
         signal += inputs @ weights
     is_drowned = noise > max(_HARMLESS_ERROR, 2.0**-format.bits) ** 2 * signal
     return dataclasses.replace(format, channels="scaled") if is_drowned else format
@@ -101,10 +97,8 @@ def _cost(
     columns: jax.Array, channel_scales: jax.Array, hessian: jax.Array, format: Format
 ) -> jax.Array:
     columns, shared = normalize(columns, channel_scales, format)
-    stored, channel_scales = (
-        to_stored_basis(columns, channel_scales, format),
-        channel_scales.astype(jnp.float32),
-    )
+    stored = to_stored_basis(columns, channel_scales, format)
+    channel_scales = channel_scales.astype(jnp.float32)
     arrays = round_columns(stored, jnp.diag(hessian) * channel_scales**2 + 1e-12, format)
     error = (stored - jnp.multiply(*levels_and_scales(arrays, format))) * channel_scales[None]
     error *= shared.get("matrix_scale", 1)

@@ -189,13 +189,8 @@ def _stored_hessian(
 ) -> np.ndarray:
     if channel_scales is None:
         return statistics.inputs
-    return np.asarray(
-        _activations_in_stored_basis(
-            np.asarray(_activations_in_stored_basis(statistics.inputs, channel_scales, format)).T,
-            channel_scales,
-            format,
-        )
-    )
+    half = np.asarray(_activations_in_stored_basis(statistics.inputs, channel_scales, format))
+    return np.asarray(_activations_in_stored_basis(half.T, channel_scales, format))
 
 
 def _relative_error(target: Target, packed: QArray, found: StackStatistics) -> float:
@@ -204,10 +199,8 @@ def _relative_error(target: Target, packed: QArray, found: StackStatistics) -> f
     places = np.linspace(0, len(matrices) * packed.columns - 1, _ERROR_SAMPLE).astype(int)
     indices, columns = np.divmod(places, packed.columns)
     true = matrices[indices, columns].astype(np.float64)
-    both = np.stack(
-        [np.asarray(take_columns(packed, indices * packed.pitch + columns)) - true, true]
-    )
-    both = (both / (np.abs(true).max() or 1)).astype(np.float32)
+    error = np.asarray(take_columns(packed, indices * packed.pitch + columns)) - true
+    both = (np.stack([error, true]) / (np.abs(true).max() or 1)).astype(np.float32)
     sums = np.zeros(2)
     for index in found or np.unique(indices):
         own = both[:, indices == index]
@@ -219,9 +212,8 @@ def _relative_error(target: Target, packed: QArray, found: StackStatistics) -> f
 def _prepare(
     columns: jax.Array, channel_scales: jax.Array | None, scales: jax.Array, format: Format
 ) -> tuple[jax.Array, jax.Array]:
-    return to_stored_basis(columns, channel_scales, format), LEVEL_SETS[format.grid].decode_scales(
-        scales
-    )
+    steps = LEVEL_SETS[format.grid].decode_scales(scales)
+    return to_stored_basis(columns, channel_scales, format), steps
 
 
 _activations_in_stored_basis = jax.jit(activations_in_stored_basis, static_argnums=2)

@@ -5,7 +5,7 @@ statistics: the whole model at once, or a layer at a time.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from bitfold.caller import warn
@@ -48,14 +48,6 @@ class StatisticsSource(Protocol):
 
     def sweep(self, paths: Sequence[str], is_survey: bool = False) -> Sweep:
         """Yields the statistics of the targets at `paths`, some at a time and each once."""
-
-
-def make_recipe(
-    plan: Plan, format: Format | FormatRule | Budget, method: str, activations: str | None
-) -> Recipe:
-    if isinstance(format, Budget):
-        return allocate_bits(plan, format, activations)
-    return choose_formats(plan, format, method, activations)
 
 
 def allocate_bits(
@@ -111,16 +103,15 @@ def quantize_plan(
                     }
                 own |= encode_all(plan.targets, formats, method, statistics, by_weight)
             statistics.clear()
-    if source and source.warns_of_few_rows:
-        _warn_of_notes(outcomes[0])
+    notes = [f"{path}: {outcome.note}" for path, outcome in outcomes[0].items() if outcome.note]
+    if notes and source and source.warns_of_few_rows:
+        others = f" ({len(notes) - 1} more have such notes)" if len(notes) > 1 else ""
+        warn(f"{TOO_LITTLE}. {notes[0]}{others}.")
     if not any(outcomes) and not any(isinstance(w, Packed) for w in plan.weights.values()):
         warn("No weight was quantized. Print report(model) to see why.")
-    return [
-        plan.finish(
-            own | {p: Outcome(None, note=c) for p, c in chosen.items() if isinstance(c, str)}
-        )
-        for chosen, own in zip(choices, outcomes, strict=True)
-    ]
+    for chosen, own in zip(choices, outcomes, strict=True):
+        own |= {path: Outcome(None, note=c) for path, c in chosen.items() if isinstance(c, str)}
+    return list(map(plan.finish, outcomes))
 
 
 def _paths_to_pack(recipe: Recipe) -> list[str]:
@@ -162,10 +153,3 @@ def _choices_and_statistics(
             for statistics in sweep:
                 costs |= sensitivities(plan.targets, method, statistics, 1, budget.channels)
     return [r.choose(costs) if isinstance(r, BitAllocation) else r for r in recipes], sweep
-
-
-def _warn_of_notes(outcomes: Mapping[str, Outcome]) -> None:
-    """Warns once of all weights that were packed with a remark."""
-    if notes := [f"{path}: {outcome.note}" for path, outcome in outcomes.items() if outcome.note]:
-        others = f" ({len(notes) - 1} more have such notes)" if len(notes) > 1 else ""
-        warn(f"{TOO_LITTLE}. {notes[0]}{others}.")

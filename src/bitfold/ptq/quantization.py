@@ -14,7 +14,7 @@ from bitfold.progress_bars import progress_bar
 from bitfold.ptq.budget import Budget
 from bitfold.ptq.calibration import WholeModelStatistics
 from bitfold.ptq.methods import Method
-from bitfold.ptq.pipeline import FormatRule, make_recipe, quantize_plan
+from bitfold.ptq.pipeline import FormatRule, Recipe, allocate_bits, choose_formats, quantize_plan
 from bitfold.ptq.progress import StepCounter
 from bitfold.transform.planning import Plan
 from bitfold.transform.wrappers.quantized import Quantized, report
@@ -51,12 +51,8 @@ def quantize(
             run inside the kernels. Those compute in float32, and sum in another order.
     """
     if isinstance(model, Student):
-        if (
-            args
-            or kwargs
-            or not fuse
-            or any(given is not None for given in (format, method, call, activations))
-        ):
+        options = format, method, call, activations
+        if args or kwargs or not fuse or any(given is not None for given in options):
             raise UsageError("A student has its formats already. Call quantize(student) alone.")
         return convert(model)
     if isinstance(model, str | os.PathLike):
@@ -76,14 +72,17 @@ def quantize(
         format = Format.parse(format, activations)
     plan, name = Plan(model, call, args, kwargs, fuse), method.name if method else "rtn"
     _warn_of_closures(plan)
-    recipe = make_recipe(plan, format, name, activations)
+    recipe: Recipe
+    if isinstance(format, Budget):
+        recipe = allocate_bits(plan, format, activations)
+    else:
+        recipe = choose_formats(plan, format, name, activations)
     if method is None:
         (qmodel,) = quantize_plan(plan, [recipe], name, None, StepCounter())
     else:
         with progress_bar("Calibrating") as progress, fusing(fuse):
-            source = WholeModelStatistics(
-                plan, method, args, kwargs, steps := StepCounter(progress)
-            )
+            steps = StepCounter(progress)
+            source = WholeModelStatistics(plan, method, args, kwargs, steps)
             scales = not getattr(model, "_keeps_plain_formats", False)
             (qmodel,) = quantize_plan(plan, [recipe], name, source, steps, scales_outliers=scales)
     if report(qmodel).errors and not plan.has_effects and has_real_values((args, kwargs)):

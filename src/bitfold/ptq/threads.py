@@ -30,6 +30,5 @@ def for_each(
     keys = list(keys)
     with ThreadPoolExecutor(min(threads() or 1, _MAX_THREADS)) as pool:
         results = pool.map(function, keys)
-        return dict(
-            zip(keys, steps.count(results, tidies=False) if steps else results, strict=True)
-        )
+        results = steps.count(results, tidies=False) if steps else results
+        return dict(zip(keys, results, strict=True))

@@ -27,10 +27,8 @@ class BitWidths:
     """Each weight learns a priority, in bits. Each spare bit goes to the highest one left."""
 
     learned: jax.Array
-    costs: tuple[int, ...] = dataclasses.field(
-        metadata={"static": True}
-    )  # Of one more bit a weight.
-    spare: int = dataclasses.field(metadata={"static": True})  # Beyond the minimum widths.
+    costs: tuple[int, ...] = jax.tree.static()  # Of one more bit a weight.
+    spare: int = jax.tree.static()  # Beyond the minimum widths.
 
     @staticmethod
     def of(
@@ -46,13 +44,9 @@ class BitWidths:
             return packed_bytes(weights[path].shape, format, targets[path].axes)
 
         least = sum(size(p, _MIN_BITS) if p in formats else w.nbytes for p, w in weights.items())
-        spare = budget.spare_bytes(weights, least)
-        costs = tuple(
-            (size(p, _MIN_BITS + 1) - size(p, _MIN_BITS)) // _UNIT for p in sorted(formats)
-        )
-        return BitWidths(
-            jnp.zeros(len(costs)), costs, min(spare // _UNIT, (_MAX_BITS - _MIN_BITS) * sum(costs))
-        )
+        costs = [(size(p, _MIN_BITS + 1) - size(p, _MIN_BITS)) // _UNIT for p in sorted(formats)]
+        spare, usable = budget.spare_bytes(weights, least), (_MAX_BITS - _MIN_BITS) * sum(costs)
+        return BitWidths(jnp.zeros(len(costs)), tuple(costs), min(spare // _UNIT, usable))
 
     @jax.jit
     def __call__(self) -> jax.Array:

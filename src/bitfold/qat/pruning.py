@@ -28,7 +28,5 @@ def pruning_masks(weights: Any, fraction: float, *, per_layer: bool = True) -> A
     count = math.floor(Fraction(str(fraction)) * sizes.size)  # In binary, 0.29 * 100 is under 29.
     kept = jnp.ones_like(sizes).at[jnp.argsort(sizes, stable=True)[:count]].set(0)
     parts = jnp.split(kept, np.cumsum([w.size for w in arrays])[:-1])
-    return jax.tree.unflatten(
-        structure,
-        [part.reshape(w.shape).astype(w.dtype) for part, w in zip(parts, arrays, strict=True)],
-    )
+    masks = [part.reshape(w.shape).astype(w.dtype) for part, w in zip(parts, arrays, strict=True)]
+    return jax.tree.unflatten(structure, masks)

@@ -168,12 +168,9 @@ class Quantizer(abc.ABC):
     def _in_use(self, step: jax.Array) -> jax.Array:
         step = _at_least_tiny(step)
         # XLA would merge the arithmetic before and after, and round ties differently under jit.
-        value = (
-            as_stored(step, LEVEL_SETS["int8"])
-            if self.packable
-            else jax.lax.optimization_barrier(step)
-        )
-        return with_derivative(value, step)
+        if self.packable:
+            return with_derivative(as_stored(step, LEVEL_SETS["int8"]), step)
+        return with_derivative(jax.lax.optimization_barrier(step), step)
 
     def _clip(self, x: jax.Array, top: Any) -> jax.Array:
         """On a bound, `x` and the bound share the gradient."""
@@ -258,9 +255,8 @@ class StepRange(Quantizer):
             step, limit = jnp.full_like(found, 1 / 8), jnp.full_like(found, (2**self._bits - 1) / 8)
         else:
             top = max(2 ** (self._bits - 1) - 1, 1)
-            power = jnp.log2(
-                (found if magnitude is None else jnp.full_like(found, magnitude)) / top
-            )
+            largest = found if magnitude is None else jnp.full_like(found, magnitude)
+            power = jnp.log2(largest / top)
             power = jnp.ceil(power) if self._bits > 4 else jnp.floor(power)
             least = max(2 * self.step_bounds[0], 2 * self.range_bounds[0] / top)
             step = jnp.where(jnp.isneginf(power), least, jnp.ldexp(1.0, power.astype(jnp.int32)))
@@ -330,9 +326,8 @@ class DuQ(Quantizer):
         a, top = _at_least_tiny(self.a), self._top
         inside = (x <= a) & (x >= (-a if self.signed else 0))  # A bound passes all its gradient.
         levels = x * jax.lax.optimization_barrier(top / a)
-        return jnp.where(
-            inside, levels, jax.lax.stop_gradient(self._clip(levels, top))
-        ), self._step()
+        clipped = jax.lax.stop_gradient(self._clip(levels, top))
+        return jnp.where(inside, levels, clipped), self._step()
 
 
 def _within(x: jax.Array, bounds: tuple[float, float]) -> jax.Array:

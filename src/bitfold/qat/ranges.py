@@ -36,10 +36,10 @@ def find_range(
         found = jnp.abs(x.mean(axis, keepdims=keep)) + 3 * x.std(axis, keepdims=keep)
     elif method == "percentile":
         found = jnp.percentile(size, percentile, axis, keepdims=keep)
+    elif method == "max":
+        found = size.max(axis, keepdims=keep)
     else:
-        found = (
-            size.max(axis, keepdims=keep) if method == "max" else 2 * size.mean(axis, keepdims=keep)
-        )
+        found = 2 * size.mean(axis, keepdims=keep)
     return jnp.where(size.max() == 0, 2.0**-bits, jnp.where(found == 0, 1, found))
 
 

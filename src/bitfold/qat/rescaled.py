@@ -53,9 +53,8 @@ class Rescaled(Hooked):
 
     def after_dequantize(self, values: jax.Array) -> jax.Array:
         ones = jnp.ones((self.columns, self.depth))
-        return values * from_matrices(
-            self.after_lookup(ones, jnp.arange(self.columns)), self.weight
-        )
+        factors = self.after_lookup(ones, jnp.arange(self.columns))
+        return values * from_matrices(factors, self.weight)
 
 
 @jax.custom_vjp

@@ -236,18 +236,16 @@ def _layer(
     else:
         out = jax.eval_shape(product, x, w)
         likes = dict(zip(SITES, (w, x, w, x, out, out), strict=True))
-        noise = {
-            site: share * draw(site, likes[site]) for site, share in dict(scheme.noise).items()
-        }
+        noise = {site: size * draw(site, likes[site]) for site, size in dict(scheme.noise).items()}
         quantizers = tuple(
             (site, _without_gradient(scheme._handed(quantizer)))
             for site, quantizer in dict(scheme.backward_quantizers).items()
         )
         saved = (x, w) if scheme.backward == "unquantized" else operands
         y = _product(product, quantizers, operands, lax.stop_gradient(saved), noise)
-    return (
-        y if bias is None else y + jnp.broadcast_to(quantized("bias", bias), y.shape).astype(dtype)
-    )
+    if bias is None:
+        return y
+    return y + jnp.broadcast_to(quantized("bias", bias), y.shape).astype(dtype)
 
 
 def _noisy(noise: Mapping[str, jax.Array], site: str, x: jax.Array) -> jax.Array:

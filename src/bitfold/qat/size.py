@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from bitfold._compat import nnx
 from bitfold.errors import InputError
 from bitfold.qat.quantizers import StepRange
+from bitfold.transform.pytrees.trees import dotted
 
 if TYPE_CHECKING:
     import optax  # Slow to import.
@@ -116,7 +117,7 @@ def constrain(
 
 def _path(keys: Sequence[Any]) -> str:
     """Is the same in an NNX module as in its state, whether or not that holds variables."""
-    return jax.tree_util.keystr(tuple(keys), simple=True, separator=".").removesuffix(".value")
+    return dotted(keys).removesuffix(".value")
 
 
 def _find(model: Any) -> Quantizers:

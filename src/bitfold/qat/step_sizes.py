@@ -72,9 +72,8 @@ class _Groups:
         (first, last), (before, depth, after) = self._sides, self._sizes
         w = w.transpose(*first, *self.axes, *last)
         if channel_scales is not None:
-            w = to_stored_basis(
-                w.reshape(len(channel_scales), -1, depth), channel_scales, self.format
-            )
+            matrices = w.reshape(len(channel_scales), -1, depth)
+            w = to_stored_basis(matrices, channel_scales, self.format)
         size = group_size(self.format, depth)
         w = jnp.pad(w.reshape(before, depth, after), [(0, 0), (0, -depth % size), (0, 0)])
         return w.reshape(before, -1, size, after)
@@ -83,9 +82,8 @@ class _Groups:
         (first, last), depth = self._sides, self._sizes[1]
         w, order = lax.collapse(groups, 1, 3)[:, :depth], [*first, *self.axes, *last]
         if channel_scales is not None:
-            w = from_stored_basis(
-                w.reshape(len(channel_scales), -1, depth), channel_scales, self.format
-            )
+            matrices = w.reshape(len(channel_scales), -1, depth)
+            w = from_stored_basis(matrices, channel_scales, self.format)
         return w.reshape([self.shape[a] for a in order]).transpose(np.argsort(order).tolist())
 
     def from_columns(self, part: Any) -> Any:
@@ -161,12 +159,10 @@ class WeightSteps:
             matrix_scale = np.where(matrix_scale > np.finfo(np.float32).tiny, matrix_scale, 1)
         if level_set.scale_type == E8M0:  # These are rounded down.
             scales *= math.sqrt(2)
-        channel_scales = None if w.gains is None else w.gains.reshape(-1, 1, w.depth)
+        gains = None if w.gains is None else w.gains.reshape(-1, 1, w.depth)
         start = jnp.asarray(np.asarray(scales, np.float32))
         input_learned = jnp.zeros(len(inputs[0]), jnp.float32) if inputs else None
-        constants = map(
-            _Constant.of, (*(inputs or (None, None)), zeros, channel_scales, matrix_scale)
-        )
+        constants = map(_Constant.of, (*(inputs or (None, None)), zeros, gains, matrix_scale))
         leaves: Any = start, jnp.zeros_like(start), input_learned, *constants
         static: Any = {"format": format, "axes": w.axes, "dtype": w.dtype, "rounding": rounding}
         return WeightSteps(*leaves, **static)
@@ -202,9 +198,7 @@ class WeightSteps:
             "codes": to_words(codes.astype(jnp.uint8), width),
             "scales": LEVEL_SETS[format.grid].encode_scales(scales),
             "zeros": None if zeros is None else zeros.astype(zero_dtype(format)),
-            "gains": None
-            if (found := self._channel_scales()) is None
-            else found.astype(jnp.float16),
+            "gains": jax.tree.map(jnp.float16, self._channel_scales()),
             "matrix_scale": self.matrix_scale and self.matrix_scale(),
             "input_grid": self._input_grid(),
         }
@@ -242,12 +236,8 @@ class WeightSteps:
             codes, levels = map(groups.weights_from_columns, found)
         else:
             codes, levels = nearest(lax.stop_gradient(x), level_set, origin)
-        return (
-            codes,
-            with_derivative(levels, x if level_set.table else self.rounding(x)),
-            scales,
-            steps,
-        )
+        levels = with_derivative(levels, x if level_set.table else self.rounding(x))
+        return codes, levels, scales, steps
 
     def _zeros(self) -> jax.Array | None:
         return None if self.zeros is None else round_zeros(self.zeros(), self.format)

@@ -25,7 +25,7 @@ from bitfold.qat.step_sizes import WeightSteps
 from bitfold.transform.hooks.hooked import refuse_hooks
 from bitfold.transform.hooks.training import Rounding, TrainingWeight
 from bitfold.transform.planning import Outcome, Plan, Target, naming
-from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places, unshared
+from bitfold.transform.pytrees.trees import as_pytree, map_arrays, unshared
 from bitfold.transform.wrappers.quantized import report, unwrapped
 from bitfold.transform.wrappers.student import Student, frozen_ids
 
@@ -42,9 +42,7 @@ class _ModelSteps:
 
     def stand_ins(self, weights: Mapping[str, jax.Array]) -> dict[str, Any]:
         bits = self._bits()
-        return {
-            path: _stand_in(self.weights[path], w, bits.get(path)) for path, w in weights.items()
-        }
+        return {p: _stand_in(self.weights[p], w, bits.get(p)) for p, w in weights.items()}
 
     def pack(self, weights: Mapping[str, jax.Array]) -> dict[str, QArray]:
         bits, packed = {path: int(width) for path, width in self._bits().items()}, {}
@@ -120,12 +118,8 @@ def trainable(
     inputs |= calibrate_inputs(plan, packed, bits, args, kwargs) if bits else {}
 
     steps = {p: WeightSteps.of(w, formats[p], inputs.get(p), rounding) for p, w in packed.items()}
-    masters = {
-        path: starts[path].dequantize("f4")
-        if path in starts
-        else jnp.array(plan.weights[path], "f4")
-        for path in formats
-    }
+    masters = {p: w.dequantize("f4") for p, w in starts.items() if p in formats}
+    masters |= {p: jnp.array(plan.weights[p], "f4") for p in formats if p not in starts}
 
     def model_steps(paths: Collection[str], fixed: Mapping[str, QArray]) -> _ModelSteps:
         widths = None
@@ -147,16 +141,13 @@ def _unpacked(model: Any) -> tuple[Any, dict[str, QArray]]:
     """Returns the model in float, and the weights that were packed, by their first paths."""
     if isinstance(model, Student):
         raise UsageError("This model is a student already. Pass its .model, or quantize(student).")
-    model = as_pytree(unwrapped(model))
-    skeleton, arrays, _ = flatten(model)
-    refuse_hooks(arrays)
-    if not any(isinstance(array, QArray) for array in arrays):
-        return model, {}
-    firsts, where = first_occurrences(arrays), places(model)
-    packed = {first: arrays[first] for first in firsts if isinstance(arrays[first], QArray)}
-    floats = {first: w.dequantize() for first, w in packed.items()}
-    model = skeleton.build([floats.get(first, arrays[first]) for first in firsts])
-    return model, {where[first].path: w for first, w in packed.items()}
+    packed: dict[str, QArray] = {}
+
+    def unpack(path: str, w: Any) -> Any:
+        return packed.setdefault(path, w).dequantize() if isinstance(w, QArray) else w
+
+    refuse_hooks(model := as_pytree(unwrapped(model)))
+    return map_arrays(unpack, model), packed
 
 
 def _choose(
@@ -166,17 +157,15 @@ def _choose(
         if path not in starts:
             return "float in the quantized model"
         format = Format.parse(starts[path].format, activations)
-        return Format.parse(
-            format, activation_mode(format) if format.activations == "auto" else None
-        )
+        is_auto = format.activations == "auto"
+        return Format.parse(format, activation_mode(format)) if is_auto else format
 
     def for_training(path: str, choice: Format | str) -> Format | str:
         if isinstance(choice, str):
             return choice
         has_no_input = choice.fixed_bits and path not in starts and not plan.is_multiplied(path)
-        return Format.parse(
-            choice, "float" if choice.activations == "auto" or has_no_input else None
-        )
+        is_float = choice.activations == "auto" or has_no_input
+        return Format.parse(choice, "float") if is_float else choice
 
     choices: Choices
     if rule is None:

@@ -36,7 +36,8 @@ def constrain(
             mapping is checked even without a mesh. None leaves the array alone.
         unconstrained: Dimensions that the compiler shards. On explicit axes they stay as they are.
     """
-    mesh, array = jax.sharding.get_abstract_mesh(), x if isinstance(x, Packed) else _asarray(x)
+    mesh = jax.sharding.get_abstract_mesh()
+    array: Any = x if isinstance(x, Packed | jax.Array) else np.asarray(x)
     spec = partition_spec(array.ndim, mapping, mesh_axes, unconstrained)
     if spec is None or mesh.empty:
         return x
@@ -48,9 +49,8 @@ def constrain(
         dims[dim] = axes if dim in free else dims[dim]
     if isinstance(array, Packed):
         spec = PartitionSpec(*meshes.without(dims, [mesh.manual_axes]))
-        return put(
-            x, jax.NamedSharding(mesh if is_traced(array.codes) else jax.sharding.get_mesh(), spec)
-        )
+        target = mesh if is_traced(array.codes) else jax.sharding.get_mesh()
+        return put(x, jax.NamedSharding(target, spec))
     return _constrain(array, tuple(dims), tuple(free))
 
 
@@ -101,7 +101,7 @@ def partition_spec(
 
 
 def hashable(mapping: Any) -> Any:
-    """Returns an annotation that can be a static part of a layer."""
+    """Returns an annotation or other setting in a form that can be a static part of a layer."""
     if isinstance(mapping, Mapping):
         return _ByRank({rank: hashable(each) for rank, each in mapping.items()})
     return tuple(map(hashable, mapping)) if isinstance(mapping, list | tuple) else mapping
@@ -110,10 +110,6 @@ def hashable(mapping: Any) -> Any:
 class _ByRank(dict[Any, Any]):
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(frozenset(self.items()))
-
-
-def _asarray(x: Any) -> Any:
-    return x if isinstance(x, jax.Array) else np.asarray(x)
 
 
 def _names(mesh_axes: Sequence[str] | None) -> Sequence[str] | None:

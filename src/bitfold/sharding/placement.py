@@ -62,6 +62,5 @@ def put(array: Any, sharding: NamedSharding) -> Any:
     if weight.pitch != array.pitch:  # The hook's arrays do not have the new padding.
         raise InputError(f"It has {array.addition}. Shard the quantized model before adding them.")
     additions = dataclasses.replace(array, weight=None)  # type: ignore[arg-type]
-    return dataclasses.replace(
-        jax.tree.map(lambda x: meshes.put(x, whole), additions), weight=weight
-    )
+    additions = jax.tree.map(lambda x: meshes.put(x, whole), additions)
+    return dataclasses.replace(additions, weight=weight)

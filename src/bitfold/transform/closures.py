@@ -7,18 +7,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold._compat.jaxprs import Program, Var, is_literal, literal_value
+from bitfold.transform.reports import Weight
 from bitfold.transform.rules import rearrange
 
 _USES = {"dot": "matmul", "ragged_dot": "experts", "convolution": "convolution", "gather": "lookup"}
 _MIN_ELEMENTS = 4096  # Smaller constants are not reported.
+_NOTE = "closed over by the call"
 
 
-def closed_over(program: Program) -> list[tuple[Any, str]]:
-    """Returns each constant that is used as a weight is, with its first use."""
-    found: dict[int, tuple[Any, str]] = {}
-    for array, use in _uses(program, {}):
-        found.setdefault(id(array), (array, use))
-    return list(found.values())
+def closed_over(program: Program) -> list[Weight]:
+    """Returns a report's row for each constant that is used as a weight is, with its first use."""
+    rows: dict[int, Weight] = {}
+    for x, use in _uses(program, {}):
+        path, size = f"<closure {len(rows)}>", x.size * x.dtype.itemsize
+        row = Weight(path, tuple(x.shape), None, size, x.dtype.name, uses=(use,), note=_NOTE)
+        rows.setdefault(id(x), row)
+    return list(rows.values())
 
 
 def _uses(program: Program, given: Mapping[Var, Any]) -> Iterator[tuple[Any, str]]:
@@ -36,9 +40,8 @@ def _uses(program: Program, given: Mapping[Var, Any]) -> Iterator[tuple[Any, str
         elif eqn.op in rearrange.RULES or eqn.op == "stop_gradient":
             held |= dict.fromkeys(eqn.outputs, operands[0])
         for body, places in eqn.bodies():
-            yield from _uses(
-                body, dict(zip(body.inputs, (operands[p] for p in places), strict=True))
-            )
+            passed = (operands[place] for place in places)
+            yield from _uses(body, dict(zip(body.inputs, passed, strict=True)))
 
 
 def _is_weight(x: Any) -> bool:

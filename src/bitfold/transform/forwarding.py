@@ -49,10 +49,8 @@ class Wrapper(abc.ABC):
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("__", "_bitfold_")) or name == "model":
             raise AttributeError(name)
-        member = getattr(type(self._bitfold_model), name, None)
-        if callable(member) and (
-            inspect.isgeneratorfunction(member) or hasattr(member, "drives_calls")
-        ):
+        member: Any = getattr(type(self._bitfold_model), name, None)
+        if inspect.isgeneratorfunction(member) or hasattr(member, "drives_calls"):
             return functools.partial(member, self)  # It cannot be traced, but its calls can.
         if nnx.only_sets_attributes(self._bitfold_model, name):
             return getattr(self._bitfold_model, name)
@@ -68,11 +66,8 @@ class Wrapper(abc.ABC):
         if name.startswith("_bitfold_") or name == "model":
             object.__setattr__(self, name, value)
         else:
-            setattr(
-                self._bitfold_model,
-                name,
-                value._bitfold_model if isinstance(value, Wrapper) else value,
-            )
+            own = value._bitfold_model if isinstance(value, Wrapper) else value
+            setattr(self._bitfold_model, name, own)
 
     def __getitem__(self, key: Any) -> Any:
         return self._bitfold_part(self._bitfold_model[key])

@@ -13,7 +13,6 @@ import numpy as np
 
 from bitfold import meshes
 from bitfold._compat import nnx
-from bitfold._compat.jaxprs import Program
 from bitfold._compat.tracers import fusing, is_traced
 from bitfold.errors import InputError, UsageError
 from bitfold.formats import shards
@@ -98,17 +97,15 @@ class Plan:
         abstract = {source: _abstract(arrays[source]) for source in sources.values()}
         with fusing(False):
             found = _replay_abstractly((model, *self._example), sources, abstract)
-        self._uses, self.closed_over = _by_source(found), list(_closure_rows(*found.programs))
+        self._uses, self.closed_over = _by_source(found), closed_over(*found.programs)
         self.has_effects = any(eqn.has_effects for eqn in found.programs[0].eqns())
 
-        self.weights = {paths[0]: arrays[first] for first, paths in self._paths.items()}
-        if len(self.weights) < len(self._paths):
-            counts = collections.Counter(paths[0] for paths in self._paths.values())
-            [(path, _)] = counts.most_common(1)
-            raise InputError(f"Two weights have the path {path}. Rename the keys that lead there.")
+        self.weights: dict[str, Any] = {}
         self.targets: dict[str, Target] = {}
         self._notes: dict[str, str] = {}
         for first, (path, *_) in self._paths.items():
+            if self.weights.setdefault(path, arrays[first]) is not arrays[first]:
+                raise InputError(f"Two weights have the path {path}. Rename one of their keys.")
             axes, self._notes[path] = _axes_or_reason(arrays[first], self._uses[first])
             if axes:
                 w = meshes.gathered(arrays[first])
@@ -235,13 +232,6 @@ def _by_source(weights: Weights) -> dict[int, list[Use]]:
     for source, use in weights.uses:
         uses[source].append(use)
     return uses
-
-
-def _closure_rows(program: Program) -> Iterator[Weight]:
-    for index, (array, use) in enumerate(closed_over(program)):
-        size, dtype = array.size * array.dtype.itemsize, array.dtype.name
-        note = "closed over by the call"
-        yield Weight(f"<closure {index}>", tuple(array.shape), None, size, dtype, (), (use,), note)
 
 
 def _abstract(weight: Any) -> AbstractWeight:

@@ -104,6 +104,5 @@ def _float_type(leaf: Leaf) -> jax.ShapeDtypeStruct:
         # Keeps the type that `shard_map` checks.
         return jax.eval_shape(lambda w: w.dequantize(), leaf)
     is_typed = leaf.sharding and leaf.sharding.mesh.explicit_axes
-    return jax.ShapeDtypeStruct(
-        leaf.shape, leaf.dtype, sharding=leaf.sharding if is_typed else None
-    )
+    sharding = leaf.sharding if is_typed else None
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)

@@ -55,10 +55,8 @@ class MovingAverages:
 
     def __post_init__(self) -> None:
         for name, highest in (("decay", 1), ("revive_below", 0.5)):
-            if not 0 <= getattr(self, name) < highest:
-                raise InputError(
-                    f"{name} must be from 0 to below {highest}, not {getattr(self, name)}."
-                )
+            if not 0 <= (value := getattr(self, name)) < highest:
+                raise InputError(f"{name} must be from 0 to below {highest}, not {value}.")
         if self.kmeans_iterations is not None:
             check_count("kmeans_iterations", self.kmeans_iterations, minimum=0)
 

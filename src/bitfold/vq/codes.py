@@ -22,13 +22,11 @@ def decode(ids: ArrayLike, codebook: ArrayLike) -> jax.Array:
     """
     ids, codebook = checked_ids(ids), jnp.asarray(codebook)
     check_codebook(codebook)
-    if codebook.ndim == 3 and ids.shape[-1:] != codebook.shape[1:2]:
+    if (is_grouped := codebook.ndim == 3) and ids.shape[-1:] != codebook.shape[1:2]:
         raise InputError(
             f"The codebook {codebook.shape} needs an id for each group, not {ids.shape}."
         )
-    groups = (
-        [jax.lax.broadcasted_iota(jnp.int32, ids.shape, ids.ndim - 1)] if codebook.ndim == 3 else []
-    )
+    groups = [jax.lax.broadcasted_iota(jnp.int32, ids.shape, ids.ndim - 1)] if is_grouped else []
     chosen = wide_for_gather(codebook).at[ids, *groups]
     return chosen.get(mode="fill", fill_value=0, wrap_negative_indices=False).astype(codebook.dtype)
 

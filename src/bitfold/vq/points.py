@@ -42,12 +42,8 @@ class Points:
         Summing differences instead of points keeps precision when the data is far from the origin.
         """
         ids = jnp.where(self.valid, ids, -1)
-        counts, sums = self.total(
-            [
-                jax.ops.segment_sum(p, ids, len(codes))
-                for p in (jnp.ones_like(ids), self.x - codes[ids])
-            ]
-        )
+        parts = jnp.ones_like(ids), self.x - codes[ids]
+        counts, sums = self.total([jax.ops.segment_sum(part, ids, len(codes)) for part in parts])
         return counts.astype(jnp.float32), sums
 
     def draw(self, key: jax.Array, weights: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:

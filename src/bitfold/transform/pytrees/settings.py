@@ -13,7 +13,7 @@ import numpy as np
 from bitfold._compat import keras, nnx
 from bitfold.transform.pytrees.keras_models import KerasModel
 from bitfold.transform.pytrees.snapshots import is_configuration
-from bitfold.transform.pytrees.trees import walk
+from bitfold.transform.pytrees.trees import dotted, walk
 
 _FLAGS = {"True": True, "False": False, "None": None}
 _IGNORED = re.compile(r"(^|\.)_|(_init|initializer|param_dtype)$")  # Private, or only for `init`.
@@ -23,9 +23,7 @@ def settings(model: Any) -> dict[str, str]:
     """Returns a model's flags, numbers, strings, dtypes and function names as text, by path."""
     found: dict[str, str] = {}
     seen: set[int] = set()
-    queue: list[tuple[str, Any]] = []
-    for path, node in walk(model):
-        queue += ((f"{path}.{name}".strip("."), value) for name, value in _fields(node))
+    queue = [(_path(keys, name), x) for keys, node in walk(model) for name, x in _fields(node)]
     for path, value in queue:
         if (text := _as_text(value)) is not None:
             found[path] = text
@@ -42,12 +40,16 @@ def restore_flags(model: Any, original: Any, saved: Mapping[str, str]) -> None:
     Only flags are set, as by `eval()`. A constructor may have derived other state from a number.
     """
     shared = {id(node) for _, node in walk(original)}  # Static objects are not copied.
-    for path, node in walk(model):
+    for keys, node in walk(model):
         if _is_module(node) and id(node) not in shared:
             for name, value in list(_public(vars(node))):
-                text = saved.get(f"{path}.{name}".strip("."))
+                text = saved.get(_path(keys, name))
                 if text in _FLAGS and isinstance(value, bool | None):
                     object.__setattr__(node, name, _FLAGS[text])
+
+
+def _path(keys: tuple[Any, ...], name: str) -> str:
+    return f"{dotted(keys)}.{name}".strip(".")
 
 
 def _fields(node: Any) -> Iterator[tuple[str, Any]]:
@@ -81,6 +83,8 @@ def _as_text(value: Any) -> str | None:
     if isinstance(value, list | tuple):
         items: list[Any] = list(map(_as_text, value))
         return None if None in items else f"[{', '.join(items)}]"
+    if type(value) is functools.partial:  # Such as an activation with an option.
+        return _as_text([value.func, *value.args, *sorted(value.keywords.items())])
     if isinstance(value, np.dtype):
         return value.name
     is_function = callable(value) and not jax.tree_util.is_tree_node(type(value))

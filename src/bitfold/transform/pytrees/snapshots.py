@@ -14,13 +14,7 @@ import numpy as np
 _PLAIN = frozenset([type(None), bool, int, float, complex, str, bytes])
 _CODE = type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType
 # The objects of these packages keep caches and counters, which change with no effect on a result.
-_LIBRARIES = (sys.stdlib_module_names - {"builtins"}) | {
-    "bitfold",
-    "flax",
-    "jax",
-    "jaxlib",
-    "numpy",
-}
+_LIBRARIES = {*sys.stdlib_module_names, "bitfold", "flax", "jax", "jaxlib", "numpy"} - {"builtins"}
 
 
 def snapshot(value: Any) -> Any:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 import operator
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from bitfold._compat import keras, nnx
+from bitfold.errors import InputError
 from bitfold.formats.qarray import QArray
 from bitfold.transform.hooks.hooked import Hooked, Packed
 from bitfold.transform.pytrees.keras_models import KerasModel
@@ -95,11 +96,7 @@ def flatten(tree: Any, known: Sequence[Any] = ()) -> Flat:
 
 def places(tree: Any) -> list[Place]:
     """The place of each of `flatten(tree).arrays`. Paths are keys joined by dots."""
-    visitor, nodes = _Visitor(()), {}
-
-    def is_leaf(keys: tuple[Any, ...], node: Any) -> bool:
-        nodes[keys] = node
-        return visitor.is_leaf(node)
+    nodes = dict(visited := walk(tree))
 
     @functools.cache
     def has_one_argument(keys: tuple[Any, ...]) -> bool:
@@ -113,26 +110,46 @@ def places(tree: Any) -> list[Place]:
             if isinstance(parent, Partial):
                 is_only = parents[depth + 1] is parent.args and has_one_argument(keys[:depth])
                 hidden |= {depth, depth + 1} if is_only else {depth}
-        shown = tuple(key for depth, key in enumerate(keys) if depth not in hidden)
-        path = jax.tree_util.keystr(shown, simple=True, separator=".")
+        path = dotted([key for depth, key in enumerate(keys) if depth not in hidden])
         return Place(path or "weight", any(map(nnx.is_state, parents)))
 
-    leaves, _ = jax.tree.flatten_with_path(tree, is_leaf, is_leaf_takes_path=True)
-    found = [place(keys) for keys, leaf in leaves if isinstance(leaf, _ARRAYS)]
-    masks = keras.masks(leaf for _, leaf in leaves if isinstance(leaf, _ARRAYS))
+    found = [place(keys) for keys, node in visited if is_array(node)]
+    masks = keras.masks(node for _, node in visited if is_array(node))
     return found + [Place(f"{found[index].path}.mask", is_state=True) for index in masks]
 
 
-def walk(tree: Any) -> list[tuple[str, Any]]:
-    """Every node and leaf of a tree, with its path."""
+def walk(tree: Any) -> list[tuple[tuple[Any, ...], Any]]:
+    """Every node and leaf of a tree, after the keys that lead to it."""
     visitor, found = _Visitor(()), []
 
     def is_leaf(keys: tuple[Any, ...], node: Any) -> bool:
-        found.append((jax.tree_util.keystr(keys, simple=True, separator="."), node))
+        found.append((keys, node))
         return visitor.is_leaf(node)
 
     jax.tree.flatten_with_path(tree, is_leaf, is_leaf_takes_path=True)
     return found
+
+
+def dotted(keys: Sequence[Any]) -> str:
+    return jax.tree_util.keystr(tuple(keys), simple=True, separator=".")
+
+
+def by_path(tree: Any) -> dict[str, Any]:
+    """Each of `flatten(tree).arrays` by its path."""
+    found = {}
+    for (path, _), array in zip(places(tree), flatten(tree).arrays, strict=True):
+        if path in found:
+            raise InputError(f"Two arrays have the path {path}. Rename the keys that lead there.")
+        found[path] = array
+    return found
+
+
+def map_arrays(function: Callable[[str, Any], Any], tree: Any) -> Any:
+    """Copies a tree, with `function(path, array)` for each array. Tied ones use the first path."""
+    (skeleton, arrays, _), where = flatten(tree), places(tree)
+    firsts = first_occurrences(arrays)
+    new = {first: function(where[first].path, arrays[first]) for first in dict.fromkeys(firsts)}
+    return skeleton.build([new[first] for first in firsts])
 
 
 def first_occurrences(arrays: Sequence[Any]) -> list[int]:
@@ -145,9 +162,7 @@ def first_occurrences(arrays: Sequence[Any]) -> list[int]:
 
 def unshared(model: Any) -> Any:
     """Copies a model's plain arrays and keeps their ties, so that buffers can be donated."""
-    skeleton, arrays, _ = flatten(model)
-    copies = {id(array): array.copy() for array in arrays if isinstance(array, jax.Array)}
-    return skeleton.build([copies.get(id(array), array) for array in arrays])
+    return map_arrays(lambda _, x: x.copy() if isinstance(x, jax.Array) else x, model)
 
 
 def as_pytree(function: Any) -> Any:
@@ -201,7 +216,7 @@ class _Visitor:
 
 
 def _follow_links(tree: Any, objects: Sequence[Any]) -> Any:
-    kinds = (QArray, Hooked, *nnx.object_types())
+    kinds = (Packed, *nnx.object_types())
     leaves, structure = jax.tree.flatten(tree, lambda node: isinstance(node, kinds))
     if not any(isinstance(leaf, _Link) for leaf in leaves):
         return tree

@@ -13,7 +13,7 @@ from bitfold.transform.forwarding import Wrapper
 from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.interception import call
 from bitfold.transform.pytrees.keras_models import KerasModel
-from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten
+from bitfold.transform.pytrees.trees import as_pytree, flatten, map_arrays
 from bitfold.transform.reports import Report
 
 
@@ -48,10 +48,8 @@ class Quantized(Wrapper):
         return part
 
     def __repr__(self) -> str:
-        summary = self._bitfold_report
-        return (
-            f"<Quantized {type(self.model).__name__}, {summary.bits_per_weight:.2f} bits a weight>"
-        )
+        bits = self._bitfold_report.bits_per_weight
+        return f"<Quantized {type(self.model).__name__}, {bits:.2f} bits a weight>"
 
 
 def report(model: Any) -> Report:
@@ -87,10 +85,8 @@ def dequantize(model: Any) -> Any:
         raise UsageError(
             "A student's weights are float. For their rounded values, quantize it first."
         )
-    skeleton, arrays, _ = flatten(as_pytree(unwrapped(model)))
-    firsts = first_occurrences(arrays)
-    floats = {i: arrays[i].dequantize() for i in set(firsts) if isinstance(arrays[i], Packed)}
-    result = skeleton.build([floats.get(first, arrays[first]) for first in firsts])
+    tree = as_pytree(unwrapped(model))
+    result = map_arrays(lambda _, w: w.dequantize() if isinstance(w, Packed) else w, tree)
     return result.as_keras() if isinstance(result, KerasModel) else result
 
 

@@ -6,6 +6,7 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
+from jax.tree_util import GetAttrKey
 
 from bitfold._compat import nnx
 from bitfold._compat.tracers import is_traced
@@ -14,7 +15,14 @@ from bitfold.formats.qarray import QArray
 from bitfold.transform.forwarding import Wrapper
 from bitfold.transform.interception import call
 from bitfold.transform.pytrees.keras_models import keras_model_in
-from bitfold.transform.pytrees.trees import as_pytree, flatten, is_array, places, unshared
+from bitfold.transform.pytrees.trees import (
+    as_pytree,
+    by_path,
+    flatten,
+    is_array,
+    map_arrays,
+    unshared,
+)
 from bitfold.transform.reports import Report, Weight
 from bitfold.transform.wrappers.quantized import Quantized
 
@@ -77,7 +85,7 @@ class Student(Wrapper):
 
     def _bitfold_stand_ins(self, only: Any = None) -> Mapping[int, Any]:
         """With `only`, returns just the stand-in for that array, if it has one."""
-        rows = _trained_rows(self, arrays := _by_path(self.model))
+        rows = _trained_rows(self, arrays := by_path(self.model))
         if only is not None:
             rows = [r for r in rows if any(arrays[path] is only for path in (r.path, *r.aliases))]
         found = nnx.values(self._bitfold_steps).stand_ins({r.path: arrays[r.path] for r in rows})
@@ -129,8 +137,7 @@ class _Part(Wrapper):
 
 def convert(student: Student) -> Quantized:
     """Returns a copy of the student's model with its weights packed, as it last ran them."""
-    model = student.model
-    rows = _trained_rows(student, arrays := _by_path(model))
+    rows = _trained_rows(student, arrays := by_path(student.model))
     if any(is_traced(array) for array in arrays.values()):
         raise UsageError("quantize() needs the weights' values. Call it outside jit.")
     packed = dict(nnx.values(student._bitfold_steps).pack({r.path: arrays[r.path] for r in rows}))
@@ -140,11 +147,9 @@ def convert(student: Student) -> Quantized:
         w = packed.get(row.path)
         return row if w is None else dataclasses.replace(row, format=w.format, bytes=w.nbytes)
 
-    skeleton, leaves, _ = flatten(model)
-    leaves = [packed.get(p.path, leaf) for p, leaf in zip(places(model), leaves, strict=True)]
-    summary = student._bitfold_report
-    summary = dataclasses.replace(summary, weights=tuple(map(update, summary.weights)))
-    return Quantized(unshared(skeleton.build(leaves)), summary)
+    model = unshared(map_arrays(packed.get, student.model))
+    weights = tuple(map(update, student._bitfold_report.weights))
+    return Quantized(model, dataclasses.replace(student._bitfold_report, weights=weights))
 
 
 def frozen_ids(model: Any) -> set[int]:
@@ -157,10 +162,6 @@ def _trained_rows(student: Student, arrays: Mapping[str, Any]) -> list[Weight]:
     """Returns the weights that are rounded at each call. Frozen ones are packed already."""
     rows = student._bitfold_report.weights
     return [row for row in rows if row.format and not isinstance(arrays[row.path], QArray)]
-
-
-def _by_path(model: Any) -> dict[str, Any]:
-    return {p.path: array for p, array in zip(places(model), flatten(model).arrays, strict=True)}
 
 
 def _map_leaves(function: Any, tree: Any) -> Any:
@@ -176,12 +177,9 @@ def _unflatten(summary: Report, children: Any) -> Student:
     return student
 
 
-_KEYS = jax.tree_util.GetAttrKey("model"), jax.tree_util.GetAttrKey("steps")
-jax.tree_util.register_pytree_with_keys(
-    Student,
-    lambda s: (
-        list(zip(_KEYS, (s._bitfold_tree, s._bitfold_steps), strict=True)),
-        s._bitfold_report,
-    ),
-    _unflatten,
-)
+def _flatten(student: Student) -> tuple[list[tuple[Any, Any]], Report]:
+    model, steps = student._bitfold_tree, student._bitfold_steps
+    return [(GetAttrKey("model"), model), (GetAttrKey("steps"), steps)], student._bitfold_report
+
+
+jax.tree_util.register_pytree_with_keys(Student, _flatten, _unflatten)
