@@ -57,8 +57,24 @@ def attach_mask(array: Any, mask: Any) -> None:
     sys.modules[_MASKING].set_keras_mask(array, mask)
 
 
-def call_with(layer: Any, values: Iterable[Any], function: Callable[[], Any]) -> Any:
-    """Calls `function` while the layer's variables have these values, and refuses any update."""
+def variables(layer: Any) -> list[tuple[str, Any]]:
+    """Returns each variable's path, and the value that the layer computes with."""
+    used = {  # `set_weights` changes a Normalization's variables, but not the statistics in use.
+        id(variable): value.reshape(variable.shape).astype(variable.dtype)
+        for each in _normalizations(layer)
+        for variable, value in [(each.adapt_mean, each.mean), (each.adapt_variance, each.variance)]
+    }
+    return [(variable.path, used.get(id(variable), variable.value)) for variable in layer.variables]
+
+
+def _normalizations(layer: Any) -> list[Any]:
+    return [each for each in layer._flatten_layers() if hasattr(each, "adapt_mean")]
+
+
+def call_with(layer: Any, values: Iterable[Any], function: Callable[[Any], Any]) -> Any:
+    """Calls `function(layer)` while the variables have these values, and refuses any update."""
+    if _normalizations(layer):  # They derive their statistics anew, and so will hold tracers.
+        layer = copied(layer)
     scope = sys.modules["keras"].StatelessScope(list(zip(layer.variables, values, strict=True)))
     # An RNN's state is not among `layer.variables`, so every update is recorded as it is made.
     updated: list[Any] = []
@@ -69,7 +85,9 @@ def call_with(layer: Any, values: Iterable[Any], function: Callable[[], Any]) ->
     state.set_global_attribute("current_call_ctx", None)
     try:
         with scope:
-            result = function()
+            for each in _normalizations(layer):
+                each.finalize_state()
+            result = function(layer)
     finally:
         state.set_global_attribute("current_call_ctx", outer)
     metrics = set(map(id, layer.metrics_variables))
@@ -106,23 +124,23 @@ def attributes(layer: Any) -> dict[str, Any]:
     return own | {"dtype_policy": layer.dtype_policy.name}
 
 
-def finalize(layer: Any, value_of: Callable[[Any], Any]) -> None:
-    """Recomputes the state that a layer derives from its variables, as `load_weights` does."""
-    derives = hasattr(layer, "finalize_state") or is_users(layer.load_own_variables)
-    if derives and layer.variables:
-        with sys.modules["keras"].StatelessScope([(v, value_of(v)) for v in layer.variables]):
-            store: dict[str, Any] = {}
-            layer.save_own_variables(store)
-            layer.load_own_variables(store)
+def finalize(model: Any, value_of: Callable[[Any], Any]) -> None:
+    """Recomputes the state that layers derive from their variables, as `load_weights` does."""
+    for layer in model._flatten_layers():
+        derives = hasattr(layer, "finalize_state") or is_users(layer.load_own_variables)
+        if derives and layer.variables:
+            with sys.modules["keras"].StatelessScope([(v, value_of(v)) for v in layer.variables]):
+                store: dict[str, Any] = {}
+                layer.save_own_variables(store)
+                layer.load_own_variables(store)
 
 
-def with_own_loop(function: Callable[[Any], Any]) -> Any:
-    """Returns a Keras model without weights, whose `predict` calls `function`."""
-    keras = sys.modules["keras"]
+def with_own_loop(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
+    """Returns a Keras model without weights, whose `predict` calls `function(x, **kwargs)`."""
 
-    class Driver(keras.Model):  # type: ignore[name-defined]
+    class Driver(sys.modules["keras"].Model):  # type: ignore[misc]
         def call(self, inputs: Any) -> Any:
-            return function(inputs)
+            return function(inputs, **kwargs)
 
     driver = Driver()
     driver.built, driver.run_eagerly = True, True  # Under its own jit, weights would be constants.

@@ -114,9 +114,16 @@ def has_real_values(inputs: Any) -> bool:
     return any(x.size and (x != x.flat[0]).any() for x in values)
 
 
-def warn_if_far_off(qmodel: Quantized, model: Any, example: Example) -> None:
-    expected = example.outputs(model)
-    error = relative_error(example.outputs(qmodel), expected)
+def check_outputs(qmodel: Quantized, model: Any, example: Example) -> None:
+    """Refuses outputs that quantizing made infinite or NaN, and warns of a large error."""
+    actual, expected = example.outputs(qmodel), example.outputs(model)
+    if any(np.isfinite(b).all() and not np.isfinite(a).all() for a, b in paired(actual, expected)):
+        raise InputError(
+            "On the example, the float model's outputs are finite and the quantized model's are "
+            'not. Use more bits or activations="float", or leave the weights before a log, a '
+            "root or a division in float, with a format function."
+        )
+    error = relative_error(actual, expected)
     worst = max(report(qmodel).errors.values(), default=math.inf)
     if error < min(_LARGE_ERROR, max(_NOTABLE_ERROR, _AMPLIFIED * worst)):
         return

@@ -6,7 +6,7 @@ from typing import Any
 
 from bitfold._compat.tracers import fusing
 from bitfold.caller import warn
-from bitfold.diagnosis.comparison import has_real_values, warn_if_far_off
+from bitfold.diagnosis.comparison import check_outputs, has_real_values
 from bitfold.diagnosis.outputs import Example
 from bitfold.errors import InputError, UsageError
 from bitfold.formats.format import Format
@@ -42,8 +42,8 @@ def quantize(
         format: Such as `"int4"`; or a function of a weight's path and array that returns a format,
             or None to leave it in float; or a `Budget`, which needs a `method`.
         *args, **kwargs: Example inputs. Their shapes and dtypes are enough. If they hold real
-            values, both models run on them once, and a large error is warned of. Calibration passes
-            `kwargs` as they are with every batch.
+            values, both models run on them once: a large error gives a warning, and outputs that
+            are no longer finite an error. Calibration passes `kwargs` with every batch.
         method: `gptq`, `awq` or `rtn` of calibration batches. Without it no data is used.
         call: Traced as `call(model, *args, **kwargs)`, for when calling the model misses weights.
         activations: How the kernels round activations, in place of the format's own setting.
@@ -86,7 +86,7 @@ def quantize(
             scales = not getattr(model, "_keeps_plain_formats", False)
             (qmodel,) = quantize_plan(plan, [recipe], name, source, steps, scales_outliers=scales)
     if report(qmodel).errors and not plan.has_effects and has_real_values((args, kwargs)):
-        warn_if_far_off(qmodel, plan.model({}), Example(plan.call, args, kwargs))
+        check_outputs(qmodel, plan.model({}), Example(plan.call, args, kwargs))
     return qmodel
 
 

@@ -234,6 +234,16 @@ def test_state_outside_variables_is_loaded_and_like_keeps_its_own(wrap, tmp_path
     np.testing.assert_array_equal(like(x), before)
 
 
+def test_statistics_follow_the_arrays_that_a_checkpointer_restores():
+    model, blank = (sequential(layers.Normalization(), layers.Dense(32)) for _ in range(2))
+    model.layers[0].adapt(x := 10 * ROWS + 5)
+    restored = jax.tree.structure(pack(blank, x)).unflatten(jax.tree.leaves(pack(model, x)))
+    assert error(restored(x), model(x)) < 0.03
+    assert error(bitfold.dequantize(restored)(x), model(x)) < 0.03
+    blank.set_weights(model.get_weights())  # Keras goes on using the old statistics.
+    assert error(pack(blank, x)(x), blank(x)) < 0.03
+
+
 def test_a_subclass_with_containers_metrics_and_constants_loads(tmp_path):
     class Net(keras.Model):
         def __init__(self, offset):

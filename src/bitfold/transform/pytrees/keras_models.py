@@ -4,6 +4,7 @@ import collections
 import copy
 import functools
 import inspect
+import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -44,11 +45,10 @@ class KerasModel:
     @staticmethod
     def of(layer: Any) -> "KerasModel":
         keras.check_usable(layer)
-        arrays = _by_unique_path((variable.path, variable.value) for variable in layer.variables)
-        return KerasModel(arrays, keras.copied(layer))
+        return KerasModel(_by_unique_path(keras.variables(layer)), keras.copied(layer))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = functools.partial(getattr(self._layer, self._method), *args, **kwargs)
+        call = operator.methodcaller(self._method, *args, **kwargs)
         return keras.call_with(self._layer, self.arrays.values(), call)
 
     def __getattr__(self, name: str) -> Any:
@@ -72,13 +72,11 @@ class KerasModel:
 
     @drives_calls
     def predict(self, *args: Any, **kwargs: Any) -> Any:
-        call = functools.partial(self, **self._predict_arguments)
-        return keras.with_own_loop(call).predict(*args, **kwargs)
+        return keras.with_own_loop(self, self._predict_arguments).predict(*args, **kwargs)
 
     @drives_calls
     def predict_on_batch(self, x: Any) -> Any:
-        call = functools.partial(self, **self._predict_arguments)
-        return keras.with_own_loop(call).predict_on_batch(x)
+        return keras.with_own_loop(self, self._predict_arguments).predict_on_batch(x)
 
     @property
     def _predict_arguments(self) -> dict[str, Any]:
@@ -87,7 +85,8 @@ class KerasModel:
     def as_keras(self) -> Any:
         """Returns a Keras model that holds copies of these arrays, which it may then donate."""
         copies = {key: jnp.array(array) for key, (_, array) in self._items().items()}
-        return keras.copied(self._layer, copies)
+        keras.finalize(model := keras.copied(self._layer, copies), lambda variable: variable.value)
+        return model
 
     def frozen_arrays(self) -> list[Any]:
         """Returns the arrays that Keras does not train: frozen weights, statistics and seeds."""
@@ -120,8 +119,7 @@ class KerasModel:
             _, array = items[id(variable)]
             return array.dequantize() if isinstance(array, QArray) else array
 
-        for layer in layers.values():
-            keras.finalize(layer, value_of)
+        keras.finalize(self._layer, value_of)
         for path, value in constants.items():
             key, _, name = path.partition(".")
             if key in layers:
