@@ -75,13 +75,13 @@ def test_a_router_is_found_though_no_gradient_reaches_it():
     assert (worst.path, worst.kind) == ("router", "weight") and worst.error > 2 * other.error
 
 
-@pytest.mark.filterwarnings("ignore:On the example")
 def test_outputs_that_are_no_longer_finite_are_refused_but_a_moved_mask_is_not():
     w, x = np.abs(normal(64, 32)) ** 4 + 1e-6, np.eye(64, dtype=np.float32)
     with pytest.raises(ValueError, match="are finite and the quantized model's are not"):
         bitfold.quantize(functools.partial(lambda w, x: jnp.log(x @ w), w), "int4", x)
     masked = functools.partial(lambda w, x: jnp.where(x @ w > 1, x @ w, -jnp.inf), w)
-    assert (np.isfinite(bitfold.quantize(masked, "int4", x)(x)) != np.isfinite(masked(x))).any()
+    with pytest.warns(UserWarning, match="1000% off"):
+        bitfold.quantize(masked, "int4", x)
 
 
 def test_an_example_without_real_values_is_not_run():

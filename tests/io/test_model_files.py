@@ -55,6 +55,18 @@ def test_nnx_sharing_and_random_state_survive(path):
     np.testing.assert_array_equal(loaded(X), q(X))
 
 
+def test_bare_arrays_load_into_an_abstract_nnx_module(path):
+    class Net(nnx.Module):
+        def __init__(self):
+            self.w, self.offset = nnx.Param(W + 0), jnp.arange(16.0)
+
+        def __call__(self, x):
+            return x @ self.w[...] + self.offset
+
+    save(path, q := quantize(Net(), "int8", X))
+    np.testing.assert_array_equal(load(path, like=nnx.eval_shape(Net))(X), q(X))
+
+
 def test_tied_arrays_are_stored_once_and_are_still_shared(path):
     def f(p, ids):
         return p["embed"][ids] @ p["head"].T

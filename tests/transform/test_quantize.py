@@ -275,5 +275,7 @@ def test_the_transformation_does_not_import_flax():
 )
 def test_another_librarys_model_is_named_with_a_way_to_convert_it(module, message):
     base = type("Module", (), {"__module__": module})  # The libraries take seconds to import.
-    with pytest.raises(TypeError, match=message):
-        quantize(type("Net", (base,), {})(), "int4", jnp.ones(4))
+    net = type("Net", (base,), {"__call__": lambda self, x: x})()
+    for model in (net, net.__call__, partial(net)):
+        with pytest.raises(TypeError, match=message):
+            quantize(model, "int4", jnp.ones(4))

@@ -6,7 +6,7 @@ Keras is never imported here. If the user has not imported it, no model can be o
 import collections
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from bitfold.errors import UsageError
@@ -46,11 +46,14 @@ def is_users(method: Callable[..., Any]) -> bool:
     return not method.__module__.startswith("keras")
 
 
-def masks(arrays: Iterable[Any]) -> dict[int, Any]:
+def masks(arrays: Sequence[Any]) -> dict[int, Any]:
     """Returns the masks that Keras has attached to some of these arrays, by index."""
     if (masking := sys.modules.get(_MASKING)) is None:
         return {}
-    return {i: m for i, m in enumerate(map(masking.get_keras_mask, arrays)) if m is not None}
+    # Every call comes here with every weight, and `get_keras_mask` is slow to find nothing.
+    held = sys.modules[_GLOBALS].get_global_attribute("_keras_mask_dict")
+    found = (i for i, x in enumerate(arrays) if held or hasattr(x, "_keras_mask"))
+    return {i: mask for i in found if (mask := masking.get_keras_mask(arrays[i])) is not None}
 
 
 def attach_mask(array: Any, mask: Any) -> None:
@@ -76,11 +79,20 @@ def call_with(layer: Any, values: Iterable[Any], function: Callable[[Any], Any])
     if _normalizations(layer):  # They derive their statistics anew, and so will hold tracers.
         layer = copied(layer)
     scope = sys.modules["keras"].StatelessScope(list(zip(layer.variables, values, strict=True)))
-    # An RNN's state is not among `layer.variables`, so every update is recorded as it is made.
-    updated: list[Any] = []
-    scope.add_update = lambda update: updated.append(update[0])
+    state, metrics = sys.modules[_GLOBALS], set(map(id, layer.metrics_variables))
+    cells = (each for each in layer._flatten_layers() if hasattr(each, "get_dropout_mask"))
+    cell_seeds = {id(seed.state) for cell in cells for seed in cell._seed_generators}
+
+    def check_update(update: tuple[Any, Any]) -> None:
+        variable, context = update[0], state.get_global_attribute("current_call_ctx")
+        # An RNN draws its dropout masks in inference mode too, and then does not use them.
+        is_unused = id(variable) in cell_seeds and context and not getattr(context, "training", 0)
+        if not is_unused and id(variable) not in metrics:
+            changed.append(variable.path)
+
+    changed: list[str] = []
+    scope.add_update = check_update  # An RNN's state is not among `layer.variables`.
     # A trace is cached, so it must not inherit `training` from a Keras layer that is calling it.
-    state = sys.modules[_GLOBALS]
     outer = state.get_global_attribute("current_call_ctx")
     state.set_global_attribute("current_call_ctx", None)
     try:
@@ -90,10 +102,9 @@ def call_with(layer: Any, values: Iterable[Any], function: Callable[[Any], Any])
             result = function(layer)
     finally:
         state.set_global_attribute("current_call_ctx", outer)
-    metrics = set(map(id, layer.metrics_variables))
-    if paths := [variable.path for variable in updated if id(variable) not in metrics]:
+    if changed:
         raise UsageError(
-            f"The call changes {paths[0]}, but bitfold cannot update Keras variables. Call the "
+            f"The call changes {changed[0]}, but bitfold cannot update Keras variables. Call the "
             "model with training=False. In place of a stateful RNN, use initial_state= and "
             "return_state=True."
         )

@@ -9,6 +9,8 @@ from typing import Any
 
 import jax
 
+from bitfold._compat.tracers import is_traced
+
 Changes = dict[tuple[int, str], Any]
 """New contents, by the index of an object and the name of its attribute."""
 
@@ -65,6 +67,14 @@ def assign(node: Any, name: str, value: Any) -> None:
         leaves, _ = _fingerprint(value)
         is_data = any(isinstance(leaf, (jax.Array, *object_types())) for leaf in leaves)
         setattr(node, name, sys.modules["flax.nnx"].data(value) if is_data else value)
+
+
+def expose_tracers(nodes: Sequence[Any]) -> None:
+    """`nnx.eval_shape` leaves a module's bare arrays as static tracers. This makes them leaves."""
+    for node in nodes:
+        for name, value in contents(node).items():
+            if any(map(is_traced, _fingerprint(value)[0])):
+                assign(node, name, value)
 
 
 class Watch:

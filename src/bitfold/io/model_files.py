@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from bitfold._compat import nnx
 from bitfold.errors import InputError
 from bitfold.formats import shards
 from bitfold.formats.qarray import QArray
@@ -67,10 +68,12 @@ def load(path: StrPath, like: Any) -> Quantized:
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} has a damaged header ({error!r}). Save it again.") from None
 
-    skeleton, expected, _ = flatten(original)
-    if keras_model := keras_model_in(like := skeleton.build(expected)):
+    skeleton, leaves, _ = flatten(original)
+    like = skeleton.build(leaves)  # A copy, which may be changed.
+    nnx.expose_tracers(flatten(like).objects)
+    if keras_model := keras_model_in(like):
         keras_model.adopt_paths(list(arrays))
-        skeleton = flatten(like).skeleton
+    skeleton, expected, _ = flatten(like)
     names, advice = by_path(like), "Pass the model that was quantized as `like`."
     for name, array in names.items():
         if name not in arrays:

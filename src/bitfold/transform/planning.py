@@ -177,7 +177,7 @@ def _check_model(model: Any, call: Any) -> None:
                 f"{leaf[0].__name__} hides its weights from JAX. Define it without pytree=False."
             )
     if not arrays:
-        _refuse_foreign(jax.tree.leaves(model))
+        _refuse_foreign(model)
         raise UsageError(
             f"This {type(model).__name__} holds no arrays that JAX can see. Pass a pytree such as "
             "an NNX or Equinox module, or partial(f, params), or partial(module.apply, variables)."
@@ -192,8 +192,10 @@ def _check_model(model: Any, call: Any) -> None:
         )
 
 
-def _refuse_foreign(leaves: Sequence[Any]) -> None:
-    for kind in (kind for leaf in leaves for kind in type(leaf).__mro__):
+def _refuse_foreign(model: Any) -> None:
+    function = getattr(model, "func", model)  # It may be in a partial, or own a bound method.
+    parts = getattr(function, "__self__", function), *jax.tree.leaves(model)
+    for kind in (kind for part in parts for kind in type(part).__mro__):
         if found := _FOREIGN.get(kind.__module__.partition(".")[0]):
             raise UsageError(
                 f"bitfold quantizes JAX models, and cannot trace {found[0]}. For a Hugging Face "

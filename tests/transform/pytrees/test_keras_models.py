@@ -152,6 +152,21 @@ def test_what_would_go_wrong_is_refused(qmodel):
         bitfold.quantize(Autoencoder([4, 4]), "int4", IMAGES)
 
 
+def test_an_rnn_with_dropout_runs_in_inference_mode_only():
+    model, x = sequential(layers.GRU(16, dropout=0.5), shape=(8, 24)), ROWS[:2].reshape(2, 8, 24)
+    qmodel = pack(model, x * 0)
+    assert error(qmodel(x), model(x)) < 0.03
+    with pytest.raises(TypeError, match="training=False"):
+        qmodel(x, training=True)
+
+
+def test_it_loads_into_a_model_whose_layers_were_built_in_another_parent(tmp_path):
+    bitfold.save(tmp_path / "q", qmodel := pack(sequential(layers.Dense(32)), ROWS))
+    (dense := layers.Dense(32)).build(ROWS.shape)
+    loaded = bitfold.load(tmp_path / "q", like=sequential(dense))
+    np.testing.assert_array_equal(loaded(ROWS), qmodel(ROWS))
+
+
 def test_masks_pass_between_quantized_and_float_models():
     encoder = sequential(layers.Embedding(40, 32, mask_zero=True), shape=(5,))
     head = sequential(layers.SimpleRNN(32), shape=(5, 32))

@@ -128,12 +128,13 @@ class KerasModel:
                 own[name] = value.tolist() if name == "bin_boundaries" else convert(value)
 
     def adopt_paths(self, paths: Sequence[str]) -> None:
-        """Takes these paths, if they differ from its own only as `dense_3` does from `dense`."""
+        """Takes these paths, if they differ from its own only as `net/dense_3` from `dense`."""
 
-        def unnumbered(paths: Iterable[str]) -> list[str]:
-            return [re.sub(r"_\d+\b", "", path) for path in paths]
+        def is_alike(*pair: str) -> bool:  # The parents in a path depend on where it was built.
+            shorter, longer = sorted(("/" + re.sub(r"_\d+\b", "", path) for path in pair), key=len)
+            return longer.endswith(shorter)
 
-        if unnumbered(paths) == unnumbered(self.arrays):
+        if len(paths) == len(self.arrays) and all(map(is_alike, paths, self.arrays)):
             self.arrays = dict(zip(paths, self.arrays.values(), strict=True))
 
     def _items(self) -> dict[int, tuple[str, Any]]:

@@ -114,7 +114,7 @@ def places(tree: Any) -> list[Place]:
         return Place(path or "weight", any(map(nnx.is_state, parents)))
 
     found = [place(keys) for keys, node in visited if is_array(node)]
-    masks = keras.masks(node for _, node in visited if is_array(node))
+    masks = keras.masks([node for _, node in visited if is_array(node)])
     return found + [Place(f"{found[index].path}.mask", is_state=True) for index in masks]
 
 
