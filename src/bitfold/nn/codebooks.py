@@ -61,8 +61,14 @@ class RandomProjectionVQ(_CodebookLayer):
 
     def _evaluate(self, x: ArrayLike, paddings: ArrayLike | None) -> vq.Result:
         projection, codebook = values((self.projection, self.codebook))
-        options = {"normalize_inputs": self.normalize_inputs, "metric": self.metric}
-        return vq.random_projection(x, projection, codebook, paddings, **options)
+        return vq.random_projection(
+            x,
+            projection,
+            codebook,
+            paddings,
+            normalize_inputs=self.normalize_inputs,
+            metric=self.metric,
+        )
 
 
 class KMeansVQ(_CodebookLayer):

@@ -61,7 +61,7 @@ def suited_to_outliers(format: Format, target: Target, found: StackStatistics) -
         starts = np.arange(0, len(inputs), BLOCK if mode == "int8" else len(inputs))
         # A block's step is its largest input over 127, and rounding adds a twelfth of its square.
         squared_steps = np.maximum.reduceat(inputs, starts) / 127**2
-        noise += squared_steps @ np.add.reduceat(weights, starts) / 12
+        noise += float(squared_steps @ np.add.reduceat(weights, starts)) / 12
         signal += inputs @ weights
     is_drowned = noise > max(_HARMLESS_ERROR, 2.0**-format.bits) ** 2 * signal
     return dataclasses.replace(format, channels="scaled") if is_drowned else format

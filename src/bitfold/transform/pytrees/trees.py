@@ -216,7 +216,7 @@ class _Visitor:
 
 
 def _follow_links(tree: Any, objects: Sequence[Any]) -> Any:
-    kinds = (Packed, *nnx.object_types())
+    kinds = (QArray, Hooked, *nnx.object_types())
     leaves, structure = jax.tree.flatten(tree, lambda node: isinstance(node, kinds))
     if not any(isinstance(leaf, _Link) for leaf in leaves):
         return tree
