@@ -86,7 +86,8 @@ def test_a_gated_matmul_agrees(against_definition, rows, formats, first):
         for i, (format, start) in enumerate(zip(formats, (3, first), strict=True))
     ]
     epilogues = [Epilogue(bias=normal(101)), whole_epilogue(rows, 101, "swish")]
-    close(*against_definition(lambda: fused.gated_matmul(normal(rows, 70), spans, epilogues)))
+    x = normal(rows, 70)
+    close(*against_definition(lambda: fused.convolve(x, spans, epilogues, is_gated=True)[0]))
 
 
 @pytest.mark.parametrize("weight", ["float", "int4", "int8/rotated", "maximum"])

@@ -115,7 +115,7 @@ class Equation:
         self.inputs: Sequence[Var] = equation.invars
         self.outputs: Sequence[Var] = equation.outvars
         self.has_effects = bool(equation.effects)
-        self.op, self._read = _OPS.get(self.name, (None, _nothing))
+        self.op, self._read = _OPS.get(self.name, (None, _NOTHING))
 
     @property
     def options(self) -> dict[str, Any]:
@@ -124,7 +124,7 @@ class Equation:
 
     @property
     def in_numpy(self) -> Callable[..., Any] | None:
-        """The same function of NumPy arrays, if the equation is elementwise."""
+        """The same function of NumPy scalars, if the equation is elementwise."""
         return elementwise.in_numpy(self.name, self._equation.params)
 
     @property
@@ -219,38 +219,22 @@ def _is_jaxpr_or_opaque(value: Any) -> bool:
     return type(value) not in (tuple, list)
 
 
-def _nothing(equation: Any, **_: Any) -> dict[str, Any]:
-    return {}
-
-
 def _take(**names: str) -> Callable[..., dict[str, Any]]:
     """Reads each option from the parameter named."""
     return lambda _, **params: {option: params[name] for option, name in names.items()}
 
 
-def _shape(equation: Any) -> tuple[int, ...]:
-    return equation.outvars[0].aval.shape
-
-
-def _cast(equation: Any, **_: Any) -> dict[str, Any]:
-    return {"dtype": equation.outvars[0].aval.dtype}
+_NOTHING = _take()
 
 
 def _reshape(equation: Any, dimensions: Any, **_: Any) -> dict[str, Any]:
-    return {"shape": _shape(equation), "order": dimensions}
-
-
-def _squeeze(equation: Any, **_: Any) -> dict[str, Any]:
-    return {"shape": _shape(equation), "order": None}
-
-
-def _broadcast(equation: Any, broadcast_dimensions: Any, **_: Any) -> dict[str, Any]:
-    return {"shape": _shape(equation), "places": broadcast_dimensions}
+    order = dimensions if equation.primitive.name == "reshape" else None  # Else it is a squeeze.
+    return {"shape": equation.outvars[0].aval.shape, "order": order}
 
 
 def _slice(equation: Any, start_indices: Any, strides: Any, **_: Any) -> dict[str, Any]:
     strides = strides or (1,) * len(start_indices)
-    return {"starts": start_indices, "sizes": _shape(equation), "strides": strides}
+    return {"starts": start_indices, "sizes": equation.outvars[0].aval.shape, "strides": strides}
 
 
 def _gather(
@@ -258,12 +242,6 @@ def _gather(
 ) -> dict[str, Any]:
     fills = {"FILL_OR_DROP": fill_value, "ONE_HOT": 0.0}
     return {"numbers": dimension_numbers, "sizes": slice_sizes, "fill": fills.get(mode.name)}
-
-
-def _ragged_dot(
-    equation: Any, ragged_dot_dimension_numbers: Any, group_offset: Any, **_: Any
-) -> dict[str, Any]:
-    return {"numbers": ragged_dot_dimension_numbers, "offset": group_offset}
 
 
 def _call(equation: Any, **params: Any) -> dict[str, Any]:
@@ -331,6 +309,8 @@ def _foreign(equation: Any, target_name: str, attributes: Any, **_: Any) -> dict
     return {"target": target_name, "attributes": dict(attributes)}
 
 
+_RAGGED_DOT = _take(numbers="ragged_dot_dimension_numbers", offset="group_offset")
+
 _CONVOLUTION = _take(
     strides="window_strides",
     padding="padding",
@@ -349,30 +329,27 @@ _POOL = _take(
     dilation="window_dilation",
 )
 
+_IDENTITIES = "copy", "device_put", "name", "pvary", "reshard", "sharding_constraint"
+
 # Keyed by name, so that a primitive which a release lacks costs nothing.
 _OPS: dict[str, tuple[str | None, Callable[..., dict[str, Any]]]] = {
-    "copy": ("identity", _nothing),
-    "device_put": ("identity", _nothing),
-    "name": ("identity", _nothing),
-    "pvary": ("identity", _nothing),
-    "reshard": ("identity", _nothing),
-    "sharding_constraint": ("identity", _nothing),
-    "stop_gradient": ("stop_gradient", _nothing),
-    "convert_element_type": ("cast", _cast),
+    **dict.fromkeys(_IDENTITIES, ("identity", _NOTHING)),
+    "stop_gradient": ("stop_gradient", _NOTHING),
+    "convert_element_type": ("cast", _take(dtype="new_dtype")),
     "transpose": ("transpose", _take(order="permutation")),
     "reshape": ("reshape", _reshape),
-    "squeeze": ("reshape", _squeeze),
-    "broadcast_in_dim": ("broadcast", _broadcast),
+    "squeeze": ("reshape", _reshape),
+    "broadcast_in_dim": ("broadcast", _take(shape="shape", places="broadcast_dimensions")),
     "rev": ("reverse", _take(dims="dimensions")),
     "slice": ("slice", _slice),
     "split": ("split", _take(dim="axis", sizes="sizes")),
     "unstack": ("unstack", _take(dim="axis")),
     "dynamic_slice": ("dynamic_slice", _take(sizes="slice_sizes")),
     "gather": ("gather", _gather),
-    "select_n": ("select", _nothing),
+    "select_n": ("select", _NOTHING),
     "concatenate": ("concatenate", _take(dim="dimension")),
     "dot_general": ("dot", _take(numbers="dimension_numbers")),
-    "ragged_dot_general": ("ragged_dot", _ragged_dot),
+    "ragged_dot_general": ("ragged_dot", _RAGGED_DOT),
     "conv_general_dilated": ("convolution", _CONVOLUTION),
     "jit": ("jit", _call),
     "closed_call": ("jit", _call),
@@ -384,9 +361,9 @@ _OPS: dict[str, tuple[str | None, Callable[..., dict[str, Any]]]] = {
     "cond": ("cond", _cond),
     "shard_map": ("shard_map", _shard_map),
     # Only fusion and the audit know these.
-    **{name: (name, _nothing) for name in ("add", "sub", "mul", "div", "exp", "tanh")},
+    **{name: (name, _NOTHING) for name in ("add", "sub", "mul", "div", "exp", "tanh")},
     "integer_pow": ("power", _take(exponent="y")),
-    "optimization_barrier": ("barrier", _nothing),
+    "optimization_barrier": ("barrier", _NOTHING),
     "iota": ("iota", _take(dim="dimension")),
     "pad": ("pad", _take(margins="padding_config")),
     "reduce_max": ("max", _reduction),

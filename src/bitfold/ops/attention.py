@@ -1,7 +1,6 @@
 """Dot-product attention that reads only the keys each query may see."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,7 +14,7 @@ from bitfold.errors import InputError, UsageError
 from bitfold.ops.backends import reference, xla_attention
 from bitfold.ops.backends.reference import AttentionOperands
 from bitfold.ops.backends.table import CAUSAL_CUDNN, CUDNN, REFERENCE, Backend, choose
-from bitfold.ops.batching import batch_all, merge_leading
+from bitfold.ops.batching import over_sequences
 
 _CACHE_DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16, jnp.int8)
 
@@ -154,7 +153,9 @@ def _checked_mask(name: str, mask: jax.Array, full: tuple[int, ...]) -> jax.Arra
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _differentiable(backend: Backend, scale: float, operands: AttentionOperands) -> jax.Array:
     run = functools.partial(backend.kernels["attention"].run, scale)
-    return run(operands) if backend is REFERENCE else _on_any_batch(run, operands)
+    if backend is REFERENCE:
+        return run(operands)
+    return over_sequences(lambda own: partitioned(run, (own,), lambda: _labels(own)))(operands)
 
 
 @_differentiable.defjvp
@@ -191,24 +192,3 @@ def _labels(operands: AttentionOperands) -> tuple[AttentionOperands, PartitionSp
     sinks = None if operands.sinks is None else PartitionSpec("batch", "head")
     specs: Any = queries, keys, keys, PartitionSpec("batch", "query"), mask, scales, scales, sinks
     return AttentionOperands(*specs), queries
-
-
-def _on_any_batch(
-    kernel: Callable[[AttentionOperands], jax.Array], operands: AttentionOperands
-) -> jax.Array:
-    """Calls a kernel, and tells `vmap` and the compiler how its work divides."""
-
-    @jax.custom_batching.custom_vmap
-    def call(operands: AttentionOperands) -> jax.Array:
-        return partitioned(kernel, (operands,), lambda: _labels(operands))
-
-    @call.def_vmap
-    def _(size: int, batched: Any, operands: AttentionOperands) -> tuple[jax.Array, bool]:
-        operands = batch_all(size, operands, batched[0])
-        lead = operands.q.shape[:2]
-        merged = jax.tree.map(
-            lambda x: merge_leading(jnp.broadcast_to(x, lead + x.shape[2:])), operands
-        )
-        return call(merged).reshape(operands.q.shape), True
-
-    return call(operands)

@@ -1,5 +1,6 @@
 """Helpers for the rules that turn `vmap` of a kernel into one larger call."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -21,3 +22,20 @@ def batch_all(size: int, tree: Any, batched: Any) -> Any:
 
 def merge_leading(x: jax.Array) -> jax.Array:
     return jax.lax.collapse(x, 0, 2)
+
+
+def over_sequences(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes `vmap` of a kernel one call with more sequences. Every array's first axis is those."""
+    call = jax.custom_batching.custom_vmap(kernel)
+
+    @call.def_vmap
+    def _(size: int, batched: Any, *operands: Any) -> Any:
+        given = batch_all(size, list(operands), batched)
+        lead = jax.tree.leaves(given)[0].shape[:2]
+        given = jax.tree.map(
+            lambda x: merge_leading(jnp.broadcast_to(x, lead + x.shape[2:])), given
+        )
+        results = jax.tree.map(lambda y: y.reshape(lead + y.shape[1:]), call(*given))
+        return results, jax.tree.map(lambda _: True, results)
+
+    return call

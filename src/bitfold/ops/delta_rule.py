@@ -17,7 +17,7 @@ from bitfold import meshes
 from bitfold._compat.partitioning import partitioned
 from bitfold.ops.backends import delta_chunks
 from bitfold.ops.backends.table import REFERENCE, Backend, choose
-from bitfold.ops.batching import batch_all, merge_leading
+from bitfold.ops.batching import over_sequences
 
 _BY_TOKEN, _STATE = PartitionSpec("batch", None, "head"), PartitionSpec("batch", "head")
 _LABELS = (_STATE, *[_BY_TOKEN] * 5), (_BY_TOKEN, _STATE)
@@ -39,16 +39,8 @@ def delta_rule(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _on_kernel(backend: Backend, *operands: jax.Array) -> tuple[jax.Array, jax.Array]:
-    @jax.custom_batching.custom_vmap
-    def call(*operands: jax.Array) -> Any:
-        return partitioned(backend.kernels["delta_rule"].run, operands, lambda: _LABELS)
-
-    @call.def_vmap
-    def _(size: int, batched: Any, *operands: jax.Array) -> Any:
-        merged = map(merge_leading, batch_all(size, list(operands), batched))
-        return tuple(x.reshape(size, -1, *x.shape[1:]) for x in call(*merged)), (True, True)
-
-    return call(*operands)
+    run = backend.kernels["delta_rule"].run
+    return over_sequences(lambda *own: partitioned(run, own, lambda: _LABELS))(*operands)
 
 
 @_on_kernel.defjvp

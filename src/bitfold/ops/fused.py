@@ -6,7 +6,7 @@ from the model's own steps.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from bitfold.formats.qarray import QArray
 from bitfold.ops.backends.reference import Norm
 from bitfold.ops.backends.table import REFERENCE, Backend, activation_mode, choose, current
 from bitfold.ops.batching import any_batched, batch_all, merge_leading
-from bitfold.ops.epilogue import Epilogue
+from bitfold.ops.epilogue import Affine, Epilogue
 from bitfold.ops.matmul import span_matmul
 from bitfold.ops.scores import ScoreEdit
 from bitfold.ops.spans import Spans
@@ -29,7 +29,7 @@ MAX_AXES = 3  # Of an image, as `Windows::kAxes` in kernels/cpu/windows.h.
 
 def obstacle() -> str | None:
     """Says why the replay should leave a model's steps apart, if it should."""
-    if current() is REFERENCE or "convolution" not in current().kernels:
+    if "convolution" not in current().kernels:
         return "only the CPU kernels do that"
     return "JAX has several devices" if may_split() else None
 
@@ -49,21 +49,16 @@ def convolve(
     epilogues: Sequence[Epilogue],
     windows: Windows = (),
     channels_first: bool = False,
+    is_gated: bool = False,
 ) -> list[jax.Array]:
     """Multiplies the `patch_rows` of `x` `[batch, *space, C]` by each span, which has one entry.
 
     Each result is `[batch * places, count]`, after its epilogue. With no windows this is a matmul.
+    If a matmul of two spans `is_gated`, its one result is the product of theirs.
     """
     format = spans[0].weight.format
-    backend, mode = choose("convolution", format), activation_mode(format)
-    return _convolve(backend, mode, windows, channels_first, x, tuple(spans), tuple(epilogues))
-
-
-def gated_matmul(x: jax.Array, spans: Spans, epilogues: Sequence[Epilogue]) -> jax.Array:
-    """Returns the product of the two results that `convolve` gives for `x` `[rows, depth]`."""
-    format = spans[0].weight.format
-    backend, mode = choose("gated_matmul", format), activation_mode(format)
-    return _gated_matmul(backend, mode, x, tuple(spans), tuple(epilogues))[0]
+    options = activation_mode(format), windows, channels_first, is_gated
+    return _run("convolution", choose("convolution", format), options, x, tuple(spans), *epilogues)
 
 
 def depthwise(
@@ -73,12 +68,12 @@ def depthwise(
 
     `w` is `[taps, C]`, or a `QArray` with a column for each channel. None takes maxima instead.
     """
-    return _depthwise(choose("depthwise", None), windows, x, w, (epilogue,))[0]
+    return _run("depthwise", choose("depthwise", None), (windows,), x, w, epilogue)
 
 
 def normalize(x: jax.Array, scale: jax.Array, bias: jax.Array, norm: Norm) -> jax.Array:
     """Normalizes each row of `x` `[rows, n]`."""
-    return _normalize(choose("normalize", None), norm, x, (scale, bias), (Epilogue(),))[0]
+    return _run("normalize", choose("normalize", None), (norm,), x, Affine(scale, bias))
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, edits: Sequence[ScoreEdit]) -> jax.Array:
@@ -86,73 +81,48 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, edits: Sequence[ScoreEdit])
     return _attend(choose("edited_attention", q.shape[-1]), q, k, v, tuple(edits))
 
 
-@jax.jit(static_argnums=(0, 1, 2, 3))
-def _convolve(
-    backend: Backend, mode: str, windows: Windows, channels_first: bool, *operands: Any
-) -> list[jax.Array]:
-    run = functools.partial(backend.kernels["convolution"].run, mode, windows, channels_first)
-    in_steps = functools.partial(_convolve_in_steps, windows, channels_first)
-    return _on_any_batch(run, in_steps)(*operands)
-
-
-def _convolve_in_steps(
-    windows: Windows,
-    channels_first: bool,
-    x: jax.Array,
-    spans: Spans,
-    epilogues: Sequence[Epilogue],
-) -> list[jax.Array]:
-    sums = span_matmul(patch_rows(x, windows, channels_first)[None], *spans)
-    return [finish(y[0]) for finish, y in zip(epilogues, sums, strict=True)]
-
-
-@jax.jit(static_argnums=(0, 1))
-def _gated_matmul(backend: Backend, mode: str, *operands: Any) -> list[jax.Array]:
-    return _on_any_batch(
-        lambda *operands: [backend.kernels["gated_matmul"].run(mode, *operands)],
-        lambda *operands: [jnp.multiply(*_convolve_in_steps((), False, *operands))],
-    )(*operands)
-
-
-@jax.jit(static_argnums=(0, 1))
-def _depthwise(backend: Backend, windows: Windows, *operands: Any) -> list[jax.Array]:
-    def by(backend: Backend) -> Callable[..., list[jax.Array]]:
-        return lambda x, w, epilogues: [backend.kernels["depthwise"].run(windows, x, w, *epilogues)]
-
-    return _on_any_batch(by(backend), by(REFERENCE))(*operands)
-
-
-@jax.jit(static_argnums=(0, 1))
-def _normalize(backend: Backend, norm: Norm, *operands: Any) -> list[jax.Array]:
-    def by(backend: Backend) -> Callable[..., list[jax.Array]]:
-        return lambda x, affine, _: [backend.kernels["normalize"].run(norm, x, *affine)]
-
-    return _on_any_batch(by(backend), by(REFERENCE))(*operands)
-
-
-def _on_any_batch(kernel: Callable[..., Any], in_steps: Callable[..., Any]) -> Callable[..., Any]:
-    """Under `vmap`, gives the kernel more images. `in_steps` serves a batch of weights."""
-    call = jax.custom_batching.custom_vmap(kernel)
+@jax.jit(static_argnums=(0, 1, 2))
+def _run(op: str, backend: Backend, options: tuple[Any, ...], *operands: Any) -> Any:
+    """Under `vmap`, gives the kernel more rows, or runs a batch of weights in steps."""
+    definition = _convolve_in_steps if op == "convolution" else REFERENCE.kernels[op].run
+    in_steps = functools.partial(definition, *options)
+    if backend is REFERENCE:
+        return in_steps(*operands)
+    call = jax.custom_batching.custom_vmap(functools.partial(backend.kernels[op].run, *options))
 
     @call.def_vmap
-    def _(size: int, batched: Any, x: jax.Array, w: Any, epilogues: Sequence[Epilogue]) -> Any:
-        by_column = [(each.scale, each.bias, each.earlier) for each in batched[2]]
-        if size == 0 or any_batched((batched[1], by_column)):
-            axes = jax.tree.map(lambda has: 0 if has else None, tuple(batched))
-            results = jax.vmap(in_steps, axes)(x, w, epilogues)
-            return results, [True] * len(results)
-
+    def _(size: int, batched: Any, x: jax.Array, w: Any, *epilogues: Epilogue) -> Any:
         def joined(array: Any, has: Any) -> Any:
             return jax.tree.map(merge_leading, batch_all(size, array, has))
 
-        epilogues = tuple(
-            dataclasses.replace(each, residual=joined(each.residual, has.residual))
-            for each, has in zip(epilogues, batched[2], strict=True)
-        )
-        results = call(joined(x, batched[0]), w, epilogues)
-        return [y.reshape(size, -1, y.shape[1]) for y in results], [True] * len(results)
+        by_column = [(each.scale, each.bias, each.earlier) for each in batched[2:]]
+        if size == 0 or any_batched((batched[1], by_column)):
+            axes = jax.tree.map(lambda has: 0 if has else None, tuple(batched))
+            results = jax.vmap(in_steps, axes)(x, w, *epilogues)
+        else:
+            own = (
+                dataclasses.replace(each, residual=joined(each.residual, has.residual))
+                for each, has in zip(epilogues, batched[2:], strict=True)
+            )
+            rows = call(joined(x, batched[0]), w, *own)
+            results = jax.tree.map(lambda y: y.reshape(size, -1, y.shape[1]), rows)
+        return results, jax.tree.map(lambda _: True, results)
 
-    return call
+    return call(*operands)
+
+
+def _convolve_in_steps(
+    mode: str,
+    windows: Windows,
+    channels_first: bool,
+    is_gated: bool,
+    x: jax.Array,
+    spans: Spans,
+    *epilogues: Epilogue,
+) -> list[jax.Array]:
+    sums = span_matmul(patch_rows(x, windows, channels_first)[None], *spans)
+    ys = [finish(y[0]) for finish, y in zip(epilogues, sums, strict=True)]
+    return [jnp.multiply(*ys)] if is_gated else ys
 
 
 @jax.jit(static_argnums=0)

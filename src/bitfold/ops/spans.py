@@ -44,7 +44,7 @@ class Span:
 
     def for_rows(self, leaf: jax.Array, sizes: jax.Array | None, rows: int) -> jax.Array:
         """Picks each entry's matrix from a leaf `[*stack, 1, n]`, and `spread`s the result."""
-        return self.spread(_of_matrix(leaf, self.starts() // self.weight.pitch), sizes, rows)
+        return self.spread(of_matrix(leaf, self.starts() // self.weight.pitch), sizes, rows)
 
     @staticmethod
     def spread(own: jax.Array, sizes: jax.Array | None, rows: int) -> jax.Array:
@@ -91,17 +91,12 @@ def decode_columns(w: QArray, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
 
     arrays: Arrays = {n: column_of(leaf) for n, leaf in arrays_of(w, per_column=True).items()}
     for name, leaf in arrays_of(w, per_column=False).items():
-        arrays[name] = _of_matrix(leaf, ids // w.pitch)
+        arrays[name] = of_matrix(leaf, ids // w.pitch)
     earlier = [codes_of(1), codes_of(2)] if LEVEL_SETS[w.format.grid].is_trellis else []
     return levels_and_scales(arrays | {"codes": codes_of(0)}, w.format, earlier)
 
 
-def channel_scales_of(w: QArray, ids: jax.Array) -> jax.Array | None:
-    """Returns the channel scales `[*ids.shape, depth]` of the columns at `ids`, if any."""
-    return None if w.gains is None else _of_matrix(w.gains, ids // w.pitch)
-
-
-def _of_matrix(leaf: jax.Array, matrices: jax.Array) -> jax.Array:
+def of_matrix(leaf: jax.Array, matrices: jax.Array) -> jax.Array:
     """Returns the rows of a leaf `[*stack, 1, n]` for these matrices of the stack."""
     return jnp.reshape(leaf, (-1, leaf.shape[-1]))[matrices]
 

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 
 from bitfold import meshes
 from bitfold._compat.partitioning import may_split
-from bitfold._compat.tracers import vary_over, varying_axes
+from bitfold._compat.tracers import all_varying_axes, vary_over
 from bitfold.errors import InputError
 from bitfold.formats.qarray import QArray
 from bitfold.ops.chunking import Blocks
@@ -73,9 +73,7 @@ def _reduced(logits: Logits, ids: jax.Array, smoothing: float, reduction: str) -
         # exchange the table's gradient after every block of positions.
         if logits.is_packed or len(x) == 0 or may_split():
             return _total(*operands, smoothing)
-        varying = frozenset().union(
-            *(varying_axes(jax.typeof(a)) for a in jax.tree.leaves(operands))
-        )
+        varying = all_varying_axes(operands)
         alike, ids, weights = jax.tree.map(lambda array: vary_over(array, varying), operands)
         # In float16, the gradients would underflow before a loss scale could reach them.
         wide = jax.tree.map(lambda array: array.astype(jnp.float32), alike)

@@ -73,7 +73,7 @@ def test_a_convolution_has_its_epilogue(agrees, side):
 
 def test_a_gate_multiplies_its_values(agrees):
     spans = [Span(pack(w, "int6"), jnp.array([0]), 53) for w in normal(2, 70, 53)]
-    agrees(lambda: fused.gated_matmul(normal(70, 70), spans, [Epilogue()] * 2))
+    agrees(lambda: fused.convolve(normal(70, 70), spans, [Epilogue()] * 2, is_gated=True)[0])
 
 
 def test_stepping_down_is_said_once(monkeypatch):

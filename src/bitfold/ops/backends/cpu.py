@@ -20,7 +20,7 @@ from bitfold.formats.qarray import QArray
 from bitfold.ops.activations import MODES, as_half
 from bitfold.ops.backends import native, reference
 from bitfold.ops.backends.reference import AttentionOperands, Matches, Norm
-from bitfold.ops.epilogue import ACTIVATION_FUNCTIONS, Epilogue
+from bitfold.ops.epilogue import ACTIVATION_FUNCTIONS, Affine, Epilogue
 from bitfold.ops.scores import EDIT_KINDS, ScoreEdit
 from bitfold.ops.spans import Spans, without_channel_scales
 from bitfold.ops.windows import Window, Windows
@@ -94,39 +94,19 @@ def convolution(
     mode: str,
     windows: Windows,
     channels_first: bool,
+    is_gated: bool,
     x: jax.Array,
     spans: Spans,
-    epilogues: Sequence[Epilogue],
+    *epilogues: Epilogue,
 ) -> list[jax.Array]:
     if all(w == Window(size, 1) for w, size in zip(windows, x.shape[1:], strict=False)):
         x, windows = x.reshape(-1, x.shape[-1]), ()
-    return _products(
-        instruction_set, mode, windows, channels_first, x, spans, epilogues, len(spans)
-    )
-
-
-def gated_matmul(
-    instruction_set: str, mode: str, x: jax.Array, spans: Spans, epilogues: Sequence[Epilogue]
-) -> jax.Array:
-    return _products(instruction_set, mode, (), False, x, spans, epilogues, results=1)[0]
-
-
-def _products(
-    instruction_set: str,
-    mode: str,
-    windows: Windows,
-    channels_first: bool,
-    x: jax.Array,
-    spans: Spans,
-    epilogues: Sequence[Epilogue],
-    results: int,
-) -> list[jax.Array]:
     images, places = _as_images(x, windows)
     shapes = [(len(images), places, span.count) for span in spans]
     ys = call(
         "matmul",
         instruction_set,
-        shapes[:results],
+        shapes[:1] if is_gated else shapes,
         images,
         *jax.tree.leaves(list(zip(spans, map(_shaped, epilogues, shapes), strict=True))),
         rounding=np.int32(MODES.index(mode)),
@@ -158,9 +138,9 @@ def depthwise(
     return y.reshape(-1, y.shape[2])
 
 
-def normalize(instruction_set: str, norm: Norm, *operands: jax.Array) -> jax.Array:
+def normalize(instruction_set: str, norm: Norm, x: jax.Array, affine: Affine) -> jax.Array:
     attributes = norm._asdict() | {"epsilon": np.float32(norm.epsilon)}
-    return call("norm", instruction_set, [operands[0].shape], *operands, **attributes)[0]
+    return call("norm", instruction_set, [x.shape], x, *affine, **attributes)[0]
 
 
 def describe_fusion(

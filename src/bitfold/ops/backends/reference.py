@@ -16,17 +16,17 @@ from bitfold.formats.levels import LEVEL_SETS, LevelSet, reciprocal
 from bitfold.formats.qarray import QArray
 from bitfold.ops.activations import as_half, round_activations
 from bitfold.ops.chunking import map_rows
-from bitfold.ops.epilogue import Epilogue
+from bitfold.ops.epilogue import Affine, Epilogue
 from bitfold.ops.masks import bernoulli
 from bitfold.ops.scores import ScoreEdit
 from bitfold.ops.spans import (
     Span,
     Spans,
-    channel_scales_of,
     decode_columns,
     dot_columns,
     flat_columns,
     in_stored_basis,
+    of_matrix,
 )
 from bitfold.ops.windows import Windows, padded, patch_rows
 
@@ -89,23 +89,6 @@ def _product(mode: str, x: jax.Array, sizes: jax.Array | None, span: Span) -> ja
     return total * unit
 
 
-def convolution(
-    mode: str,
-    windows: Windows,
-    channels_first: bool,
-    x: jax.Array,
-    spans: Spans,
-    epilogues: Sequence[Epilogue],
-) -> list[jax.Array]:
-    sums = matmul(mode, patch_rows(x, windows, channels_first)[None], None, spans)
-    return [finish(y[0]) for finish, y in zip(epilogues, sums, strict=True)]
-
-
-def gated_matmul(mode: str, x: jax.Array, spans: Spans, epilogues: Sequence[Epilogue]) -> jax.Array:
-    values, gates = convolution(mode, (), False, x, spans, epilogues)
-    return values * gates
-
-
 def depthwise(
     windows: Windows, x: jax.Array, w: QArray | jax.Array | None, epilogue: Epilogue
 ) -> jax.Array:
@@ -120,7 +103,7 @@ def depthwise(
     return epilogue((taps * w[None]).sum(1))
 
 
-def normalize(norm: Norm, x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+def normalize(norm: Norm, x: jax.Array, affine: Affine) -> jax.Array:
     mean = x.mean(1, keepdims=True) if norm.centers else jnp.zeros_like(x[:, :1])
     power = jnp.square(x - mean).mean(1, keepdims=True)
     if norm.by_moments:
@@ -129,12 +112,13 @@ def normalize(norm: Norm, x: jax.Array, scale: jax.Array, bias: jax.Array) -> ja
     factor = jax.lax.rsqrt(power + norm.epsilon)
     if norm.overflow_is_nan:
         factor = jnp.where(power < jnp.inf, factor, jnp.nan)
-    return (x - mean) * factor * scale[None] + bias[None]
+    return affine((x - mean) * factor)
 
 
 def lookup(w: QArray, ids: jax.Array) -> jax.Array:
     levels, scales = decode_columns(w, ids)
-    columns = from_stored_basis(levels * scales, channel_scales_of(w, ids), w.format)
+    channel_scales = None if w.gains is None else of_matrix(w.gains, ids // w.pitch)
+    columns = from_stored_basis(levels * scales, channel_scales, w.format)
     return jnp.where(((ids >= 0) & (ids < flat_columns(w)))[..., None], columns, 0)
 
 

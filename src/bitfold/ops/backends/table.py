@@ -41,17 +41,6 @@ class Kernel(NamedTuple):
     obstacle: Callable[[Any], str | None] = lambda _: None
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Backend:
-    """An operation that is missing from `kernels` runs in plain JAX."""
-
-    name: str
-    kernels: Mapping[str, Kernel]
-    auto_activations: Callable[[Format], str]  # What "auto" means here.
-    load: Callable[[], object] = lambda: None  # Raises if this machine cannot run it.
-    is_for_cpu: bool = False  # Programs traced for it run only on a CPU.
-
-
 def _fastest_activations(format: Format) -> str:
     if is_for_accelerator():
         return "half"
@@ -62,6 +51,17 @@ def _fastest_activations(format: Format) -> str:
     return "int8/row" if format.channels == "rotated" and is_wide else "int8"
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Backend:
+    """An operation that is missing from `kernels` runs in plain JAX."""
+
+    name: str
+    kernels: Mapping[str, Kernel]
+    auto_activations: Callable[[Format], str] = _fastest_activations  # What "auto" means here.
+    load: Callable[[], object] = lambda: None  # Raises if this machine cannot run it.
+    is_for_cpu: bool = False  # Programs traced for it run only on a CPU.
+
+
 REFERENCE = Backend(
     "jax",
     {
@@ -69,8 +69,6 @@ REFERENCE = Backend(
         "lookup": Kernel(reference.lookup),
         "attention": Kernel(xla_attention.attention),
         "nearest": Kernel(reference.nearest),
-        "convolution": Kernel(reference.convolution),
-        "gated_matmul": Kernel(reference.gated_matmul),
         "depthwise": Kernel(reference.depthwise),
         "normalize": Kernel(reference.normalize),
         "edited_attention": Kernel(reference.edited_attention),
@@ -78,16 +76,11 @@ REFERENCE = Backend(
         "round_to_trellis": Kernel(reference.round_to_trellis),
         "add_outer_products": Kernel(reference.add_outer_products),
     },
-    _fastest_activations,
 )
 
 # `attention` uses these in place of `REFERENCE` for the calls that cuDNN supports.
 CUDNN, CAUSAL_CUDNN = (
-    Backend(
-        "jax",
-        {"attention": Kernel(functools.partial(xla_attention.by_cudnn, causal))},
-        _fastest_activations,
-    )
+    Backend("jax", {"attention": Kernel(functools.partial(xla_attention.by_cudnn, causal))})
     for causal in (False, True)
 )
 
@@ -104,24 +97,24 @@ _CUDA = Backend(
 
 @functools.cache
 def _cpu(instruction_set: str) -> Backend:
-    def on_this_set(run: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.partial(run, instruction_set)
-
     kernels = {
-        "matmul": Kernel(on_this_set(cpu.matmul), native.format_obstacle),
-        "lookup": Kernel(on_this_set(cpu.lookup), native.format_obstacle),
-        "attention": Kernel(on_this_set(cpu.attention), cpu.head_obstacle),
-        "nearest": Kernel(on_this_set(cpu.nearest)),
-        "convolution": Kernel(on_this_set(cpu.convolution), native.format_obstacle),
-        "gated_matmul": Kernel(on_this_set(cpu.gated_matmul), native.format_obstacle),
-        "depthwise": Kernel(on_this_set(cpu.depthwise)),
-        "normalize": Kernel(on_this_set(cpu.normalize)),
-        "edited_attention": Kernel(on_this_set(cpu.edited_attention), cpu.head_obstacle),
-        "delta_rule": Kernel(on_this_set(cpu.delta_rule)),
-        "round_to_trellis": Kernel(on_this_set(cpu.round_to_trellis)),
-        "add_outer_products": Kernel(on_this_set(cpu.add_outer_products)),
+        "matmul": Kernel(cpu.matmul, native.format_obstacle),
+        "lookup": Kernel(cpu.lookup, native.format_obstacle),
+        "attention": Kernel(cpu.attention, cpu.head_obstacle),
+        "nearest": Kernel(cpu.nearest),
+        "convolution": Kernel(cpu.convolution, native.format_obstacle),
+        "depthwise": Kernel(cpu.depthwise),
+        "normalize": Kernel(cpu.normalize),
+        "edited_attention": Kernel(cpu.edited_attention, cpu.head_obstacle),
+        "delta_rule": Kernel(cpu.delta_rule),
+        "round_to_trellis": Kernel(cpu.round_to_trellis),
+        "add_outer_products": Kernel(cpu.add_outer_products),
     }
-    return Backend(instruction_set, kernels, _fastest_activations, is_for_cpu=True)
+    on_this_set = {
+        op: each._replace(run=functools.partial(each.run, instruction_set))
+        for op, each in kernels.items()
+    }
+    return Backend(instruction_set, on_this_set, is_for_cpu=True)
 
 
 BY_NAME = {backend.name: backend for backend in (REFERENCE, _CUDA)}  # All but the CPU's.

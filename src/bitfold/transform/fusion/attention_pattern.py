@@ -162,8 +162,7 @@ def find_attention(scores: Node) -> AttentionMatch | None:
         for edit in _as_edits(step, _moves(before[place:] + after))
     ]
     if softmax.mask:
-        mask = follow(_spread(softmax.mask, softmax.mask_axes, shape), _moves(after))
-        edits.append(_Edit("keep", mask, -math.inf))
+        edits.append(_Edit("keep", follow(softmax.mask, _moves(after)), -math.inf))
     for step in drops:
         assert step.operand
         mask = follow(step.operand, _moves(after[after.index(step) :]))
@@ -237,13 +236,6 @@ def _with_features(
     count = math.prod(x.shape[dim] for dim in features)
     x = reshaped(transposed(x, [*dims, *features]), [*(x.shape[dim] for dim in dims), count])
     return broadcast(x, [*shape, count], [*places, len(shape)])
-
-
-def _spread(root: Node, axes: Sequence[int | None], shape: Sequence[int]) -> Node:
-    """Undoes `origin`."""
-    places = {axis: dim for dim, axis in enumerate(axes) if axis is not None}
-    squeezed = reshaped(root, [root.shape[axis] for axis in sorted(places)])
-    return broadcast(squeezed, shape, [places[axis] for axis in sorted(places)])
 
 
 def _grouped(

@@ -17,6 +17,7 @@ from bitfold.transform.fusion.graph import Node
 
 _MAX_STEPS = 48  # Elementwise ones that are computed anew for one value.
 Getter = Callable[[Node], Any]  # Returns a node's whole value, as a JAX array.
+AxisMap = tuple[int | None, ...]  # For each axis of a value, that of another which it runs along.
 
 
 class AxisSlice(NamedTuple):
@@ -48,11 +49,8 @@ def compact(
             shape = [1 if dim is None else x.shape[dim] for dim in axes]
             if order != sorted(order):
                 x = x.transpose(order + sorted({*range(x.ndim)} - {*order}))
-            return (
-                x.reshape(shape)
-                if isinstance(x, np.ndarray)
-                else x.reshape(shape).astype(node.dtype)
-            )
+            x = x.reshape(shape)
+            return x if isinstance(x, np.ndarray) else x.astype(node.dtype)
         if node.op == "reshape":
             return reshape(node, axis)
         if node.op == "iota" and node.size >= large:
@@ -93,7 +91,7 @@ def compact_shape(node: Node) -> tuple[int, ...]:
     return compact(node, lambda leaf: np.broadcast_to(np.False_, leaf.shape)).shape
 
 
-def origin(node: Node) -> tuple[Node, tuple[int | None, ...]]:
+def origin(node: Node) -> tuple[Node, AxisMap]:
     """Looks through broadcasts, transposes and casts that change no value.
 
     Returns the node behind them, and which of its axes each of this node's is, if any.
@@ -104,9 +102,13 @@ def origin(node: Node) -> tuple[Node, tuple[int | None, ...]]:
     )
     places = source_axes(node) if not is_cast else range(len(node.shape))
     if places is None:
-        return node, tuple(dim if size > 1 else None for dim, size in enumerate(node.shape))
+        return node, full_axes(node)
     root, axes = origin(node.inputs[0])
     return root, tuple(None if place is None else axes[place] for place in places)
+
+
+def full_axes(node: Node) -> AxisMap:
+    return tuple(dim if size > 1 else None for dim, size in enumerate(node.shape))
 
 
 def source_axes(node: Node) -> Sequence[int | None] | None:

@@ -23,53 +23,42 @@ from bitfold.transform.fusion.graph import Node
 from bitfold.transform.fusion.steps import simple_steps
 
 _CLAMPS = {Activation("clamp", 0, math.inf): "relu", Activation("clamp", 0, 6): "relu6"}
+_ROLES = {"mul": "scale", "div": "scale", "add": "bias", "sub": "bias"}  # By a `Step`'s kind.
 
 
 @dataclasses.dataclass(frozen=True)
 class EpilogueMatch:
-    """The operands of `terms` are `[rows, columns]`. `moves` lead from there to the last node."""
+    """Operands are `[rows, columns]`, and `moves` lead from there to the last node.
+
+    Each of `affines` is a map `y * scale + bias`, which has a step's kind and operand for a role.
+    """
 
     nodes: tuple[Node, ...]
     matrix: Node
     moves: tuple[Node, ...]
-    terms: tuple[tuple[str, Node], ...] = ()  # As a `Step`'s kind, or "residual".
+    affines: tuple[dict[str, tuple[str, Node]], ...] = ({},)
+    residual: Node | None = None
     activation: Activation = dataclasses.field(default_factory=Activation)
 
     @property
     def parts(self) -> list[str]:
-        kinds = {kind for kind, _ in self.terms}
-        names = {"scale": {"mul", "div"}, "bias": {"add", "sub"}, "residual": {"residual"}}
-        found = [name for name, own in names.items() if kinds & own]
+        found = [role for role in Affine._fields if any(role in each for each in self.affines)]
+        found += ["residual"] if self.residual else []
         kind = _CLAMPS.get(self.activation, self.activation.kind)
         return found if kind == "none" else [*found, kind]
 
-    @property
-    def affines(self) -> list[dict[str, tuple[str, Node]]]:
-        """The terms for each column, in order, as few maps `y * scale + bias` as hold them."""
-        maps: list[dict[str, tuple[str, Node]]] = [{}]
-        for kind, operand in self.terms:
-            if kind != "residual":
-                role = "bias" if kind in ("add", "sub") else "scale"
-                if role in maps[-1] or "bias" in maps[-1]:
-                    maps.append({})
-                maps[-1][role] = kind, operand
-        return maps
-
     def epilogue(self, get: Getter) -> Epilogue:
-        columns = self.matrix.shape[1]
+        def values(operand: Node, shape: Sequence[int]) -> jax.Array:
+            return jnp.broadcast_to(compact(operand, get).astype(jnp.float32), shape)
 
-        def array(kind: str, operand: Node) -> jax.Array:
-            x = compact(operand, get).astype(jnp.float32)
-            if kind == "residual":
-                return jnp.broadcast_to(x, self.matrix.shape)
-            return jnp.broadcast_to(
-                (-x if kind == "sub" else 1 / x if kind == "div" else x)[0], [columns]
-            )
+        def row(kind: str, operand: Node) -> jax.Array:
+            x = values(operand, (1, self.matrix.shape[1]))[0]
+            return -x if kind == "sub" else 1 / x if kind == "div" else x
 
         *earlier, last = (
-            Affine(**{role: array(*term) for role, term in each.items()}) for each in self.affines
+            Affine(**{role: row(*term) for role, term in each.items()}) for each in self.affines
         )
-        residual = next((array(*term) for term in self.terms if term[0] == "residual"), None)
+        residual = values(self.residual, self.matrix.shape) if self.residual else None
         return Epilogue(last.scale, last.bias, residual, self.activation, tuple(earlier))
 
     def result(self, y: jax.Array) -> jax.Array:
@@ -106,16 +95,12 @@ def _matches(product: Node, order: Sequence[int], split: int) -> Iterator[Epilog
     yield (match := EpilogueMatch((product,), matrix, moves))
     for kind, node, operand, _ in simple_steps(product):
         if kind == "move":
-            longer = dataclasses.replace(match, moves=(*match.moves, node))
-        elif kind == "cast":
-            longer = match
-        elif operand and (term := _term(match, kind, operand)):
-            longer = dataclasses.replace(match, terms=(*match.terms, term))
-            if len(longer.affines) > MAX_EARLIER + 1:
-                break
-        else:
+            match = dataclasses.replace(match, moves=(*match.moves, node))
+        elif operand and kind in _ROLES and (longer := _with_term(match, kind, operand)):
+            match = longer
+        elif kind != "cast":
             break
-        match = dataclasses.replace(longer, nodes=(*match.nodes, node))
+        match = dataclasses.replace(match, nodes=(*match.nodes, node))
         if operand:
             yield match
     activation, nodes = find_activation(match.nodes[-1], product.dtype)
@@ -123,19 +108,21 @@ def _matches(product: Node, order: Sequence[int], split: int) -> Iterator[Epilog
         yield dataclasses.replace(match, nodes=(*match.nodes, *nodes), activation=activation)
 
 
-def _term(match: EpilogueMatch, kind: str, operand: Node) -> tuple[str, Node] | None:
-    (given,), has_residual = operand.inputs, any(own == "residual" for own, _ in match.terms)
+def _with_term(match: EpilogueMatch, kind: str, operand: Node) -> EpilogueMatch | None:
+    (given,), role, last = operand.inputs, _ROLES[kind], match.affines[-1]
     operand = retrace(operand, match.moves)
-    shape = compact_shape(operand)
+    is_by_column = compact_shape(operand)[0] == 1
     # With one row, a residual is shaped as a bias. It is still added last, as it is to more rows.
     is_whole = given.size == operand.size and given.op not in ("broadcast", "reshape")
-    is_whole &= len(given.shape) > 1 or bool(match.terms)
+    is_whole &= len(given.shape) > 1 or bool(match.parts)
     # A broadcast operand would have to be written out in full, so XLA adds that one.
-    is_residual = origin(given)[0].size == operand.size and (is_whole or shape[0] > 1)
-    if kind == "add" and is_residual and not has_residual:
-        return "residual", operand
+    is_residual = origin(given)[0].size == operand.size and (is_whole or not is_by_column)
+    if kind == "add" and is_residual and not match.residual:
+        return dataclasses.replace(match, residual=operand)
+    is_new = role in last or "bias" in last
     # A bias may be added before the residual that it follows, if it is the only one there.
-    fits = not has_residual or (kind in ("add", "sub") and "bias" not in match.affines[-1])
-    return (
-        (kind, operand) if kind in ("add", "sub", "mul", "div") and fits and shape[0] == 1 else None
-    )
+    if not is_by_column or (match.residual and (is_new or role != "bias")):
+        return None
+    term = {role: (kind, operand)}
+    affines = (*match.affines, term) if is_new else (*match.affines[:-1], last | term)
+    return dataclasses.replace(match, affines=affines) if len(affines) <= MAX_EARLIER + 1 else None

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -12,8 +12,6 @@ from jax import lax
 from bitfold._compat.jaxprs import Equation, Program, Var, type_of
 from bitfold._compat.tracers import fusing
 from bitfold.ops import fused
-from bitfold.ops.epilogue import Epilogue
-from bitfold.ops.spans import Spans
 from bitfold.transform.fusion.attention_pattern import AttentionMatch, find_attention
 from bitfold.transform.fusion.compact import Getter
 from bitfold.transform.fusion.epilogue_pattern import EpilogueMatch, find_epilogue, find_gate
@@ -38,7 +36,7 @@ Dot = tuple[Equation, int, View]  # With the side and the view of its weight.
 class _Sibling(NamedTuple):
     """One of the dots that share an input, with its epilogue."""
 
-    product: packed.DirectProduct
+    product: packed.KernelCall
     match: EpilogueMatch
     region: Region
 
@@ -81,6 +79,10 @@ def holds_fusions(call: Equation) -> bool:
     )
 
 
+def _any_equation(eqn: Equation) -> bool:
+    return True
+
+
 class Fuser:
     """A fusion runs at its first equation, after whatever else its later equations read."""
 
@@ -103,62 +105,55 @@ class Fuser:
         views = [view.group(*factor(eqn, side)) for eqn, side, view in dots]
         products = [packed.direct_product(weights.leaf(view), view) for view in views]
         # A sibling's epilogue must not wait for another product, which might be of this call.
-        allows = _is_quick if len(dots) > 1 else lambda _: True
+        allows = _is_quick if len(dots) > 1 else _any_equation
         siblings, claimed = [], {eqn for eqn, _, _ in dots}
         for node, product, (eqn, side, _) in zip(nodes, products, dots, strict=True):
             dims, count = range(len(node.shape)), len(factor(eqn, side).free)
             first = len(dims) - count if side else len(factor(eqn, side).batch)
             columns = dims[first : first + count]
             rows = [dim for dim in dims if dim not in columns]
-            found = self._epilogue(node, rows, columns, allows, claimed - {eqn})
+            found = self._longest(find_epilogue(node, rows, columns), allows, claimed - {eqn})
             if not found or not product:
                 return False
             siblings.append(_Sibling(product, *found))
             claimed.update(found[1].eqns)
-        gated = self._gated(siblings, allows)
+        gated = self._gated(siblings)
         if not gated and not any(sibling.match.parts for sibling in siblings):
             return False
 
         self._claim([gated[1]] if gated else [sibling.region for sibling in siblings])
-        x = merge(lax.stop_gradient(jnp.asarray(x)), *_batch_free_summed(*dots[0][:2]))
+        batch, summed, free = factor(dots[0][0], 1 - dots[0][1])
+        x = merge(lax.stop_gradient(jnp.asarray(x)), batch, free, summed)
         for view in views:
             weights.record(view, product_use("matmul", view))
         if gated:
-            self._run_gated(x, siblings, *gated)
+            (gate, region), call = gated, sorted(siblings, key=lambda each: len(each.match.parts))
+            (y,), gates = self._multiply(x, call, is_gated=True), call[1].match
+            self._finish(region, gate, gates.result(y), " + ".join(["gated matmul", *gates.parts]))
             return True
-        for key in dict.fromkeys(sibling.product.key for sibling in siblings):
-            call = [sibling for sibling in siblings if sibling.product.key == key]
-            for y, (_, match, region) in zip(
-                fused.convolve(*self._operands(x, call)), call, strict=True
-            ):
+        for key in dict.fromkeys(sibling.product.feed_key for sibling in siblings):
+            call = [sibling for sibling in siblings if sibling.product.feed_key == key]
+            for y, (_, match, region) in zip(self._multiply(x, call), call, strict=True):
                 name = " + ".join(["matmul", *match.parts]) if match.parts else None
                 self._finish(region, match.nodes[-1], match.result(y), name)
         return True
 
-    def _gated(
-        self, siblings: Sequence[_Sibling], allows: Callable[[Equation], bool]
-    ) -> tuple[Node, Region] | None:
+    def _gated(self, siblings: Sequence[_Sibling]) -> tuple[Node, Region] | None:
         """Returns the product of two siblings, as in a gated MLP, and the region of all three."""
-        if len(siblings) != 2 or siblings[0].product.key != siblings[1].product.key:
+        if len(siblings) != 2 or siblings[0].product.feed_key != siblings[1].product.feed_key:
             return None
         first, second = (sibling.match for sibling in siblings)
         gate = find_gate(first, second)
-        region = gate and self._region([*first.nodes, *second.nodes, gate], allows, set())
+        region = gate and self._region([*first.nodes, *second.nodes, gate], _is_quick)
         return (gate, region) if gate and region else None
 
-    def _run_gated(
-        self, x: jax.Array, siblings: Sequence[_Sibling], gate: Node, region: Region
-    ) -> None:
-        values, gates = sorted(siblings, key=lambda sibling: len(sibling.match.parts))
-        y = gates.match.result(fused.gated_matmul(*self._operands(x, [values, gates])))
-        self._finish(region, gate, y, " + ".join(["gated matmul", *gates.match.parts]))
-
-    def _operands(
-        self, x: jax.Array, call: Sequence[_Sibling]
-    ) -> tuple[jax.Array, Spans, list[Epilogue]]:
+    def _multiply(
+        self, x: jax.Array, call: Sequence[_Sibling], is_gated: bool = False
+    ) -> list[jax.Array]:
         rows, get = call[0].product.feed(x)[0].astype(jnp.float32), self._getter()
         spans = tuple(sibling.product.span for sibling in call)
-        return rows, spans, [sibling.match.epilogue(get) for sibling in call]
+        epilogues = [sibling.match.epilogue(get) for sibling in call]
+        return fused.convolve(rows, spans, epilogues, is_gated=is_gated)
 
     @functools.cached_property
     def _graph(self) -> Graph:
@@ -188,7 +183,7 @@ class Fuser:
         return found
 
     def _run_match(self, match: AttentionMatch | NormMatch) -> bool:
-        if not (region := self._region(match.nodes, lambda _: True, set())):
+        if not (region := self._region(match.nodes)):
             return False
         self._claim([region])
         if any(isinstance(self._host.values[var], View | Joined) for var in region.inputs):
@@ -207,9 +202,8 @@ class Fuser:
             call = max_pool_call(node)
         else:
             call = convolution_call(self._host.weights, node, operands[1])
-        found = call and self._epilogue(
-            node, call.rows, [call.channels], lambda _: True, set(), is_bare=eqn.op == "max_pool"
-        )
+        matches = find_epilogue(node, call.rows, [call.channels]) if call else []
+        found = self._longest(matches[-1:] if eqn.op == "max_pool" else matches)
         if not call or not found:
             return False
         match, region = found
@@ -220,30 +214,23 @@ class Fuser:
         )
         return True
 
-    def _epilogue(
+    def _longest(
         self,
-        node: Node,
-        rows: Sequence[int],
-        columns: Sequence[int],
-        allows: Callable[[Equation], bool],
-        claimed: set[Equation],
-        is_bare: bool = False,
+        matches: Sequence[EpilogueMatch],
+        allows: Callable[[Equation], bool] = _any_equation,
+        claimed: Iterable[Equation] = (),
     ) -> tuple[EpilogueMatch, Region] | None:
-        for match in find_epilogue(node, rows, columns):
-            if not (is_bare and match.parts) and (
-                region := self._region(match.nodes, allows, claimed)
-            ):
+        for match in matches:
+            if (region := self._region(match.nodes, allows)) and region.eqns.isdisjoint(claimed):
                 return match, region
         return None
 
     def _region(
-        self, nodes: Sequence[Node], allows: Callable[[Equation], bool], claimed: set[Equation]
+        self, nodes: Sequence[Node], allows: Callable[[Equation], bool] = _any_equation
     ) -> Region | None:
         """Returns the nodes' equations, if they are free and what they read can be had now."""
         host, region = self._host, self._graph.region(nodes)
-        if not region or not (
-            host.done.isdisjoint(region.eqns) and claimed.isdisjoint(region.eqns)
-        ):
+        if not region or not host.done.isdisjoint(region.eqns):
             return None
         # A call in the region may do more than these nodes, but must leave products to the rules.
         if any(self._products[eqn].difference(nodes) for eqn in region.live):
@@ -255,7 +242,7 @@ class Fuser:
         host = self._host
         host.done.update(eqn for region in regions for eqn in region.eqns)
         inputs = [var for region in regions for var in region.inputs]
-        for eqn in host.prerequisites(inputs, lambda _: True) or ():
+        for eqn in host.prerequisites(inputs, _any_equation) or ():
             host.run_eqn(eqn)
 
     def _getter(self, given: dict[Node, jax.Array] | None = None) -> Getter:
@@ -271,8 +258,7 @@ class Fuser:
             elif node.eqn is None:
                 value = node.constant
             else:
-                results = node.eqn.bind(*map(get, node.inputs))
-                value = results[node.index]
+                value = node.eqn.bind(*map(get, node.inputs))[node.index]
             return lax.stop_gradient(jnp.asarray(value, node.dtype))
 
         return get
@@ -304,11 +290,6 @@ def _(replay: Replay, program: Program, primals: Any, tangents: Any) -> Any:
             return replay(weights, program, operands)
 
     return jvp_of(unfused, primals[1:], tangents[1:], lambda leaf: isinstance(leaf, Hooked))
-
-
-def _batch_free_summed(eqn: Equation, weight_side: int) -> tuple[Sequence[int], ...]:
-    batch, summed, free = factor(eqn, 1 - weight_side)
-    return batch, free, summed
 
 
 def _reader(node: Node) -> str:

@@ -3,8 +3,9 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -108,10 +109,7 @@ class Graph:
             if node.readers or (node.eqn and node.eqn.has_effects):
                 for operand in dict.fromkeys(node.inputs):
                     operand.readers.append(node)
-        self._readers: dict[Var, list[Equation | None]] = collections.defaultdict(list)
-        for reader, variables in [*((eqn, eqn.inputs) for eqn in eqns), (None, program.outputs)]:
-            for var in _variables(variables):
-                self._readers[var].append(reader)
+        self._readers = readers_of(eqns, program.outputs)
 
     def __getitem__(self, var: Var) -> Node:
         return _node(var, literal_value(var)) if is_literal(var) else self._by_var[var]
@@ -132,7 +130,7 @@ class Graph:
         assert last is not None
         live = sorted(found & owners, key=self._places.__getitem__)
         made = {var for eqn in live for var in eqn.outputs}
-        inputs = _variables(var for eqn in live for var in eqn.inputs)
+        inputs = dict.fromkeys(var for eqn in live for var in eqn.inputs if not is_literal(var))
         outputs = [var for var in last.outputs if self._readers[var]]
         if live[-1] is not last or not outputs:
             return None
@@ -147,7 +145,7 @@ class Graph:
         nodes.update({var: _node(var, value) for var, value in program.constants().items()})
         for eqn in eqns:
             inputs = list(map(get, eqn.inputs))
-            if is_opened(eqn):
+            if _is_opened(eqn):
                 body = eqn.options["body"]
                 inner = dict(zip(body.inputs, inputs, strict=True))
                 results = self._add(body, body.eqns(), inner, call or eqn)
@@ -177,7 +175,7 @@ class Graph:
 class Region:
     """Equations that one kernel call replaces. Those that are not `live` have unused results."""
 
-    eqns: Collection[Equation]
+    eqns: set[Equation]
     live: Sequence[Equation]
     inputs: Sequence[Var]
     outputs: Sequence[Var]
@@ -187,7 +185,18 @@ class Region:
         return Program.of(self.live, self.inputs, self.outputs)
 
 
-def is_opened(eqn: Equation) -> bool:
+def readers_of(
+    eqns: Sequence[Equation], outputs: Sequence[Var]
+) -> dict[Var, list[Equation | None]]:
+    """Lists an equation each time that it reads a variable, and None for the program's result."""
+    readers = collections.defaultdict(list)
+    for reader, variables in [*((eqn, eqn.inputs) for eqn in eqns), (None, outputs)]:
+        for var in itertools.filterfalse(is_literal, variables):
+            readers[var].append(reader)
+    return readers
+
+
+def _is_opened(eqn: Equation) -> bool:
     if eqn.op not in ("jit", "custom_derivative") or eqn.has_effects:
         return False
     return next((False for count, _ in enumerate(nested(eqn)) if count == _MAX_OPENED), True)
@@ -204,10 +213,6 @@ def nested(eqn: Equation) -> Iterator[Equation]:
 def _node(var: Var, constant: Any = None) -> Node:
     aval = type_of(var)
     return Node(getattr(aval, "shape", ()), getattr(aval, "dtype", None), constant=constant)
-
-
-def _variables(variables: Iterable[Var]) -> list[Var]:
-    return list(dict.fromkeys(var for var in variables if not is_literal(var)))
 
 
 def _is_number(dtype: Any) -> bool:

@@ -4,12 +4,11 @@ import heapq
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from bitfold.transform.fusion.compact import origin, source_axes
+from bitfold.transform.fusion.compact import AxisMap, full_axes, origin, source_axes
 from bitfold.transform.fusion.graph import Node
 from bitfold.transform.fusion.terms import Term, X, terms_of
 
 _MAX_NODES = 40
-AxisMap = tuple[int | None, ...]  # For each axis of a value, that of another which it runs along.
 
 
 def descendants(start: Node) -> Iterator[list[Node]]:
@@ -28,10 +27,6 @@ def descendants(start: Node) -> Iterator[list[Node]]:
         found.append(node := heapq.heappop(waiting)[1])
         if not waiting:
             yield list(found)
-
-
-def full_axes(node: Node) -> AxisMap:
-    return tuple(dim if size > 1 else None for dim, size in enumerate(node.shape))
 
 
 class RowFunction(NamedTuple):

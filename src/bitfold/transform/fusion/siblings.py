@@ -1,12 +1,12 @@
 """Finds dots that share an input, such as those of a query, key and value, to run as one."""
 
 import collections
-import itertools
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 
 import jax.numpy as jnp
 
 from bitfold._compat.jaxprs import Equation, Var, is_literal, type_of
+from bitfold.transform.fusion.graph import readers_of
 from bitfold.transform.rules import rearrange
 from bitfold.transform.rules.products import factor
 
@@ -22,10 +22,7 @@ class DotIndex:
 
     def __init__(self, eqns: Sequence[Equation], outputs: Sequence[Var]) -> None:
         self._producers = {var: eqn for eqn in eqns for var in eqn.outputs}
-        self._readers: dict[Var, list[Equation | None]] = collections.defaultdict(list)
-        for reader, variables in [*((eqn, eqn.inputs) for eqn in eqns), (None, outputs)]:
-            for var in itertools.filterfalse(is_literal, variables):
-                self._readers[var].append(reader)
+        self._readers = readers_of(eqns, outputs)
         self._originals: dict[Var, Var] = {}
         self._dots: dict[Hashable, list[tuple[Equation, int]]] = collections.defaultdict(list)
         seen: dict[Hashable, Var] = {}

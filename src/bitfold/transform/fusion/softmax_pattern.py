@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from bitfold.transform.fusion.compact import broadcast
 from bitfold.transform.fusion.graph import Node
-from bitfold.transform.fusion.rows import AxisMap, descendants, row_function
+from bitfold.transform.fusion.rows import descendants, row_function
 from bitfold.transform.fusion.terms import Term, X, call, where
 
 _MASK = Term("mask")
@@ -16,8 +17,7 @@ class Softmax(NamedTuple):
 
     nodes: Sequence[Node]
     axis: int
-    mask: Node | None  # The node behind it, with the axes in `mask_axes`.
-    mask_axes: AxisMap
+    mask: Node | None  # Shaped as the scores.
 
 
 def find_softmax(scores: Node) -> Softmax | None:
@@ -25,12 +25,10 @@ def find_softmax(scores: Node) -> Softmax | None:
         if any(node.op == "dot" for node in nodes):
             break
         if (function := row_function(scores, nodes)) and len({*function.others.values()}) < 2:
-            mask, mask_axes = next(iter(function.others.values()), (None, ()))
-            symbols = {mask: _MASK} if mask else {}
-            if (not mask or mask.dtype == bool) and function.term(symbols) in _spellings(
-                bool(mask)
-            ):
-                return Softmax(nodes, function.axis, mask, mask_axes)
+            mask = next(iter(function.others), None)
+            symbols = {root: _MASK for root, _ in function.others.values() if root.dtype == bool}
+            if bool(symbols) == bool(mask) and function.term(symbols) in _spellings(bool(mask)):
+                return Softmax(nodes, function.axis, mask and broadcast(mask, scores.shape))
     return None
 
 

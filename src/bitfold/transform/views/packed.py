@@ -3,8 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -48,12 +47,12 @@ def multiply(
 ) -> list[jax.Array]:
     """Multiplies `x` `[B, M, K]` by each `[B, K, N]` view, in as few kernel calls as possible."""
     results: dict[int, jax.Array] = {}
-    calls: dict[Hashable, dict[int, _KernelCall]] = collections.defaultdict(dict)
+    calls: dict[Hashable, dict[int, KernelCall]] = collections.defaultdict(dict)
     for index, (weight, view) in enumerate(factors):
         if product_use("matmul", view).miss(weight.axes):
             results[index] = jnp.matmul(x.astype(np.float32), read(weight, _as_float32(view)))
         else:
-            product = _KernelCall.plan(weight, view)
+            product = KernelCall.plan(weight, view)
             calls[index if isinstance(weight, Hooked) else product.feed_key][index] = product
     for products in calls.values():
         first, *_ = products.values()
@@ -70,60 +69,48 @@ def multiply(
 def multiply_ragged(x: jax.Array, weight: Packed, view: View, sizes: jax.Array) -> jax.Array:
     """Multiplies runs of `sizes[g]` rows of `x` `[M, K]` by matrix `g` of a `[G, K, N]` view."""
     if not product_use("experts", view).miss(weight.axes):
-        product = _KernelCall.plan(weight, view)
+        product = KernelCall.plan(weight, view)
         if not product.outer:
-            fed, span = product.feed(x[None]), product.span
-            if isinstance(weight, Hooked):
-                return product.finish(x[None], _with_hooks(weight, fed, span, sizes))[0]
-            return product.finish(x[None], ragged_matmul(fed[0], span, sizes)[None])[0]
+            y = _with_hooks(weight, product.feed(x[None]), product.span, sizes)
+            return product.finish(x[None], y)[0]
     return lax.ragged_dot(x.astype(np.float32), read(weight, _as_float32(view)), sizes)
 
 
-class DirectProduct(NamedTuple):
-    """`feed` arranges `[1, M, K]` for the span. Products with one `key` can share the result."""
-
-    span: Span
-    feed: Callable[[jax.Array], jax.Array]
-    key: Hashable
-    is_in_order: bool  # `feed` does nothing.
-
-
-def direct_product(weight: object, view: View) -> DirectProduct | None:
+def direct_product(weight: object, view: View) -> "KernelCall | None":
     """Plans the product with a `[1, K, N]` view, if `fused.convolve` gives it just as it is."""
     if not isinstance(weight, QArray) or not fused.can_convolve(weight.format):
         return None
     if view.dims[0] or view.in_range is not None or product_use("matmul", view).miss(weight.axes):
         return None
-    call = _KernelCall.plan(lax.stop_gradient(weight), view)
-    if call.inner != tuple(range(len(view.dims[2]))) or call.count != view.shape[2]:
-        return None
-    is_in_order = call._depth == (Piece(0, 1, weight.depth),)
-    return DirectProduct(call.span, call.feed, call.feed_key, is_in_order)
+    call = KernelCall.plan(lax.stop_gradient(weight), view)
+    is_direct = call.inner == tuple(range(len(view.dims[2]))) and call.count == view.shape[2]
+    return call if is_direct else None
 
 
 def span_in_order(weight: object, view: View) -> Span | None:
-    product = direct_product(weight, view)
-    return product.span if product and product.is_in_order else None
+    """As `direct_product`, if the activation needs no rearranging either."""
+    call = direct_product(weight, view)
+    return call.span if call and call._depth == (Piece(0, 1, call.weight.depth),) else None
 
 
 def rounded_input(x: jax.Array, weight: TrainingWeight, view: View) -> jax.Array | None:
     """Rounds `x` as a product with the view does. None if its matrices' activation steps differ."""
     if product_use("matmul", view).miss(weight.axes):
         return x
-    span = _KernelCall.plan(weight, view).span
+    span = KernelCall.plan(weight, view).span
     if len(span.first) > 1:
         return None
     return weight.rounded_input(x.reshape(1, 1, -1), span, None).reshape(x.shape).astype(x.dtype)
 
 
-def _with_hooks(weight: Hooked, x: jax.Array, span: Span, sizes: jax.Array | None) -> jax.Array:
-    x = weight.before_product(x, span, sizes)
+def _with_hooks(weight: Packed, x: jax.Array, span: Span, sizes: jax.Array | None) -> jax.Array:
+    x = weight.before_product(x, span, sizes) if isinstance(weight, Hooked) else x
     y = span_matmul(x, span)[0] if sizes is None else ragged_matmul(x[0], span, sizes)[None]
-    return weight.after_product(y, x, span, sizes)
+    return weight.after_product(y, x, span, sizes) if isinstance(weight, Hooked) else y
 
 
 @dataclasses.dataclass(frozen=True)
-class _KernelCall:
+class KernelCall:
     """How a `[B, K, N]` view maps onto a kernel call.
 
     The weight stays as it is stored. The activation is moved into its order, and padded with zeros
@@ -138,7 +125,7 @@ class _KernelCall:
     count: int
 
     @staticmethod
-    def plan(weight: Packed, view: View) -> "_KernelCall":
+    def plan(weight: Packed, view: View) -> "KernelCall":
         strides = _column_strides(weight)
         # Matrices with their own channel scales, input steps or hooks cannot share a window.
         is_plain = isinstance(weight, QArray) and weight.gains is None and weight.input_grid is None
@@ -155,7 +142,7 @@ class _KernelCall:
                 break
             inner, count = (place, *inner), count + steps[place] * (view.dims[2][place].size - 1)
         outer = tuple(place for place in range(len(view.dims[2])) if place not in inner)
-        return _KernelCall(weight, view, outer, inner, count)
+        return KernelCall(weight, view, outer, inner, count)
 
     @property
     def span(self) -> Span:
