@@ -171,6 +171,14 @@ def test_under_jit_a_bad_weight_spoils_its_group_alone(format):
     assert np.argwhere(~np.isfinite(decoded)).tolist() == [[row, 60] for row in rows]
 
 
+def test_under_jit_a_weight_that_is_too_large_is_refused():
+    w, packed = normal(2, 32, 16), jax.jit(jax.vmap(lambda w: pack(w, "int4")))
+    assert abs(packed(w).dequantize() - w).max() < 0.5
+    w[1, 5, 6] = 1e6
+    with pytest.raises(Exception, match="too large for int4"):
+        jax.block_until_ready(packed(w))
+
+
 def test_a_constant_can_be_packed_while_tracing():
     w = jnp.asarray(normal(96, 64))
     decoded = jax.jit(lambda: pack(w, "int4").dequantize())()

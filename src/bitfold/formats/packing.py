@@ -42,8 +42,7 @@ def pack(
     array gives a result that is sharded alike.
 
     Weights that are not finite, or too large for the format's scales, raise a ValueError. Under
-    `jit`, values cannot be checked: a non-finite weight makes its group NaN, and a huge one
-    saturates.
+    `jit`, a non-finite weight makes its group NaN, and one that is too large fails the call.
     """
     format = Format.parse(format, activations)
     if hasattr(array, "dequantize"):
@@ -69,6 +68,7 @@ def pack(
         matrices = (jnp if traced else np).pad(matrices, [(0, 0), (0, -columns % TILE), (0, 0)])
     if traced:
         matrices, shared = normalize(jax.lax.stop_gradient(matrices), channel_scales, format)
+        matrices = _checked_at_run_time(matrices, format)
         arrays = encode(matrices.reshape(-1, depth))
     else:
         with eagerly():  # A constant is packed at once, even while tracing.
@@ -234,6 +234,19 @@ def _encode_by_runs(
     arrays = encode_in_pieces(encode, runs.reshape(-1, run), format)
     lengths = {name: spec.length for name, spec in array_specs(format, depth).items()}
     return {n: x.reshape(count, -1)[:, : lengths[n]] for n, x in arrays.items() if x is not None}
+
+
+def _checked_at_run_time(weights: jax.Array, format: Format) -> jax.Array:
+    """Returns traced weights, once the host has checked that the finite ones would not saturate."""
+
+    def check(largest: Any) -> np.ndarray:
+        check_range(np.asarray(largest), format)
+        return np.ones(np.shape(largest), bool)
+
+    largest = jnp.abs(weights).max(where=jnp.isfinite(weights), initial=0)
+    verdict = jax.ShapeDtypeStruct((), bool)
+    fits = jax.pure_callback(check, verdict, largest, vmap_method="expand_dims")
+    return jnp.where(fits, weights, jnp.nan)  # The use keeps XLA from dropping the check.
 
 
 def check_range(weights: np.ndarray, format: Format) -> None:
