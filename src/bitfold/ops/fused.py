@@ -6,7 +6,7 @@ from the model's own steps.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -83,7 +83,7 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, edits: Sequence[ScoreEdit])
 
 @jax.jit(static_argnums=(0, 1, 2))
 def _run(op: str, backend: Backend, options: tuple[Any, ...], *operands: Any) -> Any:
-    """Under `vmap`, gives the kernel more rows, or runs a batch of weights in steps."""
+    """Under `vmap`, gives the kernel more rows, unless they would be copies or weights differ."""
     definition = _convolve_in_steps if op == "convolution" else REFERENCE.kernels[op].run
     in_steps = functools.partial(definition, *options)
     if backend is REFERENCE:
@@ -96,15 +96,14 @@ def _run(op: str, backend: Backend, options: tuple[Any, ...], *operands: Any) ->
             return jax.tree.map(merge_leading, batch_all(size, array, has))
 
         by_column = [(each.scale, each.bias, each.earlier) for each in batched[2:]]
-        if size == 0 or any_batched((batched[1], by_column)):
-            axes = jax.tree.map(lambda has: 0 if has else None, tuple(batched))
-            results = jax.vmap(in_steps, axes)(x, w, *epilogues)
+        if size == 0 or not batched[0] or any_batched((batched[1], by_column)):
+            results = _mapped(in_steps, batched)(x, w, *epilogues)
         else:
             own = (
                 dataclasses.replace(each, residual=joined(each.residual, has.residual))
                 for each, has in zip(epilogues, batched[2:], strict=True)
             )
-            rows = call(joined(x, batched[0]), w, *own)
+            rows = call(merge_leading(x), w, *own)
             results = jax.tree.map(lambda y: y.reshape(size, -1, y.shape[1]), rows)
         return results, jax.tree.map(lambda _: True, results)
 
@@ -131,9 +130,11 @@ def _attend(backend: Backend, *operands: Any) -> jax.Array:
 
     @call.def_vmap
     def _(size: int, batched: Any, *operands: Any) -> tuple[jax.Array, bool]:
+        (queries, heads, width), key_heads = operands[0].shape[-3:], operands[1].shape[-2]
+        # The kernel would need a copy of shared keys or values for each element of the batch.
+        if size == 0 or (not all(batched[1:3]) and queries * heads < 2 * key_heads * width):
+            return _mapped(REFERENCE.kernels["edited_attention"].run, batched)(*operands), True
         qkv = batch_all(size, operands[:3], tuple(batched[:3]))
-        if size == 0:
-            return qkv[0], True
 
         def joined(operand: jax.Array, has: bool) -> jax.Array:
             if not has and len(operand) == 1:
@@ -144,3 +145,7 @@ def _attend(backend: Backend, *operands: Any) -> jax.Array:
         return call(*map(merge_leading, qkv), edits).reshape(qkv[0].shape), True
 
     return call(*operands)
+
+
+def _mapped(function: Callable[..., Any], batched: Any) -> Callable[..., Any]:
+    return jax.vmap(function, jax.tree.map(lambda has: 0 if has else None, tuple(batched)))

@@ -263,3 +263,51 @@ def test_a_softmax_over_merged_axes_costs_no_scratch(name, operands):
     fused, unfused = (scratch(compiled(f, fuse, *args)) for fuse in (True, False))
     assert fused <= unfused + args[1].size  # A quarter of the queries' bytes.
     assert ("bitfold_attention" in compiled(f, True, *args).as_text()) == must_fuse
+
+
+def plain(w, q, k, v):
+    return jax.nn.softmax(q @ k.mT) @ v
+
+
+# The function, the shapes of q, k and v, and which of them a `vmap` around the replay maps.
+FEW_QUERIES = {
+    "heads before keys": (plain, [(2, 4, 1, 32), (2, 4, 2048, 32), (2, 4, 2048, 32)], None),
+    "queries in another order": (
+        lambda w, q, k, v: plain(w, q.swapaxes(1, 2), k, v),
+        [(2, 3, 4, 32), (2, 4, 2048, 32), (2, 4, 2048, 32)],
+        None,
+    ),
+    "transposed keys": (
+        lambda w, q, k, v: plain(w, q, k.mT, v),
+        [(8, 1, 32), (8, 32, 2048), (8, 2048, 32)],
+        None,
+    ),
+    "narrow values": (plain, [(4, 128), (4096, 128), (4096, 1)], None),
+    "shared values": (plain, [(16, 1, 32), (16, 2048, 32), (2048, 32)], None),
+    "vmap of queries": (plain, [(16, 1, 32), (2048, 32), (2048, 32)], (None, 0, None, None)),
+    "vmap of values": (plain, [(1, 32), (2048, 32), (16, 2048, 32)], (None, None, None, 0)),
+}
+
+
+@pytest.mark.parametrize("name", FEW_QUERIES)
+def test_few_queries_cost_no_copy_of_the_keys(name, operands):
+    (f, shapes, axes), rng = FEW_QUERIES[name], np.random.default_rng(0)
+    args = operands[0][0]["w"], *(rng.standard_normal(shape, np.float32) / 2 for shape in shapes)
+    calls = (bitfold.intercept(f, fuse=fuse) for fuse in (True, False))
+    fused, unfused = (
+        jax.jit(jax.vmap(call, axes) if axes else call).lower(*args).compile() for call in calls
+    )
+    assert scratch(fused) <= scratch(unfused) + 2**19
+    np.testing.assert_allclose(fused(*args), unfused(*args), atol=1e-5)
+
+
+@pytest.mark.parametrize("low", [-1e4, np.finfo(np.float32).min])
+def test_a_cast_after_a_mask_rounds_a_fully_masked_row(low, operands):
+    def f(w, x):
+        scores = x @ (2 * x).mT / 8 + np.float32(low) * np.tri(48, dtype=np.float32)
+        return jax.nn.softmax(scores.astype(jnp.bfloat16)) @ x
+
+    args = operands[0][0]["w"], operands[0][1]
+    fused, unfused = (compiled(f, fuse, *args) for fuse in (True, False))
+    assert "bitfold_attention" in fused.as_text()
+    np.testing.assert_allclose(fused(*args), unfused(*args), atol=0.1)

@@ -12,7 +12,8 @@ from bitfold.transform.fusion.graph import Node
 from bitfold.transform.fusion.rows import descendants
 from bitfold.transform.fusion.terms import Term, X, call, maximum, minimum, sigmoid, terms_of, where
 
-_ROOT_HALF, _SLOPE, _CUBIC, _SIXTH = _FACTORS = 0.5**0.5, (2 / math.pi) ** 0.5, 0.044715, 1 / 6
+_ROOT_HALF, _SLOPE, _CUBIC, _SIXTH = 0.5**0.5, (2 / math.pi) ** 0.5, 0.044715, 1 / 6
+_FACTORS = _ROOT_HALF, _SLOPE, 2 * _SLOPE, _CUBIC, _SLOPE * _CUBIC, _SIXTH
 _MAX_CONSTANTS = 5  # In an activation that has parameters, the coefficient 1 among them.
 
 
@@ -41,19 +42,25 @@ def _fixed() -> dict[Term, Activation]:
     def halfway(t: Term) -> list[Term]:
         return [0.5 * (1 + t), 0.5 + 0.5 * t]
 
-    cubics = _SLOPE * (X + _CUBIC * X**3), _SLOPE * X * (1 + _CUBIC * X**2)
+    def sigmoids(x: Term) -> list[Term]:
+        return [sigmoid(x), *halfway(call("tanh", 0.5 * x))]
+
+    cubics = [
+        _SLOPE * (X + _CUBIC * X**3),
+        _SLOPE * X * (1 + _CUBIC * X**2),
+        X * (_SLOPE + _SLOPE * _CUBIC * X**2),
+    ]
     gates = {
         "hard_swish": [
             *(_SIXTH * each for each in _clamps(X + 3, 0, 6)),
             *_clamps(_SIXTH * X + 0.5, 0, 1),
         ],
         "gelu": [*halfway(call("erf", _ROOT_HALF * X)), 0.5 * call("erfc", -_ROOT_HALF * X)],
-        "tanh_gelu": [each for cubic in cubics for each in halfway(call("tanh", cubic))],
+        "tanh_gelu": [each for cubic in cubics for each in sigmoids(2 * cubic)],
     }
     gated = {X * gate: Activation(kind) for kind, own in gates.items() for gate in own}
-    return gated | dict.fromkeys(
-        [sigmoid(X), *halfway(call("tanh", 0.5 * X))], Activation("sigmoid")
-    )
+    gated |= {X * gate: Activation("swish", 1.0) for gate in sigmoids(X)}
+    return gated | dict.fromkeys(sigmoids(X), Activation("sigmoid"))
 
 
 @functools.lru_cache(maxsize=256)

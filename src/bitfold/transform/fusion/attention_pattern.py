@@ -31,6 +31,7 @@ from bitfold.transform.rules.products import factor
 
 _MAX_QUERIES = 256  # A mask or bias that has a row for each is made for so many at a time.
 _QUERY_MULTIPLE = 32  # The kernels' widest tile.
+_MAX_FREE_COPY = 2**16  # So few elements stay in the cache.
 
 
 class _Edit(NamedTuple):
@@ -93,20 +94,19 @@ class AttentionMatch:
     def _axes(self) -> tuple[list[int], list[int], list[int], list[int]]:
         """Sorts the axes into the batch, the queries, the key heads and the heads that share one.
 
-        Where there is a choice, it follows the order in which the queries lie in memory.
+        Where there is a choice, it follows the order in memory of the queries, or of the keys if
+        they are more, so that those need no copy.
         """
-        _, in_memory = origin(self.q)
-        shape, shared = (
-            self.q.shape[:-1],
-            np.maximum(compact_shape(self.k), compact_shape(self.v)) > 1,
-        )
+        shape, shared = self.q.shape[:-1], _shared_shape(self.k, self.v) > 1
         dims = [dim for dim, size in enumerate(shape) if size > 1 and dim != self.key_axis]
-        dims.sort(key=lambda dim: in_memory[dim] or 0)
-        own = [dim for dim in dims if not shared[dim]]
+        by_queries, by_keys = ([place or 0 for place in origin(x)[1]] for x in (self.q, self.k))
+        own = sorted((dim for dim in dims if not shared[dim]), key=by_queries.__getitem__)
         queries = sorted(own, key=shape.__getitem__)[-1:]
-        before = dims[: dims.index(queries[0])] if queries else dims[:-1]
-        batch = [dim for dim in before if shared[dim]]
-        key_heads = [dim for dim in dims if shared[dim] and dim not in batch]
+        has_more_keys = not queries or shape[queries[0]] < shape[self.key_axis]
+        rows, places = (self.key_axis, by_keys) if has_more_keys else (queries[0], by_queries)
+        heads = sorted((dim for dim in dims if shared[dim]), key=places.__getitem__)
+        batch = [dim for dim in heads if places[dim] < places[rows]]
+        key_heads = [dim for dim in heads if dim not in batch]
         return batch, queries, key_heads, [dim for dim in own if dim not in queries]
 
     def _as_result(self, y: jax.Array, order: Sequence[int]) -> jax.Array:
@@ -151,9 +151,9 @@ def find_attention(scores: Node) -> AttentionMatch | None:
     v = _over_weights(dot, 1 - side)
     if compact_shape(q)[key_axis] > 1 or not fused.can_attend(max(q.shape[-1], v.shape[-1])):
         return None
-    # Where a reshape mixes the axes that they share with others, q, k and v must be written out.
+    # The kernel saves the scores, which must outweigh the copies that it needs.
     sources = scores.inputs[0].size + scores.inputs[1].size + dot.inputs[1 - side].size
-    if sum(math.prod(compact_shape(x)) for x in (q, k, v)) > sources + scores.size:
+    if _written_size(q, k, v) > sources + max(scores.size, _MAX_FREE_COPY):
         return None
 
     edits = [
@@ -171,6 +171,19 @@ def find_attention(scores: Node) -> AttentionMatch | None:
         return None
     nodes = [scores, *(s.node for s in before), *softmax.nodes, *(s.node for s in after), dot]
     return AttentionMatch(nodes, q, k, v, key_axis, edits, any(s.kind != "mul" for s in drops))
+
+
+def _shared_shape(k: Node, v: Node) -> np.ndarray:
+    """Returns the shape to which the kernel needs both keys and values written out."""
+    return np.maximum(compact_shape(k), compact_shape(v))
+
+
+def _written_size(q: Node, k: Node, v: Node) -> int:
+    """Counts the elements of the kernel's operands, and twice those that must be transposed."""
+    *rows, width = _shared_shape(k, v).tolist()
+    orders = [[place or 0 for place in origin(x)[1]] for x in (k, v)]
+    copies = sum(1 if order[-1] == max(order) else 2 for order in orders)
+    return (math.prod(compact_shape(q)[:-1]) + copies * math.prod(rows)) * width
 
 
 def _is_drop(step: Step) -> bool:
@@ -192,7 +205,8 @@ def _as_edits(step: Step, moves: Sequence[Node]) -> Iterator[_Edit]:
     elif step.kind not in ("move", "cast"):
         yield _Edit(step.kind, step.operand and follow(step.operand, moves), step.fill)
     # In half precision, adding -1e4 leaves nothing of a score. A fully masked row shows that.
-    if step.kind in ("add", "sub") and step.node.dtype != jnp.float32:
+    is_cast = step.node.op == "cast" and step.node.dtype != step.node.inputs[0].dtype
+    if (is_cast or step.kind in ("add", "sub")) and step.node.dtype != jnp.float32:
         yield _Edit("round", constant=jnp.finfo(step.node.dtype).nmant)
 
 
