@@ -53,11 +53,6 @@ class Span:
             return own[:, None]
         return jnp.repeat(own, jnp.clip(sizes, 0, rows), axis=0, total_repeat_length=rows)[None]
 
-    def decode(self) -> tuple[jax.Array, jax.Array]:
-        """Returns the levels and scales of the columns, each `[batch, count, depth]`."""
-        offsets = jnp.arange(self.count, dtype=jnp.int32)
-        return decode_columns(self.weight, self.starts()[:, None] + offsets[None])
-
 
 Spans = tuple[Span, ...]
 

@@ -73,13 +73,8 @@ class _Interpreter:
             self.run_eqn(eqn)
         return [self._get(var) for var in self.program.outputs]
 
-    def prerequisites(
-        self, variables: Sequence[Var], allows: Callable[[Equation], bool]
-    ) -> list[Equation] | None:
-        return self._dots.prerequisites(variables, self.values, allows)
-
     @functools.cached_property
-    def _dots(self) -> DotIndex:
+    def dots(self) -> DotIndex:
         return DotIndex(self.eqns, self.program.outputs)
 
     def _get(self, var: Var) -> Value:
@@ -131,7 +126,7 @@ class _Interpreter:
 
     def _join(self, eqn: Equation, operands: Sequence[Value]) -> Joined:
         (output,) = eqn.outputs
-        reader = self._dots.only_reader(output)
+        reader = self.dots.only_reader(output)
         if reader is None or not all(isinstance(operand, View) for operand in operands):
             raise Unsupported
         others = [self.values.get(var) for var in reader.inputs if not is_literal(var)]
@@ -150,12 +145,12 @@ class _Interpreter:
         if products.sums_picks(*dots[0]):
             return [products.dot_over_picks(self.weights, x, *dots[0])]
         for other, other_side in (
-            [] if isinstance(x, View) else self._dots.sharing_input(eqn, 1 - side)
+            [] if isinstance(x, View) else self.dots.sharing_input(eqn, 1 - side)
         ):
             if other is eqn or other in self.done or len(dots) == MAX_FUSED:
                 continue
             var = other.inputs[other_side]
-            if (early := self.prerequisites([var], is_cheap)) is not None:
+            if (early := self.dots.prerequisites([var], self.values, is_cheap)) is not None:
                 for prerequisite in early:
                     self.run_eqn(prerequisite)
                 view = self._get(var)

@@ -25,7 +25,6 @@ ACTIVATIONS = [
     ("gelu", lambda x: 0.5 * x * (1 + lax.erf(x / np.sqrt(2).item()))),
     ("tanh_gelu", jax.nn.gelu),
     ("tanh_gelu", lambda x: x * jax.nn.sigmoid(1.5957691 * (x + 0.044715 * x**3))),
-    ("tanh_gelu", lambda x: 0.5 * x * (1 + jnp.tanh(x * (0.79788456 + 0.03567741 * x * x)))),
     ("swish", lambda x: 0.5 * x * (1 + jnp.tanh(x / 2))),
     (None, jax.nn.elu),
     (None, jnp.nan_to_num),

@@ -70,7 +70,8 @@ def matmul(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> li
 def _product(mode: str, x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
     dot, format = functools.partial(dot_columns, sizes=sizes), span.weight.format
     x = as_half(x, sizes, span) if mode == "half" else in_stored_basis(x, sizes, span)
-    levels, scales = span.decode()
+    ids = span.starts()[:, None] + jnp.arange(span.count, dtype=jnp.int32)[None]
+    levels, scales = decode_columns(span.weight, ids)
     if mode in ("float", "half"):
         return dot(x, levels * scales)
 

@@ -24,11 +24,6 @@ from bitfold.ops.backends import (
     xla_products,
 )
 
-_NOT_BUILT = (
-    "bitfold was installed without its kernels, so it is on the slow path: models are smaller, but "
-    "run in plain JAX. Unset CXX or name a working C++17 compiler in it, and install bitfold again."
-)
-
 
 class Kernel(NamedTuple):
     """`run` takes the arguments of the operation's definition in `reference`.
@@ -198,4 +193,8 @@ def _why_no_kernels() -> str:
 
 @functools.cache
 def _warn_not_built() -> None:
-    warn(_NOT_BUILT)
+    warn(
+        "bitfold was installed without its kernels, so it is on the slow path: models are smaller, "
+        "but run in plain JAX. Unset CXX or name a working C++17 compiler in it, and install "
+        "bitfold again."
+    )

@@ -13,7 +13,7 @@ from bitfold.transform.fusion.rows import descendants
 from bitfold.transform.fusion.terms import Term, X, call, maximum, minimum, sigmoid, terms_of, where
 
 _ROOT_HALF, _SLOPE, _CUBIC, _SIXTH = 0.5**0.5, (2 / math.pi) ** 0.5, 0.044715, 1 / 6
-_FACTORS = _ROOT_HALF, _SLOPE, 2 * _SLOPE, _CUBIC, _SLOPE * _CUBIC, _SIXTH
+_FACTORS = _ROOT_HALF, _SLOPE, 2 * _SLOPE, _CUBIC, _SIXTH
 _MAX_CONSTANTS = 5  # In an activation that has parameters, the coefficient 1 among them.
 
 
@@ -45,11 +45,7 @@ def _fixed() -> dict[Term, Activation]:
     def sigmoids(x: Term) -> list[Term]:
         return [sigmoid(x), *halfway(call("tanh", 0.5 * x))]
 
-    cubics = [
-        _SLOPE * (X + _CUBIC * X**3),
-        _SLOPE * X * (1 + _CUBIC * X**2),
-        X * (_SLOPE + _SLOPE * _CUBIC * X**2),
-    ]
+    cubics = _SLOPE * (X + _CUBIC * X**3), _SLOPE * X * (1 + _CUBIC * X**2)
     gates = {
         "hard_swish": [
             *(_SIXTH * each for each in _clamps(X + 3, 0, 6)),

@@ -18,7 +18,7 @@ from bitfold.transform.fusion.epilogue_pattern import EpilogueMatch, find_epilog
 from bitfold.transform.fusion.graph import Graph, Node, Region, nested
 from bitfold.transform.fusion.kernel_calls import convolution_call, max_pool_call
 from bitfold.transform.fusion.norm_pattern import NormMatch, find_norm
-from bitfold.transform.fusion.siblings import is_cheap
+from bitfold.transform.fusion.siblings import DotIndex, is_cheap
 from bitfold.transform.hooks.hooked import Hooked
 from bitfold.transform.rules.calls import Replay, jvp_of
 from bitfold.transform.rules.products import Joined, factor, merge
@@ -50,9 +50,8 @@ class Host(Protocol):
     values: dict[Var, Value]
     done: set[Equation]
 
-    def prerequisites(
-        self, variables: Sequence[Var], allows: Callable[[Equation], bool]
-    ) -> list[Equation] | None: ...
+    @property
+    def dots(self) -> DotIndex: ...
 
     def run_eqn(self, eqn: Equation) -> None: ...
 
@@ -235,14 +234,14 @@ class Fuser:
         # A call in the region may do more than these nodes, but must leave products to the rules.
         if any(self._products[eqn].difference(nodes) for eqn in region.live):
             return None
-        early = host.prerequisites(region.inputs, lambda eqn: allows(eqn) and eqn not in host.done)
-        return None if early is None else region
+        early = host.dots.prerequisites(region.inputs, host.values, allows)
+        return region if early is not None and host.done.isdisjoint(early) else None
 
     def _claim(self, regions: Sequence[Region]) -> None:
         host = self._host
         host.done.update(eqn for region in regions for eqn in region.eqns)
         inputs = [var for region in regions for var in region.inputs]
-        for eqn in host.prerequisites(inputs, _any_equation) or ():
+        for eqn in host.dots.prerequisites(inputs, host.values, _any_equation) or ():
             host.run_eqn(eqn)
 
     def _getter(self, given: dict[Node, jax.Array] | None = None) -> Getter:
