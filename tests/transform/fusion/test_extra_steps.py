@@ -297,7 +297,7 @@ def test_few_queries_cost_no_copy_of_the_keys(name, operands):
     fused, unfused = (
         jax.jit(jax.vmap(call, axes) if axes else call).lower(*args).compile() for call in calls
     )
-    assert scratch(fused) <= scratch(unfused) + 2**19
+    assert scratch(fused) <= scratch(unfused) + 2**20  # Each copy in question has 2 MB or more.
     np.testing.assert_allclose(fused(*args), unfused(*args), atol=1e-5)
 
 

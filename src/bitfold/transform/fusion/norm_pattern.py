@@ -14,7 +14,7 @@ from bitfold.ops.backends.reference import Norm
 from bitfold.transform.fusion.compact import Getter
 from bitfold.transform.fusion.graph import Node
 from bitfold.transform.fusion.rows import RowFunction, descendants, row_function
-from bitfold.transform.fusion.terms import Term, X, call, maximum, rsqrt, where
+from bitfold.transform.fusion.terms import Term, X, as_term, call, maximum, rsqrt, where
 
 _MAX_STEPS = 12  # From the input to any node of the norm that does not follow its first sum.
 _SCALE, _BIAS = Term("scale"), Term("bias")
@@ -118,7 +118,7 @@ def _spellings(features: int, epsilon: float) -> dict[Term, Norm]:
     known = {}
     mean = _mean(X, features)
     for norm, factor in _factors(features, epsilon):
-        for scaled, bias in itertools.product((factor, factor * _SCALE), (0, _BIAS)):
+        for scaled, bias in itertools.product((factor, factor * _SCALE), (as_term(0), _BIAS)):
             known[(X - mean if norm.centers else X) * scaled + bias] = norm
             if norm.centers:
                 known[X * scaled + (-mean * scaled + bias)] = norm
