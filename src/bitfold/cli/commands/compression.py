@@ -71,6 +71,7 @@ def quantize(
     check_destination(out, overwrite)
     source = locate(model)
     original = open_float(source).model
+    check_destination(out, overwrite, original.side_files)
     if not isinstance(original, models.ImageEncoder):
         original.tokenizer.encode("")  # Without one, the folder would be of no use to the commands.
     bits = format.bits if isinstance(format, bitfold.Format) else format.bits_per_weight

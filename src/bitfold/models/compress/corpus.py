@@ -9,7 +9,8 @@ import numpy as np
 
 from bitfold.errors import InputError
 from bitfold.models.families.protocol import DecoderFamily
-from bitfold.models.generation.decoding import Decoder
+from bitfold.models.generation.engine import Engine
+from bitfold.models.generation.jobs import Job
 from bitfold.models.generation.sampling import Sampling
 from bitfold.models.inputs import text_files
 from bitfold.models.inputs.samples import spread
@@ -43,12 +44,15 @@ def sampled(lm: LanguageModel, seed: int = 0) -> Iterator[np.ndarray]:
     states = [config.initial_state(index, _LENGTH, "float32") for index in range(config.layers)]
     cache_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(states))
     batch = max(n for n in (2, 4, 8, 12, 16, 24) if n == 2 or n * cache_bytes <= _MAX_CACHE_BYTES)
+    jobs = [
+        Job(np.array(ids[: length - 1], np.int32), length - 1, Sampling.of(1.0), seed=own_seed)
+        for own_seed, ids in enumerate(prompts, seed * SEQUENCES)
+    ]
     for start in range(0, SEQUENCES, batch):
-        own = [np.array(ids[: length - 1], np.int32) for ids in prompts[start : start + batch]]
-        sampling = Sampling.of(temperature=1.0)
-        decoder = Decoder(lm, own, length - 1, sampling=sampling, seed=seed * SEQUENCES + start)
-        endings = np.concatenate(list(decoder.run())).T
-        yield from (np.concatenate(row)[:length] for row in zip(own, endings, strict=True))
+        rows = jobs[start : start + batch]
+        for _ in Engine(lm, (batch,)).run(rows):
+            pass
+        yield from (np.array([*job.prompt, *job.ids][:length], np.int32) for job in rows)
 
 
 def _prompts(lm: LanguageModel, seed: int) -> list[list[int]]:

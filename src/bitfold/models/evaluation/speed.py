@@ -8,7 +8,9 @@ from collections.abc import Callable
 import numpy as np
 
 from bitfold.errors import InputError
-from bitfold.models.generation.decoding import Decoder
+from bitfold.models.generation.engine import Engine
+from bitfold.models.generation.jobs import Job
+from bitfold.models.generation.sampling import Sampling
 from bitfold.models.language_model import AnyModel, LanguageModel, unwrap
 
 
@@ -23,10 +25,7 @@ class Speed:
 def time_prefill(lm: AnyModel, tokens: int = 256, *, cache: str | None = None) -> float:
     """Returns the seconds to prefill `tokens`. The first call for a size compiles."""
     _check_count(tokens)
-    blocks = _decoder(unwrap(lm), tokens, 1, cache).run()
-    start = time.perf_counter()
-    next(blocks)
-    return time.perf_counter() - start
+    return _time(unwrap(lm), tokens, 1, cache)[0]
 
 
 def time_decode(
@@ -37,11 +36,7 @@ def time_decode(
     The first call for a size compiles.
     """
     _check_count(tokens)
-    blocks = _decoder(unwrap(lm), context, tokens + 1, cache).run()
-    next(blocks)
-    start = time.perf_counter()
-    list(blocks)
-    return time.perf_counter() - start
+    return _time(unwrap(lm), context, tokens + 1, cache)[1]
 
 
 def bench(
@@ -73,7 +68,17 @@ def _check_count(tokens: int) -> None:
         raise InputError(f"There must be at least 1 token to time, not {tokens}.")
 
 
-def _decoder(lm: LanguageModel, prompt_tokens: int, new_tokens: int, cache: str | None) -> Decoder:
+def _time(lm: LanguageModel, prompt_tokens: int, new_tokens: int, cache: str | None) -> list[float]:
+    """Returns the seconds to the first new token, and from there to the last."""
     lm.check_length(prompt_tokens + new_tokens, "The benchmark")
     prompt = np.random.default_rng(0).integers(lm.config.vocabulary, size=prompt_tokens)
-    return Decoder(lm, [prompt.astype(np.int32)], new_tokens, cache=cache)
+    engine, seconds = Engine(lm, (1,), cache=cache), []
+    engine.add(job := Job(prompt.astype(np.int32), new_tokens, Sampling.of()))  # Allocates.
+    for tokens in (1, new_tokens):
+        start = time.perf_counter()
+        while len(job.ids) < tokens and not job.is_over:
+            engine.step()
+        seconds.append(time.perf_counter() - start)
+    if job.error:
+        raise job.error
+    return seconds
