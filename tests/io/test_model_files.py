@@ -183,6 +183,16 @@ def test_the_fields_of_a_linen_module_and_bound_keywords_are_settings(path):
             load(path, like=like)
 
 
+def test_a_bound_keyword_that_like_lacks_is_restored(path):
+    def f(w, x, train=True, scale=1.0):
+        return x @ w * (0 if train else scale)
+
+    save(path, qmodel := quantize(partial(f, W, train=False, scale=2.5), "int8", X))
+    loaded = load(path, like=partial(f, W))
+    np.testing.assert_array_equal(loaded(X), qmodel(X))
+    assert qmodel(X).any() and not loaded(X, train=True).any()
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
 @pytest.mark.parametrize("format", ["int4", "int4/rotated"])
 def test_a_cast_of_packed_parts_is_named_and_not_saved(path, dtype, format):

@@ -16,7 +16,7 @@ from bitfold.formats.qarray import QArray
 from bitfold.io.paths import StrPath
 from bitfold.io.tensors import read_tensors, write_tensors
 from bitfold.transform.pytrees.keras_models import keras_model_in
-from bitfold.transform.pytrees.settings import restore_flags, settings
+from bitfold.transform.pytrees.settings import restore_flags, settings, with_saved_keywords
 from bitfold.transform.pytrees.trees import as_pytree, by_path, first_occurrences, flatten
 from bitfold.transform.reports import Report, Weight
 from bitfold.transform.wrappers.quantized import Quantized, report, unwrapped
@@ -90,7 +90,7 @@ def load(path: StrPath, like: Any) -> Quantized:
         keras_model.restore_constants(constants)
     restore_flags(model, original, saved)
     _check_settings(path, saved, settings(model))
-    return Quantized(model, summary)
+    return Quantized(with_saved_keywords(model, saved), summary)
 
 
 def _check_settings(path: StrPath, saved: Mapping[str, str], given: Mapping[str, str]) -> None:

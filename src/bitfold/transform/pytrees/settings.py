@@ -1,5 +1,7 @@
 """A model's static settings, such as its dropout mode, which are saved along with its arrays."""
 
+import ast
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -9,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
 from bitfold._compat import keras, nnx
 from bitfold.transform.pytrees.keras_models import KerasModel
@@ -46,6 +49,18 @@ def restore_flags(model: Any, original: Any, saved: Mapping[str, str]) -> None:
                 text = saved.get(_path(keys, name))
                 if text in _FLAGS and isinstance(value, bool | None):
                     object.__setattr__(node, name, _FLAGS[text])
+
+
+def with_saved_keywords(model: Any, saved: Mapping[str, str]) -> Any:
+    """Binds the keywords, such as `train=False`, that the saved partial had and this one lacks."""
+    if not isinstance(model, Partial):
+        return model
+    keywords = {}
+    for path, text in saved.items():
+        if found := re.fullmatch(r"1\.(\w+)", path):  # A partial's second child is its keywords.
+            with contextlib.suppress(ValueError, SyntaxError):
+                keywords[found[1]] = ast.literal_eval(text)
+    return Partial(model.func, *model.args, **keywords | model.keywords)
 
 
 def _path(keys: tuple[Any, ...], name: str) -> str:
