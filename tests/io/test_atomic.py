@@ -130,7 +130,7 @@ def test_a_mount_point_is_filled_and_refilled_whole(mount, tmp_path, monkeypatch
 @pytest.mark.slow
 def test_a_later_write_removes_the_drafts_of_the_dead_and_spares_the_living(tmp_path):
     program = (
-        "import os, sys; from bitfold.io import atomic_folder\n"
+        "import os, sys; from bitfold.io.atomic import atomic_folder\n"
         "with atomic_folder(sys.argv[1]) as new: (new / 'half').touch(); os.kill(os.getpid(), 9)"
     )
     with atomic_file(tmp_path / "living") as draft:
