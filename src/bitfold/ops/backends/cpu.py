@@ -139,7 +139,8 @@ def depthwise(
 
 
 def normalize(instruction_set: str, norm: Norm, x: jax.Array, affine: Affine) -> jax.Array:
-    attributes = norm._asdict() | {"epsilon": np.float32(norm.epsilon)}
+    flags = {name: np.bool_(value) for name, value in norm._asdict().items()}
+    attributes = flags | {"epsilon": np.float32(norm.epsilon)}
     return call("norm", instruction_set, [x.shape], x, *affine, **attributes)[0]
 
 
