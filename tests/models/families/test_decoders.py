@@ -210,7 +210,7 @@ def test_a_sliding_layer_caches_only_its_window(cache, tmp_path, monkeypatch):
     )
     sizes = [lm.config.initial_state(index, 512, cache)[0].data.shape[1] for index in (0, 1)]
     assert sizes == [41, 512]
-    monkeypatch.setattr("bitfold.models.generation.programs._LARGEST_CHUNK", 32)
+    monkeypatch.setattr("bitfold.models.generation.programs._MAX_CHUNK", 32)
     prompts = [random_ids(length, seed=length).tolist() for length in (99, 36)]
     options = {"max_tokens": 12, "stop_ids": (), "cache": cache}
     in_rings = models.generate_batch(lm, prompts, **options)
@@ -292,7 +292,7 @@ def test_gemma_is_quantized_scored_and_tuned_like_any_family(tmp_path):
     assert models.evaluate(original, ids[0], context=64).perplexity == pytest.approx(expected, 1e-3)
     with pytest.warns(UserWarning, match="gemma3_text layers cannot be refitted"):
         models.tune(plain, original, text=text, steps=1)
-    with pytest.raises(ValueError, match="GGUF with its query_pre_attn_scalar"):
+    with pytest.raises(ValueError, match=r"GGUF with attention_bias.*its query_pre_attn_scalar"):
         models.export_gguf(tmp_path / "m.gguf", plain)
 
 
