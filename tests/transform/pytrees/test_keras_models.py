@@ -233,15 +233,20 @@ class Cached(layers.Layer):
 
 @pytest.mark.parametrize("wrap", [lambda m: m, lambda m: functools.partial(m, training=False)])
 def test_state_outside_variables_is_loaded_and_like_keeps_its_own(wrap, tmp_path):
+    def adapt(layer, data):  # Discretization.adapt does the same, but imports TensorFlow.
+        layer.reset_state()
+        layer.update_state(data)
+        layer.finalize_state()
+
     def build():
         steps = layers.Normalization(), layers.Discretization(num_bins=8), Cached()
         model = sequential(*steps, layers.Dense(32))
-        model.layers[1].adapt(np.arange(9.0))
+        adapt(model.layers[1], np.arange(9.0))
         return model
 
     model, like, x = build(), build(), 10 * ROWS + 5
     model.layers[0].adapt(x)
-    model.layers[1].adapt(ROWS)
+    adapt(model.layers[1], ROWS)
     model.layers[2].load_own_variables({"0": np.float32(3)})
     bitfold.save(tmp_path / "q", qmodel := pack(wrap(model), x))
     before = like(x)
