@@ -43,8 +43,7 @@ class Tokenizer:
         if not special:
             return _encode(self._literal_backend, _checked(text), special=False).ids
         ids = _encode(self._backend, _checked(text), special=True).ids
-        start = self._added_start or self._required_start
-        return _starting_with(start, ids[len(self._added_start) :])
+        return _starting_with(start_ids(self), ids[len(self._added_start) :])
 
     def encode_segments(
         self, text: str, pair: str | None = None, *, limit: int

@@ -31,8 +31,9 @@ def find_activation(x: Node, source: np.dtype) -> tuple[Activation, list[Node]]:
             break
         terms = terms_of(nodes, {x: X}, source, _FACTORS)
         constants = frozenset(term.coefficient for term in terms.values())
-        known = _fixed() | (_with_parameters(constants) if len(constants) <= _MAX_CONSTANTS else {})
-        if nodes[-1].is_float and (activation := known.get(terms[nodes[-1]])):
+        own = _with_parameters(constants) if len(constants) <= _MAX_CONSTANTS else {}
+        term = terms[nodes[-1]]
+        if nodes[-1].is_float and (activation := own.get(term) or _fixed().get(term)):
             found = activation, nodes
     return found
 

@@ -99,7 +99,7 @@ class AttentionMatch:
         """
         shape, shared = self.q.shape[:-1], _shared_shape(self.k, self.v) > 1
         dims = [dim for dim, size in enumerate(shape) if size > 1 and dim != self.key_axis]
-        by_queries, by_keys = ([place or 0 for place in origin(x)[1]] for x in (self.q, self.k))
+        by_queries, by_keys = _memory_order(self.q), _memory_order(self.k)
         own = sorted((dim for dim in dims if not shared[dim]), key=by_queries.__getitem__)
         queries = sorted(own, key=shape.__getitem__)[-1:]
         has_more_keys = not queries or shape[queries[0]] < shape[self.key_axis]
@@ -173,6 +173,11 @@ def find_attention(scores: Node) -> AttentionMatch | None:
     return AttentionMatch(nodes, q, k, v, key_axis, edits, any(s.kind != "mul" for s in drops))
 
 
+def _memory_order(x: Node) -> list[int]:
+    """Returns the place of each axis in the array behind `x`, and 0 for a broadcast one."""
+    return [place or 0 for place in origin(x)[1]]
+
+
 def _shared_shape(k: Node, v: Node) -> np.ndarray:
     """Returns the shape to which the kernel needs both keys and values written out."""
     return np.maximum(compact_shape(k), compact_shape(v))
@@ -181,8 +186,7 @@ def _shared_shape(k: Node, v: Node) -> np.ndarray:
 def _written_size(q: Node, k: Node, v: Node) -> int:
     """Counts the elements of the kernel's operands, and twice those that must be transposed."""
     *rows, width = _shared_shape(k, v).tolist()
-    orders = [[place or 0 for place in origin(x)[1]] for x in (k, v)]
-    copies = sum(1 if order[-1] == max(order) else 2 for order in orders)
+    copies = sum(1 if order[-1] == max(order) else 2 for order in map(_memory_order, (k, v)))
     return (math.prod(compact_shape(q)[:-1]) + copies * math.prod(rows)) * width
 
 

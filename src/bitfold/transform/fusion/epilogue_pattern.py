@@ -34,7 +34,6 @@ class EpilogueMatch:
     """
 
     nodes: tuple[Node, ...]
-    matrix: Node
     moves: tuple[Node, ...]
     affines: tuple[dict[str, tuple[str, Node]], ...] = ({},)
     residual: Node | None = None
@@ -48,17 +47,19 @@ class EpilogueMatch:
         return found if kind == "none" else [*found, kind]
 
     def epilogue(self, get: Getter) -> Epilogue:
+        (matrix,) = self.moves[0].inputs
+
         def values(operand: Node, shape: Sequence[int]) -> jax.Array:
             return jnp.broadcast_to(compact(operand, get).astype(jnp.float32), shape)
 
         def row(kind: str, operand: Node) -> jax.Array:
-            x = values(operand, (1, self.matrix.shape[1]))[0]
+            x = values(operand, (1, matrix.shape[1]))[0]
             return -x if kind == "sub" else 1 / x if kind == "div" else x
 
         *earlier, last = (
             Affine(**{role: row(*term) for role, term in each.items()}) for each in self.affines
         )
-        residual = values(self.residual, self.matrix.shape) if self.residual else None
+        residual = values(self.residual, matrix.shape) if self.residual else None
         return Epilogue(last.scale, last.bias, residual, self.activation, tuple(earlier))
 
     def result(self, y: jax.Array) -> jax.Array:
@@ -92,7 +93,7 @@ def _matches(product: Node, order: Sequence[int], split: int) -> Iterator[Epilog
     matrix = Node((math.prod(sizes[:split]), math.prod(sizes[split:])), product.dtype)
     unmerged = reshaped(matrix, sizes)
     moves = unmerged, transposed(unmerged, [order.index(dim) for dim in range(len(order))])
-    yield (match := EpilogueMatch((product,), matrix, moves))
+    yield (match := EpilogueMatch((product,), moves))
     for kind, node, operand, _ in simple_steps(product):
         if kind == "move":
             match = dataclasses.replace(match, moves=(*match.moves, node))

@@ -1,5 +1,6 @@
 """Finds a softmax, which may take a mask of its own."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -32,6 +33,7 @@ def find_softmax(scores: Node) -> Softmax | None:
     return None
 
 
+@functools.cache
 def _spellings(is_masked: bool) -> list[Term]:
     x = where(_MASK, X, -math.inf) if is_masked else X
     shifted = x - call("reduce_max", x)
