@@ -93,8 +93,9 @@ def test_the_event_loop_neither_parses_tokenizes_nor_encodes(server, stream, mon
     for step in steps:
         watch(*step)
     echo = {"prompt": "cat", "echo": True, "logprobs": 20, "max_tokens": 2}
+    greedy = {"stream": stream, "temperature": 0}  # A sample could stop before its first token.
     for path, body in ((TEXT, echo), (CHAT, ASKED | {"logprobs": True})):
-        with contextlib.closing(server.send(path, body | {"stream": stream})) as connection:
+        with contextlib.closing(server.send(path, body | greedy)) as connection:
             assert b"top_logprobs" in connection.getresponse().read()
     assert on_the_loop == dict.fromkeys(steps, False)
 
