@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold._compat.tracers import replaying
-from bitfold.models.families.building_blocks import DRAFT_STEP
+from bitfold.models.families.building_blocks import DRAFT_STEP, unit_rms
+from bitfold.models.families.rope import Rope, Rotation
 from bitfold.ops.attention import attention
 from bitfold.ops.backends.table import is_for_accelerator
 
@@ -17,6 +18,14 @@ class CachedVectors(NamedTuple):
 
     data: Any
     scale: Any = None
+
+
+class HeadNorms(NamedTuple):
+    """The weights `[H]` of an RMS norm of each head's query, and of one of its key."""
+
+    queries: jax.Array
+    keys: jax.Array | None
+    epsilon: float
 
 
 KvCache = tuple[CachedVectors, CachedVectors]
@@ -43,8 +52,8 @@ def empty_kv_cache(capacity: int, kv_heads: int, head_size: int, dtype: str) -> 
 
 def attend(
     q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
+    k: jax.Array | None,
+    v: jax.Array | None,
     cache: KvCache | None,
     positions: jax.Array,
     *,
@@ -52,6 +61,8 @@ def attend(
     window: int | None = None,
     mask: jax.Array | None = None,
     sinks: jax.Array | None = None,
+    rotation: Rotation | None = None,
+    norms: HeadNorms | None = None,
 ) -> tuple[jax.Array, KvCache | None]:
     """Writes `k` and `v` at `positions`, and returns the `[B, T, heads * H]` result and the cache.
 
@@ -59,7 +70,19 @@ def attend(
     they are whole sequences. A query sees the last `window` keys, or by default all up to its own.
     A cache that has room for exactly `window` keys is a ring. It needs `Positions.mask`.
     `sinks` are as in `bitfold.attention`.
+    Queries and keys first go through any `norms`, and then any `rotation`. Without `k` and `v`, it
+    only reads a cache that an earlier layer has returned.
     """
+
+    def prepare(x: jax.Array, weight: jax.Array | None) -> jax.Array:
+        if norms is not None:
+            x = unit_rms(x, norms.epsilon) * jnp.broadcast_to(weight, x.shape)
+        return x if rotation is None else Rope.apply(x, rotation)
+
+    q = prepare(q, norms and norms.queries)
+    if k is None or v is None:
+        return attend_to(History(*cache), q, positions, scale, window, sinks), cache
+    k = prepare(k, norms and norms.keys)
     history, cache = remember(k, v, cache, positions, window, mask)
     return attend_to(history, q, positions, scale, window, sinks), cache
 
