@@ -26,8 +26,17 @@ from bitfold.ops.spans import Spans, without_channel_scales
 from bitfold.ops.windows import Window, Windows
 
 _MODULE = "bitfold._kernels"
-# As `Op` in kernels/cpu/ffi.cc.
-_OPS = ("matmul", "lookup", "attention", "nearest", "depthwise", "norm", "delta_rule", "trellis")
+_OPS = (  # As `Op` in kernels/cpu/handlers/handle.h.
+    "matmul",
+    "lookup",
+    "attention",
+    "nearest",
+    "depthwise",
+    "norm",
+    "delta_rule",
+    "trellis",
+    "uninitialized",
+)
 _MAX_HEAD = 512  # `kMaxHead` in kernels/cpu/kernels.h.
 _MAX_THREADS = 256
 _MIN_CHANNELS = 256  # Whose outer products repay rounding.
@@ -147,7 +156,7 @@ def normalize(instruction_set: str, norm: Norm, x: jax.Array, affine: Affine) ->
 def describe_fusion(
     epilogues: Sequence[Epilogue], windows: Windows = (), sizes: Sequence[int] = ()
 ) -> dict[str, np.ndarray]:
-    """Returns the attributes that `ReadEpilogue` and `ReadWindows` in kernels/cpu/ffi.cc read."""
+    """Returns the attributes that `ReadEpilogue` and `ReadWindows` in the handlers read."""
     fields: list[float] = []
     for epilogue in epilogues:
         kind, a, b = epilogue.activation
