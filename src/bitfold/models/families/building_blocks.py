@@ -83,12 +83,6 @@ def row_sums(x: jax.Array) -> jax.Array:
     return x.astype(jnp.complex64).sum(axis=-1, keepdims=True).real
 
 
-def _row_means(x: jax.Array) -> jax.Array:
-    # Prompts are read one at a time, so their sums need no care.
-    is_decoding = x.shape[1] in (1, DRAFT_STEP)
-    return row_sums(x) / x.shape[-1] if is_decoding else jnp.mean(x, axis=-1, keepdims=True)
-
-
 def rms_norm(params: Params, name: str, x: jax.Array, epsilon: float) -> jax.Array:
     """Normalizes the last axis of `x` `[B, T, ...]`, and multiplies by `<name>.weight`."""
     weight = jnp.broadcast_to(params[f"{name}.weight"], x.shape)
@@ -97,14 +91,15 @@ def rms_norm(params: Params, name: str, x: jax.Array, epsilon: float) -> jax.Arr
 
 def unit_rms(x: jax.Array, epsilon: float) -> jax.Array:
     """As `rms_norm`, with no weight."""
-    power = _row_means(x * x)
+    power = jnp.mean(x * x, axis=-1, keepdims=True)
     # Squares that overflow would give zeros, which later steps could not tell from a result.
     return x * jnp.where(power < jnp.inf, jax.lax.rsqrt(power + epsilon), jnp.nan)
 
 
 def layer_norm(params: Params, name: str, x: jax.Array, epsilon: float) -> jax.Array:
     """As `rms_norm` of `x` less its mean, and adds `<name>.bias` if `params` has one."""
-    return _with_bias(params, name, rms_norm(params, name, x - _row_means(x), epsilon))
+    centered = x - jnp.mean(x, axis=-1, keepdims=True)
+    return _with_bias(params, name, rms_norm(params, name, centered, epsilon))
 
 
 def positions_of(x: jax.Array) -> jax.Array:

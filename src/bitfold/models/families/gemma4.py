@@ -19,7 +19,7 @@ from bitfold.models.families.building_blocks import (
 )
 from bitfold.models.families.experts import DOWN, GATE_UP, ROUTER, Experts, stack_experts
 from bitfold.models.families.gemma3 import PERIOD, Gemma
-from bitfold.models.families.kv_cache import History, KvCache, attend_to, empty_kv_cache, remember
+from bitfold.models.families.kv_cache import HeadNorms, KvCache, empty_kv_cache
 from bitfold.models.families.llama_like import (
     ATTENTION,
     MLP,
@@ -28,7 +28,7 @@ from bitfold.models.families.llama_like import (
     read_windows,
 )
 from bitfold.models.families.protocol import Positions, Sublayer
-from bitfold.models.families.rope import Rope, read_ropes
+from bitfold.models.families.rope import read_ropes
 from bitfold.models.metadata.files import CONFIG
 from bitfold.models.metadata.settings import Settings
 
@@ -54,7 +54,7 @@ class Relay(NamedTuple):
     """What a layer hands on: with the hidden states, the keys and values that later ones share."""
 
     hidden: jax.Array
-    shared: dict[bool, History]  # By whether the layers slide.
+    shared: dict[bool, Any]  # By whether the layers slide: `attend`'s `k`, `v` and `cache`.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -169,15 +169,22 @@ class Gemma4(Gemma):
     ) -> tuple[Any, KvCache | None]:
         (x, shared), window = x, self.windows[index]
         h = self._norm(params, "input_layernorm", x)
+        q, key_norm = (
+            self._by_head(index, params, _QUERIES, h),
+            params.get("self_attn.k_norm.weight"),
+        )
+        norms = HeadNorms(params["self_attn.q_norm.weight"], key_norm, self.epsilon)
         if self.shares_keys(index):
-            history = shared[bool(window)]
+            k, v, cache = shared[bool(window)]
         else:
-            k, v = self._keys_and_values(index, params, h, positions)
-            history, state = remember(k, v, state, positions.ids, window, positions.mask)
+            (k, v), cache = self._keys_and_values(index, params, h), state
+        if cache is None:  # Later layers need whole sequences' keys after their norm.
+            q, norms = self._norm(params, "self_attn.q_norm", q), None
+            k = k if key_norm is None else self._norm(params, "self_attn.k_norm", k)
+        y, cache = self._attend(index, [q, k, v], cache, positions, norms=norms)
+        state = None if self.shares_keys(index) else cache
         if self._is_shared(index):
-            shared = shared | {bool(window): history}
-        q = self._norm(params, "self_attn.q_norm", self._by_head(index, params, _QUERIES, h))
-        y = attend_to(history, Rope.apply(q, positions.shared), positions.ids, 1.0, window)
+            shared = shared | {bool(window): (k, v, None) if cache is None else (None, None, cache)}
         x += self._norm(params, "post_attention_layernorm", linear(params, ATTENTION.output, y))
 
         y = self._feed_forward(params, self._norm(params, "pre_feedforward_layernorm", x))
@@ -212,11 +219,10 @@ class Gemma4(Gemma):
         return linear(params, name, h).reshape(*h.shape[:2], -1, self.heads_of(index).size)
 
     def _keys_and_values(
-        self, index: int, params: Params, h: jax.Array, positions: Positions
+        self, index: int, params: Params, h: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         k = self._by_head(index, params, _KEYS, h)
         v = k if self.heads_of(index).keys_are_values else self._by_head(index, params, _VALUES, h)
-        k = Rope.apply(self._norm(params, "self_attn.k_norm", k), positions.shared)
         return k, unit_rms(v, self.epsilon)
 
     def _mixture(self, experts: Experts, params: Params, x: jax.Array) -> jax.Array:

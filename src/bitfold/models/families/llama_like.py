@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from bitfold.errors import InputError
 from bitfold.models.families.building_blocks import ACTIVATIONS, Params, Shapes, linear, rms_norm
-from bitfold.models.families.kv_cache import KvCache
+from bitfold.models.families.kv_cache import HeadNorms, KvCache
 from bitfold.models.families.protocol import Positions, Sublayer
 from bitfold.models.families.rope import Rope, Rotation
 from bitfold.models.families.transformer_decoder import TransformerDecoder
@@ -159,12 +159,11 @@ class LlamaLike(TransformerDecoder):
         """Takes normalized states, and stops before the output projection. So does `_mlp`."""
         q, k, v, *gates = self._qkv(params, h)
         q, k, v = (y.reshape(*y.shape[:2], -1, self.head_size) for y in (q, k, v))
+        norms = None
         if self.normalizes_heads:
-            q = self._norm(params, "self_attn.q_norm", q)
-            k = self._norm(params, "self_attn.k_norm", k)
-        if positions.shared is not None:
-            q, k = Rope.apply(q, positions.shared), Rope.apply(k, positions.shared)
-        y, cache = self._attend(index, [q, k, v], cache, positions, params.get(SINKS))
+            weights = (params[f"self_attn.{name}_norm.weight"] for name in "qk")
+            norms = HeadNorms(*(1 + w if self.norms_add_one else w for w in weights), self.epsilon)
+        y, cache = self._attend(index, [q, k, v], cache, positions, params.get(SINKS), norms)
         return y * jax.nn.sigmoid(gates[0]) if gates else y, cache
 
     def _mlp(self, params: Params, h: jax.Array, name: str = "mlp") -> jax.Array:

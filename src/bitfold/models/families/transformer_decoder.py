@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 import jax
 
-from bitfold.models.families.kv_cache import KvCache, attend, empty_kv_cache
+from bitfold.models.families.kv_cache import HeadNorms, KvCache, attend, empty_kv_cache
 from bitfold.models.families.protocol import DecoderFamily, Positions
 
 
@@ -34,7 +34,20 @@ class TransformerDecoder(DecoderFamily):
         cache: KvCache | None,
         positions: Positions,
         sinks: jax.Array | None = None,
+        norms: HeadNorms | None = None,
     ) -> tuple[jax.Array, KvCache | None]:
         (q, k, v), scale, window = qkv, self.attention_scales[index], self.windows[index]
         ids, mask = positions.ids, positions.mask
-        return attend(q, k, v, cache, ids, scale=scale, window=window, mask=mask, sinks=sinks)
+        return attend(
+            q,
+            k,
+            v,
+            cache,
+            ids,
+            scale=scale,
+            window=window,
+            mask=mask,
+            sinks=sinks,
+            rotation=positions.shared,
+            norms=norms,
+        )
