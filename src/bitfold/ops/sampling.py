@@ -122,7 +122,8 @@ def pick(logits: jax.Array, rows: Rows, history: jax.Array, bans: Bans, top: int
     """Picks a token for each row of float32 `logits [R, V]`, given int32 `history [S, C]`.
 
     A draw selects a token by the inverse CDF, in the vocabulary's order. Ties go to the lowest id.
-    Only penalties and bad words read `history`, and they ignore ids outside the vocabulary.
+    Only penalties and bad words read `history`, and penalties skip ids outside the vocabulary.
+    Neither bans nor penalties apply within a prompt, so that `allowed` can force its tokens.
     `ids` and `logprobs` are undefined for rows that do not want them, or that get no token.
     On a mesh, the results are replicated.
     """
@@ -164,7 +165,8 @@ def _occurrences(
     logits: jax.Array, sampling: Sampling, rows: Rows, history: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Counts each token in each row's prompt, and in its new text. Both are `[R, V]`."""
-    lengths = jnp.where(sampling.has_penalty, rows.lengths[:, None], 0).clip(0, history.shape[1])
+    is_counted = sampling.has_penalty & (rows.lengths >= rows.prompt_lengths)[:, None]
+    lengths = jnp.where(is_counted, rows.lengths[:, None], 0).clip(0, history.shape[1])
     size, each = min(_HISTORY_CHUNK, history.shape[1]), np.arange(len(logits))[:, None]
 
     def add(chunk: jax.Array, counts: jax.Array) -> jax.Array:
@@ -194,7 +196,8 @@ def _banned(bans: Bans, rows: Rows, history: jax.Array) -> jax.Array:
     is_stored = (places >= 0) & (places < history.shape[1])
     recent = jnp.where(is_stored, history[rows.sequences[:, None], places], -1)
     follows = ((bans.prefixes[None] < 0) | (bans.prefixes[None] == recent[:, None])).all(axis=2)
-    return follows & (~bans.first_only[None] | (rows.lengths <= rows.prompt_lengths)[:, None])
+    new = (rows.lengths - rows.prompt_lengths)[:, None]
+    return follows & jnp.where(bans.first_only[None], new == 0, new >= 0)
 
 
 def _sample(scores: jax.Array, sampling: Sampling, rows: Rows) -> jax.Array:
