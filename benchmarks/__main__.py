@@ -24,7 +24,7 @@ from benchmarks import (
 )
 from benchmarks.limits import measure_limits
 from bitfold.ops.backends.cpu import threads
-from bitfold.ops.backends.table import kernels
+from bitfold.ops.backends.dispatch import kernels
 
 PARTS = ("models", "widths", "matmul", "mlp", "resources", "recipes", "quality", "transfer")
 PARTS += ("own-models", "encoders", "encoder-quality", "qat", "surrogates", "learned-widths")

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 import bitfold
 from benchmarks.measure import Timer, race, timed
-from bitfold.ops.backends.table import kernels
+from bitfold.ops.backends.dispatch import kernels
 
 FORMAT, GROUP = "int4/g128", 128
 KEY = jax.random.key(0)

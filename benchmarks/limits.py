@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bitfold.ops.backends.table import kernels
+from bitfold.ops.backends.dispatch import kernels
 
 # So that a path which BITFOLD_KERNELS forces is held to its own peak.
 _WITHOUT = {

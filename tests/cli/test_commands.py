@@ -12,7 +12,7 @@ import pytest
 import bitfold
 from bitfold import models
 from bitfold.cli import main
-from bitfold.ops.backends.table import kernels
+from bitfold.ops.backends.dispatch import kernels
 
 from ..models.checkpoints import TEXT, edit_tensors
 

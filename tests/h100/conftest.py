@@ -1,6 +1,5 @@
 """Compiles for an H100, with XLA's own GPU compiler and no device. `.ci/h100` runs these tests."""
 
-import dataclasses
 import functools
 import importlib.util
 import os
@@ -9,7 +8,7 @@ import jax
 import pytest
 from jax.experimental import topologies
 
-from bitfold.ops.backends import cuda, native, table
+from bitfold.ops.backends import cuda, native
 
 from ..models.checkpoints import write_checkpoint
 
@@ -58,8 +57,7 @@ def plain(gpus, monkeypatch):
 
 @pytest.fixture
 def kernels(plain, monkeypatch):
-    backend = dataclasses.replace(table.BY_NAME["cuda"], load=cuda_library)
-    monkeypatch.setitem(table.BY_NAME, "cuda", backend)
+    monkeypatch.setattr(cuda, "library", cuda_library)
     monkeypatch.setenv("BITFOLD_KERNELS", "cuda")
 
 

@@ -25,11 +25,11 @@ def against_definition(request, monkeypatch):
 
     def run(f):
         results = []
-        for name in (request.param, "jax"):
+        for name in (request.param, "reference"):
             monkeypatch.setenv("BITFOLD_KERNELS", name)
             before = native.kernel_calls().total()
             results.append(jax.block_until_ready(f()))
-            assert (native.kernel_calls().total() > before) == (name != "jax")
+            assert (native.kernel_calls().total() > before) == (name != "reference")
         return results
 
     return run

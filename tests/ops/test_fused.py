@@ -64,7 +64,7 @@ def test_a_convolution_agrees(against_definition, case, channels_first):
     span = Span(pack(normal(depth, 43), Format.parse(spelling)), jnp.array([3]), 37)
     epilogues = [whole_epilogue(rows, 37, "swish"), Epilogue()]
     ours, theirs = against_definition(
-        lambda: fused.convolve(normal(*shape), (span, span), epilogues, windows, channels_first)
+        lambda: fused.matmul(normal(*shape), (span, span), epilogues, windows, channels_first)
     )
     # After a rotation, a last bit can flip the code of an activation.
     close(np.stack(ours), np.stack(theirs), 3e-3 if case == "rotated" else 2e-5)
@@ -87,7 +87,7 @@ def test_a_gated_matmul_agrees(against_definition, rows, formats, first):
     ]
     epilogues = [Epilogue(bias=normal(101)), whole_epilogue(rows, 101, "swish")]
     x = normal(rows, 70)
-    close(*against_definition(lambda: fused.convolve(x, spans, epilogues, is_gated=True)[0]))
+    close(*against_definition(lambda: fused.matmul(x, spans, epilogues, is_gated=True)[0]))
 
 
 @pytest.mark.parametrize("weight", ["float", "int4", "int8/rotated", "maximum"])

@@ -10,10 +10,9 @@ from jax.sharding import PartitionSpec as P
 
 from bitfold import Format, matmul, pack
 from bitfold.ops.backends import cpu, native
-from bitfold.ops.backends.table import kernel_for
 from bitfold.ops.epilogue import Epilogue
 from bitfold.ops.lookup import take_columns
-from bitfold.ops.matmul import ragged_matmul, span_matmul
+from bitfold.ops.matmul import kernel_for, ragged_matmul, span_matmul
 from bitfold.ops.spans import Span
 
 WIDTHS = [f"int{bits}" for bits in range(2, 9)]

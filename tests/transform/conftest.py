@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from bitfold import dequantize, quantize
+from bitfold.ops.backends.dispatch import kernels
 from bitfold.ops.backends.native import kernel_calls
-from bitfold.ops.backends.table import kernels
 
 
 class Bench:

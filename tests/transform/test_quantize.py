@@ -24,7 +24,7 @@ from bitfold import (
     quantize,
     report,
 )
-from bitfold.ops.backends.table import kernel_for
+from bitfold.ops.matmul import kernel_for
 
 
 @jax.tree_util.register_dataclass

@@ -23,6 +23,8 @@ _MeshAxes = tuple[str, ...]
 Labels = Sequence[str | None]  # For each dimension of an array.
 Splits = Mapping[str | None, _MeshAxes]  # By label.
 
+_on_one_device = jax.make_user_context(False)  # True in what `partitioned` runs on a shard.
+
 _GATHERED = (
     "A packed weight is split where its kernel cannot follow, so every call gathers it. "
     "Place it with bitfold.shard."
@@ -31,7 +33,9 @@ _GATHERED = (
 
 def may_split() -> bool:
     """Whether the compiler might spread what is being traced over devices."""
-    is_whole = exporting.value or jax.sharding.get_abstract_mesh().manual_axes
+    is_whole = (
+        exporting.value or _on_one_device.value or jax.sharding.get_abstract_mesh().manual_axes
+    )
     return jax.device_count() > 1 and not is_whole
 
 
@@ -56,11 +60,16 @@ def partitioned(
     """
     if not may_split():
         return function(*operands)
-    function = jax.jit(function)  # A partitioned function must close over no constants.
-    results = jax.eval_shape(function, *operands)
+
+    @jax.jit  # A partitioned function must close over no constants.
+    def whole(*operands: Any) -> Any:
+        with _on_one_device(True):
+            return function(*operands)
+
+    results = jax.eval_shape(whole, *operands)
     shapes = [x.shape for x in jax.tree.leaves((operands, results))]
     if any(0 in shape for shape in shapes):
-        return function(*operands)
+        return whole(*operands)
     specs = jax.tree.leaves(labels())
     dims = [(*s, *[None] * (len(shape) - len(s))) for s, shape in zip(specs, shapes, strict=True)]
     sizes: dict[Any, int] = collections.defaultdict(int, units or {})
@@ -83,12 +92,12 @@ def partitioned(
 
         def local(*shards: Any) -> Any:
             # The user's mesh may still be active, and its shardings mean nothing for one device.
-            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-                return function(*shards) if on_shard is None else on_shard(splits, *shards)
+            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), _on_one_device(True):
+                return whole(*shards) if on_shard is None else on_shard(splits, *shards)
 
         return mesh, local, outputs, inputs
 
-    split = custom_partitioning(lambda *operands: function(*operands))
+    split = custom_partitioning(lambda *operands: whole(*operands))
     # The sharding of the codes stands for that of the whole weight. If its other arrays were linked
     # too, XLA would split replicated scales, only to gather them again.
     unlinked = [i for i, x in enumerate(jax.tree.leaves(operands)[:fixed]) if x.dtype != np.uint32]

@@ -31,8 +31,8 @@ def call_on_host(function: Callable[..., None], *operands: Any) -> None:
 
 
 def has_fused_attention(keys: jax.Array) -> bool:
-    """Whether cuDNN attends to such keys here. JAX checks too little, and the rest fails late."""
-    if jax.default_backend() != "gpu" or keys.dtype.name not in ("bfloat16", "float16"):
+    """Whether cuDNN attends to such keys on this GPU. JAX's own checks miss some limits."""
+    if keys.dtype.name not in ("bfloat16", "float16"):
         return False
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 

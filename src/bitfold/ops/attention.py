@@ -11,11 +11,18 @@ from jax.sharding import PartitionSpec
 from bitfold import meshes
 from bitfold._compat.partitioning import partitioned
 from bitfold.errors import InputError, UsageError
-from bitfold.ops.backends import reference, xla_attention
-from bitfold.ops.backends.reference import AttentionOperands
-from bitfold.ops.backends.table import CAUSAL_CUDNN, CUDNN, REFERENCE, Backend, choose
+from bitfold.ops.backends import cpu, reference, xla_attention
+from bitfold.ops.backends.dispatch import ACCELERATORS, Backend, Op, cpu_kernel, current, xla
+from bitfold.ops.backends.reference import AttentionOperands, AttentionOptions
 from bitfold.ops.batching import over_sequences
+from bitfold.ops.scores import ScoreEdit
 
+ATTENTION = Op(
+    cpu_kernel(cpu.attention, cpu.attention_obstacle),
+    xla(xla_attention.by_cudnn, xla_attention.cudnn_obstacle, on=("cuda",)),
+    xla(xla_attention.in_blocks, xla_attention.blocks_obstacle, on=ACCELERATORS),
+    reference=reference.attention,
+)
 _CACHE_DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16, jnp.int8)
 
 
@@ -89,26 +96,22 @@ def attention(
     elif dropout_rate and dropout_key is None:
         raise InputError("dropout_rate needs a dropout_key, such as jax.random.key(0).")
 
-    backend = choose("attention", size, warn_as="Attention")
     scale = size**-0.5 if scale is None else scale
     if np.ndim(scale):
         raise InputError(f"The scale must be a scalar, not of shape {np.shape(scale)}.")
-    # cuDNN has no range of keys, and a mask would not keep it from NaNs in those left unseen.
-    sees_all = mask is None and key_range is None and (queries == keys or not causal)
-    is_plain = sinks is None and dtype == k.dtype and not isinstance(scale, jax.Array)
-    if backend is REFERENCE and sees_all and is_plain and xla_attention.can_use_cudnn(k):
-        backend = CAUSAL_CUDNN if causal else CUDNN
-    q = q.astype(jnp.float32)
     if isinstance(scale, jax.Array):  # An array may be traced, and the kernels take a constant.
-        q, scale = q * scale.astype(jnp.float32), 1.0
-    operands = AttentionOperands(q, k, v, bounds, mask, key_scale, value_scale, sinks)
+        q, scale = q.astype(jnp.float32) * scale.astype(jnp.float32), 1.0
+    pattern = None if key_range is not None else "causal" if causal else "full"
+    options = AttentionOptions(float(scale), pattern=pattern)
+    drops = () if keep is None else (ScoreEdit("drop", operand=keep),)
+    operands = AttentionOperands(q, k, v, bounds, mask, key_scale, value_scale, sinks, drops)
     spec = PartitionSpec(*meshes.axes_of(q))
-    if dropout_rate or keep is not None:
-        run = functools.partial(_with_dropout, float(scale), float(dropout_rate))
-        y = meshes.automatically(run, spec, operands, dropout_key, keep)
+    if dropout_rate or drops:
+        run = functools.partial(_with_dropout, options, float(dropout_rate))
+        y = meshes.automatically(run, spec, operands, None if drops else dropout_key)
     else:
-        run = functools.partial(_attend, backend, float(scale))
-        y = meshes.automatically(run, spec, operands)
+        ATTENTION.warn_if_slow("Attention", backend := current(), options, operands)
+        y = meshes.automatically(functools.partial(_attend, backend, options), spec, operands)
     return y.reshape(shape).astype(dtype)
 
 
@@ -151,17 +154,21 @@ def _checked_mask(name: str, mask: jax.Array, full: tuple[int, ...]) -> jax.Arra
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _differentiable(backend: Backend, scale: float, operands: AttentionOperands) -> jax.Array:
-    run = functools.partial(backend.kernels["attention"].run, scale)
-    if backend is REFERENCE:
-        return run(operands)
-    return over_sequences(lambda own: partitioned(run, (own,), lambda: _labels(own)))(operands)
+def _differentiable(
+    backend: Backend, options: AttentionOptions, operands: AttentionOperands
+) -> jax.Array:
+    if not ATTENTION.kernel(backend, options, operands):
+        return ATTENTION(backend, options, operands)
+    return over_sequences(functools.partial(on_shards, backend, options))(operands)
 
 
 @_differentiable.defjvp
-def _differentiable_jvp(backend: Backend, scale: float, primals: Any, tangents: Any) -> Any:
-    y, tangent = jax.jvp(functools.partial(reference.attention, scale), primals, tangents)
-    return y if backend is REFERENCE else _differentiable(backend, scale, *primals), tangent
+def _differentiable_jvp(
+    backend: Backend, options: AttentionOptions, primals: Any, tangents: Any
+) -> Any:
+    y, tangent = jax.jvp(functools.partial(reference.attention, options), primals, tangents)
+    has_kernel = ATTENTION.kernel(backend, options, *primals)
+    return _differentiable(backend, options, *primals) if has_kernel else y, tangent
 
 
 _attend = jax.jit(_differentiable, static_argnums=(0, 1))
@@ -169,26 +176,31 @@ _attend = jax.jit(_differentiable, static_argnums=(0, 1))
 
 @jax.jit(static_argnums=(0, 1))
 def _with_dropout(
-    scale: float,
-    rate: float,
-    operands: AttentionOperands,
-    key: jax.Array | None,
-    keep: jax.Array | None,
+    options: AttentionOptions, rate: float, operands: AttentionOperands, key: jax.Array | None
 ) -> jax.Array:
     # A key for each query, so that the mask does not depend on the blocks.
-    keys = None if key is None or keep is not None else jax.random.split(key, operands.q.shape[1])
-    return reference.attention(scale, operands, rate, keys, keep)
+    keys = None if key is None else jax.random.split(key, operands.q.shape[1])
+    return reference.attention(options, operands, rate, keys)
+
+
+def on_shards(
+    backend: Backend, options: AttentionOptions, operands: AttentionOperands
+) -> jax.Array:
+    """Runs `ATTENTION` where its operands lie, split by sequence, by head and by query."""
+    run = functools.partial(ATTENTION, backend, options._replace(pattern=None))
+    return partitioned(run, (operands,), lambda: _labels(operands))
 
 
 def _labels(operands: AttentionOperands) -> tuple[AttentionOperands, PartitionSpec]:
-    """Splits by sequence, by head and by query."""
+    def by_score(x: jax.Array) -> PartitionSpec:
+        pairs = zip(("batch", "head", "query"), x.shape, strict=False)
+        return PartitionSpec(*(label if size > 1 else None for label, size in pairs))
+
     heads = "head" if operands.k.shape[2] > 1 else None
     queries, keys = PartitionSpec("batch", "query", "head"), PartitionSpec("batch", None, heads)
-    mask: Any = None
-    if operands.mask is not None:
-        pairs = zip(("batch", "head", "query"), operands.mask.shape, strict=False)
-        mask = PartitionSpec(*(label if size > 1 else None for label, size in pairs))
+    mask, edits = jax.tree.map(by_score, (operands.mask, operands.edits))
     scales = None if operands.key_scale is None else keys
     sinks = None if operands.sinks is None else PartitionSpec("batch", "head")
-    specs: Any = queries, keys, keys, PartitionSpec("batch", "query"), mask, scales, scales, sinks
+    ranges = PartitionSpec("batch", "query")
+    specs: Any = queries, keys, keys, ranges, mask, scales, scales, sinks, edits
     return AttentionOperands(*specs), queries

@@ -15,10 +15,11 @@ from jax.sharding import PartitionSpec
 
 from bitfold import meshes
 from bitfold._compat.partitioning import partitioned
-from bitfold.ops.backends import delta_chunks
-from bitfold.ops.backends.table import REFERENCE, Backend, choose
+from bitfold.ops.backends import cpu, delta_chunks
+from bitfold.ops.backends.dispatch import Backend, Op, cpu_kernel, current
 from bitfold.ops.batching import over_sequences
 
+DELTA_RULE = Op(cpu_kernel(cpu.delta_rule), reference=delta_chunks.delta_rule)
 _BY_TOKEN, _STATE = PartitionSpec("batch", None, "head"), PartitionSpec("batch", "head")
 _LABELS = (_STATE, *[_BY_TOKEN] * 5), (_BY_TOKEN, _STATE)
 
@@ -31,15 +32,15 @@ def delta_rule(
     The other arguments start with `[B, T, heads]`. With `g` and `beta` 0, the state stays.
     """
     operands = [jnp.asarray(x, jnp.float32) for x in (state, q, k, v, g, beta)]
-    if (backend := choose("delta_rule", None)) is REFERENCE:
-        return delta_chunks.delta_rule(*operands)
+    if not DELTA_RULE.kernel(backend := current(), *operands):
+        return DELTA_RULE(backend, *operands)
     specs = tuple(PartitionSpec(*meshes.axes_of(x)) for x in (v, state))
     return meshes.automatically(functools.partial(_on_kernel, backend), specs, *operands)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _on_kernel(backend: Backend, *operands: jax.Array) -> tuple[jax.Array, jax.Array]:
-    run = backend.kernels["delta_rule"].run
+    run = functools.partial(DELTA_RULE, backend)
     return over_sequences(lambda *own: partitioned(run, own, lambda: _LABELS))(*operands)
 
 

@@ -6,44 +6,69 @@ from the model's own steps.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from bitfold._compat.partitioning import may_split
-from bitfold.formats.format import Format
 from bitfold.formats.qarray import QArray
-from bitfold.ops.backends.reference import Norm
-from bitfold.ops.backends.table import REFERENCE, Backend, activation_mode, choose, current
+from bitfold.ops.attention import ATTENTION, on_shards
+from bitfold.ops.backends import cpu, reference
+from bitfold.ops.backends.dispatch import Backend, Op, activation_mode, cpu_kernel, current, xla
+from bitfold.ops.backends.reference import AttentionOperands, AttentionOptions, MatmulOptions, Norm
 from bitfold.ops.batching import any_batched, batch_all, merge_leading
-from bitfold.ops.epilogue import Affine, Epilogue
+from bitfold.ops.epilogue import Epilogue
 from bitfold.ops.matmul import span_matmul
 from bitfold.ops.scores import ScoreEdit
-from bitfold.ops.spans import Spans
-from bitfold.ops.windows import Windows, patch_rows
+from bitfold.ops.spans import Span, Spans
+from bitfold.ops.windows import Windows
 
 MAX_AXES = 3  # Of an image, as `Windows::kAxes` in kernels/cpu/windows.h.
+_EDITED = AttentionOptions(empty=math.nan)
+
+
+def _in_steps(options: MatmulOptions, *operands: Any) -> list[jax.Array]:
+    """As the reference, around the fastest plain matmul."""
+    return reference.fused_matmul(
+        options, *operands, multiply=lambda _, x, __, spans: span_matmul(x, *spans)
+    )
+
+
+FUSED_MATMUL = Op(
+    cpu_kernel(cpu.fused_matmul, cpu.fused_matmul_obstacle),
+    xla(_in_steps),
+    reference=reference.fused_matmul,
+)
+DEPTHWISE = Op(cpu_kernel(cpu.depthwise), reference=reference.depthwise)
+NORMALIZE = Op(cpu_kernel(cpu.normalize), reference=reference.normalize)
 
 
 def obstacle() -> str | None:
     """Says why the replay should leave a model's steps apart, if it should."""
-    if "convolution" not in current().kernels:
+    if not FUSED_MATMUL.kernels(current()):
         return "only the CPU kernels do that"
     return "JAX has several devices" if may_split() else None
 
 
-def can_convolve(format: Format) -> bool:
-    is_rounded_in_xla = activation_mode(format) in ("fixed", "half")
-    return not is_rounded_in_xla and choose("convolution", format) is not REFERENCE
+def can_multiply(span: Span) -> bool:
+    options, x = MatmulOptions(activation_mode(span.weight.format)), _floats(1, span.weight.depth)
+    return bool(FUSED_MATMUL.kernel(current(), options, x, (span,), Epilogue()))
 
 
 def can_attend(head_size: int) -> bool:
-    return choose("edited_attention", head_size) is not REFERENCE
+    x = _floats(1, 1, 1, head_size)
+    return bool(ATTENTION.kernel(current(), _EDITED, AttentionOperands(x, x, x, x)))
 
 
-def convolve(
+def _floats(*shape: int) -> Any:
+    return jax.ShapeDtypeStruct(shape, np.float32)
+
+
+def matmul(
     x: jax.Array,
     spans: Spans,
     epilogues: Sequence[Epilogue],
@@ -53,12 +78,12 @@ def convolve(
 ) -> list[jax.Array]:
     """Multiplies the `patch_rows` of `x` `[batch, *space, C]` by each span, which has one entry.
 
-    Each result is `[batch * places, count]`, after its epilogue. With no windows this is a matmul.
+    Each result is `[batch * places, count]`, after its epilogue. With no windows, `x` is just rows.
     If a matmul of two spans `is_gated`, its one result is the product of theirs.
     """
-    format = spans[0].weight.format
-    options = activation_mode(format), windows, channels_first, is_gated
-    return _run("convolution", choose("convolution", format), options, x, tuple(spans), *epilogues)
+    mode = activation_mode(spans[0].weight.format)
+    options = MatmulOptions(mode, windows, channels_first, is_gated)
+    return _run(FUSED_MATMUL, current(), options, x, tuple(spans), *epilogues)
 
 
 def depthwise(
@@ -68,72 +93,68 @@ def depthwise(
 
     `w` is `[taps, C]`, or a `QArray` with a column for each channel. None takes maxima instead.
     """
-    return _run("depthwise", choose("depthwise", None), (windows,), x, w, epilogue)
+    return _run(DEPTHWISE, current(), windows, x, w, epilogue)
 
 
 def normalize(x: jax.Array, scale: jax.Array, bias: jax.Array, norm: Norm) -> jax.Array:
     """Normalizes each row of `x` `[rows, n]`."""
-    return _run("normalize", choose("normalize", None), (norm,), x, Affine(scale, bias))
+    return _run(NORMALIZE, current(), norm, x, Epilogue(scale, bias))
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, edits: Sequence[ScoreEdit]) -> jax.Array:
     """As `attention` with a scale of 1 and these edits. A row of only -infinity gives NaN."""
-    return _attend(choose("edited_attention", q.shape[-1]), q, k, v, tuple(edits))
+    return _attend(current(), q, k, v, tuple(edits))
 
 
 @jax.jit(static_argnums=(0, 1, 2))
-def _run(op: str, backend: Backend, options: tuple[Any, ...], *operands: Any) -> Any:
+def _run(op: Op, backend: Backend, options: Any, *operands: Any) -> Any:
     """Under `vmap`, gives the kernel more rows, unless they would be copies or weights differ."""
-    definition = _convolve_in_steps if op == "convolution" else REFERENCE.kernels[op].run
-    in_steps = functools.partial(definition, *options)
-    if backend is REFERENCE:
+    in_steps = functools.partial(op, backend._replace(library=None), options)
+    if not op.kernel(backend, options, *operands):
         return in_steps(*operands)
-    call = jax.custom_batching.custom_vmap(functools.partial(backend.kernels[op].run, *options))
+    call = jax.custom_batching.custom_vmap(lambda *operands: op(backend, options, *operands))
 
     @call.def_vmap
-    def _(size: int, batched: Any, x: jax.Array, w: Any, *epilogues: Epilogue) -> Any:
-        def joined(array: Any, has: Any) -> Any:
-            return jax.tree.map(merge_leading, batch_all(size, array, has))
+    def _(size: int, batched: Any, x: jax.Array, *others: Any) -> Any:
+        def joined(each: Any, has: Any) -> Any:
+            if not isinstance(each, Epilogue) or each.residual is None:
+                return each
+            residual = merge_leading(batch_all(size, each.residual, has.residual))
+            return dataclasses.replace(each, residual=residual)
 
-        by_column = [(each.scale, each.bias, each.earlier) for each in batched[2:]]
-        if size == 0 or not batched[0] or any_batched((batched[1], by_column)):
-            results = _mapped(in_steps, batched)(x, w, *epilogues)
+        by_column = [
+            dataclasses.replace(has, residual=None) if isinstance(has, Epilogue) else has
+            for has in batched[1:]
+        ]
+        if size == 0 or not batched[0] or any_batched(by_column):
+            results = _mapped(in_steps, batched)(x, *others)
         else:
-            own = (
-                dataclasses.replace(each, residual=joined(each.residual, has.residual))
-                for each, has in zip(epilogues, batched[2:], strict=True)
-            )
-            rows = call(merge_leading(x), w, *own)
+            rows = call(merge_leading(x), *map(joined, others, batched[1:]))
             results = jax.tree.map(lambda y: y.reshape(size, -1, y.shape[1]), rows)
         return results, jax.tree.map(lambda _: True, results)
 
     return call(*operands)
 
 
-def _convolve_in_steps(
-    mode: str,
-    windows: Windows,
-    channels_first: bool,
-    is_gated: bool,
-    x: jax.Array,
-    spans: Spans,
-    *epilogues: Epilogue,
-) -> list[jax.Array]:
-    sums = span_matmul(patch_rows(x, windows, channels_first)[None], *spans)
-    ys = [finish(y[0]) for finish, y in zip(epilogues, sums, strict=True)]
-    return [jnp.multiply(*ys)] if is_gated else ys
-
-
 @jax.jit(static_argnums=0)
 def _attend(backend: Backend, *operands: Any) -> jax.Array:
-    call = jax.custom_batching.custom_vmap(backend.kernels["edited_attention"].run)
+    def whole(q: jax.Array, k: jax.Array, v: jax.Array, edits: Any) -> AttentionOperands:
+        all_keys = jnp.broadcast_to(np.array([0, k.shape[1]], np.int32), (*q.shape[:2], 2))
+        return AttentionOperands(q, k, v, all_keys, edits=edits)
+
+    def in_steps(*operands: Any) -> jax.Array:
+        return ATTENTION(backend._replace(library=None), _EDITED, whole(*operands))
+
+    if not ATTENTION.kernel(backend, _EDITED, whole(*operands)):
+        return in_steps(*operands)
+    call = jax.custom_batching.custom_vmap(lambda *own: on_shards(backend, _EDITED, whole(*own)))
 
     @call.def_vmap
     def _(size: int, batched: Any, *operands: Any) -> tuple[jax.Array, bool]:
         (queries, heads, width), key_heads = operands[0].shape[-3:], operands[1].shape[-2]
         # The kernel would need a copy of shared keys or values for each element of the batch.
         if size == 0 or (not all(batched[1:3]) and queries * heads < 2 * key_heads * width):
-            return _mapped(REFERENCE.kernels["edited_attention"].run, batched)(*operands), True
+            return _mapped(in_steps, batched)(*operands), True
         qkv = batch_all(size, operands[:3], tuple(batched[:3]))
 
         def joined(operand: jax.Array, has: bool) -> jax.Array:

@@ -15,9 +15,15 @@ from bitfold._compat.partitioning import may_split
 from bitfold.errors import InputError, UsageError
 from bitfold.formats.qarray import QArray, narrow
 from bitfold.ops import sharded
-from bitfold.ops.backends.table import REFERENCE, Backend, choose
+from bitfold.ops.backends import cpu, native, reference
+from bitfold.ops.backends.dispatch import Backend, Op, cpu_kernel, current
 from bitfold.ops.batching import any_batched, batch_all, merge_leading
 from bitfold.ops.spans import flat_columns
+
+LOOKUP = Op(
+    cpu_kernel(cpu.lookup, lambda _, w, ids: native.format_obstacle(w.format)),
+    reference=reference.lookup,
+)
 
 
 def lookup(
@@ -129,15 +135,14 @@ def take_columns(
 
     `whole` and `along` are the sharding hints of a `Span`, and need `ids` `[entries, columns]`.
     """
-    backend = choose("lookup", w.format)
     w = jax.lax.stop_gradient(dataclasses.replace(w, input_grid=None))
-    return _take(backend, w, jnp.asarray(ids, jnp.int32), whole, along)
+    return _take(current(), w, jnp.asarray(ids, jnp.int32), whole, along)
 
 
 @jax.jit(static_argnums=(0, 3, 4))
 def _take(backend: Backend, w: QArray, ids: jax.Array, whole: bool, along: int | None) -> jax.Array:
-    run = backend.kernels["lookup"].run
-    if backend is REFERENCE and not may_split():
+    run = functools.partial(LOOKUP, backend)
+    if not LOOKUP.kernel(backend, w, ids) and not may_split():
         return run(w, ids)
     call = jax.custom_batching.custom_vmap(lambda w, ids: sharded.take(run, w, ids, whole, along))
     call.def_vmap(functools.partial(_batched, backend, whole))

@@ -14,12 +14,24 @@ from jax.sharding import PartitionSpec
 from bitfold import meshes
 from bitfold._compat.partitioning import may_split
 from bitfold.errors import InputError, UsageError
+from bitfold.formats.format import Format
 from bitfold.formats.layout import TILE, ceil_div
+from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.qarray import QArray
 from bitfold.ops import sharded
 from bitfold.ops.activations import fixed_codes
-from bitfold.ops.backends import xla_products
-from bitfold.ops.backends.table import REFERENCE, Backend, activation_mode, choose, lacks_kernels
+from bitfold.ops.backends import cpu, cuda, native, reference, xla_products
+from bitfold.ops.backends.dispatch import (
+    ACCELERATORS,
+    Backend,
+    Op,
+    activation_mode,
+    cpu_kernel,
+    cuda_kernel,
+    current,
+    warn_slow,
+    xla,
+)
 from bitfold.ops.batching import any_batched, batch_all, merge_leading
 from bitfold.ops.lookup import take_columns
 from bitfold.ops.ragged import ragged_dot
@@ -51,7 +63,8 @@ def matmul(x: jax.Array, w: QArray | jax.Array) -> jax.Array:
         raise InputError(f"Cannot multiply activations {x.shape} by a weight {w.shape}.")
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise UsageError(f"Activations must be floats, not {x.dtype}.")
-    return _matmul(x, w, choose("matmul", w.format, warn_as=w.format))
+    warn_if_slow(w.format)
+    return _matmul(x, w, current())
 
 
 def span_matmul(x: jax.Array, *spans: Span) -> list[jax.Array]:
@@ -68,6 +81,23 @@ def ragged_matmul(x: jax.Array, span: Span, sizes: jax.Array) -> jax.Array:
     `x` is `[rows, depth]` and the result `[rows, count]`; rows past the last run give 0.
     """
     return _checked_product(x[None], jnp.asarray(sizes, jnp.int32), (span,))[0][0]
+
+
+def warn_if_slow(format: Format) -> None:
+    """Warns if kernels are in use, but none can read this format."""
+    if current().library and (obstacle := native.format_obstacle(format)):
+        warn_slow(format, obstacle)
+
+
+def kernel_for(format: Format) -> str:
+    """Describes, for a report, the kernel and activation mode that this format runs with."""
+    backend = current()
+    if reason := native.format_obstacle(format) if backend.library else backend.why_no_kernels:
+        return f"plain JAX: {reason}"
+    mode = activation_mode(format)
+    is_float = LEVEL_SETS[format.grid].is_float8 and mode not in ("float", "half")
+    name = format.activations if format.fixed_bits else mode
+    return f"{backend.name}, {name} activations{', in float arithmetic' * is_float}"
 
 
 @jax.jit(static_argnums=2)
@@ -99,8 +129,9 @@ def _checked_product(x: jax.Array, sizes: jax.Array | None, spans: Spans) -> lis
     formats = [span.weight.format for span in spans]
     if len({activation_mode(format) for format in formats}) != 1:
         raise InputError("Weights that share a call must round their activations alike.")
-    backends = {choose("matmul", format, warn_as=format) for format in formats}
-    return _product(backends.pop() if len(backends) == 1 else REFERENCE, _narrowed(x), sizes, spans)
+    for format in formats:
+        warn_if_slow(format)
+    return _product(current(), _narrowed(x), sizes, spans)
 
 
 def _narrowed(x: jax.Array) -> jax.Array:
@@ -112,26 +143,36 @@ def _narrowed(x: jax.Array) -> jax.Array:
 def _differentiable(
     backend: Backend, x: jax.Array, sizes: jax.Array | None, spans: Spans
 ) -> list[jax.Array]:
-    mode = activation_mode(spans[0].weight.format)
+    mode = activation_mode(spans[0].weight.format, backend)
     if mode == "fixed":
         return [_with_fixed_step(backend, x, sizes, span) for span in spans]
-    if mode == "float" and lacks_kernels():
-        on_cpu = _on_any_batch(_without_kernels)
-        off_cpu = functools.partial(_multiply, backend, mode)
-        return jax.lax.platform_dependent(x, sizes, spans, cpu=on_cpu, default=off_cpu)
     return _multiply(backend, mode, x, sizes, spans)
 
 
-def _without_kernels(x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
-    """Multiplies float activations on a CPU in plain JAX, as an export does."""
+def _in_parts(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
+    """Multiplies float activations on a CPU with no whole float matrix, as an export does."""
     many = functools.partial(_by_lookups, np.dtype(np.float32), sizes)
 
     def multiply(span: Span) -> jax.Array:
-        if sizes is None and not may_split() and xla_products.sums_quickly_on_cpu(span):
+        if sizes is None and xla_products.sums_quickly_on_cpu(span):
             return xla_products.by_rows(xla_products.one_row_on_cpu, many, x, span)
         return many(x, span)
 
     return list(map(multiply, spans))
+
+
+def _parts_obstacle(_: Backend, mode: str, *operands: Any) -> str | None:
+    return None if mode == "float" else "it does not round activations"
+
+
+MATMUL = Op(
+    cpu_kernel(cpu.matmul, native.matmul_obstacle),
+    cuda_kernel(cuda.tall_matmul, cuda.tall_obstacle),
+    cuda_kernel(cuda.matmul, native.matmul_obstacle),
+    xla(xla_products.matmul, xla_products.matmul_obstacle, on=ACCELERATORS),
+    xla(_in_parts, _parts_obstacle, on=("cpu",)),
+    reference=reference.matmul,
+)
 
 
 def _with_fixed_step(
@@ -148,7 +189,7 @@ def _with_fixed_step(
 def _multiply(
     backend: Backend, mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans
 ) -> list[jax.Array]:
-    run = backend.kernels["matmul"].run
+    run = functools.partial(MATMUL, backend)
     run = functools.partial(sharded.multiply, run) if may_split() else run
     return _on_any_batch(functools.partial(run, mode))(x, sizes, spans)
 
@@ -174,9 +215,9 @@ def _differentiable_jvp(backend: Backend, primals: Any, tangents: Any) -> Any:
 def _linear(backend: Backend, x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
     """The product's linear part, for tangents. It neither rounds `x` nor keeps float weights."""
     on_cpu = functools.partial(_by_lookups, np.dtype(np.float32))
-    if backend.is_for_cpu:
+    if backend.library == "cpu":
         return on_cpu(sizes, x, span)
-    mode = activation_mode(span.weight.format)
+    mode = activation_mode(span.weight.format, backend)
 
     def off_cpu(sizes: jax.Array | None, x: jax.Array, span: Span) -> jax.Array:
         # With wider results, the backward pass would multiply wide gradients.

@@ -12,10 +12,16 @@ from jax.typing import ArrayLike
 from bitfold._compat.partitioning import partitioned
 from bitfold.errors import InputError, UsageError
 from bitfold.meshes import row_sharding
+from bitfold.ops.backends import cpu, cuda, reference
+from bitfold.ops.backends.dispatch import Backend, Op, cpu_kernel, cuda_kernel, current
 from bitfold.ops.backends.reference import Matches
-from bitfold.ops.backends.table import REFERENCE, Backend, choose
 from bitfold.ops.batching import batch_all
 
+NEAREST = Op(
+    cpu_kernel(cpu.nearest),
+    cuda_kernel(cuda.nearest, cuda.nearest_obstacle),
+    reference=reference.nearest,
+)
 METRICS = ("l2", "dot")
 _MAX_DEPTH = 2**16  # `kMaxSearchDepth` in kernels/cpu/kernels.h.
 
@@ -42,7 +48,7 @@ def search(x: ArrayLike, codebook: ArrayLike, metric: str = "l2") -> Matches:
         raise InputError(f"The codebook {codebook.shape} needs x [..., {wanted}], not {x.shape}.")
     if jnp.iscomplexobj(x) or jnp.iscomplexobj(codebook):
         raise UsageError("Vectors and codes must be real. Stack their real and imaginary parts.")
-    backend = choose("nearest", codebook.shape[-1], warn_as="The search")
+    NEAREST.warn_if_slow("The search", backend := current(), metric, x, codebook)
     return _search(backend, metric, x, codebook, row_sharding(x, codebook.ndim - 1))
 
 
@@ -60,8 +66,9 @@ def _search(
     def local(x: jax.Array, codebook: jax.Array) -> Matches:
         codes = codebook.astype(jnp.float32).reshape(len(codebook), -1, codebook.shape[-1])
         flat = x.astype(jnp.float32).reshape(-1, *codes.shape[1:])
-        run = functools.partial(backend.kernels["nearest"].run, metric)
-        ids, costs = run(flat, codes) if backend is REFERENCE else _on_any_batch(run, flat, codes)
+        run = functools.partial(NEAREST, backend, metric)
+        has_kernel = NEAREST.kernel(backend, metric, flat, codes)
+        ids, costs = _on_any_batch(run, flat, codes) if has_kernel else run(flat, codes)
         return ids.reshape(x.shape[:-1]), costs.reshape(x.shape[:-1])
 
     x, codebook = jax.lax.stop_gradient((x, codebook))

@@ -12,7 +12,7 @@ from bitfold.formats.format import Format
 from bitfold.formats.layout import BLOCK, ceil_div
 from bitfold.formats.packing import as_matrices, normalize, round_columns
 from bitfold.formats.qarray import levels_and_scales
-from bitfold.ops.backends.table import activation_mode
+from bitfold.ops.backends.dispatch import activation_mode
 from bitfold.ptq.statistics import StackStatistics, Statistics
 from bitfold.transform.planning import Target
 

@@ -18,11 +18,13 @@ from bitfold.formats.format import Format, group_size
 from bitfold.formats.layout import TILE, ceil_div
 from bitfold.formats.levels import LEVEL_SETS, reciprocal
 from bitfold.formats.search import nearest
-from bitfold.ops.backends.table import Backend, choose
+from bitfold.ops.backends import cpu, reference
+from bitfold.ops.backends.dispatch import Backend, Op, cpu_kernel, current
 from bitfold.ptq.channel_scales import importance
 from bitfold.ptq.methods import Method
 from bitfold.ptq.statistics import Statistics
 
+ROUND_TO_TRELLIS = Op(cpu_kernel(cpu.round_to_trellis), reference=reference.round_to_trellis)
 _ROWS = 64  # Channels that one compiled loop rounds. Between loops, errors move by a matmul.
 _OUTPUT_STEPS = 8  # A block of columns is rounded in this many parts.
 _UNCOUPLED_BLOCK = 512  # Columns that are rounded together if their Hessian is unknown.
@@ -168,7 +170,7 @@ def _round_channels(
     in_features, count = weights.shape
     codes, errors = np.empty(weights.shape, np.uint8), np.empty_like(weights)
     width = 1 << (count - 1).bit_length() if count < 64 else ceil_div(count, 64) * 64
-    backend, importance = choose("round_to_trellis", format), np.pad(importance, (0, width - count))
+    backend, importance = current(), np.pad(importance, (0, width - count))
 
     def padded(x: np.ndarray, width: int) -> np.ndarray:
         whole = np.zeros((_ROWS, width), np.float32)
@@ -202,8 +204,7 @@ def _round_rows(
     backend: Backend,
 ) -> tuple[jax.Array, jax.Array]:
     if (level_set := LEVEL_SETS[format.grid]).is_trellis:
-        run = backend.kernels["round_to_trellis"].run
-        return run(level_set, weights, targets, scales, importance, feeds)
+        return ROUND_TO_TRELLIS(backend, level_set, weights, targets, scales, importance, feeds)
 
     def step(errors: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
         index, weight, target, scale, origin, feed = row

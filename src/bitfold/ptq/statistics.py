@@ -17,7 +17,8 @@ import numpy as np
 from bitfold.formats.layout import TILE, ceil_div
 from bitfold.formats.packing import matrix_sizes
 from bitfold.formats.qarray import QArray
-from bitfold.ops.backends.table import choose
+from bitfold.ops.backends import cpu, reference
+from bitfold.ops.backends.dispatch import Op, cpu_kernel, current
 from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.hooks.observed import Observed
 from bitfold.transform.planning import Target
@@ -76,7 +77,7 @@ class Statistics:
 
     def add_inputs(self, x: np.ndarray) -> None:
         self.rows += int(x.any(axis=1).sum())
-        _add_outer_products(self.inputs, x)
+        add_outer_products(self.inputs, x)
 
     def add_product(self, x: np.ndarray, gradient: np.ndarray, start: int) -> None:
         """Adds rows of activations, and the gradients of the outputs from column `start` on."""
@@ -94,7 +95,7 @@ class Statistics:
             if low < high:
                 part = gradient[:, low - start : high - start]
                 margins = low - first, first + len(block) - high
-                _add_outer_products(block, np.pad(part, [(0, 0), margins]))
+                add_outer_products(block, np.pad(part, [(0, 0), margins]))
 
     def add_lookup(self, ids: np.ndarray, gradient: np.ndarray) -> None:
         """Adds looked-up columns. Their gradients weigh their errors, as inputs otherwise do."""
@@ -144,8 +145,15 @@ def statistics_bytes(target: Target) -> int:
     return 4 * math.prod(stack) * (in_features**2 + blocks * size**2)
 
 
-def _add_outer_products(sums: np.ndarray, x: np.ndarray) -> None:
-    choose("add_outer_products", None).kernels["add_outer_products"].run(sums, x)
+_OUTER_PRODUCTS = Op(
+    cpu_kernel(cpu.add_outer_products, cpu.outer_products_obstacle),
+    reference=reference.add_outer_products,
+)
+
+
+def add_outer_products(sums: np.ndarray, x: np.ndarray) -> None:
+    """Adds `x.T @ x` to `sums`, in place."""
+    _OUTER_PRODUCTS(current(), sums, x)
 
 
 def _typical(energy: np.ndarray) -> float:

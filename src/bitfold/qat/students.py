@@ -15,7 +15,7 @@ from bitfold.formats import shards
 from bitfold.formats.format import Format
 from bitfold.formats.packing import pack
 from bitfold.formats.qarray import QArray
-from bitfold.ops.backends.table import activation_mode
+from bitfold.ops.backends.dispatch import activation_mode
 from bitfold.ptq.budget import Budget, Choices
 from bitfold.ptq.pipeline import FormatRule, choose_formats
 from bitfold.qat import surrogates

@@ -6,7 +6,7 @@ import math
 
 from bitfold.formats.format import Format, weight_spelling
 from bitfold.ops import fused as fused_ops
-from bitfold.ops.backends.table import kernel_for
+from bitfold.ops.matmul import kernel_for
 from bitfold.printing import table
 
 

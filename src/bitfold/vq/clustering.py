@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from bitfold.errors import InputError, UsageError
 from bitfold.meshes import row_sharding
-from bitfold.ops.backends.table import kernels
+from bitfold.ops.backends.dispatch import kernels
 from bitfold.ops.nearest import search
 from bitfold.vq.codes import check_count, unit
 from bitfold.vq.points import Points

@@ -9,8 +9,8 @@ from bitfold import models
 from bitfold.models.generation import programs
 from bitfold.models.generation.sampling import Sampling, sample
 from bitfold.models.generation.state import initial_state
+from bitfold.ops.backends.dispatch import kernels
 from bitfold.ops.backends.native import kernel_calls
-from bitfold.ops.backends.table import kernels
 
 from ..checkpoints import edit_json, edit_tensors, random_ids, write_checkpoint
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from bitfold.ops.backends.table import kernels
+from bitfold.ops.backends.dispatch import kernels
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 MATMUL = """

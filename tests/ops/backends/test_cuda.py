@@ -16,8 +16,8 @@ import pytest
 
 import bitfold
 from bitfold import Format, matmul, models
-from bitfold.ops.backends import cuda, native, reference, table
-from bitfold.ops.backends.table import kernels
+from bitfold.ops.backends import cuda, native
+from bitfold.ops.backends.dispatch import kernels
 from bitfold.ops.matmul import ragged_matmul, span_matmul
 from bitfold.ops.nearest import search
 from bitfold.ops.spans import Span
@@ -49,8 +49,7 @@ def emulator(tmp_path_factory):
 def path(emulator, as_on_a_gpu, monkeypatch):
     if emulator:
         emulator.emulate_limits(132, 227 << 10)
-        emulated = dataclasses.replace(table.BY_NAME["cuda"], load=lambda: emulator)
-        monkeypatch.setitem(table.BY_NAME, "cuda", emulated)
+        monkeypatch.setattr(cuda, "library", lambda: emulator)
     monkeypatch.setenv("BITFOLD_KERNELS", "cuda")
     with jax.default_matmul_precision("highest"):
         yield "cuda"
@@ -63,11 +62,7 @@ def against_definition(path, monkeypatch):
         result = jax.block_until_ready(f())
         assert HAS_GPU or native.kernel_calls().total() > before  # A graph replays it uncounted.
         with monkeypatch.context() as patch:
-            # On a GPU, "jax" would round the weights.
-            definitions = table.REFERENCE.kernels | {"matmul": table.Kernel(reference.matmul)}
-            exact = dataclasses.replace(table.REFERENCE, kernels=definitions)
-            patch.setitem(table.BY_NAME, "definitions", exact)
-            patch.setenv("BITFOLD_KERNELS", "definitions")
+            patch.setenv("BITFOLD_KERNELS", "reference")
             return result, f()
 
     return run

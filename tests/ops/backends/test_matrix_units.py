@@ -10,7 +10,7 @@ import pytest
 from bitfold import Format, matmul, pack
 from bitfold.ops import fused
 from bitfold.ops.backends import cpu
-from bitfold.ops.backends.table import kernels
+from bitfold.ops.backends.dispatch import kernels
 from bitfold.ops.epilogue import Activation, Epilogue
 from bitfold.ops.matmul import ragged_matmul
 from bitfold.ops.spans import Span
@@ -68,12 +68,12 @@ def test_a_convolution_has_its_epilogue(agrees, side):
     )
     epilogue = Epilogue(*normal(2, 37), normal(side**2, 37), Activation("clamp", 0, 6))
     x = normal(1, side, side, 32)
-    agrees(lambda: fused.convolve(x, (span,), [epilogue], tuple(windows))[0])
+    agrees(lambda: fused.matmul(x, (span,), [epilogue], tuple(windows))[0])
 
 
 def test_a_gate_multiplies_its_values(agrees):
     spans = [Span(pack(w, "int6"), jnp.array([0]), 53) for w in normal(2, 70, 53)]
-    agrees(lambda: fused.convolve(normal(70, 70), spans, [Epilogue()] * 2, is_gated=True)[0])
+    agrees(lambda: fused.matmul(normal(70, 70), spans, [Epilogue()] * 2, is_gated=True)[0])
 
 
 def test_stepping_down_is_said_once(monkeypatch):

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from bitfold.ops.backends import table
+from bitfold.ptq.statistics import add_outer_products
 
 
 def summed(x):
     sums = np.zeros((x.shape[1],) * 2, np.float32)
     for part in np.split(x, [5]):
-        table.current().kernels["add_outer_products"].run(sums, part)
+        add_outer_products(sums, part)
     return sums
 
 

@@ -3,12 +3,13 @@ import numpy as np
 import pytest
 
 from bitfold.formats.levels import LEVEL_SETS
-from bitfold.ops.backends import table
+from bitfold.ops.backends.dispatch import current
+from bitfold.ptq.gptq import ROUND_TO_TRELLIS
 
 
 def rounded(bits, *operands):
-    run = table.current().kernels["round_to_trellis"].run
-    return jax.jit(run, static_argnums=0)(LEVEL_SETS[f"trellis{bits}"], *operands)
+    run = jax.jit(ROUND_TO_TRELLIS, static_argnums=(0, 1))
+    return run(current(), LEVEL_SETS[f"trellis{bits}"], *operands)
 
 
 def operands(channels=9, columns=48):

@@ -112,7 +112,7 @@ def test_attention_in_blocks_gives_the_definition(queries, keys, dtype):
         q, k.astype(dtype), v.astype(dtype), key_range, mask, *scales, sinks
     )
     y, expected = (
-        jax.jit(functools.partial(f, 0.3))(operands)
+        jax.jit(functools.partial(f, reference.AttentionOptions(0.3)))(operands)
         for f in (xla_attention.in_blocks, reference.attention)
     )
     assert np.isfinite(y).all()
@@ -177,6 +177,7 @@ def test_cudnn_gets_the_attention_that_it_can_do(path, monkeypatch):
         return original(*args, **options)
 
     monkeypatch.setattr(xla_attention, "has_fused_attention", lambda keys: True)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(jax.nn, "dot_product_attention", spy)
     q, k, v = (x.astype(jnp.bfloat16) for x in shared_attention.operands())
     for causal in (False, True):
@@ -185,9 +186,11 @@ def test_cudnn_gets_the_attention_that_it_can_do(path, monkeypatch):
         assert_close(np.float32(y), np.float32(ranged), 0.02)
     bitfold.attention(q, k, v, np.ones(9, bool))
     bitfold.attention(q[:, :4], k, v, causal=True)
-    bitfold.attention(np.float32(q), k, v)
+    bitfold.attention(np.float32(q), np.float16(k), np.float16(v))
     bitfold.attention(q[:, :1], k[:, :1], v[:, :1])
     assert calls == [("cudnn", False, jnp.bfloat16, 2), ("cudnn", True, jnp.bfloat16, 2)]
+    bitfold.attention(np.float32(q), k, v, causal=True)  # As a decoder with no cache calls it.
+    assert calls[2:] == [("cudnn", True, jnp.bfloat16, 2)]
     # JAX's own rule for cuDNN needs every operand mapped.
     jax.vmap(bitfold.attention, (0, None, None))(np.stack([q] * 3), k, v)
     assert calls[-1] == ("cudnn", False, jnp.bfloat16, 6)
@@ -211,6 +214,6 @@ def test_a_language_model_in_bfloat16_is_as_good(request, monkeypatch, tmp_path,
     expected = models.generate(original, "the cat", max_tokens=3, stop_ids=())
     request.getfixturevalue("path")
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert bitfold.ops.backends.table.activation_mode(lm.params[lm.config.head].format) == "half"
+    assert bitfold.ops.backends.dispatch.activation_mode(lm.params[lm.config.head].format) == "half"
     assert models.evaluate(lm, TEXT, original, chunks=1, context=32).kl < 0.003
     assert models.generate(lm, "the cat", max_tokens=3, stop_ids=()).ids == expected.ids

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from bitfold import intercept, pack, quantize, report
+from bitfold.ops.backends.dispatch import kernels
 from bitfold.ops.backends.native import kernel_calls
-from bitfold.ops.backends.table import kernels
 
 
 @pytest.fixture(autouse=True)

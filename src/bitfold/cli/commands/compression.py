@@ -27,7 +27,7 @@ from bitfold.io.scratch import check_room
 from bitfold.models.checkpoint.folders import check_destination
 from bitfold.models.checkpoint.hub import locate
 from bitfold.models.compress.recipes import DEFAULT_BUDGET, open_float
-from bitfold.ops.backends.table import choose
+from bitfold.ops.matmul import warn_if_slow
 from bitfold.progress_bars import progress_bar
 
 
@@ -77,7 +77,7 @@ def quantize(
     bits = format.bits if isinstance(format, bitfold.Format) else format.bits_per_weight
     check_room(out, int(original.weight_bytes * bits / original.bits_per_weight))
     if isinstance(format, bitfold.Format):  # Warns of a slow format now, not when the model runs.
-        choose("matmul", format, warn_as=format)
+        warn_if_slow(format)
     start = time.perf_counter()
     with progress_bar("Quantizing") as progress:
         lm = models.quantize(

@@ -16,7 +16,7 @@ from bitfold.models.compress.recipes import DEFAULT_BUDGET, open_float
 from bitfold.models.evaluation.quality import sampled_text
 from bitfold.models.language_model import unwrap
 from bitfold.ops.backends.cpu import threads
-from bitfold.ops.backends.table import kernels
+from bitfold.ops.backends.dispatch import kernels
 from bitfold.printing import table
 from bitfold.progress_bars import progress_bar
 

@@ -22,7 +22,8 @@ from bitfold.models.checkpoint.hub import locate
 from bitfold.models.checkpoint.opening import Checkpoint
 from bitfold.models.evaluation.quality import read_text
 from bitfold.ops.backends.cpu import threads
-from bitfold.ops.backends.table import kernel_for, kernels
+from bitfold.ops.backends.dispatch import kernels
+from bitfold.ops.matmul import kernel_for
 from bitfold.printing import table
 from bitfold.progress_bars import progress_bar
 

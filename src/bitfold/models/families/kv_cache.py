@@ -10,7 +10,7 @@ from bitfold._compat.tracers import replaying
 from bitfold.models.families.building_blocks import DRAFT_STEP, unit_rms
 from bitfold.models.families.rope import Rope, Rotation
 from bitfold.ops.attention import attention
-from bitfold.ops.backends.table import is_for_accelerator
+from bitfold.ops.backends.dispatch import current
 
 
 class CachedVectors(NamedTuple):
@@ -97,7 +97,7 @@ def remember(
 ) -> tuple[History, KvCache | None]:
     """The first half of `attend`. Later layers with the same window may share its history."""
     if cache is None:
-        if replaying.value and is_for_accelerator():
+        if replaying.value and current().is_accelerator:
             k, v = k.astype(jnp.bfloat16), v.astype(jnp.bfloat16)  # As a packed model's cache is.
         return History(CachedVectors(k), CachedVectors(v)), None
     size = cache[0].data.shape[1]

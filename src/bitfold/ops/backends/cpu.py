@@ -18,9 +18,15 @@ from bitfold.errors import InputError
 from bitfold.formats.levels import LevelSet
 from bitfold.formats.qarray import QArray
 from bitfold.ops.activations import MODES, as_half
-from bitfold.ops.backends import native, reference
-from bitfold.ops.backends.reference import AttentionOperands, Matches, Norm
-from bitfold.ops.epilogue import ACTIVATION_FUNCTIONS, Affine, Epilogue
+from bitfold.ops.backends import native
+from bitfold.ops.backends.reference import (
+    AttentionOperands,
+    AttentionOptions,
+    Matches,
+    MatmulOptions,
+    Norm,
+)
+from bitfold.ops.epilogue import ACTIVATION_FUNCTIONS, Epilogue
 from bitfold.ops.scores import EDIT_KINDS, ScoreEdit
 from bitfold.ops.spans import Spans, without_channel_scales
 from bitfold.ops.windows import Window, Windows
@@ -39,7 +45,7 @@ _OPS = (  # As `Op` in kernels/cpu/handlers/handle.h.
 )
 _MAX_HEAD = 512  # `kMaxHead` in kernels/cpu/kernels.h.
 _MAX_THREADS = 256
-_MIN_CHANNELS = 256  # Whose outer products repay rounding.
+_MIN_CHANNELS = 256
 AMX_STAND_IN = "amx-loops"  # For tests: the AMX path, with plain loops for its instructions.
 
 
@@ -57,7 +63,14 @@ def instruction_sets() -> tuple[str, ...]:
 
 @functools.cache
 def fastest_set() -> str:
-    """Returns the first of `instruction_sets`, and warns once if the CPU has a faster one."""
+    """Returns the first of `instruction_sets`, or "jax". Warns once if the CPU has better."""
+    if not is_built():
+        warn(
+            "bitfold was installed without its kernels, so it is on the slow path: models are "
+            "smaller, but run in plain JAX. Unset CXX or name a working C++17 compiler in it, and "
+            "install bitfold again."
+        )
+        return "jax"
     if reason := _library().bitfold_notice().decode():
         warn(f"bitfold steps down to {instruction_sets()[0]}, and is slower, because {reason}.")
     return instruction_sets()[0]
@@ -84,47 +97,54 @@ def matmul(
             for s in spans
         )
         return [matmul(instruction_set, "float", own, sizes, (span,))[0] for own, span in pairs]
-    ys = call(
-        "matmul",
-        instruction_set,
-        [(*x.shape[:2], span.count) for span in spans],
-        *jax.tree.leaves((x.astype(jnp.float32), sizes, spans)),
-        rounding=np.int32(MODES.index(mode)),
-        ragged=np.bool_(sizes is not None),
-        **native.describe([span.weight for span in spans]),
-        **describe_fusion([Epilogue()] * len(spans)),
-        channels_first=np.False_,
-    )
+    shapes = [(*x.shape[:2], span.count) for span in spans]
+    epilogues, x = [Epilogue()] * len(spans), x.astype(jnp.float32)
+    ys = _multiply(instruction_set, MatmulOptions(mode), shapes, x, sizes, spans, epilogues)
     return [y.astype(span.dtype) for y, span in zip(ys, spans, strict=True)]
 
 
-def convolution(
-    instruction_set: str,
-    mode: str,
-    windows: Windows,
-    channels_first: bool,
-    is_gated: bool,
-    x: jax.Array,
-    spans: Spans,
-    *epilogues: Epilogue,
+def fused_matmul(
+    instruction_set: str, options: MatmulOptions, x: jax.Array, spans: Spans, *epilogues: Epilogue
 ) -> list[jax.Array]:
-    if all(w == Window(size, 1) for w, size in zip(windows, x.shape[1:], strict=False)):
-        x, windows = x.reshape(-1, x.shape[-1]), ()
-    images, places = _as_images(x, windows)
+    if all(w == Window(size, 1) for w, size in zip(options.windows, x.shape[1:], strict=False)):
+        x, options = x.reshape(-1, x.shape[-1]), options._replace(windows=())
+    images, places = _as_images(x, options.windows)
     shapes = [(len(images), places, span.count) for span in spans]
-    ys = call(
+    ys = _multiply(instruction_set, options, shapes, images, None, spans, epilogues, x.shape[1:-1])
+    return [y.reshape(-1, y.shape[2]) for y in ys]
+
+
+def fused_matmul_obstacle(
+    backend: Any, options: MatmulOptions, x: jax.Array, spans: Spans, *_: Epilogue
+) -> str | None:
+    if options.mode in ("fixed", "half"):
+        return f"{options.mode} activations are rounded outside the kernel"
+    return native.matmul_obstacle(backend, options.mode, x, None, spans)
+
+
+def _multiply(
+    instruction_set: str,
+    options: MatmulOptions,
+    shapes: Sequence[tuple[int, ...]],
+    x: jax.Array,
+    sizes: jax.Array | None,
+    spans: Spans,
+    epilogues: Sequence[Epilogue],
+    space: Sequence[int] = (),
+) -> list[jax.Array]:
+    """Calls the handler in handlers/products.h. `space` is the size of an image of `x`."""
+    products = list(zip(spans, map(_shaped, epilogues, shapes), strict=True))
+    return call(
         "matmul",
         instruction_set,
-        shapes[:1] if is_gated else shapes,
-        images,
-        *jax.tree.leaves(list(zip(spans, map(_shaped, epilogues, shapes), strict=True))),
-        rounding=np.int32(MODES.index(mode)),
-        ragged=np.False_,
+        shapes[:1] if options.is_gated else shapes,
+        *jax.tree.leaves((x, sizes, products)),
+        rounding=np.int32(MODES.index(options.mode)),
+        ragged=np.bool_(sizes is not None),
+        channels_first=np.bool_(options.channels_first),
         **native.describe([span.weight for span in spans]),
-        **describe_fusion(epilogues, windows, x.shape[1:-1]),
-        channels_first=np.bool_(channels_first),
+        **describe_fusion(epilogues, options.windows, space),
     )
-    return [y.reshape(-1, y.shape[2]) for y in ys]
 
 
 def depthwise(
@@ -147,10 +167,10 @@ def depthwise(
     return y.reshape(-1, y.shape[2])
 
 
-def normalize(instruction_set: str, norm: Norm, x: jax.Array, affine: Affine) -> jax.Array:
+def normalize(instruction_set: str, norm: Norm, x: jax.Array, affine: Epilogue) -> jax.Array:
     flags = {name: np.bool_(value) for name, value in norm._asdict().items()}
     attributes = flags | {"epsilon": np.float32(norm.epsilon)}
-    return call("norm", instruction_set, [x.shape], x, *affine, **attributes)[0]
+    return call("norm", instruction_set, [x.shape], x, affine.scale, affine.bias, **attributes)[0]
 
 
 def describe_fusion(
@@ -184,40 +204,27 @@ def lookup(instruction_set: str, w: QArray, ids: jax.Array) -> jax.Array:
     return call("lookup", instruction_set, shapes, *operands, **native.describe([w]))[0]
 
 
-def attention(instruction_set: str, scale: float, operands: AttentionOperands) -> jax.Array:
-    edits = [] if operands.mask is None else [ScoreEdit("mask", -np.inf, operands.mask)]
-    return _attend(instruction_set, scale, 0.0, operands._replace(mask=None), edits)
-
-
-def edited_attention(
-    instruction_set: str, q: jax.Array, k: jax.Array, v: jax.Array, edits: Sequence[ScoreEdit]
+def attention(
+    instruction_set: str, options: AttentionOptions, operands: AttentionOperands
 ) -> jax.Array:
-    all_keys = jnp.broadcast_to(np.array([0, k.shape[1]], np.int32), (*q.shape[:2], 2))
-    operands = AttentionOperands(q, k, v, all_keys, None, None, None)
-    return _attend(instruction_set, 1.0, math.nan, operands, edits)
-
-
-def _attend(
-    instruction_set: str,
-    scale: float,
-    empty: float,
-    operands: AttentionOperands,
-    edits: Sequence[ScoreEdit],
-) -> jax.Array:
+    q, k, v, key_range, mask, key_scale, value_scale, sinks, edits = operands
+    edits = edits if mask is None else (ScoreEdit("mask", -np.inf, mask), *edits)
+    arrays = q.astype(jnp.float32), k, v, key_range, key_scale, value_scale, edits, sinks
     return call(
         "attention",
         instruction_set,
-        [operands.q.shape],
-        *jax.tree.leaves((operands._replace(sinks=None), edits, operands.sinks)),
-        scale=np.float32(scale),
-        empty=np.float32(empty),
+        [q.shape],
+        *jax.tree.leaves(arrays),
+        scale=np.float32(options.scale),
+        empty=np.float32(options.empty),
         edits=np.array([EDIT_KINDS.index(edit.kind) for edit in edits], np.int32),
         constants=np.array([edit.constant for edit in edits], np.float32),
     )[0]
 
 
-def head_obstacle(size: int) -> str | None:
-    return f"heads wider than {_MAX_HEAD} have no kernel" if size > _MAX_HEAD else None
+def attention_obstacle(_: Any, options: Any, operands: AttentionOperands) -> str | None:
+    is_wide = operands.q.shape[3] > _MAX_HEAD
+    return f"heads wider than {_MAX_HEAD} have no kernel" if is_wide else None
 
 
 def delta_rule(
@@ -246,12 +253,14 @@ def round_to_trellis(
 
 
 def add_outer_products(instruction_set: str, sums: np.ndarray, x: np.ndarray) -> None:
-    if x.shape[1] < _MIN_CHANNELS:
-        return reference.add_outer_products(sums, x)
     if not _library().bitfold_add_outer_products(
         instruction_set.encode(), np.ascontiguousarray(x, np.float32), *x.shape, sums
     ):
         raise MemoryError("bitfold: out of memory")
+
+
+def outer_products_obstacle(_: Any, sums: np.ndarray, x: np.ndarray) -> str | None:
+    return "so few channels do not repay rounding" if x.shape[1] < _MIN_CHANNELS else None
 
 
 @functools.cache

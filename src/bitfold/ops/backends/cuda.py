@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.util
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -45,11 +46,10 @@ def matmul(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> li
     batch, rows, _ = x.shape
     if not batch * rows:
         return [jnp.zeros((batch, rows, span.count), span.dtype) for span in spans]
-    if len(spans) > _MAX_SIBLINGS or len({half_dtype(x, span) for span in spans}) > 1:
-        middle = len(spans) // 2
-        return matmul(mode, x, sizes, spans[:middle]) + matmul(mode, x, sizes, spans[middle:])
+    if len(groups := _launch_groups(x, spans)) > 1:
+        return [y for group in groups for y in matmul(mode, x, sizes, group)]
 
-    bare = tuple(span.replace(weight=without_channel_scales(span.weight)) for span in spans)
+    bare = _bare(spans)
     is_raw = [x.dtype == np.float32 or span.weight.gains is not None for span in spans]
     if mode == "fixed":  # Such activations are small integers, and so exact.
         return _launch(mode, [_padded(x.astype(jnp.bfloat16))] * len(spans), sizes, bare)
@@ -57,10 +57,31 @@ def matmul(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> li
         return _by_terms(mode, [_terms(mode, x, sizes, span) for span in spans], sizes, bare)
     if rows <= _MAX_RAW_ROWS:  # The matmul itself scales, rotates and rounds raw activations.
         return _launch(mode, [x if own else _padded(x) for own in is_raw], sizes, spans)
-    xs = _as_half(x, sizes, spans)
-    if rows > _MAX_ROWS and sizes is None and mode == "half":
-        return xla_products.in_turn(mode, [own[..., : x.shape[2]] for own in xs], None, bare)
-    return _launch(mode, xs, sizes, bare)
+    return _launch(mode, _as_half(x, sizes, spans), sizes, bare)
+
+
+def tall_matmul(mode: str, x: jax.Array, sizes: None, spans: Spans) -> list[jax.Array]:
+    """As `matmul`. A kernel scales and rotates the activations, and XLA multiplies them."""
+    xs = [own for group in _launch_groups(x, spans) for own in _as_half(x, None, group)]
+    return xla_products.in_turn(mode, [own[..., : x.shape[2]] for own in xs], None, _bare(spans))
+
+
+def tall_obstacle(backend: Any, mode: str, x: jax.Array, sizes: Any, spans: Spans) -> str | None:
+    if x.shape[1] <= _MAX_ROWS or not len(x) or sizes is not None or mode != "half":
+        return f"unpacking pays only for over {_MAX_ROWS} rows of half precision"
+    return native.matmul_obstacle(backend, mode, x, sizes, spans)
+
+
+def _launch_groups(x: jax.Array, spans: Spans) -> list[Spans]:
+    """Cuts spans into runs that can share a launch."""
+    if len(spans) <= _MAX_SIBLINGS and len({half_dtype(x, span) for span in spans}) == 1:
+        return [spans]
+    middle = len(spans) // 2
+    return _launch_groups(x, spans[:middle]) + _launch_groups(x, spans[middle:])
+
+
+def _bare(spans: Spans) -> Spans:
+    return tuple(span.replace(weight=without_channel_scales(span.weight)) for span in spans)
 
 
 def _by_terms(
@@ -126,8 +147,8 @@ def _terms(mode: str, x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.
     return _padded(jax.lax.collapse(jnp.stack(terms, 2), 1, 3).astype(jnp.bfloat16))
 
 
-def code_obstacle(size: int) -> str | None:
-    is_long = size > _MAX_SEARCH_DEPTH
+def nearest_obstacle(_: Any, metric: str, x: jax.Array, codes: jax.Array) -> str | None:
+    is_long = codes.shape[-1] > _MAX_SEARCH_DEPTH
     return f"codes of over {_MAX_SEARCH_DEPTH} numbers have no CUDA kernel" if is_long else None
 
 

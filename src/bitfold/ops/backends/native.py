@@ -14,6 +14,7 @@ from bitfold.formats.layout import BLOCK
 from bitfold.formats.levels import E4M3, E8M0, LEVEL_SETS
 from bitfold.formats.qarray import QArray
 from bitfold.formats.stored import check_dtypes
+from bitfold.ops.spans import Spans
 
 _SCALES = (np.dtype(np.float16), E8M0, E4M3)  # In the order of `Scales` in kernels/weight.h.
 _MAX_LEVELS = 64  # `kMaxLevels` in the same file.
@@ -45,6 +46,10 @@ def format_obstacle(format: Format) -> str | None:
         return None  # The one format with two scales per block. It holds GGUF's Q6_K.
     is_readable = format.group is None or format.group % LEVEL_SETS[format.grid].group == 0
     return None if is_readable else f"the kernels need groups that are a multiple of {BLOCK}"
+
+
+def matmul_obstacle(_: Any, options: Any, x: Any, sizes: Any, spans: Spans) -> str | None:
+    return next(filter(None, (format_obstacle(span.weight.format) for span in spans)), None)
 
 
 def call(

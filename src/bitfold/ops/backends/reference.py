@@ -1,8 +1,9 @@
 """The definition of each operation, in plain JAX. The kernels are tested against these."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ from bitfold.formats.levels import LEVEL_SETS, LevelSet, reciprocal
 from bitfold.formats.qarray import QArray
 from bitfold.ops.activations import as_half, round_activations
 from bitfold.ops.chunking import map_rows
-from bitfold.ops.epilogue import Affine, Epilogue
+from bitfold.ops.epilogue import Epilogue
 from bitfold.ops.masks import bernoulli
 from bitfold.ops.scores import ScoreEdit
 from bitfold.ops.spans import (
@@ -37,15 +38,31 @@ _TERMS_AT_ONCE = 2**21  # In the search for nearest codes.
 Matches = tuple[jax.Array, jax.Array]  # The ids of the nearest codes, and their costs.
 
 
+class AttentionOptions(NamedTuple):
+    scale: float = 1.0
+    empty: float = 0.0  # The result of a query whose scores are all -infinity.
+    pattern: str | None = None  # "full" or "causal", if the `key_range` is known to be just that.
+
+
 class AttentionOperands(NamedTuple):
-    q: jax.Array  # float32 [batch, queries, heads, size]
+    q: jax.Array  # [batch, queries, heads, size]. The result has this shape, in float32.
     k: jax.Array  # [batch, keys, key heads, size]
     v: jax.Array
     key_range: jax.Array  # int32 [batch, queries, 2]
-    mask: jax.Array | None  # [batch or 1, heads or 1, queries or 1, keys]
-    key_scale: jax.Array | None  # float32 [batch, keys, key heads]
-    value_scale: jax.Array | None
+    mask: jax.Array | None = None  # [batch or 1, heads or 1, queries or 1, keys]
+    key_scale: jax.Array | None = None  # float32 [batch, keys, key heads]
+    value_scale: jax.Array | None = None
     sinks: jax.Array | None = None  # float32 [batch, heads]
+    edits: tuple[ScoreEdit, ...] = ()
+
+
+class MatmulOptions(NamedTuple):
+    """Those of a fused matmul. With `windows`, its rows are the `patch_rows` of an image."""
+
+    mode: str  # How activations are rounded.
+    windows: Windows = ()
+    channels_first: bool = False
+    is_gated: bool = False  # There are two spans, and the one result is the product of theirs.
 
 
 class Norm(NamedTuple):
@@ -90,6 +107,19 @@ def _product(mode: str, x: jax.Array, sizes: jax.Array | None, span: Span) -> ja
     return total * unit
 
 
+def fused_matmul(
+    options: MatmulOptions,
+    x: jax.Array,
+    spans: Spans,
+    *epilogues: Epilogue,
+    multiply: Callable[..., list[jax.Array]] = matmul,
+) -> list[jax.Array]:
+    rows = patch_rows(x, options.windows, options.channels_first)
+    sums = multiply(options.mode, rows[None], None, spans)
+    ys = [finish(y[0]) for finish, y in zip(epilogues, sums, strict=True)]
+    return [jnp.multiply(*ys)] if options.is_gated else ys
+
+
 def depthwise(
     windows: Windows, x: jax.Array, w: QArray | jax.Array | None, epilogue: Epilogue
 ) -> jax.Array:
@@ -104,7 +134,7 @@ def depthwise(
     return epilogue((taps * w[None]).sum(1))
 
 
-def normalize(norm: Norm, x: jax.Array, affine: Affine) -> jax.Array:
+def normalize(norm: Norm, x: jax.Array, affine: Epilogue) -> jax.Array:
     mean = x.mean(1, keepdims=True) if norm.centers else jnp.zeros_like(x[:, :1])
     power = jnp.square(x - mean).mean(1, keepdims=True)
     if norm.by_moments:
@@ -124,13 +154,13 @@ def lookup(w: QArray, ids: jax.Array) -> jax.Array:
 
 
 def attention(
-    scale: float,
+    options: AttentionOptions,
     operands: AttentionOperands,
     rate: float = 0.0,
     keys: jax.Array | None = None,
-    keep: jax.Array | None = None,
 ) -> jax.Array:
-    q, k, v, key_range, mask, key_scale, value_scale, sinks = operands
+    """With a dropout `rate`, each query draws from one of `keys`, unless an edit does the drop."""
+    q, k, v, key_range, mask, key_scale, value_scale, sinks, edits = operands
     (batch, queries, heads, size), (_, length, key_heads, _) = q.shape, k.shape
     dot = functools.partial(jnp.einsum, precision=None if k.dtype == jnp.bfloat16 else "highest")
     k, v = k.astype(jnp.float32), v.astype(jnp.float32)
@@ -141,9 +171,8 @@ def attention(
     def from_rows(x: jax.Array) -> jax.Array:
         return by_key_head(jnp.moveaxis(x, 0, 2), key_heads)
 
-    masks = {
-        n: jnp.moveaxis(m, 2, 0) for n, m in dict(mask=mask, keep=keep).items() if m is not None
-    }
+    masks = {"mask": mask} | {f"edit {i}": edit.operand for i, edit in enumerate(edits)}
+    masks = {name: jnp.moveaxis(each, 2, 0) for name, each in masks.items() if each is not None}
     shared = {name: each for name, each in masks.items() if each.shape[0] != queries}
 
     def attend(rows: dict[str, jax.Array]) -> jax.Array:
@@ -156,6 +185,11 @@ def attention(
         seen &= own.get("mask", True)
         used = seen.any((2, 3))[..., None]  # A weight of 0 would not cancel a NaN.
         scores = dot("bkgth,bksh->bkgts", own["q"], jnp.where(used, k, 0))
+        for i, edit in enumerate(edits):
+            if edit.kind == "drop":
+                own["keep"] = own[f"edit {i}"]
+            else:
+                scores = dataclasses.replace(edit, operand=own.get(f"edit {i}"))(scores)
         scores = jnp.where(seen, scores, -jnp.inf)
         best = jax.lax.stop_gradient(scores).max(-1, keepdims=True, initial=LOWEST_SCORE)
         if sinks is not None:
@@ -167,9 +201,11 @@ def attention(
         total = weights.sum(-1, keepdims=True)
         total = (total if sinks is None else total + jnp.exp(sink - best)) * (1 - rate)
         y = dot("bkgts,bksh->bkgth", kept, jnp.where(used, v, 0)) / jnp.where(total == 0, 1, total)
+        y = jnp.where(total == 0, options.empty, y) if options.empty else y
         return jnp.moveaxis(y, 3, 0).reshape(rows["q"].shape[0], batch, heads, size)
 
-    rows = {"q": (scale * q).swapaxes(0, 1), "range": key_range.swapaxes(0, 1)[:, :, None]}
+    q = options.scale * q.astype(jnp.float32)
+    rows = {"q": q.swapaxes(0, 1), "range": key_range.swapaxes(0, 1)[:, :, None]}
     rows |= {name: masks[name] for name in masks.keys() - shared.keys()}
     rows |= {} if keys is None else {"keys": keys}
     is_long = not jax.export.is_symbolic_dim(queries) and queries > _LONG
@@ -180,20 +216,6 @@ def by_key_head(x: jax.Array, key_heads: int) -> jax.Array:
     """Turns `[B, N, T, n]` into `[B, K, N / K, T, n]`, keeping an axis of size 1."""
     split = (key_heads, x.shape[1] // key_heads) if x.shape[1] > 1 else (1, 1)
     return x.reshape(x.shape[0], *split, *x.shape[2:])
-
-
-def edited_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, edits: Sequence[ScoreEdit]
-) -> jax.Array:
-    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
-    scores = jnp.einsum("btnh,bsnh->bnts", q, k, precision="highest")
-    for edit in edits:
-        scores = scores if edit.kind == "drop" else edit(scores)
-    weights = jax.nn.softmax(scores)
-    for edit in edits:
-        weights = edit(weights) if edit.kind == "drop" else weights
-    y = jnp.einsum("bnts,bsnh->btnh", weights, v, precision="highest")
-    return jnp.where(jnp.isneginf(scores).all(-1).swapaxes(1, 2)[..., None], jnp.nan, y)
 
 
 def nearest(metric: str, x: jax.Array, codes: jax.Array) -> Matches:

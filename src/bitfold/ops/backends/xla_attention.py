@@ -9,10 +9,15 @@ from jax import lax
 
 from bitfold._compat.partitioning import may_split
 from bitfold._compat.runtime import has_fused_attention
-from bitfold._compat.tracers import all_varying_axes, exporting, vary_over
-from bitfold.ops.backends import reference
-from bitfold.ops.backends.reference import LOWEST_SCORE, AttentionOperands, by_key_head
+from bitfold._compat.tracers import all_varying_axes, vary_over
+from bitfold.ops.backends.reference import (
+    LOWEST_SCORE,
+    AttentionOperands,
+    AttentionOptions,
+    by_key_head,
+)
 from bitfold.ops.backends.xla_sums import sum_in_place
+from bitfold.ops.batching import over_sequences
 from bitfold.ops.chunking import map_rows
 
 _BLOCK = 512  # Scores are computed for this many queries and keys at a time.
@@ -26,44 +31,49 @@ class _RunningSums(NamedTuple):
     y: jax.Array  # The sum of `exp(score - best) * value`.
 
 
-def attention(scale: float, operands: AttentionOperands) -> jax.Array:
-    """As `reference.attention`. Off a CPU, bfloat16 keys are multiplied in bfloat16."""
-    definition = functools.partial(reference.attention, scale)
-    if _is_symbolic_or_empty(operands):
-        return definition(operands)
-    return lax.platform_dependent(
-        operands, cpu=definition, default=functools.partial(in_blocks, scale)
+def by_cudnn(options: AttentionOptions, operands: AttentionOperands) -> jax.Array:
+    """As `reference.attention`. Queries and results are rounded to the keys' dtype."""
+    q, k, v = operands[:3]
+    attend = functools.partial(
+        jax.nn.dot_product_attention,
+        scale=options.scale,
+        is_causal=options.pattern == "causal",
+        implementation="cudnn",
     )
+    # JAX's own `vmap` rule for cuDNN needs every operand to be mapped.
+    return over_sequences(lambda *qkv: attend(*qkv))(q.astype(k.dtype), k, v).astype(jnp.float32)
 
 
-def can_use_cudnn(keys: jax.Array) -> bool:
-    return not (exporting.value or may_split()) and has_fused_attention(keys)
+def cudnn_obstacle(
+    backend: Any, options: AttentionOptions, operands: AttentionOperands
+) -> str | None:
+    q, k = operands[:2]
+    if backend.platform != "gpu" or may_split() or not has_fused_attention(k):
+        return "cuDNN needs one recent NVIDIA GPU, and narrow heads in half precision"
+    # A mask would not keep cuDNN from NaNs in the keys that no query sees.
+    sees_all = options.pattern == "full" or (options.pattern and q.shape[1] == k.shape[1])
+    if not sees_all or operands.mask is not None or operands.sinks is not None:
+        return "cuDNN has no range of keys, and no sinks"
+    if k.dtype not in (q.dtype, jnp.bfloat16):  # `in_blocks` rounds queries to bfloat16 too.
+        return "the queries may not fit in float16"
+    if k.shape[1] == 1:  # It says so only when it is compiled.
+        return "cuDNN refuses a single key"
+    return blocks_obstacle(backend, options, operands)
 
 
-def by_cudnn(causal: bool, scale: float, operands: AttentionOperands) -> jax.Array:
-    """As `attention`, if `causal` alone says which keys are seen. Queries take the keys' type."""
-
-    def fused(operands: AttentionOperands) -> jax.Array:
-        q, k, v = operands[:3]
-        y = jax.nn.dot_product_attention(
-            q.astype(k.dtype), k, v, scale=scale, is_causal=causal, implementation="cudnn"
-        )
-        return y.astype(jnp.float32)
-
-    plain = functools.partial(attention, scale)
-    # cuDNN refuses a single key, but only when it is compiled.
-    if _is_symbolic_or_empty(operands) or operands.k.shape[1] == 1:
-        return plain(operands)
-    return lax.platform_dependent(operands, cuda=fused, default=plain)
-
-
-def _is_symbolic_or_empty(operands: AttentionOperands) -> bool:
+def blocks_obstacle(_: Any, options: AttentionOptions, operands: AttentionOperands) -> str | None:
     sizes = *operands.q.shape, operands.k.shape[1]
-    return any(jax.export.is_symbolic_dim(size) or size == 0 for size in sizes)
+    if any(jax.export.is_symbolic_dim(size) or size == 0 for size in sizes):
+        return "a size is 0, or left open"
+    return "it does not edit scores" if operands.edits or options.empty else None
 
 
-def in_blocks(scale: float, operands: AttentionOperands) -> jax.Array:
-    """Takes a block of queries at a time through the blocks of keys that any of them sees."""
+def in_blocks(options: AttentionOptions, operands: AttentionOperands) -> jax.Array:
+    """Takes a block of queries at a time through the blocks of keys that any of them sees.
+
+    bfloat16 keys are multiplied in bfloat16.
+    """
+    operands = operands._replace(q=operands.q.astype(jnp.float32))
     queries = operands.q.shape[1]
     rows = {"q": operands.q.swapaxes(0, 1), "key_range": operands.key_range.swapaxes(0, 1)}
     if operands.mask is not None and operands.mask.shape[2] == queries:
@@ -71,7 +81,7 @@ def in_blocks(scale: float, operands: AttentionOperands) -> jax.Array:
 
     def attend(rows: dict[str, jax.Array]) -> jax.Array:
         own = {name: jnp.moveaxis(x, 0, 2 if name == "mask" else 1) for name, x in rows.items()}
-        return _attend(scale, operands._replace(**own)).swapaxes(0, 1)
+        return _attend(options.scale, operands._replace(**own)).swapaxes(0, 1)
 
     return map_rows(attend, rows, _BLOCK).swapaxes(0, 1)
 
@@ -103,7 +113,7 @@ def _attend(scale: float, operands: AttentionOperands) -> jax.Array:
 def _add_keys(
     scale: float, operands: AttentionOperands, count: int, block: Any, state: _RunningSums
 ) -> _RunningSums:
-    q, k, v, key_range, mask, key_scale, value_scale, _ = operands
+    q, k, v, key_range, mask, key_scale, value_scale, *_ = operands
     (batch, keys, key_heads, _), first = k.shape, jnp.minimum(block * count, k.shape[1] - count)
     places = first + jnp.arange(count, dtype=jnp.int32)[None]
 

@@ -6,6 +6,7 @@ rows, a GPU or TPU unpacks one matrix at a time, to the dtype of the activations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,6 @@ from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.qarray import QArray, arrays_of, narrow
 from bitfold.formats.tiles import decode_tiles
 from bitfold.ops.activations import half_dtype
-from bitfold.ops.backends import reference
 from bitfold.ops.backends.xla_sums import sum_in_place
 from bitfold.ops.ragged import map_runs
 from bitfold.ops.spans import Span, Spans, flat_columns, in_stored_basis
@@ -34,15 +34,12 @@ _SpanProduct = Callable[[jax.Array, Span], jax.Array]
 
 
 def matmul(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
-    """As `reference.matmul`. On a GPU or TPU, weights are unpacked to the activations' dtype."""
-    definition = functools.partial(reference.matmul, mode)
-    if mode not in ("float", "half"):
-        return definition(x, sizes, spans)
+    """As `reference.matmul`, but weights are unpacked to the activations' dtype."""
+    return in_turn(mode, [x] * len(spans), sizes, spans)
 
-    def off_cpu(x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
-        return in_turn(mode, [x] * len(spans), sizes, spans)
 
-    return lax.platform_dependent(x, sizes, spans, cpu=definition, default=off_cpu)
+def matmul_obstacle(_: Any, mode: str, *operands: Any) -> str | None:
+    return None if mode in ("float", "half") else "it does not round activations to integers"
 
 
 def in_turn(

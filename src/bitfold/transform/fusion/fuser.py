@@ -152,7 +152,7 @@ class Fuser:
         rows, get = call[0].product.feed(x)[0].astype(jnp.float32), self._getter()
         spans = tuple(sibling.product.span for sibling in call)
         epilogues = [sibling.match.epilogue(get) for sibling in call]
-        return fused.convolve(rows, spans, epilogues, is_gated=is_gated)
+        return fused.matmul(rows, spans, epilogues, is_gated=is_gated)
 
     @functools.cached_property
     def _graph(self) -> Graph:

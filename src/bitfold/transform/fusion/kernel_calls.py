@@ -68,7 +68,7 @@ def convolution_call(weights: Weights, node: Node, w: Value) -> WindowedCall | N
     def convolve(get: Getter, epilogue: Epilogue) -> jax.Array:
         weights.record(w, product_use("convolution", matrix))
         x, own = images(get)
-        return fused.convolve(x, (span,), [epilogue], own, channels_first)[0]
+        return fused.matmul(x, (span,), [epilogue], own, channels_first)[0]
 
     return WindowedCall("convolution", rows, channels, convolve)
 

@@ -13,7 +13,7 @@ from bitfold._compat.jaxprs import Equation, type_of
 from bitfold._compat.tracers import exporting
 from bitfold.formats.layout import TILE
 from bitfold.formats.qarray import QArray
-from bitfold.ops.backends.table import activation_mode
+from bitfold.ops.backends.dispatch import activation_mode
 from bitfold.ops.windows import Window, is_pointwise, patches
 from bitfold.transform.hooks.hooked import with_derivative
 from bitfold.transform.hooks.training import TrainingWeight

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from bitfold.formats.layout import TILE
 from bitfold.formats.qarray import QArray, column_axes
 from bitfold.ops import fused
-from bitfold.ops.backends.table import activation_mode
+from bitfold.ops.backends.dispatch import activation_mode
 from bitfold.ops.lookup import take_columns
 from bitfold.ops.matmul import ragged_matmul, span_matmul
 from bitfold.ops.spans import Span
@@ -77,14 +77,14 @@ def multiply_ragged(x: jax.Array, weight: Packed, view: View, sizes: jax.Array) 
 
 
 def direct_product(weight: object, view: View) -> "KernelCall | None":
-    """Plans the product with a `[1, K, N]` view, if `fused.convolve` gives it just as it is."""
-    if not isinstance(weight, QArray) or not fused.can_convolve(weight.format):
+    """Plans the product with a `[1, K, N]` view, if `fused.matmul` gives it just as it is."""
+    if not isinstance(weight, QArray):
         return None
     if view.dims[0] or view.in_range is not None or product_use("matmul", view).miss(weight.axes):
         return None
     call = KernelCall.plan(lax.stop_gradient(weight), view)
     is_direct = call.inner == tuple(range(len(view.dims[2]))) and call.count == view.shape[2]
-    return call if is_direct else None
+    return call if is_direct and fused.can_multiply(call.span) else None
 
 
 def span_in_order(weight: object, view: View) -> Span | None:

@@ -5,7 +5,7 @@ from gguf import GGMLQuantizationType as Type
 
 from bitfold import models
 from bitfold.io.gguf.block_types import Stored
-from bitfold.ops.backends.table import kernel_for
+from bitfold.ops.matmul import kernel_for
 
 from ...checkpoints import random_ids, write_checkpoint
 from .foreign import rewrite_gguf

@@ -1,0 +1,163 @@
+"""Which back end is in use, and how an operation chooses among its implementations."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+
+from bitfold._compat.tracers import exporting
+from bitfold.caller import warn
+from bitfold.errors import InputError
+from bitfold.formats.format import Format
+from bitfold.formats.layout import BLOCK
+from bitfold.ops.backends import cpu, cuda
+
+# Given the back end and then a call's arguments, says why an implementation cannot take the call.
+# It may read shapes and dtypes but no values, because an array may be a `ShapeDtypeStruct`.
+Obstacle = Callable[..., str | None]
+
+
+class Backend(NamedTuple):
+    """What a program is traced for. Pass it to `jit` as a static argument, since it may change."""
+
+    name: str  # An instruction set, "cuda", "jax" for no kernels, or "reference" for definitions.
+    platform: str | None  # "cpu", "gpu" or "tpu". None for an export, which may run anywhere.
+    library: str | None = None  # Whose kernels are in use: "cpu" or "cuda".
+
+    @property
+    def is_accelerator(self) -> bool:
+        return self.platform not in ("cpu", None)
+
+    @property
+    def why_no_kernels(self) -> str:
+        by_platform: dict[str | None, str] = {
+            None: "an export has no kernels",
+            "cpu": f"BITFOLD_KERNELS={self.name}" if cpu.is_built() else "no kernels were built",
+            "gpu": "the CUDA kernels are used only with BITFOLD_KERNELS=cuda",
+        }
+        return by_platform.get(self.platform, "no kernel for this device")
+
+
+@dataclasses.dataclass(frozen=True)
+class Implementation:
+    """One way to run an `Op`. `cpu_kernel`, `cuda_kernel` and `xla` make them."""
+
+    run: Callable[..., Any]
+    obstacle: Obstacle | None = None
+    library: str | None = None
+    platforms: tuple[str, ...] = ()  # Without a library: those of `_PLATFORMS` that it is for.
+
+    def refusal(self, backend: Backend, *args: Any) -> str | None:
+        return self.obstacle(backend, *args) if self.obstacle else None
+
+
+_PLATFORMS = "cpu", "cuda", "default"  # As `lax.platform_dependent` names them.
+ACCELERATORS = _PLATFORMS[1:]
+
+
+def cpu_kernel(run: Callable[..., Any], obstacle: Obstacle | None = None) -> Implementation:
+    """`run` is given the instruction set before the call's arguments."""
+    return Implementation(run, obstacle, "cpu")
+
+
+def cuda_kernel(run: Callable[..., Any], obstacle: Obstacle | None = None) -> Implementation:
+    return Implementation(run, obstacle, "cuda")
+
+
+def xla(
+    run: Callable[..., Any], obstacle: Obstacle | None = None, on: tuple[str, ...] = _PLATFORMS
+) -> Implementation:
+    """JAX code that is faster than the reference, `on` some platforms."""
+    return Implementation(run, obstacle, platforms=on)
+
+
+class Op:
+    """An operation: its implementations, fastest first, and its definition in plain JAX.
+
+    All take the same arguments, and give results of the same shapes and dtypes.
+    """
+
+    def __init__(self, *implementations: Implementation, reference: Callable[..., Any]) -> None:
+        self.implementations, self.reference = implementations, reference
+
+    def __call__(self, backend: Backend, *args: Any) -> Any:
+        """Runs the first implementation that takes the call."""
+        if kernel := self.kernel(backend, *args):
+            own = [backend.name] if kernel.library == "cpu" else []
+            return kernel.run(*own, *args)
+        # The rest are chosen as the program is lowered, since only then is its platform certain.
+        runs = {platform: self._in_jax(platform, backend, *args) for platform in _PLATFORMS}
+        default = runs.pop("default")
+        others = {name: _bind(run, args) for name, run in runs.items() if run is not default}
+        if not others:
+            return default(*args)
+        return jax.lax.platform_dependent(default=_bind(default, args), **others)
+
+    def kernel(self, backend: Backend, *args: Any) -> Implementation | None:
+        """Returns the first of the back end's kernels that takes the call, if any does."""
+        return next((k for k in self.kernels(backend) if not k.refusal(backend, *args)), None)
+
+    def kernels(self, backend: Backend) -> list[Implementation]:
+        """Returns the implementations that are in the back end's library of kernels."""
+        return [k for k in self.implementations if k.library and k.library == backend.library]
+
+    def warn_if_slow(self, subject: object, backend: Backend, *args: Any) -> None:
+        """Warns if the back end has kernels for this operation, but none takes the call."""
+        reasons = [kernel.refusal(backend, *args) for kernel in self.kernels(backend)]
+        if reasons and all(reasons):
+            warn_slow(subject, reasons[-1])
+
+    def _in_jax(self, platform: str, backend: Backend, *args: Any) -> Callable[..., Any]:
+        for each in () if backend.name == "reference" else self.implementations:
+            if platform in each.platforms and not each.refusal(backend, *args):
+                return each.run
+        return self.reference
+
+
+def _bind(run: Callable[..., Any], args: tuple[Any, ...]) -> Callable[[], Any]:
+    return lambda: run(*args)  # Unlike a `partial`, JAX does not look into its arguments.
+
+
+def warn_slow(subject: object, obstacle: str | None) -> None:
+    warn(f"{subject} runs slowly, in plain JAX: {obstacle}.")
+
+
+def current() -> Backend:
+    """Returns the back end that BITFOLD_KERNELS names, or else the fastest default one."""
+    if exporting.value:
+        return Backend("jax", None)
+    name, platform = os.environ.get("BITFOLD_KERNELS", "").strip().lower(), jax.default_backend()
+    if not name and platform == "cpu":
+        name = cpu.fastest_set()
+    if name in ("", "jax", "reference"):
+        return Backend(name or "jax", platform)
+    if name == "cuda":
+        cuda.library()
+        return Backend(name, "gpu", "cuda")
+    if name not in cpu.instruction_sets() and not (name == cpu.AMX_STAND_IN and cpu.is_built()):
+        known = ", ".join(cpu.instruction_sets()) or "no kernels"
+        raise InputError(f"BITFOLD_KERNELS is {name!r}, but this machine runs {known} and jax.")
+    return Backend(name, "cpu", "cpu")
+
+
+def kernels() -> str:
+    """Names the path in use: an instruction set, "cuda", or "jax" for plain JAX."""
+    return current().name
+
+
+def activation_mode(format: Format, backend: Backend | None = None) -> str:
+    """Returns how the format's activations are rounded, with "auto" resolved for the back end."""
+    if format.fixed_bits:
+        return "fixed"
+    if format.activations != "auto":
+        return format.activations
+    backend = backend or current()
+    if backend.is_accelerator:
+        return "half"
+    if backend.platform is None or not cpu.is_built():  # XLA alone is fastest in float.
+        return "float"
+    # Rotation leaves no outliers, and one scale lets the kernels sum a wide group as integers.
+    is_wide = format.group is None or format.group > BLOCK
+    return "int8/row" if format.channels == "rotated" and is_wide else "int8"
