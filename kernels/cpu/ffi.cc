@@ -35,6 +35,7 @@ extern "C" bool bitfold_add_outer_products(const char* target, const float* x, i
 extern "C" const char* bitfold_notice() { return FoundTargets().notice.c_str(); }
 extern "C" int bitfold_threads() { return Threads(); }
 extern "C" void bitfold_set_threads(int count) { SetThreads(count); }
+extern "C" double bitfold_time_jobs(bool on) { return TimeJobs(on); }
 extern "C" int64_t bitfold_calls(int op) { return 0 <= op && op < kOps ? calls[op].load() : 0; }
 
 #pragma GCC visibility pop

@@ -256,6 +256,8 @@ class Pool {
 };
 
 std::atomic<int> thread_count{0};
+std::atomic<bool> is_timing{false};
+std::atomic<Clock::rep> job_ticks{0};
 std::atomic<Pool*> shared_pool{nullptr};  // Never freed: its workers outlive static destructors.
 
 // A forked child has none of the workers, and starts a pool of its own.
@@ -287,9 +289,17 @@ void SetThreads(int count) {
 
 int ThreadIndex() { return thread_index; }
 
+double TimeJobs(bool on) {
+  is_timing = on;
+  return std::chrono::duration<double>(Clock::duration(job_ticks)).count();
+}
+
 void RunTasks(int64_t tasks, TaskRange run, const void* context) {
-  const bool shareable = tasks > 1 && tasks <= UINT32_MAX && Threads() > 1;
-  if (!shareable || !SharedPool().TryRun(tasks, run, context)) run(context, 0, tasks);
+  if (tasks <= 1 || tasks > UINT32_MAX) return run(context, 0, tasks);
+  const bool is_timed = is_timing.load(std::memory_order_relaxed);
+  const auto start = is_timed ? Clock::now() : Clock::time_point();
+  if (Threads() == 1 || !SharedPool().TryRun(tasks, run, context)) run(context, 0, tasks);
+  if (is_timed) job_ticks += (Clock::now() - start).count();
 }
 
 }  // namespace bitfold

@@ -11,6 +11,9 @@ namespace bitfold {
 int Threads();
 void SetThreads(int count);
 
+// Starts or stops timing the jobs that the pool could share, and returns their seconds so far.
+double TimeJobs(bool on);
+
 // Is 0 on any thread but the pool's workers, which count from 1.
 int ThreadIndex();
 
