@@ -216,7 +216,8 @@ def test_a_sliding_layer_caches_only_its_window(cache, tmp_path, monkeypatch):
     in_rings = models.generate_batch(lm, prompts, **options)
 
     def whole(config, index, capacity, dtype):
-        return models.families.empty_kv_cache(capacity, config.kv_heads, config.head_size, dtype)
+        own = config.attention[index]
+        return models.families.empty_kv_cache(capacity, own.kv_heads, own.head_size, dtype)
 
     monkeypatch.setattr(type(lm.config), "initial_state", whole)
     assert in_rings == models.generate_batch(lm, prompts, **options)

@@ -94,7 +94,7 @@ def test_smollm3_opens_as_llama_cpp_converts_it(tmp_path):
     models.export_gguf(tmp_path / "m.gguf", write(tmp_path, "smollm3"))
     keys = {"smollm3.attention.rope_pattern": [True, False] * 2, "tokenizer.ggml.pre": "smaug-bpe"}
     lm = models.load(rewrite_gguf(tmp_path / "m.gguf", tmp_path / "theirs.gguf", keys))
-    assert lm.config.has_rope == (True, False, True, False)
+    assert [bool(part.rope) for part in lm.config.attention] == [True, False, True, False]
 
 
 def test_what_an_export_cannot_hold_is_refused_by_name(mixtral, tmp_path):

@@ -20,8 +20,11 @@ from bitfold.models import network
 from bitfold.models.compress import corpus
 from bitfold.models.compress.layerwise import layerwise_statistics
 from bitfold.models.families.building_blocks import Params, linear, scope
-from bitfold.models.families.capabilities import SupportsRefitting
-from bitfold.models.families.protocol import Sublayer
+from bitfold.models.families.gpt2 import Gpt2
+from bitfold.models.families.granite import Granite
+from bitfold.models.families.llama import Llama
+from bitfold.models.families.parts import Attention, GatedMlp
+from bitfold.models.families.protocol import DecoderFamily, Sublayer
 from bitfold.models.language_model import LanguageModel
 from bitfold.ptq.encoding import encode_all
 from bitfold.ptq.progress import StepCounter
@@ -39,14 +42,21 @@ Sums = tuple[jax.Array, jax.Array]  # The sums of `x.T @ x` and of `x.T @ error`
 class _Section(NamedTuple):
     """One sublayer of a kind of layer."""
 
-    config: SupportsRefitting
+    config: Llama | Gpt2
     layer: int
     sublayer: Sublayer
 
 
+def can_refit(config: DecoderFamily) -> bool:
+    """Whether every layer is attention and a dense MLP, whose results join the stream unchanged."""
+    if not isinstance(config, Llama | Gpt2) or isinstance(config, Granite):
+        return False
+    return all(isinstance(part, Attention | GatedMlp) for part in (*config.attention, *config.mlp))
+
+
 def refit(original: LanguageModel, params: Params, ids: np.ndarray, done: int) -> Iterator[Params]:
     """Yields all of `params` after each layer but the first `done`, which are refitted already."""
-    config, params = cast(SupportsRefitting, original.config), dict(params)
+    config, params = cast(Llama | Gpt2, original.config), dict(params)
     found = _statistics(original, ids[: corpus.SEQUENCES])
     embed = jax.jit(functools.partial(network.run, functools.partial(network.embed_alone, config)))
     batches = ids[: len(ids) // BATCH * BATCH].reshape(-1, BATCH, ids.shape[1])
@@ -140,9 +150,14 @@ def _advance(section: _Section, params: Params, states: list[jax.Array]) -> None
 
 
 def _inputs(section: _Section, params: Params, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns what the sublayer's input projections multiply, and what its output one does."""
     config, layer, sublayer = section
+    is_mlp = sublayer == config.mlp[layer].names
+    h = config.norm(params, config.block_norms[is_mlp], x)
+    if is_mlp:
+        return h, config.mlp[layer].inner(params, h)
     positions = network.whole_sequences(config, layer, x)
-    return config.sublayer_inputs(layer, sublayer, params, x, positions)
+    return h, config.attention[layer].inner(params, h, None, positions)[0]
 
 
 @jax.jit(static_argnums=0)
@@ -162,7 +177,9 @@ def _input_sums(section: _Section, own: Params, true: Params, ours: Any, theirs:
 def _output_sums(section: _Section, own: Params, ours: jax.Array, wanted: jax.Array) -> Sums:
     x, states = _run(section, own, ours)
     # A norm follows, so an error counts by the size of its state. A few states are huge.
-    weights = jax.lax.rsqrt(jnp.mean(wanted * wanted, -1, keepdims=True) + section.config.epsilon)
+    weights = jax.lax.rsqrt(
+        jnp.mean(wanted * wanted, -1, keepdims=True) + section.config.norm.epsilon
+    )
     return _sums(x * weights, (wanted - states) * weights)
 
 

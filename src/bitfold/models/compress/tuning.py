@@ -17,11 +17,10 @@ from bitfold.io.paths import StrPath, expanded
 from bitfold.io.tensors import read_metadata, read_tensors, write_tensors
 from bitfold.models import network
 from bitfold.models.compress import corpus, rescaling
-from bitfold.models.compress.refitting import refit
+from bitfold.models.compress.refitting import can_refit, refit
 from bitfold.models.compress.rescaling import ScaleFactors
 from bitfold.models.evaluation.quality import evaluate
 from bitfold.models.families.building_blocks import Params
-from bitfold.models.families.capabilities import SupportsRefitting
 from bitfold.models.language_model import AnyModel, LanguageModel, unwrap
 from bitfold.ptq.quantization import quantize
 from bitfold.ptq.threads import serial_blas
@@ -175,7 +174,7 @@ def _plan(original: LanguageModel, minutes: float, steps: int | None) -> int:
         times.append((time.monotonic() - start) / len(ids))
     runs = 60 * minutes / min(times)
     count = (_REFIT_SHARE * runs - _REFIT_SETUP_COST) / _REFIT_COST
-    if isinstance(original.config, SupportsRefitting):
+    if can_refit(original.config):
         if count >= _MIN_REFIT_SEQUENCES:
             return int(min(limit, count))
         limit = _MIN_REFIT_SEQUENCES - 1
@@ -197,7 +196,7 @@ def _refit(
 ) -> None:
     """Refits the layers, and keeps the result only if it is better: after QAT it may not be."""
     ids, layers = work.ids[: work.sequences], lm.config.layers
-    if not isinstance(lm.config, SupportsRefitting):
+    if not can_refit(lm.config):
         return warn(f"{lm.config.family} layers cannot be refitted. Only scales will be tuned.")
     if len(ids) < _MIN_REFIT_SEQUENCES:
         return warn(

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,72 +13,88 @@ from jax import lax
 from bitfold._compat.tracers import replaying
 from bitfold.errors import InputError
 from bitfold.io.joined import JoinedArray
-from bitfold.models.families.building_blocks import Params, Shapes, linear, row_sums
+from bitfold.models.families.building_blocks import ACTIVATIONS, Params, Shapes, linear
+from bitfold.models.families.parts import read_activation
+from bitfold.models.families.protocol import Sublayer
 from bitfold.models.metadata.files import CONFIG
 from bitfold.models.metadata.settings import Settings
 from bitfold.ops.ragged import ragged_dot
 
-ROUTER = "mlp.gate.weight"
+ROUTER, ROUTER_BIAS = "mlp.gate.weight", "mlp.gate.bias"
 GATE_UP, DOWN = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"  # [experts, inputs, outputs]
 BIAS = "_bias"  # Added to either name, it names any biases, [experts, outputs].
+EXPERTS = Sublayer((GATE_UP,), DOWN)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Experts:
-    """`count` MLPs of this inner `size`, of which a token meets `chosen`.
-
-    With `normalized`, the chosen ones' weights add up to 1.
-    """
+    """`count` MLPs of this inner `size`, of which a token meets `chosen`."""
 
     count: int
     chosen: int
     size: int
-    normalized: bool = True
+    activation: str
+    normalized: bool = True  # The weights of the chosen ones add up to 1.
+    biased: bool = False
 
-    @staticmethod
+    @classmethod
     def read(
-        settings: Settings, size: str, normalized: bool = True, chosen: str = "num_experts_per_tok"
-    ) -> "Experts":
+        cls,
+        settings: Settings,
+        size: str = "intermediate_size",
+        chosen: str = "num_experts_per_tok",
+        **given: Any,
+    ) -> Self:
         """`size` and `chosen` are those fields' keys. The count has either of two."""
         count = "num_local_experts" if settings.has("num_local_experts") else "num_experts"
-        met = settings.size(chosen)
-        experts = Experts(settings.size(count), met, settings.size(size), normalized)
-        if experts.chosen > experts.count:
+        if settings.size(chosen) > settings.size(count):
             raise InputError(f"{CONFIG} has a {chosen} above {count}. Correct it.")
         settings.ignore("num_experts router_aux_loss_coef router_jitter_noise")
-        return experts
+        if "activation" not in given:
+            given["activation"] = read_activation(settings)
+        sizes = {"count": count, "chosen": chosen, "size": size}
+        return cls(**{field: settings.size(key) for field, key in sizes.items()} | given)
+
+    @property
+    def float_matrices(self) -> tuple[str, ...]:
+        return (ROUTER, GATE_UP + BIAS, DOWN + BIAS) if self.biased else (ROUTER,)
 
     def shapes(self, hidden: int) -> Shapes:
-        return {
+        shapes: Shapes = {
             ROUTER: (hidden, self.count),
             GATE_UP: (self.count, hidden, 2 * self.size),
             DOWN: (self.count, self.size, hidden),
         }
+        if self.biased:
+            shapes |= {name + BIAS: (self.count, shapes[name][-1]) for name in (GATE_UP, DOWN)}
+            shapes[ROUTER_BIAS] = (self.count,)
+        return shapes
+
+    def __call__(self, params: Params, h: jax.Array) -> jax.Array:
+        return self.mix(params, h, *self.route(params, h))
+
+    def gating(self, y: jax.Array) -> jax.Array:
+        """Maps the outputs of `GATE_UP` to the inputs of `DOWN`."""
+        gate, up = jnp.split(y, 2, axis=-1)
+        return ACTIVATIONS[self.activation](gate) * up
 
     def route(self, params: Params, h: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the experts that each token meets, and their weights, both `[tokens, chosen]`."""
         logits = linear(params, ROUTER.removesuffix(".weight"), h.reshape(-1, h.shape[-1]))
         best, chosen = lax.top_k(logits, self.chosen)
         weights = jnp.exp(best - best[:, :1])
-        weights /= row_sums(weights if self.normalized else jnp.exp(logits - best[:, :1]))
+        weights /= (weights if self.normalized else jnp.exp(logits - best[:, :1])).sum(
+            -1, keepdims=True
+        )
         return chosen, weights
 
-    def mix(
-        self,
-        params: Params,
-        h: jax.Array,
-        chosen: jax.Array,
-        weights: jax.Array,
-        gating: Callable[[jax.Array], jax.Array],
-    ) -> jax.Array:
-        """`gating` maps the outputs of `GATE_UP` to the inputs of `DOWN`."""
-
+    def mix(self, params: Params, h: jax.Array, chosen: jax.Array, weights: jax.Array) -> jax.Array:
         def mlp(x: jax.Array, ids: jax.Array, multiply: Callable[..., jax.Array]) -> jax.Array:
             def project(name: str, x: jax.Array) -> jax.Array:
                 y = multiply(x, params[name])
                 return y + params[name + BIAS][ids] if name + BIAS in params else y
 
-            return project(DOWN, gating(project(GATE_UP, x)))
+            return project(DOWN, self.gating(project(GATE_UP, x)))
 
         x, rows, ids = h.reshape(-1, h.shape[-1]), chosen.size, chosen.ravel()
         if not jax.export.is_symbolic_dim(rows) and rows <= self.count:  # Few share an expert.

@@ -1,9 +1,9 @@
-"""GPT-2."""
+"""GPT-2: learned positions, layer norms, and a bias on everything."""
 
-from typing import Self
+import dataclasses
+from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 
 from bitfold.errors import InputError
 from bitfold.models.families.building_blocks import (
@@ -15,10 +15,9 @@ from bitfold.models.families.building_blocks import (
     linear,
     with_biases,
 )
-from bitfold.models.families.capabilities import SupportsRefitting
-from bitfold.models.families.kv_cache import KvCache
+from bitfold.models.families.parts import Attention, GatedMlp, RmsNorm
 from bitfold.models.families.protocol import Positions, Sublayer
-from bitfold.models.families.transformer_decoder import TransformerDecoder
+from bitfold.models.families.transformer_decoder import TransformerDecoder, read_tied
 from bitfold.models.metadata.files import CONFIG
 from bitfold.models.metadata.settings import Settings
 
@@ -26,8 +25,25 @@ _POSITIONS = "wpe.weight"
 _ATTENTION, _MLP = Sublayer(("attn.c_attn",), "attn.c_proj"), Sublayer(("mlp.c_fc",), "mlp.c_proj")
 
 
-class Gpt2(TransformerDecoder, SupportsRefitting):
+class LayerNorm(RmsNorm):
+    def shapes(self, size: int, *names: str) -> Shapes:
+        return with_biases(dict.fromkeys(names, (size,)))
+
+    def __call__(self, params: Params, name: str, x: jax.Array) -> jax.Array:
+        return layer_norm(params, name, x, self.epsilon)
+
+
+class UngatedMlp(GatedMlp):
+    def shapes(self, hidden: int) -> Shapes:
+        return with_biases({"mlp.c_fc": (hidden, self.size), "mlp.c_proj": (self.size, hidden)})
+
+    def inner(self, params: Params, h: jax.Array) -> jax.Array:
+        return ACTIVATIONS[self.activation](linear(params, "mlp.c_fc", h))
+
+
+class Gpt2(TransformerDecoder):
     base_prefix, layers_name, embedding_name = "transformer.", "h", "wte.weight"
+    block_norms = "ln_1", "ln_2"
     sublayers = _ATTENTION, _MLP
     _default_tokenizer = "GPT2Tokenizer"
 
@@ -39,34 +55,38 @@ class Gpt2(TransformerDecoder, SupportsRefitting):
             raise InputError(f"{CONFIG} has n_head = {heads}, which must divide n_embd = {hidden}.")
         scale = (hidden // heads) ** -0.5 if settings.get("scale_attn_weights", bool, True) else 1.0
         by_layer = settings.get("scale_attn_by_inverse_layer_idx", bool, False)
-        return cls(
-            layers=layers,
-            vocabulary=settings.size("vocab_size"),
-            context=settings.size("n_positions", 1024),
-            hidden_size=hidden,
-            intermediate_size=settings.size("n_inner", 4 * hidden),
+        attention = Attention(
             heads=heads,
             kv_heads=heads,
             head_size=hidden // heads,
-            epsilon=settings.number("layer_norm_epsilon", 1e-5),
-            activation=settings.choice("activation_function", ACTIVATIONS, "gelu_new"),
-            tied=settings.get("tie_word_embeddings", bool, True),
-            windows=(None,) * layers,
-            attention_scales=tuple(scale / (i + 1) if by_layer else scale for i in range(layers)),
+            scale=scale,
+            rope=None,
+            names=_ATTENTION,
+            biased=(*_ATTENTION.inputs, _ATTENTION.output),
+        )
+        scales = (scale / (index + 1) if by_layer else scale for index in range(layers))
+        activation = settings.choice("activation_function", ACTIVATIONS, "gelu_new")
+        size = settings.size("n_inner", 4 * hidden)
+        return cls(
+            layers=layers,
+            hidden_size=hidden,
+            vocabulary=settings.size("vocab_size"),
+            context=settings.size("n_positions", 1024),
+            tied=read_tied(settings, True),
+            attention=tuple(dataclasses.replace(attention, scale=each) for each in scales),
+            mlp=(UngatedMlp(size=size, activation=activation, names=_MLP),) * layers,
+            norm=LayerNorm(settings.number("layer_norm_epsilon", 1e-5)),
         )
 
     def body_shapes(self) -> Shapes:
-        hidden, inner = self.hidden_size, self.intermediate_size
-        block: Shapes = {
-            "ln_1": (hidden,),
-            "attn.c_attn": (hidden, 3 * hidden),
-            "attn.c_proj": (hidden, hidden),
-            "ln_2": (hidden,),
-            "mlp.c_fc": (hidden, inner),
-            "mlp.c_proj": (inner, hidden),
-        }
-        modules = {f"h.{i}.{name}": block[name] for i in range(self.layers) for name in block}
-        return {_POSITIONS: (hidden, self.context)} | with_biases(modules | {"ln_f": (hidden,)})
+        hidden = self.hidden_size
+        layers = self.layer_shapes(self.norm.shapes(hidden, *self.block_norms))
+        return {_POSITIONS: (hidden, self.context)} | layers | self.norm.shapes(hidden, "ln_f")
+
+    @property
+    def heads(self) -> int:
+        """Loading checks it against any `num_attention_heads`, which transformers would prefer."""
+        return int(self.attention[0].heads)
 
     @property
     def embeddings(self) -> tuple[str, ...]:
@@ -81,29 +101,11 @@ class Gpt2(TransformerDecoder, SupportsRefitting):
         return tokens + embed(params[self.prefix + _POSITIONS], positions)
 
     def block(
-        self, index: int, params: Params, x: jax.Array, state: KvCache | None, positions: Positions
-    ) -> tuple[jax.Array, KvCache | None]:
-        _, mixed, state = self._attention(index, params, x, state, positions)
-        x += linear(params, _ATTENTION.output, mixed)
-        return x + linear(params, _MLP.output, self._mlp(params, x)[1]), state
+        self, index: int, params: Params, x: jax.Array, state: Any, positions: Positions
+    ) -> tuple[jax.Array, Any]:
+        y, state = self.attention[index](params, self.norm(params, "ln_1", x), state, positions)
+        x += y
+        return x + self.mlp[index](params, self.norm(params, "ln_2", x)), state
 
     def final_norm(self, params: Params, x: jax.Array) -> jax.Array:
-        return layer_norm(params, self.prefix + "ln_f", x, self.epsilon)
-
-    def sublayer_inputs(
-        self, index: int, sublayer: Sublayer, params: Params, x: jax.Array, positions: Positions
-    ) -> tuple[jax.Array, jax.Array]:
-        if sublayer == _MLP:
-            return self._mlp(params, x)
-        return self._attention(index, params, x, None, positions)[:2]
-
-    def _attention(
-        self, index: int, params: Params, x: jax.Array, cache: KvCache | None, positions: Positions
-    ) -> tuple[jax.Array, jax.Array, KvCache | None]:
-        h = layer_norm(params, "ln_1", x, self.epsilon)
-        heads = linear(params, "attn.c_attn", h).reshape(*x.shape[:2], -1, self.head_size)
-        return h, *self._attend(index, jnp.split(heads, 3, axis=2), cache, positions)
-
-    def _mlp(self, params: Params, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        h = layer_norm(params, "ln_2", x, self.epsilon)
-        return h, ACTIVATIONS[self.activation](linear(params, "mlp.c_fc", h))
+        return self.norm(params, self.prefix + "ln_f", x)

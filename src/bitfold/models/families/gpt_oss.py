@@ -1,18 +1,19 @@
 """gpt-oss (OpenAI, 2025): attention sinks, a window in every other layer, and biased experts."""
 
 import dataclasses
-from typing import Any
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 
-from bitfold.models.families.building_blocks import Params, Shapes
-from bitfold.models.families.experts import BIAS, DOWN, GATE_UP, ROUTER, Experts
-from bitfold.models.families.llama_like import SINKS, all_but_every, read_windows
-from bitfold.models.families.mixtures import Mixture
+from bitfold.models.families.building_blocks import Params
+from bitfold.models.families.experts import BIAS, EXPERTS, Experts
+from bitfold.models.families.llama import Llama
+from bitfold.models.families.parts import ATTENTION, Attention
+from bitfold.models.families.transformer_decoder import all_but_every, count_layers, read_windows
 from bitfold.models.metadata.settings import Settings
 
-_DEFAULTS = {  # transformers' own.
+_DEFAULTS = {
     "attention_bias": True,
     "head_dim": 64,
     "max_position_embeddings": 131072,
@@ -28,47 +29,38 @@ _DEFAULTS = {  # transformers' own.
     "rope_theta": 150000.0,
     "sliding_window": 128,
 }
-PERIOD = 2  # Usually, every second layer has no window.
-SWIGLU = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}  # By default, and always in llama.cpp.
-ROUTER_BIAS = "mlp.gate.bias"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GptOss(Mixture):
-    """Its stacks of experts are stored inputs first, and each gate lies before its value."""
+class ClampedExperts(Experts):
+    """Each gate lies before its value, and both are clamped."""
 
-    swiglu_alpha: float
-    swiglu_limit: float
-    defaults = _DEFAULTS
-    float_endings = ROUTER, BIAS
+    alpha: float
+    limit: float
+
+    def gating(self, y: jax.Array) -> jax.Array:
+        gate, up = jnp.minimum(y[..., ::2], self.limit), y[..., 1::2].clip(-self.limit, self.limit)
+        return gate * jax.nn.sigmoid(self.alpha * gate) * (up + 1)
+
+
+class GptOss(Llama):
+    sublayers = ATTENTION, EXPERTS
     fits_float16 = False
 
     @classmethod
-    def _read_fields(cls, settings: Settings) -> dict[str, Any]:
+    def read(cls, settings: Settings) -> Self:
+        settings = settings.with_defaults(_DEFAULTS)
         settings.require("hidden_act", "silu")
         settings.ignore("experts_per_token initial_context_length")  # Copies, for OpenAI's code.
-        fields = super()._read_fields(settings)
-        return fields | {
-            **{key: settings.number(key, usual) for key, usual in SWIGLU.items()},
-            "windows": read_windows(settings, all_but_every(PERIOD, fields["layers"])),
-            "experts": Experts.read(settings, "intermediate_size"),
-        }
+        windows = read_windows(settings, all_but_every(2, count_layers(settings)))
+        attention = Attention.read(settings, has_sinks=True).in_windows(windows)
+        alpha, limit = settings.number("swiglu_alpha", 1.702), settings.number("swiglu_limit", 7)
+        experts = ClampedExperts.read(settings, biased=True, alpha=alpha, limit=limit)
+        return cls.from_parts(settings, attention, experts)
 
     def arrange(self, tensors: Params) -> Params:
+        """Its stacks of experts are already stored inputs first."""
         return {name.replace(".mlp.router.", ".mlp.gate."): w for name, w in tensors.items()}
 
     def is_transposed(self, name: str) -> bool:
         return not name.endswith(BIAS)
-
-    def _attention_shapes(self, index: int) -> Shapes:
-        return super()._attention_shapes(index) | {SINKS: (self.heads,)}
-
-    def _mlp_shapes(self, index: int) -> Shapes:
-        shapes, count = super()._mlp_shapes(index), self.experts.count
-        biases: Shapes = {name + BIAS: (count, shapes[name][-1]) for name in (GATE_UP, DOWN)}
-        return shapes | biases | {ROUTER_BIAS: (count,)}
-
-    def _gating(self, y: jax.Array) -> jax.Array:
-        limit = self.swiglu_limit
-        gate, up = jnp.minimum(y[:, ::2], limit), jnp.clip(y[:, 1::2], -limit, limit)
-        return gate * jax.nn.sigmoid(self.swiglu_alpha * gate) * (up + 1)

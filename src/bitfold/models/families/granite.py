@@ -1,22 +1,17 @@
 """IBM's Granite 3, dense and with experts: Llama with four constant multipliers."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any, Self
 
 import jax
 
 from bitfold.models.families.building_blocks import Params
-from bitfold.models.families.experts import DOWN, GATE_UP, ROUTER, Experts
-from bitfold.models.families.llama_like import ATTENTION, MLP, LlamaLike
-from bitfold.models.families.mixtures import Mixture
+from bitfold.models.families.experts import DOWN, EXPERTS, GATE_UP, ROUTER, Experts, stack_experts
+from bitfold.models.families.llama import Llama
+from bitfold.models.families.parts import ATTENTION, MLP, Attention, GatedMlp, read_biased
+from bitfold.models.families.protocol import Positions
 from bitfold.models.metadata.settings import Settings
 
-_MULTIPLIERS = (
-    "embedding_multiplier",
-    "residual_multiplier",
-    "attention_multiplier",
-    "logits_scaling",
-)
 _STORED_NAMES = {
     "block_sparse_moe.input_linear.weight": GATE_UP,
     "block_sparse_moe.output_linear.weight": DOWN,
@@ -27,38 +22,47 @@ _STORED_NAMES = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Granite(LlamaLike):
+class Granite(Llama):
     embedding_multiplier: float
     residual_multiplier: float
-    attention_multiplier: float
     logits_scaling: float  # Logits are divided by this.
-    bias_keys: ClassVar = {"attention_bias": ATTENTION, "mlp_bias": MLP}
 
     @classmethod
-    def _read_fields(cls, settings: Settings) -> dict[str, Any]:
-        fields = super()._read_fields(settings)
-        own = {key: settings.number(key, 1) for key in _MULTIPLIERS}
-        scales = (own["attention_multiplier"],) * int(fields["layers"])
-        return fields | own | {"attention_scales": scales}
+    def read(cls, settings: Settings) -> Self:
+        mlp = GatedMlp.read(settings, biased=read_biased(settings, "mlp_bias", MLP))
+        return cls._with_mlp(settings, mlp)
+
+    @classmethod
+    def _with_mlp(cls, settings: Settings, mlp: GatedMlp | Experts) -> Self:
+        settings = settings.with_defaults({"max_position_embeddings": 2048})
+        attention = Attention.read(settings, scale=settings.number("attention_multiplier", 1))
+        keys = "embedding_multiplier", "residual_multiplier", "logits_scaling"
+        return cls.from_parts(settings, attention, mlp, **{k: settings.number(k, 1) for k in keys})
 
     def embed(self, params: Params, ids: jax.Array, positions: jax.Array) -> jax.Array:
         return super().embed(params, ids, positions) * self.embedding_multiplier
 
+    def block(
+        self, index: int, params: Params, x: jax.Array, state: Any, positions: Positions
+    ) -> tuple[jax.Array, Any]:
+        h = self.norm(params, "input_layernorm", x)
+        y, state = self.attention[index](params, h, state, positions)
+        x += y * self.residual_multiplier
+        h = self.norm(params, "post_attention_layernorm", x)
+        return x + self.mlp[index](params, h) * self.residual_multiplier, state
+
     def final_norm(self, params: Params, x: jax.Array) -> jax.Array:
         return super().final_norm(params, x) / self.logits_scaling
 
-    def _to_residual(self, y: jax.Array) -> jax.Array:
-        return y * self.residual_multiplier
 
+class GraniteMoe(Granite):
+    sublayers = ATTENTION, EXPERTS
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class GraniteMoe(Mixture, Granite):
     @classmethod
-    def _read_fields(cls, settings: Settings) -> dict[str, Any]:
-        experts = Experts.read(settings, "intermediate_size")
-        return super()._read_fields(settings) | {"experts": experts}
+    def read(cls, settings: Settings) -> Self:
+        return cls._with_mlp(settings, Experts.read(settings))
 
     def arrange(self, tensors: Params) -> Params:
         for stored, name in _STORED_NAMES.items():
             tensors = {key.replace(stored, name): w for key, w in tensors.items()}
-        return super().arrange(tensors)
+        return stack_experts(tensors)

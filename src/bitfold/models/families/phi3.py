@@ -1,18 +1,17 @@
 """Phi-3 (Abdin et al., 2024) and Phi-4: Llama with each sublayer's input projections joined."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Self
 
-import jax
-import jax.numpy as jnp
-
-from bitfold.models.families.building_blocks import Params, Shapes, linear
-from bitfold.models.families.llama_like import ATTENTION, MLP, LlamaLike, read_window
+from bitfold.models.families.llama import Llama
+from bitfold.models.families.parts import ATTENTION, MLP, Attention, GatedMlp, read_head_size
 from bitfold.models.families.protocol import Sublayer
+from bitfold.models.families.rope import Rope
+from bitfold.models.families.transformer_decoder import read_window
 from bitfold.models.metadata.settings import Settings
 
-_QKV, _GATE_UP = "self_attn.qkv_proj", "mlp.gate_up_proj"
+_ATTENTION = Sublayer(("self_attn.qkv_proj",), ATTENTION.output)
+_MLP = Sublayer(("mlp.gate_up_proj",), MLP.output)
 _DEFAULTS = {
     "max_position_embeddings": 4096,
     "original_max_position_embeddings": 4096,
@@ -20,33 +19,22 @@ _DEFAULTS = {
 }
 
 
-class Phi3(LlamaLike):
-    sublayers = Sublayer((_QKV,), ATTENTION.output), Sublayer((_GATE_UP,), MLP.output)
-    keeps_tokenizer_file = True
-    defaults = _DEFAULTS
-    bias_keys: ClassVar = {}
-    rope_may_be_partial = True
+class Phi3(Llama):
+    sublayers = _ATTENTION, _MLP
 
     @classmethod
-    def _read_fields(cls, settings: Settings) -> dict[str, Any]:
+    def read(cls, settings: Settings) -> Self:
+        settings = _with_current_names(settings.with_defaults(_DEFAULTS))
         settings.require("lm_head_bias", False)
         settings.ignore("auto_map full_attn_mod interpolate_factor")
-        fields = super()._read_fields(_with_current_names(settings))
-        return fields | {"windows": (read_window(settings),) * fields["layers"]}
+        rope = Rope.read(settings, read_head_size(settings), may_be_partial=True)
+        window = read_window(settings)
+        attention = Attention.read(settings, names=_ATTENTION, biased=(), rope=rope, window=window)
+        return cls.from_parts(settings, attention, GatedMlp.read(settings, names=_MLP))
 
-    def _qkv_shapes(self) -> Shapes:
-        return {_QKV: (self.hidden_size, (self.heads + 2 * self.kv_heads) * self.head_size)}
-
-    def _mlp_shapes(self, index: int) -> Shapes:
-        hidden, inner = self.hidden_size, self.intermediate_size
-        return self._linear_shapes({_GATE_UP: (hidden, 2 * inner), MLP.output: (inner, hidden)})
-
-    def _qkv(self, params: Params, h: jax.Array) -> Sequence[jax.Array]:
-        ends = [heads * self.head_size for heads in (self.heads, self.heads + self.kv_heads)]
-        return jnp.split(linear(params, _QKV, h), ends, axis=-1)
-
-    def _mlp(self, params: Params, h: jax.Array, name: str = "mlp") -> jax.Array:
-        return self._gating(linear(params, _GATE_UP, h))
+    @classmethod
+    def tokenizer_class(cls, named: str) -> str:
+        return ""  # transformers takes its tokenizer.json as it is.
 
 
 def _with_current_names(settings: Settings) -> Settings:

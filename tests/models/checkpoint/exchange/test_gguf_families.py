@@ -239,7 +239,7 @@ def test_a_yarn_that_llama_cpp_truncates_must_be_allowed(tmp_path):
         tmp_path / "a.gguf",
         rewrite_gguf(tmp_path / "a.gguf", tmp_path / "b.gguf", older),
     ):
-        assert models.load(path).config.rope == lm.config.rope
+        assert models.load(path).config.attention == lm.config.attention
 
 
 def test_a_window_that_llama_cpp_ignores_must_be_allowed(tmp_path):

@@ -57,7 +57,7 @@ def test_yarn_is_read(folder, tmp_path):
     path = rewrite_gguf(tmp_path / "a.gguf", tmp_path / "b.gguf", keys)
     rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
     edit_json(folder / "config.json", rope_parameters=rope)
-    assert models.load(path).config.rope == models.load(folder).config.rope
+    assert models.load(path).config.attention == models.load(folder).config.attention
 
 
 @pytest.mark.parametrize("is_piecewise", [False, True])

@@ -4,20 +4,25 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from bitfold.errors import InputError
-from bitfold.models.families.gemma3 import Gemma, Gemma3
+from bitfold.models.families.experts import Experts
+from bitfold.models.families.gemma3 import Gemma3
 from bitfold.models.families.gemma4 import Gemma4
 from bitfold.models.families.gpt2 import Gpt2
-from bitfold.models.families.gpt_oss import SWIGLU, GptOss
+from bitfold.models.families.gpt_oss import GptOss
 from bitfold.models.families.granite import Granite, GraniteMoe
 from bitfold.models.families.llama import Llama
-from bitfold.models.families.llama_like import LlamaLike, all_but_every
-from bitfold.models.families.mixtures import Mixtral, Qwen3Moe
+from bitfold.models.families.mistral import Mixtral
+from bitfold.models.families.parts import Attention, GatedMlp
 from bitfold.models.families.phi3 import Phi3
 from bitfold.models.families.protocol import Family
-from bitfold.models.families.qwen import Qwen2, Qwen3
-from bitfold.models.families.qwen3_5 import Qwen35, Qwen35Moe
-from bitfold.models.families.smollm3 import NO_ROPE_PERIOD, SmolLM3
-from bitfold.models.families.transformer_decoder import TransformerDecoder
+from bitfold.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
+from bitfold.models.families.qwen3_5 import DeltaNet, Qwen35, Qwen35Moe
+from bitfold.models.families.smollm3 import SmolLM3
+from bitfold.models.families.transformer_decoder import TransformerDecoder, all_but_every
+
+Gemma = Gemma3 | Gemma4
+_NO_ROPE_PERIOD = 4  # In llama.cpp, every fourth layer of SmolLM3 has no RoPE.
+_SWIGLU = {"alpha": 1.702, "limit": 7.0}  # Of gpt-oss's experts, in llama.cpp.
 
 
 class Architecture(NamedTuple):
@@ -30,7 +35,7 @@ class Architecture(NamedTuple):
 
 
 _LLAMA_ROPES, _MOE_SIZE = ("default", "linear", "llama3", "longrope"), "moe_intermediate_size"
-ARCHITECTURES: dict[type, Architecture] = {
+ARCHITECTURES: dict[type[TransformerDecoder], Architecture] = {
     Llama: Architecture("llama", "llama", _LLAMA_ROPES, interleaves_heads=True),
     Mixtral: Architecture("llama", "mixtral", _LLAMA_ROPES, interleaves_heads=True),
     SmolLM3: Architecture("smollm3", "smollm3", interleaves_heads=True),
@@ -58,47 +63,69 @@ def architecture_of(config: Family) -> Architecture:
     raise InputError(f"A {config.family} model has no GGUF export. Choose another format.")
 
 
+def attention_of(config: TransformerDecoder, slides: bool = False) -> Attention:
+    """Returns the attention that a header describes, if possible with RoPE and of this kind."""
+    if not (parts := [part for part in config.attention if isinstance(part, Attention)]):
+        raise InputError("A model without attention has no GGUF export. Choose another format.")
+    return min(parts, key=lambda part: (part.rope is None, bool(part.window) != slides))
+
+
+def delta_net_of(config: TransformerDecoder) -> DeltaNet | None:
+    return next((part for part in config.attention if isinstance(part, DeltaNet)), None)
+
+
+def experts_of(config: TransformerDecoder) -> Experts | None:
+    parts = [config.experts] if isinstance(config, Gemma4) else config.mlp
+    return next((part for part in parts if isinstance(part, Experts)), None)
+
+
 def unsupported_settings(config: TransformerDecoder) -> Iterator[str]:
     """Names the settings of a network that llama.cpp would ignore or refuse."""
+    attention, mlp = attention_of(config), config.mlp[0]
     uses_gelu = isinstance(config, Gemma | Gpt2)
     activations = ("gelu_pytorch_tanh", "gelu_new") if uses_gelu else ("silu", "swish")
-    if config.activation not in activations:
-        yield f"the activation {config.activation} (llama.cpp always uses {activations[0]})"
-    if isinstance(config, LlamaLike):
-        rope, kinds = config.rope, architecture_of(config).rope_kinds
+    if mlp.activation not in activations:
+        yield f"the activation {mlp.activation} (llama.cpp always uses {activations[0]})"
+    if rope := attention.rope:
+        kinds = architecture_of(config).rope_kinds
         is_usual = rope.yarn if rope.kind == "yarn" else rope.amplitude == 1
         if rope.kind not in kinds:
             yield f"{rope.kind} RoPE (the export holds {', '.join(kinds)})"
         elif not is_usual and not isinstance(config, Phi3):
             yield "RoPE's attention_factor or betas"
-    if isinstance(config, Gemma | Qwen3 | Qwen3Moe | Qwen35 | SmolLM3) and config.biased:
+    is_biased = attention.biased or mlp.biased
+    if isinstance(config, Gemma | Qwen3 | Qwen3Moe | Qwen35 | SmolLM3) and is_biased:
         yield "attention_bias or mlp_bias"
-    local = config.local_rope if isinstance(config, Gemma) else None
-    if local and (local.kind != "default" or local.context):
+    local = [part.rope for part in config.attention if isinstance(config, Gemma) and part.window]
+    if any(rope.kind != "default" or rope.context for rope in local):
         yield "scaled RoPE in sliding layers"
     match config:
-        case Gpt2() if set(config.attention_scales) != {config.head_size**-0.5}:
+        case Gpt2() if {part.scale for part in config.attention} != {attention.head_size**-0.5}:
             yield "its scaling of attention"
-        case Qwen2() | Phi3() if config.heads * config.head_size != config.hidden_size:
+        case Qwen2() | Phi3() if attention.heads * attention.head_size != config.hidden_size:
             yield "a head_dim other than hidden_size / num_attention_heads"
-        case SmolLM3() if config.has_rope != all_but_every(NO_ROPE_PERIOD, config.layers):
-            yield "its no_rope_layers"
-        case Qwen3Moe() if config.dense_layers or not config.experts.normalized:
+        case SmolLM3():
+            has_rope = tuple(bool(part.rope) for part in config.attention)
+            if has_rope != all_but_every(_NO_ROPE_PERIOD, config.layers):
+                yield "its no_rope_layers"
+        case Qwen3Moe() if any(isinstance(x, GatedMlp) or not x.normalized for x in config.mlp):
             yield "dense layers, or norm_topk_prob = false"
-        case Qwen35() if config.delta_net.key_size != config.delta_net.value_size:
+        case Qwen35() if not (net := delta_net_of(config)):
+            yield "no linear_attention layer"
+        case Qwen35() if net and net.key_size != net.value_size:
             yield "a linear_value_head_dim other than linear_key_head_dim"
         case GptOss():
-            if config.tied or not config.biased:
+            if config.tied or not attention.biased:
                 yield "a tied head, or attention_bias = false"
-            yield from (f"its {key}" for key in SWIGLU if getattr(config, key) != SWIGLU[key])
+            yield from (f"its swiglu_{key}" for key in _SWIGLU if getattr(mlp, key) != _SWIGLU[key])
         case Gemma3():
-            share = config.hidden_size // config.heads
-            scalar = gemma3_scalar(config.layers, share, config.head_size)
-            if config.attention_scales[0] != scalar**-0.5:
+            share = config.hidden_size // attention.heads
+            scalar = gemma3_scalar(config.layers, share, attention.head_size)
+            if attention.scale != scalar**-0.5:
                 yield f"its query_pre_attn_scalar (llama.cpp always uses {scalar} for these sizes)"
         case Gemma4():
-            own = config.windows[: config.layers - config.sharing_layers]
-            if len(own) < 2 or (config.sharing_layers and (not own[-2] or own[-1])):
+            own = [part.window for part in config.attention if not part.borrows]
+            if len(own) < 2 or (len(own) < config.layers and (not own[-2] or own[-1])):
                 yield "its layer_types (llama.cpp shares keys from a sliding, then a full layer)"
             if config.layer_input_vocabulary not in (0, config.vocabulary):
                 yield "a vocab_size_per_layer_input other than vocab_size"
@@ -114,7 +141,8 @@ def network_changes(config: TransformerDecoder) -> Iterator[str]:
             )
     if isinstance(config, Phi3) and (window := config.windows[0]) and window < config.context:
         yield f"llama.cpp ignores its sliding window, and differs past {window} tokens"
-    if isinstance(config, GptOss) and config.rope.yarn and not config.rope.yarn.truncates:
+    rope = attention_of(config).rope
+    if isinstance(config, GptOss) and rope and rope.yarn and not rope.yarn.truncates:
         yield "llama.cpp ignores YaRN's truncate = false, so its RoPE angles differ"
 
 
@@ -123,9 +151,9 @@ def context_limits(config: TransformerDecoder) -> dict[str, int]:
     limits = {}
     if any(config.windows) and not isinstance(config, Gemma | GptOss | Phi3):
         limits["sliding window"] = min(filter(None, config.windows))
-    holds_long_rope = isinstance(config, Phi3) and config.rope.long_divisors
-    if isinstance(config, LlamaLike) and config.rope.context and not holds_long_rope:
-        limits["RoPE that changes with the length"] = config.rope.context
+    rope = attention_of(config).rope
+    if rope and rope.context and not (isinstance(config, Phi3) and rope.long_divisors):
+        limits["RoPE that changes with the length"] = rope.context
     return limits
 
 

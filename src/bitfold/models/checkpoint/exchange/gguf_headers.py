@@ -14,18 +14,22 @@ from bitfold.errors import InputError
 from bitfold.io.gguf.block_types import Stored
 from bitfold.models.checkpoint.exchange.gguf_architectures import (
     ARCHITECTURES,
+    Gemma,
     architecture_of,
+    attention_of,
     context_limits,
+    delta_net_of,
+    experts_of,
     gemma3_scalar,
 )
-from bitfold.models.families import gemma3, gpt_oss
-from bitfold.models.families.gemma3 import SOFT_CAP, Gemma
+from bitfold.models.families.gemma3 import Gemma3
 from bitfold.models.families.gemma4 import Gemma4
+from bitfold.models.families.gpt_oss import GptOss
 from bitfold.models.families.granite import Granite
-from bitfold.models.families.llama_like import LlamaLike, all_but_every
 from bitfold.models.families.phi3 import Phi3
-from bitfold.models.families.qwen3_5 import LAYER_TYPES, Qwen35, Qwen35Moe
-from bitfold.models.families.transformer_decoder import TransformerDecoder
+from bitfold.models.families.qwen3_5 import LAYER_TYPES, DeltaNet, Qwen35, Qwen35Moe
+from bitfold.models.families.rope import Rope
+from bitfold.models.families.transformer_decoder import TransformerDecoder, all_but_every
 from bitfold.models.metadata.settings import Settings
 
 Values = dict[str, Any]  # Of a header, or of a config.json.
@@ -34,7 +38,8 @@ Tensors = Mapping[str, Stored]
 _WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 _EXPERT_SIZE, _SHARED_SIZE = "expert_feed_forward_length", "expert_shared_feed_forward_length"
 _ORIGINAL_CONTEXT = "rope.scaling.original_context_length"
-_DIVISORS = "rope_freqs.weight"
+_DIVISORS, _SOFT_CAP = "rope_freqs.weight", "final_logit_softcapping"
+_GEMMA_PERIOD, _GPT_OSS_PERIOD = 6, 2  # llama.cpp's, for a header with no pattern of windows.
 _STILL = 1e30  # The divisor of a pair that RoPE does not turn.
 # These tables are by the names in config.json.
 _PHI3_FACTORS = {f"{kind}_factor": f"rope_factors_{kind}.weight" for kind in ("short", "long")}
@@ -47,21 +52,21 @@ _GRANITE_MULTIPLIERS = {
 
 
 def write_header(config: TransformerDecoder) -> Values:
+    attention, mlp = attention_of(config), config.mlp[0]
     header: Values = {
         "block_count": config.layers,
         "context_length": min([config.context, *context_limits(config).values()]),
         "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
-        "attention.head_count": config.heads,
+        "feed_forward_length": (mlp.shared if isinstance(config, Qwen35Moe) else mlp).size,
+        "attention.head_count": attention.heads,
     }
-    if not isinstance(config, LlamaLike):
-        return header | {"attention.layer_norm_epsilon": config.epsilon}
-    rope = config.rope
+    if not (rope := attention.rope):  # GPT-2.
+        return header | {"attention.layer_norm_epsilon": config.norm.epsilon}
     header |= {
-        "attention.head_count_kv": config.kv_heads,
-        "attention.key_length": config.head_size,
-        "attention.value_length": config.head_size,
-        "attention.layer_norm_rms_epsilon": config.epsilon,
+        "attention.head_count_kv": attention.kv_heads,
+        "attention.key_length": attention.head_size,
+        "attention.value_length": attention.head_size,
+        "attention.layer_norm_rms_epsilon": config.norm.epsilon,
         "rope.dimension_count": 2 * len(rope.divisors),
         "rope.freq_base": rope.base,
     }
@@ -71,35 +76,34 @@ def write_header(config: TransformerDecoder) -> Values:
         header |= {"rope.scaling.type": "yarn", "rope.scaling.factor": yarn.factor}
         header[_ORIGINAL_CONTEXT] = yarn.original_context
         header["rope.scaling.yarn_truncate"] = yarn.truncates
-    if experts := getattr(config, "experts", None):
+    if experts := experts_of(config):
         header |= {"expert_count": experts.count, "expert_used_count": experts.chosen}
         if architecture_of(config).expert_size:
             header[_EXPERT_SIZE] = experts.size
     match config:
         case Granite():
-            header |= {key: getattr(config, name) for name, key in _GRANITE_MULTIPLIERS.items()}
+            values = vars(config) | {"attention_multiplier": attention.scale}
+            header |= {key: values[name] for name, key in _GRANITE_MULTIPLIERS.items()}
         case Phi3():
             header[_WINDOW] = config.windows[0] or 0
             header[_ORIGINAL_CONTEXT] = rope.context or config.context
             header["rope.scaling.attn_factor"] = rope.amplitude
-        case gpt_oss.GptOss():
-            header |= _write_windows(config.windows, gpt_oss.PERIOD)
-        case Gemma():
+        case GptOss():
+            header |= _write_windows(config.windows, _GPT_OSS_PERIOD)
+        case Gemma3() | Gemma4():
             header |= _write_gemma(config)
-        case Qwen35():
-            header |= _write_qwen35(config)
+        case Qwen35() if net := delta_net_of(config):
+            header |= _write_qwen35(config, net, rope)
     return header
 
 
 def rope_tensors(config: TransformerDecoder) -> dict[str, np.ndarray]:
-    match config:
-        case Phi3(rope=rope) if rope.kind == "longrope":
-            factors = np.array([rope.divisors, rope.long_divisors or rope.divisors], np.float32)
-            return dict(zip(_PHI3_FACTORS.values(), factors, strict=True))
-        case LlamaLike(rope=rope) if rope.kind in ("llama3", "longrope") or isinstance(
-            config, Gemma4
-        ):
-            return {_DIVISORS: np.minimum(rope.divisors, _STILL).astype(np.float32)}
+    rope = attention_of(config).rope
+    if rope and rope.kind == "longrope" and isinstance(config, Phi3):
+        factors = np.array([rope.divisors, rope.long_divisors or rope.divisors], np.float32)
+        return dict(zip(_PHI3_FACTORS.values(), factors, strict=True))
+    if rope and (rope.kind in ("llama3", "longrope") or isinstance(config, Gemma4)):
+        return {_DIVISORS: np.minimum(rope.divisors, _STILL).astype(np.float32)}
     return {}
 
 
@@ -126,7 +130,7 @@ def read_header(family: type, header: Settings, tensors: Tensors) -> Values:
             sizes = layers, values["hidden_size"] // values["num_attention_heads"], head_size
             values |= _read_gemma(header, values) | {"query_pre_attn_scalar": gemma3_scalar(*sizes)}
         case "gpt-oss":
-            values |= _read_windows(header, layers, gpt_oss.PERIOD)
+            values |= _read_windows(header, layers, _GPT_OSS_PERIOD)
             # Older files do not say, and the published models do not truncate.
             truncates = header.get("rope.scaling.yarn_truncate", bool, False)
             if values["rope_parameters"]["rope_type"] == "yarn":
@@ -155,7 +159,7 @@ def _read_llama(family: Any, header: Settings, tensors: Tensors) -> Values:
     turned = header.size("rope.dimension_count", head_size)
     rope = _read_rope(header, tensors, turned // 2)
     if turned != head_size:
-        if not family.rope_may_be_partial:
+        if not issubclass(family, Phi3 | Qwen35):
             raise InputError("Its RoPE turns only a part of each head, which is not supported.")
         rope["partial_rotary_factor"] = _share_of(head_size, turned)
     predictors = max(int(header.get("nextn_predict_layers", int, 0)), 0)  # Of further tokens.
@@ -251,20 +255,20 @@ def _read_phi3(header: Settings, tensors: Tensors, values: Values) -> Values:
     }
 
 
-def _write_qwen35(config: Qwen35) -> Values:
-    net, pairs = config.delta_net, len(config.rope.divisors)
+def _write_qwen35(config: Qwen35, net: DeltaNet, rope: Rope) -> Values:
+    recurs, pairs = [part == net for part in config.attention], len(rope.divisors)
     return {
         "ssm.group_count": net.key_heads,
         "ssm.state_size": net.key_size,
         "ssm.time_step_rank": net.value_heads,
         "ssm.inner_size": net.value_heads * net.value_size,
         "ssm.conv_kernel": net.taps,
-        "attention.recurrent_layers": list(config.is_recurrent),
+        "attention.recurrent_layers": recurs,
         # Older versions of llama.cpp read only this.
-        "full_attention_interval": (*config.is_recurrent, False).index(False) + 1,
+        "full_attention_interval": recurs.index(False) + 1,
         # The pairs go to three axes in turn, which all have the position of a token of text.
         "rope.dimension_sections": [len(range(axis, pairs, 3)) for axis in range(3)] + [0],
-    } | ({_SHARED_SIZE: config.intermediate_size} if isinstance(config, Qwen35Moe) else {})
+    } | ({_SHARED_SIZE: config.mlp[0].shared.size} if isinstance(config, Qwen35Moe) else {})
 
 
 def _read_qwen35(header: Settings, values: Values) -> Values:
@@ -287,28 +291,29 @@ def _read_qwen35(header: Settings, values: Values) -> Values:
 
 
 def _write_gemma(config: Gemma) -> Values:
-    header: Values = {"rope.freq_base_swa": config.local_rope.base}
+    full, local = attention_of(config), attention_of(config, slides=True)
+    header: Values = {"rope.freq_base_swa": local.rope and local.rope.base}
     if not isinstance(config, Gemma4):
-        soft_cap = {SOFT_CAP: config.soft_cap} if config.soft_cap else {}
-        return header | _write_windows(config.windows, gemma3.PERIOD) | soft_cap
+        soft_cap = {_SOFT_CAP: config.soft_cap} if config.soft_cap else {}
+        return header | _write_windows(config.windows, _GEMMA_PERIOD) | soft_cap
     for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
-        header |= {key: config.full_heads.size, f"{key}_swa": config.head_size}
+        header |= {key: full.head_size, f"{key}_swa": local.head_size}
     return header | {
         **_write_windows(config.windows, None),
-        "attention.head_count_kv": [config.heads_of(i).kv_heads for i in range(config.layers)],
-        "attention.shared_kv_layers": config.sharing_layers,
+        "attention.head_count_kv": [part.kv_heads for part in config.attention],
+        "attention.shared_kv_layers": sum(part.borrows for part in config.attention),
         "embedding_length_per_layer_input": config.layer_input_size,
-        "feed_forward_length": [config.inner_size(i) for i in range(config.layers)],
-        SOFT_CAP: config.soft_cap or 0.0,
+        "feed_forward_length": [part.size for part in config.mlp],
+        _SOFT_CAP: config.soft_cap or 0.0,
     }
 
 
 def _read_gemma(header: Settings, values: Values) -> Values:
     full = values["rope_parameters"]
     local = {"rope_type": "default", "rope_theta": header.number("rope.freq_base_swa", 1e4)}
-    return _read_windows(header, values["num_hidden_layers"], gemma3.PERIOD) | {
+    return _read_windows(header, values["num_hidden_layers"], _GEMMA_PERIOD) | {
         "rope_parameters": {"full_attention": full, "sliding_attention": local},
-        SOFT_CAP: header.get(SOFT_CAP, float, 0.0) or None,
+        _SOFT_CAP: header.get(_SOFT_CAP, float, 0.0) or None,
     }
 
 
@@ -318,7 +323,7 @@ def _read_gemma4(header: Settings, tensors: Tensors) -> Values:
     inner = _for_each_layer(header, "feed_forward_length", layers)
     # The last layer is a full one. Any other sizes that differ by layer show in the tensors.
     last = {"attention.head_count_kv": kv_heads[-1], "feed_forward_length": inner[-1]}
-    given = {SOFT_CAP: 30.0} | header.values | last  # That is llama.cpp's default.
+    given = {_SOFT_CAP: 30.0} | header.values | last  # That is llama.cpp's default.
     header = dataclasses.replace(header, values=given)
     values = _read_llama(Gemma4, header, tensors)
     values["rope_parameters"] = _as_proportional(values["rope_parameters"])

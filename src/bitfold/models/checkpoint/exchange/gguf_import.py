@@ -21,8 +21,8 @@ from bitfold.models.checkpoint.exchange.gguf_layouts import EMBEDDING, HEAD, Lay
 from bitfold.models.checkpoint.exchange.gguf_vocabulary import read_vocabulary
 from bitfold.models.checkpoint.exchange.imported import Imported
 from bitfold.models.families.building_blocks import Params, Shapes
+from bitfold.models.families.experts import EXPERTS
 from bitfold.models.families.gemma4 import Gemma4
-from bitfold.models.families.mixtures import Mixture
 from bitfold.models.families.registry import parse_config
 from bitfold.models.families.transformer_decoder import TransformerDecoder
 from bitfold.models.metadata import files
@@ -109,7 +109,7 @@ def _is_unused(config: TransformerDecoder, name: str, blocks: int) -> bool:
     if (index := int(match[1])) >= config.layers:  # Such blocks predict further tokens.
         return index < blocks
     makes_keys = match[2] in ("attn_k.weight", "attn_v.weight", "attn_k_norm.weight")
-    return makes_keys and isinstance(config, Gemma4) and config.shares_keys(index)
+    return makes_keys and isinstance(config, Gemma4) and config.attention[index].borrows
 
 
 def _later_parts(first: Path, settings: Settings) -> Iterator[Path]:
@@ -236,8 +236,8 @@ def _config(settings: Settings, tensors: Mapping[str, Stored]) -> dict[str, Any]
     } | values
 
 
-def _family(architecture: str, has_experts: bool) -> type:
+def _family(architecture: str, has_experts: bool) -> type[TransformerDecoder]:
     for family in (each for each in ARCHITECTURES if ARCHITECTURES[each].name == architecture):
-        if family is Gemma4 or issubclass(family, Mixture) == has_experts:
+        if family is Gemma4 or (EXPERTS in family.sublayers) == has_experts:
             return family
     raise InputError(f"It has {'no ' * (not has_experts)}experts, unlike any {architecture} model.")

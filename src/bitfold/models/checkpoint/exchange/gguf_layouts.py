@@ -12,11 +12,15 @@ from bitfold.formats.arrays import array_specs
 from bitfold.formats.layout import BLOCK
 from bitfold.formats.qarray import QArray
 from bitfold.formats.stored import from_stored, to_stored
-from bitfold.models.checkpoint.exchange.gguf_architectures import architecture_of
-from bitfold.models.families.experts import BIAS, DOWN, GATE_UP, ROUTER
-from bitfold.models.families.gpt_oss import ROUTER_BIAS, GptOss
-from bitfold.models.families.llama_like import ATTENTION, SINKS, LlamaLike
-from bitfold.models.families.qwen3_5 import DELTA, SHARED_GATE, DeltaNet, Qwen35
+from bitfold.models.checkpoint.exchange.gguf_architectures import (
+    architecture_of,
+    attention_of,
+    delta_net_of,
+)
+from bitfold.models.families.experts import BIAS, DOWN, GATE_UP, ROUTER, ROUTER_BIAS
+from bitfold.models.families.gpt_oss import GptOss
+from bitfold.models.families.parts import ATTENTION, SINKS
+from bitfold.models.families.qwen3_5 import DELTA, SHARED_GATE, DeltaNet
 from bitfold.models.families.transformer_decoder import TransformerDecoder
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
@@ -78,18 +82,19 @@ def body_layouts(config: TransformerDecoder) -> dict[str, Layout]:
 
 def _layout(config: TransformerDecoder, name: str, outputs: int) -> Layout:
     """Takes the name that a tensor has within its block."""
-    if isinstance(config, Qwen35) and name.startswith(DELTA):
-        return _delta_net_layouts(config.delta_net).get(name.removeprefix(DELTA), Layout())
+    if name.startswith(DELTA) and (net := delta_net_of(config)):
+        return _delta_net_layouts(net).get(name.removeprefix(DELTA), Layout())
     if name == f"{SHARED_GATE}.weight":
         return Layout(conversions=(np.ravel, lambda w: w[:, None]))
     if isinstance(config, GptOss):
         gates_first = np.arange(outputs).reshape(-1, 2).T.ravel() if GATE_UP in name else None
         untransposed = (np.asarray, np.asarray) if name.endswith(BIAS) else None
         return Layout(outputs=gates_first, conversions=untransposed)
-    if isinstance(config, LlamaLike) and config.norms_add_one and name.endswith("norm.weight"):
+    if config.norm.adds_one and name.endswith("norm.weight"):
         return Layout(conversions=(lambda w: w + 1, lambda w: w - 1))
     if architecture_of(config).interleaves_heads and name.startswith(ATTENTION.inputs[:2]):
-        return Layout(outputs=np.arange(outputs).reshape(-1, 2, config.head_size // 2).mT.ravel())
+        halves = np.arange(outputs).reshape(-1, 2, attention_of(config).head_size // 2)
+        return Layout(outputs=halves.mT.ravel())
     return Layout()
 
 
