@@ -8,14 +8,11 @@ import tempfile
 import time
 from pathlib import Path
 
-import jax
-import numpy as np
-
 from benchmarks import checkpoints
 from benchmarks.measure import Table, race, timed
 from bitfold import models
-from bitfold.models import network
-from bitfold.models.generation.state import initial_state
+from bitfold.models.generation import programs
+from bitfold.models.generation.engine import Engine
 
 # Runs a command and prints its peak memory. It is a process of its own, because a child's peak
 # starts from the size of its parent.
@@ -102,14 +99,7 @@ def _beside_a_busy_process(lm: models.LanguageModel) -> float:
 
 
 def _scratch_bytes(lm: models.LanguageModel) -> int:
-    def step(params: dict, cache: list, token: jax.Array, position: jax.Array) -> tuple:
-        hidden, cache = network.hidden_states(lm.config, params, token[None], position, cache)
-        return network.logits(lm.config, params, hidden), cache
-
-    one = np.zeros(1, np.int32)
-    lowered = jax.jit(step, donate_argnums=1).lower(
-        lm.params, initial_state(lm, 2048, ["float16"] * lm.config.layers), one, one
-    )
+    lowered = programs.step.lower(lm.config, lm.params, *Engine(lm, 1, 2048).idle_arguments(1))
     return lowered.compile().memory_analysis().temp_size_in_bytes
 
 

@@ -1,15 +1,14 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import pytest
 
 import bitfold
 from bitfold import models
 from bitfold.models.generation import programs
-from bitfold.models.generation.sampling import Sampling
+from bitfold.models.generation.engine import Engine
 
-from .programs import HADAMARD, Compiled, array
+from .programs import HADAMARD, Compiled
 
 pytestmark = pytest.mark.slow
 WIDTH, LAYERS = 1024, 2
@@ -37,19 +36,9 @@ def step(gpus, checkpoint):
             }
 
         lm = type(lm)(lm.config, jax.eval_shape(pack, lm.params), lm.tokenizer)
-        dtypes = programs.cache_dtypes(lm, None)
-        cache = [lm.config.initial_state(i, 512, dtype) for i, dtype in enumerate(dtypes)]
-        index, draw = array(dtype=jnp.int32), array(dtype=jnp.float32)
-        if tokens > 1:
-            program = programs.prefill_chunk
-            rest = array(tokens, dtype=jnp.int32), index, index, index, Sampling.of(), draw
-        else:
-            program = programs.decode_steps
-            rows = programs.Rows(*[array(1, dtype=jnp.int32)] * 3)
-            stops = array(lm.config.vocabulary, dtype=bool)
-            rest = rows, index, stops, Sampling.of(), array(8, 1, dtype=jnp.float32)
-        run = functools.partial(program, lm.config)
-        return Compiled(run, lm.params, cache, *rest, device=gpus[0], donate_argnums=1)
+        arguments = Engine(lm, 1, 512, top=0).idle_arguments(tokens)
+        run = functools.partial(programs.step, lm.config)
+        return Compiled(run, lm.params, *arguments, device=gpus[0], donate_argnums=1)
 
     return compile_step
 

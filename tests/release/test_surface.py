@@ -10,6 +10,7 @@ from . import surface
 RELEASED = json.loads(surface.FILES.with_name("surface.json").read_bytes())
 # What was broken on purpose. Each has an upgrade step in CHANGELOG.md.
 CHANGED = {"DecoderFamily.table", "Family.width", "Method.doubt", "Tokenizer.decode_stream"}
+NEW_DEFAULTS = {("serve", "--slots"): 16}
 
 
 def breaks(old, new):
@@ -62,7 +63,8 @@ def test_a_command_keeps_its_flags(command):
     assert now == was
     for flag, was in old.items():
         assert set(was["choices"]) <= set(new[flag]["choices"]), flag
-        assert was["default"] in (None, new[flag]["default"]), flag
+        default = NEW_DEFAULTS.get((command, flag), was["default"])
+        assert default in (None, new[flag]["default"]), flag
     assert all(old[flag]["required"] for flag in new if new[flag]["required"])
 
 

@@ -19,14 +19,14 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from bitfold import models
-from bitfold.models.generation import programs
 from bitfold.models.generation.engine import Engine
 from bitfold.models.generation.jobs import Job
 from bitfold.models.inputs.tokenizer import Tokenizer
 from bitfold.serving import encoding, schemas, vector_service
 from bitfold.serving.choices import ChatChoice, TextChoice
 
-from ..models.checkpoints import TEMPLATE, edit_json, random_ids
+from ..models.checkpoints import TEMPLATE, edit_json, random_ids, write_checkpoint
+from ..models.families.test_decoders import VARIANTS
 from .servers import connect, running, wait_for
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -151,12 +151,13 @@ def test_thinking_and_tool_calls_come_back_parsed_and_can_be_sent_again(folder, 
     text = 'Hm.</think>\n<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
     script, prompts = [*lm.tokenizer.encode(text), 1], []
 
-    def recite(engine, running):  # No tiny model writes this.
-        prompts.append(lm.tokenizer.decode(running.job.prompt))
+    def recite(engine, work, shape):  # No tiny model writes this.
+        [sequence] = work
+        prompts.append(lm.tokenizer.decode(sequence.job.prompt))
         for token in script:
-            engine._accept(running.job, token, None)
+            engine._accept(sequence, token, None)
 
-    monkeypatch.setattr(Engine, "_prefill", recite)
+    monkeypatch.setattr(Engine, "_run", recite)
     tools = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
     with running(lm) as server:
         chat = server.client.chat.completions
@@ -241,25 +242,49 @@ def test_all_but_health_needs_the_key(server):
 
 
 def test_a_request_joins_the_batch_of_one_that_is_running(server, lm, monkeypatch):
-    decode, sizes = Engine._decode, []
+    run, sizes = Engine._run, []
 
-    def decode_in_company(engine, steps):  # The first request cannot end before the second comes.
-        if (size := sum(map(bool, engine._rows))) == 2 or sizes:
-            sizes.append(size)
-            decode(engine, steps)
+    def run_in_company(engine, work, shape):  # The first request cannot end before the next comes.
+        if len(work) == 2 or sizes or not next(iter(work)).job.ids:
+            sizes.extend([2] * (len(work) == 2))
+            run(engine, work, shape)
 
     options = {"max_tokens": 20, "temperature": 1, "seed": 0}
     expected = [models.generate(lm, text, raw=True, **options).text for text in ("cat", "a dog")]
-    monkeypatch.setattr(Engine, "_decode", decode_in_company)
+    monkeypatch.setattr(Engine, "_run", run_in_company)
     with contextlib.closing(server.send(TEXT, {"prompt": "cat"} | options)) as connection:
-        wait_for(lambda: server.api.text.worker.engine._rows)
+        wait_for(
+            lambda: any(each.job.ids for each in server.api.text.worker.engine.scheduler.running)
+        )
         second = server.ask(TEXT, {"prompt": "a dog"} | options)[1]
         answers = json.load(connection.getresponse()), second
     assert [each["choices"][0]["text"] for each in answers] == expected and sizes[0] == 2
 
 
+@pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_5_text", marks=pytest.mark.slow)])
+def test_after_its_warm_up_a_server_compiles_nothing(family, tmp_path):
+    folder = write_checkpoint(tmp_path, family, **VARIANTS.get(family, {}) | {"vocab_size": 335})
+    events, shown = [], []
+
+    def listen(event, *_, **__):
+        events.append(event)
+
+    bodies = [{"prompt": [7] * n + [8], "n": 3, "temperature": 0} for n in (0, 5, 13, 40, 130, 400)]
+    bodies += [{"prompt": [5, 6, 7] * 30, "echo": True, "logprobs": 3, "seed": 0, "top_k": 5}]
+    bodies += [{"prompt": [5] * 9, "frequency_penalty": -2, "temperature": 0}]
+    with running(models.quantize(folder, "int4"), slots=3) as server:
+        server.api.warm_up(lambda *counts: shown.append(counts))
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            assert {server.ask(TEXT, body | {"max_tokens": 12})[0] for body in bodies} == {200}
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+    assert not [event for event in events if "/compile/" in event]
+    assert shown == [(done, len(shown) - 1) for done in range(len(shown))]
+
+
 def test_a_full_queue_refuses_and_clients_that_leave_free_their_places(server, monkeypatch):
-    monkeypatch.setattr(Engine, "_prefill", lambda *_: None)  # No prompt ever ends.
+    monkeypatch.setattr(Engine, "_run", lambda *_: None)  # No prompt ever ends.
     worker = server.api.text.worker
     clients = [server.send(CHAT, ASKED | {"stream": bool(i % 2)}) for i in range(4)]
     wait_for(lambda: worker.load == 4)
@@ -273,7 +298,7 @@ def test_a_full_queue_refuses_and_clients_that_leave_free_their_places(server, m
 def test_a_failure_reaches_only_its_own_client_and_its_text_only_the_log(
     server, monkeypatch, caplog
 ):
-    monkeypatch.setattr(Job, "choose", lambda *_: 1 / 0)
+    monkeypatch.setattr("bitfold.models.generation.engine.Logprobs", lambda *_: 1 / 0)
     create = server.client.chat.completions.create
     with pytest.raises(openai.InternalServerError, match="ZeroDivisionError") as failure:
         create(**ASKED, logprobs=True)
@@ -335,13 +360,9 @@ def test_mixed_requests_get_their_own_answers_and_leave_nothing_behind(lm):
             type(x) is Job for x in gc.get_objects()
         )
 
-    compiled = programs.prefill_chunk, programs.decode_steps, programs.verify_draft
-    before = sum(each._cache_size() for each in compiled)
     with running(lm) as server:
         early, late = footprint(range(300)), footprint(range(300, 2000))
     assert late[0] <= early[0] and late[1] <= 8
-    # Two chunks, three sizes of batch, and drafts.
-    assert sum(each._cache_size() for each in compiled) - before <= 6
 
 
 @pytest.mark.slow

@@ -14,10 +14,11 @@ from bitfold.models.generation.replies import ReplyReader
 from bitfold.models.language_model import ContextError, LanguageModel
 
 
-def converse(lm: LanguageModel, engine: Engine, system: str | None = None, **options: Any) -> None:
+def converse(lm: LanguageModel, memory: float, system: str | None = None, **options: Any) -> None:
     """Answers go to stdout, and thinking to stderr."""
     if lm.tokenizer.chat_template is None:
         raise InputError("This model has no chat template. Continue a text with bitfold generate.")
+    engine = Engine.serving(lm, 1, memory, **Request(lm, [], **options).settings)
     messages = [] if system is None else [{"role": "system", "content": system}]
     for line in filter(str.strip, _lines()):
         messages.append({"role": "user", "content": line})

@@ -22,7 +22,7 @@ from bitfold.models.generation.completions import (
     generate_batch,
     stream,
 )
-from bitfold.models.generation.logits import Logprobs
+from bitfold.models.generation.jobs import Logprobs
 from bitfold.models.inputs.texts import Tokens
 from bitfold.models.inputs.tokenizer import Tokenizer
 from bitfold.models.language_model import LanguageModel, shard

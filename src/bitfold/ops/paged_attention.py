@@ -69,7 +69,8 @@ def paged_attention(
         key_range = jnp.stack([stop - (stop if window is None else window), stop])[None, None]
         each = None if sinks is None else sinks[None]
         operands = q[None, None], k, v, key_range, None, key_scale, value_scale, each
-        return reference.attention(scale, reference.AttentionOperands(*operands))[0, 0]
+        options = reference.AttentionOptions(scale)
+        return reference.attention(options, reference.AttentionOperands(*operands))[0, 0]
 
     tokens = prepare(q, norms and norms.queries), placement.sequences, positions
     return jax.lax.map(attend, tokens), pages

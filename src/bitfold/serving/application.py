@@ -35,7 +35,7 @@ class Api:
         model: models.Model,
         name: str,
         access: Access | None = None,
-        slots: int = 4,
+        slots: int = 16,
         queue: int = 64,
         memory: float = 4e9,
         **defaults: Any,
@@ -66,6 +66,14 @@ class Api:
         errors = ApiError, HTTPException, ClientDisconnect, Exception
         app = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, _refusal))
         self.app = self.access.guard(app)
+
+    def warm_up(self, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
+        """Compiles every program that a request can need. It must precede the first request."""
+        calls = self.text.worker.engine.warm_ups() if self.text else []
+        progress(0, len(calls))
+        for done, call in enumerate(calls, 1):
+            call()
+            progress(done, len(calls))
 
     def close(self) -> None:
         if self.text:

@@ -5,8 +5,7 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from bitfold.models.generation.jobs import Job, Update
-from bitfold.models.generation.logits import Logprobs
+from bitfold.models.generation.jobs import Job, Logprobs, Update
 from bitfold.models.generation.replies import ReplyReader
 from bitfold.models.inputs.tokenizer import TextDecoder, Tokenizer, special_spellings, token_text
 

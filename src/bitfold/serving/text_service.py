@@ -34,9 +34,9 @@ class TextService:
     ) -> None:
         options = with_defaults(lm, defaults, temperature=1.0, max_tokens=lm.config.context)
         self._lm, self._system, self._defaults = lm, options.pop("system", None), options
-        Request(lm, ["Hello"], **options)  # Refuses bad defaults before any request.
-        cache, drafts = options.get("cache"), options.get("drafts", True)
-        self.worker = Worker(Engine.serving(lm, slots, memory, cache, drafts), queue)
+        # This also refuses bad defaults before any request.
+        settings = Request(lm, ["Hello"], **{"drafts": True} | options).settings
+        self.worker = Worker(Engine.serving(lm, slots, memory, **settings), queue)
         self._watchers: set[asyncio.Task[None]] = set()
 
     async def answer(self, query: ChatQuery | TextQuery, http: HttpRequest) -> Response:

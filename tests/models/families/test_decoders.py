@@ -4,7 +4,9 @@ import pytest
 import tokenizers
 
 from bitfold import models
-from bitfold.models import network
+from bitfold.models.generation.engine import Engine
+from bitfold.models.generation.jobs import Job
+from bitfold.ops.sampling import Sampling
 
 from ..checkpoints import (
     LLAMA,
@@ -189,18 +191,26 @@ def test_cached_decoding_picks_the_tokens_of_the_full_forward_pass(variant, tmp_
 @pytest.mark.parametrize("variant", ["gemma4_text-sharing", "gpt_oss"])
 def test_a_ragged_batch_gives_transformers_logits_token_by_token(variant, tmp_path):
     lm = models.load(write_checkpoint(tmp_path, variant.split("-")[0], **VARIANTS[variant]))
-    ids, rows = random_ids(2, 37), np.arange(2)[:, None]
-    expected, start = reference_logits(tmp_path, ids), np.zeros(2, np.int32)
-    state = [lm.config.initial_state(i, 64, "float32") for i in range(lm.config.layers)]
-    state = jax.tree.map(lambda x: x.repeat(2, axis=0), state)
-    step = jax.jit(network.hidden_states, static_argnums=0)
-    for counts in [(8, 1), (7, 2), *[(1, 1)] * 7]:  # Two padded chunks, and then past the window.
-        offsets = np.arange(8 if max(counts) > 1 else 1)[None]
-        places, mask = start[:, None] + offsets, offsets < np.array(counts)[:, None]
-        hidden, state = step(lm.config, lm.params, ids[rows, places], start, state, mask)
-        logits = network.logits(lm.config, lm.params, hidden)
-        np.testing.assert_allclose(logits[mask], expected[rows, places][mask], atol=3e-4)
-        start = start + np.int32(counts)
+    ids = random_ids(2, 37)
+    expected = jax.nn.log_softmax(reference_logits(tmp_path, ids))
+    jobs = [
+        Job(row[:n].astype("i4"), 7, Sampling.of(), top=0)
+        for row, n in zip(ids, (15, 3), strict=True)
+    ]
+    engine = Engine.for_jobs(lm, jobs)
+    for job in jobs:
+        engine.add(job)
+    while not all(job.is_over for job in jobs):  # Prefill together, and then past the window.
+        for job, row in zip(jobs, ids, strict=True):
+            job.allowed = np.packbits(np.arange(352) == row[job.length], bitorder="little").view(
+                "u4"
+            )
+        engine.step()
+    for job, row, own in zip(jobs, ids, expected, strict=True):
+        places = np.arange(len(job.prompt), job.length)
+        found = [each.logprob for each in job.logprobs]
+        np.testing.assert_allclose(found, own[places - 1, row[places]], atol=3e-4)
+        assert len(found) == 7
 
 
 @pytest.mark.parametrize("cache", [pytest.param("float32", marks=pytest.mark.slow), "int8"])
@@ -208,19 +218,19 @@ def test_a_sliding_layer_caches_only_its_window(cache, tmp_path, monkeypatch):
     lm = models.load(
         write_checkpoint(tmp_path, "ministral", **VARIANTS["ministral"] | {"sliding_window": 41})
     )
-    sizes = [lm.config.initial_state(index, 512, cache)[0].data.shape[1] for index in (0, 1)]
+    sizes = [lm.config.initial_state(index, 512, cache).window for index in (0, 1)]
     assert sizes == [41, 512]
-    monkeypatch.setattr("bitfold.models.generation.programs._MAX_CHUNK", 32)
+    monkeypatch.setattr("bitfold.models.generation.engine.MAX_CHUNK", 32)
     prompts = [random_ids(length, seed=length).tolist() for length in (99, 36)]
     options = {"max_tokens": 12, "stop_ids": (), "cache": cache}
-    in_rings = models.generate_batch(lm, prompts, **options)
+    in_windows = models.generate_batch(lm, prompts, **options)
 
     def whole(config, index, capacity, dtype):
         own = config.attention[index]
         return models.families.empty_kv_cache(capacity, own.kv_heads, own.head_size, dtype)
 
     monkeypatch.setattr(type(lm.config), "initial_state", whole)
-    assert in_rings == models.generate_batch(lm, prompts, **options)
+    assert in_windows == models.generate_batch(lm, prompts, **options)
 
 
 @pytest.mark.parametrize(

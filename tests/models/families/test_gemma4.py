@@ -7,6 +7,7 @@ import pytest
 
 import bitfold
 from bitfold import models
+from bitfold.ops.paged_attention import page_shapes
 
 from ..checkpoints import edit_json, edit_tensors, random_ids
 from ..encoders.test_encoders import dequantized
@@ -23,8 +24,9 @@ def sharing(tmp_path_factory):
 
 def test_only_layers_with_keys_of_their_own_have_a_cache(sharing):
     states = (models.load(sharing).config.initial_state(i, 512, "int8") for i in range(6))
-    shapes = [state and state[0].data.shape[1:] for state in states]
-    assert shapes == [(5, 2, 16), (5, 2, 16), (512, 2, 32), None, None, None]
+    shapes = [state and (state.window, state.pages) for state in states]
+    sliding, full = (5, page_shapes(1, 2, 16, "int8")), (512, page_shapes(1, 2, 32, "int8"))
+    assert shapes == [sliding, sliding, full, None, None, None]
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

@@ -99,8 +99,7 @@ def write(tmp_path, monkeypatch):
     return write
 
 
-def test_a_state_that_is_no_kv_cache_survives_padding_batching_and_growth(write, monkeypatch):
-    monkeypatch.setattr("bitfold.models.generation.programs._HEADROOM", 2)
+def test_a_state_that_is_no_kv_cache_survives_padding_and_batching(write):
     lm = models.load(write(Recurrent, decay=0.9)[0])
     prompts = [random_ids(length, seed=length).tolist() for length in (1, 37, 508)]
     completions = models.generate_batch(lm, prompts, max_tokens=8, stop_ids=(), cache="int8")

@@ -12,8 +12,8 @@ from bitfold.models.generation import programs
 from bitfold.models.generation.completions import Request
 from bitfold.models.generation.drafts import Drafter
 from bitfold.models.generation.engine import Engine
-from bitfold.models.generation.prefixes import PrefixCache
-from bitfold.models.generation.state import initial_state, state_bytes
+from bitfold.models.generation.memory import sequence_bytes
+from bitfold.models.generation.scheduler import Scheduler
 
 from ..checkpoints import random_ids, write_checkpoint
 from ..families.test_decoders import VARIANTS
@@ -21,9 +21,9 @@ from ..families.test_decoders import VARIANTS
 TEXT = random_ids(600).tolist()
 # For each: the tokens that the prompts of `check_prefixes` reuse, and whether it takes drafts.
 FAMILIES = {
-    "ministral": ([0, 64, 0, 32], False),
+    "ministral": ([0, 64, 32, 32], True),
     "qwen3_5_text": ([0, 64, 0, 32], False),
-    "gemma4_text-sharing": ([0, 64, 0, 32], False),
+    "gemma4_text-sharing": ([0, 64, 32, 32], True),
     "granitemoe": ([0, 64, 32, 32], True),
     "phi3-partial-longrope": ([0, 64, 0, 32], True),
 }
@@ -43,9 +43,7 @@ def job(lm, prompt, max_tokens=12, **options):
 
 
 def serving(lm, slots=2, **settings):
-    return Engine(
-        lm, range(1, slots + 1), **{"steps": 4, "prefill_budget": 32, "memory": 1e9} | settings
-    )
+    return Engine(lm, slots, lm.config.context, **{"steps": 4, "memory": 1e9} | settings)
 
 
 def run(engine, *jobs):
@@ -56,7 +54,8 @@ def run(engine, *jobs):
 
 
 def alone(lm, *args, cache=None, **options):
-    return run(Engine(lm, (1,), cache=cache), job(lm, *args, **options))[0]
+    only = job(lm, *args, **options)
+    return run(Engine.for_jobs(lm, [only], cache=cache), only)[0]
 
 
 def check_prefixes(lm, reused, cache=None):
@@ -82,6 +81,25 @@ def check_company(lm, cache=None):
     assert run(serving(lm, cache=cache), *jobs) == expected
 
 
+def check_preemption(lm, monkeypatch, cache=None):
+    """The pool holds the three prompts, and not all that follows them."""
+    options = [{"logprobs": 1}, {"temperature": 1.0, "seed": 1}, {"presence_penalty": 1.0}]
+    asked = [(TEXT[40 * i :][:33], {"stop_ids": ()} | own) for i, own in enumerate(options)]
+    engine, preempted = serving(lm, 3, cache=cache), []
+    limits = engine.scheduler.limits
+    engine.scheduler = Scheduler(limits._replace(pages=dict.fromkeys(limits.pages, 12)))
+    remove = engine.scheduler.remove
+
+    def watch(sequence):
+        preempted.append(bool(sequence.job.ids) and not sequence.job.is_over)
+        remove(sequence)
+
+    monkeypatch.setattr(engine.scheduler, "remove", watch)
+    expected = [alone(lm, prompt, 150, cache=cache, **own) for prompt, own in asked]
+    assert run(engine, *(job(lm, prompt, 150, **own) for prompt, own in asked)) == expected
+    return any(preempted)
+
+
 def check_drafts(lm, monkeypatch, cache=None, **options):
     """Drafts that are right for 0 to 3 tokens. Returns how many were accepted each time."""
     expected, accepted = alone(lm, TEXT[:50], 40, cache=cache, **options), []
@@ -105,6 +123,10 @@ def test_jobs_that_join_and_leave_change_no_other(int4):
     check_company(int4)
 
 
+def test_a_preempted_job_goes_on_with_the_same_numbers(int4, monkeypatch):
+    assert check_preemption(int4, monkeypatch)
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"temperature": 1.0, "seed": 0}, {"frequency_penalty": 0.5, "logprobs": 1}]
 )
@@ -119,6 +141,7 @@ def test_every_kind_of_state_is_shared_and_reused_or_left_alone(variant, tmp_pat
     lm, (reused, takes_drafts) = models.load(tmp_path), FAMILIES[variant]
     check_prefixes(lm, reused)
     check_company(lm)
+    assert check_preemption(lm, monkeypatch)
     assert bool(check_drafts(lm, monkeypatch, logprobs=0)) == takes_drafts
 
 
@@ -127,7 +150,7 @@ def test_under_dynamic_rope_a_long_prompt_reuses_only_its_own_length(tmp_path, m
     write_checkpoint(tmp_path, **VARIANTS["llama-dynamic-stretched"])
     lm = models.load(tmp_path)
     check_prefixes(lm, [0, 0, 0, 0])
-    assert check_drafts(lm, monkeypatch, logprobs=0) == []
+    assert check_drafts(lm, monkeypatch, logprobs=0)[:4] == [0, 1, 2, 3]
 
 
 @pytest.mark.slow
@@ -147,60 +170,79 @@ def test_a_sharded_model_is_shared_and_reused(int4, kind, monkeypatch):
     assert check_drafts(lm, monkeypatch, temperature=1.0, seed=0, logprobs=0)
 
 
-def test_continuous_batching_interleaves_a_long_prefill_and_resizes_the_batch(int4, monkeypatch):
-    monkeypatch.setattr(programs, "_HEADROOM", 2)
+def test_each_step_of_a_long_prefill_also_decodes(int4):
     engine, first, long = serving(int4), job(int4, TEXT[:490], 60), job(int4, TEXT[::-1], 5)
     engine.add(first)
     while not first.ids:
         engine.step()
     engine.add(long)
+    steps = 0
     while not long.ids:
         engine.step()
-    assert len(first.ids) > 8
+        steps += 1
+    assert steps >= 3 and len(first.ids) == 1 + steps
     late = job(int4, TEXT[:3], 70)
     run(engine, late)
     for each in (first, long, late):
         assert each.ids == alone(int4, each.prompt, each.max_tokens)[0]
 
 
+def test_a_mask_is_read_before_each_token_and_binds_only_its_job(int4):
+    engine, masked, free = serving(int4), job(int4, TEXT[:5], 6), job(int4, TEXT[:5], 6)
+    engine.add(masked), engine.add(free)
+    while not masked.is_over:
+        only = np.arange(352) == 100 + 7 * len(masked.ids)
+        masked.allowed = np.packbits(only, bitorder="little").view(np.uint32)
+        engine.step()
+    assert masked.ids == list(range(100, 142, 7)) and free.ids == alone(int4, TEXT[:5], 6)[0]
+    (stuck := job(int4, TEXT[:5])).allowed = np.zeros(11, np.uint32)
+    with pytest.raises(ValueError, match="Every token is banned or masked"):
+        run(engine, stuck)
+
+
+def test_a_step_that_fails_ends_its_jobs_and_not_those_that_wait(int4, monkeypatch):
+    engine, jobs = serving(int4), [job(int4, TEXT[: 40 + i]) for i in range(3)]
+    for each in jobs:
+        engine.add(each)
+    engine.step()
+
+    def fail(config, params, memory, *_):
+        jax.tree.map(lambda x: x.delete(), memory)
+        raise RuntimeError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(programs, "step", fail)
+        engine.step()
+    run(engine)
+    assert [bool(each.error) for each in jobs] == [True, True, False]
+    assert (jobs[2].ids, jobs[2].cached_tokens) == (alone(int4, TEXT[:42])[0], 0)
+
+
 def test_a_job_that_fails_or_is_cancelled_harms_no_other(int4):
     engine, jobs = serving(int4), [job(int4, TEXT[i : i + 5], 20, logprobs=0) for i in range(4)]
-    jobs[1].choose = lambda logits: 1 / 0
+    jobs[1].append = lambda token: 1 / 0
     for each in jobs:
         engine.add(each)
     for _ in engine.run():
-        if len(jobs[2].ids) == 3:
+        if len(jobs[2].ids) >= 3:
             jobs[2].cancel()
-    assert isinstance(jobs[1].error, ZeroDivisionError) and len(jobs[2].ids) == 3
+    assert isinstance(jobs[1].error, ZeroDivisionError) and 3 <= len(jobs[2].ids) < 3 + 4
     assert [each.ids for each in jobs[::3]] == [
         alone(int4, each.prompt, 20)[0] for each in jobs[::3]
     ]
 
 
-def test_the_memory_limit_sets_the_context_and_the_room_for_prefixes(int4):
-    least = state_bytes(int4, 512, ["float16"] * 2)
+def test_one_request_may_use_all_the_memory(int4):
+    page = sequence_bytes(int4, 32, "float16")
     with pytest.raises(ValueError, match="Allow more memory"):
-        serving(int4, memory=3 * least)
-    engine = serving(int4, memory=4 * least)  # A batch of two, a prompt in prefill, and prefixes.
+        serving(int4, memory=page - 1)
+    engine = serving(int4, memory=16 * page)
     assert engine.context == 512
     with pytest.raises(ValueError, match="context holds 512"):
         engine.add(job(int4, TEXT))
-    for start in range(20):
-        run(engine, job(int4, TEXT[start : start + 33], 1))
-    assert engine.prefixes.nbytes == least
-
-
-def test_the_prefix_unused_longest_goes_and_scopes_do_not_mix(int4):
-    dtypes = ["float16"] * 2
-    prefixes, state = (
-        PrefixCache(2 * state_bytes(int4, 32, dtypes)),
-        initial_state(int4, 512, dtypes),
-    )
-    prompts = random_ids(3, 32)
-    for ids in prompts[[0, 1, 0, 2]]:
-        prefixes.keep("mine", ids, state)
-    assert [prefixes.find("mine", ids).tokens for ids in prompts] == [32, 0, 32]
-    assert prefixes.find("yours", prompts[0]).tokens == 0
+    jobs = [job(int4, TEXT[i:500], 99, stop_ids=()) for i in (0, 1)]
+    assert run(engine, *jobs) == [alone(int4, TEXT[i:500], 12 + i) for i in (0, 1)]
+    assert [each.ended_by for each in jobs] == ["context"] * 2
 
 
 def test_a_draft_continues_the_latest_longest_match_and_backs_off(int4):

@@ -6,11 +6,7 @@ import numpy as np
 import pytest
 
 from bitfold import models
-from bitfold.models.generation import programs
 from bitfold.models.generation.sampling import Sampling, sample
-from bitfold.models.generation.state import initial_state
-from bitfold.ops.backends.dispatch import kernels
-from bitfold.ops.backends.native import kernel_calls
 
 from ..checkpoints import edit_json, edit_tensors, random_ids, write_checkpoint
 
@@ -31,17 +27,11 @@ def test_greedy_tokens_are_the_best_at_every_prompt_length(lm, length):
     assert regret(lm, prompt, ids).max() < 1e-3
 
 
-def test_the_cache_grows_until_the_context_is_full(lm):
+def test_a_text_goes_on_until_the_context_is_full(lm):
     prompt = random_ids(1000).tolist()
     completion = models.generate(lm, prompt[:1], max_tokens=10**12, stop_ids=())
     assert (len(completion.ids), completion.ended_by) == (2047, "context")
     assert regret(lm, prompt[:1], completion.ids).max() < 1e-3
-
-
-def test_a_small_first_cache_gives_the_same_tokens(lm, monkeypatch):
-    expected = models.generate(lm, PROMPTS[2], max_tokens=300, stop_ids=())
-    monkeypatch.setattr(programs, "_HEADROOM", 8)
-    assert models.generate(lm, PROMPTS[2], max_tokens=300, stop_ids=()) == expected
 
 
 @pytest.mark.slow
@@ -184,35 +174,3 @@ def test_samples_follow_their_distribution(settings, expected):
     counts = np.bincount(jax.jit(sample)(logits, Sampling.of(**settings), draws), minlength=5)
     np.testing.assert_allclose(counts, 1000 * np.divide(expected, sum(expected)), atol=1.5)
     assert not counts[np.equal(expected, 0)].any()
-
-
-def test_every_matrix_reaches_a_kernel_once_a_token(int4):
-    if kernels() == "jax":
-        pytest.skip("the plain definitions are in use")
-    before = kernel_calls()
-    models.generate(int4, [5], max_tokens=10, stop_ids=())
-    # In each of 2 layers: Q, K and V together, the output, gate and up together, and down.
-    calls = kernel_calls() - before
-    assert (calls["matmul"], calls["lookup"], calls["attention"]) == (10 * 9, 10, 10 * 2)
-
-
-@pytest.mark.parametrize(
-    ("read", "batch"), [(models.load, 1), (lambda folder: models.quantize(folder, "int4"), 2)]
-)
-def test_decoding_copies_neither_weights_nor_cache(read, batch, tmp_path):
-    if kernels() == "jax":
-        pytest.skip("the plain definitions are in use")
-    lm = read(write_checkpoint(tmp_path, vocab_size=2048, intermediate_size=1024))
-    cache = jax.tree.map(lambda x: x.repeat(batch, 0), initial_state(lm, 4096, ["float16"] * 2))
-    ones, draws = np.ones(batch, np.int32), np.zeros((64, batch), np.float32)
-    arguments = (
-        cache,
-        programs.Rows(ones, ones, ones),
-        ones[0],
-        np.zeros(2048, bool),
-        Sampling.of(),
-        draws,
-    )
-    program = programs.decode_steps.lower(lm.config, lm.params, *arguments).compile()
-    smallest_copy = min(cache[0][0].data.nbytes, 4 * 96 * 1024)
-    assert program.memory_analysis().temp_size_in_bytes < smallest_copy

@@ -15,8 +15,9 @@ from bitfold.cli.console import note, piped_lines, show, write
 from bitfold.cli.conversation import converse
 from bitfold.errors import InputError, MissingPackageError
 from bitfold.models.generation.completions import with_defaults
-from bitfold.models.generation.engine import BATCH_SIZES, Engine
+from bitfold.models.generation.engine import MAX_SLOTS
 from bitfold.models.language_model import unwrap
+from bitfold.progress_bars import progress_bar
 
 
 @flags.with_shared_flags
@@ -74,8 +75,8 @@ def chat(
 ) -> None:
     """Talk with a model, a line at a time."""
     options, lm = flags.given_options(context), unwrap(models.load(model))
-    engine = Engine.serving(lm, 1, memory * 1e9, options.get("cache"), drafts)
-    converse(lm, engine, **with_defaults(lm, options, max_tokens=lm.config.context))
+    options = with_defaults(lm, options, max_tokens=lm.config.context, drafts=drafts)
+    converse(lm, memory * 1e9, **options)
 
 
 @flags.with_shared_flags
@@ -98,9 +99,7 @@ def serve(
         ),
     ] = None,
     name: Annotated[str | None, typer.Option(help="The model's name, if not MODEL.")] = None,
-    slots: Annotated[
-        int, typer.Option(min=1, max=max(BATCH_SIZES), help="The maximum batch size.")
-    ] = 4,
+    slots: Annotated[int, typer.Option(min=1, max=MAX_SLOTS, help="The maximum batch size.")] = 16,
     queue: Annotated[int, typer.Option(min=0, help="How many more sequences may wait.")] = 64,
     memory: flags.Memory = 4.0,
     temperature: flags.Temperature = 1.0,
@@ -124,5 +123,7 @@ def serve(
     api = Api(loaded, name or model, access, slots, queue, memory * 1e9, **defaults)
     with contextlib.closing(api):
         server = Server(api, host, port)
+        with progress_bar("Compiling") as progress:
+            api.warm_up(progress)
         note(f"Serving {api.name} at {server.url}/v1, with a context of {api.context} tokens.")
         server.listen()

@@ -4,19 +4,19 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-import jax
 import numpy as np
 
 from bitfold.errors import InputError
 from bitfold.models.families.protocol import DecoderFamily
 from bitfold.models.generation.engine import Engine
 from bitfold.models.generation.jobs import Job
-from bitfold.models.generation.sampling import Sampling
+from bitfold.models.generation.memory import sequence_bytes
 from bitfold.models.inputs import text_files
 from bitfold.models.inputs.samples import spread
 from bitfold.models.inputs.tokenizer import start_ids
 from bitfold.models.language_model import LanguageModel
 from bitfold.models.metadata import files
+from bitfold.ops.sampling import Sampling
 
 SEQUENCES, _LENGTH = 48, 256
 _MAX_SEQUENCES = 64  # Of a user's text.
@@ -41,8 +41,7 @@ def sampled(lm: LanguageModel, seed: int = 0) -> Iterator[np.ndarray]:
     """Yields `SEQUENCES` sequences of the model's own text."""
     config, prompts = lm.config, _prompts(lm, seed)
     length = sequence_length(config)
-    states = [config.initial_state(index, _LENGTH, "float32") for index in range(config.layers)]
-    cache_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(states))
+    cache_bytes = sequence_bytes(lm, _LENGTH, "float32")
     batch = max(n for n in (2, 4, 8, 12, 16, 24) if n == 2 or n * cache_bytes <= _MAX_CACHE_BYTES)
     jobs = [
         Job(np.array(ids[: length - 1], np.int32), length - 1, Sampling.of(1.0), seed=own_seed)
@@ -50,7 +49,7 @@ def sampled(lm: LanguageModel, seed: int = 0) -> Iterator[np.ndarray]:
     ]
     for start in range(0, SEQUENCES, batch):
         rows = jobs[start : start + batch]
-        for _ in Engine(lm, (batch,)).run(rows):
+        for _ in Engine.for_jobs(lm, rows, batch).run(rows):
             pass
         yield from (np.array([*job.prompt, *job.ids][:length], np.int32) for job in rows)
 

@@ -10,8 +10,8 @@ import numpy as np
 from bitfold.errors import InputError
 from bitfold.models.generation.engine import Engine
 from bitfold.models.generation.jobs import Job
-from bitfold.models.generation.sampling import Sampling
 from bitfold.models.language_model import AnyModel, LanguageModel, unwrap
+from bitfold.ops.sampling import Sampling
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +36,7 @@ def time_decode(
     The first call for a size compiles.
     """
     _check_count(tokens)
-    return _time(unwrap(lm), context, tokens + 1, cache)[1]
+    return _time(unwrap(lm), max(context, 1), tokens + 1, cache)[1]
 
 
 def bench(
@@ -53,7 +53,7 @@ def bench(
     """
     if min(prompt_tokens, new_tokens, repeats) < 1:
         raise InputError("The prompt tokens, new tokens and repeats must each be at least 1.")
-    unwrap(lm).check_length(max(prompt_tokens, new_tokens) + 1, "The benchmark")
+    unwrap(lm).check_length(max(prompt_tokens, new_tokens + 1) + 1, "The benchmark")
     runs = []
     for done in range(1, repeats + 2):
         runs.append((time_prefill(lm, prompt_tokens), time_decode(lm, new_tokens)))
@@ -72,8 +72,8 @@ def _time(lm: LanguageModel, prompt_tokens: int, new_tokens: int, cache: str | N
     """Returns the seconds to the first new token, and from there to the last."""
     lm.check_length(prompt_tokens + new_tokens, "The benchmark")
     prompt = np.random.default_rng(0).integers(lm.config.vocabulary, size=prompt_tokens)
-    engine, seconds = Engine(lm, (1,), cache=cache), []
-    engine.add(job := Job(prompt.astype(np.int32), new_tokens, Sampling.of()))  # Allocates.
+    job, seconds = Job(prompt.astype(np.int32), new_tokens, Sampling.of()), []
+    (engine := Engine.for_jobs(lm, [job], cache=cache)).add(job)
     for tokens in (1, new_tokens):
         start = time.perf_counter()
         while len(job.ids) < tokens and not job.is_over:

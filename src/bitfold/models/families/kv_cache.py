@@ -1,53 +1,41 @@
 """Causal attention over the keys and values of the tokens so far."""
 
-from typing import Any, NamedTuple
+import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from bitfold._compat.tracers import replaying
-from bitfold.models.families.building_blocks import DRAFT_STEP, unit_rms
+from bitfold.errors import InputError
+from bitfold.models.families.building_blocks import unit_rms
 from bitfold.models.families.rope import Rope, Rotation
 from bitfold.ops.attention import attention
 from bitfold.ops.backends.dispatch import current
+from bitfold.ops.paged_attention import HeadNorms, Pages, Placement, page_shapes, paged_attention
 
 
-class CachedVectors(NamedTuple):
-    """Keys or values `[B, capacity, kv_heads, H]`, and for int8 a scale for each head's vector."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class KvCache:
+    """A layer's keys and values, for all sequences. Only `attend` and the engine look inside.
 
-    data: Any
-    scale: Any = None
+    Attributes:
+      window: How many of a sequence's last tokens it keeps, or 0 for all.
+      placement: During a step, the pages of its tokens.
+    """
 
-
-class HeadNorms(NamedTuple):
-    """The weights `[H]` of an RMS norm of each head's query, and of one of its key."""
-
-    queries: jax.Array
-    keys: jax.Array | None
-    epsilon: float
-
-
-KvCache = tuple[CachedVectors, CachedVectors]
-
-
-class History(NamedTuple):
-    """The keys and values that some queries may see, their own included."""
-
-    keys: CachedVectors
-    values: CachedVectors
-    origin: jax.Array | None = None  # [B, 1]: the position that the first stands for, if not 0.
+    pages: Pages
+    window: int = dataclasses.field(metadata={"static": True})
+    placement: Placement | None = None
 
 
 def empty_kv_cache(capacity: int, kv_heads: int, head_size: int, dtype: str) -> KvCache:
-    """Returns the `initial_state` of a layer that calls `attend`."""
-    shape = (1, capacity, kv_heads, head_size)
+    """Returns the `initial_state` of a layer that calls `attend`. The engine gives it pages.
 
-    def empty() -> CachedVectors:
-        scale = np.zeros(shape[:-1], np.float32) if dtype == "int8" else None
-        return CachedVectors(np.zeros(shape, dtype), scale)
-
-    return empty(), empty()
+    For a sliding window, pass the window as `capacity` if that is less. Older pages are then freed.
+    """
+    return KvCache(page_shapes(1, kv_heads, head_size, dtype), capacity)
 
 
 def attend(
@@ -66,115 +54,57 @@ def attend(
 ) -> tuple[jax.Array, KvCache | None]:
     """Writes `k` and `v` at `positions`, and returns the `[B, T, heads * H]` result and the cache.
 
-    The inputs are `[B, T, heads, H]`, and keys and values may have fewer heads. Without a cache,
-    they are whole sequences. A query sees the last `window` keys, or by default all up to its own.
-    A cache that has room for exactly `window` keys is a ring. It needs `Positions.mask`.
-    `sinks` are as in `bitfold.attention`.
-    Queries and keys first go through any `norms`, and then any `rotation`. Without `k` and `v`, it
-    only reads a cache that an earlier layer has returned.
+    Args:
+      q, k, v: `[B, T, heads, H]`, and keys and values may have fewer heads. Without `k` and `v`, it
+        only reads a cache that an earlier layer has returned.
+      cache: None if the inputs are whole sequences.
+      window: A query sees so many of the last keys, and by default all up to its own.
+      mask: Has no effect, since a cache knows which tokens are padding.
+      sinks: As in `bitfold.attention`.
+      rotation, norms: Queries and keys go through the norms, and then `Rope.apply`. With a cache,
+        the attention kernel does both.
     """
-
-    def prepare(x: jax.Array, weight: jax.Array | None) -> jax.Array:
-        if norms is not None:
-            x = unit_rms(x, norms.epsilon) * jnp.broadcast_to(weight, x.shape)
-        return x if rotation is None else Rope.apply(x, rotation)
-
-    q = prepare(q, norms and norms.queries)
-    if k is None or v is None:
-        return attend_to(History(*cache), q, positions, scale, window, sinks), cache
-    k = prepare(k, norms and norms.keys)
-    history, cache = remember(k, v, cache, positions, window, mask)
-    return attend_to(history, q, positions, scale, window, sinks), cache
-
-
-def remember(
-    k: jax.Array,
-    v: jax.Array,
-    cache: KvCache | None,
-    positions: jax.Array,
-    window: int | None,
-    mask: jax.Array | None,
-) -> tuple[History, KvCache | None]:
-    """The first half of `attend`. Later layers with the same window may share its history."""
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
     if cache is None:
+        assert k is not None and v is not None, "Without a cache, attend needs keys and values."
+        q = _prepared(q, rotation, norms, norms and norms.queries)
+        k = _prepared(k, rotation, norms, norms and norms.keys)
         if replaying.value and current().is_accelerator:
             k, v = k.astype(jnp.bfloat16), v.astype(jnp.bfloat16)  # As a packed model's cache is.
-        return History(CachedVectors(k), CachedVectors(v)), None
-    size = cache[0].data.shape[1]
-    if size != window:
-        cache = _write(cache[0], k, positions), _write(cache[1], v, positions)
-        return History(*cache), cache
-    if k.shape[1] == 1:  # The query sees all that the ring holds, so order does not matter.
-        cache = _write(cache[0], k, positions % size), _write(cache[1], v, positions % size)
-        return History(*cache, origin=jnp.maximum(positions + 1 - size, 0)), cache
-    first = positions[:, :1]
-    count = k.shape[1] if mask is None else mask.sum(axis=1, keepdims=True)
-    keys, key_ring = _unroll_and_extend(cache[0], k, first, count)
-    values, value_ring = _unroll_and_extend(cache[1], v, first, count)
-    return History(keys, values, origin=first - size), (key_ring, value_ring)
+        seen = jnp.stack([positions + 1 - window, positions + 1], axis=-1) if window else None
+        y = attention(q, k, v, causal=not window, scale=scale, key_range=seen, sinks=sinks)
+        return y.reshape(*q.shape[:2], -1), None
 
+    if 0 < cache.window < (window or math.inf):
+        raise InputError(
+            f"A layer's cache keeps {cache.window} tokens, and its attention sees more. Give "
+            "attend a window, or give empty_kv_cache the whole capacity."
+        )
+    assert cache.placement is not None, "A cache has pages only during a step of the engine."
 
-def attend_to(
-    history: History,
-    q: jax.Array,
-    positions: jax.Array,
-    scale: float | None,
-    window: int | None,
-    sinks: jax.Array | None = None,
-) -> jax.Array:
-    """The second half of `attend`."""
-    (keys, values, origin), stop = history, positions + 1
-    if q.shape[1] == DRAFT_STEP < keys.data.shape[1]:
-        # The kernel sums in another order for several queries. A draft needs a decoding step's.
-        each = zip(jnp.split(q, DRAFT_STEP, 1), jnp.split(positions, DRAFT_STEP, 1), strict=True)
-        return jnp.concatenate([attend_to(history, *one, scale, window, sinks) for one in each], 1)
-    start = jnp.zeros_like(stop) if window is None else jnp.maximum(stop - window, 0)
-    key_range = jnp.stack([start, stop], axis=-1)
-    y = attention(
-        q,
-        keys.data,
-        values.data,
+    def by_token(x: jax.Array) -> jax.Array:
+        return jax.lax.collapse(x, 0, 2)
+
+    def angles(signed: jax.Array) -> jax.Array:
+        return by_token(signed[1, :, :, 0])
+
+    y, pages = paged_attention(
+        *jax.tree.map(lambda x: by_token(x).astype(jnp.float32), (q, k, v)),
+        cache.pages,
+        cache.placement,
+        by_token(positions),
         scale=scale,
-        key_range=key_range if origin is None else key_range - origin[..., None],
-        key_scale=keys.scale,
-        value_scale=values.scale,
+        window=window,
         sinks=sinks,
+        rotation=jax.tree.map(angles, rotation),
+        norms=norms,
     )
-    return y.reshape(*q.shape[:2], -1)
+    return y.reshape(*q.shape[:2], -1).astype(q.dtype), dataclasses.replace(cache, pages=pages)
 
 
-def _unroll_and_extend(
-    ring: CachedVectors, x: jax.Array, first: jax.Array, count: jax.Array | int
-) -> tuple[CachedVectors, CachedVectors]:
-    """Returns a ring's vectors in order, followed by `x`; and the ring after `count` of those.
-
-    Position `p` has slot `p % window`. `first` `[B, 1]` is the position at which `x` starts.
-    """
-    window = ring.data.shape[1]
-    slots, rows = jnp.arange(window, dtype=jnp.int32)[None], jnp.arange(len(x))[:, None]
-
-    def extend(old: jax.Array, new: jax.Array) -> jax.Array:
-        return jnp.concatenate([old[rows, (first + slots) % window], new], axis=1)
-
-    in_order = jax.tree.map(extend, ring, _encode(ring, x))
-    latest = count + (slots - first - count) % window
-    return in_order, jax.tree.map(lambda part: part[rows, latest], in_order)
-
-
-def _write(cached: CachedVectors, x: jax.Array, positions: jax.Array) -> CachedVectors:
-    def put(old: jax.Array, new: jax.Array) -> jax.Array:
-        if len(old) == 1:  # XLA fuses this form with the work that makes `new`
-            return jax.lax.dynamic_update_slice_in_dim(
-                old, new, positions[0, 0], axis=1, allow_negative_indices=False
-            )
-        return old.at[jnp.arange(len(old))[:, None], positions].set(new, unique_indices=True)
-
-    return jax.tree.map(put, cached, _encode(cached, x))
-
-
-def _encode(like: CachedVectors, x: jax.Array) -> CachedVectors:
-    if like.scale is None:
-        return CachedVectors(x.astype(like.data.dtype))
-    scale = jnp.max(jnp.abs(x), axis=-1) / 127
-    codes = jnp.round(x / jnp.where(scale > 0, scale, 1)[..., None])
-    return CachedVectors(codes.astype(like.data.dtype), scale.astype(like.scale.dtype))
+def _prepared(
+    x: jax.Array, rotation: Rotation | None, norms: HeadNorms | None, weight: jax.Array | None
+) -> jax.Array:
+    if norms is not None and weight is not None:
+        x = unit_rms(x, norms.epsilon) * jnp.broadcast_to(weight, x.shape)
+    return x if rotation is None else Rope.apply(x, rotation)

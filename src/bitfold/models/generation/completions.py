@@ -9,15 +9,14 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 
 from bitfold.errors import InputError, UsageError
-from bitfold.models.generation.engine import BATCH_SIZES, Engine
-from bitfold.models.generation.jobs import Ending, Job
-from bitfold.models.generation.logits import Logprobs, Penalties
-from bitfold.models.generation.sampling import Sampling
+from bitfold.models.generation.engine import Engine
+from bitfold.models.generation.jobs import Ending, Job, Logprobs
 from bitfold.models.generation.transcripts import Transcript
 from bitfold.models.inputs.chat import Message
 from bitfold.models.language_model import AnyModel, LanguageModel, unwrap
 from bitfold.models.metadata import files
 from bitfold.models.metadata.settings import Settings
+from bitfold.ops.sampling import Bans, Sampling
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
@@ -32,7 +31,6 @@ _HARMLESS = """
 _OFF_AT_0 = "epsilon_cutoff eta_cutoff min_length min_p no_repeat_ngram_size"
 _OFF_AT_1 = "num_beam_groups num_beams num_return_sequences repetition_penalty typical_p"
 _NEUTRAL = dict.fromkeys(_OFF_AT_0.split(), 0) | dict.fromkeys(_OFF_AT_1.split(), 1)
-_SAMPLING = "temperature", "top_k", "top_p", "min_p"
 
 
 class Options(TypedDict, total=False):
@@ -73,7 +71,7 @@ class Stream:
 
     def __init__(self, request: "Request") -> None:
         self.completion: Completion | None = None
-        self._pieces = self._run(request.engine((1,), steps=_STREAM_STEPS), request.jobs[0])
+        self._pieces = self._run(request.engine(steps=_STREAM_STEPS), request.jobs[0])
 
     def __iter__(self) -> "Stream":
         return self
@@ -115,7 +113,7 @@ def generate(lm: AnyModel, prompt: Prompt, **options: Unpack[Options]) -> Comple
 def generate_batch(
     lm: AnyModel, prompts: Sequence[Prompt], **options: Unpack[Options]
 ) -> list[Completion]:
-    """Continues prompts of any lengths, in batches of up to 32.
+    """Continues prompts of any lengths, up to 32 at a time.
 
     Takes the options of `generate`. Prompt `i` is sampled with the seed `seed + i`.
     """
@@ -123,12 +121,9 @@ def generate_batch(
         raise UsageError("generate_batch takes a list of prompts. For one, use generate.")
     if len(prompts) == 0:
         return []
-    request, start = Request(unwrap(lm), prompts, **options), 0
-    while start < len(prompts):
-        rows = _batch_size(len(prompts) - start)
-        for _ in request.engine((rows,)).run(request.jobs[start : start + rows]):
-            pass
-        start += rows
+    request = Request(unwrap(lm), prompts, **options)
+    for _ in request.engine().run(request.jobs):
+        pass
     return list(map(_completion, request.jobs))
 
 
@@ -138,18 +133,13 @@ def _completion(job: Job) -> Completion:
     return Completion("".join(job.transcript.pieces), job.ids, job.ended_by, logprobs)
 
 
-def _batch_size(prompts: int) -> int:
-    """Returns the largest size that needs little padding: under half, and 3 rows or a quarter."""
-    return max(n for n in BATCH_SIZES if prompts > n / 2 and n - prompts <= max(3, n // 4))
-
-
 def stream(lm: AnyModel, prompt: Prompt, **options: Unpack[Options]) -> Stream:
     """Yields the text of `generate` in pieces of whole characters, as it is made."""
     return Stream(Request(unwrap(lm), [prompt], **options))
 
 
 class Request:
-    """Checked prompts and options: a job for each prompt, and a maker of engines to run them."""
+    """Checked prompts and options: a job for each prompt, and the `settings` of their engine."""
 
     def __init__(self, lm: LanguageModel, prompts: Sequence[Prompt], **given: Any) -> None:
         if unknown := given.keys() - Options.__annotations__.keys():
@@ -162,11 +152,7 @@ class Request:
         if stop_ids is None:
             stop_ids = lm.tokenizer.named_ids("eos_token")
             stop += _listed(settings.get("stop_strings", (str, list), []))
-        sampling = Sampling.of(**{name: options[name] for name in _SAMPLING if name in options})
-        penalties = Penalties(
-            **{name: value for name, value in options.items() if name.endswith("_penalty")},
-            **_bans(lm, settings),
-        )
+        sampling = Sampling.of(**{n: options[n] for n in Sampling._fields if n in options})
         ids, seed = [_encode(lm, prompt, options) for prompt in prompts], options.get("seed")
         self.jobs = [
             Job(
@@ -174,14 +160,14 @@ class Request:
                 max_tokens,
                 sampling,
                 seed=None if seed is None else seed + index,
-                penalties=penalties,
                 top=options.get("logprobs"),
                 transcript=Transcript(lm.tokenizer, prompt, stop),
             )
             for index, prompt in enumerate(ids)
         ]
-        cache, drafts = options.get("cache"), options.get("drafts", False)
-        self.engine = functools.partial(Engine, lm, stops=stop_ids, cache=cache, drafts=drafts)
+        self.settings = {name: options[name] for name in ("cache", "drafts") if name in options}
+        self.settings |= {"stops": stop_ids, "bans": _bans(lm, settings)}
+        self.engine = functools.partial(Engine.for_jobs, lm, self.jobs, **self.settings)
         settings.warn_of_unknown(" ".join([_HARMLESS, *options]), **_NEUTRAL)
 
 
@@ -193,7 +179,7 @@ def with_defaults(lm: LanguageModel, options: Mapping[str, Any], **defaults: Any
 def _read_defaults(lm: LanguageModel) -> dict[str, Any]:
     """Returns the options that generation_config.json sets. It samples only with `do_sample`."""
     settings = Settings.parse(lm.side_files, files.GENERATION_CONFIG)
-    names = *_SAMPLING, "repetition_penalty"
+    names = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
     options = {name: settings.get(name, (int, float)) for name in names if settings.has(name)}
     is_sampled = settings.get("do_sample", bool, False)
     options["temperature"] = options.get("temperature", 1.0) if is_sampled else 0.0
@@ -208,7 +194,7 @@ def _read_defaults(lm: LanguageModel) -> dict[str, Any]:
     return options
 
 
-def _bans(lm: LanguageModel, settings: Settings) -> dict[str, Any]:
+def _bans(lm: LanguageModel, settings: Settings) -> Bans:
     """Returns the tokens that the model's authors forbid, which like stop tokens always apply."""
 
     def known(ids: Any) -> tuple[int, ...]:
@@ -217,11 +203,11 @@ def _bans(lm: LanguageModel, settings: Settings) -> dict[str, Any]:
     # As in transformers, a bad word cannot keep the text from ending.
     ends = [[id] for id in lm.tokenizer.named_ids("eos_token")]
     words = [word for word in settings.get("bad_words_ids", list, []) if word not in ends]
-    return {
-        "suppressed": known(settings.get("suppress_tokens", list, [])),
-        "suppressed_first": known(settings.get("begin_suppress_tokens", list, [])),
-        "bad_words": tuple(w for w in words if isinstance(w, list) and w and known(w[-1:])),
-    }
+    return Bans.of(
+        known(settings.get("suppress_tokens", list, [])),
+        known(settings.get("begin_suppress_tokens", list, [])),
+        tuple(w for w in words if isinstance(w, list) and w and known(w[-1:])),
+    )
 
 
 def _listed(strings: str | Sequence[str]) -> list[str]:

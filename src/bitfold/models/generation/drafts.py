@@ -2,9 +2,9 @@
 
 import itertools
 
-from bitfold.models.families.building_blocks import DRAFT_STEP
 from bitfold.models.generation.jobs import Job
 
+DRAFT_STEP = 4  # The tokens in a step that verifies a draft.
 _MIN_MATCH, _MAX_MATCH = 3, 8
 _MAX_PAUSE = 64
 
@@ -13,21 +13,21 @@ class Drafter:
     """After each rejected draft, it pauses for longer and requires a longer n-gram match."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._failures, self._resumes_at = job, 0, 0
+        self.job, self._failures, self._resumes_at = job, 0, 0
         self._succeeded_at = -_MAX_MATCH
         self._text = ""  # A character for each token, since strings are searched quickly.
 
     @property
     def is_warm(self) -> bool:
         """Whether a draft was just accepted, so that another match is likely soon."""
-        return self._job.length < self._succeeded_at + _MAX_MATCH
+        return self.job.length < self._succeeded_at + _MAX_MATCH
 
     def propose(self) -> list[int]:
         """Returns `DRAFT_STEP - 1` tokens, or none."""
-        if self._job.length < self._resumes_at:
+        if self.job.length < self._resumes_at:
             return []
-        text = self._text or "".join(map(chr, self._job.prompt.tolist()))
-        text += "".join(map(chr, self._job.ids[len(text) - len(self._job.prompt) :]))
+        text = self._text or "".join(map(chr, self.job.prompt.tolist()))
+        text += "".join(map(chr, self.job.ids[len(text) - len(self.job.prompt) :]))
         self._text, shortest = text, min(_MIN_MATCH + self._failures, _MAX_MATCH)
         for size in range(_MAX_MATCH, shortest - 1, -1):
             if (place := text.rfind(text[-size:], 0, -1)) >= 0:
@@ -37,7 +37,7 @@ class Drafter:
 
     def record(self, accepted: int) -> None:
         if accepted > 1:
-            self._failures, self._succeeded_at = 0, self._job.length
+            self._failures, self._succeeded_at = 0, self.job.length
         elif not accepted:
-            self._resumes_at = self._job.length + min(2**self._failures, _MAX_PAUSE)
+            self._resumes_at = self.job.length + min(2**self._failures, _MAX_PAUSE)
             self._failures += 1

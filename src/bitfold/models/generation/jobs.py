@@ -1,20 +1,29 @@
 """One prompt to continue: its settings, and its output so far."""
 
+import dataclasses
 import operator
 from collections.abc import Hashable
 from typing import Literal, NamedTuple
 
-import jax
 import numpy as np
 
 from bitfold.errors import InputError
-from bitfold.models.generation.logits import Logprobs, Penalties, read_logprobs
-from bitfold.models.generation.sampling import Sampling, sample
 from bitfold.models.generation.transcripts import Transcript
+from bitfold.ops.sampling import Sampling
 
 Ending = Literal["stop", "max_tokens", "context"]
 
-_sample = jax.jit(sample)
+
+@dataclasses.dataclass(frozen=True)
+class Logprobs:
+    """A token's log probability under the model itself, before any penalty or temperature.
+
+    `top` has the ids and log probabilities of the likeliest tokens in its place, best first.
+    """
+
+    id: int
+    logprob: float
+    top: list[tuple[int, float]]
 
 
 class Update(NamedTuple):
@@ -32,6 +41,8 @@ class Job:
       top: If not None, `logprobs` are kept, each with this many of the likeliest tokens.
       logprobs: One for each of `ids`, and one more for a stop token.
       prompt_logprobs: If set to a list, it receives one for each prompt token but the first.
+      allowed: If set, the tokens that may come next, as the bits of uint32 words, lowest first. The
+        engine reads it again before each token.
       scope: Jobs share cached prefixes only if their scopes are equal.
       cached_tokens: How many prompt tokens came from the prefix cache.
     """
@@ -43,7 +54,6 @@ class Job:
         sampling: Sampling,
         *,
         seed: int | None = None,
-        penalties: Penalties | None = None,
         top: int | None = None,
         transcript: Transcript | None = None,
     ) -> None:
@@ -52,7 +62,8 @@ class Job:
         if top is not None and operator.index(top) < 0:
             raise InputError(f"logprobs must be 0 or more, not {top}.")
         self.prompt, self.max_tokens, self.sampling = prompt, max_tokens, sampling
-        self.penalties, self.top, self.transcript = penalties, top, transcript
+        self.top, self.transcript = top, transcript
+        self.allowed: np.ndarray | None = None
         self.ids: list[int] = []
         self.logprobs: list[Logprobs] = []
         self.prompt_logprobs: list[Logprobs] | None = None
@@ -73,28 +84,34 @@ class Job:
         return self._is_cancelled or self.ended_by is not None or self.error is not None
 
     @property
-    def needs_logits(self) -> bool:
-        return bool(self.penalties) or self.top is not None
+    def is_scoring(self) -> bool:
+        return self.first_unpredicted < len(self.prompt) - 1
+
+    @property
+    def first_unpredicted(self) -> int:
+        """The first position whose logits are still needed."""
+        is_scored = self.prompt_logprobs is not None and not self.ids
+        return len(self.prompt_logprobs or ()) if is_scored else self.length - 1
+
+    @property
+    def has_stop_strings(self) -> bool:
+        return bool(self.transcript and self.transcript.stops)
 
     def cancel(self) -> None:
         self._is_cancelled = True
 
-    def draws(self, count: int) -> np.ndarray:
-        """Returns the uniform draws for the next tokens."""
-        if (missing := len(self.ids) + count - len(self._draws)) > 0:
-            self._draws = np.append(self._draws, self._random.random(missing, np.float32))
-        return self._draws[len(self.ids) :][:count]
+    def tokens(self, start: int, count: int) -> list[int]:
+        """Returns up to `count` tokens of the prompt and the new text, from position `start`."""
+        ids = self.prompt[start : start + count].tolist()
+        first = max(start - len(self.prompt), 0)
+        return ids + self.ids[first : first + count - len(ids)]
 
-    def choose(self, logits: np.ndarray) -> int:
-        """Picks the next token, and notes its logprobs."""
-        edited = self.penalties.apply(logits, self.prompt, self.ids) if self.penalties else logits
-        if self.sampling.temperature > 0:
-            token = int(np.asarray(_sample(edited[None], self.sampling, self.draws(1)))[0])
-        else:
-            token = int(edited.argmax())
-        if self.top is not None:
-            self.logprobs.append(read_logprobs(logits, token, self.top))
-        return token
+    def draws(self, position: int, count: int) -> np.ndarray:
+        """Returns the uniform draws for the tokens from `position` on."""
+        first = position - len(self.prompt)
+        if (missing := first + count - len(self._draws)) > 0:
+            self._draws = np.append(self._draws, self._random.random(missing, np.float32))
+        return self._draws[first : first + count]
 
     def append(self, token: int) -> None:
         self.ids.append(token)

@@ -1,7 +1,7 @@
-"""The compiled programs of generation, and the few shapes that they come in."""
+"""The step: one program for prefill, decoding and the verification of drafts."""
 
+import dataclasses
 import functools
-import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -11,32 +11,18 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from bitfold import meshes
-from bitfold.caller import warn
-from bitfold.errors import InputError
 from bitfold.models import network
 from bitfold.models.families.building_blocks import Params
 from bitfold.models.families.protocol import DecoderFamily, Positions
-from bitfold.models.generation.sampling import Sampling, sample
-from bitfold.models.generation.state import CACHE_DTYPES, fitting_dtype, initial_state
-from bitfold.models.language_model import LanguageModel
-from bitfold.models.network import State
-
-# Every shape costs a compilation, so there are few: prompt chunks, and the capacities of caches,
-# are powers of two. `_MAX_CHUNK` must divide `_MIN_CAPACITY`.
-MIN_CHUNK, _MAX_CHUNK = 32, 256
-_MIN_CAPACITY = 512
-# A cache starts with room for at most this many new tokens, and doubles when they are used.
-_HEADROOM = 1024
-MAX_STEPS = 64
-ENDED, OVERFLOWED = -1, -2  # Sentinels in place of a token.
-
-_int8_layouts: weakref.WeakKeyDictionary[LanguageModel, list[str]] = weakref.WeakKeyDictionary()
+from bitfold.models.generation.memory import Arrays, is_cache
+from bitfold.ops.paged_attention import Placement
+from bitfold.ops.sampling import Bans, Picked, Rows, pick
 
 
 def program(function: Callable[..., Any]) -> jax.stages.Wrapped:
-    """Jits a function of a static config, weights and other arrays, and donates any `cache`.
+    """Jits a function of a static config, weights and other arrays, and donates any `memory`.
 
-    On explicit mesh axes the results are replicated, but a cache keeps its sharding.
+    On explicit mesh axes the results are replicated, but the memory keeps its sharding.
     """
 
     @functools.wraps(function)
@@ -47,117 +33,125 @@ def program(function: Callable[..., Any]) -> jax.stages.Wrapped:
 
         return meshes.automatically(functools.partial(function, config), specs, params, *args)
 
-    return jax.jit(run, static_argnums=0, donate_argnames={"cache"} & set(function.__annotations__))
+    donated = {"memory"} & set(function.__annotations__)
+    return jax.jit(run, static_argnums=0, donate_argnames=donated)
 
 
-class Rows(NamedTuple):
-    """For each sequence: its last token, that token's position, and how many may follow."""
+class Batch(NamedTuple):
+    """The tokens of a step, in rows of consecutive tokens of one sequence.
 
-    token: jax.Array | np.ndarray
-    position: jax.Array | np.ndarray
-    remaining: jax.Array | np.ndarray
+    If there is a row for each slot and the model has recurrent layers, row `i` is for slot `i`.
+    """
+
+    tokens: Any  # [rows, width]
+    slots: Any  # [rows, width]: of each token's sequence, or -1 on padding.
+    starts: Any  # [rows]: the position of the first token.
+    lengths: Any  # [rows]: as in `Positions`.
+    tables: dict[int, Any]  # By window, [slots, pages].
+    prefill_lengths: Any  # [slots]
+
+
+class Outputs(NamedTuple):
+    """The tokens of a batch whose successors are picked."""
+
+    places: Any  # [outputs]: in the flattened batch. With an output for each token, all in order.
+    rows: Rows  # Its `draws` are [steps, outputs].
+    steps: Any  # [outputs]: how many tokens each may pick in a run of decoding steps.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """What holds for all sequences of an engine."""
+
+    stops: Any  # bool [vocabulary]
+    bans: Bans
+    top: int = dataclasses.field(metadata={"static": True})  # Of the logprobs.
 
 
 @program
-def prefill_chunk(
+def step(
     config: DecoderFamily,
     params: Params,
-    cache: State,
-    ids: jax.Array,
-    start: jax.Array,
-    last: jax.Array,
-    length: jax.Array,
-    sampling: Sampling,
-    draw: jax.Array,
-) -> tuple[State, jax.Array, jax.Array, jax.Array]:
-    """Adds `ids [T]` to the cache from `start` on, and picks the token that follows `ids[last]`.
+    memory: Arrays,
+    batch: Batch,
+    outputs: Outputs,
+    rules: Rules,
+) -> tuple[Arrays, Picked]:
+    """Adds the batch to the memory, and returns the picked tokens `[steps, outputs]`.
 
-    The whole sequence has `length` tokens. Returns the cache, the token, its logits, and the
-    chunk's hidden states.
+    If each row is one token and has an output, the picked tokens are the next step's batch. That
+    goes on until every row has taken its steps, or met a stop token.
     """
-    mask = jnp.arange(len(ids))[None] <= last
-    hidden, cache = network.hidden_states(
-        config, params, ids[None], start[None], cache, mask, length[None]
+
+    def once(memory: Arrays, batch: Batch, rows: Rows) -> tuple[Arrays, Picked]:
+        memory, hidden = _forward(config, params, memory, batch)
+        hidden = hidden.reshape(-1, hidden.shape[-1])
+        hidden = hidden if len(hidden) == len(outputs.places) else hidden[outputs.places]
+        logits = network.logits(config, {config.head: params[config.head]}, hidden)
+        return memory, pick(logits, rows, memory.history, rules.bans, rules.top)
+
+    draws, count = outputs.rows.draws, len(outputs.places)
+    if batch.tokens.shape != (count, 1):
+        memory, picked = once(memory, batch, outputs.rows._replace(draws=draws[0]))
+        return memory, jax.tree.map(lambda x: x[None], picked)
+
+    def advance(loop: Any) -> Any:
+        index, memory, tokens, is_live, results = loop
+        now = batch._replace(
+            tokens=tokens[:, None],
+            slots=jnp.where(is_live[:, None], batch.slots, -1),
+            starts=batch.starts + index,
+            lengths=batch.lengths + index,
+        )
+        rows = outputs.rows._replace(
+            draws=draws[index],
+            sequences=jnp.where(is_live, outputs.rows.sequences, -1),
+            lengths=outputs.rows.lengths + index,
+        )
+        memory, picked = once(memory, now, rows)
+        tokens = jnp.maximum(picked.tokens, 0)
+        is_live &= (index + 1 < outputs.steps) & (picked.tokens >= 0) & ~rules.stops[tokens]
+        results = jax.tree.map(lambda x, new: x.at[index].set(new), results, picked)
+        return index + 1, memory, tokens, is_live, results
+
+    results = Picked(
+        jnp.zeros(draws.shape, jnp.int32),
+        jnp.zeros((*draws.shape, rules.top), jnp.int32),
+        jnp.zeros((*draws.shape, 1 + rules.top), jnp.float32),
     )
-    tokens, logits = _next_tokens(config, params, hidden[:, last], sampling, draw[None])
-    return cache, tokens[0], logits[0], hidden[0]
+    start = jnp.int32(0), memory, batch.tokens[:, 0], jnp.ones(count, bool), results
+    _, memory, _, _, results = jax.lax.while_loop(lambda loop: loop[3].any(), advance, start)
+    return memory, results
 
 
-@program
-def decode_steps(
-    config: DecoderFamily,
-    params: Params,
-    cache: State,
-    rows: Rows,
-    steps: jax.Array,
-    stops: jax.Array,
-    sampling: Sampling,
-    draws: jax.Array,
-) -> tuple[State, jax.Array, jax.Array]:
-    """Takes up to `steps` steps, and returns tokens `[MAX_STEPS, B]` with -1 after a row's end.
+def _forward(
+    config: DecoderFamily, params: Params, memory: Arrays, batch: Batch
+) -> tuple[Arrays, jax.Array]:
+    mask, in_place = batch.slots >= 0, len(batch.tokens) == len(memory.history)
+    slots = jnp.where(mask, batch.slots, len(memory.history))  # Writes to that one are dropped.
 
-    `stops` `[vocabulary]` is true for the tokens that end a row. Last come the logits
-    `[B, vocabulary]` of the final step.
-    """
-    Loop = tuple[jax.Array, State, Rows, jax.Array, jax.Array]
+    def read(node: Any) -> Any:
+        if not is_cache(node):
+            return node if in_place else node.at[slots[:, 0]].get(mode="clip")
+        placement = Placement(batch.tables[node.window], batch.slots.ravel(), batch.prefill_lengths)
+        return dataclasses.replace(node, placement=placement)
 
-    def unfinished(loop: Loop) -> jax.Array:
-        step, _, rows, _, _ = loop
-        return (step < steps) & jnp.any(rows.remaining > 0)
+    def write(old: Any, new: Any) -> Any:
+        if is_cache(old):
+            return dataclasses.replace(old, pages=new.pages)
+        return new if in_place else old.at[slots[:, 0]].set(new, mode="drop")
 
-    def advance(loop: Loop) -> Loop:
-        step, cache, rows, tokens, _ = loop
-        hidden, cache = network.hidden_states(
-            config, params, jnp.asarray(rows.token)[:, None], jnp.asarray(rows.position), cache
-        )
-        token, logits = _next_tokens(config, params, hidden[:, 0], sampling, draws[step])
-        live = (rows.remaining > 0) & ((token == OVERFLOWED) | ~stops[token])
-        rows = Rows(
-            token,
-            jnp.where(live, rows.position + 1, rows.position),
-            jnp.where(live, rows.remaining - 1, 0),
-        )
-        return step + 1, cache, rows, tokens.at[step].set(jnp.where(live, token, ENDED)), logits
-
-    tokens = jnp.full(draws.shape, ENDED, jnp.int32)
-    logits = jnp.zeros((draws.shape[1], config.vocabulary), jnp.float32)
-    start = jnp.int32(0), cache, rows, tokens, logits
-    _, cache, _, tokens, logits = jax.lax.while_loop(unfinished, advance, start)
-    return cache, tokens, logits
+    before = jax.tree.map(read, memory.layers, is_leaf=is_cache)
+    hidden, after = network.hidden_states(
+        config, params, batch.tokens, batch.starts, before, mask, batch.lengths
+    )
+    positions = batch.starts[:, None] + jnp.arange(mask.shape[1], dtype=jnp.int32)[None]
+    history = memory.history.at[slots, positions].set(batch.tokens, mode="drop")
+    return Arrays(jax.tree.map(write, memory.layers, after, is_leaf=is_cache), history), hidden
 
 
-@program
-def verify_draft(
-    config: DecoderFamily,
-    params: Params,
-    cache: State,
-    ids: jax.Array,
-    start: jax.Array,
-    sampling: Sampling,
-    draws: jax.Array,
-) -> tuple[State, jax.Array, jax.Array]:
-    """Adds `ids [T]` to the cache, and returns the token that follows each, and their logits."""
-    hidden, cache = network.hidden_states(config, params, ids[None], start[None], cache)
-    return cache, *_next_tokens(config, params, hidden[0], sampling, draws)
-
-
-head_logits = program(network.logits)
-
-
-def _next_tokens(
-    config: DecoderFamily, params: Params, hidden: jax.Array, sampling: Sampling, draws: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    settings = Sampling(*(jnp.broadcast_to(each, len(hidden)) for each in sampling))
-    return _sample_head(config, {config.head: params[config.head]}, hidden, settings, draws)
-
-
-@functools.partial(jax.jit, static_argnums=0)  # So that prefill and decoding share one trace.
-def _sample_head(
-    config: DecoderFamily, head: Params, hidden: jax.Array, sampling: Sampling, draws: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    logits = network.logits(config, head, hidden)
-    is_finite = jnp.isfinite(logits.sum(axis=-1))
-    return jnp.where(is_finite, sample(logits, sampling, draws), OVERFLOWED), logits
+forward = program(_forward)
 
 
 def rope_variant(config: DecoderFamily, length: int) -> Hashable:
@@ -172,48 +166,3 @@ def _shared_at(config: DecoderFamily, length: jax.Array) -> list[object]:
     second = Positions(jnp.ones((1, 1), jnp.int32), jnp.ones((1, 1), bool), length[None])
     kinds = dict.fromkeys(network.first_of_each_kind(config))
     return [config.precompute(index, second) for index in kinds]
-
-
-def cache_dtypes(lm: LanguageModel, cache: str | None) -> list[str]:
-    """Returns a dtype for each layer's cache, given the user's choice."""
-    if cache is None:
-        half = "float16" if jax.default_backend() == "cpu" else "bfloat16"
-        cache = half if network.is_packed(lm.params) else "float32"
-    if cache not in CACHE_DTYPES:
-        raise InputError(f"Unknown cache type {cache!r}. Use {', '.join(CACHE_DTYPES)}.")
-    return _int8_layout(lm) if cache == "int8" else [cache] * lm.config.layers
-
-
-def _int8_layout(lm: LanguageModel) -> list[str]:
-    """Returns a dtype for each layer's cache: int8, unless a trial on random tokens shows outliers.
-
-    An int8 vector has one scale, so a huge channel, as from a key's bias, rounds the others away.
-    """
-    if lm not in _int8_layouts:
-        config, tokens = lm.config, min(MIN_CHUNK, lm.config.context)
-        ids = np.random.default_rng(0).integers(config.vocabulary, size=MIN_CHUNK, dtype=np.int32)
-        cache, zero = initial_state(lm, _MIN_CAPACITY, ["int8"] * config.layers), np.int32(0)
-        last, length = np.int32(tokens - 1), np.int32(tokens)
-        cache, *_ = prefill_chunk(
-            config, lm.params, cache, ids, zero, last, length, Sampling.of(), np.float32(0)
-        )
-        _int8_layouts[lm] = [fitting_dtype(layer, tokens) for layer in cache]
-    if wide := sum(dtype != "int8" for dtype in _int8_layouts[lm]):
-        warn(
-            f"In {wide} of {lm.config.layers} layers, int8 cannot hold the outliers of the keys or "
-            "values. Their cache stays in float."
-        )
-    return _int8_layouts[lm]
-
-
-def chunk_size(tokens: int) -> int:
-    """Returns the largest chunk that these tokens fill with under `MIN_CHUNK` of padding."""
-    return min(_MAX_CHUNK, 1 << (tokens + MIN_CHUNK - 1).bit_length() - 1)
-
-
-def first_capacity(tokens: int, new_tokens: int) -> int:
-    return round_capacity(tokens + min(new_tokens, _HEADROOM))
-
-
-def round_capacity(tokens: int) -> int:
-    return max(_MIN_CAPACITY, 1 << (tokens - 1).bit_length())

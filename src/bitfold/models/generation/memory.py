@@ -1,0 +1,199 @@
+"""What sequences keep on the device: pages of keys and values, and slots of any other state."""
+
+import bisect
+import collections
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from bitfold import meshes
+from bitfold.errors import InputError
+from bitfold.formats.layout import ceil_div
+from bitfold.models.families.building_blocks import scope
+from bitfold.models.families.kv_cache import KvCache
+from bitfold.models.generation.scheduler import NO_WINDOW, Limits, max_pages
+from bitfold.models.language_model import LanguageModel
+from bitfold.models.network import State
+from bitfold.ops.allocation import uninitialized
+from bitfold.ops.paged_attention import HEAD_AXIS, PAGE
+
+_PREFIX_COPIES = 4  # A prefix cache has at most this many times the pages of the running sequences.
+_MAX_SNAPSHOTS, _SNAPSHOT_SHARE = 128, 0.25
+_DEVICE_SHARE = 0.8  # Of what the weights leave of an accelerator. The rest is scratch.
+
+
+class Arrays(NamedTuple):
+    """What a step updates in place."""
+
+    layers: State  # A `KvCache` has a pool of pages, and any other array a row for each slot.
+    history: jax.Array  # int32 [slots, context]: the tokens, for penalties and bad words.
+
+
+class Memory:
+    """Room for `slots` sequences of up to `context` tokens, as far as `size` bytes allow.
+
+    `dtypes` has each layer's for its keys and values. On a CPU, memory is taken only as it is used.
+    """
+
+    def __init__(
+        self,
+        lm: LanguageModel,
+        dtypes: Sequence[str],
+        slots: int,
+        context: int,
+        size: float | None = None,
+        caches_prefixes: bool = False,
+    ) -> None:
+        size = _device_bytes(lm) if size is None else size
+        layers = _initial_layers(lm, dtypes, context)
+        # A family may keep keys and values in arrays of its own, which grow with the context.
+        while slots * _bytes(_split(layers)[1]) > size / 2 and context > PAGE:
+            shorter = _initial_layers(lm, dtypes, context // 2)
+            if _bytes(_split(shorter)[1]) == _bytes(_split(layers)[1]):
+                break
+            layers, context = shorter, context // 2
+        self._lm, self._layers, self._initial = lm, layers, _split(layers)[1]
+        self.limits = _divide(layers, slots, context, size, caches_prefixes)
+        self.clear()
+
+    def clear(self) -> None:
+        """Makes new arrays, whose contents mean nothing."""
+        limits = self.limits
+
+        def shapes(node: Any) -> Any:
+            return _stacked(limits.pages[node.window] if is_cache(node) else limits.slots, node)
+
+        history = jax.ShapeDtypeStruct((limits.slots, limits.context), np.int32)
+        arrays = Arrays(jax.tree.map(shapes, self._layers, is_leaf=is_cache), history)
+        snapshots = _stacked(limits.snapshots, self._initial) if limits.snapshots else []
+        self.arrays, self._snapshots = _allocate(self._lm, (arrays, snapshots))
+
+    def restore(self, slot: int, snapshot: int | None) -> None:
+        """Sets a slot's recurrent state from a snapshot, or to the initial state."""
+        if self._initial:
+            source = self._initial if snapshot is None else self._snapshots
+            rows = iter(_copy_row(_split(self.arrays.layers)[1], slot, source, snapshot or 0))
+            layers = jax.tree.map(
+                lambda x: x if is_cache(x) else next(rows), self.arrays.layers, is_leaf=is_cache
+            )
+            self.arrays = self.arrays._replace(layers=layers)
+
+    def save(self, slot: int, snapshot: int) -> None:
+        self._snapshots = _copy_row(self._snapshots, snapshot, _split(self.arrays.layers)[1], slot)
+
+    def write_history(self, slot: int, ids: np.ndarray) -> None:
+        row = np.pad(ids, (0, self.limits.context - len(ids)))[None]
+        self.arrays = self.arrays._replace(history=_copy_row(self.arrays.history, slot, row, 0))
+
+
+def sequence_bytes(lm: LanguageModel, tokens: int, dtype: str) -> int:
+    """Returns the most memory that one sequence of so many tokens takes."""
+    caches, states = _split(_initial_layers(lm, [dtype] * lm.config.layers, tokens))
+    return _bytes(states) + sum(max_pages(each.window, tokens) * _bytes(each) for each in caches)
+
+
+def is_cache(node: Any) -> bool:
+    return isinstance(node, KvCache)
+
+
+def _split(layers: State) -> tuple[list[KvCache], list[Any]]:
+    """Returns the KV caches, and the other arrays."""
+    nodes = jax.tree.leaves(layers, is_cache)
+    return list(filter(is_cache, nodes)), [node for node in nodes if not is_cache(node)]
+
+
+def _stacked(count: int, tree: Any) -> Any:
+    """Returns the shapes of arrays with `count` entries like the one of each leaf."""
+
+    def stacked(x: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((count, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype))
+
+    return jax.tree.map(stacked, tree)
+
+
+def _bytes(tree: Any) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def _initial_layers(lm: LanguageModel, dtypes: Sequence[str], context: int) -> State:
+    capacity = ceil_div(context, PAGE) * PAGE  # Padding may fill the last page.
+
+    def marked(node: Any) -> Any:
+        is_whole = is_cache(node) and node.window >= context
+        return dataclasses.replace(node, window=NO_WINDOW) if is_whole else node
+
+    layers = [lm.config.initial_state(i, capacity, dtype) for i, dtype in enumerate(dtypes)]
+    return jax.tree.map(marked, layers, is_leaf=is_cache)
+
+
+def _divide(layers: State, slots: int, context: int, size: float, caches_prefixes: bool) -> Limits:
+    """Shares `size` bytes among slots, snapshots and the pools of pages."""
+    caches, states = _split(layers)
+    page_bytes = collections.Counter[int]({} if caches else {NO_WINDOW: 0})
+    for cache in caches:
+        page_bytes[cache.window] += _bytes(cache)
+    left, snapshots = size - slots * _bytes(states), 0
+    if states and caches_prefixes:
+        snapshots = int(np.clip(_SNAPSHOT_SHARE * left // _bytes(states), 0, _MAX_SNAPSHOTS))
+        left -= snapshots * _bytes(states)
+    whole, copies = (
+        max_pages(NO_WINDOW, context),
+        slots * (_PREFIX_COPIES if caches_prefixes else 1),
+    )
+
+    def pools(full: int) -> dict[int, int]:
+        """One whole context of full attention is worth a sliding window for every slot."""
+        needs = {window: max_pages(window, context) for window in page_bytes}
+        return {
+            window: min(full, copies * need, max(need, full * slots * need // whole))
+            for window, need in needs.items()
+        }
+
+    def cost(full: int) -> int:
+        return sum(page_bytes[window] * count for window, count in pools(full).items())
+
+    if not (full := bisect.bisect_right(range(1, copies * whole + 1), left, key=cost)):
+        raise InputError(
+            f"{slots} sequences of this model need at least {(size - left + cost(1)) / 1e9:.2g} GB "
+            "for their caches. Allow more memory, or fewer slots."
+        )
+    pages = pools(full)
+    short = (n * PAGE for window, n in pages.items() if n < max_pages(window, context))
+    return Limits(min(short, default=context), slots, pages, snapshots if states else None)
+
+
+def _device_bytes(lm: LanguageModel) -> float:
+    if not (stats := jax.local_devices()[0].memory_stats()):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    mesh = meshes.mesh_of(lm.params)
+    return _DEVICE_SHARE * (stats["bytes_limit"] * (mesh.size if mesh else 1) - lm.weight_bytes)
+
+
+def _allocate(lm: LanguageModel, shapes: Any) -> Any:
+    """On a mesh, pages are split by head, as the first layer splits its first matrix's outputs."""
+    first = (w for w in scope(lm.params, lm.config.layer_prefix(0)).values() if w.ndim == 2)
+    matrix = next(first, lm.params[lm.config.head])
+    if (sharding := meshes.sharding_of(matrix)) is None:
+        return uninitialized(shapes)
+    axes = meshes.axes_of(matrix)[1]
+    shards = meshes.count_shards(sharding.mesh, axes)
+
+    def zeros(node: Any) -> Any:
+        divides = is_cache(node) and not node.pages.data.shape[HEAD_AXIS] % shards
+        spec = PartitionSpec(*[None] * HEAD_AXIS, axes) if divides else PartitionSpec()
+        own = sharding.update(spec=spec)
+        return jax.tree.map(lambda x: meshes.put(np.zeros(x.shape, x.dtype), own), node)
+
+    return jax.tree.map(zeros, shapes, is_leaf=is_cache)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _copy_row(target: Any, to: int, source: Any, row: int) -> Any:
+    return jax.tree.map(lambda old, new: old.at[to].set(new[row]), target, source)
