@@ -25,6 +25,11 @@ from bitfold.ops.backends.cpu import threads
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CLIENTS, NEW_TOKENS, SEEN = 4, 128, 1000
 ESSAYS = [f"Write a long essay about {each}." for each in ("rivers", "music", "bread", "Rome")]
+MANY_ESSAYS = [
+    f"{essay} {wish}."
+    for essay in ESSAYS
+    for wish in ("Be plain", "Be vivid", "Give dates", "Argue")
+]
 PASSAGE = (
     "The ferry left the harbour shortly after dawn, carrying twelve passengers and a crate of "
     "oranges. By noon the wind had turned, and the captain decided to shelter behind the island. "
@@ -139,7 +144,7 @@ def compare_prefixes(server: Served, rounds: int) -> None:
         ids = seen + rng.choices(range(100, 9999), k=20)
         return server.first_token_time(ids, prompt_cache_key=next(scopes) if is_new else "kept")
 
-    ask(False)  # The round that warms up then reuses it, and compiles what that needs.
+    ask(False)  # The round that warms up then reuses it.
     new, kept = race({"new": partial(ask, True), "kept": partial(ask, False)}, rounds).values()
     table = Table(f"The first token after {SEEN} + 20, in ms", "All new", "Cached prefix", "Ratio")
     table.add([f"{1e3 * new:.0f}", f"{1e3 * kept:.0f}", f"{new / kept:.1f}"])
@@ -151,6 +156,7 @@ def compare_batches(server: Served, folder: Path, rounds: int) -> None:
         "`bench`": lambda: models.time_decode(lm, NEW_TOKENS) / NEW_TOKENS,
         "One client": partial(server.token_time, ESSAYS[:1]),
         f"{CLIENTS} clients": partial(server.token_time, ESSAYS, CLIENTS),
+        "16 clients": partial(server.token_time, MANY_ESSAYS, 16),
         f"llama.cpp, {CLIENTS} sequences": LlamaCppBatch(gguf, False).token_time,
         "The same, with flash attention": LlamaCppBatch(gguf, True).token_time,
     }

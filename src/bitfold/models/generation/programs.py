@@ -13,10 +13,13 @@ from jax.sharding import PartitionSpec
 from bitfold import meshes
 from bitfold.models import network
 from bitfold.models.families.building_blocks import Params
+from bitfold.models.families.kv_cache import KvCache
 from bitfold.models.families.protocol import DecoderFamily, Positions
 from bitfold.models.generation.memory import Arrays, is_cache
 from bitfold.ops.paged_attention import Placement
 from bitfold.ops.sampling import Bans, Picked, Rows, pick
+
+_SKIP_PADDING: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
 
 
 def program(function: Callable[..., Any]) -> jax.stages.Wrapped:
@@ -84,20 +87,20 @@ def step(
     goes on until every row has taken its steps, or met a stop token.
     """
 
-    def once(memory: Arrays, batch: Batch, rows: Rows) -> tuple[Arrays, Picked]:
-        memory, hidden = _forward(config, params, memory, batch)
+    def once(own: Arrays, batch: Batch, rows: Rows) -> tuple[Arrays, Picked]:
+        own, hidden = _forward(config, params, own, batch)
         hidden = hidden.reshape(-1, hidden.shape[-1])
         hidden = hidden if len(hidden) == len(outputs.places) else hidden[outputs.places]
         logits = network.logits(config, {config.head: params[config.head]}, hidden)
-        return memory, pick(logits, rows, memory.history, rules.bans, rules.top)
+        return own, pick(logits, rows, own.history, rules.bans, rules.top)
 
-    draws, count = outputs.rows.draws, len(outputs.places)
+    own, draws, count = _take_rows(memory, batch), outputs.rows.draws, len(outputs.places)
     if batch.tokens.shape != (count, 1):
-        memory, picked = once(memory, batch, outputs.rows._replace(draws=draws[0]))
-        return memory, jax.tree.map(lambda x: x[None], picked)
+        own, picked = once(own, batch, outputs.rows._replace(draws=draws[0]))
+        return _put_rows(memory, batch, own), jax.tree.map(lambda x: x[None], picked)
 
     def advance(loop: Any) -> Any:
-        index, memory, tokens, is_live, results = loop
+        index, own, tokens, is_live, results = loop
         now = batch._replace(
             tokens=tokens[:, None],
             slots=jnp.where(is_live[:, None], batch.slots, -1),
@@ -109,49 +112,65 @@ def step(
             sequences=jnp.where(is_live, outputs.rows.sequences, -1),
             lengths=outputs.rows.lengths + index,
         )
-        memory, picked = once(memory, now, rows)
+        own, picked = once(own, now, rows)
         tokens = jnp.maximum(picked.tokens, 0)
         is_live &= (index + 1 < outputs.steps) & (picked.tokens >= 0) & ~rules.stops[tokens]
         results = jax.tree.map(lambda x, new: x.at[index].set(new), results, picked)
-        return index + 1, memory, tokens, is_live, results
+        return index + 1, own, tokens, is_live, results
 
     results = Picked(
         jnp.zeros(draws.shape, jnp.int32),
         jnp.zeros((*draws.shape, rules.top), jnp.int32),
         jnp.zeros((*draws.shape, 1 + rules.top), jnp.float32),
     )
-    start = jnp.int32(0), memory, batch.tokens[:, 0], jnp.ones(count, bool), results
-    _, memory, _, _, results = jax.lax.while_loop(lambda loop: loop[3].any(), advance, start)
-    return memory, results
+    start = jnp.int32(0), own, batch.tokens[:, 0], jnp.ones(count, bool), results
+    _, own, _, _, results = jax.lax.while_loop(lambda loop: loop[3].any(), advance, start)
+    return _put_rows(memory, batch, own), results
 
 
 def _forward(
     config: DecoderFamily, params: Params, memory: Arrays, batch: Batch
 ) -> tuple[Arrays, jax.Array]:
-    mask, in_place = batch.slots >= 0, len(batch.tokens) == len(memory.history)
-    slots = jnp.where(mask, batch.slots, len(memory.history))  # Writes to that one are dropped.
+    """Returns the memory and the hidden states. Recurrent states have the rows of the batch."""
 
-    def read(node: Any) -> Any:
-        if not is_cache(node):
-            return node if in_place else node.at[slots[:, 0]].get(mode="clip")
-        placement = Placement(batch.tables[node.window], batch.slots.ravel(), batch.prefill_lengths)
-        return dataclasses.replace(node, placement=placement)
+    def placed(layers: network.State, has_placement: bool) -> network.State:
+        def place(cache: KvCache) -> KvCache:
+            own = Placement(batch.tables[cache.window], batch.slots.ravel(), batch.prefill_lengths)
+            return dataclasses.replace(cache, placement=own if has_placement else None)
 
-    def write(old: Any, new: Any) -> Any:
-        if is_cache(old):
-            return dataclasses.replace(old, pages=new.pages)
-        return new if in_place else old.at[slots[:, 0]].set(new, mode="drop")
+        return jax.tree.map(lambda x: place(x) if is_cache(x) else x, layers, is_leaf=is_cache)
 
-    before = jax.tree.map(read, memory.layers, is_leaf=is_cache)
+    before, mask = placed(memory.layers, True), batch.slots >= 0
     hidden, after = network.hidden_states(
         config, params, batch.tokens, batch.starts, before, mask, batch.lengths
     )
     positions = batch.starts[:, None] + jnp.arange(mask.shape[1], dtype=jnp.int32)[None]
-    history = memory.history.at[slots, positions].set(batch.tokens, mode="drop")
-    return Arrays(jax.tree.map(write, memory.layers, after, is_leaf=is_cache), history), hidden
+    history = memory.history.at[batch.slots, positions].set(batch.tokens, **_SKIP_PADDING)
+    return Arrays(placed(after, False), history), hidden
 
 
 forward = program(_forward)
+
+
+def _take_rows(memory: Arrays, batch: Batch) -> Arrays:
+    """Picks from the slots of recurrent states those of the batch's rows."""
+    if len(batch.slots) == len(memory.history):
+        return memory
+
+    def take(x: Any) -> Any:
+        return x if is_cache(x) else x[jnp.maximum(batch.slots[:, 0], 0)]
+
+    return memory._replace(layers=jax.tree.map(take, memory.layers, is_leaf=is_cache))
+
+
+def _put_rows(memory: Arrays, batch: Batch, own: Arrays) -> Arrays:
+    if len(batch.slots) == len(memory.history):
+        return own
+
+    def put(old: Any, new: Any) -> Any:
+        return new if is_cache(old) else old.at[batch.slots[:, 0]].set(new, **_SKIP_PADDING)
+
+    return own._replace(layers=jax.tree.map(put, memory.layers, own.layers, is_leaf=is_cache))
 
 
 def rope_variant(config: DecoderFamily, length: int) -> Hashable:
