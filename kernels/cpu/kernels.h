@@ -169,6 +169,8 @@ struct Queries {
   float* bounds;     // Scratch: [tiles, search_rows]
 };
 
+struct SamplingKernels;
+
 struct Kernels {
   const char* name;
   int lanes;            // Floats in a vector.
@@ -204,6 +206,7 @@ struct Kernels {
   void (*search)(const Codebook& book, const Queries& queries);
   // Runs one head over one token or more. For more, `strip` is scratch: [keys, kWidestStrip].
   void (*run_delta_head)(const DeltaRule& rule, int64_t batch, int64_t head, float* strip);
+  const SamplingKernels* sampling;
 
   const MatrixUnit* matrix_unit = nullptr;  // For products with many rows.
 };

@@ -16,7 +16,7 @@
 #include "xla/ffi/api/c_api.h"
 
 extern "C" XLA_FFI_Handler bitfold_matmul, bitfold_lookup, bitfold_attention, bitfold_nearest,
-    bitfold_depthwise, bitfold_norm, bitfold_delta_rule, bitfold_trellis;
+    bitfold_depthwise, bitfold_norm, bitfold_delta_rule, bitfold_trellis, bitfold_sample;
 extern "C" const char* bitfold_targets();
 
 namespace {
@@ -95,7 +95,8 @@ int main(int argc, char** argv) {
       {"matmul", bitfold_matmul},         {"lookup", bitfold_lookup},
       {"attention", bitfold_attention},   {"nearest", bitfold_nearest},
       {"depthwise", bitfold_depthwise},   {"norm", bitfold_norm},
-      {"delta_rule", bitfold_delta_rule}, {"trellis", bitfold_trellis}};
+      {"delta_rule", bitfold_delta_rule}, {"trellis", bitfold_trellis},
+      {"sample", bitfold_sample}};
   handlers.at(argv[1])(&frame);
   for (const Item& item : items) {
     if (item.kind == "result") std::cout.write(item.bytes.data(), item.bytes.size());

@@ -23,6 +23,7 @@ enum Op {
   kNorm,
   kDeltaRule,
   kTrellis,
+  kSample,
   kUninitialized,
   kOps
 };

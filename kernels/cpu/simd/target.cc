@@ -4,6 +4,7 @@
 #include "attend_tile.h"
 #include "channels.h"
 #include "delta.h"
+#include "masses.h"
 #include "multiply.h"
 #include "nearest.h"
 #include "norm.h"
@@ -36,6 +37,7 @@ extern const Kernels BITFOLD_TARGET = {
     PrepareCodes,
     Search,
     RunDeltaHead,
+    &kSamplingKernels,
 };
 
 }  // namespace bitfold

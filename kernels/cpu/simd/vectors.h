@@ -138,6 +138,35 @@ BITFOLD_INLINE void StoreFirst(float* to, int64_t count, F32 x) {
 #endif
 }
 
+// Stores the selected lanes side by side, and returns their count. It may write a whole vector.
+BITFOLD_INLINE int StoreSelected(float* to, I32 is_selected, F32 x) {
+#if defined(__AVX512F__)
+  const __mmask16 lanes = _mm512_movepi32_mask(__m512i(is_selected));
+  Store(to, _mm512_mask_compress_ps(x, lanes, x));
+  return __builtin_popcount(lanes);
+#elif defined(__AVX2__)
+  static constexpr struct Orders {
+    uint8_t of[256][8] = {};
+    constexpr Orders() {
+      for (int lanes = 0; lanes < 256; ++lanes) {
+        for (int lane = 0, count = 0; lane < 8; ++lane) {
+          if (lanes >> lane & 1) of[lanes][count++] = lane;
+        }
+      }
+    }
+  } kOrders;
+  const int lanes = _mm256_movemask_ps(F32(is_selected));
+  const __m128i order = _mm_cvtsi64_si128(Load<int64_t>(kOrders.of[lanes]));
+  Store(to, _mm256_permutevar8x32_ps(x, _mm256_cvtepu8_epi32(order)));
+  return __builtin_popcount(lanes);
+#else
+  int count = 0;
+  BITFOLD_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) to[count] = x[lane], count -= is_selected[lane];
+  return count;
+#endif
+}
+
 // Loads one narrow integer into each lane.
 template <typename T>
 BITFOLD_INLINE I32 LoadWidened(const T* from) {

@@ -12,7 +12,9 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from bitfold import meshes
-from bitfold.errors import InputError
+from bitfold.errors import InputError, UsageError
+from bitfold.ops.backends import cpu
+from bitfold.ops.backends.dispatch import Op, cpu_kernel, current
 
 NOT_FINITE, NONE_ALLOWED = -2, -3  # In place of a token.
 
@@ -127,11 +129,23 @@ def pick(logits: jax.Array, rows: Rows, history: jax.Array, bans: Bans, top: int
     `ids` and `logprobs` are undefined for rows that do not want them, or that get no token.
     On a mesh, the results are replicated.
     """
-    function = functools.partial(_define, top=top)
-    return meshes.automatically(function, PartitionSpec(), logits, rows, history, bans)
+    if not 0 <= top <= logits.shape[1]:
+        raise UsageError(f"top must be from 0 to the vocabulary's {logits.shape[1]}, not {top}.")
+    run = functools.partial(PICK, current(), top)
+    return meshes.automatically(run, PartitionSpec(), logits, rows, history, bans)
 
 
-def _define(logits: jax.Array, rows: Rows, history: jax.Array, bans: Bans, top: int) -> Picked:
+def _on_cpu(
+    instruction_set: str, top: int, logits: jax.Array, rows: Rows, history: jax.Array, bans: Bans
+) -> Picked:
+    """A row needs its whole vocabulary, so it is right that XLA gathers a sharded operand."""
+    count = len(logits)
+    tokens, ids = (jax.ShapeDtypeStruct(shape, np.int32) for shape in ([count], [count, top]))
+    operands = logits, history, bans.prefixes, bans.tokens, bans.first_only, *rows
+    return Picked(*cpu.call("sample", instruction_set, [tokens, ids, (count, 1 + top)], *operands))
+
+
+def _reference(top: int, logits: jax.Array, rows: Rows, history: jax.Array, bans: Bans) -> Picked:
     logits, rows, history, bans = jax.tree.map(jnp.asarray, (logits, rows, history, bans))
     is_live = (rows.sequences >= 0) & (rows.sequences < len(history))
     settings = jnp.where(is_live[:, None], rows.settings, np.float32(Sampling()))
@@ -146,7 +160,8 @@ def _define(logits: jax.Array, rows: Rows, history: jax.Array, bans: Bans, top: 
     if len(bans.tokens):
         limits = jnp.where(_banned(bans, rows, history), -jnp.inf, jnp.inf)
         scores = scores.at[:, bans.tokens].min(limits, mode="drop", wrap_negative_indices=False)
-    tokens = jnp.where(scores.max(axis=1) > -jnp.inf, _sample(scores, sampling, rows), NONE_ALLOWED)
+    tokens = sample(scores, sampling, rows.draws)
+    tokens = jnp.where(scores.max(axis=1) > -jnp.inf, tokens, NONE_ALLOWED)
     tokens = jnp.where(is_live, jnp.where(jnp.isfinite(logits).all(axis=1), tokens, NOT_FINITE), 0)
 
     def with_logprobs() -> Picked:
@@ -159,6 +174,9 @@ def _define(logits: jax.Array, rows: Rows, history: jax.Array, bans: Bans, top: 
         return Picked(tokens, jnp.zeros((count, top), "i4"), jnp.zeros((count, 1 + top), "f4"))
 
     return lax.cond((rows.wants_logprobs & is_live).any(), with_logprobs, without)
+
+
+PICK = Op(cpu_kernel(_on_cpu), reference=_reference)
 
 
 def _occurrences(
@@ -200,9 +218,10 @@ def _banned(bans: Bans, rows: Rows, history: jax.Array) -> jax.Array:
     return follows & jnp.where(bans.first_only[None], new == 0, new >= 0)
 
 
-def _sample(scores: jax.Array, sampling: Sampling, rows: Rows) -> jax.Array:
+def sample(scores: jax.Array, sampling: Sampling, draws: jax.Array) -> jax.Array:
+    """As `pick`'s tokens, without penalties or checks. It is plain JAX, so `vmap` takes it."""
     each = np.arange(len(scores))
-    temperature, top_k, top_p, min_p = sampling[:4]
+    temperature, top_k, top_p, min_p = (jnp.reshape(field, (-1, 1)) for field in sampling[:4])
 
     def greedy() -> jax.Array:
         runs = _in_runs(scores, -jnp.inf)
@@ -223,7 +242,7 @@ def _sample(scores: jax.Array, sampling: Sampling, rows: Rows) -> jax.Array:
         mass = lax.cond(jnp.any(top_p < 1), nucleus, lambda mass: mass, mass)
         runs = _in_runs(jnp.where(mass < min_p, 0, mass), 0)
         totals = runs.sum(axis=-1)
-        run, rest = _locate(totals, rows.draws * totals.sum(axis=-1))
+        run, rest = _locate(totals, draws * totals.sum(axis=-1))
         return _token(run, _locate(runs[each, run], rest)[0])
 
     is_random, best = temperature[:, 0] > 0, greedy()
@@ -232,7 +251,7 @@ def _sample(scores: jax.Array, sampling: Sampling, rows: Rows) -> jax.Array:
 
 def _likeliest(logits: jax.Array, top: int) -> jax.Array:
     """As `lax.top_k`'s indices. That may sort its input, so it sees only the best runs."""
-    runs = _in_runs(logits, -jnp.inf)
+    runs = _in_runs(jnp.where(logits == 0, 0, logits), -jnp.inf)  # To it, -0 is less than 0.
     best = jnp.sort(lax.top_k(runs.max(axis=-1), min(top, runs.shape[1]))[1])
     places = lax.top_k(lax.collapse(jnp.take_along_axis(runs, best[..., None], axis=1), 1), top)[1]
     return _token(jnp.take_along_axis(best, places // _RUN, axis=1), places % _RUN)

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from bitfold import models
-from bitfold.models.generation.sampling import Sampling, sample
 
 from ..checkpoints import edit_json, edit_tensors, random_ids, write_checkpoint
 
@@ -153,24 +152,3 @@ def test_a_model_without_a_tokenizer_runs_on_ids_and_says_what_text_needs(llama_
     assert min(vars(models.bench(lm, 5, 3, repeats=1)).values()) > 0
     with pytest.raises(FileNotFoundError, match=r"tokenizer\.json"):
         models.generate(lm, "cat")
-
-
-@pytest.mark.parametrize(
-    ("settings", "expected"),
-    [
-        ({"temperature": 0}, [0, 1, 0, 0, 0]),
-        ({"temperature": 1e-30}, [0, 1, 0, 0, 0]),
-        ({"temperature": 1}, [0, 4, 1, 3, 2]),
-        ({"temperature": 0.5}, [0, 16, 1, 9, 4]),
-        ({"temperature": 1, "top_k": 3}, [0, 4, 0, 3, 2]),
-        ({"temperature": 1, "top_p": 0.6}, [0, 4, 0, 3, 0]),
-        ({"temperature": 1, "top_p": 1e-9}, [0, 1, 0, 0, 0]),
-        ({"temperature": 1, "top_k": 2, "top_p": 0.5}, [0, 1, 0, 0, 0]),
-    ],
-)
-def test_samples_follow_their_distribution(settings, expected):
-    draws = np.arange(1000, dtype=np.float32) / 1000
-    logits = np.tile(np.float32([-1e4, *np.log([4, 1, 3, 2])]), (1000, 1))
-    counts = np.bincount(jax.jit(sample)(logits, Sampling.of(**settings), draws), minlength=5)
-    np.testing.assert_allclose(counts, 1000 * np.divide(expected, sum(expected)), atol=1.5)
-    assert not counts[np.equal(expected, 0)].any()

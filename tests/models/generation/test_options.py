@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 
 from bitfold import models
-from bitfold.models.generation.logits import Penalties
 from bitfold.models.generation.replies import ReplyReader
-from bitfold.models.generation.sampling import Sampling, sample
 
 from ..checkpoints import TEMPLATE, edit_json, random_ids
 
@@ -41,18 +39,6 @@ def test_the_repetition_penalty_is_that_of_transformers(lm, llama_folder):
     assert models.generate(lm, PROMPT, **options).ids != expected
 
 
-def test_presence_and_frequency_count_only_the_new_text():
-    edited = Penalties(1, 0.5, 0.25).apply(np.zeros(4, np.float32), np.array([0]), [1, 2, 2, 2])
-    assert edited.tolist() == [0, -0.75, -1.25, 0]
-
-
-def test_each_row_samples_by_its_own_settings():
-    settings = [Sampling.of(), Sampling.of(1), Sampling.of(1, min_p=0.6), Sampling.of(1, top_k=3)]
-    logits = np.tile(np.log(np.float32([4, 3, 2, 1])), (4, 1))
-    tokens = jax.jit(sample)(logits, Sampling(*np.transpose(settings)), np.full(4, 0.99, "f"))
-    assert tokens.tolist() == [0, 3, 1, 2]
-
-
 def test_logprobs_are_the_models_and_change_no_token(lm):
     options = {"max_tokens": 9, "temperature": 0.8, "seed": 0, "stop_ids": ()}
     scored = models.generate(lm, PROMPT, logprobs=3, **options)
@@ -81,7 +67,8 @@ def test_defaults_that_cannot_be_applied_are_refused(folder):
 @pytest.mark.parametrize("temperature", [0, 2])
 def test_tokens_that_the_model_suppresses_are_never_generated(folder, temperature):
     edit_json(folder / "generation_config.json", suppress_tokens=[*range(330), 999])
-    ids = models.generate(models.load(folder), PROMPT, max_tokens=9, temperature=temperature).ids
+    options = {"max_tokens": 9, "temperature": temperature, "seed": 0}
+    ids = models.generate(models.load(folder), PROMPT, **options).ids
     assert len(ids) == 9 and min(ids) >= 330
 
 

@@ -21,8 +21,8 @@ from bitfold.models.compress import corpus
 from bitfold.models.compress.stand_ins import StandIns
 from bitfold.models.families.building_blocks import Params, embed, scope
 from bitfold.models.families.protocol import DecoderFamily
-from bitfold.models.generation.sampling import Sampling, sample
 from bitfold.ops.losses import soft_capped
+from bitfold.ops.sampling import Sampling, sample
 from bitfold.ptq.calibration import STAND_IN
 from bitfold.ptq.pipeline import Sweep
 from bitfold.ptq.progress import StepCounter

@@ -41,6 +41,7 @@ _OPS = (  # As `Op` in kernels/cpu/handlers/handle.h.
     "norm",
     "delta_rule",
     "trellis",
+    "sample",
     "uninitialized",
 )
 _MAX_HEAD = 512  # `kMaxHead` in kernels/cpu/kernels.h.
