@@ -1,8 +1,10 @@
 import gc
 import os
 import pathlib
+import random
 
 import jax
+import numpy as np
 import pytest
 
 # Tiny programs spend their time compiling, and these halve it. XLA_FLAGS= turns them off.
@@ -38,3 +40,19 @@ def _free_compiled_programs():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("devices") and jax.device_count() < 2:
         pytest.skip("needs JAX_NUM_CPU_DEVICES=2")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup():
+    _seed_global_generators()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call():
+    _seed_global_generators()
+
+
+def _seed_global_generators():
+    """Keras draws weights and shuffles from these. No test may depend on which ran before it."""
+    random.seed(0)
+    np.random.seed(0)

@@ -94,17 +94,41 @@ def test_a_signal_while_writing_leaves_nothing(
     assert not any(tmp_path.iterdir())
 
 
+# Reports when the command starts to import JAX, and never lets it put its result in place. So a
+# signal comes neither before the command nor after it, however fast the machine is.
+ENDLESS = """
+import os, sys, time
+
+def watch(event, args):
+    if event == "import" and args[0] == "jax":
+        os.write(1, b"started\\n")
+    while event == "os.rename" and os.path.basename(args[1]) == "out":
+        time.sleep(0.1)
+
+sys.addaudithook(watch)
+"""
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_at_any_moment_ends_the_process_cleanly(llama_folder, tmp_path, number):
-    command = *COMMAND, "quantize", llama_folder, "--out", tmp_path / "out"
-    for delay in (0.4, 0.8, 1.2, 1.6, 2, 2.5, 3, 4, 6):
+    command = (
+        *COMMAND[:2],
+        ENDLESS + COMMAND[2],
+        "quantize",
+        llama_folder,
+        "--out",
+        tmp_path / "out",
+    )
+    for delay in (0, 0.4, 0.8, 1.2, 1.6, 2, 2.5, 3, 4, 6):
         with subprocess.Popen(
             command,
             env=os.environ | {"TMPDIR": str(tmp_path), "XDG_CACHE_HOME": "none"},
+            stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
         ) as process:
+            assert process.stdout.readline() == b"started\n"
             time.sleep(delay)
             process.send_signal(number)
             assert (process.stderr.read(), process.wait()) == (b"", 128 + number), delay

@@ -16,7 +16,6 @@ from bitfold.ops.backends.native import kernel_calls
 
 from ..conformance import cases
 
-RNG = np.random.default_rng(0)
 EXACT = {"activations": "float"}
 CONSUMERS = {
     "stablehlo": """
@@ -32,7 +31,7 @@ f = tf.saved_model.load(sys.argv[1])
 
 
 def normal(*shape):
-    return RNG.normal(size=shape).astype(np.float32) / 4
+    return np.random.normal(size=shape).astype(np.float32) / 4  # conftest.py seeds it.
 
 
 def run_alone(kind, path, *args):
@@ -114,7 +113,7 @@ def test_lookups_convolutions_and_experts_take_any_batch(runtime, format, activa
 
     shapes = {"table": (50, 64), "positions": (9, 64), "experts": (3, 64, 64)}
     params = {name: normal(*s) for name, s in (shapes | {"filters": (64, 8, 3, 3)}).items()}
-    ids, image = RNG.integers(0, 50, (5, 4), np.int32), normal(5, 8, 6, 6)
+    ids, image = np.random.randint(0, 50, (5, 4), np.int32), normal(5, 8, 6, 6)
     qmodel = bitfold.quantize(
         functools.partial(model, params), format, ids, image, activations=activations
     )

@@ -50,7 +50,8 @@ class Running:
 
 @contextlib.contextmanager
 def running(model, **settings):
-    api = Api(model, "tiny", **{"access": Access(KEY)} | settings)
+    """A server samples by default, so this one has a seed for the requests that give none."""
+    api = Api(model, "tiny", **{"access": Access(KEY), "seed": 0} | settings)
     server = Server(api)
     thread = threading.Thread(target=server.listen)
     thread.start()

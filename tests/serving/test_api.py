@@ -317,7 +317,7 @@ def test_sigterm_ends_the_answers_and_then_the_command(int4_folder, tmp_path):
         try:
             [url] = re.findall(r"http://127.0.0.1:\d+", process.stderr.readline())
             body = {"model": "tiny", "prompt": "cat", "n": 60, "max_tokens": 2000, "stream": True}
-            (connection := connect(url)).request("POST", TEXT, json.dumps(body))
+            (connection := connect(url)).request("POST", TEXT, json.dumps(body | {"seed": 0}))
             response = connection.getresponse()
             assert response.readline().startswith(b"data: ")
             process.send_signal(signal.SIGTERM)
