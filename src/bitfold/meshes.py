@@ -156,6 +156,10 @@ def on_any_mesh(*, by_frame: bool) -> Callable[[Callable[P, T]], Callable[P, T]]
     return decorate
 
 
+def with_automatic_axes(mesh: AbstractMesh) -> AbstractMesh:
+    return mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, jax.sharding.AxisType.Auto))
+
+
 def as_seen_here(tree: T) -> T:
     """Retypes traced arrays that come from outside a region of automatic axes."""
     here = jax.sharding.get_abstract_mesh()

@@ -1,7 +1,7 @@
 """Operations that do several steps of a model in one kernel call, for the replay to use.
 
-They take and return float32, run on one device, and have no derivatives: the replay takes those
-from the model's own steps.
+They take and return float32, and have no derivatives: the replay takes those from the model's own
+steps. It uses each operation only where its `can_*` function finds a kernel for the call.
 """
 
 import dataclasses
@@ -16,6 +16,7 @@ import numpy as np
 
 from bitfold._compat.partitioning import may_split
 from bitfold.formats.qarray import QArray
+from bitfold.ops import sharded_fused
 from bitfold.ops.attention import ATTENTION, on_shards
 from bitfold.ops.backends import cpu, reference
 from bitfold.ops.backends.dispatch import Backend, Op, activation_mode, cpu_kernel, current, xla
@@ -43,20 +44,27 @@ FUSED_MATMUL = Op(
     xla(_in_steps),
     reference=reference.fused_matmul,
 )
-DEPTHWISE = Op(cpu_kernel(cpu.depthwise), reference=reference.depthwise)
+DEPTHWISE = Op(cpu_kernel(cpu.depthwise, cpu.depthwise_obstacle), reference=reference.depthwise)
 NORMALIZE = Op(cpu_kernel(cpu.normalize), reference=reference.normalize)
 
 
-def obstacle() -> str | None:
-    """Says why the replay should leave a model's steps apart, if it should."""
-    if not FUSED_MATMUL.kernels(current()):
-        return "only the CPU kernels do that"
-    return "JAX has several devices" if may_split() else None
+def has_kernels() -> bool:
+    """Whether the back end has a kernel for any of these operations."""
+    return any(op.kernels(current()) for op in (FUSED_MATMUL, DEPTHWISE, NORMALIZE, ATTENTION))
 
 
-def can_multiply(span: Span) -> bool:
-    options, x = MatmulOptions(activation_mode(span.weight.format)), _floats(1, span.weight.depth)
-    return bool(FUSED_MATMUL.kernel(current(), options, x, (span,), Epilogue()))
+def can_multiply(shape: Sequence[int], span: Span, windows: Windows = ()) -> bool:
+    options = MatmulOptions(activation_mode(span.weight.format), windows)
+    return bool(FUSED_MATMUL.kernel(current(), options, _floats(*shape), (span,), Epilogue()))
+
+
+def can_depthwise(shape: Sequence[int], w: QArray | None, windows: Windows) -> bool:
+    return bool(DEPTHWISE.kernel(current(), windows, _floats(*shape), w, Epilogue()))
+
+
+def can_normalize(shape: Sequence[int], norm: Norm) -> bool:
+    x, by_column = _floats(math.prod(shape[:-1]), shape[-1]), _floats(shape[-1])
+    return bool(NORMALIZE.kernel(current(), norm, x, Epilogue(by_column, by_column)))
 
 
 def can_attend(head_size: int) -> bool:
@@ -83,7 +91,7 @@ def matmul(
     """
     mode = activation_mode(spans[0].weight.format)
     options = MatmulOptions(mode, windows, channels_first, is_gated)
-    return _run(FUSED_MATMUL, current(), options, x, tuple(spans), *epilogues)
+    return _run(FUSED_MATMUL, sharded_fused.matmul, current(), options, x, tuple(spans), *epilogues)
 
 
 def depthwise(
@@ -93,12 +101,12 @@ def depthwise(
 
     `w` is `[taps, C]`, or a `QArray` with a column for each channel. None takes maxima instead.
     """
-    return _run(DEPTHWISE, current(), windows, x, w, epilogue)
+    return _run(DEPTHWISE, sharded_fused.depthwise, current(), windows, x, w, epilogue)
 
 
 def normalize(x: jax.Array, scale: jax.Array, bias: jax.Array, norm: Norm) -> jax.Array:
     """Normalizes each row of `x` `[rows, n]`."""
-    return _run(NORMALIZE, current(), norm, x, Epilogue(scale, bias))
+    return _run(NORMALIZE, sharded_fused.normalize, current(), norm, x, Epilogue(scale, bias))
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, edits: Sequence[ScoreEdit]) -> jax.Array:
@@ -106,13 +114,17 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, edits: Sequence[ScoreEdit])
     return _attend(current(), q, k, v, tuple(edits))
 
 
-@jax.jit(static_argnums=(0, 1, 2))
-def _run(op: Op, backend: Backend, options: Any, *operands: Any) -> Any:
+@jax.jit(static_argnums=(0, 1, 2, 3))
+def _run(
+    op: Op, on_mesh: Callable[..., Any], backend: Backend, options: Any, *operands: Any
+) -> Any:
     """Under `vmap`, gives the kernel more rows, unless they would be copies or weights differ."""
     in_steps = functools.partial(op, backend._replace(library=None), options)
     if not op.kernel(backend, options, *operands):
         return in_steps(*operands)
-    call = jax.custom_batching.custom_vmap(lambda *operands: op(backend, options, *operands))
+    run = functools.partial(op, backend)
+    run = functools.partial(on_mesh, run) if may_split() else run
+    call = jax.custom_batching.custom_vmap(lambda *operands: run(options, *operands))
 
     @call.def_vmap
     def _(size: int, batched: Any, x: jax.Array, *others: Any) -> Any:

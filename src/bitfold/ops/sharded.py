@@ -19,12 +19,12 @@ from bitfold.meshes import Axes
 from bitfold.ops.activations import round_activations
 from bitfold.ops.spans import Span, Spans, flat_columns, in_stored_basis, without_channel_scales
 
-Multiply = Callable[[str, jax.Array, jax.Array | None, Spans], list[jax.Array]]
+Multiply = Callable[..., list[jax.Array]]
 _ENTRY = "entry"
 
 
 @dataclasses.dataclass(frozen=True)
-class _Layout:
+class Layout:
     """The sharding labels of a weight's dimensions, and its global sizes."""
 
     stack: tuple[str, ...]
@@ -34,10 +34,10 @@ class _Layout:
     whole_depth: int
 
     @staticmethod
-    def of(w: QArray, index: int, along: int | None) -> "_Layout":
+    def of(w: QArray, index: int, along: int | None) -> "Layout":
         stack = (_ENTRY if a == along else f"stack{index}_{a}" for a in range(len(w.stack)))
         labels = tuple(stack), f"columns{index}", f"depth{index}"
-        return _Layout(*labels, (*w.stack, w.pitch), w.depth)
+        return Layout(*labels, (*w.stack, w.pitch), w.depth)
 
     def specs(self, w: QArray) -> Any:
         return leaf_specs(w, self.stack, self.columns, self.depth)
@@ -48,6 +48,15 @@ class _Layout:
         depth = held if splits[self.depth] else self.whole_depth
         return dataclasses.replace(w, _dims=(w.pitch, depth), _axes=(1,))
 
+    def local_span(self, span: Span, splits: Splits) -> Span | None:
+        """Returns this device's columns of a span, unless their products need other devices."""
+        labels = *self.stack, self.depth, *([] if span.whole else [self.columns])
+        if any(splits[label] for label in labels):
+            return None
+        w, (matrix, column) = self.local(span.weight, splits), divmod(span.first, self.shape[-1])
+        count = w.pitch if span.whole else span.count
+        return span.replace(weight=w, first=matrix * w.pitch + column, count=count)
+
     def locate(self, ids: jax.Array, w: QArray, splits: Splits) -> tuple[jax.Array, jax.Array]:
         """Returns the local indices of global flat `ids`, and whether this device holds each."""
         places, held = jnp.zeros_like(ids), jnp.ones(ids.shape, bool)
@@ -55,7 +64,7 @@ class _Layout:
         parts = zip((*self.stack, self.columns), coordinates, (*w.stack, w.pitch), strict=True)
         for label, coordinate, size in parts:
             places = places * size + coordinate % size
-            held &= coordinate // size == _index(splits[label])
+            held &= coordinate // size == shard_index(splits[label])
         return places, held
 
     def owners(self, splits: Splits, *, by_column: bool) -> Axes:
@@ -69,7 +78,7 @@ def multiply(
 ) -> list[jax.Array]:
     """As `kernel`. Whole matrices give results that are split as their columns are."""
     is_paired = sizes is None and all(span.along is not None for span in spans)
-    layouts = [_Layout.of(s.weight, i, s.along if is_paired else None) for i, s in enumerate(spans)]
+    layouts = [Layout.of(s.weight, i, s.along if is_paired else None) for i, s in enumerate(spans)]
     # Several weights may split their depths in different ways.
     depth = layouts[0].depth if len(spans) == 1 else None
     rows = (_ENTRY, "row") if sizes is None else (None, None)
@@ -88,8 +97,12 @@ def multiply(
         return kernel(mode, x, sizes, join(weights, firsts))
 
     def on_shard(splits: Splits, weights: Any, x: jax.Array, sizes: Any, firsts: Any) -> Any:
-        run = functools.partial(_multiply_shard, kernel, mode, splits, x, sizes)
-        return list(map(run, join(weights, firsts), layouts))
+        given = join(weights, firsts)
+        local = tuple(own.local_span(s, splits) for own, s in zip(layouts, given, strict=True))
+        if all(local):
+            return kernel(mode, x, sizes, local)
+        run = functools.partial(multiply_shard, kernel, mode, splits, x, sizes)
+        return list(map(run, given, layouts))
 
     wholes, dtypes = [span.whole for span in spans], [span.dtype for span in spans]
     counts = [span.weight.pitch if span.whole else span.count for span in spans]
@@ -100,22 +113,23 @@ def multiply(
     return [y[..., : span.count] for y, span in zip(ys, spans, strict=True)]
 
 
-def _multiply_shard(
+def multiply_shard(
     kernel: Multiply,
     mode: str,
     splits: Splits,
     x: jax.Array,
     sizes: jax.Array | None,
     span: Span,
-    layout: _Layout,
+    layout: Layout,
 ) -> jax.Array:
+    """Returns this device's part of a product, given its part of the span's weight."""
     w, summed = layout.local(span.weight, splits), splits[layout.depth]
     owners = layout.owners(splits, by_column=not span.whole)
     if x.shape[2] > w.depth:
-        x = lax.dynamic_slice_in_dim(x, _index(summed) * w.depth, w.depth, axis=2)
+        x = lax.dynamic_slice_in_dim(x, shard_index(summed) * w.depth, w.depth, axis=2)
     offsets = jnp.arange(span.count, dtype=jnp.int32)
     if span.whole:
-        offsets = (_index(splits[layout.columns]) * w.pitch + offsets)[:1]
+        offsets = (shard_index(splits[layout.columns]) * w.pitch + offsets)[:1]
     places, held = layout.locate(span.first[:, None] + offsets[None], w, splits)
 
     # The columns of a span that one device holds are also adjacent in its shard.
@@ -147,7 +161,7 @@ def take(
     along: int | None = None,
 ) -> jax.Array:
     """As `kernel`. `whole` and `along` are as in a `Span`, of `ids` `[entries, spread columns]`."""
-    layout, total = _Layout.of(w, 0, along), flat_columns(w)
+    layout, total = Layout.of(w, 0, along), flat_columns(w)
     dims = [f"id{dim}" for dim in range(ids.ndim)]
     if whole:
         dims[1] = layout.columns
@@ -167,5 +181,5 @@ def take(
     return partitioned(kernel, (w, ids), labels, on_shard=on_shard, weights=1, units=units)
 
 
-def _index(axes: Axes) -> Any:
+def shard_index(axes: Axes) -> Any:
     return lax.axis_index(axes) if axes else 0

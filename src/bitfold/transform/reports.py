@@ -68,7 +68,8 @@ class Report:
             f"{weight_spelling(f)}: {kernel_for(f)}" for f in dict.fromkeys(formats)
         )
         fused = [f"fused: {count} x {name}" for name, count in self.fused]
-        if formats and (reason := fused_ops.obstacle() if self.fuse else "fuse=False"):
+        if formats and not (self.fuse and fused_ops.has_kernels()):
+            reason = "only the CPU kernels do that" if self.fuse else "fuse=False"
             fused = [f"nothing is fused: {reason}"]
         return "\n".join([table(rows, "<<<<>><<"), total, *kernels, *fused])
 

@@ -11,8 +11,8 @@ from bitfold.ops.backends.native import kernel_calls
 
 @pytest.fixture(autouse=True)
 def on_cpu_kernels():
-    if kernels() in ("jax", "cuda") or jax.device_count() > 1:
-        pytest.skip("only the CPU kernels fuse, on one device")
+    if kernels() in ("jax", "cuda"):
+        pytest.skip("only the CPU kernels fuse")
 
 
 @pytest.fixture

@@ -91,7 +91,7 @@ def test_weights_go_by_their_keras_names(model, qmodel):
 
 
 def test_its_layers_are_fused(qmodel):
-    if bitfold.ops.fused.obstacle():
+    if not bitfold.ops.fused.has_kernels():
         pytest.skip("only the CPU kernels fuse")
     assert dict(bitfold.report(qmodel).fused).keys() >= {
         "convolution + scale + bias + relu6",

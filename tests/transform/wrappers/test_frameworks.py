@@ -144,9 +144,7 @@ def test_haiku_mobilenet(bench):
     params, state = jax.jit(hk.transform_with_state(initial).init)(KEY, x)
     net = hk.without_apply_rng(hk.transform_with_state(forward))
     q = bench.model(partial(net.apply, params, state), x, matmul=4)
-    # The kernel for its two depthwise convolutions is a fusion, and fusions need a single device.
-    dequantized = [weight for weight in report(q).weights if "dequantized" in weight.note]
-    assert len(dequantized) == (0 if jax.device_count() == 1 else 2)
+    assert not any("dequantized" in weight.note for weight in report(q).weights)
 
 
 def test_haiku_attention_and_lstm(bench):

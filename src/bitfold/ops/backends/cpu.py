@@ -168,6 +168,12 @@ def depthwise(
     return y.reshape(-1, y.shape[2])
 
 
+def depthwise_obstacle(_: Any, windows: Windows, x: jax.Array, w: Any, *__: Any) -> str | None:
+    if not isinstance(w, QArray):
+        return None
+    return "it has no fixed steps" if w.format.fixed_bits else native.format_obstacle(w.format)
+
+
 def normalize(instruction_set: str, norm: Norm, x: jax.Array, affine: Epilogue) -> jax.Array:
     flags = {name: np.bool_(value) for name, value in norm._asdict().items()}
     attributes = flags | {"epsilon": np.float32(norm.epsilon)}

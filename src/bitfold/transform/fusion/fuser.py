@@ -1,7 +1,9 @@
 """Replaces runs of equations by kernel calls, and gives them the derivatives of the equations."""
 
 import collections
+import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -9,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from bitfold import meshes
 from bitfold._compat.jaxprs import Equation, Program, Var, type_of
 from bitfold._compat.tracers import fusing
 from bitfold.ops import fused
@@ -57,7 +60,7 @@ class Host(Protocol):
 
 
 def can_fuse(program: Program, eqns: Sequence[Equation]) -> bool:
-    if not fusing.value or fused.obstacle():
+    if not fusing.value or not fused.has_kernels():
         return False
     variables = *program.inputs, *(var for eqn in eqns for var in eqn.outputs)
     sizes = (size for var in variables for size in getattr(type_of(var), "shape", ()))
@@ -83,21 +86,39 @@ def _any_equation(eqn: Equation) -> bool:
 
 
 class Fuser:
-    """A fusion runs at its first equation, after whatever else its later equations read."""
+    """A fusion runs at its first equation, after whatever else its later equations read.
+
+    Its own steps run with any explicit mesh axes made automatic, since they regroup axes freely.
+    """
 
     def __init__(self, host: Host, replay: Replay) -> None:
         self._host, self._replay = host, replay
+        mesh = meshes.explicit_mesh((list(host.values.values()), host.weights.leaves))
+        self._mesh = mesh if mesh is not None and mesh.size > 1 else None
 
     def run(self, eqn: Equation, operands: Sequence[Value]) -> bool:
         """Runs attention, a norm, a convolution or a pooling, if one starts here."""
         if eqn.op in ("convolution", "max_pool"):
-            return self._windowed(eqn, operands)
+            with self._axes(automatic=True):
+                return self._windowed(eqn, meshes.as_seen_here(operands))
         if any(isinstance(operand, View | Joined) for operand in operands):
             return False
-        return any(map(self._run_match, self._matches.get(eqn, ())))
+        with self._axes(automatic=True):
+            return any(map(self._run_match, self._matches.get(eqn, ())))
 
     def run_dots(self, x: Value, dots: Sequence[Dot]) -> bool:
         """Runs dots that share `x`, if any has an epilogue or is a gate. Returns whether it did."""
+        with self._axes(automatic=True):
+            own = [(eqn, side, meshes.as_seen_here(view)) for eqn, side, view in dots]
+            return self._run_dots(meshes.as_seen_here(x), own)
+
+    def _axes(self, *, automatic: bool) -> contextlib.AbstractContextManager[Any]:
+        if self._mesh is None:
+            return contextlib.nullcontext()
+        mesh = meshes.with_automatic_axes(self._mesh) if automatic else self._mesh
+        return jax.sharding.use_abstract_mesh(mesh)
+
+    def _run_dots(self, x: Value, dots: Sequence[Dot]) -> bool:
         weights, nodes = self._host.weights, [self._graph[eqn.outputs[0]] for eqn, _, _ in dots]
         if isinstance(x, View) or not all(n.is_float and n.inputs[0].size for n in nodes):
             return False
@@ -113,6 +134,9 @@ class Fuser:
             rows = [dim for dim in dims if dim not in columns]
             found = self._longest(find_epilogue(node, rows, columns), allows, claimed - {eqn})
             if not found or not product:
+                return False
+            shape = math.prod(node.shape[dim] for dim in rows), product.weight.depth
+            if not fused.can_multiply(shape, product.span):
                 return False
             siblings.append(_Sibling(product, *found))
             claimed.update(found[1].eqns)
@@ -260,14 +284,24 @@ class Fuser:
                 value = node.eqn.bind(*map(get, node.inputs))[node.index]
             return lax.stop_gradient(jnp.asarray(value, node.dtype))
 
-        return get
+        def as_seen_here(node: Node) -> jax.Array:
+            with self._axes(automatic=False):
+                value = get(node)
+            return meshes.as_seen_here(value)
+
+        return as_seen_here
 
     def _finish(self, region: Region, node: Node, y: jax.Array, name: str | None) -> None:
-        host, get = self._host, self._getter({node: y})
-        results = [conform(get(self._graph[var]), var) for var in region.outputs]
-        operands = [host.values[var] for var in region.inputs]
-        leaves = host.weights.leaves_of(operands)
-        results = _as_unfused(self._replay, region.program, results, leaves, operands)
+        host = self._host
+        with self._axes(automatic=False):
+            if self._mesh is not None and node.eqn:
+                spec = type_of(node.eqn.outputs[node.index]).sharding.spec
+                y = jax.sharding.reshard(y, meshes.explicit_part(self._mesh, spec))
+            get = self._getter({node: y})
+            results = [conform(get(self._graph[var]), var) for var in region.outputs]
+            operands = [host.values[var] for var in region.inputs]
+            leaves = host.weights.leaves_of(operands)
+            results = _as_unfused(self._replay, region.program, results, leaves, operands)
         host.values.update(zip(region.outputs, results, strict=True))
         for var in region.outputs:
             self._graph[var].seal()

@@ -1,5 +1,6 @@
 """Plans a convolution or a max pooling as one kernel call, with no copy into patches."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -42,24 +43,28 @@ def convolution_call(weights: Weights, node: Node, w: Value) -> WindowedCall | N
         map(Window, places, sizes, options["strides"], options["kernel_dilation"], before)
     )
     rows, channels = [numbers.out_spec[0], *numbers.out_spec[2:]], numbers.out_spec[1]
+    shape = [node.inputs[0].shape[dim] for dim in (batch, *space, features)]
 
     def images(get: Getter) -> tuple[jax.Array, Windows]:
         order, gaps = [batch, *space, features], options["input_dilation"]
         return _images(node.inputs[0], get, order, windows, gaps, fill=0)
 
     if groups > 1 and groups == w.shape[outputs] == node.inputs[0].shape[features]:
+        if not fused.can_depthwise(shape, None, windows):
+            return None
 
         def depthwise(get: Getter, epilogue: Epilogue) -> jax.Array:
             x, own = images(get)
-            return fused.depthwise(
-                x, _depthwise_weight(weights, w, [*taps, inputs], outputs), epilogue, own
-            )
+            fits = functools.partial(fused.can_depthwise, x.shape, windows=own)
+            weight = _depthwise_weight(weights, w, [*taps, inputs], outputs, fits)
+            return fused.depthwise(x, weight, epilogue, own)
 
         return WindowedCall("depthwise convolution", rows, channels, depthwise)
 
     for depth in ([*taps, inputs], [inputs, *taps]) if groups == 1 and isinstance(w, View) else ():
         matrix = w.group([], depth, [outputs])
-        if span := packed.span_in_order(weights.leaf(w), matrix):
+        span = packed.span_in_order(weights.leaf(w), matrix)
+        if span and fused.can_multiply(shape, span, windows):
             channels_first = depth[0] == inputs
             break
     else:
@@ -83,9 +88,12 @@ def max_pool_call(node: Node) -> WindowedCall | None:
     space = [dim for dim in range(len(along)) if dim not in plain]
     if not plain or not 0 < len(space) <= fused.MAX_AXES or max(options["input_dilation"]) > 1:
         return None
+    order, windows = [*plain[:-1], *space, plain[-1]], tuple(along[dim] for dim in space)
+    sizes, lead = [node.inputs[0].shape[dim] for dim in order], len(plain) - 1
+    if not fused.can_depthwise([math.prod(sizes[:lead]), *sizes[lead:]], None, windows):
+        return None
 
     def pool(get: Getter, epilogue: Epilogue) -> jax.Array:
-        order, windows = [*plain[:-1], *space, plain[-1]], tuple(along[dim] for dim in space)
         x, own = _images(node.inputs[0], get, order, windows, [1] * len(space), fill=-math.inf)
         return fused.depthwise(x, None, epilogue, own)
 
@@ -113,12 +121,14 @@ def _images(
     return images, windows
 
 
-def _depthwise_weight(weights: Weights, w: Value, depth: Sequence[int], outputs: int) -> Value:
+def _depthwise_weight(
+    weights: Weights, w: Value, depth: Sequence[int], outputs: int, fits: Callable[[QArray], bool]
+) -> Value:
     """Returns a packed weight with a column for each channel, or else floats `[taps, channels]`."""
     if isinstance(w, View):
         matrix, leaf = w.group([], depth, [outputs]), weights.leaf(w)
         use, span = product_use("convolution", matrix), packed.span_in_order(leaf, matrix)
-        if span and span.whole and not span.weight.stack:
+        if span and span.whole and not span.weight.stack and fits(span.weight):
             weights.record(w, use)
             return span.weight
         obstacle = "a depthwise convolution that the kernel cannot read in place"

@@ -57,7 +57,7 @@ def find_norm(total: Node) -> NormMatch | None:
         for after in reversed(runs):
             nodes = after[-1].shape == x.shape and _between(x, [total, *after])
             if nodes and (function := row_function(x, nodes)) and (match := _as_norm(function)):
-                return match
+                return match if fused.can_normalize(x.shape, match.norm) else None
     return None
 
 

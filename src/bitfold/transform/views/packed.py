@@ -13,7 +13,6 @@ from jax.typing import DTypeLike
 
 from bitfold.formats.layout import TILE
 from bitfold.formats.qarray import QArray, column_axes
-from bitfold.ops import fused
 from bitfold.ops.backends.dispatch import activation_mode
 from bitfold.ops.lookup import take_columns
 from bitfold.ops.matmul import ragged_matmul, span_matmul
@@ -84,7 +83,7 @@ def direct_product(weight: object, view: View) -> "KernelCall | None":
         return None
     call = KernelCall.plan(lax.stop_gradient(weight), view)
     is_direct = call.inner == tuple(range(len(view.dims[2]))) and call.count == view.shape[2]
-    return call if is_direct and fused.can_multiply(call.span) else None
+    return call if is_direct else None
 
 
 def span_in_order(weight: object, view: View) -> Span | None:

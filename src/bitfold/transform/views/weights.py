@@ -49,7 +49,7 @@ class Weights:
         self.uses.append((view.source, use))
 
     def leaf(self, view: View) -> Leaf:
-        leaf = self.leaves[view.source]
+        leaf = meshes.as_seen_here(self.leaves[view.source])
         return jax.lax.stop_gradient(leaf) if view.frozen else leaf
 
     def read(self, view: View) -> jax.Array:
