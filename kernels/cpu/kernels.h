@@ -11,6 +11,8 @@
 namespace bitfold {
 
 constexpr int kMaxHead = 512;             // Attention keeps whole heads on the stack.
+constexpr int kPage = 32;                 // Keys that attention takes at once, and in a page.
+constexpr int kMaxParts = 16;             // Into which one query's keys are cut.
 constexpr int kMaxEdits = 12;             // Of attention's scores.
 constexpr int kUnpackedStretch = 256;     // The longest in a weight that is unpacked for many rows.
 constexpr int kMaxSearchDepth = 1 << 16;  // Beyond it, the screen's error could overflow.
@@ -127,7 +129,13 @@ struct Attention {
   CacheType type;
   float scale;
   const float* sinks;  // Null, or [batch, heads]: one more score, of a key whose value is 0.
+  // Null, or the page of each `kPage` keys of a single sequence. `k` and `v`, like their scales,
+  // then point into one pool: [pages, key_heads, 2, kPage, size].
+  const int32_t* table;
+  int64_t pages;
 };
+
+struct PagedAttention;
 
 // As bitfold/ops/delta_rule.py defines it.
 struct DeltaRule {
@@ -196,10 +204,16 @@ struct Kernels {
   void (*unpack_column)(const Weight& weight, int64_t column, int64_t depth, float* out);
   // Finishes one tile of the (query, head) pairs that share a key head, from pair `first` on.
   void (*attend_tile)(const Attention& a, int64_t batch, int64_t key_head, int64_t first);
-  // Attends some heads of one query over some keys, and fills their entries of `softmaxes` [heads]
-  // and `sums` [heads, size]. `size` must be a multiple of `lanes`.
+  // Attends some heads of one query over a part of its keys, and fills `softmaxes` [those heads]
+  // and `sums` [those heads, size]. `size` must be a multiple of `lanes`.
   void (*attend_keys)(const Attention& a, int64_t batch, int64_t query, Interval keys,
                       Interval heads, PartialSoftmax* softmaxes, float* sums);
+  // Finishes those heads, from the results of consecutive parts.
+  void (*merge_parts)(const Attention& a, int64_t batch, int64_t query, int64_t parts,
+                      Interval heads, const PartialSoftmax* softmaxes, const float* sums);
+  // Puts a token's queries, normed and rotated, where its result will go. Writes its keys and
+  // values at `slot` of the pool, unless that is negative.
+  void (*prepare_token)(const PagedAttention& step, int64_t token, int64_t slot);
   // Fills one tile of `book` from `count` codes that lie `stride` floats apart.
   void (*prepare_codes)(const Codebook& book, const float* codes, int64_t stride, int64_t count,
                         int64_t tile);

@@ -48,6 +48,7 @@ void Lookup(const Kernels& kernels, const Weight& weight, const int32_t* ids, in
             int64_t depth, float* out);
 
 void Attend(const Kernels& kernels, const Attention& attention);
+void AttendPaged(const Kernels& kernels, const PagedAttention& step);
 
 void RunDeltaRule(const Kernels& kernels, const DeltaRule& rule);
 

@@ -15,8 +15,9 @@
 
 #include "xla/ffi/api/c_api.h"
 
-extern "C" XLA_FFI_Handler bitfold_matmul, bitfold_lookup, bitfold_attention, bitfold_nearest,
-    bitfold_depthwise, bitfold_norm, bitfold_delta_rule, bitfold_trellis, bitfold_sample;
+extern "C" XLA_FFI_Handler bitfold_matmul, bitfold_lookup, bitfold_attention,
+    bitfold_paged_attention, bitfold_nearest, bitfold_depthwise, bitfold_norm, bitfold_delta_rule,
+    bitfold_trellis, bitfold_sample;
 extern "C" const char* bitfold_targets();
 
 namespace {
@@ -92,11 +93,11 @@ int main(int argc, char** argv) {
                  attr_types.data(),         names.data(), attrs.data()};
 
   const std::map<std::string, XLA_FFI_Handler*> handlers = {
-      {"matmul", bitfold_matmul},         {"lookup", bitfold_lookup},
-      {"attention", bitfold_attention},   {"nearest", bitfold_nearest},
-      {"depthwise", bitfold_depthwise},   {"norm", bitfold_norm},
-      {"delta_rule", bitfold_delta_rule}, {"trellis", bitfold_trellis},
-      {"sample", bitfold_sample}};
+      {"matmul", bitfold_matmul},       {"lookup", bitfold_lookup},
+      {"attention", bitfold_attention}, {"paged_attention", bitfold_paged_attention},
+      {"nearest", bitfold_nearest},     {"depthwise", bitfold_depthwise},
+      {"norm", bitfold_norm},           {"delta_rule", bitfold_delta_rule},
+      {"trellis", bitfold_trellis},     {"sample", bitfold_sample}};
   handlers.at(argv[1])(&frame);
   for (const Item& item : items) {
     if (item.kind == "result") std::cout.write(item.bytes.data(), item.bytes.size());

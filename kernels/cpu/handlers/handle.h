@@ -18,6 +18,7 @@ enum Op {
   kMatmul,
   kLookup,
   kAttention,
+  kPagedAttention,
   kNearest,
   kDepthwise,
   kNorm,

@@ -8,20 +8,18 @@
 namespace bitfold {
 namespace {
 
-constexpr int kKeysAtOnce = 32;
-
 // `count` consecutive keys of one key head, met by `kHeads` query heads.
 template <typename T, int kHeads>
 class KeyRun {
  public:
-  KeyRun(const Attention& a, int64_t batch, int64_t key, int count, int64_t key_head)
+  KeyRun(const Attention& a, int64_t key, int count, int64_t slot, int64_t next_slot)
       : a_(a),
         key_(key),
-        slot_((batch * a.keys + key) * a.key_heads + key_head),
-        stride_(a.key_heads * a.size),
+        slot_(slot),
+        stride_(SlotStep(a) * a.size),
         count_(count),
-        next_keys_(Following(a.k, key_head)),
-        next_values_(Following(a.v, key_head)) {}
+        next_keys_(From(a.k, next_slot)),
+        next_values_(From(a.v, next_slot)) {}
 
   // Folds the run into the heads' running softmaxes and sums.
   void Attend(int64_t batch, int64_t query, int64_t head, PartialSoftmax* softmaxes, float* sums) {
@@ -43,11 +41,9 @@ class KeyRun {
   }
 
  private:
-  // The heads of a key lie together, so each key head fetches its share of the next run in order.
-  Prefetcher Following(const void* cache, int64_t key_head) const {
-    const int64_t run = (slot_ - key_head) * a_.size + kKeysAtOnce * stride_;
-    return {cache, (run + key_head * kKeysAtOnce * a_.size) * int64_t(sizeof(T)),
-            a_.size * int64_t(sizeof(T))};
+  Prefetcher From(const void* cache, int64_t slot) const {
+    const int64_t bytes = a_.size * sizeof(T);
+    return {cache, slot * bytes, bytes};
   }
 
   // Leaves in each head's vector the dot products with `kKeys` keys, each spread over
@@ -85,7 +81,7 @@ class KeyRun {
   }
 
   void ScaleBy(const float* scales, float* row) const {
-    for (int i = 0; scales && i < count_; ++i) row[i] *= scales[slot_ + i * a_.key_heads];
+    for (int i = 0; scales && i < count_; ++i) row[i] *= scales[slot_ + i * SlotStep(a_)];
   }
 
   // Puts `fill` where the mask is false, and returns a bit for each key where it is true.
@@ -155,22 +151,31 @@ class KeyRun {
   const int count_;
   uint32_t hidden_;  // A bit for each key that no head sees, whose value may be NaN.
   Prefetcher next_keys_, next_values_;
-  alignas(64) float weights_[kHeads][kKeysAtOnce];
+  alignas(64) float weights_[kHeads][kPage];
 };
+
+// Where the `kPage` vectors start that a run fetches ahead.
+BITFOLD_INLINE int64_t NextSlot(const Attention& a, int64_t batch, int64_t key, int64_t key_head) {
+  if (a.table) return SlotOf(a, batch, key, key_head);
+  // The heads of a key lie together, so each key head fetches its share of the next run in order.
+  return SlotOf(a, batch, key, 0) + key_head * kPage;
+}
 
 void AttendKeys(const Attention& a, int64_t batch, int64_t query, Interval keys, Interval heads,
                 PartialSoftmax* softmaxes, float* sums) {
-  for (int64_t head = heads.begin; head < heads.end; ++head) softmaxes[head] = {kLowestScore, 0};
-  __builtin_memset(sums + heads.begin * a.size, 0,
-                   (heads.end - heads.begin) * a.size * sizeof(float));
+  for (int64_t i = 0; i < heads.end - heads.begin; ++i) softmaxes[i] = {kLowestScore, 0};
+  __builtin_memset(sums, 0, (heads.end - heads.begin) * a.size * sizeof(float));
   const int64_t group = a.heads / a.key_heads;
   WithCacheType(a.type, [&](auto element) {
-    for (int64_t key = keys.begin; key < keys.end; key += kKeysAtOnce) {
-      const int count = Min<int64_t>(kKeysAtOnce, keys.end - key);
+    for (int64_t key = keys.begin, next; key < keys.end; key = next) {
+      next = Min((key / kPage + 1) * kPage, keys.end);
       for (int64_t head = heads.begin; head < heads.end;) {
+        const int64_t slot = SlotOf(a, batch, key, head / group), i = head - heads.begin;
+        if (slot < 0) break;
         const auto attend = [&](auto at_once) {
-          KeyRun<decltype(element), decltype(at_once)::value>(a, batch, key, count, head / group)
-              .Attend(batch, query, head, softmaxes + head, sums + head * a.size);
+          KeyRun<decltype(element), decltype(at_once)::value>(
+              a, key, next - key, slot, NextSlot(a, batch, next, head / group))
+              .Attend(batch, query, head, softmaxes + i, sums + i * a.size);
           head += at_once;
         };
         switch (group - head % group) {
@@ -189,6 +194,28 @@ void AttendKeys(const Attention& a, int64_t batch, int64_t query, Interval keys,
       }
     }
   });
+}
+
+void MergeParts(const Attention& a, int64_t batch, int64_t query, int64_t parts, Interval heads,
+                const PartialSoftmax* softmaxes, const float* sums) {
+  const int64_t count = heads.end - heads.begin, size = a.size;
+  for (int64_t head = heads.begin; head < heads.end; ++head, ++softmaxes, sums += size) {
+    const float sink = a.sinks ? a.sinks[batch * a.heads + head] : kMasked;
+    float max = Max(sink, kLowestScore), weights[kMaxParts];
+    for (int64_t i = 0; i < parts; ++i) max = Max(softmaxes[i * count].max, max);
+    float total = Exp(Splat(sink - max))[0];
+    for (int64_t i = 0; i < parts; ++i) {
+      weights[i] = Exp(Splat(softmaxes[i * count].max - max))[0];
+      total += weights[i] * softmaxes[i * count].sum;
+    }
+    float* out = a.out + ((batch * a.queries + query) * a.heads + head) * size;
+    for (int64_t at = 0; at < size; at += kLanes) {
+      F32 sum{};
+      for (int64_t i = 0; i < parts; ++i)
+        sum += weights[i] * Load<F32>(sums + i * count * size + at);
+      Store(out + at, total == 0 ? Splat(a.empty) : sum * (1 / total));
+    }
+  }
 }
 
 }  // namespace

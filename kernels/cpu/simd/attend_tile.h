@@ -10,7 +10,6 @@ namespace {
 
 constexpr int kQueryVectors = kLanes == 16 ? 2 : kRegisters == 32 ? 4 : 3;  // To stay in L1.
 constexpr int kQueryTile = kQueryVectors * kLanes;
-constexpr int kTileKeys = 32;
 constexpr int kOutputsAtOnce = kLanes == 16 ? 8 : 4;
 constexpr float kNegligible = 104;  // A score this far below the largest has a weight of 0.
 
@@ -129,21 +128,26 @@ class QueryTile {
   template <typename T>
   bool Sweep(bool blank) {
     bool skipped = false;
-    for (int64_t key = any_.start; key < any_.stop; key += kTileKeys) {
-      const int count = Min<int64_t>(kTileKeys, any_.stop - key);
+    // Runs end where pages do, so the order of a pair's sums does not depend on the other pairs.
+    for (int64_t key = any_.start, next; key < any_.stop; key = next) {
+      next = Min<int64_t>((key / kPage + 1) * kPage, any_.stop);
+      const int count = next - key;
+      const int64_t slot = SlotOf(a_, batch_, key, key_head_);
+      const int64_t next_slot = SlotOf(a_, batch_, next, key_head_);
+      if (slot < 0) continue;
       KeyBits seen = Bits(a_.mask, key, count);
       if (key < all_.start || key + count > all_.stop) KeepToRanges(key, count, seen);
       if ((seen.any == 0) != blank) {
         skipped = true;
         continue;
       }
-      Convert(static_cast<const T*>(a_.k), a_.key_scale, key, count);
+      Convert(static_cast<const T*>(a_.k), a_.key_scale, slot, next_slot, count);
       Multiply(width_, 1, q_, a_.size, nullptr, weights_, count);
       for (int i = 0; i < a_.edit_count; ++i) Edit(a_.edits[i], key, count);
       Mask(seen, a_.masked_score, count);
       const Across decay = Soften(count);
       if (a_.kept.data) Mask(Bits(a_.kept, key, count), 0, count);
-      Convert(static_cast<const T*>(a_.v), a_.value_scale, key, count);
+      Convert(static_cast<const T*>(a_.v), a_.value_scale, slot, next_slot, count);
       uint32_t hidden = a_.masked_score == kMasked ? ~seen.any & Ones(count) : 0;
       for (; hidden; hidden &= hidden - 1) {  // A weight of 0 would not cancel a NaN.
         __builtin_memset(rows_ + __builtin_ctz(hidden) * width_, 0, width_ * sizeof(float));
@@ -171,14 +175,14 @@ class QueryTile {
 
   // Copies keys or values into `rows_` as floats, padded with zeros as far as Combine reads.
   template <typename T>
-  void Convert(const T* cache, const float* scales, int64_t key, int count) {
-    const int64_t size = a_.size, width = width_, key_heads = a_.key_heads;
-    int64_t slot = (batch_ * a_.keys + key) * key_heads + key_head_;
-    for (float* to = rows_; to < rows_ + count * width; to += width, slot += key_heads) {
+  void Convert(const T* cache, const float* scales, int64_t slot, int64_t next_slot, int count) {
+    const int64_t size = a_.size, width = width_, step = SlotStep(a_), bytes = size * sizeof(T);
+    const int64_t ahead = (next_slot - slot) * bytes;
+    for (float* to = rows_; to < rows_ + count * width; to += width, slot += step) {
       const T* from = cache + slot * size;
       const float scale = scales ? scales[slot] : 1;
       // The next run's rows lie too far apart for the hardware to foresee.
-      Prefetcher(from, kTileKeys * key_heads * size * sizeof(T), size * sizeof(T)).Step();
+      Prefetcher(from, ahead, bytes).Step();
       int64_t h = 0;
       for (; h + kLanes <= size; h += kLanes) Store(to + h, LoadCached(from + h) * scale);
       if (h == size) continue;
@@ -280,8 +284,8 @@ class QueryTile {
   int32_t starts_[kQueryTile], stops_[kQueryTile];
   int64_t queries_[kQueryTile], heads_[kQueryTile];
   F32 max_[kQueryVectors], sum_[kQueryVectors];
-  Across weights_[kTileKeys], q_[kMaxHead], out_[kMaxHead];
-  alignas(64) float rows_[kTileKeys * kMaxHead];
+  Across weights_[kPage], q_[kMaxHead], out_[kMaxHead];
+  alignas(64) float rows_[kPage * kMaxHead];
 };
 
 void AttendTile(const Attention& a, int64_t batch, int64_t key_head, int64_t first) {

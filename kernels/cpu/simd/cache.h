@@ -1,4 +1,4 @@
-// Reads keys and values, in whichever type they are kept.
+// Finds, reads and writes keys and values, in whichever type they are kept.
 #pragma once
 
 #include "functions.h"
@@ -23,6 +23,48 @@ BITFOLD_INLINE F32 LoadCached(const Bfloat* from) {
   return F32(U32(LoadWidened(&from->bits)) << 16);
 }
 BITFOLD_INLINE F32 LoadCached(const int8_t* from) { return ToFloat(LoadWidened(from)); }
+
+BITFOLD_INLINE void StoreLowHalves(uint16_t* to, U32 x) {
+  using Narrow = uint16_t __attribute__((vector_size(2 * kLanes)));
+  Store(to, __builtin_convertvector(x, Narrow));
+}
+
+// Drops the lowest bits of each lane, and rounds to nearest, ties to even.
+BITFOLD_INLINE U32 RoundOff(U32 x, int bits) {
+  return (x + (x >> bits & 1) + ((1u << (bits - 1)) - 1)) >> bits;
+}
+
+// Each rounds to nearest, ties to even.
+BITFOLD_INLINE void StoreCached(float* to, F32 x) { Store(to, x); }
+BITFOLD_INLINE void StoreCached(int8_t* to, F32 x) { StoreNarrowed(to, RoundToInt(x)); }
+BITFOLD_INLINE void StoreCached(Bfloat* to, F32 x) {
+  StoreLowHalves(&to->bits, x == x ? RoundOff(U32(x), 16) : U32{} + 0x7fc0);
+}
+BITFOLD_INLINE void StoreCached(Half* to, F32 x) {
+#if defined(__AVX512F__)
+  Store(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  Store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__ARM_FEATURE_DOTPROD)
+  Store(to, vcvt_f16_f32(x));
+#else
+  const F32 size = Min(Splat(0x1p16f), Abs(x));  // That limit comes out as infinity.
+  const U32 normal = RoundOff(U32(size) - (112 << 23), 13);
+  const U32 bits = size < 0x1p-14f ? U32(RoundToInt(size * 0x1p24f)) : normal;
+  StoreLowHalves(&to->bits, x == x ? bits | (U32(x) >> 16 & 0x8000) : U32{} + 0x7e00);
+#endif
+}
+
+// The index of a key among the cache's vectors and scales, or -1 if its page does not exist.
+BITFOLD_INLINE int64_t SlotOf(const Attention& a, int64_t batch, int64_t key, int64_t key_head) {
+  if (!a.table) return (batch * a.keys + key) * a.key_heads + key_head;
+  const int64_t page = key < a.keys ? a.table[key / kPage] : -1;
+  if (page < 0 || page >= a.pages) return -1;
+  return (page * a.key_heads + key_head) * 2 * kPage + key % kPage;
+}
+
+// From the slot of one key to that of the next, within a page.
+BITFOLD_INLINE int64_t SlotStep(const Attention& a) { return a.table ? 1 : a.key_heads; }
 
 // Calls `f` with a value of the cache's element type.
 template <typename F>
@@ -52,8 +94,7 @@ BITFOLD_INLINE F32 Edited(ScoreEdit::Kind kind, float constant, F32 scores, F32 
   if (kind == ScoreEdit::kScale) return scores * constant;
   if (kind == ScoreEdit::kTanh) return Tanh(scores);
   const int lost = 23 - int(constant);
-  const U32 bits = U32(scores) + (U32(scores) >> lost & 1) + ((1u << (lost - 1)) - 1);
-  return scores == scores ? F32(bits >> lost << lost) : scores;
+  return scores == scores ? F32(RoundOff(U32(scores), lost) << lost) : scores;
 }
 
 // Returns a bit for each of up to 32 booleans.

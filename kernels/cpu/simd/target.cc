@@ -8,6 +8,7 @@
 #include "multiply.h"
 #include "nearest.h"
 #include "norm.h"
+#include "prepare_token.h"
 #include "round.h"
 #include "taps.h"
 #include "unpack.h"
@@ -34,6 +35,8 @@ extern const Kernels BITFOLD_TARGET = {
     UnpackColumn,
     AttendTile,
     AttendKeys,
+    MergeParts,
+    PrepareToken,
     PrepareCodes,
     Search,
     RunDeltaHead,

@@ -36,6 +36,7 @@ _OPS = (  # As `Op` in kernels/cpu/handlers/handle.h.
     "matmul",
     "lookup",
     "attention",
+    "paged_attention",
     "nearest",
     "depthwise",
     "norm",
@@ -229,8 +230,8 @@ def attention(
     )[0]
 
 
-def attention_obstacle(_: Any, options: Any, operands: AttentionOperands) -> str | None:
-    is_wide = operands.q.shape[3] > _MAX_HEAD
+def attention_obstacle(_: Any, options: Any, operands: Any) -> str | None:
+    is_wide = operands.q.shape[-1] > _MAX_HEAD
     return f"heads wider than {_MAX_HEAD} have no kernel" if is_wide else None
 
 

@@ -10,7 +10,6 @@ PAGE = 32  # Tokens in a page.
 HEAD_AXIS = 1  # The axis of key heads, in each leaf of `Pages`.
 
 Vectors = tuple[Any, Any]  # Floats or int8 codes `[..., kv_heads, H]`, and for codes their scales.
-Rotation = tuple[jax.Array, jax.Array]  # Cosines and sines, each float32 `[T, R]`.
 
 
 class Pages(NamedTuple):
@@ -43,6 +42,28 @@ class HeadNorms(NamedTuple):
     epsilon: float
 
 
+class PagedOptions(NamedTuple):
+    scale: float
+    window: int  # Without one, more than any position.
+    epsilon: float  # Of the norms.
+
+
+class PagedOperands(NamedTuple):
+    """As `paged_attention` takes them. All floats but those of the pages are float32."""
+
+    pages: Pages
+    placement: Placement
+    positions: jax.Array
+    q: jax.Array
+    k: jax.Array | None
+    v: jax.Array | None
+    cos: jax.Array | None
+    sin: jax.Array | None
+    query_norm: jax.Array | None
+    key_norm: jax.Array | None
+    sinks: jax.Array | None
+
+
 def page_shapes(count: int, kv_heads: int, head_size: int, dtype: DTypeLike) -> Pages:
     """Returns the shapes and types of a pool of `count` pages."""
     shape = (count, kv_heads, 2, PAGE)
@@ -62,23 +83,3 @@ def read_page(pages: Pages, index: Any) -> tuple[Vectors, Vectors]:
         return data[..., i, :, :].swapaxes(-2, -3), scales
 
     return half(0), half(1)
-
-
-def write_tokens(
-    pages: Pages, k: jax.Array, v: jax.Array, placement: Placement, positions: jax.Array
-) -> Pages:
-    """Stores `k` and `v` `[T, kv_heads, H]`. A token that has no valid page is left out."""
-    page = placement.table.at[placement.sequences, positions // PAGE].get(
-        mode="fill", fill_value=-1, wrap_negative_indices=False
-    )
-
-    def put(pool: jax.Array, new: jax.Array) -> jax.Array:
-        slots = pool.at[page, :, :, positions % PAGE]
-        return slots.set(new.astype(pool.dtype), mode="drop", wrap_negative_indices=False)
-
-    x = jnp.stack([k, v], axis=2)
-    if pages.scale is None:
-        return Pages(put(pages.data, x))
-    scale = jnp.max(jnp.abs(x), axis=-1) / 127
-    codes = jnp.round(x / jnp.where(scale > 0, scale, 1)[..., None])
-    return Pages(put(pages.data, codes), put(pages.scale, scale))

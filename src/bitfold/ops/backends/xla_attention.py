@@ -23,12 +23,17 @@ from bitfold.ops.chunking import map_rows
 _BLOCK = 512  # Scores are computed for this many queries and keys at a time.
 
 
-class _RunningSums(NamedTuple):
+class RunningSums(NamedTuple):
     """Online softmax state, each `[batch, key heads, heads for each, queries, 1 or size]`."""
 
     best: jax.Array
     total: jax.Array  # The sum of `exp(score - best)`.
     y: jax.Array  # The sum of `exp(score - best) * value`.
+
+    def result(self) -> jax.Array:
+        """Returns attention's result, `[batch, queries, heads, size]`."""
+        y = self.y / jnp.where(self.total == 0, 1, self.total)
+        return lax.collapse(y, 1, 3).swapaxes(1, 2)
 
 
 def by_cudnn(options: AttentionOptions, operands: AttentionOperands) -> jax.Array:
@@ -87,32 +92,32 @@ def in_blocks(options: AttentionOptions, operands: AttentionOperands) -> jax.Arr
 
 
 def _attend(scale: float, operands: AttentionOperands) -> jax.Array:
-    q, keys, key_heads = operands.q, *operands.k.shape[1:3]
-    y = jnp.zeros_like(by_key_head(q.swapaxes(1, 2), key_heads))
-    state = _RunningSums(jnp.full_like(y[..., :1], LOWEST_SCORE), y[..., :1], y)
+    keys, state = operands.k.shape[1], no_keys(operands)
+    if operands.q.shape[1] == 1 or keys <= _BLOCK:
+        return add_keys(scale, operands, keys, 0, state).result()
+    starts, stops = jnp.moveaxis(jnp.clip(operands.key_range, 0, keys), 2, 0)
+    blocks = starts.min() // _BLOCK, (stops.max() + _BLOCK - 1) // _BLOCK
+    add_block = functools.partial(add_keys, scale, operands, _BLOCK)
+    return lax.fori_loop(*blocks, add_block, state).result()
+
+
+def no_keys(operands: AttentionOperands) -> RunningSums:
+    """Returns the sums over any sinks alone."""
+    key_heads = operands.k.shape[2]
+    y = jnp.zeros_like(by_key_head(operands.q.swapaxes(1, 2), key_heads))
+    state = RunningSums(jnp.full_like(y[..., :1], LOWEST_SCORE), y[..., :1], y)
     if operands.sinks is not None:
         sinks = by_key_head(operands.sinks[..., None, None], key_heads)
         best = jnp.maximum(state.best, sinks)
-        state = _RunningSums(best, jnp.exp(sinks - best), y)
-
-    if q.shape[1] == 1 or keys <= _BLOCK:
-        state = _add_keys(scale, operands, keys, 0, state)
-    else:
-        starts, stops = jnp.moveaxis(jnp.clip(operands.key_range, 0, keys), 2, 0)
-        varying = all_varying_axes(operands)
-        state = lax.fori_loop(
-            starts.min() // _BLOCK,
-            (stops.max() + _BLOCK - 1) // _BLOCK,
-            functools.partial(_add_keys, scale, operands, _BLOCK),
-            jax.tree.map(lambda x: vary_over(x, varying), state),
-        )
-    y = state.y / jnp.where(state.total == 0, 1, state.total)
-    return lax.collapse(y, 1, 3).swapaxes(1, 2)
+        state = RunningSums(best, jnp.exp(sinks - best), y)
+    varying = all_varying_axes(operands)
+    return jax.tree.map(lambda x: vary_over(x, varying), state)
 
 
-def _add_keys(
-    scale: float, operands: AttentionOperands, count: int, block: Any, state: _RunningSums
-) -> _RunningSums:
+def add_keys(
+    scale: float, operands: AttentionOperands, count: int, block: Any, state: RunningSums
+) -> RunningSums:
+    """Folds one block of `count` keys into the sums."""
     q, k, v, key_range, mask, key_scale, value_scale, *_ = operands
     (batch, keys, key_heads, _), first = k.shape, jnp.minimum(block * count, k.shape[1] - count)
     places = first + jnp.arange(count, dtype=jnp.int32)[None]
@@ -139,7 +144,7 @@ def _add_keys(
     best = jnp.maximum(state.best, scores.max(-1, keepdims=True))
     weights, decay = jnp.exp(scores - best), jnp.exp(state.best - best)
     y = _weighted(jnp.where(seen, weights * by_key(value_scale), 0), take_vectors(v), seen)
-    return _RunningSums(
+    return RunningSums(
         best, decay * state.total + weights.sum(-1, keepdims=True), decay * state.y + y
     )
 

@@ -1,0 +1,26 @@
+// One layer's attention in one step of the engine. This is plain data, as kernels.h is.
+#pragma once
+
+#include "kernels.h"
+
+namespace bitfold {
+
+// As bitfold/ops/paged_attention.py defines it.
+struct PagedAttention {
+  const float* q;      // [tokens, heads, size], like `out`.
+  const float *k, *v;  // [tokens, key_heads, size], or null if the pool is only read.
+  float* out;
+  void* pool;     // [pages, key_heads, 2, kPage, size]
+  float* scales;  // [pages, key_heads, 2, kPage], for an int8 pool.
+  CacheType type;
+  const int32_t* table;                  // [sequence_count, table_width]
+  const int32_t* prompt_lengths;         // [sequence_count]
+  const int32_t *sequences, *positions;  // [tokens]
+  const float *cos, *sin;                // [tokens, pairs]
+  const float *query_norm, *key_norm;    // Null, or [size].
+  const float* sinks;                    // Null, or [heads].
+  int64_t tokens, heads, key_heads, size, pairs, pages, sequence_count, table_width, window;
+  float scale, epsilon;
+};
+
+}  // namespace bitfold

@@ -1,0 +1,92 @@
+// What paged attention does to a token before it attends: norms of heads, RoPE and the cache write.
+#pragma once
+
+#include "cache.h"
+#include "paged_attention.h"
+
+namespace bitfold {
+namespace {
+
+BITFOLD_INLINE void NormalizeHead(const float* x, const float* weights, int64_t size, float epsilon,
+                                  float* out) {
+  F32 squares{};
+  for (int64_t at = 0; at < size; at += kLanes) {
+    const F32 values = LoadFirst(x + at, size - at);
+    squares += values * values;
+  }
+  const float power = SumOfLanes(squares) / size;
+  // Squares that overflow would give zeros, which later steps could not tell from a result.
+  const float factor =
+      power < __builtin_inff() ? 1 / __builtin_sqrtf(power + epsilon) : __builtin_nanf("");
+  for (int64_t at = 0; at < size; at += kLanes) {
+    const int64_t left = size - at;
+    StoreFirst(out + at, left, LoadFirst(x + at, left) * factor * LoadFirst(weights + at, left));
+  }
+}
+
+// Applies the norm, if there are `weights`, and then RoPE.
+void PrepareHead(const PagedAttention& step, int64_t token, const float* x, const float* weights,
+                 float* out) {
+  const int64_t size = step.size, pairs = step.pairs;
+  if (weights) NormalizeHead(x, weights, size, step.epsilon, out), x = out;
+  const float *cosines = step.cos + token * pairs, *sines = step.sin + token * pairs;
+  for (int64_t at = 0; at < pairs; at += kLanes) {
+    const int64_t left = pairs - at;
+    const F32 a = LoadFirst(x + at, left), b = LoadFirst(x + pairs + at, left);
+    const F32 cos = LoadFirst(cosines + at, left), sin = LoadFirst(sines + at, left);
+    StoreFirst(out + at, left, a * cos - b * sin);
+    StoreFirst(out + pairs + at, left, b * cos + a * sin);
+  }
+  for (int64_t at = 2 * pairs; at < size; at += kLanes) {
+    StoreFirst(out + at, size - at, LoadFirst(x + at, size - at));
+  }
+}
+
+// The step of int8 codes for a vector, or NaN if the vector is not finite.
+BITFOLD_INLINE float ScaleOfCodes(const float* x, int64_t size) {
+  F32 largest{}, zeros{};
+  for (int64_t at = 0; at < size; at += kLanes) {
+    const F32 values = LoadFirst(x + at, size - at);
+    largest = Max(Abs(values), largest), zeros += values * 0;
+  }
+  return MaxOfLanes(largest)[0] / 127 + SumOfLanes(zeros);
+}
+
+template <typename T>
+void WriteVector(const PagedAttention& step, const float* x, int64_t slot) {
+  const int64_t size = step.size;
+  float scale = 0;
+  if constexpr (sizeof(T) == 1) scale = step.scales[slot] = ScaleOfCodes(x, size);
+  T* to = static_cast<T*>(step.pool) + slot * size;
+  for (int64_t at = 0; at < size; at += kLanes) {
+    F32 values = LoadFirst(x + at, size - at);
+    if (scale > 0) values /= scale;
+    if (at + kLanes <= size) {
+      StoreCached(to + at, values);
+    } else {
+      T rest[kLanes];
+      StoreCached(rest, values);
+      __builtin_memcpy(to + at, rest, (size - at) * sizeof(T));
+    }
+  }
+}
+
+void PrepareToken(const PagedAttention& step, int64_t token, int64_t slot) {
+  // The writes come first, so that the queries' arithmetic hides their cache misses.
+  for (int64_t head = 0; slot >= 0 && head < step.key_heads; ++head, slot += 2 * kPage) {
+    const int64_t at = (token * step.key_heads + head) * step.size;
+    alignas(64) float key[kMaxHead];
+    PrepareHead(step, token, step.k + at, step.key_norm, key);
+    WithCacheType(step.type, [&](auto element) {
+      WriteVector<decltype(element)>(step, key, slot);
+      WriteVector<decltype(element)>(step, step.v + at, slot + kPage);
+    });
+  }
+  for (int64_t head = 0; head < step.heads; ++head) {
+    const int64_t at = (token * step.heads + head) * step.size;
+    PrepareHead(step, token, step.q + at, step.query_norm, step.out + at);
+  }
+}
+
+}  // namespace
+}  // namespace bitfold

@@ -1,0 +1,82 @@
+"""The definition of paged attention, in plain JAX."""
+
+import jax
+import jax.numpy as jnp
+
+from bitfold.ops.backends import reference
+from bitfold.ops.backends.pages import PAGE, PagedOperands, PagedOptions, Pages, read_page
+from bitfold.ops.backends.reference import AttentionOperands, AttentionOptions
+
+
+def paged_attention(options: PagedOptions, operands: PagedOperands) -> tuple[jax.Array, Pages]:
+    q, pages = prepare(options, operands)
+
+    def attend(token: tuple[jax.Array, ...]) -> jax.Array:
+        q, key_range, row = (x[None] for x in token)
+        plain = gather(pages, row, q[None], key_range[None], operands.sinks)
+        return reference.attention(AttentionOptions(options.scale), plain)[0, 0]
+
+    rows = operands.placement.table[operands.placement.sequences]
+    return jax.lax.map(attend, (q, key_ranges(options, operands), rows)), pages
+
+
+def prepare(options: PagedOptions, operands: PagedOperands) -> tuple[jax.Array, Pages]:
+    """Returns the queries after their norm and RoPE, and the pages with the new keys and values."""
+
+    def of_heads(x: jax.Array, weight: jax.Array | None) -> jax.Array:
+        if weight is not None:
+            power = jnp.mean(x * x, axis=-1, keepdims=True)
+            # Squares that overflow would give zeros, which look like a result.
+            factor = jnp.where(power < jnp.inf, jax.lax.rsqrt(power + options.epsilon), jnp.nan)
+            x = x * factor * weight[None, None]
+        if operands.cos is None or operands.sin is None:
+            return x
+        cos, sin = operands.cos[:, None], operands.sin[:, None]
+        a, b, rest = jnp.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
+
+    q = of_heads(operands.q, operands.query_norm)
+    if operands.k is None or operands.v is None:
+        return q, operands.pages
+    return q, _write(operands, jnp.stack([of_heads(operands.k, operands.key_norm), operands.v], 2))
+
+
+def _write(operands: PagedOperands, x: jax.Array) -> Pages:
+    """Stores keys and values `[T, kv_heads, 2, H]`, but for tokens that have no valid page."""
+    pages, (table, sequences, _), positions = operands[:3]
+    page = table.at[sequences, positions // PAGE].get(
+        mode="fill", fill_value=-1, wrap_negative_indices=False
+    )
+
+    def put(pool: jax.Array, new: jax.Array) -> jax.Array:
+        slots = pool.at[page, :, :, positions % PAGE]
+        return slots.set(new.astype(pool.dtype), mode="drop", wrap_negative_indices=False)
+
+    if pages.scale is None:
+        return Pages(put(pages.data, x))
+    scale = jnp.max(jnp.abs(x), axis=-1) / 127
+    codes = jnp.round(x / jnp.where(scale > 0, scale, 1)[..., None])
+    return Pages(put(pages.data, codes), put(pages.scale, scale))
+
+
+def key_ranges(options: PagedOptions, operands: PagedOperands) -> jax.Array:
+    """Returns `[T, 2]`: where the keys that each token sees start and stop. Padding has 0 and 0."""
+    (table, sequences, _), positions = operands.placement, operands.positions
+    is_placed = _is_below(sequences, len(table)) & _is_below(positions, table.shape[1] * PAGE)
+    stop = jnp.where(is_placed, positions + 1, 0)
+    return jnp.stack([jnp.maximum(stop - options.window, 0), stop], axis=-1)
+
+
+def gather(
+    pages: Pages, table: jax.Array, q: jax.Array, key_range: jax.Array, sinks: jax.Array | None
+) -> AttentionOperands:
+    """Returns the operands of plain attention over the pages that `table` `[batch, n]` lists."""
+    by_key = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), read_page(pages, table))
+    (k, key_scale), (v, value_scale) = by_key
+    exists = jnp.repeat(_is_below(table, len(pages.data)), PAGE, axis=1)[:, None, None]
+    sinks = None if sinks is None else jnp.broadcast_to(sinks, (len(q), len(sinks)))
+    return AttentionOperands(q, k, v, key_range, exists, key_scale, value_scale, sinks)
+
+
+def _is_below(index: jax.Array, count: int) -> jax.Array:
+    return (index >= 0) & (index < count)
