@@ -185,7 +185,7 @@ def test_embeddings_are_those_of_embed_and_are_written_off_the_loop(sentence_fol
         for options in ({}, {"encoding_format": "float"}):
             answer = server.client.embeddings.create(model="tiny", input=texts, **options)
             vectors = [each.embedding for each in answer.data]
-            np.testing.assert_array_equal(vectors, models.embed(encoder, texts))
+            np.testing.assert_array_equal(vectors, [models.embed(encoder, [t])[0] for t in texts])
         assert answer.usage.prompt_tokens == encoder.preprocess(texts).mask.sum()
         for body in ({"input": "cat " * 999}, {"input": ""}, {"input": "a", "dimensions": 2}):
             assert server.ask("/v1/embeddings", body)[0] == 400

@@ -18,7 +18,7 @@ NOT_FINITE = (
     "The model's activations are not finite: they overflow, or its input holds NaN. "
     "Check the input and the weights"
 )
-_MAX_ON_HOST = 2**16  # A result with more elements is checked on its device.
+_MAX_ON_HOST = 2**16  # States or logits with more elements are checked on their device.
 
 
 def check_range(ids: Any, entries: int, what: str, mask: Any = True, kind: str = "token") -> None:
@@ -42,7 +42,7 @@ def finite(result: jax.Array) -> jax.Array:
     if is_traced(result):
         return result
     # A second program would take a tenth of a small encoder's call.
-    is_small = result.size <= _MAX_ON_HOST and result.is_fully_addressable
+    is_small = (result.ndim < 3 or result.size <= _MAX_ON_HOST) and result.is_fully_addressable
     if not (np.isfinite(np.asarray(result)).all() if is_small else to_host(_is_finite(result))):
         raise InputError(f"{NOT_FINITE}.")
     return result

@@ -70,6 +70,7 @@ class Api:
     def warm_up(self, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
         """Compiles every program that a request can need. It must precede the first request."""
         calls = self.text.worker.engine.warm_ups() if self.text else []
+        calls += self.vectors.warm_ups() if self.vectors else []
         progress(0, len(calls))
         for done, call in enumerate(calls, 1):
             call()

@@ -143,6 +143,12 @@ class ImageEncoder(Encoder):
         return dict(self.files)
 
 
+def compile_for(model: TextEncoder, shape: tuple[int, int]) -> None:
+    """Compiles a call on `preprocess`'s arrays of this shape. Running it could take minutes."""
+    inputs = (np.zeros(shape, part.dtype) for part in model.example)
+    _forward.lower(_encode_texts, model.config, model.params, *inputs).compile()
+
+
 def _as_input(x: Any) -> Any:
     """Leaves to `jit` the NumPy arrays that it takes as they are, since it copies them faster."""
     return x if isinstance(x, np.ndarray) and x.dtype.itemsize <= 4 else as_ids(x)

@@ -65,7 +65,7 @@ class TextPreprocessor:
         """
         if isinstance(texts, str) or not len(texts):
             raise UsageError('Expected a list of one or more texts, such as ["Hello"].')
-        return self._pad([self.encode(text, length or self.max_tokens) for text in texts], length)
+        return self.pad([self.encode(text, length or self.max_tokens) for text in texts], length)
 
     def encode(self, text: Text, limit: int) -> np.ndarray:
         """Returns `[tokens, 2]`: the id and the segment of each token, up to `limit` of them."""
@@ -94,34 +94,36 @@ class TextPreprocessor:
         """
         groups: list[list[int]] = []
         for index in sorted(range(len(rows)), key=lambda index: len(rows[index])):
-            room = min(_MAX_BATCH_TEXTS, _MAX_BATCH_TOKENS // self._bucket(len(rows[index])))
+            room = min(_MAX_BATCH_TEXTS, _MAX_BATCH_TOKENS // self.bucket(len(rows[index])))
             if not groups or _power_of_two(len(groups[-1]) + 1) > room:
                 groups.append([])
             groups[-1].append(index)
         for group in groups:
-            yield group, self._pad([rows[i] for i in np.resize(group, _power_of_two(len(group)))])
+            yield group, self.pad([rows[i] for i in np.resize(group, _power_of_two(len(group)))])
 
     def calibration_batches(self, path: Path | None) -> Iterator[Tokens]:
         limit = _CALIBRATION_BATCHES * _CALIBRATION_TOKENS // _MIN_LENGTH
         texts = invent_texts(self.tokenizer, limit) if path is None else sample_lines(path, limit)
         lengths = [len(self.encode(text, self.max_tokens)) for text in spread(texts, 256)]
         # A few long texts should not make the others mostly padding.
-        length = min(self._bucket(int(np.quantile(lengths, 0.75))), _CALIBRATION_TOKENS // 2)
+        length = min(self.bucket(int(np.quantile(lengths, 0.75))), _CALIBRATION_TOKENS // 2)
         rows = _CALIBRATION_TOKENS // length
         texts = spread(texts, _CALIBRATION_BATCHES * rows)
         for start in range(0, len(texts), rows):
             batch = self(texts[start : start + rows], length)
             yield Tokens(*(np.pad(part, [(0, rows - len(part)), (0, 0)]) for part in batch))
 
-    def _pad(self, rows: Sequence[np.ndarray], length: int | None = None) -> Tokens:
-        length = length or self._bucket(max(map(len, rows)))
+    def pad(self, rows: Sequence[np.ndarray], length: int | None = None) -> Tokens:
+        """Pads encoded texts to `length`, or else to the bucket of the longest."""
+        length = length or self.bucket(max(map(len, rows)))
         ids, segments = np.zeros((2, len(rows), length), np.int32)
         ids[:] = next(iter(self.tokenizer.named_ids("pad_token")), 0)
         mask = np.arange(length) < np.array([[len(row)] for row in rows])
         ids[mask], segments[mask] = np.concatenate(rows).T
         return Tokens(ids, mask, segments)
 
-    def _bucket(self, tokens: int) -> int:
+    def bucket(self, tokens: int) -> int:
+        """Returns the length to which a text of so many tokens is padded."""
         return min(max(_MIN_LENGTH, _power_of_two(tokens)), self.max_tokens)
 
     def _lower(self, text: str) -> str:
