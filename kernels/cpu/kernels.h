@@ -91,11 +91,12 @@ struct MatrixUnit {
 
 struct Norm {
   const float* x;             // [rows, depth], like `y`.
-  const float *scale, *bias;  // [depth]
+  const float *scale, *bias;  // [depth], or null for zeros.
   float* y;
   int64_t rows, depth;
   float epsilon;
   bool centers, by_moments, overflow_is_nan;
+  float scale_offset = 0;  // Is added to each entry of `scale`.
 };
 
 enum class CacheType { kF32, kF16, kBf16, kInt8 };

@@ -27,6 +27,7 @@ std::vector<int64_t> RunBounds(const Activations& in) {
 }
 
 int64_t FirstColumn(const Span& span, int64_t entry) {
+  if (!span.first) return 0;
   return std::clamp<int64_t>(span.first[entry], 0, span.weight.tiles * kTile - span.count);
 }
 
@@ -211,7 +212,8 @@ void MultiplyByColumns(const Kernels& kernels, const Activations& in,
   const Buffer written(last.offset + last.group->rows.ChunkBytes(last.chunk.count));
   const Scratch scratch(ScratchBytes(groups));
   const int64_t blocks = bounds.back() * CeilDiv(in.depth, kBlock);
-  ParallelIf(blocks > 2 * kSerialBlocks, last.end_task, [&](int64_t begin, int64_t end) {
+  const int64_t passes = groups.size() * (in.norm ? 2 : 1);
+  ParallelIf(blocks * passes > 2 * kSerialBlocks, last.end_task, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
       const auto& [group, chunk, offset, slice, begin_task, _] = *OwnerOf(operands, task);
       const int64_t row = (task - begin_task) * slice;

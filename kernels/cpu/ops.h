@@ -13,7 +13,7 @@ namespace bitfold {
 // spans, the second may be a gate: its `y` and its epilogue's factor are the first one's `y`.
 struct Span {
   Weight weight;
-  const int32_t* first;
+  const int32_t* first;  // Null stands for zeros.
   int64_t count;
   float* y;  // [rows, count]
   Epilogue epilogue;
@@ -27,6 +27,7 @@ struct Activations {
   Rounding rounding;
   const Windows* windows = nullptr;
   bool channels_first = false;  // A patch is [channels, taps], and not [taps, channels].
+  const Norm* norm = nullptr;   // Of each row, if there are no windows. Its x and y are ignored.
 };
 
 void Matmul(const Kernels& kernels, const Activations& in, const std::vector<Span>& spans);

@@ -33,7 +33,10 @@ Rows::Rows(const Kernels& kernels, const Activations& in, const Weight& w)
 }
 
 bool Rows::AlsoSuit(const Weight& other) const {
-  return !w_.gains && !other.gains && stretch_ == Stretch(kernels_, other, in_.rounding);
+  const bool has_one_matrix = w_.tiles == w_.matrix_tiles && other.tiles == other.matrix_tiles;
+  const bool is_scaled_alike =
+      w_.gains == other.gains && (!w_.gains || (has_one_matrix && w_.rotated == other.rotated));
+  return is_scaled_alike && stretch_ == Stretch(kernels_, other, in_.rounding);
 }
 
 int64_t Rows::ChunkBytes(int64_t count) const {
@@ -43,9 +46,9 @@ int64_t Rows::ChunkBytes(int64_t count) const {
   return WholeLines(std::max(arranged, count * row_bytes()));
 }
 
-// Rows wait here, as floats, if they are gathered or rescaled before they are rounded.
+// Rows wait here, as floats, if they are gathered, normalized or rescaled before they are rounded.
 int64_t Rows::StagingBytes() const {
-  const bool is_direct = stretch_ && !in_.windows && !w_.gains;
+  const bool is_direct = stretch_ && !in_.windows && !in_.norm && !w_.gains;
   return is_direct ? 0 : (batch_ + 1) * blocks_ * sizeof(float[kBlock]);
 }
 
@@ -101,7 +104,7 @@ void Rows::WriteInOrder(int64_t begin, int64_t end, int64_t column, char* out,
     }
     return;
   }
-  const bool is_moved = in_.windows || gains;
+  const bool is_moved = in_.windows || in_.norm || gains;
   for (int64_t count; begin < end; begin += count) {
     count = is_moved ? std::min(batch_, end - begin) : end - begin;
     const float* x = in_.windows ? moved : in_.x + begin * depth;
@@ -109,6 +112,11 @@ void Rows::WriteInOrder(int64_t begin, int64_t end, int64_t column, char* out,
       place.CopyPatch(in_.x, windows.channels, in_.channels_first ? spare : moved + i * depth);
       if (!in_.channels_first) continue;
       kernels_.transpose(spare, windows.taps(), windows.channels, moved + i * depth);
+    }
+    if (in_.norm) {
+      Norm norm = *in_.norm;
+      norm.x = x, x = norm.y = moved;
+      kernels_.normalize_rows(norm, 0, count);
     }
     for (int64_t i = 0; gains && i < count; ++i)
       rescale(x + i * depth, gains, depth, moved + i * depth);

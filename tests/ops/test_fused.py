@@ -1,13 +1,17 @@
 """The kernels that do several steps at once, against their definitions."""
 
+import dataclasses
+import functools
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from bitfold import Format, pack
 from bitfold.ops import fused
-from bitfold.ops.backends.reference import Norm
 from bitfold.ops.epilogue import ACTIVATION_FUNCTIONS, Activation, Affine, Epilogue
+from bitfold.ops.norms import Norm
 from bitfold.ops.scores import ScoreEdit
 from bitfold.ops.spans import Span
 from bitfold.ops.windows import Window
@@ -90,6 +94,59 @@ def test_a_gated_matmul_agrees(against_definition, rows, formats, first):
     close(*against_definition(lambda: fused.matmul(x, spans, epilogues, is_gated=True)[0]))
 
 
+NORM = Norm(0.01, True, scale_offset=1.0, scale=normal(131), bias=normal(131, seed=1))
+
+
+@pytest.mark.parametrize("rows", [1, 23, 500])
+def test_a_matmul_with_a_norm_and_parts_of_a_wide_bias_agrees(against_definition, rows):
+    w, bias = pack(normal(131, 70), "int8/scaled", activations="float"), normal(70)
+    spans = [Span(w, jnp.array([start]), count) for start, count in ((0, 21), (21, 49))]
+    epilogues = [Epilogue(bias=bias), Epilogue(normal(49), bias, start=21)]
+    x = normal(rows, 131)
+    close(*against_definition(lambda: np.hstack(fused.matmul(x, spans, epilogues, norm=NORM))))
+
+
+def test_a_bias_that_ends_before_the_columns_do_is_refused():
+    span = Span(pack(normal(32, 40), "int8"), jnp.array([20]), 20)
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="do not fit"):
+        np.asarray(fused.matmul(normal(2, 32), [span], [Epilogue(bias=normal(39), start=20)])[0])
+
+
+EVERY_WAY = ["int4", "trellis3/g128/rotated", "int8/row/activations=float"]
+RARER = [
+    "int4/g32",
+    "int2",
+    "int3/asym",
+    "int5/g64/scaled",
+    "int6/g16",
+    "int7",
+    "int8",
+    "nf4",
+    "mxfp4",
+]
+RARER += ["nvfp4", "fp8", "int4/asym/activations=float", "bell4/g64/rotated", "int8/row/rotated"]
+
+
+@pytest.mark.parametrize(
+    "spelling", [*EVERY_WAY, *(pytest.param(each, marks=pytest.mark.slow) for each in RARER)]
+)
+def test_a_row_has_the_same_bits_among_any_number_of_rows(path, spelling):
+    if path == "jax":
+        pytest.skip("XLA orders a sum by the shape of its array")
+    format, x, residual = Format.parse(spelling), normal(256, 131), normal(256, 53)
+    spans = [Span(pack(w, format), jnp.array([0]), 53) for w in normal(2, 131, 53)]
+
+    def results(x, norm):
+        epilogues = [Epilogue(*normal(2, 53), residual[: len(x)]), whole_epilogue(1, 53, "swish")]
+        epilogues[1] = dataclasses.replace(epilogues[1], residual=None)
+        run = functools.partial(fused.matmul, x, spans, epilogues, norm=norm)
+        return np.hstack([*run(), *run(is_gated=True)])
+
+    expected = results(fused.normalize(x, NORM), None)
+    for rows in (1, 2, 4, 8, 16, 32, 64, 128, 256) if spelling in RARER else (1, 2, 16, 256):
+        np.testing.assert_array_equal(results(x[:rows], NORM), expected[:rows])
+
+
 @pytest.mark.parametrize("weight", ["float", "int4", "int8/rotated", "maximum"])
 @pytest.mark.parametrize("channels", [5, 51])
 def test_a_depthwise_convolution_agrees(against_definition, weight, channels):
@@ -108,7 +165,7 @@ def test_a_depthwise_convolution_agrees(against_definition, weight, channels):
 def test_a_norm_agrees(against_definition, shape, norm):
     x, (scale, bias) = normal(*shape) + 3, normal(2, shape[1])
     x[1, 0], x[2, 0] = 1e30, 3e19  # Both squares overflow, and in the first row the mean's too.
-    close(*against_definition(lambda: fused.normalize(x, scale, bias, norm)))
+    close(*against_definition(lambda: fused.normalize(x, norm.replace(scale=scale, bias=bias))))
 
 
 @pytest.mark.parametrize("low", [-np.inf, -1e9])

@@ -9,8 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from bitfold import Format, matmul, pack
-from bitfold.ops.backends import cpu, native
-from bitfold.ops.epilogue import Epilogue
+from bitfold.ops.backends import cpu_products, native
 from bitfold.ops.lookup import take_columns
 from bitfold.ops.matmul import kernel_for, ragged_matmul, span_matmul
 from bitfold.ops.spans import Span
@@ -362,10 +361,11 @@ def test_operands_that_do_not_fit_are_refused(x, w, message):
         lambda w: {"codes": w.codes[:1], "scales": w.scales[:1]},
     ],
 )
-def test_the_handler_checks_its_operands(change):
+def test_the_handler_checks_its_operands(change, monkeypatch):
     w = dataclasses.replace(weight(), **change(weight()))
-    operands = jax.tree.leaves((normal(1, 2, 165), w, np.zeros(1, np.int32)))
-    attributes = {"rounding": np.int32(1), "ragged": np.False_, **native.describe([w])}
-    attributes |= {"channels_first": np.False_, **cpu.describe_fusion([Epilogue()])}
+    span = Span(w, np.zeros(1, np.int32), 37)
+    monkeypatch.setattr(native, "check_dtypes", lambda w: None)
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="bitfold: "):
-        jax.block_until_ready(cpu.call("matmul", "portable", [(1, 2, 37)], *operands, **attributes))
+        jax.block_until_ready(
+            cpu_products.matmul("portable", "int8", normal(1, 2, 165), None, (span,))
+        )

@@ -6,14 +6,39 @@
 namespace bitfold {
 namespace {
 
+// Hands out a call's settings in order, as bitfold/ops/backends/cpu_products.py writes them. They
+// are one attribute because each costs several cache misses, after weights have flushed the caches.
+class Plan {
+ public:
+  explicit Plan(ffi::Span<const int32_t> fields) : next_(fields.begin()), end_(fields.end()) {}
+
+  ffi::Span<const int32_t> Take(size_t count) {
+    Require(count <= size_t(end_ - next_), "a call's plan is too short");
+    next_ += count;
+    return {next_ - count, count};
+  }
+  ffi::Span<const float> TakeFloats(size_t count) {
+    return {reinterpret_cast<const float*>(Take(count).begin()), count};
+  }
+  int32_t Int() { return Take(1)[0]; }
+  float Float() { return TakeFloats(1)[0]; }
+
+ private:
+  const int32_t *next_, *end_;
+};
+
+Weight ReadWeight(Plan& plan, Operands& operands, int64_t depth) {
+  const auto format = plan.Take(6);
+  return ReadWeight(operands, format, plan.TakeFloats(1 + kMaxLevels), 0, depth);
+}
+
 // Reads a convolution of `x` [images, pixels, channels]. Each axis has the 6 fields of a `Window`.
-Windows ReadWindows(ffi::Span<const int32_t> fields, ffi::Span<const int64_t> dims) {
-  const size_t axes = fields.size() / 6;
-  Require(fields.size() % 6 == 0 && axes <= Windows::kAxes, "a convolution has too many axes");
+Windows ReadWindows(Plan& plan, size_t axes, ffi::Span<const int64_t> dims) {
+  Require(axes <= Windows::kAxes, "a convolution has too many axes");
   Windows windows{{}, dims[2]};
   double pixels = 1, places = 1, taps = 1;
   for (size_t axis = 0; axis < axes; ++axis) {
-    const int32_t* f = &fields[6 * axis];
+    const int32_t* f = plan.Take(6).begin();
     Require(std::all_of(f, f + 5, [](int32_t n) { return n > 0; }), "a window is not valid");
     windows.axes[Windows::kAxes - axes + axis] = {f[0], f[1], f[2], f[3], f[4], f[5]};
     pixels *= f[0], places *= f[1], taps *= f[2];
@@ -23,66 +48,90 @@ Windows ReadWindows(ffi::Span<const int32_t> fields, ffi::Span<const int64_t> di
   return windows;
 }
 
-// An epilogue's first field has a bit for each of its arrays, and the others are an `Activation`.
-constexpr size_t kEpilogueFields = 4;
-constexpr int kEpilogueArrays = 3 + 2 * kMaxEarlier;
-
-Epilogue ReadEpilogue(Operands& operands, ffi::Span<const float> fields, size_t index,
-                      ffi::Span<const int64_t> dims) {
-  Require(fields.size() >= kEpilogueFields * (index + 1), "a result has no epilogue");
-  const float* f = &fields[kEpilogueFields * index];
-  Require(0 <= f[0] && f[0] < (1 << kEpilogueArrays) && 0 <= f[1] && f[1] < int(Activation::kKinds),
+// Its fields: a bit for each of its arrays, its activation's kind, where it starts in a vector that
+// is wider than the result, and the activation's parameters.
+Epilogue ReadEpilogue(Plan& plan, Operands& operands, ffi::Span<const int64_t> dims) {
+  const uint32_t present = plan.Int(), kind = plan.Int();
+  Require(present < 1 << (3 + 2 * kMaxEarlier) && kind < Activation::kKinds,
           "an epilogue is not valid");
-  const auto next = [&](int bit, std::initializer_list<int64_t> shape) {
-    const char* otherwise = "an epilogue's arrays do not fit the result";
-    return int(f[0]) & bit ? operands.Next<float>(DataType::F32, shape, otherwise) : nullptr;
+  const int64_t start = plan.Int();
+  const Activation activation{Activation::Kind(kind), plan.Float(), plan.Float()};
+  const char* otherwise = "an epilogue's arrays do not fit the result";
+  const auto by_column = [&](uint32_t bit) -> const float* {
+    if (!(present & bit)) return nullptr;
+    const AnyBuffer vector = operands.Next();
+    const int64_t size = vector.element_count(), skipped = size > dims[2] ? start : 0;
+    Require(HasShape(vector, DataType::F32, {size}) && skipped >= 0 && skipped + dims[2] <= size,
+            otherwise);
+    return Data<float>(vector) + skipped;
   };
-  Epilogue epilogue{next(1, {dims[2]}),
-                    next(2, {dims[2]}),
-                    next(4, {dims[0], dims[1], dims[2]}),
-                    {Activation::Kind(f[1]), f[2], f[3]}};
-  for (int bit = 8; bit <= f[0]; bit *= 4) {
-    epilogue.earlier[epilogue.earlier_count++] = {next(bit, {dims[2]}), next(2 * bit, {dims[2]})};
+  Epilogue epilogue{by_column(1), by_column(2), nullptr, activation};
+  if (present & 4) {
+    epilogue.residual = operands.Next<float>(DataType::F32, {dims[0], dims[1], dims[2]}, otherwise);
+  }
+  for (uint32_t bit = 8; bit <= present; bit *= 4) {
+    epilogue.earlier[epilogue.earlier_count++] = {by_column(bit), by_column(2 * bit)};
   }
   return epilogue;
 }
 
-// Operands: x, the runs' sizes if ragged, and for each result a weight, its first columns and its
-// epilogue's arrays. With `windows`, the rows are the patches of x [images, pixels, channels]. If
-// there are two epilogues and one result, that is the product of the two weights' results.
+// Its fields: its flags, its epsilon and offset, and whether it has a scale and a bias.
+Norm ReadNorm(Plan& plan, Operands& operands, int64_t rows, int64_t depth) {
+  Norm norm{};
+  norm.rows = rows, norm.depth = depth;
+  norm.centers = plan.Int(), norm.by_moments = plan.Int(), norm.overflow_is_nan = plan.Int();
+  norm.epsilon = plan.Float(), norm.scale_offset = plan.Float();
+  for (const float** vector : {&norm.scale, &norm.bias}) {
+    if (!plan.Int()) continue;
+    *vector = operands.Next<float>(DataType::F32, {depth}, "a norm's operands do not fit");
+  }
+  if (!norm.scale) norm.scale_offset = 1;
+  return norm;
+}
+
+// Operands: x, the runs' sizes if ragged, any norm's arrays, and for each span a weight, its first
+// columns unless they are 0, and its epilogue's arrays. With windows, the rows are the patches of x
+// [images, pixels, channels]. A gated call has two spans, and one result: the product of theirs.
 ffi::Error MatmulHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
-                         ffi::RemainingRets results, std::string_view target, int32_t rounding,
-                         bool ragged, ffi::Span<const int32_t> formats,
-                         ffi::Span<const float> tables, ffi::Span<const float> epilogues,
-                         ffi::Span<const int32_t> windows, bool channels_first) {
+                         ffi::RemainingRets results, std::string_view target,
+                         ffi::Span<const int32_t> fields) {
   return Handle(kMatmul, target, [&](const Kernels& kernels) {
-    Require(0 <= rounding && rounding <= int(Rounding::kWhole), "unknown rounding");
+    Plan plan(fields);
+    Operands operands(args);
+    const uint32_t rounding = plan.Int();
+    Require(rounding <= uint32_t(Rounding::kWhole), "unknown rounding");
+    const bool is_gated = plan.Int();
     const auto dims = x.dimensions();
     Activations in{x.typed_data(), dims[0] * dims[1], dims[2],
                    dims[0],        nullptr,           Rounding(rounding)};
+    in.channels_first = plan.Int();
     Windows patches;
     int64_t entry_rows = dims[1];
-    if (windows.size() > 0) {
-      Require(!ragged, "a convolution cannot be ragged");
-      patches = ReadWindows(windows, dims);
+    if (const size_t axes = plan.Int()) {
+      patches = ReadWindows(plan, axes, dims);
       entry_rows = patches.places();
       in.rows = dims[0] * entry_rows, in.depth = patches.taps() * dims[2], in.batch = 1;
-      in.windows = &patches, in.channels_first = channels_first;
+      in.windows = &patches;
     }
-    Operands operands(args);
-    if (ragged) {
+    const bool is_ragged = plan.Int(), has_norm = plan.Int();
+    Require(!in.windows || (!is_ragged && !has_norm), "a convolution takes no runs and no norm");
+    if (is_ragged) {
       const AnyBuffer sizes = operands.Next();
       Require(sizes.element_type() == DataType::S32, "sizes must be int32");
       in.batch = sizes.element_count();
       in.sizes = Data<int32_t>(sizes);
     }
-    const bool is_gated = results.size() == 1 && epilogues.size() == 2 * kEpilogueFields;
-    Require(!is_gated || (in.batch == 1 && !ragged), "a gated product has one batch entry");
+    Norm norm;
+    if (has_norm) norm = ReadNorm(plan, operands, in.rows, in.depth), in.norm = &norm;
+    Require(!is_gated || (in.batch == 1 && !is_ragged && results.size() == 1),
+            "a gated product has one batch entry and one result");
     std::vector<Span> spans(results.size() + is_gated);
     for (size_t i = 0; i < spans.size(); ++i) {
       Span& span = spans[i];
-      span.weight = ReadWeight(operands, formats, tables, i, in.depth);
-      span.first = operands.Next<int32_t>(DataType::S32, {in.batch}, "first must be int32 [batch]");
+      span.weight = ReadWeight(plan, operands, in.depth);
+      if (plan.Int()) {
+        span.first = operands.Next<int32_t>(DataType::S32, {in.batch}, "first must be [batch]");
+      }
       auto result = results.get<AnyBuffer>(is_gated ? 0 : i);
       Require(result.has_value() && (*result)->dimensions().size() == 3, "a result must be 3-D");
       span.count = (*result)->dimensions()[2];
@@ -90,7 +139,7 @@ ffi::Error MatmulHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
       Require(HasShape(**result, DataType::F32, {dims[0], entry_rows, span.count}) &&
                   span.count <= span.weight.tiles * kTile,
               "a result does not fit the activations and the weight");
-      span.epilogue = ReadEpilogue(operands, epilogues, i, (*result)->dimensions());
+      span.epilogue = ReadEpilogue(plan, operands, (*result)->dimensions());
     }
     Require(operands.left() == 0, "too many operands");
     if (is_gated) spans[1].epilogue.factor = spans[0].y;
@@ -98,25 +147,27 @@ ffi::Error MatmulHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
   });
 }
 
-// Operands after x: the weight and the epilogue's arrays. The weight is packed if there are
-// `formats`, and else float32 [taps, channels]. With no operands it takes each window's maximum.
+// Operands after x: the weight and the epilogue's arrays. A weight that is not packed is float32
+// [taps, channels]. With no operands it takes each window's maximum.
 ffi::Error DepthwiseHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
                             ffi::ResultBufferR3<ffi::F32> y, std::string_view target,
-                            ffi::Span<const int32_t> formats, ffi::Span<const float> tables,
-                            ffi::Span<const float> epilogues, ffi::Span<const int32_t> windows) {
+                            ffi::Span<const int32_t> fields) {
   return Handle(kDepthwise, target, [&](const Kernels& kernels) {
+    Plan plan(fields);
+    Operands operands(args);
     const auto dims = x.dimensions();
-    Depthwise job{x.typed_data(), y->typed_data(), dims[0], ReadWindows(windows, dims), {}};
+    const bool is_packed = plan.Int();
+    const size_t axes = plan.Int();
+    Depthwise job{x.typed_data(), y->typed_data(), dims[0], ReadWindows(plan, axes, dims), {}};
     const int64_t taps = job.windows.taps(), shape[] = {dims[0], job.windows.places(), dims[2]};
     Require(std::equal(shape, shape + 3, y->dimensions().begin()), "the result does not fit");
-    Operands operands(args);
     const auto run = [&](const auto& weight) {
-      job.epilogue = ReadEpilogue(operands, epilogues, 0, y->dimensions());
+      job.epilogue = ReadEpilogue(plan, operands, y->dimensions());
       Require(operands.left() == 0, "too many operands");
       Convolve(kernels, job, weight);
     };
-    if (formats.size() > 0) {
-      const Weight weight = ReadWeight(operands, formats, tables, 0, taps);
+    if (is_packed) {
+      const Weight weight = ReadWeight(plan, operands, taps);
       Require(weight.tiles * kTile >= dims[2], "the weight has too few columns");
       return run(weight);
     }
@@ -126,20 +177,16 @@ ffi::Error DepthwiseHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
   });
 }
 
-ffi::Error NormHandler(ffi::BufferR2<ffi::F32> x, ffi::BufferR1<ffi::F32> scale,
-                       ffi::BufferR1<ffi::F32> bias, ffi::ResultBufferR2<ffi::F32> y,
-                       std::string_view target, float epsilon, bool centers, bool by_moments,
-                       bool overflow_is_nan) {
+ffi::Error NormHandler(ffi::BufferR2<ffi::F32> x, ffi::RemainingArgs args,
+                       ffi::ResultBufferR2<ffi::F32> y, std::string_view target,
+                       ffi::Span<const int32_t> fields) {
   return Handle(kNorm, target, [&](const Kernels& kernels) {
+    Plan plan(fields);
+    Operands operands(args);
     const auto dims = x.dimensions();
-    Require(y->dimensions() == dims && scale.dimensions() == dims.last(1) &&
-                bias.dimensions() == dims.last(1),
-            "a norm's operands do not fit");
-    const Norm norm{x.typed_data(),    scale.typed_data(),
-                    bias.typed_data(), y->typed_data(),
-                    dims[0],           dims[1],
-                    epsilon,           centers,
-                    by_moments,        overflow_is_nan};
+    Norm norm = ReadNorm(plan, operands, dims[0], dims[1]);
+    Require(y->dimensions() == dims && operands.left() == 0, "a norm's operands do not fit");
+    norm.x = x.typed_data(), norm.y = y->typed_data();
     ParallelIf(x.element_count() > 16384, norm.rows,
                [&](int64_t begin, int64_t end) { kernels.normalize_rows(norm, begin, end); });
   });
@@ -170,13 +217,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_matmul, MatmulHandler,
                                   .RemainingArgs()
                                   .RemainingRets()
                                   .Attr<std::string_view>("target")
-                                  .Attr<int32_t>("rounding")
-                                  .Attr<bool>("ragged")
-                                  .Attr<ffi::Span<const int32_t>>("formats")
-                                  .Attr<ffi::Span<const float>>("tables")
-                                  .Attr<ffi::Span<const float>>("epilogues")
-                                  .Attr<ffi::Span<const int32_t>>("windows")
-                                  .Attr<bool>("channels_first"));
+                                  .Attr<ffi::Span<const int32_t>>("plan"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_depthwise, DepthwiseHandler,
                               ffi::Ffi::Bind()
@@ -184,22 +225,15 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_depthwise, DepthwiseHandler,
                                   .RemainingArgs()
                                   .Ret<ffi::BufferR3<ffi::F32>>()
                                   .Attr<std::string_view>("target")
-                                  .Attr<ffi::Span<const int32_t>>("formats")
-                                  .Attr<ffi::Span<const float>>("tables")
-                                  .Attr<ffi::Span<const float>>("epilogues")
-                                  .Attr<ffi::Span<const int32_t>>("windows"));
+                                  .Attr<ffi::Span<const int32_t>>("plan"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_norm, NormHandler,
                               ffi::Ffi::Bind()
                                   .Arg<ffi::BufferR2<ffi::F32>>()
-                                  .Arg<ffi::BufferR1<ffi::F32>>()
-                                  .Arg<ffi::BufferR1<ffi::F32>>()
+                                  .RemainingArgs()
                                   .Ret<ffi::BufferR2<ffi::F32>>()
                                   .Attr<std::string_view>("target")
-                                  .Attr<float>("epsilon")
-                                  .Attr<bool>("centers")
-                                  .Attr<bool>("by_moments")
-                                  .Attr<bool>("overflow_is_nan"));
+                                  .Attr<ffi::Span<const int32_t>>("plan"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_lookup, LookupHandler,
                               ffi::Ffi::Bind()

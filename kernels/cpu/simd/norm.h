@@ -1,4 +1,4 @@
-// Layer norm and RMS norm of a row, as `normalize` in bitfold/ops/backends/reference.py has them.
+// Layer norm and RMS norm of a row, as bitfold/ops/norms.py defines them.
 #pragma once
 
 #include "vectors.h"
@@ -37,7 +37,7 @@ BITFOLD_INLINE float Factor(const Norm& norm, float mean, float power) {
 
 void NormalizeRows(const Norm& norm, int64_t begin, int64_t end) {
   const int64_t depth = norm.depth;
-  const float *scales = norm.scale, *biases = norm.bias;
+  const float *scales = norm.scale, *biases = norm.bias, offset = norm.scale_offset;
   for (int64_t row = begin; row < end; ++row) {
     const float* x = norm.x + row * depth;
     float* y = norm.y + row * depth;
@@ -49,8 +49,9 @@ void NormalizeRows(const Norm& norm, int64_t begin, int64_t end) {
     const float factor = Factor(norm, mean, power);
     for (int64_t at = 0; at < depth; at += kLanes) {
       const F32 normal = (LoadFirst(x + at, depth - at) - mean) * factor;
-      StoreFirst(y + at, depth - at,
-                 normal * LoadFirst(scales + at, depth - at) + LoadFirst(biases + at, depth - at));
+      const F32 scale = offset + (scales ? LoadFirst(scales + at, depth - at) : F32{});
+      const F32 bias = biases ? LoadFirst(biases + at, depth - at) : F32{};
+      StoreFirst(y + at, depth - at, normal * scale + bias);
     }
   }
 }

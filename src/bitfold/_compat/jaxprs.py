@@ -306,7 +306,8 @@ def _reduction(equation: Any, axes: Any, **_: Any) -> dict[str, Any]:
 
 
 def _foreign(equation: Any, target_name: str, attributes: Any, **_: Any) -> dict[str, Any]:
-    return {"target": target_name, "attributes": dict(attributes)}
+    values = {name: getattr(value, "val", value) for name, value in attributes}  # Arrays are boxed.
+    return {"target": target_name, "attributes": values}
 
 
 _RAGGED_DOT = _take(numbers="ragged_dot_dimension_numbers", offset="group_offset")

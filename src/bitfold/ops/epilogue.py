@@ -44,6 +44,8 @@ class Epilogue:
     """Turns `y` `[rows, columns]` into `activation(y * scale + bias + residual)`, in float32.
 
     The `earlier` maps come first, in order. Folded into one, they could overflow, or give 0 * inf.
+
+    If `y` is a part of a wider product, a scale or bias that is as wide is read from `start` on.
     """
 
     scale: jax.Array | None = None  # [columns], like the next.
@@ -51,9 +53,19 @@ class Epilogue:
     residual: jax.Array | None = None  # [rows, columns]
     activation: Activation = dataclasses.field(default=Activation(), metadata={"static": True})
     earlier: tuple[Affine, ...] = ()
+    start: int = dataclasses.field(default=0, metadata={"static": True})
+
+    def narrowed(self, columns: int) -> "Epilogue":
+        """Returns the same epilogue, with no scale or bias wider than `y`."""
+
+        def own(array: jax.Array) -> jax.Array:
+            return array[self.start : self.start + columns] if array.shape[-1] > columns else array
+
+        return dataclasses.replace(jax.tree.map(own, self), start=0)
 
     def __call__(self, y: jax.Array) -> jax.Array:
-        for affine in (*self.earlier, Affine(self.scale, self.bias)):
+        own = self.narrowed(y.shape[1])
+        for affine in (*own.earlier, Affine(own.scale, own.bias)):
             y = affine(y)
         y = y if self.residual is None else y + self.residual
         kind, a, b = self.activation

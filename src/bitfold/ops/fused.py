@@ -18,12 +18,13 @@ from bitfold._compat.partitioning import may_split
 from bitfold.formats.qarray import QArray
 from bitfold.ops import sharded_fused
 from bitfold.ops.attention import ATTENTION, on_shards
-from bitfold.ops.backends import cpu, reference
+from bitfold.ops.backends import cpu_products, reference
 from bitfold.ops.backends.dispatch import Backend, Op, activation_mode, cpu_kernel, current, xla
-from bitfold.ops.backends.reference import AttentionOperands, AttentionOptions, MatmulOptions, Norm
+from bitfold.ops.backends.reference import AttentionOperands, AttentionOptions, MatmulOptions
 from bitfold.ops.batching import any_batched, batch_all, merge_leading
 from bitfold.ops.epilogue import Epilogue
 from bitfold.ops.matmul import span_matmul
+from bitfold.ops.norms import Norm
 from bitfold.ops.scores import ScoreEdit
 from bitfold.ops.spans import Span, Spans
 from bitfold.ops.windows import Windows
@@ -40,12 +41,16 @@ def _in_steps(options: MatmulOptions, *operands: Any) -> list[jax.Array]:
 
 
 FUSED_MATMUL = Op(
-    cpu_kernel(cpu.fused_matmul, cpu.fused_matmul_obstacle),
+    cpu_kernel(cpu_products.fused_matmul, cpu_products.fused_matmul_obstacle),
     xla(_in_steps),
     reference=reference.fused_matmul,
 )
-DEPTHWISE = Op(cpu_kernel(cpu.depthwise, cpu.depthwise_obstacle), reference=reference.depthwise)
-NORMALIZE = Op(cpu_kernel(cpu.normalize), reference=reference.normalize)
+DEPTHWISE = Op(
+    cpu_kernel(cpu_products.depthwise, cpu_products.depthwise_obstacle),
+    reference=reference.depthwise,
+)
+NORMALIZE = Op(cpu_kernel(cpu_products.normalize), reference=reference.normalize)
+_matmul_on_mesh = functools.partial(sharded_fused.matmul, NORMALIZE)
 
 
 def has_kernels() -> bool:
@@ -55,7 +60,7 @@ def has_kernels() -> bool:
 
 def can_multiply(shape: Sequence[int], span: Span, windows: Windows = ()) -> bool:
     options = MatmulOptions(activation_mode(span.weight.format), windows)
-    return bool(FUSED_MATMUL.kernel(current(), options, _floats(*shape), (span,), Epilogue()))
+    return bool(FUSED_MATMUL.kernel(current(), options, _floats(*shape), None, (span,), Epilogue()))
 
 
 def can_depthwise(shape: Sequence[int], w: QArray | None, windows: Windows) -> bool:
@@ -63,8 +68,7 @@ def can_depthwise(shape: Sequence[int], w: QArray | None, windows: Windows) -> b
 
 
 def can_normalize(shape: Sequence[int], norm: Norm) -> bool:
-    x, by_column = _floats(math.prod(shape[:-1]), shape[-1]), _floats(shape[-1])
-    return bool(NORMALIZE.kernel(current(), norm, x, Epilogue(by_column, by_column)))
+    return bool(NORMALIZE.kernel(current(), None, _floats(math.prod(shape[:-1]), shape[-1]), norm))
 
 
 def can_attend(head_size: int) -> bool:
@@ -83,15 +87,19 @@ def matmul(
     windows: Windows = (),
     channels_first: bool = False,
     is_gated: bool = False,
+    norm: Norm | None = None,
 ) -> list[jax.Array]:
     """Multiplies the `patch_rows` of `x` `[batch, *space, C]` by each span, which has one entry.
 
-    Each result is `[batch * places, count]`, after its epilogue. With no windows, `x` is just rows.
-    If a matmul of two spans `is_gated`, its one result is the product of theirs.
+    Each result is `[batch * places, count]`, after its epilogue. With no windows, `x` is just rows,
+    and may first pass through a `norm`. If a matmul of two spans `is_gated`, its one result is the
+    product of theirs.
     """
     mode = activation_mode(spans[0].weight.format)
     options = MatmulOptions(mode, windows, channels_first, is_gated)
-    return _run(FUSED_MATMUL, sharded_fused.matmul, current(), options, x, tuple(spans), *epilogues)
+    return _run(
+        FUSED_MATMUL, _matmul_on_mesh, current(), options, x, norm, tuple(spans), *epilogues
+    )
 
 
 def depthwise(
@@ -104,9 +112,9 @@ def depthwise(
     return _run(DEPTHWISE, sharded_fused.depthwise, current(), windows, x, w, epilogue)
 
 
-def normalize(x: jax.Array, scale: jax.Array, bias: jax.Array, norm: Norm) -> jax.Array:
+def normalize(x: jax.Array, norm: Norm) -> jax.Array:
     """Normalizes each row of `x` `[rows, n]`."""
-    return _run(NORMALIZE, sharded_fused.normalize, current(), norm, x, Epilogue(scale, bias))
+    return _run(NORMALIZE, sharded_fused.normalize, current(), None, x, norm)
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, edits: Sequence[ScoreEdit]) -> jax.Array:

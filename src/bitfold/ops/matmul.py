@@ -20,7 +20,7 @@ from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.qarray import QArray
 from bitfold.ops import sharded
 from bitfold.ops.activations import fixed_codes
-from bitfold.ops.backends import cpu, cuda, native, reference, xla_products
+from bitfold.ops.backends import cpu_products, cuda, native, reference, xla_products
 from bitfold.ops.backends.dispatch import (
     ACCELERATORS,
     Backend,
@@ -166,7 +166,7 @@ def _parts_obstacle(_: Backend, mode: str, *operands: Any) -> str | None:
 
 
 MATMUL = Op(
-    cpu_kernel(cpu.matmul, native.matmul_obstacle),
+    cpu_kernel(cpu_products.matmul, native.matmul_obstacle),
     cuda_kernel(cuda.tall_matmul, cuda.tall_obstacle),
     cuda_kernel(cuda.matmul, native.matmul_obstacle),
     xla(xla_products.matmul, xla_products.matmul_obstacle, on=ACCELERATORS),

@@ -17,10 +17,11 @@ from bitfold.formats.qarray import QArray
 from bitfold.formats.shards import depth_units
 from bitfold.meshes import Axes
 from bitfold.ops.backends import reference
-from bitfold.ops.backends.dispatch import current
-from bitfold.ops.backends.reference import MatmulOptions, Norm
+from bitfold.ops.backends.dispatch import Op, current
+from bitfold.ops.backends.reference import MatmulOptions
 from bitfold.ops.epilogue import Epilogue
 from bitfold.ops.matmul import MATMUL
+from bitfold.ops.norms import Norm
 from bitfold.ops.sharded import Layout, multiply_shard, shard_index
 from bitfold.ops.spans import Span, Spans
 from bitfold.ops.windows import Windows
@@ -29,9 +30,11 @@ _ROWS = PartitionSpec("row")
 
 
 def matmul(
+    normalize: Op,
     run: Callable[..., list[jax.Array]],
     options: MatmulOptions,
     x: jax.Array,
+    norm: Norm | None,
     spans: Spans,
     *epilogues: Epilogue,
 ) -> list[jax.Array]:
@@ -44,23 +47,25 @@ def matmul(
     # The labels of the products' columns, and then of the epilogues'. A gate's two must agree.
     columns = [own.columns if whole else None for own, whole in zip(layouts, wholes, strict=True)]
     finished = columns[:1] * 2 if options.is_gated else columns
-    depth = layouts[0].depth if len(spans) == 1 and not options.windows else None
+    depth = layouts[0].depth if len(spans) == 1 and not options.windows and not norm else None
 
     def labels() -> tuple[Any, Any]:
         weights = [own.specs(span.weight) for own, span in zip(layouts, spans, strict=True)]
         rows = PartitionSpec("row", *[None] * (x.ndim - 2), depth)
-        inputs = weights, rows, [PartitionSpec()] * len(spans)
+        inputs = weights, rows, _labels(norm, None), [PartitionSpec()] * len(spans)
         results = [PartitionSpec("row", label) for label in finished]
         return (*inputs, list(map(_labels, epilogues, finished))), results[options.is_gated :]
 
-    def on_one(weights: Any, x: jax.Array, firsts: Any, epilogues: Any) -> list[jax.Array]:
-        return run(options, x, tuple(map(Span, weights, firsts, widths, wholes)), *epilogues)
+    def on_one(weights: Any, x: jax.Array, norm: Any, firsts: Any, epilogues: Any) -> Any:
+        return run(options, x, norm, tuple(map(Span, weights, firsts, widths, wholes)), *epilogues)
 
-    def on_shard(splits: Splits, weights: Any, x: jax.Array, firsts: Any, epilogues: Any) -> Any:
+    def on_shard(
+        splits: Splits, weights: Any, x: jax.Array, norm: Any, firsts: Any, epilogues: Any
+    ) -> Any:
         given = tuple(map(Span, weights, firsts, widths, wholes))
         local = tuple(own.local_span(s, splits) for own, s in zip(layouts, given, strict=True))
         if all(local) and [splits[c] for c in columns] == [splits[c] for c in finished]:
-            return run(options, x, local, *epilogues)
+            return run(options, x, norm, local, *epilogues)
 
         def multiply(mode: str, rows: jax.Array, _: None, spans: Spans) -> list[jax.Array]:
             ys = (
@@ -70,10 +75,12 @@ def matmul(
             moves = zip(ys, columns, finished, widths, strict=True)
             return [_resplit(y, splits[old], splits[new], width) for y, old, new, width in moves]
 
-        return reference.fused_matmul(options, x, given, *epilogues, multiply=multiply)
+        x = normalize(backend, None, x, norm) if norm else x
+        return reference.fused_matmul(options, x, None, given, *epilogues, multiply=multiply)
 
     weights, firsts = [span.weight for span in spans], [span.starts() for span in spans]
-    operands = weights, x, firsts, list(map(_widened, epilogues, widths))
+    narrow = map(Epilogue.narrowed, epilogues, (span.count for span in spans))
+    operands = weights, x, norm, firsts, list(map(_widened, narrow, widths))
     units = {own.depth: depth_units(w) for own, w in zip(layouts, weights, strict=True)}
     units |= {own.columns: w.codes.shape[-3] for own, w in zip(layouts, weights, strict=True)}
     ys = partitioned(on_one, operands, labels, on_shard=on_shard, weights=1, units=units)
@@ -114,16 +121,14 @@ def depthwise(
     return partitioned(on_one, operands, labels, weights=1, units=units)[:, :channels]
 
 
-def normalize(
-    run: Callable[..., jax.Array], norm: Norm, x: jax.Array, affine: Epilogue
-) -> jax.Array:
+def normalize(run: Callable[..., jax.Array], options: None, x: jax.Array, norm: Norm) -> jax.Array:
     """Splits by row."""
-    labels = (_ROWS, _labels(affine, None)), _ROWS
-    return partitioned(lambda *own: run(norm, *own), (x, affine), lambda: labels)
+    labels = (_ROWS, _labels(norm, None)), _ROWS
+    return partitioned(lambda *own: run(options, *own), (x, norm), lambda: labels)
 
 
-def _labels(epilogue: Epilogue, columns: str | None) -> Any:
-    return jax.tree.map(lambda x: PartitionSpec(*("row", columns)[-x.ndim :]), epilogue)
+def _labels(arrays: Epilogue | Norm | None, columns: str | None) -> Any:
+    return jax.tree.map(lambda x: PartitionSpec(*("row", columns)[-x.ndim :]), arrays)
 
 
 def _widened(tree: Any, width: int) -> Any:

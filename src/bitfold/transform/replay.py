@@ -1,7 +1,8 @@
 """The interpreter: runs a traced program again, with views in place of its float weights."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax.errors import InconclusiveDimensionOperation
 
 from bitfold._compat.jaxprs import Equation, Program, Var, is_literal, literal_value, type_of
 from bitfold.transform.fusion.fuser import Fuser, can_fuse, holds_fusions
+from bitfold.transform.fusion.regions import Dot
 from bitfold.transform.fusion.siblings import MAX_FUSED, DotIndex, is_cheap
 from bitfold.transform.hooks.training import TrainingWeight
 from bitfold.transform.rules import calls, control_flow, products, rearrange
@@ -144,21 +146,25 @@ class _Interpreter:
         x, dots = operands[1 - side], [(eqn, side, operands[side])]
         if products.sums_picks(*dots[0]):
             return [products.dot_over_picks(self.weights, x, *dots[0])]
-        for other, other_side in (
-            [] if isinstance(x, View) else self.dots.sharing_input(eqn, 1 - side)
-        ):
-            if other is eqn or other in self.done or len(dots) == MAX_FUSED:
-                continue
-            var = other.inputs[other_side]
-            if (early := self.dots.prerequisites([var], self.values, is_cheap)) is not None:
-                for prerequisite in early:
-                    self.run_eqn(prerequisite)
-                view = self._get(var)
-                if isinstance(view, View) and not products.sums_picks(other, other_side, view):
-                    dots.append((other, other_side, view))
+        if not isinstance(x, View):
+            others = (dot for dot in self.weighted_dots(eqn, 1 - side) if dot[0] is not eqn)
+            dots += itertools.islice(others, MAX_FUSED - 1)
         if self._fuser and self._fuser.run_dots(x, dots):
             return []
         ours, *theirs = products.dot(self.weights, x, dots)
         for (other, _, _), result in zip(dots[1:], theirs, strict=True):
             self._finish(other, [result])
         return [ours]
+
+    def weighted_dots(self, eqn: Equation, side: int) -> Iterator[Dot]:
+        """Yields the dots left that multiply operand `side` of `eqn` by a weight, as it does."""
+        for other, weight_side in self.dots.sharing_input(eqn, side):
+            var = other.inputs[weight_side]
+            early = self.dots.prerequisites([var], self.values, is_cheap)
+            if other in self.done or early is None:
+                continue
+            for prerequisite in early:
+                self.run_eqn(prerequisite)
+            view = self._get(var)
+            if isinstance(view, View) and not products.sums_picks(other, weight_side, view):
+                yield other, weight_side, view

@@ -84,6 +84,23 @@ def layer_norm(at, p, x):
     return at(at(x / at(jnp.sqrt(at((x**2).mean(-1, keepdims=True)) + 1e-5))) * p["a"]) + p["b"]
 
 
+def norm_with_products(at, p, x):
+    h = at(at(x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6)) * at(1 + p["a"]))
+    h = at(at(h).reshape(-1, 32))
+    return at(jax.nn.silu(at(h) @ p["w"])) * at(at(h) @ p["w2"])
+
+
+def split_product(at, p, x):
+    y = at(at(at(x @ p["w"]) + p["a"]).reshape(*x.shape[:2], 4, 8))
+    first, second = jnp.split(y, [1], 2)
+    return jnp.concatenate([at(at(first) * 0.22), at(at(second) * 3)], 2)
+
+
+def split_gate(at, p, x):
+    y = at(at(x @ p["w"]) + p["a"])
+    return at(at(jax.nn.silu(at(y[..., :16]))) * at(y[..., 16:]))
+
+
 def by_moments(at, p, x):
     mean, second = at(x.mean(-1, keepdims=True)), at((x**2).mean(-1, keepdims=True))
     return at((x - mean) * at(lax.rsqrt(at(jnp.maximum(0, at(second - mean**2))) + 1e-6)))
@@ -106,6 +123,7 @@ OVER_ROWS = {
     rms_norm: "RMS norm",
     layer_norm: "layer norm",
     by_moments: "layer norm",
+    norm_with_products: "RMS norm + gated matmul + swish",
     attention: "attention + mask",
     flat_attention: "attention + mask",
 }
@@ -118,6 +136,8 @@ PATTERNS = OVER_ROWS | {
     hard_swish: "matmul + hard_swish",
     leaky_relu: "matmul + scale + residual + leaky_relu",
     gate: "gated matmul + swish",
+    split_product: "matmul + scale + bias + split",
+    split_gate: "gated matmul + bias + split + swish",
     convolution: "convolution + scale + bias + relu6",
 }
 SHAPE = 2, 48, 32
@@ -205,7 +225,11 @@ def test_with_no_extra_steps_a_pattern_is_fused_whole(pattern, operands):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= len(PATTERNS))) for n in range(168)]
+    "seed",
+    [
+        pytest.param(n, marks=[pytest.mark.slow] * (n >= len(PATTERNS)))
+        for n in range(12 * len(PATTERNS))
+    ],
 )
 def test_random_extra_steps_give_the_results_of_the_unfused_model(seed, operands):
     rng, pattern, places = random.Random(seed), list(PATTERNS)[seed % len(PATTERNS)], []

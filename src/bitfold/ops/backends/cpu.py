@@ -1,10 +1,8 @@
 """Loads the CPU kernels, and calls them. Each is compiled for several instruction sets."""
 
 import ctypes
-import dataclasses
 import functools
 import importlib.util
-import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -17,19 +15,13 @@ from bitfold.caller import warn
 from bitfold.errors import InputError
 from bitfold.formats.levels import LevelSet
 from bitfold.formats.qarray import QArray
-from bitfold.ops.activations import MODES, as_half
 from bitfold.ops.backends import native
 from bitfold.ops.backends.reference import (
     AttentionOperands,
     AttentionOptions,
     Matches,
-    MatmulOptions,
-    Norm,
 )
-from bitfold.ops.epilogue import ACTIVATION_FUNCTIONS, Epilogue
 from bitfold.ops.scores import EDIT_KINDS, ScoreEdit
-from bitfold.ops.spans import Spans, without_channel_scales
-from bitfold.ops.windows import Window, Windows
 
 _MODULE = "bitfold._kernels"
 _OPS = (  # As `Op` in kernels/cpu/handlers/handle.h.
@@ -88,123 +80,6 @@ def call(
 ) -> list[jax.Array]:
     _library()
     return native.call(f"bitfold_{op}", shapes, *operands, target=instruction_set, **attributes)
-
-
-def matmul(
-    instruction_set: str, mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans
-) -> list[jax.Array]:
-    if mode == "half":  # A CPU gains nothing by it, so it has no kernel of its own.
-        pairs = (
-            (as_half(x, sizes, s), s.replace(weight=without_channel_scales(s.weight)))
-            for s in spans
-        )
-        return [matmul(instruction_set, "float", own, sizes, (span,))[0] for own, span in pairs]
-    shapes = [(*x.shape[:2], span.count) for span in spans]
-    epilogues, x = [Epilogue()] * len(spans), x.astype(jnp.float32)
-    ys = _multiply(instruction_set, MatmulOptions(mode), shapes, x, sizes, spans, epilogues)
-    return [y.astype(span.dtype) for y, span in zip(ys, spans, strict=True)]
-
-
-def fused_matmul(
-    instruction_set: str, options: MatmulOptions, x: jax.Array, spans: Spans, *epilogues: Epilogue
-) -> list[jax.Array]:
-    if all(w == Window(size, 1) for w, size in zip(options.windows, x.shape[1:], strict=False)):
-        x, options = x.reshape(-1, x.shape[-1]), options._replace(windows=())
-    images, places = _as_images(x, options.windows)
-    shapes = [(len(images), places, span.count) for span in spans]
-    ys = _multiply(instruction_set, options, shapes, images, None, spans, epilogues, x.shape[1:-1])
-    return [y.reshape(-1, y.shape[2]) for y in ys]
-
-
-def fused_matmul_obstacle(
-    backend: Any, options: MatmulOptions, x: jax.Array, spans: Spans, *_: Epilogue
-) -> str | None:
-    if options.mode in ("fixed", "half"):
-        return f"{options.mode} activations are rounded outside the kernel"
-    return native.matmul_obstacle(backend, options.mode, x, None, spans)
-
-
-def _multiply(
-    instruction_set: str,
-    options: MatmulOptions,
-    shapes: Sequence[tuple[int, ...]],
-    x: jax.Array,
-    sizes: jax.Array | None,
-    spans: Spans,
-    epilogues: Sequence[Epilogue],
-    space: Sequence[int] = (),
-) -> list[jax.Array]:
-    """Calls the handler in handlers/products.h. `space` is the size of an image of `x`."""
-    products = list(zip(spans, map(_shaped, epilogues, shapes), strict=True))
-    return call(
-        "matmul",
-        instruction_set,
-        shapes[:1] if options.is_gated else shapes,
-        *jax.tree.leaves((x, sizes, products)),
-        rounding=np.int32(MODES.index(options.mode)),
-        ragged=np.bool_(sizes is not None),
-        channels_first=np.bool_(options.channels_first),
-        **native.describe([span.weight for span in spans]),
-        **describe_fusion(epilogues, options.windows, space),
-    )
-
-
-def depthwise(
-    instruction_set: str,
-    windows: Windows,
-    x: jax.Array,
-    w: QArray | jax.Array | None,
-    epilogue: Epilogue,
-) -> jax.Array:
-    images, places = _as_images(x, windows)
-    shape = len(images), places, x.shape[-1]
-    (y,) = call(
-        "depthwise",
-        instruction_set,
-        [shape],
-        *jax.tree.leaves((images, w, _shaped(epilogue, shape))),
-        **native.describe([w] if isinstance(w, QArray) else []),
-        **describe_fusion([epilogue], windows, x.shape[1:-1]),
-    )
-    return y.reshape(-1, y.shape[2])
-
-
-def depthwise_obstacle(_: Any, windows: Windows, x: jax.Array, w: Any, *__: Any) -> str | None:
-    if not isinstance(w, QArray):
-        return None
-    return "it has no fixed steps" if w.format.fixed_bits else native.format_obstacle(w.format)
-
-
-def normalize(instruction_set: str, norm: Norm, x: jax.Array, affine: Epilogue) -> jax.Array:
-    flags = {name: np.bool_(value) for name, value in norm._asdict().items()}
-    attributes = flags | {"epsilon": np.float32(norm.epsilon)}
-    return call("norm", instruction_set, [x.shape], x, affine.scale, affine.bias, **attributes)[0]
-
-
-def describe_fusion(
-    epilogues: Sequence[Epilogue], windows: Windows = (), sizes: Sequence[int] = ()
-) -> dict[str, np.ndarray]:
-    """Returns the attributes that `ReadEpilogue` and `ReadWindows` in the handlers read."""
-    fields: list[float] = []
-    for epilogue in epilogues:
-        kind, a, b = epilogue.activation
-        arrays = epilogue.scale, epilogue.bias, epilogue.residual, *sum(epilogue.earlier, ())
-        present = sum(1 << bit for bit, array in enumerate(arrays) if array is not None)
-        fields += [present, list(ACTIVATION_FUNCTIONS).index(kind), a, b]
-    axes = [(size, *window) for size, window in zip(sizes, windows, strict=True)]
-    return {"epilogues": np.array(fields, np.float32), "windows": np.array(axes, np.int32).ravel()}
-
-
-def _as_images(x: jax.Array, windows: Windows) -> tuple[jax.Array, int]:
-    """Returns `[images, pixels, channels]`, and the number of places in an image."""
-    if not windows:
-        return x[None], len(x)
-    return x.reshape(len(x), -1, x.shape[-1]), math.prod(window.places for window in windows)
-
-
-def _shaped(epilogue: Epilogue, shape: tuple[int, ...]) -> Epilogue:
-    residual = None if epilogue.residual is None else epilogue.residual.reshape(shape)
-    return dataclasses.replace(epilogue, residual=residual)
 
 
 def lookup(instruction_set: str, w: QArray, ids: jax.Array) -> jax.Array:

@@ -19,6 +19,7 @@ from bitfold.ops.activations import as_half, round_activations
 from bitfold.ops.chunking import map_rows
 from bitfold.ops.epilogue import Epilogue
 from bitfold.ops.masks import bernoulli
+from bitfold.ops.norms import Norm
 from bitfold.ops.scores import ScoreEdit
 from bitfold.ops.spans import (
     Span,
@@ -65,20 +66,6 @@ class MatmulOptions(NamedTuple):
     is_gated: bool = False  # There are two spans, and the one result is the product of theirs.
 
 
-class Norm(NamedTuple):
-    """A layer norm, or without `centers` an RMS norm.
-
-    The last two fields matter only where a row's sum of squares overflows. Such a row becomes 0,
-    unless `overflow_is_nan`. If the variance is taken `by_moments`, as `E[x**2] - E[x]**2`, it is
-    the squares of `x` itself that count, and a mean whose square overflows too gives NaN.
-    """
-
-    epsilon: float
-    centers: bool
-    by_moments: bool = False
-    overflow_is_nan: bool = False
-
-
 def matmul(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
     """As `span_matmul`, or with `sizes` as `ragged_matmul`, with activations rounded by `mode`."""
     return [_product(mode, x, sizes, span).astype(span.dtype) for span in spans]
@@ -110,11 +97,12 @@ def _product(mode: str, x: jax.Array, sizes: jax.Array | None, span: Span) -> ja
 def fused_matmul(
     options: MatmulOptions,
     x: jax.Array,
+    norm: Norm | None,
     spans: Spans,
     *epilogues: Epilogue,
     multiply: Callable[..., list[jax.Array]] = matmul,
 ) -> list[jax.Array]:
-    rows = patch_rows(x, options.windows, options.channels_first)
+    rows = patch_rows(norm(x) if norm else x, options.windows, options.channels_first)
     sums = multiply(options.mode, rows[None], None, spans)
     ys = [finish(y[0]) for finish, y in zip(epilogues, sums, strict=True)]
     return [jnp.multiply(*ys)] if options.is_gated else ys
@@ -134,16 +122,8 @@ def depthwise(
     return epilogue((taps * w[None]).sum(1))
 
 
-def normalize(norm: Norm, x: jax.Array, affine: Epilogue) -> jax.Array:
-    mean = x.mean(1, keepdims=True) if norm.centers else jnp.zeros_like(x[:, :1])
-    power = jnp.square(x - mean).mean(1, keepdims=True)
-    if norm.by_moments:
-        overflowed = jnp.where(jnp.square(mean) < jnp.inf, jnp.inf, jnp.nan)
-        power = jnp.where(jnp.square(x).mean(1, keepdims=True) < jnp.inf, power, overflowed)
-    factor = jax.lax.rsqrt(power + norm.epsilon)
-    if norm.overflow_is_nan:
-        factor = jnp.where(power < jnp.inf, factor, jnp.nan)
-    return affine((x - mean) * factor)
+def normalize(_: None, x: jax.Array, norm: Norm) -> jax.Array:
+    return norm(x)
 
 
 def lookup(w: QArray, ids: jax.Array) -> jax.Array:

@@ -3,9 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from bitfold.ops.epilogue import MAX_EARLIER, Activation, Affine, Epilogue
 from bitfold.transform.fusion.activation_pattern import find_activation
@@ -31,6 +33,9 @@ class EpilogueMatch:
     """Operands are `[rows, columns]`, and `moves` lead from there to the last node.
 
     Each of `affines` is a map `y * scale + bias`, which has a step's kind and operand for a role.
+
+    If the product is split, the match has only its columns from `start` on. The operands of steps
+    before the split still have them all.
     """
 
     nodes: tuple[Node, ...]
@@ -38,29 +43,36 @@ class EpilogueMatch:
     affines: tuple[dict[str, tuple[str, Node]], ...] = ({},)
     residual: Node | None = None
     activation: Activation = dataclasses.field(default_factory=Activation)
+    start: int | None = None
+
+    @property
+    def matrix(self) -> Node:
+        return self.moves[0].inputs[0]
 
     @property
     def parts(self) -> list[str]:
         found = [role for role in Affine._fields if any(role in each for each in self.affines)]
+        found += [] if self.start is None else ["split"]
         found += ["residual"] if self.residual else []
         kind = _CLAMPS.get(self.activation, self.activation.kind)
         return found if kind == "none" else [*found, kind]
 
     def epilogue(self, get: Getter) -> Epilogue:
-        (matrix,) = self.moves[0].inputs
-
-        def values(operand: Node, shape: Sequence[int]) -> jax.Array:
+        def values(operand: Node, shape: Sequence[int]) -> Any:
+            if operand.scalar is not None:  # XLA would write out a broadcast at every call.
+                return np.full(shape, operand.scalar, np.float32)
             return jnp.broadcast_to(compact(operand, get).astype(jnp.float32), shape)
 
         def row(kind: str, operand: Node) -> jax.Array:
-            x = values(operand, (1, matrix.shape[1]))[0]
-            return -x if kind == "sub" else 1 / x if kind == "div" else x
+            x = values(operand, (1, operand.shape[1])).reshape(-1)
+            with np.errstate(all="ignore"):
+                return -x if kind == "sub" else 1 / x if kind == "div" else x
 
         *earlier, last = (
             Affine(**{role: row(*term) for role, term in each.items()}) for each in self.affines
         )
-        residual = values(self.residual, matrix.shape) if self.residual else None
-        return Epilogue(last.scale, last.bias, residual, self.activation, tuple(earlier))
+        residual = values(self.residual, self.matrix.shape) if self.residual else None
+        return Epilogue(*last, residual, self.activation, tuple(earlier), self.start or 0)
 
     def result(self, y: jax.Array) -> jax.Array:
         """Returns the value of the last node, given the kernel's."""
@@ -68,14 +80,42 @@ class EpilogueMatch:
         return compact(follow(leaf, self.moves), lambda _: y).astype(self.nodes[-1].dtype)
 
 
-def find_epilogue(
-    product: Node, rows: Sequence[int], columns: Sequence[int]
-) -> list[EpilogueMatch]:
-    """Returns ever shorter matches, down to the product alone.
+def bare_product(product: Node, rows: Sequence[int], columns: Sequence[int]) -> EpilogueMatch:
+    """`rows` and `columns` are the product's axes that make up those of the kernel's result."""
+    return EpilogueMatch((product,), moves_from_matrix(product.shape, rows, columns, product.dtype))
 
-    `rows` and `columns` are the product's axes that make up those of the kernel's result.
-    """
-    return list(_matches(product, [*rows, *columns], len(rows)))[::-1]
+
+def moves_from_matrix(
+    shape: Sequence[int], rows: Sequence[int], columns: Sequence[int], dtype: Any
+) -> tuple[Node, Node]:
+    """Returns the moves that give an array of `shape`, from the matrix `[rows, columns]`."""
+    order = [*rows, *columns]
+    matrix = Node(tuple(math.prod(shape[dim] for dim in dims) for dims in (rows, columns)), dtype)
+    unmerged = reshaped(matrix, [shape[dim] for dim in order])
+    return unmerged, transposed(unmerged, [order.index(dim) for dim in range(len(order))])
+
+
+def find_epilogue(first: EpilogueMatch) -> list[EpilogueMatch]:
+    """Returns ever shorter matches that continue `first`, down to that one."""
+    steps = [first, *linear_steps(first)]
+    found = [first, *(match for match in steps[1:] if match.nodes[-1].op in _ROLES)]
+    last = steps[-1]
+    activation, nodes = find_activation(last.nodes[-1], first.matrix.dtype)
+    if nodes:
+        found.append(dataclasses.replace(last, nodes=(*last.nodes, *nodes), activation=activation))
+    return found[::-1]
+
+
+def linear_steps(match: EpilogueMatch) -> Iterator[EpilogueMatch]:
+    """Yields the match after each further move, cast, factor or term."""
+    for kind, node, operand, _ in simple_steps(match.nodes[-1]):
+        if kind == "move":
+            match = dataclasses.replace(match, moves=(*match.moves, node))
+        elif operand and kind in _ROLES and (longer := _with_term(match, kind, operand)):
+            match = longer
+        elif kind != "cast":
+            return
+        yield (match := dataclasses.replace(match, nodes=(*match.nodes, node)))
 
 
 def find_gate(first: EpilogueMatch, second: EpilogueMatch) -> Node | None:
@@ -88,29 +128,10 @@ def find_gate(first: EpilogueMatch, second: EpilogueMatch) -> Node | None:
     return gate if layouts[0] == layouts[1] and gate.dtype == ends[0].dtype else None
 
 
-def _matches(product: Node, order: Sequence[int], split: int) -> Iterator[EpilogueMatch]:
-    sizes = [product.shape[dim] for dim in order]
-    matrix = Node((math.prod(sizes[:split]), math.prod(sizes[split:])), product.dtype)
-    unmerged = reshaped(matrix, sizes)
-    moves = unmerged, transposed(unmerged, [order.index(dim) for dim in range(len(order))])
-    yield (match := EpilogueMatch((product,), moves))
-    for kind, node, operand, _ in simple_steps(product):
-        if kind == "move":
-            match = dataclasses.replace(match, moves=(*match.moves, node))
-        elif operand and kind in _ROLES and (longer := _with_term(match, kind, operand)):
-            match = longer
-        elif kind != "cast":
-            break
-        match = dataclasses.replace(match, nodes=(*match.nodes, node))
-        if operand:
-            yield match
-    activation, nodes = find_activation(match.nodes[-1], product.dtype)
-    if nodes:
-        yield dataclasses.replace(match, nodes=(*match.nodes, *nodes), activation=activation)
-
-
 def _with_term(match: EpilogueMatch, kind: str, operand: Node) -> EpilogueMatch | None:
     (given,), role, last = operand.inputs, _ROLES[kind], match.affines[-1]
+    if match.start is not None and _follows(given, match.nodes[0]):
+        return None  # It is another part of the same product.
     operand = retrace(operand, match.moves)
     is_by_column = compact_shape(operand)[0] == 1
     # With one row, a residual is shaped as a bias. It is still added last, as it is to more rows.
@@ -127,3 +148,13 @@ def _with_term(match: EpilogueMatch, kind: str, operand: Node) -> EpilogueMatch 
     term = {role: (kind, operand)}
     affines = (*match.affines, term) if is_new else (*match.affines[:-1], last | term)
     return dataclasses.replace(match, affines=affines) if len(affines) <= MAX_EARLIER + 1 else None
+
+
+def _follows(node: Node, earlier: Node) -> bool:
+    """Whether a node is computed from another."""
+    seen, pending = {node}, [node]
+    while pending and earlier not in seen:
+        later = {x for x in pending.pop().inputs if x.position >= earlier.position} - seen
+        seen |= later
+        pending += later
+    return earlier in seen

@@ -114,9 +114,9 @@ class Graph:
     def __getitem__(self, var: Var) -> Node:
         return _node(var, literal_value(var)) if is_literal(var) else self._by_var[var]
 
-    def region(self, nodes: Sequence[Node]) -> "Region | None":
-        """Returns the equations behind a run of nodes, if only the last one's results leave it."""
-        owners, last = {node.owner for node in nodes}, nodes[-1].owner
+    def region(self, nodes: Sequence[Node], ends: Sequence[Node]) -> "Region | None":
+        """Returns the equations behind some nodes, if only those of the `ends` are read outside."""
+        owners, lasts = ({node.owner for node in some} for some in (nodes, ends))
         found: set[Equation] = set()
         pending = list(owners)
         while pending:
@@ -124,15 +124,16 @@ class Graph:
                 return None
             if eqn not in owners and any(self[var].readers for var in eqn.outputs):
                 return None
-            if eqn not in found and eqn is not last:
+            if eqn not in found and eqn not in lasts:
                 pending += (reader for var in eqn.outputs for reader in self._readers[var])
             found.add(eqn)
-        assert last is not None
         live = sorted(found & owners, key=self._places.__getitem__)
-        made = {var for eqn in live for var in eqn.outputs}
+        made = {var: eqn for eqn in live for var in eqn.outputs}
         inputs = dict.fromkeys(var for eqn in live for var in eqn.inputs if not is_literal(var))
-        outputs = [var for var in last.outputs if self._readers[var]]
-        if live[-1] is not last or not outputs:
+        outputs = [var for var in made if not found.issuperset(self._readers[var])]
+        # A call's other results can be computed from the ends, but a split's cannot.
+        is_lost = any(self[var].eqn is made[var] and self[var] not in ends for var in outputs)
+        if live[-1] not in lasts or not outputs or is_lost:
             return None
         return Region(found, live, [var for var in inputs if var not in made], outputs)
 

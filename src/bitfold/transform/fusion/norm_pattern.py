@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from bitfold.ops import fused
-from bitfold.ops.backends.reference import Norm
+from bitfold.ops.norms import Norm
 from bitfold.transform.fusion.compact import Getter
 from bitfold.transform.fusion.graph import Node
 from bitfold.transform.fusion.rows import RowFunction, descendants, row_function
@@ -34,17 +34,18 @@ class NormMatch:
     def description(self) -> str:
         return "layer norm" if self.norm.centers else "RMS norm"
 
+    def operands(self, get: Getter) -> tuple[jax.Array, Norm]:
+        """Returns the rows `[rows, features]`, and the norm with its arrays."""
+        scale, bias = (
+            get(node).astype(jnp.float32).reshape(-1) if node else None
+            for node in (self.scale, self.bias)
+        )
+        rows = get(self.x).astype(jnp.float32).reshape(-1, self.x.shape[-1])
+        return rows, self.norm.replace(scale=scale, bias=bias)
+
     def run(self, get: Getter) -> jax.Array:
         """Returns the value of the last node."""
-        features = self.x.shape[-1]
-        scale, bias = (
-            get(node).astype(jnp.float32).ravel()
-            if node
-            else jnp.full(features, usual, jnp.float32)
-            for node, usual in ((self.scale, 1), (self.bias, 0))
-        )
-        rows = get(self.x).astype(jnp.float32).reshape(-1, features)
-        y = fused.normalize(rows, scale, bias, self.norm)
+        y = fused.normalize(*self.operands(get))
         return y.reshape(self.x.shape).astype(self.nodes[-1].dtype)
 
 
@@ -53,12 +54,33 @@ def find_norm(total: Node) -> NormMatch | None:
     if total.options.get("axes") != (len(total.shape),) or not total.inputs[0].size:
         return None
     runs = list(itertools.takewhile(_has_no_product, descendants(total)))
-    for x in _inputs(total.inputs[0]):
-        for after in reversed(runs):
-            nodes = after[-1].shape == x.shape and _between(x, [total, *after])
-            if nodes and (function := row_function(x, nodes)) and (match := _as_norm(function)):
-                return match if fused.can_normalize(x.shape, match.norm) else None
+    for after, x in itertools.product(reversed(runs), _inputs(total.inputs[0])):
+        nodes = after[-1].shape == x.shape and _between(x, [total, *after])
+        if nodes and (function := row_function(x, nodes)) and (match := _as_norm(function)):
+            return match if fused.can_normalize(x.shape, match.norm) else None
     return None
+
+
+def find_products(match: NormMatch) -> tuple[NormMatch, dict[Node, int]] | None:
+    """If only dots read a norm's result, returns them, each with the side on which it does so.
+
+    The match then includes the casts and reshapes on the way, which leave each row as it is.
+    """
+    values, dots = [match.nodes[-1]], {}
+    for value in values:
+        for node in value.readers:
+            if node is None:
+                return None
+            is_cast = node.op == "cast" and node.is_float and not node.cast_matters(match.x.dtype)
+            if is_cast or (node.op == "reshape" and node.shape[-1:] == value.shape[-1:]):
+                values.append(node)
+            elif node.op == "dot":
+                dots[node] = side = node.inputs.index(value)
+                if tuple(node.options["numbers"][0][side]) != (len(value.shape) - 1,):
+                    return None
+            else:
+                return None
+    return (dataclasses.replace(match, nodes=[*match.nodes, *values[1:]]), dots) if dots else None
 
 
 def _has_no_product(nodes: Sequence[Node]) -> bool:
@@ -109,8 +131,18 @@ def _as_norm(function: RowFunction) -> NormMatch | None:
         term = function.term({root: _SCALE if root is scale else _BIAS for root in roots})
         for epsilon in epsilons:
             if norm := _spellings(features, epsilon).get(term):
-                return NormMatch(nodes, x, scale, bias, norm)
+                scale, offset = _less_offset(scale)
+                return NormMatch(nodes, x, scale, bias, norm.replace(scale_offset=offset))
     return None
+
+
+def _less_offset(scale: Node | None) -> tuple[Node | None, float]:
+    """Takes a constant out of a scale, as the 1 out of Gemma's `1 + weight`."""
+    if scale and scale.op == "add":
+        for weight, offset in itertools.permutations(scale.inputs):
+            if offset.scalar is not None and weight.size == scale.size:
+                return weight, float(offset.scalar)
+    return scale, 0.0
 
 
 @functools.lru_cache(maxsize=64)
@@ -137,7 +169,7 @@ def _factors(features: int, epsilon: float) -> Iterator[tuple[Norm, Term]]:
         for power in (exact, maximum(exact, 0)):
             yield norm, (factor := rsqrt(power + epsilon))
             guarded = where(call("lt", power, math.inf), factor, math.nan)
-            yield norm._replace(overflow_is_nan=True), guarded
+            yield norm.replace(overflow_is_nan=True), guarded
 
 
 def _mean(x: Term, features: int) -> Term:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Hashable, Sequence
 
@@ -89,7 +90,7 @@ def direct_product(weight: object, view: View) -> "KernelCall | None":
 def span_in_order(weight: object, view: View) -> Span | None:
     """As `direct_product`, if the activation needs no rearranging either."""
     call = direct_product(weight, view)
-    return call.span if call and call._depth == (Piece(0, 1, call.weight.depth),) else None
+    return call.span if call and call.is_in_order else None
 
 
 def rounded_input(x: jax.Array, weight: TrainingWeight, view: View) -> jax.Array | None:
@@ -144,6 +145,11 @@ class KernelCall:
         return KernelCall(weight, view, outer, inner, count)
 
     @property
+    def is_in_order(self) -> bool:
+        """Whether the kernel takes the activation as it is."""
+        return self._depth == simplify([Piece(0, 1, self.weight.depth)])
+
+    @functools.cached_property
     def span(self) -> Span:
         pieces = self.view.dims[0] + self._columns(self.outer)
         first = self.view.locate(pieces, _column_strides(self.weight))

@@ -1,0 +1,181 @@
+"""Runs dots that share an input as one kernel call, with a norm before them and epilogues after."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from bitfold import meshes
+from bitfold._compat.jaxprs import Equation
+from bitfold.formats.layout import TILE
+from bitfold.ops import fused
+from bitfold.transform.fusion.compact import Getter
+from bitfold.transform.fusion.epilogue_pattern import (
+    EpilogueMatch,
+    bare_product,
+    find_epilogue,
+    find_gate,
+)
+from bitfold.transform.fusion.graph import Node, Region
+from bitfold.transform.fusion.norm_pattern import NormMatch, find_products
+from bitfold.transform.fusion.regions import Dot, Regions, any_equation
+from bitfold.transform.fusion.siblings import MAX_FUSED, is_cheap
+from bitfold.transform.fusion.split_pattern import find_parts
+from bitfold.transform.rules.products import factor, merge
+from bitfold.transform.views import packed
+from bitfold.transform.views.uses import product_use
+from bitfold.transform.views.view import Unsupported
+
+
+class _Sibling(NamedTuple):
+    """One span of the call: a dot or a part of one, with its epilogue."""
+
+    product: packed.KernelCall
+    match: EpilogueMatch
+
+
+def run_norm_with_dots(regions: Regions, match: NormMatch) -> bool:
+    """Runs a norm in the call of the dots that read it, if nothing else does."""
+    longer, sides = find_products(match) or (match, {})
+    first = min(sides, key=lambda node: node.position, default=None)
+    if not first or not first.eqn or first.eqn is not first.owner or len(sides) > MAX_FUSED:
+        return False
+    dots = list(regions.host.weighted_dots(first.eqn, sides[first]))
+    if {eqn for eqn, _, _ in dots} != {node.eqn for node in sides}:
+        return False
+    with first.eqn.context():
+        return run_dots(regions, longer, dots)
+
+
+def run_dots(regions: Regions, x: jax.Array | NormMatch, dots: Sequence[Dot]) -> bool:
+    """Runs the dots if the kernel can do more than multiply, and returns whether it did."""
+    with regions.axes(automatic=True):
+        dots = [(eqn, side, meshes.as_seen_here(view)) for eqn, side, view in dots]
+        siblings, norm = _plan(regions, dots), x if isinstance(x, NormMatch) else None
+        if not siblings or (norm and not all(each.product.is_in_order for each in siblings)):
+            return False
+        gate, matches = _gate(siblings), [sibling.match for sibling in siblings]
+        nodes = [node for each in (norm, *matches) if each for node in each.nodes]
+        if gate and (region := regions.find([*nodes, gate])):
+            _run(regions, region, x, dots, siblings, gate)
+            return True
+        is_more = norm or any(match.parts for match in matches)
+        if is_more and (region := regions.find(nodes, [match.nodes[-1] for match in matches])):
+            _run(regions, region, x, dots, siblings, None)
+            return True
+    return False
+
+
+def _plan(regions: Regions, dots: Sequence[Dot]) -> list[_Sibling] | None:
+    """Gives each dot, or each of its parts, the longest epilogue whose equations are free."""
+    # A sibling's epilogue must not wait for another product, which might be of this call.
+    allows = _is_quick if len(dots) > 1 else any_equation
+    siblings, claimed = [], {eqn for eqn, _, _ in dots}
+    for eqn, side, view in dots:
+        if not (found := _longest(regions, (eqn, side, view), allows, claimed - {eqn})):
+            return None
+        siblings += found[0]
+        claimed |= found[1].eqns
+    return siblings
+
+
+def _longest(
+    regions: Regions, dot: Dot, allows: Callable[[Equation], bool], claimed: set[Equation]
+) -> tuple[list[_Sibling], Region] | None:
+    eqn, side, view = dot
+    node, roles = regions.graph[eqn.outputs[0]], factor(eqn, side)
+    if not node.is_float or not node.inputs[0].size:
+        return None
+    view = view.group(*roles)
+    whole = packed.direct_product(regions.host.weights.leaf(view), view)
+    first = len(node.shape) - len(roles.free) if side else len(roles.batch)
+    columns = range(first, first + len(roles.free))
+    bare = bare_product(node, [d for d in range(len(node.shape)) if d not in columns], columns)
+    if not whole or not fused.can_multiply((bare.matrix.shape[0], whole.weight.depth), whole.span):
+        return None
+    for siblings in _candidates(whole, bare):
+        nodes = [node for _, match in siblings for node in match.nodes]
+        ends = [match.nodes[-1] for _, match in siblings]
+        region = regions.find(nodes, ends, allows, given=[eqn.inputs[1 - side]])
+        if region and region.eqns.isdisjoint(claimed):
+            return siblings, region
+    return None
+
+
+def _candidates(whole: packed.KernelCall, bare: EpilogueMatch) -> Iterator[list[_Sibling]]:
+    """Yields the ways to run one dot, from the one that does the most."""
+    # Each device holds some of a sharded weight's columns, and would compute every part in full.
+    parts = [] if meshes.mesh_of(whole.weight) else find_parts(bare)
+    products = [product for part in parts if (product := _part_of(whole, part))]
+    if parts and len(products) == len(parts):
+        yield [*map(_Sibling, products, (find_epilogue(part)[0] for part in parts))]
+        yield [*map(_Sibling, products, parts)]
+    for match in find_epilogue(bare):
+        yield [_Sibling(whole, match)]
+
+
+def _part_of(whole: packed.KernelCall, part: EpilogueMatch) -> packed.KernelCall | None:
+    try:
+        view = whole.view.window(2, part.start, part.matrix.shape[1])
+    except Unsupported:
+        return None
+    return packed.direct_product(whole.weight, view)
+
+
+def _gate(siblings: Sequence[_Sibling]) -> Node | None:
+    """Returns the product of two siblings, as in a gated MLP."""
+    if len(siblings) != 2 or siblings[0].product.feed_key != siblings[1].product.feed_key:
+        return None
+    first, second = (sibling.match for sibling in siblings)
+    # Threads could not share out the columns of two parts that lie differently in their tiles.
+    return None if ((first.start or 0) - (second.start or 0)) % TILE else find_gate(first, second)
+
+
+def _run(
+    regions: Regions,
+    region: Region,
+    x: jax.Array | NormMatch,
+    dots: Sequence[Dot],
+    siblings: Sequence[_Sibling],
+    gate: Node | None,
+) -> None:
+    regions.claim(region)
+    for eqn, side, view in dots:
+        regions.host.weights.record(view, product_use("matmul", view.group(*factor(eqn, side))))
+    get, before = regions.getter(), [x.description] if isinstance(x, NormMatch) else []
+    if gate:
+        values, gates = sorted(siblings, key=lambda each: len(each.match.parts))
+        (y,) = _multiply(x, dots[0], [values, gates], get, is_gated=True)
+        name = " + ".join([*before, "gated matmul", *gates.match.parts])
+        return regions.finish(region, {gate: gates.match.result(y)}, name)
+    ends = {}
+    for key in dict.fromkeys(sibling.product.feed_key for sibling in siblings):
+        call = [sibling for sibling in siblings if sibling.product.feed_key == key]
+        for (_, match), y in zip(call, _multiply(x, dots[0], call, get), strict=True):
+            ends[match.nodes[-1]] = match.result(y)
+    steps = dict.fromkeys((m.nodes[0], *before, "matmul", *m.parts) for _, m in siblings)
+    regions.finish(region, ends, *(" + ".join(own) for _, *own in steps if len(own) > 1))
+
+
+def _multiply(
+    x: jax.Array | NormMatch,
+    dot: Dot,
+    call: Sequence[_Sibling],
+    get: Getter,
+    is_gated: bool = False,
+) -> list[jax.Array]:
+    if isinstance(x, NormMatch):
+        rows, norm = x.operands(get)
+    else:
+        batch, summed, free = factor(dot[0], 1 - dot[1])
+        x = merge(lax.stop_gradient(jnp.asarray(meshes.as_seen_here(x))), batch, free, summed)
+        rows, norm = call[0].product.feed(x)[0].astype(jnp.float32), None
+    spans = tuple(sibling.product.span for sibling in call)
+    epilogues = [sibling.match.epilogue(get) for sibling in call]
+    return fused.matmul(rows, spans, epilogues, is_gated=is_gated, norm=norm)
+
+
+def _is_quick(eqn: Equation) -> bool:
+    return is_cheap(eqn) or eqn.in_numpy is not None
