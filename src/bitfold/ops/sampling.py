@@ -103,13 +103,13 @@ def _can_occur(word: Sequence[Any]) -> bool:
 class Rows(NamedTuple):
     """What each of `R` rows of logits asks for. Several rows may belong to one sequence."""
 
-    settings: jax.Array  # float32 [R, 7]: the fields of `Sampling`.
-    draws: jax.Array  # float32 [R]: uniform in [0, 1).
-    sequences: jax.Array  # int32 [R]: the row of `history`, or -1 for padding.
-    lengths: jax.Array  # int32 [R]: `history[sequence, :length]` are the tokens so far.
-    prompt_lengths: jax.Array  # int32 [R]: how many of those are the prompt's.
-    wants_logprobs: jax.Array  # bool [R]
-    allowed: jax.Array  # uint32 [R, ceil(V / 32)]: bit `id % 32` of word `id // 32`.
+    settings: Any  # float32 [R, 7]: the fields of `Sampling`.
+    draws: Any  # float32 [R]: uniform in [0, 1).
+    sequences: Any  # int32 [R]: the row of `history`, or -1 for padding.
+    lengths: Any  # int32 [R]: `history[sequence, :length]` are the tokens so far.
+    prompt_lengths: Any  # int32 [R]: how many of those are the prompt's.
+    wants_logprobs: Any  # bool [R]
+    allowed: Any  # uint32 [R, ceil(V / 32)]: bit `id % 32` of word `id // 32`.
 
 
 class Picked(NamedTuple):
@@ -148,7 +148,7 @@ def _on_cpu(
 def _reference(top: int, logits: jax.Array, rows: Rows, history: jax.Array, bans: Bans) -> Picked:
     logits, rows, history, bans = jax.tree.map(jnp.asarray, (logits, rows, history, bans))
     is_live = (rows.sequences >= 0) & (rows.sequences < len(history))
-    settings = jnp.where(is_live[:, None], rows.settings, np.float32(Sampling()))
+    settings = jnp.where(is_live[:, None], rows.settings, np.array(Sampling(), np.float32))
     sampling = Sampling(*settings.T[..., None])
     scores = lax.cond(
         sampling.has_penalty.any(),

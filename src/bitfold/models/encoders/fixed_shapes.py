@@ -36,7 +36,7 @@ class FixedShapes:
 
     def __call__(self, rows: Sequence[np.ndarray]) -> np.ndarray:
         """Returns the model's output for each encoded text, in order."""
-        order, results = np.argsort([-len(row) for row in rows], kind="stable"), []
+        order, results = sorted(range(len(rows)), key=lambda index: -len(rows[index])), []
         for start, (texts, tokens) in self._plan([len(rows[index]) for index in order]):
             group = order[start : start + texts]
             batch = self._preprocess.pad([rows[index] for index in np.resize(group, texts)], tokens)
