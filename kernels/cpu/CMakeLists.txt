@@ -1,7 +1,7 @@
 # The arithmetic and the threads, which know nothing of XLA.
 add_library(common OBJECT attention.cc cores.cc delta_rule.cc depthwise.cc lookahead.cc lookup.cc
-  matmul.cc nearest.cc outer_products.cc paged_attention.cc pool.cc rows.cc sampling.cc targets.cc
-  trellis.cc)
+  matmul.cc nearest.cc outer_products.cc paged_attention.cc pool.cc router.cc rows.cc sampling.cc
+  targets.cc trellis.cc)
 add_library(core INTERFACE)
 target_sources(core INTERFACE $<TARGET_OBJECTS:common>)
 target_include_directories(core INTERFACE .)

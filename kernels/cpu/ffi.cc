@@ -3,6 +3,7 @@
 
 #include "handlers/attention.h"
 #include "handlers/products.h"
+#include "handlers/routing.h"
 #include "handlers/sample.h"
 #include "handlers/searches.h"
 

@@ -179,6 +179,7 @@ struct Queries {
 };
 
 struct SamplingKernels;
+struct Router;
 
 struct Kernels {
   const char* name;
@@ -222,6 +223,8 @@ struct Kernels {
   // Runs one head over one token or more. For more, `strip` is scratch: [keys, kWidestStrip].
   void (*run_delta_head)(const DeltaRule& rule, int64_t batch, int64_t head, float* strip);
   const SamplingKernels* sampling;
+  // Writes to `logits` [tokens, experts] some tokens' sums over a part of the depth.
+  void (*score_experts)(const Router& router, Interval tokens, Interval depth, float* logits);
 
   const MatrixUnit* matrix_unit = nullptr;  // For products with many rows.
 };

@@ -17,7 +17,7 @@
 
 extern "C" XLA_FFI_Handler bitfold_matmul, bitfold_lookup, bitfold_attention,
     bitfold_paged_attention, bitfold_nearest, bitfold_depthwise, bitfold_norm, bitfold_delta_rule,
-    bitfold_trellis, bitfold_sample;
+    bitfold_trellis, bitfold_sample, bitfold_route, bitfold_sum_rows;
 extern "C" const char* bitfold_targets();
 
 namespace {
@@ -97,7 +97,8 @@ int main(int argc, char** argv) {
       {"attention", bitfold_attention}, {"paged_attention", bitfold_paged_attention},
       {"nearest", bitfold_nearest},     {"depthwise", bitfold_depthwise},
       {"norm", bitfold_norm},           {"delta_rule", bitfold_delta_rule},
-      {"trellis", bitfold_trellis},     {"sample", bitfold_sample}};
+      {"trellis", bitfold_trellis},     {"sample", bitfold_sample},
+      {"route", bitfold_route},         {"sum_rows", bitfold_sum_rows}};
   handlers.at(argv[1])(&frame);
   for (const Item& item : items) {
     if (item.kind == "result") std::cout.write(item.bytes.data(), item.bytes.size());

@@ -25,6 +25,8 @@ enum Op {
   kDeltaRule,
   kTrellis,
   kSample,
+  kRoute,
+  kSumRows,
   kUninitialized,
   kOps
 };

@@ -10,6 +10,7 @@
 #include "norm.h"
 #include "prepare_token.h"
 #include "round.h"
+#include "route.h"
 #include "taps.h"
 #include "unpack.h"
 
@@ -41,6 +42,7 @@ extern const Kernels BITFOLD_TARGET = {
     Search,
     RunDeltaHead,
     &kSamplingKernels,
+    ScoreExperts,
 };
 
 }  // namespace bitfold

@@ -1,12 +1,19 @@
 """Mixtures of experts, and recurrent layers, beyond their float logits."""
 
+import collections
+import functools
+import re
+
 import jax
 import numpy as np
 import pytest
 
 import bitfold
 from bitfold import models
+from bitfold.models import network
+from bitfold.models.families.building_blocks import scope
 from bitfold.models.families.experts import DOWN, GATE_UP, ROUTER
+from bitfold.ops.backends.dispatch import kernels
 
 from ..checkpoint.exchange.foreign import rewrite_gguf
 from ..checkpoints import TEXT, edit_tensors, random_ids, write_checkpoint
@@ -14,6 +21,7 @@ from ..encoders.test_encoders import dequantized
 from .test_decoders import VARIANTS
 
 LAYER = "model.layers.1."
+needs_kernels = pytest.mark.skipif(kernels() == "jax", reason="plain JAX is in use")
 
 
 def write(folder, variant):
@@ -50,6 +58,32 @@ def test_every_expert_is_packed_and_read_by_the_kernels(mixtral, tokens):
     assert not isinstance(lm.params[LAYER + ROUTER], bitfold.QArray)
     assert not any("dequantized" in weight.note for weight in bitfold.report(lm).weights)
     np.testing.assert_allclose(lm(ids), dequantized(lm)(ids), atol=1e-3)
+
+
+@needs_kernels
+@pytest.mark.parametrize("variant", ["mixtral", "gpt_oss"])
+def test_experts_take_the_same_few_calls_and_give_the_same_bits_in_any_batch(variant, tmp_path):
+    lm = models.quantize(write(tmp_path, variant), "int4")
+    layer, own = jax.jit(functools.partial(network.run, lm.config.mlp[1])), scope(lm.params, LAYER)
+    h, results = np.random.default_rng(0).normal(size=(700, 1, 96)).astype("f4"), []
+    for tokens in (1, 3, 700):
+        program = layer.lower(own, h[:tokens]).compile()
+        results.append(program(own, h[:tokens]))
+        text = program.as_text()
+        calls = collections.Counter(re.findall(r'custom_call_target="bitfold_(\w+)"', text))
+        assert calls == {"route": 1, "matmul": 2, "sum_rows": 4 if variant == "gpt_oss" else 2}
+        assert not re.search(r" (sort|while|gather|dot|reduce)\(|TopK", text)
+    for few in results[:2]:
+        np.testing.assert_array_equal(few, results[2][: len(few)])
+
+
+@needs_kernels
+def test_a_rule_can_still_pack_a_router(mixtral):
+    lm = models.quantize(mixtral, lambda name, w: "int8" if name.endswith(ROUTER) else None)
+    assert isinstance(lm.params[LAYER + ROUTER], bitfold.QArray)
+    with pytest.warns(UserWarning, match=r"dequantizes weight .*gate\.weight"):
+        logits = lm(ids := random_ids(1, 9))
+    np.testing.assert_allclose(logits, dequantized(lm)(ids), atol=1e-4)
 
 
 def budgeted_to_beat_int4(variant, tmp_path):

@@ -1,5 +1,6 @@
 """The kinds of RoPE whose angles change with the length of a sequence."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -18,6 +19,11 @@ def phi3(tmp_path_factory):
 
 def prompts(*lengths):
     return [random_ids(length, seed=length).tolist() for length in lengths]
+
+
+def test_the_angles_are_computed_once_for_all_layers(lm):
+    text = jax.jit(lambda lm, ids: lm(ids)).lower(lm, random_ids(2, 16)).compile().as_text()
+    assert (text.count(" cosine("), text.count(" sine(")) == (1, 1)
 
 
 def test_longrope_switches_where_transformers_does(phi3):

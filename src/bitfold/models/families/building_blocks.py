@@ -13,9 +13,6 @@ Params = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
 
 
-DRAFT_STEP = 4  # The tokens in a step that verifies a draft.
-
-
 def _gelu(x: jax.Array) -> jax.Array:
     """`jax.nn.gelu` uses erfc for accuracy in the far tail, and takes three times as long."""
     return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
@@ -71,16 +68,6 @@ def convolve(
     layout = "NHWC", "HWIO", "NHWC"
     y = jax.lax.conv_general_dilated(x, w, strides, margins, dimension_numbers=layout)
     return y if bias is None else y + bias.reshape(1, 1, 1, -1)
-
-
-def row_sums(x: jax.Array) -> jax.Array:
-    """Sums the last axis to size 1, in an order that does not depend on the other axes.
-
-    XLA's own sum changes its order with the size of the array. When activations are then rounded
-    to int8, a last bit can flip a code, and so a sequence would depend on the size of its batch.
-    """
-    # XLA hands large float sums to a library that reorders them, but sums complex numbers itself.
-    return x.astype(jnp.complex64).sum(axis=-1, keepdims=True).real
 
 
 def rms_norm(params: Params, name: str, x: jax.Array, epsilon: float) -> jax.Array:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -13,12 +13,14 @@ from jax import lax
 from bitfold._compat.tracers import replaying
 from bitfold.errors import InputError
 from bitfold.io.joined import JoinedArray
-from bitfold.models.families.building_blocks import ACTIVATIONS, Params, Shapes, linear
+from bitfold.models.families.building_blocks import ACTIVATIONS, Params, Shapes
 from bitfold.models.families.parts import read_activation
 from bitfold.models.families.protocol import Sublayer
 from bitfold.models.metadata.files import CONFIG
 from bitfold.models.metadata.settings import Settings
+from bitfold.ops.backends.dispatch import current
 from bitfold.ops.ragged import ragged_dot
+from bitfold.ops.routing import Routes, route, sum_rows, take_rows
 
 ROUTER, ROUTER_BIAS = "mlp.gate.weight", "mlp.gate.bias"
 GATE_UP, DOWN = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"  # [experts, inputs, outputs]
@@ -71,46 +73,44 @@ class Experts:
         return shapes
 
     def __call__(self, params: Params, h: jax.Array) -> jax.Array:
-        return self.mix(params, h, *self.route(params, h))
+        return self.mix(params, h, self.route(params, h))
 
     def gating(self, y: jax.Array) -> jax.Array:
         """Maps the outputs of `GATE_UP` to the inputs of `DOWN`."""
         gate, up = jnp.split(y, 2, axis=-1)
         return ACTIVATIONS[self.activation](gate) * up
 
-    def route(self, params: Params, h: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Returns the experts that each token meets, and their weights, both `[tokens, chosen]`."""
-        logits = linear(params, ROUTER.removesuffix(".weight"), h.reshape(-1, h.shape[-1]))
-        best, chosen = lax.top_k(logits, self.chosen)
-        weights = jnp.exp(best - best[:, :1])
-        weights /= (weights if self.normalized else jnp.exp(logits - best[:, :1])).sum(
-            -1, keepdims=True
-        )
-        return chosen, weights
+    def route(self, params: Params, h: jax.Array) -> Routes:
+        x = h.reshape(-1, h.shape[-1])
+        return route(x, params[ROUTER], params.get(ROUTER_BIAS), self.chosen, self.normalized)
 
-    def mix(self, params: Params, h: jax.Array, chosen: jax.Array, weights: jax.Array) -> jax.Array:
-        def mlp(x: jax.Array, ids: jax.Array, multiply: Callable[..., jax.Array]) -> jax.Array:
-            def project(name: str, x: jax.Array) -> jax.Array:
-                y = multiply(x, params[name])
-                return y + params[name + BIAS][ids] if name + BIAS in params else y
-
-            return project(DOWN, self.gating(project(GATE_UP, x)))
-
-        x, rows, ids = h.reshape(-1, h.shape[-1]), chosen.size, chosen.ravel()
-        if not jax.export.is_symbolic_dim(rows) and rows <= self.count:  # Few share an expert.
-            y = mlp(
-                jnp.repeat(x, self.chosen, axis=0),
-                ids,
-                lambda x, w: jnp.einsum("ri,rio->ro", x, w[ids].astype(jnp.float32)),
+    def mix(self, params: Params, h: jax.Array, routes: Routes) -> jax.Array:
+        """Returns for each token the weighted sum of its experts' results."""
+        ids, weights, places, token_at, expert_at, sizes = routes
+        if not (is_grouped := _is_worth_grouping(ids.size, self.count)):
+            picks = jnp.arange(ids.size, dtype=jnp.int32)
+            places, token_at, expert_at = (
+                picks.reshape(ids.shape),
+                picks // self.chosen,
+                ids.ravel(),
             )
-        else:
-            order, sizes = jnp.argsort(ids), jnp.bincount(ids, length=self.count)
-            y = mlp(x[order // self.chosen], ids[order], lambda x, w: _ragged_dot(x, w, sizes))
-            y = y[jnp.argsort(order)]
-        y = y.reshape(*chosen.shape, -1)
-        # Term by term, so that the order of the sum does not depend on the batch.
-        terms = (y[:, i] * weights[:, i, None] for i in range(self.chosen))
-        return sum(terms, next(terms)).reshape(h.shape)
+
+        def project(name: str, x: jax.Array) -> jax.Array:
+            if is_grouped:
+                y = _ragged_dot(x, params[name], sizes)
+            else:
+                y = jnp.einsum("ri,rio->ro", x, params[name][expert_at].astype(jnp.float32))
+            return y + take_rows(params[name + BIAS], expert_at) if self.biased else y
+
+        x = take_rows(h.reshape(-1, h.shape[-1]), token_at)
+        y = project(DOWN, self.gating(project(GATE_UP, x)))
+        return sum_rows(y, places, weights).reshape(h.shape)
+
+
+def _is_worth_grouping(picks: int, experts: int) -> bool:
+    """The CPU's kernels skip idle experts. Elsewhere, a few picks had better gather their own."""
+    has_kernels = replaying.value and current().library == "cpu"
+    return has_kernels or jax.export.is_symbolic_dim(picks) or picks > experts
 
 
 def _ragged_dot(x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:

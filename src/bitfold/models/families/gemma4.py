@@ -175,9 +175,10 @@ class Gemma4(TransformerDecoder):
 
     def _mixture(self, experts: Experts, params: Params, x: jax.Array) -> jax.Array:
         gains = params["router.scale"][None, None] * self.hidden_size**-0.5
-        chosen, weights = experts.route(params, unit_rms(x, self.norm.epsilon) * gains)
-        weights *= params["router.per_expert_scale"][chosen]
-        y = experts.mix(params, self.norm(params, _EXPERT_NORMS[1], x), chosen, weights)
+        routes = experts.route(params, unit_rms(x, self.norm.epsilon) * gains)
+        weights = routes.weights * params["router.per_expert_scale"][routes.ids]
+        h = self.norm(params, _EXPERT_NORMS[1], x)
+        y = experts.mix(params, h, routes._replace(weights=weights))
         return self.norm(params, _EXPERT_NORMS[2], y)
 
     def final_norm(self, params: Params, x: Relay) -> jax.Array:

@@ -148,7 +148,6 @@ class Attention(_Projections):
             positions.ids,
             scale=self.scale,
             window=self.window,
-            mask=positions.mask,
             sinks=params.get(SINKS),
             rotation=positions.shared,
             norms=norms,

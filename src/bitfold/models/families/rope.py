@@ -65,13 +65,10 @@ class Rope:
     def rotation(self, positions: Positions) -> Rotation:
         """Returns cosines and sines for each half of a head, `[2, B, T, 1, H / 2]`."""
         frequencies = self._frequencies(positions.lengths[:, None])
-
-        def factors(signed: jax.Array) -> Rotation:
-            angles = positions.ids.astype(jnp.float32)[..., None, None] * signed[:, None, None]
-            return self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
-
-        # A loop, because XLA would otherwise compute them again inside each layer.
-        return jax.lax.map(factors, jnp.stack([-frequencies, frequencies]))
+        angles = positions.ids.astype(jnp.float32)[..., None, None] * frequencies[:, None, None]
+        cos, sin = self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
+        # Without the barrier, XLA would compute them again inside each layer.
+        return jax.lax.optimization_barrier((jnp.stack([cos, cos]), jnp.stack([-sin, sin])))
 
     def _frequencies(self, lengths: jax.Array) -> jax.Array | np.ndarray:
         """Returns `[B or 1, H / 2]`, for sequences of `lengths` `[B, 1]`."""

@@ -35,6 +35,8 @@ _OPS = (  # As `Op` in kernels/cpu/handlers/handle.h.
     "delta_rule",
     "trellis",
     "sample",
+    "route",
+    "sum_rows",
     "uninitialized",
 )
 _MAX_HEAD = 512  # `kMaxHead` in kernels/cpu/kernels.h.

@@ -1,0 +1,117 @@
+"""Routes tokens to experts, and groups their rows by expert for `ragged_dot`, with no sort."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from bitfold import meshes
+from bitfold._compat.partitioning import partitioned
+from bitfold._compat.tracers import fusing
+from bitfold.ops.backends import cpu
+from bitfold.ops.backends.dispatch import Backend, Op, cpu_kernel, current
+
+
+class Routes(NamedTuple):
+    """A pick is one of a token's chosen experts. Grouped by expert, each pick has a place."""
+
+    ids: jax.Array  # [tokens, chosen]: the experts, best first.
+    weights: jax.Array  # [tokens, chosen]
+    places: jax.Array  # [tokens, chosen]
+    token_at: jax.Array  # [places]
+    expert_at: jax.Array  # [places]
+    sizes: jax.Array  # [experts]: each one's number of places.
+
+
+def route(
+    x: jax.Array, w: jax.Array, bias: jax.Array | None, chosen: int, normalized: bool
+) -> Routes:
+    """Sends each row of `x` to the `chosen` experts with the largest logits `x @ w + bias`.
+
+    The weights are the softmax of all logits, or if `normalized` that of the chosen ones.
+    """
+    operands = jax.tree.map(lambda each: each.astype(jnp.float32), (x, w, bias))
+    return _run(ROUTE, (chosen, normalized), *operands)
+
+
+def sum_rows(x: jax.Array, indices: jax.Array, weights: jax.Array | None = None) -> jax.Array:
+    """Returns `[sums, width]`: for `indices` `[sums, terms]`, the weighted sums of rows of `x`."""
+    return _run(SUM_ROWS, (), x.astype(jnp.float32), indices, weights)
+
+
+def take_rows(x: jax.Array, indices: jax.Array) -> jax.Array:
+    """As `x[indices]`, which XLA copies on a CPU one element at a time."""
+    return sum_rows(x, indices[:, None])
+
+
+def _route(chosen: int, normalized: bool, x: jax.Array, w: jax.Array, bias: Any) -> Routes:
+    logits = x @ w if bias is None else x @ w + bias[None]
+    experts = jnp.arange(w.shape[1], dtype=jnp.int32)
+    # NaN counts as the largest, so that it reaches the weights. Of equals, the first wins.
+    keys = jnp.where(jnp.isnan(logits), jnp.inf, logits)
+    own, other, is_earlier = keys[:, :, None], keys[:, None], experts[None] < experts[:, None]
+    ranks = jnp.where(is_earlier[None], other >= own, other > own).sum(2)
+    is_picked = ranks[:, None] == np.arange(chosen)[None, :, None]  # [tokens, chosen, experts]
+    ids = jnp.where(is_picked, experts[None, None], 0).sum(2, dtype=jnp.int32)
+    if normalized:
+        weights = jax.nn.softmax(jnp.take_along_axis(logits, ids, 1))
+    else:
+        weights = jnp.take_along_axis(jax.nn.softmax(logits), ids, 1)
+
+    meets = (ranks < chosen).astype(jnp.int32)
+    sizes = meets.sum(0, dtype=jnp.int32)
+    every_place = (jnp.cumsum(sizes) - sizes)[None] + jnp.cumsum(meets, 0) - meets
+    places = jnp.take_along_axis(every_place, ids, 1)
+    picks = jnp.arange(places.size, dtype=jnp.int32)
+    at = picks.at[places.ravel()].set(picks, unique_indices=True)
+    return Routes(ids, weights, places, at // chosen, ids.ravel()[at], sizes)
+
+
+def _sum_rows(x: jax.Array, indices: jax.Array, weights: jax.Array | None) -> jax.Array:
+    rows = x.at[indices].get(mode="clip", wrap_negative_indices=False)
+    return (rows if weights is None else rows * weights[..., None]).sum(1)
+
+
+def _route_on_cpu(instruction_set: str, chosen: int, normalized: bool, *operands: Any) -> Routes:
+    types = jax.eval_shape(functools.partial(_route, chosen, normalized), *operands)
+    arrays, flag = jax.tree.leaves(operands), np.bool_(normalized)
+    return Routes(*cpu.call("route", instruction_set, types, *arrays, normalized=flag))
+
+
+def _sum_rows_on_cpu(instruction_set: str, *operands: Any) -> jax.Array:
+    shape = len(operands[1]), operands[0].shape[1]
+    return cpu.call("sum_rows", instruction_set, [shape], *jax.tree.leaves(operands))[0]
+
+
+ROUTE = Op(cpu_kernel(_route_on_cpu), reference=_route)
+SUM_ROWS = Op(cpu_kernel(_sum_rows_on_cpu), reference=_sum_rows)
+
+
+def _run(op: Op, options: tuple[Any, ...], *operands: Any) -> Any:
+    # A plan is traced unfused, so it sees the router's product, and that its matrix can be packed.
+    run: Callable[..., Any] = functools.partial(op.reference, *options)
+    if fusing.value and op.kernel(backend := current(), *options, *operands):
+        run = functools.partial(_on_kernel, op, backend, options)
+    return meshes.automatically(run, PartitionSpec(), *operands)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _on_kernel(op: Op, backend: Backend, options: tuple[Any, ...], *operands: Any) -> Any:
+    run = functools.partial(op, backend, *options)
+
+    def on_each_device(*own: Any) -> Any:  # Each has all the rows, as a ragged product needs.
+        def labels() -> Any:
+            return jax.tree.map(lambda _: PartitionSpec(), (own, jax.eval_shape(run, *own)))
+
+        return partitioned(run, own, labels)
+
+    return jax.custom_batching.sequential_vmap(on_each_device)(*operands)
+
+
+@_on_kernel.defjvp
+def _(op: Op, backend: Backend, options: tuple[Any, ...], primals: Any, tangents: Any) -> Any:
+    return jax.jvp(functools.partial(op.reference, *options), primals, tangents)
