@@ -41,19 +41,19 @@ void AttendByKeys(const Kernels& kernels, const Attention& a) {
   const std::unique_ptr<PartialSoftmax[]> softmaxes(new PartialSoftmax[count * a.heads]);
   const std::unique_ptr<float[]> sums(new float[count * width]);
   // With fewer parts than threads, each key head is a task of its own.
-  const int64_t cuts = count < Threads() ? a.key_heads : 1, heads = a.heads / cuts;
+  const int64_t cuts = count < Threads() ? a.key_heads : 1, each = a.key_heads / cuts;
   ParallelIf(work > kSerialWork, count * cuts, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t i = task / cuts, head = task % cuts * heads, first = i * a.heads + head;
+      const int64_t i = task / cuts, head = task % cuts * each, first = task * (a.heads / cuts);
       const Part& part = parts[i];
       kernels.attend_keys(a, part.query / a.queries, part.query % a.queries, part.keys,
-                          {head, head + heads}, &softmaxes[first], &sums[first * a.size]);
+                          {head, head + each}, &softmaxes[first], &sums[first * a.size]);
     }
   });
 
   for (int64_t query = 0, begin = 0, end = 0; query < a.batch * a.queries; ++query, begin = end) {
     while (end < count && parts[end].query == query) ++end;
-    kernels.merge_parts(a, query / a.queries, query % a.queries, end - begin, {0, a.heads},
+    kernels.merge_parts(a, query / a.queries, query % a.queries, end - begin, {0, a.key_heads},
                         &softmaxes[begin * a.heads], &sums[begin * width]);
   }
 }

@@ -206,13 +206,13 @@ struct Kernels {
   void (*unpack_column)(const Weight& weight, int64_t column, int64_t depth, float* out);
   // Finishes one tile of the (query, head) pairs that share a key head, from pair `first` on.
   void (*attend_tile)(const Attention& a, int64_t batch, int64_t key_head, int64_t first);
-  // Attends some heads of one query over a part of its keys, and fills `softmaxes` [those heads]
-  // and `sums` [those heads, size]. `size` must be a multiple of `lanes`.
+  // Attends the heads of one query that share some key heads, over a part of its keys. Fills
+  // `softmaxes` [those heads] and `sums` [those heads, size]. `size` must be a multiple of `lanes`.
   void (*attend_keys)(const Attention& a, int64_t batch, int64_t query, Interval keys,
-                      Interval heads, PartialSoftmax* softmaxes, float* sums);
+                      Interval key_heads, PartialSoftmax* softmaxes, float* sums);
   // Finishes those heads, from the results of consecutive parts.
   void (*merge_parts)(const Attention& a, int64_t batch, int64_t query, int64_t parts,
-                      Interval heads, const PartialSoftmax* softmaxes, const float* sums);
+                      Interval key_heads, const PartialSoftmax* softmaxes, const float* sums);
   // Puts a token's queries, normed and rotated, where its result will go. Writes its keys and
   // values at `slot` of the pool, unless that is negative.
   void (*prepare_token)(const PagedAttention& step, int64_t token, int64_t slot);

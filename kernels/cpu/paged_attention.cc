@@ -15,17 +15,18 @@ namespace bitfold {
 namespace {
 
 constexpr int64_t kSerialFloats = 8192;  // Of a first pass that is not worth sharing.
-constexpr int64_t kTasksPerThread = 8;   // At least, if the keys can be cut so finely.
+constexpr int64_t kTasksPerThread = 4;   // At least, if the keys can be cut so finely.
 
-// Some work that is done for each key head.
+// A tile of queries, or some parts of one token's keys.
 struct Task {
   int64_t token;
+  Interval key_heads;
   int64_t tokens, first_pair;  // For a tile: the run of tokens, and its place among their pairs.
-  Interval parts;              // Otherwise `tokens` is 0, and these are parts of one token's keys.
-  int64_t shared = -1;         // If other tasks have its other parts, the index of their results.
+  Interval parts;              // Otherwise `tokens` is 0.
+  int64_t shared;              // If other tasks have the other parts, the index of their partials.
 };
 
-// The results of all parts, for the query heads of one token and key head.
+// The results of all parts, for some query heads of one token.
 struct Partials {
   static int64_t Bytes(int64_t heads, int64_t size) {
     return 64 + WholeLines(kMaxParts * heads * (size * sizeof(float) + sizeof(PartialSoftmax)));
@@ -55,17 +56,16 @@ class Step {
       : kernels_(kernels), s_(step), workspace_(workspace), group_(step.heads / step.key_heads) {}
 
   void Run() {
-    const int64_t keys = FindKeyRanges();
-    ReservePartials(PlanTasks(keys));
+    FindKeyRanges();
+    ReservePartials(PlanTasks());
     const int64_t floats = s_.tokens * (s_.heads + 2 * s_.key_heads) * s_.size;
     ParallelIf(floats > kSerialFloats, s_.tokens, [&](int64_t begin, int64_t end) {
       for (int64_t token = begin; token < end; ++token) Prepare(token);
     });
-    // Tasks are in order of key head, so the tokens of a sequence find its keys in the CPU's cache.
-    const int64_t count = workspace_.tasks.size();
-    const double work = 1.0 * keys * s_.heads * s_.size;
-    ParallelIf(work > kSerialWork, s_.key_heads * count, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) Attend(workspace_.tasks[i % count], i / count);
+    const std::vector<Task>& tasks = workspace_.tasks;
+    const double work = 1.0 * all_keys_ * s_.heads * s_.size;
+    ParallelIf(work > kSerialWork, tasks.size(), [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) Attend(tasks[i]);
     });
   }
 
@@ -77,6 +77,7 @@ class Step {
   }
 
   bool TakesTiles(int64_t token) const {
+    if (IsPadding(token)) return false;
     const bool in_prompt = s_.positions[token] < s_.prompt_lengths[s_.sequences[token]];
     return in_prompt || s_.size % kernels_.lanes != 0;
   }
@@ -90,64 +91,74 @@ class Step {
     return {std::max<int64_t>(0, end - s_.window), end};
   }
 
-  // Returns how many keys the tokens see in all.
-  int64_t FindKeyRanges() {
+  void FindKeyRanges() {
     workspace_.key_ranges.resize(2 * s_.tokens);
-    int64_t total = 0;
     for (int64_t token = 0; token < s_.tokens; ++token) {
       const Interval keys = KeysOf(token);
       workspace_.key_ranges[2 * token] = keys.begin;
       workspace_.key_ranges[2 * token + 1] = keys.end;
-      total += keys.end - keys.begin;
+      all_keys_ += keys.end - keys.begin, all_parts_ += KeyParts(keys).count();
     }
-    return total;
   }
 
-  // Returns how many tokens are cut into several tasks.
-  int64_t PlanTasks(int64_t all_keys) {
+  // Returns how many partials are shared between tasks.
+  int64_t PlanTasks() {
     std::vector<Task>& tasks = workspace_.tasks;
     tasks.clear();
-    const int64_t keys_in_task = CeilDiv(all_keys * s_.key_heads, kTasksPerThread * Threads());
+    // A task with all heads reads whole pages in order, so heads split only if parts are few.
+    const int64_t wanted = Threads() > 1 ? kTasksPerThread * Threads() : 1;
+    key_heads_in_task_ = 2 * all_parts_ < wanted ? 1 : s_.key_heads;
+    const int64_t keys_in_task = CeilDiv(all_keys_ * s_.key_heads / key_heads_in_task_, wanted);
     int64_t shared = 0;
     for (int64_t token = 0, end; token < s_.tokens; token = end) {
       end = token + 1;
       if (IsPadding(token)) continue;
       if (TakesTiles(token)) {
-        const int32_t sequence = s_.sequences[token];
-        while (end < s_.tokens && s_.sequences[end] == sequence && !IsPadding(end) &&
-               TakesTiles(end))
+        while (end < s_.tokens && s_.sequences[end] == s_.sequences[token] && TakesTiles(end))
           ++end;
-        const int64_t tiles = CeilDiv((end - token) * group_, kernels_.query_tile);
-        for (int64_t i = 0; i < tiles; ++i) {
-          tasks.push_back({token, end - token, TileInTurn(i, tiles) * kernels_.query_tile, {}});
-        }
+        PlanTiles(token, end - token);
         continue;
       }
       const Interval keys = KeysOf(token);
       const int64_t parts = KeyParts(keys).count();
-      const int64_t wanted = Threads() > 1 ? CeilDiv(keys.end - keys.begin, keys_in_task) : 1;
-      const int64_t cuts = std::min(parts, wanted), index = cuts > 1 ? shared++ : -1;
-      for (int64_t i = 0; i < cuts; ++i) {
-        tasks.push_back({token, 0, 0, {parts * i / cuts, parts * (i + 1) / cuts}, index});
+      const int64_t cuts = std::min(parts, CeilDiv(keys.end - keys.begin, keys_in_task));
+      for (int64_t head = 0; head < s_.key_heads; head += key_heads_in_task_) {
+        const int64_t index = cuts > 1 ? Threads() + shared++ : -1;
+        for (int64_t i = 0; i < cuts; ++i) {
+          const Interval own{parts * i / cuts, parts * (i + 1) / cuts};
+          tasks.push_back({token, {head, head + key_heads_in_task_}, 0, 0, own, index});
+        }
       }
     }
     return shared;
   }
 
-  // Each thread has partials of its own, and after them come those that several tasks share.
-  void ReservePartials(int64_t shared_tokens) {
-    const int64_t count = Threads() + shared_tokens * s_.key_heads;
-    if (const int64_t bytes = count * Partials::Bytes(group_, s_.size);
-        bytes > workspace_.partials_bytes) {
+  void PlanTiles(int64_t token, int64_t tokens) {
+    const int64_t tiles = CeilDiv(tokens * group_, kernels_.query_tile);
+    for (int64_t head = 0; head < s_.key_heads; ++head) {
+      for (int64_t turn = 0; turn < tiles; ++turn) {
+        const int64_t first_pair = TileInTurn(turn, tiles) * kernels_.query_tile;
+        workspace_.tasks.push_back({token, {head, head + 1}, tokens, first_pair, {}, -1});
+      }
+    }
+  }
+
+  // Each thread has partials of its own, and after them come those that tasks share.
+  void ReservePartials(int64_t shared) {
+    const int64_t count = Threads() + shared;
+    const int64_t bytes = count * Partials::Bytes(key_heads_in_task_ * group_, s_.size);
+    if (bytes > workspace_.partials_bytes) {
       workspace_.partials = Buffer(bytes);
       workspace_.partials_bytes = bytes;
     }
-    for (int64_t i = Threads(); i < count; ++i)
+    for (int64_t i = Threads(); i < count; ++i) {
       new (PartialsAt(i).parts_done) std::atomic<int64_t>(0);
+    }
   }
 
   Partials PartialsAt(int64_t index) const {
-    return {workspace_.partials.data() + index * Partials::Bytes(group_, s_.size), group_, s_.size};
+    const int64_t heads = key_heads_in_task_ * group_;
+    return {workspace_.partials.data() + index * Partials::Bytes(heads, s_.size), heads, s_.size};
   }
 
   void Prepare(int64_t token) const {
@@ -170,36 +181,34 @@ class Step {
     a.v = static_cast<const char*>(s_.pool) + kPage * s_.size * element;
     if (s_.scales) a.key_scale = s_.scales, a.value_scale = s_.scales + kPage;
     a.key_range = &workspace_.key_ranges[2 * token];
-    a.batch = 1, a.queries = tokens, a.keys = s_.table_width * kPage;
+    a.batch = 1, a.queries = tokens, a.keys = KeysOf(token + tokens - 1).end;
     a.heads = s_.heads, a.key_heads = s_.key_heads, a.size = s_.size;
     a.scale = s_.scale, a.sinks = s_.sinks, a.masked_score = -__builtin_inff();
     return a;
   }
 
-  void Attend(const Task& task, int64_t key_head) const {
-    if (task.tokens > 0) {
-      return kernels_.attend_tile(View(task.token, task.tokens), 0, key_head, task.first_pair);
-    }
-    const Attention a = View(task.token, 1);
+  void Attend(const Task& task) const {
+    const Attention a = View(task.token, std::max<int64_t>(task.tokens, 1));
+    if (task.tokens > 0) return kernels_.attend_tile(a, 0, task.key_heads.begin, task.first_pair);
     const KeyParts parts(KeysOf(task.token));
-    const Interval heads{key_head * group_, (key_head + 1) * group_};
-    const bool is_shared = task.shared >= 0;
-    const Partials partials =
-        PartialsAt(is_shared ? Threads() + task.shared * s_.key_heads + key_head : ThreadIndex());
+    const Partials partials = PartialsAt(task.shared >= 0 ? task.shared : ThreadIndex());
     for (int64_t i = task.parts.begin; i < task.parts.end; ++i) {
-      kernels_.attend_keys(a, 0, 0, parts[i], heads, partials.softmaxes + i * group_,
-                           partials.sums + i * group_ * s_.size);
+      const int64_t first = i * key_heads_in_task_ * group_;
+      kernels_.attend_keys(a, 0, 0, parts[i], task.key_heads, partials.softmaxes + first,
+                           partials.sums + first * s_.size);
     }
     // The task that finishes last merges, since until then others still read the queries.
     const int64_t own = task.parts.end - task.parts.begin;
-    if (is_shared && (*partials.parts_done += own) < parts.count()) return;
-    kernels_.merge_parts(a, 0, 0, parts.count(), heads, partials.softmaxes, partials.sums);
+    if (task.shared >= 0 && (*partials.parts_done += own) < parts.count()) return;
+    kernels_.merge_parts(a, 0, 0, parts.count(), task.key_heads, partials.softmaxes, partials.sums);
   }
 
   const Kernels& kernels_;
   const PagedAttention& s_;
   Workspace& workspace_;
   const int64_t group_;
+  int64_t all_keys_ = 0, all_parts_ = 0;  // Summed over the tokens.
+  int64_t key_heads_in_task_ = 0;         // Unless it is a tile.
 };
 
 }  // namespace

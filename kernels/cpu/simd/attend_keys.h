@@ -8,6 +8,17 @@
 namespace bitfold {
 namespace {
 
+// Narrows each of some vectors to `kLanes / kCount` lanes with the same sum, and joins them.
+template <int kCount>
+BITFOLD_INLINE F32 AddNeighbours(const F32* x) {
+  if constexpr (kCount == 1) {
+    return x[0];
+  } else {
+    return AddPairs(AddNeighbours<kCount / 2>(x), AddNeighbours<kCount / 2>(x + kCount / 2),
+                    LaneIndices{});
+  }
+}
+
 // `count` consecutive keys of one key head, met by `kHeads` query heads.
 template <typename T, int kHeads>
 class KeyRun {
@@ -16,10 +27,11 @@ class KeyRun {
       : a_(a),
         key_(key),
         slot_(slot),
+        next_slot_(next_slot),
+        size_(a.size),
         stride_(SlotStep(a) * a.size),
-        count_(count),
-        next_keys_(From(a.k, next_slot)),
-        next_values_(From(a.v, next_slot)) {}
+        keys_(static_cast<const T*>(a.k) + slot * a.size),
+        count_(count) {}
 
   // Folds the run into the heads' running softmaxes and sums.
   void Attend(int64_t batch, int64_t query, int64_t head, PartialSoftmax* softmaxes, float* sums) {
@@ -35,53 +47,70 @@ class KeyRun {
       Mask(a_.kept, 0, batch, query, head + h, row);
     }
     constexpr int kWide = kRegisters / 8;
+    Prefetcher next = From(a_.v);
     int64_t at = 0;
-    for (; at + kWide * kLanes <= a_.size; at += kWide * kLanes) AddValues<kWide>(at, decays, sums);
-    for (; at < a_.size; at += kLanes) AddValues<1>(at, decays, sums);
+    for (; at + kWide * kLanes <= a_.size; at += kWide * kLanes)
+      AddValues<kWide>(at, decays, next, sums);
+    for (; at < a_.size; at += kLanes) AddValues<1>(at, decays, next, sums);
   }
 
  private:
-  Prefetcher From(const void* cache, int64_t slot) const {
-    const int64_t bytes = a_.size * sizeof(T);
-    return {cache, slot * bytes, bytes};
-  }
+  // These share each load of a query. Their dot products take at most half of the registers.
+  static constexpr int kKeysAtOnce = 8 * kHeads <= kRegisters ? 4 : 2;
 
   // Leaves in each head's vector the dot products with `kKeys` keys, each spread over
   // `kLanes / kKeys` lanes. Past the run's end, its last key stands in.
   template <int kKeys>
-  BITFOLD_INLINE void Dots(const float* q, int first, F32 (&dots)[kHeads]) {
-    F32 halves[2][kHeads] = {};
-    if constexpr (kKeys > 2) {
-      Dots<kKeys / 2>(q, first, halves[0]);
-      Dots<kKeys / 2>(q, first + kKeys / 2, halves[1]);
+  BITFOLD_INLINE void Dots(const float* q, int first, Prefetcher& next, F32 (&dots)[kHeads]) const {
+    F32 halves[2][kHeads];
+    if constexpr (kKeys > kKeysAtOnce) {
+      Dots<kKeys / 2>(q, first, next, halves[0]);
+      Dots<kKeys / 2>(q, first + kKeys / 2, next, halves[1]);
+      BITFOLD_UNROLL
+      for (int h = 0; h < kHeads; ++h)
+        dots[h] = AddPairs(halves[0][h], halves[1][h], LaneIndices{});
     } else {
-      next_keys_.Step<kMaxHead * sizeof(T)>(), next_keys_.Step<kMaxHead * sizeof(T)>();
-      const T* keys = static_cast<const T*>(a_.k) + slot_ * a_.size;
-      const T* pair[2] = {keys + Min(first, count_ - 1) * stride_,
-                          keys + Min(first + 1, count_ - 1) * stride_};
-      for (int64_t at = 0; at < a_.size; at += kLanes) {
+      const T* keys[kKeys];
+      BITFOLD_UNROLL
+      for (int i = 0; i < kKeys; ++i) keys[i] = keys_ + Min(first + i, count_ - 1) * stride_;
+      F32 sums[kHeads][kKeys] = {};
+      int64_t at = 0;
+      do {
+        next.StepExactly<kKeys * kLanes * sizeof(T), kIntoL2>();
         BITFOLD_UNROLL
-        for (int i = 0; i < 2 * kHeads; ++i) {
-          halves[i % 2][i / 2] +=
-              LoadCached(pair[i % 2] + at) * Load<F32>(q + i / 2 * a_.size + at);
+        for (int n = 0; n < kHeads * kKeys; ++n) {
+          const int h = n / kKeys, i = n % kKeys;
+          sums[h][i] += LoadCached(keys[i] + at) * Load<F32>(q + h * size_ + at);
         }
-      }
+      } while ((at += kLanes) < size_);
+      BITFOLD_UNROLL
+      for (int h = 0; h < kHeads; ++h) dots[h] = AddNeighbours<kKeys>(sums[h]);
     }
-    BITFOLD_UNROLL
-    for (int h = 0; h < kHeads; ++h) dots[h] = AddPairs(halves[0][h], halves[1][h], LaneIndices{});
   }
 
   void Score(const float* q) {
+    Prefetcher next = From(a_.k);
     for (int first = 0; first < count_; first += kLanes) {
       F32 dots[kHeads];
-      Dots<kLanes>(q, first, dots);
+      Dots<kLanes>(q, first, next, dots);
       BITFOLD_UNROLL
       for (int h = 0; h < kHeads; ++h) Store(weights_[h] + first, dots[h] * a_.scale);
     }
   }
 
+  Prefetcher From(const void* cache) const {
+    return {cache, next_slot_ * size_ * int64_t(sizeof(T)), 0};
+  }
+
   void ScaleBy(const float* scales, float* row) const {
-    for (int i = 0; scales && i < count_; ++i) row[i] *= scales[slot_ + i * SlotStep(a_)];
+    if (!scales) return;
+    if (const int64_t step = SlotStep(a_); step > 1) {
+      for (int i = 0; i < count_; ++i) row[i] *= scales[slot_ + i * step];
+      return;
+    }
+    for (int i = 0; i < count_; i += kLanes) {
+      Store(row + i, Load<F32>(row + i) * LoadFirst(scales + slot_ + i, count_ - i));
+    }
   }
 
   // Puts `fill` where the mask is false, and returns a bit for each key where it is true.
@@ -123,10 +152,10 @@ class KeyRun {
   }
 
   template <int kVectors>
-  BITFOLD_INLINE void AddValues(int64_t at, const float* decays, float* sums) {
+  BITFOLD_INLINE void AddValues(int64_t at, const float* decays, Prefetcher& next, float* sums) {
     F32 totals[kHeads][kVectors];
     const auto sum = [&](int i) {
-      return sums + i / kVectors * a_.size + at + i % kVectors * kLanes;
+      return sums + i / kVectors * size_ + at + i % kVectors * kLanes;
     };
     BITFOLD_UNROLL
     for (int i = 0; i < kHeads * kVectors; ++i) {
@@ -134,7 +163,7 @@ class KeyRun {
     }
     const T* value = static_cast<const T*>(a_.v) + slot_ * a_.size + at;
     for (int key = 0; key < count_; ++key) {
-      if (at == 0) next_values_.Step<kMaxHead * sizeof(T)>();
+      next.StepExactly<kVectors * kLanes * sizeof(T), kIntoL2>();
       if (hidden_ >> key & 1) continue;
       BITFOLD_UNROLL
       for (int i = 0; i < kHeads * kVectors; ++i) {
@@ -147,59 +176,55 @@ class KeyRun {
   }
 
   const Attention& a_;
-  const int64_t key_, slot_, stride_;
+  const int64_t key_, slot_, next_slot_, size_, stride_;
+  const T* const keys_;
   const int count_;
   uint32_t hidden_;  // A bit for each key that no head sees, whose value may be NaN.
-  Prefetcher next_keys_, next_values_;
   alignas(64) float weights_[kHeads][kPage];
 };
 
-// Where the `kPage` vectors start that a run fetches ahead.
-BITFOLD_INLINE int64_t NextSlot(const Attention& a, int64_t batch, int64_t key, int64_t key_head) {
-  if (a.table) return SlotOf(a, batch, key, key_head);
-  // The heads of a key lie together, so each key head fetches its share of the next run in order.
-  return SlotOf(a, batch, key, 0) + key_head * kPage;
+// Where the vectors start that a run fetches ahead. Memory is fastest when it is read in order.
+BITFOLD_INLINE int64_t NextSlot(const Attention& a, int64_t batch, int64_t key, int64_t key_head,
+                                Interval key_heads) {
+  const int64_t next = (key / kPage + 1) * kPage;
+  // Without pages the heads of a key lie together, so each fetches its share of the next run.
+  if (!a.table) return SlotOf(a, batch, next, 0) + key_head * kPage;
+  if (key_head + 1 < key_heads.end) return SlotOf(a, batch, key, key_head + 1);
+  const int64_t slot = SlotOf(a, batch, next, key_heads.begin);
+  return slot >= 0 ? slot : SlotOf(a, batch, key, key_head);
 }
 
-void AttendKeys(const Attention& a, int64_t batch, int64_t query, Interval keys, Interval heads,
+void AttendKeys(const Attention& a, int64_t batch, int64_t query, Interval keys, Interval key_heads,
                 PartialSoftmax* softmaxes, float* sums) {
-  for (int64_t i = 0; i < heads.end - heads.begin; ++i) softmaxes[i] = {kLowestScore, 0};
-  __builtin_memset(sums, 0, (heads.end - heads.begin) * a.size * sizeof(float));
-  const int64_t group = a.heads / a.key_heads;
+  const int64_t group = a.heads / a.key_heads, heads = (key_heads.end - key_heads.begin) * group;
+  for (int64_t i = 0; i < heads; ++i) softmaxes[i] = {kLowestScore, 0};
+  __builtin_memset(sums, 0, heads * a.size * sizeof(float));
   WithCacheType(a.type, [&](auto element) {
     for (int64_t key = keys.begin, next; key < keys.end; key = next) {
       next = Min((key / kPage + 1) * kPage, keys.end);
-      for (int64_t head = heads.begin; head < heads.end;) {
-        const int64_t slot = SlotOf(a, batch, key, head / group), i = head - heads.begin;
+      for (int64_t key_head = key_heads.begin, i = 0; key_head < key_heads.end; ++key_head) {
+        const int64_t slot = SlotOf(a, batch, key, key_head);
         if (slot < 0) break;
+        const int64_t next_slot = NextSlot(a, batch, key, key_head, key_heads);
         const auto attend = [&](auto at_once) {
-          KeyRun<decltype(element), decltype(at_once)::value>(
-              a, key, next - key, slot, NextSlot(a, batch, next, head / group))
-              .Attend(batch, query, head, softmaxes + i, sums + i * a.size);
-          head += at_once;
+          KeyRun<decltype(element), decltype(at_once)::value>(a, key, next - key, slot, next_slot)
+              .Attend(batch, query, key_heads.begin * group + i, softmaxes + i, sums + i * a.size);
+          i += at_once;
         };
-        switch (group - head % group) {
-          case 1:
-            attend(std::integral_constant<int, 1>{});
-            break;
-          case 2:
-            attend(std::integral_constant<int, 2>{});
-            break;
-          case 3:
-            attend(std::integral_constant<int, 3>{});
-            break;
-          default:
-            attend(std::integral_constant<int, 4>{});
-        }
+        for (int64_t left = group; left >= 4; left -= 4) attend(std::integral_constant<int, 4>{});
+        if (group % 4 == 3) attend(std::integral_constant<int, 3>{});
+        if (group % 4 == 2) attend(std::integral_constant<int, 2>{});
+        if (group % 4 == 1) attend(std::integral_constant<int, 1>{});
       }
     }
   });
 }
 
-void MergeParts(const Attention& a, int64_t batch, int64_t query, int64_t parts, Interval heads,
+void MergeParts(const Attention& a, int64_t batch, int64_t query, int64_t parts, Interval key_heads,
                 const PartialSoftmax* softmaxes, const float* sums) {
-  const int64_t count = heads.end - heads.begin, size = a.size;
-  for (int64_t head = heads.begin; head < heads.end; ++head, ++softmaxes, sums += size) {
+  const int64_t group = a.heads / a.key_heads, size = a.size;
+  const int64_t first = key_heads.begin * group, count = key_heads.end * group - first;
+  for (int64_t head = first; head < first + count; ++head, ++softmaxes, sums += size) {
     const float sink = a.sinks ? a.sinks[batch * a.heads + head] : kMasked;
     float max = Max(sink, kLowestScore), weights[kMaxParts];
     for (int64_t i = 0; i < parts; ++i) max = Max(softmaxes[i * count].max, max);
