@@ -137,3 +137,29 @@ def _backward(function: Any, blocks: Blocks, axes: Any, inputs: Any, cotangents:
 
 _map_columns = jax.custom_vjp(_forward, nondiff_argnums=(0, 1, 2))
 _map_columns.defvjp(lambda *args: (_forward(*args), args[3:]), _backward)
+
+
+def map_runs(
+    multiply: Callable[[jax.Array, jax.Array], jax.Array],
+    x: jax.Array,
+    sizes: jax.Array,
+    height: int,
+) -> jax.Array:
+    """Calls `multiply` on each block of `height` rows of `x`, with the index of their run.
+
+    Each run is padded to whole blocks. Rows after the last run give zeros.
+    """
+    rows, sizes = x.shape[0], sizes.astype(jnp.int32)
+    count = rows // height + len(sizes) * (height > 1)  # Enough blocks for any sizes.
+    # Each run moves down by the padding of those before it.
+    padding, ends = -sizes % height, jnp.cumsum(sizes)
+    row, shifts = jnp.arange(rows, dtype=ends.dtype), jnp.cumsum(padding) - padding
+    run_of = functools.partial(jnp.searchsorted, side="right", method="compare_all")
+    places = row + shifts.at[run_of(ends, row)].get(mode="fill", fill_value=count * height)
+    owners = run_of(ends + shifts + padding, height * jnp.arange(count, dtype=ends.dtype))
+    blocks = jnp.zeros_like(x, shape=(count * height, x.shape[1]))
+    blocks = blocks.at[places].set(x, mode="drop", unique_indices=True)
+    # Without the checkpoint, the backward pass would keep a matrix for each block.
+    one = jax.checkpoint(lambda each: multiply(*each))
+    ys = lax.collapse(lax.map(one, (blocks.reshape(count, height, -1), owners)), 0, 2)
+    return ys.at[places].get(mode="fill", fill_value=0, unique_indices=True)

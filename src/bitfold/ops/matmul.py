@@ -208,26 +208,25 @@ def _on_any_batch(run: Callable[..., list[jax.Array]]) -> Callable[..., list[jax
 @_differentiable.defjvp
 def _differentiable_jvp(backend: Backend, primals: Any, tangents: Any) -> Any:
     x, sizes, spans = primals
-    ys = _product(backend, x, sizes, spans)
-    return ys, [_linear(backend, tangents[0], sizes, span) for span in spans]
+    ys, mode = _product(backend, x, sizes, spans), activation_mode(spans[0].weight.format, backend)
+    return ys, [_LINEAR(backend, mode, tangents[0], sizes, span) for span in spans]
 
 
-def _linear(backend: Backend, x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
+def _linear(mode: str, x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
     """The product's linear part, for tangents. It neither rounds `x` nor keeps float weights."""
-    on_cpu = functools.partial(_by_lookups, np.dtype(np.float32))
-    if backend.library == "cpu":
-        return on_cpu(sizes, x, span)
-    mode = activation_mode(span.weight.format, backend)
+    return _by_lookups(np.dtype(np.float32), sizes, x, span)
 
-    def off_cpu(sizes: jax.Array | None, x: jax.Array, span: Span) -> jax.Array:
-        # With wider results, the backward pass would multiply wide gradients.
-        narrow = span.replace(dtype=xla_products.operand_dtype(mode, x, span))
-        if may_split():
-            return _by_lookups(narrow.dtype, sizes, x, narrow).astype(span.dtype)
-        product = jax.checkpoint(functools.partial(xla_products.product, mode))
-        return product(sizes, x, narrow).astype(span.dtype)
 
-    return jax.lax.platform_dependent(sizes, x, span, cpu=on_cpu, default=off_cpu)
+def _narrow_linear(mode: str, x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:
+    """As `_linear`, in the dtype of a GPU's product. Wider results would mean wide gradients."""
+    narrow = span.replace(dtype=xla_products.operand_dtype(mode, x, span))
+    if may_split():
+        return _by_lookups(narrow.dtype, sizes, x, narrow).astype(span.dtype)
+    product = jax.checkpoint(functools.partial(xla_products.product, mode))
+    return product(sizes, x, narrow).astype(span.dtype)
+
+
+_LINEAR = Op(xla(_narrow_linear, on=ACCELERATORS), reference=_linear)
 
 
 def _by_lookups(dtype: np.dtype, sizes: jax.Array | None, x: jax.Array, span: Span) -> jax.Array:

@@ -12,18 +12,15 @@ from jax.typing import ArrayLike
 from bitfold._compat.partitioning import partitioned
 from bitfold.errors import InputError, UsageError
 from bitfold.meshes import row_sharding
-from bitfold.ops.backends import cpu, cuda, reference
+from bitfold.ops.backends import cpu, cuda
 from bitfold.ops.backends.dispatch import Backend, Op, cpu_kernel, cuda_kernel, current
-from bitfold.ops.backends.reference import Matches
 from bitfold.ops.batching import batch_all
 
-NEAREST = Op(
-    cpu_kernel(cpu.nearest),
-    cuda_kernel(cuda.nearest, cuda.nearest_obstacle),
-    reference=reference.nearest,
-)
 METRICS = ("l2", "dot")
 _MAX_DEPTH = 2**16  # `kMaxSearchDepth` in kernels/cpu/kernels.h.
+_TERMS_AT_ONCE = 2**21
+
+Matches = tuple[jax.Array, jax.Array]  # The ids of the nearest codes, and their costs.
 
 
 def nearest(x: ArrayLike, codebook: ArrayLike, metric: str = "l2") -> jax.Array:
@@ -57,6 +54,22 @@ def check_codebook(codebook: jax.Array) -> None:
         raise InputError(f"A codebook is [V, D] or [V, G, D], and not empty, not {codebook.shape}.")
     if codebook.shape[-1] > _MAX_DEPTH:
         raise InputError(f"A code has at most {_MAX_DEPTH} numbers, not {codebook.shape[-1]}.")
+
+
+def _definition(metric: str, x: jax.Array, codes: jax.Array) -> Matches:
+    def one(x: jax.Array) -> Matches:
+        # Expanding the square would lose small distances between large vectors.
+        costs = jnp.sum(jnp.square(codes - x[None]) if metric == "l2" else -codes * x[None], -1)
+        costs = jnp.where(jnp.isnan(costs), jnp.inf, costs)
+        least = costs.min(0)
+        return jnp.where(least < jnp.inf, costs.argmin(0).astype(jnp.int32), -1), least
+
+    return jax.lax.map(one, x, batch_size=max(1, _TERMS_AT_ONCE // codes.size))
+
+
+NEAREST = Op(
+    cpu_kernel(cpu.nearest), cuda_kernel(cuda.nearest, cuda.nearest_obstacle), reference=_definition
+)
 
 
 @jax.jit(static_argnums=(0, 1, 4))

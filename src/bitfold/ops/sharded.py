@@ -17,7 +17,7 @@ from bitfold.formats.qarray import QArray
 from bitfold.formats.shards import depth_units, leaf_specs
 from bitfold.meshes import Axes
 from bitfold.ops.activations import round_activations
-from bitfold.ops.spans import Span, Spans, flat_columns, in_stored_basis, without_channel_scales
+from bitfold.ops.spans import Span, Spans, flat_columns, in_stored_basis
 
 Multiply = Callable[..., list[jax.Array]]
 _ENTRY = "entry"
@@ -139,7 +139,7 @@ def multiply_shard(
     local = Span(w, jnp.minimum(first, (first // reach + 1) * reach - count), count)
     if mode == "int8/row" and summed:  # The row has one scale, however it is split.
         codes, steps = round_activations(in_stored_basis(x, sizes, local), mode, summed)
-        bare = local.replace(weight=without_channel_scales(w))
+        bare = local.without_channel_scales()
         y = kernel("fixed", codes, sizes, (bare,))[0] * steps[..., :1]
     else:
         (y,) = kernel(mode, x, sizes, (local if summed else local.replace(dtype=span.dtype),))

@@ -39,6 +39,9 @@ class Span:
     def replace(self, **changes: Any) -> "Span":
         return dataclasses.replace(self, **changes)
 
+    def without_channel_scales(self) -> "Span":
+        return self.replace(weight=without_channel_scales(self.weight))
+
     def starts(self) -> jax.Array:
         return jnp.clip(self.first, 0, flat_columns(self.weight) - self.count)
 

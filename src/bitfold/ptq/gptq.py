@@ -7,24 +7,24 @@ a few steps. A trellis ties the columns of a tile together, so those keep their 
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold.formats import trellis
 from bitfold.formats.format import Format, group_size
 from bitfold.formats.layout import TILE, ceil_div
-from bitfold.formats.levels import LEVEL_SETS, reciprocal
+from bitfold.formats.levels import LEVEL_SETS, LevelSet, reciprocal
 from bitfold.formats.search import nearest
-from bitfold.ops.backends import cpu, reference
+from bitfold.ops.backends import cpu
 from bitfold.ops.backends.dispatch import Backend, Op, cpu_kernel, current
 from bitfold.ptq.channel_scales import importance
 from bitfold.ptq.methods import Method
 from bitfold.ptq.statistics import Statistics
 
-ROUND_TO_TRELLIS = Op(cpu_kernel(cpu.round_to_trellis), reference=reference.round_to_trellis)
 _ROWS = 64  # Channels that one compiled loop rounds. Between loops, errors move by a matmul.
 _OUTPUT_STEPS = 8  # A block of columns is rounded in this many parts.
 _UNCOUPLED_BLOCK = 512  # Columns that are rounded together if their Hessian is unknown.
@@ -206,12 +206,47 @@ def _round_rows(
     if (level_set := LEVEL_SETS[format.grid]).is_trellis:
         return ROUND_TO_TRELLIS(backend, level_set, weights, targets, scales, importance, feeds)
 
+    def to_nearest(x: jax.Array, _: jax.Array, origin: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return nearest(x, level_set, origin)
+
+    return _with_feedback(to_nearest, weights, targets, scales, feeds, origins)
+
+
+def _round_to_trellis(
+    level_set: LevelSet,
+    weights: jax.Array,
+    targets: jax.Array,
+    scales: jax.Array,
+    importance: jax.Array,
+    feeds: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """As `_with_feedback`, on a trellis. `importance` weighs each column's errors."""
+
+    def to_best_path(x: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+        codes, levels = trellis.best_path(x[:, None], (importance * scale**2)[:, None], level_set)
+        return codes[:, 0], levels[:, 0]
+
+    return _with_feedback(to_best_path, weights, targets, scales, feeds)
+
+
+ROUND_TO_TRELLIS = Op(cpu_kernel(cpu.round_to_trellis), reference=_round_to_trellis)
+
+
+def _with_feedback(
+    rounded: Callable[..., tuple[jax.Array, jax.Array]], weights: jax.Array, *others: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Rounds targets `[channels, columns]` a channel at a time. Returns codes, and their errors.
+
+    `others` are the targets, scales and feeds, and then any more arguments of `rounded`. Before
+    channel `k` is rounded, it gets `feeds[k, j]` times the error of each earlier `j`.
+    """
+
     def step(errors: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-        index, weight, target, scale, origin, feed = row
+        index, weight, target, scale, feed, *rest = row
         target += jnp.dot(feed, errors, precision="highest")
-        code, level = nearest(target * reciprocal(scale), level_set, origin)
+        code, level = rounded(target * reciprocal(scale), scale, *rest)
         return errors.at[index].set(weight - level * scale), code
 
-    rows = jnp.arange(_ROWS), weights, targets, scales, origins, feeds
+    rows = jnp.arange(len(weights)), weights, *others
     errors, codes = jax.lax.scan(step, jnp.zeros_like(weights), rows)
     return codes, errors

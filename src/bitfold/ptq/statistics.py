@@ -17,7 +17,7 @@ import numpy as np
 from bitfold.formats.layout import TILE, ceil_div
 from bitfold.formats.packing import matrix_sizes
 from bitfold.formats.qarray import QArray
-from bitfold.ops.backends import cpu, reference
+from bitfold.ops.backends import cpu
 from bitfold.ops.backends.dispatch import Op, cpu_kernel, current
 from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.hooks.observed import Observed
@@ -147,7 +147,7 @@ def statistics_bytes(target: Target) -> int:
 
 _OUTER_PRODUCTS = Op(
     cpu_kernel(cpu.add_outer_products, cpu.outer_products_obstacle),
-    reference=reference.add_outer_products,
+    reference=lambda sums, x: np.add(sums, x.T @ x, out=sums),
 )
 
 

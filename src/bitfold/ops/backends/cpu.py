@@ -16,11 +16,7 @@ from bitfold.errors import InputError
 from bitfold.formats.levels import LevelSet
 from bitfold.formats.qarray import QArray
 from bitfold.ops.backends import native
-from bitfold.ops.backends.reference import (
-    AttentionOperands,
-    AttentionOptions,
-    Matches,
-)
+from bitfold.ops.backends.reference import AttentionOperands, AttentionOptions
 from bitfold.ops.scores import EDIT_KINDS, ScoreEdit
 
 _MODULE = "bitfold._kernels"
@@ -121,20 +117,14 @@ def delta_rule(
     return y, state
 
 
-def nearest(instruction_set: str, metric: str, x: jax.Array, codes: jax.Array) -> Matches:
-    types = [jax.ShapeDtypeStruct(x.shape[:2], dtype) for dtype in (np.int32, np.float32)]
-    ids, costs = call("nearest", instruction_set, types, x, codes, dot=np.bool_(metric == "dot"))
-    return ids, costs
+def nearest(instruction_set: str, metric: str, x: jax.Array, codes: jax.Array) -> Any:
+    types, is_dot = native.ids_and_floats(x.shape[:2]), np.bool_(metric == "dot")
+    return tuple(call("nearest", instruction_set, types, x, codes, dot=is_dot))
 
 
-def round_to_trellis(
-    instruction_set: str, level_set: LevelSet, weights: jax.Array, *others: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    types = [jax.ShapeDtypeStruct(weights.shape, dtype) for dtype in (np.int32, np.float32)]
-    codes, errors = call(
-        "trellis", instruction_set, types, weights, *others, levels=level_set.levels
-    )
-    return codes, errors
+def round_to_trellis(instruction_set: str, level_set: LevelSet, *operands: jax.Array) -> Any:
+    types = native.ids_and_floats(operands[0].shape)
+    return tuple(call("trellis", instruction_set, types, *operands, levels=level_set.levels))
 
 
 def add_outer_products(instruction_set: str, sums: np.ndarray, x: np.ndarray) -> None:

@@ -14,8 +14,7 @@ from bitfold.errors import InputError
 from bitfold.formats.layout import BLOCK, ceil_div
 from bitfold.ops.activations import half_dtype, round_activations
 from bitfold.ops.backends import native, xla_products
-from bitfold.ops.backends.reference import Matches
-from bitfold.ops.spans import Span, Spans, in_stored_basis, without_channel_scales
+from bitfold.ops.spans import Span, Spans, in_stored_basis
 
 _MODULE = "bitfold._cuda"
 OPS = ("matmul", "rotation", "nearest")  # As `Op` in kernels/cuda/ffi.cc.
@@ -49,7 +48,7 @@ def matmul(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> li
     if len(groups := _launch_groups(x, spans)) > 1:
         return [y for group in groups for y in matmul(mode, x, sizes, group)]
 
-    bare = _bare(spans)
+    bare = tuple(map(Span.without_channel_scales, spans))
     is_raw = [x.dtype == np.float32 or span.weight.gains is not None for span in spans]
     if mode == "fixed":  # Such activations are small integers, and so exact.
         return _launch(mode, [_padded(x.astype(jnp.bfloat16))] * len(spans), sizes, bare)
@@ -63,7 +62,8 @@ def matmul(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> li
 def tall_matmul(mode: str, x: jax.Array, sizes: None, spans: Spans) -> list[jax.Array]:
     """As `matmul`. A kernel scales and rotates the activations, and XLA multiplies them."""
     xs = [own for group in _launch_groups(x, spans) for own in _as_half(x, None, group)]
-    return xla_products.in_turn(mode, [own[..., : x.shape[2]] for own in xs], None, _bare(spans))
+    bare = tuple(map(Span.without_channel_scales, spans))
+    return xla_products.in_turn(mode, [own[..., : x.shape[2]] for own in xs], None, bare)
 
 
 def tall_obstacle(backend: Any, mode: str, x: jax.Array, sizes: Any, spans: Spans) -> str | None:
@@ -78,10 +78,6 @@ def _launch_groups(x: jax.Array, spans: Spans) -> list[Spans]:
         return [spans]
     middle = len(spans) // 2
     return _launch_groups(x, spans[:middle]) + _launch_groups(x, spans[middle:])
-
-
-def _bare(spans: Spans) -> Spans:
-    return tuple(span.replace(weight=without_channel_scales(span.weight)) for span in spans)
 
 
 def _by_terms(
@@ -152,13 +148,10 @@ def nearest_obstacle(_: Any, metric: str, x: jax.Array, codes: jax.Array) -> str
     return f"codes of over {_MAX_SEARCH_DEPTH} numbers have no CUDA kernel" if is_long else None
 
 
-def nearest(metric: str, x: jax.Array, codes: jax.Array) -> Matches:
-    types = [jax.ShapeDtypeStruct(x.shape[:2], dtype) for dtype in (np.int32, np.float32)]
-    (bounds, error), is_dot = _search_operands(metric, x, codes), np.bool_(metric == "dot")
-    ids, costs = native.call(
-        "bitfold_nearest_cuda", types, x, codes, *bounds, dot=is_dot, error=error
-    )
-    return ids, costs
+def nearest(metric: str, x: jax.Array, codes: jax.Array) -> Any:
+    (bounds, error), types = _search_operands(metric, x, codes), native.ids_and_floats(x.shape[:2])
+    options = {"dot": np.bool_(metric == "dot"), "error": error}
+    return tuple(native.call("bitfold_nearest_cuda", types, x, codes, *bounds, **options))
 
 
 def _search_operands(
@@ -182,13 +175,8 @@ def _search_operands(
     slack = 2 * share * is_l2 * jnp.square(x_lengths) + 1e-34  # Below that, squares underflow.
     squares, reach = is_l2 * jnp.square(lengths), (1 + is_l2) * lengths
     terms = [(1 + share) * squares, (1 - share) * squares, reach, reach]
-    operands = [
-        x_directions,
-        code_directions,
-        jnp.stack([x_lengths, slack], -1),
-        jnp.stack(terms, -1),
-    ]
-    return operands, np.float32(error)
+    bounds = jnp.stack([x_lengths, slack], -1), jnp.stack(terms, -1)
+    return [x_directions, code_directions, *bounds], np.float32(error)
 
 
 def _polar(x: jax.Array) -> tuple[jax.Array, jax.Array]:

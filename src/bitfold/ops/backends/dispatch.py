@@ -1,6 +1,5 @@
 """Which back end is in use, and how an operation chooses among its implementations."""
 
-import dataclasses
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,6 +16,8 @@ from bitfold.ops.backends import cpu, cuda
 # Given the back end and then a call's arguments, says why an implementation cannot take the call.
 # It may read shapes and dtypes but no values, because an array may be a `ShapeDtypeStruct`.
 Obstacle = Callable[..., str | None]
+_PLATFORMS = "cpu", "cuda", "default"  # As `lax.platform_dependent` names them.
+ACCELERATORS = _PLATFORMS[1:]
 
 
 class Backend(NamedTuple):
@@ -40,35 +41,29 @@ class Backend(NamedTuple):
         return by_platform.get(self.platform, "no kernel for this device")
 
 
-@dataclasses.dataclass(frozen=True)
-class Implementation:
+class Implementation(NamedTuple):
     """One way to run an `Op`. `cpu_kernel`, `cuda_kernel` and `xla` make them."""
 
     run: Callable[..., Any]
-    obstacle: Obstacle | None = None
+    obstacle: Obstacle
     library: str | None = None
     platforms: tuple[str, ...] = ()  # Without a library: those of `_PLATFORMS` that it is for.
 
-    def refusal(self, backend: Backend, *args: Any) -> str | None:
-        return self.obstacle(backend, *args) if self.obstacle else None
+
+def _none(*_: Any) -> None:
+    return None
 
 
-_PLATFORMS = "cpu", "cuda", "default"  # As `lax.platform_dependent` names them.
-ACCELERATORS = _PLATFORMS[1:]
-
-
-def cpu_kernel(run: Callable[..., Any], obstacle: Obstacle | None = None) -> Implementation:
+def cpu_kernel(run: Callable[..., Any], obstacle: Obstacle = _none) -> Implementation:
     """`run` is given the instruction set before the call's arguments."""
     return Implementation(run, obstacle, "cpu")
 
 
-def cuda_kernel(run: Callable[..., Any], obstacle: Obstacle | None = None) -> Implementation:
+def cuda_kernel(run: Callable[..., Any], obstacle: Obstacle = _none) -> Implementation:
     return Implementation(run, obstacle, "cuda")
 
 
-def xla(
-    run: Callable[..., Any], obstacle: Obstacle | None = None, on: tuple[str, ...] = _PLATFORMS
-) -> Implementation:
+def xla(run: Any, obstacle: Obstacle = _none, on: tuple[str, ...] = _PLATFORMS) -> Implementation:
     """JAX code that is faster than the reference, `on` some platforms."""
     return Implementation(run, obstacle, platforms=on)
 
@@ -85,19 +80,21 @@ class Op:
     def __call__(self, backend: Backend, *args: Any) -> Any:
         """Runs the first implementation that takes the call."""
         if kernel := self.kernel(backend, *args):
-            own = [backend.name] if kernel.library == "cpu" else []
-            return kernel.run(*own, *args)
-        # The rest are chosen as the program is lowered, since only then is its platform certain.
+            return kernel.run(backend.name, *args) if kernel.library == "cpu" else kernel.run(*args)
+        if backend.library == "cpu":
+            return self._in_jax("cpu", backend, *args)(*args)
+        # Otherwise the choice waits until the program is lowered, when its platform is certain.
         runs = {platform: self._in_jax(platform, backend, *args) for platform in _PLATFORMS}
-        default = runs.pop("default")
-        others = {name: _bind(run, args) for name, run in runs.items() if run is not default}
-        if not others:
-            return default(*args)
-        return jax.lax.platform_dependent(default=_bind(default, args), **others)
+        branches = {
+            platform: lambda run=run: run(*args)
+            for platform, run in runs.items()
+            if platform == "default" or run is not runs["default"]
+        }
+        return jax.lax.platform_dependent(**branches) if len(branches) > 1 else runs["cpu"](*args)
 
     def kernel(self, backend: Backend, *args: Any) -> Implementation | None:
         """Returns the first of the back end's kernels that takes the call, if any does."""
-        return next((k for k in self.kernels(backend) if not k.refusal(backend, *args)), None)
+        return next((k for k in self.kernels(backend) if not k.obstacle(backend, *args)), None)
 
     def kernels(self, backend: Backend) -> list[Implementation]:
         """Returns the implementations that are in the back end's library of kernels."""
@@ -105,19 +102,15 @@ class Op:
 
     def warn_if_slow(self, subject: object, backend: Backend, *args: Any) -> None:
         """Warns if the back end has kernels for this operation, but none takes the call."""
-        reasons = [kernel.refusal(backend, *args) for kernel in self.kernels(backend)]
+        reasons = [kernel.obstacle(backend, *args) for kernel in self.kernels(backend)]
         if reasons and all(reasons):
             warn_slow(subject, reasons[-1])
 
     def _in_jax(self, platform: str, backend: Backend, *args: Any) -> Callable[..., Any]:
         for each in () if backend.name == "reference" else self.implementations:
-            if platform in each.platforms and not each.refusal(backend, *args):
+            if platform in each.platforms and not each.obstacle(backend, *args):
                 return each.run
         return self.reference
-
-
-def _bind(run: Callable[..., Any], args: tuple[Any, ...]) -> Callable[[], Any]:
-    return lambda: run(*args)  # Unlike a `partial`, JAX does not look into its arguments.
 
 
 def warn_slow(subject: object, obstacle: str | None) -> None:

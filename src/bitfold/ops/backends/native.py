@@ -70,6 +70,10 @@ def call(
     return [vary_over(y, varying) for y in results]
 
 
+def ids_and_floats(shape: tuple[int, ...]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(shape, dtype) for dtype in (np.int32, np.float32)]
+
+
 def describe(weights: Sequence[QArray]) -> dict[str, np.ndarray]:
     """Returns the attributes from which `ReadWeight` in kernels/operands.h learns formats."""
     formats, tables = [], []

@@ -1,4 +1,4 @@
-"""The definition of each operation, in plain JAX. The kernels are tested against these."""
+"""The definitions that several modules share, in plain JAX. Kernels are tested against them."""
 
 import dataclasses
 import functools
@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold.formats import trellis
 from bitfold.formats.channels import from_stored_basis
 from bitfold.formats.layout import BLOCK, split_last
-from bitfold.formats.levels import LEVEL_SETS, LevelSet, reciprocal
+from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.qarray import QArray
 from bitfold.ops.activations import as_half, round_activations
 from bitfold.ops.chunking import map_rows
@@ -34,9 +33,6 @@ from bitfold.ops.windows import Windows, padded, patch_rows
 
 _LONG, _BLOCK = 512, 128  # Past `_LONG` queries, attention takes `_BLOCK` of them at a time.
 LOWEST_SCORE = np.finfo(np.float32).min
-_TERMS_AT_ONCE = 2**21  # In the search for nearest codes.
-
-Matches = tuple[jax.Array, jax.Array]  # The ids of the nearest codes, and their costs.
 
 
 class AttentionOptions(NamedTuple):
@@ -196,44 +192,3 @@ def by_key_head(x: jax.Array, key_heads: int) -> jax.Array:
     """Turns `[B, N, T, n]` into `[B, K, N / K, T, n]`, keeping an axis of size 1."""
     split = (key_heads, x.shape[1] // key_heads) if x.shape[1] > 1 else (1, 1)
     return x.reshape(x.shape[0], *split, *x.shape[2:])
-
-
-def nearest(metric: str, x: jax.Array, codes: jax.Array) -> Matches:
-    def one(x: jax.Array) -> Matches:
-        # Expanding the square would lose small distances between large vectors.
-        costs = jnp.sum(jnp.square(codes - x[None]) if metric == "l2" else -codes * x[None], -1)
-        costs = jnp.where(jnp.isnan(costs), jnp.inf, costs)
-        least = costs.min(0)
-        return jnp.where(least < jnp.inf, costs.argmin(0).astype(jnp.int32), -1), least
-
-    return jax.lax.map(one, x, batch_size=max(1, _TERMS_AT_ONCE // codes.size))
-
-
-def round_to_trellis(
-    level_set: LevelSet,
-    weights: jax.Array,
-    targets: jax.Array,
-    scales: jax.Array,
-    importance: jax.Array,
-    feeds: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    """Rounds `targets` `[channels, columns]` a channel at a time, as GPTQ does.
-
-    Returns int32 codes, and the errors from `weights`. Before channel `k` is rounded, it gets
-    `feeds[k, j]` times the error of each earlier `j`. `importance` weighs each column's errors.
-    """
-
-    def step(errors: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-        index, weight, target, scale, feed = row
-        x = (target + jnp.dot(feed, errors, precision="highest")) * reciprocal(scale)
-        codes, levels = trellis.best_path(x[:, None], (importance * scale**2)[:, None], level_set)
-        return errors.at[index].set(weight - levels[:, 0] * scale), codes[:, 0]
-
-    rows = jnp.arange(len(weights)), weights, targets, scales, feeds
-    errors, codes = jax.lax.scan(step, jnp.zeros_like(weights), rows)
-    return codes, errors
-
-
-def add_outer_products(sums: np.ndarray, x: np.ndarray) -> None:
-    """Works in place on the host, where calibration keeps its statistics."""
-    sums += x.T @ x

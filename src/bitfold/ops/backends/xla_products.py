@@ -21,7 +21,7 @@ from bitfold.formats.qarray import QArray, arrays_of, narrow
 from bitfold.formats.tiles import decode_tiles
 from bitfold.ops.activations import half_dtype
 from bitfold.ops.backends.xla_sums import sum_in_place
-from bitfold.ops.ragged import map_runs
+from bitfold.ops.chunking import map_runs
 from bitfold.ops.spans import Span, Spans, flat_columns, in_stored_basis
 
 _SMALL_MATRIX = 2**20  # Smaller matrices are unpacked in batches of up to this many weights.
