@@ -47,6 +47,7 @@ def partitioned(
     on_shard: Callable[..., Any] | None = None,
     weights: int = 0,
     units: Mapping[str, int] | None = None,
+    follows: Mapping[Any, str] | None = None,
 ) -> Any:
     """Returns `function(*operands)`, computed where the operands lie. It has no derivative.
 
@@ -57,6 +58,7 @@ def partitioned(
         on_shard: Runs on each device in place of `function`, with the `Splits` before the operands.
         weights: So many operands, the first, stay where they are and may split in unrelated ways.
         units: For some labels, a number that their count of shards must divide.
+        follows: For some labels, another that alone decides how both are split.
     """
     if not may_split():
         return function(*operands)
@@ -82,7 +84,10 @@ def partitioned(
         leaves = jax.tree.leaves(arriving)
         mesh = _prime_mesh(mesh, leaves[0])
         given = [_axes_on(mesh, leaf) for leaf in leaves]
-        splits = _choose(mesh, dims, given, sizes, fixed)
+        leaders = follows or {}
+        offering = [[None if label in leaders else label for label in own] for own in dims]
+        splits = _choose(mesh, offering, given, sizes, fixed)
+        splits.update({label: splits[leader] for label, leader in leaders.items()})
         for leaf, own, axes in zip(leaves[:fixed], dims, given, strict=False):
             kept = {name for label in own for name in splits[label]}
             if leaf.dtype == np.uint32 and not kept.issuperset(itertools.chain(*axes)):
@@ -159,7 +164,7 @@ def _choose(
     given: Sequence[list[_MeshAxes]],
     sizes: Mapping[Any, int],
     fixed: int,
-) -> Splits:
+) -> dict[str | None, _MeshAxes]:
     """Gives each label the first axes that are offered for it, as far as they are free and fit."""
     splits: dict[str | None, _MeshAxes] = collections.defaultdict(tuple)
     for index, (own, offered) in enumerate(zip(dims, given, strict=False)):
