@@ -3,12 +3,23 @@
 // order every step, so the worker fetches what followed the last weight the time before.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
 #include <unordered_map>
 
 namespace bitfold {
+
+// Starts to fetch memory that is needed soon, so that its cache misses overlap. The hardware finds
+// the rest of a long array by itself. GCC drops a call that only prefetches, unless it is inlined.
+[[gnu::always_inline]] inline void Prefetch(const void* start, int64_t bytes) {
+  const uintptr_t begin = reinterpret_cast<uintptr_t>(start);
+  const uintptr_t end = begin + std::min<int64_t>(bytes, 2048);
+  for (uintptr_t line = begin & -64; line < end; line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(line));
+  }
+}
 
 class Lookahead {
  public:

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "arena.h"
 #include "lookahead.h"
 #include "ops.h"
 #include "pool.h"
@@ -17,8 +18,8 @@ constexpr int64_t kOwnRows = 192;              // In a task of MultiplyByRows, a
 constexpr int64_t kResultsInCache = 8192;      // That wait in L1 for their gate.
 
 // Where each batch entry's rows start, and where the last one's end.
-std::vector<int64_t> RunBounds(const Activations& in) {
-  std::vector<int64_t> bounds(in.batch + 1);
+ArenaVector<int64_t> RunBounds(Arena& arena, const Activations& in) {
+  ArenaVector<int64_t> bounds(in.batch + 1, arena);
   for (int64_t entry = 0; entry < in.batch; ++entry) {
     const int64_t run = in.sizes ? in.sizes[entry] : in.rows / in.batch;
     bounds[entry + 1] = std::clamp(bounds[entry] + run, bounds[entry], in.rows);
@@ -48,9 +49,10 @@ struct Group {
   const Span *begin, *end;
 };
 
-std::vector<Group> GroupSpans(const Kernels& kernels, const Activations& in,
+ArenaVector<Group> GroupSpans(Arena& arena, const Kernels& kernels, const Activations& in,
                               const std::vector<Span>& spans) {
-  std::vector<Group> groups;
+  ArenaVector<Group> groups(arena);
+  groups.reserve(spans.size());
   for (const Span& span : spans) {
     if (span.count == 0) continue;
     if (groups.empty() || groups.back().end != &span || !groups.back().rows.AlsoSuit(span.weight)) {
@@ -133,7 +135,7 @@ void Announce(const Piece* piece, const Piece* last, int64_t begin, int64_t task
   }
 }
 
-int64_t ScratchBytes(const std::vector<Group>& groups) {
+int64_t ScratchBytes(const ArenaVector<Group>& groups) {
   int64_t bytes = 0;
   for (const Group& group : groups) bytes = std::max(bytes, group.rows.ScratchBytes());
   return bytes;
@@ -142,7 +144,7 @@ int64_t ScratchBytes(const std::vector<Group>& groups) {
 // For many rows: a task writes a chunk of them and takes it through all columns, so they stay in
 // its thread's cache, and a convolution's patches never exist all at once.
 void MultiplyByRows(const Kernels& kernels, const Activations& in,
-                    const std::vector<Group>& groups) {
+                    const ArenaVector<Group>& groups) {
   const int64_t parts = CeilDiv(in.rows, kOwnRows * Threads()) * Threads();
   int64_t length = in.rows, chunk_bytes = 0;
   for (const Group& group : groups)
@@ -172,12 +174,12 @@ struct Operand {
   int64_t offset, slice, begin_task, end_task;
 };
 
-std::vector<Operand> CutRows(const std::vector<int64_t>& bounds, const std::vector<Group>& groups) {
+ArenaVector<Operand> CutRows(const ArenaVector<int64_t>& bounds, const ArenaVector<Group>& groups) {
   constexpr int64_t kFewestRows = 24;  // In a chunk that is cut only to keep threads busy.
   int64_t column_tasks = 0, offset = 0, tasks = 0;
   for (const Group& group : groups) column_tasks += CeilDiv(group.begin->count, kTaskTiles * kTile);
   const int64_t slice = CeilDiv(bounds.back(), 4 * Threads());
-  std::vector<Operand> operands;
+  ArenaVector<Operand> operands(bounds.get_allocator());
   for (int64_t entry = 0; entry + 1 < int64_t(bounds.size()); ++entry) {
     const int64_t end = bounds[entry + 1], count = end - bounds[entry];
     if (count == 0) continue;
@@ -199,18 +201,20 @@ std::vector<Operand> CutRows(const std::vector<int64_t>& bounds, const std::vect
 
 // The first of some operands or pieces that has this task.
 template <typename T>
-const T* OwnerOf(const std::vector<T>& all, int64_t task) {
+const T* OwnerOf(const ArenaVector<T>& all, int64_t task) {
   return &*std::partition_point(all.begin(), all.end(),
                                 [&](const T& x) { return x.end_task <= task; });
 }
 
 // For few rows: all are written first, and a task takes a chunk through two tiles of columns.
-void MultiplyByColumns(const Kernels& kernels, const Activations& in,
-                       const std::vector<int64_t>& bounds, const std::vector<Group>& groups) {
-  const std::vector<Operand> operands = CutRows(bounds, groups);
+void MultiplyByColumns(Arena& arena, const Kernels& kernels, const Activations& in,
+                       const ArenaVector<int64_t>& bounds, const ArenaVector<Group>& groups) {
+  const ArenaVector<Operand> operands = CutRows(bounds, groups);
   const Operand& last = operands.back();
-  const Buffer written(last.offset + last.group->rows.ChunkBytes(last.chunk.count));
-  const Scratch scratch(ScratchBytes(groups));
+  char* written = arena.Take(last.offset + last.group->rows.ChunkBytes(last.chunk.count));
+  const int64_t stride = WholeLines(ScratchBytes(groups));
+  char* scratch = arena.Take(stride * Threads());
+  const auto own_scratch = [=] { return scratch + stride * ThreadIndex(); };
   const int64_t blocks = bounds.back() * CeilDiv(in.depth, kBlock);
   const int64_t passes = groups.size() * (in.norm ? 2 : 1);
   ParallelIf(blocks * passes > 2 * kSerialBlocks, last.end_task, [&](int64_t begin, int64_t end) {
@@ -218,18 +222,17 @@ void MultiplyByColumns(const Kernels& kernels, const Activations& in,
       const auto& [group, chunk, offset, slice, begin_task, _] = *OwnerOf(operands, task);
       const int64_t row = (task - begin_task) * slice;
       group->rows.Write(chunk, {row, std::min(row + slice, chunk.count)},
-                        FirstColumn(*group->begin, chunk.entry), written.data() + offset,
-                        scratch.Own());
+                        FirstColumn(*group->begin, chunk.entry), written + offset, own_scratch());
     }
   });
 
-  std::vector<Piece> pieces;
+  ArenaVector<Piece> pieces(arena);
   pieces.reserve(4);
   int64_t tasks = 0;
   for (const Operand& operand : operands) {
     for (const Span* span = operand.group->begin; span < operand.group->end; ++span) {
       const TiledProduct product(*span, operand.group->rows, operand.chunk,
-                                 written.data() + operand.offset);
+                                 written + operand.offset);
       if (IsGate(*span)) {
         pieces.back().gate = product;
       } else {
@@ -243,7 +246,7 @@ void MultiplyByColumns(const Kernels& kernels, const Activations& in,
     const Piece* piece = OwnerOf(pieces, begin);
     Announce(piece, &pieces.back(), begin, CeilDiv(tasks, Threads()));
     for (; piece <= &pieces.back() && piece->begin_task < end; ++piece) {
-      piece->Run(kernels, begin, end, scratch.Own());
+      piece->Run(kernels, begin, end, own_scratch());
     }
   });
 }
@@ -251,19 +254,20 @@ void MultiplyByColumns(const Kernels& kernels, const Activations& in,
 }  // namespace
 
 void Matmul(const Kernels& kernels, const Activations& in, const std::vector<Span>& spans) {
-  const std::vector<int64_t> bounds = RunBounds(in);
+  Arena arena;
+  const ArenaVector<int64_t> bounds = RunBounds(arena, in);
   for (const Span& span : spans) {  // Rows that no run covers.
     std::fill(span.y + bounds.back() * span.count, span.y + in.rows * span.count, 0.0f);
   }
   if (bounds.back() == 0) return;
-  const std::vector<Group> groups = GroupSpans(kernels, in, spans);
+  const ArenaVector<Group> groups = GroupSpans(arena, kernels, in, spans);
   if (groups.empty()) return;
   const bool many = in.batch == 1 && !in.sizes && in.rows >= kOwnRows * Threads();
   // A task of columns could not finish a gate whose tiles hold other results than its values' do.
   const bool askew =
       IsGate(spans.back()) && (FirstColumn(spans[0], 0) - FirstColumn(spans[1], 0)) % kTile;
   many || askew ? MultiplyByRows(kernels, in, groups)
-                : MultiplyByColumns(kernels, in, bounds, groups);
+                : MultiplyByColumns(arena, kernels, in, bounds, groups);
 }
 
 }  // namespace bitfold

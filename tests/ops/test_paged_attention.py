@@ -1,21 +1,15 @@
 import functools
-import re
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import bitfold
-from bitfold.errors import InputError
-from bitfold.ops.backends import xla_paged
 from bitfold.ops.paged_attention import (
     PAGE,
     HeadNorms,
     Placement,
     page_shapes,
     paged_attention,
-    read_page,
 )
 
 # A value may round the other way, and XLA multiplies a bfloat16 cache in bfloat16.

@@ -32,6 +32,30 @@ enum Op {
 };
 std::atomic<int64_t> calls[kOps];
 
+// Weights flush the caches between two runs of one call, so each pointer that XLA's decoder follows
+// would miss them in turn. This follows all pointers a level at a time, so that the misses overlap.
+[[gnu::always_inline]] inline void PrefetchFrame(const XLA_FFI_CallFrame& frame) {
+  if (frame.extension_start) return;  // XLA only asks about the handler.
+  const XLA_FFI_Attrs& attrs = frame.attrs;
+  __builtin_prefetch(frame.args.types), __builtin_prefetch(frame.rets.types);
+  __builtin_prefetch(frame.args.args), __builtin_prefetch(frame.rets.rets);
+  __builtin_prefetch(attrs.types), __builtin_prefetch(attrs.names);
+  for (int64_t i = 0; i < attrs.size; ++i) {
+    __builtin_prefetch(attrs.attrs[i]), __builtin_prefetch(attrs.names[i]);
+  }
+  for (int64_t i = 0; i < frame.args.size; ++i) __builtin_prefetch(frame.args.args[i]);
+  for (int64_t i = 0; i < frame.rets.size; ++i) __builtin_prefetch(frame.rets.rets[i]);
+  for (int64_t i = 0; i < attrs.size; ++i) {
+    __builtin_prefetch(attrs.names[i]->ptr);
+    if (attrs.types[i] == XLA_FFI_AttrType_ARRAY) {
+      __builtin_prefetch(static_cast<const XLA_FFI_Array*>(attrs.attrs[i])->data);
+    }
+  }
+  for (int64_t i = 0; i < frame.args.size; ++i) {
+    __builtin_prefetch(static_cast<const XLA_FFI_Buffer*>(frame.args.args[i])->dims);
+  }
+}
+
 // Runs a handler's body on the named target.
 template <typename Body>
 ffi::Error Handle(Op op, std::string_view target, const Body& body) {

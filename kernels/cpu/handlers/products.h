@@ -1,6 +1,7 @@
 // The handlers of matmul, convolutions, norms and lookup.
 #pragma once
 
+#include "../lookahead.h"
 #include "handle.h"
 
 namespace bitfold {
@@ -10,7 +11,9 @@ namespace {
 // are one attribute because each costs several cache misses, after weights have flushed the caches.
 class Plan {
  public:
-  explicit Plan(ffi::Span<const int32_t> fields) : next_(fields.begin()), end_(fields.end()) {}
+  explicit Plan(ffi::Span<const int32_t> fields) : next_(fields.begin()), end_(fields.end()) {
+    Prefetch(next_, fields.size() * sizeof *next_);
+  }
 
   ffi::Span<const int32_t> Take(size_t count) {
     Require(count <= size_t(end_ - next_), "a call's plan is too short");
@@ -84,6 +87,7 @@ Norm ReadNorm(Plan& plan, Operands& operands, int64_t rows, int64_t depth) {
   for (const float** vector : {&norm.scale, &norm.bias}) {
     if (!plan.Int()) continue;
     *vector = operands.Next<float>(DataType::F32, {depth}, "a norm's operands do not fit");
+    Prefetch(*vector, depth * sizeof(float));
   }
   if (!norm.scale) norm.scale_offset = 1;
   return norm;
@@ -211,13 +215,17 @@ ffi::Error LookupHandler(ffi::Buffer<ffi::S32> ids, ffi::RemainingArgs args,
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_matmul, MatmulHandler,
-                              ffi::Ffi::Bind()
-                                  .Arg<ffi::BufferR3<ffi::F32>>()
-                                  .RemainingArgs()
-                                  .RemainingRets()
-                                  .Attr<std::string_view>("target")
-                                  .Attr<ffi::Span<const int32_t>>("plan"));
+extern "C" XLA_FFI_Error* bitfold_matmul(XLA_FFI_CallFrame* frame) {
+  XLA_FFI_DEFINE_HANDLER(handler, MatmulHandler,
+                         ffi::Ffi::Bind()
+                             .Arg<ffi::BufferR3<ffi::F32>>()
+                             .RemainingArgs()
+                             .RemainingRets()
+                             .Attr<std::string_view>("target")
+                             .Attr<ffi::Span<const int32_t>>("plan"));
+  PrefetchFrame(*frame);
+  return handler(frame);
+}
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_depthwise, DepthwiseHandler,
                               ffi::Ffi::Bind()
