@@ -19,6 +19,7 @@ from benchmarks import (
     paths,
     quality,
     resources,
+    serial_share,
     serving,
     training,
 )
@@ -30,6 +31,7 @@ PARTS = ("models", "widths", "matmul", "mlp", "resources", "recipes", "quality",
 PARTS += ("own-models", "encoders", "encoder-quality", "qat", "surrogates", "learned-widths")
 PARTS += ("step", "tune", "nearest", "kmeans", "vq-vae", "blocks", "exchange", "paths", "threads")
 PARTS += ("losses", "formats", "sizes", "families", "family-quality", "serving", "export")
+PARTS += ("serial",)
 
 
 def main() -> None:
@@ -77,6 +79,8 @@ def main() -> None:
             paths.compare_instruction_sets(args.models[0], work, args.rounds)
         if "threads" in args.only:
             paths.oversubscribe(args.models[0], work, args.rounds)
+        if "serial" in args.only:
+            serial_share.measure(args.models, work, args.rounds)
         if "mlp" in args.only:
             matmuls.compare_own_models(args.rounds)
         if "resources" in args.only:

@@ -35,7 +35,11 @@ class Arena {
   };
 
  private:
+#if defined(__SANITIZE_ADDRESS__)
+  static constexpr int64_t kBytes = 64;  // The sanitizer sees only overruns of whole allocations.
+#else
   static constexpr int64_t kBytes = 32 << 10;
+#endif
   int64_t used_ = 0;
   std::vector<Buffer> overflow_;
   alignas(64) char memory_[kBytes];

@@ -97,12 +97,12 @@ def test_a_gated_matmul_agrees(against_definition, rows, formats, first):
 NORM = Norm(0.01, True, scale_offset=1.0, scale=normal(131), bias=normal(131, seed=1))
 
 
-@pytest.mark.parametrize("rows", [1, 23, 500])
-def test_a_matmul_with_a_norm_and_parts_of_a_wide_bias_agrees(against_definition, rows):
+@pytest.mark.parametrize(("rows", "dtype"), [(1, "f4"), (23, jnp.bfloat16), (500, "f4")])
+def test_a_matmul_with_a_norm_and_a_wide_bias_agrees(against_definition, rows, dtype):
     w, bias = pack(normal(131, 70), "int8/scaled", activations="float"), normal(70)
     spans = [Span(w, jnp.array([start]), count) for start, count in ((0, 21), (21, 49))]
     epilogues = [Epilogue(bias=bias), Epilogue(normal(49), bias, start=21)]
-    x = normal(rows, 131)
+    x = normal(rows, 131).astype(dtype)
     close(*against_definition(lambda: np.hstack(fused.matmul(x, spans, epilogues, norm=NORM))))
 
 

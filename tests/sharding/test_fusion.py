@@ -112,6 +112,21 @@ def test_the_two_weights_of_a_gate_may_be_split_in_any_way(cluster, specs, width
 
 
 @only_automatic
+@pytest.mark.parametrize("spec", [P(), COLUMNS, DEPTH], ids=str)
+def test_a_norm_and_the_parts_of_a_joined_product_follow_any_split(cluster, spec):
+    @intercept
+    def joined(w, vectors, x):
+        gate, up = jnp.split((norm(x) * vectors[0][None]) @ w + vectors[1][None], 2, -1)
+        return jax.nn.silu(gate) * up
+
+    w = pack(cluster.normal(128, 192), "int4", activations="float")
+    args = (cluster.normal(128), cluster.normal(192)), cluster.normal(3, 128)
+    expected, calls = counted(joined, w, *args)
+    assert calls == {"matmul": 1}
+    cluster.close(cluster.run(joined, shard(w, spec, cluster.mesh), *args, most=3 * 192), expected)
+
+
+@only_automatic
 @pytest.mark.parametrize("spec", [DEPTH, COLUMNS, P(None, None, "model")], ids=str)
 def test_stacked_layers_and_their_slices_are_fused_on_any_split(cluster, spec):
     @intercept

@@ -9,7 +9,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -159,8 +159,7 @@ class Equation:
             return [(self.options["body"], range(self.options["test_constants"], count))]
         if self.name.startswith(("reduce", "scatter", "select_and")):
             return []  # Their bodies only combine two elements.
-        values = jax.tree.leaves(list(self._equation.params.values()), _is_jaxpr_or_opaque)
-        programs = [Program(value) for value in values if isinstance(value, Jaxpr | ClosedJaxpr)]
+        programs = [Program(jaxpr) for jaxpr in _jaxprs_in(self._equation.params.values())]
         return [
             (p, range(count - len(p.inputs), count)) for p in programs if len(p.inputs) <= count
         ]
@@ -215,8 +214,12 @@ def literal_value(var: Var) -> Any:
     return var.val
 
 
-def _is_jaxpr_or_opaque(value: Any) -> bool:
-    return type(value) not in (tuple, list)
+def _jaxprs_in(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        if type(value) in (tuple, list):
+            yield from _jaxprs_in(value)
+        elif isinstance(value, (Jaxpr, ClosedJaxpr)):
+            yield value
 
 
 def _take(**names: str) -> Callable[..., dict[str, Any]]:

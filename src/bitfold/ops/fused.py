@@ -1,7 +1,8 @@
 """Operations that do several steps of a model in one kernel call, for the replay to use.
 
-They take and return float32, and have no derivatives: the replay takes those from the model's own
-steps. It uses each operation only where its `can_*` function finds a kernel for the call.
+Their input `x` may be in half precision. All other arrays, and the results, are float32. They have
+no derivatives: the replay takes those from the model's own steps. It uses each operation only where
+its `can_*` function finds a kernel for the call.
 """
 
 import dataclasses
@@ -58,26 +59,25 @@ def has_kernels() -> bool:
     return any(op.kernels(current()) for op in (FUSED_MATMUL, DEPTHWISE, NORMALIZE, ATTENTION))
 
 
-def can_multiply(shape: Sequence[int], span: Span, windows: Windows = ()) -> bool:
+def can_multiply(shape: Sequence[int], dtype: Any, span: Span, windows: Windows = ()) -> bool:
     options = MatmulOptions(activation_mode(span.weight.format), windows)
-    return bool(FUSED_MATMUL.kernel(current(), options, _floats(*shape), None, (span,), Epilogue()))
+    x = jax.ShapeDtypeStruct(shape, dtype)
+    return bool(FUSED_MATMUL.kernel(current(), options, x, None, (span,), Epilogue()))
 
 
-def can_depthwise(shape: Sequence[int], w: QArray | None, windows: Windows) -> bool:
-    return bool(DEPTHWISE.kernel(current(), windows, _floats(*shape), w, Epilogue()))
+def can_depthwise(shape: Sequence[int], dtype: Any, w: QArray | None, windows: Windows) -> bool:
+    x = jax.ShapeDtypeStruct(shape, dtype)
+    return bool(DEPTHWISE.kernel(current(), windows, x, w, Epilogue()))
 
 
-def can_normalize(shape: Sequence[int], norm: Norm) -> bool:
-    return bool(NORMALIZE.kernel(current(), None, _floats(math.prod(shape[:-1]), shape[-1]), norm))
+def can_normalize(shape: Sequence[int], dtype: Any, norm: Norm) -> bool:
+    x = jax.ShapeDtypeStruct((math.prod(shape[:-1]), shape[-1]), dtype)
+    return bool(NORMALIZE.kernel(current(), None, x, norm))
 
 
 def can_attend(head_size: int) -> bool:
-    x = _floats(1, 1, 1, head_size)
+    x = jax.ShapeDtypeStruct((1, 1, 1, head_size), np.float32)
     return bool(ATTENTION.kernel(current(), _EDITED, AttentionOperands(x, x, x, x)))
-
-
-def _floats(*shape: int) -> Any:
-    return jax.ShapeDtypeStruct(shape, np.float32)
 
 
 def matmul(

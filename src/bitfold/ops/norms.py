@@ -31,6 +31,7 @@ class Norm:
         return dataclasses.replace(self, **changes)
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        x = x.astype(jnp.float32)
         mean = x.mean(1, keepdims=True) if self.centers else jnp.zeros_like(x[:, :1])
         power = jnp.square(x - mean).mean(1, keepdims=True)
         if self.by_moments:

@@ -65,3 +65,15 @@ def test_an_unknown_path_is_refused(monkeypatch):
     monkeypatch.setenv("BITFOLD_KERNELS", "mmx")
     with pytest.raises(ValueError, match="portable and jax"):
         kernels()
+
+
+def test_jobs_are_timed_only_on_request():
+    result = python(f"""
+import bitfold
+from bitfold.ops.backends.cpu import time_jobs
+{MATMUL}
+assert time_jobs(on=True) == 0
+{MATMUL}
+assert time_jobs(on=False) > 0
+""")
+    assert result.returncode == 0, result.stderr

@@ -73,6 +73,11 @@ def threads() -> int:
     return _library().bitfold_threads() if is_built() else 0
 
 
+def time_jobs(*, on: bool) -> float:
+    """Starts or stops timing the work that the threads could share. Returns its seconds so far."""
+    return _library().bitfold_time_jobs(on)
+
+
 def call(
     op: str, instruction_set: str, shapes: Sequence[Any], *operands: Any, **attributes: Any
 ) -> list[jax.Array]:
@@ -147,6 +152,7 @@ def _library() -> ctypes.CDLL:
         raise InputError(f"BITFOLD_THREADS is {count!r}. Give it 1 to {_MAX_THREADS}.")
     library = native.register(spec.origin, _OPS, "", "cpu")
     library.bitfold_targets.restype = library.bitfold_notice.restype = ctypes.c_char_p
+    library.bitfold_time_jobs.restype = ctypes.c_double
     matrix, size = np.ctypeslib.ndpointer(np.float32, 2, flags="C"), ctypes.c_int64
     library.bitfold_add_outer_products.argtypes = ctypes.c_char_p, matrix, size, size, matrix
     library.bitfold_add_outer_products.restype = ctypes.c_bool

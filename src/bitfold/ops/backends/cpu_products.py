@@ -61,7 +61,7 @@ class _Plan:
         self, op: str, instruction_set: str, shapes: Sequence[Any], x: jax.Array
     ) -> list[jax.Array]:
         operands, plan = jax.tree.leaves(self.operands), np.array(self.fields, np.int32)
-        return cpu.call(op, instruction_set, shapes, x, *operands, plan=plan)
+        return cpu.call(op, instruction_set, shapes, x.astype(jnp.float32), *operands, plan=plan)
 
 
 def matmul(
@@ -74,7 +74,7 @@ def matmul(
         )
         return [matmul(instruction_set, "float", own, sizes, (span,))[0] for own, span in pairs]
     shapes = [(*x.shape[:2], span.count) for span in spans]
-    epilogues, x = [Epilogue()] * len(spans), x.astype(jnp.float32)
+    epilogues = [Epilogue()] * len(spans)
     ys = _multiply(instruction_set, MatmulOptions(mode), shapes, x, sizes, None, spans, epilogues)
     return [y.astype(span.dtype) for y, span in zip(ys, spans, strict=True)]
 

@@ -98,7 +98,8 @@ def fused_matmul(
     *epilogues: Epilogue,
     multiply: Callable[..., list[jax.Array]] = matmul,
 ) -> list[jax.Array]:
-    rows = patch_rows(norm(x) if norm else x, options.windows, options.channels_first)
+    x = norm(x) if norm else x.astype(jnp.float32)
+    rows = patch_rows(x, options.windows, options.channels_first)
     sums = multiply(options.mode, rows[None], None, spans)
     ys = [finish(y[0]) for finish, y in zip(epilogues, sums, strict=True)]
     return [jnp.multiply(*ys)] if options.is_gated else ys
@@ -108,7 +109,7 @@ def depthwise(
     windows: Windows, x: jax.Array, w: QArray | jax.Array | None, epilogue: Epilogue
 ) -> jax.Array:
     channels = x.shape[-1]
-    x = padded(x, windows, -np.inf if w is None else 0)
+    x = padded(x.astype(jnp.float32), windows, -np.inf if w is None else 0)
     rows = patch_rows(x, [window._replace(padding=0) for window in windows])
     taps = rows.reshape(len(rows), -1, channels)
     if isinstance(w, QArray):

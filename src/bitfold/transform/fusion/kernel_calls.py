@@ -44,18 +44,19 @@ def convolution_call(weights: Weights, node: Node, w: Value) -> WindowedCall | N
     )
     rows, channels = [numbers.out_spec[0], *numbers.out_spec[2:]], numbers.out_spec[1]
     shape = [node.inputs[0].shape[dim] for dim in (batch, *space, features)]
+    dtype = node.inputs[0].dtype
 
     def images(get: Getter) -> tuple[jax.Array, Windows]:
         order, gaps = [batch, *space, features], options["input_dilation"]
         return _images(node.inputs[0], get, order, windows, gaps, fill=0)
 
     if groups > 1 and groups == w.shape[outputs] == node.inputs[0].shape[features]:
-        if not fused.can_depthwise(shape, None, windows):
+        if not fused.can_depthwise(shape, dtype, None, windows):
             return None
 
         def depthwise(get: Getter, epilogue: Epilogue) -> jax.Array:
             x, own = images(get)
-            fits = functools.partial(fused.can_depthwise, x.shape, windows=own)
+            fits = functools.partial(fused.can_depthwise, x.shape, dtype, windows=own)
             weight = _depthwise_weight(weights, w, [*taps, inputs], outputs, fits)
             return fused.depthwise(x, weight, epilogue, own)
 
@@ -64,7 +65,7 @@ def convolution_call(weights: Weights, node: Node, w: Value) -> WindowedCall | N
     for depth in ([*taps, inputs], [inputs, *taps]) if groups == 1 and isinstance(w, View) else ():
         matrix = w.group([], depth, [outputs])
         span = packed.span_in_order(weights.leaf(w), matrix)
-        if span and fused.can_multiply(shape, span, windows):
+        if span and fused.can_multiply(shape, dtype, span, windows):
             channels_first = depth[0] == inputs
             break
     else:
@@ -90,7 +91,7 @@ def max_pool_call(node: Node) -> WindowedCall | None:
         return None
     order, windows = [*plain[:-1], *space, plain[-1]], tuple(along[dim] for dim in space)
     sizes, lead = [node.inputs[0].shape[dim] for dim in order], len(plain) - 1
-    if not fused.can_depthwise([math.prod(sizes[:lead]), *sizes[lead:]], None, windows):
+    if not fused.can_depthwise([math.prod(sizes[:lead]), *sizes[lead:]], node.dtype, None, windows):
         return None
 
     def pool(get: Getter, epilogue: Epilogue) -> jax.Array:
@@ -113,7 +114,7 @@ def _images(
             pairs = zip(windows, space, strict=True)
             windows = tuple(w._replace(padding=w.padding + margins[dim][0]) for w, dim in pairs)
             x = x.inputs[0]
-    images = get(x).astype(jnp.float32).transpose(order)
+    images = get(x).transpose(order)
     images = images.reshape(-1, *images.shape[-1 - len(windows) :])
     if max(gaps) > 1:
         holes = [(0, 0, gap - 1) for gap in (1, *gaps, 1)]

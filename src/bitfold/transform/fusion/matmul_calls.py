@@ -93,7 +93,10 @@ def _longest(
     first = len(node.shape) - len(roles.free) if side else len(roles.batch)
     columns = range(first, first + len(roles.free))
     bare = bare_product(node, [d for d in range(len(node.shape)) if d not in columns], columns)
-    if not whole or not fused.can_multiply((bare.matrix.shape[0], whole.weight.depth), whole.span):
+    if not whole:
+        return None
+    shape, dtype = (bare.matrix.shape[0], whole.weight.depth), node.inputs[1 - side].dtype
+    if not fused.can_multiply(shape, dtype, whole.span):
         return None
     for siblings in _candidates(whole, bare):
         nodes = [node for _, match in siblings for node in match.nodes]
@@ -106,10 +109,10 @@ def _longest(
 
 def _candidates(whole: packed.KernelCall, bare: EpilogueMatch) -> Iterator[list[_Sibling]]:
     """Yields the ways to run one dot, from the one that does the most."""
-    # Each device holds some of a sharded weight's columns, and would compute every part in full.
-    parts = [] if meshes.mesh_of(whole.weight) else find_parts(bare)
+    parts = find_parts(bare)
     products = [product for part in parts if (product := _part_of(whole, part))]
-    if parts and len(products) == len(parts):
+    # A device that holds some of a weight's columns would compute every part in full.
+    if parts and len(products) == len(parts) and not meshes.mesh_of(whole.weight):
         yield [*map(_Sibling, products, (find_epilogue(part)[0] for part in parts))]
         yield [*map(_Sibling, products, parts)]
     for match in find_epilogue(bare):
@@ -171,7 +174,7 @@ def _multiply(
     else:
         batch, summed, free = factor(dot[0], 1 - dot[1])
         x = merge(lax.stop_gradient(jnp.asarray(meshes.as_seen_here(x))), batch, free, summed)
-        rows, norm = call[0].product.feed(x)[0].astype(jnp.float32), None
+        rows, norm = call[0].product.feed(x)[0], None
     spans = tuple(sibling.product.span for sibling in call)
     epilogues = [sibling.match.epilogue(get) for sibling in call]
     return fused.matmul(rows, spans, epilogues, is_gated=is_gated, norm=norm)

@@ -40,7 +40,7 @@ class NormMatch:
             get(node).astype(jnp.float32).reshape(-1) if node else None
             for node in (self.scale, self.bias)
         )
-        rows = get(self.x).astype(jnp.float32).reshape(-1, self.x.shape[-1])
+        rows = get(self.x).reshape(-1, self.x.shape[-1])
         return rows, self.norm.replace(scale=scale, bias=bias)
 
     def run(self, get: Getter) -> jax.Array:
@@ -57,7 +57,7 @@ def find_norm(total: Node) -> NormMatch | None:
     for after, x in itertools.product(reversed(runs), _inputs(total.inputs[0])):
         nodes = after[-1].shape == x.shape and _between(x, [total, *after])
         if nodes and (function := row_function(x, nodes)) and (match := _as_norm(function)):
-            return match if fused.can_normalize(x.shape, match.norm) else None
+            return match if fused.can_normalize(x.shape, x.dtype, match.norm) else None
     return None
 
 

@@ -163,7 +163,7 @@ class KernelCall:
         is_whole &= all(piece.axis >= len(w.stack) for piece in self._columns(self.inner))
         return Span(w, jnp.asarray(first), self.count, is_whole, along)
 
-    @property
+    @functools.cached_property
     def feed_key(self) -> Hashable:
         """Products with equal keys can share one activation, and so one kernel call."""
         weight, view = self.weight, self.view
