@@ -20,4 +20,4 @@ _allocate = jax.jit(_UNINITIALIZED.__call__, static_argnums=(0, 1))
 def uninitialized(shapes: Any) -> Any:
     """Returns arrays like a tree of `ShapeDtypeStruct`s, whose contents may be anything."""
     leaves, structure = jax.tree.flatten(shapes)
-    return structure.unflatten(_allocate(current(), tuple(leaves)))
+    return jax.tree.unflatten(structure, _allocate(current(), tuple(leaves)))

@@ -13,6 +13,8 @@ import bitfold
 from bitfold import models
 from bitfold.models import families
 from bitfold.models.families import registry
+from bitfold.models.generation.completions import Request
+from bitfold.models.generation.engine import Engine
 
 from ..checkpoints import TEXT, byte_level_tokenizer, random_ids
 
@@ -51,6 +53,30 @@ class Recurrent(families.DecoderFamily):
 
     def final_norm(self, params, x):
         return x
+
+
+class OwnCache(Recurrent):
+    """Each token adds the mean of its sequence's values so far. It writes padding too."""
+
+    def initial_state(self, index, capacity, dtype):
+        return np.zeros((1, capacity, HIDDEN), np.float32)
+
+    def block(self, index, params, x, state, positions):
+        values = families.linear(params, "mix", x)
+        if state is not None:
+            write = jax.vmap(lambda *each: jax.lax.dynamic_update_slice_in_dim(*each, axis=0))
+            values = state = write(state, values, positions.ids[:, 0])
+        seen = jnp.arange(values.shape[1])[None, None] <= positions.ids[..., None]
+        sums = jnp.where(seen[..., None], values[:, None], 0).sum(2)
+        return x + sums / seen.sum(2, keepdims=True), state
+
+
+class Forgetful(Recurrent):
+    def initial_state(self, index, capacity, dtype):
+        return families.empty_kv_cache(8, 1, HIDDEN, dtype)
+
+    def block(self, index, params, x, state, positions):
+        return families.attend(*[x[:, :, None]] * 3, state, positions.ids, window=9)
 
 
 class MeanOfWords(families.TextEncoderFamily):
@@ -106,6 +132,23 @@ def test_a_state_that_is_no_kv_cache_survives_padding_and_batching(write):
     for prompt, completion in zip(prompts, completions, strict=True):
         logits = lm([prompt + completion.ids])[0, len(prompt) - 1 : -1]
         assert completion.ids == logits.argmax(-1).tolist()
+
+
+def test_a_familys_own_kv_cache_is_served_within_the_memory_limit(write):
+    lm = models.load(write(OwnCache, decay=1)[0])
+    engine = Engine.serving(lm, 2, 3e6)
+    prompts = [random_ids(length, seed=length).tolist() for length in (3, 600, 610)]
+    jobs = Request(lm, prompts, max_tokens=20).jobs
+    list(engine.run(jobs))
+    assert engine.context == 1024
+    for prompt, job in zip(prompts, jobs, strict=True):
+        logits = lm([np.resize(prompt + job.ids, 630).tolist()])[0, len(prompt) - 1 :][:20]
+        assert job.ids == logits.argmax(-1).tolist()
+
+
+def test_a_cache_that_keeps_less_than_attention_sees_is_refused(write):
+    with pytest.raises(ValueError, match="keeps 8 tokens"):
+        models.generate(models.load(write(Forgetful, decay=1)[0]), [5])
 
 
 def test_stacked_experts_are_found_calibrated_packed_and_saved(write, tmp_path):

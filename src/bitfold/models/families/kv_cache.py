@@ -88,8 +88,11 @@ def attend(
     def angles(signed: jax.Array) -> jax.Array:
         return by_token(signed[1, :, :, 0])
 
+    queries, keys, values = jax.tree.map(lambda x: by_token(x).astype(jnp.float32), (q, k, v))
     y, pages = paged_attention(
-        *jax.tree.map(lambda x: by_token(x).astype(jnp.float32), (q, k, v)),
+        queries,
+        keys,
+        values,
         cache.pages,
         cache.placement,
         by_token(positions),

@@ -38,7 +38,7 @@ def lay_out(
     tokens, positions, lengths = np.zeros((3, shape.size), np.int32)
     slots, prefill_lengths = np.full(shape.size, -1, np.int32), np.zeros(limits.slots, np.int32)
     rows = Rows(
-        settings=np.tile(np.float32(Sampling.of()), (count, 1)),
+        settings=np.tile(np.array(Sampling.of(), np.float32), (count, 1)),
         draws=np.zeros((steps, count), np.float32),
         sequences=np.full(count, -1, np.int32),
         lengths=np.zeros(count, np.int32),

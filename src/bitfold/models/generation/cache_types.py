@@ -49,7 +49,7 @@ def _try_int8(lm: LanguageModel) -> list[str]:
     memory = Memory(lm, ["int8"] * config.layers, 1, tokens)
     memory.restore(0, None)
     ids = np.random.default_rng(0).integers(config.vocabulary, size=(1, tokens), dtype=np.int32)
-    zero, length = np.zeros(1, np.int32), np.int32([tokens])
+    zero, length = np.zeros(1, np.int32), np.full(1, tokens, np.int32)
     tables = dict.fromkeys(memory.limits.pages, zero[None])
     batch = Batch(ids, np.zeros_like(ids), zero, length, tables, length)
     arrays, _ = forward(config, lm.params, memory.arrays, batch)

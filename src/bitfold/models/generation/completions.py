@@ -165,8 +165,8 @@ class Request:
             )
             for index, prompt in enumerate(ids)
         ]
-        self.settings = {name: options[name] for name in ("cache", "drafts") if name in options}
-        self.settings |= {"stops": stop_ids, "bans": _bans(lm, settings)}
+        self.settings: dict[str, Any] = {"stops": stop_ids, "bans": _bans(lm, settings)}
+        self.settings |= {name: options[name] for name in ("cache", "drafts") if name in options}
         self.engine = functools.partial(Engine.for_jobs, lm, self.jobs, **self.settings)
         settings.warn_of_unknown(" ".join([_HARMLESS, *options]), **_NEUTRAL)
 

@@ -122,7 +122,7 @@ class Engine:
 
         def others() -> None:
             programs.rope_variant(self._lm.config, 1)
-            self._memory.write_history(0, np.zeros(1, np.int32))
+            self._memory.write_history(0, [0])
             self._memory.restore(0, None)
             if self._memory.limits.snapshots:
                 self._memory.save(0, 0)
@@ -178,7 +178,7 @@ class Engine:
             if each.slot in self.scheduler.restores:
                 self._memory.restore(each.slot, self.scheduler.restores.pop(each.slot))
                 if self._rules.bans.prefixes.size or each.job.sampling.has_penalty:
-                    self._memory.write_history(each.slot, np.int32(each.job.tokens(0, each.end)))
+                    self._memory.write_history(each.slot, each.job.tokens(0, each.end))
 
     def _plan(self) -> tuple[dict[Sequence, Work], list[Shape]]:
         """Returns each sequence's work, and the shapes that may hold it."""

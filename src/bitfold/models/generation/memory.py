@@ -33,7 +33,7 @@ class Arrays(NamedTuple):
     """What a step updates in place."""
 
     layers: State  # A `KvCache` has a pool of pages, and any other array a row for each slot.
-    history: jax.Array  # int32 [slots, context]: the tokens, for penalties and bad words.
+    history: Any  # int32 [slots, context]: the tokens, for penalties and bad words.
 
 
 class Memory:
@@ -88,8 +88,8 @@ class Memory:
     def save(self, slot: int, snapshot: int) -> None:
         self._snapshots = _copy_row(self._snapshots, snapshot, _split(self.arrays.layers)[1], slot)
 
-    def write_history(self, slot: int, ids: np.ndarray) -> None:
-        row = np.pad(ids, (0, self.limits.context - len(ids)))[None]
+    def write_history(self, slot: int, ids: Sequence[int]) -> None:
+        row = np.pad(np.array(ids, np.int32), (0, self.limits.context - len(ids)))[None]
         self.arrays = self.arrays._replace(history=_copy_row(self.arrays.history, slot, row, 0))
 
 
