@@ -86,6 +86,21 @@ def test_a_rule_can_still_pack_a_router(mixtral):
     np.testing.assert_allclose(logits, dequantized(lm)(ids), atol=1e-4)
 
 
+def test_gradients_pass_through_packed_experts_to_the_router(mixtral):
+    lm = models.quantize(mixtral, "int4", activations="float")
+    h = np.random.default_rng(0).normal(size=(2, 7, 96)).astype("f4")
+
+    @jax.jit
+    @functools.partial(jax.grad, argnums=(0, 1))
+    def gradients(h, router, own):
+        return (network.run(lm.config.mlp[1], own | {ROUTER: router}, h) ** 2).sum()
+
+    packed, floats = (scope(each.params, LAYER) for each in (lm, dequantized(lm)))
+    found, expected = (gradients(h, own[ROUTER], own) for own in (packed, floats))
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4 * abs(theirs).max())
+
+
 def budgeted_to_beat_int4(variant, tmp_path):
     (text := tmp_path / "text").write_text(TEXT, "utf-8")
     folder = write(tmp_path / "float", variant)

@@ -49,13 +49,13 @@ class Experts:
     ) -> Self:
         """`size` and `chosen` are those fields' keys. The count has either of two."""
         count = "num_local_experts" if settings.has("num_local_experts") else "num_experts"
-        if settings.size(chosen) > settings.size(count):
+        total, met = settings.size(count), settings.size(chosen)
+        if met > total:
             raise InputError(f"{CONFIG} has a {chosen} above {count}. Correct it.")
         settings.ignore("num_experts router_aux_loss_coef router_jitter_noise")
         if "activation" not in given:
             given["activation"] = read_activation(settings)
-        sizes = {"count": count, "chosen": chosen, "size": size}
-        return cls(**{field: settings.size(key) for field, key in sizes.items()} | given)
+        return cls(count=total, chosen=met, size=settings.size(size), **given)
 
     @property
     def float_matrices(self) -> tuple[str, ...]:

@@ -85,12 +85,11 @@ class SharingAttention(Attention):
         else:
             k, cache = project("k"), state
             v = unit_rms(k if self.keys_are_values else project("v"), norm.epsilon)
-        if cache is None:  # Whole sequences lend their keys after the norm.
-            q = norm(params, "self_attn.q_norm", q)
-            k = k if self.borrows else norm(params, "self_attn.k_norm", k)
-        y, cache = self._attend(params, q, k, v, cache, positions, None if cache is None else norm)
-        if self.lends:
-            shared = shared | {slides: (k, v, None) if cache is None else (None, None, cache)}
+        y, cache = self._attend(params, q, k, v, cache, positions)
+        if self.lends and cache is None:
+            shared = shared | {slides: (norm(params, "self_attn.k_norm", k), v, None)}
+        elif self.lends:
+            shared = shared | {slides: (None, None, cache)}
         return linear(params, self.names.output, y), None if self.borrows else cache, shared
 
 

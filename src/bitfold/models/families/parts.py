@@ -121,24 +121,18 @@ class Attention(_Projections):
     ) -> tuple[jax.Array, KvCache | None]:
         """Returns what the output projection multiplies, and the cache."""
         q, k, v = map(self._by_head, self._inputs(params, h, self.sizes))
-        return self._attend(params, q, k, v, cache, positions, self.head_norm)
+        return self._attend(params, q, k, v, cache, positions)
 
     def _by_head(self, y: jax.Array) -> jax.Array:
         return y.reshape(*y.shape[:2], -1, self.head_size)
 
     def _attend(
-        self,
-        params: Params,
-        q: Any,
-        k: Any,
-        v: Any,
-        cache: KvCache | None,
-        positions: Positions,
-        norm: RmsNorm | None,
+        self, params: Params, q: Any, k: Any, v: Any, cache: KvCache | None, positions: Positions
     ) -> tuple[jax.Array, KvCache | None]:
         norms = None
-        if norm:
-            of_keys = None if k is None else norm.weight(params, "self_attn.k_norm")
+        if norm := self.head_norm:
+            has_keys = "self_attn.k_norm.weight" in params  # Not if it borrows finished ones.
+            of_keys = norm.weight(params, "self_attn.k_norm") if has_keys else None
             norms = HeadNorms(norm.weight(params, "self_attn.q_norm"), of_keys, norm.epsilon)
         return attend(
             q,

@@ -147,7 +147,7 @@ class GatedAttention(Attention):
         self, params: Params, h: jax.Array, cache: Any, positions: Positions
     ) -> tuple[jax.Array, Any]:
         both, k, v = map(self._by_head, self._inputs(params, h, self.sizes))
-        y, cache = self._attend(params, both[:, :, ::2], k, v, cache, positions, self.head_norm)
+        y, cache = self._attend(params, both[:, :, ::2], k, v, cache, positions)
         return y * jax.nn.sigmoid(both[:, :, 1::2]).reshape(y.shape), cache
 
 

@@ -35,6 +35,7 @@ class TransformerDecoder(DecoderFamily):
         )
         rope = next((part.rope for part in attention if part.rope and part.rope.growth), None)
         stretched = int(rope.context * rope.growth) if rope else 0
+        usual: dict[str, Any] = {"norm": RmsNorm.read(settings), "tied": read_tied(settings, False)}
         return cls(
             layers=layers,
             hidden_size=settings.size("hidden_size"),
@@ -42,7 +43,7 @@ class TransformerDecoder(DecoderFamily):
             context=max(settings.size("max_position_embeddings"), stretched),
             attention=attention,
             mlp=mlp,
-            **{"norm": RmsNorm.read(settings), "tied": read_tied(settings, False)} | given,
+            **usual | given,
         )
 
     def layer_shapes(self, others: Shapes) -> Shapes:

@@ -81,7 +81,7 @@ def experts_of(config: TransformerDecoder) -> Experts | None:
 
 def unsupported_settings(config: TransformerDecoder) -> Iterator[str]:
     """Names the settings of a network that llama.cpp would ignore or refuse."""
-    attention, mlp = attention_of(config), config.mlp[0]
+    attention, mlp, net = attention_of(config), config.mlp[0], delta_net_of(config)
     uses_gelu = isinstance(config, Gemma | Gpt2)
     activations = ("gelu_pytorch_tanh", "gelu_new") if uses_gelu else ("silu", "swish")
     if mlp.activation not in activations:
@@ -110,7 +110,7 @@ def unsupported_settings(config: TransformerDecoder) -> Iterator[str]:
                 yield "its no_rope_layers"
         case Qwen3Moe() if any(isinstance(x, GatedMlp) or not x.normalized for x in config.mlp):
             yield "dense layers, or norm_topk_prob = false"
-        case Qwen35() if not (net := delta_net_of(config)):
+        case Qwen35() if not net:
             yield "no linear_attention layer"
         case Qwen35() if net and net.key_size != net.value_size:
             yield "a linear_value_head_dim other than linear_key_head_dim"
