@@ -38,8 +38,8 @@ def ffi_call(name, types, input_output_aliases):
             done = subprocess.run([*RUNNER, op], input=b"".join(items), capture_output=True)
             assert done.returncode == 0, done.stderr.decode()
             calls[op] += 1
-            ends = np.cumsum([type.size for type in types])
-            flat = np.split(np.frombuffer(done.stdout, np.float32), ends)
+            ends = np.cumsum([type.size * type.dtype.itemsize for type in types])
+            flat = np.split(np.frombuffer(done.stdout, np.uint8), ends)
             return [y.view(t.dtype).reshape(t.shape) for y, t in zip(flat, types, strict=False)]
 
         return jax.pure_callback(run, types, *operands)

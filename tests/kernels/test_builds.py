@@ -13,7 +13,17 @@ from bitfold.ops.backends import cpu
 
 HERE = pathlib.Path(__file__).parent
 ROOT = HERE.parent.parent
-OPS = "matmul", "lookup", "attention", "delta_rule", "nearest", "fused", "routing", "sampling"
+OPS = (
+    "matmul",
+    "lookup",
+    "attention",
+    "paged_attention",
+    "delta_rule",
+    "nearest",
+    "fused",
+    "routing",
+    "sampling",
+)
 SUITE = [ROOT / "tests" / "ops" / f"test_{op}.py" for op in OPS]
 SUITE += [
     ROOT / "tests/ops/backends" / f"test_{n}.py" for n in ("matrix_units", "trellis_rounding")

@@ -1,15 +1,20 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import bitfold
+from bitfold.errors import InputError
 from bitfold.ops.paged_attention import (
     PAGE,
     HeadNorms,
+    Pages,
     Placement,
     page_shapes,
     paged_attention,
+    read_page,
 )
 
 # A value may round the other way, and XLA multiplies a bfloat16 cache in bfloat16.
@@ -19,7 +24,7 @@ TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 3e-2, "int8": 2e-2}
 def garbage(count, kv_heads, size, dtype):
     shapes = page_shapes(count, kv_heads, size, dtype)
     return jax.tree.map(
-        lambda x: np.full(x.shape, 99 if x.dtype == np.int8 else np.nan, x.dtype), shapes
+        lambda x: np.full(x.shape, 99 if x.dtype.kind == "i" else np.nan, x.dtype), shapes
     )
 
 
@@ -134,6 +139,123 @@ def test_plain_jax_agrees_with_attention_that_has_no_cache(monkeypatch, name, ca
 def test_a_result_does_not_depend_on_how_steps_are_composed(path, case):
     if path == "jax":
         pytest.skip("only the kernels promise it")
-    first, *others = (CASES[case].run(*each)[0] for each in [(1, 48), (2, 48), (3, 48)])
+    first, *others = (CASES[case].run(seed)[0] for seed in range(1, 4))
     for other in others:
         np.testing.assert_array_equal(first, other)
+
+
+def one_sequence(pages, table, x, positions, prompt=0, reads=False, **options):
+    """`x` `[T, heads, H]` serves as the queries, the keys and the values."""
+    placement = Placement(np.array([table]), np.zeros(len(x), int), np.array([prompt]))
+    k = None if reads else x
+    return paged_attention(x, k, k, pages, placement, np.array(positions), scale=0.25, **options)
+
+
+def test_a_long_result_is_the_same_alone_and_among_many(path):
+    """Alone, a token's keys are cut into many tasks. Among others they are one."""
+    rng, count = np.random.default_rng(0), 70
+    pages = Pages(rng.standard_normal((count, 2, 2, PAGE, 16), np.float32))
+    x, positions = rng.standard_normal((300, 4, 16), np.float32), np.arange(1900, 2200)
+    together, _ = one_sequence(pages, range(count), x, positions, reads=True)
+    alone, _ = one_sequence(pages, range(count), x[-1:], positions[-1:], reads=True)
+    np.testing.assert_allclose(alone, together[-1:], 0, 1e-6 * (path == "jax"))
+
+
+@pytest.mark.parametrize("prompt", [0, 99])
+@pytest.mark.parametrize("missing", [-1, 3, 2**31 - 1])
+def test_a_page_that_does_not_exist_is_neither_written_nor_seen(path, prompt, missing):
+    x = np.random.default_rng(0).standard_normal((2 * PAGE, 2, 16), np.float32)
+    empty = garbage(3, 2, 16, "float32")
+    y, pages = one_sequence(empty, [missing, 1], x, range(2 * PAGE), prompt)
+    expected, expected_pages = one_sequence(empty, [1, 0], x[PAGE:], range(PAGE), prompt)
+    np.testing.assert_allclose(y, np.concatenate([0 * expected, expected]), atol=1e-6)
+    np.testing.assert_array_equal(pages.data, expected_pages.data)
+
+
+def test_a_token_outside_the_table_is_padding(path):
+    x, empty = np.ones((5, 2, 16), np.float32), garbage(2, 2, 16, "float32")
+    placement = Placement(np.array([[0, 1]]), np.array([0, 0, 0, 1, -7]), np.array([9]))
+    positions = np.array([-1, 2 * PAGE, 2**31 - 1, 0, 0])
+    y, pages = paged_attention(x, x, x, empty, placement, positions, scale=1)
+    assert not y.any() and np.isnan(pages.data).all()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_size_of_float_is_rounded_to_nearest(path, dtype):
+    codes = np.arange(2**16, dtype=np.uint16).view(jnp.dtype(dtype)).astype(np.float32)
+    with np.errstate(all="ignore"):
+        middles = codes / 2 + np.roll(codes, 1) / 2
+        x = np.concatenate([codes, middles, np.nextafter(middles, 0), middles * 1.0001])
+        x = np.where(abs(x) < 1e-37, 0, x).reshape(PAGE, -1, 128)  # XLA flushes subnormals.
+        expected = x.astype(dtype).astype(np.float32)
+    _, pages = one_sequence(garbage(1, x.shape[1], 128, dtype), [0], x, range(PAGE))
+    for data, scale in read_page(jax.device_get(pages), 0):
+        np.testing.assert_array_equal(data.astype(np.float32), expected)
+        assert scale is None
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "norms"),
+    [
+        ("int8", np.nan, None),
+        ("int8", np.inf, None),
+        ("float32", 1e30, HeadNorms(*[np.ones(16)] * 2, 0)),
+    ],
+)
+def test_a_key_that_overflows_gives_nan(path, dtype, value, norms):
+    x = np.ones((1, 1, 16), np.float32)
+    wild = np.where(np.arange(16) == 3, value, x)
+    _, pages = one_sequence(garbage(1, 1, 16, dtype), [0], wild, [0], norms=norms)
+    assert np.isnan(one_sequence(pages, [0], x, [1])[0]).all()
+
+
+def test_a_later_layer_may_only_read_and_may_be_replayed(path):
+    x = np.random.default_rng(0).standard_normal((5, 2, 16), np.float32)
+    y, pages = one_sequence(garbage(2, 2, 16, "int8"), [1], x, range(5), 3)
+    read = bitfold.intercept(lambda x, pages: one_sequence(pages, [1], x, range(5), 3, reads=True))
+    again, same = read(x, pages)
+    np.testing.assert_allclose(again, y, atol=1e-6)
+    jax.tree.map(np.testing.assert_array_equal, same, pages)
+
+
+@pytest.mark.parametrize(("dtype", "tokens"), [("float16", 1), ("int8", 16)])
+def test_scratch_follows_neither_the_pool_nor_the_table(path, dtype, tokens):
+    def decode(pages, x, placement, steps):
+        def step(i, state):
+            attend = functools.partial(paged_attention, placement=placement, scale=1)
+            positions = i + jnp.arange(tokens)
+            y, pages = attend(*[state[0]] * 3, state[1], positions=positions)
+            return attend(y, None, None, pages, positions=positions)
+
+        return jax.lax.fori_loop(0, steps, step, (x, pages))
+
+    pages, x = page_shapes(8192, 2, 16, dtype), np.zeros((tokens, 2, 16), np.float32)
+    placement = Placement(*(np.zeros(shape, np.int32) for shape in [(4, 8192), tokens, 4]))
+    program = jax.jit(decode, donate_argnums=0).lower(pages, x, placement, 3).compile()
+    assert program.memory_analysis().temp_size_in_bytes < pages.data.size / 16
+
+
+def test_very_wide_heads_work_with_a_warning():
+    x = np.ones((1, 1, 520), np.float32)
+    with pytest.warns(UserWarning, match="wider than 512"):
+        y, _ = one_sequence(garbage(1, 1, 520, "float16"), [0], x, [0])
+    np.testing.assert_array_equal(y, x)
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"window": 0},
+        {"sinks": np.ones(3)},
+        {"rotation": (np.ones((1, 9)),) * 2},
+        {"norms": HeadNorms(np.ones(8), None, 0)},
+        {"positions": [0, 1]},
+        {"pages": garbage(1, 3, 16, "float16")},
+        {"pages": garbage(1, 2, 16, "int8")._replace(scale=None)},
+        {"pages": garbage(1, 2, 16, "int16")},
+    ],
+)
+def test_bad_operands_are_refused(wrong):
+    right = {"pages": garbage(1, 2, 16, "float16"), "table": [0], "positions": [0]}
+    with pytest.raises(InputError):
+        one_sequence(x=np.ones((1, 2, 16), np.float32), **right | wrong)

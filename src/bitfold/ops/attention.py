@@ -23,7 +23,7 @@ ATTENTION = Op(
     xla(xla_attention.in_blocks, xla_attention.blocks_obstacle, on=ACCELERATORS),
     reference=reference.attention,
 )
-_CACHE_DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16, jnp.int8)
+CACHE_DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16, jnp.int8)
 
 
 def attention(
@@ -70,7 +70,7 @@ def attention(
         )
     _check(q, k, v, key_scale, value_scale)
     (batch, queries, heads, size), keys = q.shape, k.shape[1]
-    if k.dtype != v.dtype or k.dtype not in _CACHE_DTYPES:
+    if k.dtype != v.dtype or k.dtype not in CACHE_DTYPES:
         k, v = k.astype(jnp.float32), v.astype(jnp.float32)
     if key_scale is not None and value_scale is not None:
         key_scale, value_scale = key_scale.astype(jnp.float32), value_scale.astype(jnp.float32)

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec
 from bitfold import meshes
 from bitfold._compat.partitioning import partitioned
 from bitfold.errors import InputError
+from bitfold.ops.attention import CACHE_DTYPES
 from bitfold.ops.backends import cpu, cpu_paged, paged_reference, xla_paged
 from bitfold.ops.backends.dispatch import ACCELERATORS, Backend, Op, cpu_kernel, current, xla
 from bitfold.ops.backends.pages import (
@@ -98,23 +99,41 @@ def paged_attention(
 def _check(operands: PagedOperands, window: int | None) -> None:
     if window is not None and window < 1:
         raise InputError(f"A window must hold at least 1 token, not {window}.")
-    q, data, table = operands.q, operands.pages.data, operands.placement.table
-    if (q.ndim, data.ndim, table.ndim) == (3, 5, 2):
-        (tokens, heads, size), (count, kv_heads) = q.shape, data.shape[:2]
-        pairs = 0 if operands.cos is None else min(operands.cos.shape[-1], size // 2)
-        expected = [
-            *(x and x.shape for x in page_shapes(count, kv_heads, size, data.dtype)),
-            *[table.shape, (tokens,), table.shape[:1], (tokens,), q.shape],
-            *[None if operands.k is None else (tokens, kv_heads, size)] * 2,
-            *[None if operands.cos is None else (tokens, pairs)] * 2,
-            *(None if x is None else (size,) for x in (operands.query_norm, operands.key_norm)),
-            None if operands.sinks is None else (heads,),
-        ]
-        found = [*operands.pages, *operands.placement, *operands[2:]]
-        fits = [None if x is None else x.shape for x in found] == expected
-        if fits and 0 not in (*q.shape, *data.shape, *table.shape) and heads % kv_heads == 0:
-            return
-    raise InputError(f"Paged attention's operands do not fit: {jax.tree.map(np.shape, operands)}.")
+    if (dtype := operands.pages.data.dtype) not in CACHE_DTYPES:
+        raise InputError(f"Pages must be float32, float16, bfloat16 or int8, not {dtype}.")
+    if not _fits(operands):
+        shapes = jax.tree.map(lambda x: list(x.shape), operands)
+        raise InputError(f"The shapes of paged attention's operands do not fit: {shapes}.")
+
+
+def _fits(operands: PagedOperands) -> bool:
+    pages, (table, sequences, prompt_lengths), positions, q, k, v, cos, sin, *norms, sinks = (
+        operands
+    )
+    if (q.ndim, pages.data.ndim, table.ndim) != (3, 5, 2) or 0 in (
+        pages.data.size,
+        q.size,
+        table.size,
+    ):
+        return False
+    (tokens, heads, size), (count, kv_heads) = q.shape, pages.data.shape[:2]
+    pairs = 0 if cos is None else min(cos.shape[-1], size // 2)
+
+    def have(shape: tuple[int, ...], *arrays: Any) -> bool:
+        return all(x is None or x.shape == shape for x in arrays)
+
+    pool = page_shapes(count, kv_heads, size, pages.data.dtype)
+    return (
+        heads % kv_heads == 0
+        and jax.tree.map(np.shape, pages) == jax.tree.map(np.shape, pool)
+        and (k is None) == (v is None)
+        and have((tokens, kv_heads, size), k, v)
+        and have((tokens,), sequences, positions)
+        and have((len(table),), prompt_lengths)
+        and have((tokens, pairs), cos, sin)
+        and have((size,), *norms)
+        and have((heads,), sinks)
+    )
 
 
 def _written(operands: PagedOperands, pages: Any) -> Any:
@@ -130,15 +149,14 @@ def _on_shards(
         y, pages = PAGED_ATTENTION(backend, options, operands)
         return y, _written(operands, pages)
 
-    def labels() -> Any:
-        by_head = PartitionSpec(None, "head")
-        split = {name: by_head for name in ("pages", "q", "k", "v")} | {
-            "sinks": PartitionSpec("head")
-        }
-        specs = [
-            jax.tree.map(lambda _, name=name: split.get(name, PartitionSpec()), x)
-            for name, x in operands._asdict().items()
-        ]
-        return specs, (by_head, _written(operands, specs[0]))
+    return partitioned(run, (operands,), lambda: _labels(operands))
 
-    return partitioned(run, (operands,), labels)
+
+def _labels(operands: PagedOperands) -> Any:
+    by_head = PartitionSpec(None, "head")
+    split = {"pages": by_head, "sinks": PartitionSpec("head")} | dict.fromkeys("qkv", by_head)
+    specs = [
+        jax.tree.map(lambda _, name=name: split.get(name, PartitionSpec()), x)
+        for name, x in operands._asdict().items()
+    ]
+    return specs, (by_head, _written(operands, specs[0]))
