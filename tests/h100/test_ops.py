@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 import bitfold
 from bitfold import matmul
 from bitfold.formats.shards import leaf_specs
+from bitfold.ops.paged_attention import Placement, page_shapes, paged_attention
 
 from .programs import HADAMARD, Compiled, array, packed
 
@@ -128,6 +129,23 @@ def test_attention_copies_no_cache(plain, compiled, dtype, batch, queries):
     scales, ranges = array(*cache.shape[:3], dtype="f4"), array(batch, queries, 2, dtype="i4")
     program = compiled(attend, array(batch, queries, 32, 128), cache, cache, ranges, scales)
     assert program.scratch < cache.size * 0.6  # Of what the keys take in int8.
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.int8])
+@pytest.mark.parametrize(("tokens", "sequences"), [(1, 1), (16, 16), (256, 16)])
+def test_paged_attention_copies_no_pool(plain, compiled, dtype, tokens, sequences):
+    def attend(pages, q, k, placement, positions):
+        y, pages = paged_attention(q, k, k, pages, placement, positions, scale=1)
+        return paged_attention(y, None, None, pages, placement, positions, scale=1)
+
+    pages = page_shapes(2**15, 8, 128, dtype)
+    q, k = array(tokens, 32, 128), array(tokens, 8, 128)
+    placement = Placement(
+        *(array(*s, dtype="i4") for s in [(sequences, 8192), [tokens], [sequences]])
+    )
+    program = compiled(attend, pages, q, k, placement, placement.sequences, donate_argnums=0)
+    assert program.scratch < pages.data.size / 8
+    assert dtype == jnp.int8 or program.products() <= {"bf16"}
 
 
 def test_long_attention_holds_a_block_of_scores_and_multiplies_in_bfloat16(plain, compiled):
