@@ -242,6 +242,13 @@ def test_very_wide_heads_work_with_a_warning():
     np.testing.assert_array_equal(y, x)
 
 
+def test_a_large_bfloat16_pool_warns_on_a_cpu_without_kernels(monkeypatch):
+    monkeypatch.setenv("BITFOLD_KERNELS", "jax")
+    x = np.ones((1, 1, 8), np.float32)
+    with pytest.warns(UserWarning, match="Use float16"):
+        one_sequence(garbage(256, 1, 8, "bfloat16"), [0], x, [0])
+
+
 @pytest.mark.parametrize(
     "wrong",
     [
@@ -259,3 +266,21 @@ def test_bad_operands_are_refused(wrong):
     right = {"pages": garbage(1, 2, 16, "float16"), "table": [0], "positions": [0]}
     with pytest.raises(InputError):
         one_sequence(x=np.ones((1, 2, 16), np.float32), **right | wrong)
+
+
+@pytest.mark.parametrize("window", [None, 1500])
+@pytest.mark.parametrize("counts", [(1, 1, 1), (1, 19, 9)], ids=["decoding", "mixed"])
+def test_an_accelerator_passes_through_long_blocks(as_on_a_gpu, monkeypatch, counts, window):
+    rng, width, starts = np.random.default_rng(0), 100, (3100, 1590, 0)
+    pages = Pages(rng.standard_normal((3 * width, 1, 2, PAGE, 8), np.float32))
+    sequences = np.repeat([2, -1, 0, 1], [counts[0], 1, *counts[1:]])
+    runs = [start + np.arange(count) for start, count in zip(starts, counts, strict=True)]
+    positions = np.concatenate([runs[0], [0], *runs[1:]])
+    placement = Placement(rng.permutation(3 * width).reshape(3, -1), sequences, np.zeros(3))
+    q, k = (rng.standard_normal((len(sequences), n, 8), np.float32) for n in (2, 1))
+
+    def run(name):
+        monkeypatch.setenv("BITFOLD_KERNELS", name)
+        return paged_attention(q, k, -k, pages, placement, positions, scale=1, window=window)[0]
+
+    np.testing.assert_allclose(run("jax"), run("reference"), atol=1e-5)

@@ -13,7 +13,15 @@ from bitfold._compat.partitioning import partitioned
 from bitfold.errors import InputError
 from bitfold.ops.attention import CACHE_DTYPES
 from bitfold.ops.backends import cpu, cpu_paged, paged_reference, xla_paged
-from bitfold.ops.backends.dispatch import ACCELERATORS, Backend, Op, cpu_kernel, current, xla
+from bitfold.ops.backends.dispatch import (
+    ACCELERATORS,
+    Backend,
+    Op,
+    cpu_kernel,
+    current,
+    warn_slow,
+    xla,
+)
 from bitfold.ops.backends.pages import (
     HEAD_AXIS,
     PAGE,
@@ -41,11 +49,12 @@ __all__ = [
 
 PAGED_ATTENTION = Op(
     cpu_kernel(cpu_paged.paged_attention, cpu.attention_obstacle),
-    xla(xla_paged.in_long_blocks, on=ACCELERATORS),
-    xla(xla_paged.in_short_blocks),
+    xla(xla_paged.on_accelerator, on=ACCELERATORS),
+    xla(xla_paged.on_cpu),
     reference=paged_reference.paged_attention,
 )
 _NO_WINDOW = int(np.iinfo(np.int32).max)
+_MANY_PAGES = 256  # Copying fewer costs little beside the rest of a step.
 
 
 def paged_attention(
@@ -86,7 +95,7 @@ def paged_attention(
     )
     _check(operands, window)
     options = PagedOptions(float(scale), min(window or _NO_WINDOW, _NO_WINDOW), float(epsilon))
-    PAGED_ATTENTION.warn_if_slow("Attention", backend := current(), options, operands)
+    _warn_if_slow(backend := current(), options, operands)
     specs = jax.tree.map(
         lambda x: PartitionSpec(*meshes.axes_of(x)), (q, _written(operands, pages))
     )
@@ -134,6 +143,13 @@ def _fits(operands: PagedOperands) -> bool:
         and have((size,), *norms)
         and have((heads,), sinks)
     )
+
+
+def _warn_if_slow(backend: Backend, options: PagedOptions, operands: PagedOperands) -> None:
+    PAGED_ATTENTION.warn_if_slow("Attention", backend, options, operands)
+    data, has_no_kernels = operands.pages.data, backend.platform == "cpu" and not backend.library
+    if has_no_kernels and data.dtype == jnp.bfloat16 and len(data) >= _MANY_PAGES:
+        warn_slow("Attention", "on a CPU, XLA copies a bfloat16 cache to write it. Use float16")
 
 
 def _written(operands: PagedOperands, pages: Any) -> Any:

@@ -14,25 +14,27 @@ from bitfold.ops.backends.pages import PAGE, PagedOperands, PagedOptions, Pages
 from bitfold.ops.backends.reference import AttentionOperands
 from bitfold.ops.backends.xla_attention import RunningSums
 
-_SHORT_BLOCK = 4  # Pages for each tile.
-_LONG_BLOCK, _PAGES_AT_ONCE = 16, 128  # The second is for all tiles together, if that is more.
+_CPU_BLOCK, _MIN_BLOCK = 4, 16  # Pages that each tile takes at once.
+_PAGES_AT_ONCE = 128  # On an accelerator, the least for all tiles together.
 
 
-def in_short_blocks(options: PagedOptions, operands: PagedOperands) -> tuple[jax.Array, Pages]:
-    """For a CPU, where a turn of a loop is cheap, and keys that nobody sees are not."""
-    return _in_blocks(options, operands, _SHORT_BLOCK)
+def on_cpu(options: PagedOptions, operands: PagedOperands) -> tuple[jax.Array, Pages]:
+    """A turn of a loop is cheap here, but a tile of one token would not reach a fast matmul."""
+    size = max(2, len(operands.q) // len(operands.placement.table))
+    return _in_blocks(options, operands, size, _CPU_BLOCK)
 
 
-def in_long_blocks(options: PagedOptions, operands: PagedOperands) -> tuple[jax.Array, Pages]:
-    """For an accelerator, where each turn of a loop may wait for the host."""
-    tiles, _ = _tile_shape(len(operands.q), len(operands.placement.table))
-    return _in_blocks(options, operands, max(_LONG_BLOCK, _PAGES_AT_ONCE // tiles))
+def on_accelerator(options: PagedOptions, operands: PagedOperands) -> tuple[jax.Array, Pages]:
+    """Blocks are long, since each turn of a loop may wait for the host."""
+    size = max(1, len(operands.q) // len(operands.placement.table))
+    block = max(_MIN_BLOCK, _PAGES_AT_ONCE // _most_tiles(operands, size))
+    return _in_blocks(options, operands, size, block)
 
 
-def _tile_shape(tokens: int, sequences: int) -> tuple[int, int]:
-    """Returns how many tiles any step may fill, at most `2 * sequences`, and their tokens."""
-    size = max(1, tokens // sequences)
-    return (tokens + sequences * (size - 1)) // size, size
+def _most_tiles(operands: PagedOperands, size: int) -> int:
+    """Each sequence may leave one tile of `size` tokens nearly empty."""
+    tokens = len(operands.q)
+    return (tokens + min(tokens, len(operands.placement.table)) * (size - 1)) // size
 
 
 def _deal(sequences: jax.Array, is_placed: jax.Array, size: int) -> jax.Array:
@@ -46,12 +48,11 @@ def _deal(sequences: jax.Array, is_placed: jax.Array, size: int) -> jax.Array:
 
 
 def _in_blocks(
-    options: PagedOptions, operands: PagedOperands, block: int
+    options: PagedOptions, operands: PagedOperands, size: int, block: int
 ) -> tuple[jax.Array, Pages]:
     q, pages = prepare(options, operands)
     (table, sequences, _), ranges = operands.placement, key_ranges(options, operands)
-    tiles, size = _tile_shape(len(q), len(table))
-    places = _deal(sequences, ranges[:, 1] > 0, size)
+    tiles, places = _most_tiles(operands, size), _deal(sequences, ranges[:, 1] > 0, size)
 
     def to_tiles(x: jax.Array) -> jax.Array:
         if size > 1:
