@@ -27,7 +27,7 @@ def decode(pages, q, k, sinks):
 @pytest.mark.parametrize("divides", [True, False], ids=["split", "replicated"])
 def test_each_device_updates_its_pages_in_place(cluster, monkeypatch, divides, kernels):
     monkeypatch.setenv("BITFOLD_KERNELS", kernels)
-    kv_heads = cluster.shards if divides else 3
+    kv_heads = cluster.shards if divides else 3 * cluster.shards // 2  # A factor may be common.
     heads = kv_heads * cluster.shards
     shapes = page_shapes(COUNT, kv_heads, 16, "int8")
     pages = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)

@@ -165,12 +165,13 @@ def _on_shards(
         y, pages = PAGED_ATTENTION(backend, options, operands)
         return y, _written(operands, pages)
 
-    return partitioned(run, (operands,), lambda: _labels(operands))
+    # Queries may be split where the pool is not, and they are far cheaper to move.
+    return partitioned(run, (operands,), lambda: _labels(operands), follows={"head": "pool"})
 
 
 def _labels(operands: PagedOperands) -> Any:
-    by_head = PartitionSpec(None, "head")
-    split = {"pages": by_head, "sinks": PartitionSpec("head")} | dict.fromkeys("qkv", by_head)
+    by_head, pool = PartitionSpec(None, "head"), PartitionSpec(None, "pool")
+    split = {"pages": pool, "sinks": PartitionSpec("head")} | dict.fromkeys("qkv", by_head)
     specs = [
         jax.tree.map(lambda _, name=name: split.get(name, PartitionSpec()), x)
         for name, x in operands._asdict().items()
