@@ -9,7 +9,7 @@ import pytest
 from jax import P, lax
 
 import bitfold
-from bitfold import intercept, pack, shard
+from bitfold import intercept, meshes, models, pack, shard
 from bitfold._compat import partitioning
 from bitfold.ops.backends.native import kernel_calls
 
@@ -157,3 +157,12 @@ def test_the_report_names_the_fusions(cluster):
     with cluster.active():
         split = bitfold.quantize(shard(model, specs, cluster.mesh), "int4", cluster.put(x, "data"))
     assert bitfold.report(split).fused == whole.fused and "fused: 1 x attention" in str(whole)
+
+
+def test_a_split_llama_gives_a_sequence_the_same_bits_in_any_batch(cluster, int4_folder):
+    lm, ids = models.load(int4_folder), cluster.rng.integers(300, size=(5, 7))
+    split = models.shard(lm, cluster.mesh)
+    with cluster.active():
+        alone, together = (meshes.to_host(split(rows)) for rows in (ids[:1], ids))
+        assert "rsqrt" not in jax.jit(lambda lm: lm(ids)).lower(split).compile().as_text()
+    np.testing.assert_array_equal(alone, together[:1])
