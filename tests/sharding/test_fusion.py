@@ -166,3 +166,9 @@ def test_a_split_llama_gives_a_sequence_the_same_bits_in_any_batch(cluster, int4
         alone, together = (meshes.to_host(split(rows)) for rows in (ids[:1], ids))
         assert "rsqrt" not in jax.jit(lambda lm: lm(ids)).lower(split).compile().as_text()
     np.testing.assert_array_equal(alone, together[:1])
+
+
+def test_a_batch_may_be_left_open():
+    w = pack(np.ones((64, 32), np.float32), "int4")
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 64"), jnp.float32)
+    assert jax.eval_shape(bitfold.matmul, x, w).shape == (x.shape[0], 32)

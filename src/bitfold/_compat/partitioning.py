@@ -70,7 +70,7 @@ def partitioned(
 
     results = jax.eval_shape(whole, *operands)
     shapes = [x.shape for x in jax.tree.leaves((operands, results))]
-    if any(0 in shape for shape in shapes):
+    if any(jax.export.is_symbolic_dim(n) or n == 0 for n in itertools.chain(*shapes)):
         return whole(*operands)
     specs = jax.tree.leaves(labels())
     dims = [(*s, *[None] * (len(shape) - len(s))) for s, shape in zip(specs, shapes, strict=True)]
