@@ -96,7 +96,7 @@ def test_its_layers_are_fused(qmodel):
     assert dict(bitfold.report(qmodel).fused).keys() >= {
         "convolution + scale + bias + relu6",
         "depthwise convolution + bias + swish",
-        "layer norm",
+        "layer norm + matmul + bias",
         "attention + mask",
     }
 
