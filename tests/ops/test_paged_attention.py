@@ -1,4 +1,5 @@
 import functools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,8 @@ from bitfold.ops.paged_attention import (
     paged_attention,
     read_page,
 )
+
+from .conftest import TARGETS
 
 # A value may round the other way, and XLA multiplies a bfloat16 cache in bfloat16.
 TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 3e-2, "int8": 2e-2}
@@ -136,9 +139,8 @@ def test_plain_jax_agrees_with_attention_that_has_no_cache(monkeypatch, name, ca
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_result_does_not_depend_on_how_steps_are_composed(path, case):
-    if path == "jax":
-        pytest.skip("only the kernels promise it")
+@pytest.mark.parametrize("path", TARGETS, indirect=True)
+def test_a_kernel_gives_the_same_bits_however_steps_are_composed(path, case):
     first, *others = (CASES[case].run(seed)[0] for seed in range(1, 4))
     for other in others:
         np.testing.assert_array_equal(first, other)
@@ -218,6 +220,7 @@ def test_a_later_layer_may_only_read_and_may_be_replayed(path):
     jax.tree.map(np.testing.assert_array_equal, same, pages)
 
 
+@pytest.mark.skipif("BITFOLD_RUNNER" in os.environ, reason="a callback cannot write in place")
 @pytest.mark.parametrize(("dtype", "tokens"), [("float16", 1), ("int8", 16)])
 def test_scratch_follows_neither_the_pool_nor_the_table(path, dtype, tokens):
     def decode(pages, x, placement, steps):
