@@ -69,7 +69,7 @@ void Nearest(const Kernels& kernels, const CodeSearch& search);
 void AddOuterProducts(const Kernels& kernels, const float* x, int64_t rows, int64_t channels,
                       float* sums);
 
-// As `round_to_trellis` in bitfold/ops/backends/reference.py. The columns are whole tiles.
+// As `_round_to_trellis` in bitfold/ptq/gptq.py. The columns are whole tiles.
 struct TrellisRounding {
   const float *weights, *targets, *scales;  // [channels, columns], like the results.
   const float* importance;                  // [columns]
