@@ -76,7 +76,7 @@ def can_normalize(shape: Sequence[int], dtype: Any, norm: Norm) -> bool:
 
 
 def can_attend(head_size: int) -> bool:
-    x = jax.ShapeDtypeStruct((1, 1, 1, head_size), np.float32)
+    x: Any = jax.ShapeDtypeStruct((1, 1, 1, head_size), np.float32)
     return bool(ATTENTION.kernel(current(), _EDITED, AttentionOperands(x, x, x, x)))
 
 

@@ -100,10 +100,10 @@ def depthwise(
     run: Callable[..., jax.Array],
     windows: Windows,
     x: jax.Array,
-    w: QArray | jax.Array | None,
+    w: Any,
     epilogue: Epilogue,
 ) -> jax.Array:
-    """Splits by image and by channel."""
+    """Splits by image and by channel. `w` is a `QArray`, an array or None."""
     channels, layout = x.shape[-1], Layout.of(w, 0, None) if isinstance(w, QArray) else None
     label, width = (layout.columns, layout.shape[-1]) if layout else ("channel", channels)
 

@@ -13,6 +13,7 @@ from bitfold.ops.backends import cpu
 from bitfold.ops.backends.dispatch import kernels
 from bitfold.ops.epilogue import Activation, Epilogue
 from bitfold.ops.matmul import ragged_matmul
+from bitfold.ops.norms import Norm
 from bitfold.ops.spans import Span
 from bitfold.ops.windows import Window
 
@@ -74,6 +75,12 @@ def test_a_convolution_has_its_epilogue(agrees, side):
 def test_a_gate_multiplies_its_values(agrees):
     spans = [Span(pack(w, "int6"), jnp.array([0]), 53) for w in normal(2, 70, 53)]
     agrees(lambda: fused.matmul(normal(70, 70), spans, [Epilogue()] * 2, is_gated=True)[0])
+
+
+def test_a_norm_comes_before_the_rows_are_arranged(agrees):
+    span = Span(pack(normal(70, 53), "int4/rotated"), jnp.array([0]), 53)
+    norm = Norm(0.01, centers=True, scale=normal(70))
+    agrees(lambda: fused.matmul(normal(70, 70), [span], [Epilogue()], norm=norm)[0])
 
 
 def test_stepping_down_is_said_once(monkeypatch):

@@ -158,8 +158,11 @@ def _run(
         call = [sibling for sibling in siblings if sibling.product.feed_key == key]
         for (_, match), y in zip(call, _multiply(x, dots[0], call, get), strict=True):
             ends[match.nodes[-1]] = match.result(y)
-    steps = dict.fromkeys((m.nodes[0], *before, "matmul", *m.parts) for _, m in siblings)
-    regions.finish(region, ends, *(" + ".join(own) for _, *own in steps if len(own) > 1))
+    # The parts of one dot are named once, if they take the same steps.
+    names = dict.fromkeys(
+        (m.nodes[0], " + ".join([*before, "matmul", *m.parts])) for _, m in siblings
+    )
+    regions.finish(region, ends, *(name for _, name in names if name != "matmul"))
 
 
 def _multiply(

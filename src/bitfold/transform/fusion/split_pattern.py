@@ -50,8 +50,8 @@ def _part(whole: EpilogueMatch, cut: Node) -> EpilogueMatch:
     is_range = simplify(stored) == simplify([Piece(0, 1, rows), Piece(1, 1, count)])
     if not is_range or not 0 < count < columns:
         raise Unsupported
-    axes = ([pieces.index(piece) for piece in stored if piece.axis == axis] for axis in (0, 1))
-    moves = moves_from_matrix([piece.size for piece in pieces], *axes, whole.matrix.dtype)
+    down, across = ([pieces.index(p) for p in stored if p.axis == axis] for axis in (0, 1))
+    moves = moves_from_matrix([piece.size for piece in pieces], down, across, whole.matrix.dtype)
     return dataclasses.replace(
         whole,
         nodes=(*whole.nodes, cut),
