@@ -13,6 +13,7 @@ from bitfold._compat.partitioning import partitioned
 from bitfold.errors import InputError, UsageError
 from bitfold.ops.backends import cpu, reference, xla_attention
 from bitfold.ops.backends.dispatch import ACCELERATORS, Backend, Op, cpu_kernel, current, xla
+from bitfold.ops.backends.pages import CACHE_DTYPES
 from bitfold.ops.backends.reference import AttentionOperands, AttentionOptions
 from bitfold.ops.batching import over_sequences
 from bitfold.ops.scores import ScoreEdit
@@ -23,7 +24,6 @@ ATTENTION = Op(
     xla(xla_attention.in_blocks, xla_attention.blocks_obstacle, on=ACCELERATORS),
     reference=reference.attention,
 )
-CACHE_DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16, jnp.int8)
 
 
 def attention(

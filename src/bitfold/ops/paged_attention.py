@@ -11,7 +11,6 @@ from jax.sharding import PartitionSpec
 from bitfold import meshes
 from bitfold._compat.partitioning import partitioned
 from bitfold.errors import InputError
-from bitfold.ops.attention import CACHE_DTYPES
 from bitfold.ops.backends import cpu, cpu_paged, paged_reference, xla_paged
 from bitfold.ops.backends.dispatch import (
     ACCELERATORS,
@@ -23,6 +22,7 @@ from bitfold.ops.backends.dispatch import (
     xla,
 )
 from bitfold.ops.backends.pages import (
+    CACHE_DTYPES,
     HEAD_AXIS,
     PAGE,
     HeadNorms,

@@ -62,7 +62,8 @@ def _in_blocks(
 
     q, ranges, rows = to_tiles(q), to_tiles(ranges), to_tiles(sequences)[:, :1]
     first = ranges[:, :1, 0] // PAGE  # The first page that each tile sees.
-    most_keys = min(options.window + size + PAGE - 2, table.shape[1] * PAGE)
+    # From the start of that page, a tile's keys span its window and its other tokens.
+    most_keys = min((PAGE - 1) + options.window + (size - 1), table.shape[1] * PAGE)
     most_pages = -(-most_keys // PAGE)
     block = min(block, most_pages)
 
