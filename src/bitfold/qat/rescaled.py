@@ -24,7 +24,9 @@ class Rescaled(Hooked):
 
     @staticmethod
     def ones(w: QArray) -> dict[str, jax.Array]:
-        """Returns the factors that `w` can store."""
+        """Returns the factors that `w` can store. A stack, such as one of experts, gets none."""
+        if w.stack:
+            return {}
         factors = {} if w.gains is None else {"inputs": jnp.ones(w.depth)}
         if LEVEL_SETS[w.format.grid].scale_type == np.float16:
             factors["outputs"] = jnp.ones(w.columns)

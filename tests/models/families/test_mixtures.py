@@ -101,6 +101,18 @@ def test_gradients_pass_through_packed_experts_to_the_router(mixtral):
         np.testing.assert_allclose(ours, theirs, atol=1e-4 * abs(theirs).max())
 
 
+@pytest.mark.slow
+def test_a_mixture_is_tuned(mixtral, tmp_path):
+    (text := tmp_path / "text").write_text(TEXT, "utf-8")
+    original, int3 = models.load(mixtral), models.quantize(mixtral, "int3")
+    with pytest.warns(UserWarning, match="Only scales"):
+        tuned = models.tune(int3, original, text=text, steps=8)
+    before, after = (
+        models.evaluate(lm, TEXT, original, chunks=1, context=256).kl for lm in (int3, tuned)
+    )
+    assert after < before
+
+
 def budgeted_to_beat_int4(variant, tmp_path):
     (text := tmp_path / "text").write_text(TEXT, "utf-8")
     folder = write(tmp_path / "float", variant)
