@@ -10,6 +10,8 @@ import pytest
 
 from bitfold import Format, pack
 from bitfold.ops import fused
+from bitfold.ops.backends import cpu_products
+from bitfold.ops.backends.reference import MatmulOptions
 from bitfold.ops.epilogue import ACTIVATION_FUNCTIONS, Activation, Affine, Epilogue
 from bitfold.ops.norms import Norm
 from bitfold.ops.scores import ScoreEdit
@@ -108,8 +110,9 @@ def test_a_matmul_with_a_norm_and_a_wide_bias_agrees(against_definition, rows, d
 
 def test_a_bias_that_ends_before_the_columns_do_is_refused():
     span = Span(pack(normal(32, 40), "int8"), jnp.array([20]), 20)
+    operands = normal(2, 32), None, (span,), Epilogue(bias=normal(39), start=20)
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="do not fit"):
-        np.asarray(fused.matmul(normal(2, 32), [span], [Epilogue(bias=normal(39), start=20)])[0])
+        np.asarray(cpu_products.fused_matmul("portable", MatmulOptions("int8"), *operands)[0])
 
 
 EVERY_WAY = ["int4", "trellis3/g128/rotated", "int8/row/activations=float"]
