@@ -43,7 +43,9 @@ def operations(lm, tokens):
 )
 def test_a_dense_layer_is_five_kernel_calls_and_nothing_else(family, tokens, tmp_path):
     def count(layers):
-        folder = write_checkpoint(tmp_path / str(layers), family, num_hidden_layers=layers)
+        folder = write_checkpoint(
+            tmp_path / str(layers), family, num_hidden_layers=layers, pad_token_id=0
+        )
         return operations(models.quantize(folder, "int4"), tokens)
 
     one, three = count(1), count(3)

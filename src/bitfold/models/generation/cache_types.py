@@ -13,6 +13,7 @@ from bitfold.models import network
 from bitfold.models.generation.memory import Memory, is_cache
 from bitfold.models.generation.programs import Batch, forward
 from bitfold.models.language_model import LanguageModel
+from bitfold.ops.backends.dispatch import current
 from bitfold.ops.paged_attention import PAGE, read_page
 
 CACHE_DTYPES = ("float32", "float16", "bfloat16", "int8")
@@ -24,7 +25,7 @@ _int8_layouts: weakref.WeakKeyDictionary[LanguageModel, list[str]] = weakref.Wea
 def cache_dtypes(lm: LanguageModel, cache: str | None) -> list[str]:
     """Returns a dtype for each layer's cache, given the user's choice."""
     if cache is None:
-        half = "float16" if jax.default_backend() == "cpu" else "bfloat16"
+        half = "bfloat16" if current().is_accelerator else "float16"
         cache = half if network.is_packed(lm.params) else "float32"
     if cache not in CACHE_DTYPES:
         raise InputError(f"Unknown cache type {cache!r}. Use {', '.join(CACHE_DTYPES)}.")

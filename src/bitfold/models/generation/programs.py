@@ -87,11 +87,14 @@ def step(
     goes on until every row has taken its steps, or met a stop token.
     """
 
-    def once(own: Arrays, batch: Batch, rows: Rows) -> tuple[Arrays, Picked]:
+    def predict(params: Params, own: Arrays, batch: Batch, places: Any) -> tuple[Arrays, jax.Array]:
         own, hidden = _forward(config, params, own, batch)
         hidden = hidden.reshape(-1, hidden.shape[-1])
-        hidden = hidden if len(hidden) == len(outputs.places) else hidden[outputs.places]
-        logits = network.logits(config, {config.head: params[config.head]}, hidden)
+        hidden = hidden if len(hidden) == len(places) else hidden[places]
+        return own, network.logits(config, params, hidden)
+
+    def once(own: Arrays, batch: Batch, rows: Rows) -> tuple[Arrays, Picked]:
+        own, logits = network.run(predict, params, own, batch, outputs.places)
         return own, pick(logits, rows, own.history, rules.bans, rules.top)
 
     own, draws, count = _take_rows(memory, batch), outputs.rows.draws, len(outputs.places)
