@@ -10,7 +10,7 @@ from . import surface
 RELEASED = json.loads(surface.FILES.with_name("surface.json").read_bytes())
 # What was broken on purpose. Each has an upgrade step in CHANGELOG.md.
 CHANGED = {"DecoderFamily.table", "Family.width", "Method.doubt", "Tokenizer.decode_stream"}
-NEW_DEFAULTS = {("serve", "--slots"): 16}
+NEW_DEFAULTS = {("serve", "--slots"): "16"}
 
 
 def breaks(old, new):

@@ -24,7 +24,8 @@ from bitfold.ops import sampling
 from bitfold.ops.sampling import Bans, Picked
 
 MAX_SLOTS = 32  # Larger batches would not raise throughput.
-_MIN_CHUNK, _MAX_PADDING = 32, 16
+_MIN_CHUNK = _MAX_PADDING = 32
+_STEP_COST = 8  # In tokens: what a step costs however few it has, to read the weights.
 _SCORED_CHUNK = 64  # The tokens in a step that scores a prompt, all of which have logits.
 _MIN_CONTEXT = 512  # A context is a power of two, so that few are compiled.
 _USUAL_TOP = 20  # Logprobs, the most that OpenAI's API gives.
@@ -193,10 +194,7 @@ class Engine:
         prefilling = [each for each in prefilling if is_scoring or not each.job.is_scoring]
         shapes = [self._scored_shape] if is_scoring else self._prefill_shapes
         tokens = len(decoding) + sum(each.chunk for each in prefilling)
-        size = _fitting(shapes, tokens).size
-        smaller = [s.size for s in shapes if max(_MIN_CHUNK, len(decoding) + 1) <= s.size < size]
-        if smaller and size - tokens > _MAX_PADDING:
-            size = smaller[-1]
+        size = _step_size(shapes, tokens, len(decoding))
         work = {each: Work(each.job.ids[-1:]) for each in decoding}
         room = size - len(work)
         for each in prefilling:
@@ -287,6 +285,14 @@ def _power_of_two(n: int) -> int:
 def _fitting(shapes: list[Shape], tokens: int) -> Shape:
     """Returns the first shape that holds so many tokens, or else the last."""
     return next((shape for shape in shapes if shape.size >= tokens), shapes[-1])
+
+
+def _step_size(shapes: list[Shape], tokens: int, decoding: int) -> int:
+    """Returns the size that holds all tokens, or the one before if a second step saves padding."""
+    size = _fitting(shapes, tokens).size
+    smaller = max((each.size for each in shapes if decoding < each.size < size), default=size)
+    in_two = smaller + _STEP_COST + _fitting(shapes, tokens - smaller).size
+    return smaller if in_two < size or size - tokens >= _MAX_PADDING else size
 
 
 @contextlib.contextmanager
