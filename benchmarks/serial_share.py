@@ -16,15 +16,14 @@ TOKENS = 128
 
 
 def measure(names: Sequence[str], work: Path, rounds: int) -> None:
-    columns = "Model", "Recipe", "Step, ms", "Kernel calls", "Serial, ms", "Serial share"
-    table = Table("A decoding step on one thread", *columns)
+    columns = "Model", "Step, ms", "Kernel calls", "Serial, ms", "Serial share"
+    table = Table("A decoding step on one thread, int4", *columns)
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         for name in names:
-            for recipe in ("int4", checkpoints.DEFAULT):
-                folder = checkpoints.quantized(name, recipe, work)
-                step, calls, serial = process.submit(time_step, folder, rounds).result()
-                cells = f"{1e3 * step:.2f}", f"{calls:.0f}", f"{1e3 * serial:.2f}"
-                table.add([checkpoints.short_name(name), recipe, *cells, f"{serial / step:.1%}"])
+            folder = checkpoints.quantized(name, "int4", work)
+            step, calls, serial = process.submit(time_step, folder, rounds).result()
+            cells = f"{1e3 * step:.2f}", f"{calls:.0f}", f"{1e3 * serial:.2f}"
+            table.add([checkpoints.short_name(name), *cells, f"{serial / step:.1%}"])
 
 
 def time_step(folder: Path, rounds: int) -> tuple[float, ...]:
