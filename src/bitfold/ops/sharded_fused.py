@@ -79,8 +79,11 @@ def matmul(
         return reference.fused_matmul(options, x, None, given, *epilogues, multiply=multiply)
 
     weights, firsts = [span.weight for span in spans], [span.starts() for span in spans]
-    narrow = map(Epilogue.narrowed, epilogues, (span.count for span in spans))
-    operands = weights, x, norm, firsts, list(map(_widened, narrow, widths))
+    padded = [
+        _widened(each.narrowed(span.count), width) if span.whole else each
+        for each, span, width in zip(epilogues, spans, widths, strict=True)
+    ]
+    operands = weights, x, norm, firsts, padded
     units = {own.depth: depth_units(w) for own, w in zip(layouts, weights, strict=True)}
     units |= {own.columns: w.codes.shape[-3] for own, w in zip(layouts, weights, strict=True)}
     ys = partitioned(on_one, operands, labels, on_shard=on_shard, weights=1, units=units)
@@ -97,11 +100,7 @@ def _resplit(y: jax.Array, old: Axes, new: Axes, width: int) -> jax.Array:
 
 
 def depthwise(
-    run: Callable[..., jax.Array],
-    windows: Windows,
-    x: jax.Array,
-    w: Any,
-    epilogue: Epilogue,
+    run: Callable[..., jax.Array], windows: Windows, x: jax.Array, w: Any, epilogue: Epilogue
 ) -> jax.Array:
     """Splits by image and by channel. `w` is a `QArray`, an array or None."""
     channels, layout = x.shape[-1], Layout.of(w, 0, None) if isinstance(w, QArray) else None

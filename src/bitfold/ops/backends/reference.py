@@ -148,8 +148,8 @@ def attention(
     def from_rows(x: jax.Array) -> jax.Array:
         return by_key_head(jnp.moveaxis(x, 0, 2), key_heads)
 
-    masks = {"mask": mask} | {f"edit {i}": edit.operand for i, edit in enumerate(edits)}
-    masks = {name: jnp.moveaxis(each, 2, 0) for name, each in masks.items() if each is not None}
+    given = {"mask": mask} | {f"edit {i}": edit.operand for i, edit in enumerate(edits)}
+    masks = {name: jnp.moveaxis(each, 2, 0) for name, each in given.items() if each is not None}
     shared = {name: each for name, each in masks.items() if each.shape[0] != queries}
 
     def attend(rows: dict[str, jax.Array]) -> jax.Array:

@@ -85,7 +85,7 @@ def in_blocks(options: AttentionOptions, operands: AttentionOperands) -> jax.Arr
         rows["mask"] = jnp.moveaxis(operands.mask, 2, 0)
 
     def attend(rows: dict[str, jax.Array]) -> jax.Array:
-        own = {name: jnp.moveaxis(x, 0, 2 if name == "mask" else 1) for name, x in rows.items()}
+        own: Any = {key: jnp.moveaxis(x, 0, 2 if key == "mask" else 1) for key, x in rows.items()}
         return _attend(options.scale, operands._replace(**own)).swapaxes(0, 1)
 
     return map_rows(attend, rows, _BLOCK).swapaxes(0, 1)
