@@ -170,7 +170,11 @@ class SharedExperts(Experts):
         return super().__call__(params, h) + shared
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Qwen35(Llama):
+    full: GatedAttention  # Each layer has one of these two.
+    recurrent: DeltaNet
+
     @classmethod
     def read(cls, settings: Settings) -> Self:
         return cls._with_mlp(settings, GatedMlp.read(settings))
@@ -189,7 +193,7 @@ class Qwen35(Llama):
         usual = all_but_every(settings.size("full_attention_interval", 4), count_layers(settings))
         types = settings.choices("layer_types", LAYER_TYPES, [LAYER_TYPES[x] for x in usual])
         attention = [full if each == "full_attention" else recurrent for each in types]
-        return cls.from_parts(settings, attention, mlp, norm=norm)
+        return cls.from_parts(settings, attention, mlp, norm=norm, full=full, recurrent=recurrent)
 
     def arrange(self, tensors: Params) -> Params:
         """Also drops the layers that predict further tokens."""

@@ -63,6 +63,15 @@ def test_a_float_model_comes_back(variant, tmp_path):
     assert described(again) == described(lm)
 
 
+@pytest.mark.parametrize("kind", ["linear_attention", "full_attention"])
+def test_a_hybrid_with_one_kind_of_layer_comes_back(kind, tmp_path):
+    lm = models.load(write_converted(tmp_path, "qwen3_5_text", layer_types=[kind] * 2))
+    models.export_gguf(tmp_path / "m.gguf", lm)
+    again = models.load(tmp_path / "m.gguf")
+    assert_same_weights(lm, again)
+    assert described(again) == described(lm)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", CONVERTED)
 def test_a_packed_model_comes_back_exactly(variant, tmp_path):

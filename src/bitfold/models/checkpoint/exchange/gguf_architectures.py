@@ -16,7 +16,7 @@ from bitfold.models.families.parts import Attention, GatedMlp
 from bitfold.models.families.phi3 import Phi3
 from bitfold.models.families.protocol import Family
 from bitfold.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
-from bitfold.models.families.qwen3_5 import DeltaNet, Qwen35, Qwen35Moe
+from bitfold.models.families.qwen3_5 import Qwen35, Qwen35Moe
 from bitfold.models.families.smollm3 import SmolLM3
 from bitfold.models.families.transformer_decoder import TransformerDecoder, all_but_every
 
@@ -65,13 +65,8 @@ def architecture_of(config: Family) -> Architecture:
 
 def attention_of(config: TransformerDecoder, slides: bool = False) -> Attention:
     """Returns the attention that a header describes, if possible with RoPE and of this kind."""
-    if not (parts := [part for part in config.attention if isinstance(part, Attention)]):
-        raise InputError("A model without attention has no GGUF export. Choose another format.")
+    parts = [config.full] if isinstance(config, Qwen35) else config.attention
     return min(parts, key=lambda part: (part.rope is None, bool(part.window) != slides))
-
-
-def delta_net_of(config: TransformerDecoder) -> DeltaNet | None:
-    return next((part for part in config.attention if isinstance(part, DeltaNet)), None)
 
 
 def experts_of(config: TransformerDecoder) -> Experts | None:
@@ -81,7 +76,7 @@ def experts_of(config: TransformerDecoder) -> Experts | None:
 
 def unsupported_settings(config: TransformerDecoder) -> Iterator[str]:
     """Names the settings of a network that llama.cpp would ignore or refuse."""
-    attention, mlp, net = attention_of(config), config.mlp[0], delta_net_of(config)
+    attention, mlp = attention_of(config), config.mlp[0]
     uses_gelu = isinstance(config, Gemma | Gpt2)
     activations = ("gelu_pytorch_tanh", "gelu_new") if uses_gelu else ("silu", "swish")
     if mlp.activation not in activations:
@@ -110,9 +105,7 @@ def unsupported_settings(config: TransformerDecoder) -> Iterator[str]:
                 yield "its no_rope_layers"
         case Qwen3Moe() if any(isinstance(x, GatedMlp) or not x.normalized for x in config.mlp):
             yield "dense layers, or norm_topk_prob = false"
-        case Qwen35() if not net:
-            yield "no linear_attention layer"
-        case Qwen35() if net and net.key_size != net.value_size:
+        case Qwen35() if config.recurrent.key_size != config.recurrent.value_size:
             yield "a linear_value_head_dim other than linear_key_head_dim"
         case GptOss():
             if config.tied or not attention.biased:

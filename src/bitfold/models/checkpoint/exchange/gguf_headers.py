@@ -18,7 +18,6 @@ from bitfold.models.checkpoint.exchange.gguf_architectures import (
     architecture_of,
     attention_of,
     context_limits,
-    delta_net_of,
     experts_of,
     gemma3_scalar,
 )
@@ -27,7 +26,7 @@ from bitfold.models.families.gemma4 import Gemma4
 from bitfold.models.families.gpt_oss import GptOss
 from bitfold.models.families.granite import Granite
 from bitfold.models.families.phi3 import Phi3
-from bitfold.models.families.qwen3_5 import LAYER_TYPES, DeltaNet, Qwen35, Qwen35Moe
+from bitfold.models.families.qwen3_5 import LAYER_TYPES, Qwen35, Qwen35Moe
 from bitfold.models.families.rope import Rope
 from bitfold.models.families.transformer_decoder import TransformerDecoder, all_but_every
 from bitfold.models.metadata.settings import Settings
@@ -92,8 +91,8 @@ def write_header(config: TransformerDecoder) -> Values:
             header |= _write_windows(config.windows, _GPT_OSS_PERIOD)
         case Gemma3() | Gemma4():
             header |= _write_gemma(config)
-        case Qwen35() if net := delta_net_of(config):
-            header |= _write_qwen35(config, net, rope)
+        case Qwen35():
+            header |= _write_qwen35(config, rope)
     return header
 
 
@@ -255,8 +254,9 @@ def _read_phi3(header: Settings, tensors: Tensors, values: Values) -> Values:
     }
 
 
-def _write_qwen35(config: Qwen35, net: DeltaNet, rope: Rope) -> Values:
-    recurs, pairs = [part == net for part in config.attention], len(rope.divisors)
+def _write_qwen35(config: Qwen35, rope: Rope) -> Values:
+    net, pairs = config.recurrent, len(rope.divisors)
+    recurs = [part == net for part in config.attention]
     return {
         "ssm.group_count": net.key_heads,
         "ssm.state_size": net.key_size,
@@ -265,7 +265,7 @@ def _write_qwen35(config: Qwen35, net: DeltaNet, rope: Rope) -> Values:
         "ssm.conv_kernel": net.taps,
         "attention.recurrent_layers": recurs,
         # Older versions of llama.cpp read only this.
-        "full_attention_interval": recurs.index(False) + 1,
+        "full_attention_interval": [*recurs, False].index(False) + 1,
         # The pairs go to three axes in turn, which all have the position of a token of text.
         "rope.dimension_sections": [len(range(axis, pairs, 3)) for axis in range(3)] + [0],
     } | ({_SHARED_SIZE: config.mlp[0].shared.size} if isinstance(config, Qwen35Moe) else {})

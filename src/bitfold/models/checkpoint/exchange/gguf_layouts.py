@@ -12,15 +12,11 @@ from bitfold.formats.arrays import array_specs
 from bitfold.formats.layout import BLOCK
 from bitfold.formats.qarray import QArray
 from bitfold.formats.stored import from_stored, to_stored
-from bitfold.models.checkpoint.exchange.gguf_architectures import (
-    architecture_of,
-    attention_of,
-    delta_net_of,
-)
+from bitfold.models.checkpoint.exchange.gguf_architectures import architecture_of, attention_of
 from bitfold.models.families.experts import BIAS, DOWN, GATE_UP, ROUTER, ROUTER_BIAS
 from bitfold.models.families.gpt_oss import GptOss
 from bitfold.models.families.parts import ATTENTION, SINKS
-from bitfold.models.families.qwen3_5 import DELTA, SHARED_GATE, DeltaNet
+from bitfold.models.families.qwen3_5 import DELTA, SHARED_GATE, DeltaNet, Qwen35
 from bitfold.models.families.transformer_decoder import TransformerDecoder
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
@@ -82,8 +78,8 @@ def body_layouts(config: TransformerDecoder) -> dict[str, Layout]:
 
 def _layout(config: TransformerDecoder, name: str, outputs: int) -> Layout:
     """Takes the name that a tensor has within its block."""
-    if name.startswith(DELTA) and (net := delta_net_of(config)):
-        return _delta_net_layouts(net).get(name.removeprefix(DELTA), Layout())
+    if isinstance(config, Qwen35) and name.startswith(DELTA):
+        return _delta_net_layouts(config.recurrent).get(name.removeprefix(DELTA), Layout())
     if name == f"{SHARED_GATE}.weight":
         return Layout(conversions=(np.ravel, lambda w: w[:, None]))
     if isinstance(config, GptOss):
