@@ -133,7 +133,9 @@ class Equation:
 
     @property
     def function(self) -> str | None:
-        """The name of the function that a `jit` calls."""
+        """The name of the function that a `jit` or a custom derivative calls."""
+        if self.op == "custom_derivative":
+            return self.options["body"]._open.debug_info.func_name
         return self._equation.params.get("name") if self.op == "jit" else None
 
     @property

@@ -7,7 +7,6 @@ For each token, the state `S` `[keys, values]` decays, and then moves `beta` of 
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ from bitfold import meshes
 from bitfold._compat.partitioning import partitioned
 from bitfold.formats.layout import ceil_div
 from bitfold.ops.backends import cpu
-from bitfold.ops.backends.dispatch import Backend, Op, cpu_kernel, current
+from bitfold.ops.backends.dispatch import Op, cpu_kernel, current, with_definition
 from bitfold.ops.batching import over_sequences
 
 _CHUNK = 32  # Tokens whose updates the definition finds together.
@@ -37,19 +36,10 @@ def delta_rule(
     operands = [jnp.asarray(x, jnp.float32) for x in (state, q, k, v, g, beta)]
     if not DELTA_RULE.kernel(backend := current(), *operands):
         return DELTA_RULE(backend, *operands)
-    specs = tuple(PartitionSpec(*meshes.axes_of(x)) for x in (v, state))
-    return meshes.automatically(functools.partial(_on_kernel, backend), specs, *operands)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _on_kernel(backend: Backend, *operands: jax.Array) -> tuple[jax.Array, jax.Array]:
     run = functools.partial(DELTA_RULE, backend)
-    return over_sequences(lambda *own: partitioned(run, own, lambda: _LABELS))(*operands)
-
-
-@_on_kernel.defjvp
-def _on_kernel_jvp(backend: Backend, primals: Any, tangents: Any) -> Any:
-    return jax.jvp(_definition, primals, tangents)
+    kernel = over_sequences(lambda *own: partitioned(run, own, lambda: _LABELS))
+    specs = tuple(PartitionSpec(*meshes.axes_of(x)) for x in (v, state))
+    return meshes.automatically(with_definition(kernel, _definition), specs, *operands)
 
 
 def _definition(

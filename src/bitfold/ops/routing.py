@@ -11,9 +11,8 @@ from jax.sharding import PartitionSpec
 
 from bitfold import meshes
 from bitfold._compat.partitioning import partitioned
-from bitfold._compat.tracers import fusing
 from bitfold.ops.backends import cpu
-from bitfold.ops.backends.dispatch import Backend, Op, cpu_kernel, current
+from bitfold.ops.backends.dispatch import Op, cpu_kernel, current, with_definition
 
 
 class Routes(NamedTuple):
@@ -92,26 +91,17 @@ SUM_ROWS = Op(cpu_kernel(_sum_rows_on_cpu), reference=_sum_rows)
 
 
 def _run(op: Op, options: tuple[Any, ...], *operands: Any) -> Any:
-    # A plan is traced unfused, so it sees the router's product, and that its matrix can be packed.
-    run: Callable[..., Any] = functools.partial(op.reference, *options)
-    if fusing.value and op.kernel(backend := current(), *options, *operands):
-        run = functools.partial(_on_kernel, op, backend, options)
+    run = functools.partial(op.reference, *options)
+    if op.kernel(backend := current(), *options, *operands):
+        kernel = functools.partial(_on_each_device, functools.partial(op, backend, *options))
+        run = with_definition(jax.custom_batching.sequential_vmap(kernel), run)
     return meshes.automatically(run, PartitionSpec(), *operands)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def _on_kernel(op: Op, backend: Backend, options: tuple[Any, ...], *operands: Any) -> Any:
-    run = functools.partial(op, backend, *options)
+def _on_each_device(run: Callable[..., Any], *operands: Any) -> Any:
+    """Gives every device all the rows, as a ragged product needs."""
 
-    def on_each_device(*own: Any) -> Any:  # Each has all the rows, as a ragged product needs.
-        def labels() -> Any:
-            return jax.tree.map(lambda _: PartitionSpec(), (own, jax.eval_shape(run, *own)))
+    def labels() -> Any:
+        return jax.tree.map(lambda _: PartitionSpec(), (operands, jax.eval_shape(run, *operands)))
 
-        return partitioned(run, own, labels)
-
-    return jax.custom_batching.sequential_vmap(on_each_device)(*operands)
-
-
-@_on_kernel.defjvp
-def _(op: Op, backend: Backend, options: tuple[Any, ...], primals: Any, tangents: Any) -> Any:
-    return jax.jvp(functools.partial(op.reference, *options), primals, tangents)
+    return partitioned(run, operands, labels)

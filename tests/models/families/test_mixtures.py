@@ -78,12 +78,14 @@ def test_experts_take_the_same_few_calls_and_give_the_same_bits_in_any_batch(var
 
 
 @needs_kernels
-def test_a_rule_can_still_pack_a_router(mixtral):
-    lm = models.quantize(mixtral, lambda name, w: "int8" if name.endswith(ROUTER) else None)
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_router_that_a_rule_packs_is_read_by_the_kernels(mixtral):
+    def rule(name, w):
+        return "int8/activations=float" if name.endswith(ROUTER) else None
+
+    lm, ids = models.quantize(mixtral, rule), random_ids(1, 9)
     assert isinstance(lm.params[LAYER + ROUTER], bitfold.QArray)
-    with pytest.warns(UserWarning, match=r"dequantizes weight .*gate\.weight"):
-        logits = lm(ids := random_ids(1, 9))
-    np.testing.assert_allclose(logits, dequantized(lm)(ids), atol=1e-4)
+    np.testing.assert_allclose(lm(ids), dequantized(lm)(ids), atol=1e-4)
 
 
 def test_gradients_pass_through_packed_experts_to_the_router(mixtral):

@@ -1,5 +1,6 @@
 """Which back end is in use, and how an operation chooses among its implementations."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -111,6 +112,17 @@ class Op:
             if platform in each.platforms and not each.obstacle(backend, *args):
                 return each.run
         return self.reference
+
+
+def with_definition(kernel: Callable[..., Any], definition: Callable[..., Any]) -> Any:
+    """Returns `kernel`, but `definition` runs if it is differentiated or given a packed weight."""
+
+    @jax.custom_jvp
+    def kernel_with_definition(*operands: Any) -> Any:  # The replay knows it by this name.
+        return kernel(*operands)
+
+    kernel_with_definition.defjvp(functools.partial(jax.jvp, definition))
+    return kernel_with_definition
 
 
 def warn_slow(subject: object, obstacle: str | None) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from bitfold._compat.jaxprs import Equation, Program
+from bitfold._compat.jaxprs import Equation, Program, type_of
 from bitfold.transform.hooks.hooked import Hooked, Packed
 from bitfold.transform.hooks.observed import Observed
 from bitfold.transform.views.uses import Use
@@ -100,6 +100,10 @@ def custom_derivative(
     replay: Replay, weights: Weights, eqn: Equation, *operands: Value, body: Program
 ) -> list[Value]:
     """Computes the value with kernels, and derivatives by the author's rule on float weights."""
+    if eqn.function == "kernel_with_definition":  # In ops/backends/dispatch.py.
+        # That kernel reads only floats. Differentiating it gives the equations of its definition.
+        trace = jax.make_jaxpr(lambda *arrays: jax.vjp(eqn.bind, *arrays)[0])
+        return replay(weights, Program(trace(*map(type_of, eqn.inputs))).pruned(), operands)
 
     @jax.custom_jvp
     def call(leaves: dict[int, Leaf], operands: Sequence[Value]) -> list[Value]:
