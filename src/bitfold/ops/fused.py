@@ -50,7 +50,7 @@ DEPTHWISE = Op(
     cpu_kernel(cpu_products.depthwise, cpu_products.depthwise_obstacle),
     reference=reference.depthwise,
 )
-NORMALIZE = Op(cpu_kernel(cpu_products.normalize), reference=reference.normalize)
+NORMALIZE = Op(cpu_kernel(cpu_products.normalize), reference=lambda _, x, norm: norm(x))
 _matmul_on_mesh = functools.partial(sharded_fused.matmul, NORMALIZE)
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -35,14 +34,7 @@ from bitfold.ops.backends.dispatch import (
 from bitfold.ops.batching import any_batched, batch_all, merge_leading
 from bitfold.ops.lookup import take_columns
 from bitfold.ops.ragged import ragged_dot
-from bitfold.ops.spans import (
-    Span,
-    Spans,
-    dot_columns,
-    flat_columns,
-    in_stored_basis,
-    without_channel_scales,
-)
+from bitfold.ops.spans import Span, Spans, dot_columns, flat_columns, in_stored_basis
 
 _WEIGHTS_AT_ONCE = 2**20  # `_by_lookups` dequantizes this many at a time.
 
@@ -191,18 +183,9 @@ def _multiply(
 ) -> list[jax.Array]:
     run = functools.partial(MATMUL, backend)
     run = functools.partial(sharded.multiply, run) if may_split() else run
-    return _on_any_batch(functools.partial(run, mode))(x, sizes, spans)
-
-
-def _on_any_batch(run: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.Array]]:
-    """Makes `vmap` of `run` one call with more rows, or with a larger batch of spans."""
-    call = jax.custom_batching.custom_vmap(run)
-
-    @call.def_vmap
-    def _(size: int, batched: Any, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> Any:
-        return _batched(call, size, batched, x, sizes, spans), [True] * len(spans)
-
-    return call
+    call, count = jax.custom_batching.custom_vmap(functools.partial(run, mode)), len(spans)
+    call.def_vmap(lambda *mapped: (_batched(call, *mapped), [True] * count))
+    return call(x, sizes, spans)
 
 
 @_differentiable.defjvp
@@ -241,7 +224,7 @@ def _by_lookups(dtype: np.dtype, sizes: jax.Array | None, x: jax.Array, span: Sp
     parts = min(TILE, 1 << (parts - 1).bit_length()) if is_strided else parts
     width = span.weight.pitch // parts if is_strided else ceil_div(span.count, parts)
     step, stride = (1, parts) if is_strided else (width, 1)
-    x, stored = in_stored_basis(x, sizes, span), without_channel_scales(span.weight)
+    x, stored = in_stored_basis(x, sizes, span), span.without_channel_scales().weight
 
     @jax.checkpoint
     def part(offset: jax.Array) -> jax.Array:
@@ -265,6 +248,7 @@ _product = jax.jit(_differentiable, static_argnums=0)  # Equal layers are traced
 def _batched(
     call: Any, size: int, batched: Any, x: jax.Array, sizes: jax.Array | None, spans: Spans
 ) -> list[jax.Array]:
+    """Makes `vmap` of a `call` one call with more rows, or with a larger batch of spans."""
     x_batched, sizes_batched, spans_batched = batched
     if sizes is None and not any_batched(spans_batched):  # The same weights multiply more rows.
         _, batch, rows, depth = x.shape

@@ -40,7 +40,8 @@ class Span:
         return dataclasses.replace(self, **changes)
 
     def without_channel_scales(self) -> "Span":
-        return self.replace(weight=without_channel_scales(self.weight))
+        plain = dataclasses.replace(self.weight.format, channels="plain")
+        return self.replace(weight=dataclasses.replace(self.weight, gains=None, format=plain))
 
     def starts(self) -> jax.Array:
         return jnp.clip(self.first, 0, flat_columns(self.weight) - self.count)
@@ -63,12 +64,6 @@ Spans = tuple[Span, ...]
 def flat_columns(w: QArray) -> int:
     """Returns how many flat indices there are, the padding of each matrix included."""
     return math.prod(w.stack) * w.pitch
-
-
-def without_channel_scales(w: QArray) -> QArray:
-    return dataclasses.replace(
-        w, gains=None, format=dataclasses.replace(w.format, channels="plain")
-    )
 
 
 def in_stored_basis(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:

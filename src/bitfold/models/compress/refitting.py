@@ -177,9 +177,8 @@ def _input_sums(section: _Section, own: Params, true: Params, ours: Any, theirs:
 def _output_sums(section: _Section, own: Params, ours: jax.Array, wanted: jax.Array) -> Sums:
     x, states = _run(section, own, ours)
     # A norm follows, so an error counts by the size of its state. A few states are huge.
-    weights = jax.lax.rsqrt(
-        jnp.mean(wanted * wanted, -1, keepdims=True) + section.config.norm.epsilon
-    )
+    power = jnp.mean(wanted * wanted, -1, keepdims=True)
+    weights = jax.lax.rsqrt(power + section.config.norm.epsilon)
     return _sums(x * weights, (wanted - states) * weights)
 
 

@@ -88,12 +88,8 @@ class Experts:
         """Returns for each token the weighted sum of its experts' results."""
         ids, weights, places, token_at, expert_at, sizes = routes
         if not (is_grouped := _is_worth_grouping(ids.size, self.count)):
-            picks = jnp.arange(ids.size, dtype=jnp.int32)
-            places, token_at, expert_at = (
-                picks.reshape(ids.shape),
-                picks // self.chosen,
-                ids.ravel(),
-            )
+            places = jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape)
+            token_at, expert_at = places.ravel() // self.chosen, ids.ravel()
 
         def project(name: str, x: jax.Array) -> jax.Array:
             if is_grouped:

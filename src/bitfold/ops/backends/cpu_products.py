@@ -14,7 +14,7 @@ from bitfold.ops.backends import cpu, native
 from bitfold.ops.backends.reference import MatmulOptions
 from bitfold.ops.epilogue import ACTIVATION_FUNCTIONS, Epilogue
 from bitfold.ops.norms import Norm
-from bitfold.ops.spans import Spans, without_channel_scales
+from bitfold.ops.spans import Spans
 from bitfold.ops.windows import Window, Windows
 
 
@@ -68,10 +68,7 @@ def matmul(
     instruction_set: str, mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans
 ) -> list[jax.Array]:
     if mode == "half":  # A CPU gains nothing by it, so it has no kernel of its own.
-        pairs = (
-            (as_half(x, sizes, s), s.replace(weight=without_channel_scales(s.weight)))
-            for s in spans
-        )
+        pairs = ((as_half(x, sizes, span), span.without_channel_scales()) for span in spans)
         return [matmul(instruction_set, "float", own, sizes, (span,))[0] for own, span in pairs]
     shapes = [(*x.shape[:2], span.count) for span in spans]
     epilogues = [Epilogue()] * len(spans)

@@ -119,10 +119,6 @@ def depthwise(
     return epilogue((taps * w[None]).sum(1))
 
 
-def normalize(_: None, x: jax.Array, norm: Norm) -> jax.Array:
-    return norm(x)
-
-
 def lookup(w: QArray, ids: jax.Array) -> jax.Array:
     levels, scales = decode_columns(w, ids)
     channel_scales = None if w.gains is None else of_matrix(w.gains, ids // w.pitch)
