@@ -152,3 +152,8 @@ def test_a_model_without_a_tokenizer_runs_on_ids_and_says_what_text_needs(llama_
     assert min(vars(models.bench(lm, 5, 3, repeats=1)).values()) > 0
     with pytest.raises(FileNotFoundError, match=r"tokenizer\.json"):
         models.generate(lm, "cat")
+
+
+def test_counts_may_be_numpy_integers(lm):
+    plain = models.generate(lm, [5], max_tokens=3, logprobs=1)
+    assert models.generate(lm, [5], max_tokens=np.int64(3), logprobs=np.int32(1)) == plain

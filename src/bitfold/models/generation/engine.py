@@ -1,6 +1,5 @@
 """Runs jobs by continuous batching: it plans each step, runs it, and hands out the tokens."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Self
@@ -228,8 +227,10 @@ class Engine:
         picked = jax.tree.map(meshes.to_host, picked)
         for sequence, (ids, steps) in work.items():
             job, computed = sequence.job, sequence.computed + len(ids) + steps - 1
-            with _failing(job):
+            try:
                 self._read(sequence, ids[sequence.pending :], steps, owned[sequence], picked)
+            except Exception as error:
+                job.error = error
             snapshot = scheduler.advance(sequence, min(computed, job.length - 1))
             if snapshot is not None:
                 memory.save(sequence.slot, snapshot)
@@ -279,7 +280,7 @@ class Engine:
 
 
 def _power_of_two(n: int) -> int:
-    return 1 << (n - 1).bit_length()
+    return 1 << int(n - 1).bit_length()
 
 
 def _fitting(shapes: list[Shape], tokens: int) -> Shape:
@@ -293,11 +294,3 @@ def _step_size(shapes: list[Shape], tokens: int, decoding: int) -> int:
     smaller = max((each.size for each in shapes if decoding < each.size < size), default=size)
     in_two = smaller + _STEP_COST + _fitting(shapes, tokens - smaller).size
     return smaller if in_two < size or size - tokens >= _MAX_PADDING else size
-
-
-@contextlib.contextmanager
-def _failing(job: Job) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        job.error = error
