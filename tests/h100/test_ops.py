@@ -9,7 +9,8 @@ from jax.sharding import PartitionSpec as P
 import bitfold
 from bitfold import matmul
 from bitfold.formats.shards import leaf_specs
-from bitfold.ops.paged_attention import Placement, page_shapes, paged_attention
+from bitfold.ops.backends.pages import Placement, page_shapes
+from bitfold.ops.paged_attention import paged_attention
 
 from .programs import HADAMARD, Compiled, array, packed
 

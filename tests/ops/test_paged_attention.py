@@ -8,15 +8,8 @@ import pytest
 
 import bitfold
 from bitfold.errors import InputError
-from bitfold.ops.paged_attention import (
-    PAGE,
-    HeadNorms,
-    Pages,
-    Placement,
-    page_shapes,
-    paged_attention,
-    read_page,
-)
+from bitfold.ops.backends.pages import PAGE, HeadNorms, Pages, Placement, page_shapes, read_page
+from bitfold.ops.paged_attention import paged_attention
 
 from .conftest import TARGETS
 

@@ -4,7 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from bitfold.ops.paged_attention import HEAD_AXIS, Placement, page_shapes, paged_attention
+from bitfold.ops.backends.pages import HEAD_AXIS, Placement, page_shapes
+from bitfold.ops.paged_attention import paged_attention
 
 pytestmark = pytest.mark.devices
 COUNT = 61  # Of pages. No other axis has this size.

@@ -14,10 +14,10 @@ _UNINITIALIZED = Op(
     cpu_kernel(functools.partial(cpu.call, "uninitialized")),
     reference=lambda shapes: [jnp.zeros(each.shape, each.dtype) for each in shapes],
 )
-_allocate = jax.jit(_UNINITIALIZED.__call__, static_argnums=(0, 1))
 
 
-def uninitialized(shapes: Any) -> Any:
+def uninitialized(shapes: Any, sharding: jax.sharding.Sharding | None = None) -> Any:
     """Returns arrays like a tree of `ShapeDtypeStruct`s, whose contents may be anything."""
     leaves, structure = jax.tree.flatten(shapes)
-    return jax.tree.unflatten(structure, _allocate(current(), tuple(leaves)))
+    allocate = jax.jit(_UNINITIALIZED, static_argnums=(0, 1), out_shardings=sharding)
+    return jax.tree.unflatten(structure, allocate(current(), tuple(leaves)))

@@ -23,29 +23,13 @@ from bitfold.ops.backends.dispatch import (
 )
 from bitfold.ops.backends.pages import (
     CACHE_DTYPES,
-    HEAD_AXIS,
-    PAGE,
     HeadNorms,
     PagedOperands,
     PagedOptions,
     Pages,
     Placement,
-    Vectors,
     page_shapes,
-    read_page,
 )
-
-__all__ = [
-    "HEAD_AXIS",
-    "PAGE",
-    "HeadNorms",
-    "Pages",
-    "Placement",
-    "Vectors",
-    "page_shapes",
-    "paged_attention",
-    "read_page",
-]
 
 PAGED_ATTENTION = Op(
     cpu_kernel(cpu_paged.paged_attention, cpu.attention_obstacle),
@@ -116,14 +100,9 @@ def _check(operands: PagedOperands, window: int | None) -> None:
 
 
 def _fits(operands: PagedOperands) -> bool:
-    pages, (table, sequences, prompt_lengths), positions, q, k, v, cos, sin, *norms, sinks = (
-        operands
-    )
-    if (q.ndim, pages.data.ndim, table.ndim) != (3, 5, 2) or 0 in (
-        pages.data.size,
-        q.size,
-        table.size,
-    ):
+    pages, placement, positions, q, k, v, cos, sin, *norms, sinks = operands
+    table, sequences, prompt_lengths = placement
+    if any(x.ndim != rank or not x.size for x, rank in [(q, 3), (pages.data, 5), (table, 2)]):
         return False
     (tokens, heads, size), (count, kv_heads) = q.shape, pages.data.shape[:2]
     pairs = 0 if cos is None else min(cos.shape[-1], size // 2)

@@ -7,7 +7,7 @@ import pytest
 
 import bitfold
 from bitfold import models
-from bitfold.ops.paged_attention import page_shapes
+from bitfold.ops.backends.pages import page_shapes
 
 from ..checkpoints import edit_json, edit_tensors, random_ids
 from ..encoders.test_encoders import dequantized

@@ -5,7 +5,7 @@ import pytest
 
 from bitfold.models.generation.jobs import Job
 from bitfold.models.generation.scheduler import Limits, Scheduler, max_pages
-from bitfold.ops.paged_attention import PAGE
+from bitfold.ops.backends.pages import PAGE
 from bitfold.ops.sampling import Sampling
 
 
@@ -110,3 +110,16 @@ def test_a_sliding_layer_needs_no_more_pages_for_a_longer_text():
     job = machine.add(range(3000), 500)
     machine.finish()
     assert len(job.ids) == 500 and len(machine.pages[64]) == 11
+
+
+def test_a_step_that_is_rolled_back_leaves_no_snapshot():
+    """Its job's first token is a stop token, and another job has evicted the snapshot before it."""
+    scheduler = Scheduler(Limits(96, 2, {0: 6}, 1))
+    for token in (1, 2):
+        scheduler.add(Job(np.full(33, token, np.int32), 1, Sampling.of()), "mine")
+    scheduler.admit()
+    for each in scheduler.allocate(dict.fromkeys(scheduler.running, 32)):
+        each.pauses = (32,)
+        assert scheduler.advance(each, 32) == 0
+    [first] = scheduler.allocate({scheduler.running[0]: 1})
+    assert scheduler.advance(first, 32) is None

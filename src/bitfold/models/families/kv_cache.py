@@ -12,7 +12,8 @@ from bitfold.models.families.building_blocks import unit_rms
 from bitfold.models.families.rope import Rope, Rotation
 from bitfold.ops.attention import attention
 from bitfold.ops.backends.dispatch import current
-from bitfold.ops.paged_attention import HeadNorms, Pages, Placement, page_shapes, paged_attention
+from bitfold.ops.backends.pages import HeadNorms, Pages, Placement, page_shapes
+from bitfold.ops.paged_attention import paged_attention
 
 
 @jax.tree_util.register_dataclass

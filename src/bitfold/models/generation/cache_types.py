@@ -14,9 +14,8 @@ from bitfold.models.generation.memory import Memory, is_cache
 from bitfold.models.generation.programs import Batch, forward
 from bitfold.models.language_model import LanguageModel
 from bitfold.ops.backends.dispatch import current
-from bitfold.ops.paged_attention import PAGE, read_page
+from bitfold.ops.backends.pages import CACHE_DTYPES, PAGE, read_page
 
-CACHE_DTYPES = ("float32", "float16", "bfloat16", "int8")
 _MIN_TYPICAL_CODE = 4  # Below it, rounding errors are over 7% of a head's typical channel.
 
 _int8_layouts: weakref.WeakKeyDictionary[LanguageModel, list[str]] = weakref.WeakKeyDictionary()

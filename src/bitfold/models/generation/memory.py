@@ -6,8 +6,8 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -22,7 +22,7 @@ from bitfold.models.generation.scheduler import NO_WINDOW, Limits, max_pages
 from bitfold.models.language_model import LanguageModel
 from bitfold.models.network import State
 from bitfold.ops.allocation import uninitialized
-from bitfold.ops.paged_attention import HEAD_AXIS, PAGE
+from bitfold.ops.backends.pages import HEAD_AXIS, PAGE
 
 _PREFIX_COPIES = 4  # A prefix cache has at most this many times the pages of the running sequences.
 _MAX_SNAPSHOTS, _SNAPSHOT_SHARE = 128, 0.25
@@ -34,6 +34,18 @@ class Arrays(NamedTuple):
 
     layers: State  # A `KvCache` has a pool of pages, and any other array a row for each slot.
     history: Any  # int32 [slots, context]: the tokens, for penalties and bad words.
+
+    @property
+    def states(self) -> list[Any]:
+        """The arrays of the layers that are no KV cache."""
+        return _split(self.layers)[1]
+
+    def with_states(self, states: list[Any]) -> Self:
+        new = iter(states)
+        layers = jax.tree.map(
+            lambda x: x if is_cache(x) else next(new), self.layers, is_leaf=is_cache
+        )
+        return self._replace(layers=layers)
 
 
 class Memory:
@@ -79,14 +91,11 @@ class Memory:
         """Sets a slot's recurrent state from a snapshot, or to the initial state."""
         if self._initial:
             source = self._initial if snapshot is None else self._snapshots
-            rows = iter(_copy_row(_split(self.arrays.layers)[1], slot, source, snapshot or 0))
-            layers = jax.tree.map(
-                lambda x: x if is_cache(x) else next(rows), self.arrays.layers, is_leaf=is_cache
-            )
-            self.arrays = self.arrays._replace(layers=layers)
+            states = _copy_row(self.arrays.states, slot, source, snapshot or 0)
+            self.arrays = self.arrays.with_states(states)
 
     def save(self, slot: int, snapshot: int) -> None:
-        self._snapshots = _copy_row(self._snapshots, snapshot, _split(self.arrays.layers)[1], slot)
+        self._snapshots = _copy_row(self._snapshots, snapshot, self.arrays.states, slot)
 
     def write_history(self, slot: int, ids: Sequence[int]) -> None:
         row = np.pad(np.array(ids, np.int32), (0, self.limits.context - len(ids)))[None]
@@ -101,6 +110,10 @@ def sequence_bytes(lm: LanguageModel, tokens: int, dtype: str) -> int:
 
 def is_cache(node: Any) -> bool:
     return isinstance(node, KvCache)
+
+
+def map_caches(function: Callable[[KvCache], KvCache], layers: State) -> State:
+    return jax.tree.map(lambda x: function(x) if is_cache(x) else x, layers, is_leaf=is_cache)
 
 
 def _split(layers: State) -> tuple[list[KvCache], list[Any]]:
@@ -123,14 +136,13 @@ def _bytes(tree: Any) -> int:
 
 
 def _initial_layers(lm: LanguageModel, dtypes: Sequence[str], context: int) -> State:
-    capacity = ceil_div(context, PAGE) * PAGE  # Padding may fill the last page.
+    capacity = (ceil_div(context, PAGE) + 1) * PAGE  # Padding may reach a page past the last.
 
-    def marked(node: Any) -> Any:
-        is_whole = is_cache(node) and node.window >= context
-        return dataclasses.replace(node, window=NO_WINDOW) if is_whole else node
+    def marked(cache: KvCache) -> KvCache:
+        return dataclasses.replace(cache, window=NO_WINDOW) if cache.window >= context else cache
 
     layers = [lm.config.initial_state(i, capacity, dtype) for i, dtype in enumerate(dtypes)]
-    return jax.tree.map(marked, layers, is_leaf=is_cache)
+    return map_caches(marked, layers)
 
 
 def _divide(layers: State, slots: int, context: int, size: float, caches_prefixes: bool) -> Limits:
@@ -143,10 +155,8 @@ def _divide(layers: State, slots: int, context: int, size: float, caches_prefixe
     if states and caches_prefixes:
         snapshots = int(np.clip(_SNAPSHOT_SHARE * left // _bytes(states), 0, _MAX_SNAPSHOTS))
         left -= snapshots * _bytes(states)
-    whole, copies = (
-        max_pages(NO_WINDOW, context),
-        slots * (_PREFIX_COPIES if caches_prefixes else 1),
-    )
+    whole = max_pages(NO_WINDOW, context)
+    copies = slots * (_PREFIX_COPIES if caches_prefixes else 1)
 
     def pools(full: int) -> dict[int, int]:
         """One whole context of full attention is worth a sliding window for every slot."""
@@ -181,7 +191,9 @@ def _allocate(lm: LanguageModel, shapes: Any) -> Any:
     first = (w for w in scope(lm.params, lm.config.layer_prefix(0)).values() if w.ndim == 2)
     matrix = next(first, lm.params[lm.config.head])
     if (sharding := meshes.sharding_of(matrix)) is None:
-        return uninitialized(shapes)
+        weight = jax.tree.leaves(matrix)[0]
+        is_committed = getattr(weight, "committed", False)  # Then so is all that a step returns.
+        return uninitialized(shapes, weight.sharding if is_committed else None)
     axes = meshes.axes_of(matrix)[1]
     shards = meshes.count_shards(sharding.mesh, axes)
 

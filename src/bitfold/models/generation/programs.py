@@ -15,8 +15,8 @@ from bitfold.models import network
 from bitfold.models.families.building_blocks import Params
 from bitfold.models.families.kv_cache import KvCache
 from bitfold.models.families.protocol import DecoderFamily, Positions
-from bitfold.models.generation.memory import Arrays, is_cache
-from bitfold.ops.paged_attention import Placement
+from bitfold.models.generation.memory import Arrays, map_caches
+from bitfold.ops.backends.pages import Placement
 from bitfold.ops.sampling import Bans, Picked, Rows, pick
 
 _SKIP_PADDING: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
@@ -91,7 +91,7 @@ def step(
         own, hidden = _forward(config, params, own, batch)
         hidden = hidden.reshape(-1, hidden.shape[-1])
         hidden = hidden if len(hidden) == len(places) else hidden[places]
-        return own, network.logits(config, params, hidden)
+        return own, network.logits(config, params, hidden).astype(jnp.float32)
 
     def once(own: Arrays, batch: Batch, rows: Rows) -> tuple[Arrays, Picked]:
         own, logits = network.run(predict, params, own, batch, outputs.places)
@@ -136,20 +136,18 @@ def _forward(
 ) -> tuple[Arrays, jax.Array]:
     """Returns the memory and the hidden states. Recurrent states have the rows of the batch."""
 
-    def placed(layers: network.State, has_placement: bool) -> network.State:
-        def place(cache: KvCache) -> KvCache:
-            own = Placement(batch.tables[cache.window], batch.slots.ravel(), batch.prefill_lengths)
-            return dataclasses.replace(cache, placement=own if has_placement else None)
+    def placed(cache: KvCache) -> KvCache:
+        own = Placement(batch.tables[cache.window], batch.slots.ravel(), batch.prefill_lengths)
+        return dataclasses.replace(cache, placement=own)
 
-        return jax.tree.map(lambda x: place(x) if is_cache(x) else x, layers, is_leaf=is_cache)
-
-    before, mask = placed(memory.layers, True), batch.slots >= 0
+    before, mask = map_caches(placed, memory.layers), batch.slots >= 0
     hidden, after = network.hidden_states(
         config, params, batch.tokens, batch.starts, before, mask, batch.lengths
     )
     positions = batch.starts[:, None] + jnp.arange(mask.shape[1], dtype=jnp.int32)[None]
     history = memory.history.at[batch.slots, positions].set(batch.tokens, **_SKIP_PADDING)
-    return Arrays(placed(after, False), history), hidden
+    layers = map_caches(functools.partial(dataclasses.replace, placement=None), after)
+    return Arrays(layers, history), hidden
 
 
 forward = program(_forward)
@@ -159,21 +157,18 @@ def _take_rows(memory: Arrays, batch: Batch) -> Arrays:
     """Picks from the slots of recurrent states those of the batch's rows."""
     if len(batch.slots) == len(memory.history):
         return memory
-
-    def take(x: Any) -> Any:
-        return x if is_cache(x) else x[jnp.maximum(batch.slots[:, 0], 0)]
-
-    return memory._replace(layers=jax.tree.map(take, memory.layers, is_leaf=is_cache))
+    return memory.with_states([x[jnp.maximum(batch.slots[:, 0], 0)] for x in memory.states])
 
 
 def _put_rows(memory: Arrays, batch: Batch, own: Arrays) -> Arrays:
-    if len(batch.slots) == len(memory.history):
-        return own
+    def put(old: jax.Array, new: jax.Array) -> jax.Array:
+        if len(new) != len(old):
+            new = old.at[batch.slots[:, 0]].set(new, **_SKIP_PADDING)
+        # On a mesh it stays replicated. If XLA split it, the next step would be compiled again.
+        sharding = meshes.sharding_of(old)
+        return meshes.put(new, sharding) if sharding else new
 
-    def put(old: Any, new: Any) -> Any:
-        return new if is_cache(old) else old.at[batch.slots[:, 0]].set(new, **_SKIP_PADDING)
-
-    return own._replace(layers=jax.tree.map(put, memory.layers, own.layers, is_leaf=is_cache))
+    return own.with_states(list(map(put, memory.states, own.states)))
 
 
 def rope_variant(config: DecoderFamily, length: int) -> Hashable:

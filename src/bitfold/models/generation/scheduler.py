@@ -16,7 +16,7 @@ import numpy as np
 from bitfold.formats.layout import ceil_div
 from bitfold.models.generation.jobs import Job
 from bitfold.models.generation.pools import Pool
-from bitfold.ops.paged_attention import PAGE
+from bitfold.ops.backends.pages import PAGE
 
 MAX_CHUNK = 256  # Tokens in a step.
 MAX_STEPS = 64  # In a run of decoding steps.
@@ -154,9 +154,11 @@ class Scheduler:
         for index in range(sequence.computed // PAGE, min(computed // PAGE, len(sequence.keys))):
             for window, pool in self.pools.items():
                 pool.publish(int(self.tables[window][sequence.slot, index]), sequence.keys[index])
+        # A step that is rolled back whole has moved the recurrent state past `computed`.
+        is_paused = computed > sequence.computed and computed in sequence.pauses
         sequence.computed = computed
         self._hold(sequence, computed)
-        if computed not in sequence.pauses:
+        if not is_paused:
             return None
         if (key := sequence.keys[computed // PAGE - 1]) in self._snapshots:
             return None

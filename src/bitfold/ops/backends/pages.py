@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 PAGE = 32  # Tokens in a page.
 HEAD_AXIS = 1  # The axis of key heads, in each leaf of `Pages`.
-CACHE_DTYPES = (jnp.float32, jnp.float16, jnp.bfloat16, jnp.int8)
+CACHE_DTYPES = "float32", "float16", "bfloat16", "int8"
 
 Vectors = tuple[Any, Any]  # Floats or int8 codes `[..., kv_heads, H]`, and for codes their scales.
 
