@@ -76,6 +76,13 @@ def test_a_model_on_one_of_two_devices_makes_the_calls_of_one(cluster, model, mo
     np.testing.assert_array_equal(y, expected)
 
 
+@only_automatic
+def test_the_parts_of_a_joined_product_read_their_bias_in_place(cluster):
+    run = intercept(lambda w, b, x: jnp.split(x @ w + b[None], [32, 48], -1))
+    operands = pack(cluster.normal(64, 96), "int8"), cluster.normal(96), cluster.normal(3, 64)
+    assert " slice(" not in jax.jit(run).lower(*operands).compile().as_text()
+
+
 def test_a_split_layer_is_fused_where_it_lies(cluster):
     (p, specs), x = layer_weights(cluster), cluster.normal(4, 9, 128)
     expected, whole = counted(intercept(layer), p, x)
