@@ -170,10 +170,8 @@ def _divide(layers: State, slots: int, context: int, size: float, caches_prefixe
         return sum(page_bytes[window] * count for window, count in pools(full).items())
 
     if not (full := bisect.bisect_right(range(1, copies * whole + 1), left, key=cost)):
-        raise InputError(
-            f"{slots} sequences of this model need at least {(size - left + cost(1)) / 1e9:.2g} GB "
-            "for their caches. Allow more memory, or fewer slots."
-        )
+        least, advice = (size - left + cost(1)) / 1e9, ", or fewer slots" * (slots > 1)
+        raise InputError(f"The caches need at least {least:.2g} GB. Allow more memory{advice}.")
     pages = pools(full)
     short = (n * PAGE for window, n in pages.items() if n < max_pages(window, context))
     return Limits(min(short, default=context), slots, pages, snapshots if states else None)
