@@ -1,6 +1,8 @@
 """Whatever an engine shares, caches or speculates, each job gets the tokens that it gets alone."""
 
 import dataclasses
+import itertools
+import types
 
 import jax
 import numpy as np
@@ -185,6 +187,13 @@ def test_each_step_of_a_long_prefill_also_decodes(int4):
     run(engine, late)
     for each in (first, long, late):
         assert each.ids == alone(int4, each.prompt, each.max_tokens)[0]
+
+
+def test_a_run_of_steps_is_as_long_as_fits_its_time(int4, monkeypatch):
+    clock = types.SimpleNamespace(perf_counter=itertools.count(step=0.125).__next__)
+    monkeypatch.setattr("bitfold.models.generation.engine.time", clock)  # Each call takes 1/8 s.
+    engine, only = serving(int4, steps=8, seconds=0.25), job(int4, TEXT[:5], 24, stop_ids=())
+    assert [len(only.ids) for _ in engine.run([only])][:6] == [1, 2, 4, 8, 16, 24]
 
 
 def test_a_mask_is_read_before_each_token_and_binds_only_its_job(int4):

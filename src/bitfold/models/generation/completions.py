@@ -9,7 +9,7 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 
 from bitfold.errors import InputError, UsageError
-from bitfold.models.generation.engine import Engine
+from bitfold.models.generation.engine import RESPONSIVE, Engine
 from bitfold.models.generation.jobs import Ending, Job, Logprobs
 from bitfold.models.generation.transcripts import Transcript
 from bitfold.models.inputs.chat import Message
@@ -20,8 +20,6 @@ from bitfold.ops.sampling import Bans, Sampling
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
-# Decode steps per call while streaming: few enough to look smooth.
-_STREAM_STEPS = 4
 # Keys of generation_config.json that are applied, replaced by `Options`, or change no token.
 _HARMLESS = """
     _* *_token_id *_version cache_* *compile* do_sample max_length max_new_tokens output_*
@@ -71,7 +69,7 @@ class Stream:
 
     def __init__(self, request: "Request") -> None:
         self.completion: Completion | None = None
-        self._pieces = self._run(request.engine(steps=_STREAM_STEPS), request.jobs[0])
+        self._pieces = self._run(request.engine(seconds=RESPONSIVE), request.jobs[0])
 
     def __iter__(self) -> "Stream":
         return self

@@ -1,6 +1,8 @@
 """Runs jobs by continuous batching: it plans each step, runs it, and hands out the tokens."""
 
 import functools
+import math
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Self
 
@@ -28,8 +30,9 @@ _STEP_COST = 8  # In tokens: what a step costs however few it has, to read the w
 _SCORED_CHUNK = 64  # The tokens in a step that scores a prompt, all of which have logits.
 _MIN_CONTEXT = 512  # A context is a power of two, so that few are compiled.
 _USUAL_TOP = 20  # Logprobs, the most that OpenAI's API gives.
-# While anyone waits, a run of decoding steps is short: as many as stream these bytes of weights.
-_SHORT_RUN, _RUN_BYTES = 8, 2e9
+# Decoding steps in a run, where some may be wasted: after a stop string, or instead of a draft.
+_SHORT_RUN = 16
+RESPONSIVE = 0.05  # Seconds for a run while someone reads along, or a request may arrive.
 
 
 class Engine:
@@ -41,6 +44,7 @@ class Engine:
       memory: The bytes for caches. With it the engine is a server's: it caches prefixes, scores
         prompts, and has a step for every power of two.
       steps: The most decoding steps in one call of `step`.
+      seconds: If set, a call takes only as many of those as lasted this long the last time.
       top: The most logprobs that a job may ask for.
     """
 
@@ -52,6 +56,7 @@ class Engine:
         *,
         memory: float | None = None,
         steps: int = MAX_STEPS,
+        seconds: float | None = None,
         top: int = _USUAL_TOP,
         stops: Collection[int] = (),
         bans: Bans | None = None,
@@ -68,6 +73,7 @@ class Engine:
         self._drafter: Drafter | None = None
         self._max_steps = MAX_STEPS if top <= _USUAL_TOP else 1  # Or the results would be large.
         self._steps, self._is_decoding_due = min(steps, self._max_steps), False
+        self._seconds, self._steps_in_time = seconds, 1 if seconds else MAX_STEPS
         self._stops, self._vocabulary = set(stops), lm.config.vocabulary
         is_stop = np.isin(np.arange(self._vocabulary), list(stops))
         rules = programs.Rules(is_stop, bans or Bans.of(), min(top, self._vocabulary))
@@ -88,8 +94,7 @@ class Engine:
 
     @classmethod
     def serving(cls, lm: LanguageModel, slots: int, memory: float, **settings: Any) -> Self:
-        steps = int(np.clip(_RUN_BYTES / lm.weight_bytes, 1, _SHORT_RUN))
-        return cls(lm, slots, lm.config.context, memory=memory, steps=steps, **settings)
+        return cls(lm, slots, lm.config.context, memory=memory, seconds=RESPONSIVE, **settings)
 
     @property
     def is_busy(self) -> bool:
@@ -202,7 +207,7 @@ class Engine:
         return work, shapes
 
     def _plan_decoding(self, decoding: list[Sequence]) -> dict[Sequence, Work]:
-        steps, switches = self._steps, self._lm.config.rereads_after
+        steps, switches = min(self._steps, self._steps_in_time), self._lm.config.rereads_after
         # No run passes a length at which RoPE changes, and each mask is for one token.
         ahead = [switch - each.computed for switch in switches for each in decoding]
         ahead += [1 for each in decoding if each.job.allowed is not None]
@@ -221,10 +226,14 @@ class Engine:
     def _run(self, work: Mapping[Sequence, Work], shape: Shape) -> None:
         config, memory, scheduler = self._lm.config, self._memory, self.scheduler
         batch, outputs, owned = lay_out(scheduler, work, shape, self._max_steps, self._vocabulary)
+        start = time.perf_counter()
         memory.arrays, picked = programs.step(
             config, self._lm.params, memory.arrays, batch, outputs, self._rules
         )
         picked = jax.tree.map(meshes.to_host, picked)
+        if self._seconds and work and all(each.is_decoding for each in work):
+            each_step = (time.perf_counter() - start) / max(each.steps for each in work.values())
+            self._steps_in_time = math.ceil(self._seconds / each_step)
         for sequence, (ids, steps) in work.items():
             job, computed = sequence.job, sequence.computed + len(ids) + steps - 1
             try:
