@@ -9,6 +9,7 @@ from bitfold.models.generation import programs
 from bitfold.ops.sampling import Picked
 
 from ..checkpoints import random_ids, write_checkpoint
+from ..families.test_decoders import VARIANTS
 from .test_generation import PROMPTS
 
 
@@ -19,6 +20,24 @@ def test_a_batch_gives_the_tokens_of_one_at_a_time(model, temperature, request):
     alone = [models.generate(lm, p, seed=3 + i, **options) for i, p in enumerate(PROMPTS)]
     assert models.generate_batch(lm, PROMPTS, seed=3, **options) == alone
     assert len({len(completion.ids) for completion in alone}) > 1
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "gemma3_text",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("gemma4_text-sharing", "gpt2", "gpt_oss", "granitemoe")
+        ),
+    ],
+)
+def test_a_quantized_models_logprobs_are_the_same_to_the_bit_in_a_batch(variant, tmp_path):
+    write_checkpoint(tmp_path, variant.partition("-")[0], **VARIANTS.get(variant, {}))
+    lm, options = models.quantize(tmp_path, "int4"), {"max_tokens": 12, "logprobs": 0}
+    prompts = [random_ids(length, seed=length).tolist() for length in (4, 9, 14)]
+    alone = [models.generate(lm, prompt, **options) for prompt in prompts]
+    assert models.generate_batch(lm, prompts, **options) == alone
 
 
 def test_a_large_batch_of_a_wide_model_gives_the_tokens_of_one_at_a_time(tmp_path):

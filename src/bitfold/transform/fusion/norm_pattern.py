@@ -123,7 +123,9 @@ def _as_norm(function: RowFunction) -> NormMatch | None:
         root.is_float and root.size == features and axes[-1:] != (None,) and axes
         for root, axes in others.values()
     )
-    if axis != len(x.shape) - 1 or len(roots) > 2 or not is_by_feature:
+    # A lone row's residual could pass for a bias, and would then be rounded unlike a batch's.
+    has_residual = len(x.shape) > 1 and any(root.shape == x.shape for root in roots)
+    if axis != len(x.shape) - 1 or len(roots) > 2 or has_residual or not is_by_feature:
         return None
     added = (operand.scalar for node in nodes if node.op == "add" for operand in node.inputs)
     epsilons = [float(value) for value in added if value is not None and 0 < value < math.inf]
