@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from bitfold.ops.backends import cpu
-from bitfold.ops.routing import route, sum_rows, take_rows
+from bitfold.ops.routing import ROUTE, route, sum_rows, take_rows
 
 
 def operands(tokens, depth=300, experts=37):
@@ -97,3 +97,15 @@ def test_a_sum_of_rows_that_do_not_fit_is_refused(rows, width, terms):
     arrays = np.ones((rows, width), "f4"), np.zeros((2, 2), "i4"), np.ones((2, terms), "f4")
     with pytest.raises(jax.errors.JaxRuntimeError, match="do not fit"):
         jax.block_until_ready(cpu.call("sum_rows", "portable", [(2, 4)], *arrays))
+
+
+def test_the_definition_picks_distinct_experts_however_xla_rounds_the_logits():
+    """XLA copies `x @ w + bias * factor` into its readers, and rounds some copies only once."""
+
+    @jax.jit(compiler_options={"xla_backend_optimization_level": 3})
+    def routes(x, w, bias, factor):
+        return ROUTE.reference(2, True, x, w, bias * factor)
+
+    found = routes(*operands(512, depth=4, experts=4), np.full(4, 1.002, "f4"))
+    assert (np.sort(found.places, axis=None) == np.arange(2 * 512)).all()
+    assert (found.ids[:, 0] != found.ids[:, 1]).all() and np.isfinite(found.weights).all()

@@ -51,17 +51,20 @@ def _route(chosen: int, normalized: bool, x: jax.Array, w: jax.Array, bias: Any)
     logits = x @ w if bias is None else x @ w + bias[None]
     experts = jnp.arange(w.shape[1], dtype=jnp.int32)
     # NaN counts as the largest, so that it reaches the weights. Of equals, the first wins.
-    keys = jnp.where(jnp.isnan(logits), jnp.inf, logits)
-    own, other, is_earlier = keys[:, :, None], keys[:, None], experts[None] < experts[:, None]
-    ranks = jnp.where(is_earlier[None], other >= own, other > own).sum(2)
-    is_picked = ranks[:, None] == np.arange(chosen)[None, :, None]  # [tokens, chosen, experts]
-    ids = jnp.where(is_picked, experts[None, None], 0).sum(2, dtype=jnp.int32)
+    keys = jnp.nan_to_num(logits, nan=jnp.inf)
+    # One at a time, since XLA may round each copy of the logits differently. Ranks from comparing
+    # two copies could then repeat.
+    picked, is_met = [], jnp.zeros(keys.shape, bool)
+    for _ in range(chosen):
+        picked.append(jax.lax.argmax(jnp.where(is_met, -jnp.inf, keys), 1, jnp.int32))
+        is_met |= picked[-1][:, None] == experts[None]
+    ids = jnp.stack(picked, axis=1)
     if normalized:
         weights = jax.nn.softmax(jnp.take_along_axis(logits, ids, 1))
     else:
         weights = jnp.take_along_axis(jax.nn.softmax(logits), ids, 1)
 
-    meets = (ranks < chosen).astype(jnp.int32)
+    meets = is_met.astype(jnp.int32)
     sizes = meets.sum(0, dtype=jnp.int32)
     every_place = (jnp.cumsum(sizes) - sizes)[None] + jnp.cumsum(meets, 0) - meets
     places = jnp.take_along_axis(every_place, ids, 1)
