@@ -46,9 +46,9 @@ BITFOLD_INLINE F32 Tanh(F32 x) {
   return Abs(x) < 0.25f ? x * Polynomial(x * x, kTaylor) : far;
 }
 
-// numerator * sigmoid(-t * ln 2)
-BITFOLD_INLINE F32 OverOnePlusExp2(F32 numerator, F32 t) {
-  return numerator / (t > 127.0f ? Splat(__builtin_inff()) : 1 + Exp2(t));
+// factor * sigmoid(-t * ln 2). The sigmoid comes first, so that it underflows where XLA's does.
+BITFOLD_INLINE F32 TimesSigmoid(F32 factor, F32 t) {
+  return factor * (1 / (t > 127.0f ? Splat(__builtin_inff()) : 1 + Exp2(t)));
 }
 
 // x * Phi(x), from a minimax fit of log2 Phi(-|x|). It is within 1e-7, and 0 from -8 down.
@@ -70,16 +70,16 @@ BITFOLD_INLINE void WithActivation(const Activation& activation, F f) {
     case Activation::kLeakyRelu:
       return f([a](F32 x) { return x < 0 ? x * a : x; });
     case Activation::kSigmoid:
-      return f([](F32 x) { return OverOnePlusExp2(Splat(1.0f), x * -kLog2E); });
+      return f([](F32 x) { return TimesSigmoid(Splat(1.0f), x * -kLog2E); });
     case Activation::kSwish:
-      return f([slope = -a * kLog2E](F32 x) { return OverOnePlusExp2(x, x * slope); });
+      return f([slope = -a * kLog2E](F32 x) { return TimesSigmoid(x, x * slope); });
     case Activation::kHardSwish:
       return f([](F32 x) { return x * Clamp(x * (1.0f / 6) + 0.5f, 0, 1); });
     case Activation::kGelu:
       return f([](F32 x) { return Gelu(x); });
     case Activation::kTanhGelu:
       return f([](F32 x) {
-        return OverOnePlusExp2(x, x * (kGeluSlope + kGeluSlope * 0.044715f * (x * x)));
+        return TimesSigmoid(x, x * (kGeluSlope + kGeluSlope * 0.044715f * (x * x)));
       });
     default:
       return f([](F32 x) { return x; });
