@@ -99,10 +99,11 @@ def test_a_sum_of_rows_that_do_not_fit_is_refused(rows, width, terms):
         jax.block_until_ready(cpu.call("sum_rows", "portable", [(2, 4)], *arrays))
 
 
+@pytest.mark.slow  # That tier has XLA's optimizer on.
 def test_the_definition_picks_distinct_experts_however_xla_rounds_the_logits():
     """XLA copies `x @ w + bias * factor` into its readers, and rounds some copies only once."""
 
-    @jax.jit(compiler_options={"xla_backend_optimization_level": 3})
+    @jax.jit
     def routes(x, w, bias, factor):
         return ROUTE.reference(2, True, x, w, bias * factor)
 

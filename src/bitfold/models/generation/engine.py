@@ -32,7 +32,7 @@ _MIN_CONTEXT = 512  # A context is a power of two, so that few are compiled.
 _USUAL_TOP = 20  # Logprobs, the most that OpenAI's API gives.
 # Decoding steps in a run, where some may be wasted: after a stop string, or instead of a draft.
 _SHORT_RUN = 16
-RESPONSIVE = 0.05  # Seconds for a run while someone reads along, or a request may arrive.
+RESPONSIVE = 0.1  # Seconds for a run while someone reads along, or a request may arrive.
 
 
 class Engine:
