@@ -210,7 +210,8 @@ def test_a_model_that_would_not_come_back_is_not_saved(int4, edit, tmp_path):
 
 
 def test_a_change_of_config_that_a_folder_cannot_hold_is_refused(int4, tmp_path):
-    edited = dataclasses.replace(int4, config=dataclasses.replace(int4.config, epsilon=0.1))
+    norm = dataclasses.replace(int4.config.norm, epsilon=0.1)
+    edited = dataclasses.replace(int4, config=dataclasses.replace(int4.config, norm=norm))
     with pytest.raises(ValueError, match="would load differently"):
         models.save(tmp_path / "out", edited)
 
