@@ -77,7 +77,8 @@ def operations(f, *args):
     text = jax.jit(lambda *own: jax.tree.map(jnp.ravel, run(*own))).lower(*args).compile().as_text()
     entry = text[text.index("ENTRY") :]
     kernels = re.findall(r'custom_call_target="bitfold_(\w+)"', entry)
-    return kernels + re.findall(r" (fusion|copy|slice|call)\(", entry)
+    # JAX 0.12 keeps a uniform constant as a scalar's broadcast, which reads no activation.
+    return kernels + re.findall(r" (fusion|copy|slice|call)\((?!%constant[.\d]*\))", entry)
 
 
 def counted(f, *args):
