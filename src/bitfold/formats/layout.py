@@ -21,6 +21,11 @@ BLOCK = 32
 TILE = 16
 
 
+def next_power_of_two(n: int) -> int:
+    """Returns the smallest that is at least `n`."""
+    return 1 << int(n - 1).bit_length()
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 

@@ -18,7 +18,7 @@ from bitfold.formats import shards, trellis
 from bitfold.formats.arrays import Arrays, array_specs
 from bitfold.formats.channels import ROTATED_BLOCK, signs, to_stored_basis
 from bitfold.formats.format import Format, group_size, has_float_zeros
-from bitfold.formats.layout import BLOCK, TILE, ceil_div, split_last, to_words
+from bitfold.formats.layout import BLOCK, TILE, ceil_div, next_power_of_two, split_last, to_words
 from bitfold.formats.levels import E4M3, LEVEL_SETS, reciprocal
 from bitfold.formats.qarray import QArray, assemble, storage_order
 from bitfold.formats.search import round_groups
@@ -225,7 +225,7 @@ def _encode_by_runs(
     run = math.lcm(format.group or 1, BLOCK)
     if format.group is None or depth < format.group:
         # Zero-padding a single group is exact if 0 is a level, and cheap if all fits in one piece.
-        run = min(format.group or sys.maxsize, max(BLOCK, 1 << (depth - 1).bit_length()))
+        run = min(format.group or sys.maxsize, max(BLOCK, next_power_of_two(depth)))
         has_zero = 0 in LEVEL_SETS[format.grid].levels and not has_float_zeros(format)
         is_free = has_zero and count * run <= _WEIGHTS_AT_ONCE
         if not is_free or run % BLOCK:

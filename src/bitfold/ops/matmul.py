@@ -14,7 +14,7 @@ from bitfold import meshes
 from bitfold._compat.partitioning import may_split
 from bitfold.errors import InputError, UsageError
 from bitfold.formats.format import Format
-from bitfold.formats.layout import TILE, ceil_div
+from bitfold.formats.layout import TILE, ceil_div, next_power_of_two
 from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.qarray import QArray
 from bitfold.ops import sharded
@@ -221,7 +221,7 @@ def _by_lookups(dtype: np.dtype, sizes: jax.Array | None, x: jax.Array, span: Sp
     parts = max(2, ceil_div(span.count * span.weight.depth, _WEIGHTS_AT_ONCE))
     # Adjacent columns are on one device, so on a mesh a part takes columns from every tile.
     is_strided = span.whole and may_split()
-    parts = min(TILE, 1 << (parts - 1).bit_length()) if is_strided else parts
+    parts = min(TILE, next_power_of_two(parts)) if is_strided else parts
     width = span.weight.pitch // parts if is_strided else ceil_div(span.count, parts)
     step, stride = (1, parts) if is_strided else (width, 1)
     x, stored = in_stored_basis(x, sizes, span), span.without_channel_scales().weight

@@ -16,7 +16,7 @@ import numpy as np
 
 from bitfold.formats import trellis
 from bitfold.formats.format import Format, group_size
-from bitfold.formats.layout import TILE, ceil_div
+from bitfold.formats.layout import TILE, ceil_div, next_power_of_two
 from bitfold.formats.levels import LEVEL_SETS, LevelSet, reciprocal
 from bitfold.formats.search import nearest
 from bitfold.ops.backends import cpu
@@ -169,7 +169,7 @@ def _round_channels(
     """Returns codes and rounded values for `[in_features, count]`, in the order of its rows."""
     in_features, count = weights.shape
     codes, errors = np.empty(weights.shape, np.uint8), np.empty_like(weights)
-    width = 1 << (count - 1).bit_length() if count < 64 else ceil_div(count, 64) * 64
+    width = next_power_of_two(count) if count < 64 else ceil_div(count, 64) * 64
     backend, importance = current(), np.pad(importance, (0, width - count))
 
     def padded(x: np.ndarray, width: int) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 
 from bitfold.caller import warn
 from bitfold.errors import InputError, UsageError
+from bitfold.formats.layout import next_power_of_two
 from bitfold.models.base import Model
 from bitfold.models.encoders.decoder_states import DecoderStates
 from bitfold.models.encoders.encoder import Encoder, ImageEncoder, TextEncoder
@@ -84,6 +85,6 @@ def _run_in_batches(model: Encoder, inputs: Iterable[Any]) -> np.ndarray:
     preprocess, results = model.preprocess, []
     for start in range(0, len(inputs), _IMAGES_AT_ONCE):
         pixels = preprocess(inputs[start : start + _IMAGES_AT_ONCE])
-        rows = 1 << (len(pixels) - 1).bit_length()  # Few shapes are compiled.
+        rows = next_power_of_two(len(pixels))  # Few shapes are compiled.
         results.append(np.asarray(model(np.resize(pixels, (rows, *pixels.shape[1:])))))
     return np.concatenate(results)[: len(inputs)]

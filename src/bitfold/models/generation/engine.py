@@ -11,7 +11,7 @@ import numpy as np
 
 from bitfold import meshes
 from bitfold.errors import InputError
-from bitfold.formats.layout import ceil_div
+from bitfold.formats.layout import ceil_div, next_power_of_two
 from bitfold.models.checks import NOT_FINITE
 from bitfold.models.generation import programs
 from bitfold.models.generation.batches import Shape, Work, lay_out
@@ -86,10 +86,10 @@ class Engine:
     ) -> Self:
         """Returns an engine that is just large enough for these jobs."""
         longest = max(len(job.prompt) + job.max_tokens for job in jobs)
-        context = min(max(_power_of_two(longest), _MIN_CONTEXT), lm.config.context)
+        context = min(max(next_power_of_two(longest), _MIN_CONTEXT), lm.config.context)
         top = max(job.top or 0 for job in jobs)
-        top = _power_of_two(top) if top > _USUAL_TOP else top and _USUAL_TOP
-        slots = slots or min(_power_of_two(len(jobs)), MAX_SLOTS)
+        top = next_power_of_two(top) if top > _USUAL_TOP else top and _USUAL_TOP
+        slots = slots or min(next_power_of_two(len(jobs)), MAX_SLOTS)
         return cls(lm, slots, context, top=top, **settings)
 
     @classmethod
@@ -286,10 +286,6 @@ class Engine:
                 job.append(token)
         if not (job.is_over or sequence.remaining):
             job.end("max_tokens" if len(job.ids) == job.max_tokens else "context")
-
-
-def _power_of_two(n: int) -> int:
-    return 1 << int(n - 1).bit_length()
 
 
 def _fitting(shapes: list[Shape], tokens: int) -> Shape:

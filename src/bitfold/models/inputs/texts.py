@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from bitfold.errors import InputError, UsageError
+from bitfold.formats.layout import next_power_of_two
 from bitfold.models.inputs.samples import invent_texts, sample_lines, spread
 from bitfold.models.inputs.tokenizer import Tokenizer, special_spellings
 from bitfold.models.metadata import files
@@ -95,11 +96,14 @@ class TextPreprocessor:
         groups: list[list[int]] = []
         for index in sorted(range(len(rows)), key=lambda index: len(rows[index])):
             room = min(_MAX_BATCH_TEXTS, _MAX_BATCH_TOKENS // self.bucket(len(rows[index])))
-            if not groups or _power_of_two(len(groups[-1]) + 1) > room:
+            if not groups or next_power_of_two(len(groups[-1]) + 1) > room:
                 groups.append([])
             groups[-1].append(index)
         for group in groups:
-            yield group, self.pad([rows[i] for i in np.resize(group, _power_of_two(len(group)))])
+            yield (
+                group,
+                self.pad([rows[i] for i in np.resize(group, next_power_of_two(len(group)))]),
+            )
 
     def calibration_batches(self, path: Path | None) -> Iterator[Tokens]:
         limit = _CALIBRATION_BATCHES * _CALIBRATION_TOKENS // _MIN_LENGTH
@@ -124,16 +128,12 @@ class TextPreprocessor:
 
     def bucket(self, tokens: int) -> int:
         """Returns the length to which a text of so many tokens is padded."""
-        return min(max(_MIN_LENGTH, _power_of_two(tokens)), self.max_tokens)
+        return min(max(_MIN_LENGTH, next_power_of_two(tokens)), self.max_tokens)
 
     def _lower(self, text: str) -> str:
         """As a tokenizer's normalizer does: a letter at a time, and not in special tokens."""
         kept = "".join(f"{re.escape(each)}|" for each in special_spellings(self.tokenizer).values())
         return re.sub(f"{kept}(.)", lambda found: found[1].lower() if found[1] else found[0], text)
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 def _default_prompt(side_files: Mapping[str, bytes]) -> str:
