@@ -16,7 +16,8 @@ endif()
 enable_language(CUDA)
 
 # The CUDA runtime is linked in, so the library loads on a machine that has none.
-add_library(_cuda MODULE ffi.cc matmul.cu nearest.cu rotation.cu)
+file(GLOB kernels CONFIGURE_DEPENDS *.cu)
+add_library(_cuda MODULE ffi.cc ${kernels})
 set_target_properties(_cuda PROPERTIES
   PREFIX "" SUFFIX ".so" CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
 target_include_directories(_cuda PRIVATE . gpu)

@@ -13,7 +13,7 @@ target_include_directories(pool_test PRIVATE "${cpu}")
 target_link_libraries(pool_test PRIVATE Threads::Threads)
 
 set(cuda "${PROJECT_SOURCE_DIR}/kernels/cuda")
-set(kernels "${cuda}/matmul.cu" "${cuda}/nearest.cu" "${cuda}/rotation.cu")
+file(GLOB kernels CONFIGURE_DEPENDS "${cuda}/*.cu")
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -xc++)
 add_library(emulator MODULE emulator/library.cc emulator/threads.cc ${kernels})
 set_target_properties(emulator PROPERTIES PREFIX "")

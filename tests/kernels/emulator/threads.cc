@@ -16,7 +16,7 @@
 namespace bitfold::cuda {
 namespace {
 
-constexpr int kStackBytes = 64 << 10, kMostThreads = 256;
+constexpr int kStackBytes = 64 << 10, kMostThreads = 1024;
 
 enum class State { kReady, kAtExchange, kAtBarrier, kDone };
 

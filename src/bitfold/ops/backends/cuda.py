@@ -17,7 +17,11 @@ from bitfold.ops.backends import native, xla_products
 from bitfold.ops.spans import Span, Spans, in_stored_basis
 
 _MODULE = "bitfold._cuda"
-OPS = ("matmul", "rotation", "nearest")  # As `Op` in kernels/cuda/ffi.cc.
+OPS = (  # As `Op` in kernels/cuda/handlers/handle.h.
+    "matmul",
+    "rotation",
+    "nearest",
+)
 _MAX_SIBLINGS, _MAX_RAW_ROWS, _MAX_SEARCH_DEPTH = 4, 8, 1024  # As in kernels/cuda/ops.h.
 # The kernel unpacks a weight again for every 64 rows. Above this many, XLA unpacks it once.
 _MAX_ROWS = 256

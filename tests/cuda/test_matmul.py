@@ -1,12 +1,4 @@
-"""The CUDA kernels: on a GPU if JAX has one, and otherwise their source in an emulator."""
-
-import ctypes
 import dataclasses
-import functools
-import importlib.util
-import os
-import shutil
-import sys
 from collections import Counter
 
 import jax
@@ -15,58 +7,17 @@ import numpy as np
 import pytest
 
 import bitfold
-from bitfold import Format, matmul, models
-from bitfold.ops.backends import cuda, native
-from bitfold.ops.backends.dispatch import kernels
+from bitfold import Format, matmul
+from bitfold.ops.backends import native
 from bitfold.ops.matmul import ragged_matmul, span_matmul
-from bitfold.ops.nearest import search
 from bitfold.ops.spans import Span
 
-from ...kernels.test_builds import build
-from ...models.checkpoints import TEXT, write_checkpoint
-from .. import test_matmul as shared
-from .. import test_nearest as shared_search
-from ..test_matmul import assert_close, normal, weight, with_activations
-from . import test_xla as shared_xla
+from ..ops import test_matmul as shared
+from ..ops.backends import test_xla as shared_xla
+from ..ops.test_matmul import assert_close, normal, weight, with_activations
+from .conftest import HAS_GPU
 
-HAS_GPU = jax.default_backend() == "gpu"
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(sys.platform != "linux", reason="CUDA is for Linux"),
-]
-
-
-@pytest.fixture(scope="session")
-def emulator(tmp_path_factory):
-    if HAS_GPU:
-        return None
-    flags = os.environ.get("BITFOLD_EMULATOR_FLAGS", "-O1")
-    path = build(tmp_path_factory.mktemp("emulator"), "emulator", flags) + ".so"
-    return native.register(path, cuda.OPS, "_cuda", "cpu")
-
-
-@pytest.fixture
-def path(emulator, as_on_a_gpu, monkeypatch):
-    if emulator:
-        emulator.emulate_limits(132, 227 << 10)
-        monkeypatch.setattr(cuda, "library", lambda: emulator)
-    monkeypatch.setenv("BITFOLD_KERNELS", "cuda")
-    with jax.default_matmul_precision("highest"):
-        yield "cuda"
-
-
-@pytest.fixture
-def against_definition(path, monkeypatch):
-    def run(f):
-        before = native.kernel_calls().total()
-        result = jax.block_until_ready(f())
-        assert HAS_GPU or native.kernel_calls().total() > before  # A graph replays it uncounted.
-        with monkeypatch.context() as patch:
-            patch.setenv("BITFOLD_KERNELS", "reference")
-            return result, f()
-
-    return run
-
+pytestmark = pytest.mark.slow
 
 # The CPU's tests that do not depend on how "auto" rounds, or on counting calls.
 test_gains = shared.test_kernels_apply_each_matrix_own_gains
@@ -78,11 +29,6 @@ test_span_out_of_range = shared.test_a_span_out_of_range_is_moved_inside
 test_ragged = shared.test_ragged_runs_meet_their_own_expert
 test_vmap = shared.test_vmap_runs_over_a_stack_of_weights
 test_derivatives = shared_xla.test_derivatives_are_those_of_the_dequantized_weights
-test_search = shared_search.test_kernels_compute_the_definition
-test_search_screen = shared_search.test_the_screen_never_loses_the_nearest_code
-test_search_ties = shared_search.test_ties_go_to_the_lowest_id
-test_search_cancellation = shared_search.test_distances_do_not_cancel
-test_search_not_finite = shared_search.test_what_is_not_finite_spoils_no_other_row
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
@@ -181,44 +127,9 @@ def test_a_span_may_start_anywhere_and_cross_matrices(against_definition):
     assert_close(*against_definition(lambda: span_matmul(normal(2, 5, 165), span)[0]))
 
 
-@pytest.mark.parametrize(
-    ("rows", "codes", "depth", "limits"), [(300, 130, 40, 1), (33, 65, 1024, 132)]
-)
-def test_a_search_of_any_size(against_definition, emulator, rows, codes, depth, limits):
-    if emulator:
-        emulator.emulate_limits(limits, 99 << 10)
-    found, expected = against_definition(lambda: search(normal(rows, depth), normal(codes, depth)))
-    np.testing.assert_array_equal(found[0], expected[0])
-
-
-def test_a_model_runs_in_a_loop_with_half_precision_activations(path):
-    def model(ws, x):
-        return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w / 8), None), x, ws)[0]
-
-    ws, x = normal(3, 64, 64).astype(jnp.bfloat16), normal(2, 64).astype(jnp.bfloat16)
-    qmodel = bitfold.quantize(functools.partial(model, jnp.asarray(ws)), "int8/rotated", x)
-    assert_close(np.float32(qmodel(x)), np.float32(model(ws, x)), 0.03)
-    assert "cuda, half activations" in str(bitfold.report(qmodel))
-    assert [each.operands for each in bitfold.audit(qmodel, x).products] == [
-        ("bfloat16", "int8/rotated")
-    ]
-
-
-def test_a_language_model_is_calibrated_scored_and_run(path, tmp_path):
-    shape = {"hidden_size": 48, "intermediate_size": 32, "num_hidden_layers": 1}
-    folder = write_checkpoint(tmp_path / "model", **shape)
-    (tmp_path / "text").write_text(TEXT[:400], "utf-8")
-    lm = models.quantize(folder, "int6/rotated", method="gptq", calibration=tmp_path / "text")
-    assert models.evaluate(lm, TEXT, models.load(folder), chunks=1, context=32).kl < 0.01
-    assert len(models.generate(lm, "the cat", max_tokens=3, stop_ids=()).ids) == 3
-    assert models.bench(lm, 4, 2).decode_tokens_per_s > 0
-
-
 def test_what_has_no_kernel_warns(path):
     with pytest.warns(UserWarning, match="multiple of 32"):
         matmul(normal(2, 165), weight("int4/g24"))
-    with pytest.warns(UserWarning, match="over 1024 numbers"):
-        search(normal(2, 1025), normal(3, 1025))
 
 
 @pytest.mark.parametrize(
@@ -241,16 +152,3 @@ def test_the_handler_checks_its_operands(path, x, change):
                 "bitfold_matmul_cuda", [(1, 2, 37)], *operands, **flags, **native.describe([w])
             )
         )
-
-
-@pytest.mark.skipif(HAS_GPU, reason="needs a machine with no GPU")
-def test_asking_for_cuda_without_a_gpu_is_refused(monkeypatch):
-    monkeypatch.setenv("BITFOLD_KERNELS", "cuda")
-    with pytest.raises(ValueError, match="needs an NVIDIA GPU"):
-        kernels()
-
-
-@pytest.mark.skipif(not shutil.which("nvcc") or "BITFOLD_CUDA" in os.environ, reason="needs nvcc")
-def test_the_build_has_compiled_the_kernels():
-    library = ctypes.CDLL(importlib.util.find_spec("bitfold._cuda").origin)
-    assert all(hasattr(library, f"bitfold_{op}_cuda") for op in cuda.OPS)
