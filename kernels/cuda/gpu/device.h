@@ -20,6 +20,7 @@ namespace bitfold::cuda {
 BITFOLD_DEVICE int ThreadIndex() { return threadIdx.x; }
 BITFOLD_DEVICE int BlockIndex() { return blockIdx.x; }
 BITFOLD_DEVICE void Barrier() { __syncthreads(); }
+BITFOLD_DEVICE void SyncWarp() { __syncwarp(); }  // Unlike a shuffle, it orders memory too.
 
 BITFOLD_DEVICE uint8_t* Shared() {
   extern __shared__ __align__(16) uint8_t shared[];

@@ -18,6 +18,7 @@ namespace bitfold::cuda {
 int ThreadIndex();
 int BlockIndex();
 void Barrier();
+void SyncWarp();
 uint8_t* Shared();
 void StartCopy(uint8_t* to, const void* from);
 void EndCopyGroup();

@@ -1,24 +1,23 @@
 // Runs a thread block's threads as coroutines, in orders that expose a missing barrier or wait.
 //
-// One warp runs as far as it can before the next starts. Shared memory starts as NaN, and a copy
-// spoils its target at once, but arrives only when it is waited for.
-#include <ucontext.h>
-
+// One warp runs as far as it can before the next starts, and so does one lane. Shared memory starts
+// as NaN, and a copy spoils its target at once, but arrives only when it is waited for.
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
-#include <memory>
 #include <mutex>
 #include <vector>
 
+#include "coroutine.h"
 #include "device.h"
 
 namespace bitfold::cuda {
 namespace {
 
-constexpr int kStackBytes = 64 << 10, kMostThreads = 1024;
+constexpr int kMostThreads = 1024;
 
-enum class State { kReady, kAtExchange, kAtBarrier, kDone };
+enum class State { kAtExchange, kAtWarpBarrier, kAtBarrier, kDone };
 
 struct Copy {
   uint8_t* to;
@@ -26,17 +25,15 @@ struct Copy {
 };
 
 struct Thread {
-  ucontext_t context;
   State state;
   int exchanges;
-  std::deque<std::vector<Copy>> groups;  // The last is still open.
-  char stack[kStackBytes];
+  std::deque<std::vector<Copy>> groups{1};  // The last is still open.
 };
 
 std::mutex launching;
 Thread threads[kMostThreads];
+Coroutine coroutines[kMostThreads];
 Offer offers[2][kMostThreads];  // A lane may make its next offer before others have read the last.
-ucontext_t scheduler;
 const std::function<void()>* body;
 std::vector<uint8_t> shared;
 int thread_index, block_index;
@@ -50,44 +47,44 @@ void Expect(bool holds, const char* otherwise) {
 
 void Pause(State state) {
   threads[thread_index].state = state;
-  swapcontext(&threads[thread_index].context, &scheduler);
+  coroutines[thread_index].Yield();
 }
 
-void Enter() {
-  (*body)();
-  for (const auto& group : threads[thread_index].groups) Expect(group.empty(), "a copy is left");
-  Pause(State::kDone);
+// A coroutine serves the same thread of every block.
+void Serve() {
+  for (;;) {
+    (*body)();
+    auto& groups = threads[thread_index].groups;
+    for (const auto& group : groups) Expect(group.empty(), "a copy is left");
+    groups.resize(1);
+    Pause(State::kDone);
+  }
 }
 
 // Returns whether the warp has stopped at a barrier, rather than ended.
-bool RunWarp(int warp) {
-  State state;
+bool RunWarp(int warp, bool backward) {
+  const int first = warp * kWarp + (backward ? kWarp - 1 : 0);
+  const State& state = threads[first].state;
   do {
-    for (int lane = 0; lane < kWarp; ++lane) {
-      thread_index = warp * kWarp + lane;
-      if (threads[thread_index].state != State::kDone) {
-        swapcontext(&scheduler, &threads[thread_index].context);
-      }
-      state = threads[warp * kWarp].state;
+    for (int i = 0; i < kWarp; ++i) {
+      thread_index = backward ? first - i : first + i;
+      coroutines[thread_index].Resume(Serve);
       Expect(threads[thread_index].state == state, "the lanes of a warp have parted");
     }
-  } while (state == State::kAtExchange);
+  } while (state == State::kAtExchange || state == State::kAtWarpBarrier);
   return state == State::kAtBarrier;
 }
 
 void RunBlock(const Grid& grid) {
-  shared = std::vector<uint8_t>(grid.shared_bytes, 0xFF);
-  for (int i = 0; i < grid.threads; ++i) {
-    Thread& thread = threads[i];
-    thread.state = State::kReady, thread.exchanges = 0, thread.groups = {{}};
-    getcontext(&thread.context);
-    thread.context.uc_stack.ss_sp = thread.stack, thread.context.uc_stack.ss_size = kStackBytes;
-    makecontext(&thread.context, Enter, 0);
-  }
+  std::fill(shared.begin(), shared.end(), 0xFF);
+  for (int i = 0; i < grid.threads; ++i) threads[i].exchanges = 0;
   const int warps = grid.threads / kWarp;
   for (int waiting = warps, round = block_index; waiting; ++round) {
     waiting = 0;
-    for (int i = 0; i < warps; ++i) waiting += RunWarp(round % 2 ? warps - 1 - i : i);
+    for (int i = 0; i < warps; ++i) {
+      const int warp = round % 2 ? warps - 1 - i : i;
+      waiting += RunWarp(warp, (block_index + warp) % 2);
+    }
     Expect(waiting == 0 || waiting == warps, "some warps have skipped a barrier");
   }
 }
@@ -99,6 +96,7 @@ int BlockIndex() { return block_index; }
 uint8_t* Shared() { return shared.data(); }
 Limits DeviceLimits() { return limits; }
 void Barrier() { Pause(State::kAtBarrier); }
+void SyncWarp() { Pause(State::kAtWarpBarrier); }
 void EndCopyGroup() { threads[thread_index].groups.emplace_back(); }
 
 const Offer* Exchange(const Offer& offer) {
@@ -127,6 +125,7 @@ void RunGrid(const Grid& grid, const std::function<void()>& kernel) {
   Expect(grid.threads <= kMostThreads && grid.threads % kWarp == 0, "the threads are not warps");
   Expect(grid.blocks > 0 && grid.shared_bytes <= limits.shared_bytes, "the launch would fail");
   body = &kernel;
+  shared = std::vector<uint8_t>(grid.shared_bytes);
   for (block_index = 0; block_index < int(grid.CheckedBlocks()); ++block_index) RunBlock(grid);
 }
 
