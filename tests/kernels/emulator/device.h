@@ -15,6 +15,7 @@
 namespace bitfold::cuda {
 
 // In threads.cc.
+void Expect(bool holds, const char* otherwise);
 int ThreadIndex();
 int BlockIndex();
 void Barrier();

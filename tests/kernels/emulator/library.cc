@@ -1,4 +1,5 @@
 // The CUDA kernels and their handlers, compiled unchanged for XLA's CPU back end.
+#include "isolation.h"
 #include "ops.h"
 #include "xla/ffi/api/ffi.h"
 

@@ -39,12 +39,6 @@ std::vector<uint8_t> shared;
 int thread_index, block_index;
 Limits limits{132, 227 << 10};  // An H100's.
 
-void Expect(bool holds, const char* otherwise) {
-  if (holds) return;
-  std::fprintf(stderr, "block %d, thread %d: %s\n", block_index, thread_index, otherwise);
-  std::abort();
-}
-
 void Pause(State state) {
   threads[thread_index].state = state;
   coroutines[thread_index].Yield();
@@ -90,6 +84,12 @@ void RunBlock(const Grid& grid) {
 }
 
 }  // namespace
+
+void Expect(bool holds, const char* otherwise) {
+  if (holds) return;
+  std::fprintf(stderr, "block %d, thread %d: %s\n", block_index, thread_index, otherwise);
+  std::abort();
+}
 
 int ThreadIndex() { return thread_index; }
 int BlockIndex() { return block_index; }
