@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from typing import NamedTuple
 
 import jax
@@ -11,6 +12,10 @@ import bitfold
 
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(.*)")
 _ARRAY = re.compile(r"(\w+)\[([\d,]*)\]")
+
+# These only name memory, or run other computations.
+_FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
+_FREE |= {"while", "conditional", "call", "after-all", "add-dependency"}
 
 HADAMARD = 64 * 64  # A rotation multiplies the activations by this matrix, in float32 by design.
 
@@ -22,6 +27,7 @@ class Instruction(NamedTuple):
     operands: list[str]
     attributes: str
     is_fused: bool
+    computation: str
 
 
 class Compiled:
@@ -32,9 +38,13 @@ class Compiled:
             sharding = jax.sharding.SingleDeviceSharding(device) if device else x.sharding
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
-        compiled = jax.jit(function, **options).lower(*jax.tree.map(shape, args)).compile()
+        self.seconds = {}  # Of all threads.
+        traced = self._timed(
+            "trace", jax.jit(function, **options).trace, *jax.tree.map(shape, args)
+        )
+        compiled = self._timed("compile", self._timed("lower", traced.lower).compile)
         self.scratch, self.text = compiled.memory_analysis().temp_size_in_bytes, compiled.as_text()
-        fused = set(re.findall(r" fusion\(.*calls=%([\w.-]+)", self.text))
+        fused = set(re.findall(r"(?: fusion\(.*calls|to_apply)=%([\w.-]+)", self.text))
         self.instructions, computation = {}, None
         for line in self.text.splitlines():
             if start := re.match(r"(?:ENTRY )?%(\S+) \(", line):
@@ -46,8 +56,25 @@ class Compiled:
                     for kind, dims in _ARRAY.findall(result)
                 ]
                 names = re.findall(r"%([\w.-]+)", operands)
-                each = Instruction(name, arrays, opcode, names, attributes, computation in fused)
-                self.instructions[name] = each
+                place = computation in fused, computation
+                self.instructions[name] = Instruction(
+                    name, arrays, opcode, names, attributes, *place
+                )
+
+    def _timed(self, stage, function, *args):
+        start = time.process_time()
+        result = function(*args)
+        self.seconds[stage] = time.process_time() - start
+        return result
+
+    def all_launches(self):
+        """XLA's fusions, copies and sorts too. Those in a loop or a branch are listed once."""
+        own = (each for each in self.instructions.values() if not each.is_fused)
+        return [each for each in own if each.opcode not in _FREE]
+
+    def control_flow(self):
+        """The loops and branches, each of which may make the device wait for the host."""
+        return [x for x in self.instructions.values() if x.opcode in ("while", "conditional")]
 
     def launches(self, op=""):
         target = f'custom_call_target="bitfold_{op}'
