@@ -73,7 +73,8 @@ struct Rotation {
   Float type;
 };
 
-// bitfold/ops/backends/cuda.py makes the directions and terms, and says why they bound costs.
+// bitfold/ops/backends/cuda_nearest.py makes the directions and terms, and says why they bound
+// costs.
 struct Search {
   const float *x, *codes;                          // [rows or size, groups, depth]
   const uint16_t *x_directions, *code_directions;  // float16 [rows or size, groups, padded]

@@ -9,7 +9,6 @@ import pytest
 from bitfold.ops.backends import cuda, native
 
 from ..kernels.test_builds import build
-from ..ops.conftest import as_on_a_gpu  # noqa: F401
 
 HAS_GPU = jax.default_backend() == "gpu"
 
@@ -25,8 +24,23 @@ def emulator(tmp_path_factory):
     return native.register(path, cuda.OPS, "_cuda", "cpu")
 
 
+@pytest.fixture(scope="module")
+def as_on_a_gpu():
+    """A CPU takes CUDA's branches. The others are still traced, so their types must agree."""
+    original = jax.lax.platform_dependent
+
+    def choose(*args, default, **others):
+        return original(*args, cpu=others.get("cuda", default), default=default)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax.lax, "platform_dependent", original if HAS_GPU else choose)
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
+
+
 @pytest.fixture
-def path(emulator, as_on_a_gpu, monkeypatch):  # noqa: F811
+def path(emulator, as_on_a_gpu, monkeypatch):
     if emulator:
         emulator.emulate_limits(132, 227 << 10)
         monkeypatch.setattr(cuda, "library", lambda: emulator)

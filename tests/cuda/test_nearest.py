@@ -1,12 +1,19 @@
 import numpy as np
 import pytest
 
+from bitfold.ops.backends import cuda_nearest
 from bitfold.ops.nearest import search
 
 from ..ops import test_nearest as shared_search
 from ..ops.test_matmul import normal
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def kernel_for_any_size(monkeypatch):
+    monkeypatch.setattr(cuda_nearest, "pays", lambda x, codes: True)
+
 
 test_search = shared_search.test_kernels_compute_the_definition
 test_search_screen = shared_search.test_the_screen_never_loses_the_nearest_code

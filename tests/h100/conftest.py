@@ -49,8 +49,8 @@ def cuda_library():
 
 @pytest.fixture
 def plain(gpus, monkeypatch):
-    """Has bitfold choose as it does on a machine with a GPU."""
-    monkeypatch.delenv("BITFOLD_KERNELS", raising=False)
+    """Has bitfold choose as it does on a GPU with no kernels."""
+    monkeypatch.setenv("BITFOLD_KERNELS", "jax")
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     jax.clear_caches()
 

@@ -12,13 +12,22 @@ from jax.typing import ArrayLike
 from bitfold._compat.partitioning import partitioned
 from bitfold.errors import InputError, UsageError
 from bitfold.meshes import row_sharding
-from bitfold.ops.backends import cpu, cuda
-from bitfold.ops.backends.dispatch import Backend, Op, cpu_kernel, cuda_kernel, current
+from bitfold.ops.backends import cpu, cuda_nearest
+from bitfold.ops.backends.dispatch import (
+    ACCELERATORS,
+    Backend,
+    Op,
+    cpu_kernel,
+    cuda_kernel,
+    current,
+    xla,
+)
 from bitfold.ops.batching import batch_all
 
 METRICS = ("l2", "dot")
 _MAX_DEPTH = 2**16  # `kMaxSearchDepth` in kernels/cpu/kernels.h.
 _TERMS_AT_ONCE = 2**21
+_TERMS_IN_A_LAUNCH = 2**26  # With fewer, an accelerator mostly waits for the next launch.
 
 Matches = tuple[jax.Array, jax.Array]  # The ids of the nearest codes, and their costs.
 
@@ -56,7 +65,9 @@ def check_codebook(codebook: jax.Array) -> None:
         raise InputError(f"A code has at most {_MAX_DEPTH} numbers, not {codebook.shape[-1]}.")
 
 
-def _definition(metric: str, x: jax.Array, codes: jax.Array) -> Matches:
+def _definition(
+    metric: str, x: jax.Array, codes: jax.Array, terms: int = _TERMS_AT_ONCE
+) -> Matches:
     def one(x: jax.Array) -> Matches:
         # Expanding the square would lose small distances between large vectors.
         costs = jnp.sum(jnp.square(codes - x[None]) if metric == "l2" else -codes * x[None], -1)
@@ -64,11 +75,22 @@ def _definition(metric: str, x: jax.Array, codes: jax.Array) -> Matches:
         least = costs.min(0)
         return jnp.where(least < jnp.inf, costs.argmin(0).astype(jnp.int32), -1), least
 
-    return jax.lax.map(one, x, batch_size=max(1, _TERMS_AT_ONCE // codes.size))
+    return jax.lax.map(one, x, batch_size=max(1, terms // codes.size))
+
+
+_in_large_blocks = functools.partial(_definition, terms=_TERMS_IN_A_LAUNCH)
+
+
+def _on_cuda(metric: str, x: jax.Array, codes: jax.Array) -> Matches:
+    run = cuda_nearest.nearest if cuda_nearest.pays(x, codes) else _in_large_blocks
+    return run(metric, x, codes)
 
 
 NEAREST = Op(
-    cpu_kernel(cpu.nearest), cuda_kernel(cuda.nearest, cuda.nearest_obstacle), reference=_definition
+    cpu_kernel(cpu.nearest),
+    cuda_kernel(_on_cuda, cuda_nearest.obstacle),
+    xla(_in_large_blocks, on=ACCELERATORS),
+    reference=_definition,
 )
 
 

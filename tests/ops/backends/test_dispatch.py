@@ -39,8 +39,7 @@ OP = Op(
         (CPU, 2, 4),
         (CPU, 3, 1),
         (CPU, 4, 0),
-        (CUDA, 1, 10),
-        (CUDA, 2, 20),
+        (CUDA, 1, 1),  # On a CPU.
         (Backend("jax", "cpu"), 1, 1),
         (Backend("reference", "cpu"), 1, 0),
     ],
@@ -54,6 +53,16 @@ def test_without_kernels_each_platform_gets_its_own_code(platform, step):
     traced = jax.jit(lambda x: OP(Backend("jax", None), x)).trace(jnp.zeros(1))
     text = traced.lower(lowering_platforms=(platform,)).as_text()
     assert [name for name in ("sin", "cos") if f"stablehlo.{name}" in text] == [step]
+
+
+@pytest.mark.parametrize(
+    ("rows", "step"), [(1, "<1.000000e+01>"), (2, "<2.000000e+01>"), (3, "sine")]
+)
+def test_a_cuda_kernel_is_lowered_only_for_cuda(rows, step):
+    traced = jax.jit(lambda x: OP(CUDA, x)).trace(jnp.zeros(rows))
+    on_cuda, on_cpu = (traced.lower(lowering_platforms=(p,)).as_text() for p in ("cuda", "cpu"))
+    assert step in on_cuda and "cosine" not in on_cuda
+    assert "cosine" in on_cpu and "stablehlo.add" not in on_cpu
 
 
 @pytest.mark.filterwarnings("error")

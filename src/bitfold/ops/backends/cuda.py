@@ -3,7 +3,8 @@
 import ctypes
 import functools
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.errors import InputError
-from bitfold.formats.layout import BLOCK, ceil_div
+from bitfold.formats.layout import BLOCK
 from bitfold.ops.activations import half_dtype, round_activations
 from bitfold.ops.backends import native, xla_products
 from bitfold.ops.spans import Span, Spans, in_stored_basis
@@ -22,26 +23,84 @@ OPS = (  # As `Op` in kernels/cuda/handlers/handle.h.
     "rotation",
     "nearest",
 )
-_MAX_SIBLINGS, _MAX_RAW_ROWS, _MAX_SEARCH_DEPTH = 4, 8, 1024  # As in kernels/cuda/ops.h.
+_MAX_SIBLINGS, _MAX_RAW_ROWS = 4, 8  # As in kernels/cuda/ops.h.
 # The kernel unpacks a weight again for every 64 rows. Above this many, XLA unpacks it once.
 _MAX_ROWS = 256
 _TERMS = 3  # A float32 is split into this many bfloat16 terms.
-_CENTRE_SAMPLE = 64
+_AMPERE = 8
+_NEWER_DRIVER = (
+    "Update NVIDIA's driver (CUDA 13 needs 580), or install bitfold from source with an nvcc that "
+    "is no newer than the driver."
+)
+_REMEDIES = {  # By the words of `cudaGetErrorString`.
+    "driver version is insufficient": _NEWER_DRIVER,
+    "unsupported toolchain": _NEWER_DRIVER,
+    "no kernel image is available": "Install bitfold from source, with CUDAARCHS=native.",
+}
+
+
+class Unusable(InputError):
+    """Why the kernels cannot run here, and what would help."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(cause, remedy)
+        self.cause, self.remedy = cause, remedy
+
+    def __str__(self) -> str:
+        return f"bitfold cannot use its CUDA kernels, because {self.cause}. {self.remedy}"
+
+
+# Each runs kernels and raises if they are wrong. They need the ops, so `bitfold.ops` adds them.
+checks: list[Callable[[], None]] = []
+checking = jax.make_user_context(False)  # While true, the ops use the kernels unchecked.
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
-    if jax.default_backend() != "gpu":
-        raise InputError(
-            f"BITFOLD_KERNELS is 'cuda', but JAX runs on the {jax.default_backend()}. "
-            "It needs an NVIDIA GPU, and bitfold's `cuda` extra."
-        )
+    """Loads the kernels and checks them, or raises `Unusable`."""
+    _check_devices()
     if (spec := importlib.util.find_spec(_MODULE)) is None:
-        raise InputError(
-            "BITFOLD_KERNELS is 'cuda', but those kernels were not built. Put nvcc on the path, "
-            "and install bitfold again."
+        raise Unusable(
+            "they were not built",
+            "Install bitfold's Linux wheel, or install from source on this machine.",
         )
-    return native.register(spec.origin, OPS, "_cuda", "CUDA")
+    try:
+        loaded = native.register(spec.origin, OPS, "_cuda", "CUDA")
+        # JAX's contexts belong to a thread, so a new one is outside any trace or mesh of the user.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(_run_checks).result()
+    except Exception as error:
+        raise _diagnosis(error) from error
+    return loaded
+
+
+def _check_devices() -> None:
+    if (platform := jax.default_backend()) != "gpu":
+        raise Unusable(
+            f"JAX runs on the {platform}", "That needs an NVIDIA GPU, and bitfold's `cuda` extra."
+        )
+    for device in jax.local_devices():
+        # NVIDIA's is a version such as "9.0", and AMD's a name such as "gfx942".
+        major = getattr(device, "compute_capability", "").partition(".")[0]
+        if not major.isdigit() or int(major) < _AMPERE:
+            raise Unusable(
+                f"the {device.device_kind} is not an NVIDIA GPU of Ampere or later",
+                "If the machine also has one, choose it with CUDA_VISIBLE_DEVICES.",
+            )
+
+
+def _run_checks() -> None:
+    with checking(True):
+        for check in checks:
+            check()
+
+
+def _diagnosis(error: Exception) -> Unusable:
+    message = str(error).partition("\n")[0].rstrip(".")
+    remedy = next(
+        (_REMEDIES[known] for known in _REMEDIES if known in message), "Please report it."
+    )
+    return Unusable(f"they failed their check on first use ({message})", remedy)
 
 
 def matmul(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
@@ -145,52 +204,6 @@ def _terms(mode: str, x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.
         terms.append(jax.lax.reduce_precision(rest, 8, 7))  # XLA would drop a cast and back.
         rest -= terms[-1]
     return _padded(jax.lax.collapse(jnp.stack(terms, 2), 1, 3).astype(jnp.bfloat16))
-
-
-def nearest_obstacle(_: Any, metric: str, x: jax.Array, codes: jax.Array) -> str | None:
-    is_long = codes.shape[-1] > _MAX_SEARCH_DEPTH
-    return f"codes of over {_MAX_SEARCH_DEPTH} numbers have no CUDA kernel" if is_long else None
-
-
-def nearest(metric: str, x: jax.Array, codes: jax.Array) -> Any:
-    (bounds, error), types = _search_operands(metric, x, codes), native.ids_and_floats(x.shape[:2])
-    options = {"dot": np.bool_(metric == "dot"), "error": error}
-    return tuple(native.call("bitfold_nearest_cuda", types, x, codes, *bounds, **options))
-
-
-def _search_operands(
-    metric: str, x: jax.Array, codes: jax.Array
-) -> tuple[list[jax.Array], np.float32]:
-    """Returns what bounds the costs of `x` `[N, G, D]` and `codes` `[V, G, D]`, and an error.
-
-    With lengths X and C, and the cosine of two directions, an L2 cost is `X**2 + C**2 - 2XC cos`.
-    Rounding both directions to float16 moves the cosine by at most the error. Every float32
-    rounding is within a `share` of `X**2 + C**2`. So, less what all codes have in common, a cost is
-    at most `high - X * reach * (cos - error)`, and at least `low - X * reach * (cos + error)` less
-    the vector's slack.
-    """
-    depth, is_l2 = x.shape[-1], metric == "l2"
-    share, error = (depth + 16) / 2**21, 1.05 / 2**10 + (depth + 16) / 2**21
-    if is_l2:  # Centre on a typical code, so that lengths are no larger than distances.
-        sample = codes[:: ceil_div(len(codes), _CENTRE_SAMPLE)]
-        centre = jnp.median(jnp.where(jnp.isfinite(sample), sample, 0), axis=0, keepdims=True)
-        x, codes = x - centre, codes - centre
-    (x_directions, x_lengths), (code_directions, lengths) = _polar(x), _polar(codes)
-    slack = 2 * share * is_l2 * jnp.square(x_lengths) + 1e-34  # Below that, squares underflow.
-    squares, reach = is_l2 * jnp.square(lengths), (1 + is_l2) * lengths
-    terms = [(1 + share) * squares, (1 - share) * squares, reach, reach]
-    bounds = jnp.stack([x_lengths, slack], -1), jnp.stack(terms, -1)
-    return [x_directions, code_directions, *bounds], np.float32(error)
-
-
-def _polar(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns directions and lengths. A length that could overflow is NaN: it prunes no code."""
-    largest = jnp.abs(x).max(-1, keepdims=True)
-    scaled = x / jnp.where(largest > 0, largest, 1)
-    norm = jnp.sqrt(jnp.square(scaled).sum(-1, keepdims=True))
-    lengths = (norm * largest)[..., 0]
-    directions = (scaled / jnp.maximum(norm, 1e-30)).astype(jnp.float16)
-    return _padded(directions), jnp.where(largest[..., 0] < 1e16, lengths, jnp.nan)
 
 
 def _padded(x: jax.Array) -> jax.Array:

@@ -34,12 +34,17 @@ class Backend(NamedTuple):
 
     @property
     def why_no_kernels(self) -> str:
+        chosen = f"BITFOLD_KERNELS={self.name}"
+        if self.platform == "gpu":
+            return chosen if _requested() else f"no CUDA kernels, because {_why_no_cuda()}"
         by_platform: dict[str | None, str] = {
             None: "an export has no kernels",
-            "cpu": f"BITFOLD_KERNELS={self.name}" if cpu.is_built() else "no kernels were built",
-            "gpu": "the CUDA kernels are used only with BITFOLD_KERNELS=cuda",
+            "cpu": chosen if cpu.is_built() else "no kernels were built",
         }
         return by_platform.get(self.platform, "no kernel for this device")
+
+
+_CUDA = Backend("cuda", "gpu", "cuda")
 
 
 class Implementation(NamedTuple):
@@ -80,12 +85,16 @@ class Op:
 
     def __call__(self, backend: Backend, *args: Any) -> Any:
         """Runs the first implementation that takes the call."""
-        if kernel := self.kernel(backend, *args):
-            return kernel.run(backend.name, *args) if kernel.library == "cpu" else kernel.run(*args)
+        kernel = self.kernel(backend, *args)
         if backend.library == "cpu":
+            if kernel:
+                return kernel.run(backend.name, *args)
             return self._in_jax("cpu", backend, *args)(*args)
         # Otherwise the choice waits until the program is lowered, when its platform is certain.
+        # Even a machine with a GPU runs some programs on its CPU.
         runs = {platform: self._in_jax(platform, backend, *args) for platform in _PLATFORMS}
+        if kernel:
+            runs = {"cpu": runs["cpu"], "cuda": kernel.run, "default": runs["cpu"]}
         branches = {
             platform: lambda run=run: run(*args)
             for platform, run in runs.items()
@@ -133,18 +142,40 @@ def current() -> Backend:
     """Returns the back end that BITFOLD_KERNELS names, or else the fastest default one."""
     if exporting.value:
         return Backend("jax", None)
-    name, platform = os.environ.get("BITFOLD_KERNELS", "").strip().lower(), jax.default_backend()
+    if cuda.checking.value:
+        return _CUDA
+    name, platform = _requested(), jax.default_backend()
     if not name and platform == "cpu":
         name = cpu.fastest_set()
+    if not name and platform == "gpu" and not _why_no_cuda():
+        return _CUDA
     if name in ("", "jax", "reference"):
         return Backend(name or "jax", platform)
     if name == "cuda":
         cuda.library()
-        return Backend(name, "gpu", "cuda")
+        return _CUDA
     if name not in cpu.instruction_sets() and not (name == cpu.AMX_STAND_IN and cpu.is_built()):
         known = ", ".join(cpu.instruction_sets()) or "no kernels"
         raise InputError(f"BITFOLD_KERNELS is {name!r}, but this machine runs {known} and jax.")
     return Backend(name, "cpu", "cpu")
+
+
+def _requested() -> str:
+    return os.environ.get("BITFOLD_KERNELS", "").strip().lower()
+
+
+@functools.cache
+def _why_no_cuda() -> str | None:
+    """Returns why the CUDA kernels are unusable, if they are. Warns of that once."""
+    try:
+        cuda.library()
+    except cuda.Unusable as error:
+        warn(
+            f"{error} Until then it steps down to plain JAX, and is slower. "
+            "BITFOLD_KERNELS=jax does so without this check and warning."
+        )
+        return error.cause
+    return None
 
 
 def kernels() -> str:

@@ -1,0 +1,158 @@
+"""Runs each kind of CUDA kernel on small operands, before any of them is trusted.
+
+Every process pays for this, so it is one program, and NumPy makes the operands and the answers.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bitfold.formats.arrays import array_specs
+from bitfold.formats.format import Format
+from bitfold.formats.layout import ceil_div
+from bitfold.formats.qarray import QArray, assemble
+from bitfold.ops import fused, sampling
+from bitfold.ops.backends.pages import PAGE, Pages, Placement
+from bitfold.ops.epilogue import Activation, Epilogue
+from bitfold.ops.matmul import matmul
+from bitfold.ops.norms import Norm
+from bitfold.ops.paged_attention import paged_attention
+from bitfold.ops.spans import Span
+
+# Formats, with numbers of rows that reach the kernels for one row, for several, and for unpacking.
+_PRODUCTS = {"int4/g128": (1, 20, 300), "trellis4/row/rotated": (1, 20, 300), "int8": (1,)}
+_DEPTH, _COLUMNS = 1152, 80
+# Of the root mean square. Rounding activations to int8 moves a result by up to a third of this.
+_TOLERANCE = 0.1
+
+
+class _Case(NamedTuple):
+    run: Callable[..., Any]
+    operands: tuple[Any, ...]
+    agrees: Callable[[Any], bool]  # Is given what `run` returned.
+
+
+def check() -> None:
+    """Raises if a kernel fails, or gives a wrong result."""
+    cases = _cases(np.random.default_rng(0))
+
+    def run(operands: list[Any]) -> list[Any]:
+        return [case.run(*own) for case, own in zip(cases.values(), operands, strict=True)]
+
+    operands = jax.device_put([case.operands for case in cases.values()], jax.local_devices()[0])
+    compiled = jax.jit(run).lower(operands).compile({"xla_gpu_autotune_level": 0})
+    results = zip(cases.items(), jax.device_get(compiled(operands)), strict=True)
+    if wrong := [name for (name, case), result in results if not case.agrees(result)]:
+        raise RuntimeError(f"wrong results from {', '.join(wrong)}")
+
+
+def _cases(rng: np.random.Generator) -> dict[str, _Case]:
+    products = {f"the {name} matmul": _products(rng, name, own) for name, own in _PRODUCTS.items()}
+    return products | {
+        "the fused matmul": _fused(rng),
+        "paged attention": _paged_attention(rng),
+        "sampling": _sampling(rng),
+    }
+
+
+def _products(rng: np.random.Generator, format: str, rows: tuple[int, ...]) -> _Case:
+    xs = [_normal(rng, count, _DEPTH) for count in rows]
+
+    def run(xs: list[jax.Array], w: QArray) -> Any:
+        return [matmul(x, w) for x in xs], w.dequantize()
+
+    def agrees(result: Any) -> bool:
+        ys, w = result
+        return all(_is_close(y, x @ w) for x, y in zip(xs, ys, strict=True))
+
+    return _Case(run, (xs, _weight(rng, format)), agrees)
+
+
+def _fused(rng: np.random.Generator) -> _Case:
+    """A norm, and then a gated pair of products, one of them with a bias."""
+    x, gain, bias = 3 * _normal(rng, 1, _DEPTH), _normal(rng, _DEPTH), _normal(rng, _COLUMNS)
+
+    def run(x: jax.Array, gain: jax.Array, bias: jax.Array, w: QArray) -> Any:
+        spans = (Span(w, jnp.zeros(1, jnp.int32), _COLUMNS, whole=True),) * 2
+        epilogues = Epilogue(activation=Activation("sigmoid")), Epilogue(bias=bias)
+        norm = Norm(0.0, centers=False, scale=gain)
+        return fused.matmul(x, spans, epilogues, is_gated=True, norm=norm)[0], w.dequantize()
+
+    def agrees(result: Any) -> bool:
+        y, w = result
+        product = x / np.sqrt(np.square(x).mean()) * gain @ w
+        return _is_close(y, (product + bias) / (1 + np.exp(-product)))
+
+    return _Case(run, (x, gain, bias, _weight(rng, "int4/g128")), agrees)
+
+
+def _paged_attention(rng: np.random.Generator) -> _Case:
+    """A step of decoding, whose keys are many enough to be split."""
+    count, heads, size, position = 20, 4, 64, 600
+    data = _normal(rng, count, 1, 2, PAGE, size).astype(jnp.bfloat16)
+    q, k, v = (_normal(rng, 1, own, size) for own in (heads, 1, 1))
+    q[0, 0] = k  # So that the new key counts.
+    table, angles = rng.permutation(count).astype(np.int32), _normal(rng, 1, size // 2)
+    placement = Placement(table[None], np.zeros(1, np.int32), np.zeros(1, np.int32))
+
+    def run(rotation: Any, *operands: Any) -> Any:
+        return paged_attention(*operands, scale=size**-0.5, rotation=rotation)
+
+    def rotated(x: np.ndarray) -> np.ndarray:
+        pairs = (x[0, :, : size // 2] + 1j * x[0, :, size // 2 :]) * np.exp(1j * angles)
+        return np.hstack([pairs.real, pairs.imag])
+
+    def agrees(result: Any) -> bool:
+        y, pages = result
+        expected = data.astype(np.float32)
+        expected[table[position // PAGE], 0, :, position % PAGE] = np.vstack([rotated(k), v[0]])
+        keys, values = expected[table, 0].swapaxes(0, 1).reshape(2, -1, size)[:, : position + 1]
+        weights = np.exp(rotated(q) @ keys.T * size**-0.5)
+        means = weights @ values / weights.sum(1, keepdims=True)
+        return _is_close(y[0], means) and _is_close(pages.data.astype(np.float32), expected)
+
+    rotation, positions = (np.cos(angles), np.sin(angles)), np.array([position], np.int32)
+    return _Case(run, (rotation, q, k, v, Pages(data), placement, positions), agrees)
+
+
+def _sampling(rng: np.random.Generator) -> _Case:
+    """A greedy row, and one whose draw falls on the last of three equally likely tokens."""
+    size, tied, best = 5000, [7, 2500, 4999], 1234
+    logits = _normal(rng, 2, size)
+    logits[0, best], logits[1, tied] = 9, 9
+    zeros = np.zeros(2, np.int32)
+    rows = sampling.Rows(
+        np.array([sampling.Sampling.of(), sampling.Sampling.of(1, top_k=3)]),
+        draws=np.full(2, 0.8, np.float32),
+        sequences=zeros,
+        lengths=zeros,
+        prompt_lengths=zeros,
+        wants_logprobs=np.zeros(2, bool),
+        allowed=np.full((2, ceil_div(size, 32)), 2**32 - 1, np.uint32),
+    )
+    operands = logits, rows, zeros[None], sampling.Bans.of()
+    run = functools.partial(sampling.pick, top=0)
+    return _Case(run, operands, lambda picked: picked.tokens.tolist() == [best, tied[-1]])
+
+
+def _weight(rng: np.random.Generator, name: str) -> QArray:
+    """Draws the codes, since rounding floats would take another compilation."""
+    format = Format.parse(name)
+    arrays = {}
+    for field, spec in array_specs(format, _DEPTH).items():
+        shape = (_COLUMNS if spec.per_column else 1, spec.length)
+        low, high = {"codes": (0, 2**32), "scales": (0.002, 0.008), "gains": (0.5, 2)}[field]
+        arrays[field] = rng.uniform(low, high, shape).astype(spec.dtype)
+    return assemble(arrays, format, (_DEPTH, _COLUMNS), (0,), np.float32)
+
+
+def _normal(rng: np.random.Generator, *shape: int) -> np.ndarray:
+    return rng.standard_normal(shape, np.float32)
+
+
+def _is_close(found: np.ndarray, expected: np.ndarray) -> bool:
+    return bool(np.abs(found - expected).max() <= _TOLERANCE * np.sqrt(np.square(expected).mean()))
