@@ -39,6 +39,9 @@ BITFOLD_DEVICE float FromPartner(float value, int mask) {
   return __shfl_xor_sync(~0u, value, mask);
 }
 
+// Adds one to a counter that other threads may add to. The order of integer sums cannot matter.
+BITFOLD_DEVICE void Increment(int* counter) { atomicAdd(counter, 1); }
+
 BITFOLD_DEVICE int LowestBit(uint64_t bits) { return __ffsll(bits) - 1; }
 BITFOLD_DEVICE float FromBits(uint32_t bits) { return __uint_as_float(bits); }
 BITFOLD_DEVICE float FromFloat16(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }

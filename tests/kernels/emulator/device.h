@@ -60,6 +60,8 @@ inline float FromPartner(float value, int mask) {
   return BitCast<float>(FromLane(BitCast<int>(value), (ThreadIndex() % kWarp) ^ mask));
 }
 
+inline void Increment(int* counter) { ++*counter; }
+
 inline int LowestBit(uint64_t bits) { return __builtin_ffsll(bits) - 1; }
 inline float FromBits(uint32_t bits) { return BitCast<float>(bits); }
 inline float FromFloat16(uint16_t bits) { return BitCast<_Float16>(bits); }
