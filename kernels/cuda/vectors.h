@@ -29,6 +29,13 @@ BITFOLD_DEVICE int64_t Clamp(int64_t value, int64_t low, int64_t high) {
   return value < low ? low : Least(value, high);
 }
 
+// Needs every lane of the warp, and gives each the same sum.
+BITFOLD_DEVICE float WarpSum(float value) {
+  BITFOLD_UNROLL
+  for (int mask = kWarp / 2; mask > 0; mask /= 2) value += FromPartner(value, mask);
+  return value;
+}
+
 inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 }  // namespace bitfold::cuda
