@@ -5,6 +5,8 @@ import pathlib
 import shutil
 import subprocess
 import sys
+import tomllib
+import zipfile
 
 import pytest
 
@@ -67,6 +69,14 @@ def no_compiler(tmp_path):
     return {"PATH": str(tmp_path / "bin")}
 
 
+@pytest.fixture
+def no_nvcc(no_compiler, tmp_path):
+    """A PATH that also has the system's C++ compiler."""
+    for name in ("as", "c++", "cc", "g++", "gcc", "ld", "strip"):
+        (tmp_path / "bin" / name).symlink_to(shutil.which(name))
+    return no_compiler
+
+
 def install_and_run(user, source, folder, *options, **settings):
     pip = "-m", "pip", "install", "--no-deps", "--no-cache-dir", "--target", folder / "site"
     user(sys.executable, *pip, *options, source, **settings)
@@ -81,11 +91,43 @@ def assert_native(user, source, folder, *options, **settings):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="manylinux is for Linux")
-def test_the_sdist_gives_a_manylinux_wheel_that_needs_no_compiler(user, no_compiler, tmp_path):
-    user(sys.executable, "-m", "build", "--outdir", "dist", ROOT)
+def test_the_sdist_gives_a_manylinux_wheel_with_all_kernels(user, no_nvcc, tmp_path):
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["cibuildwheel"]
+    [linux] = settings["overrides"]
+    user(sys.executable, "-m", "build", "--outdir", "dist", ROOT, **no_nvcc, **linux["environment"])
     user(sys.executable, "-m", "auditwheel", "repair", *tmp_path.glob("dist/*.whl"))
     [wheel] = tmp_path.glob("wheelhouse/*-py3-none-manylinux*.whl")
-    assert_native(user, wheel, tmp_path, **no_compiler)
+    assert wheel.stat().st_size < 100e6  # PyPI's limit.
+    assert not any(".libs/" in name for name in zipfile.ZipFile(wheel).namelist())
+    assert_native(user, wheel, tmp_path, PATH="")
+    user("sh", "-c", *linux["test-command"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="CUDA is for Linux")
+@pytest.mark.parametrize(
+    ("programs", "choice", "is_brought"),
+    [
+        ({}, "", False),
+        ({}, "ON", True),
+        ({"nvidia-smi": "GPU 0: NVIDIA L4"}, "", True),
+        ({"nvidia-smi": "GPU 0: NVIDIA L4"}, "OFF", False),
+        ({"nvidia-smi": "GPU 0: NVIDIA L4", "nvcc": "release 11.5"}, "", True),
+        ({"nvidia-smi": "GPU 0: NVIDIA L4", "nvcc": "release 12.4"}, "", False),
+    ],
+)
+def test_a_gpu_with_no_nvcc_brings_one(user, no_nvcc, tmp_path, programs, choice, is_brought):
+    for name, output in programs.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\necho {output}")
+        (tmp_path / "bin" / name).chmod(0o755)
+    program = f"""
+import build, build.env
+with build.env.DefaultIsolatedEnv() as env:
+    project = build.ProjectBuilder.from_isolated_env(env, {str(ROOT)!r})
+    env.install(project.build_system_requires)
+    print(project.get_requires_for_build("wheel"))
+"""
+    output = user(sys.executable, "-c", program, **no_nvcc, BITFOLD_CUDA=choice)
+    assert ("cuda-toolkit" in output) == is_brought
 
 
 @needs_git
@@ -104,7 +146,7 @@ def test_with_a_broken_compiler_it_installs_and_the_slow_path_is_named_once(user
     "fault",
     [
         '*--version*) echo "Cuda compilation tools, release 11.5";; *compute_90*) exit 1',
-        "*matmul.cu*) exit 1",
+        "*nearest.cu*) exit 1",
     ],
     ids=["old", "broken"],
 )

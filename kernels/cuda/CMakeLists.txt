@@ -1,11 +1,5 @@
-# An older nvcc would fail on the architectures below, so it is asked for its version first.
-check_language(CUDA)
+include(../../toolchain/nvcc.cmake)
 if(NOT CMAKE_CUDA_COMPILER)
-  return()
-endif()
-execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version OUTPUT_VARIABLE about)
-if(NOT about MATCHES "release ([0-9]+)" OR CMAKE_MATCH_1 LESS 12)
-  message(WARNING "nvcc is older than 12, so bitfold will have no CUDA kernels.")
   return()
 endif()
 
@@ -22,5 +16,5 @@ set_target_properties(_cuda PROPERTIES
   PREFIX "" SUFFIX ".so" CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
 target_include_directories(_cuda PRIVATE . gpu)
 target_include_directories(_cuda SYSTEM PRIVATE "${jaxlib}/include")
-target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>)
+target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)
 install(TARGETS _cuda LIBRARY DESTINATION bitfold)

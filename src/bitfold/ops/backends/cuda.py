@@ -62,7 +62,7 @@ def library() -> ctypes.CDLL:
     if (spec := importlib.util.find_spec(_MODULE)) is None:
         raise Unusable(
             "they were not built",
-            "Install bitfold's Linux wheel, or install from source on this machine.",
+            "Install bitfold's Linux wheel, or install from source with g++ on this machine.",
         )
     try:
         loaded = native.register(spec.origin, OPS, "_cuda", "CUDA")
