@@ -82,6 +82,36 @@ BITFOLD_DEVICE void MultiplyTiles(float (&c)[4], const uint32_t (&a)[4], uint32_
 #undef BITFOLD_MMA
 }
 
+// Rounds two floats to nearest, into a pair.
+template <Float kType>
+BITFOLD_DEVICE uint32_t ToPair(float first, float second) {
+  uint32_t pair;
+  if constexpr (kType == Float::kFloat16) {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  }
+  return pair;
+}
+
+// One instruction, which is within 2 ulp and flushes subnormals to 0.
+BITFOLD_DEVICE float Exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+BITFOLD_DEVICE int CountBits(uint32_t bits) { return __popc(bits); }
+
+// Counts a thread block in, and returns how many came before it. If one thread calls this between
+// two barriers, its whole block sees what those blocks wrote, as in a cooperative grid's `sync`.
+BITFOLD_DEVICE int Arrive(int* counter) {
+  __threadfence();
+  const int before = atomicAdd(counter, 1);
+  __threadfence();
+  return before;
+}
+
 // Starts to copy 16 aligned bytes into shared memory.
 BITFOLD_DEVICE void StartCopy(uint8_t* to, const void* from) {
   const uint32_t address = __cvta_generic_to_shared(to);

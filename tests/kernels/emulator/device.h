@@ -103,6 +103,15 @@ void MultiplyTiles(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t 
   }
 }
 
+template <Float kType>
+uint32_t ToPair(float first, float second) {
+  return ToHalf(kType, first) | uint32_t(ToHalf(kType, second)) << 16;
+}
+
+inline float Exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
+inline int CountBits(uint32_t bits) { return __builtin_popcount(bits); }
+inline int Arrive(int* counter) { return (*counter)++; }
+
 template <int kPending>
 void WaitForCopies() {
   FinishCopies(kPending);
