@@ -14,7 +14,6 @@
 namespace bitfold {
 namespace {
 
-constexpr int32_t kNotFinite = -2, kNoneAllowed = -3;
 constexpr int64_t kSerialLogits = 50'000;  // That are not worth sharing.
 
 constexpr int64_t WholeRuns(int64_t count) { return CeilDiv(count, kRun) * kRun; }

@@ -1,6 +1,8 @@
 // The entry points on a GPU: XLA's handlers, and what ctypes calls.
 #include "handlers/nearest.h"
 #include "handlers/products.h"
+#include "handlers/routing.h"
+#include "handlers/sample.h"
 
 namespace bitfold::cuda {
 

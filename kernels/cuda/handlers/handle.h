@@ -12,6 +12,9 @@ enum Op {
   kMatmul,
   kRotation,
   kNearest,
+  kSample,
+  kChooseExperts,
+  kGroupPicks,
   kOps,
 };
 inline std::atomic<int64_t> calls[kOps];

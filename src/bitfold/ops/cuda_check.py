@@ -21,6 +21,7 @@ from bitfold.ops.epilogue import Activation, Epilogue
 from bitfold.ops.matmul import matmul
 from bitfold.ops.norms import Norm
 from bitfold.ops.paged_attention import paged_attention
+from bitfold.ops.routing import route
 from bitfold.ops.spans import Span
 
 # Formats, with numbers of rows that reach the kernels for one row, for several, and for unpacking.
@@ -56,6 +57,7 @@ def _cases(rng: np.random.Generator) -> dict[str, _Case]:
         "the fused matmul": _fused(rng),
         "paged attention": _paged_attention(rng),
         "sampling": _sampling(rng),
+        "routing": _routing(rng),
     }
 
 
@@ -137,6 +139,16 @@ def _sampling(rng: np.random.Generator) -> _Case:
     operands = logits, rows, zeros[None], sampling.Bans.of()
     run = functools.partial(sampling.pick, top=0)
     return _Case(run, operands, lambda picked: picked.tokens.tolist() == [best, tied[-1]])
+
+
+def _routing(rng: np.random.Generator) -> _Case:
+    """With one input feature, XLA needs no matmul of its own."""
+    x, w = _normal(rng, 9, 1), _normal(rng, 1, 40)
+    ids = np.argsort(-x * w)[:, :2].ravel()
+    run = functools.partial(route, bias=None, chosen=2, normalized=True)
+    return _Case(
+        run, (x, w), lambda routes: np.array_equal(routes.expert_at[routes.places.ravel()], ids)
+    )
 
 
 def _weight(rng: np.random.Generator, name: str) -> QArray:

@@ -11,8 +11,8 @@ from jax.sharding import PartitionSpec
 
 from bitfold import meshes
 from bitfold._compat.partitioning import partitioned
-from bitfold.ops.backends import cpu
-from bitfold.ops.backends.dispatch import Op, cpu_kernel, current, with_definition
+from bitfold.ops.backends import cpu, native
+from bitfold.ops.backends.dispatch import Op, cpu_kernel, cuda_kernel, current, with_definition
 
 
 class Routes(NamedTuple):
@@ -84,12 +84,22 @@ def _route_on_cpu(instruction_set: str, chosen: int, normalized: bool, *operands
     return Routes(*cpu.call("route", instruction_set, types, *arrays, normalized=flag))
 
 
+def _route_on_cuda(chosen: int, normalized: bool, x: jax.Array, w: jax.Array, bias: Any) -> Routes:
+    """Grouping is a call of its own, so that XLA drops it if only the choice is used."""
+    types = jax.eval_shape(functools.partial(_route, chosen, normalized), x, w, bias)
+    logits = jnp.matmul(x, w, precision="highest")
+    operands, flag = jax.tree.leaves((logits, bias)), np.bool_(normalized)
+    ids, weights = native.call("bitfold_choose_experts_cuda", types[:2], *operands, normalized=flag)
+    return Routes(ids, weights, *native.call("bitfold_group_picks_cuda", types[2:], ids))
+
+
 def _sum_rows_on_cpu(instruction_set: str, *operands: Any) -> jax.Array:
     shape = len(operands[1]), operands[0].shape[1]
     return cpu.call("sum_rows", instruction_set, [shape], *jax.tree.leaves(operands))[0]
 
 
-ROUTE = Op(cpu_kernel(_route_on_cpu), reference=_route)
+ROUTE = Op(cpu_kernel(_route_on_cpu), cuda_kernel(_route_on_cuda), reference=_route)
+# On a GPU, XLA makes one launch of the definition and of what is done to its result.
 SUM_ROWS = Op(cpu_kernel(_sum_rows_on_cpu), reference=_sum_rows)
 
 

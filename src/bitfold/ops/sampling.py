@@ -13,13 +13,15 @@ from jax.sharding import PartitionSpec
 
 from bitfold import meshes
 from bitfold.errors import InputError, UsageError
-from bitfold.ops.backends import cpu
-from bitfold.ops.backends.dispatch import Op, cpu_kernel, current
+from bitfold.formats.layout import ceil_div
+from bitfold.ops.backends import cpu, native
+from bitfold.ops.backends.dispatch import Op, cpu_kernel, cuda_kernel, current
 
 NOT_FINITE, NONE_ALLOWED = -2, -3  # In place of a token.
 
 _LARGEST = float(np.finfo(np.float32).max)
-_RUN = 256
+_RUN = 256  # `kRun` in kernels/sampling_call.h.
+_SUMMARY = 6  # The words of a `RunSummary` in kernels/cuda/sampling.h.
 _HISTORY_CHUNK = 2048
 
 
@@ -135,14 +137,26 @@ def pick(logits: jax.Array, rows: Rows, history: jax.Array, bans: Bans, top: int
     return meshes.automatically(run, PartitionSpec(), logits, rows, history, bans)
 
 
-def _on_cpu(
-    instruction_set: str, top: int, logits: jax.Array, rows: Rows, history: jax.Array, bans: Bans
-) -> Picked:
-    """A row needs its whole vocabulary, so it is right that XLA gathers a sharded operand."""
+def _on_cpu(instruction_set: str, top: int, logits: jax.Array, *others: Any) -> Picked:
+    types, operands = _types(top, logits), _operands(logits, *others)
+    return Picked(*cpu.call("sample", instruction_set, types, *operands))
+
+
+def _on_cuda(top: int, logits: jax.Array, *others: Any) -> Picked:
+    runs = len(logits), ceil_div(logits.shape[1], _RUN)
+    types = *_types(top, logits), (*runs, _RUN), (*runs, _SUMMARY)  # The last two are scratch.
+    return Picked(*native.call("bitfold_sample_cuda", types, *_operands(logits, *others))[:3])
+
+
+def _types(top: int, logits: jax.Array) -> list[Any]:
     count = len(logits)
     tokens, ids = (jax.ShapeDtypeStruct(shape, np.int32) for shape in ([count], [count, top]))
-    operands = logits, history, bans.prefixes, bans.tokens, bans.first_only, *rows
-    return Picked(*cpu.call("sample", instruction_set, [tokens, ids, (count, 1 + top)], *operands))
+    return [tokens, ids, (count, 1 + top)]
+
+
+def _operands(logits: jax.Array, rows: Rows, history: jax.Array, bans: Bans) -> list[Any]:
+    """A row needs its whole vocabulary, so it is right that XLA gathers a sharded operand."""
+    return [logits, history, bans.prefixes, bans.tokens, bans.first_only, *rows]
 
 
 def _reference(top: int, logits: jax.Array, rows: Rows, history: jax.Array, bans: Bans) -> Picked:
@@ -176,7 +190,7 @@ def _reference(top: int, logits: jax.Array, rows: Rows, history: jax.Array, bans
     return lax.cond((rows.wants_logprobs & is_live).any(), with_logprobs, without)
 
 
-PICK = Op(cpu_kernel(_on_cpu), reference=_reference)
+PICK = Op(cpu_kernel(_on_cpu), cuda_kernel(_on_cuda), reference=_reference)
 
 
 def _occurrences(
