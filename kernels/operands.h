@@ -155,4 +155,18 @@ inline Weight ReadWeight(Operands& operands, ffi::Span<const int32_t> formats,
   return w;
 }
 
+// Reads the weight of a lookup, whose result `out` has a row for each id.
+inline Weight ReadTable(const ffi::Buffer<ffi::S32>& ids, ffi::RemainingArgs args,
+                        const ffi::Buffer<ffi::F32>& out, ffi::Span<const int32_t> formats,
+                        ffi::Span<const float> tables) {
+  const auto dims = out.dimensions(), id_dims = ids.dimensions();
+  Require(
+      dims.size() == id_dims.size() + 1 && std::equal(id_dims.begin(), id_dims.end(), dims.begin()),
+      "the result does not fit the ids");
+  Operands operands(args);
+  const Weight weight = ReadWeight(operands, formats, tables, 0, dims.back());
+  Require(operands.left() == 0, "too many operands");
+  return weight;
+}
+
 }  // namespace bitfold

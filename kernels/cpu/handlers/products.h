@@ -200,14 +200,9 @@ ffi::Error LookupHandler(ffi::Buffer<ffi::S32> ids, ffi::RemainingArgs args,
                          ffi::ResultBuffer<ffi::F32> out, std::string_view target,
                          ffi::Span<const int32_t> formats, ffi::Span<const float> tables) {
   return Handle(kLookup, target, [&](const Kernels& kernels) {
-    const auto dims = out->dimensions(), id_dims = ids.dimensions();
-    Require(dims.size() == id_dims.size() + 1 &&
-                std::equal(id_dims.begin(), id_dims.end(), dims.begin()),
-            "the result does not fit the ids");
-    Operands operands(args);
-    const Weight weight = ReadWeight(operands, formats, tables, 0, dims.back());
-    Require(operands.left() == 0, "too many operands");
-    Lookup(kernels, weight, ids.typed_data(), ids.element_count(), dims.back(), out->typed_data());
+    const Weight weight = ReadTable(ids, args, *out, formats, tables);
+    Lookup(kernels, weight, ids.typed_data(), ids.element_count(), out->dimensions().back(),
+           out->typed_data());
   });
 }
 

@@ -12,6 +12,7 @@ enum Op {
   kMatmul,
   kRotation,
   kNearest,
+  kLookup,
   kSample,
   kChooseExperts,
   kGroupPicks,

@@ -18,6 +18,7 @@ from bitfold.formats.qarray import QArray, assemble
 from bitfold.ops import fused, sampling
 from bitfold.ops.backends.pages import PAGE, Pages, Placement
 from bitfold.ops.epilogue import Activation, Epilogue
+from bitfold.ops.lookup import lookup
 from bitfold.ops.matmul import matmul
 from bitfold.ops.norms import Norm
 from bitfold.ops.paged_attention import paged_attention
@@ -56,6 +57,7 @@ def _cases(rng: np.random.Generator) -> dict[str, _Case]:
     return products | {
         "the fused matmul": _fused(rng),
         "paged attention": _paged_attention(rng),
+        "the lookup": _lookup(rng),
         "sampling": _sampling(rng),
         "routing": _routing(rng),
     }
@@ -90,6 +92,16 @@ def _fused(rng: np.random.Generator) -> _Case:
         return _is_close(y, (product + bias) / (1 + np.exp(-product)))
 
     return _Case(run, (x, gain, bias, _weight(rng, "int4/g128")), agrees)
+
+
+def _lookup(rng: np.random.Generator) -> _Case:
+    ids = np.array([0, 17, _COLUMNS - 1], np.int32)
+
+    def run(ids: jax.Array, w: QArray) -> Any:
+        return lookup(w, ids, vocabulary_axis=1), w.dequantize()
+
+    operands = ids, _weight(rng, "trellis4/row/rotated")
+    return _Case(run, operands, lambda result: _is_close(result[0], result[1].T[ids]))
 
 
 def _paged_attention(rng: np.random.Generator) -> _Case:

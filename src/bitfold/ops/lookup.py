@@ -16,13 +16,22 @@ from bitfold.errors import InputError, UsageError
 from bitfold.formats.qarray import QArray, narrow
 from bitfold.ops import sharded
 from bitfold.ops.backends import cpu, native, reference
-from bitfold.ops.backends.dispatch import Backend, Op, cpu_kernel, current
+from bitfold.ops.backends.dispatch import Backend, Op, cpu_kernel, cuda_kernel, current
 from bitfold.ops.batching import any_batched, batch_all, merge_leading
 from bitfold.ops.spans import flat_columns
 
+
+def _on_cuda(w: QArray, ids: jax.Array) -> jax.Array:
+    shapes, operands = [(*ids.shape, w.depth)], jax.tree.leaves((ids, w))
+    return native.call("bitfold_lookup_cuda", shapes, *operands, **native.describe([w]))[0]
+
+
+def _obstacle(_: Backend, w: QArray, ids: jax.Array) -> str | None:
+    return native.format_obstacle(w.format)
+
+
 LOOKUP = Op(
-    cpu_kernel(cpu.lookup, lambda _, w, ids: native.format_obstacle(w.format)),
-    reference=reference.lookup,
+    cpu_kernel(cpu.lookup, _obstacle), cuda_kernel(_on_cuda, _obstacle), reference=reference.lookup
 )
 
 

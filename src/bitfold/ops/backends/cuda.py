@@ -22,6 +22,7 @@ OPS = (  # As `Op` in kernels/cuda/handlers/handle.h.
     "matmul",
     "rotation",
     "nearest",
+    "lookup",
     "sample",
     "choose_experts",
     "group_picks",
