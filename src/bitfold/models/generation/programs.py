@@ -118,7 +118,9 @@ def step(
         own, picked = once(own, now, rows)
         tokens = jnp.maximum(picked.tokens, 0)
         is_live &= (index + 1 < outputs.steps) & (picked.tokens >= 0) & ~rules.stops[tokens]
-        results = jax.tree.map(lambda x, new: x.at[index].set(new), results, picked)
+        # A scatter would take another launch on a GPU, to check the index.
+        record = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
+        results = jax.tree.map(record, results, picked)
         return index + 1, own, tokens, is_live, results
 
     results = Picked(
