@@ -14,8 +14,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import topologies
-from tests.h100.conftest import H100
-from tests.h100.programs import Compiled
 
 import bitfold
 from benchmarks.measure import Table
@@ -26,6 +24,8 @@ from bitfold.models.generation.engine import Engine
 from bitfold.models.language_model import LanguageModel
 from bitfold.models.metadata.settings import Settings
 from bitfold.ops.backends import cuda, native
+from tests.h100.conftest import H100
+from tests.h100.programs import Compiled
 
 LLAMA_3_8B = {
     "hidden_size": 4096,

@@ -220,7 +220,7 @@ def test_a_sliding_layer_caches_only_its_window(cache, tmp_path, monkeypatch):
     )
     sizes = [lm.config.initial_state(index, 512, cache).window for index in (0, 1)]
     assert sizes == [41, 512]
-    monkeypatch.setattr("bitfold.models.generation.engine.MAX_CHUNK", 32)
+    monkeypatch.setattr("bitfold.models.generation.memory.MAX_CHUNK", 32)
     prompts = [random_ids(length, seed=length).tolist() for length in (99, 36)]
     options = {"max_tokens": 12, "stop_ids": (), "cache": cache}
     in_windows = models.generate_batch(lm, prompts, **options)

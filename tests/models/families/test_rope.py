@@ -33,7 +33,7 @@ def test_longrope_switches_where_transformers_does(phi3):
 
 
 def test_under_longrope_each_token_is_the_one_that_its_whole_sequence_predicts(phi3, monkeypatch):
-    monkeypatch.setattr("bitfold.models.generation.engine.MAX_CHUNK", 32)
+    monkeypatch.setattr("bitfold.models.generation.memory.MAX_CHUNK", 32)
     lm, given = models.load(phi3), prompts(60, 64, 70, 5)
     endings = models.generate_batch(lm, given, max_tokens=9, stop_ids=())
     for prompt, ending in zip(given, endings, strict=True):
@@ -59,7 +59,7 @@ def test_dynamic_rope_generates_as_transformers_does(tmp_path, monkeypatch):
         ids = original.generate(torch.tensor([prompt]), max_new_tokens=12, eos_token_id=None)
         return ids[0, len(prompt) :].tolist()
 
-    monkeypatch.setattr("bitfold.models.generation.engine.MAX_CHUNK", 32)
+    monkeypatch.setattr("bitfold.models.generation.memory.MAX_CHUNK", 32)
     lm = models.load(write_checkpoint(tmp_path, **VARIANTS["llama-dynamic-stretched"]))
     endings = models.generate_batch(lm, given := prompts(18, 70), max_tokens=12, stop_ids=())
     assert [ending.ids for ending in endings] == list(map(continued, given))

@@ -266,3 +266,20 @@ def test_a_draft_continues_the_latest_longest_match_and_backs_off(int4):
     assert drafter.propose() == [2, 3, 7]
     assert Drafter(job(int4, [5] * 4)).propose() == [5] * 3
     assert Drafter(job(int4, np.arange(2, 50))).propose() == []
+
+
+def test_an_accelerator_prefills_in_few_large_steps(tmp_path, monkeypatch):
+    settings = VARIANTS["ministral"] | {"max_position_embeddings": 4096, "num_attention_heads": 2}
+    lm = models.load(write_checkpoint(tmp_path, "ministral", **settings))
+    prompt, sizes, step = random_ids(2048 + 300).tolist(), [], programs.step
+
+    def recorded(config, params, memory, batch, *others):
+        sizes.append(batch.tokens.size)
+        return step(config, params, memory, batch, *others)
+
+    expected = models.generate(lm, prompt, max_tokens=3, stop_ids=())
+    monkeypatch.setenv("BITFOLD_KERNELS", "jax")
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(programs, "step", recorded)
+    assert models.generate(lm, prompt, max_tokens=3, stop_ids=()).ids == expected.ids
+    assert sizes == [2048, 512, 1]

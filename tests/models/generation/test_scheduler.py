@@ -8,6 +8,8 @@ from bitfold.models.generation.scheduler import Limits, Scheduler, max_pages
 from bitfold.ops.backends.pages import PAGE
 from bitfold.ops.sampling import Sampling
 
+CHUNK = 256
+
 
 class Machine:
     """Runs a scheduler's steps, and checks that each token would read its own sequence's past."""
@@ -22,7 +24,7 @@ class Machine:
         self.scheduler.add(job, scope)
         return job
 
-    def step(self, chunk=256, wasted=0):
+    def step(self, chunk=CHUNK, wasted=0):
         """A decoding sequence also writes `wasted` tokens, which it then rolls back."""
         scheduler = self.scheduler
         scheduler.admit()
@@ -73,8 +75,11 @@ class Machine:
 @pytest.mark.parametrize("snapshots", [None, 0, 3])
 @pytest.mark.parametrize("windows", [(0,), (40,), (0, 1, 70)])
 def test_under_any_load_each_job_ends_and_reads_only_its_own_past(windows, snapshots):
-    rng, sizes = np.random.default_rng(0), {window: max_pages(window, 512) for window in windows}
-    machine, jobs = Machine(Limits(512, 4, sizes, snapshots)), []
+    rng, sizes = (
+        np.random.default_rng(0),
+        {window: max_pages(window, 512, CHUNK) for window in windows},
+    )
+    machine, jobs = Machine(Limits(512, 4, sizes, snapshots, CHUNK)), []
     openings = rng.integers(99, size=(3, 300))
     for _ in range(400):
         if rng.random() < 0.1:
@@ -92,13 +97,13 @@ def test_under_any_load_each_job_ends_and_reads_only_its_own_past(windows, snaps
 
 
 def test_the_prefix_unused_longest_goes_and_scopes_do_not_mix():
-    machine, prompts = Machine(Limits(96, 1, {0: 3}, None)), [[i] * 33 for i in range(3)]
+    machine, prompts = Machine(Limits(96, 1, {0: 3}, None, CHUNK)), [[i] * 33 for i in range(3)]
     assert [machine.cached(prompts[i]) for i in (0, 1, 0, 2, 0, 2, 1)] == [0, 0, 32, 0, 32, 32, 0]
     assert machine.cached(prompts[1], scope="yours") == 0
 
 
 def test_choices_for_one_prompt_share_its_pages():
-    machine = Machine(Limits(2048, 4, {0: 64}, None))
+    machine = Machine(Limits(2048, 4, {0: 64}, None, CHUNK))
     jobs = [machine.add(range(1500), 50) for _ in range(4)]
     while not jobs[0].is_over:
         machine.step()
@@ -106,7 +111,7 @@ def test_choices_for_one_prompt_share_its_pages():
 
 
 def test_a_sliding_layer_needs_no_more_pages_for_a_longer_text():
-    machine = Machine(Limits(4096, 1, {64: max_pages(64, 4096)}, None))
+    machine = Machine(Limits(4096, 1, {64: max_pages(64, 4096, CHUNK)}, None, CHUNK))
     job = machine.add(range(3000), 500)
     machine.finish()
     assert len(job.ids) == 500 and len(machine.pages[64]) == 11
@@ -114,7 +119,7 @@ def test_a_sliding_layer_needs_no_more_pages_for_a_longer_text():
 
 def test_a_step_that_is_rolled_back_leaves_no_snapshot():
     """Its job's first token is a stop token, and another job has evicted the snapshot before it."""
-    scheduler = Scheduler(Limits(96, 2, {0: 6}, 1))
+    scheduler = Scheduler(Limits(96, 2, {0: 6}, 1, CHUNK))
     for token in (1, 2):
         scheduler.add(Job(np.full(33, token, np.int32), 1, Sampling.of()), "mine")
     scheduler.admit()

@@ -19,9 +19,10 @@ from bitfold.models.generation.cache_types import cache_dtypes
 from bitfold.models.generation.drafts import DRAFT_STEP, Drafter
 from bitfold.models.generation.jobs import Job, Logprobs
 from bitfold.models.generation.memory import Memory
-from bitfold.models.generation.scheduler import MAX_CHUNK, MAX_STEPS, Scheduler, Sequence
+from bitfold.models.generation.scheduler import MAX_STEPS, Scheduler, Sequence
 from bitfold.models.language_model import ContextError, LanguageModel
 from bitfold.ops import sampling
+from bitfold.ops.backends.dispatch import current
 from bitfold.ops.sampling import Bans, Picked
 
 MAX_SLOTS = 32  # Larger batches would not raise throughput.
@@ -68,6 +69,9 @@ class Engine:
         self.scheduler = Scheduler(limits := self._memory.limits)
         self.slots, self.context = slots, limits.context
         self._is_recurrent = limits.snapshots is not None
+        # On an accelerator, padding costs less than another step and its compilation. But a
+        # family's own KV cache has room for only a page of it.
+        self._pads = current().is_accelerator and not self._is_recurrent
         # A recurrent state cannot roll back a rejected draft.
         self._drafts = drafts and not self._is_recurrent
         self._drafter: Drafter | None = None
@@ -163,8 +167,8 @@ class Engine:
         Each token is a row, so that any mix of sequences fits. A recurrent layer needs a row for
         each sequence instead, and so its model prefills one prompt at a time.
         """
-        powers = [2**n for n in range(MAX_CHUNK.bit_length())]
-        chunks = [size for size in powers if size >= min(_MIN_CHUNK, MAX_CHUNK)]
+        powers = [2**n for n in range(self.scheduler.limits.chunk.bit_length())]
+        chunks = [size for size in powers if size >= _MIN_CHUNK]
         few = [n for n in powers if n < self.slots] if self._serves else [ceil_div(self.slots, 4)]
         sizes = sorted({*few, self.slots, *[DRAFT_STEP] * self._drafts})
         decoding = [Shape(size, 1, size) for size in sizes]
@@ -198,7 +202,11 @@ class Engine:
         prefilling = [each for each in prefilling if is_scoring or not each.job.is_scoring]
         shapes = [self._scored_shape] if is_scoring else self._prefill_shapes
         tokens = len(decoding) + sum(each.chunk for each in prefilling)
-        size = _step_size(shapes, tokens, len(decoding))
+        size = (
+            _fitting(shapes, tokens).size
+            if self._pads
+            else _step_size(shapes, tokens, len(decoding))
+        )
         work = {each: Work(each.job.ids[-1:]) for each in decoding}
         room = size - len(work)
         for each in prefilling:

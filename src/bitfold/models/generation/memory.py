@@ -22,8 +22,12 @@ from bitfold.models.generation.scheduler import NO_WINDOW, Limits, max_pages
 from bitfold.models.language_model import LanguageModel
 from bitfold.models.network import State
 from bitfold.ops.allocation import uninitialized
+from bitfold.ops.backends.dispatch import current
 from bitfold.ops.backends.pages import HEAD_AXIS, PAGE
 
+MAX_CHUNK = 256  # Tokens in a step.
+# For many rows an accelerator unpacks each weight once, and only so many repay that.
+_ACCELERATOR_CHUNK = 2048
 _PREFIX_COPIES = 4  # A prefix cache has at most this many times the pages of the running sequences.
 _MAX_SNAPSHOTS, _SNAPSHOT_SHARE = 128, 0.25
 _DEVICE_SHARE = 0.8  # Of what the weights leave of an accelerator. The rest is scratch.
@@ -105,7 +109,12 @@ class Memory:
 def sequence_bytes(lm: LanguageModel, tokens: int, dtype: str) -> int:
     """Returns the most memory that one sequence of so many tokens takes."""
     caches, states = _split(_initial_layers(lm, [dtype] * lm.config.layers, tokens))
-    return _bytes(states) + sum(max_pages(each.window, tokens) * _bytes(each) for each in caches)
+    pages = (max_pages(each.window, tokens, _max_chunk()) * _bytes(each) for each in caches)
+    return _bytes(states) + sum(pages)
+
+
+def _max_chunk() -> int:
+    return _ACCELERATOR_CHUNK if current().is_accelerator else MAX_CHUNK
 
 
 def is_cache(node: Any) -> bool:
@@ -155,12 +164,13 @@ def _divide(layers: State, slots: int, context: int, size: float, caches_prefixe
     if states and caches_prefixes:
         snapshots = int(np.clip(_SNAPSHOT_SHARE * left // _bytes(states), 0, _MAX_SNAPSHOTS))
         left -= snapshots * _bytes(states)
-    whole = max_pages(NO_WINDOW, context)
+    chunk = _max_chunk()
+    whole = max_pages(NO_WINDOW, context, chunk)
+    needs = {window: max_pages(window, context, chunk) for window in page_bytes}
     copies = slots * (_PREFIX_COPIES if caches_prefixes else 1)
 
     def pools(full: int) -> dict[int, int]:
         """One whole context of full attention is worth a sliding window for every slot."""
-        needs = {window: max_pages(window, context) for window in page_bytes}
         return {
             window: min(full, copies * need, max(need, full * slots * need // whole))
             for window, need in needs.items()
@@ -173,8 +183,8 @@ def _divide(layers: State, slots: int, context: int, size: float, caches_prefixe
         least, advice = (size - left + cost(1)) / 1e9, ", or fewer slots" * (slots > 1)
         raise InputError(f"The caches need at least {least:.2g} GB. Allow more memory{advice}.")
     pages = pools(full)
-    short = (n * PAGE for window, n in pages.items() if n < max_pages(window, context))
-    return Limits(min(short, default=context), slots, pages, snapshots if states else None)
+    short = (n * PAGE for window, n in pages.items() if n < needs[window])
+    return Limits(min(short, default=context), slots, pages, snapshots if states else None, chunk)
 
 
 def _device_bytes(lm: LanguageModel) -> float:

@@ -18,7 +18,6 @@ from bitfold.models.generation.jobs import Job
 from bitfold.models.generation.pools import Pool
 from bitfold.ops.backends.pages import PAGE
 
-MAX_CHUNK = 256  # Tokens in a step.
 MAX_STEPS = 64  # In a run of decoding steps.
 NO_WINDOW = 0
 _PROMPT_END = 8  # A chat's next prompt may lack this many tokens of the generation prompt.
@@ -32,6 +31,7 @@ class Limits(NamedTuple):
     slots: int  # Running sequences.
     pages: Mapping[int, int]  # By window.
     snapshots: int | None  # Of recurrent states, or None if no layer has one.
+    chunk: int  # Tokens in a step.
 
 
 def pages_for(window: int, computed: int, end: int) -> range:
@@ -40,9 +40,9 @@ def pages_for(window: int, computed: int, end: int) -> range:
     return range(first // PAGE, ceil_div(end, PAGE))
 
 
-def max_pages(window: int, tokens: int) -> int:
+def max_pages(window: int, tokens: int, chunk: int) -> int:
     """Returns the most pages that a sequence holds at once on its way to so many tokens."""
-    return ceil_div(min(tokens, window + MAX_CHUNK + PAGE) if window else tokens, PAGE)
+    return ceil_div(min(tokens, window + chunk + PAGE) if window else tokens, PAGE)
 
 
 @dataclasses.dataclass(eq=False)
@@ -196,7 +196,7 @@ class Scheduler:
 
         def missing(each: Sequence, window: int) -> int:
             end = min(each.job.length + MAX_STEPS, each.end)
-            return max_pages(window, end) - len(each.held.get(window, ()))
+            return max_pages(window, end, self.limits.chunk) - len(each.held.get(window, ()))
 
         return all(
             sum(missing(each, window) for each in self.running) <= pool.available
