@@ -1,4 +1,5 @@
 // The entry points on a GPU: XLA's handlers, and what ctypes calls.
+#include "handlers/feedback.h"
 #include "handlers/lookup.h"
 #include "handlers/nearest.h"
 #include "handlers/products.h"

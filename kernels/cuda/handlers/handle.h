@@ -16,6 +16,7 @@ enum Op {
   kSample,
   kChooseExperts,
   kGroupPicks,
+  kFeedback,
   kOps,
 };
 inline std::atomic<int64_t> calls[kOps];

@@ -30,6 +30,16 @@ def call_on_host(function: Callable[..., None], *operands: Any) -> None:
     )(*operands)
 
 
+def untuned_jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """As `jax.jit`, for a program that runs too briefly to repay autotuning. It cannot be nested.
+
+    XLA's GPU compiler would compile and time dozens of kernels for each new shape of matmul, and
+    might choose another on the next run. With these options it calls cuBLAS.
+    """
+    untuned = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    return jax.jit(compiler_options=untuned, **options)
+
+
 def has_fused_attention(keys: jax.Array) -> bool:
     """Whether cuDNN attends to such keys on this GPU. JAX's own checks miss some limits."""
     if keys.dtype.name not in ("bfloat16", "float16"):

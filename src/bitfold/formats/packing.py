@@ -23,7 +23,9 @@ from bitfold.formats.levels import E4M3, LEVEL_SETS, reciprocal
 from bitfold.formats.qarray import QArray, assemble, storage_order
 from bitfold.formats.search import round_groups
 
-_WEIGHTS_AT_ONCE = 2**18  # The search passes over them many times, so they should stay in cache.
+# The search passes over its weights many times, so they should stay in cache. On an accelerator,
+# they must also be enough to repay its launches.
+_CPU_PIECE, _ACCELERATOR_PIECE = 2**18, 2**22
 # Without this lock, threads would compile the same program concurrently, at 100 MB each.
 _dispatching = threading.Lock()
 
@@ -203,18 +205,28 @@ def encode_in_pieces(
 ) -> Arrays:
     """Encodes a few columns at a time, so that each depth compiles only one program."""
     count, depth = columns.shape
-    step = max(1, _WEIGHTS_AT_ONCE // depth)
+    step = max(1, _piece_size() // depth)
     step += -step % TILE if LEVEL_SETS[format.grid].is_trellis else 0
+    # NumPy widens half precision slowly, and it is half as much to send to an accelerator.
+    dtype = columns.dtype if _has_accelerator() and columns.itemsize == 2 else np.float32
     pieces = []
     for start in range(0, count, step):
         piece = columns[start : start + step]
         check_range(piece, format)
-        padded = np.zeros((step, depth), np.float32)
+        padded = np.zeros((step, depth), dtype)
         padded[: len(piece)] = piece
         with _dispatching:
             encoded = encode(padded)
         pieces.append(jax.device_get(encoded))
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *pieces)
+
+
+def _has_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
+
+
+def _piece_size() -> int:
+    return _ACCELERATOR_PIECE if _has_accelerator() else _CPU_PIECE
 
 
 def _encode_by_runs(
@@ -227,7 +239,7 @@ def _encode_by_runs(
         # Zero-padding a single group is exact if 0 is a level, and cheap if all fits in one piece.
         run = min(format.group or sys.maxsize, max(BLOCK, next_power_of_two(depth)))
         has_zero = 0 in LEVEL_SETS[format.grid].levels and not has_float_zeros(format)
-        is_free = has_zero and count * run <= _WEIGHTS_AT_ONCE
+        is_free = has_zero and count * run <= _piece_size()
         if not is_free or run % BLOCK:
             return encode_in_pieces(encode, columns, format)
     runs = np.pad(columns, [(0, 0), (0, -depth % run)]) if depth % run else columns
@@ -249,9 +261,16 @@ def _checked_at_run_time(weights: jax.Array, format: Format) -> jax.Array:
     return jnp.where(fits, weights, jnp.nan)  # The use keeps XLA from dropping the check.
 
 
+def largest_sizes(weights: np.ndarray, axis: int | None = None) -> np.ndarray:
+    """Returns `abs(weights).max(axis)`, in float32 or wider."""
+    if weights.itemsize == 2:  # Their bits sort as their sizes do, and much faster. NaN is last.
+        return (weights.view(np.uint16) & 0x7FFF).max(axis).view(weights.dtype).astype(np.float32)
+    return np.abs(weights.astype(np.promote_types(weights.dtype, np.float32), copy=False)).max(axis)
+
+
 def check_range(weights: np.ndarray, format: Format) -> None:
     """Raises a ValueError if the format cannot hold these weights."""
-    largest = float(np.abs(weights.astype(np.promote_types(weights.dtype, np.float32))).max())
+    largest = float(largest_sizes(weights))
     if not math.isfinite(largest):
         raise InputError("The weights are not finite: they hold NaN or infinity.")
     level_set = LEVEL_SETS[format.grid]

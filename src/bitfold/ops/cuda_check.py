@@ -14,8 +14,10 @@ import numpy as np
 from bitfold.formats.arrays import array_specs
 from bitfold.formats.format import Format
 from bitfold.formats.layout import ceil_div
+from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.qarray import QArray, assemble
 from bitfold.ops import fused, sampling
+from bitfold.ops.backends import cuda_feedback
 from bitfold.ops.backends.pages import PAGE, Pages, Placement
 from bitfold.ops.epilogue import Activation, Epilogue
 from bitfold.ops.lookup import lookup
@@ -60,6 +62,8 @@ def _cases(rng: np.random.Generator) -> dict[str, _Case]:
         "the lookup": _lookup(rng),
         "sampling": _sampling(rng),
         "routing": _routing(rng),
+        "GPTQ's rounding to a grid": _feedback(rng, "int4"),
+        "GPTQ's rounding to a trellis": _feedback(rng, "trellis4"),
     }
 
 
@@ -161,6 +165,23 @@ def _routing(rng: np.random.Generator) -> _Case:
     return _Case(
         run, (x, w), lambda routes: np.array_equal(routes.expert_at[routes.places.ravel()], ids)
     )
+
+
+def _feedback(rng: np.random.Generator, name: str) -> _Case:
+    """Each value must be one of the levels, and near its target once earlier errors are fed."""
+    level_set, shape = LEVEL_SETS[name], (8, 48)
+    weights, feeds = _normal(rng, *shape).clip(-2, 2), np.tril(_normal(rng, 8, 8), -1) / 2
+    scales, origins = np.ones(shape, np.float32), np.full(shape, 8, np.float32)
+    operands = weights, weights, scales, origins, scales[0], feeds
+    bound = 1.5 * (0.26 if level_set.is_trellis else 1 / 12)  # Levels are 1 apart.
+
+    def agrees(result: Any) -> bool:
+        levels, targets = weights - result[1], weights + feeds @ result[1]
+        on_levels = np.abs(levels[..., None] - level_set.levels).min(-1).max() < 1e-3
+        return bool(on_levels and np.square(levels - targets).mean() < bound)
+
+    run = functools.partial(cuda_feedback.round_rows, level_set.is_trellis)
+    return _Case(run, (cuda_feedback.grid_of(level_set), *operands), agrees)
 
 
 def _weight(rng: np.random.Generator, name: str) -> QArray:

@@ -12,16 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold import meshes
+from bitfold._compat.runtime import untuned_jit
 from bitfold.caller import warn
 from bitfold.errors import InputError, UsageError
 from bitfold.formats.format import Format
 from bitfold.formats.layout import BLOCK
 from bitfold.formats.packing import pack
 from bitfold.formats.qarray import QArray
+from bitfold.ptq.device_sums import recorder_for, sums_in, with_sums
 from bitfold.ptq.methods import Method
 from bitfold.ptq.pipeline import Sweep
 from bitfold.ptq.progress import StepCounter
-from bitfold.ptq.statistics import Recorder, StackStatistics
+from bitfold.ptq.statistics import StackStatistics
 from bitfold.transform import interception
 from bitfold.transform.hooks.observed import Observed, observing
 from bitfold.transform.planning import Plan, Target, naming
@@ -66,8 +68,9 @@ class WholeModelStatistics:
         yield self._gather(paths)  # The stand-ins are freed before the weights are encoded.
 
     def _gather(self, paths: Sequence[str]) -> dict[str, StackStatistics]:
-        plan, method, recorder = self._plan, self._method, Recorder()
+        plan, method = self._plan, self._method
         stand_ins = {p: plan.placed(p, _careful_stand_in(p, plan.targets[p])) for p in paths}
+        recorder = recorder_for([[plan.targets[path] for path in paths]])
         observed = {path: recorder.observe(w) for path, w in stand_ins.items()}
         model, differentiable = plan.model(observed), True
         for seed, (batch, mask) in enumerate(self._steps.count(_batches(method))):
@@ -75,9 +78,11 @@ class WholeModelStatistics:
             args, kwargs = _arguments(batch, self._args)
             skeleton, arrays, _ = flatten((plan.call, (model, *args), {**self._kwargs, **kwargs}))
             with observing(recorder, arrays):
-                differentiable = differentiable and _try_probe(skeleton, method, arrays, mask, seed)
+                sums = _try_probe(skeleton, method, arrays, mask, seed) if differentiable else None
+                if differentiable := sums is not None:
+                    recorder.add(arrays, sums)
                 if any(map(recorder.lacks_gradients, observed.values())):
-                    _run(skeleton, arrays)
+                    _run(skeleton, recorder.without_gradients(arrays))
         found: dict[str, StackStatistics] = {p: recorder.take(w) for p, w in observed.items()}
         for stack in found.values() if method.shrinkage else ():
             for statistics in stack.values():
@@ -85,9 +90,9 @@ class WholeModelStatistics:
         return found
 
 
-def _try_probe(call: Skeleton, method: Method, arrays: Sequence[Any], mask: Any, seed: int) -> bool:
+def _try_probe(call: Skeleton, method: Method, arrays: Sequence[Any], mask: Any, seed: int) -> Any:
     try:
-        _probe(call, method.logits, arrays, mask, seed)
+        sums = _probe(call, method.logits, arrays, mask, seed)
     except (NotImplementedError, TypeError, ValueError) as error:
         # If the batch itself is at fault, this raises.
         jax.eval_shape(functools.partial(_run, call), arrays)
@@ -95,9 +100,9 @@ def _try_probe(call: Skeleton, method: Method, arrays: Sequence[Any], mask: Any,
             "The model cannot be differentiated, so calibration weighs all activations "
             f"alike: {str(error).strip().splitlines()[0]}"
         )
-        return False
+        return None
     jax.effects_barrier()
-    return True
+    return sums
 
 
 def _batches(method: Method) -> Iterator[tuple[Any, np.ndarray | None]]:
@@ -165,13 +170,13 @@ def _run(call: Skeleton, arrays: Sequence[Any]) -> None:
     jax.effects_barrier()
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _probe(call: Skeleton, logits: bool, arrays: Sequence[Any], mask: Any, seed: int) -> None:
+@untuned_jit(static_argnums=(0, 1))
+def _probe(call: Skeleton, logits: bool, arrays: Sequence[Any], mask: Any, seed: int) -> Any:
     """Backpropagates noise whose covariance is the Hessian of the loss at the outputs."""
     observed = {i: array for i, array in enumerate(arrays) if isinstance(array, Observed)}
     outputs, backward = jax.vjp(
         lambda observed: _outputs(call, [observed.get(i, a) for i, a in enumerate(arrays)]),
-        observed,
+        with_sums(observed),
     )
     if not outputs:
         raise UsageError("It returns no floats. Trace its logits, with call=.")
@@ -185,4 +190,5 @@ def _probe(call: Skeleton, logits: bool, arrays: Sequence[Any], mask: Any, seed:
         z = (_blank(mask, z) if _begins_with(y, mask) else z).astype(y.dtype)
         return meshes.put(z, meshes.sharding_of(y)) if any(meshes.axes_of(y)) else z
 
-    backward(list(map(noise, jax.random.split(jax.random.key(seed), len(outputs)), outputs)))
+    keys = jax.random.split(jax.random.key(seed), len(outputs))
+    return sums_in(backward(list(map(noise, keys, outputs))))

@@ -13,6 +13,7 @@ from bitfold.formats.layout import BLOCK, ceil_div
 from bitfold.formats.packing import as_matrices, normalize, round_columns
 from bitfold.formats.qarray import levels_and_scales
 from bitfold.ops.backends.dispatch import activation_mode
+from bitfold.ptq.placement import diagonal_of
 from bitfold.ptq.statistics import StackStatistics, Statistics
 from bitfold.transform.planning import Target
 
@@ -34,14 +35,14 @@ def choose_channel_scales(
     """
     if format.channels == "plain":
         return None
-    inputs = _floored(np.diag(statistics.inputs))
+    inputs = _floored(diagonal_of(statistics.inputs))
     weights = channel_energy(columns, statistics) if energy is None else energy
     if format.channels == "rotated":
         # Rotation spreads errors evenly, so they cost sum(inputs * g**2) * sum(weights / g**2).
         return _power(weights / inputs, 0.25) * signs(format, len(inputs))
     candidates = [_power(ratio, p) for ratio in (1 / inputs, weights / inputs) for p in _POWERS]
     sample = np.asarray(columns[:: -(-len(columns) // _SAMPLE)], np.float32)
-    hessian = jnp.asarray(statistics.inputs / np.diag(statistics.inputs).max())
+    hessian = jnp.asarray(statistics.inputs / diagonal_of(statistics.inputs).max())
     return min(candidates, key=lambda scales: float(_cost(sample, scales, hessian, format)))
 
 
@@ -56,7 +57,7 @@ def suited_to_outliers(format: Format, target: Target, found: StackStatistics) -
     matrices, noise, signal = as_matrices(np.asarray(target.weight), target.axes), 0.0, 0.0
     stride = ceil_div(matrices.shape[1], _SAMPLE)
     for index, statistics in found.items():
-        inputs = np.diag(statistics.inputs).astype(np.float64)
+        inputs = diagonal_of(statistics.inputs).astype(np.float64)
         weights = np.square(matrices[index][::stride], dtype="f8").mean(0)
         starts = np.arange(0, len(inputs), BLOCK if mode == "int8" else len(inputs))
         # A block's step is its largest input over 127, and rounding adds a twelfth of its square.

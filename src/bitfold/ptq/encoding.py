@@ -1,24 +1,28 @@
 """Packs one weight with the help of its statistics, and says what that costs."""
 
+import bisect
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from bitfold._compat.runtime import untuned_jit
 from bitfold.errors import InputError
 from bitfold.formats.arrays import Arrays
-from bitfold.formats.channels import activations_in_stored_basis, to_stored_basis
+from bitfold.formats.channels import activations_in_stored_basis
 from bitfold.formats.format import Format
-from bitfold.formats.layout import to_words
-from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.packing import (
     as_matrices,
     check_range,
     choose_scales,
     encode_columns,
     encode_in_pieces,
+    largest_sizes,
     matrix_sizes,
     normalize,
     pack,
@@ -26,17 +30,28 @@ from bitfold.formats.packing import (
 from bitfold.formats.qarray import QArray, assemble
 from bitfold.ops.lookup import take_columns
 from bitfold.ptq.channel_scales import channel_energy, choose_channel_scales, importance
-from bitfold.ptq.gptq import Feedback, factor_inputs, predicted_cost
+from bitfold.ptq.cholesky import factor_inputs, predicted_cost
+from bitfold.ptq.gptq import DEVICE_PIECE, Feedback
+from bitfold.ptq.placement import Matrix, diagonal_of, has_room, is_on_device, spare_bytes
 from bitfold.ptq.progress import StepCounter
-from bitfold.ptq.statistics import MAX_INPUTS, StackPrior, StackStatistics, Statistics
+from bitfold.ptq.statistics import (
+    MAX_INPUTS,
+    StackPrior,
+    StackStatistics,
+    Statistics,
+    moved,
+    statistics_bytes,
+)
 from bitfold.ptq.threads import for_each
 from bitfold.transform.planning import Outcome, Target, naming
 
+T = TypeVar("T")
 UNREACHED = "not reached by calibration"
 TOO_WIDE = f"not calibrated, since it has over {MAX_INPUTS} inputs"
 SINGULAR = "rounded without GPTQ, since its statistics could not be factored"
-_WEIGHTS_AT_ONCE = 2**22
 _ERROR_SAMPLE = 128  # Columns.
+# On an accelerator, GPTQ needs room for so many copies of a Hessian, and of a piece in float32.
+_HESSIAN_COPIES, _PIECE_COPIES = 4, 6
 
 
 def encode_all(
@@ -47,7 +62,11 @@ def encode_all(
     steps: StepCounter | None = None,
 ) -> dict[str, Outcome]:
     """Encodes the targets that `formats` names, a few at a time."""
-    return for_each(lambda p: encode(p, targets[p], formats[p], method, found[p]), formats, steps)
+
+    def one(path: str, own: StackStatistics | None) -> Outcome:
+        return encode(path, targets[path], formats[path], method, own)
+
+    return _for_each_weight(one, targets, {path: found[path] for path in formats}, steps)
 
 
 def sensitivities(
@@ -64,12 +83,40 @@ def sensitivities(
     # Statistics without gradients are in other units, so they are ignored if others have gradients.
     best = any(s.has_gradients for own in found.values() for s in own.values())
 
-    def one(path: str) -> float:
-        own = {i: s for i, s in found[path].items() if s.has_gradients == best}
+    def one(path: str, stack: StackStatistics) -> float:
+        own = {i: s for i, s in stack.items() if s.has_gradients == best}
         total = _sensitivity(targets[path], Format(channels=channels), method, own, share)
-        return total * len(found[path]) / max(len(own), 1)
+        return total * len(stack) / max(len(own), 1)
 
-    return for_each(one, found)
+    return _for_each_weight(one, targets, found)
+
+
+def _for_each_weight(
+    function: Callable[[str, Any], T],
+    targets: Mapping[str, Target],
+    found: Mapping[str, StackStatistics | None],
+    steps: StepCounter | None = None,
+) -> dict[str, T]:
+    """Calls `function` with each weight's statistics, which go to an accelerator that has room."""
+    sizes = {path: _working_bytes(targets[path], own) for path, own in found.items() if own}
+    fitting = {path: size for path, size in sizes.items() if has_room(size, "round a matrix")}
+    # Any weights may be in work together, so the largest must fit side by side.
+    totals = itertools.accumulate(sorted(fitting.values(), reverse=True))
+    lanes = max(1, bisect.bisect(list(totals), spare_bytes())) if fitting else None
+    return for_each(
+        lambda path: function(path, (own := found[path]) and moved(own, path in fitting)),
+        found,
+        steps,
+        lanes,
+    )
+
+
+def _working_bytes(target: Target, found: StackStatistics) -> int:
+    _, columns, in_features = matrix_sizes(target.weight.shape, target.axes)
+    piece = min(columns * in_features, DEVICE_PIECE)
+    is_there = all(is_on_device(statistics.inputs) for statistics in found.values())
+    arriving = 0 if is_there else statistics_bytes(target)
+    return arriving + 4 * (_HESSIAN_COPIES * in_features**2 + _PIECE_COPIES * piece)
 
 
 def encode(
@@ -95,14 +142,16 @@ def _sensitivity(
     total = 0.0
     matrices = as_matrices(np.asarray(target.weight), target.axes)
     for index, statistics in found.items():
-        if not np.isfinite(statistics.inputs).all():
+        if not statistics.is_finite():
             continue  # `encode` refuses it by name.
         energy = channel_energy(matrices[index], statistics)
         channel_scales = choose_channel_scales(matrices[index], statistics, format, energy)
         hessian = _stored_hessian(statistics, channel_scales, format)
         squares = 1 if channel_scales is None else np.square(channel_scales, dtype="f4")
-        is_gptq = method == "gptq"
-        cost = predicted_cost(hessian, statistics, share) if is_gptq else float(np.trace(hessian))
+        if method == "gptq":
+            cost = predicted_cost(hessian, statistics, share)
+        else:
+            cost = float(diagonal_of(hessian).sum())
         total += (energy / squares).mean() * cost / 2
     return total
 
@@ -112,7 +161,7 @@ def _pack(
 ) -> tuple[QArray, list[str]]:
     weight = np.asarray(target.weight)
     stack, _, in_features = matrix_sizes(weight.shape, target.axes)
-    if not all(np.isfinite(statistics.inputs).all() for statistics in found.values()):
+    if not all(statistics.is_finite() for statistics in found.values()):
         raise InputError("Its calibration activations are not finite. Check the data, or mask it.")
     matrices, results, prior = as_matrices(weight, target.axes), [], StackPrior(found)
     notes: collections.Counter[str] = collections.Counter()
@@ -142,10 +191,9 @@ def _encode_matrix(
     method: str,
     statistics: Statistics,
 ) -> tuple[Arrays, str]:
-    in_features = columns.shape[1]
     in_pieces = functools.partial(_in_pieces, columns, channel_scales, format)
     hessian = _stored_hessian(statistics, channel_scales, format)
-    of_inputs = importance(np.diag(hessian))
+    of_inputs = importance(diagonal_of(hessian))
     if method != "gptq":
         return in_pieces(encode_columns, of_inputs), ""
     if (inputs := factor_inputs(hessian, statistics)) is None:
@@ -153,20 +201,8 @@ def _encode_matrix(
     del hessian
 
     arrays, feedback = in_pieces(choose_scales, of_inputs), Feedback(inputs, statistics, format)
-    scales, zeros, block = arrays["scales"], arrays["zeros"], feedback.block
-    step, words = max(1, _WEIGHTS_AT_ONCE // (in_features * block)) * block, []
-    for start in range(0, len(columns), step):
-        count = min(step, len(columns) - start)
-        piece, piece_scales, piece_zeros = jax.tree.map(
-            lambda x: np.pad(x[start : start + count], ((0, -count % block), (0, 0))),  # noqa: B023
-            (columns, scales, zeros),
-        )
-        stored, steps = jax.device_get(
-            _prepare(piece.astype("f4"), channel_scales, piece_scales, format)
-        )
-        codes = feedback.round(start, stored, steps, piece_zeros)
-        words.append(np.asarray(_to_words(codes, format.bits))[:count])
-    return arrays | {"codes": np.concatenate(words)}, ""
+    codes = feedback.round(columns, channel_scales, arrays["scales"], arrays["zeros"])
+    return arrays | {"codes": codes}, ""
 
 
 def _in_pieces(
@@ -178,7 +214,7 @@ def _in_pieces(
 ) -> Arrays:
     def encode(piece: np.ndarray) -> Arrays:
         if channel_scales is not None:
-            check_range(piece / channel_scales[None], format)
+            check_range(largest_sizes(piece, axis=0) / channel_scales.astype(np.float32), format)
         return encoder(piece, channel_scales, importance, format)
 
     return encode_in_pieces(encode, columns, format)
@@ -186,11 +222,14 @@ def _in_pieces(
 
 def _stored_hessian(
     statistics: Statistics, channel_scales: np.ndarray | None, format: Format
-) -> np.ndarray:
+) -> Matrix:
+    hessian, basis = statistics.inputs, Format(channels=format.channels)
     if channel_scales is None:
-        return statistics.inputs
-    half = np.asarray(_activations_in_stored_basis(statistics.inputs, channel_scales, format))
-    return np.asarray(_activations_in_stored_basis(half.T, channel_scales, format))
+        return hessian
+    if is_on_device(hessian):
+        return _both_sides_in_stored_basis(hessian, channel_scales, basis)
+    half = np.asarray(_activations_in_stored_basis(hessian, channel_scales, basis))
+    return np.asarray(_activations_in_stored_basis(half.T, channel_scales, basis))
 
 
 def _relative_error(target: Target, packed: QArray, found: StackStatistics) -> float:
@@ -203,18 +242,25 @@ def _relative_error(target: Target, packed: QArray, found: StackStatistics) -> f
     both = (np.stack([error, true]) / (np.abs(true).max() or 1)).astype(np.float32)
     sums = np.zeros(2)
     for index in found or np.unique(indices):
+        if found and is_on_device(found[index].inputs):  # A mask keeps the shape the same.
+            sums += np.asarray(_costs(both, found[index].inputs))[:, indices == index].sum(1)
+            continue
         own = both[:, indices == index]
         sums += (own * (own @ found[index].inputs if found else own)).sum(axis=(1, 2), dtype="f8")
     return float(np.sqrt(max(sums[0], 0) / sums[1])) if sums[1] > 0 else 0.0
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _prepare(
-    columns: jax.Array, channel_scales: jax.Array | None, scales: jax.Array, format: Format
-) -> tuple[jax.Array, jax.Array]:
-    steps = LEVEL_SETS[format.grid].decode_scales(scales)
-    return to_stored_basis(columns, channel_scales, format), steps
+@untuned_jit()
+def _costs(errors: jax.Array, hessian: jax.Array) -> jax.Array:
+    return (errors * jnp.matmul(errors, hessian, precision="highest")).sum(-1)
+
+
+@untuned_jit(static_argnums=2)
+def _both_sides_in_stored_basis(
+    hessian: jax.Array, channel_scales: jax.Array, format: Format
+) -> jax.Array:
+    half = activations_in_stored_basis(hessian, channel_scales, format)
+    return activations_in_stored_basis(half.T, channel_scales, format)
 
 
 _activations_in_stored_basis = jax.jit(activations_in_stored_basis, static_argnums=2)
-_to_words = jax.jit(to_words, static_argnums=1)

@@ -6,32 +6,33 @@ error then costs its pivot, in place of the Hessian's diagonal. The same is done
 a few steps. A trellis ties the columns of a tile together, so those keep their order.
 """
 
-import functools
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, cast
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from bitfold.formats import trellis
+from bitfold._compat.runtime import untuned_jit
+from bitfold.formats.channels import to_stored_basis
 from bitfold.formats.format import Format, group_size
-from bitfold.formats.layout import TILE, ceil_div, next_power_of_two
-from bitfold.formats.levels import LEVEL_SETS, LevelSet, reciprocal
-from bitfold.formats.search import nearest
-from bitfold.ops.backends import cpu
-from bitfold.ops.backends.dispatch import Backend, Op, cpu_kernel, current
+from bitfold.formats.layout import TILE, ceil_div, next_power_of_two, to_words
+from bitfold.formats.levels import LEVEL_SETS
 from bitfold.ptq.channel_scales import importance
+from bitfold.ptq.cholesky import Cholesky, factor_outputs
+from bitfold.ptq.feedback import ROWS, row_rounder
 from bitfold.ptq.methods import Method
+from bitfold.ptq.placement import is_on_device
 from bitfold.ptq.statistics import Statistics
 
-_ROWS = 64  # Channels that one compiled loop rounds. Between loops, errors move by a matmul.
 _OUTPUT_STEPS = 8  # A block of columns is rounded in this many parts.
 _UNCOUPLED_BLOCK = 512  # Columns that are rounded together if their Hessian is unknown.
-_DAMPINGS = (0.01, 0.1, 1.0)  # Shares of the mean diagonal, tried until the factoring works.
-# A sampled Hessian's off-diagonal entries are noisy, so it is shrunk toward its diagonal by these
-# factors. The inputs' factor is multiplied by features / rows.
-_INPUT_SHRINKAGE, _OUTPUT_SHRINKAGE = 3.0, 0.7
+# Weights in a piece. Channels are rounded in turn, so only many columns keep an accelerator busy.
+_HOST_PIECE, DEVICE_PIECE = 2**22, 2**26
+
+_Pair = tuple[jax.Array, jax.Array]
 
 
 def gptq(
@@ -52,201 +53,227 @@ def gptq(
     return Method("gptq", batches, masks, logits)
 
 
-class Cholesky(NamedTuple):
-    """A Hessian as `upper @ diag(pivots) @ upper.T`, with its entries taken in `order`."""
-
-    order: np.ndarray  # Costliest entries first, while many are left to compensate for them.
-    upper: np.ndarray
-    pivots: np.ndarray
-
-
-def factor_inputs(hessian: np.ndarray, statistics: Statistics, share: float = 1) -> Cholesky | None:
-    """Factors the inputs' Hessian. `statistics` are from this `share` of the calibration data."""
-    return _factor(hessian, share * min(1.0, _INPUT_SHRINKAGE * len(hessian) / statistics.rows))
-
-
-def factor_outputs(statistics: Statistics, together: int = 1) -> list[Cholesky] | None:
-    """Factors each block of the outputs' Hessian, without parting runs of so many columns."""
-    if (blocks := statistics.outputs) is None or statistics.rows < blocks.shape[1]:
-        return None
-    factors = [_factor(block, _OUTPUT_SHRINKAGE, together) for block in blocks]
-    return None if None in factors else cast(list[Cholesky], factors)
-
-
-def predicted_cost(hessian: np.ndarray, statistics: Statistics, share: float) -> float:
-    """Returns what GPTQ leaves of `trace(hessian)`, the cost of unit errors in a column."""
-    if (inputs := factor_inputs(hessian, statistics, share)) is None:
-        return float(np.trace(hessian))
-    cost = float(inputs.pivots.sum())
-    if outputs := factor_outputs(statistics):
-        pivots = sum(float(factors.pivots.sum()) for factors in outputs)
-        cost *= min(1, pivots / float(statistics.columns.sum()) / (1 + _OUTPUT_SHRINKAGE))
-    return cost
-
-
-def _factor(hessian: np.ndarray, shrinkage: float, together: int = 1) -> Cholesky | None:
-    """Factors a Hessian whose diagonal is raised by `shrinkage` times itself, or gives up."""
-    import scipy.linalg  # Slow to import.
-
-    diagonal = np.diag(hessian)
-    runs = np.argsort(-diagonal.reshape(-1, together).sum(1), kind="stable")
-    order = (runs[:, None] * together + np.arange(together)).ravel()
-    unit = float(diagonal.mean())
-    for damping in _DAMPINGS if unit > 0 else ():
-        flipped = hessian.take(order[::-1], 0).take(order[::-1], 1)
-        flipped /= unit
-        flipped[np.diag_indices_from(flipped)] += damping + shrinkage * np.diag(flipped)
-        try:
-            lower = scipy.linalg.cholesky(flipped.T, lower=True, overwrite_a=True)
-        except ValueError:  # Not positive definite, or not finite.
-            continue
-        roots = np.diag(lower).copy()
-        lower /= roots
-        return Cholesky(order, np.ascontiguousarray(lower[::-1, ::-1]), unit * roots[::-1] ** 2)
-    return None
-
-
 class Feedback:
-    """Rounds the columns of one matrix, in pieces of whole blocks."""
+    """Rounds the columns of one matrix, in pieces of whole blocks, where its Hessians lie."""
 
     def __init__(self, inputs: Cholesky, statistics: Statistics, format: Format) -> None:
-        self._inputs, self._format = inputs, format
-        self._together = TILE if LEVEL_SETS[format.grid].is_trellis else 1
-        self._outputs = factor_outputs(statistics, self._together)
+        self._inputs, self._format, level_set = inputs, format, LEVEL_SETS[format.grid]
+        self._round_rows = row_rounder(level_set)
+        together = TILE if level_set.is_trellis else 1
+        self._outputs = factor_outputs(statistics, together)
         columns = len(statistics.columns)
-        self.block = min(ceil_div(columns, self._together) * self._together, _UNCOUPLED_BLOCK)
-        self.block = len(self._outputs[0].order) if self._outputs else self.block
+        block = min(ceil_div(columns, together) * together, _UNCOUPLED_BLOCK)
+        self._block = block = len(self._outputs[0].order) if self._outputs else block
+        self._step = ceil_div(block, _OUTPUT_STEPS * together) * together
         # The trellis search weighs columns by importance, damped because the statistics are noisy.
-        self._importance = np.pad(importance(statistics.columns) ** 0.5, (0, -columns % self.block))
+        self._importance = np.pad(importance(statistics.columns) ** 0.5, (0, -columns % block))
 
     def round(
-        self, first: int, columns: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None
+        self,
+        columns: np.ndarray,
+        channel_scales: np.ndarray | None,
+        scales: np.ndarray,
+        zeros: np.ndarray | None,
     ) -> np.ndarray:
-        """Returns uint8 codes for `[count, in_features]`, which start at the column `first`.
-
-        `scales` is float32 `[count, groups]`.
-        """
-        inputs, format, size = self._inputs, self._format, self.block
+        """Returns the packed codes of `[count, in_features]`, given its stored scales."""
+        format, block, on_device = self._format, self._block, is_on_device(self._inputs.upper)
+        size = DEVICE_PIECE if on_device else _HOST_PIECE
+        step, words = max(1, size // (columns.shape[1] * block)) * block, []
+        scales = np.asarray(LEVEL_SETS[format.grid].decode_scales(scales))
         origins = np.full_like(scales, 2 ** (format.bits - 1)) if zeros is None else zeros
+        for start in range(0, len(columns), step):
+            count = min(step, len(columns) - start)
+            piece = (_padded(x[start : start + count], block) for x in (columns, scales, origins))
+            codes = (self._on_device if on_device else self._on_host)(start, channel_scales, *piece)
+            words.append(np.asarray(_to_words(codes, format.bits))[:count])
+        return np.concatenate(words)
+
+    def _blocks(self, first: int, count: int) -> tuple[np.ndarray, list[Any]]:
+        """Returns the order of a piece's columns `[blocks, size]`, and each block's `upper`."""
+        size = self._block
+        if self._outputs is None:
+            return np.arange(count)[None], []
+        outputs = self._outputs[first // size : (first + count) // size]
+        order = np.stack([block * size + factors.order for block, factors in enumerate(outputs)])
+        return order, [factors.upper for factors in outputs]
+
+    def _on_host(
+        self,
+        first: int,
+        channel_scales: np.ndarray | None,
+        columns: np.ndarray,
+        scales: np.ndarray,
+        origins: np.ndarray,
+    ) -> np.ndarray:
+        """Returns uint8 codes for a piece, which starts at the column `first`."""
+        inputs, format, size = self._inputs, self._format, self._block
         groups = inputs.order // group_size(format, columns.shape[1])
-        weights = columns.T[inputs.order]
+        stored = np.asarray(_to_stored_basis(columns.astype("f4"), channel_scales, format))
+        weights = stored.T[inputs.order]
         codes, unsorted = np.empty(columns.shape, np.uint8), np.argsort(inputs.order)
 
         def round_some(which: np.ndarray, target: np.ndarray) -> np.ndarray:
             steps, middles = (part[which].T[groups].astype("f4") for part in (scales, origins))
-            found, rounded = _round_channels(
-                target, steps, middles, self._importance[first + which], inputs.upper, format
+            importance = self._importance[first + which]
+            found, rounded = _channels_on_host(
+                self._round_rows, inputs.upper, target, steps, middles, importance
             )
             codes[which] = found[unsorted].T
             return rounded
 
-        if self._outputs is None:
-            round_some(np.arange(len(columns)), weights)
+        order, uppers = self._blocks(first, len(columns))
+        if not uppers:
+            round_some(order.ravel(), weights)
             return codes
-        outputs = self._outputs[first // size : (first + len(columns)) // size]
-        order = np.stack([block * size + factors.order for block, factors in enumerate(outputs)])
-        errors = np.zeros((len(outputs), len(weights), size), np.float32)
-        step = ceil_div(size, _OUTPUT_STEPS * self._together) * self._together
-        for start in range(0, size, step):
-            now = slice(start, start + step)
+        errors = np.zeros((len(uppers), len(weights), size), np.float32)
+        for start in range(0, size, self._step):
+            now = slice(start, start + self._step)
             # A step rounds its columns together, so they cannot compensate for one another.
-            feeds = [f.upper[:start, now] @ np.linalg.inv(f.upper[now, now]) for f in outputs]
+            feeds = [upper[:start, now] @ np.linalg.inv(upper[now, now]) for upper in uppers]
             shifts = [error[:, :start] @ feed for error, feed in zip(errors, feeds, strict=True)]
             own = weights[:, order[:, now].ravel()]
             error = own - round_some(order[:, now].ravel(), own + np.hstack(shifts))
-            errors[:, :, now] = error.reshape(len(weights), len(outputs), -1).swapaxes(0, 1)
+            errors[:, :, now] = error.reshape(len(weights), len(uppers), -1).swapaxes(0, 1)
         return codes
 
+    def _on_device(
+        self,
+        first: int,
+        channel_scales: np.ndarray | None,
+        columns: np.ndarray,
+        scales: np.ndarray,
+        origins: np.ndarray,
+    ) -> jax.Array:
+        """As `_on_host`, in one program. All that belongs to the format is data, but its basis."""
+        inputs, (order, uppers) = self._inputs, self._blocks(first, len(columns))
+        groups = inputs.order // group_size(self._format, columns.shape[1])
+        importance = self._importance[first : first + len(columns)]
+        return _piece_on_device(
+            Format(channels=self._format.channels),
+            self._step if uppers else len(columns),
+            self._round_rows,
+            (columns, channel_scales),
+            (scales, origins.astype("f4"), groups, importance),
+            (inputs.order, np.argsort(inputs.order), inputs.upper),
+            (order, np.argsort(order, axis=None), uppers),
+        )
 
-def _round_channels(
+
+def _padded(columns: np.ndarray, block: int) -> np.ndarray:
+    return np.pad(columns, ((0, more), (0, 0))) if (more := -len(columns) % block) else columns
+
+
+def _channels_on_host(
+    round_rows: Callable[..., _Pair],
+    upper: np.ndarray,
     weights: np.ndarray,
     scales: np.ndarray,
     origins: np.ndarray,
     importance: np.ndarray,
-    upper: np.ndarray,
-    format: Format,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns codes and rounded values for `[in_features, count]`, in the order of its rows."""
     in_features, count = weights.shape
     codes, errors = np.empty(weights.shape, np.uint8), np.empty_like(weights)
     width = next_power_of_two(count) if count < 64 else ceil_div(count, 64) * 64
-    backend, importance = current(), np.pad(importance, (0, width - count))
+    importance = np.pad(importance, (0, width - count))
 
     def padded(x: np.ndarray, width: int) -> np.ndarray:
-        whole = np.zeros((_ROWS, width), np.float32)
+        whole = np.zeros((ROWS, width), np.float32)
         whole[: len(x), : x.shape[1]] = x
         return whole
 
-    for start in range(0, in_features, _ROWS):
-        rows = slice(start, start + _ROWS)
+    for start in range(0, in_features, ROWS):
+        rows = slice(start, start + ROWS)
         own = weights[rows]
         operands = own, own + upper[:start, rows].T @ errors[:start], scales[rows], origins[rows]
-        found, error = _round_rows(
+        found, error = _call(
+            round_rows,
             *(padded(x, width) for x in operands),
             importance,
-            padded(upper[rows, rows].T, _ROWS),
-            format,
-            backend,
+            padded(upper[rows, rows].T, ROWS),
         )
         codes[rows], errors[rows] = (np.asarray(x)[: len(own), :count] for x in (found, error))
     return codes, weights - errors
 
 
-@functools.partial(jax.jit, static_argnums=(6, 7))
-def _round_rows(
+@untuned_jit(static_argnums=(0, 1))
+def _piece_on_device(
+    basis: Format,
+    step: int,
+    round_rows: Callable[..., _Pair],
+    matrix: tuple[jax.Array, jax.Array | None],
+    grid: tuple[jax.Array, ...],
+    inputs: tuple[jax.Array, ...],
+    outputs: tuple[jax.Array, jax.Array, Sequence[jax.Array]],
+) -> jax.Array:
+    """The last two arguments each have an order, its inverse, and the factors in that order."""
+    (columns, channel_scales), (scales, origins, groups, importance) = matrix, grid
+    (channels, unsorted_channels, upper), (order, unsorted_columns, uppers) = inputs, outputs
+    stored = to_stored_basis(columns.astype(jnp.float32), channel_scales, basis)
+    (blocks, size), depth = order.shape, len(channels)
+    more = -size % step  # The last step is filled with columns of zeros.
+    order = jnp.pad(order, ((0, 0), (0, more)), constant_values=len(columns))
+
+    def round_some(start: jax.Array, shifts: jax.Array | int) -> _Pair:
+        which = lax.dynamic_slice_in_dim(order, start, step, axis=1).ravel()
+        own, steps, middles, weighing = (
+            x.at[which].get(mode="fill", fill_value=0)
+            for x in (stored, scales, origins, importance)
+        )
+        own, steps, middles = own.T[channels], steps.T[groups], middles.T[groups]
+        found, rounded = _channels_on_device(
+            round_rows, upper, own + shifts, steps, middles, weighing
+        )
+        return found, own - rounded
+
+    def advance(errors: jax.Array, start: jax.Array) -> _Pair:
+        # Errors are 0 until their step, so the feeds need no mask.
+        above = lax.dynamic_slice_in_dim(coupling, start, step, axis=2)
+        own = lax.dynamic_slice_in_dim(above, start, step, axis=1)
+        feeds = lax.linalg.triangular_solve(own, above, unit_diagonal=True)
+        shifts = jnp.einsum("bkc,bcs->kbs", errors, feeds, precision="highest")
+        found, error = round_some(start, shifts.reshape(depth, -1))
+        error = error.reshape(depth, blocks, step).swapaxes(0, 1)
+        return lax.dynamic_update_slice_in_dim(errors, error, start, axis=2), found
+
+    if uppers:
+        coupling = jnp.pad(jnp.stack(uppers), ((0, 0), (0, more), (0, more)))
+        errors = jnp.zeros((blocks, depth, size + more), jnp.float32)
+        _, codes = lax.scan(advance, errors, np.arange(0, size, step, dtype=np.int32))
+    else:
+        codes, _ = round_some(jnp.int32(0), 0)
+    codes = codes.reshape(-1, depth, blocks, step).transpose(1, 2, 0, 3).reshape(depth, blocks, -1)
+    return codes[..., :size].reshape(depth, -1)[unsorted_channels].T[unsorted_columns]
+
+
+def _channels_on_device(
+    round_rows: Callable[..., _Pair],
+    upper: jax.Array,
     weights: jax.Array,
-    targets: jax.Array,
     scales: jax.Array,
     origins: jax.Array,
     importance: jax.Array,
-    feeds: jax.Array,
-    format: Format,
-    backend: Backend,
-) -> tuple[jax.Array, jax.Array]:
-    if (level_set := LEVEL_SETS[format.grid]).is_trellis:
-        return ROUND_TO_TRELLIS(backend, level_set, weights, targets, scales, importance, feeds)
+) -> _Pair:
+    """As `_channels_on_host`, but errors go forward to all channels, so that no shape varies."""
+    (depth, count), more = weights.shape, -len(weights) % ROWS
 
-    def to_nearest(x: jax.Array, _: jax.Array, origin: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return nearest(x, level_set, origin)
+    def in_blocks(x: jax.Array, wider: int = 0) -> jax.Array:
+        return jnp.pad(x, ((0, more), (0, wider))).reshape(-1, ROWS, x.shape[1] + wider)
 
-    return _with_feedback(to_nearest, weights, targets, scales, feeds, origins)
+    def advance(targets: jax.Array, block: tuple[jax.Array, ...]) -> tuple[jax.Array, _Pair]:
+        start, feeds, own, scale, origin = block
+        target = lax.dynamic_slice_in_dim(targets, start, ROWS)
+        within = lax.dynamic_slice_in_dim(feeds, start, ROWS, axis=1).T
+        codes, errors = round_rows(own, target, scale, origin, importance, within)
+        targets += jnp.dot(feeds.T, errors, precision="highest")
+        return targets, (codes.astype(jnp.uint8), own - errors)
 
-
-def _round_to_trellis(
-    level_set: LevelSet,
-    weights: jax.Array,
-    targets: jax.Array,
-    scales: jax.Array,
-    importance: jax.Array,
-    feeds: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    """As `_with_feedback`, on a trellis. `importance` weighs each column's errors."""
-
-    def to_best_path(x: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
-        codes, levels = trellis.best_path(x[:, None], (importance * scale**2)[:, None], level_set)
-        return codes[:, 0], levels[:, 0]
-
-    return _with_feedback(to_best_path, weights, targets, scales, feeds)
+    starts, own = np.arange(0, depth, ROWS, dtype=np.int32), in_blocks(weights)
+    blocks = starts, in_blocks(upper, more), own, in_blocks(scales), in_blocks(origins)
+    _, (codes, rounded) = lax.scan(advance, own.reshape(-1, count), blocks)
+    return codes.reshape(-1, count)[:depth], rounded.reshape(-1, count)[:depth]
 
 
-ROUND_TO_TRELLIS = Op(cpu_kernel(cpu.round_to_trellis), reference=_round_to_trellis)
-
-
-def _with_feedback(
-    rounded: Callable[..., tuple[jax.Array, jax.Array]], weights: jax.Array, *others: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Rounds targets `[channels, columns]` a channel at a time. Returns codes, and their errors.
-
-    `others` are the targets, scales and feeds, and then any more arguments of `rounded`. Before
-    channel `k` is rounded, it gets `feeds[k, j]` times the error of each earlier `j`.
-    """
-
-    def step(errors: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-        index, weight, target, scale, feed, *rest = row
-        target += jnp.dot(feed, errors, precision="highest")
-        code, level = rounded(target * reciprocal(scale), scale, *rest)
-        return errors.at[index].set(weight - level * scale), code
-
-    rows = jnp.arange(len(weights)), weights, *others
-    errors, codes = jax.lax.scan(step, jnp.zeros_like(weights), rows)
-    return codes, errors
+_call = jax.jit(operator.call)
+_to_stored_basis = jax.jit(to_stored_basis, static_argnums=2)
+_to_words = jax.jit(to_words, static_argnums=1)

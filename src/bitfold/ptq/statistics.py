@@ -5,13 +5,17 @@ halved, with `outputs` scaled to a trace of 1. Both come from the gradients of r
 output, so a row of activations counts as much as it matters, and padding not at all.
 """
 
+import copy
 import functools
 import itertools
 import math
+import operator
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from bitfold.formats.layout import TILE, ceil_div
@@ -19,6 +23,7 @@ from bitfold.formats.packing import matrix_sizes
 from bitfold.formats.qarray import QArray
 from bitfold.ops.backends import cpu
 from bitfold.ops.backends.dispatch import Op, cpu_kernel, current
+from bitfold.ptq.placement import Matrix, diagonal_of, is_on_device, to_accelerator
 from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.hooks.observed import Observed
 from bitfold.transform.planning import Target
@@ -30,22 +35,25 @@ _MAX_COUPLED = 30_000  # Wider matrices are vocabularies, whose columns are too 
 
 
 class Statistics:
-    """Sums over the calibration data for one matrix.
+    """Sums over the calibration data for one matrix. `inputs` and `outputs` may be on a device.
 
     Attributes:
       rows: how many rows of activations counted.
       inputs: `[in_features, in_features]`.
       columns: `[columns]`, the diagonal of `outputs`.
-      outputs: its diagonal blocks `[blocks, size, size]`, padded, or None if they are unknown.
+      outputs: its diagonal blocks `[size, size]`, padded, or None if they are unknown.
       has_gradients: if not, all rows and all columns count alike.
     """
 
     def __init__(self, columns: int, in_features: int, has_gradients: bool) -> None:
         self.rows, self.has_gradients = 0, has_gradients
-        self.inputs = np.zeros((in_features, in_features), np.float32)
+        self.inputs: Matrix = np.zeros((in_features, in_features), np.float32)
         self.columns = np.full(columns, not has_gradients, np.float32)
-        blocks, size = _output_blocks(columns) if has_gradients else (0, 0)
-        self.outputs = np.zeros((blocks, size, size), np.float32) if blocks else None
+        blocks, size = output_blocks(columns) if has_gradients else (0, 0)
+        self.outputs: list[Matrix] | None = list(np.zeros((blocks, size, size), np.float32)) or None
+
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(diagonal_of(self.inputs)).all())  # No other entry is larger.
 
     def merge(self, other: "Statistics") -> None:
         self.rows += other.rows
@@ -54,7 +62,7 @@ class Statistics:
         if self.outputs is None or other.outputs is None:
             self.outputs = None
         else:
-            self.outputs += other.outputs
+            self.outputs = list(map(operator.iadd, self.outputs, other.outputs))
 
     def shrink(self, shrinkage: float) -> None:
         """Shrinks toward the identity, as by `shrinkage` times as much data that is white noise.
@@ -62,12 +70,12 @@ class Statistics:
         Deep layers have channels for things that the calibration data may never have shown. Errors
         would be moved there, as if they cost nothing.
         """
-        inputs, outputs = np.einsum("ii->i", self.inputs), _typical(self.columns)
-        inputs += shrinkage * _typical(inputs)
+        inputs, outputs = _typical(diagonal_of(self.inputs)), _typical(self.columns)
+        self.inputs = _with_raised_diagonal(self.inputs, shrinkage * inputs)
         self.inputs /= 1 + shrinkage
         self.columns += shrinkage * outputs
         if self.outputs is not None:
-            np.einsum("bii->bi", self.outputs)[:] += shrinkage * outputs
+            self.outputs = [_with_raised_diagonal(b, shrinkage * outputs) for b in self.outputs]
 
     def blend_inputs(self, inputs: np.ndarray) -> None:
         """Adds another estimate of `inputs`, in any units, which counts as much as this one."""
@@ -90,7 +98,7 @@ class Statistics:
         self.columns[start:stop] += np.einsum("ij,ij->j", gradient, gradient)
         if self.outputs is None:
             return
-        for block, first in zip(self.outputs, itertools.count(0, self.outputs.shape[1])):
+        for block, first in zip(self.outputs, itertools.count(0, len(self.outputs[0]))):
             low, high = max(start, first), min(stop, first + len(block))
             if low < high:
                 part = gradient[:, low - start : high - start]
@@ -105,6 +113,15 @@ class Statistics:
 
 
 StackStatistics = Mapping[int, Statistics]  # Of one weight, by the matrix's place in its stack.
+
+
+def moved(found: StackStatistics, to_device: bool) -> StackStatistics:
+    """Returns the statistics with their Hessians on the accelerator, or else on the host."""
+    copies = {index: copy.copy(statistics) for index, statistics in found.items()}
+    move = to_accelerator if to_device else np.asarray
+    for each in copies.values():
+        each.inputs, each.outputs = jax.tree.map(move, (each.inputs, each.outputs))
+    return copies
 
 
 class StackPrior:
@@ -123,25 +140,32 @@ class StackPrior:
             return self._found[index]
         blend = Statistics(len(self._most.columns), len(self._most.inputs), has_gradients=False)
         blend.rows = ceil_div(len(blend.inputs), _INPUTS_TO_A_BORROWED_ROW)
-        blend.inputs += blend.rows * self._typical_row
+        blend.inputs = blend.rows * self._typical_row
         if own := self._found.get(index):
             blend.inputs += own.rows * _unit_trace(own.inputs)
             blend.rows += own.rows
         return blend
 
     @functools.cached_property
-    def _typical_row(self) -> np.ndarray:
+    def _typical_row(self) -> Matrix:
         total = sum(each.rows * _unit_trace(each.inputs) for each in self._found.values())
-        return _unit_trace(np.asarray(total))
+        return _unit_trace(total)
 
 
-def _unit_trace(hessian: np.ndarray) -> np.ndarray:
-    return hessian / (np.trace(hessian) or np.float32(1))
+def _unit_trace(hessian: Matrix) -> Matrix:
+    return hessian / (diagonal_of(hessian).sum() or np.float32(1))
+
+
+def _with_raised_diagonal(hessian: Matrix, amount: float) -> Matrix:
+    if is_on_device(hessian):
+        return hessian + amount * jnp.eye(len(hessian), dtype=jnp.float32)
+    np.einsum("ii->i", hessian)[:] += amount
+    return hessian
 
 
 def statistics_bytes(target: Target) -> int:
     stack, columns, in_features = matrix_sizes(target.weight.shape, target.axes)
-    blocks, size = _output_blocks(columns)
+    blocks, size = output_blocks(columns)
     return 4 * math.prod(stack) * (in_features**2 + blocks * size**2)
 
 
@@ -161,7 +185,7 @@ def _typical(energy: np.ndarray) -> float:
     return float(np.minimum(energy, np.percentile(energy, 98)).mean())
 
 
-def _output_blocks(columns: int) -> tuple[int, int]:
+def output_blocks(columns: int) -> tuple[int, int]:
     if columns > _MAX_COUPLED:
         return 0, 0
     blocks = ceil_div(columns, _WIDEST_BLOCK)
@@ -170,6 +194,9 @@ def _output_blocks(columns: int) -> tuple[int, int]:
 
 class Recorder:
     """Gathers the statistics of the weights that it observes. It is a `transform` `Observer`."""
+
+    lanes = 2  # Threads that are worth running. A program that calls the host keeps one core busy.
+    max_activations = 2**21  # In the widest layer of a batch, if batches can be chosen.
 
     def __init__(self) -> None:
         self.mask: np.ndarray | None = None  # The current batch's mask, for rows without gradients.
@@ -188,12 +215,18 @@ class Recorder:
         self._locks[key] = threading.Lock()
         return Observed.of(weight, self, key)
 
+    def add(self, weights: Any, sums: Sequence[Any]) -> None:
+        """Takes the `sums_in` of a program. Weights that call the host have none."""
+
+    def without_gradients(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        """Returns a call's arrays for a run that is not differentiated."""
+        return arrays
+
     def lacks_gradients(self, weight: Packed) -> bool:
         """Whether this is an observed weight with a matrix that no gradient has reached yet."""
         if not isinstance(weight, Observed):
             return False
-        found = self._found[int(weight.key)].values()
-        return sum(statistics.has_gradients for statistics in found) < math.prod(weight.stack)
+        return len(self._with_gradients(int(weight.key))) < math.prod(weight.stack)
 
     def take(self, *copies: Packed) -> dict[int, Statistics]:
         """Hands over the statistics of each matrix of a stack that was reached, in any copy."""
@@ -231,6 +264,9 @@ class Recorder:
             for matrix in np.unique(ids // pitch).tolist():
                 own = (ids // pitch == matrix) & (ids % pitch < columns)
                 self._at(key, matrix, True).add_lookup(ids[own] % pitch, gradient[own])
+
+    def _with_gradients(self, key: int) -> set[int]:
+        return {matrix for matrix, own in self._found[key].items() if own.has_gradients}
 
     def _add_plain(self, key: int, matrix: int, x: np.ndarray) -> None:
         if not (statistics := self._at(key, matrix, False)).has_gradients:

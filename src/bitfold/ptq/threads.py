@@ -24,11 +24,14 @@ def serial_blas() -> Iterator[None]:
 
 
 def for_each(
-    function: Callable[[K], T], keys: Iterable[K], steps: StepCounter | None = None
+    function: Callable[[K], T],
+    keys: Iterable[K],
+    steps: StepCounter | None = None,
+    most: int | None = None,
 ) -> dict[K, T]:
-    """Calls `function` on a few keys, such as the paths of weights, at a time."""
+    """Calls `function` on a few keys, such as the paths of weights, at a time: `most` or fewer."""
     keys = list(keys)
-    with ThreadPoolExecutor(min(threads() or 1, _MAX_THREADS)) as pool:
+    with ThreadPoolExecutor(min(threads() or 1, _MAX_THREADS, most or _MAX_THREADS)) as pool:
         results = pool.map(function, keys)
         results = steps.count(results, tidies=False) if steps else results
         return dict(zip(keys, results, strict=True))

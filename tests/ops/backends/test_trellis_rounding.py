@@ -4,7 +4,7 @@ import pytest
 
 from bitfold.formats.levels import LEVEL_SETS
 from bitfold.ops.backends.dispatch import current
-from bitfold.ptq.gptq import ROUND_TO_TRELLIS
+from bitfold.ptq.feedback import ROUND_TO_TRELLIS
 
 
 def rounded(bits, *operands):

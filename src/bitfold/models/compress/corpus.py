@@ -17,6 +17,7 @@ from bitfold.models.inputs.tokenizer import start_ids
 from bitfold.models.language_model import LanguageModel
 from bitfold.models.metadata import files
 from bitfold.ops.sampling import Sampling
+from bitfold.ptq.placement import spare_bytes
 
 SEQUENCES, _LENGTH = 48, 256
 _MAX_SEQUENCES = 64  # Of a user's text.
@@ -42,7 +43,9 @@ def sampled(lm: LanguageModel, seed: int = 0) -> Iterator[np.ndarray]:
     config, prompts = lm.config, _prompts(lm, seed)
     length = sequence_length(config)
     cache_bytes = sequence_bytes(lm, _LENGTH, "float32")
-    batch = max(n for n in (2, 4, 8, 12, 16, 24) if n == 2 or n * cache_bytes <= _MAX_CACHE_BYTES)
+    # On an accelerator, a step takes about as long for all sequences as for one.
+    room, most = (spare / 2, SEQUENCES) if (spare := spare_bytes()) else (_MAX_CACHE_BYTES, 24)
+    batch = max(n for n in (2, 4, 8, 12, 16, 24, most) if n == 2 or n * cache_bytes <= room)
     jobs = [
         Job(np.array(ids[: length - 1], np.int32), length - 1, Sampling.of(1.0), seed=own_seed)
         for own_seed, ids in enumerate(prompts, seed * SEQUENCES)

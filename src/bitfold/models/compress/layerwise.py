@@ -5,8 +5,8 @@ of random probes of the predictions back through the layers, last to first.
 """
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold._compat.runtime import untuned_jit
+from bitfold.formats.layout import ceil_div
 from bitfold.formats.packing import packed_bytes
 from bitfold.io.scratch import temporary_folder
 from bitfold.models import network
@@ -24,20 +26,20 @@ from bitfold.models.families.protocol import DecoderFamily
 from bitfold.ops.losses import soft_capped
 from bitfold.ops.sampling import Sampling, sample
 from bitfold.ptq.calibration import STAND_IN
+from bitfold.ptq.device_sums import recorder_for, sums_in, with_sums
 from bitfold.ptq.pipeline import Sweep
 from bitfold.ptq.progress import StepCounter
-from bitfold.ptq.statistics import Recorder, StackStatistics
+from bitfold.ptq.statistics import StackStatistics
 from bitfold.ptq.threads import for_each
 from bitfold.transform.interception import intercept
 from bitfold.transform.planning import Plan
 
 _SURVEYED = 16  # Sequences.
 _PAIRS = 4  # So many pairs of tokens are drawn at each position, to probe its prediction.
-_LANES = 2  # Threads in a sweep. A program that calls the host keeps only one core busy.
-_MAX_ACTIVATIONS = 2**21  # In the widest layer of one batch.
 
 # A function and its first arguments. It then takes params, states and ids.
 _BoundFunction = tuple[Any, ...]
+_Batches = Sequence[Any]  # Of sequences. Each is a pytree, which stays where a program left it.
 
 
 def widest_input(config: DecoderFamily) -> int:
@@ -70,8 +72,8 @@ class _Statistics:
     ) -> None:
         self._plan, self._config, self._folder, self._counter = plan, config, folder, counter
         self._text, self._sequences = ids, corpus.SEQUENCES if ids is None else len(ids)
-        self._recorder, self._firsts = Recorder(), network.first_of_each_kind(config)
-        self._shapes: dict[int, Any] = {}  # Of each layer's inputs, once they are in the folder.
+        self._firsts = network.first_of_each_kind(config)
+        self._shapes: dict[int, Any] = {}  # Of a batch of each layer's inputs, once they are kept.
         self.steps, self.warns_of_few_rows = config.layers + 1, True
         self.survey_share: float | None = min(1, _SURVEYED / self._sequences)
 
@@ -83,40 +85,53 @@ class _Statistics:
         self._stand_ins = StandIns(self._plan, self._paths, self._folder, counter)
         if ids is None:
             ids = np.stack(list(counter.count(corpus.sampled(self._stand_ins.whole_model()))))
-        limit = _MAX_ACTIVATIONS // (ids.shape[1] * widest_input(config))
-        fitting = (n for n in (2, 4) if n <= limit and len(ids) % (n * _LANES) == 0)
-        self._ids, self._batch = ids, max(fitting, default=1)
+        parts = ([p for p in names if p in self._paths] for names in self._stand_ins.parts)
+        *layers, others = ([self._plan.targets[path] for path in part] for part in parts)
+        self._recorder = recorder_for([*layer, *others] for layer in layers)
+        lanes, widest = self._recorder.lanes, ids.shape[1] * widest_input(config)
+        limit = self._recorder.max_activations // widest
+        self._batch = max(
+            (n for n in (2, 4) if n <= limit and len(ids) % (n * lanes) == 0), default=1
+        )
+        self._ids = np.split(ids, len(ids) // self._batch)
 
         outer = self._stand_ins.layer(config.layers)
-        x, inputs = self._map(_forward, (_embed, config), outer, None, ids)
+        embedded = [_forward((_embed, config), outer, None, batch) for batch in self._ids]
+        states, inputs = zip(*embedded, strict=True)
+        del embedded
         for index in counter.count(range(config.layers)):
-            self._keep(index, x := (x, inputs[index]))
+            pairs = [(x, own[index]) for x, own in zip(states, inputs, strict=True)]
+            self._keep(index, pairs)
             own = scope(self._stand_ins.layer(index), config.layer_prefix(index))
-            x = self._map(_forward, self._layer(index), own, x, None)
-        self._keep(config.layers, x)
+            states = tuple(_forward(self._layer(index), own, pair, None) for pair in pairs)
+        self._keep(config.layers, states)
         draws = np.random.default_rng(0).random((*ids.shape, 2 * _PAIRS), np.float32)
-        rows = (_rows(i, i + 1, (x, draws)) for i in range(len(draws)))
-        self._drawn = np.stack([_draw(config, outer, *row) for row in rows])
+        rows = zip(itertools.chain(*jax.device_get(states)), draws, strict=True)
+        drawn = np.stack([_draw(config, outer, x[None], own[None]) for x, own in rows])
+        self._drawn = np.split(drawn, len(self._ids))
 
     def sweep(self, paths: Sequence[str], is_survey: bool = False) -> Sweep:
         """Yields the statistics of one layer's weights at a time, and last those of the others."""
         if not self._shapes:
             self._prepare(paths)
         config = self._config
-        count = min(_SURVEYED, self._sequences) if is_survey else self._sequences
-        outer = self._observe(self._stand_ins.layer(config.layers))
+        count = (min(_SURVEYED, self._sequences) if is_survey else self._sequences) // self._batch
+        outer, nothing = self._observe(self._stand_ins.layer(config.layers)), [None] * count
         x = self._kept(config.layers, count)
-        gradient = self._back((_probe, config), outer, x, self._drawn[:count], None)
+        gradient = self._back((_probe, config), outer, x, self._drawn[:count], nothing)
         of_inputs: list[Any] = [None] * config.layers
         for index in reversed(range(config.layers)):
             prefix = config.layer_prefix(index)
             lanes = self._observe(self._stand_ins.layer(index))
             own, x = [scope(lane, prefix) for lane in lanes], self._kept(index, count)
-            gradient, of_inputs[index] = self._back(self._layer(index), own, x, None, gradient)
+            gradient, of_inputs[index] = zip(
+                *self._back(self._layer(index), own, x, nothing, gradient), strict=True
+            )
             found = self._take(lanes)
             del lanes, own, x  # The caller is about to need the room.
             yield found
-        self._back((_embed, config), outer, None, self._ids[:count], (gradient, of_inputs))
+        gradient = [(own, others) for own, *others in zip(gradient, *of_inputs, strict=True)]
+        self._back((_embed, config), outer, nothing, self._ids[:count], gradient)
         found = self._take(outer)
         del outer, gradient, of_inputs
         yield found
@@ -129,47 +144,41 @@ class _Statistics:
         observe = self._recorder.observe
         return [
             {name: observe(w) if name in self._paths else w for name, w in params.items()}
-            for _ in range(_LANES)
+            for _ in range(self._recorder.lanes)
         ]
 
     def _take(self, lanes: list[Params]) -> dict[str, StackStatistics]:
         names = (name for name in lanes[0] if name in self._paths)
         return {name: self._recorder.take(*(lane[name] for lane in lanes)) for name in names}
 
-    def _back(self, bound: _BoundFunction, lanes: list[Params], *arrays: Any) -> Any:
-        """Returns the gradient of a function's input. Each lane takes a part of the sequences."""
+    def _back(self, bound: _BoundFunction, lanes: list[Params], *arguments: _Batches) -> _Batches:
+        """Returns the gradient of a function's input. Each lane takes a part of the batches."""
+        batches = list(zip(*arguments, strict=True))
+        share = ceil_div(len(batches), len(lanes))
 
-        def run(lane: int) -> Any:
-            own = jax.tree.map(lambda a: np.array_split(a, _LANES)[lane], arrays)
-            gradient = self._map(_backward, bound, lanes[lane], *own)
+        def run(lane: int) -> _Batches:
+            gradients = []
+            for batch in batches[lane * share : (lane + 1) * share]:
+                gradient, sums = jax.block_until_ready(_backward(bound, lanes[lane], *batch))
+                self._recorder.add(lanes[lane], sums)
+                gradients.append(gradient)
             jax.effects_barrier()
-            return gradient
+            return gradients
 
-        count = len(jax.tree.leaves(arrays)[0])
-        return _join(for_each(run, range(min(_LANES, count))).values())
+        return list(itertools.chain(*for_each(run, range(len(lanes))).values()))
 
-    def _map(
-        self, run: Callable[..., Any], bound: _BoundFunction, params: Params, *arrays: Any
-    ) -> Any:
-        """Calls `run` on a batch of each array at a time, and joins the results."""
-        count, results = len(jax.tree.leaves(arrays)[0]), []
-        for start in range(0, count, self._batch):
-            batch = _rows(start, start + self._batch, arrays)
-            results.append(jax.device_get(run(bound, params, *batch)))
-        return _join(results)
-
-    def _keep(self, index: int, x: Any) -> None:
-        self._shapes[index] = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), x)
+    def _keep(self, index: int, batches: _Batches) -> None:
+        self._shapes[index] = jax.tree.map(jax.typeof, batches[0])
         with (self._folder / str(index)).open("wb") as file:
-            file.writelines(a.astype(jnp.bfloat16).tobytes() for a in jax.tree.leaves(x))
+            file.writelines(x.astype(jnp.bfloat16).tobytes() for x in jax.tree.leaves(batches))
 
-    def _kept(self, index: int, count: int) -> Any:
-        def read(like: jax.ShapeDtypeStruct) -> np.ndarray:
-            x = np.fromfile(file, jnp.bfloat16, like.size)
-            return x.reshape(like.shape)[:count].astype(np.float32)
+    def _kept(self, index: int, count: int) -> _Batches:
+        def read(like: Any) -> jax.Array:
+            x = np.fromfile(file, jnp.bfloat16, like.size).reshape(like.shape)
+            return jax.device_put(x).astype(jnp.float32)
 
         with (self._folder / str(index)).open("rb") as file:
-            return jax.tree.map(read, self._shapes[index])
+            return jax.tree.map(read, [self._shapes[index]] * count)
 
 
 def _embed(config: DecoderFamily, params: Params, ids: jax.Array) -> tuple[Any, list[Any]]:
@@ -183,29 +192,22 @@ def _block(config: DecoderFamily, index: int, params: Params, x_and_inputs: Any)
     return network.block(config, index, params, x, None, positions)[0]
 
 
-def _rows(start: int, stop: int, arrays: Any) -> Any:
-    return jax.tree.map(lambda a: a[start:stop], arrays)
-
-
-def _join(results: Iterable[Any]) -> Any:
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
-
-
 def _apply(bound: _BoundFunction, params: Params, x: Any, ids: Any) -> jax.Array:
     function, *settings = bound
     return intercept(function)(*settings, params, *(a for a in (x, ids) if a is not None))
 
 
-_forward = jax.jit(_apply, static_argnums=0)
+_forward = untuned_jit(static_argnums=0)(_apply)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@untuned_jit(static_argnums=0)
 def _backward(bound: _BoundFunction, params: Params, x: Any, ids: Any, gradient: Any) -> Any:
-    y, backward = jax.vjp(lambda params, x: _apply(bound, params, x, ids), params, x)
-    return backward(jnp.ones_like(y) if gradient is None else gradient)[1]
+    y, backward = jax.vjp(lambda params, x: _apply(bound, params, x, ids), with_sums(params), x)
+    of_params, of_x = backward(jnp.ones_like(y) if gradient is None else gradient)
+    return of_x, sums_in(of_params)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@untuned_jit(static_argnums=0)
 def _draw(config: DecoderFamily, params: Params, x: Any, draws: jax.Array) -> jax.Array:
     """Samples a token for each of `draws` `[1, T, n]`, from the predictions at the states `x`."""
     hidden = config.final_norm(params, x)[0]

@@ -28,7 +28,7 @@ from bitfold.models.families.protocol import DecoderFamily, Sublayer
 from bitfold.models.language_model import LanguageModel
 from bitfold.ptq.encoding import encode_all
 from bitfold.ptq.progress import StepCounter
-from bitfold.ptq.statistics import StackStatistics
+from bitfold.ptq.statistics import StackStatistics, moved
 from bitfold.transform.planning import Plan, Target
 
 BATCH = 4  # Sequences.
@@ -83,7 +83,7 @@ def _statistics(original: LanguageModel, ids: np.ndarray) -> dict[str, StackStat
     plan = Plan(original, None, original.example, {})
     with layerwise_statistics(plan, original.config, ids, StepCounter()) as source:
         sweep = source.sweep(list(plan.targets))
-        return {path: own for statistics in sweep for path, own in statistics.items()}
+        return {p: moved(own, to_device=False) for found in sweep for p, own in found.items()}
 
 
 def _refit_sublayer(

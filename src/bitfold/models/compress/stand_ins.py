@@ -16,7 +16,11 @@ from bitfold.transform.planning import Plan
 
 
 class StandIns:
-    """Packs stand-ins for the weights at `paths`, and leaves the others as they are."""
+    """Packs stand-ins for the weights at `paths`, and leaves the others as they are.
+
+    Attributes:
+      parts: The names of each layer's weights, and last those of the weights outside the layers.
+    """
 
     def __init__(
         self, plan: Plan, paths: Collection[str], folder: Path, steps: StepCounter
@@ -25,18 +29,18 @@ class StandIns:
         self._model, self._folder = plan.model(shapes), folder
         config, params = self._model.config, self._model.params
         prefixes = map(config.layer_prefix, range(config.layers))
-        self._parts = [[name for name in params if name.startswith(each)] for each in prefixes]
-        self._parts.append(list(network.outside_layers(config, params)))
-        for index, names in enumerate(self._parts):
+        self.parts = [[name for name in params if name.startswith(each)] for each in prefixes]
+        self.parts.append(list(network.outside_layers(config, params)))
+        for index, names in enumerate(self.parts):
             own = steps.count(name for name in names if name in paths)
             packed = {path: stand_in(path, plan.targets[path]) for path in own}
             write_tensors(folder / f"weights-{index}", packed)
 
     def layer(self, index: int) -> Params:
         """The index after the last layer's gives the weights that belong to no layer."""
-        own = {name: self._model.params[name] for name in self._parts[index]}
+        own = {name: self._model.params[name] for name in self.parts[index]}
         return own | read_tensors(self._folder / f"weights-{index}")[0]
 
     def whole_model(self) -> Any:
-        params = {n: w for index in range(len(self._parts)) for n, w in self.layer(index).items()}
+        params = {n: w for index in range(len(self.parts)) for n, w in self.layer(index).items()}
         return dataclasses.replace(self._model, params=params)

@@ -26,6 +26,7 @@ OPS = (  # As `Op` in kernels/cuda/handlers/handle.h.
     "sample",
     "choose_experts",
     "group_picks",
+    "feedback",
 )
 _MAX_SIBLINGS, _MAX_RAW_ROWS = 4, 8  # As in kernels/cuda/ops.h.
 # The kernel unpacks a weight again for every 64 rows. Above this many, XLA unpacks it once.
