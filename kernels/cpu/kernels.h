@@ -6,12 +6,11 @@
 
 #include <cstdint>
 
+#include "../paged_attention.h"
 #include "../weight.h"
 
 namespace bitfold {
 
-constexpr int kMaxHead = 512;             // Attention keeps whole heads on the stack.
-constexpr int kPage = 32;                 // Keys that attention takes at once, and in a page.
 constexpr int kMaxParts = 16;             // Into which one query's keys are cut.
 constexpr int kMaxEdits = 12;             // Of attention's scores.
 constexpr int kUnpackedStretch = 256;     // The longest in a weight that is unpacked for many rows.
@@ -99,8 +98,6 @@ struct Norm {
   float scale_offset = 0;  // Is added to each entry of `scale`.
 };
 
-enum class CacheType { kF32, kF16, kBf16, kInt8 };
-
 // An array that broadcasts to [batch, heads, queries, keys]. Its keys are adjacent.
 struct OverScores {
   const void* data;  // Null if there is none.
@@ -135,8 +132,6 @@ struct Attention {
   const int32_t* table;
   int64_t pages;
 };
-
-struct PagedAttention;
 
 // As bitfold/ops/delta_rule.py defines it.
 struct DeltaRule {

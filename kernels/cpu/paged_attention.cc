@@ -1,8 +1,6 @@
 // A step runs in two passes. The first writes the cache, and leaves each token's rotated queries
 // where its result will go. The second attends: by tiles for a prompt's tokens, and by parts of
 // the keys for later ones. Those sum in different orders, so only the token may decide which.
-#include "paged_attention.h"
-
 #include <algorithm>
 #include <atomic>
 #include <vector>

@@ -2,6 +2,7 @@
 #include "handlers/feedback.h"
 #include "handlers/lookup.h"
 #include "handlers/nearest.h"
+#include "handlers/paged_attention.h"
 #include "handlers/products.h"
 #include "handlers/routing.h"
 #include "handlers/sample.h"

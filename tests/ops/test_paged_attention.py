@@ -153,7 +153,7 @@ def test_a_long_result_is_the_same_alone_and_among_many(path):
     x, positions = rng.standard_normal((300, 4, 16), np.float32), np.arange(1900, 2200)
     together, _ = one_sequence(pages, range(count), x, positions, reads=True)
     alone, _ = one_sequence(pages, range(count), x[-1:], positions[-1:], reads=True)
-    np.testing.assert_allclose(alone, together[-1:], 0, 1e-6 * (path == "jax"))
+    np.testing.assert_allclose(alone, together[-1:], 0, 1e-6 * (path in ("jax", "cuda")))
 
 
 @pytest.mark.parametrize("prompt", [0, 99])

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "cache.h"
-#include "paged_attention.h"
 
 namespace bitfold {
 namespace {

@@ -14,6 +14,7 @@
 #define BITFOLD_KERNEL(threads, blocks) __global__ void __launch_bounds__(threads, blocks)
 #define BITFOLD_ARGUMENT const __grid_constant__  // Is read in place, even at a varying index.
 #define BITFOLD_UNROLL _Pragma("unroll")
+#define BITFOLD_NO_UNROLL _Pragma("unroll 1")
 
 namespace bitfold::cuda {
 

@@ -17,6 +17,7 @@ enum Op {
   kChooseExperts,
   kGroupPicks,
   kFeedback,
+  kPagedAttention,
   kOps,
 };
 inline std::atomic<int64_t> calls[kOps];

@@ -11,12 +11,13 @@ from jax.sharding import PartitionSpec
 from bitfold import meshes
 from bitfold._compat.partitioning import partitioned
 from bitfold.errors import InputError
-from bitfold.ops.backends import cpu, cpu_paged, paged_reference, xla_paged
+from bitfold.ops.backends import cpu, native_paged, paged_reference, xla_paged
 from bitfold.ops.backends.dispatch import (
     ACCELERATORS,
     Backend,
     Op,
     cpu_kernel,
+    cuda_kernel,
     current,
     warn_slow,
     xla,
@@ -32,7 +33,8 @@ from bitfold.ops.backends.pages import (
 )
 
 PAGED_ATTENTION = Op(
-    cpu_kernel(cpu_paged.paged_attention, cpu.attention_obstacle),
+    cpu_kernel(native_paged.on_cpu, cpu.attention_obstacle),
+    cuda_kernel(native_paged.on_cuda, native_paged.cuda_obstacle),
     xla(xla_paged.on_accelerator, on=ACCELERATORS),
     xla(xla_paged.on_cpu),
     reference=paged_reference.paged_attention,

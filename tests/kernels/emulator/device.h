@@ -11,6 +11,7 @@
 #define BITFOLD_KERNEL(threads, blocks) void
 #define BITFOLD_ARGUMENT const
 #define BITFOLD_UNROLL
+#define BITFOLD_NO_UNROLL
 
 namespace bitfold::cuda {
 

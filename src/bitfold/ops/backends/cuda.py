@@ -27,6 +27,7 @@ OPS = (  # As `Op` in kernels/cuda/handlers/handle.h.
     "choose_experts",
     "group_picks",
     "feedback",
+    "paged_attention",
 )
 _MAX_SIBLINGS, _MAX_RAW_ROWS = 4, 8  # As in kernels/cuda/ops.h.
 # The kernel unpacks a weight again for every 64 rows. Above this many, XLA unpacks it once.

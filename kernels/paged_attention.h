@@ -1,9 +1,15 @@
-// One layer's attention in one step of the engine. This is plain data, as kernels.h is.
+// One layer's attention in one step of the engine, on any device. Plain data only: see
+// cpu/kernels.h.
 #pragma once
 
-#include "kernels.h"
+#include <cstdint>
 
 namespace bitfold {
+
+constexpr int kMaxHead = 512;  // Attention keeps whole heads on the stack, or in registers.
+constexpr int kPage = 32;      // Keys that attention takes at once, and in a page.
+
+enum class CacheType { kF32, kF16, kBf16, kInt8 };
 
 // As bitfold/ops/paged_attention.py defines it.
 struct PagedAttention {
