@@ -61,12 +61,6 @@ BITFOLD_DEVICE void MakeTiles(const PagedStep& s) {
   for (int index = count + ThreadIndex(); index < tokens; index += kThreads) s.tiles[index] = {};
 }
 
-BITFOLD_DEVICE float SumOfLanes(float value) {
-  BITFOLD_UNROLL
-  for (int mask = 1; mask < kWarp; mask *= 2) value += FromPartner(value, mask);
-  return value;
-}
-
 // Applies the norm, if there are `weights`, and then rotates the first `pairs`.
 template <int kCount>
 BITFOLD_DEVICE Head<kCount> ReadHead(const PagedStep& s, int token, const float* x,
@@ -89,7 +83,7 @@ BITFOLD_DEVICE Head<kCount> ReadHead(const PagedStep& s, int token, const float*
   }
   if (!weights) return head;
   // Squares that overflow would give zeros, which later steps could not tell from a result.
-  const float power = SumOfLanes(squares) / size;
+  const float power = WarpSum(squares) / size;
   const float factor = power < INFINITY ? 1 / sqrtf(power + s.epsilon) : NAN;
   BITFOLD_UNROLL
   for (int i = 0; i < kCount; ++i) head.at[i] *= factor;
@@ -104,7 +98,7 @@ BITFOLD_DEVICE float ScaleOfCodes(const Head<kCount>& head) {
   for (float value : head.at) largest = fmaxf(largest, fabsf(value)), zeros += value * 0;
   BITFOLD_UNROLL
   for (int mask = 1; mask < kWarp; mask *= 2) largest = fmaxf(largest, FromPartner(largest, mask));
-  return largest / 127 + SumOfLanes(zeros);
+  return largest / 127 + WarpSum(zeros);
 }
 
 BITFOLD_DEVICE Float HalfOf(CacheType type) {

@@ -20,8 +20,10 @@ ffi::Error PagedAttentionHandler(Stream stream, ffi::BufferR3<ffi::F32> q,
                                  ffi::Span<const int32_t> optional) {
   return Handle(kPagedAttention, [&] {
     const auto refuse = [](auto...) { Require(false, "the pool must be updated in place"); };
-    PagedStep s{ReadPagedAttention(q, table, pool, args, *out, new_pool, scale, epsilon, window,
-                                   rotated_pairs, optional, refuse)};
+    PagedStep s{};
+    static_cast<PagedAttention&>(s) =
+        ReadPagedAttention(q, table, pool, args, *out, new_pool, scale, epsilon, window,
+                           rotated_pairs, optional, refuse);
     if (q.element_count() == 0) return;
     Require(s.heads <= kTileRows * s.key_heads && s.tokens * s.heads <= 1 << 28,
             "there are too many heads or tokens");
