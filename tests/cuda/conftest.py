@@ -3,6 +3,7 @@
 import os
 import sys
 
+import filelock
 import jax
 import pytest
 
@@ -19,8 +20,11 @@ def emulator(tmp_path_factory):
         return None
     if sys.platform != "linux":
         pytest.skip("CUDA is for Linux")
-    flags = os.environ.get("BITFOLD_EMULATOR_FLAGS", "-O1")
-    path = build(tmp_path_factory.mktemp("emulator"), "emulator", flags) + ".so"
+    if not (path := os.environ.get("BITFOLD_EMULATOR")):
+        run = tmp_path_factory.getbasetemp()
+        folder = (run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "emulator"
+        with filelock.FileLock(f"{folder}.lock"):  # Workers share one build.
+            path = build(folder, "emulator", "-O1") + ".so"
     return native.register(path, cuda.OPS, "_cuda", "cpu")
 
 

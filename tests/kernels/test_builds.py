@@ -28,6 +28,7 @@ SUITE = [ROOT / "tests" / "ops" / f"test_{op}.py" for op in OPS]
 SUITE += [
     ROOT / "tests/ops/backends" / f"test_{n}.py" for n in ("matrix_units", "trellis_rounding")
 ]
+SANITIZE = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's tools")
 
@@ -56,8 +57,7 @@ def pool_test(tmp_path_factory):
 @pytest.fixture(scope="module")
 def sanitized(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sanitized")
-    flags = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-    return lambda program: build(folder, program, flags)
+    return lambda program: build(folder, program, SANITIZE)
 
 
 @pytest.mark.parametrize("check", ["once 4", "once 67", "all 67", "overlap 4", "sleep 4", "fork 4"])

@@ -12,4 +12,5 @@ struct xla::ffi::CtxDecoding<xla::ffi::PlatformStream<bitfold::cuda::Stream>> {
   }
 };
 
+#include "faults.h"
 #include "ffi.cc"
