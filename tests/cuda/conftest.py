@@ -48,6 +48,7 @@ def path(emulator, as_on_a_gpu, monkeypatch):
     if emulator:
         emulator.emulate_limits(132, 227 << 10)
         monkeypatch.setattr(cuda, "library", lambda: emulator)
+    monkeypatch.setattr(cuda, "checks", [])  # Or one wrong kernel would fail the tests of all.
     monkeypatch.setenv("BITFOLD_KERNELS", "cuda")
     with jax.default_matmul_precision("highest"):
         yield "cuda"

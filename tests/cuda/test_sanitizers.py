@@ -16,6 +16,8 @@ pytestmark = [
 ]
 
 HERE = pathlib.Path(__file__).parent
+# Its children, such as the one that renders chat templates, have too little memory for a sanitizer.
+PYTEST = "import os, sys, pytest; del os.environ['LD_PRELOAD']; sys.exit(pytest.main())"
 MISBEHAVE = """
 import os, sys, jax.numpy as jnp
 from bitfold.ops.backends import native
@@ -65,5 +67,5 @@ def test_a_fault_of_one_element_is_seen(python, fault, report):
 )
 def test_the_kernels_pass_under_the_sanitizers(python, name):
     # Capturing at the level of files would swallow a sanitizer's report.
-    done = python("-m", "pytest", "-xq", "--capture=sys", "-m", "slow or not slow", HERE / name)
+    done = python("-c", PYTEST, "-xq", "--capture=sys", "-m", "slow or not slow", HERE / name)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[:5000]

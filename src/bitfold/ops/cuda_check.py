@@ -77,7 +77,7 @@ def _products(rng: np.random.Generator, format: str, rows: tuple[int, ...]) -> _
         ys, w = result
         return all(_is_close(y, x @ w) for x, y in zip(xs, ys, strict=True))
 
-    return _Case(run, (xs, _weight(rng, format)), agrees)
+    return _Case(run, (xs, random_weight(rng, format, _DEPTH, _COLUMNS)), agrees)
 
 
 def _fused(rng: np.random.Generator) -> _Case:
@@ -95,7 +95,7 @@ def _fused(rng: np.random.Generator) -> _Case:
         product = x / np.sqrt(np.square(x).mean()) * gain @ w
         return _is_close(y, (product + bias) / (1 + np.exp(-product)))
 
-    return _Case(run, (x, gain, bias, _weight(rng, "int4/g128")), agrees)
+    return _Case(run, (x, gain, bias, random_weight(rng, "int4/g128", _DEPTH, _COLUMNS)), agrees)
 
 
 def _lookup(rng: np.random.Generator) -> _Case:
@@ -104,7 +104,7 @@ def _lookup(rng: np.random.Generator) -> _Case:
     def run(ids: jax.Array, w: QArray) -> Any:
         return lookup(w, ids, vocabulary_axis=1), w.dequantize()
 
-    operands = ids, _weight(rng, "trellis4/row/rotated")
+    operands = ids, random_weight(rng, "trellis4/row/rotated", _DEPTH, _COLUMNS)
     return _Case(run, operands, lambda result: _is_close(result[0], result[1].T[ids]))
 
 
@@ -184,15 +184,15 @@ def _feedback(rng: np.random.Generator, name: str) -> _Case:
     return _Case(run, (cuda_feedback.grid_of(level_set), *operands), agrees)
 
 
-def _weight(rng: np.random.Generator, name: str) -> QArray:
+def random_weight(rng: np.random.Generator, name: str, depth: int, columns: int) -> QArray:
     """Draws the codes, since rounding floats would take another compilation."""
     format = Format.parse(name)
     arrays = {}
-    for field, spec in array_specs(format, _DEPTH).items():
-        shape = (_COLUMNS if spec.per_column else 1, spec.length)
+    for field, spec in array_specs(format, depth).items():
+        shape = (columns if spec.per_column else 1, spec.length)
         low, high = {"codes": (0, 2**32), "scales": (0.002, 0.008), "gains": (0.5, 2)}[field]
         arrays[field] = rng.uniform(low, high, shape).astype(spec.dtype)
-    return assemble(arrays, format, (_DEPTH, _COLUMNS), (0,), np.float32)
+    return assemble(arrays, format, (depth, columns), (0,), np.float32)
 
 
 def _normal(rng: np.random.Generator, *shape: int) -> np.ndarray:

@@ -1,10 +1,13 @@
 // Switches between stacks with no system call, which `swapcontext` makes every time.
 #pragma once
 
-#include <sanitizer/common_interface_defs.h>
 #include <ucontext.h>
 
 #include <cstddef>
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/common_interface_defs.h>
+#endif
 
 // The compiler's own jumps also pass by _FORTIFY_SOURCE and AddressSanitizer, which take a
 // `longjmp` for the end of the frames that it leaves.
