@@ -7,8 +7,12 @@ import pytest
 
 import bitfold
 from bitfold import models
+from bitfold.models.generation.engine import Engine
+from bitfold.models.generation.jobs import Job
+from bitfold.ops.sampling import Sampling
 
-from ..models.checkpoints import TEXT, write_checkpoint
+from ..models.checkpoints import TEXT, random_ids, reference_logits, write_checkpoint
+from ..models.families.test_decoders import VARIANTS
 from ..ops.test_matmul import assert_close, normal
 
 pytestmark = pytest.mark.slow
@@ -35,3 +39,48 @@ def test_a_language_model_is_calibrated_scored_and_run(path, tmp_path):
     assert models.evaluate(lm, TEXT, models.load(folder), chunks=1, context=32).kl < 0.01
     assert len(models.generate(lm, "the cat", max_tokens=3, stop_ids=()).ids) == 3
     assert models.bench(lm, 4, 2).decode_tokens_per_s > 0
+
+
+@pytest.mark.parametrize(
+    ("variant", "format"),
+    [
+        ("llama", "int8/rotated"),
+        ("llama-biases-wide-heads", "int8/row"),
+        ("qwen3-layer-types-bias", "int8"),
+        ("gemma3_text", "int8"),
+        ("gemma4_text-sharing", "int8"),
+        ("gpt2", "int8"),
+        ("phi3-partial-longrope", "int8"),
+        ("qwen3_5_text", "int8"),
+        ("mixtral", "int8/rotated"),
+        ("gpt_oss", "int8"),
+    ],
+)
+def test_the_engine_is_as_close_to_transformers_as_the_definitions(
+    path, monkeypatch, tmp_path, variant, format
+):
+    """Two prompts share a step of prefill. They then decode together, until one goes on alone."""
+    folder = write_checkpoint(tmp_path, variant.split("-")[0], **VARIANTS[variant])
+    lm = models.quantize(folder, format)
+    jobs = [
+        Job(random_ids(length, seed=length), new, Sampling.of(1), seed=0, top=5)
+        for length, new in ((29, 7), (3, 4))
+    ]
+    list(Engine.for_jobs(lm, jobs).run(jobs))
+    assert [len(job.logprobs) for job in jobs] == [7, 4]
+
+    monkeypatch.setenv("BITFOLD_KERNELS", "reference")
+    ids = np.int32([np.resize(job.tokens(0, job.length), 36) for job in jobs])
+    original, defined = (
+        np.asarray(jax.nn.log_softmax(x)) for x in (reference_logits(folder, ids), lm(ids))
+    )
+    found = {
+        (row, position, id): logprob
+        for row, job in enumerate(jobs)
+        for position, each in enumerate(job.logprobs, len(job.prompt) - 1)
+        for id, logprob in [(each.id, each.logprob), *each.top]
+    }
+    ours = np.mean([abs(logprob - original[place]) for place, logprob in found.items()])
+    rounding = np.mean([abs(defined[place] - original[place]) for place in found])
+    print("ERR", variant, ours, rounding)
+    assert ours < 2 * rounding < 0.3
