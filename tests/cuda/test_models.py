@@ -82,5 +82,4 @@ def test_the_engine_is_as_close_to_transformers_as_the_definitions(
     }
     ours = np.mean([abs(logprob - original[place]) for place, logprob in found.items()])
     rounding = np.mean([abs(defined[place] - original[place]) for place in found])
-    print("ERR", variant, ours, rounding)
     assert ours < 2 * rounding < 0.3
