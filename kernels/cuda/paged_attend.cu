@@ -14,10 +14,13 @@ namespace {
 constexpr int kWarps = kTileRows / kWarpRows, kThreads = kWarps * kWarp;
 constexpr int kRoundPages = kWarps * kStepKeys / kPage;  // That the warps take at once in decoding.
 constexpr int kMaxUnsplitPages = 2 * kRoundPages;        // A merge costs about as much as a round.
+// Even if a step has enough tiles to fill the card, one long sequence must not hold up the rest.
+constexpr int kLongPages = 64, kLongSplits = 4;
 
 // What the host chooses, from shapes and the card alone.
 struct Plan {
   int tiles, slices, splits;  // The grid. A step may have fewer tiles, or need fewer splits.
+  int filling_splits;         // Give each multiprocessor one thread block.
   int stages, stage_bytes;    // Shared memory holds one page or two.
   bool is_aligned;            // Whether a lane can load its features from the pool at once.
 };
@@ -71,7 +74,9 @@ class Task {
     seen_.first = tile.position < window ? 0 : tile.position - window + 1;
     seen_.last = tile.position + (tile.end - tile.begin - 1);
     const int first_page = seen_.first / kPage, pages = seen_.last / kPage + 1 - first_page;
-    const int rounds = (pages - 1) / (plan.splits * kRoundPages) + 1;
+    const int for_length = Least(pages / kLongPages, plan.splits);
+    const int wanted = for_length > plan.filling_splits ? for_length : plan.filling_splits;
+    const int rounds = (pages - 1) / (wanted * kRoundPages) + 1;
     const int each = pages <= kMaxUnsplitPages ? pages : rounds * kRoundPages;
     splits_ = (pages - 1) / each + 1;
     begin_ = first_page + split * each, end_ = Least(begin_ + each, first_page + pages);
@@ -230,7 +235,12 @@ void AttendIn(const PagedStep& s, Stream stream) {
   plan.tiles = std::min(s.tokens, CeilDiv(s.tokens, s.tile_tokens) + s.sequence_count);
   plan.slices = CeilDiv(s.size, kSlice);
   const int64_t tasks = plan.tiles * s.key_heads * plan.slices;
-  plan.splits = std::clamp<int64_t>(2 * limits.processors / tasks, 1, s.max_splits);
+  plan.filling_splits = std::clamp<int64_t>(limits.processors / tasks, 1, s.max_splits);
+  // Splits that go unused still cost their thread blocks' start, so there are only a few waves.
+  const int64_t for_length =
+      std::min<int64_t>({std::min(s.table_width, s.window / kPage) / kLongPages, kLongSplits,
+                         kLongSplits * limits.processors / tasks});
+  plan.splits = std::clamp<int64_t>(for_length, plan.filling_splits, s.max_splits);
   plan.stage_bytes = StagedPage<kType, kSlice>::Bytes(plan.slices);
   plan.stages = 2 * plan.stage_bytes <= limits.shared_bytes ? 2 : 1;
   plan.is_aligned = s.size % kLaneFeatures == 0 && s.size * Cached<kType>::kBytes % 16 == 0;

@@ -77,6 +77,14 @@ def test_the_splits_of_long_contexts_add_up(against_definition, emulator, runs, 
     assert_agrees(against_definition(step), "float16")
 
 
+@pytest.mark.parametrize("processors", [3, 4])
+def test_a_very_long_sequence_among_short_ones(against_definition, emulator, processors):
+    if emulator:
+        emulator.emulate_limits(processors, 227 << 10)
+    step = step_after([(40, 1), (9000, 1), (4200, 1), (300, 1)], (2, 1), 8, "float16")
+    assert_agrees(against_definition(step), "float16")
+
+
 @pytest.mark.parametrize(("group", "tokens"), [(1, 300), (7, 40), (71, 3), (128, 2)])
 def test_a_tile_holds_any_group_of_queries(against_definition, group, tokens):
     step = step_after([(5, tokens), (0, 2)], (group, 1), 8, "float16")
