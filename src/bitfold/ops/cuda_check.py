@@ -109,32 +109,42 @@ def _lookup(rng: np.random.Generator) -> _Case:
 
 
 def _paged_attention(rng: np.random.Generator) -> _Case:
-    """A step of decoding, whose keys are many enough to be split."""
-    count, heads, size, position = 20, 4, 64, 600
+    """A step of prefill and then one of decoding, whose keys are many enough to be split."""
+    count, heads, size, positions = 20, 4, 128, np.arange(600, 609, dtype=np.int32)
     data = _normal(rng, count, 1, 2, PAGE, size).astype(jnp.bfloat16)
-    q, k, v = (_normal(rng, 1, own, size) for own in (heads, 1, 1))
-    q[0, 0] = k  # So that the new key counts.
-    table, angles = rng.permutation(count).astype(np.int32), _normal(rng, 1, size // 2)
-    placement = Placement(table[None], np.zeros(1, np.int32), np.zeros(1, np.int32))
+    q, k, v = (_normal(rng, len(positions), own, size) for own in (heads, 1, 1))
+    q[:, :1] = k  # So that the new keys count.
+    table, angles = rng.permutation(count).astype(np.int32), _normal(rng, len(q), size // 2)
 
-    def run(rotation: Any, *operands: Any) -> Any:
-        return paged_attention(*operands, scale=size**-0.5, rotation=rotation)
+    def run(pages: Pages, steps: Any) -> Any:
+        ys = []
+        for q, k, v, placement, positions, rotation in steps:
+            y, pages = paged_attention(
+                q, k, v, pages, placement, positions, scale=size**-0.5, rotation=rotation
+            )
+            ys.append(y)
+        return ys, pages
 
     def rotated(x: np.ndarray) -> np.ndarray:
-        pairs = (x[0, :, : size // 2] + 1j * x[0, :, size // 2 :]) * np.exp(1j * angles)
-        return np.hstack([pairs.real, pairs.imag])
+        pairs = (x[..., : size // 2] + 1j * x[..., size // 2 :]) * np.exp(1j * angles[:, None])
+        return np.concatenate([pairs.real, pairs.imag], -1)
 
     def agrees(result: Any) -> bool:
-        y, pages = result
+        ys, pages = result
         expected = data.astype(np.float32)
-        expected[table[position // PAGE], 0, :, position % PAGE] = np.vstack([rotated(k), v[0]])
-        keys, values = expected[table, 0].swapaxes(0, 1).reshape(2, -1, size)[:, : position + 1]
-        weights = np.exp(rotated(q) @ keys.T * size**-0.5)
-        means = weights @ values / weights.sum(1, keepdims=True)
-        return _is_close(y[0], means) and _is_close(pages.data.astype(np.float32), expected)
+        expected[table[positions // PAGE], 0, :, positions % PAGE] = np.hstack([rotated(k), v])
+        keys, values = expected[table, 0].swapaxes(0, 1).reshape(2, -1, size)
+        seen = np.arange(len(keys)) <= positions[:, None, None]
+        weights = np.exp(rotated(q) @ keys.T * size**-0.5) * seen
+        means = weights @ values / weights.sum(-1, keepdims=True)
+        return _is_close(np.vstack(ys), means) and _is_close(np.float32(pages.data), expected)
 
-    rotation, positions = (np.cos(angles), np.sin(angles)), np.array([position], np.int32)
-    return _Case(run, (rotation, q, k, v, Pages(data), placement, positions), agrees)
+    def step(own: slice) -> Any:
+        placement = Placement(table[None], 0 * positions[own], positions[:1])
+        rotation = np.cos(angles[own]), np.sin(angles[own])
+        return q[own], k[own], v[own], placement, positions[own], rotation
+
+    return _Case(run, (Pages(data), [step(slice(-1)), step(slice(-1, None))]), agrees)
 
 
 def _sampling(rng: np.random.Generator) -> _Case:
