@@ -10,6 +10,8 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
+UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
 
 def call_on_host(function: Callable[..., None], *operands: Any) -> None:
     """Calls `function` when the program runs, with NumPy arrays that last only for the call."""
@@ -36,8 +38,7 @@ def untuned_jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     XLA's GPU compiler would compile and time dozens of kernels for each new shape of matmul, and
     might choose another on the next run. With these options it calls cuBLAS.
     """
-    untuned = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
-    return jax.jit(compiler_options=untuned, **options)
+    return jax.jit(compiler_options=UNTUNED, **options)
 
 
 def has_fused_attention(keys: jax.Array) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from bitfold import meshes
+from bitfold._compat.runtime import untuned_jit
 from bitfold._compat.tracers import eagerly, is_traced
 from bitfold.errors import InputError, UsageError
 from bitfold.formats import shards, trellis
@@ -179,7 +180,7 @@ def _round_to_trellis(columns: jax.Array, importance: jax.Array, format: Format)
     return {"codes": codes.astype(jnp.uint8), "scales": scales, "zeros": None}
 
 
-@jax.jit(static_argnums=3)
+@untuned_jit(static_argnums=3)
 def choose_scales(
     columns: jax.Array, channel_scales: jax.Array | None, importance: jax.Array, format: Format
 ) -> Arrays:
