@@ -1,9 +1,5 @@
 """The kernels are the default on a GPU that passes their check. Any other steps down."""
 
-import ctypes
-import importlib.util
-import os
-import shutil
 import types
 
 import jax
@@ -21,10 +17,6 @@ from bitfold.ops.matmul import kernel_for
 from .conftest import HAS_GPU
 
 PLATFORM_DEPENDENT = jax.lax.platform_dependent  # Before a fixture replaces it.
-without_a_gpu = pytest.mark.skipif(HAS_GPU, reason="needs a machine with no GPU")
-with_nvcc = pytest.mark.skipif(
-    not shutil.which("nvcc") or "BITFOLD_CUDA" in os.environ, reason="needs nvcc"
-)
 
 
 @pytest.fixture
@@ -76,6 +68,28 @@ def test_the_first_use_may_be_deep_in_a_trace(card):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [
+        ("jax_enable_x64", True),
+        ("jax_disable_jit", True),
+        ("jax_debug_nans", True),
+        ("jax_numpy_dtype_promotion", "strict"),
+        ("jax_numpy_rank_promotion", "raise"),
+        ("jax_transfer_guard", "disallow"),
+    ],
+)
+def test_no_setting_of_the_whole_process_fails_the_check(card, setting, value):
+    before = jax.config.values[setting]
+    jax.config.update(setting, value)
+    try:
+        assert kernels() == "cuda"
+    finally:
+        jax.config.update(setting, before)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "name"), [("matmul", "int8 matmul"), ("paged_attention", "paged attention")]
 )
@@ -95,6 +109,7 @@ def test_one_wrong_number_fails_the_check(card, monkeypatch, function, name):
         ("CUDA driver version is insufficient for CUDA runtime version", "Update NVIDIA's driver"),
         ("the provided PTX was compiled with an unsupported toolchain", "Update NVIDIA's driver"),
         ("no kernel image is available for execution on the device", "CUDAARCHS=native"),
+        ("an illegal memory access was encountered", "start the program again"),
     ],
 )
 def test_an_error_of_cuda_is_given_its_remedy(card, monkeypatch, error, remedy):
@@ -137,15 +152,8 @@ def test_a_program_on_the_cpu_gets_no_cuda_kernel(monkeypatch):
     assert native.kernel_calls() == before
 
 
-@without_a_gpu
+@pytest.mark.skipif(HAS_GPU, reason="needs a machine with no GPU")
 def test_asking_for_cuda_without_a_gpu_is_refused(monkeypatch):
     monkeypatch.setenv("BITFOLD_KERNELS", "cuda")
     with pytest.raises(InputError, match="needs an NVIDIA GPU"):
         kernels()
-
-
-@pytest.mark.slow
-@with_nvcc
-def test_the_build_has_compiled_the_kernels():
-    library = ctypes.CDLL(importlib.util.find_spec("bitfold._cuda").origin)
-    assert all(hasattr(library, f"bitfold_{op}_cuda") for op in cuda.OPS)

@@ -38,10 +38,14 @@ _NEWER_DRIVER = (
     "Update NVIDIA's driver (CUDA 13 needs 580), or install bitfold from source with an nvcc that "
     "is no newer than the driver."
 )
+_RESTART = "CUDA cannot recover from that, so start the program again with BITFOLD_KERNELS=jax."
 _REMEDIES = {  # By the words of `cudaGetErrorString`.
     "driver version is insufficient": _NEWER_DRIVER,
     "unsupported toolchain": _NEWER_DRIVER,
     "no kernel image is available": "Install bitfold from source, with CUDAARCHS=native.",
+    "an illegal": _RESTART,
+    "misaligned address": _RESTART,
+    "out of memory": "Leave some of the GPU's memory free, with XLA_PYTHON_CLIENT_MEM_FRACTION.",
 }
 
 
@@ -96,7 +100,7 @@ def _check_devices() -> None:
 
 
 def _run_checks() -> None:
-    with checking(True):
+    with checking(True), jax.disable_jit(False):
         for check in checks:
             check()
 
