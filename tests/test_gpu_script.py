@@ -35,7 +35,7 @@ def test_every_part_runs_and_each_target_is_shown(rehearse):
     assert done.returncode == 0, done.stdout + done.stderr
     for target in "3", "2.5", "1.8", "1", "450", "380", "22,000", "1.2", "20", "60":
         assert f"(target {target}: " in done.stdout
-    assert done.stdout.count("compute-sanitizer") == 4
+    assert done.stdout.count("compute-sanitizer") == 5
 
 
 def test_a_failed_build_ends_the_run_with_its_table(rehearse, tmp_path):

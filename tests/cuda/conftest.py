@@ -1,6 +1,7 @@
 """The CUDA kernels run on a GPU if JAX has one, and otherwise their source runs in an emulator."""
 
 import os
+import pathlib
 import sys
 
 import filelock
@@ -12,6 +13,17 @@ from bitfold.ops.backends import cuda, native
 from ..kernels.test_builds import build
 
 HAS_GPU = jax.default_backend() == "gpu"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The fast tier takes only the first case of each test in this folder."""
+    seen = set()
+    for item in items:
+        if item.path.parent == pathlib.Path(__file__).parent:
+            if (item.path, item.originalname) in seen:
+                item.add_marker(pytest.mark.slow)
+            seen.add((item.path, item.originalname))
 
 
 @pytest.fixture(scope="session")

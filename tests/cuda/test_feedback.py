@@ -13,8 +13,6 @@ from bitfold.ptq.feedback import row_rounder
 from ..ops.backends.test_trellis_rounding import operands
 from ..ptq.test_calibration import BATCHES, W, X, error
 
-pytestmark = pytest.mark.slow
-
 
 def rounded(grid, weights, targets, scales, importance, feeds, origins=None):
     level_set = LEVEL_SETS[grid]

@@ -9,8 +9,6 @@ from bitfold import lookup, pack
 from ..ops import test_lookup as shared
 from ..ops.test_lookup import packed  # noqa: F401
 
-pytestmark = pytest.mark.slow
-
 test_exact = shared.test_rows_are_exactly_the_dequantized_ones
 test_fp8 = shared.test_every_fp8_code_is_read
 test_out_of_range = shared.test_ids_out_of_range_give_zeros

@@ -7,8 +7,6 @@ from bitfold.ops.nearest import search
 from ..ops import test_nearest as shared_search
 from ..ops.test_matmul import normal
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(autouse=True)
 def kernel_for_any_size(monkeypatch):

@@ -10,8 +10,6 @@ from bitfold.ops.paged_attention import paged_attention
 from ..ops import test_paged_attention as shared
 from ..ops.test_paged_attention import TOLERANCES, Conversations, garbage, one_sequence
 
-pytestmark = pytest.mark.slow
-
 test_definition = shared.test_kernels_agree_with_the_definition_and_write_the_same_slots
 test_missing_pages = shared.test_a_page_that_does_not_exist_is_neither_written_nor_seen
 test_padding = shared.test_a_token_outside_the_table_is_padding

@@ -6,8 +6,6 @@ from bitfold.ops.backends import native
 
 from ..ops import test_routing as shared
 
-pytestmark = pytest.mark.slow
-
 test_choice = shared.test_every_path_picks_the_best_experts_and_groups_the_picks
 test_ties = shared.test_ties_go_to_the_first_expert_and_nan_reaches_the_weights
 

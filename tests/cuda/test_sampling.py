@@ -7,8 +7,6 @@ from bitfold.ops.sampling import PICK
 
 from ..ops import test_sampling as shared
 
-pytestmark = pytest.mark.slow
-
 test_numpy = shared.test_tokens_and_logprobs_are_those_of_numpy
 test_definition = shared.test_the_kernel_agrees_with_the_definition
 test_last_token = shared.test_a_filter_keeps_its_last_token_and_no_more_however_logits_are_arranged
