@@ -1,5 +1,6 @@
 """The path of an accelerator, run on the CPU and compared with the host's."""
 
+import contextlib
 import dataclasses
 import functools
 
@@ -151,6 +152,19 @@ def test_shrinkage_and_a_budget_need_no_host(request):
     found = quantize(model, Budget(4.5), X, method=method)
     assert report(found).weights[0].format == report(expected).weights[0].format
     assert error(found, model) == pytest.approx(error(expected, model), rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.devices
+def test_a_sharded_model_is_summed_on_the_host_and_rounded_on_one_device(accelerator, monkeypatch):
+    mesh = jax.make_mesh((2,), ("columns",), (jax.sharding.AxisType.Auto,))
+    w = jax.device_put(W[0], jax.NamedSharding(mesh, jax.P(None, "columns")))
+    model = jax.tree_util.Partial(linear.func, w)
+    monkeypatch.setattr(cholesky, "_on_host", None)
+    for context in (contextlib.nullcontext, lambda: jax.set_mesh(mesh)):
+        with context():
+            calibrated = quantize(model, "int4", X, method=gptq(BATCHES))
+            assert error(calibrated, model) < 0.7 * error(quantize(model, "int4", X), model)
 
 
 @pytest.mark.slow

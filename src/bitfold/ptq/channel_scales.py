@@ -13,7 +13,7 @@ from bitfold.formats.layout import BLOCK, ceil_div
 from bitfold.formats.packing import as_matrices, normalize, round_columns
 from bitfold.formats.qarray import levels_and_scales
 from bitfold.ops.backends.dispatch import activation_mode
-from bitfold.ptq.placement import diagonal_of
+from bitfold.ptq.placement import DEVICE_PIECE, diagonal_of, is_on_device
 from bitfold.ptq.statistics import StackStatistics, Statistics
 from bitfold.transform.planning import Target
 
@@ -71,10 +71,19 @@ def suited_to_outliers(format: Format, target: Target, found: StackStatistics) -
 def channel_energy(columns: np.ndarray, statistics: Statistics) -> np.ndarray:
     """Returns each input channel's mean squared weight, over columns weighed by how they matter."""
     shares = statistics.columns / statistics.columns.sum()
-    total = np.zeros(columns.shape[1])
-    for start in range(0, len(columns), 1024):
-        total += shares[start : start + 1024] @ np.square(columns[start : start + 1024], dtype="f4")
+    total, on_device = np.zeros(columns.shape[1]), is_on_device(statistics.inputs)
+    step = ceil_div(DEVICE_PIECE, columns.shape[1]) if on_device else 1024
+    for start in range(0, len(columns), step):
+        own, piece = shares[start : start + step], columns[start : start + step]
+        total += (
+            np.asarray(_energy(own, piece)) if on_device else own @ np.square(piece, dtype="f4")
+        )
     return _floored(total)
+
+
+@jax.jit
+def _energy(shares: jax.Array, columns: jax.Array) -> jax.Array:
+    return (shares[:, None] * jnp.square(columns.astype(jnp.float32))).sum(0)
 
 
 def importance(energy: np.ndarray) -> np.ndarray:

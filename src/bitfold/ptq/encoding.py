@@ -31,8 +31,15 @@ from bitfold.formats.qarray import QArray, assemble
 from bitfold.ops.lookup import take_columns
 from bitfold.ptq.channel_scales import channel_energy, choose_channel_scales, importance
 from bitfold.ptq.cholesky import factor_inputs, predicted_cost
-from bitfold.ptq.gptq import DEVICE_PIECE, Feedback
-from bitfold.ptq.placement import Matrix, diagonal_of, has_room, is_on_device, spare_bytes
+from bitfold.ptq.gptq import Feedback
+from bitfold.ptq.placement import (
+    DEVICE_PIECE,
+    Matrix,
+    diagonal_of,
+    has_room,
+    is_on_device,
+    spare_bytes,
+)
 from bitfold.ptq.progress import StepCounter
 from bitfold.ptq.statistics import (
     MAX_INPUTS,

@@ -24,13 +24,12 @@ from bitfold.ptq.channel_scales import importance
 from bitfold.ptq.cholesky import Cholesky, factor_outputs
 from bitfold.ptq.feedback import ROWS, row_rounder
 from bitfold.ptq.methods import Method
-from bitfold.ptq.placement import is_on_device
+from bitfold.ptq.placement import DEVICE_PIECE, is_on_device
 from bitfold.ptq.statistics import Statistics
 
 _OUTPUT_STEPS = 8  # A block of columns is rounded in this many parts.
 _UNCOUPLED_BLOCK = 512  # Columns that are rounded together if their Hessian is unknown.
-# Weights in a piece. Channels are rounded in turn, so only many columns keep an accelerator busy.
-_HOST_PIECE, DEVICE_PIECE = 2**22, 2**26
+_HOST_PIECE = 2**22  # Weights.
 
 _Pair = tuple[jax.Array, jax.Array]
 

@@ -10,6 +10,8 @@ from bitfold.caller import warn
 from bitfold.ops.backends.dispatch import current
 
 Matrix = Any  # A NumPy array on the host, or a JAX array on an accelerator.
+# Weights that are sent there at once. GPTQ rounds channels in turn, so it wants many columns.
+DEVICE_PIECE = 2**26
 
 
 def accelerator() -> Any:
