@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "../paged_attention.h"
+#include "../steps.h"
 #include "../weight.h"
 
 namespace bitfold {
@@ -16,8 +17,6 @@ constexpr int kMaxEdits = 12;             // Of attention's scores.
 constexpr int kUnpackedStretch = 256;     // The longest in a weight that is unpacked for many rows.
 constexpr int kMaxSearchDepth = 1 << 16;  // Beyond it, the screen's error could overflow.
 constexpr int kWidestStrip = 64;          // Columns of the delta rule's state that run together.
-
-enum class Rounding { kNone, kByBlock, kByRow, kWhole };  // The last are int8 codes already.
 
 // A stretch is the activations whose products are summed as integers before scales are applied.
 // Times a weight's zero point, its negated sum corrects a sum over unsigned codes.
@@ -30,28 +29,8 @@ struct RoundedBlock {
   };
 };
 
-// As bitfold/ops/epilogue.py defines it.
-struct Activation {
-  enum Kind { kNone, kClamp, kLeakyRelu, kSigmoid, kSwish, kHardSwish, kGelu, kTanhGelu, kKinds };
-  Kind kind;
-  float a, b;
-};
-
-struct Affine {
-  const float *scale, *bias;  // [columns]
-};
-constexpr int kMaxEarlier = 3;
-
-// Turns a result y into activation(y * scale + bias + residual) * factor, after the `earlier` maps.
-// Each array may be null.
-struct Epilogue {
-  const float *scale, *bias;  // [columns]
-  const float* residual;      // [rows, columns]
-  Activation activation;
-  const float* factor = nullptr;  // [rows, columns]. It may be where the results go.
-  int earlier_count = 0;
-  Affine earlier[kMaxEarlier] = {};
-};
+using Affine = AffineOf<const float*>;
+using Epilogue = EpilogueOf<const float*>;
 
 // A depthwise convolution, or a maximum, at some consecutive places.
 struct Taps {
@@ -88,14 +67,10 @@ struct MatrixUnit {
   void (*multiply)(const Product& product, int64_t begin, int64_t end, char* scratch);
 };
 
-struct Norm {
-  const float* x;             // [rows, depth], like `y`.
-  const float *scale, *bias;  // [depth], or null for zeros.
+struct Norm : NormOf<const float*> {
+  const float* x;  // [rows, depth], like `y`.
   float* y;
   int64_t rows, depth;
-  float epsilon;
-  bool centers, by_moments, overflow_is_nan;
-  float scale_offset = 0;  // Is added to each entry of `scale`.
 };
 
 // An array that broadcasts to [batch, heads, queries, keys]. Its keys are adjacent.

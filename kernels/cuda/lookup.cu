@@ -9,11 +9,6 @@ namespace {
 
 constexpr int kWarps = 4;
 
-BITFOLD_DEVICE float FromE4M3(uint32_t code) {
-  if ((code & 0x7F) == 0x7F) return NAN;
-  return 256 * FromFloat16((code & 0x80) << 8 | (code & 0x7F) << 7);
-}
-
 // bitfold/formats/layout.py says where each plane of a code lies.
 BITFOLD_DEVICE uint32_t CodeAt(const Weight& w, int64_t tile, int column, int64_t channel) {
   const uint32_t* words = w.codes + (tile * w.blocks + channel / kBlock) * w.bits * kTile + column;

@@ -15,9 +15,37 @@ BITFOLD_DEVICE Vector<T, kCount> Load(const void* from) {
   return *static_cast<const Vector<T, kCount>*>(from);
 }
 
+template <typename T, int kCount>
+BITFOLD_DEVICE void Store(void* to, const Vector<T, kCount>& vector) {
+  *static_cast<Vector<T, kCount>*>(to) = vector;
+}
+
+BITFOLD_DEVICE int Lane() { return ThreadIndex() & (kWarp - 1); }
+// From one lane, so that the compiler knows that a warp's branches do not diverge.
+BITFOLD_DEVICE int Warp() { return FromLane(ThreadIndex() / kWarp, 0); }
+
 BITFOLD_DEVICE float ToFloat(Float type, uint32_t bits) {
   if (type == Float::kFloat16) return FromFloat16(bits);
   return FromBits(type == Float::kBfloat16 ? bits << 16 : bits);
+}
+
+BITFOLD_DEVICE float FromE4M3(uint32_t byte) {
+  // Its fields, put in float16's, are too small by the difference of their biases.
+  const uint32_t moved = (byte & 0x80) << 8 | (byte & 0x7F) << 7;
+  return (byte & 0x7F) == 0x7F ? FromBits(0x7FC00000) : 256 * FromFloat16(moved);
+}
+
+BITFOLD_DEVICE float LoadFloat(const void* array, Float type, int64_t at) {
+  if (type == Float::kFloat32) return static_cast<const float*>(array)[at];
+  return ToFloat(type, static_cast<const uint16_t*>(array)[at]);
+}
+
+BITFOLD_DEVICE void StoreFloat(void* array, Float type, int64_t at, float value) {
+  if (type == Float::kFloat32) {
+    static_cast<float*>(array)[at] = value;
+  } else {
+    static_cast<uint16_t*>(array)[at] = ToHalf(type, value);
+  }
 }
 
 template <typename T>

@@ -18,16 +18,16 @@ from ..ops.test_matmul import assert_close, normal
 pytestmark = pytest.mark.slow
 
 
-def test_a_model_runs_in_a_loop_with_half_precision_activations(path):
+def test_a_model_runs_in_a_loop_with_int8_activations(path):
     def model(ws, x):
         return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w / 8), None), x, ws)[0]
 
     ws, x = normal(3, 64, 64).astype(jnp.bfloat16), normal(2, 64).astype(jnp.bfloat16)
     qmodel = bitfold.quantize(functools.partial(model, jnp.asarray(ws)), "int8/rotated", x)
     assert_close(np.float32(qmodel(x)), np.float32(model(ws, x)), 0.03)
-    assert "cuda, half activations" in str(bitfold.report(qmodel))
+    assert "cuda, int8 activations" in str(bitfold.report(qmodel))
     assert [each.operands for each in bitfold.audit(qmodel, x).products] == [
-        ("bfloat16", "int8/rotated")
+        ("int8", "int8/rotated")
     ]
 
 

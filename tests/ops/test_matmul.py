@@ -228,7 +228,7 @@ def test_the_result_has_the_dtype_and_leading_shape_of_x(dtype, lead):
     np.testing.assert_array_equal(y, matmul(x.astype(np.float32), weight()).astype(dtype))
 
 
-def test_spans_of_several_weights_share_one_call(against_definition, count_calls):
+def test_spans_of_several_weights_share_one_call(against_definition):
     stack, other, x = weight("int3", (3, 165, 37), 1), weight("int8"), normal(2, 5, 165)
     spans = Span(stack, np.array([2 * stack.pitch + 3, 17]), 20), Span(other, np.zeros(2), 37)
     kernel, definition = against_definition(lambda: span_matmul(x, *spans))

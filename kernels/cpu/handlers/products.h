@@ -1,38 +1,21 @@
 // The handlers of matmul, convolutions, norms and lookup.
 #pragma once
 
+#include "../../plan.h"
 #include "../lookahead.h"
 #include "handle.h"
 
 namespace bitfold {
 namespace {
 
-// Hands out a call's settings in order, as bitfold/ops/backends/cpu_products.py writes them. They
-// are one attribute because each costs several cache misses, after weights have flushed the caches.
-class Plan {
- public:
-  explicit Plan(ffi::Span<const int32_t> fields) : next_(fields.begin()), end_(fields.end()) {
-    Prefetch(next_, fields.size() * sizeof *next_);
-  }
+Plan Prefetched(ffi::Span<const int32_t> fields) {
+  Prefetch(fields.begin(), fields.size() * sizeof(int32_t));
+  return Plan(fields);
+}
 
-  ffi::Span<const int32_t> Take(size_t count) {
-    Require(count <= size_t(end_ - next_), "a call's plan is too short");
-    next_ += count;
-    return {next_ - count, count};
-  }
-  ffi::Span<const float> TakeFloats(size_t count) {
-    return {reinterpret_cast<const float*>(Take(count).begin()), count};
-  }
-  int32_t Int() { return Take(1)[0]; }
-  float Float() { return TakeFloats(1)[0]; }
-
- private:
-  const int32_t *next_, *end_;
-};
-
-Weight ReadWeight(Plan& plan, Operands& operands, int64_t depth) {
-  const auto format = plan.Take(6);
-  return ReadWeight(operands, format, plan.TakeFloats(1 + kMaxLevels), 0, depth);
+const float* FloatsOf(const AnyBuffer& buffer, int64_t skipped) {
+  Require(buffer.element_type() == DataType::F32, "a norm's or epilogue's arrays must be float32");
+  return Data<float>(buffer) + skipped;
 }
 
 // Reads a convolution of `x` [images, pixels, channels]. Each axis has the 6 fields of a `Window`.
@@ -51,45 +34,11 @@ Windows ReadWindows(Plan& plan, size_t axes, ffi::Span<const int64_t> dims) {
   return windows;
 }
 
-// Its fields: a bit for each of its arrays, its activation's kind, where it starts in a vector that
-// is wider than the result, and the activation's parameters.
-Epilogue ReadEpilogue(Plan& plan, Operands& operands, ffi::Span<const int64_t> dims) {
-  const uint32_t present = plan.Int(), kind = plan.Int();
-  Require(present < 1 << (3 + 2 * kMaxEarlier) && kind < Activation::kKinds,
-          "an epilogue is not valid");
-  const int64_t start = plan.Int();
-  const Activation activation{Activation::Kind(kind), plan.Float(), plan.Float()};
-  const char* otherwise = "an epilogue's arrays do not fit the result";
-  const auto by_column = [&](uint32_t bit) -> const float* {
-    if (!(present & bit)) return nullptr;
-    const AnyBuffer vector = operands.Next();
-    const int64_t size = vector.element_count(), skipped = size > dims[2] ? start : 0;
-    Require(HasShape(vector, DataType::F32, {size}) && skipped >= 0 && skipped + dims[2] <= size,
-            otherwise);
-    return Data<float>(vector) + skipped;
-  };
-  Epilogue epilogue{by_column(1), by_column(2), nullptr, activation};
-  if (present & 4) {
-    epilogue.residual = operands.Next<float>(DataType::F32, {dims[0], dims[1], dims[2]}, otherwise);
-  }
-  for (uint32_t bit = 8; bit <= present; bit *= 4) {
-    epilogue.earlier[epilogue.earlier_count++] = {by_column(bit), by_column(2 * bit)};
-  }
-  return epilogue;
-}
-
-// Its fields: its flags, its epsilon and offset, and whether it has a scale and a bias.
 Norm ReadNorm(Plan& plan, Operands& operands, int64_t rows, int64_t depth) {
-  Norm norm{};
-  norm.rows = rows, norm.depth = depth;
-  norm.centers = plan.Int(), norm.by_moments = plan.Int(), norm.overflow_is_nan = plan.Int();
-  norm.epsilon = plan.Float(), norm.scale_offset = plan.Float();
-  for (const float** vector : {&norm.scale, &norm.bias}) {
-    if (!plan.Int()) continue;
-    *vector = operands.Next<float>(DataType::F32, {depth}, "a norm's operands do not fit");
-    Prefetch(*vector, depth * sizeof(float));
+  const Norm norm{ReadNorm(plan, operands, depth, FloatsOf), nullptr, nullptr, rows, depth};
+  for (const float* vector : {norm.scale, norm.bias}) {
+    if (vector) Prefetch(vector, depth * sizeof(float));
   }
-  if (!norm.scale) norm.scale_offset = 1;
   return norm;
 }
 
@@ -100,14 +49,12 @@ ffi::Error MatmulHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
                          ffi::RemainingRets results, std::string_view target,
                          ffi::Span<const int32_t> fields) {
   return Handle(kMatmul, target, [&](const Kernels& kernels) {
-    Plan plan(fields);
+    Plan plan = Prefetched(fields);
     Operands operands(args);
-    const uint32_t rounding = plan.Int();
-    Require(rounding <= uint32_t(Rounding::kWhole), "unknown rounding");
+    const Rounding rounding = ReadRounding(plan);
     const bool is_gated = plan.Int();
     const auto dims = x.dimensions();
-    Activations in{x.typed_data(), dims[0] * dims[1], dims[2],
-                   dims[0],        nullptr,           Rounding(rounding)};
+    Activations in{x.typed_data(), dims[0] * dims[1], dims[2], dims[0], nullptr, rounding};
     in.channels_first = plan.Int();
     Windows patches;
     int64_t entry_rows = dims[1];
@@ -143,7 +90,7 @@ ffi::Error MatmulHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
       Require(HasShape(**result, DataType::F32, {dims[0], entry_rows, span.count}) &&
                   span.count <= span.weight.tiles * kTile,
               "a result does not fit the activations and the weight");
-      span.epilogue = ReadEpilogue(plan, operands, (*result)->dimensions());
+      span.epilogue = ReadEpilogue(plan, operands, (*result)->dimensions(), FloatsOf);
     }
     Require(operands.left() == 0, "too many operands");
     if (is_gated) spans[1].epilogue.factor = spans[0].y;
@@ -157,7 +104,7 @@ ffi::Error DepthwiseHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
                             ffi::ResultBufferR3<ffi::F32> y, std::string_view target,
                             ffi::Span<const int32_t> fields) {
   return Handle(kDepthwise, target, [&](const Kernels& kernels) {
-    Plan plan(fields);
+    Plan plan = Prefetched(fields);
     Operands operands(args);
     const auto dims = x.dimensions();
     const bool is_packed = plan.Int();
@@ -166,7 +113,7 @@ ffi::Error DepthwiseHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
     const int64_t taps = job.windows.taps(), shape[] = {dims[0], job.windows.places(), dims[2]};
     Require(std::equal(shape, shape + 3, y->dimensions().begin()), "the result does not fit");
     const auto run = [&](const auto& weight) {
-      job.epilogue = ReadEpilogue(plan, operands, y->dimensions());
+      job.epilogue = ReadEpilogue(plan, operands, y->dimensions(), FloatsOf);
       Require(operands.left() == 0, "too many operands");
       Convolve(kernels, job, weight);
     };
@@ -185,7 +132,7 @@ ffi::Error NormHandler(ffi::BufferR2<ffi::F32> x, ffi::RemainingArgs args,
                        ffi::ResultBufferR2<ffi::F32> y, std::string_view target,
                        ffi::Span<const int32_t> fields) {
   return Handle(kNorm, target, [&](const Kernels& kernels) {
-    Plan plan(fields);
+    Plan plan = Prefetched(fields);
     Operands operands(args);
     const auto dims = x.dimensions();
     Norm norm = ReadNorm(plan, operands, dims[0], dims[1]);

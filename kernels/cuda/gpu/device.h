@@ -28,9 +28,38 @@ BITFOLD_DEVICE uint8_t* Shared() {
   return shared;
 }
 
-// Each of the selector's four low nibbles, from 0 to 7, picks a byte of `low` or `high`.
+// Each of the selector's four low nibbles picks a byte of `low` or `high` by its low three bits. If
+// its top bit is set, it gives 0 or 255 instead, as that byte's top bit is.
 BITFOLD_DEVICE uint32_t Permute(uint32_t low, uint32_t high, uint32_t selector) {
-  return __byte_perm(low, high, selector);
+  uint32_t bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+  return bytes;
+}
+
+// Only the low five bits of `bits` count.
+BITFOLD_DEVICE uint32_t RotateLeft(uint32_t word, int bits) {
+  return __funnelshift_l(word, word, bits);
+}
+
+BITFOLD_DEVICE uint32_t HighProduct(uint32_t a, uint32_t b) { return __umulhi(a, b); }
+BITFOLD_DEVICE int RoundToInt(float value) { return __float2int_rn(value); }
+BITFOLD_DEVICE uint32_t BitsOf(float value) { return __float_as_uint(value); }
+
+// Is `(a & mask) ^ b`. With two constants among them, the compiler would take two instructions.
+BITFOLD_DEVICE uint32_t MaskThenXor(uint32_t a, uint32_t mask, uint32_t b) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(result) : "r"(a), "r"(mask), "r"(b));
+  return result;
+}
+
+// Loads 16 aligned bytes that no kernel is writing, and that this one will not need again. Given
+// the condition as a branch, the compiler would work each address out anew inside it.
+BITFOLD_DEVICE void LoadOnceIf(bool condition, uint32_t (&words)[4], const void* from) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.s32 p, %5, 0;"
+      "@p ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+      : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+      : "l"(from), "r"(int(condition)));
 }
 
 // These need every lane of the warp.
@@ -111,6 +140,15 @@ BITFOLD_DEVICE int Arrive(int* counter) {
   const int before = atomicAdd(counter, 1);
   __threadfence();
   return before;
+}
+
+// As `MultiplyTiles`, for A [16, 32] and B [32, 8] of int8. Each word holds four of them.
+BITFOLD_DEVICE void MultiplyBytes(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 // Starts to copy 16 aligned bytes into shared memory.

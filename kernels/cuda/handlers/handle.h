@@ -10,7 +10,8 @@ namespace bitfold::cuda {
 
 enum Op {
   kMatmul,
-  kRotation,
+  kPrepare,
+  kUnpack,
   kNearest,
   kLookup,
   kSample,

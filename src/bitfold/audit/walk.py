@@ -191,11 +191,9 @@ class Walk:
         return _Facts(widening=widening, scores=frozenset([site.path] * by_hand))
 
     def _kernel(self, eqn: Equation, given: list[_Facts], site: _Site) -> None:
-        plan = eqn.options.get("attributes", {}).get("plan")  # A CPU kernel's starts with its mode.
+        plan = eqn.options.get("attributes", {}).get("plan")  # A kernel's starts with its mode.
         is_float = plan is None or MODES[plan[0]] == "float"
         inputs = type_of(eqn.inputs[0]).dtype.name if is_float else "int8"
-        if inputs == "float32" and eqn.options.get("target", "").endswith("_cuda"):
-            inputs = "bfloat16"  # The CUDA kernels round their activations.
         self._note_data(given[0].origin)
         for index, (value, var) in enumerate(zip(given, eqn.inputs, strict=True)):
             known = value.origin if value.origin and value.origin.is_qarray else None

@@ -7,7 +7,7 @@ import numpy as np
 from bitfold.formats.layout import BLOCK, split_last
 from bitfold.ops.spans import Span, in_stored_basis
 
-# In the order of `Rounding` in kernels/cpu/kernels.h.
+# In the order of `Rounding` in kernels/steps.h.
 MODES = ("float", "int8", "int8/row", "fixed")
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-# Functions of `x`, `a` and `b`, in the order of `Activation::Kind` in kernels/cpu/kernels.h.
+# Functions of `x`, `a` and `b`, in the order of `Activation::Kind` in kernels/steps.h.
 ACTIVATION_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "none": lambda x, a, b: x,
     "clamp": jnp.clip,
@@ -64,9 +64,9 @@ class Epilogue:
         return dataclasses.replace(jax.tree.map(own, self), start=0)
 
     def __call__(self, y: jax.Array) -> jax.Array:
-        own = self.narrowed(y.shape[1])
+        own, y = jax.tree.map(lambda x: x.astype(jnp.float32), (self.narrowed(y.shape[1]), y))
         for affine in (*own.earlier, Affine(own.scale, own.bias)):
             y = affine(y)
-        y = y if self.residual is None else y + self.residual
+        y = y if own.residual is None else y + own.residual
         kind, a, b = self.activation
         return ACTIVATION_FUNCTIONS[kind](y, a, b)

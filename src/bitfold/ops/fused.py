@@ -1,8 +1,8 @@
 """Operations that do several steps of a model in one kernel call, for the replay to use.
 
-Their input `x` may be in half precision. All other arrays, and the results, are float32. They have
-no derivatives: the replay takes those from the model's own steps. It uses each operation only where
-its `can_*` function finds a kernel for the call.
+Their arrays may be in half precision. They compute in float32, and return it unless a span has
+another dtype. They have no derivatives: the replay takes those from the model's own steps. It uses
+each operation only where its `can_*` function finds a kernel for the call.
 """
 
 import dataclasses
@@ -19,8 +19,16 @@ from bitfold._compat.partitioning import may_split
 from bitfold.formats.qarray import QArray
 from bitfold.ops import sharded_fused
 from bitfold.ops.attention import ATTENTION, on_shards
-from bitfold.ops.backends import cpu_products, reference
-from bitfold.ops.backends.dispatch import Backend, Op, activation_mode, cpu_kernel, current, xla
+from bitfold.ops.backends import cpu_products, cuda_products, reference
+from bitfold.ops.backends.dispatch import (
+    Backend,
+    Op,
+    activation_mode,
+    cpu_kernel,
+    cuda_kernel,
+    current,
+    xla,
+)
 from bitfold.ops.backends.reference import AttentionOperands, AttentionOptions, MatmulOptions
 from bitfold.ops.batching import any_batched, batch_all, merge_leading
 from bitfold.ops.epilogue import Epilogue
@@ -43,6 +51,7 @@ def _in_steps(options: MatmulOptions, *operands: Any) -> list[jax.Array]:
 
 FUSED_MATMUL = Op(
     cpu_kernel(cpu_products.fused_matmul, cpu_products.fused_matmul_obstacle),
+    cuda_kernel(cuda_products.fused_matmul, cuda_products.fused_matmul_obstacle),
     xla(_in_steps),
     reference=reference.fused_matmul,
 )

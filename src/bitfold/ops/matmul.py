@@ -19,7 +19,7 @@ from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.qarray import QArray
 from bitfold.ops import sharded
 from bitfold.ops.activations import fixed_codes
-from bitfold.ops.backends import cpu_products, cuda, native, reference, xla_products
+from bitfold.ops.backends import cpu_products, cuda_products, native, reference, xla_products
 from bitfold.ops.backends.dispatch import (
     ACCELERATORS,
     Backend,
@@ -77,19 +77,25 @@ def ragged_matmul(x: jax.Array, span: Span, sizes: jax.Array) -> jax.Array:
 
 def warn_if_slow(format: Format) -> None:
     """Warns if kernels are in use, but none can read this format."""
-    if current().library and (obstacle := native.format_obstacle(format)):
+    if current().library and (obstacle := _format_obstacle(format)):
         warn_slow(format, obstacle)
 
 
 def kernel_for(format: Format) -> str:
     """Describes, for a report, the kernel and activation mode that this format runs with."""
     backend = current()
-    if reason := native.format_obstacle(format) if backend.library else backend.why_no_kernels:
+    if reason := _format_obstacle(format) if backend.library else backend.why_no_kernels:
         return f"plain JAX: {reason}"
     mode = activation_mode(format)
     is_float = LEVEL_SETS[format.grid].is_float8 and mode not in ("float", "half")
     name = format.activations if format.fixed_bits else mode
     return f"{backend.name}, {name} activations{', in float arithmetic' * is_float}"
+
+
+def _format_obstacle(format: Format) -> str | None:
+    if current().library == "cuda":
+        return cuda_products.format_obstacle(format, activation_mode(format))
+    return native.format_obstacle(format)
 
 
 @jax.jit(static_argnums=2)
@@ -159,8 +165,7 @@ def _parts_obstacle(_: Backend, mode: str, *operands: Any) -> str | None:
 
 MATMUL = Op(
     cpu_kernel(cpu_products.matmul, native.matmul_obstacle),
-    cuda_kernel(cuda.tall_matmul, cuda.tall_obstacle),
-    cuda_kernel(cuda.matmul, native.matmul_obstacle),
+    cuda_kernel(cuda_products.matmul, cuda_products.matmul_obstacle),
     xla(xla_products.matmul, xla_products.matmul_obstacle, on=ACCELERATORS),
     xla(_in_parts, _parts_obstacle, on=("cpu",)),
     reference=reference.matmul,

@@ -31,7 +31,7 @@ class Norm:
         return dataclasses.replace(self, **changes)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = x.astype(jnp.float32)
+        x, scale, bias = jax.tree.map(lambda a: a.astype(jnp.float32), (x, self.scale, self.bias))
         mean = x.mean(1, keepdims=True) if self.centers else jnp.zeros_like(x[:, :1])
         power = jnp.square(x - mean).mean(1, keepdims=True)
         if self.by_moments:
@@ -41,5 +41,5 @@ class Norm:
         if self.overflow_is_nan:
             factor = jnp.where(power < jnp.inf, factor, jnp.nan)
         y = (x - mean) * factor
-        y = y if self.scale is None else y * (self.scale_offset + self.scale[None])
-        return y if self.bias is None else y + self.bias[None]
+        y = y if scale is None else y * (self.scale_offset + scale[None])
+        return y if bias is None else y + bias[None]

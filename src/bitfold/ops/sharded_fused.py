@@ -42,7 +42,7 @@ def matmul(
     if options.is_gated and len({(s.whole, s.weight.pitch) for s in spans}) > 1:
         spans = tuple(span.replace(whole=False) for span in spans)  # So that both are as wide.
     layouts = [Layout.of(span.weight, index, None) for index, span in enumerate(spans)]
-    wholes, backend = [span.whole for span in spans], current()
+    wholes, dtypes, backend = [s.whole for s in spans], [s.dtype for s in spans], current()
     widths = [span.weight.pitch if span.whole else span.count for span in spans]
     # The labels of the products' columns, and then of the epilogues'. A gate's two must agree.
     columns = [own.columns if whole else None for own, whole in zip(layouts, wholes, strict=True)]
@@ -56,13 +56,16 @@ def matmul(
         results = [PartitionSpec("row", label) for label in finished]
         return (*inputs, list(map(_labels, epilogues, finished))), results[options.is_gated :]
 
+    def join(weights: Any, firsts: Any) -> Spans:
+        return tuple(map(Span, weights, firsts, widths, wholes, [None] * len(dtypes), dtypes))
+
     def on_one(weights: Any, x: jax.Array, norm: Any, firsts: Any, epilogues: Any) -> Any:
-        return run(options, x, norm, tuple(map(Span, weights, firsts, widths, wholes)), *epilogues)
+        return run(options, x, norm, join(weights, firsts), *epilogues)
 
     def on_shard(
         splits: Splits, weights: Any, x: jax.Array, norm: Any, firsts: Any, epilogues: Any
     ) -> Any:
-        given = tuple(map(Span, weights, firsts, widths, wholes))
+        given = join(weights, firsts)
         local = tuple(own.local_span(s, splits) for own, s in zip(layouts, given, strict=True))
         if all(local) and [splits[c] for c in columns] == [splits[c] for c in finished]:
             return run(options, x, norm, local, *epilogues)

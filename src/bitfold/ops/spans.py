@@ -43,6 +43,11 @@ class Span:
         plain = dataclasses.replace(self.weight.format, channels="plain")
         return self.replace(weight=dataclasses.replace(self.weight, gains=None, format=plain))
 
+    @property
+    def starts_at_zero(self) -> bool:
+        """Whether that is known without reading `first`."""
+        return self.whole and not self.weight.stack
+
     def starts(self) -> jax.Array:
         return jnp.clip(self.first, 0, flat_columns(self.weight) - self.count)
 

@@ -1,6 +1,7 @@
 // kernels/cuda/gpu/device.h for a CPU, after NVIDIA's "Parallel Thread Execution ISA".
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <functional>
@@ -44,8 +45,27 @@ To BitCast(From from) {
 inline uint32_t Permute(uint32_t low, uint32_t high, uint32_t selector) {
   const uint64_t bytes = uint64_t(high) << 32 | low;
   uint32_t result = 0;
-  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+  for (int i = 0; i < 4; ++i, selector >>= 4) {
+    const uint32_t byte = bytes >> 8 * (selector & 7) & 0xFF;
+    result |= (selector & 8 ? (byte >> 7) * 0xFF : byte) << 8 * i;
+  }
   return result;
+}
+
+inline uint32_t RotateLeft(uint32_t word, int bits) {
+  return (uint64_t(word) << 32 | word) << (bits & 31) >> 32;
+}
+
+inline uint32_t HighProduct(uint32_t a, uint32_t b) { return uint64_t(a) * b >> 32; }
+inline int RoundToInt(float value) { return std::lrint(value); }
+inline uint32_t BitsOf(float value) { return BitCast<uint32_t>(value); }
+
+inline uint32_t MaskThenXor(uint32_t a, uint32_t mask, uint32_t b) { return (a & mask) ^ b; }
+
+inline void LoadOnceIf(bool condition, uint32_t (&words)[4], const void* from) {
+  if (!condition) return;
+  Expect(uintptr_t(from) % 16 == 0, "a load is not aligned");
+  std::memcpy(words, from, 16);
 }
 
 inline uint32_t Ballot(bool vote) {
@@ -112,6 +132,20 @@ uint32_t ToPair(float first, float second) {
 inline float Exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 inline int CountBits(uint32_t bits) { return __builtin_popcount(bits); }
 inline int Arrive(int* counter) { return (*counter)++; }
+
+// mma.m16n8k32 of int8, likewise.
+inline void MultiplyBytes(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  const Offer* lanes = Exchange({{a[0], a[1], a[2], a[3], b0, b1}});
+  const int lane = ThreadIndex() % kWarp;
+  for (int i = 0; i < 4; ++i) {
+    const int row = lane / 4 + 8 * (i / 2), column = 2 * (lane % 4) + i % 2;
+    for (int k = 0; k < 32; ++k) {
+      const uint32_t left = lanes[4 * (row % 8) + k % 16 / 4].words[row / 8 + 2 * (k / 16)];
+      const uint32_t right = lanes[4 * column + k % 16 / 4].words[4 + k / 16];
+      c[i] += int8_t(left >> 8 * (k % 4)) * int8_t(right >> 8 * (k % 4));
+    }
+  }
+}
 
 template <int kPending>
 void WaitForCopies() {

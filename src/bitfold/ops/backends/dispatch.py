@@ -12,7 +12,7 @@ from bitfold.caller import warn
 from bitfold.errors import InputError
 from bitfold.formats.format import Format
 from bitfold.formats.layout import BLOCK
-from bitfold.ops.backends import cpu, cuda
+from bitfold.ops.backends import cpu, cuda, cuda_products
 
 # Given the back end and then a call's arguments, says why an implementation cannot take the call.
 # It may read shapes and dtypes but no values, because an array may be a `ShapeDtypeStruct`.
@@ -191,8 +191,9 @@ def activation_mode(format: Format, backend: Backend | None = None) -> str:
         return format.activations
     backend = backend or current()
     if backend.is_accelerator:
-        return "half"
-    if backend.platform is None or not cpu.is_built():  # XLA alone is fastest in float.
+        if backend.library != "cuda" or cuda_products.format_obstacle(format, "int8"):
+            return "half"
+    elif backend.platform is None or not cpu.is_built():  # XLA alone is fastest in float.
         return "float"
     # Rotation leaves no outliers, and one scale lets the kernels sum a wide group as integers.
     is_wide = format.group is None or format.group > BLOCK

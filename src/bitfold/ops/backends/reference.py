@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -100,9 +100,18 @@ def fused_matmul(
 ) -> list[jax.Array]:
     x = norm(x) if norm else x.astype(jnp.float32)
     rows = patch_rows(x, options.windows, options.channels_first)
-    sums = multiply(options.mode, rows[None], None, spans)
-    ys = [finish(y[0]) for finish, y in zip(epilogues, sums, strict=True)]
-    return [jnp.multiply(*ys)] if options.is_gated else ys
+    wide = tuple(span.replace(dtype=np.dtype(np.float32)) for span in spans)
+    sums = multiply(options.mode, rows[None], None, wide)
+    return finished([y[0] for y in sums], spans, epilogues, options.is_gated)
+
+
+def finished(
+    sums: Sequence[jax.Array], spans: Spans, epilogues: Sequence[Epilogue], is_gated: bool
+) -> list[jax.Array]:
+    """Returns the results of a fused matmul, given its spans' products."""
+    ys = [finish(y) for finish, y in zip(epilogues, sums, strict=True)]
+    ys = [jnp.multiply(*ys)] if is_gated else ys
+    return [y.astype(span.dtype) for y, span in zip(ys, spans, strict=False)]
 
 
 def depthwise(

@@ -61,12 +61,13 @@ class EpilogueMatch:
         def values(operand: Node, shape: Sequence[int]) -> Any:
             if operand.scalar is not None:  # XLA would write out a broadcast at every call.
                 return np.full(shape, operand.scalar, np.float32)
-            return jnp.broadcast_to(compact(operand, get).astype(jnp.float32), shape)
+            x = compact(operand, get)  # Half precision stays, since a cast takes a GPU a launch.
+            return jnp.broadcast_to(x if operand.is_float else x.astype(jnp.float32), shape)
 
         def row(kind: str, operand: Node) -> jax.Array:
             x = values(operand, (1, operand.shape[1])).reshape(-1)
             with np.errstate(all="ignore"):
-                return -x if kind == "sub" else 1 / x if kind == "div" else x
+                return -x if kind == "sub" else 1 / x.astype(np.float32) if kind == "div" else x
 
         *earlier, last = (
             Affine(**{role: row(*term) for role, term in each.items()}) for each in self.affines

@@ -80,8 +80,11 @@ class Fuser:
 
     def _run_match(self, match: AttentionMatch | NormMatch) -> bool:
         regions = self._regions
-        if isinstance(match, NormMatch) and run_norm_with_dots(regions, match):
-            return True
+        if isinstance(match, NormMatch):
+            if run_norm_with_dots(regions, match):
+                return True
+            if not fused.can_normalize(match.x.shape, match.x.dtype, match.norm):
+                return False
         if not (region := regions.find(match.nodes)):
             return False
         regions.claim(region)

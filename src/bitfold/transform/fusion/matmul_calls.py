@@ -178,7 +178,8 @@ def _multiply(
         batch, summed, free = factor(dot[0], 1 - dot[1])
         x = merge(lax.stop_gradient(jnp.asarray(meshes.as_seen_here(x))), batch, free, summed)
         rows, norm = call[0].product.feed(x)[0], None
-    spans = tuple(sibling.product.span for sibling in call)
+    ends = [call[-1 if is_gated else i].match.nodes[-1] for i in range(len(call))]
+    spans = tuple(s.product.span.replace(dtype=e.dtype) for s, e in zip(call, ends, strict=True))
     epilogues = [sibling.match.epilogue(get) for sibling in call]
     return fused.matmul(rows, spans, epilogues, is_gated=is_gated, norm=norm)
 

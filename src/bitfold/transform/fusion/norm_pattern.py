@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator, Sequence
 
 import jax
-import jax.numpy as jnp
 
 from bitfold.ops import fused
 from bitfold.ops.norms import Norm
@@ -36,10 +35,7 @@ class NormMatch:
 
     def operands(self, get: Getter) -> tuple[jax.Array, Norm]:
         """Returns the rows `[rows, features]`, and the norm with its arrays."""
-        scale, bias = (
-            get(node).astype(jnp.float32).reshape(-1) if node else None
-            for node in (self.scale, self.bias)
-        )
+        scale, bias = (get(node).reshape(-1) if node else None for node in (self.scale, self.bias))
         rows = get(self.x).reshape(-1, self.x.shape[-1])
         return rows, self.norm.replace(scale=scale, bias=bias)
 
@@ -57,7 +53,7 @@ def find_norm(total: Node) -> NormMatch | None:
     for after, x in itertools.product(reversed(runs), _inputs(total.inputs[0])):
         nodes = after[-1].shape == x.shape and _between(x, [total, *after])
         if nodes and (function := row_function(x, nodes)) and (match := _as_norm(function)):
-            return match if fused.can_normalize(x.shape, x.dtype, match.norm) else None
+            return match
     return None
 
 
