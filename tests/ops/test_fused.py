@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from bitfold import Format, pack
-from bitfold.ops import fused
+from bitfold.ops import fused, fused_attention
 from bitfold.ops.backends import cpu_products
 from bitfold.ops.backends.reference import MatmulOptions
 from bitfold.ops.epilogue import ACTIVATION_FUNCTIONS, Activation, Affine, Epilogue
@@ -193,4 +193,4 @@ def test_edited_attention_agrees(against_definition, order, queries, low):
         "drop": ScoreEdit("drop", operand=normal(1, 1, queries, 75) > -1),
     }
     chosen = [edits[name] for name in order.split()]
-    close(*against_definition(lambda: fused.attend(q / 4, k, v, chosen)))
+    close(*against_definition(lambda: fused_attention.attend(q / 4, k, v, chosen)))

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from bitfold import meshes
 from bitfold._compat.partitioning import partitioned
 from bitfold.errors import InputError, UsageError
-from bitfold.ops.backends import cpu, reference, xla_attention
+from bitfold.ops.backends import cpu, cudnn, reference, xla_attention
 from bitfold.ops.backends.dispatch import ACCELERATORS, Backend, Op, cpu_kernel, current, xla
 from bitfold.ops.backends.pages import CACHE_DTYPES
 from bitfold.ops.backends.reference import AttentionOperands, AttentionOptions
@@ -20,7 +20,7 @@ from bitfold.ops.scores import ScoreEdit
 
 ATTENTION = Op(
     cpu_kernel(cpu.attention, cpu.attention_obstacle),
-    xla(xla_attention.by_cudnn, xla_attention.cudnn_obstacle, on=("cuda",)),
+    xla(cudnn.attention, cudnn.attention_obstacle, on=("cuda",)),
     xla(xla_attention.in_blocks, xla_attention.blocks_obstacle, on=ACCELERATORS),
     reference=reference.attention,
 )

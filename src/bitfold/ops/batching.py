@@ -24,6 +24,10 @@ def merge_leading(x: jax.Array) -> jax.Array:
     return jax.lax.collapse(x, 0, 2)
 
 
+def mapped(function: Callable[..., Any], batched: Any) -> Callable[..., Any]:
+    return jax.vmap(function, jax.tree.map(lambda has: 0 if has else None, tuple(batched)))
+
+
 def over_sequences(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Makes `vmap` of a kernel one call with more sequences. Every array's first axis is those."""
     call = jax.custom_batching.custom_vmap(kernel)

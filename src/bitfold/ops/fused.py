@@ -12,13 +12,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from bitfold._compat.partitioning import may_split
 from bitfold.formats.qarray import QArray
 from bitfold.ops import sharded_fused
-from bitfold.ops.attention import ATTENTION, on_shards
+from bitfold.ops.attention import ATTENTION
 from bitfold.ops.backends import cpu_products, cuda_products, reference
 from bitfold.ops.backends.dispatch import (
     Backend,
@@ -29,17 +27,15 @@ from bitfold.ops.backends.dispatch import (
     current,
     xla,
 )
-from bitfold.ops.backends.reference import AttentionOperands, AttentionOptions, MatmulOptions
-from bitfold.ops.batching import any_batched, batch_all, merge_leading
+from bitfold.ops.backends.reference import MatmulOptions
+from bitfold.ops.batching import any_batched, batch_all, mapped, merge_leading
 from bitfold.ops.epilogue import Epilogue
 from bitfold.ops.matmul import span_matmul
 from bitfold.ops.norms import Norm
-from bitfold.ops.scores import ScoreEdit
 from bitfold.ops.spans import Span, Spans
 from bitfold.ops.windows import Windows
 
 MAX_AXES = 3  # Of an image, as `Windows::kAxes` in kernels/cpu/windows.h.
-_EDITED = AttentionOptions(empty=math.nan)
 
 
 def _in_steps(options: MatmulOptions, *operands: Any) -> list[jax.Array]:
@@ -84,11 +80,6 @@ def can_normalize(shape: Sequence[int], dtype: Any, norm: Norm) -> bool:
     return bool(NORMALIZE.kernel(current(), None, x, norm))
 
 
-def can_attend(head_size: int) -> bool:
-    x: Any = jax.ShapeDtypeStruct((1, 1, 1, head_size), np.float32)
-    return bool(ATTENTION.kernel(current(), _EDITED, AttentionOperands(x, x, x, x)))
-
-
 def matmul(
     x: jax.Array,
     spans: Spans,
@@ -126,11 +117,6 @@ def normalize(x: jax.Array, norm: Norm) -> jax.Array:
     return _run(NORMALIZE, sharded_fused.normalize, current(), None, x, norm)
 
 
-def attend(q: jax.Array, k: jax.Array, v: jax.Array, edits: Sequence[ScoreEdit]) -> jax.Array:
-    """As `attention` with a scale of 1 and these edits. A row of only -infinity gives NaN."""
-    return _attend(current(), q, k, v, tuple(edits))
-
-
 @jax.jit(static_argnums=(0, 1, 2, 3))
 def _run(
     op: Op, on_mesh: Callable[..., Any], backend: Backend, options: Any, *operands: Any
@@ -156,46 +142,10 @@ def _run(
             for has in batched[1:]
         ]
         if size == 0 or not batched[0] or any_batched(by_column):
-            results = _mapped(in_steps, batched)(x, *others)
+            results = mapped(in_steps, batched)(x, *others)
         else:
             rows = call(merge_leading(x), *map(joined, others, batched[1:]))
             results = jax.tree.map(lambda y: y.reshape(size, -1, y.shape[1]), rows)
         return results, jax.tree.map(lambda _: True, results)
 
     return call(*operands)
-
-
-@jax.jit(static_argnums=0)
-def _attend(backend: Backend, *operands: Any) -> jax.Array:
-    def whole(q: jax.Array, k: jax.Array, v: jax.Array, edits: Any) -> AttentionOperands:
-        all_keys = jnp.broadcast_to(np.array([0, k.shape[1]], np.int32), (*q.shape[:2], 2))
-        return AttentionOperands(q, k, v, all_keys, edits=edits)
-
-    def in_steps(*operands: Any) -> jax.Array:
-        return ATTENTION(backend._replace(library=None), _EDITED, whole(*operands))
-
-    if not ATTENTION.kernel(backend, _EDITED, whole(*operands)):
-        return in_steps(*operands)
-    call = jax.custom_batching.custom_vmap(lambda *own: on_shards(backend, _EDITED, whole(*own)))
-
-    @call.def_vmap
-    def _(size: int, batched: Any, *operands: Any) -> tuple[jax.Array, bool]:
-        (queries, heads, width), key_heads = operands[0].shape[-3:], operands[1].shape[-2]
-        # The kernel would need a copy of shared keys or values for each element of the batch.
-        if size == 0 or (not all(batched[1:3]) and queries * heads < 2 * key_heads * width):
-            return _mapped(in_steps, batched)(*operands), True
-        qkv = batch_all(size, operands[:3], tuple(batched[:3]))
-
-        def joined(operand: jax.Array, has: bool) -> jax.Array:
-            if not has and len(operand) == 1:
-                return operand
-            return merge_leading(jnp.broadcast_to(operand, qkv[0].shape[:2] + operand.shape[-3:]))
-
-        edits = jax.tree.map(joined, operands[3], batched[3])
-        return call(*map(merge_leading, qkv), edits).reshape(qkv[0].shape), True
-
-    return call(*operands)
-
-
-def _mapped(function: Callable[..., Any], batched: Any) -> Callable[..., Any]:
-    return jax.vmap(function, jax.tree.map(lambda has: 0 if has else None, tuple(batched)))

@@ -11,7 +11,7 @@ import bitfold
 from bitfold import models
 from bitfold.formats.qarray import arrays_of
 from bitfold.formats.tiles import decode_tiles
-from bitfold.ops.backends import reference, xla_attention, xla_products
+from bitfold.ops.backends import cudnn, reference, xla_attention, xla_products
 from bitfold.ops.spans import Span
 
 from ...models.checkpoints import TEXT, write_checkpoint
@@ -176,7 +176,7 @@ def test_cudnn_gets_the_attention_that_it_can_do(path, monkeypatch):
         calls.append((implementation, options["is_causal"], args[0].dtype, len(args[1])))
         return original(*args, **options)
 
-    monkeypatch.setattr(xla_attention, "has_fused_attention", lambda keys: True)
+    monkeypatch.setattr(cudnn, "has_fused_attention", lambda keys: True)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(jax.nn, "dot_product_attention", spy)
     q, k, v = (x.astype(jnp.bfloat16) for x in shared_attention.operands())

@@ -1,4 +1,4 @@
-"""Attention's forward pass on a GPU or TPU: by cuDNN, or in plain JAX with no copy of the keys."""
+"""Attention's forward pass on a GPU or TPU, in plain JAX and with no copy of the keys."""
 
 import functools
 from typing import Any, NamedTuple
@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from bitfold._compat.partitioning import may_split
-from bitfold._compat.runtime import has_fused_attention
 from bitfold._compat.tracers import all_varying_axes, vary_over
 from bitfold.ops.backends.reference import (
     LOWEST_SCORE,
@@ -17,7 +15,6 @@ from bitfold.ops.backends.reference import (
     by_key_head,
 )
 from bitfold.ops.backends.xla_sums import sum_in_place
-from bitfold.ops.batching import over_sequences
 from bitfold.ops.chunking import map_rows
 
 _BLOCK = 512  # Scores are computed for this many queries and keys at a time.
@@ -34,36 +31,6 @@ class RunningSums(NamedTuple):
         """Returns attention's result, `[batch, queries, heads, size]`."""
         y = self.y / jnp.where(self.total == 0, 1, self.total)
         return lax.collapse(y, 1, 3).swapaxes(1, 2)
-
-
-def by_cudnn(options: AttentionOptions, operands: AttentionOperands) -> jax.Array:
-    """As `reference.attention`. Queries and results are rounded to the keys' dtype."""
-    q, k, v = operands[:3]
-    attend = functools.partial(
-        jax.nn.dot_product_attention,
-        scale=options.scale,
-        is_causal=options.pattern == "causal",
-        implementation="cudnn",
-    )
-    # JAX's own `vmap` rule for cuDNN needs every operand to be mapped.
-    return over_sequences(lambda *qkv: attend(*qkv))(q.astype(k.dtype), k, v).astype(jnp.float32)
-
-
-def cudnn_obstacle(
-    backend: Any, options: AttentionOptions, operands: AttentionOperands
-) -> str | None:
-    q, k = operands[:2]
-    if backend.platform != "gpu" or may_split() or not has_fused_attention(k):
-        return "cuDNN needs one recent NVIDIA GPU, and narrow heads in half precision"
-    # A mask would not keep cuDNN from NaNs in the keys that no query sees.
-    sees_all = options.pattern == "full" or (options.pattern and q.shape[1] == k.shape[1])
-    if not sees_all or operands.mask is not None or operands.sinks is not None:
-        return "cuDNN has no range of keys, and no sinks"
-    if k.dtype not in (q.dtype, jnp.bfloat16):  # `in_blocks` rounds queries to bfloat16 too.
-        return "the queries may not fit in float16"
-    if k.shape[1] == 1:  # It says so only when it is compiled.
-        return "cuDNN refuses a single key"
-    return blocks_obstacle(backend, options, operands)
 
 
 def blocks_obstacle(_: Any, options: AttentionOptions, operands: AttentionOperands) -> str | None:

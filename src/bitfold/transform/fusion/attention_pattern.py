@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from bitfold.formats.layout import ceil_div
-from bitfold.ops import fused
+from bitfold.ops import fused_attention
 from bitfold.ops.scores import MAX_EDITS, ScoreEdit
 from bitfold.transform.fusion.compact import (
     AxisSlice,
@@ -32,6 +32,8 @@ from bitfold.transform.rules.products import factor
 _MAX_QUERIES = 256  # A mask or bias that has a row for each is made for so many at a time.
 _QUERY_MULTIPLE = 32  # The kernels' widest tile.
 _MAX_FREE_COPY = 2**16  # So few elements stay in the cache.
+# The kinds of step that a `ScoreEdit` knows by another name.
+_KINDS = {"sub": "add", "mul": "multiply", "div": "multiply", "keep": "mask", "hide": "mask"}
 
 
 class _Edit(NamedTuple):
@@ -53,6 +55,7 @@ class AttentionMatch:
     key_axis: int
     edits: Sequence[_Edit]
     zeroes_dropped_rows: bool  # A select gives 0 for a row that it drops whole, even if it was NaN.
+    dtype: Any  # Of the kernel's operands.
 
     @property
     def description(self) -> str:
@@ -62,13 +65,15 @@ class AttentionMatch:
 
     def run(self, get: Getter) -> jax.Array:
         """Returns the value of the last node."""
-        batch, queries, key_heads, group = axes = self._axes()
+        batch, queries, key_heads, group = axes = _sorted_axes(
+            self.q, self.k, self.v, self.key_axis
+        )
         sizes = [math.prod(self.q.shape[dim] for dim in dims) for dims in axes]
         keys, rank = [self.key_axis], len(self.q.shape) - 1
         q = _grouped(self.q, get, [batch, queries, key_heads + group, [rank]])
         k, v = (_grouped(x, get, [batch, keys, key_heads, [rank]]) for x in (self.k, self.v))
         width = max(q.shape[3], v.shape[3])
-        q, k, v = (_widened(x.astype(jnp.float32), width) for x in (q, k, v))
+        q, k, v = (_widened(x.astype(self.dtype), width) for x in (q, k, v))
 
         def edits_for(block: AxisSlice | None) -> list[ScoreEdit]:
             def operand(node: Node) -> jax.Array:
@@ -79,35 +84,19 @@ class AttentionMatch:
             return [_as_score_edit(e, e.operand and operand(e.operand)) for e in self.edits]
 
         def attend(q: jax.Array, edits: Sequence[ScoreEdit]) -> jax.Array:
-            y, kept = fused.attend(q, k, v, edits), edits[-1].operand if edits else None
+            y, kept = fused_attention.attend(q, k, v, edits), edits[-1].operand if edits else None
             if self.zeroes_dropped_rows and kept is not None:
                 y = jnp.where(kept.any(-1).swapaxes(1, 2)[..., None], y, 0)
             return y
 
         whole = edits_for(None)
-        if sizes[1] <= _MAX_QUERIES or all(x.shape[2] == 1 for x in jax.tree.leaves(whole)):
+        # In half precision, cuDNN needs all of a long sequence's queries to fill a GPU.
+        is_one_block = sizes[1] <= _MAX_QUERIES or self.dtype != jnp.float32
+        if is_one_block or all(x.shape[2] == 1 for x in jax.tree.leaves(whole)):
             y = attend(q, whole)
         else:
             y = _in_blocks(lambda q, block: attend(q, edits_for(block)), q, queries[0])
         return self._as_result(y[..., : self.v.shape[-1]], [dim for dims in axes for dim in dims])
-
-    def _axes(self) -> tuple[list[int], list[int], list[int], list[int]]:
-        """Sorts the axes into the batch, the queries, the key heads and the heads that share one.
-
-        Where there is a choice, it follows the order in memory of the queries, or of the keys if
-        they are more, so that those need no copy.
-        """
-        shape, shared = self.q.shape[:-1], _shared_shape(self.k, self.v) > 1
-        dims = [dim for dim, size in enumerate(shape) if size > 1 and dim != self.key_axis]
-        by_queries, by_keys = _memory_order(self.q), _memory_order(self.k)
-        own = sorted((dim for dim in dims if not shared[dim]), key=by_queries.__getitem__)
-        queries = sorted(own, key=shape.__getitem__)[-1:]
-        has_more_keys = not queries or shape[queries[0]] < shape[self.key_axis]
-        rows, places = (self.key_axis, by_keys) if has_more_keys else (queries[0], by_queries)
-        heads = sorted((dim for dim in dims if shared[dim]), key=places.__getitem__)
-        batch = [dim for dim in heads if places[dim] < places[rows]]
-        key_heads = [dim for dim in heads if dim not in batch]
-        return batch, queries, key_heads, [dim for dim in own if dim not in queries]
 
     def _as_result(self, y: jax.Array, order: Sequence[int]) -> jax.Array:
         dot, weights = self.nodes[-1], self.nodes[-2]
@@ -149,7 +138,7 @@ def find_attention(scores: Node) -> AttentionMatch | None:
     pair = [follow(_over_result(scores, side), _moves(before + after)) for side in (0, 1)]
     q, k = sorted(pair, key=lambda x: compact_shape(x)[key_axis])
     v = _over_weights(dot, 1 - side)
-    if compact_shape(q)[key_axis] > 1 or not fused.can_attend(max(q.shape[-1], v.shape[-1])):
+    if compact_shape(q)[key_axis] > 1:
         return None
     # The kernel saves the scores, which must outweigh the copies that it needs.
     sources = scores.inputs[0].size + scores.inputs[1].size + dot.inputs[1 - side].size
@@ -167,10 +156,42 @@ def find_attention(scores: Node) -> AttentionMatch | None:
         assert step.operand
         mask = follow(step.operand, _moves(after[after.index(step) :]))
         edits.append(_Edit("drop", mask, constant=step.kind == "hide"))
-    if len(edits) > MAX_EDITS:
+    # Products of upcast halves are exact. But a model that sums its values in float32 wants that.
+    types = {dot.dtype, v.dtype, *(origin(x)[0].dtype for x in scores.inputs)}
+    queries = math.prod(q.shape[dim] for dim in _sorted_axes(q, k, v, key_axis)[1])
+    dtype = fused_attention.operand_dtype(
+        queries,
+        shape[softmax.axis],
+        max(q.shape[-1], v.shape[-1]),
+        dot.dtype if len(types) == 1 else jnp.float32,
+        [ScoreEdit(_KINDS.get(edit.kind, edit.kind), edit.constant) for edit in edits],
+    )
+    if dtype is None or len(edits) > MAX_EDITS:
         return None
     nodes = [scores, *(s.node for s in before), *softmax.nodes, *(s.node for s in after), dot]
-    return AttentionMatch(nodes, q, k, v, key_axis, edits, any(s.kind != "mul" for s in drops))
+    has_select = any(step.kind != "mul" for step in drops)
+    return AttentionMatch(nodes, q, k, v, key_axis, edits, has_select, dtype)
+
+
+def _sorted_axes(
+    q: Node, k: Node, v: Node, key_axis: int
+) -> tuple[list[int], list[int], list[int], list[int]]:
+    """Sorts the axes into the batch, the queries, the key heads and the heads that share one.
+
+    Where there is a choice, it follows the order in memory of the queries, or of the keys if
+    they are more, so that those need no copy.
+    """
+    shape, shared = q.shape[:-1], _shared_shape(k, v) > 1
+    dims = [dim for dim, size in enumerate(shape) if size > 1 and dim != key_axis]
+    by_queries, by_keys = _memory_order(q), _memory_order(k)
+    own = sorted((dim for dim in dims if not shared[dim]), key=by_queries.__getitem__)
+    queries = sorted(own, key=shape.__getitem__)[-1:]
+    has_more_keys = not queries or shape[queries[0]] < shape[key_axis]
+    rows, places = (key_axis, by_keys) if has_more_keys else (queries[0], by_queries)
+    heads = sorted((dim for dim in dims if shared[dim]), key=places.__getitem__)
+    batch = [dim for dim in heads if places[dim] < places[rows]]
+    key_heads = [dim for dim in heads if dim not in batch]
+    return batch, queries, key_heads, [dim for dim in own if dim not in queries]
 
 
 def _memory_order(x: Node) -> list[int]:
@@ -215,16 +236,17 @@ def _as_edits(step: Step, moves: Sequence[Node]) -> Iterator[_Edit]:
 
 
 def _as_score_edit(edit: _Edit, x: Any) -> ScoreEdit:
-    if edit.kind in ("add", "sub"):
-        return ScoreEdit("add", operand=(x if edit.kind == "add" else -x).astype(jnp.float32))
-    if edit.kind in ("mul", "div"):
+    kind = _KINDS.get(edit.kind, edit.kind)
+    if kind == "add":
+        return ScoreEdit(kind, operand=(x if edit.kind == "add" else -x).astype(jnp.float32))
+    if kind == "multiply":
         x = x.astype(jnp.float32)
-        return ScoreEdit("multiply", operand=x if edit.kind == "mul" else 1 / x)
-    if edit.kind in ("keep", "hide"):
-        return ScoreEdit("mask", edit.constant, x if edit.kind == "keep" else ~x)
-    if edit.kind == "drop":  # The weights are dropped where the operand equals the constant.
-        return ScoreEdit("drop", operand=x.astype(bool) != bool(edit.constant))
-    return ScoreEdit(edit.kind, edit.constant)
+        return ScoreEdit(kind, operand=x if edit.kind == "mul" else 1 / x)
+    if kind == "mask":
+        return ScoreEdit(kind, edit.constant, x if edit.kind == "keep" else ~x)
+    if kind == "drop":  # The weights are dropped where the operand equals the constant.
+        return ScoreEdit(kind, operand=x.astype(bool) != bool(edit.constant))
+    return ScoreEdit(kind, edit.constant)
 
 
 def _over_result(dot: Node, side: int) -> Node:
