@@ -116,7 +116,7 @@ class Flash {
   // address of a key's feature (`Key`) or of one in the slice of a value (`Value`), and the scales.
   template <int kSteps, typename Keys>
   BITFOLD_DEVICE void Add(const Keys& keys, int first) {
-    const int g = ThreadIndex() % kWarp / 4, t = ThreadIndex() % 4;
+    const int g = Lane() / 4, t = Lane() % 4;
     const auto own_key = [&](int eight, int i) { return first + 8 * eight + 2 * t + i % 2; };
 
     // The values are asked for first, so that they arrive with the keys.
@@ -171,8 +171,8 @@ class Flash {
   }
 
   // Fills in a record for each of the warp's rows.
-  BITFOLD_DEVICE void Store(Record<kSlice>* records) const {
-    const int g = ThreadIndex() % kWarp / 4, t = ThreadIndex() % 4;
+  BITFOLD_DEVICE void Save(Record<kSlice>* records) const {
+    const int g = Lane() / 4, t = Lane() % 4;
     BITFOLD_UNROLL
     for (int half = 0; half < 2; ++half) {
       Record<kSlice>& record = records[g + 8 * half];
@@ -194,7 +194,7 @@ class Flash {
   BITFOLD_DEVICE void ReadQueries(int start) {
     BITFOLD_UNROLL
     for (int load = 0; load < kKeyLoads; ++load) {
-      const int feature = start + (4 * load + ThreadIndex() % 4) * kLaneFeatures;
+      const int feature = start + (4 * load + Lane() % 4) * kLaneFeatures;
       BITFOLD_UNROLL
       for (int term = 0; term < kTerms; ++term) {
         BITFOLD_UNROLL

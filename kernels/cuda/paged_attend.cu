@@ -61,7 +61,7 @@ BITFOLD_DEVICE Partial Merge(const Record<kSlice>* records, int count, int64_t s
 
 template <CacheType kType, int kSlice>
 class Task {
-  using Warp = Flash<kType, kSlice>;
+  using Rows = Flash<kType, kSlice>;
   using Staged = StagedPage<kType, kSlice>;
   using Result = Record<kSlice>;
 
@@ -85,20 +85,20 @@ class Task {
   BITFOLD_DEVICE void Run() const {
     if (split_ >= splits_) return;
     const bool splits_keys = rows_ <= kWarpRows && plan_.is_aligned;
-    const int warp = ThreadIndex() / kWarp, g = ThreadIndex() % kWarp / 4;
+    const int warp = Warp(), g = Lane() / 4;
     const int first_row = splits_keys ? 0 : warp * kWarpRows;
-    Warp flash(s_, RowAt(first_row + g), RowAt(first_row + g + 8));
+    Rows flash(s_, RowAt(first_row + g), RowAt(first_row + g + 8));
     splits_keys ? AddOwnKeys(flash) : AddAllKeys(flash, first_row < rows_);
 
     Result* by_warp = reinterpret_cast<Result*>(Shared());
-    flash.Store(by_warp + warp * kWarpRows);
+    flash.Save(by_warp + warp * kWarpRows);
     Barrier();
     const int64_t split_stride = s_.tokens * s_.heads * plan_.slices;
     ForEachQuad([&](int row, int feature) {
       const Partial own = Merge(by_warp + row, splits_keys ? kWarps : 1, kWarpRows, feature);
       if (splits_ == 1) return Finish(row, feature, own);
       Result& record = PartialsOf(row)[split_ * split_stride];
-      *reinterpret_cast<Vector<float, 4>*>(record.sums + feature) = own.sums;
+      Store(record.sums + feature, own.sums);
       if (feature == 0) record.best = own.best, record.total = own.total;
     });
     if (splits_ == 1 || !ArrivesLast()) return;
@@ -116,7 +116,7 @@ class Task {
   }
 
   // Rows past the tile's end repeat its last.
-  BITFOLD_DEVICE typename Warp::Row RowAt(int row) const {
+  BITFOLD_DEVICE typename Rows::Row RowAt(int row) const {
     row = Least(row, rows_ - 1);
     return {s_.queries + IndexOf(row) * Cached<kType>::kTerms * s_.padded,
             tile_.position + row / s_.group};
@@ -137,8 +137,8 @@ class Task {
     return {s_, page, key_head_, seen_, slice_ * kSlice};
   }
 
-  BITFOLD_DEVICE void AddOwnKeys(Warp& flash) const {
-    const int offset = ThreadIndex() / kWarp * kStepKeys;
+  BITFOLD_DEVICE void AddOwnKeys(Rows& flash) const {
+    const int offset = Warp() * kStepKeys;
     int index = begin_ + offset / kPage;
     for (int page = PageAt(index), next; index < end_; index += kRoundPages, page = next) {
       next = PageAt(index + kRoundPages);
@@ -147,7 +147,7 @@ class Task {
   }
 
   // With two stages, the next page is copied while the warps multiply this one.
-  BITFOLD_DEVICE void AddAllKeys(Warp& flash, bool has_rows) const {
+  BITFOLD_DEVICE void AddAllKeys(Rows& flash, bool has_rows) const {
     constexpr int kSteps =
         Cached<kType>::kTerms == 1 ? kPage / kStepKeys : 1;  // As registers allow.
     const auto staged = [&](int index, int page) {

@@ -16,7 +16,7 @@ struct Head {
   float at[kCount];
 };
 
-BITFOLD_DEVICE int Feature(int index) { return index * kWarp + ThreadIndex() % kWarp; }
+BITFOLD_DEVICE int Feature(int index) { return index * kWarp + Lane(); }
 
 BITFOLD_DEVICE bool IsPlaced(const PagedStep& s, int sequence, int position) {
   return 0 <= sequence && sequence < s.sequence_count && 0 <= position &&
@@ -35,7 +35,7 @@ BITFOLD_DEVICE bool JoinsTile(const PagedStep& s, int token) {
 // Lists the tiles from last to first, so that those with the most keys start soonest.
 BITFOLD_DEVICE void MakeTiles(const PagedStep& s) {
   int* ends_by_warp = reinterpret_cast<int*>(Shared());
-  const int warp = ThreadIndex() / kWarp, lane = ThreadIndex() % kWarp, tokens = s.tokens;
+  const int warp = Warp(), lane = Lane(), tokens = s.tokens;
   int count = 0;
   for (int left = tokens; left > 0; left -= kThreads) {
     const int token = left - 1 - ThreadIndex();
@@ -110,7 +110,7 @@ BITFOLD_DEVICE void WriteToCache(const PagedStep& s, const Head<kCount>& head, i
   float scale = 0;
   if (s.type == CacheType::kInt8) {
     scale = ScaleOfCodes(head);
-    if (Feature(0) == 0) s.scales[slot] = scale;
+    if (Lane() == 0) s.scales[slot] = scale;
   }
   BITFOLD_UNROLL
   for (int i = 0; i < kCount; ++i) {
@@ -130,7 +130,7 @@ BITFOLD_DEVICE void WriteToCache(const PagedStep& s, const Head<kCount>& head, i
 template <int kCount>
 BITFOLD_DEVICE void WriteQuery(const PagedStep& s, const Head<kCount>& head, int64_t row) {
   const int terms = s.type == CacheType::kF32 ? kFloat32Terms : 1, slices = s.padded / kMinSlice;
-  if (Feature(0) < slices) s.arrivals[row * slices + Feature(0)] = 0;
+  if (Lane() < slices) s.arrivals[row * slices + Lane()] = 0;
   BITFOLD_UNROLL
   for (int i = 0; i < kCount; ++i) {
     if (Feature(i) >= s.padded) break;
@@ -148,7 +148,7 @@ template <int kCount>
 BITFOLD_KERNEL(kThreads, 1)
 PrepareHeads(BITFOLD_ARGUMENT PagedStep s, int parts) {
   if (BlockIndex() == 0) return MakeTiles(s);
-  const int warp = (BlockIndex() - 1) * kWarps + ThreadIndex() / kWarp;
+  const int warp = (BlockIndex() - 1) * kWarps + Warp();
   const int token = warp / parts, part = warp % parts, cached = part - s.heads;
   if (token >= s.tokens) return;
   const bool is_query = cached < 0, is_key = !is_query && cached % 2 == 0;
