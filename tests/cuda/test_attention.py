@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import bitfold
+from bitfold._compat.tracers import exporting
 from bitfold.ops.backends import cudnn
 
 from ..transform.fusion import test_attention_pattern as shared
@@ -146,3 +147,13 @@ def test_it_can_be_mapped_and_differentiated(calls):
 
     jax.tree.map(assert_close, results(functools.partial(replayed, f)), results(f))
     assert (6, 40, 4, 16) in calls
+
+
+@pytest.mark.slow
+def test_an_export_keeps_the_model_s_own_steps(calls):
+    f = functools.partial(replayed, with_scores(SERVED["scale"]))
+    with exporting(True):
+        exported = jax.export.export(jax.jit(f))(*halves())
+    assert not calls
+    assert_close(exported.call(*halves()), f(*halves()))
+    assert calls

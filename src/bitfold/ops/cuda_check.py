@@ -137,10 +137,10 @@ def _paged_attention(rng: np.random.Generator) -> _Case:
         seen = np.arange(len(keys)) <= positions[:, None, None]
         weights = np.exp(rotated(q) @ keys.T * size**-0.5) * seen
         means = weights @ values / weights.sum(-1, keepdims=True)
-        return _is_close(np.vstack(ys), means) and _is_close(np.float32(pages.data), expected)
+        return _is_close(np.vstack(ys), means) and _is_close(pages.data.astype("f4"), expected)
 
     def step(own: slice) -> Any:
-        placement = Placement(table[None], 0 * positions[own], positions[:1])
+        placement = Placement._make([table[None], 0 * positions[own], positions[:1]])
         rotation = np.cos(angles[own]), np.sin(angles[own])
         return q[own], k[own], v[own], placement, positions[own], rotation
 
