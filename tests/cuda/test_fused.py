@@ -11,7 +11,7 @@ from bitfold.ops.spans import Span
 from ..ops.test_fused import close, normal, whole_epilogue
 from .test_matmul import either  # noqa: F401
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("either")]
+pytestmark = pytest.mark.usefixtures("either")
 
 
 def span_of(w, format, first=0, count=None):

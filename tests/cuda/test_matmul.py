@@ -19,7 +19,6 @@ from ..ops.backends import test_xla as shared_xla
 from ..ops.test_matmul import assert_close, normal, weight, with_activations
 from .conftest import HAS_GPU
 
-pytestmark = pytest.mark.slow
 FORMATS = [f for f in (*shared.FORMATS, "bell4", "ternary", "int4/g96") if f != "fp8"]
 
 

@@ -17,4 +17,7 @@ def test_the_check_on_first_use_is_a_small_program_of_every_kernel(gpus, kernels
 
     program = Compiled(run, [case.operands for case in cases], device=gpus[0])
     assert [op for op in cuda.OPS if not program.launches(op)] == ["nearest"]
+    by_tile = [len(each.arrays) > 1 for each in program.launches("matmul")]  # It has scratch.
+    assert any(by_tile) and not all(by_tile)
+    assert {each.arrays[0][0] for each in program.launches("unpack")} == {"s8", "bf16"}
     assert not program.control_flow() and len(program.all_launches()) < 80

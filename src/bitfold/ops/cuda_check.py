@@ -27,10 +27,16 @@ from bitfold.ops.paged_attention import paged_attention
 from bitfold.ops.routing import route
 from bitfold.ops.spans import Span
 
-# Formats, with numbers of rows that reach the kernels for one row, for several, and for unpacking.
-_PRODUCTS = {"int4/g128": (1, 20, 300), "trellis4/row/rotated": (1, 20, 300), "int8": (1,)}
+# For each format, the columns and the numbers of rows. Together they reach the kernel for single
+# rows, those for short and for tall tiles, and unpacking to int8 and to bfloat16.
+_PRODUCTS = {
+    "int4/g128": (2048, (1, 20, 128)),
+    "trellis4/row/rotated": (336, (1, 100, 130)),
+    "int6/g128/rotated": (80, (1, 130)),
+    "int8": (80, (3,)),
+}
 _DEPTH, _COLUMNS = 1152, 80
-# Of the root mean square. Rounding activations to int8 moves a result by up to a third of this.
+# Of the root mean square. Rounding activations to int8 moves a result by up to half of this.
 _TOLERANCE = 0.1
 
 
@@ -55,7 +61,7 @@ def check() -> None:
 
 
 def _cases(rng: np.random.Generator) -> dict[str, _Case]:
-    products = {f"the {name} matmul": _products(rng, name, own) for name, own in _PRODUCTS.items()}
+    products = {f"the {name} matmul": _products(rng, name, *own) for name, own in _PRODUCTS.items()}
     return products | {
         "the fused matmul": _fused(rng),
         "paged attention": _paged_attention(rng),
@@ -67,7 +73,7 @@ def _cases(rng: np.random.Generator) -> dict[str, _Case]:
     }
 
 
-def _products(rng: np.random.Generator, format: str, rows: tuple[int, ...]) -> _Case:
+def _products(rng: np.random.Generator, format: str, columns: int, rows: tuple[int, ...]) -> _Case:
     xs = [_normal(rng, count, _DEPTH) for count in rows]
 
     def run(xs: list[jax.Array], w: QArray) -> Any:
@@ -77,7 +83,7 @@ def _products(rng: np.random.Generator, format: str, rows: tuple[int, ...]) -> _
         ys, w = result
         return all(_is_close(y, x @ w) for x, y in zip(xs, ys, strict=True))
 
-    return _Case(run, (xs, random_weight(rng, format, _DEPTH, _COLUMNS)), agrees)
+    return _Case(run, (xs, random_weight(rng, format, _DEPTH, columns)), agrees)
 
 
 def _fused(rng: np.random.Generator) -> _Case:
