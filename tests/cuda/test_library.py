@@ -14,6 +14,7 @@ from bitfold.ops.backends import cuda, dispatch, native
 from bitfold.ops.backends.dispatch import kernels
 from bitfold.ops.matmul import kernel_for
 
+from ..models.checkpoints import write_checkpoint
 from .conftest import HAS_GPU
 
 PLATFORM_DEPENDENT = jax.lax.platform_dependent  # Before a fixture replaces it.
@@ -157,3 +158,19 @@ def test_asking_for_cuda_without_a_gpu_is_refused(monkeypatch):
     monkeypatch.setenv("BITFOLD_KERNELS", "cuda")
     with pytest.raises(InputError, match="needs an NVIDIA GPU"):
         kernels()
+
+
+@pytest.mark.slow
+def test_a_language_model_runs_on_the_cpu_of_a_machine_with_a_gpu(monkeypatch, tmp_path):
+    folder = write_checkpoint(tmp_path, "mixtral", num_local_experts=4)
+    lm = bitfold.models.quantize(folder, "int8/rotated")
+    lm = jax.device_put(lm, jax.devices("cpu")[0])
+    expected = bitfold.models.generate(lm, "the cat", max_tokens=2, stop_ids=())
+    monkeypatch.setattr(cuda, "library", lambda: None)
+    monkeypatch.setenv("BITFOLD_KERNELS", "cuda")
+    monkeypatch.setattr(jax.lax, "platform_dependent", PLATFORM_DEPENDENT)
+    jax.clear_caches()
+    before = native.kernel_calls()
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert bitfold.models.generate(lm, "the cat", max_tokens=2, stop_ids=()).ids == expected.ids
+    assert native.kernel_calls() == before
