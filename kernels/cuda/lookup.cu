@@ -1,6 +1,4 @@
 // Decodes single columns of a weight, a number at a time. A warp takes 64 channels of one.
-#include <cmath>
-
 #include "lookup.h"
 #include "vectors.h"
 
@@ -55,7 +53,7 @@ BITFOLD_KERNEL(kWarps* kWarp, 1) Decode(BITFOLD_ARGUMENT Lookup l, int64_t piece
   const int64_t warp = int64_t(BlockIndex()) * kWarps + ThreadIndex() / kWarp;
   const int64_t row = warp / pieces, start = warp % pieces * kRotatedBlock;
   if (row >= l.count) return;
-  const int id = l.ids[row], column = id % kTile, lane = ThreadIndex() % kWarp;
+  const int id = l.ids[row], column = id % kTile, lane = Lane();
   const bool exists = 0 <= id && id < w.tiles * kTile;
   const int64_t tile = id / kTile, matrix = exists ? tile / w.matrix_tiles : 0;
   float values[2] = {};

@@ -26,7 +26,7 @@ struct Partial {
 // It needs a whole warp, which narrows the range to one lane's piece of it at a time.
 template <typename MassAt>
 BITFOLD_DEVICE int Locate(int count, float& share, const MassAt& mass_at) {
-  const int lane = ThreadIndex() % kWarp;
+  const int lane = Lane();
   int begin = 0;
   while (count > 1) {
     const int piece = (count + kWarp - 1) / kWarp;
@@ -55,7 +55,7 @@ class Row {
         row_(BlockIndex()),
         warps_(warps),
         warp_(ThreadIndex() / kWarp),
-        lane_(ThreadIndex() % kWarp),
+        lane_(Lane()),
         logits_(call.logits + row_ * call.vocabulary),
         masses_(call.scores + row_ * call.runs * kRun),
         summaries_(call.summaries + row_ * call.runs),

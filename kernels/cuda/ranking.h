@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "device.h"
+#include "vectors.h"
 
 namespace bitfold::cuda {
 
@@ -26,7 +26,7 @@ BITFOLD_DEVICE Ranked FirstOf(Ranked a, Ranked b) { return Precedes(b, a) ? b : 
 BITFOLD_DEVICE Ranked WarpFirst(Ranked own) {
   BITFOLD_UNROLL
   for (int mask = kWarp / 2; mask > 0; mask /= 2) {
-    const int partner = (ThreadIndex() % kWarp) ^ mask;
+    const int partner = Lane() ^ mask;
     own = FirstOf(own, {FromPartner(own.value, mask), FromLane(own.index, partner)});
   }
   return own;

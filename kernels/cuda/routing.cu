@@ -11,7 +11,7 @@ constexpr int kWarps = 8, kThreads = kWarps * kWarp;
 BITFOLD_KERNEL(kThreads, 1) Choose(BITFOLD_ARGUMENT ExpertChoice c) {
   const int64_t token = int64_t(BlockIndex()) * kWarps + ThreadIndex() / kWarp;
   if (token >= c.tokens) return;
-  const int lane = ThreadIndex() % kWarp;
+  const int lane = Lane();
   const auto logit = [&](int expert) {
     return c.logits[token * c.experts + expert] + (c.bias ? c.bias[expert] : 0);
   };

@@ -66,7 +66,7 @@ BITFOLD_KERNEL(kThreads, 1) Score(BITFOLD_ARGUMENT Sampler s, int parts) {
       s.lengths[row] >= s.prompt_lengths[row] && (s.bans > 0 || HasPenalty(settings));
   Counts& counts = *reinterpret_cast<Counts*>(Shared());
   if (is_edited) Count(s, row, first, counts);
-  const int run = first / kRun + ThreadIndex() / kWarp, lane = ThreadIndex() % kWarp;
+  const int run = first / kRun + ThreadIndex() / kWarp, lane = Lane();
   if (run >= s.runs) return;
 
   // All loads come first, so that they overlap.
