@@ -16,6 +16,7 @@ test_no_token = shared.test_a_row_without_a_token_says_why_and_harms_no_other
 test_penalties = shared.test_penalties_ignore_garbage_and_never_rule_a_token_out
 test_any_operand = shared.test_no_operand_crashes_the_kernel
 test_rows_apart = shared.test_a_row_does_not_depend_on_the_others_in_its_call
+test_sharded = shared.test_a_loop_picks_from_a_sharded_vocabulary
 
 
 def test_a_vocabulary_may_have_more_runs_than_a_thread_block_has_threads(against_definition):
