@@ -81,6 +81,7 @@ class WholeModelStatistics:
                 sums = _try_probe(skeleton, method, arrays, mask, seed) if differentiable else None
                 if differentiable := sums is not None:
                     recorder.add(arrays, sums)
+                del sums  # The next batch's need the room.
                 if any(map(recorder.lacks_gradients, observed.values())):
                     _run(skeleton, recorder.without_gradients(arrays))
         found: dict[str, StackStatistics] = {p: recorder.take(w) for p, w in observed.items()}

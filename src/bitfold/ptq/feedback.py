@@ -23,9 +23,8 @@ def row_rounder(level_set: LevelSet) -> Partial:
     The CUDA kernel takes its levels as data, so that formats share the programs that call it.
     """
     if (backend := current()).library == "cuda" and accelerator():
-        return Partial(
-            _bound(cuda_feedback.round_rows, level_set.is_trellis), cuda_feedback.grid_of(level_set)
-        )
+        kernel = _bound(cuda_feedback.round_rows, level_set.is_trellis)
+        return Partial(kernel, cuda_feedback.grid_of(level_set))
     return Partial(_bound(_round_rows, level_set, backend))
 
 

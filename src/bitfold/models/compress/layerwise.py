@@ -162,6 +162,7 @@ class _Statistics:
                 gradient, sums = jax.block_until_ready(_backward(bound, lanes[lane], *batch))
                 self._recorder.add(lanes[lane], sums)
                 gradients.append(gradient)
+                del sums  # The next batch's need the room.
             jax.effects_barrier()
             return gradients
 
