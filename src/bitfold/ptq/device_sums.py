@@ -144,12 +144,13 @@ class DeviceRecorder(Recorder):
         found, (weight,) = super().take(*copies), copies
         if not isinstance(weight, Summed):
             return found
-        matrices, totals = self._with_totals(key := int(weight.key)), self._totals.pop(key, None)
-        for matrix in matrices:
+        for matrix in self._with_totals(key := int(weight.key)):
+            totals = self._totals[key]
             own = _statistics(_entry(totals, matrix) if weight.stack else totals)
             if matrix in found and found[matrix].has_gradients:
                 own.merge(found[matrix])
             found[matrix] = own
+        self._totals.pop(key, None)
         return found
 
     def _with_totals(self, key: int) -> list[int]:

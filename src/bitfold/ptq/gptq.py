@@ -71,7 +71,7 @@ class Feedback:
         self,
         columns: np.ndarray,
         channel_scales: np.ndarray | None,
-        scales: np.ndarray,
+        scales: Any,
         zeros: np.ndarray | None,
     ) -> np.ndarray:
         """Returns the packed codes of `[count, in_features]`, given its stored scales."""
@@ -238,7 +238,7 @@ def _piece_on_device(
     if uppers:
         coupling = jnp.pad(jnp.stack(uppers), ((0, 0), (0, more), (0, more)))
         errors = jnp.zeros((blocks, depth, size + more), jnp.float32)
-        _, codes = lax.scan(advance, errors, np.arange(0, size, step, dtype=np.int32))
+        _, codes = lax.scan(advance, errors, jnp.arange(0, size, step, dtype=jnp.int32))
     else:
         codes, _ = round_some(jnp.int32(0), 0)
     codes = codes.reshape(-1, depth, blocks, step).transpose(1, 2, 0, 3).reshape(depth, blocks, -1)
@@ -267,7 +267,7 @@ def _channels_on_device(
         targets += jnp.dot(feeds.T, errors, precision="highest")
         return targets, (codes.astype(jnp.uint8), own - errors)
 
-    starts, own = np.arange(0, depth, ROWS, dtype=np.int32), in_blocks(weights)
+    starts, own = jnp.arange(0, depth, ROWS, dtype=jnp.int32), in_blocks(weights)
     blocks = starts, in_blocks(upper, more), own, in_blocks(scales), in_blocks(origins)
     _, (codes, rounded) = lax.scan(advance, own.reshape(-1, count), blocks)
     return codes.reshape(-1, count)[:depth], rounded.reshape(-1, count)[:depth]
