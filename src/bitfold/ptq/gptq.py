@@ -259,7 +259,7 @@ def _channels_on_device(
     def in_blocks(x: jax.Array, wider: int = 0) -> jax.Array:
         return jnp.pad(x, ((0, more), (0, wider))).reshape(-1, ROWS, x.shape[1] + wider)
 
-    def advance(targets: jax.Array, block: tuple[jax.Array, ...]) -> tuple[jax.Array, _Pair]:
+    def advance(targets: jax.Array, block: Any) -> tuple[jax.Array, _Pair]:
         start, feeds, own, scale, origin = block
         target = lax.dynamic_slice_in_dim(targets, start, ROWS)
         within = lax.dynamic_slice_in_dim(feeds, start, ROWS, axis=1).T
