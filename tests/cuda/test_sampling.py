@@ -10,7 +10,6 @@ from ..ops import test_sampling as shared
 test_numpy = shared.test_tokens_and_logprobs_are_those_of_numpy
 test_definition = shared.test_the_kernel_agrees_with_the_definition
 test_last_token = shared.test_a_filter_keeps_its_last_token_and_no_more_however_logits_are_arranged
-test_distribution = shared.test_samples_follow_their_distribution
 test_bans = shared.test_bans_apply_where_their_conditions_hold_and_never_within_a_prompt
 test_no_token = shared.test_a_row_without_a_token_says_why_and_harms_no_other
 test_penalties = shared.test_penalties_ignore_garbage_and_never_rule_a_token_out
@@ -19,6 +18,12 @@ test_rows_apart = shared.test_a_row_does_not_depend_on_the_others_in_its_call
 test_sharded = shared.test_a_loop_picks_from_a_sharded_vocabulary
 
 
+@pytest.mark.slow
+def test_distribution(path):
+    shared.test_samples_follow_their_distribution(path)
+
+
+@pytest.mark.slow
 def test_a_vocabulary_may_have_more_runs_than_a_thread_block_has_threads(against_definition):
     logits = np.random.default_rng(0).standard_normal((3, 262_208), np.float32)
     logits[:, -3:] += 10
