@@ -269,8 +269,8 @@ def _channels_on_device(
 
     starts, own = jnp.arange(0, depth, ROWS, dtype=jnp.int32), in_blocks(weights)
     blocks = starts, in_blocks(upper, more), own, in_blocks(scales), in_blocks(origins)
-    _, (codes, rounded) = lax.scan(advance, own.reshape(-1, count), blocks)
-    return codes.reshape(-1, count)[:depth], rounded.reshape(-1, count)[:depth]
+    results: Any = lax.scan(advance, own.reshape(-1, count), blocks)[1]
+    return jax.tree.map(lambda x: x.reshape(-1, count)[:depth], results)
 
 
 _call = jax.jit(operator.call)
