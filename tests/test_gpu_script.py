@@ -47,4 +47,4 @@ def test_a_failed_build_ends_the_run_with_its_table(rehearse, tmp_path):
 
 def test_an_unknown_part_is_refused(rehearse):
     done = rehearse("decode")
-    assert done.returncode == 2 and "The parts are: build kernels" in done.stderr
+    assert done.returncode == 2 and "The parts are: build products" in done.stderr

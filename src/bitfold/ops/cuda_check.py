@@ -54,7 +54,8 @@ def check() -> None:
         return [case.run(*own) for case, own in zip(cases.values(), operands, strict=True)]
 
     operands = jax.device_put([case.operands for case in cases.values()], jax.local_devices()[0])
-    compiled = jax.jit(run).lower(operands).compile({"xla_gpu_autotune_level": 0})
+    untuned: dict[str, Any] = {"xla_gpu_autotune_level": 0}
+    compiled = jax.jit(run).lower(operands).compile(untuned)
     results = zip(cases.items(), jax.device_get(compiled(operands)), strict=True)
     if wrong := [name for (name, case), result in results if not case.agrees(result)]:
         raise RuntimeError(f"wrong results from {', '.join(wrong)}")
