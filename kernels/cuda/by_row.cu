@@ -17,19 +17,46 @@ struct Plan {
   int first_blocks[kMostSiblings + 1];  // Where each result's thread blocks start, for one row.
 };
 
-struct SharedMemory {
+// The results that a thread block writes, of every `blocks`th strip from its `first_strip` on. The
+// strip `s` has `stride` of them, from the column `s * stride - skipped` on.
+struct Share {
+  int row, sibling;
+  int firsts[2];  // The span's first column, for each side of a gate.
+  int first_strip, blocks, strips, stride, skipped;
+  bool is_in_run;
+};
+
+BITFOLD_DEVICE Share Locate(const Matmul& m, const Plan& plan) {
+  // Neighbouring thread blocks take the same columns, and so find them in the L2 cache.
+  const int row = BlockIndex() % m.rows.count;
+  int strip = BlockIndex() / m.rows.count;
+  const int sibling = TakeSibling(plan.first_blocks, strip);
+  const int blocks = plan.first_blocks[sibling + 1] - plan.first_blocks[sibling];
+  const Part part = FindPart(m.rows, 1, row);
+  const Span& span = m.products[sibling].span;
+  const int left = FirstColumn(span, part.entry);
+  const int right = FirstColumn(m.products[sibling + m.is_gated].span, part.entry);
+  // If the two sides of a gate lie differently in their tiles, a strip has only one tile in common.
+  const bool is_even = (left - right) % kTile == 0;
+  const int stride = is_even ? kStrip : kTile, skipped = is_even ? left % kTile : 0;
+  const int strips = (span.count + skipped + stride - 1) / stride;
+  return {row, sibling, {left, right}, strip, blocks, strips, stride, skipped, part.rows > 0};
+}
+
+struct alignas(16) SharedMemory {
   TeamSums team_sums;
-  float totals[2][kMostWarps][kStrip];  // Of each warp, for this strip and the one before it.
+  float totals[2][kMostWarps * kStrip];  // Of each warp, for this strip and the one before it.
+  Share share;                           // Held in registers, it would spill.
 };  // The teams' `Rounded` chunks follow.
 
 // Adds up the warp's chunks of the strip at `tile`, and then starts to load the place `after`.
 //
 // The tensor cores multiply 8 vectors at once. Here the vector g has a chunk's block g, and zeros
 // elsewhere, so each block gets a sum of its own, and scales are applied once a chunk.
-template <typename Reader>
-BITFOLD_DEVICE Four SumStrip(const Matrix& w, Reader reader, const Ring& ring, const Rounded* x,
+template <typename Codec>
+BITFOLD_DEVICE Four SumStrip(const Matrix& w, Ring& ring, StoredScales& stored, const Rounded* x,
                              Team team, uint32_t tile, Place after) {
-  using Codec = typename Reader::Codec;
+  StripReader<Codec> reader(w, ring);
   const Table table = w.table;
   Four totals = {};
   BITFOLD_NO_UNROLL
@@ -48,28 +75,27 @@ BITFOLD_DEVICE Four SumStrip(const Matrix& w, Reader reader, const Ring& ring, c
         sums[half].Add(levels, OfGroup<Codec>(own, half));
       }
     }
-    const auto steps = Load<float, 2>(x[chunk].scales + 2 * (Lane() % 4));
-    const StoredScales& stored = ring.scales;
+    const auto pair = x[chunk].pairs[Lane() % 4];
     BITFOLD_UNROLL
     for (int i = 0; i < 2 + 2 * Codec::kHalves; ++i) {
       const int vector = i % 2, half = i / 2;
       const Four scales = reader.ScalesOf(half ? stored.others[vector] : stored.scales[vector]);
       BITFOLD_UNROLL
       for (int c = 0; c < 4; ++c) {
-        totals.at[c] += sums[half].Scaled(c, vector, scales.at[c]) * steps.at[vector];
+        totals.at[c] += sums[half].Scaled(c, vector, scales.at[c]) * pair.scales[vector];
       }
     }
-    if (Reader::kZeros) {
+    if (Codec::kZeros) {
       BITFOLD_UNROLL
       for (int vector = 0; vector < 2; ++vector) {
-        const float sum = x[chunk].sums[2 * (Lane() % 4) + vector];
+        const float sum = pair.sums[vector];
         const Four scales = reader.ScalesOf(stored.scales[vector]);
         const Four offsets = reader.OffsetsOf(stored.others[vector]);
         BITFOLD_UNROLL
         for (int c = 0; c < 4; ++c) totals.at[c] += offsets.at[c] * scales.at[c] * sum;
       }
     }
-    reader.RequestScales(next);
+    reader.RequestScales(next, stored);
   }
   return totals;
 }
@@ -83,58 +109,66 @@ BITFOLD_DEVICE float OwnColumn(const Four& totals) {
   return exchange(low, exchange(totals.at[2], totals.at[3], 1), 2);
 }
 
+// Adds up the warps' totals, always in the same order, and writes a strip's results.
+BITFOLD_DEVICE void StoreStrip(const Matmul& m, const Share& share, int strip, int warps,
+                               const float* totals) {
+  const int column = strip * share.stride - share.skipped + Lane();
+  if (Lane() >= share.stride || column < 0 || column >= m.products[share.sibling].span.count)
+    return;
+  StoreResult(m, share.sibling, share.row, column, share.is_in_run, [&](int sibling) {
+    const int side = sibling - share.sibling, first = share.firsts[side];
+    float sum = 0;
+    for (int rank = 0; rank < warps; ++rank) {
+      sum += totals[(side * warps + rank) * kStrip + Lane() + first % kTile - share.skipped];
+    }
+    return sum * UnitOf(m.products[sibling].span.weight, (first + column) / kTile);
+  });
+}
+
 BITFOLD_KERNEL(kMostWarps* kWarp, 1)
 ByRow(BITFOLD_ARGUMENT Matmul m, BITFOLD_ARGUMENT Plan plan) {
-  // Neighbouring thread blocks take the same columns, and so find them in the L2 cache.
-  const int row = BlockIndex() % m.rows.count, index = BlockIndex() / m.rows.count;
-  int sibling = 0;
-  while (index >= plan.first_blocks[sibling + 1]) ++sibling;
-  const int blocks = plan.first_blocks[sibling + 1] - plan.first_blocks[sibling];
-  const int warp = Warp(), side = warp >= plan.warps;
-  const Team team{side * plan.warps, warp - side * plan.warps, plan.warps};
-  const Part part = FindPart(m.rows, 1, row);
-
-  // If the two sides of a gate lie differently in their tiles, a strip has only one tile in common.
-  const Span& span = m.products[sibling + side].span;
-  const Matrix& w = span.weight;
-  const int left = FirstColumn(m.products[sibling].span, part.entry);
-  const int right = FirstColumn(m.products[sibling + m.is_gated].span, part.entry);
-  const bool is_even = (left - right) % kTile == 0;
-  const int stride = is_even ? kStrip : kTile, skipped = is_even ? left % kTile : 0;
-  const int first = side ? right : left, strips = (span.count + skipped + stride - 1) / stride;
-  const auto start_of = [&](int strip) {
-    return Place{OwnTile(w, first / kTile + strip * (stride / kTile)),
-                 strip < strips ? team.rank : w.chunks};
+  const int side = Warp() >= plan.warps;
+  const Team team{side * plan.warps, Warp() - side * plan.warps, plan.warps};
+  const Share own = Locate(m, plan);
+  const Matrix& w = m.products[own.sibling + side].span.weight;
+  const auto first_of = [&](const Share& share) {
+    return side ? share.firsts[1] : share.firsts[0];
   };
-  int strip = index - plan.first_blocks[sibling];
+  const auto start_of = [&](const Share& share, int strip) {
+    const int tile = first_of(share) / kTile + strip * (share.stride / kTile);
+    return Place{OwnTile(w, tile), strip < share.strips ? team.rank : w.chunks};
+  };
 
   // The activations are asked for first, and are rounded while the weights arrive.
-  RowReader activations(m.rows, row, w, first, team);
+  RowReader activations(m.rows, own.row, w, first_of(own), team);
   Ring ring = {};
-  WithReader(w, ring, [&](auto reader) { reader.Start(start_of(strip)); });
+  StoredScales stored = {};
+  WithCodec(w.codec, [&](auto codec) {
+    StripReader<decltype(codec)> reader(w, ring);
+    const Place start = start_of(own, own.first_strip);
+    reader.Start(start), reader.RequestScales(start, stored);
+  });
   auto& shared = *reinterpret_cast<SharedMemory*>(Shared());
+  if (ThreadIndex() == 0) shared.share = own;
   Rounded* x = reinterpret_cast<Rounded*>(&shared + 1) + side * w.chunks;
   activations.Measure(shared.team_sums);
   activations.Round(x);
-  SyncWarp();
+  Barrier();
 
+  const Share& share = shared.share;
+  const auto strip_at = [&](int turn) { return share.first_strip + turn * share.blocks; };
   BITFOLD_NO_UNROLL
-  for (int turn = 0; strip < strips; strip += blocks, turn ^= 1) {
-    const Place now = start_of(strip), after = start_of(strip + blocks);
+  for (int turn = 0; strip_at(turn) < share.strips; ++turn) {
+    const Place now = start_of(share, strip_at(turn)), after = start_of(share, strip_at(turn + 1));
     Four totals = {};
-    WithReader(w, ring,
-               [&](auto reader) { totals = SumStrip(w, reader, ring, x, team, now.tile, after); });
-    shared.totals[turn][warp][Lane()] = OwnColumn(totals);
-    Barrier();
-    const int column = strip * stride - skipped + Lane();
-    if (warp > 0 || Lane() >= stride || column < 0 || column >= span.count) continue;
-    StoreResult(m, sibling, row, column, part.rows, [&](int i) {
-      const int start = i == sibling ? left : right, place = Lane() + start % kTile - skipped;
-      const auto* own = shared.totals[turn] + (i - sibling) * plan.warps;
-      float sum = 0;
-      for (int rank = 0; rank < plan.warps; ++rank) sum += own[rank][place];
-      return sum * UnitOf(m.products[i].span.weight, (start + column) / kTile);
+    WithCodec(w.codec, [&](auto codec) {
+      totals = SumStrip<decltype(codec)>(w, ring, stored, x, team, now.tile, after);
     });
+    shared.totals[turn & 1][ThreadIndex()] = OwnColumn(totals);
+    Barrier();
+    if (ThreadIndex() < kWarp)
+      StoreStrip(m, share, strip_at(turn), plan.warps, shared.totals[turn & 1]);
+    SyncWarp();  // Lets the compiler know that the lanes are together again.
   }
 }
 

@@ -26,14 +26,6 @@ struct Plan {
   int first_finishes[kMostSiblings + 1];
 };
 
-// Returns the sibling that an index belongs to, and counts the index from that sibling's start.
-BITFOLD_DEVICE int TakeSibling(const int (&starts)[kMostSiblings + 1], int& index) {
-  int sibling = 0;
-  while (index >= starts[sibling + 1]) ++sibling;
-  index -= starts[sibling];
-  return sibling;
-}
-
 BITFOLD_KERNEL(kMostWarps* kWarp, 1)
 RoundRows(BITFOLD_ARGUMENT Matmul m, Rounded* rounded, int warps) {
   const int row = BlockIndex() % m.rows.count;
@@ -44,53 +36,101 @@ RoundRows(BITFOLD_ARGUMENT Matmul m, Rounded* rounded, int warps) {
   activations.Round(rounded + int64_t(BlockIndex()) * span.weight.chunks);
 }
 
-// What a thread block multiplies.
-struct Slice {
-  const Rounded* x;  // [rows, all chunks]
-  uint32_t tile;
-  int rows, first_chunk, end_chunk;
+// Loads go to the lane's own slots in shared memory. A warp has only six counters of loads to wait
+// on, so in a loop that reads shared memory often, it would wait for a `Ring`'s too early.
+struct StagedRing {
+  using Slots = uint8_t[kSlots][kWarp][16];
+  Slots& slots;  // The warp's.
+
+  BITFOLD_DEVICE void Request(bool condition, int slot, const uint8_t* from) {
+    if (condition) StartCopy(slots[slot][Lane()], from);
+  }
+  BITFOLD_DEVICE void EndBlock() { EndCopyGroup(); }
+  template <int kLaterBlocks>
+  BITFOLD_DEVICE void Await() {
+    WaitForCopies<kLaterBlocks>();
+  }
+  BITFOLD_DEVICE void Take(int slot, Words& words) const {
+    const auto own = Load<uint32_t, 4>(slots[slot][Lane()]);
+    BITFOLD_UNROLL
+    for (int i = 0; i < 4; ++i) words[i] = own.at[i];
+  }
 };
 
-// Shared memory holds two chunks of each row, so that one arrives while the other is multiplied.
-template <int kTiles>
-BITFOLD_DEVICE uint8_t* StageOf(int chunk) {
-  return Shared() + chunk % 2 * kTiles * kTileRows * kRowBytes;
-}
+// What a warp multiplies.
+struct Slice {
+  const uint8_t* x;  // The lane's share of the first chunk of the warp's first row.
+  int rows_left;     // From that row on. A lane that copies nothing has none.
+  uint32_t tile;
+  int first_chunk, end_chunk;
+};
 
 template <int kTiles>
-BITFOLD_DEVICE void StartStage(const Slice& slice, int chunks, int chunk) {
-  constexpr int kCopies = sizeof(Rounded) / 16;
+struct SharedMemory {
+  // Two chunks of each row, so that one arrives while the other is multiplied.
+  alignas(16) uint8_t stages[2][kTiles * kTileRows][kRowBytes];
+  alignas(16) StagedRing::Slots rings[kWarps];
+  // For two chunks too, each warp's scales and their `others`: [tile of the strip][block].
+  alignas(16) uint8_t groups[2][kWarps][2][2][kChunkBlocks][2 * kTile];
+  // Where the thread block's sums go. Held in registers to the end, these would spill.
+  float* sums;
+  int rows, columns;
+};
+
+template <int kTiles>
+BITFOLD_DEVICE SharedMemory<kTiles>& Memory() {
+  return *reinterpret_cast<SharedMemory<kTiles>*>(Shared());
+}
+
+// Starts to copy a chunk's rows and scales, in the same group of copies as the next block of codes.
+// Each warp takes one row of each tile.
+template <int kTiles, typename Reader>
+BITFOLD_DEVICE void StartStage(const Reader& reader, const Slice& slice, int chunks, int chunk) {
+  static_assert(kWarps == kTileRows);
+  const int warp = ThreadIndex() / kWarp, block = Lane() / 2 % kChunkBlocks,
+            offset = Lane() % 2 * 16;
+  uint8_t* to = Memory<kTiles>().stages[chunk % 2u][warp] + 16 * Lane();
   BITFOLD_NO_UNROLL
-  for (int i = ThreadIndex(); i < slice.rows * kCopies; i += kThreads) {
-    const int row = i / kCopies, offset = i % kCopies * 16;
-    StartCopy(StageOf<kTiles>(chunk) + row * kRowBytes + offset,
-              reinterpret_cast<const uint8_t*>(slice.x + row * chunks + chunk) + offset);
+  for (int row = 0; row < slice.rows_left; row += kTileRows) {
+    StartCopy(to + row * kRowBytes, slice.x + uint32_t(row * chunks + chunk) * sizeof(Rounded));
   }
-  EndCopyGroup();
+  BITFOLD_UNROLL
+  for (int others = 0; others <= Reader::kHasOthers; ++others) {
+    if (offset && !reader.AreFloat16(others)) continue;
+    StartCopy(Memory<kTiles>().groups[chunk % 2u][warp][others][Lane() / 16][block] + offset,
+              reader.GroupOf({slice.tile, chunk}, block, others) + offset);
+  }
 }
 
 // For each tile, lane 4g + t has its columns' totals with the rows 2t and 2t + 1.
 template <int kTiles>
-using Totals = Four[kTiles][2];
+struct Totals {
+  Four at[kTiles][2];
+};
 
 // Both operands' scales are constant over `kStretch` blocks, so those are summed as integers.
-template <int kTiles, int kStretch, typename Reader>
-BITFOLD_DEVICE void SumSlice(const Matrix& w, Reader reader, const Ring& ring, const Slice& slice,
-                             Totals<kTiles>& totals) {
-  using Codec = typename Reader::Codec;
+template <int kTiles, int kStretch, typename Codec>
+BITFOLD_DEVICE Totals<kTiles> SumSlice(const Matrix& w, const Slice& slice) {
+  StagedRing ring{Memory<kTiles>().rings[ThreadIndex() / kWarp]};
+  StripReader<Codec, StagedRing> reader(w, ring);
   const Table table = w.table;
+  Totals<kTiles> totals = {};
+  StartStage<kTiles>(reader, slice, w.chunks, slice.first_chunk);
   reader.Start({slice.tile, slice.first_chunk});
   BITFOLD_NO_UNROLL
   for (int chunk = slice.first_chunk; chunk < slice.end_chunk; ++chunk) {
     const bool is_last = chunk + 1 == slice.end_chunk;
     const Place now{slice.tile, chunk}, next{slice.tile, is_last ? w.chunks : chunk + 1};
-    WaitForCopies<0>();
+    reader.AwaitBlock();  // This chunk's stage was asked for earlier.
     Barrier();
-    if (!is_last) StartStage<kTiles>(slice, w.chunks, chunk + 1);
-    const StoredScales stored = ring.scales;
-    reader.RequestScales(next);
-    const auto row_of = [stage = StageOf<kTiles>(chunk)](int tile, int row) -> const Rounded& {
-      return *reinterpret_cast<const Rounded*>(stage + (tile * kTileRows + row) * kRowBytes);
+    if (!is_last) StartStage<kTiles>(reader, slice, w.chunks, chunk + 1);
+    const auto stored = [&](int block, bool others) {
+      const auto& groups = Memory<kTiles>().groups[chunk % 2u][ThreadIndex() / kWarp];
+      return reader.OwnOf(groups[others][Lane() / 16][block], others);
+    };
+    const auto row_of = [&](int tile, int row) -> const Rounded& {
+      const auto& stage = Memory<kTiles>().stages[chunk % 2u];
+      return *reinterpret_cast<const Rounded*>(stage[tile * kTileRows + row]);
     };
     // Adds `term(column, vector)` times a number of each row to a tile's totals.
     const auto add = [&](int tile, auto of_row, auto term) {
@@ -98,7 +138,7 @@ BITFOLD_DEVICE void SumSlice(const Matrix& w, Reader reader, const Ring& ring, c
       for (int vector = 0; vector < 2; ++vector) {
         const float factor = of_row(row_of(tile, 2 * (Lane() % 4) + vector));
         BITFOLD_UNROLL
-        for (int c = 0; c < 4; ++c) totals[tile][vector].at[c] += term(c, vector) * factor;
+        for (int c = 0; c < 4; ++c) totals.at[tile][vector].at[c] += term(c, vector) * factor;
       }
     };
 
@@ -112,7 +152,7 @@ BITFOLD_DEVICE void SumSlice(const Matrix& w, Reader reader, const Ring& ring, c
       for (int half = 0; half <= Codec::kHalves; ++half) {
         Four scales = {};
         if (ends_stretch) {
-          scales = reader.ScalesOf(OfBlock(half ? stored.others : stored.scales, block));
+          scales = reader.ScalesOf(stored(block, half));
         }
         BITFOLD_UNROLL
         for (int tile = 0; tile < kTiles; ++tile) {
@@ -120,24 +160,25 @@ BITFOLD_DEVICE void SumSlice(const Matrix& w, Reader reader, const Ring& ring, c
           sums[tile].Add(levels, OfGroup<Codec>({x.at[0], x.at[1]}, half));
           if (!ends_stretch) continue;
           add(
-              tile, [&](const Rounded& row) { return row.scales[block]; },
+              tile, [&](const Rounded& row) { return row.pairs[block / 2].scales[block % 2]; },
               [&](int c, int vector) { return sums[tile].Scaled(c, vector, scales.at[c]); });
           sums[tile] = {};
         }
       }
     }
     BITFOLD_NO_UNROLL
-    for (int block = 0; Reader::kZeros && block < kChunkBlocks; ++block) {
-      const Four scales = reader.ScalesOf(OfBlock(stored.scales, block));
-      const Four offsets = reader.OffsetsOf(OfBlock(stored.others, block));
+    for (int block = 0; Codec::kZeros && block < kChunkBlocks; ++block) {
+      const Four scales = reader.ScalesOf(stored(block, false));
+      const Four offsets = reader.OffsetsOf(stored(block, true));
       BITFOLD_UNROLL
       for (int tile = 0; tile < kTiles; ++tile) {
         add(
-            tile, [&](const Rounded& row) { return row.sums[block]; },
+            tile, [&](const Rounded& row) { return row.pairs[block / 2].sums[block % 2]; },
             [&](int c, int) { return offsets.at[c] * scales.at[c]; });
       }
     }
   }
+  return totals;
 }
 
 // With many rows, the totals take the registers that a second thread block would need.
@@ -154,34 +195,38 @@ ByTile(BITFOLD_ARGUMENT Matmul m, BITFOLD_ARGUMENT Plan plan) {
   const int sibling = TakeSibling(plan.first_groups, group), strip = group * kWarps + Warp();
   const Span& span = m.products[sibling].span;
   const Matrix& w = span.weight;
+  const int row = ThreadIndex() / kWarp;
+  const int64_t rounded = (int64_t(sibling) * m.rows.count + part.row + row) * w.chunks;
   Slice slice;
-  slice.x = plan.scratch.rounded + (int64_t(sibling) * m.rows.count + part.row) * w.chunks;
-  slice.rows = part.rows,
+  slice.x = reinterpret_cast<const uint8_t*>(plan.scratch.rounded + rounded) + 16 * Lane();
+  slice.rows_left = 16u * Lane() < sizeof(Rounded) ? part.rows - row : 0;
   slice.tile = OwnTile(w, FirstColumn(span, part.entry) / kTile + 2 * strip);
   slice.first_chunk = split * plan.split_chunks;
   slice.end_chunk = Least(slice.first_chunk + plan.split_chunks, w.chunks);
-  StartStage<kTiles>(slice, w.chunks, slice.first_chunk);
+  auto& shared = Memory<kTiles>();
+  const int64_t width = plan.first_sums[m.siblings];
+  if (ThreadIndex() == 0) {
+    const int first = plan.first_sums[sibling] + group * kWarps * kStrip;
+    shared.sums = plan.scratch.sums + (int64_t(split) * m.rows.count + part.row) * width + first;
+    shared.rows = part.rows, shared.columns = plan.first_sums[sibling + 1] - first;
+  }
 
   Totals<kTiles> totals = {};
-  Ring ring = {};
-  WithReader(w, ring, [&](auto reader) {
-    using Reader = decltype(reader);
-    if constexpr (!Reader::Codec::kHalves && !Reader::kZeros) {
-      if (w.has_long_groups && m.rows.rounding != Rounding::kByBlock) {
-        return SumSlice<kTiles, kChunkBlocks / 2>(w, reader, ring, slice, totals);
-      }
-    }
-    SumSlice<kTiles, 1>(w, reader, ring, slice, totals);
+  WithCodec(w.codec, [&](auto codec) {
+    using Codec = decltype(codec);
+    constexpr int kLong = Codec::kHalves || Codec::kZeros ? 1 : kChunkBlocks / 2;
+    const bool is_long = kLong > 1 && w.has_long_groups && m.rows.rounding != Rounding::kByBlock;
+    totals =
+        is_long ? SumSlice<kTiles, kLong, Codec>(w, slice) : SumSlice<kTiles, 1, Codec>(w, slice);
   });
 
-  const int column = plan.first_sums[sibling] + strip * kStrip + Lane() / 4 * 4;
-  if (column >= plan.first_sums[sibling + 1]) return;
-  const int64_t width = plan.first_sums[m.siblings];
-  float* sums = plan.scratch.sums + (int64_t(split) * m.rows.count + part.row) * width + column;
+  const int column = ThreadIndex() / 4 * 4;
+  if (column >= shared.columns) return;
   BITFOLD_UNROLL
   for (int i = 0; i < 2 * kTiles; ++i) {
-    const int row = i / 2 * kTileRows + 2 * (Lane() % 4) + i % 2;
-    if (row < part.rows) Store<float, 4>(sums + row * width, totals[i / 2][i % 2]);
+    const int own = i / 2 * kTileRows + 2 * (Lane() % 4) + i % 2;
+    if (own < shared.rows)
+      Store<float, 4>(shared.sums + own * width + column, totals.at[i / 2][i % 2]);
   }
 }
 
@@ -235,9 +280,13 @@ void MultiplyByTile(const Matmul& m, const Scratch& scratch, Stream stream) {
   const int warps = WarpsFor(chunks, kMostWarps);
   Launch(RoundRows, {m.siblings * rows, warps * kWarp, sizeof(TeamSums)}, stream, m,
          scratch.rounded, warps);
-  Launch(tiles == kFewTiles ? ByTile<kFewTiles> : ByTile<kManyTiles>,
-         {groups * plan.splits * plan.parts, kThreads, 2 * tiles * kTileRows * kRowBytes}, stream,
-         m, plan);
+  const int64_t blocks = groups * plan.splits * plan.parts;
+  if (tiles == kFewTiles) {
+    Launch(ByTile<kFewTiles>, {blocks, kThreads, sizeof(SharedMemory<kFewTiles>)}, stream, m, plan);
+  } else {
+    Launch(ByTile<kManyTiles>, {blocks, kThreads, sizeof(SharedMemory<kManyTiles>)}, stream, m,
+           plan);
+  }
   Launch(FinishRows, {finishes * rows, kThreads, 0}, stream, m, plan);
 }
 

@@ -39,7 +39,7 @@ struct Planes {
   static constexpr int kBits = kCodeBits;
   static constexpr int kLoads = kBits == 8 ? 2 : kBits / 4 + kBits / 2 % 2 + kBits % 2;
   static constexpr bool kHalves = false;  // Whether each half of a block has a scale.
-  static constexpr bool kInterleaved = true, kMayHaveZeros = false;
+  static constexpr bool kInterleaved = true, kZeros = false;
   static constexpr Scales kScales = Scales::kFloat16;
 
   BITFOLD_DEVICE static constexpr int WidthOf(int load) {
@@ -56,11 +56,11 @@ struct Planes {
 };
 
 // A code goes to the top of its byte. With its highest bit flipped, that is its signed level.
-template <int kBits, bool kHalfGroups = false>
+template <int kBits, bool kZeroPoints = false, bool kHalfGroups = false>
 struct Integers : Planes<kBits> {
   using P = Planes<kBits>;
   static constexpr int kShift = ShiftOf(Levels::kIntegers, kBits);
-  static constexpr bool kHalves = kHalfGroups, kInterleaved = false, kMayHaveZeros = !kHalfGroups;
+  static constexpr bool kHalves = kHalfGroups, kInterleaved = false, kZeros = kZeroPoints;
 
   BITFOLD_DEVICE static uint32_t Quad(const Words* loads, int column, int half) {
     uint32_t bytes = kSigns;
@@ -110,14 +110,14 @@ struct Nibbles : Planes<4> {
 // Four nibbles each pick one of 16 bytes that are below 128. A nibble's top bit makes `Permute`
 // give such a byte's sign, 0, so that only one half of the table answers.
 BITFOLD_DEVICE uint32_t LookUpSmall(const uint32_t* table, uint32_t nibbles, int shift) {
-  const uint32_t flipped = nibbles ^ 8 * kEachNibble;
+  const uint32_t flipped = MaskThenXor(nibbles, ~0u, 8 * kEachNibble);  // Once for both shifts.
   return Permute(table[0], table[1], nibbles >> shift) |
          Permute(table[2], table[3], flipped >> shift);
 }
 
 // For each of four nibbles, 0 if its top bit is set, and else 127.
-BITFOLD_DEVICE uint32_t WhereClear(uint32_t nibbles) {
-  return Permute(127 * kEachByte, 127 * kEachByte, nibbles);
+BITFOLD_DEVICE uint32_t WhereClear(const Table& table, uint32_t nibbles) {
+  return Permute(table.low_bits, table.low_bits, nibbles);
 }
 
 // bitfold/formats/trellis.py defines the levels, and matrix.cu fills the tables. From 4 bits on, a
@@ -143,10 +143,10 @@ struct Trellis : Planes<kBits> {
       const auto four = [&](int shift) {
         uint32_t bytes = LookUpSmall(w, kBits == 4 ? subsets : rest, shift);
         if (kBits == 5) {
-          const uint32_t is_first = WhereClear(subsets >> shift);
+          const uint32_t is_first = WhereClear(table, subsets >> shift);
           bytes = (bytes & is_first) | (LookUpSmall(w + 4, rest, shift) & ~is_first);
         }
-        return 2 * (bytes ^ WhereClear(previous >> shift));
+        return 2 * (bytes ^ WhereClear(table, previous >> shift));
       };
       return {four(0), four(16)};
     }
@@ -181,7 +181,14 @@ BITFOLD_DEVICE void WithCodec(Codec codec, F f) {
     case Codec::kInt6: return f(Integers<6>{});
     case Codec::kInt7: return f(Integers<7>{});
     case Codec::kInt8: return f(Integers<8>{});
-    case Codec::kInt6Halves: return f(Integers<6, true>{});
+    case Codec::kInt2Zeros: return f(Integers<2, true>{});
+    case Codec::kInt3Zeros: return f(Integers<3, true>{});
+    case Codec::kInt4Zeros: return f(Integers<4, true>{});
+    case Codec::kInt5Zeros: return f(Integers<5, true>{});
+    case Codec::kInt6Zeros: return f(Integers<6, true>{});
+    case Codec::kInt7Zeros: return f(Integers<7, true>{});
+    case Codec::kInt8Zeros: return f(Integers<8, true>{});
+    case Codec::kInt6Halves: return f(Integers<6, false, true>{});
     case Codec::kTable: return f(Nibbles<Scales::kFloat16>{});
     case Codec::kMxfp4: return f(Nibbles<Scales::kE8M0>{});
     case Codec::kNvfp4: return f(Nibbles<Scales::kE4M3>{});

@@ -10,7 +10,8 @@ namespace {
 Codec CodecOf(const Weight& w) {
   switch (w.level_type) {
     case Levels::kIntegers:
-      return w.half_groups ? Codec::kInt6Halves : Codec(int(Codec::kInt2) + w.bits - 2);
+      if (w.half_groups) return Codec::kInt6Halves;
+      return Codec(int(w.zeros ? Codec::kInt2Zeros : Codec::kInt2) + w.bits - 2);
     case Levels::kTrellis:
       return Codec(int(Codec::kTrellis2) + w.bits - 2);
     case Levels::kTable:
@@ -21,7 +22,7 @@ Codec CodecOf(const Weight& w) {
 }
 
 Table TableOf(const Weight& w) {
-  int8_t bytes[sizeof(Table)] = {};
+  int8_t bytes[sizeof(Table::words)] = {};
   if (w.level_type == Levels::kTable) std::copy_n(w.level_bytes, 16, bytes);
   if (w.level_type == Levels::kTrellis) {
     std::copy_n(w.trellis_levels, sizeof bytes, bytes);
@@ -29,7 +30,7 @@ Table TableOf(const Weight& w) {
     for (int8_t& level : bytes) level = w.bits >= 4 ? ~level & 127 : level;
   }
   Table table;
-  std::memcpy(&table, bytes, sizeof table);
+  std::memcpy(table.words, bytes, sizeof bytes);
   return table;
 }
 

@@ -31,6 +31,13 @@ enum class Codec {
   kInt6,
   kInt7,
   kInt8,
+  kInt2Zeros,
+  kInt3Zeros,
+  kInt4Zeros,
+  kInt5Zeros,
+  kInt6Zeros,
+  kInt7Zeros,
+  kInt8Zeros,
   kInt6Halves,
   kTable,
   kMxfp4,
@@ -43,6 +50,7 @@ enum class Codec {
 
 struct Table {
   uint32_t words[8];
+  uint32_t low_bits = 0x7F7F7F7F;  // As a constant, it would be moved to a register for each use.
 };
 
 // A `Weight` in the terms that its kernels need.
@@ -84,8 +92,10 @@ struct Rows {
 // A chunk of a row of activations. Lane 4g + t takes `codes[4g + t]`, of the block g.
 struct alignas(16) Rounded {
   uint32_t codes[kWarp][2];
-  float scales[kChunkBlocks];
-  float sums[kChunkBlocks];  // Of the rounded values, for zero points.
+  struct {
+    float scales[2];
+    float sums[2];            // Of the rounded values, for zero points.
+  } pairs[kChunkBlocks / 2];  // Of blocks.
 };
 
 struct Product {

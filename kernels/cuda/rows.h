@@ -35,7 +35,7 @@ class RowReader {
       : rows_(rows), w_(weight), team_(team), start_(int64_t(row) * rows.width) {
     const int64_t matrix = first_column / kTile / w_.matrix_tiles;
     gains_ = {w_.gains ? w_.gains + matrix * rows.width : nullptr, Float::kFloat16};
-    first_ = Fetch(team.rank);
+    Hold(team.rank);
   }
 
   // Takes the sums that the norm and the rounding need. The whole thread block must call it.
@@ -43,11 +43,13 @@ class RowReader {
     const auto add = [](float a, float b) { return a + b; };
     const auto mean_of = [&](float* parts, auto term) {
       float sum = 0;
-      ForEachFetched([&](int chunk, const Fetched& fetched) {
-        const Channels x = Widen(fetched.x, rows_.x.type);
+      BITFOLD_NO_UNROLL
+      for (int chunk = team_.rank; chunk < w_.chunks; chunk += team_.warps) {
+        const Raw raw = chunk == held_.chunk ? held_.x : Fetch(rows_.x, start_, chunk);
+        const Channels x = Widen(raw, rows_.x.type);
         BITFOLD_UNROLL
         for (int i = 0; i < 8; ++i) sum += ChannelOf(chunk, i) < rows_.depth ? term(x.at[i]) : 0;
-      });
+      }
       return OverTeam(sum, parts, add) / rows_.depth;
     };
     if (rows_.has_norm) {
@@ -63,8 +65,12 @@ class RowReader {
 
   // Calls `f` with each of the warp's chunks, in the weight's basis and with zeros past the depth.
   template <typename F>
-  BITFOLD_DEVICE void ForEachChunk(F f) const {
-    ForEachFetched([&](int chunk, const Fetched& own) { f(chunk, InStoredBasis(chunk, own)); });
+  BITFOLD_DEVICE void ForEachChunk(F f) {
+    BITFOLD_NO_UNROLL
+    for (int chunk = team_.rank; chunk < w_.chunks; chunk += team_.warps) {
+      if (chunk != held_.chunk) Hold(chunk);
+      f(chunk, InStoredBasis(chunk, held_));
+    }
   }
 
   // As bitfold/ops/activations.py rounds. Returns the codes in the order of the weight's levels.
@@ -83,7 +89,7 @@ class RowReader {
   }
 
   // Fills the warp's chunks of a row.
-  BITFOLD_DEVICE void Round(Rounded* chunks) const {
+  BITFOLD_DEVICE void Round(Rounded* chunks) {
     ForEachChunk([&](int chunk, const Channels& x) {
       float scale, sum = 0;
       const Bytes codes = Round(x, scale);
@@ -94,7 +100,9 @@ class RowReader {
         for (int i = 0; i < 8; ++i) sum += int8_t((i < 4 ? codes.low : codes.high) >> i % 4 * 8);
         sum += FromPartner(sum, 1), sum += FromPartner(sum, 2);
       }
-      if (Lane() % 4 == 0) own.scales[Lane() / 4] = scale, own.sums[Lane() / 4] = scale * sum;
+      auto& pair = own.pairs[Lane() / 8];
+      if (Lane() % 4 == 0)
+        pair.scales[Lane() / 4 % 2] = scale, pair.sums[Lane() / 4 % 2] = scale * sum;
     });
   }
 
@@ -106,6 +114,7 @@ class RowReader {
   using Raw = Vector<uint32_t, 8>;  // Channels stay as stored, so that no load is waited for.
   struct Fetched {
     Raw x, scale, bias, gains;
+    int chunk;
   };
 
   BITFOLD_DEVICE Raw Fetch(Floats array, int64_t start, int chunk) const {
@@ -128,9 +137,9 @@ class RowReader {
     return raw;
   }
 
-  BITFOLD_DEVICE Fetched Fetch(int chunk) const {
-    return {Fetch(rows_.x, start_, chunk), Fetch(rows_.norm.scale, 0, chunk),
-            Fetch(rows_.norm.bias, 0, chunk), Fetch(gains_, 0, chunk)};
+  BITFOLD_DEVICE void Hold(int chunk) {
+    held_ = {Fetch(rows_.x, start_, chunk), Fetch(rows_.norm.scale, 0, chunk),
+             Fetch(rows_.norm.bias, 0, chunk), Fetch(gains_, 0, chunk), chunk};
   }
 
   BITFOLD_DEVICE static Channels Widen(const Raw& raw, Float type) {
@@ -141,16 +150,6 @@ class RowReader {
       x.at[i] = ToFloat(type, type == Float::kFloat32 ? raw.at[i] : half);
     }
     return x;
-  }
-
-  template <typename F>
-  BITFOLD_DEVICE void ForEachFetched(F f) const {
-    Fetched fetched = first_;
-    BITFOLD_NO_UNROLL
-    for (int chunk = team_.rank;; fetched = Fetch(chunk)) {
-      f(chunk, fetched);
-      if ((chunk += team_.warps) >= w_.chunks) break;
-    }
   }
 
   template <typename Join>
@@ -226,7 +225,7 @@ class RowReader {
   const Team team_;
   const int64_t start_;
   Floats gains_;
-  Fetched first_;
+  Fetched held_;
   float mean_ = 0, factor_ = 1, scale_ = 1;
 };
 

@@ -1,4 +1,4 @@
-// Finds which entry some rows of activations belong to.
+// Finds a thread block's share of a matmul: its sibling, its rows and their entry.
 #pragma once
 
 #include "products.h"
@@ -10,6 +10,14 @@ namespace bitfold::cuda {
 struct Part {
   int entry, row, rows;
 };
+
+// Returns the sibling that an index belongs to, and counts the index from that sibling's start.
+BITFOLD_DEVICE int TakeSibling(const int (&starts)[kMostSiblings + 1], int& index) {
+  int sibling = 0;
+  while (index >= starts[sibling + 1]) ++sibling;
+  index -= starts[sibling];
+  return sibling;
+}
 
 // The sum over this lane and those before it.
 BITFOLD_DEVICE int SumSoFar(int value) {

@@ -1,7 +1,5 @@
-// Streams a strip's codes and scales from memory into a warp's registers, a chunk at a time.
-//
-// Nothing is staged in shared memory. Each lane keeps about eight loads in flight, and asks for the
-// next as it uses one.
+// Streams a strip's codes and scales from memory to a warp, a chunk at a time. Each lane keeps
+// about eight loads in flight, and asks for the next as it uses one.
 #pragma once
 
 #include "levels.h"
@@ -17,10 +15,22 @@ struct StoredScales {
   Stored others[2];  // The zero points, or the scales of the blocks' second halves.
 };
 
-// The loads that are in flight.
+constexpr int kSlots = 8;  // In a ring of loads that are in flight.
+
+// Loads go straight to registers, which takes the fewest instructions.
 struct Ring {
-  Words codes[12];
-  StoredScales scales;
+  Words slots[kSlots];
+
+  BITFOLD_DEVICE void Request(bool condition, int slot, const uint8_t* from) {
+    LoadOnceIf(condition, slots[slot], from);
+  }
+  BITFOLD_DEVICE void EndBlock() {}
+  template <int kLaterBlocks>
+  BITFOLD_DEVICE void Await() {}
+  BITFOLD_DEVICE void Take(int slot, Words& words) const {
+    BITFOLD_UNROLL
+    for (int i = 0; i < 4; ++i) words[i] = slots[slot][i];
+  }
 };
 
 // A chunk of a strip, in the tile of the lane's columns. Past the last chunk, no codes are read.
@@ -43,42 +53,62 @@ BITFOLD_DEVICE float UnitOf(const Matrix& w, int tile) {
   return w.matrix_scales ? w.unit * w.matrix_scales[tile / w.matrix_tiles] : w.unit;
 }
 
-// Gives each lane the scales of its own columns in one of the chunk's blocks.
-BITFOLD_DEVICE Stored OfBlock(const Stored (&held)[2], int block) {
-  const Stored own = block % 2 ? held[1] : held[0];
-  const int lane = Lane() / 4 * 4 + block / 2;
-  return {{uint32_t(FromLane(own.at[0], lane)), uint32_t(FromLane(own.at[1], lane))}};
-}
-
-template <typename ItsCodec, bool kHasZeros>
+template <typename Codec, typename AnyRing = Ring>
 class StripReader {
  public:
-  using Codec = ItsCodec;
-  static constexpr bool kZeros = kHasZeros;
+  static constexpr bool kHasOthers = Codec::kHalves || Codec::kZeros;
 
-  BITFOLD_DEVICE StripReader(const Matrix& weight, Ring& ring) : w_(weight), ring_(ring) {}
+  BITFOLD_DEVICE StripReader(const Matrix& weight, AnyRing& ring) : w_(weight), ring_(ring) {}
 
   BITFOLD_DEVICE void Start(Place place) {
     BITFOLD_UNROLL
     for (int block = 0; block < kAhead; ++block) RequestCodes(place, block);
-    RequestScales(place);
   }
+
+  // Waits for the next block, and so for any copy that was started before that block was asked for.
+  BITFOLD_DEVICE void AwaitBlock() { ring_.template Await<kAhead - 1>(); }
 
   // Unpacks the blocks of `now`, which must be taken in order. Those past the weight's depth give
   // arbitrary levels.
   BITFOLD_DEVICE void TakeLevels(const Table& table, Place now, Place next, int block,
                                  Levels4& levels) {
-    Codec::Decode(table, ring_.codes + block % kAhead * Codec::kLoads, levels);
+    AwaitBlock();
+    Words loads[Codec::kLoads];
+    BITFOLD_UNROLL
+    for (int i = 0; i < Codec::kLoads; ++i)
+      ring_.Take(block % kAhead * Codec::kLoads + i, loads[i]);
+    Codec::Decode(table, loads, levels);
     RequestCodes(block + kAhead < kChunkBlocks ? now : next, (block + kAhead) % kChunkBlocks);
   }
 
-  BITFOLD_DEVICE void RequestScales(Place place) {
-    constexpr bool kIsHalf = Codec::kScales == Scales::kFloat16;
+  // Returns the tile's scales for one of the chunk's blocks, or else the `others` of
+  // `StoredScales`.
+  BITFOLD_DEVICE const uint8_t* GroupOf(Place place, int block, bool others) const {
+    const uint32_t halves = 2 * (place.chunk * kChunkBlocks + block);
+    const uint32_t group =
+        Codec::kHalves ? halves + others : HighProduct(halves, w_.group_reciprocal);
+    const uint32_t index = place.tile * w_.groups + Least<uint32_t>(group, w_.groups - 1);
+    const uint8_t* array = Codec::kZeros && others ? w_.zeros : w_.scales;
+    return array + uint64_t(index) * (AreFloat16(others) ? 2 * kTile : kTile);
+  }
+
+  BITFOLD_DEVICE bool AreFloat16(bool others) const {
+    return Codec::kZeros && others ? w_.float_zeros : Codec::kScales == Scales::kFloat16;
+  }
+
+  // Reads the lane's columns from a group, or from a copy of it.
+  BITFOLD_DEVICE Stored OwnOf(const uint8_t* group, bool others) const {
+    const int column = Lane() / 4 % 4 * 4;
+    if (AreFloat16(others)) return Load<uint32_t, 2>(group + 2 * column);
+    return {{Load<uint32_t, 1>(group + column).at[0], 0}};
+  }
+
+  BITFOLD_DEVICE void RequestScales(Place place, StoredScales& stored) const {
     BITFOLD_UNROLL
     for (int i = 0; i < 2; ++i) {
-      ring_.scales.scales[i] = Read(w_.scales, kIsHalf, place, i, 0);
-      if (Codec::kHalves) ring_.scales.others[i] = Read(w_.scales, kIsHalf, place, i, 1);
-      if (kZeros) ring_.scales.others[i] = Read(w_.zeros, w_.float_zeros, place, i, 0);
+      const int block = 2 * (Lane() % 4) + i;
+      stored.scales[i] = OwnOf(GroupOf(place, block, false), false);
+      stored.others[i] = kHasOthers ? OwnOf(GroupOf(place, block, true), true) : Stored{};
     }
   }
 
@@ -105,23 +135,12 @@ class StripReader {
   }
 
  private:
-  static constexpr int kAhead = Codec::kLoads == 1 ? 8 : 4;  // In blocks.
+  static constexpr int kAhead = kSlots >> (Codec::kLoads - 1);  // In blocks.
   static constexpr int kWordBytes = 4 * kTile, kBlockBytes = Codec::kBits * kWordBytes;
 
   BITFOLD_DEVICE static uint32_t ByteAt(Stored s, int i) { return s.at[0] >> 8 * i & 0xFF; }
   BITFOLD_DEVICE static float HalfAt(Stored s, int i) {
     return FromFloat16(s.at[i / 2] >> i % 2 * 16);
-  }
-
-  // Reads float16s or bytes for the first or second of the lane's blocks, or for a half of it.
-  BITFOLD_DEVICE Stored Read(const uint8_t* array, bool is_half, Place place, int i,
-                             int half) const {
-    const uint32_t halves = 2 * (place.chunk * kChunkBlocks + 2 * (Lane() % 4) + i) + half;
-    const uint32_t group = Codec::kHalves ? halves : HighProduct(halves, w_.group_reciprocal);
-    const uint32_t index = place.tile * w_.groups + Least<uint32_t>(group, w_.groups - 1);
-    const int column = Lane() / 4 % 4 * 4;
-    if (is_half) return Load<uint32_t, 2>(array + 2 * column + uint64_t(index) * (2 * kTile));
-    return {{Load<uint32_t, 1>(array + column + uint64_t(index) * kTile).at[0], 0}};
   }
 
   BITFOLD_DEVICE void RequestCodes(Place place, int block) {
@@ -130,27 +149,16 @@ class StripReader {
     BITFOLD_UNROLL
     for (int load = 0; load < Codec::kLoads; ++load) {
       const int own = Lane() % Codec::WidthOf(load) * kWordBytes + Lane() / 4 % 4 * 16;
-      const uint8_t* chunk = w_.codes + own + uint64_t(index) * kBlockBytes;
-      LoadOnceIf(block < w_.blocks - first, ring_.codes[block % kAhead * Codec::kLoads + load],
-                 chunk + (block * kBlockBytes + Codec::FirstWordOf(load) * kWordBytes));
+      const uint8_t* chunk = Opaque(w_.codes + own + uint64_t(index) * kBlockBytes);
+      ring_.Request(block < w_.blocks - first, block % kAhead * Codec::kLoads + load,
+                    chunk + (block * kBlockBytes + Codec::FirstWordOf(load) * kWordBytes));
     }
+    ring_.EndBlock();
   }
 
   const Matrix& w_;
-  Ring& ring_;
+  AnyRing& ring_;
 };
-
-// Calls `f` with a reader for the weight's format.
-template <typename F>
-BITFOLD_DEVICE void WithReader(const Matrix& w, Ring& ring, F f) {
-  WithCodec(w.codec, [&](auto codec) {
-    using Codec = decltype(codec);
-    if constexpr (Codec::kMayHaveZeros) {
-      if (w.zeros) return f(StripReader<Codec, true>(w, ring));
-    }
-    f(StripReader<Codec, false>(w, ring));
-  });
-}
 
 // Sums start at the bits of this float. Within 2**22 of them, its last bit counts ones, so a sum
 // becomes a float with no conversion.

@@ -37,15 +37,23 @@ PrepareRows(BITFOLD_ARGUMENT Rows rows, BITFOLD_ARGUMENT Span span, Operand out,
   });
 }
 
+// Gives each lane the scales of its own columns in one of the chunk's blocks.
+BITFOLD_DEVICE Stored OfBlock(const Stored (&held)[2], int block) {
+  const Stored own = block % 2 ? held[1] : held[0];
+  return {{FromLaneOfFour(own.at[0], block / 2), FromLaneOfFour(own.at[1], block / 2)}};
+}
+
 // A warp unpacks one chunk of a strip. Each of its stores fills whole sectors of 32 bytes.
-template <typename Reader>
-BITFOLD_DEVICE void UnpackChunk(const Matrix& w, Reader reader, const Ring& ring, Place place,
-                                int column, int64_t window, const Operand& out) {
-  using Codec = typename Reader::Codec;
-  reader.Start(place);
+template <typename Codec>
+BITFOLD_DEVICE void UnpackChunk(const Matrix& w, Place place, int column, int64_t window,
+                                const Operand& out) {
+  Ring ring = {};
+  StripReader<Codec> reader(w, ring);
+  StoredScales stored = {};
+  reader.Start(place), reader.RequestScales(place, stored);
   const float unit = UnitOf(w, place.tile);
   if (out.scales && place.chunk == 0 && Lane() % 4 == 0) {
-    Four scales = reader.ScalesOf(ring.scales.scales[0]);
+    Four scales = reader.ScalesOf(stored.scales[0]);
     BITFOLD_UNROLL
     for (float& scale : scales.at) scale *= unit;
     Store<float, 4>(out.scales + column, scales);
@@ -66,9 +74,9 @@ BITFOLD_DEVICE void UnpackChunk(const Matrix& w, Reader reader, const Ring& ring
     }
     BITFOLD_UNROLL
     for (Bytes& own : levels) own = Codec::kInterleaved ? Deinterleaved(own) : own;
-    const Stored first = OfBlock(ring.scales.scales, block);
-    const Stored other = OfBlock(ring.scales.others, block);
-    const Four offsets = Reader::kZeros ? reader.OffsetsOf(other) : Four{};
+    const Stored first = OfBlock(stored.scales, block);
+    const Stored other = OfBlock(stored.others, block);
+    const Four offsets = Codec::kZeros ? reader.OffsetsOf(other) : Four{};
     BITFOLD_NO_UNROLL
     for (int half = 0; half < 2; ++half) {
       const Four scales = reader.ScalesOf(Codec::kHalves && half ? other : first);
@@ -96,9 +104,8 @@ UnpackStrips(BITFOLD_ARGUMENT Span span, Operand out, int window) {
   const int strip = warp % strips, chunk = warp / strips;
   if (chunk >= w.chunks) return;
   const Place place{OwnTile(w, FirstColumn(span, 0) / kTile + 2 * strip), chunk};
-  Ring ring = {};
-  WithReader(w, ring, [&](auto reader) {
-    UnpackChunk(w, reader, ring, place, strip * kStrip + Lane() / 4 * 4, window, out);
+  WithCodec(w.codec, [&](auto codec) {
+    UnpackChunk<decltype(codec)>(w, place, strip * kStrip + Lane() / 4 * 4, window, out);
   });
 }
 

@@ -52,6 +52,13 @@ BITFOLD_DEVICE uint32_t MaskThenXor(uint32_t a, uint32_t mask, uint32_t b) {
   return result;
 }
 
+// Hides how a pointer was worked out, so that constant offsets from it stay in their instructions.
+// The compiler would otherwise add them to other terms before a loop, and take a register for each.
+BITFOLD_DEVICE const uint8_t* Opaque(const uint8_t* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
 // Loads 16 aligned bytes that no kernel is writing, and that this one will not need again. Given
 // the condition as a branch, the compiler would work each address out anew inside it.
 BITFOLD_DEVICE void LoadOnceIf(bool condition, uint32_t (&words)[4], const void* from) {
@@ -65,6 +72,9 @@ BITFOLD_DEVICE void LoadOnceIf(bool condition, uint32_t (&words)[4], const void*
 // These need every lane of the warp.
 BITFOLD_DEVICE uint32_t Ballot(bool vote) { return __ballot_sync(~0u, vote); }
 BITFOLD_DEVICE int FromLane(int value, int lane) { return __shfl_sync(~0u, value, lane); }
+BITFOLD_DEVICE uint32_t FromLaneOfFour(uint32_t value, int lane) {
+  return __shfl_sync(~0u, value, lane, 4);
+}
 BITFOLD_DEVICE float FromPartner(float value, int mask) {
   return __shfl_xor_sync(~0u, value, mask);
 }

@@ -62,6 +62,8 @@ inline uint32_t BitsOf(float value) { return BitCast<uint32_t>(value); }
 
 inline uint32_t MaskThenXor(uint32_t a, uint32_t mask, uint32_t b) { return (a & mask) ^ b; }
 
+inline const uint8_t* Opaque(const uint8_t* pointer) { return pointer; }
+
 inline void LoadOnceIf(bool condition, uint32_t (&words)[4], const void* from) {
   if (!condition) return;
   Expect(uintptr_t(from) % 16 == 0, "a load is not aligned");
@@ -76,6 +78,10 @@ inline uint32_t Ballot(bool vote) {
 }
 
 inline int FromLane(int value, int lane) { return Exchange({{uint32_t(value)}})[lane].words[0]; }
+
+inline uint32_t FromLaneOfFour(uint32_t value, int lane) {
+  return FromLane(value, ThreadIndex() % kWarp / 4 * 4 + lane);
+}
 
 inline float FromPartner(float value, int mask) {
   return BitCast<float>(FromLane(BitCast<int>(value), (ThreadIndex() % kWarp) ^ mask));
