@@ -13,7 +13,8 @@ BITFOLD_DEVICE void StoreHalves(void* to, Float type, float a, float b, float c,
   Store<uint32_t, 2>(to, {{pair(a, b), pair(c, d)}});
 }
 
-BITFOLD_KERNEL(kMostWarps* kWarp, 1)
+// A thread block mostly waits for its one row, so two are to be resident.
+BITFOLD_KERNEL(kMostWarps* kWarp, 2)
 PrepareRows(BITFOLD_ARGUMENT Rows rows, BITFOLD_ARGUMENT Span span, Operand out, int warps) {
   const int row = BlockIndex(), width = span.weight.blocks * kBlock;
   RowReader activations(rows, row, span.weight, FirstColumn(span, 0), {0, Warp(), warps});

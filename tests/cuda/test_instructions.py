@@ -2,29 +2,39 @@
 
 import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 
-from benchmarks import instructions
+from ..kernels.test_builds import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")]
 
 
 @pytest.fixture(scope="module")
-def kernels():
-    return instructions.kernels("sm_90")
+def tables():
+    """The command's two tables, each by its rows' names and then its columns'."""
+    command = [sys.executable, "-m", "benchmarks.instructions", "sm_90"]
+    output = subprocess.check_output(command, cwd=ROOT, encoding="utf-8")
+
+    def read(table):
+        head, _, *rows = (line.strip("| ").split(" | ") for line in table.splitlines())
+        return {row[0]: dict(zip(head, row, strict=True)) for row in rows}
+
+    return [read(table) for table in output.split("\n\n")]
 
 
-def test_every_codec_has_one_loop_for_a_row(kernels):
-    source = (instructions.SOURCES / "levels.h").read_text("utf-8")
-    codecs = {name.lower(): 1 for name in re.findall(r"case Codec::k(\w+)", source)}
-    assert {codec: len(loops) for codec, loops in kernels["ByRow"].loops.items()} == codecs
+def test_every_codec_has_one_loop_for_a_row(tables):
+    source = (ROOT / "kernels/cuda/levels.h").read_text("utf-8")
+    assert set(tables[0]) == {name.lower() for name in re.findall(r"case Codec::k(\w+)", source)}
+    assert all(float(row["ByRow"]) > 0.5 for row in tables[0].values())
 
 
 @pytest.mark.parametrize(("codec", "most"), [("int4", 1.2), ("trellis4", 3)])
-def test_a_row_takes_few_instructions_for_a_weight(kernels, codec, most):
-    assert 0.5 < kernels["ByRow"].loops[codec][0] <= most
+def test_a_row_takes_few_instructions_for_a_weight(tables, codec, most):
+    assert float(tables[0][codec]["ByRow"]) <= most
 
 
-def test_nothing_spills(kernels):
-    assert not [name for name, kernel in kernels.items() if kernel.spilled_bytes]
+def test_nothing_spills(tables):
+    assert {row["Spilled bytes"] for row in tables[1].values()} == {"0"}

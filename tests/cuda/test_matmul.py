@@ -58,8 +58,7 @@ test_ragged = on_either(shared.test_ragged_runs_meet_their_own_expert)
 test_vmap = on_either(shared.test_vmap_runs_over_a_stack_of_weights)
 test_any_grid_takes_gains = shared.test_any_grid_takes_gains
 test_error = shared.test_error_is_that_of_rounding_the_activations
-test_derivatives = shared.test_derivatives_are_those_of_the_dequantized_weights
-test_half_derivatives = shared_xla.test_derivatives_are_those_of_the_dequantized_weights
+test_derivatives = shared_xla.test_derivatives_are_those_of_the_dequantized_weights
 test_shard_map = shared.test_shard_map_splits_the_work
 
 

@@ -103,18 +103,6 @@ class Compiled:
                     types |= {kind for kind, _ in operands}
         return types
 
-    def converts_after_launches(self):
-        """The casts that take a launch's result as it is."""
-        casts = []
-        for each in self.instructions.values():
-            is_cast = each.opcode == "convert" or "convert" in each.name
-            if is_cast and not each.is_fused and len(each.operands) == 1:
-                source = self.instructions[each.operands[0]]
-                while source.opcode in ("bitcast", "get-tuple-element"):
-                    source = self.instructions[source.operands[0]]
-                casts += [each.name] * (source in self.launches())
-        return casts
-
 
 def array(*shape, dtype=jnp.bfloat16):
     return jax.ShapeDtypeStruct(shape, dtype)

@@ -115,7 +115,8 @@ def test_many_tokens_meet_one_expert_at_a_time(either, compiled):
     w = packed("int4", 8, DEPTH, COLUMNS, axis=1)
     ragged = bitfold.intercept(lambda w, x, sizes: jax.lax.ragged_dot(x, w, sizes))
     program = compiled(ragged, w, array(128, DEPTH), array(8, dtype=jnp.int32))
-    assert program.scratch < (1.5 if either == "plain" else 0.1) * HALF_BYTES
+    results = 4 * 128 * COLUMNS  # The kernel has these in float32, and as many partial sums.
+    assert program.scratch < (1.5 * HALF_BYTES if either == "plain" else 2.1 * results)
     assert program.products() <= {"bf16"}
 
 
@@ -157,24 +158,52 @@ def test_long_attention_holds_a_block_of_scores_and_multiplies_in_bfloat16(plain
 
 @pytest.mark.parametrize("format", ["int4/g128", "trellis4/row/rotated"])
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
-def test_a_few_rows_take_one_launch_and_nothing_else(kernels, compiled, format, dtype):
-    program = compiled(matmul, array(4, DEPTH, dtype=dtype), packed(format, DEPTH, COLUMNS))
-    assert len(program.launches()) == 1 and program.scratch < 1e4
-    assert not program.converts_after_launches()
+@pytest.mark.parametrize("rows", [1, 4, 128])
+def test_a_few_rows_take_one_call_and_nothing_else(kernels, compiled, format, dtype, rows):
+    program = compiled(matmul, array(rows, DEPTH, dtype=dtype), packed(format, DEPTH, COLUMNS))
+    assert program.all_launches() == program.launches("matmul") and len(program.launches()) == 1
+    assert program.scratch < (1e4 if rows == 1 else 0.15 * HALF_BYTES)
 
 
-def test_siblings_share_a_rotation_and_a_matmul(kernels, compiled):
-    weights = [packed(f"{grid}/rotated", DEPTH, 1024) for grid in ("trellis3", "trellis5", "int8")]
+def test_siblings_of_any_formats_share_a_call(kernels, compiled):
+    weights = [packed(f"{g}/row/rotated", DEPTH, 1024) for g in ("trellis3", "trellis5", "int8")]
     siblings = bitfold.intercept(lambda ws, x: [x @ w for w in ws])
     program = compiled(siblings, weights, array(64, DEPTH))
-    assert len(program.launches("rotation")) == len(program.launches("matmul")) == 1
-    assert not program.converts_after_launches()
+    assert program.all_launches() == program.launches("matmul") and len(program.launches()) == 1
 
 
-def test_thousands_of_rows_go_to_xlas_product(kernels, compiled):
-    program = compiled(matmul, array(2048, DEPTH), packed("int4/g128", DEPTH, COLUMNS))
-    assert not program.launches() and program.products() == {"bf16"}
-    assert program.scratch <= 1.1 * HALF_BYTES
+@pytest.mark.parametrize(
+    ("format", "product"),
+    [("int4/g128", "bf16"), ("int6/g128/rotated", "bf16"), ("trellis4/row/rotated", "s8")],
+)
+def test_thousands_of_rows_go_to_xlas_product(kernels, compiled, format, product):
+    rows = 2048
+    program = compiled(matmul, array(rows, DEPTH), packed(format, DEPTH, COLUMNS))
+    assert len(program.launches("unpack")) == 1 and program.products() == {product}
+    assert len(program.all_launches()) <= 4 and not program.largest_copy()
+    sums = 4 * rows * COLUMNS * (product == "s8")
+    assert program.scratch <= 1.2 * HALF_BYTES / (2 if sums else 1) + sums
+
+
+def test_a_loop_over_thousands_of_rows_unpacks_one_matrix_at_a_time(kernels, compiled):
+    def model(weights, x):
+        return jax.lax.fori_loop(0, 9, lambda _, x: chain(x, weights), x)
+
+    weights = [packed("int4", DEPTH, COLUMNS), packed("int4", COLUMNS, DEPTH)] * 3
+    assert compiled(model, weights, array(256, DEPTH)).scratch < 1.2 * HALF_BYTES
+
+
+def test_a_half_precision_block_needs_no_launch_of_xlas(kernels, compiled):
+    def block(w, x):
+        wide = x.astype(jnp.float32)
+        normal = wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + 1e-6) * w["gain"]
+        hidden = jax.nn.gelu(normal.astype(x.dtype) @ w["up"] + w["bias"])
+        return x + hidden @ w["down"]
+
+    w = {"up": packed("int4", DEPTH, COLUMNS), "down": packed("int4", COLUMNS, DEPTH)}
+    w |= {"gain": array(DEPTH), "bias": array(COLUMNS)}
+    program = compiled(bitfold.intercept(block), w, array(64, DEPTH))
+    assert program.all_launches() == program.launches("matmul") and len(program.launches()) == 2
 
 
 @pytest.mark.devices
@@ -195,4 +224,4 @@ def test_on_a_mesh_each_device_multiplies_its_own_part(either, gpus, rows, with_
     program = Compiled(function, placed(array(rows, DEPTH), P()), weights)
     assert "all-gather" not in program.text and "all-reduce" in program.text
     assert program.scratch < 0.6 * HALF_BYTES and program.products() <= {"bf16"}
-    assert len(program.launches()) == 2 * (either == "kernels")
+    assert len(program.launches("matmul")) == 2 * (either == "kernels")

@@ -29,7 +29,7 @@ _MAX_SIBLINGS, _MAX_DEPTH, _STRIP, _CHUNK, _ROUNDED_BYTES = 4, 2**20, 32, 256, 3
 _MAX_ROWS = 128  # The kernel unpacks a weight again for every 64 rows.
 _MAX_SHARED_DEPTH = 2**16  # Rounded, so many activations fit in any GPU's shared memory.
 _SMALL_WEIGHTS = 2**25  # Reading so many takes about as long as two more launches.
-_MAX_SUMS = 2**22  # Partial sums of slices of the depth. More would not fill a GPU any better.
+_MAX_WARPS = 2**12  # So many fill any GPU, so a depth is cut into no more slices than they need.
 _MAX_INT32_DEPTH = 2**17 - BLOCK  # Sums of so many products of int8 cannot overflow.
 _UNROUNDED = "float", "half"
 
@@ -111,12 +111,13 @@ def _packed(
 
 def _scratch(x: jax.Array, spans: Spans, is_gated: bool) -> list[ShapeDtypeStruct]:
     """Returns `Scratch` for multiplying by tile, or nothing if multiplying by row is quicker."""
-    rows, depth = x.shape[0] * x.shape[1], x.shape[2]
+    rows, depth, entries = x.shape[0] * x.shape[1], x.shape[2], len(spans[0].first)
     chunks, columns = ceil_div(depth, _CHUNK), sum(map(_window, spans))
-    repeats = rows - len(spans[0].first)  # How often a weight would be read again.
+    repeats = rows - entries  # How often a weight would be read again.
     if repeats * depth * columns <= _SMALL_WEIGHTS and depth << is_gated <= _MAX_SHARED_DEPTH:
         return []
-    splits = min(chunks, max(1, _MAX_SUMS // max(1, rows * columns)))
+    warps = max(1, columns // _STRIP) * max(entries, ceil_div(rows, 32))
+    splits = min(chunks, max(1, _MAX_WARPS // warps))
     return [
         ShapeDtypeStruct((len(spans), rows, chunks, _ROUNDED_BYTES), np.uint8),
         ShapeDtypeStruct((splits, rows, columns), np.float32),

@@ -97,7 +97,7 @@ def one_row_on_cpu(x: jax.Array, span: Span) -> jax.Array:
 
 def operand_dtype(mode: str, x: jax.Array, span: Span) -> np.dtype:
     """Returns the type in which a GPU or TPU multiplies."""
-    return x.dtype if mode != "half" and x.dtype == np.float32 else half_dtype(x, span)
+    return x.dtype if mode == "float" and x.dtype == np.float32 else half_dtype(x, span)
 
 
 def dot(x: jax.Array, columns: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
 
 from bitfold.ops import fused
 from bitfold.ops.norms import Norm
@@ -36,7 +37,10 @@ class NormMatch:
     def operands(self, get: Getter) -> tuple[jax.Array, Norm]:
         """Returns the rows `[rows, features]`, and the norm with its arrays."""
         scale, bias = (get(node).reshape(-1) if node else None for node in (self.scale, self.bias))
-        rows = get(self.x).reshape(-1, self.x.shape[-1])
+        # A kernel widens its input itself, which on a GPU saves a launch.
+        x = self.x
+        is_widened = x.op == "cast" and x.dtype == jnp.float32 and x.inputs[0].is_float
+        rows = get(x.inputs[0] if is_widened else x).reshape(-1, x.shape[-1])
         return rows, self.norm.replace(scale=scale, bias=bias)
 
     def run(self, get: Getter) -> jax.Array:
