@@ -24,7 +24,8 @@ class Product:
     """A matmul or a convolution.
 
     Attributes:
-      kind: "matmul", "convolution", or "packed matmul" for one of bitfold's kernels.
+      kind: "matmul", "convolution", or "packed matmul" if one of bitfold's kernels multiplies the
+        weight, or unpacks it for XLA's product of many rows on a GPU.
       operands: Their types, as traced.
       accumulator: The type in which the program asks for the sum.
       compiled: The types that the compiler chose, such as "f32 x f32 -> f32". It is None for a

@@ -37,6 +37,7 @@ class _Facts:
     peaks: frozenset[Hashable] = frozenset()  # Those of which it took a maximum, as a softmax does.
     totals: frozenset[_Total] = frozenset()  # The scan carries that it is a running sum of.
     is_scale: bool = False  # A packed weight's scales, which are float16 only to be small.
+    unpacked: str | None = None  # The format of a weight that a kernel unpacked for XLA's product.
     constant: Any = None  # The array, if the program holds it.
 
 
@@ -138,6 +139,11 @@ class Walk:
         if _is_packed_matmul(eqn):
             self._kernel(eqn, given, site)
             return [_Facts()] * len(eqn.outputs)
+        if _calls_kernel(eqn, "prepare"):  # It reads the weight only for its channel scales.
+            return [_Facts(given[0].origin)] * len(eqn.outputs)
+        if _calls_kernel(eqn, "unpack"):
+            (format,) = self._packed_weights(eqn, given, site)
+            return [_Facts(unpacked=format), *[_Facts()] * len(eqn.outputs[1:])]
         if eqn.op == "sum" and not site.is_backward:
             dtype = type_of(eqn.outputs[0]).dtype
             self.faults.check_sum(site.path, dtype, eqn.options["terms"], site.source)
@@ -167,6 +173,11 @@ class Walk:
         avals, arithmetic = [type_of(var) for var in eqn.inputs[:2]], eqn.arithmetic()
         total = arithmetic.accumulator or type_of(eqn.outputs[0]).dtype
         operands = tuple(aval.dtype.name for aval in avals)
+        if format := given[1].unpacked:
+            product = Product("packed matmul", (operands[0], format), total.name, site.source)
+            self.products[site.path] = product, eqn.label
+            self._note_data(given[0].origin)
+            return _Facts()
         product = Product(_PRODUCTS[eqn.op or ""], operands, total.name, site.source)
         self.products[site.path] = product, eqn.label
         # Unless they are told otherwise, back ends sum products of floats in float32.
@@ -195,15 +206,21 @@ class Walk:
         is_float = plan is None or MODES[plan[0]] == "float"
         inputs = type_of(eqn.inputs[0]).dtype.name if is_float else "int8"
         self._note_data(given[0].origin)
-        for index, (value, var) in enumerate(zip(given, eqn.inputs, strict=True)):
+        for index, format in enumerate(self._packed_weights(eqn, given, site)):
+            total = "float32" if is_float or format.startswith("fp8") else "int32"
+            product = Product("packed matmul", (inputs, format), total, site.source)
+            self.products[*site.path, index] = product, None
+
+    def _packed_weights(self, kernel: Equation, given: list[_Facts], site: _Site) -> list[str]:
+        """Notes the weights that a kernel reads, and returns their formats."""
+        formats = []
+        for value, var in zip(given, kernel.inputs, strict=True):
             known = value.origin if value.origin and value.origin.is_qarray else None
             if known:
                 self._note_weight(known, site)
             if type_of(var).dtype == np.uint32:  # A weight's codes.
-                format = (known and known.packed) or "packed"
-                total = "float32" if is_float or format.startswith("fp8") else "int32"
-                product = Product("packed matmul", (inputs, format), total, site.source)
-                self.products[*site.path, index] = product, None
+                formats.append((known and known.packed) or "packed")
+        return formats
 
     def _note_weight(self, origin: Origin, site: _Site) -> None:
         for leaf in origin.leaves:
@@ -223,9 +240,12 @@ class Walk:
 
 
 def _is_packed_matmul(eqn: Equation) -> bool:
-    if eqn.op == "foreign":
-        return eqn.options["target"].startswith("bitfold_matmul")
-    return eqn.function == "multiply_rows"  # In ops/backends/xla_products.py.
+    # The function is in ops/backends/xla_products.py.
+    return _calls_kernel(eqn, "matmul") or eqn.function == "multiply_rows"
+
+
+def _calls_kernel(eqn: Equation, op: str) -> bool:
+    return eqn.op == "foreign" and eqn.options["target"].startswith(f"bitfold_{op}")
 
 
 def _totals_after(eqn: Equation, totals: frozenset[_Total], site: _Site) -> frozenset[_Total]:
@@ -257,6 +277,7 @@ def _combine(values: Sequence[_Facts]) -> _Facts:
         frozenset().union(*(value.peaks for value in values)),
         frozenset().union(*(value.totals for value in values)),
         any(value.is_scale for value in values),
+        next((value.unpacked for value in values if value.unpacked), None),
     )
 
 

@@ -69,7 +69,7 @@ class Report:
         )
         fused = [f"fused: {count} x {name}" for name, count in self.fused]
         if formats and not (self.fuse and fused_ops.has_kernels()):
-            reason = "only the CPU kernels do that" if self.fuse else "fuse=False"
+            reason = "only the kernels do that" if self.fuse else "fuse=False"
             fused = [f"nothing is fused: {reason}"]
         return "\n".join([table(rows, "<<<<>><<"), total, *kernels, *fused])
 
