@@ -8,6 +8,7 @@ import filelock
 import jax
 import pytest
 
+from bitfold._compat import deferred
 from bitfold.ops.backends import cuda, native
 
 from ..kernels.test_builds import build
@@ -42,7 +43,7 @@ def emulator(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def as_on_a_gpu():
-    """A CPU takes CUDA's branches. The others are still traced, so their types must agree."""
+    """A CPU takes CUDA's branches."""
     original = jax.lax.platform_dependent
 
     def choose(*args, default, **others):
@@ -61,6 +62,8 @@ def path(emulator, as_on_a_gpu, monkeypatch):
         emulator.emulate_limits(132, 227 << 10)
         monkeypatch.setattr(cuda, "library", lambda: emulator)
     monkeypatch.setattr(cuda, "checks", [])  # Or one wrong kernel would fail the tests of all.
+    # The code for a CPU is traced beside each kernel, so their types must agree.
+    monkeypatch.setattr(deferred._DEFERRED, "bind", deferred._run)
     monkeypatch.setenv("BITFOLD_KERNELS", "cuda")
     with jax.default_matmul_precision("highest"):
         yield "cuda"

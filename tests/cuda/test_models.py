@@ -15,9 +15,8 @@ from ..models.checkpoints import TEXT, random_ids, reference_logits, write_check
 from ..models.families.test_decoders import VARIANTS
 from ..ops.test_matmul import assert_close, normal
 
-pytestmark = pytest.mark.slow
 
-
+@pytest.mark.slow
 def test_a_model_runs_in_a_loop_with_int8_activations(path):
     def model(ws, x):
         return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w / 8), None), x, ws)[0]
@@ -31,6 +30,37 @@ def test_a_model_runs_in_a_loop_with_int8_activations(path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("format", "dtype", "activations"),
+    [
+        ("int4", "bfloat16", "bfloat16"),
+        ("int4/rotated", "float32", "bfloat16"),
+        ("int4", "float16", "float16"),
+        ("int8/row/rotated", "bfloat16", "int8"),
+    ],
+)
+def test_the_audit_does_not_blame_the_kernel_that_unpacks(path, format, dtype, activations):
+    def model(w, x):
+        return x @ jnp.tanh(x @ w).T
+
+    w, x = bitfold.pack(normal(64, 64).astype(dtype), format), normal(130, 64).astype(dtype)
+    audit = bitfold.audit(bitfold.intercept(model), w, x)
+    assert [(each.kind, *each.operands) for each in audit.products] == [
+        ("packed matmul", activations, format),
+        ("matmul", dtype, dtype),
+    ]
+    assert audit.findings == []
+
+
+def test_a_symbolic_batch_steps_down_with_a_warning(path):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 64"), jnp.float32)
+    run = functools.partial(bitfold.matmul, w=bitfold.pack(normal(64, 32), "int4"))
+    with pytest.warns(UserWarning, match="symbolic size runs slowly"):
+        exported = jax.export.export(jax.jit(run))(x)
+    assert_close(exported.call(x := normal(3, 64)), run(x), 1e-4)
+
+
+@pytest.mark.slow
 def test_a_language_model_is_calibrated_scored_and_run(path, tmp_path):
     shape = {"hidden_size": 48, "intermediate_size": 32, "num_hidden_layers": 1}
     folder = write_checkpoint(tmp_path / "model", **shape)
@@ -41,6 +71,7 @@ def test_a_language_model_is_calibrated_scored_and_run(path, tmp_path):
     assert models.bench(lm, 4, 2).decode_tokens_per_s > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "format"),
     [

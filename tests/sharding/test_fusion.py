@@ -70,7 +70,7 @@ def test_a_model_on_one_of_two_devices_makes_the_calls_of_one(cluster, model, mo
     p = layer_weights(cluster)[0] if model is layer else convnet_weights(cluster, 24)
     x = cluster.normal(*((2, 9, 128) if model is layer else (2, 6, 6, 64)))
     y, calls = counted(intercept(model), p, x)
-    with partitioning._on_one_device(True):
+    with partitioning.on_one_device(True):
         expected, expected_calls = counted(intercept(model), p, x)
     assert calls == expected_calls and calls["attention" if model is layer else "depthwise"]
     np.testing.assert_array_equal(y, expected)

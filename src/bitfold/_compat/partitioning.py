@@ -23,7 +23,7 @@ _MeshAxes = tuple[str, ...]
 Labels = Sequence[str | None]  # For each dimension of an array.
 Splits = Mapping[str | None, _MeshAxes]  # By label.
 
-_on_one_device = jax.make_user_context(False)  # True in what `partitioned` runs on a shard.
+on_one_device = jax.make_user_context(False)  # True in what `partitioned` runs on a shard.
 
 _GATHERED = (
     "A packed weight is split where its kernel cannot follow, so every call gathers it. "
@@ -34,7 +34,7 @@ _GATHERED = (
 def may_split() -> bool:
     """Whether the compiler might spread what is being traced over devices."""
     is_whole = (
-        exporting.value or _on_one_device.value or jax.sharding.get_abstract_mesh().manual_axes
+        exporting.value or on_one_device.value or jax.sharding.get_abstract_mesh().manual_axes
     )
     return jax.device_count() > 1 and not is_whole
 
@@ -65,7 +65,7 @@ def partitioned(
 
     @jax.jit  # A partitioned function must close over no constants.
     def whole(*operands: Any) -> Any:
-        with _on_one_device(True):
+        with on_one_device(True):
             return function(*operands)
 
     results = jax.eval_shape(whole, *operands)
@@ -97,7 +97,7 @@ def partitioned(
 
         def local(*shards: Any) -> Any:
             # The user's mesh may still be active, and its shardings mean nothing for one device.
-            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), _on_one_device(True):
+            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), on_one_device(True):
                 return whole(*shards) if on_shard is None else on_shard(splits, *shards)
 
         return mesh, local, outputs, inputs

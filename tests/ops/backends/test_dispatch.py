@@ -65,6 +65,22 @@ def test_a_cuda_kernel_is_lowered_only_for_cuda(rows, step):
     assert "cosine" in on_cpu and "stablehlo.add" not in on_cpu
 
 
+def test_what_stands_in_for_a_cuda_kernel_is_traced_only_for_a_cpu():
+    traces = []
+
+    def definition(name, pair):
+        traces.append(name)
+        return {name: pair[0] * pair[1]}
+
+    op = Op(cuda_kernel(lambda name, pair: {name: pair[0] + pair[1]}), reference=definition)
+    run, x = jax.jit(lambda x: op(CUDA, "y", (x, 3))), jnp.arange(2.0)
+    with jax.checking_leaks():
+        run.trace(x).lower(lowering_platforms=("cuda",))
+    assert traces == []
+    for each in (run, jax.vmap(run)):
+        np.testing.assert_array_equal(each(x)["y"], [0, 3])
+
+
 @pytest.mark.filterwarnings("error")
 def test_only_a_call_that_no_kernel_takes_is_warned_of():
     OP.warn_if_slow("It", CUDA, np.zeros(2))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from bitfold._compat.deferred import on_cuda
 from bitfold._compat.tracers import exporting
 from bitfold.caller import warn
 from bitfold.errors import InputError
@@ -92,9 +93,11 @@ class Op:
             return self._in_jax("cpu", backend, *args)(*args)
         # Otherwise the choice waits until the program is lowered, when its platform is certain.
         # Even a machine with a GPU runs some programs on its CPU.
-        runs = {platform: self._in_jax(platform, backend, *args) for platform in _PLATFORMS}
         if kernel:
-            runs = {"cpu": runs["cpu"], "cuda": kernel.run, "default": runs["cpu"]}
+            return on_cuda(kernel.run, self._in_jax("cpu", backend, *args), *args)
+        if self.kernels(backend) and _has_open_size(args):
+            warn_slow("A call with a symbolic size", "set BITFOLD_KERNELS=jax to export it")
+        runs = {platform: self._in_jax(platform, backend, *args) for platform in _PLATFORMS}
         branches = {
             platform: lambda run=run: run(*args)
             for platform, run in runs.items()
@@ -104,6 +107,8 @@ class Op:
 
     def kernel(self, backend: Backend, *args: Any) -> Implementation | None:
         """Returns the first of the back end's kernels that takes the call, if any does."""
+        if backend.library == "cuda" and _has_open_size(args):  # Sizes decide what is launched.
+            return None
         return next((k for k in self.kernels(backend) if not k.obstacle(backend, *args)), None)
 
     def kernels(self, backend: Backend) -> list[Implementation]:
@@ -121,6 +126,11 @@ class Op:
             if platform in each.platforms and not each.obstacle(backend, *args):
                 return each.run
         return self.reference
+
+
+def _has_open_size(args: Any) -> bool:
+    sizes = (size for x in jax.tree.leaves(args) for size in getattr(x, "shape", ()))
+    return any(map(jax.export.is_symbolic_dim, sizes))
 
 
 def with_definition(kernel: Callable[..., Any], definition: Callable[..., Any]) -> Any:
