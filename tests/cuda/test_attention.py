@@ -96,6 +96,48 @@ def test_each_edit_keeps_its_result_even_for_an_empty_row(calls, name, dtype):
     assert len(calls) == (name in SERVED)
 
 
+@pytest.mark.parametrize("garbage", [np.nan, np.inf, 6e4])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("by_head", [False, True])
+def test_a_key_that_no_query_sees_may_hold_anything(calls, garbage, dtype, by_head):
+    """The queries of a key head see different keys, if `by_head`."""
+    lengths = np.array([33, 20, 9, 5] if by_head else [33])[:, None, None]
+    seen = MASK & (np.arange(40) < lengths) & CAUSAL
+
+    def f(q, k, v):
+        def weigh(s):
+            return jax.nn.softmax(jnp.where(seen.reshape(2, -1, 1 + by_head, 40, 40), s, -1e4))
+
+        scores = jnp.einsum("btkgh,bskh->bkgts", q.reshape(2, 40, 2, 2, 16), k)
+        return jnp.einsum("bkgts,bskh->btkgh", weigh(scores), v)
+
+    q, k, v = halves(dtype)
+    k, v = np.array(k[:, :, :2]), v[:, :, :2]
+    k[0, 33:, 0] = k[0, 9 if by_head else 33 :, 1] = k[1] = garbage
+    expected = jax.jit(f)(q, k, v)
+    assert np.isfinite(expected).all()
+    assert_close(replayed(f, q, k, v), expected)
+    assert calls
+
+
+def test_a_large_key_does_not_outweigh_a_modest_fill(calls):
+    """Only the padding after a text sees its own keys."""
+    f, (q, k, v) = with_scores(lambda s: jnp.where(CAUSAL, s, -1e4)), halves()
+    k = np.array(k)
+    k[:, 33:] = 1e6
+    assert_close(replayed(f, q, k, v)[:, :33], jax.jit(f)(q, k, v)[:, :33])
+    assert calls
+
+
+@pytest.mark.parametrize("mask", [CAUSAL, np.arange(40) < np.arange(1, 8)[:, None, None, None]])
+def test_more_sequences_than_cudnn_takes_are_several_calls(calls, monkeypatch, mask):
+    monkeypatch.setattr(cudnn, "_MAX_BATCH", 4)
+    f = with_scores(lambda s: jnp.where(mask, s, -1e9))
+    qkv = [(normal(7, 40, 4, 16, seed=i) / 2).astype(jnp.bfloat16) for i in range(3)]
+    assert_close(replayed(f, *qkv), jax.jit(f)(*qkv))
+    assert [shape[0] for shape in calls] == [4, 3]
+
+
 @pytest.mark.slow
 def test_a_bias_in_bfloat16_drowns_the_scores_sooner(calls):
     f = with_scores(lambda s: s + jnp.where(MASK, 0, -1e4).astype(s.dtype))

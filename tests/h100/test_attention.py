@@ -26,8 +26,8 @@ def encoder(kernels, monkeypatch):
         mask = None if seen is None else nn.make_attention_mask(seen, seen)
         return layer.apply(variables, x, mask=mask)
 
-    def make(seen):
-        x = array(BATCH, TOKENS, WIDTH)
+    def make(seen, tokens=TOKENS):
+        x = array(BATCH, tokens, WIDTH)
         variables = layer.init(jax.random.key(0), jnp.zeros((1, 2, WIDTH), x.dtype))
         return bitfold.quantize(functools.partial(encode, variables), "int4", x, seen), x, seen
 
@@ -40,3 +40,13 @@ def test_a_linen_layer_attends_by_cudnn_and_holds_no_scores(encoder, gpus, seen)
     assert program.text.count('custom_call_target="__cudnn$fmha') == 1
     assert program.largest("bf16") < BATCH * HEADS * TOKENS**2
     assert program.largest("f32") < BATCH * TOKENS * WIDTH
+
+
+def test_an_odd_length_with_a_mask_runs_and_is_differentiated(encoder, gpus):
+    """JAX refuses that only in cuDNN's training mode, which a derivative must not reach."""
+    model, x, seen = encoder(array(BATCH, 77, dtype=bool), 77)
+    assert (
+        "__cudnn$fmha" in Compiled(lambda model, *x: model(*x), model, x, seen, device=gpus[0]).text
+    )
+    gradient = jax.grad(lambda x, seen: model(x, seen).astype(jnp.float32).sum())
+    assert jax.eval_shape(gradient, x, seen).shape == x.shape

@@ -48,8 +48,10 @@ def has_fused_attention(keys: jax.Array) -> bool:
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
     try:
-        cudnn.check_cudnn_version()
+        version = cudnn.check_cudnn_version()
     except RuntimeError:
+        return False
+    if version in (91000, 91001):  # cuDNN's front end refuses these, for their bugs.
         return False
     is_hopper, is_ampere = map(cudnn.check_compute_capability, ("9.0", "8.0"))
     return is_ampere and keys.shape[-1] % 8 == 0 and keys.shape[-1] <= (256 if is_hopper else 128)

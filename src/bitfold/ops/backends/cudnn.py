@@ -20,6 +20,7 @@ _LOWEST_BIAS = {"bfloat16": -(2.0**41), "float16": -(2.0**15)}
 # A mask's fill must be this far below any score, and below any bias that leaves a score its digits.
 _MAX_FILL, _MAX_FILL_BESIDE_BIAS = -1e3, -1e8
 _LARGE_SCORE = 4.0  # If a bias rounds this away, it leaves nothing of a row's scores.
+_MAX_BATCH = 2**16 - 1  # Of sequences, and of heads. With more, cuDNN fails only when it runs.
 
 
 def attention(options: AttentionOptions, operands: AttentionOperands) -> jax.Array:
@@ -39,7 +40,7 @@ def attention_obstacle(
         return "cuDNN has no range of keys, and no sinks"
     if k.dtype not in (q.dtype, jnp.bfloat16):  # `in_blocks` rounds queries to bfloat16 too.
         return "the queries may not fit in float16"
-    return blocks_obstacle(backend, options, operands) or _keys_obstacle(backend, k)
+    return blocks_obstacle(backend, options, operands) or _shape_obstacle(backend, q, k)
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, edits: Sequence[ScoreEdit]) -> jax.Array:
@@ -47,6 +48,9 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, edits: Sequence[ScoreEdit])
 
     A row that is masked whole does not depend on its scores. So its query is set to 0, and it gets
     what the model gives it: usually the mean of the values, or NaN for a fill of -infinity.
+
+    A mask replaces a score, however large, but a bias only adds to it. So a masked score gets the
+    lowest bias, and a key that no query sees is set to 0, since padding may hold anything.
     """
     scale = _scale(edits)
     if all(edit.operand is None for edit in edits):
@@ -61,7 +65,12 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, edits: Sequence[ScoreEdit])
     bias = edited(0)
     best = bias.max(-1, keepdims=True)
     ignores_scores = (edited(_LARGE_SCORE / scale) == bias).all(-1, keepdims=True)
-    bias = jnp.where(jnp.isfinite(best), jnp.maximum(bias - best, _LOWEST_BIAS[q.dtype.name]), 0)
+    bias -= best
+    if masks := [edit.operand for edit in edits if edit.kind == "mask"]:
+        seen = functools.reduce(jnp.logical_and, masks)
+        bias = jnp.where(~seen & (bias <= _MAX_FILL), -jnp.inf, bias)
+        k = _without_unseen(k, seen)
+    bias = jnp.where(jnp.isfinite(best), jnp.maximum(bias, _LOWEST_BIAS[q.dtype.name]), 0)
     bias = jnp.broadcast_to(bias.astype(q.dtype), (*bias.shape[:2], q.shape[1], k.shape[1]))
     y = _call(jnp.where(by_query(ignores_scores), 0, q), k, v, bias, scale)
     may_be_infinite = any(edit.kind == "add" or math.isinf(edit.constant) for edit in edits)
@@ -80,16 +89,25 @@ def attend_obstacle(
             return "a bias cannot stand for a mask whose fill is near the scores"
     if q.shape[1] == 1:
         return "a single query has too few scores to save"
-    return _keys_obstacle(backend, k)
+    return _shape_obstacle(backend, q, k)
+
+
+def _without_unseen(k: jax.Array, seen: Any) -> jax.Array:
+    """Zeroes the keys that no query of their head sees. `seen` is shaped as an edit's operand."""
+    (batch, heads, queries, keys), key_heads = seen.shape, min(seen.shape[1], k.shape[2])
+    by_key_head = seen.reshape(batch, key_heads, heads // key_heads * queries, keys).any(2)
+    return jnp.where(by_key_head.swapaxes(1, 2)[..., None], k, 0)
 
 
 def _scale(edits: Sequence[ScoreEdit]) -> float:
     return math.prod(edit.constant for edit in edits if edit.kind == "scale")
 
 
-def _keys_obstacle(backend: Any, k: jax.Array) -> str | None:
+def _shape_obstacle(backend: Any, q: jax.Array, k: jax.Array) -> str | None:
     if backend.platform != "gpu" or may_split() or not has_fused_attention(k):
         return "cuDNN needs one recent NVIDIA GPU, and narrow heads in half precision"
+    if q.shape[2] > _MAX_BATCH:
+        return "cuDNN cannot run so many heads"
     # It says so only when it is compiled.
     return "cuDNN refuses a single key" if k.shape[1] == 1 else None
 
@@ -102,9 +120,15 @@ def _call(
     scale: float,
     is_causal: bool = False,
 ) -> jax.Array:
+    options: Any = {"scale": float(scale), "is_causal": is_causal, "implementation": "cudnn"}
+
+    def from_sequence(start: int, operands: Any) -> jax.Array:
+        own = jax.tree.map(lambda x: x if len(x) == 1 else x[start : start + _MAX_BATCH], operands)
+        return jax.nn.dot_product_attention(*own, **options)
+
     @over_sequences  # JAX's own `vmap` rule for cuDNN needs every operand to be mapped.
     def call(q: jax.Array, *others: Any) -> jax.Array:
-        options: Any = {"scale": float(scale), "is_causal": is_causal, "implementation": "cudnn"}
-        return jax.nn.dot_product_attention(q, *others, **options) if len(q) else q
+        parts = [from_sequence(start, (q, *others)) for start in range(0, len(q), _MAX_BATCH)]
+        return jnp.concatenate(parts) if parts else q
 
     return call(q, k, v, bias)
