@@ -36,13 +36,11 @@ BITFOLD_DEVICE float LevelAt(const Weight& w, int64_t tile, int column, int64_t 
     return w.trellis_levels[(path_bit(1) ? w.odd_levels : 0) + (code ^ path_bit(2))];
   }
   if (!w.zeros) return float(code) - half;
-  return float(code) - (w.float_zeros ? FromFloat16(reinterpret_cast<const uint16_t*>(w.zeros)[at])
-                                      : w.zeros[at]);
+  return float(code) - (w.float_zeros ? LoadFloat(w.zeros, Float::kFloat16, at) : w.zeros[at]);
 }
 
 BITFOLD_DEVICE float ScaleAt(const Weight& w, int64_t matrix, int64_t at) {
-  if (w.scale_type == Scales::kFloat16)
-    return FromFloat16(static_cast<const uint16_t*>(w.scales)[at]);
+  if (w.scale_type == Scales::kFloat16) return LoadFloat(w.scales, Float::kFloat16, at);
   const uint32_t byte = static_cast<const uint8_t*>(w.scales)[at];
   return w.scale_type == Scales::kE8M0 ? FromBits(byte << 23)
                                        : FromE4M3(byte) * w.matrix_scales[matrix];
@@ -50,7 +48,7 @@ BITFOLD_DEVICE float ScaleAt(const Weight& w, int64_t matrix, int64_t at) {
 
 BITFOLD_KERNEL(kWarps* kWarp, 1) Decode(BITFOLD_ARGUMENT Lookup l, int64_t pieces) {
   const Weight& w = l.weight;
-  const int64_t warp = int64_t(BlockIndex()) * kWarps + ThreadIndex() / kWarp;
+  const int64_t warp = int64_t(BlockIndex()) * kWarps + Warp();
   const int64_t row = warp / pieces, start = warp % pieces * kRotatedBlock;
   if (row >= l.count) return;
   const int id = l.ids[row], column = id % kTile, lane = Lane();

@@ -148,8 +148,8 @@ class Task {
 
   // With two stages, the next page is copied while the warps multiply this one.
   BITFOLD_DEVICE void AddAllKeys(Rows& flash, bool has_rows) const {
-    constexpr int kSteps =
-        Cached<kType>::kTerms == 1 ? kPage / kStepKeys : 1;  // As registers allow.
+    // As many as registers allow.
+    constexpr int kSteps = Cached<kType>::kTerms == 1 ? kPage / kStepKeys : 1;
     const auto staged = [&](int index, int page) {
       uint8_t* memory = Shared() + (index & (plan_.stages - 1)) * plan_.stage_bytes;
       return Staged(InPool(page), index * kPage, memory, plan_.slices);

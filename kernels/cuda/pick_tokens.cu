@@ -1,6 +1,5 @@
 // Picks a token from each row of scored runs. A thread block takes a row, and each of its threads
-// owns some of the runs. A mass is a token's probability over that of the best, and so is in [0,
-// 1].
+// owns some of the runs. A mass is a token's probability over that of the best: at most 1.
 #include <algorithm>
 #include <cfloat>
 
@@ -54,7 +53,7 @@ class Row {
       : call_(call),
         row_(BlockIndex()),
         warps_(warps),
-        warp_(ThreadIndex() / kWarp),
+        warp_(Warp()),
         lane_(Lane()),
         logits_(call.logits + row_ * call.vocabulary),
         masses_(call.scores + row_ * call.runs * kRun),
@@ -62,10 +61,10 @@ class Row {
         partials_(reinterpret_cast<Partial*>(Shared())) {}
 
   BITFOLD_DEVICE int32_t Pick() {
-    const Ranked likeliest = Likeliest();
+    const Ranked likeliest = FirstOfRuns(&RunSummary::top_logit);
     float total[1] = {};
     for (int run = OwnRun(); run < call_.runs; run += warps_ * kWarp) {
-      total[0] += summaries_[run].total * expf(summaries_[run].top_logit - likeliest.value);
+      total[0] += summaries_[run].total * expf(summaries_[run].top_logit.value - likeliest.value);
     }
     Sum(total);
     if (!(total[0] > 0)) return kNotFinite;
@@ -77,6 +76,10 @@ class Row {
  private:
   // Likely tokens tend to have low ids, so neighbouring runs belong to different warps.
   BITFOLD_DEVICE int OwnRun() const { return lane_ * warps_ + warp_; }
+
+  BITFOLD_DEVICE int OwnToken(int run, int index) const {
+    return run * kRun + index * kWarp + lane_;
+  }
 
   // A warp visits those of its lanes' runs that they want, one at a time.
   template <typename Wants, typename Visit>
@@ -99,16 +102,16 @@ class Row {
     }
     Barrier();
     BITFOLD_UNROLL
-    for (int i = 0; i < kCount; ++i)
+    for (int i = 0; i < kCount; ++i) {
       values[i] = WarpSum(lane_ < warps_ ? partials_[lane_].sums[i] : 0);
+    }
     Barrier();
   }
 
-  template <typename Of>
-  BITFOLD_DEVICE Ranked FirstOfRuns(const Of& of) const {
+  BITFOLD_DEVICE Ranked FirstOfRuns(Ranked RunSummary::* top) const {
     Ranked first = AfterAll();
     for (int run = OwnRun(); run < call_.runs; run += warps_ * kWarp) {
-      first = FirstOf(first, of(summaries_[run]));
+      first = FirstOf(first, summaries_[run].*top);
     }
     first = WarpFirst(first);
     if (lane_ == 0) partials_[warp_].first = first;
@@ -118,16 +121,12 @@ class Row {
     return first;
   }
 
-  BITFOLD_DEVICE Ranked Likeliest() const {
-    return FirstOfRuns([](const RunSummary& s) { return Ranked{s.top_logit, s.top_logit_id}; });
-  }
-
   // Once a token is listed, the next likeliest of its run takes its place in the summary.
   BITFOLD_DEVICE void WriteLogprobs(int32_t token, Ranked likeliest, float log_total) {
     float* logprobs = call_.logprobs + row_ * (1 + call_.top);
     if (ThreadIndex() == 0) logprobs[0] = logits_[token] - likeliest.value - log_total;
     for (int place = 0; place < call_.top; ++place) {
-      const Ranked listed = Likeliest();
+      const Ranked listed = FirstOfRuns(&RunSummary::top_logit);
       if (ThreadIndex() == 0) {
         call_.ids[row_ * call_.top + place] = listed.index;
         logprobs[1 + place] = listed.value - likeliest.value - log_total;
@@ -137,20 +136,18 @@ class Row {
                 Ranked next = AfterAll();
                 BITFOLD_UNROLL
                 for (int i = 0; i < kRunShare; ++i) {
-                  const int id = run * kRun + i * kWarp + lane_;
+                  const int id = OwnToken(run, i);
                   const Ranked own = id < call_.vocabulary ? Ranked{logits_[id], id} : AfterAll();
                   if (Precedes(listed, own)) next = FirstOf(next, own);
                 }
                 next = WarpFirst(next);
-                if (is_owner)
-                  summaries_[run].top_logit = next.value, summaries_[run].top_logit_id = next.index;
+                if (is_owner) summaries_[run].top_logit = next;
               });
     }
   }
 
   BITFOLD_DEVICE int32_t Choose() {
-    const Ranked best =
-        FirstOfRuns([](const RunSummary& s) { return Ranked{s.top_score, s.top_score_id}; });
+    const Ranked best = FirstOfRuns(&RunSummary::top_score);
     if (best.value == -INFINITY) return kNoneAllowed;
     best_ = best.value, temperature_ = call_.settings[row_].temperature;
     return temperature_ >= FLT_MIN ? Draw(call_.settings[row_]) : best.index;
@@ -164,12 +161,11 @@ class Row {
   // Gives `visit` this lane's masses of each run that may have one of at least `floor`.
   template <typename Visit>
   BITFOLD_DEVICE void ForMasses(float floor, const Visit& visit) const {
-    ForRuns([&](int run) { return MassOf(summaries_[run].top_score) >= floor; },
+    ForRuns([&](int run) { return MassOf(summaries_[run].top_score.value) >= floor; },
             [&](int run, bool is_owner) {
               float masses[kRunShare];
               BITFOLD_UNROLL
-              for (int i = 0; i < kRunShare; ++i)
-                masses[i] = masses_[run * kRun + i * kWarp + lane_];
+              for (int i = 0; i < kRunShare; ++i) masses[i] = masses_[OwnToken(run, i)];
               visit(masses, run, is_owner);
             });
   }
@@ -184,7 +180,7 @@ class Row {
       float kept = 0;
       BITFOLD_UNROLL
       for (int i = 0; i < kRunShare; ++i) {
-        if (kAreScores) masses_[run * kRun + i * kWarp + lane_] = masses[i] = MassOf(masses[i]);
+        if (kAreScores) masses_[OwnToken(run, i)] = masses[i] = MassOf(masses[i]);
         kept += masses[i] >= floor ? masses[i] : 0;
       }
       kept = WarpSum(kept);

@@ -4,14 +4,10 @@
 #include <cmath>
 #include <cstdint>
 
+#include "ranked.h"
 #include "vectors.h"
 
 namespace bitfold::cuda {
-
-struct Ranked {
-  float value;  // Never NaN.
-  int32_t index;
-};
 
 BITFOLD_DEVICE Ranked BeforeAll() { return {INFINITY, -1}; }
 BITFOLD_DEVICE Ranked AfterAll() { return {-INFINITY, INT32_MAX}; }

@@ -1,3 +1,4 @@
+// Chooses each token's experts, and groups the picks by expert.
 #include "ranking.h"
 #include "routing.h"
 #include "vectors.h"
@@ -9,7 +10,7 @@ constexpr int kWarps = 8, kThreads = kWarps * kWarp;
 
 // A warp takes a token.
 BITFOLD_KERNEL(kThreads, 1) Choose(BITFOLD_ARGUMENT ExpertChoice c) {
-  const int64_t token = int64_t(BlockIndex()) * kWarps + ThreadIndex() / kWarp;
+  const int64_t token = int64_t(BlockIndex()) * kWarps + Warp();
   if (token >= c.tokens) return;
   const int lane = Lane();
   const auto logit = [&](int expert) {
@@ -46,8 +47,8 @@ struct Tally {
 
 // A thread block takes an expert, and each thread a piece of all the picks.
 BITFOLD_KERNEL(kThreads, 1) Group(BITFOLD_ARGUMENT PickGrouping g) {
-  const int expert = BlockIndex(), thread = ThreadIndex(),
-            piece = (g.picks + kThreads - 1) / kThreads;
+  const int expert = BlockIndex(), thread = ThreadIndex();
+  const int piece = (g.picks + kThreads - 1) / kThreads;
   const int begin = thread * piece, end = Least(begin + piece, g.picks);
   const auto expert_of = [&](int pick) { return int(Clamp(g.ids[pick], 0, g.experts - 1)); };
   int earlier = 0, own = 0;

@@ -3,6 +3,7 @@
 
 #include "../sampling_call.h"
 #include "ops.h"
+#include "ranked.h"
 
 namespace bitfold::cuda {
 
@@ -10,8 +11,7 @@ constexpr int kRunShare = kRun / kWarp;  // A warp takes a run, and each lane so
 
 // A score is a logit after the mask, the bans and the penalties. Greedy decoding reads only these.
 struct RunSummary {
-  float top_logit, top_score;
-  int32_t top_logit_id, top_score_id;
+  Ranked top_logit, top_score;
   float total;  // Of exp(logit - top_logit), or NaN unless all the logits are finite.
   float kept;   // The sum of the masses that pass the filters.
 };

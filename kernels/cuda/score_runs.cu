@@ -52,8 +52,8 @@ BITFOLD_DEVICE void Count(const Sampler& s, int64_t row, int64_t first, Counts& 
   const int64_t end = HasPenalty(s.settings[row]) ? Least(length, s.capacity) : 0;
   for (int64_t place = ThreadIndex(); place < end; place += kThreads) {
     const int32_t id = history[place];
-    if (is_own(id))
-      Increment((place < prompt ? counts.in_prompt : counts.in_new_text) + (id - first));
+    int* occurrences = place < prompt ? counts.in_prompt : counts.in_new_text;
+    if (is_own(id)) Increment(&occurrences[id - first]);
   }
   Barrier();
 }
@@ -66,7 +66,7 @@ BITFOLD_KERNEL(kThreads, 1) Score(BITFOLD_ARGUMENT Sampler s, int parts) {
       s.lengths[row] >= s.prompt_lengths[row] && (s.bans > 0 || HasPenalty(settings));
   Counts& counts = *reinterpret_cast<Counts*>(Shared());
   if (is_edited) Count(s, row, first, counts);
-  const int run = first / kRun + ThreadIndex() / kWarp, lane = Lane();
+  const int run = first / kRun + Warp(), lane = Lane();
   if (run >= s.runs) return;
 
   // All loads come first, so that they overlap.
@@ -101,10 +101,7 @@ BITFOLD_KERNEL(kThreads, 1) Score(BITFOLD_ARGUMENT Sampler s, int parts) {
   BITFOLD_UNROLL
   for (int i = 0; i < kRunShare; ++i) total += expf(logits[i] - top_logit.value);
   total = WarpSum(total);
-  if (lane == 0) {
-    s.summaries[row * s.runs + run] = {top_logit.value, top_score.value, top_logit.index,
-                                       top_score.index, total,           0};
-  }
+  if (lane == 0) s.summaries[row * s.runs + run] = {top_logit, top_score, total, 0};
 }
 
 }  // namespace
