@@ -75,8 +75,8 @@ BITFOLD_DEVICE Head<kCount> ReadHead(const PagedStep& s, int token, const float*
     const int partner = own < pairs ? own + pairs : pair;
     const bool exists = own < size, turns = own < 2 * pairs;
     const float a = exists ? x[own] : 0, b = turns ? x[partner] : 0;
-    const float a_weight = exists && weights ? weights[own] : 1;
-    const float b_weight = turns && weights ? weights[partner] : 1;
+    const float a_weight = exists && weights ? s.norm_offset + weights[own] : 1;
+    const float b_weight = turns && weights ? s.norm_offset + weights[partner] : 1;
     const float cos = turns ? cosines[pair] : 1, sin = turns ? sines[pair] : 0;
     head.at[i] = a * a_weight * cos + b * b_weight * (own < pairs ? -sin : sin);
     squares += a * a;
@@ -154,15 +154,9 @@ PrepareHeads(BITFOLD_ARGUMENT PagedStep s, int parts) {
   const bool is_query = cached < 0, is_key = !is_query && cached % 2 == 0;
   const int64_t row = is_query ? token * s.heads + part : token * s.key_heads + cached / 2;
   const int sequence = s.sequences[token], position = s.positions[token];
-  const Head<kCount> head = ReadHead<kCount>(s, token,
-                                             (is_query ? s.q
-                                              : is_key ? s.k
-                                                       : s.v) +
-                                                 row * s.size,
-                                             is_query ? s.query_norm
-                                             : is_key ? s.key_norm
-                                                      : nullptr,
-                                             is_query || is_key ? s.pairs : 0);
+  const float* x = (is_query ? s.q : is_key ? s.k : s.v) + row * s.size;
+  const float* weights = is_query ? s.query_norm : is_key ? s.key_norm : nullptr;
+  const auto head = ReadHead<kCount>(s, token, x, weights, is_query || is_key ? s.pairs : 0);
   if (!IsPlaced(s, sequence, position)) {
     for (int i = 0; is_query && Feature(i) < s.size; ++i) s.out[row * s.size + Feature(i)] = 0;
   } else if (is_query) {

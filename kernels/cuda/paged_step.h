@@ -28,8 +28,9 @@ struct PagedStep : PagedAttention {
   float* partials;    // [max_splits, tokens, heads, padded / kMinSlice, kMinSlice + kRecordExtra]
   int padded;         // The size of a head in whole slices.
   int max_splits;
-  int group;        // Query heads for each key head.
-  int tile_tokens;  // No tile crosses a multiple of this.
+  int group;          // Query heads for each key head.
+  int tile_tokens;    // No tile crosses a multiple of this.
+  float norm_offset;  // Is added to each weight of the norms.
 };
 
 void Prepare(const PagedStep& step, Stream stream);

@@ -12,6 +12,7 @@ from ..ops.test_paged_attention import TOLERANCES, Conversations, garbage, one_s
 
 test_definition = shared.test_kernels_agree_with_the_definition_and_write_the_same_slots
 test_missing_pages = shared.test_a_page_that_does_not_exist_is_neither_written_nor_seen
+test_offset = shared.test_the_norms_offset_is_added_to_their_weights
 test_padding = shared.test_a_token_outside_the_table_is_padding
 test_rounding = shared.test_every_size_of_float_is_rounded_to_nearest
 test_overflow = shared.test_a_key_that_overflows_gives_nan

@@ -95,7 +95,7 @@ def kernel_launches(program):
         ("llama", 6),  # Four matmuls, and two for attention.
         ("qwen3", 6),
         ("gpt2", 6),
-        ("gemma3_text", 12),  # Two for the norm after each sublayer, and two for its heads' norms.
+        ("gemma3_text", 10),  # Two for the norm after each sublayer.
         ("mixtral", 14),  # Its MLP has five to route, two matmuls, and three around those.
     ],
 )

@@ -123,6 +123,15 @@ def test_kernels_agree_with_the_definition_and_write_the_same_slots(against_defi
         np.testing.assert_allclose(np.float32(found), np.float32(wanted), tolerance, atol)
 
 
+def test_the_norms_offset_is_added_to_their_weights(path):
+    case = Conversations((9,), (9,), (2, 1), 16, "float16", pairs=4, extras=True)
+    queries, keys, epsilon, _ = case.norms
+    case.norms = HeadNorms(1 + queries, 1 + keys, epsilon)
+    expected = case.run(0, 12)[0]
+    case.norms = HeadNorms(queries, keys, epsilon, offset=1)
+    np.testing.assert_array_equal(case.run(0, 12)[0], expected)
+
+
 @pytest.mark.parametrize("case", ["llama", "extras", "int8", "no groups"])
 @pytest.mark.parametrize("name", ["reference", "jax"])
 def test_plain_jax_agrees_with_attention_that_has_no_cache(monkeypatch, name, case):

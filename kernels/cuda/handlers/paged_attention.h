@@ -17,13 +17,14 @@ ffi::Error PagedAttentionHandler(Stream stream, ffi::BufferR3<ffi::F32> q,
                                  ffi::Result<AnyBuffer> arrivals, ffi::Result<AnyBuffer> partials,
                                  ffi::RemainingRets new_pool, float scale, float epsilon,
                                  int32_t window, int32_t rotated_pairs,
-                                 ffi::Span<const int32_t> optional) {
+                                 ffi::Span<const int32_t> optional, float norm_offset) {
   return Handle(kPagedAttention, [&] {
     const auto refuse = [](auto...) { Require(false, "the pool must be updated in place"); };
     PagedStep s{};
     static_cast<PagedAttention&>(s) =
         ReadPagedAttention(q, table, pool, args, *out, new_pool, scale, epsilon, window,
                            rotated_pairs, optional, refuse);
+    s.norm_offset = norm_offset;
     if (q.element_count() == 0) return;
     Require(s.heads <= kTileRows * s.key_heads && s.tokens * s.heads <= 1 << 28,
             "there are too many heads or tokens");
@@ -69,7 +70,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_paged_attention_cuda, PagedAttentionHandle
                                   .Attr<float>("epsilon")
                                   .Attr<int32_t>("window")
                                   .Attr<int32_t>("rotated_pairs")
-                                  .Attr<ffi::Span<const int32_t>>("optional"),
+                                  .Attr<ffi::Span<const int32_t>>("optional")
+                                  .Attr<float>("norm_offset"),
                               {ffi::Traits::kCmdBufferCompatible});
 
 #pragma GCC visibility pop

@@ -72,7 +72,7 @@ def paged_attention(
         with feature `i + R`, and any features from `2 * R` on stay as they are.
       norms: They come before the rotation.
     """
-    weights, epsilon = (norms[:2], norms.epsilon) if norms else ((None, None), 0.0)
+    *weights, epsilon, offset = norms or (None, None, 0.0, 0.0)
     floats = q, k, v, *(rotation or (None, None)), *weights, sinks
     operands = PagedOperands(
         pages,
@@ -80,7 +80,8 @@ def paged_attention(
         *jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), floats),
     )
     _check(operands, window)
-    options = PagedOptions(float(scale), min(window or _NO_WINDOW, _NO_WINDOW), float(epsilon))
+    window = min(window or _NO_WINDOW, _NO_WINDOW)
+    options = PagedOptions(float(scale), window, float(epsilon), float(offset))
     _warn_if_slow(backend := current(), options, operands)
     specs = jax.tree.map(
         lambda x: PartitionSpec(*meshes.axes_of(x)), (q, _written(operands, pages))

@@ -12,7 +12,7 @@ from bitfold.models.families.building_blocks import unit_rms
 from bitfold.models.families.rope import Rope, Rotation
 from bitfold.ops.attention import attention
 from bitfold.ops.backends.dispatch import current
-from bitfold.ops.backends.pages import HeadNorms, Pages, Placement, page_shapes
+from bitfold.ops.backends.pages import HeadNorms, Pages, Placement, page_shapes, with_offset
 from bitfold.ops.paged_attention import paged_attention
 
 
@@ -110,5 +110,7 @@ def _prepared(
     x: jax.Array, rotation: Rotation | None, norms: HeadNorms | None, weight: jax.Array | None
 ) -> jax.Array:
     if norms is not None and weight is not None:
-        x = unit_rms(x, norms.epsilon) * jnp.broadcast_to(weight, x.shape)
+        x = unit_rms(x, norms.epsilon) * jnp.broadcast_to(
+            with_offset(weight, norms.offset), x.shape
+        )
     return x if rotation is None else Rope.apply(x, rotation)

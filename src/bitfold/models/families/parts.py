@@ -33,11 +33,9 @@ class RmsNorm:
     def shapes(self, size: int, *names: str) -> Shapes:
         return {f"{name}.weight": (size,) for name in names}
 
-    def weight(self, params: Params, name: str) -> jax.Array:
-        return 1 + params[f"{name}.weight"] if self.adds_one else params[f"{name}.weight"]
-
     def __call__(self, params: Params, name: str, x: jax.Array) -> jax.Array:
-        return unit_rms(x, self.epsilon) * jnp.broadcast_to(self.weight(params, name), x.shape)
+        unit, weight = unit_rms(x, self.epsilon), params[f"{name}.weight"]
+        return unit * jnp.broadcast_to(1 + weight if self.adds_one else weight, x.shape)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -131,9 +129,9 @@ class Attention(_Projections):
     ) -> tuple[jax.Array, KvCache | None]:
         norms = None
         if norm := self.head_norm:
-            has_keys = "self_attn.k_norm.weight" in params  # Not if it borrows finished ones.
-            of_keys = norm.weight(params, "self_attn.k_norm") if has_keys else None
-            norms = HeadNorms(norm.weight(params, "self_attn.q_norm"), of_keys, norm.epsilon)
+            of_queries = params["self_attn.q_norm.weight"]
+            of_keys = params.get("self_attn.k_norm.weight")  # None if it borrows finished keys.
+            norms = HeadNorms(of_queries, of_keys, norm.epsilon, float(norm.adds_one))
         return attend(
             q,
             k,

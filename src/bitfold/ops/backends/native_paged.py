@@ -9,7 +9,7 @@ import numpy as np
 
 from bitfold.formats.layout import ceil_div
 from bitfold.ops.backends import cpu, native
-from bitfold.ops.backends.pages import PAGE, PagedOperands, PagedOptions, Pages
+from bitfold.ops.backends.pages import PAGE, PagedOperands, PagedOptions, Pages, with_offset
 
 # As in kernels/cuda/paged_step.h.
 _TILE_ROWS, _MIN_SLICE, _MAX_SLICE, _RECORD_EXTRA, _FLOAT32_TERMS = 128, 64, 128, 4, 3
@@ -21,6 +21,10 @@ _MAX_PARTIAL_ROWS = 2**14  # So many rows fill any card, with no further splits 
 def on_cpu(
     instruction_set: str, options: PagedOptions, operands: PagedOperands
 ) -> tuple[jax.Array, Pages]:
+    operands = operands._replace(
+        query_norm=with_offset(operands.query_norm, options.offset),
+        key_norm=with_offset(operands.key_norm, options.offset),
+    )
     return _call(functools.partial(cpu.call, "paged_attention", instruction_set), options, operands)
 
 
@@ -41,7 +45,8 @@ def on_cuda(options: PagedOptions, operands: PagedOperands) -> tuple[jax.Array, 
         jax.ShapeDtypeStruct(slices, np.int32),
         jax.ShapeDtypeStruct(partials, np.float32),
     ]
-    call = functools.partial(native.call, "bitfold_paged_attention_cuda")
+    offset = np.float32(options.offset)  # XLA would take a launch to add it to each weight.
+    call = functools.partial(native.call, "bitfold_paged_attention_cuda", norm_offset=offset)
     return _call(call, options, operands, scratch)
 
 

@@ -4,7 +4,14 @@ import jax
 import jax.numpy as jnp
 
 from bitfold.ops.backends import reference
-from bitfold.ops.backends.pages import PAGE, PagedOperands, PagedOptions, Pages, read_page
+from bitfold.ops.backends.pages import (
+    PAGE,
+    PagedOperands,
+    PagedOptions,
+    Pages,
+    read_page,
+    with_offset,
+)
 from bitfold.ops.backends.reference import AttentionOperands, AttentionOptions
 
 
@@ -28,7 +35,7 @@ def prepare(options: PagedOptions, operands: PagedOperands) -> tuple[jax.Array, 
             power = jnp.mean(x * x, axis=-1, keepdims=True)
             # Squares that overflow would give zeros, which look like a result.
             factor = jnp.where(power < jnp.inf, jax.lax.rsqrt(power + options.epsilon), jnp.nan)
-            x = x * factor * weight[None, None]
+            x = x * factor * with_offset(weight, options.offset)[None, None]
         if operands.cos is None or operands.sin is None:
             return x
         cos, sin = operands.cos[:, None], operands.sin[:, None]

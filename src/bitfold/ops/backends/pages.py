@@ -41,12 +41,14 @@ class HeadNorms(NamedTuple):
     queries: jax.Array
     keys: jax.Array | None
     epsilon: float
+    offset: float = 0.0  # Is added to each weight, as Gemma adds 1.
 
 
 class PagedOptions(NamedTuple):
     scale: float
     window: int  # Without one, more than any position.
-    epsilon: float  # Of the norms.
+    epsilon: float  # Of the norms, like the next.
+    offset: float
 
 
 class PagedOperands(NamedTuple):
@@ -63,6 +65,11 @@ class PagedOperands(NamedTuple):
     query_norm: jax.Array | None
     key_norm: jax.Array | None
     sinks: jax.Array | None
+
+
+def with_offset(weight: Any, offset: float) -> Any:
+    """Returns what a head's norm multiplies by, or None if there is no `weight`."""
+    return offset + weight if offset and weight is not None else weight
 
 
 def page_shapes(count: int, kv_heads: int, head_size: int, dtype: DTypeLike) -> Pages:
