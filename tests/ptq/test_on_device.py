@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 
 from bitfold import Budget, Format, gptq, models, quantize, report
+from bitfold.models.compress import refitting
 from bitfold.ptq import cholesky, encoding, placement
 from bitfold.ptq import gptq as rounding
 from bitfold.ptq.calibration import WholeModelStatistics
 from bitfold.ptq.progress import StepCounter
 from bitfold.ptq.statistics import Statistics, moved
+from bitfold.ptq.threads import for_each
 from bitfold.transform.hooks import observed
 from bitfold.transform.planning import Plan, Target
 
@@ -165,6 +167,25 @@ def test_a_sharded_model_is_summed_on_the_host_and_rounded_on_one_device(acceler
         with context():
             calibrated = quantize(model, "int4", X, method=gptq(BATCHES))
             assert error(calibrated, model) < 0.7 * error(quantize(model, "int4", X), model)
+
+
+@pytest.mark.devices
+def test_the_threads_keep_the_callers_default_device(accelerator):
+    with jax.default_device(chosen := jax.devices()[1]):
+        assert for_each(lambda _: placement.accelerator(), "a") == {"a": chosen}
+
+
+@pytest.mark.slow
+def test_a_layer_is_refitted_with_statistics_from_the_accelerator(without_the_host, tmp_path):
+    folder = write_checkpoint(tmp_path, num_hidden_layers=1)
+    original, lm = models.load(folder), models.quantize(folder, "int3")
+    ids = np.random.default_rng(0).integers(original.config.vocabulary, size=(8, 64), dtype="i4")
+    (params,) = refitting.refit(original, lm.params, ids, done=0)
+    before, after = (
+        jnp.abs(each(ids) - original(ids)).mean()
+        for each in (lm, dataclasses.replace(lm, params=params))
+    )
+    assert after < before
 
 
 @pytest.mark.slow

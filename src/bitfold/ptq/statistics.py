@@ -80,7 +80,8 @@ class Statistics:
     def blend_inputs(self, inputs: np.ndarray) -> None:
         """Adds another estimate of `inputs`, in any units, which counts as much as this one."""
         if (typical := np.median(np.diag(inputs))) > 0:
-            self.inputs += inputs * (np.median(np.diag(self.inputs)) / typical)
+            # What came from an accelerator is read-only.
+            self.inputs = self.inputs + inputs * (np.median(np.diag(self.inputs)) / typical)
             self.rows *= 2
 
     def add_inputs(self, x: np.ndarray) -> None:

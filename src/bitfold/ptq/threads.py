@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+import jax
+
 from bitfold.ops.backends.cpu import threads
 from bitfold.ptq.progress import StepCounter
 
@@ -30,8 +32,13 @@ def for_each(
     most: int | None = None,
 ) -> dict[K, T]:
     """Calls `function` on a few keys, such as the paths of weights, at a time: `most` or fewer."""
-    keys = list(keys)
+    keys, device = list(keys), jax.default_device.value
+
+    def run(key: K) -> T:
+        with jax.default_device(device):  # The setting belongs to a thread.
+            return function(key)
+
     with ThreadPoolExecutor(min(threads() or 1, _MAX_THREADS, most or _MAX_THREADS)) as pool:
-        results = pool.map(function, keys)
+        results = pool.map(run, keys)
         results = steps.count(results, tidies=False) if steps else results
         return dict(zip(keys, results, strict=True))
