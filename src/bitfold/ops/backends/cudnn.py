@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -67,7 +68,7 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, edits: Sequence[ScoreEdit])
     ignores_scores = (edited(_LARGE_SCORE / scale) == bias).all(-1, keepdims=True)
     bias -= best
     if masks := [edit.operand for edit in edits if edit.kind == "mask"]:
-        seen = functools.reduce(jnp.logical_and, masks)
+        seen: Any = functools.reduce(operator.and_, masks)
         bias = jnp.where(~seen & (bias <= _MAX_FILL), -jnp.inf, bias)
         k = _without_unseen(k, seen)
     bias = jnp.where(jnp.isfinite(best), jnp.maximum(bias, _LOWEST_BIAS[q.dtype.name]), 0)
