@@ -1,8 +1,7 @@
 // Multiplies rows one at a time, each in thread blocks of its own. One launch does every step.
 //
 // A thread block serves one sibling, and loops over some of its strips. Its warps split the depth,
-// and each rounds only the activations that it multiplies. In a gate, each sibling has half of
-// them.
+// and each rounds only the activations that it multiplies. A gate has a team for each sibling.
 #include <algorithm>
 
 #include "epilogue.h"
@@ -14,6 +13,7 @@ namespace {
 
 struct Plan {
   int warps;                            // In a team.
+  int kept_bytes;                       // Of all teams.
   int first_blocks[kMostSiblings + 1];  // Where each result's thread blocks start, for one row.
 };
 
@@ -39,7 +39,8 @@ BITFOLD_DEVICE Share Locate(const Matmul& m, const Plan& plan) {
   // If the two sides of a gate lie differently in their tiles, a strip has only one tile in common.
   const bool is_even = (left - right) % kTile == 0;
   const int stride = is_even ? kStrip : kTile, skipped = is_even ? left % kTile : 0;
-  const int strips = (span.count + skipped + stride - 1) / stride;
+  const int tiles = (span.count + skipped + kTile - 1) / kTile;
+  const int strips = is_even ? (tiles + 1) / 2 : tiles;
   return {row, sibling, {left, right}, strip, blocks, strips, stride, skipped, part.rows > 0};
 }
 
@@ -47,7 +48,7 @@ struct alignas(16) SharedMemory {
   TeamSums team_sums;
   float totals[2][kMostWarps * kStrip];  // Of each warp, for this strip and the one before it.
   Share share;                           // Held in registers, it would spill.
-};  // The teams' `Rounded` chunks follow.
+};  // The teams' `Rounded` chunks follow, and then their kept ones.
 
 // Adds up the warp's chunks of the strip at `tile`, and then starts to load the place `after`.
 //
@@ -113,8 +114,8 @@ BITFOLD_DEVICE float OwnColumn(const Four& totals) {
 BITFOLD_DEVICE void StoreStrip(const Matmul& m, const Share& share, int strip, int warps,
                                const float* totals) {
   const int column = strip * share.stride - share.skipped + Lane();
-  if (Lane() >= share.stride || column < 0 || column >= m.products[share.sibling].span.count)
-    return;
+  const int count = m.products[share.sibling].span.count;
+  if (Lane() >= share.stride || column < 0 || column >= count) return;
   StoreResult(m, share.sibling, share.row, column, share.is_in_run, [&](int sibling) {
     const int side = sibling - share.sibling, first = share.firsts[side];
     float sum = 0;
@@ -139,7 +140,7 @@ ByRow(BITFOLD_ARGUMENT Matmul m, BITFOLD_ARGUMENT Plan plan) {
     return Place{OwnTile(w, tile), strip < share.strips ? team.rank : w.chunks};
   };
 
-  // The activations are asked for first, and are rounded while the weights arrive.
+  // The activations and the first weights are asked for together.
   RowReader activations(m.rows, own.row, w, first_of(own), team);
   Ring ring = {};
   StoredScales stored = {};
@@ -150,8 +151,10 @@ ByRow(BITFOLD_ARGUMENT Matmul m, BITFOLD_ARGUMENT Plan plan) {
   });
   auto& shared = *reinterpret_cast<SharedMemory*>(Shared());
   if (ThreadIndex() == 0) shared.share = own;
-  Rounded* x = reinterpret_cast<Rounded*>(&shared + 1) + side * w.chunks;
-  activations.Measure(shared.team_sums);
+  auto* rounded = reinterpret_cast<Rounded*>(&shared + 1);
+  auto* kept = reinterpret_cast<KeptChunk*>(rounded + (1 + m.is_gated) * w.chunks);
+  Rounded* x = rounded + side * w.chunks;
+  activations.Measure(shared.team_sums, plan.kept_bytes ? kept + side * w.chunks : nullptr);
   activations.Round(x);
   Barrier();
 
@@ -164,10 +167,10 @@ ByRow(BITFOLD_ARGUMENT Matmul m, BITFOLD_ARGUMENT Plan plan) {
     WithCodec(w.codec, [&](auto codec) {
       totals = SumStrip<decltype(codec)>(w, ring, stored, x, team, now.tile, after);
     });
-    shared.totals[turn & 1][ThreadIndex()] = OwnColumn(totals);
+    float* of_warps = shared.totals[turn & 1];
+    of_warps[ThreadIndex()] = OwnColumn(totals);
     Barrier();
-    if (ThreadIndex() < kWarp)
-      StoreStrip(m, share, strip_at(turn), plan.warps, shared.totals[turn & 1]);
+    if (ThreadIndex() < kWarp) StoreStrip(m, share, strip_at(turn), plan.warps, of_warps);
     SyncWarp();  // Lets the compiler know that the lanes are together again.
   }
 }
@@ -180,7 +183,8 @@ void MultiplyByRow(const Matmul& m, Stream stream) {
   const int chunks = m.products[0].span.weight.chunks;
   const int shared_bytes = sizeof(SharedMemory) + teams * chunks * sizeof(Rounded);
   if (shared_bytes > limits.shared_bytes) throw std::invalid_argument("the rows are too long");
-  Plan plan{WarpsFor(chunks, kMostWarps / teams), {}};
+  const int kept_bytes = KeptBytes(m.rows, teams * chunks, limits.shared_bytes - shared_bytes);
+  Plan plan{WarpsFor(chunks, kMostWarps / teams), kept_bytes, {}};
 
   // Each thread block takes as few strips as let all of them be resident at once.
   const int resident = limits.processors * (kMostWarps / (teams * plan.warps));
@@ -196,7 +200,7 @@ void MultiplyByRow(const Matmul& m, Stream stream) {
     if (plan.first_blocks[results] <= budget) break;
   }
   const int64_t blocks = int64_t(m.rows.count) * plan.first_blocks[results];
-  Launch(ByRow, {blocks, teams * plan.warps * kWarp, shared_bytes}, stream, m, plan);
+  Launch(ByRow, {blocks, teams * plan.warps * kWarp, shared_bytes + kept_bytes}, stream, m, plan);
 }
 
 }  // namespace bitfold::cuda

@@ -14,25 +14,23 @@ namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarp;
 constexpr int kTileRows = 8, kFewTiles = 2, kManyTiles = 8;
-constexpr int kRowBytes =
-    sizeof(Rounded) + 32;                       // In shared memory. Four rows then cover the banks.
-constexpr int kFinishedColumns = 4 * kThreads;  // By a thread block of the last launch.
+// In shared memory. Four rows then cover the banks.
+constexpr int kRowBytes = sizeof(Rounded) + 32;
 
 struct Plan {
   Scratch scratch;
   int parts, splits, split_chunks;
+  int finished_columns;  // By a thread block of the last launch.
   // Where each sibling starts: in a row of sums, and among the thread blocks of the later launches.
   int first_sums[kMostSiblings + 1], first_groups[kMostSiblings + 1];
   int first_finishes[kMostSiblings + 1];
 };
 
-BITFOLD_KERNEL(kMostWarps* kWarp, 1)
-RoundRows(BITFOLD_ARGUMENT Matmul m, Rounded* rounded, int warps) {
+BITFOLD_KERNEL(kMostWarps* kWarp, 2)
+RoundRows(BITFOLD_ARGUMENT Matmul m, Rounded* rounded, WholeRows teams) {
   const int row = BlockIndex() % m.rows.count;
   const Span& span = m.products[BlockIndex() / m.rows.count].span;
-  const int first = FirstColumn(span, FindPart(m.rows, 1, row).entry);
-  RowReader activations(m.rows, row, span.weight, first, {0, Warp(), warps});
-  activations.Measure(*reinterpret_cast<TeamSums*>(Shared()));
+  RowReader activations = teams.Measured(m.rows, row, span, FindPart(m.rows, 1, row).entry);
   activations.Round(rounded + int64_t(BlockIndex()) * span.weight.chunks);
 }
 
@@ -87,8 +85,8 @@ BITFOLD_DEVICE SharedMemory<kTiles>& Memory() {
 template <int kTiles, typename Reader>
 BITFOLD_DEVICE void StartStage(const Reader& reader, const Slice& slice, int chunks, int chunk) {
   static_assert(kWarps == kTileRows);
-  const int warp = ThreadIndex() / kWarp, block = Lane() / 2 % kChunkBlocks,
-            offset = Lane() % 2 * 16;
+  const int warp = ThreadIndex() / kWarp;
+  const int block = Lane() / 2 % kChunkBlocks, offset = Lane() % 2 * 16;
   uint8_t* to = Memory<kTiles>().stages[chunk % 2u][warp] + 16 * Lane();
   BITFOLD_NO_UNROLL
   for (int row = 0; row < slice.rows_left; row += kTileRows) {
@@ -150,10 +148,7 @@ BITFOLD_DEVICE Totals<kTiles> SumSlice(const Matrix& w, const Slice& slice) {
       const bool ends_stretch = (block + 1) % kStretch == 0;
       BITFOLD_UNROLL
       for (int half = 0; half <= Codec::kHalves; ++half) {
-        Four scales = {};
-        if (ends_stretch) {
-          scales = reader.ScalesOf(stored(block, half));
-        }
+        const Four scales = ends_stretch ? reader.ScalesOf(stored(block, half)) : Four{};
         BITFOLD_UNROLL
         for (int tile = 0; tile < kTiles; ++tile) {
           const auto x = Load<uint32_t, 2>(row_of(tile, Lane() / 4).codes[4 * block + Lane() % 4]);
@@ -225,8 +220,8 @@ ByTile(BITFOLD_ARGUMENT Matmul m, BITFOLD_ARGUMENT Plan plan) {
   BITFOLD_UNROLL
   for (int i = 0; i < 2 * kTiles; ++i) {
     const int own = i / 2 * kTileRows + 2 * (Lane() % 4) + i % 2;
-    if (own < shared.rows)
-      Store<float, 4>(shared.sums + own * width + column, totals.at[i / 2][i % 2]);
+    if (own >= shared.rows) continue;
+    Store<float, 4>(shared.sums + own * width + column, totals.at[i / 2][i % 2]);
   }
 }
 
@@ -236,8 +231,9 @@ BITFOLD_KERNEL(kThreads, 1) FinishRows(BITFOLD_ARGUMENT Matmul m, BITFOLD_ARGUME
   const int sibling = TakeSibling(plan.first_finishes, index);
   const Part part = FindPart(m.rows, 1, row);
   const int64_t width = plan.first_sums[m.siblings];
-  const int end = Least((index + 1) * kFinishedColumns, m.products[sibling].span.count);
-  for (int column = index * kFinishedColumns + ThreadIndex(); column < end; column += kThreads) {
+  const int start = index * plan.finished_columns;
+  const int end = Least(start + plan.finished_columns, m.products[sibling].span.count);
+  for (int column = start + ThreadIndex(); column < end; column += kThreads) {
     StoreResult(m, sibling, row, column, part.rows, [&](int i) {
       const Span& span = m.products[i].span;
       const int first = FirstColumn(span, part.entry);
@@ -254,11 +250,14 @@ BITFOLD_KERNEL(kThreads, 1) FinishRows(BITFOLD_ARGUMENT Matmul m, BITFOLD_ARGUME
 }  // namespace
 
 void MultiplyByTile(const Matmul& m, const Scratch& scratch, Stream stream) {
+  const int processors = DeviceLimits().processors;
   Plan plan{};
   plan.scratch = scratch;
+  // A thread's columns share the search for their run, but wait for memory one after another.
+  plan.finished_columns = m.rows.count > processors ? 4 * kThreads : kThreads;
   for (int i = 0; i < m.siblings; ++i) {
     const Span& span = m.products[i].span;
-    const int finishes = m.is_gated && i ? 0 : CeilDiv(span.count, kFinishedColumns);
+    const int finishes = m.is_gated && i ? 0 : CeilDiv(span.count, plan.finished_columns);
     plan.first_sums[i + 1] = plan.first_sums[i] + WindowOf(span);
     plan.first_groups[i + 1] = plan.first_groups[i] + CeilDiv(WindowOf(span), kWarps * kStrip);
     plan.first_finishes[i + 1] = plan.first_finishes[i] + finishes;
@@ -268,18 +267,18 @@ void MultiplyByTile(const Matmul& m, const Scratch& scratch, Stream stream) {
   if (finishes == 0) return;
 
   // Short parts waste less on a short run, and give a small product more thread blocks.
-  const int chunks = m.products[0].span.weight.chunks, processors = DeviceLimits().processors;
+  const int chunks = m.products[0].span.weight.chunks;
   const int most_splits = std::min(chunks, scratch.most_splits), few_rows = kFewTiles * kTileRows;
   const bool is_small = groups * most_splits * MostParts(m.rows, few_rows) <= 2 * processors;
-  const int tiles = is_small || rows <= 2 * few_rows * m.rows.entries ? kFewTiles : kManyTiles;
+  const int tiles =
+      is_small || CeilDiv(rows, m.rows.entries) <= 2 * few_rows ? kFewTiles : kManyTiles;
   plan.parts = MostParts(m.rows, tiles * kTileRows);
   const int64_t room = processors * ResidentBlocks(tiles) / (groups * plan.parts);
   plan.split_chunks = CeilDiv(chunks, std::clamp<int64_t>(room, 1, most_splits));
   plan.splits = CeilDiv(chunks, plan.split_chunks);
 
-  const int warps = WarpsFor(chunks, kMostWarps);
-  Launch(RoundRows, {m.siblings * rows, warps * kWarp, sizeof(TeamSums)}, stream, m,
-         scratch.rounded, warps);
+  const WholeRows teams(m.rows, chunks);
+  Launch(RoundRows, teams.GridOf(m.siblings * rows), stream, m, scratch.rounded, teams);
   const int64_t blocks = groups * plan.splits * plan.parts;
   if (tiles == kFewTiles) {
     Launch(ByTile<kFewTiles>, {blocks, kThreads, sizeof(SharedMemory<kFewTiles>)}, stream, m, plan);

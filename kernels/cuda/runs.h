@@ -31,6 +31,9 @@ BITFOLD_DEVICE int SumSoFar(int value) {
 
 // Cuts each run into parts of up to `height` rows, and returns one. It needs the whole warp.
 BITFOLD_DEVICE Part FindPart(const Rows& rows, int height, int index) {
+  if (!rows.sizes && rows.entries == 1) {  // Saves divisions, which delay the first load.
+    return {0, index * height, Least(height, rows.count - index * height)};
+  }
   if (!rows.sizes) {
     const int size = rows.count / rows.entries, parts = (size - 1) / height + 1;
     const int entry = index / parts, start = index % parts * height;

@@ -75,14 +75,12 @@ class StripReader {
     AwaitBlock();
     Words loads[Codec::kLoads];
     BITFOLD_UNROLL
-    for (int i = 0; i < Codec::kLoads; ++i)
-      ring_.Take(block % kAhead * Codec::kLoads + i, loads[i]);
+    for (int load = 0; load < Codec::kLoads; ++load) ring_.Take(SlotOf(block, load), loads[load]);
     Codec::Decode(table, loads, levels);
     RequestCodes(block + kAhead < kChunkBlocks ? now : next, (block + kAhead) % kChunkBlocks);
   }
 
-  // Returns the tile's scales for one of the chunk's blocks, or else the `others` of
-  // `StoredScales`.
+  // Returns the tile's scales for one of the chunk's blocks, or else `StoredScales::others`.
   BITFOLD_DEVICE const uint8_t* GroupOf(Place place, int block, bool others) const {
     const uint32_t halves = 2 * (place.chunk * kChunkBlocks + block);
     const uint32_t group =
@@ -138,6 +136,9 @@ class StripReader {
   static constexpr int kAhead = kSlots >> (Codec::kLoads - 1);  // In blocks.
   static constexpr int kWordBytes = 4 * kTile, kBlockBytes = Codec::kBits * kWordBytes;
 
+  BITFOLD_DEVICE static int SlotOf(int block, int load) {
+    return block % kAhead * Codec::kLoads + load;
+  }
   BITFOLD_DEVICE static uint32_t ByteAt(Stored s, int i) { return s.at[0] >> 8 * i & 0xFF; }
   BITFOLD_DEVICE static float HalfAt(Stored s, int i) {
     return FromFloat16(s.at[i / 2] >> i % 2 * 16);
@@ -150,7 +151,7 @@ class StripReader {
     for (int load = 0; load < Codec::kLoads; ++load) {
       const int own = Lane() % Codec::WidthOf(load) * kWordBytes + Lane() / 4 % 4 * 16;
       const uint8_t* chunk = Opaque(w_.codes + own + uint64_t(index) * kBlockBytes);
-      ring_.Request(block < w_.blocks - first, block % kAhead * Codec::kLoads + load,
+      ring_.Request(block < w_.blocks - first, SlotOf(block, load),
                     chunk + (block * kBlockBytes + Codec::FirstWordOf(load) * kWordBytes));
     }
     ring_.EndBlock();

@@ -15,10 +15,9 @@ BITFOLD_DEVICE void StoreHalves(void* to, Float type, float a, float b, float c,
 
 // A thread block mostly waits for its one row, so two are to be resident.
 BITFOLD_KERNEL(kMostWarps* kWarp, 2)
-PrepareRows(BITFOLD_ARGUMENT Rows rows, BITFOLD_ARGUMENT Span span, Operand out, int warps) {
+PrepareRows(BITFOLD_ARGUMENT Rows rows, BITFOLD_ARGUMENT Span span, Operand out, WholeRows teams) {
   const int row = BlockIndex(), width = span.weight.blocks * kBlock;
-  RowReader activations(rows, row, span.weight, FirstColumn(span, 0), {0, Warp(), warps});
-  activations.Measure(*reinterpret_cast<TeamSums*>(Shared()));
+  RowReader activations = teams.Measured(rows, row, span, 0);
   const int64_t start = int64_t(row) * width;
   activations.ForEachChunk([&](int chunk, const Channels& x) {
     const bool is_inside = RowReader::ChannelOf(chunk, 0) < width;
@@ -113,9 +112,8 @@ UnpackStrips(BITFOLD_ARGUMENT Span span, Operand out, int window) {
 }  // namespace
 
 void Prepare(const Rows& rows, const Span& span, const Operand& prepared, Stream stream) {
-  const int warps = WarpsFor(span.weight.chunks, kMostWarps);
-  Launch(PrepareRows, {rows.count, warps * kWarp, sizeof(TeamSums)}, stream, rows, span, prepared,
-         warps);
+  const WholeRows teams(rows, span.weight.chunks);
+  Launch(PrepareRows, teams.GridOf(rows.count), stream, rows, span, prepared, teams);
 }
 
 void Unpack(const Span& span, const Operand& unpacked, Stream stream) {
