@@ -117,6 +117,8 @@ def test_each_matrix_scales_and_rotates_its_own_rows(against_definition, either,
         ("int6/g16", 8, 1100, 40, (132, 99)),
         ("trellis5/g96", 7, 1100, 300, (2, 99)),
         ("trellis2/row/activations=int8/row", 128, 300, 40, (1, 99)),
+        ("int2/row/activations=int8/row", 2, 25_000, 5, (132, 99)),  # Too long to keep by row...
+        ("int2/row/activations=int8/row", 2, 26_000, 5, (132, 99)),  # ...and by tile.
         ("int2", 1, 2**16, 5, (132, 99)),
         ("int2", 1, 2**16 + 1, 5, (132, 99)),
     ],
@@ -141,6 +143,14 @@ def test_any_number_of_rows_meets_any_number_of_experts(
     sizes = np.random.default_rng(0).multinomial(rows - 2, np.full(experts, 1 / experts))
     span, x = Span(w, np.arange(experts) * w.pitch, 20), normal(rows, 40)
     assert_close(*against_definition(lambda: ragged_matmul(x, span, sizes)))
+
+
+@pytest.mark.parametrize(("rows", "count"), [(0, 5), (1, 0), (5, 0), (130, 0)])
+def test_a_result_may_be_empty(either, rows, count):
+    spans = [Span(weight(), np.array([3]), count), Span(weight(), np.array([3]), 20)]
+    empty, other = span_matmul(normal(1, rows, 165), *spans)
+    assert empty.shape == (1, rows, count)
+    np.testing.assert_array_equal(other, span_matmul(normal(1, rows, 165), spans[1])[0])
 
 
 def test_siblings_of_any_formats_share_a_call(against_definition, either):
