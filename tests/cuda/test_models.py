@@ -52,6 +52,25 @@ def test_the_audit_does_not_blame_the_kernel_that_unpacks(path, format, dtype, a
     assert audit.findings == []
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [3, 70])
+def test_a_fused_block_is_mapped_checkpointed_and_differentiated(path, rows):
+    def block(up, bias, down, x):
+        return x + jax.nn.gelu(jax.nn.standardize(x) @ up + bias) @ down
+
+    def gradients(model):
+        loss = jax.checkpoint(lambda x: jnp.square(model(x)).sum())
+        return jax.jit(jax.vmap(jax.grad(loss)))(x)
+
+    x, params = normal(2, rows, 64), (normal(64, 96) / 8, normal(96), normal(96, 64) / 8)
+    qmodel = bitfold.quantize(functools.partial(block, *params), "int8", x[0])
+    assert dict(bitfold.report(qmodel).fused) == {
+        "layer norm + matmul + bias + tanh_gelu": 1,
+        "matmul + residual": 1,
+    }
+    assert_close(gradients(qmodel), gradients(bitfold.dequantize(qmodel)), 0.03)
+
+
 def test_a_symbolic_batch_steps_down_with_a_warning(path):
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 64"), jnp.float32)
     run = functools.partial(bitfold.matmul, w=bitfold.pack(normal(64, 32), "int4"))

@@ -25,7 +25,8 @@ def on_cuda(kernel: Callable[..., Any], elsewhere: Callable[..., Any], *args: An
 
     def run(function: Callable[..., Any], *arrays: jax.Array) -> Any:
         given = dict(zip(places, arrays, strict=True))
-        return function(*structure.unflatten(given.get(i, x) for i, x in enumerate(static)))
+        leaves = [given.get(i, leaf) for i, leaf in enumerate(static)]
+        return function(*jax.tree.unflatten(structure, leaves))
 
     trace = jax.make_jaxpr(functools.partial(run, kernel), return_shape=True)
     program, shapes = trace(*arrays.values())

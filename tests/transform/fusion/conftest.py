@@ -12,7 +12,7 @@ from bitfold.ops.backends.native import kernel_calls
 @pytest.fixture(autouse=True)
 def on_cpu_kernels():
     if kernels() in ("jax", "cuda"):
-        pytest.skip("only the CPU kernels fuse")
+        pytest.skip("expects the fusions of the CPU kernels")
 
 
 @pytest.fixture

@@ -92,7 +92,7 @@ def test_weights_go_by_their_keras_names(model, qmodel):
 
 def test_its_layers_are_fused(qmodel):
     if not bitfold.ops.fused.has_kernels():
-        pytest.skip("only the CPU kernels fuse")
+        pytest.skip("expects the fusions of the CPU kernels")
     assert dict(bitfold.report(qmodel).fused).keys() >= {
         "convolution + scale + bias + relu6",
         "depthwise convolution + bias + swish",
