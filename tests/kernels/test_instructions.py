@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from ..kernels.test_builds import ROOT
+from .test_builds import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")]
 
@@ -36,5 +36,8 @@ def test_a_row_takes_few_instructions_for_a_weight(tables, codec, most):
     assert float(tables[0][codec]["ByRow"]) <= most
 
 
-def test_nothing_spills(tables):
-    assert {row["Spilled bytes"] for row in tables[1].values()} == {"0"}
+def test_only_the_search_spills(tables):
+    """That kernel was timed on a card as it is. With more registers, half as many would run."""
+    assert [name for name, row in tables[1].items() if row["Spilled bytes"] != "0"] == [
+        "FindNearest"
+    ]
