@@ -6,6 +6,7 @@ of random probes of the predictions back through the layers, last to first.
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -106,8 +107,13 @@ class _Statistics:
             states = tuple(_forward(self._layer(index), own, pair, None) for pair in pairs)
         self._keep(config.layers, states)
         draws = np.random.default_rng(0).random((*ids.shape, 2 * _PAIRS), np.float32)
-        rows = zip(itertools.chain(*jax.device_get(states)), draws, strict=True)
-        drawn = np.stack([_draw(config, outer, x[None], own[None]) for x, own in rows])
+        sequences = (
+            jax.tree.map(operator.itemgetter(np.s_[row : row + 1]), batch)
+            for batch in jax.device_get(states)
+            for row in range(self._batch)
+        )
+        rows = zip(sequences, draws, strict=True)
+        drawn = np.stack([_draw(config, outer, x, own[None]) for x, own in rows])
         self._drawn = np.split(drawn, len(self._ids))
 
     def sweep(self, paths: Sequence[str], is_survey: bool = False) -> Sweep:
