@@ -91,17 +91,24 @@ class RowReader {
     }
   }
 
-  // As bitfold/ops/activations.py rounds. Returns the codes in the order of the weight's levels.
-  BITFOLD_DEVICE Bytes Round(const Channels& x, float& scale) const {
+  // As bitfold/ops/activations.py rounds.
+  BITFOLD_DEVICE Vector<int, 8> CodesOf(const Channels& x, float& scale) const {
     scale = scale_;
     if (rows_.rounding == Rounding::kByBlock) {
       scale = LeastScale(x);
       scale = Larger(scale, FromPartner(scale, 1)), scale = Larger(scale, FromPartner(scale, 2));
     }
     const float inverse = scale >= 0x1p-126f ? 1 / scale : 0;
-    const auto pair = [&](int i) {
-      return Permute(RoundToInt(x.at[i] * inverse), RoundToInt(x.at[i + 1] * inverse), 0x40);
-    };
+    Vector<int, 8> codes;
+    BITFOLD_UNROLL
+    for (int i = 0; i < 8; ++i) codes.at[i] = RoundToInt(x.at[i] * inverse);
+    return codes;
+  }
+
+  // Returns the codes as bytes, in the order of the weight's levels.
+  BITFOLD_DEVICE Bytes Round(const Channels& x, float& scale) const {
+    const Vector<int, 8> codes = CodesOf(x, scale);
+    const auto pair = [&](int i) { return Permute(codes.at[i], codes.at[i + 1], 0x40); };
     const Bytes quads{Permute(pair(0), pair(2), 0x5410), Permute(pair(4), pair(6), 0x5410)};
     return w_.is_interleaved ? Interleaved(quads) : quads;
   }

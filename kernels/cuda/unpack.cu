@@ -19,7 +19,7 @@ PrepareRows(BITFOLD_ARGUMENT Rows rows, BITFOLD_ARGUMENT Span span, Operand out,
   const int row = BlockIndex(), width = span.weight.blocks * kBlock;
   RowReader activations = teams.Measured(rows, row, span, 0);
   const int64_t start = int64_t(row) * width;
-  activations.ForEachChunk([&](int chunk, const Channels& x) {
+  activations.ForEachChunk([&](int chunk, Channels x) {
     const bool is_inside = RowReader::ChannelOf(chunk, 0) < width;
     if (out.scales) {
       float scale;
@@ -28,6 +28,12 @@ PrepareRows(BITFOLD_ARGUMENT Rows rows, BITFOLD_ARGUMENT Span span, Operand out,
       if (is_inside) Store<uint32_t, 2>(to, {{codes.low, codes.high}});
       if (chunk == 0 && Lane() == 0) out.scales[row] = scale;
       return;
+    }
+    if (rows.rounding != Rounding::kNone) {  // So that a few rows are as accurate as many.
+      float scale;
+      const auto codes = activations.CodesOf(x, scale);
+      BITFOLD_UNROLL
+      for (int i = 0; i < 8; ++i) x.at[i] = codes.at[i] * scale;
     }
     BITFOLD_UNROLL
     for (int i = 0; is_inside && i < 8; i += 4) {

@@ -71,7 +71,7 @@ def test_a_norm_a_wide_bias_and_a_residual_agree(against_definition, format, row
         lambda: np.hstack(fused.matmul(x, spans, epilogues, norm=norm))
     )
     assert found.dtype == dtype
-    # After a norm, a last bit can flip the code of an activation. Many rows may not be rounded.
+    # After a norm, a last bit can flip the code of an activation. Many rows meet in 16 bits.
     close(np.float32(found), np.float32(expected), 2e-3 if dtype == "f4" and rows < 128 else 0.015)
 
 

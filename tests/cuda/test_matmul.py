@@ -185,7 +185,7 @@ def test_a_weight_unpacks_to_its_nearest_half_precision_floats(path, format, dty
     expected = w.dequantize().astype(dtype).astype(np.float32)
     before = native.kernel_calls()
     found = np.float32(matmul(np.eye(293, dtype=dtype), w))
-    assert HAS_GPU or native.kernel_calls() - before == Counter(unpack=1)
+    assert HAS_GPU or native.kernel_calls() - before == Counter(prepare=1, unpack=1)
     if format == "nf4":  # With int8 activations, its levels are rounded to int8 too.
         assert_close(found, expected, 2**-7)
     else:  # A tie may go either way, since the factors are multiplied in another order.
@@ -203,9 +203,19 @@ def test_many_rows_with_one_scale_are_multiplied_as_int8(against_definition, for
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("format", ["int6/g128/rotated", "int4/row/asym/rotated", "int8/scaled"])
-def test_many_rows_are_rotated_for_a_product_in_half_precision(path, format, dtype):
-    w, x = weight(format, (293, 37)), normal(129, 293).astype(dtype)
-    assert_close(np.float32(matmul(x, w)), np.float32(x) @ w.dequantize(), 2**-7)
+def test_many_rows_are_rounded_for_a_product_in_half_precision(against_definition, format, dtype):
+    w, x = scaled(format, (293, 37)), short(normal(129, 293)).astype(dtype)
+    w = with_activations(w, "int8/row" if "rotated" in format else "int8")
+    assert_close(*map(np.float32, against_definition(lambda: matmul(x, w))), 2**-7)
+
+
+def test_outliers_harm_many_rows_as_they_do_one(path):
+    """Otherwise the check that `quantize` makes on a large example would miss them."""
+    values, x = normal(64, 37), normal(129, 64)
+    values[::32], x[:, ::32] = 0, 1e3
+    w = bitfold.pack(values, "int8")
+    assert_close(matmul(x, w)[:1], matmul(x[:1], w), 2**-7)
+    assert np.abs(matmul(x, w) - x @ values).mean() > np.abs(x @ values).mean() / 2
 
 
 @pytest.mark.parametrize("mode", ["float", "half"])
@@ -225,6 +235,7 @@ def test_auto_rounds_as_on_a_cpu_wherever_a_kernel_serves(path):
     }
     assert {name: activation_mode(Format.parse(name)) for name in formats} == formats
     assert kernel_for(Format("int4")) == "cuda, int8 activations"
+    assert kernel_for(Format(activations="half")).startswith("XLA's products")
     assert kernel_for(Format("fp8")).startswith("plain JAX: ")
 
 

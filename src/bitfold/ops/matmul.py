@@ -87,6 +87,8 @@ def kernel_for(format: Format) -> str:
     if reason := _format_obstacle(format) if backend.library else backend.why_no_kernels:
         return f"plain JAX: {reason}"
     mode = activation_mode(format)
+    if backend.library == "cuda" and mode in ("float", "half"):
+        return f"XLA's products, {mode} activations: the CUDA kernels multiply only int8"
     is_float = LEVEL_SETS[format.grid].is_float8 and mode not in ("float", "half")
     name = format.activations if format.fixed_bits else mode
     return f"{backend.name}, {name} activations{', in float arithmetic' * is_float}"

@@ -31,7 +31,7 @@ _MAX_SHARED_DEPTH = 2**16  # Rounded, so many activations fit in any GPU's share
 _SMALL_WEIGHTS = 2**25  # Reading so many takes about as long as two more launches.
 _MAX_WARPS = 2**12  # So many fill any GPU, so a depth is cut into no more slices than they need.
 _MAX_INT32_DEPTH = 2**17 - BLOCK  # Sums of so many products of int8 cannot overflow.
-_UNROUNDED = "float", "half"
+_UNROUNDED, _DYNAMIC = ("float", "half"), ("int8", "int8/row")
 
 
 def format_obstacle(format: Format, mode: str) -> str | None:
@@ -58,7 +58,7 @@ def fused_matmul_obstacle(
 ) -> str | None:
     if options.windows:
         return "there is no CUDA kernel for convolutions"
-    if options.mode not in ("int8", "int8/row"):
+    if options.mode not in _DYNAMIC:
         return f"{options.mode} activations are rounded outside the kernel"
     return matmul_obstacle(backend, options.mode, x, None, spans)
 
@@ -140,9 +140,9 @@ def _unpacked(
         if has_one_scale and options.mode in ("int8/row", "fixed"):
             rows = _prepare(options.mode, x, norm, span, np.dtype(np.int8))
         elif w.gains is None:
-            rows = shared = shared or _prepare("float", x, norm, span, half_dtype(x, span))
+            rows = shared = shared or _prepare(options.mode, x, norm, span, half_dtype(x, span))
         else:
-            rows = _prepare("float", x, norm, span, half_dtype(x, span))
+            rows = _prepare(options.mode, x, norm, span, half_dtype(x, span))
         # Otherwise XLA could unpack all of a model's weights early, and keep them through a loop.
         rows, weight, sums = lax.optimization_barrier((rows, w, sums))
         sums.append(_product(span.replace(weight=weight), *rows))
@@ -152,10 +152,11 @@ def _unpacked(
 def _prepare(
     mode: str, x: jax.Array, norm: Norm | None, span: Span, dtype: np.dtype
 ) -> list[jax.Array]:
-    """Returns the rows in the weight's basis, in whole blocks. If they are int8, scales follow."""
-    if dtype != np.int8 and not norm and span.weight.gains is None:
+    """Returns the rounded rows in the weight's basis, in whole blocks, and for int8 scales too."""
+    if dtype != np.int8 and mode not in _DYNAMIC and not norm and span.weight.gains is None:
         return [_padded(x[0].astype(dtype), BLOCK)]  # XLA fuses this into whatever makes `x`.
-    plan, (_, rows, depth) = _plan_for_rows(mode, x, None, norm), x.shape
+    plan = _plan_for_rows("float" if mode in _UNROUNDED else mode, x, None, norm)
+    _, rows, depth = x.shape
     _add_span(plan, span)
     prepared = ShapeDtypeStruct((rows, depth + -depth % BLOCK), dtype)
     return _call("prepare", plan, [prepared, (rows,)] if dtype == np.int8 else [prepared])
