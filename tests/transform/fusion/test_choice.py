@@ -56,8 +56,21 @@ def test_half_precision_is_fused_as_float32_is(dtype):
     ],
 )
 def test_a_kernel_for_one_op_turns_on_that_fusion_alone(op, names, monkeypatch):
+    monkeypatch.setattr(fused.FUSED_MATMUL, "implementations", ())
     op = getattr(fused, op)
     monkeypatch.setattr(op, "implementations", (cuda_kernel(op.reference),))
     monkeypatch.setattr(cuda, "library", lambda: None)
     monkeypatch.setenv("BITFOLD_KERNELS", "cuda")
     assert set(dict(report(hybrid(jnp.bfloat16)[1]).fused)) == names
+
+
+def test_cuda_fuses_a_norm_only_with_its_matmuls(monkeypatch):
+    """The RMS norm has another reader too, so it stays XLA's."""
+    monkeypatch.setattr(cuda, "library", lambda: None)
+    monkeypatch.setenv("BITFOLD_KERNELS", "cuda")
+    assert set(dict(report(hybrid(jnp.float32)[1]).fused)) == {
+        "layer norm + matmul + bias",
+        "layer norm + matmul + scale + bias",
+        "matmul + bias + residual",
+        "matmul + bias + tanh_gelu",
+    }
