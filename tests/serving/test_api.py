@@ -351,18 +351,20 @@ def test_mixed_requests_get_their_own_answers_and_leave_nothing_behind(lm):
         else:
             assert server.ask(TEXT, body)[1]["choices"][0]["text"] == expected[which]
 
+    def live_jobs():
+        gc.collect()
+        return sum(type(x) is Job for x in gc.get_objects())
+
     def footprint(seeds):
         with concurrent.futures.ThreadPoolExecutor(6) as pool:
             list(pool.map(request, seeds))
-        wait_for(lambda: not server.api.text.worker.engine.is_busy)
-        gc.collect()
-        return sum(x.nbytes for x in jax.live_arrays()), sum(
-            type(x) is Job for x in gc.get_objects()
-        )
+        # A handler holds its job for a moment after the client has its answer, or has left.
+        wait_for(lambda: not server.api.text.worker.engine.is_busy and live_jobs() <= 8)
+        return sum(x.nbytes for x in jax.live_arrays())
 
     with running(lm) as server:
         early, late = footprint(range(300)), footprint(range(300, 2000))
-    assert late[0] <= early[0] and late[1] <= 8
+    assert late <= early
 
 
 @pytest.mark.slow
