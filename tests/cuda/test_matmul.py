@@ -59,7 +59,15 @@ test_vmap = on_either(shared.test_vmap_runs_over_a_stack_of_weights)
 test_any_grid_takes_gains = shared.test_any_grid_takes_gains
 test_error = shared.test_error_is_that_of_rounding_the_activations
 test_derivatives = shared_xla.test_derivatives_are_those_of_the_dequantized_weights
-test_shard_map = shared.test_shard_map_splits_the_work
+
+
+@pytest.mark.devices
+@pytest.mark.parametrize("split", ["rows", "columns", "depth"])
+@pytest.mark.parametrize(("mode", "gradient_tolerance"), [("int8", 2**-7), ("float", 1e-5)])
+def test_shard_map_splits_the_work(path, monkeypatch, split, mode, gradient_tolerance):
+    """With int8 activations, derivatives are multiplied in bfloat16."""
+    monkeypatch.setattr(shared, "weight", lambda *a: with_activations(weight(*a), mode))
+    shared.test_shard_map_splits_the_work(path, split, gradient_tolerance)
 
 
 def short(x):

@@ -301,7 +301,7 @@ def test_the_backward_pass_unpacks_one_layer_at_a_time():
 
 @pytest.mark.parametrize("split", ["rows", "columns", "depth"])
 @pytest.mark.devices
-def test_shard_map_splits_the_work(path, split):
+def test_shard_map_splits_the_work(path, split, gradient_tolerance=1e-5):
     w, x = weight("int4", (128, 64)), normal(4, 128)
     x_spec, w_spec, y_spec = {
         "rows": (P("d"), P(), P("d")),
@@ -317,7 +317,7 @@ def test_shard_map_splits_the_work(path, split):
 
     assert_close(jax.jit(sharded)(x, w), matmul(x, w))
     gradient = jax.jit(jax.grad(lambda x, w: sharded(x, w).sum()))(x, w)
-    assert_close(gradient, np.tile(w.dequantize().sum(1), (4, 1)))
+    assert_close(gradient, np.tile(w.dequantize().sum(1), (4, 1)), gradient_tolerance)
 
 
 def test_threads_may_call_at_once():
