@@ -30,11 +30,15 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def pad_last(x: jax.Array, multiple: int) -> jax.Array:
+    """Pads the last axis with zeros, to a multiple of so many."""
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % multiple)])
+
+
 def split_last(x: jax.Array, size: int) -> jax.Array:
     """Reshapes `[..., n]` to `[..., ceil(n / size), size]`, padding with zeros."""
     *lead, n = x.shape
-    padded = jnp.pad(x, [(0, 0)] * len(lead) + [(0, -n % size)])
-    return padded.reshape(*lead, ceil_div(n, size), size)
+    return pad_last(x, size).reshape(*lead, ceil_div(n, size), size)
 
 
 def to_words(codes: jax.Array, bits: int) -> jax.Array:

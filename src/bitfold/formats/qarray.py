@@ -220,6 +220,11 @@ def from_matrices(matrices: jax.Array, like: QArray) -> jax.Array:
     return stored.transpose(np.argsort(order).tolist())
 
 
+def widen(floats: Any) -> Any:
+    """Casts each array of a pytree to float32."""
+    return jax.tree.map(lambda x: x.astype(jnp.float32), floats)
+
+
 def narrow(weights: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Casts decoded weights, which rounding may have carried past the range of a small dtype."""
     if (largest := float(jnp.finfo(dtype).max)) < 1e38:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from bitfold.formats.qarray import widen
+
 # Functions of `x`, `a` and `b`, in the order of `Activation::Kind` in kernels/steps.h.
 ACTIVATION_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "none": lambda x, a, b: x,
@@ -64,7 +66,7 @@ class Epilogue:
         return dataclasses.replace(jax.tree.map(own, self), start=0)
 
     def __call__(self, y: jax.Array) -> jax.Array:
-        own, y = jax.tree.map(lambda x: x.astype(jnp.float32), (self.narrowed(y.shape[1]), y))
+        own, y = widen((self.narrowed(y.shape[1]), y))
         for affine in (*own.earlier, Affine(own.scale, own.bias)):
             y = affine(y)
         y = y if own.residual is None else y + own.residual

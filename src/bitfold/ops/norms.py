@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from bitfold.formats.qarray import widen
+
 _STATIC = {"static": True}
 
 
@@ -31,7 +33,7 @@ class Norm:
         return dataclasses.replace(self, **changes)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x, scale, bias = jax.tree.map(lambda a: a.astype(jnp.float32), (x, self.scale, self.bias))
+        x, scale, bias = widen((x, self.scale, self.bias))
         mean = x.mean(1, keepdims=True) if self.centers else jnp.zeros_like(x[:, :1])
         power = jnp.square(x - mean).mean(1, keepdims=True)
         if self.by_moments:

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec
 
 from bitfold import meshes
 from bitfold._compat.partitioning import partitioned
+from bitfold.formats.qarray import widen
 from bitfold.ops.backends import cpu, native
 from bitfold.ops.backends.dispatch import Op, cpu_kernel, cuda_kernel, current, with_definition
 
@@ -33,7 +34,7 @@ def route(
 
     The weights are the softmax of all logits, or if `normalized` that of the chosen ones.
     """
-    operands = jax.tree.map(lambda each: each.astype(jnp.float32), (x, w, bias))
+    operands = widen((x, w, bias))
     return _run(ROUTE, (chosen, normalized), *operands)
 
 

@@ -12,7 +12,7 @@ from bitfold import meshes
 from bitfold._compat.partitioning import may_split
 from bitfold._compat.tracers import all_varying_axes, vary_over
 from bitfold.errors import InputError
-from bitfold.formats.qarray import QArray
+from bitfold.formats.qarray import QArray, widen
 from bitfold.ops.chunking import Blocks
 from bitfold.ops.lookup import checked_ids
 from bitfold.ops.losses import Logits, check_smoothing, summarize
@@ -76,7 +76,7 @@ def _reduced(logits: Logits, ids: jax.Array, smoothing: float, reduction: str) -
         varying = all_varying_axes(operands)
         alike, ids, weights = jax.tree.map(lambda array: vary_over(array, varying), operands)
         # In float16, the gradients would underflow before a loss scale could reach them.
-        wide = jax.tree.map(lambda array: array.astype(jnp.float32), alike)
+        wide = widen(alike)
         return _total_in_one_pass(wide, ids, weights, smoothing)
 
     return meshes.automatically(reduce, PartitionSpec(), logits, ids)

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from bitfold.formats.qarray import QArray
+from bitfold.formats.qarray import QArray, widen
 from bitfold.ops.activations import MODES, as_half
 from bitfold.ops.backends import cpu, native
 from bitfold.ops.backends.plan import Plan
@@ -70,10 +69,10 @@ def _multiply(
     plan = Plan(MODES.index(options.mode), options.is_gated, options.channels_first)
     plan.add_windows(options.windows, space)
     plan.add_optional(sizes)
-    plan.add_optional_norm(_widened(norm))
+    plan.add_optional_norm(widen(norm))
     for span, epilogue, shape in zip(spans, epilogues, shapes, strict=True):
         plan.add_span(span)
-        plan.add_epilogue(_widened(epilogue), shape)
+        plan.add_epilogue(widen(epilogue), shape)
     return _call("matmul", instruction_set, plan, shapes[:1] if options.is_gated else shapes, x)
 
 
@@ -92,7 +91,7 @@ def depthwise(
         plan.add_weight(w)
     else:
         plan.operands.append(w)
-    plan.add_epilogue(_widened(epilogue), shape)
+    plan.add_epilogue(widen(epilogue), shape)
     return _call("depthwise", instruction_set, plan, [shape], images)[0].reshape(-1, shape[2])
 
 
@@ -104,19 +103,15 @@ def depthwise_obstacle(_: Any, windows: Windows, x: jax.Array, w: Any, *__: Any)
 
 def normalize(instruction_set: str, _: None, x: jax.Array, norm: Norm) -> jax.Array:
     plan = Plan()
-    plan.add_norm(_widened(norm))
+    plan.add_norm(widen(norm))
     return _call("norm", instruction_set, plan, [x.shape], x)[0]
 
 
 def _call(
     op: str, instruction_set: str, plan: Plan, shapes: Sequence[Any], x: jax.Array
 ) -> list[jax.Array]:
-    operands = jax.tree.leaves((_widened(x), plan.operands))
+    operands = jax.tree.leaves((widen(x), plan.operands))
     return cpu.call(op, instruction_set, shapes, *operands, plan=plan.attribute)
-
-
-def _widened(floats: Any) -> Any:
-    return jax.tree.map(lambda x: x.astype(jnp.float32), floats)
 
 
 def _as_images(x: jax.Array, windows: Windows) -> tuple[jax.Array, int]:

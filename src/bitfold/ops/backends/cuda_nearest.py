@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold.formats.layout import BLOCK, ceil_div
+from bitfold.formats.layout import BLOCK, ceil_div, pad_last
 from bitfold.ops.backends import native
 
 _MAX_DEPTH = 1024  # `kMaxSearchDepth` in kernels/cuda/ops.h.
@@ -68,5 +68,4 @@ def _polar(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     norm = jnp.sqrt(jnp.square(scaled).sum(-1, keepdims=True))
     lengths = (norm * largest)[..., 0]
     directions = (scaled / jnp.maximum(norm, 1e-30)).astype(jnp.float16)
-    padded = jnp.pad(directions, ((0, 0), (0, 0), (0, -x.shape[2] % BLOCK)))
-    return padded, jnp.where(largest[..., 0] < 1e16, lengths, jnp.nan)
+    return pad_last(directions, BLOCK), jnp.where(largest[..., 0] < 1e16, lengths, jnp.nan)

@@ -14,7 +14,7 @@ import numpy as np
 from jax import ShapeDtypeStruct, lax
 
 from bitfold.formats.format import Format
-from bitfold.formats.layout import BLOCK, TILE, ceil_div
+from bitfold.formats.layout import BLOCK, TILE, ceil_div, pad_last
 from bitfold.formats.levels import LEVEL_SETS
 from bitfold.ops.activations import MODES, half_dtype
 from bitfold.ops.backends import native, xla_products
@@ -202,5 +202,4 @@ def _call(op: str, plan: Plan, shapes: Sequence[Any]) -> list[jax.Array]:
 
 def _padded(x: jax.Array, multiple: int = 4) -> jax.Array:
     """The kernels load four channels at once."""
-    missing = -x.shape[-1] % multiple
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)]) if missing else x
+    return pad_last(x, multiple) if x.shape[-1] % multiple else x
