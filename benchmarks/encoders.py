@@ -1,22 +1,25 @@
-"""Text and image encoders against their float selves and ONNX Runtime's int8."""
+"""Text and image encoders against their float selves, and ONNX Runtime's and OpenVINO's int8."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.stats
 
-from benchmarks import checkpoints, onnx_encoders
+from benchmarks import checkpoints, onnx_encoders, openvino_encoders
 from benchmarks.measure import Table, race, warm
+from benchmarks.onnx_encoders import Inputs, Session
 from bitfold import models
 from bitfold.models import Encoder
 from bitfold.ops.backends.cpu import threads
 
 TOKENS = ((1, 16), (1, 128), (32, 128))  # A sentence, a paragraph and a batch.
-# The second has a scale for each column of weights, as ONNX Runtime's has.
-RECIPES = (checkpoints.DEFAULT, "int8/row/activations=int8/row")
+# The second has a scale for each column of weights, as the peers' have.
+RECIPES = {"The default": checkpoints.DEFAULT, "int8": "int8/row/activations=int8/row"}
+PEERS = {"ONNX Runtime": onnx_encoders.int8_session, "OpenVINO": openvino_encoders.int8_session}
+CALIBRATION_SAMPLES = 64
 
 
 Run = Callable[..., np.ndarray]  # Takes what an encoder does.
@@ -29,11 +32,7 @@ class Task(NamedTuple):
 
 
 def outputs(run: Run, encoder: Encoder, inputs: Sequence[Any]) -> np.ndarray:
-    results = []
-    for start in range(0, len(inputs), 20):
-        batch = encoder.preprocess(inputs[start : start + 20])
-        results.append(np.asarray(run(*batch) if isinstance(batch, tuple) else run(batch)))
-    return np.concatenate(results)
+    return np.concatenate([run(*batch) for batch in _batches(encoder, inputs, 20)])
 
 
 def similarity(data: Path) -> Task:
@@ -61,58 +60,65 @@ TASKS = {
 
 
 def compare_speed(names: Sequence[str], data: Path, work: Path, rounds: int) -> None:
-    headings = "JAX float32", "ONNX Runtime int8", "The default", "int8"
-    ratios = "The default, to ONNX Runtime", "int8, to ONNX Runtime"
-    table = Table("Encoders, milliseconds", "Model", "Input", *headings, *ratios)
+    ratios = "The default, to the faster peer", *(f"int8, to {peer}" for peer in PEERS)
+    columns = "JAX float32", *(f"{peer} int8" for peer in PEERS), *RECIPES, *ratios
+    table = Table("Encoders, milliseconds", "Model", "Input", *columns)
     for name in names:
-        original, session, *ours = _contenders(name, data, work)
+        original, peers, ours = contenders(name, data, work)
         for label, inputs in _inputs(original).items():
-            peer = functools.partial(session, onnx_encoders.feed(inputs))
-            calls = [functools.partial(encoder, *inputs) for encoder in (original, *ours)]
-            timers = dict(zip(headings, map(warm, [calls[0], peer, *calls[1:]]), strict=True))
-            times = list(race(timers, rounds).values())
-            figures = (
-                *(f"{1e3 * t:.3g}" for t in times),
-                *(f"{times[1] / t:.2f}" for t in times[2:]),
-            )
+            feed = onnx_encoders.feed(inputs)
+            calls = {"float32": functools.partial(original, *inputs)}
+            calls |= {who: functools.partial(session, feed) for who, session in peers.items()}
+            calls |= {who: functools.partial(encoder, *inputs) for who, encoder in ours.items()}
+            times = race({who: warm(call) for who, call in calls.items()}, rounds)
+            default, int8 = (times[recipe] for recipe in RECIPES)
+            theirs = [times[peer] for peer in PEERS]
+            speedups = min(theirs) / default, *(time / int8 for time in theirs)
+            figures = *(f"{1e3 * t:.3g}" for t in times.values()), *(f"{s:.2f}" for s in speedups)
             table.add([checkpoints.short_name(name), label, *figures])
 
 
 def compare_quality(names: Sequence[str], data: Path, work: Path) -> None:
     title = "Encoders: the measure, and the error of the outputs"
-    table = Table(
-        title, "Model", "Measure", "float32", "ONNX Runtime int8", "The default", "int8", "MB"
-    )
+    columns = "float32", *(f"{peer} int8" for peer in PEERS), *RECIPES, "MB"
+    table = Table(title, "Model", "Measure", *columns)
     for name in names:
-        original, session, *ours = _contenders(name, data, work)
+        original, peers, ours = contenders(name, data, work)
         task = TASKS[name](data)
-        peer = lambda *inputs: session(onnx_encoders.feed(inputs))  # noqa: B023, E731
-        expected, *others = (outputs(run, original, task.inputs) for run in (original, peer, *ours))
+        runs = original, *map(_as_encoder, peers.values()), *ours.values()
+        expected, *others = (outputs(run, original, task.inputs) for run in runs)
         errors = (np.linalg.norm(y - expected) / np.linalg.norm(expected) for y in others)
-        figures = (f"{task.score(y):.4f}, {e:.1%}" for y, e in zip(others, errors, strict=True))
-        sizes = ", ".join(f"{encoder.weight_bytes / 1e6:.1f}" for encoder in (original, *ours))
-        table.add(
-            [
-                checkpoints.short_name(name),
-                task.measure,
-                f"{task.score(expected):.4f}",
-                *figures,
-                sizes,
-            ]
-        )
+        figures = [f"{task.score(expected):.4f}"]
+        figures += (f"{task.score(y):.4f}, {e:.1%}" for y, e in zip(others, errors, strict=True))
+        sizes = ", ".join(f"{each.weight_bytes / 1e6:.1f}" for each in (original, *ours.values()))
+        table.add([checkpoints.short_name(name), task.measure, *figures, sizes])
 
 
-def _contenders(name: str, data: Path, work: Path) -> list[Any]:
-    original, images = models.load(name), data / "images" / "imagenet"
-    session = onnx_encoders.int8_session(name, original, images, work, threads())
-    return [
-        original,
-        session,
-        *(models.load(checkpoints.quantized(name, r, work)) for r in RECIPES),
-    ]
+def contenders(
+    name: str, data: Path, work: Path
+) -> tuple[Encoder, dict[str, Session], dict[str, Encoder]]:
+    """Returns the float model, the peers' and ours. The peers calibrate on the task's inputs."""
+    original, inputs = models.load(name), TASKS[name](data).inputs
+    samples = inputs[:: max(1, len(inputs) // CALIBRATION_SAMPLES)]
+    peers = {
+        who: int8_session(name, original, _batches(original, samples, 4), work, threads())
+        for who, int8_session in PEERS.items()
+    }
+    ours = {who: models.load(checkpoints.quantized(name, r, work)) for who, r in RECIPES.items()}
+    return original, peers, ours
 
 
-def _inputs(encoder: Encoder) -> dict[str, tuple[np.ndarray, ...]]:
+def _as_encoder(session: Session) -> Run:
+    return lambda *inputs: session(onnx_encoders.feed(inputs))
+
+
+def _batches(encoder: Encoder, inputs: Sequence[Any], size: int) -> Iterator[Inputs]:
+    for start in range(0, len(inputs), size):
+        batch = encoder.preprocess(inputs[start : start + size])
+        yield batch if isinstance(batch, tuple) else (batch,)
+
+
+def _inputs(encoder: Encoder) -> dict[str, Inputs]:
     if isinstance(encoder, models.TextEncoder):
         text = "A man in a hard hat is dancing on the roof. " * 20
         return {f"{b} x {t} tokens": encoder.preprocess([text] * b, t) for b, t in TOKENS}

@@ -17,6 +17,7 @@ from bitfold import models
 from bitfold.models import Encoder
 
 Inputs = tuple[np.ndarray, ...]  # As the encoder takes them.
+Session = Callable[[dict[str, np.ndarray]], np.ndarray]  # Takes what `feed` returns.
 
 
 class _Exported(torch.nn.Module):
@@ -52,15 +53,19 @@ def feed(inputs: Inputs) -> dict[str, np.ndarray]:
     return {f"input{index}": x for index, x in enumerate(arrays)}
 
 
+def is_transformer(encoder: Encoder) -> bool:
+    return hasattr(encoder.config, "heads")
+
+
 def int8_session(
-    name: str, encoder: Encoder, images: Path, work: Path, threads: int
-) -> Callable[[dict[str, np.ndarray]], np.ndarray]:
+    name: str, encoder: Encoder, calibration: Iterable[Inputs], work: Path, threads: int
+) -> Session:
     """A transformer is fused and rounds its activations as it runs. A convnet is calibrated."""
     path = work / f"{checkpoints.short_name(name)}-int8.onnx"
     if not path.exists():
         exported = path.with_suffix(".float.onnx")
-        _export(name, encoder, exported)
-        if hasattr(encoder.config, "heads"):
+        export(name, encoder, exported)
+        if is_transformer(encoder):
             kind = "bert" if isinstance(encoder, models.TextEncoder) else "vit"
             sizes = encoder.config.heads, encoder.config.hidden_size
             optimizer.optimize_model(str(exported), kind, *sizes).save_model_to_file(str(exported))
@@ -71,11 +76,10 @@ def int8_session(
             )
         else:
             quantization.quant_pre_process(exported, exported, skip_symbolic_shape=True)
-            samples = _Samples(encoder.calibration_batches(images))
             quantization.quantize_static(
                 exported,
                 path,
-                samples,
+                _Samples(calibration),
                 per_channel=True,
                 activation_type=quantization.QuantType.QUInt8,
             )
@@ -85,7 +89,7 @@ def int8_session(
     return lambda inputs: session.run(None, inputs)[0]
 
 
-def _export(name: str, encoder: Encoder, path: Path) -> None:
+def export(name: str, encoder: Encoder, path: Path) -> None:
     example = feed(encoder.example)
     is_text = isinstance(encoder, models.TextEncoder)
     open_axes = {0: "batch", 1: "tokens"} if is_text else {0: "batch"}
