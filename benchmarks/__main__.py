@@ -11,6 +11,7 @@ from benchmarks import (
     checkpoints,
     codes,
     encoders,
+    equal_quality,
     exchange,
     families,
     language_models,
@@ -24,6 +25,7 @@ from benchmarks import (
     training,
 )
 from benchmarks.limits import measure_limits
+from benchmarks.llama_bench import Program
 from bitfold.ops.backends.cpu import threads
 from bitfold.ops.backends.dispatch import kernels
 
@@ -31,7 +33,7 @@ PARTS = ("models", "widths", "matmul", "mlp", "resources", "recipes", "quality",
 PARTS += ("own-models", "encoders", "encoder-quality", "qat", "surrogates", "learned-widths")
 PARTS += ("step", "tune", "nearest", "kmeans", "vq-vae", "blocks", "exchange", "paths", "threads")
 PARTS += ("losses", "formats", "sizes", "families", "family-quality", "serving", "export")
-PARTS += ("serial",)
+PARTS += ("serial", "equal-quality")
 
 
 def main() -> None:
@@ -41,7 +43,20 @@ def main() -> None:
     parser.add_argument("--encoders", nargs="+", choices=encoders.TASKS, default=[*encoders.TASKS])
     parser.add_argument("--rounds", type=int, default=7, help="timed runs of each contender")
     parser.add_argument(
-        "--long", type=int, default=2048, help="tokens of a long context; 0 skips it"
+        "--long",
+        type=int,
+        nargs="+",
+        default=(2048, 8000),
+        help="tokens of long contexts; later models run only the shortest; 0 skips them",
+    )
+    parser.add_argument(
+        "--llama-bench",
+        type=Program.parse,
+        action="append",
+        default=[],
+        dest="programs",
+        metavar="'NAME=PATH [FLAGS]'",
+        help="another build or fork of llama.cpp, with its other tools beside it; may be repeated",
     )
     parser.add_argument("--text", type=Path, help="to score; without it, quality is skipped")
     parser.add_argument("--calibration", type=Path, help="another text, for the GGUF comparison")
@@ -57,16 +72,22 @@ def main() -> None:
         work.mkdir(parents=True, exist_ok=True)
         limits = measure_limits(threads(), work)
         machine = f"{threads()} threads, {kernels()}"
-        packages = "jax", "brevitas", "faiss-cpu", "llama-cpp-python", "onnxruntime", "torch"
+        packages = ["jax", "brevitas", "faiss-cpu", "llama-cpp-python", "nncf", "onnxruntime"]
+        packages += ["openvino", "torch"]
         print(
             f"{machine}; reads {limits.bytes_per_s / 1e9:.0f} GB/s; "
             f"int8 peak {limits.int8_ops_per_s / 1e9:.0f} Gop/s;",
             ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages),
         )
         if "models" in args.only:
-            results = language_models.compare(args.models, work, limits, args.rounds, args.long)
+            results = language_models.compare(
+                args.models, args.programs, work, limits, args.rounds, args.long
+            )
             if args.chart:
                 chart.draw_speed(results, machine, args.chart)
+        if "equal-quality" in args.only and text and args.calibration:
+            texts = args.text, args.calibration
+            equal_quality.compare(args.models, args.programs, *texts, work, args.rounds)
         if "widths" in args.only:
             language_models.compare_widths(args.models[0], work, args.rounds)
         if "matmul" in args.only:

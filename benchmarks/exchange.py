@@ -46,5 +46,5 @@ def compare(name: str, text: Path, calibration: Path, work: Path) -> None:
 
     importance = judge.importance_matrix(calibration)
     for kind in ("Q4_0", *THEIR_TYPES):
-        llama_tools.quantize(judge.half, path, kind, "--imatrix", importance)
+        llama_tools.ON_PATH.quantize(judge.half, path, kind, "--imatrix", importance)
         add(f"llama-quantize {kind}, importance matrix", path)

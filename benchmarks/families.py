@@ -35,7 +35,7 @@ def compare_perplexity(text: Path, work: Path) -> None:
         lm = models.load(path)
         ours = models.evaluate(lm, content, chunks=_CHUNKS).perplexity
         exact = models.evaluate(_dequantized(lm), content, chunks=_CHUNKS).perplexity
-        scores = ours, llama_tools.perplexity(path, text, _CHUNKS), exact
+        scores = ours, llama_tools.ON_PATH.perplexity(path, text, _CHUNKS), exact
         sizes = (f"{size / 1e6:.0f}" for size in (path.stat().st_size, lm.weight_bytes))
         table.add([kind, *sizes, *(f"{score:.3f}" for score in scores)])
 
@@ -58,5 +58,5 @@ def _q4_k_m(name: str, work: Path) -> Path:
             overwrite=True,
             allow_changes=True,
         )
-        llama_tools.quantize(half, work / "model.gguf", "Q4_K_M").rename(path)
+        llama_tools.ON_PATH.quantize(half, work / "model.gguf", "Q4_K_M").rename(path)
     return path

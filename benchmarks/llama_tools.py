@@ -1,7 +1,9 @@
-"""llama.cpp's own tools for quantizing and scoring. They must be on the path."""
+"""llama.cpp's own tools for quantizing and scoring, or a fork's."""
 
+import dataclasses
 import re
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,17 +19,48 @@ class Score(NamedTuple):
     kl: float
 
 
+@dataclasses.dataclass(frozen=True)
+class Tools:
+    """The programs in a folder, or else those on the path."""
+
+    folder: Path | None = None
+
+    def program(self, name: str) -> Path:
+        return Path(self.folder or "", name)
+
+    def types_among(self, kinds: Sequence[str]) -> list[str]:
+        usage = run(self.program("llama-quantize"), "--help", check=False)  # Its status is 1.
+        return [kind for kind in kinds if kind in usage.split()]
+
+    def quantize(self, source: Path, path: Path, kind: str, *options: object) -> Path:
+        run(self.program("llama-quantize"), *options, source, path, kind)
+        return path
+
+    def perplexity(self, path: Path, text: Path, chunks: int) -> float:
+        report = self.perplexity_report(path, text, chunks=chunks)
+        return float(re.findall(r"Final estimate: PPL = ([\d.]+)", report)[0])
+
+    def perplexity_report(
+        self, path: Path, text: Path, *options: object, chunks: int = CHUNKS
+    ) -> str:
+        sizes = "-c", 512, "--chunks", chunks, "-t", threads()
+        return run(self.program("llama-perplexity"), "-m", path, "-f", text, *sizes, *options)
+
+
+ON_PATH = Tools()
+
+
 class Judge:
     """Scores GGUF files of one model on a text, against its F16 file."""
 
-    def __init__(self, source: str, text: Path, work: Path) -> None:
+    def __init__(self, source: str, text: Path, work: Path, tools: Tools = ON_PATH) -> None:
         self.half, self._source, self._text, self._work = work / "f16.gguf", source, text, work
-        self._base = "--kl-divergence-base", work / "f16.logits"
+        self._tools, self._base = tools, ("--kl-divergence-base", work / "f16.logits")
         models.export_gguf(self.half, source, overwrite=True, allow_changes=True)
-        _perplexity_report(self.half, text, *self._base)
+        tools.perplexity_report(self.half, text, *self._base)
 
     def score(self, path: Path) -> Score:
-        report = _perplexity_report(path, self._text, *self._base, "--kl-divergence")
+        report = self._tools.perplexity_report(path, self._text, *self._base, "--kl-divergence")
         figures = (re.findall(rf"Mean +{key} *: +([\d.]+)", report) for key in (r"PPL\(Q\)", "KLD"))
         return Score(*(float(found[0]) for found in figures))
 
@@ -38,27 +71,12 @@ class Judge:
         ids = corpus.from_file(original, calibration)
         drawn.write_text(original.tokenizer.decode(ids.ravel()), "utf-8")
         options = "-f", drawn, "-o", matrix, "--no-ppl", "-t", threads()
-        _run("llama-imatrix", "-m", self.half, *options)
+        run(self._tools.program("llama-imatrix"), "-m", self.half, *options)
         return matrix
 
 
-def quantize(source: Path, path: Path, kind: str, *options: object) -> Path:
-    _run("llama-quantize", *options, source, path, kind)
-    return path
-
-
-def perplexity(path: Path, text: Path, chunks: int) -> float:
-    report = _perplexity_report(path, text, chunks=chunks)
-    return float(re.findall(r"Final estimate: PPL = ([\d.]+)", report)[0])
-
-
-def _perplexity_report(path: Path, text: Path, *options: object, chunks: int = CHUNKS) -> str:
-    sizes = "-c", 512, "--chunks", chunks, "-t", threads()
-    return _run("llama-perplexity", "-m", path, "-f", text, *sizes, *options)
-
-
-def _run(*command: object) -> str:
+def run(*command: object, check: bool = True) -> str:
     done = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, check=True, errors="replace"
+        list(map(str, command)), capture_output=True, text=True, check=check, errors="replace"
     )
     return done.stdout + done.stderr

@@ -3,9 +3,11 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import jax
 
+Key = TypeVar("Key")
 Timer = Callable[[], float]  # Does the work once, and returns the seconds that count.
 
 
@@ -32,9 +34,9 @@ def warm(function: Callable[[], object], seconds: float = 0.15) -> Timer:
     return timer
 
 
-def race(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:
+def race(timers: Mapping[Key, Timer], rounds: int) -> dict[Key, float]:
     """Returns median seconds. The timers take turns, so that noise falls on all alike."""
-    runs: dict[str, list[float]] = {name: [] for name in timers}
+    runs: dict[Key, list[float]] = {name: [] for name in timers}
     for _ in range(rounds + 1):
         for name, timer in timers.items():
             time.sleep(0.1)  # Until the last one's threads have stopped spinning.

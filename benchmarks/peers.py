@@ -33,6 +33,11 @@ class LlamaCpp:
         self._ids = np.random.default_rng(0).integers(self._llama.n_vocab(), size=context).tolist()
         self._filled = 0
 
+    @classmethod
+    def runners(cls, gguf: Path, threads: int, context: int) -> list["LlamaCpp"]:
+        """Which of llama.cpp's two kinds of attention is faster depends on the task."""
+        return [cls(gguf, threads, context, flash) for flash in (False, True)]
+
     def time_prefill(self, tokens: int) -> float:
         self._fill(0)
         start = time.perf_counter()

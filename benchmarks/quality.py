@@ -54,7 +54,9 @@ def against_size(
     judge = llama_tools.Judge(source, text, work)
     importance = judge.importance_matrix(calibration)
     for kind in THEIR_TYPES:
-        path = llama_tools.quantize(judge.half, work / "model.gguf", kind, "--imatrix", importance)
+        path = llama_tools.ON_PATH.quantize(
+            judge.half, work / "model.gguf", kind, "--imatrix", importance
+        )
         size = sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors)
         add(theirs, kind, size, judge.score(path).kl)
     if picture:
