@@ -6,7 +6,7 @@ import sys
 import types
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,6 +15,12 @@ _PLAIN = frozenset([type(None), bool, int, float, complex, str, bytes])
 _CODE = type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType
 # The objects of these packages keep caches and counters, which change with no effect on a result.
 _LIBRARIES = {*sys.stdlib_module_names, "bitfold", "flax", "jax", "jaxlib", "numpy"} - {"builtins"}
+
+
+class _Checksum(NamedTuple):
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    crc: int
 
 
 def snapshot(value: Any) -> Any:
@@ -28,7 +34,7 @@ def snapshot(value: Any) -> Any:
         elif (first := seen.setdefault(id(item), len(records))) < len(records):
             records.append(first)
         elif isinstance(item, np.ndarray):
-            records.append((item.dtype, item.shape, zlib.crc32(item.tobytes())))
+            records.append(_Checksum(item.dtype, item.shape, zlib.crc32(item.tobytes())))
         elif (parts := _parts(item)) is None:
             records.append(_itself(item))
         else:
@@ -39,6 +45,11 @@ def snapshot(value: Any) -> Any:
             records.append((name, kinds, tuple(parts) if is_plain else None))
             queue += () if is_plain else parts
     return tuple(records)
+
+
+def has_checksum(records: Any) -> bool:
+    """Whether a snapshot holds a NumPy array, which changes with no object being replaced."""
+    return any(isinstance(record, _Checksum) for record in records)
 
 
 def is_editable(value: Any) -> bool:

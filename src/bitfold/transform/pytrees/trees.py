@@ -83,6 +83,11 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, _ARRAYS)
 
 
+def are_plain_arrays(values: Sequence[Any]) -> bool:
+    """Whether `flatten` would find nothing in these but themselves."""
+    return all(isinstance(x, np.ndarray | jax.Array) for x in values) and not keras.masks(values)
+
+
 def flatten(tree: Any, known: Sequence[Any] = ()) -> Flat:
     """Takes `tree` apart. The NNX objects in `known` are referred to instead of being entered."""
     visitor = _Visitor(known)

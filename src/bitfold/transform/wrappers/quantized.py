@@ -1,6 +1,7 @@
 """The wrapper that makes a model with packed weights callable as before."""
 
 import functools
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from bitfold._compat import nnx
 from bitfold.errors import UsageError
 from bitfold.transform.forwarding import Wrapper
 from bitfold.transform.hooks.hooked import Packed
-from bitfold.transform.interception import call
+from bitfold.transform.interception import Caller, call
 from bitfold.transform.pytrees.keras_models import KerasModel
 from bitfold.transform.pytrees.trees import as_pytree, flatten, map_arrays
 from bitfold.transform.reports import Report
@@ -24,11 +25,12 @@ class Quantized(Wrapper):
     `QArray`s among its leaves.
     """
 
-    __slots__ = ("_bitfold_model", "_bitfold_report")
+    __slots__ = ("_bitfold_caller", "_bitfold_methods", "_bitfold_model", "_bitfold_report")
 
     def __init__(self, model: Any, report: Report) -> None:
         self.model = model
-        self._bitfold_report = report
+        self._bitfold_report, self._bitfold_caller = report, Caller(report)
+        self._bitfold_methods: dict[Any, Quantized] = {}  # Kept for the sake of their callers.
 
     def _bitfold_call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if not callable(function):
@@ -37,15 +39,27 @@ class Quantized(Wrapper):
                 "Run bitfold.intercept(apply)(qmodel.model, x), or start from "
                 "functools.partial(apply, weights)."
             )
+        if function is self._bitfold_model:
+            return self._bitfold_caller(function, args, kwargs)
         return call(function, args, kwargs, self._bitfold_report)
 
     def _bitfold_part(self, part: Any) -> Any:
+        is_own_method = inspect.ismethod(part) and part.__self__ is self._bitfold_model
+        known = self._bitfold_methods.get(part.__func__) if is_own_method else None
+        if known is not None and known._bitfold_model.args[0] is part.__self__:
+            return known
         if isinstance(part, Packed) or nnx.is_variable(part):
             return part
         tree = as_pytree(part)
-        if any(isinstance(array, Packed) for array in flatten(tree).arrays):
-            return Quantized(tree, self._bitfold_report)
-        return part
+        if not any(isinstance(array, Packed) for array in flatten(tree).arrays):
+            return part
+        wrapped = Quantized(tree, self._bitfold_report)
+        if is_own_method:
+            self._bitfold_methods[part.__func__] = wrapped
+        return wrapped
+
+    def __reduce__(self) -> Any:  # A copy starts with no record of earlier calls.
+        return Quantized, (self._bitfold_model, self._bitfold_report)
 
     def __repr__(self) -> str:
         bits = self._bitfold_report.bits_per_weight
@@ -69,6 +83,12 @@ def describe(model: Any) -> Report:
             f"Expected a model from quantize() or load(), not a {type(model).__name__}."
         )
     return model._bitfold_report
+
+
+def is_callable_packed(model: Any) -> bool:
+    """Whether a model sends its own calls through the replay, as all that have a report do."""
+    kinds = (Quantized, *(describe.registry.keys() - {object}))
+    return isinstance(model, kinds)
 
 
 def unwrapped(model: Any) -> Any:
