@@ -50,6 +50,14 @@ def test_the_figures_are_those_of_the_outputs():
     assert as_probabilities.kl == pytest.approx(found.kl, 1e-3)
 
 
+def test_the_call_that_is_timed_is_the_users_own(monkeypatch):
+    model, x = with_outlier(1)
+    qmodel, calls, call = bitfold.quantize(model, "int8", x), [], bitfold.Quantized.__call__
+    monkeypatch.setattr(bitfold.Quantized, "__call__", lambda *a: calls.append(a) or call(*a))
+    bitfold.compare(qmodel, model, x)
+    assert len(calls) >= 3 and not any(isinstance(x, jax.core.Tracer) for _, x in calls)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [100, 2000])
 def test_an_outlying_feature_is_warned_of_traced_and_calibrated_away(size):

@@ -40,7 +40,8 @@ class Comparison:
         probabilities along its last axis. None if that axis has a single entry.
       top1: The share of its rows whose largest entry is the same, or None likewise.
       bytes, float_bytes: The sizes of the two models' arrays.
-      seconds, float_seconds: The median times of a jitted call.
+      seconds, float_seconds: The median times of calling the quantized model from Python, and of
+        calling the jitted float one.
       causes: The weights that cost most, if they were asked for.
     """
 
@@ -98,7 +99,9 @@ def compare(
         raise UsageError("The model returns no floats. Compare its logits, with call=.")
     error = relative_error(actual, expected)
     kl, top1 = _as_logits(*pairs[0])
-    seconds, float_seconds = _median_seconds(example.bind(qmodel), example.bind(model))
+    # A checkpoint's own call would refuse outputs that are not finite.
+    ours = example.bind_as_called(qmodel) if math.isfinite(error) else example.bind(qmodel)
+    seconds, float_seconds = _median_seconds(ours, example.bind(model))
     found = find_causes(qmodel, model, example, expected, causes) if causes else ()
     sizes = _array_bytes(qmodel), _array_bytes(model)
     return Comparison(error, kl, top1, *sizes, seconds, float_seconds, found)

@@ -1,6 +1,7 @@
 """Runs a model without changing its state, and measures how far its outputs are from others."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,8 @@ from bitfold.errors import InputError
 from bitfold.transform import interception
 from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.pytrees.trees import Skeleton, as_pytree, flatten
-from bitfold.transform.wrappers.quantized import Quantized, report, unwrapped
+from bitfold.transform.reports import Report
+from bitfold.transform.wrappers.quantized import Quantized, is_callable_packed, report, unwrapped
 
 Outputs = list[np.ndarray | None]  # None for one that is no float array, or is a packed weight.
 
@@ -26,15 +28,29 @@ class Example:
 
     def bind(self, model: Any) -> Callable[[], list[jax.Array | None]]:
         """Returns a function that makes one jitted call."""
+        skeleton, summary, arrays = self._flatten(model)
+        return lambda: jax.block_until_ready(_run(skeleton, summary, arrays))
+
+    def bind_as_called(self, qmodel: Any) -> Callable[[], Any]:
+        """Returns a function that calls a copy of a quantized model as its user does."""
+        skeleton, summary, arrays = self._flatten(qmodel)
+        call, (model, *args), kwargs = skeleton.build(arrays)
+        if call is operator.call and is_callable_packed(qmodel):
+            own = model if summary is None else Quantized(model, summary)
+            return lambda: jax.block_until_ready(own(*args, **kwargs))
+        args = [model, *args]
+        return lambda: jax.block_until_ready(interception.call(call, args, kwargs, summary))
+
+    def outputs(self, model: Any) -> Outputs:
+        return jax.tree.map(lambda y: meshes.to_host(y).astype(np.float64), self.bind(model)())
+
+    def _flatten(self, model: Any) -> tuple[Skeleton, Report | None, list[Any]]:
         summary = report(model) if isinstance(model, Quantized) else None
         args = as_pytree(unwrapped(model)), *self._args
         skeleton, arrays, _ = flatten((self._call, args, self._kwargs))
         arrays = [jnp.asarray(x) if isinstance(x, np.ndarray) else x for x in arrays]
         arrays = [jax.new_ref(x[...]) if isinstance(x, jax.Ref) else x for x in arrays]
-        return lambda: jax.block_until_ready(_run(skeleton, summary, arrays))
-
-    def outputs(self, model: Any) -> Outputs:
-        return jax.tree.map(lambda y: meshes.to_host(y).astype(np.float64), self.bind(model)())
+        return skeleton, summary, arrays
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
