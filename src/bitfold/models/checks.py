@@ -23,6 +23,8 @@ _MAX_ON_HOST = 2**16  # States or logits with more elements are checked on their
 
 def check_range(ids: Any, entries: int, what: str, mask: Any = True, kind: str = "token") -> None:
     """Ids where `mask` is false are padding, and may be anything."""
+    if isinstance(ids, np.ndarray) and ids.size and ids.min() >= 0 and ids.max() < entries:
+        return
     if any(is_traced(x) or spans_processes(x) for x in (ids, mask)):
         return
     ids = np.asarray(ids)

@@ -132,9 +132,13 @@ def widened(ids: jax.Array) -> jax.Array:
 
 def as_ids(ids: Any) -> jax.Array:
     """As `jnp.asarray`, but a 64-bit id is clipped, so that it cannot wrap to a valid row."""
-    if isinstance(ids, np.ndarray | np.generic) and ids.dtype in (np.int64, np.uint64):
-        ids = np.clip(ids, -1, 2**31 - 1)
-    return jnp.asarray(ids)
+    return jnp.asarray(narrowed(ids))
+
+
+def narrowed(ids: Any) -> Any:
+    """Clips NumPy's 64-bit ids to int32, and returns any others as they are."""
+    is_wide = isinstance(ids, np.ndarray | np.generic) and ids.dtype in (np.int64, np.uint64)
+    return np.clip(ids, -1, 2**31 - 1).astype(np.int32) if is_wide else ids
 
 
 def take_columns(

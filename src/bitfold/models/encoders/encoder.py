@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -21,7 +22,7 @@ from bitfold.models.inputs.images import ImagePreprocessor
 from bitfold.models.inputs.texts import TextPreprocessor
 from bitfold.models.inputs.tokenizer import Tokenizer
 from bitfold.models.network import run
-from bitfold.ops.lookup import as_ids
+from bitfold.ops.lookup import narrowed
 
 Arguments = tuple[np.ndarray, ...]
 
@@ -56,6 +57,18 @@ class Encoder(Model):
         """
         yield from self.preprocess.calibration_batches(None if path is None else expanded(path))
 
+    def _flat_params(self) -> tuple[Any, ...]:
+        """Returns the structure of `params`, and then its leaves.
+
+        Flattening would take a tenth of a small encoder's call, so only an edit repeats it.
+        """
+        entries = [*self.params, *self.params.values()]
+        known, flat = vars(self).get("_flattened", ((), ()))
+        if len(known) != len(entries) or not all(map(operator.is_, known, entries)):
+            leaves, structure = jax.tree.flatten(self.params)
+            vars(self)["_flattened"] = _, flat = entries, (structure, *leaves)
+        return flat
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class TextEncoder(Encoder):
@@ -73,7 +86,7 @@ class TextEncoder(Encoder):
         ids = _as_input(ids)
         mask = np.ones(ids.shape, bool) if mask is None else _as_input(mask)
         segments = np.zeros(ids.shape, np.int32) if segments is None else _as_input(segments)
-        is_integer = all(jnp.issubdtype(part.dtype, jnp.integer) for part in (ids, segments))
+        is_integer = ids.dtype.kind in "iu" and segments.dtype.kind in "iu"
         is_aligned = ids.shape == mask.shape == segments.shape
         if ids.ndim != 2 or 0 in ids.shape or not is_integer or not is_aligned:
             found = ", ".join(f"{part.dtype}{list(part.shape)}" for part in (ids, mask, segments))
@@ -88,9 +101,10 @@ class TextEncoder(Encoder):
         checks.check_range(ids, self.config.vocabulary, "The input", mask)
         if self.config.segments:
             checks.check_range(segments, self.config.segments, "The input", mask, kind="segment")
-        return checks.finite(_forward(_encode_texts, self.config, self.params, ids, mask, segments))
+        inputs = ids, mask, segments
+        return checks.finite(_forward(_encode_texts, self.config, inputs, *self._flat_params()))
 
-    @property
+    @functools.cached_property
     def preprocess(self) -> TextPreprocessor:
         return TextPreprocessor.read(self.tokenizer, self.config.context)
 
@@ -125,9 +139,9 @@ class ImageEncoder(Encoder):
                 f"{pixels.dtype}{list(pixels.shape)}. The model's preprocess makes them."
             )
         network, pixels = type(self.config).forward, pixels.astype(jnp.float32)
-        return checks.finite(_forward(network, self.config, self.params, pixels))
+        return checks.finite(_forward(network, self.config, (pixels,), *self._flat_params()))
 
-    @property
+    @functools.cached_property
     def preprocess(self) -> ImagePreprocessor:
         return ImagePreprocessor.read(
             self.side_files, self.config.image_processor, self.config.channels
@@ -145,18 +159,21 @@ class ImageEncoder(Encoder):
 
 def compile_for(model: TextEncoder, shape: tuple[int, int]) -> None:
     """Compiles a call on `preprocess`'s arrays of this shape. Running it could take minutes."""
-    inputs = (np.zeros(shape, part.dtype) for part in model.example)
-    _forward.lower(_encode_texts, model.config, model.params, *inputs).compile()
+    inputs = tuple(np.zeros(shape, part.dtype) for part in model.example)
+    _forward.lower(_encode_texts, model.config, inputs, *model._flat_params()).compile()
 
 
 def _as_input(x: Any) -> Any:
     """Leaves to `jit` the NumPy arrays that it takes as they are, since it copies them faster."""
-    return x if isinstance(x, np.ndarray) and x.dtype.itemsize <= 4 else as_ids(x)
+    x = narrowed(x)
+    return x if isinstance(x, np.ndarray) and x.dtype.itemsize <= 4 else jnp.asarray(x)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _forward(network: Callable[..., Any], config: Any, params: Params, *inputs: Any) -> jax.Array:
-    return run(functools.partial(network, config), params, *inputs)
+@functools.partial(jax.jit, static_argnums=(0, 1, 3))
+def _forward(
+    network: Callable[..., Any], config: Any, inputs: Any, structure: Any, *leaves: Any
+) -> jax.Array:
+    return run(functools.partial(network, config), structure.unflatten(leaves), *inputs)
 
 
 def _encode_texts(
