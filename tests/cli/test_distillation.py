@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 
 from bitfold import models
-from bitfold.cli.commands import distillation
+from bitfold.models.evaluation import quality
 
 from .test_commands import shell  # noqa: F401
 
@@ -19,9 +19,7 @@ def test_a_model_that_tuning_made_worse_is_saved_as_it_was(
         return dataclasses.replace(lm, params=lm.params | {NORM: -lm.params[NORM]})
 
     monkeypatch.setattr(models, "tune", spoil)
-    monkeypatch.setattr(
-        distillation, "sampled_text", lambda _: {"text": [*range(16)], "context": 16}
-    )
+    monkeypatch.setattr(quality, "sampled_text", lambda _: {"text": [*range(16)], "context": 16})
     scores = shell.json("tune", int4_folder, "--reference", llama_folder, "--out", tmp_path / "out")
     assert scores["kl"] == scores["kl_before"]
     saved, given = (models.load(each).params[NORM] for each in (tmp_path / "out", int4_folder))

@@ -19,7 +19,7 @@ from bitfold.models.inputs.tokenizer import TextDecoder
 from ..hub import serving
 from .test_commands import shell, truncate  # noqa: F401
 
-COMMAND = sys.executable, "-c", "import _bitfold_command; _bitfold_command.main()"
+COMMAND = sys.executable, "-c", "import bitfold.cli.__main__"
 # ruff: noqa: F811
 
 

@@ -310,7 +310,7 @@ def test_a_failure_reaches_only_its_own_client_and_its_text_only_the_log(
 
 @pytest.mark.slow
 def test_sigterm_ends_the_answers_and_then_the_command(int4_folder, tmp_path):
-    command = [sys.executable, "-c", "import _bitfold_command; _bitfold_command.main()"]
+    command = [sys.executable, "-c", "import bitfold.cli.__main__"]
     command += ["serve", int4_folder, "--port", "0", "--name", "tiny"]
     settings = {"env": os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, text=True, **settings) as process:

@@ -6,11 +6,12 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from bitfold.models.inputs.text_files import decoded_lines
 from bitfold.printing import escape_controls
 
 
 def piped_lines() -> Iterator[str]:
+    from bitfold.models.inputs.text_files import decoded_lines
+
     return (line.removesuffix("\n") for line in decoded_lines(sys.stdin.buffer, "Standard input"))
 
 

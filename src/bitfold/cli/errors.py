@@ -2,7 +2,6 @@
 
 import errno
 
-import jax
 import typer
 
 from bitfold.errors import BitfoldError
@@ -32,6 +31,8 @@ def explain(error: Exception) -> str:
 
 
 def _has_devices() -> bool:
+    import jax
+
     try:
         return bool(jax.devices())
     except (AssertionError, RuntimeError):
@@ -39,6 +40,8 @@ def _has_devices() -> bool:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
+    import jax
+
     if isinstance(error, jax.errors.JaxRuntimeError | ValueError):
         return any(sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory"))
     return isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM

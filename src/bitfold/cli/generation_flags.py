@@ -10,8 +10,6 @@ import typer
 
 from bitfold.errors import InputError
 from bitfold.io.paths import expanded
-from bitfold.models.generation.completions import Options
-from bitfold.models.metadata.files import parse_json, read_small
 
 Temperature = Annotated[float, typer.Option(min=0, help="0 is greedy.")]
 Seed = Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")]
@@ -68,6 +66,9 @@ def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 def given_options(context: typer.Context) -> dict[str, Any]:
     """Returns `system` and the `Options`, but only those typed, so that defaults can differ."""
+    from bitfold.models.generation.completions import Options
+    from bitfold.models.metadata.files import parse_json, read_small
+
     flags = {
         name: value
         for name, value in context.params.items()

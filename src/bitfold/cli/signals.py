@@ -16,6 +16,16 @@ def _interruption(number: int) -> BaseException:
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
 
 
+def _handled() -> list[int]:
+    return [number for number in SIGNALS if signal.getsignal(number) is not signal.SIG_IGN]
+
+
+def exit_at_once() -> None:
+    """During imports there is nothing to undo, and an exception can crash a native module."""
+    for number in _handled():
+        signal.signal(number, lambda number, _: os._exit(128 + number))
+
+
 @contextlib.contextmanager
 def unwinding() -> Iterator[None]:
     """After a signal, the block ends in `KeyboardInterrupt` or `SystemExit`, whatever it raised."""
@@ -32,8 +42,7 @@ def unwinding() -> Iterator[None]:
             return hook(unraisable)
         threading.Timer(0.01, os.kill, (os.getpid(), received[0])).start()
 
-    handled = [number for number in SIGNALS if signal.getsignal(number) is not signal.SIG_IGN]
-    previous = {number: signal.signal(number, handle) for number in handled}
+    previous = {number: signal.signal(number, handle) for number in _handled()}
     hook, sys.unraisablehook = sys.unraisablehook, repeat
     try:
         yield

@@ -1,6 +1,9 @@
-"""The commands: each parses its arguments, calls the library, and prints."""
+"""The commands: each parses its arguments, calls the library, and prints.
 
-import typer
+They import the library inside their functions, so that help does not wait for JAX.
+"""
+
+from collections.abc import Callable
 
 from bitfold.cli.commands import (
     compression,
@@ -12,25 +15,19 @@ from bitfold.cli.commands import (
     plotting,
 )
 
-app = typer.Typer(
-    help="Quantize language models and encoders to 2-8 bits, and run them faster.",
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-
-app.command()(demo.demo)
-app.command()(compression.quantize)
-app.command()(distillation.tune)
-app.command("eval")(inspection.evaluate)
-app.command()(generation.generate)
-app.command()(generation.chat)
-app.command()(generation.serve)
-app.command()(embedding.embed)
-app.command()(inspection.bench)
-app.command()(inspection.inspect)
-app.command()(inspection.audit)
-app.command()(plotting.plot)
-app.command()(compression.export)
-app.command()(inspection.info)
+COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": demo.demo,
+    "quantize": compression.quantize,
+    "tune": distillation.tune,
+    "eval": inspection.evaluate,
+    "generate": generation.generate,
+    "chat": generation.chat,
+    "serve": generation.serve,
+    "embed": embedding.embed,
+    "bench": inspection.bench,
+    "inspect": inspection.inspect,
+    "audit": inspection.audit,
+    "plot": plotting.plot,
+    "export": compression.export,
+    "info": inspection.info,
+}

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from rich import filesize
 
-from bitfold.models import base
+import bitfold
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A folder, a GGUF file or a Hugging Face hub name.")
@@ -28,9 +28,9 @@ Replace = Annotated[bool, typer.Option("--overwrite", help="Replace PATH if it e
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 
-def footprint(lm: base.Model) -> dict[str, object]:
+def footprint(lm: "bitfold.models.Model") -> dict[str, object]:
     return {"weight_bytes": lm.weight_bytes, "bits_per_weight": lm.bits_per_weight}
 
 
-def footprint_text(lm: base.Model) -> str:
+def footprint_text(lm: "bitfold.models.Model") -> str:
     return f"{filesize.decimal(lm.weight_bytes)}, {lm.bits_per_weight:.2f} bits a weight"

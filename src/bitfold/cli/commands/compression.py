@@ -9,7 +9,6 @@ import typer
 from rich import filesize
 
 import bitfold
-from bitfold import models
 from bitfold.cli.commands.common import (
     CalibrationOption,
     Json,
@@ -21,13 +20,10 @@ from bitfold.cli.commands.common import (
     footprint_text,
 )
 from bitfold.cli.console import show
+from bitfold.defaults import BITS_PER_WEIGHT
 from bitfold.errors import InputError
 from bitfold.io.paths import expanded
 from bitfold.io.scratch import check_room
-from bitfold.models.checkpoint.folders import check_destination
-from bitfold.models.checkpoint.hub import locate
-from bitfold.models.compress.recipes import DEFAULT_BUDGET, open_float
-from bitfold.ops.matmul import warn_if_slow
 from bitfold.progress_bars import progress_bar
 
 
@@ -47,7 +43,7 @@ def quantize(
         typer.Option(
             metavar="B",
             help="A size from 2.1 to 8.5, within which each weight's format is chosen. Without "
-            f"--to, the default is {DEFAULT_BUDGET.bits_per_weight}.",
+            f"--to, the default is {BITS_PER_WEIGHT}.",
         ),
     ] = None,
     method: Annotated[
@@ -63,9 +59,15 @@ def quantize(
     as_json: Json = False,
 ) -> None:
     """Quantize a float model into a folder that stands alone."""
+    from bitfold import models
+    from bitfold.models.checkpoint.folders import check_destination
+    from bitfold.models.checkpoint.hub import locate
+    from bitfold.models.compress.recipes import open_float
+    from bitfold.ops.matmul import warn_if_slow
+
     if to is not None and bits_per_weight is not None:
         raise InputError("--to fixes the format and --bits-per-weight chooses it. Give only one.")
-    budget = DEFAULT_BUDGET if bits_per_weight is None else bitfold.Budget(bits_per_weight)
+    budget = bitfold.Budget(BITS_PER_WEIGHT if bits_per_weight is None else bits_per_weight)
     format = budget if to is None else bitfold.Format.parse(to)
     out = expanded(out)
     check_destination(out, overwrite)
@@ -107,6 +109,9 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a model for llama.cpp, transformers and vLLM, TensorFlow, or JAX alone."""
+    from bitfold import models
+    from bitfold.models.checkpoint.hub import locate
+
     source, out = locate(model), expanded(out)
     with progress_bar("Exporting") as progress:
         match format:

@@ -8,15 +8,9 @@ from typing import Annotated, Any
 import typer
 from rich import filesize
 
-from bitfold import Budget, Format, models
+import bitfold
 from bitfold.cli.commands.common import Json, ModelArgument
 from bitfold.cli.console import note, show, write
-from bitfold.models.checkpoint.hub import locate
-from bitfold.models.compress.recipes import DEFAULT_BUDGET, open_float
-from bitfold.models.evaluation.quality import sampled_text
-from bitfold.models.language_model import unwrap
-from bitfold.ops.backends.cpu import threads
-from bitfold.ops.backends.dispatch import kernels
 from bitfold.printing import table
 from bitfold.progress_bars import progress_bar
 
@@ -30,6 +24,12 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Show size, quality and speed in float, in plain int4, and with the default recipe."""
+    from bitfold import models
+    from bitfold.models.checkpoint.hub import locate
+    from bitfold.models.compress.recipes import DEFAULT_BUDGET, open_float
+    from bitfold.models.evaluation.quality import sampled_text
+    from bitfold.models.language_model import unwrap
+
     folder = locate(model)
     stored_bytes = unwrap(open_float(folder).model).weight_bytes
     original = unwrap(models.load(folder))
@@ -37,7 +37,7 @@ def demo(
     prompt = _QUESTION if original.tokenizer.chat_template else _STORY
     result: dict[str, Any] = {"prompt": prompt}
 
-    def compare(name: str, format: Format | Budget, how: str) -> None:
+    def compare(name: str, format: bitfold.Format | bitfold.Budget, how: str) -> None:
         note(f"Quantizing {model} {how}.")
         with progress_bar("Quantizing") as progress:
             packed = unwrap(models.quantize(folder, format, progress=progress))
@@ -52,7 +52,7 @@ def demo(
         if not as_json:
             write(f"{_describe(name, before, after, scores)}\n\n> {prompt}\n{sample}\n")
 
-    compare("int4", Format("int4"), "to plain int4, which needs no data")
+    compare("int4", bitfold.Format("int4"), "to plain int4, which needs no data")
     if not quick:
         compare("default", DEFAULT_BUDGET, "by the default recipe, which takes some minutes")
     if as_json:
@@ -60,8 +60,11 @@ def demo(
 
 
 def _describe(
-    name: str, before: dict[str, Any], after: dict[str, Any], scores: models.Evaluation
+    name: str, before: dict[str, Any], after: dict[str, Any], scores: "bitfold.models.Evaluation"
 ) -> str:
+    from bitfold.ops.backends.cpu import threads
+    from bitfold.ops.backends.dispatch import kernels
+
     def speeds(name: str) -> tuple[str, str, str]:
         old, new = before[f"{name}_tokens_per_s"], after[f"{name}_tokens_per_s"]
         return f"{old:.0f}", f"{new:.0f}", f"{new / old:.1f}x as fast"
@@ -83,9 +86,11 @@ def _describe(
 
 
 def _time(
-    lms: list[models.LanguageModel], progress: Callable[[int, int], None]
+    lms: "list[bitfold.models.LanguageModel]", progress: Callable[[int, int], None]
 ) -> list[dict[str, Any]]:
     """The models take turns, so that a busy moment slows both. The first round compiles."""
+    from bitfold import models
+
     room = lms[0].config.context - 1
     prompt, new = min(_PROMPT_TOKENS, room), min(_NEW_TOKENS, room)
     rounds = []

@@ -9,17 +9,12 @@ from typing import Annotated
 
 import typer
 
-from bitfold import models
 from bitfold.cli.commands.common import Json, ModelArgument, Out, Overwrite, TextOption
 from bitfold.cli.console import note, show
 from bitfold.cli.heap import keeping_freed_memory
 from bitfold.errors import InputError
 from bitfold.io.paths import expanded, resolved
 from bitfold.io.scratch import check_room
-from bitfold.io.tensors import read_metadata
-from bitfold.models.checkpoint.folders import check_destination
-from bitfold.models.evaluation.quality import sampled_text
-from bitfold.models.language_model import unwrap
 
 _NOTES = 10
 
@@ -50,6 +45,12 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Distil a quantized language model against its original. It resumes if interrupted."""
+    from bitfold import models
+    from bitfold.io.tensors import read_metadata
+    from bitfold.models.checkpoint.folders import check_destination
+    from bitfold.models.evaluation.quality import sampled_text
+    from bitfold.models.language_model import unwrap
+
     if minutes is not None and steps is not None:
         raise InputError("--minutes and --steps both say when to stop. Give only one.")
     out, minutes = expanded(out), 20 if minutes is None else minutes

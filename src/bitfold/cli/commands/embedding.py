@@ -4,19 +4,18 @@ import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Annotated
+from typing import IO, TYPE_CHECKING, Annotated
 
-import numpy as np
 import typer
 
-from bitfold import models
 from bitfold.cli.commands.common import ModelArgument, Replace
 from bitfold.cli.console import note, piped_lines, write
 from bitfold.errors import InputError
 from bitfold.io.atomic import atomic_file
 from bitfold.io.paths import expanded
-from bitfold.models.encoders.tasks import as_embedder, run_on_texts
-from bitfold.models.inputs.text_files import read_texts
+
+if TYPE_CHECKING:
+    import numpy as np
 
 _TEXTS_AT_ONCE = 1024  # Among these, texts of similar length share a batch.
 
@@ -33,6 +32,8 @@ def embed(
     overwrite: Replace = False,
 ) -> None:
     """Write a vector for each line or record of text, as one JSON list on each line."""
+    from bitfold.models.inputs.text_files import read_texts
+
     vectors = _embed(model, read_texts(expanded(text)) if text else piped_lines())
     if out is None:
         for vector in itertools.chain.from_iterable(vectors):
@@ -45,7 +46,10 @@ def embed(
     note(f"Wrote {out}: {rows} vectors of {features}.")
 
 
-def _embed(model: str, texts: Iterator[str]) -> Iterator[np.ndarray]:
+def _embed(model: str, texts: Iterator[str]) -> "Iterator[np.ndarray]":
+    from bitfold import models
+    from bitfold.models.encoders.tasks import as_embedder, run_on_texts
+
     if isinstance(loaded := models.load(model), models.ImageEncoder):
         raise InputError(f"{model} reads images, not text. Use bitfold.models.embed in Python.")
     encoder, total, cut = as_embedder(loaded), 0, 0
@@ -58,8 +62,10 @@ def _embed(model: str, texts: Iterator[str]) -> Iterator[np.ndarray]:
         note(encoder.preprocess.describe_cut(cut, total))
 
 
-def _write_npy(file: IO[bytes], pieces: Iterator[np.ndarray]) -> tuple[int, int]:
+def _write_npy(file: IO[bytes], pieces: "Iterator[np.ndarray]") -> tuple[int, int]:
     """NumPy pads the header so that the first axis can grow without moving the data."""
+    import numpy as np
+
     if (first := next(pieces, None)) is None:
         raise InputError("There are no lines to embed.")
     header, rows = np.lib.format.header_data_from_array_1_0(np.ascontiguousarray(first)), 0

@@ -8,15 +8,11 @@ from typing import Annotated, Any
 
 import typer
 
-from bitfold import models
 from bitfold.cli import generation_flags as flags
 from bitfold.cli.commands.common import Json, ModelArgument
 from bitfold.cli.console import note, piped_lines, show, write
-from bitfold.cli.conversation import converse
+from bitfold.defaults import MAX_SLOTS
 from bitfold.errors import InputError, MissingPackageError
-from bitfold.models.generation.completions import with_defaults
-from bitfold.models.generation.engine import MAX_SLOTS
-from bitfold.models.language_model import unwrap
 from bitfold.progress_bars import progress_bar
 
 
@@ -42,6 +38,9 @@ def generate(
     **_: Any,
 ) -> None:
     """Answer a chat prompt, or continue a text."""
+    from bitfold import models
+    from bitfold.models.language_model import unwrap
+
     if prompt == "-":
         prompt = "\n".join(piped_lines())
     options = flags.given_options(context)
@@ -74,6 +73,11 @@ def chat(
     **_: Any,
 ) -> None:
     """Talk with a model, a line at a time."""
+    from bitfold import models
+    from bitfold.cli.conversation import converse
+    from bitfold.models.generation.completions import with_defaults
+    from bitfold.models.language_model import unwrap
+
     options, lm = flags.given_options(context), unwrap(models.load(model))
     options = with_defaults(lm, options, max_tokens=lm.config.context, drafts=drafts)
     converse(lm, memory * 1e9, **options)
@@ -107,6 +111,9 @@ def serve(
     **_: Any,
 ) -> None:
     """Serve a model through OpenAI's API."""
+    from bitfold import models
+    from bitfold.models.language_model import unwrap
+
     if not all(map(importlib.util.find_spec, ("pydantic", "starlette", "uvicorn"))):
         raise MissingPackageError(
             "The server needs more packages. In bitfold's source folder, run "

@@ -8,22 +8,13 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-import jax
 import typer
 from rich import filesize
 
 import bitfold
-from bitfold import models
 from bitfold.cli.commands.common import Json, ModelArgument, footprint, footprint_text
 from bitfold.cli.console import note, show
-from bitfold.formats.format import weight_spelling
 from bitfold.io.paths import expanded
-from bitfold.models.checkpoint.hub import locate
-from bitfold.models.checkpoint.opening import Checkpoint
-from bitfold.models.evaluation.quality import read_text
-from bitfold.ops.backends.cpu import threads
-from bitfold.ops.backends.dispatch import kernels
-from bitfold.ops.matmul import kernel_for
 from bitfold.printing import table
 from bitfold.progress_bars import progress_bar
 
@@ -41,6 +32,9 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure perplexity, and divergence from a reference."""
+    from bitfold import models
+    from bitfold.models.evaluation.quality import read_text
+
     content = read_text(expanded(text), chunks, context)
     lm, original = models.load(model), None if reference is None else models.load(reference)
     with progress_bar("Scoring") as progress:
@@ -67,6 +61,8 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Measure prefill and decoding speed, each from an empty cache."""
+    from bitfold import models
+
     lm = models.load(model)
     with progress_bar("Timing") as progress:
         speed = models.bench(lm, prompt_tokens, new_tokens, progress=progress)
@@ -81,6 +77,11 @@ def bench(
 
 def inspect(model: ModelArgument, as_json: Json = False) -> None:
     """List a model's tensors, with their formats, sizes and relative errors."""
+    from bitfold.formats.format import weight_spelling
+    from bitfold.models.checkpoint.hub import locate
+    from bitfold.models.checkpoint.opening import Checkpoint
+    from bitfold.ops.matmul import kernel_for
+
     lm = Checkpoint(locate(model)).model
     weights, rows = [], [("tensor", "inputs x outputs", "format", "size", "error", "kernel")]
     errors = dict(lm.errors)
@@ -101,6 +102,8 @@ def inspect(model: ModelArgument, as_json: Json = False) -> None:
 
 def audit(model: ModelArgument, as_json: Json = False) -> None:
     """Show the types that each product is compiled to. Any finding makes the exit status 1."""
+    from bitfold import models
+
     loaded = models.load(model)
     result = bitfold.audit(loaded, *loaded.example)
     parts = {
@@ -113,6 +116,11 @@ def audit(model: ModelArgument, as_json: Json = False) -> None:
 
 def info(as_json: Json = False) -> None:
     """Show the versions, and the kernels and threads in use."""
+    import jax
+
+    from bitfold.ops.backends.cpu import threads
+    from bitfold.ops.backends.dispatch import kernels
+
     result = {
         "version": bitfold.__version__,
         "jax": jax.__version__,

@@ -8,15 +8,12 @@ from typing import Annotated, Any, NamedTuple
 import typer
 from rich import filesize
 
-from bitfold import Budget, models
+import bitfold
 from bitfold.cli.commands.common import CalibrationOption, Json, ModelArgument, Replace, TextOption
 from bitfold.cli.console import show
 from bitfold.errors import InputError, MissingPackageError
 from bitfold.io.atomic import atomic_file
 from bitfold.io.paths import expanded
-from bitfold.models.compress.recipes import open_float, quantize_each
-from bitfold.models.evaluation.quality import read_text, sampled_text
-from bitfold.models.language_model import unwrap
 from bitfold.printing import table
 from bitfold.progress_bars import progress_bar
 
@@ -40,7 +37,7 @@ def plot(
     as_json: Json = False,
 ) -> None:
     """Quantize a language model to several sizes, and plot KL divergence against size."""
-    budgets = [Budget(bits) for bits in sorted(set(bits_per_weight or (3, 4, 5, 6)))]
+    budgets = [bitfold.Budget(bits) for bits in sorted(set(bits_per_weight or (3, 4, 5, 6)))]
     out = expanded(out)
     if out.suffix.lower() not in (".png", ".svg"):
         raise InputError(f"Cannot tell which kind of picture {out} is. End it with .png or .svg.")
@@ -59,8 +56,13 @@ def plot(
 
 
 def _measure(
-    model: str, budgets: Sequence[Budget], text: Path | None, calibration: Path | None
+    model: str, budgets: "Sequence[bitfold.Budget]", text: Path | None, calibration: Path | None
 ) -> list[Point]:
+    from bitfold import models
+    from bitfold.models.compress.recipes import open_float, quantize_each
+    from bitfold.models.evaluation.quality import read_text, sampled_text
+    from bitfold.models.language_model import unwrap
+
     unwrap(open_float(model).model)  # An encoder or a quantized model is refused before loading.
     original = unwrap(models.load(model))
     scored: dict[str, Any] = {"context": min(512, original.config.context)}

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from bitfold.caller import warn
+from bitfold.defaults import BITS_PER_WEIGHT
 from bitfold.errors import InputError
 from bitfold.formats.format import Format, refuse_fixed_activations
 from bitfold.formats.qarray import QArray
@@ -41,7 +42,7 @@ from bitfold.ptq.pipeline import (
 from bitfold.ptq.progress import Progress, StepCounter
 from bitfold.transform.planning import Plan
 
-DEFAULT_BUDGET = Budget(4.7)
+DEFAULT_BUDGET = Budget(BITS_PER_WEIGHT)
 _ENOUGH_SAMPLES = 64
 # An image model's covariances shrink by these shares, since its calibration images are few.
 _SHRINKAGE_OF_PHOTOGRAPHS, _SHRINKAGE_OF_INVENTIONS = 0.2, 1.0

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from bitfold import meshes
+from bitfold.defaults import MAX_SLOTS
 from bitfold.errors import InputError
 from bitfold.formats.layout import ceil_div, next_power_of_two
 from bitfold.models.checks import NOT_FINITE
@@ -25,7 +26,6 @@ from bitfold.ops import sampling
 from bitfold.ops.backends.dispatch import current
 from bitfold.ops.sampling import Bans, Picked
 
-MAX_SLOTS = 32  # Larger batches would not raise throughput.
 _MIN_CHUNK = _MAX_PADDING = 32
 _STEP_COST = 8  # In tokens: what a step costs however few it has, to read the weights.
 _SCORED_CHUNK = 64  # The tokens in a step that scores a prompt, all of which have logits.
