@@ -13,7 +13,7 @@ from bitfold.transform.fusion.fuser import Fuser, can_fuse, holds_fusions
 from bitfold.transform.fusion.regions import Dot
 from bitfold.transform.fusion.siblings import MAX_FUSED, DotIndex, is_cheap
 from bitfold.transform.hooks.training import TrainingWeight
-from bitfold.transform.rules import calls, control_flow, products, rearrange
+from bitfold.transform.rules import calls, control_flow, products, rearrange, sums
 from bitfold.transform.rules.convolution import convolution
 from bitfold.transform.rules.products import Joined
 from bitfold.transform.rules.shard_map import shard_map
@@ -94,7 +94,9 @@ class _Interpreter:
             if self._fuser and self._fuser.run(eqn, operands):
                 return
             has_weight = any(isinstance(operand, View | Joined) for operand in operands)
-            if not has_weight and not (self._fuser and eqn.op in _CALLS and holds_fusions(eqn)):
+            if not has_weight and self._fuser and sums.is_short_sum(eqn):
+                return self._finish(eqn, [sums.short_sum(*operands, eqn.options["axes"])])
+            if not has_weight and not self._is_worth_entering(eqn):
                 return self._finish(eqn, eqn.bind(*operands))
             try:
                 return self._finish(eqn, self._apply_rule(eqn, operands))
@@ -105,6 +107,10 @@ class _Interpreter:
                 for operand, var in zip(operands, eqn.inputs, strict=True)
             ]
             self._finish(eqn, eqn.bind(*arrays))
+
+    def _is_worth_entering(self, eqn: Equation) -> bool:
+        can_gain = self._fuser is not None and eqn.op in _CALLS
+        return can_gain and (holds_fusions(eqn) or sums.holds_short_sums(eqn))
 
     def _apply_rule(self, eqn: Equation, operands: Sequence[Value]) -> list[Value]:
         if eqn.op in ("dot", "convolution", "gather") and 0 in type_of(eqn.outputs[0]).shape:

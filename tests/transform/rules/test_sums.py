@@ -1,0 +1,28 @@
+"""Short sums are respelled for XLA's CPU compiler, with the same values and derivatives."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from bitfold.ops.backends.dispatch import current
+
+
+def in_loop(function, x):
+    return jax.lax.map(function, jnp.stack([x, 2 * x]))
+
+
+@pytest.mark.parametrize("run", [lambda function, x: function(x), in_loop])
+@pytest.mark.parametrize(
+    ("shape", "axes", "is_short"),
+    [((2500, 2), 0, True), ((700, 3, 4), (1, 2), True), ((2, 40), 1, False), ((70, 99), 0, False)],
+)
+def test_a_sum_keeps_its_value_and_its_gradient(bench, run, shape, axes, is_short):
+    def apply(p, x):
+        return run(lambda y: (y * terms[..., None]).sum(axes), x @ p["w"])
+
+    x, terms = bench.normal(32), bench.normal(*shape)
+    qmodel = bench.function(apply, {"w": bench.normal(32, 5)}, x, matmul=1)
+    twin = bench.dequantized(qmodel)
+    bench.close(*(jax.grad(lambda x, m=m: jnp.sin(m(x)).sum())(x) for m in (qmodel, twin)), 1e-3)
+    is_respelled = "reduce_sum" not in str(jax.make_jaxpr(lambda x: qmodel(x))(x))
+    assert is_respelled == (is_short and current().library == "cpu")
