@@ -16,6 +16,7 @@ from bitfold.ops.backends.cpu import threads
 # A peer is asked for those that its `llama-quantize` lists. Only ik_llama.cpp has the second line.
 TYPES = ("IQ4_XS", "Q4_K_S", "Q4_K_M", "Q5_0", "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0")
 TYPES += ("IQ4_KS", "IQ4_K", "IQ5_KS", "IQ5_K", "Q6_0")
+CHUNKS = 8
 
 
 def compare(
@@ -33,7 +34,7 @@ def compare(
             continue
         lm = models.load(checkpoints.quantized(name, checkpoints.DEFAULT, work))
         content = text.read_text("utf-8-sig")
-        kl = models.evaluate(lm, content, models.load(name), chunks=llama_tools.CHUNKS).kl or 0
+        kl = models.evaluate(lm, content, models.load(name), chunks=CHUNKS).kl or 0
         rows, peers = {"bitfold": ("The default", lm.weight_bytes, kl)}, {}
         for program in None, *programs:
             who = program.name if program else LLAMA_CPP
@@ -69,7 +70,9 @@ def _smallest_type(
     """
     folder.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        judge = functools.cache(lambda: llama_tools.Judge(model, text, Path(scratch), tools))
+        judge = functools.cache(
+            lambda: llama_tools.Judge(model, text, Path(scratch), tools, CHUNKS)
+        )
         importance = functools.cache(lambda: judge().importance_matrix(calibration))
         paths = [folder / f"{kind}.gguf" for kind in tools.types_among(TYPES)]
         for path in paths:

@@ -37,12 +37,10 @@ class Tools:
         return path
 
     def perplexity(self, path: Path, text: Path, chunks: int) -> float:
-        report = self.perplexity_report(path, text, chunks=chunks)
+        report = self.perplexity_report(path, text, chunks)
         return float(re.findall(r"Final estimate: PPL = ([\d.]+)", report)[0])
 
-    def perplexity_report(
-        self, path: Path, text: Path, *options: object, chunks: int = CHUNKS
-    ) -> str:
+    def perplexity_report(self, path: Path, text: Path, chunks: int, *options: object) -> str:
         sizes = "-c", 512, "--chunks", chunks, "-t", threads()
         return run(self.program("llama-perplexity"), "-m", path, "-f", text, *sizes, *options)
 
@@ -53,14 +51,18 @@ ON_PATH = Tools()
 class Judge:
     """Scores GGUF files of one model on a text, against its F16 file."""
 
-    def __init__(self, source: str, text: Path, work: Path, tools: Tools = ON_PATH) -> None:
+    def __init__(
+        self, source: str, text: Path, work: Path, tools: Tools = ON_PATH, chunks: int = CHUNKS
+    ) -> None:
         self.half, self._source, self._text, self._work = work / "f16.gguf", source, text, work
-        self._tools, self._base = tools, ("--kl-divergence-base", work / "f16.logits")
+        self._tools, self._chunks = tools, chunks
+        self._base = "--kl-divergence-base", work / "f16.logits"
         models.export_gguf(self.half, source, overwrite=True, allow_changes=True)
-        tools.perplexity_report(self.half, text, *self._base)
+        tools.perplexity_report(self.half, text, chunks, *self._base)
 
     def score(self, path: Path) -> Score:
-        report = self._tools.perplexity_report(path, self._text, *self._base, "--kl-divergence")
+        options = *self._base, "--kl-divergence"
+        report = self._tools.perplexity_report(path, self._text, self._chunks, *options)
         figures = (re.findall(rf"Mean +{key} *: +([\d.]+)", report) for key in (r"PPL\(Q\)", "KLD"))
         return Score(*(float(found[0]) for found in figures))
 
