@@ -1,6 +1,7 @@
 // Puts a worker's idle time to use. Between two matmuls the caller runs XLA's small operations
 // alone, and memory, which bounds decoding, would sit idle. A model meets its weights in the same
-// order every step, so the worker fetches what followed the last weight the time before.
+// order every step, so the worker fetches what followed the last weight the time before, and
+// then what followed that.
 #pragma once
 
 #include <algorithm>
@@ -39,15 +40,18 @@ class Lookahead {
     uintptr_t begin, end;
   };
   struct Reads {
+    const void* weight = nullptr;
     std::array<Region, 8> regions;
-    size_t count = 0;
+    size_t count = 0, fetched = 0;  // Regions.
     int64_t bytes = 0;
+
+    bool FetchSome();
   };
 
-  const void *previous_ = nullptr, *latest_ = nullptr;
+  const void* previous_ = nullptr;
   bool unfiled_ = false;
-  Reads latest_reads_, upcoming_;
-  size_t next_region_ = 0;
+  Reads latest_, next_, after_next_;
+  int64_t spare_bytes_ = 0;  // Of the cache, for `after_next_`.
   std::unordered_map<const void*, Reads> reads_after_;
 };
 
