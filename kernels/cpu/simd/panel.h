@@ -175,7 +175,8 @@ struct FurtherOn {
   static FurtherOn From(const Weight& w, int64_t tile) {
     const auto by_group = [&](const void* array, int bytes) {
       const int64_t tile_bytes = w.groups * kTile * bytes, step = tile_bytes / w.blocks;
-      return Prefetcher(array, tile * tile_bytes + 2 * kBlocksAhead * step, step);
+      // With one scale for each column, `step` rounds to about 0, so two more lines are added.
+      return Prefetcher(array, tile * tile_bytes + 2 * kBlocksAhead * step + 2 * kCacheLine, step);
     };
     return {{w.codes, (tile * w.blocks + kBlocksAhead) * kBlockBytes, kBlockBytes},
             by_group(w.scales, w.scale_bytes),
