@@ -10,12 +10,14 @@ from jax.errors import InconclusiveDimensionOperation
 
 from bitfold._compat.jaxprs import Equation, Program, Var, is_literal, literal_value, type_of
 from bitfold.transform.fusion.fuser import Fuser, can_fuse, holds_fusions
+from bitfold.transform.fusion.graph import readers_of
 from bitfold.transform.fusion.regions import Dot
 from bitfold.transform.fusion.siblings import MAX_FUSED, DotIndex, is_cheap
 from bitfold.transform.hooks.training import TrainingWeight
 from bitfold.transform.rules import calls, control_flow, products, rearrange, sums
 from bitfold.transform.rules.convolution import convolution
 from bitfold.transform.rules.products import Joined
+from bitfold.transform.rules.scan_inputs import stepwise_inputs
 from bitfold.transform.rules.shard_map import shard_map
 from bitfold.transform.views.view import Unsupported, Value, View, stored_axes
 from bitfold.transform.views.weights import Weights, conform
@@ -96,10 +98,12 @@ class _Interpreter:
             has_weight = any(isinstance(operand, View | Joined) for operand in operands)
             if not has_weight and self._fuser and sums.is_short_sum(eqn):
                 return self._finish(eqn, [sums.short_sum(*operands, eqn.options["axes"])])
-            if not has_weight and not self._is_worth_entering(eqn):
+            stepwise = self._stepwise_inputs(eqn)
+            if not has_weight and not stepwise and not self._is_worth_entering(eqn):
                 return self._finish(eqn, eqn.bind(*operands))
             try:
-                return self._finish(eqn, self._apply_rule(eqn, operands))
+                given = [stepwise.get(place, x) for place, x in enumerate(operands)]
+                return self._finish(eqn, self._apply_rule(eqn, given))
             except Unsupported as refusal:
                 reason = str(refusal)
             arrays = [
@@ -107,6 +111,12 @@ class _Interpreter:
                 for operand, var in zip(operands, eqn.inputs, strict=True)
             ]
             self._finish(eqn, eqn.bind(*arrays))
+
+    def _stepwise_inputs(self, eqn: Equation) -> dict[int, Any]:
+        if self._fuser is None or eqn.op != "scan":
+            return {}
+        readers = readers_of(self.eqns, self.program.outputs)
+        return stepwise_inputs(eqn, self.eqns, self.values, readers)
 
     def _is_worth_entering(self, eqn: Equation) -> bool:
         can_gain = self._fuser is not None and eqn.op in _CALLS

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.tree_util import Partial
 
 from bitfold._compat.jaxprs import Equation, Program, Var, type_of
 from bitfold.transform.rules.calls import Replay, Unchanged, mark_unchanged, restore_unchanged
@@ -104,6 +105,7 @@ def scan(
 
     def iterate(state: Sequence[Any], inputs: tuple[Any, Sequence[Any]]) -> tuple[Any, Any]:
         layer, arrays = inputs
+        arrays = [x() if isinstance(x, Partial) else x for x in arrays]  # See scan_inputs.py.
         slices = _fill(arrays, {place: view.select(0, layer) for place, view in stacks.items()})
         results = replay(weights, body, [*fixed, *carry.enter(state), *slices])
         state = carry.advance(results[:carries], body.outputs)
