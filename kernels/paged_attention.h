@@ -27,6 +27,7 @@ struct PagedAttention {
   const float* sinks;                    // Null, or [heads].
   int64_t tokens, heads, key_heads, size, pairs, pages, sequence_count, table_width, window;
   float scale, epsilon;
+  bool rounds;  // Whether a CPU may round the products of a prompt's tokens to 16 bits.
 };
 
 }  // namespace bitfold

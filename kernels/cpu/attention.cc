@@ -8,14 +8,17 @@
 namespace bitfold {
 namespace {
 
-// Many queries: a task is a tile of them, which reads its keys and values once.
+// Many queries: a task is a block of them, which reads its keys and values once.
 void AttendByTile(const Kernels& kernels, const Attention& a) {
-  const int64_t tiles = CeilDiv(a.queries * (a.heads / a.key_heads), kernels.query_tile);
+  const int64_t key_heads = a.batch * a.key_heads;
+  const TileBlocks blocks(kernels, a.queries * (a.heads / a.key_heads), a.size, key_heads);
+  const Scratch scratch(kernels.attention_bytes(a.size, blocks.most_tiles()));
   const double work = 1.0 * a.batch * a.queries * a.heads * a.keys * a.size;
-  ParallelIf(work > kSerialWork, a.batch * a.key_heads * tiles, [&](int64_t begin, int64_t end) {
+  ParallelIf(work > kSerialWork, key_heads * blocks.count(), [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t head = task / tiles, tile = TileInTurn(task % tiles, tiles);
-      kernels.attend_tile(a, head / a.key_heads, head % a.key_heads, tile * kernels.query_tile);
+      const int64_t head = task / blocks.count();
+      kernels.attend_tiles(a, head / a.key_heads, head % a.key_heads, blocks[task % blocks.count()],
+                           scratch.Own());
     }
   });
 }

@@ -101,6 +101,7 @@ struct Attention {
   int64_t batch, queries, keys, heads, key_heads, size;
   CacheType type;
   float scale;
+  bool rounds;         // Whether the products of many queries may be rounded to 16 bits.
   const float* sinks;  // Null, or [batch, heads]: one more score, of a key whose value is 0.
   // Null, or the page of each `kPage` keys of a single sequence. `k` and `v`, like their scales,
   // then point into one pool: [pages, key_heads, 2, kPage, size].
@@ -154,7 +155,7 @@ struct Router;
 struct Kernels {
   const char* name;
   int lanes;            // Floats in a vector.
-  int query_tile;       // Query heads that `attend_tile` takes at once.
+  int query_tile;       // The (query, head) pairs in a tile of `attend_tiles`.
   int longest_stretch;  // That `multiply` takes.
   int search_rows;      // That `search` takes at once.
 
@@ -174,8 +175,11 @@ struct Kernels {
   void (*transpose)(const float* x, int64_t rows, int64_t columns, float* out);
   // Unpacks the first `depth` weights of one column, as they are stored.
   void (*unpack_column)(const Weight& weight, int64_t column, int64_t depth, float* out);
-  // Finishes one tile of the (query, head) pairs that share a key head, from pair `first` on.
-  void (*attend_tile)(const Attention& a, int64_t batch, int64_t key_head, int64_t first);
+  // The scratch that `attend_tiles` needs for so many tiles.
+  int64_t (*attention_bytes)(int64_t size, int64_t tiles);
+  // Finishes some tiles of the (query, head) pairs that share a key head.
+  void (*attend_tiles)(const Attention& a, int64_t batch, int64_t key_head, Interval tiles,
+                       char* scratch);
   // Attends the heads of one query that share some key heads, over a part of its keys. Fills
   // `softmaxes` [those heads] and `sums` [those heads, size]. `size` must be a multiple of `lanes`.
   void (*attend_keys)(const Attention& a, int64_t batch, int64_t query, Interval keys,

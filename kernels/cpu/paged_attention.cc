@@ -15,13 +15,13 @@ namespace {
 constexpr int64_t kSerialFloats = 8192;  // Of a first pass that is not worth sharing.
 constexpr int64_t kTasksPerThread = 4;   // At least, if the keys can be cut so finely.
 
-// A tile of queries, or some parts of one token's keys.
+// Some tiles of queries, or some parts of one token's keys.
 struct Task {
   int64_t token;
   Interval key_heads;
-  int64_t tokens, first_pair;  // For a tile: the run of tokens, and its place among their pairs.
-  Interval parts;              // Otherwise `tokens` is 0.
-  int64_t shared;              // If other tasks have the other parts, the index of their partials.
+  int64_t tokens;  // In the run whose tiles these are, or 0 for parts of the keys.
+  Interval parts;  // The tiles, or the parts.
+  int64_t shared;  // If other tasks have the other parts, the index of their partials.
 };
 
 // The results of all parts, for some query heads of one token.
@@ -62,8 +62,9 @@ class Step {
     });
     const std::vector<Task>& tasks = workspace_.tasks;
     const double work = 1.0 * all_keys_ * s_.heads * s_.size;
+    const Scratch scratch(tile_bytes_);
     ParallelIf(work > kSerialWork, tasks.size(), [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) Attend(tasks[i]);
+      for (int64_t i = begin; i < end; ++i) Attend(tasks[i], scratch.Own());
     });
   }
 
@@ -124,7 +125,7 @@ class Step {
         const int64_t index = cuts > 1 ? Threads() + shared++ : -1;
         for (int64_t i = 0; i < cuts; ++i) {
           const Interval own{parts * i / cuts, parts * (i + 1) / cuts};
-          tasks.push_back({token, {head, head + key_heads_in_task_}, 0, 0, own, index});
+          tasks.push_back({token, {head, head + key_heads_in_task_}, 0, own, index});
         }
       }
     }
@@ -132,11 +133,11 @@ class Step {
   }
 
   void PlanTiles(int64_t token, int64_t tokens) {
-    const int64_t tiles = CeilDiv(tokens * group_, kernels_.query_tile);
+    const TileBlocks blocks(kernels_, tokens * group_, s_.size, s_.key_heads);
+    tile_bytes_ = std::max(tile_bytes_, kernels_.attention_bytes(s_.size, blocks.most_tiles()));
     for (int64_t head = 0; head < s_.key_heads; ++head) {
-      for (int64_t turn = 0; turn < tiles; ++turn) {
-        const int64_t first_pair = TileInTurn(turn, tiles) * kernels_.query_tile;
-        workspace_.tasks.push_back({token, {head, head + 1}, tokens, first_pair, {}, -1});
+      for (int64_t turn = 0; turn < blocks.count(); ++turn) {
+        workspace_.tasks.push_back({token, {head, head + 1}, tokens, blocks[turn], -1});
       }
     }
   }
@@ -181,13 +182,15 @@ class Step {
     a.key_range = &workspace_.key_ranges[2 * token];
     a.batch = 1, a.queries = tokens, a.keys = KeysOf(token + tokens - 1).end;
     a.heads = s_.heads, a.key_heads = s_.key_heads, a.size = s_.size;
-    a.scale = s_.scale, a.sinks = s_.sinks, a.masked_score = -__builtin_inff();
+    a.scale = s_.scale, a.rounds = s_.rounds, a.sinks = s_.sinks,
+    a.masked_score = -__builtin_inff();
     return a;
   }
 
-  void Attend(const Task& task) const {
+  void Attend(const Task& task, char* scratch) const {
     const Attention a = View(task.token, std::max<int64_t>(task.tokens, 1));
-    if (task.tokens > 0) return kernels_.attend_tile(a, 0, task.key_heads.begin, task.first_pair);
+    if (task.tokens > 0)
+      return kernels_.attend_tiles(a, 0, task.key_heads.begin, task.parts, scratch);
     const KeyParts parts(KeysOf(task.token));
     const Partials partials = PartialsAt(task.shared >= 0 ? task.shared : ThreadIndex());
     for (int64_t i = task.parts.begin; i < task.parts.end; ++i) {
@@ -206,7 +209,8 @@ class Step {
   Workspace& workspace_;
   const int64_t group_;
   int64_t all_keys_ = 0, all_parts_ = 0;  // Summed over the tokens.
-  int64_t key_heads_in_task_ = 0;         // Unless it is a tile.
+  int64_t key_heads_in_task_ = 0;         // Unless it has tiles.
+  int64_t tile_bytes_ = 0;                // The scratch that any task's tiles need.
 };
 
 }  // namespace

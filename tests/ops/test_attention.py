@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from bitfold import attention
+from bitfold._compat.tracers import rounding
 
 
 def operands(batch=2, queries=9, keys=9, heads=6, key_heads=2, size=16, dtype=np.float32):
@@ -13,8 +14,14 @@ def operands(batch=2, queries=9, keys=9, heads=6, key_heads=2, size=16, dtype=np
     return q, k, v
 
 
+@pytest.fixture(params=[False, True], ids=["exact", "rounded"])
+def exact_or_rounded(request):
+    with rounding(request.param):
+        yield
+
+
 def assert_close(actual, expected):
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-3 if rounding.value else 1e-5)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -39,6 +46,7 @@ def test_it_agrees_with_jax(path, causal):
     ],
 )
 @pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.usefixtures("exact_or_rounded")
 def test_kernels_compute_the_definition(
     against_definition, queries, keys, heads, key_heads, size, dtype, masked
 ):
@@ -78,6 +86,7 @@ def test_a_query_that_sees_nothing_gives_zero(path, dtype):
 
 
 @pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.usefixtures("exact_or_rounded")
 def test_keys_outside_the_range_are_not_read(queries):
     q, k, v = operands(queries=queries, keys=60)
     expected = attention(q, k[:, 5:42], v[:, 5:42])
@@ -87,6 +96,7 @@ def test_keys_outside_the_range_are_not_read(queries):
 
 
 @pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.usefixtures("exact_or_rounded")
 def test_keys_that_the_mask_hides_may_hold_nan(path, queries):
     q, k, v = operands(queries=queries, keys=70)
     real = np.arange(70) % 3 > 0
@@ -114,6 +124,43 @@ def test_the_batch_axis_may_be_left_out():
 def test_large_scores_do_not_overflow(path, queries):
     q, k, v = operands(queries=queries, keys=70)
     assert_close(attention(q * 1e6, k, v), jax.nn.dot_product_attention(q * 1e6, k, v))
+
+
+@pytest.mark.usefixtures("exact_or_rounded")
+def test_several_blocks_of_queries_pass_over_many_keys(against_definition):
+    q, k, v = operands(1, 300, 300, 2, 1, 128)
+    window = np.arange(300)[:, None] + [-150, 1]
+    assert_close(*against_definition(lambda: attention(q, k, v, key_range=window)))
+
+
+@pytest.mark.parametrize("size", [1, 2, 64, 512])
+@pytest.mark.parametrize("factor", [1e-25, 1, 1e25])
+def test_rounded_sums_do_not_overflow(path, size, factor):
+    """Numbers of one size and sign make the largest sums of codes."""
+    q = np.ones((1, 40, 1, size), np.float32)
+    k = np.repeat(np.float32([1, -1]), 64)[None, :, None, None] * q[:, :1]
+    with rounding(True):
+        y = attention(q / factor, k * factor, k * factor, scale=1 / size)
+    np.testing.assert_allclose(y, q * np.tanh(1) * factor, rtol=2e-3)
+
+
+def test_rounding_bears_outliers_about_as_well_as_float16(path):
+    q, k, v = operands(queries=64, keys=200, size=64)
+    q[..., 3], k[..., 3], v[:, 0] = q[..., 3] + 4, k[..., 3] + 400, v[:, 0] * 100
+    exact, in_half = attention(q, k, v), attention(q, k.astype("f2"), v.astype("f2"))
+    with rounding(True):
+        rounded = attention(q, k, v)
+    assert np.linalg.norm(rounded - exact) < np.linalg.norm(in_half - exact)
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.nan, np.inf])
+@pytest.mark.parametrize("operand", range(3))
+@pytest.mark.usefixtures("exact_or_rounded")
+def test_what_is_not_finite_reaches_the_result_of_its_own_head(path, operand, value):
+    qkv = [abs(x) for x in operands(1, 40, 70, 2, 2)]
+    qkv[operand][0, 5, 0, 3] = value
+    is_finite = np.isfinite(attention(*qkv))
+    assert not is_finite[0, 5, 0, 3] and is_finite[0, :, 1].all()
 
 
 @pytest.mark.parametrize("empty", ["batch", "queries", "keys"])

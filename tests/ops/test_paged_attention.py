@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import bitfold
+from bitfold._compat.tracers import rounding
 from bitfold.errors import InputError
 from bitfold.ops.backends.pages import PAGE, HeadNorms, Pages, Placement, page_shapes, read_page
 from bitfold.ops.paged_attention import paged_attention
@@ -146,6 +147,16 @@ def test_a_kernel_gives_the_same_bits_however_steps_are_composed(path, case):
     first, *others = (CASES[case].run(seed)[0] for seed in range(1, 4))
     for other in others:
         np.testing.assert_array_equal(first, other)
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("path", TARGETS, indirect=True)
+def test_rounded_products_are_close_and_do_not_depend_on_steps_either(path, case):
+    with rounding(True):
+        first, second = (CASES[case].run(seed)[0] for seed in (1, 2))
+    np.testing.assert_array_equal(first, second)
+    tolerance = 0 if CASES[case].dtype == "float32" else 2e-3
+    np.testing.assert_allclose(first, CASES[case].run(1)[0], rtol=0, atol=tolerance)
 
 
 def one_sequence(pages, table, x, positions, prompt=0, reads=False, **options):

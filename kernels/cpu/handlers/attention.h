@@ -52,7 +52,7 @@ void ReadEdits(Operands& operands, ffi::Span<const int32_t> kinds, ffi::Span<con
 // Operands after k: v, the key ranges, the scales of an int8 cache, those of the edits, any sinks.
 ffi::Error AttentionHandler(ffi::BufferR4<ffi::F32> q, AnyBuffer k, ffi::RemainingArgs args,
                             ffi::ResultBufferR4<ffi::F32> out, std::string_view target, float scale,
-                            float empty, ffi::Span<const int32_t> edits,
+                            float empty, bool rounds, ffi::Span<const int32_t> edits,
                             ffi::Span<const float> constants) {
   return Handle(kAttention, target, [&](const Kernels& kernels) {
     const auto dims = q.dimensions(), key_dims = k.dimensions();
@@ -65,7 +65,7 @@ ffi::Error AttentionHandler(ffi::BufferR4<ffi::F32> q, AnyBuffer k, ffi::Remaini
     a.keys = key_dims[1], a.key_heads = key_dims[2];
     a.q = q.typed_data(), a.k = k.untyped_data(), a.out = out->typed_data();
     a.type = ToCacheType(k.element_type());
-    a.scale = scale, a.empty = empty;
+    a.scale = scale, a.empty = empty, a.rounds = rounds;
     Operands operands(args);
     a.v = operands.Next<void>(k.element_type(), {a.batch, a.keys, a.key_heads, a.size},
                               "values must be shaped and typed as keys");
@@ -92,11 +92,11 @@ ffi::Error PagedAttentionHandler(ffi::BufferR3<ffi::F32> q, ffi::BufferR2<ffi::S
                                  ffi::ResultBufferR3<ffi::F32> out, ffi::RemainingRets new_pool,
                                  std::string_view target, float scale, float epsilon,
                                  int32_t window, int32_t rotated_pairs,
-                                 ffi::Span<const int32_t> optional) {
+                                 ffi::Span<const int32_t> optional, bool rounds) {
   return Handle(kPagedAttention, target, [&](const Kernels& kernels) {
-    const PagedAttention step =
-        ReadPagedAttention(q, table, pool, args, *out, new_pool, scale, epsilon, window,
-                           rotated_pairs, optional, std::memcpy);
+    PagedAttention step = ReadPagedAttention(q, table, pool, args, *out, new_pool, scale, epsilon,
+                                             window, rotated_pairs, optional, std::memcpy);
+    step.rounds = rounds;
     if (q.element_count() > 0) AttendPaged(kernels, step);
   });
 }
@@ -140,6 +140,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_attention, AttentionHandler,
                                   .Attr<std::string_view>("target")
                                   .Attr<float>("scale")
                                   .Attr<float>("empty")
+                                  .Attr<bool>("rounds")
                                   .Attr<ffi::Span<const int32_t>>("edits")
                                   .Attr<ffi::Span<const float>>("constants"));
 
@@ -156,7 +157,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_paged_attention, PagedAttentionHandler,
                                   .Attr<float>("epsilon")
                                   .Attr<int32_t>("window")
                                   .Attr<int32_t>("rotated_pairs")
-                                  .Attr<ffi::Span<const int32_t>>("optional"));
+                                  .Attr<ffi::Span<const int32_t>>("optional")
+                                  .Attr<bool>("rounds"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(bitfold_delta_rule, DeltaRuleHandler,
                               ffi::Ffi::Bind()

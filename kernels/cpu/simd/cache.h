@@ -97,14 +97,14 @@ BITFOLD_INLINE F32 Edited(ScoreEdit::Kind kind, float constant, F32 scores, F32 
   return scores == scores ? F32(RoundOff(U32(scores), lost) << lost) : scores;
 }
 
-// Returns a bit for each of up to 32 booleans.
-BITFOLD_INLINE uint32_t MaskBits(const uint8_t* mask, int count) {
-  uint32_t bits = 0;
+// Returns a bit for each of up to 64 booleans.
+BITFOLD_INLINE uint64_t MaskBits(const uint8_t* mask, int count) {
+  uint64_t bits = 0;
   int i = 0;
   for (; i + 8 <= count; i += 8) {
     bits |= (Load<uint64_t>(mask + i) & 0x0101010101010101) * 0x0102040810204080 >> 56 << i;
   }
-  for (; i < count; ++i) bits |= uint32_t(mask[i] & 1) << i;
+  for (; i < count; ++i) bits |= uint64_t(mask[i] & 1) << i;
   return bits;
 }
 

@@ -38,6 +38,15 @@ BITFOLD_INLINE F32 Exp2(F32 x) {
 
 BITFOLD_INLINE F32 Exp(F32 x) { return Exp2(x * kLog2E); }
 
+// exp(x) for x <= 0, to about 1e-4 of itself. It is 0 from -88 down.
+BITFOLD_INLINE F32 RoughExp(F32 x) {
+  constexpr float kMinimax[] = {0.0550089f, 0.2422110f, 0.6932829f, 1};
+  constexpr float kShift = 0x1.8p23f + 127;  // Leaves the biased exponent in the lowest bits.
+  x = Max(Splat(-88.0f), x);
+  const F32 shifted = x * kLog2E + kShift;
+  return Polynomial(x * kLog2E - (shifted - kShift), kMinimax) * F32(U32(shifted) << 23);
+}
+
 // To about 5e-7 of itself. Near 0 the difference would cancel, so a Taylor series serves there.
 BITFOLD_INLINE F32 Tanh(F32 x) {
   constexpr float kTaylor[] = {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1};

@@ -3,7 +3,7 @@
 // derives the bound.
 #pragma once
 
-#include "dot.h"
+#include "pairs.h"
 
 namespace bitfold {
 namespace {
@@ -16,28 +16,6 @@ constexpr float kInfinity = __builtin_inff();
 
 // Covers all rounding in float32, as a share of the squared lengths.
 BITFOLD_INLINE float Slack(int64_t depth) { return (depth + 16) * 0x1p-21f; }
-
-// Adds the products of the two int16 halves of each lane.
-BITFOLD_INLINE I32 AddProducts(I32 sum, I32 a, I32 b) {
-#if defined(__AVX512VNNI__)
-  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // GCC copies the intrinsic's sum.
-#elif defined(__AVXVNNI__)
-  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
-#elif defined(__AVX512F__)
-  sum += I32(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-  Pin(sum);
-#elif defined(__AVX2__)
-  sum += I32(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-  Pin(sum);
-#elif defined(__aarch64__)
-  const int16x8_t left = int16x8_t(a), right = int16x8_t(b);
-  sum +=
-      vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
-#else
-  sum += (I32(U32(a) << 16) >> 16) * (I32(U32(b) << 16) >> 16) + (a >> 16) * (b >> 16);
-#endif
-  return sum;
-}
 
 // The numbers of `x - centre` from `at` on, and zeros past the end.
 BITFOLD_INLINE F32 LoadCentred(const Codebook& book, const float* x, int64_t at) {

@@ -1,7 +1,7 @@
 // Compiled once for each instruction set, with BITFOLD_TARGET as its name. Everything in this
 // folder has internal linkage and uses no library templates, so that no code leaks between targets.
 #include "attend_keys.h"
-#include "attend_tile.h"
+#include "attend_tiles.h"
 #include "channels.h"
 #include "delta.h"
 #include "masses.h"
@@ -34,7 +34,8 @@ extern const Kernels BITFOLD_TARGET = {
     NormalizeRows,
     TransposeMatrix,
     UnpackColumn,
-    AttendTile,
+    AttentionBytes,
+    AttendTiles,
     AttendKeys,
     MergeParts,
     PrepareToken,

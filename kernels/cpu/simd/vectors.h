@@ -57,6 +57,13 @@ BITFOLD_INLINE T Max(T a, T b) {
   return a > b ? a : b;
 }
 
+// GCC spends two instructions on the above if an operand is constant.
+#if defined(__AVX512F__)
+BITFOLD_INLINE F32 Max(F32 a, F32 b) { return _mm512_max_ps(a, b); }
+#elif defined(__AVX2__)
+BITFOLD_INLINE F32 Max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
+#endif
+
 BITFOLD_INLINE F32 Splat(float x) { return x - F32{}; }
 BITFOLD_INLINE I32 Splat(int32_t x) { return x - I32{}; }
 BITFOLD_INLINE F32 ToFloat(I32 x) { return __builtin_convertvector(x, F32); }

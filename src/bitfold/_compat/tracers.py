@@ -11,6 +11,8 @@ exporting = jax.make_user_context(False)
 fusing = jax.make_user_context(True)
 # While true, a model is traced for the replay, which may give its weights to kernels.
 replaying = jax.make_user_context(False)
+# While true, the model that is traced or replayed rounds the activations of all its packed weights.
+rounding = jax.make_user_context(False)
 
 
 def is_traced(x: Any) -> bool:

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 
 from bitfold import meshes
 from bitfold._compat.partitioning import partitioned
+from bitfold._compat.tracers import rounding
 from bitfold.errors import InputError, UsageError
 from bitfold.ops.backends import cpu, cudnn, reference, xla_attention
 from bitfold.ops.backends.dispatch import ACCELERATORS, Backend, Op, cpu_kernel, current, xla
@@ -47,6 +48,9 @@ def attention(
     Shapes follow `jax.nn.dot_product_attention`, but a query that may see no key gives 0. A key
     that no query may see can hold anything, NaN included. A NaN value that some queries see may
     reach the others too. Neither pass holds the scores of a long sequence all at once.
+
+    For bfloat16 queries, and inside a quantized model that rounds its activations, an x86 CPU may
+    multiply in int16, which is about as exact as float16.
 
     Args:
       q: `[B, T, N, H]`. The result has its shape and dtype. `B` may be left out everywhere.
@@ -102,7 +106,8 @@ def attention(
     if isinstance(scale, jax.Array):  # An array may be traced, and the kernels take a constant.
         q, scale = q.astype(jnp.float32) * scale.astype(jnp.float32), 1.0
     pattern = None if key_range is not None else "causal" if causal else "full"
-    options = AttentionOptions(float(scale), pattern=pattern)
+    rounds = rounding.value or dtype == jnp.bfloat16
+    options = AttentionOptions(float(scale), pattern=pattern, rounds=rounds)
     drops = () if keep is None else (ScoreEdit("drop", operand=keep),)
     operands = AttentionOperands(q, k, v, bounds, mask, key_scale, value_scale, sinks, drops)
     spec = PartitionSpec(*meshes.axes_of(q))

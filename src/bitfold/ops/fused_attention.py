@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold._compat.tracers import rounding
 from bitfold.ops.attention import ATTENTION, on_shards
 from bitfold.ops.backends import cudnn, reference
 from bitfold.ops.backends.dispatch import Backend, Op, cuda_kernel, current
@@ -60,12 +61,14 @@ def _in_half(backend: Backend, *operands: Any) -> jax.Array:
 
 @jax.jit(static_argnums=0)
 def _in_float32(backend: Backend, *operands: Any) -> jax.Array:
-    def in_steps(*operands: Any) -> jax.Array:
-        return ATTENTION(backend._replace(library=None), _EDITED, _whole(*operands))
+    options = _EDITED._replace(rounds=rounding.value)
 
-    if not ATTENTION.kernel(backend, _EDITED, _whole(*operands)):
+    def in_steps(*operands: Any) -> jax.Array:
+        return ATTENTION(backend._replace(library=None), options, _whole(*operands))
+
+    if not ATTENTION.kernel(backend, options, _whole(*operands)):
         return in_steps(*operands)
-    call = jax.custom_batching.custom_vmap(lambda *own: on_shards(backend, _EDITED, _whole(*own)))
+    call = jax.custom_batching.custom_vmap(lambda *own: on_shards(backend, options, _whole(*own)))
 
     @call.def_vmap
     def _(size: int, batched: Any, *operands: Any) -> tuple[jax.Array, bool]:

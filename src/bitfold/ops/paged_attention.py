@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 
 from bitfold import meshes
 from bitfold._compat.partitioning import partitioned
+from bitfold._compat.tracers import rounding
 from bitfold.errors import InputError
 from bitfold.ops.backends import cpu, native_paged, paged_reference, xla_paged
 from bitfold.ops.backends.dispatch import (
@@ -81,7 +82,8 @@ def paged_attention(
     )
     _check(operands, window)
     window = min(window or _NO_WINDOW, _NO_WINDOW)
-    options = PagedOptions(float(scale), window, float(epsilon), float(offset))
+    rounds = rounding.value and pages.data.dtype != jnp.float32
+    options = PagedOptions(float(scale), window, float(epsilon), float(offset), rounds)
     _warn_if_slow(backend := current(), options, operands)
     specs = jax.tree.map(
         lambda x: PartitionSpec(*meshes.axes_of(x)), (q, _written(operands, pages))

@@ -8,8 +8,9 @@ from typing import Any
 import jax
 
 from bitfold._compat import nnx
-from bitfold._compat.tracers import fusing
+from bitfold._compat.tracers import fusing, rounding
 from bitfold.caller import warn
+from bitfold.ops.backends.dispatch import activation_mode
 from bitfold.transform import tracing
 from bitfold.transform.forwarding import Wrapper
 from bitfold.transform.hooks.hooked import Packed
@@ -160,7 +161,9 @@ def _replayed(
 ) -> tuple[Skeleton, list[Any]]:
     packed = {index: array for index, array in enumerate(arrays) if isinstance(array, Packed)}
     weights = Weights(packed)
-    with fusing(fusing.value and (report is None or report.fuse)):
+    fuses = fusing.value and (report is None or report.fuse)
+    modes = {activation_mode(weight.format) for weight in packed.values()}
+    with fusing(fuses), rounding(fuses and bool(modes) and "float" not in modes):
         outcome = tracing.run(call, arrays, weights, {index: index for index in packed})
     if call.snapshots and (now := flatten(call.build(arrays)).skeleton.snapshots) != call.snapshots:
         _before_own_edits[now] = call.snapshots

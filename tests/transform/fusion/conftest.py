@@ -31,9 +31,9 @@ def fusions(bench):
 @pytest.fixture
 def replayed():
     """Runs a function with no weights through the replay, and counts one kind of kernel call."""
-    w = pack(np.ones((32, 16), np.float32), "int8")
 
-    def run(op, f, *args):
+    def run(op, f, *args, activations="float"):
+        w = pack(np.ones((32, 16), np.float32), "int8", activations=activations)
         before = kernel_calls()[op]
         result = jax.block_until_ready(intercept(lambda w, *args: f(*args))(w, *args))
         return result, kernel_calls()[op] - before

@@ -14,6 +14,7 @@ from flax import nnx
 from jax import lax
 
 import bitfold
+from bitfold.ops.backends.dispatch import kernels
 from bitfold.ops.backends.native import kernel_calls
 
 KEY = jax.random.key(0)
@@ -199,9 +200,22 @@ LIBRARY_CALLS = {
 
 @pytest.mark.parametrize("name", LIBRARY_CALLS)
 def test_each_kind_of_mask_keeps_its_own_result_for_an_empty_row(replayed, name):
-    actual, calls = replayed("attention", LIBRARY_CALLS[name])
-    assert calls == 1
-    np.testing.assert_allclose(actual, jax.jit(LIBRARY_CALLS[name])(), rtol=0, atol=2e-5)
+    expected = jax.jit(LIBRARY_CALLS[name])()
+    for activations, tolerance in ("float", 2e-5), ("int8", 3e-3):
+        actual, calls = replayed("attention", LIBRARY_CALLS[name], activations=activations)
+        assert calls == 1
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("attend", [jax.nn.dot_product_attention, bitfold.attention])
+def test_products_are_rounded_only_where_activations_are(replayed, attend):
+    f = functools.partial(attend, mask=SEEN[0][None, None, None])
+    exact, rounded = (
+        replayed("attention", f, Q, K, V, activations=mode)[0] for mode in ("float", "int8")
+    )
+    np.testing.assert_allclose(exact, f(Q, K, V), rtol=0, atol=1e-5)
+    np.testing.assert_allclose(rounded, exact, rtol=0, atol=1e-3)
+    assert (rounded != exact).any() == kernels().startswith(("avx", "amx"))
 
 
 def test_an_empty_row_in_bfloat16_is_the_mean_of_the_values(replayed):

@@ -103,6 +103,7 @@ def attention(
         *jax.tree.leaves(arrays),
         scale=np.float32(options.scale),
         empty=np.float32(options.empty),
+        rounds=np.bool_(options.rounds),
         edits=np.array([EDIT_KINDS.index(edit.kind) for edit in edits], np.int32),
         constants=np.array([edit.constant for edit in edits], np.float32),
     )[0]

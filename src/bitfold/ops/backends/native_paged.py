@@ -25,7 +25,9 @@ def on_cpu(
         query_norm=with_offset(operands.query_norm, options.offset),
         key_norm=with_offset(operands.key_norm, options.offset),
     )
-    return _call(functools.partial(cpu.call, "paged_attention", instruction_set), options, operands)
+    rounds = np.bool_(options.rounds)
+    call = functools.partial(cpu.call, "paged_attention", instruction_set, rounds=rounds)
+    return _call(call, options, operands)
 
 
 def on_cuda(options: PagedOptions, operands: PagedOperands) -> tuple[jax.Array, Pages]:

@@ -49,6 +49,7 @@ class PagedOptions(NamedTuple):
     window: int  # Without one, more than any position.
     epsilon: float  # Of the norms, like the next.
     offset: float
+    rounds: bool = False  # As in `AttentionOptions`.
 
 
 class PagedOperands(NamedTuple):

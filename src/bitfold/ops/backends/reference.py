@@ -39,6 +39,7 @@ class AttentionOptions(NamedTuple):
     scale: float = 1.0
     empty: float = 0.0  # The result of a query whose scores are all -infinity.
     pattern: str | None = None  # "full" or "causal", if the `key_range` is known to be just that.
+    rounds: bool = False  # Whether a CPU kernel may round the operands of its products to 16 bits.
 
 
 class AttentionOperands(NamedTuple):

@@ -1,0 +1,117 @@
+// Attention for many queries, as in prefill. Some tiles of them pass over the keys together, so
+// that each run of keys and values is converted once for them all.
+#pragma once
+
+#include <new>
+
+#include "attend_tile.h"
+#include "prefetch.h"
+
+namespace bitfold {
+namespace {
+
+// Elsewhere int16 is no faster than float32.
+#if defined(__AVX2__)
+using RoundedProducts = Int16Products;
+#else
+using RoundedProducts = FloatProducts;
+#endif
+
+// Where a run's keys lie, and those of the next.
+template <int kRun>
+struct RunSlots {
+  static constexpr int kPages = kRun / kPage;
+
+  RunSlots(const Attention& a, int64_t batch, int64_t key, int64_t key_head) {
+    for (int i = 0; i < 2 * kPages; ++i) of_page[i] = SlotOf(a, batch, key + i * kPage, key_head);
+    for (int i = 0; i < kPages; ++i) present |= of_page[i] < 0 ? 0 : Ones(kPage) << i * kPage;
+  }
+
+  int64_t of_page[2 * kPages];
+  uint64_t present = 0;  // A bit for each key whose page exists.
+};
+
+// Gives the products those of a run's keys and values that are `wanted`, and zeros for the others.
+template <typename T, typename Products>
+__attribute__((noinline)) void ReadRun(const Attention& a, const RunSlots<Products::kRun>& slots,
+                                       uint64_t wanted, Products& products) {
+  alignas(64) static constexpr T kZeros[kMaxHead] = {};
+  alignas(64) T padded[kOutputsAtOnce][kMaxHead];
+  const int64_t size = a.size, step = SlotStep(a), bytes = size * sizeof(T);
+  const auto find = [&](int first, const void* cache,
+                        const float* scales) __attribute__((always_inline)) {
+    const int64_t* page = slots.of_page + first / kPage;
+    const int64_t slot = *page + first % kPage * step, ahead = (page[slots.kPages] - *page) * bytes;
+    Rows<T> rows;
+    BITFOLD_UNROLL
+    for (int i = 0; i < kOutputsAtOnce; ++i) {
+      const bool is_wanted = wanted >> first >> i & 1;
+      rows.of[i] = is_wanted ? static_cast<const T*>(cache) + (slot + i * step) * size : kZeros;
+      if (sizeof(T) == 1) rows.scales[i] = is_wanted ? scales[slot + i * step] : 0;
+    }
+    // The next run's rows lie too far apart for the hardware to foresee.
+    for (int64_t at = 0; at < bytes; at += kCacheLine) {
+      BITFOLD_UNROLL
+      for (const T* row : rows.of) Prefetcher(row, ahead + at, 0).Step<kCacheLine>();
+    }
+    for (int i = 0; size % kLanes && i < kOutputsAtOnce; ++i) {
+      __builtin_memset(padded[i] + WholeVectors(size) - kLanes, 0, kLanes * sizeof(T));
+      rows.of[i] = static_cast<const T*>(__builtin_memcpy(padded[i], rows.of[i], bytes));
+    }
+    return rows;
+  };
+  const Keys keys = Spanned(wanted);
+  for (int first = keys.begin; first < keys.end; first += kOutputsAtOnce) {
+    products.SetKeys(first, find(first, a.k, a.key_scale));
+    products.SetValues(first, find(first, a.v, a.value_scale));
+  }
+}
+
+template <typename Products>
+constexpr int64_t TileBytes(int64_t size) {
+  return sizeof(QueryTile<Products>) + 2 * WholeVectors(size) * sizeof(Across);
+}
+
+template <typename Products>
+void AttendTilesWith(const Attention& a, int64_t batch, int64_t key_head, Interval range,
+                     char* scratch) {
+  constexpr int kRun = Products::kRun;
+  const int64_t count = range.end - range.begin;
+  Products products(a.size, scratch);
+  auto* const tiles = reinterpret_cast<QueryTile<Products>*>(scratch + Products::Bytes(a.size));
+  Interval keys{INT32_MAX, 0};
+  for (int64_t i = 0; i < count; ++i) {
+    Across* memory = reinterpret_cast<Across*>(tiles + count) + 2 * i * WholeVectors(a.size);
+    new (tiles + i) QueryTile(a, batch, key_head, (range.begin + i) * kQueryTile, products, memory);
+    keys = {Min(keys.begin, tiles[i].keys().begin), Max(keys.end, tiles[i].keys().end)};
+  }
+  for (bool is_done = false; !is_done;) {
+    // Runs begin at fixed keys, so the order of a pair's sums does not depend on the other pairs.
+    for (int64_t key = keys.begin / kRun * kRun; key < keys.end; key += kRun) {
+      const RunSlots<kRun> slots(a, batch, key, key_head);
+      uint64_t needed = 0;
+      for (int64_t i = 0; i < count; ++i) needed |= tiles[i].Look(key, slots.present);
+      if (!needed) continue;
+      // A key that no pair sees is not read, since a weight of 0 would not cancel a NaN.
+      WithCacheType(a.type,
+                    [&](auto element) { ReadRun<decltype(element)>(a, slots, needed, products); });
+      for (int64_t i = 0; i < count; ++i) tiles[i].Fold(key);
+    }
+    is_done = true;
+    for (int64_t i = 0; i < count; ++i) is_done &= tiles[i].Finish();
+  }
+}
+
+int64_t AttentionBytes(int64_t size, int64_t tiles) {
+  return Max(FloatProducts::Bytes(size) + tiles * TileBytes<FloatProducts>(size),
+             RoundedProducts::Bytes(size) + tiles * TileBytes<RoundedProducts>(size));
+}
+
+void AttendTiles(const Attention& a, int64_t batch, int64_t key_head, Interval tiles,
+                 char* scratch) {
+  const auto attend = a.rounds ? AttendTilesWith<RoundedProducts> : AttendTilesWith<FloatProducts>;
+  attend(a, batch, key_head, tiles, scratch);
+}
+
+}  // namespace
+}  // namespace bitfold
