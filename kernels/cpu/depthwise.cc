@@ -29,11 +29,7 @@ void Convolve(const Kernels& kernels, const Depthwise& job, const float* weights
       const int64_t count = std::min(step, places - first);
       const float** next = pixels;
       for (int64_t i = 0; i < count; ++i, place.Advance()) {
-        place.ForRuns(
-            [&](int64_t pixel, int64_t run) {
-              for (; run > 0; --run) *next++ = job.x + pixel++ * channels;
-            },
-            [&](int64_t run) { next = std::fill_n(next, run, padding.data()); });
+        next = place.ListPixels(job.x, channels, padding.data(), next);
       }
       kernels.combine_taps({pixels, weights, &job.epilogue, job.y, first, count, taps, channels});
     }

@@ -12,9 +12,11 @@
 
 namespace bitfold {
 
-constexpr int kMaxParts = 16;             // Into which one query's keys are cut.
-constexpr int kMaxEdits = 12;             // Of attention's scores.
-constexpr int kUnpackedStretch = 256;     // The longest in a weight that is unpacked for many rows.
+constexpr int kMaxParts = 16;  // Into which one query's keys are cut.
+constexpr int kMaxEdits = 12;  // Of attention's scores.
+constexpr int kUnpackedStretch =
+    256;  // The longest but the next, so that none is cut by unpacking.
+constexpr int kWholeStretch = 1 << 15;    // Stands for all of a row. A longer sum could overflow.
 constexpr int kMaxSearchDepth = 1 << 16;  // Beyond it, the screen's error could overflow.
 constexpr int kWidestStrip = 64;          // Columns of the delta rule's state that run together.
 
@@ -199,6 +201,13 @@ struct Kernels {
   const SamplingKernels* sampling;
   // Writes to `logits` [tokens, experts] some tokens' sums over a part of the depth.
   void (*score_experts)(const Router& router, Interval tokens, Interval depth, float* logits);
+
+  // As `round_rows` with one scale for each, from `pixels` [rows, taps] that have whole blocks.
+  void (*round_patches)(const float* const* pixels, int64_t rows, int64_t taps, int64_t channels,
+                        Rounding rounding, int stretch, RoundedBlock* out);
+  // Copies `count` runs of `length` floats, which start some steps apart.
+  void (*copy_runs)(const float* from, int64_t from_step, float* to, int64_t to_step, int64_t count,
+                    int64_t length);
 
   const MatrixUnit* matrix_unit = nullptr;  // For products with many rows.
 };

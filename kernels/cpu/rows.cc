@@ -7,12 +7,14 @@
 
 namespace bitfold {
 
+constexpr int64_t kMostAtOnce = 16;  // Rows that are rounded together.
+
 int Stretch(const Kernels& kernels, const Weight& w, Rounding rounding) {
   if (rounding == Rounding::kNone || w.level_type == Levels::kE4M3) return 0;
   if (w.half_groups) return kBlock / 2;
   if (rounding == Rounding::kByBlock || w.zeros) return kBlock;
-  const int longest =
-      std::gcd(kernels.longest_stretch, w.level_type == Levels::kTrellis ? kUnpackedStretch : 0);
+  if (w.groups == 1 && w.blocks * kBlock <= kernels.longest_stretch) return kernels.longest_stretch;
+  const int longest = std::min(kernels.longest_stretch, kUnpackedStretch);
   return std::gcd(w.groups == 1 ? 0 : w.group_blocks * kBlock, longest);
 }
 
@@ -21,13 +23,14 @@ Rows::Rows(const Kernels& kernels, const Activations& in, const Weight& w)
       in_(in),
       w_(w),
       blocks_(CeilDiv(in.depth, kBlock)),
-      batch_(std::clamp<int64_t>(std::min(in.rows, 128 / blocks_), 1, 16)),
+      batch_(std::clamp<int64_t>(std::min(in.rows, 128 / blocks_), 1, kMostAtOnce)),
       stretch_(Stretch(kernels, w, in.rounding)),
       unit_(stretch_ ? kernels.matrix_unit : nullptr) {
   const Windows* windows = in.windows;
-  if (windows && windows->places() * windows->taps() > windows->pixels() &&
-      windows->channels % kBlock == 0 && !in.channels_first && !w.gains && stretch_ &&
-      in.rounding == Rounding::kByBlock) {
+  if (!windows || windows->channels % kBlock || in.channels_first || w.gains || !stretch_) return;
+  if (in.rounding != Rounding::kByBlock) {
+    padding_.resize(windows->channels);
+  } else if (windows->places() * windows->taps() > windows->pixels()) {
     RoundPixels();
   }
 }
@@ -104,15 +107,24 @@ void Rows::WriteInOrder(int64_t begin, int64_t end, int64_t column, char* out,
     }
     return;
   }
+  if (!padding_.empty()) {
+    const auto pixels = reinterpret_cast<const float**>(scratch);
+    for (int64_t count; begin < end; begin += count, rounded += count * blocks_) {
+      count = std::min(kMostAtOnce, end - begin);
+      const float** next = pixels;
+      for (int64_t i = 0; i < count; ++i, place.Advance()) {
+        next = place.ListPixels(in_.x, windows.channels, padding_.data(), next);
+      }
+      kernels_.round_patches(pixels, count, windows.taps(), windows.channels, in_.rounding,
+                             stretch_, rounded);
+    }
+    return;
+  }
   const bool is_moved = in_.windows || in_.norm || gains;
   for (int64_t count; begin < end; begin += count) {
     count = is_moved ? std::min(batch_, end - begin) : end - begin;
     const float* x = in_.windows ? moved : in_.x + begin * depth;
-    for (int64_t i = 0; in_.windows && i < count; ++i, place.Advance()) {
-      place.CopyPatch(in_.x, windows.channels, in_.channels_first ? spare : moved + i * depth);
-      if (!in_.channels_first) continue;
-      kernels_.transpose(spare, windows.taps(), windows.channels, moved + i * depth);
-    }
+    if (in_.windows) CopyPatches(place, count, moved, spare);
     if (in_.norm) {
       Norm norm = *in_.norm;
       norm.x = x, x = norm.y = moved;
@@ -128,6 +140,27 @@ void Rows::WriteInOrder(int64_t begin, int64_t end, int64_t column, char* out,
     }
     for (int64_t i = 0; i < count; ++i, floats += padded)
       WriteFloats(x + i * depth, floats, scratch);
+  }
+}
+
+void Rows::CopyPatches(Place& place, int64_t count, float* out, float* spare) const {
+  const Windows& windows = *in_.windows;
+  const int64_t channels = windows.channels, depth = in_.depth;
+  const int64_t step = windows.axes[Windows::kAxes - 1].stride * channels;
+  for (int64_t alike; count > 0; count -= alike, out += alike * depth) {
+    alike = in_.channels_first ? 1 : std::min(count, place.AlikeAhead());
+    float* to = in_.channels_first ? spare : out;
+    place.ForRuns(
+        [&](int64_t pixel, int64_t taps) {
+          kernels_.copy_runs(in_.x + pixel * channels, step, to, depth, alike, taps * channels);
+          to += taps * channels;
+        },
+        [&](int64_t taps) {
+          for (int64_t i = 0; i < alike; ++i) std::fill_n(to + i * depth, taps * channels, 0.0f);
+          to += taps * channels;
+        });
+    if (in_.channels_first) kernels_.transpose(spare, windows.taps(), channels, out);
+    for (int64_t i = 0; i < alike; ++i) place.Advance();
   }
 }
 

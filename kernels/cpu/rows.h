@@ -42,6 +42,7 @@ class Rows {
   int64_t StagingBytes() const;
   void RoundPixels();
   void WriteInOrder(int64_t begin, int64_t end, int64_t column, char* out, char* scratch) const;
+  void CopyPatches(Place& place, int64_t count, float* out, float* spare) const;
   void WriteFloats(const float* x, float* out, char* scratch) const;
 
   const Kernels& kernels_;
@@ -51,6 +52,7 @@ class Rows {
   const int stretch_;
   const MatrixUnit* const unit_;
   std::unique_ptr<RoundedBlock[]> pixels_;  // If a pixel is rounded alike in all its patches.
+  std::vector<float> padding_;              // A pixel of zeros, if patches are rounded in place.
 };
 
 }  // namespace bitfold

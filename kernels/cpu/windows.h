@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstring>
 
 namespace bitfold {
 
@@ -27,21 +26,6 @@ struct Windows {
   int64_t taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
 };
 
-// As std::copy_n. The runs of an image's first layer are too short to repay a call.
-template <typename T>
-T* CopyRun(const T* from, int64_t count, T* out) {
-  constexpr int64_t kPiece = 16, kShort = 128;
-  const int64_t bytes = count * sizeof(T);
-  if (bytes < kPiece || bytes > kShort) return std::copy_n(from, count, out);
-  for (int64_t done = 0; done < kShort; done += kPiece) {
-    const int64_t at = std::min(done, bytes - kPiece);
-    std::memcpy(reinterpret_cast<char*>(out) + at, reinterpret_cast<const char*>(from) + at,
-                kPiece);
-    if (at == bytes - kPiece) break;
-  }
-  return out + count;
-}
-
 // Walks the places of all images in order.
 class Place {
  public:
@@ -58,6 +42,14 @@ class Place {
       at_[axis] = 0;
     }
     ++image_;
+  }
+
+  // How many places from this one on read the same lines of pixels, and no padding beside them.
+  int64_t AlikeAhead() const {
+    const Window& width = axes_[2];
+    const int64_t room = width.size - 1 - width.Pixel(at_[2], width.taps - 1);
+    if (width.Pixel(at_[2], 0) < 0 || room < 0) return 1;
+    return std::min(room / width.stride + 1, width.places - at_[2]);
   }
 
   // Goes through the taps in order. It calls `inside(pixel, count)` for those that read adjacent
@@ -86,11 +78,22 @@ class Place {
     }
   }
 
+  // Lists where each tap's pixel starts, and returns the end of the list.
+  const float** ListPixels(const float* images, int64_t channels, const float* padding,
+                           const float** out) const {
+    ForRuns(
+        [&](int64_t pixel, int64_t count) {
+          for (; count > 0; --count) *out++ = images + pixel++ * channels;
+        },
+        [&](int64_t count) { out = std::fill_n(out, count, padding); });
+    return out;
+  }
+
   // Copies the patch of `images`, whose pixels have `length` elements each, and returns its end.
   template <typename T>
   T* CopyPatch(const T* images, int64_t length, T* out) const {
     ForRuns([&](int64_t pixel,
-                int64_t count) { out = CopyRun(images + pixel * length, count * length, out); },
+                int64_t count) { out = std::copy_n(images + pixel * length, count * length, out); },
             [&](int64_t count) { out = std::fill_n(out, count * length, T{}); });
     return out;
   }

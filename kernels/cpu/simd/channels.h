@@ -58,6 +58,15 @@ void ScaleAndRotateRow(const float* x, const uint16_t* gains, int64_t depth, flo
   ScaleRow(x + rotated, gains + rotated, depth - rotated, out + rotated);
 }
 
+void CopyRuns(const float* from, int64_t from_step, float* to, int64_t to_step, int64_t count,
+              int64_t length) {
+  for (; count > 0; --count, from += from_step, to += to_step) {
+    for (int64_t i = 0; i < length; i += kLanes) {
+      StoreFirst(to + i, length - i, LoadFirst(from + i, length - i));
+    }
+  }
+}
+
 void TransposeMatrix(const float* x, int64_t rows, int64_t columns, float* out) {
   for (int64_t row = 0; row < rows; row += kLanes) {
     for (int64_t column = 0; column < columns; column += kLanes) {

@@ -14,10 +14,10 @@ namespace {
 // do, so it pays to unpack codes once for many rows.
 #if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
 constexpr bool kUnpackingPays = false;
-constexpr int kLongestStretch = 4096;  // See RoundedBlock.
+constexpr int kLongestStretch = kWholeStretch;
 #elif defined(__AVX2__)
 constexpr bool kUnpackingPays = true;
-constexpr int kLongestStretch = kUnpackedStretch;
+constexpr int kLongestStretch = kWholeStretch;
 #else  // The last resort is kept small.
 constexpr bool kUnpackingPays = false;
 constexpr int kLongestStretch = kBlock;

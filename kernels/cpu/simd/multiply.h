@@ -1,92 +1,11 @@
 // The inner loops of matmul. Each keeps a few rows by a few vectors of columns in registers, and
-// runs down the depth. All add in the same order, so a row's result does not depend on the others.
+// runs down the depth.
 #pragma once
 
-#include "panel.h"
-#include "results.h"
+#include "many_rows.h"
 
 namespace bitfold {
 namespace {
-
-BITFOLD_INLINE const RoundedBlock* RoundedRow(const Product& p, int64_t row) {
-  return static_cast<const RoundedBlock*>(p.x) + row * p.weight->blocks;
-}
-
-// The order in which to take `kQuads` quads. In a whole block, those that share a word come
-// together, so that its register is soon free.
-template <int kQuads>
-constexpr int QuadAt(int step) {
-  return kQuads == 8 ? (step & 1) << 2 | (step & 2) | step >> 2 : step;
-}
-
-// Adds to `sums` the products of quads [first, first + kQuads) of one block.
-template <int kQuads, typename P, int kRows, typename Sum>
-BITFOLD_INLINE void AddQuads(const P& panel, const RoundedBlock* x, int64_t stride, int first,
-                             Sum (&sums)[kRows][P::kVectors]) {
-  constexpr int kVectors = P::kVectors, kAtOnce = Sum::kQuadsAtOnce;
-  BITFOLD_UNROLL
-  for (int step = 0; step < kQuads; step += kAtOnce) {
-    OperandOf<P::kDotBits> codes[kAtOnce][kVectors];
-    BITFOLD_UNROLL
-    for (int i = 0; i < kAtOnce * kVectors; ++i) {
-      const int q = i / kVectors, v = i % kVectors;
-      codes[q][v] = panel.Operand(v, first + QuadAt<kQuads>(step + q));
-    }
-    BITFOLD_UNROLL
-    for (int i = 0; i < kRows * kAtOnce * kVectors; ++i) {
-      const int r = i / kVectors / kAtOnce, q = i / kVectors % kAtOnce, v = i % kVectors;
-      const int8_t* quad = x[r * stride].codes + 4 * (first + QuadAt<kQuads>(step + q));
-      sums[r][v].Add(codes[q][v], Splat(Load<int32_t>(quad)), first + step + q);
-    }
-  }
-}
-
-// Adds to `y` the products of the next `count` blocks. With `kLong`, a stretch has several.
-template <bool kLong, typename P, int kRows, typename Upcoming>
-BITFOLD_INLINE void AddBlocks(const Product& p, P panel, const RoundedBlock* x, int64_t count,
-                              Upcoming& upcoming, F32 (&y)[kRows][P::kVectors]) {
-  using Sum = DotSum<P::kDotBits>;
-  constexpr int kVectors = P::kVectors, kQuads = 8 / P::kScales, kMiddle = 1 << (P::kDotBits - 1);
-  const int64_t stride = p.weight->blocks, stretch = p.stretch / kBlock;
-  Upcoming next = upcoming;
-  for (const RoundedBlock* end = x + count; x < end; ++x, panel.NextBlock()) {
-    next.Step();
-    BITFOLD_UNROLL
-    for (int part = 0; part < P::kScales; ++part) {
-      const RoundedBlock* first = x;
-      Sum sums[kRows][kVectors];
-      I32 earlier[kRows][kVectors] = {};
-      BITFOLD_UNROLL
-      for (int i = 0; i < kRows * kVectors; ++i) {
-        const RoundedBlock& own = x[i / kVectors * stride];
-        const int32_t negated = P::kScales > 1 ? own.negated_halves[part] : own.negated_sum;
-        sums[i / kVectors][i % kVectors].Start(Splat(negated * (kMiddle - Sum::kOffset)));
-      }
-      for (const RoundedBlock* last = x + Min<int64_t>(stretch, end - x) - 1;;
-           ++x, panel.NextBlock()) {
-        AddQuads<kQuads>(panel, x, stride, part * kQuads, sums);
-        if (!kLong || x == last) break;
-        next.Step();
-        BITFOLD_UNROLL
-        for (int i = 0; i < kRows * kVectors; ++i) {
-          Sum& sum = sums[i / kVectors][i % kVectors];
-          // With few sums, one chain through a whole stretch would wait on each product's latency.
-          if (kRows == 1) earlier[0][i] += sum.Total();
-          sum.Start(kRows == 1 ? I32{} : sum.Total());
-        }
-      }
-      BITFOLD_UNROLL
-      for (int i = 0; i < kRows * kVectors; ++i) {
-        const int r = i / kVectors, v = i % kVectors;
-        F32 sum = ToFloat(earlier[r][v] + sums[r][v].Total());
-        if constexpr (P::kZeros)
-          sum += (panel.Origins(v) - float(kMiddle)) * float(x[r * stride].negated_sum);
-        y[r][v] += sum * (panel.Scale(v, part) * first[r * stride].scale);
-      }
-    }
-  }
-  upcoming = next;
-}
 
 // Takes `kRows` rows at a time, and returns the first one that is left.
 template <typename C, bool kLong, int kRows, int kVectors, typename Upcoming>
@@ -99,54 +18,6 @@ __attribute__((noinline)) int64_t MultiplyPacked(const Product& p, int64_t row, 
     F32 y[kRows][kVectors] = {};
     AddBlocks<kLong>(p, panel, RoundedRow(p, row), w.blocks, upcoming, y);
     StoreResults(p, row, column, y, C::kTable ? w.unit : 1);
-  }
-  return row;
-}
-
-// Takes some rows through `count` blocks from `block`. Their sums wait in `partial` for the rest.
-template <bool kLong, typename P, int kRows>
-__attribute__((noinline)) void MultiplyUnpacked(const Product& p, int64_t row, int64_t column,
-                                                P panel, int64_t block, int64_t count,
-                                                NextPanel& next,
-                                                F32 (&partial)[kRows][P::kVectors]) {
-  const Weight& w = *p.weight;
-  constexpr int kVectors = P::kVectors;
-  F32 y[kRows][kVectors];
-  BITFOLD_UNROLL
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    y[i / kVectors][i % kVectors] = block ? partial[i / kVectors][i % kVectors] : F32{};
-  }
-  if (block + count == w.blocks) PrefetchResults<kRows, kVectors>(p, row + kRows, column);
-  AddBlocks<kLong>(p, panel, RoundedRow(p, row) + block, count, next, y);
-  if (block + count == w.blocks) return StoreResults(p, row, column, y, w.unit);
-  BITFOLD_UNROLL
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    partial[i / kVectors][i % kVectors] = y[i / kVectors][i % kVectors];
-  }
-}
-
-// Unpacks as much of a panel as stays in L1, for many passes. Returns how many rows it has done.
-template <typename C, bool kLong, int kVectors>
-int64_t MultiplyManyRows(const Product& p, int64_t column, NextPanel& next) {
-  using Unpacked = UnpackedPanel<C::kDotBits, kVectors>;
-  constexpr int kRows = DotSum<C::kDotBits>::kMaxRows, kMaxPasses = 192 / kRows;
-  constexpr int kWhole = kLong ? kUnpackedStretch / kBlock : 1;  // No stretch may be cut.
-  constexpr int kMaxBlocks = 24 / OperandOf<C::kDotBits>::kParts / kWhole * kWhole;
-  typename Unpacked::Block blocks[kMaxBlocks];
-  F32 partial[kMaxPasses][kRows][kVectors];
-  const Weight& w = *p.weight;
-  int64_t row = 0;
-  for (int passes; (passes = Min<int64_t>(kMaxPasses, (p.rows - row) / kRows));
-       row += passes * kRows) {
-    Panel<C, kVectors> packed(w, column);
-    for (int64_t block = 0; block < w.blocks; block += kMaxBlocks) {
-      const int count = Min<int64_t>(kMaxBlocks, w.blocks - block);
-      for (int i = 0; i < count; ++i) blocks[i].Take(packed);
-      for (int pass = 0; pass < passes; ++pass) {
-        MultiplyUnpacked<kLong>(p, row + pass * kRows, column, Unpacked{blocks}, block, count, next,
-                                partial[pass]);
-      }
-    }
   }
   return row;
 }
@@ -168,6 +39,12 @@ void MultiplyRounded(const Product& p, int64_t column) {
   int64_t row = 0;
   if constexpr ((kUnpackingPays || C::kTrellis) && !C::kZeros && C::kScales == 1) {
     row = MultiplyManyRows<C, kLong, kVectors>(p, column, next);
+  } else if (kLong && C::kBits == 8 && p.stretch == kWholeStretch && p.rows >= kMaxRows) {
+    if constexpr (kLong && C::kBits == 8) {  // Bytes need no unpacking.
+      row = p.rows / kMaxRows * kMaxRows;
+      const Panel<C, kVectors> panel(*p.weight, column);
+      MultiplyWhole<kMaxRows>(p, {0, row}, {0, p.weight->blocks}, column, panel, next, nullptr);
+    }
   } else {
     row = MultiplyPacked<C, kLong, kMaxRows, kVectors>(p, row, p.rows, column, next);
   }
@@ -175,7 +52,7 @@ void MultiplyRounded(const Product& p, int64_t column) {
     if (row + 4 <= p.rows)
       row = MultiplyPacked<C, kLong, 4, kVectors>(p, row, p.rows, column, next);
   }
-  if constexpr (kMaxRows > 2 && kVectors > 1) {
+  if constexpr (kVectors > 1) {
     if (row + 2 <= p.rows)
       row = MultiplyPacked<C, kLong, 2, kVectors>(p, row, p.rows, column, next);
   }

@@ -50,16 +50,62 @@ BITFOLD_INLINE void StoreResults(const Product& p, int64_t row, int64_t column,
 }
 
 // Rows lie far apart, so the hardware would not foresee where a panel's results go.
-template <int kRows, int kVectors>
+template <int kRows, int kVectors, int kInto = kIntoL1>
 BITFOLD_INLINE void PrefetchResults(const Product& p, int64_t row, int64_t column) {
   const int64_t first = sizeof(float) * (row * p.count + column - p.first);
   for (const float* array : {const_cast<const float*>(p.y), p.epilogue.residual}) {
     if (!array) return;
     Prefetcher rows(array, first, sizeof(float) * p.count);
     BITFOLD_UNROLL
-    for (int r = 0; r < kRows; ++r) rows.Step<kVectors * sizeof(F32), kIntoL1>();
+    for (int r = 0; r < kRows; ++r) rows.Step<kVectors * sizeof(F32), kInto>();
   }
 }
+
+// Finishes the results of one panel. With little depth that is much of the work, so the commonest
+// epilogues stay in registers.
+template <int kVectors>
+class PanelResults {
+ public:
+  BITFOLD_INLINE PanelResults(const Product& p, int64_t column)
+      : p_(p), column_(column), stride_(p.count) {
+    const Epilogue& e = p.epilogue;
+    const int64_t at = column - p.first;
+    const bool clamps = e.activation.kind == Activation::kClamp;
+    is_simple_ = 0 <= at && at + kVectors * kLanes <= p.count && !e.factor && !e.earlier_count &&
+                 p.weight->unit == 1 && (clamps || e.activation.kind == Activation::kNone);
+    low_ = clamps ? e.activation.a : -__builtin_inff();
+    high_ = clamps ? e.activation.b : __builtin_inff();
+    y_ = is_simple_ ? p.y + at : nullptr;
+    residual_ = is_simple_ && e.residual ? e.residual + at : nullptr;
+    for (int v = 0; v < kVectors; ++v) {
+      scale_[v] = is_simple_ && e.scale ? Load<F32>(e.scale + at + v * kLanes) : Splat(1.0f);
+      bias_[v] = is_simple_ && e.bias ? Load<F32>(e.bias + at + v * kLanes) : F32{};
+    }
+  }
+
+  template <int kRows>
+  BITFOLD_INLINE void Finish(int64_t row, const F32 (&y)[kRows][kVectors]) const {
+    if (!is_simple_) return StoreResults(p_, row, column_, y, p_.weight->unit);
+    const auto store = [&](auto add_residual) __attribute__((always_inline)) {
+      BITFOLD_UNROLL
+      for (int i = 0; i < kRows * kVectors; ++i) {
+        const int r = i / kVectors, v = i % kVectors;
+        const int64_t at = (row + r) * stride_ + v * kLanes;
+        Store(y_ + at, Clamp(add_residual(y[r][v] * scale_[v] + bias_[v], at), low_, high_));
+      }
+    };
+    if (!residual_) return store([](F32 x, int64_t) { return x; });
+    store([&](F32 x, int64_t at) { return x + Load<F32>(residual_ + at); });
+  }
+
+ private:
+  const Product& p_;
+  const int64_t column_, stride_;
+  bool is_simple_;
+  float low_, high_, *y_;
+  const float* residual_;
+  F32 scale_[kVectors], bias_[kVectors];
+};
 
 }  // namespace
 }  // namespace bitfold

@@ -20,32 +20,58 @@ BITFOLD_INLINE I32 ReduceEach(I32 (&x)[kLanes], Combine combine) {
   return x[0];
 }
 
-// A block of which only `count` activations exist. The rest are 0.
-struct Block {
-  F32 vectors[kBlock / kLanes];
+constexpr int kBlockVectors = kBlock / kLanes;
 
-  BITFOLD_INLINE Block(const float* x, int64_t count) {
+struct Block {
+  F32 vectors[kBlockVectors];
+
+  // Only `count` activations exist. The rest are 0.
+  static BITFOLD_INLINE Block At(const float* x, int64_t count = kBlock) {
+    Block block;
+    if (__builtin_expect(count >= kBlock, 1)) {
+      BITFOLD_UNROLL
+      for (int v = 0; v < kBlockVectors; ++v) block.vectors[v] = Load<F32>(x + v * kLanes);
+      return block;
+    }
     BITFOLD_UNROLL
     for (int i = 0; i < kBlock; i += kLanes) {
-      vectors[i / kLanes] = count >= kBlock ? Load<F32>(x + i)
-                            : count > i     ? LoadFirst(x + i, count - i)
-                                            : F32{};
+      block.vectors[i / kLanes] = count > i ? LoadFirst(x + i, count - i) : F32{};
     }
+    return block;
   }
 
-  // Stores the codes of one half, and returns lanes that add up to their sum.
-  BITFOLD_INLINE I32 RoundHalf(int half, float inverse, RoundedBlock& out) const {
-    U32 sum{};
+  // Stores the codes, and adds those of each half to its own lanes of sums.
+  BITFOLD_INLINE void Round(float inverse, RoundedBlock& out, U32 (&sums)[2]) const {
+    I32 codes[kBlockVectors];
     BITFOLD_UNROLL
-    for (int i = half * kBlock / 2; i < (half + 1) * kBlock / 2; i += kLanes) {
-      const I32 codes = RoundToInt(vectors[i / kLanes] * inverse);
-      StoreNarrowed(out.codes + i, codes);
-      sum += U32(codes);
+    for (int v = 0; v < kBlockVectors; ++v) {
+      codes[v] = RoundToInt(vectors[v] * inverse);
+      sums[2 * v / kBlockVectors] += U32(codes[v]);
     }
-    return I32(sum);
+    StoreNarrowed(out.codes, codes);
   }
-  BITFOLD_INLINE I32 Round(float inverse, RoundedBlock& out) const {
-    return I32(U32(RoundHalf(0, inverse, out)) + U32(RoundHalf(1, inverse, out)));
+};
+
+// Reads the blocks of adjacent activations in turn.
+struct Adjacent {
+  const float* x;
+  int64_t left;
+
+  BITFOLD_INLINE Block Next() {
+    x += kBlock, left -= kBlock;
+    return Block::At(x - kBlock, left + kBlock);
+  }
+};
+
+// Reads the blocks of a patch in turn. Each of its pixels has whole blocks.
+struct OfPixels {
+  const float* const* pixel;
+  int64_t channels, at;
+
+  BITFOLD_INLINE Block Next() {
+    if (at == channels) ++pixel, at = 0;
+    at += kBlock;
+    return Block::At(*pixel + at - kBlock);
   }
 };
 
@@ -55,9 +81,13 @@ struct Extremes {
   U32 negative{};
 
   BITFOLD_INLINE void Add(const Block& block) {
+    I32 most = I32(block.vectors[0]);
+    U32 least = U32(block.vectors[0]);
     BITFOLD_UNROLL
-    for (const F32 x : block.vectors)
-      positive = Max(positive, I32(x)), negative = Max(negative, U32(x));
+    for (int v = 1; v < kBlockVectors; ++v) {
+      most = Max(most, I32(block.vectors[v])), least = Max(least, U32(block.vectors[v]));
+    }
+    positive = Max(positive, most), negative = Max(negative, least);
   }
   // The bits of the least scale that fits each lane into -128...127.
   BITFOLD_INLINE I32 ScaleBits() const {
@@ -83,15 +113,17 @@ struct Steps {
   }
 };
 
-// Rounds `count` runs of `blocks` blocks, each with one scale. `read(run, i)` gives a `Block`.
-template <typename Read>
-BITFOLD_INLINE void RoundRuns(int count, int64_t blocks, Rounding rounding, int stretch, Read read,
-                              RoundedBlock* out) {
+// Rounds `count` runs of `blocks` blocks, each with one scale. `reader_of(run)` gives its blocks.
+template <typename ReaderOf>
+BITFOLD_INLINE void RoundRuns(int count, int64_t blocks, Rounding rounding, int stretch,
+                              ReaderOf reader_of, RoundedBlock* out) {
   I32 lanes[kLanes], second_halves[kLanes];
+  decltype(reader_of(0)) readers[kLanes];
   for (int run = count; run < kLanes; ++run) lanes[run] = second_halves[run] = I32{};
   for (int run = 0; run < count; ++run) {
     Extremes extremes;
-    for (int64_t i = 0; i < blocks; ++i) extremes.Add(read(run, i));
+    auto reader = reader_of(run);
+    for (int64_t i = 0; i < blocks; ++i) extremes.Add(reader.Next());
     lanes[run] = extremes.ScaleBits();
   }
   const Steps steps(lanes, rounding);
@@ -100,15 +132,12 @@ BITFOLD_INLINE void RoundRuns(int count, int64_t blocks, Rounding rounding, int 
     for (int run = 0; run < count; ++run) {
       RoundedBlock* own = out + run * blocks;
       const float inverse = steps.inverses[run];
-      if (stretch < kBlock) {
-        const Block block = read(run, first);
-        lanes[run] = block.RoundHalf(0, inverse, own[first]);
-        second_halves[run] = block.RoundHalf(1, inverse, own[first]);
-        continue;
-      }
-      U32 sum{};
-      for (int64_t i = first; i < end; ++i) sum += U32(read(run, i).Round(inverse, own[i]));
-      lanes[run] = I32(sum);
+      auto reader = first ? readers[run] : reader_of(run);
+      U32 sums[2] = {};
+      for (int64_t i = first; i < end; ++i) reader.Next().Round(inverse, own[i], sums);
+      if (end < blocks) readers[run] = reader;
+      if (stretch < kBlock) second_halves[run] = I32(sums[1]);
+      lanes[run] = I32(stretch < kBlock ? sums[0] : sums[0] + sums[1]);
     }
     I32 negated = steps.Negated(lanes);
     if (stretch < kBlock)
@@ -120,38 +149,46 @@ BITFOLD_INLINE void RoundRuns(int count, int64_t blocks, Rounding rounding, int 
   }
 }
 
+// Rounds rows that have one scale each, as many at a time as stay in L1.
+template <typename ReaderOf>
+BITFOLD_INLINE void RoundEachRow(int64_t rows, int64_t blocks, Rounding rounding, int stretch,
+                                 ReaderOf reader_of, RoundedBlock* out) {
+  const int64_t step = Max<int64_t>(1, Min<int64_t>(kLanes, 256 / blocks));
+  for (int64_t row = 0; row < rows; row += step) {
+    RoundRuns(
+        Min(step, rows - row), blocks, rounding, stretch,
+        [=](int run) { return reader_of(row + run); }, out + row * blocks);
+  }
+}
+
 void RoundRows(const float* x, int64_t rows, int64_t depth, Rounding rounding, int stretch,
                RoundedBlock* out) {
   const int64_t blocks = (depth + kBlock - 1) / kBlock;
   if (rounding != Rounding::kByBlock) {
-    const int64_t step = Max<int64_t>(1, Min<int64_t>(kLanes, 8192 / depth));  // To stay in L1.
-    for (int64_t row = 0; row < rows; row += step, x += step * depth, out += step * blocks) {
-      const auto read = [=](int run, int64_t i) {
-        return Block(x + run * depth + i * kBlock, depth - i * kBlock);
-      };
-      RoundRuns(Min(step, rows - row), blocks, rounding, stretch, read, out);
-    }
-    return;
+    const auto reader_of = [=](int64_t row) { return Adjacent{x + row * depth, depth}; };
+    return RoundEachRow(rows, blocks, rounding, stretch, reader_of, out);
   }
   for (int64_t left = rows * blocks, at = 0; left > 0; left -= kLanes, out += kLanes) {
     const int count = Min<int64_t>(kLanes, left);
     if (depth % kBlock == 0 && count == kLanes && stretch == kBlock) {
-      const auto read = [=](int run, int64_t) { return Block(x + run * kBlock, kBlock); };
-      RoundRuns(kLanes, 1, Rounding::kByBlock, kBlock, read, out);
+      const auto reader_of = [=](int run) { return Adjacent{x + run * kBlock, kBlock}; };
+      RoundRuns(kLanes, 1, Rounding::kByBlock, kBlock, reader_of, out);
       x += kLanes * kBlock;
       continue;
     }
-    const float* starts[kLanes + 1];
+    Adjacent readers[kLanes];
     for (int run = 0; run < count; ++run) {
       const int64_t length = Min<int64_t>(kBlock, depth - at);
-      starts[run] = x, x += length, at = at + length == depth ? 0 : at + length;
+      readers[run] = {x, length}, x += length, at = at + length == depth ? 0 : at + length;
     }
-    starts[count] = x;
-    const auto read = [&](int run, int64_t) {
-      return Block(starts[run], starts[run + 1] - starts[run]);
-    };
-    RoundRuns(count, 1, Rounding::kByBlock, stretch, read, out);
+    RoundRuns(count, 1, Rounding::kByBlock, stretch, [&](int run) { return readers[run]; }, out);
   }
+}
+
+void RoundPatches(const float* const* pixels, int64_t rows, int64_t taps, int64_t channels,
+                  Rounding rounding, int stretch, RoundedBlock* out) {
+  const auto reader_of = [=](int64_t row) { return OfPixels{pixels + row * taps, channels, 0}; };
+  RoundEachRow(rows, taps * channels / kBlock, rounding, stretch, reader_of, out);
 }
 
 }  // namespace

@@ -44,6 +44,8 @@ extern const Kernels BITFOLD_TARGET = {
     RunDeltaHead,
     &kSamplingKernels,
     ScoreExperts,
+    RoundPatches,
+    CopyRuns,
 };
 
 }  // namespace bitfold

@@ -239,6 +239,18 @@ BITFOLD_INLINE void StoreNarrowed(int8_t* to, I32 x) {
 #endif
 }
 
+// The same for a whole block.
+BITFOLD_INLINE void StoreNarrowed(int8_t* to, const I32 (&x)[kBlock / kLanes]) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(__m256i(x[0]), __m256i(x[1])),
+                                           _mm256_packs_epi32(__m256i(x[2]), __m256i(x[3])));
+  Store(to, Shuffle<0, 4, 1, 5, 2, 6, 3, 7>(I32(bytes), I32{}));
+#else
+  BITFOLD_UNROLL
+  for (int i = 0; i < kBlock; i += kLanes) StoreNarrowed(to + i, x[i / kLanes]);
+#endif
+}
+
 // Fills a vector with copies of 16 bytes.
 BITFOLD_INLINE U32 LoadTable(const int8_t* from) {
 #if defined(__AVX512F__)

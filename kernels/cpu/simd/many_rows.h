@@ -1,0 +1,133 @@
+// The loops of matmul that take many rows through a panel that needs no more unpacking.
+#pragma once
+
+#include "results.h"
+#include "sums.h"
+
+namespace bitfold {
+namespace {
+
+constexpr int kRowsOfOneVector = 6;
+
+// Takes whole passes of `rows` through some `blocks`, where one stretch is the whole depth. Their
+// integer sums wait in `partial` for any later blocks.
+template <int kRows, typename P>
+__attribute__((noinline)) void MultiplyWhole(const Product& p, Interval rows, Interval blocks,
+                                             int64_t column, const P start, NextPanel& upcoming,
+                                             F32* partial) {
+  using Sum = DotSum<P::kDotBits>;
+  constexpr int kVectors = P::kVectors, kSums = kRows * kVectors, kMiddle = 1 << (P::kDotBits - 1);
+  const int64_t stride = p.weight->blocks;
+  const bool prefetches = blocks.end == stride && stride >= 8;  // Short passes lose by it.
+  const PanelResults<kVectors> results(p, column);
+  F32 scales[kVectors];
+  for (int v = 0; v < kVectors; ++v) scales[v] = start.Scale(v, 0);
+  NextPanel next = upcoming;
+  for (int64_t row = rows.begin, waiting = 0; row < rows.end; row += kRows, waiting += kSums) {
+    const RoundedBlock* first = RoundedRow(p, row);
+    if (prefetches) PrefetchResults<kRows, kVectors, kIntoL2>(p, row + kRows, column);
+    Sum sums[kRows][kVectors];
+    BITFOLD_UNROLL
+    for (int i = 0; i < kSums; ++i) {
+      const int32_t negated = first[i / kVectors * stride].negated_sum;
+      sums[i / kVectors][i % kVectors].Start(
+          blocks.begin ? I32(partial[waiting + i]) : Splat(negated * (kMiddle - Sum::kOffset)));
+    }
+    P panel = start;
+    const RoundedBlock* x = first + blocks.begin;
+    do {
+      next.Step();
+      AddQuads<8>(panel, x, stride, 0, sums);
+      panel.NextBlock();
+      BITFOLD_UNROLL
+      for (int i = 0; i < kSums; ++i) {
+        Sum& sum = sums[i / kVectors][i % kVectors];
+        sum.Start(sum.Total());
+      }
+    } while (++x < first + blocks.end);
+    if (blocks.end < stride) {
+      BITFOLD_UNROLL
+      for (int i = 0; i < kSums; ++i) {
+        partial[waiting + i] = F32(sums[i / kVectors][i % kVectors].Total());
+      }
+      continue;
+    }
+    F32 y[kRows][kVectors];
+    BITFOLD_UNROLL
+    for (int i = 0; i < kSums; ++i) {
+      const int r = i / kVectors, v = i % kVectors;
+      y[r][v] = ToFloat(sums[r][v].Total()) * (scales[v] * first[r * stride].scale);
+    }
+    results.Finish(row, y);
+  }
+  upcoming = next;
+}
+
+// Takes some rows through `count` blocks from `block`. Their sums wait in `partial` for the rest.
+template <bool kLong, typename P, int kRows>
+__attribute__((noinline)) void MultiplyUnpacked(const Product& p, int64_t row, int64_t column,
+                                                P panel, int64_t block, int64_t count,
+                                                NextPanel& next,
+                                                F32 (&partial)[kRows][P::kVectors]) {
+  const Weight& w = *p.weight;
+  constexpr int kVectors = P::kVectors;
+  F32 y[kRows][kVectors];
+  BITFOLD_UNROLL
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    y[i / kVectors][i % kVectors] = block ? partial[i / kVectors][i % kVectors] : F32{};
+  }
+  if (block + count == w.blocks) PrefetchResults<kRows, kVectors>(p, row + kRows, column);
+  AddBlocks<kLong>(p, panel, RoundedRow(p, row) + block, count, next, y);
+  if (block + count == w.blocks) return StoreResults(p, row, column, y, w.unit);
+  BITFOLD_UNROLL
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    partial[i / kVectors][i % kVectors] = y[i / kVectors][i % kVectors];
+  }
+}
+
+// Unpacks as much of a panel as stays in L1, for many passes. Returns how many rows it has done.
+template <typename C, bool kLong, int kVectors>
+int64_t UnpackAndMultiply(const Product& p, int64_t column, NextPanel& next) {
+  using Unpacked = UnpackedPanel<C::kDotBits, kVectors>;
+  constexpr int kRows = kVectors == 1 ? kRowsOfOneVector : DotSum<C::kDotBits>::kMaxRows,
+                kMaxPasses = 288 / kRows;
+  constexpr int kWhole = kLong ? kUnpackedStretch / kBlock : 1;  // No stretch may be cut.
+  constexpr int kMaxBlocks = 48 / kVectors / OperandOf<C::kDotBits>::kParts / kWhole * kWhole;
+  typename Unpacked::Block blocks[kMaxBlocks];
+  F32 partial[kMaxPasses][kRows][kVectors];
+  const Weight& w = *p.weight;
+  int64_t row = 0;
+  for (int passes; (passes = Min<int64_t>(kMaxPasses, (p.rows - row) / kRows));
+       row += passes * kRows) {
+    Panel<C, kVectors> packed(w, column);
+    for (int64_t block = 0; block < w.blocks; block += kMaxBlocks) {
+      const int count = Min<int64_t>(kMaxBlocks, w.blocks - block);
+      for (int i = 0; i < count; ++i) blocks[i].Take(packed);
+      if (kLong && p.stretch == kWholeStretch) {
+        MultiplyWhole<kRows>(p, {row, row + passes * kRows}, {block, block + count}, column,
+                             Unpacked{blocks}, next, &partial[0][0][0]);
+        continue;
+      }
+      for (int pass = 0; pass < passes; ++pass) {
+        MultiplyUnpacked<kLong>(p, row + pass * kRows, column, Unpacked{blocks}, block, count, next,
+                                partial[pass]);
+      }
+    }
+  }
+  return row;
+}
+
+// Takes the rows that fill whole passes, and returns their number.
+template <typename C, bool kLong, int kVectors>
+int64_t MultiplyManyRows(const Product& p, int64_t column, NextPanel& next) {
+  // If a result needs two sums, 16 registers are best spent on one vector of columns.
+  constexpr int kOwn = OperandOf<C::kDotBits>::kParts > 1 && kRegisters < 32 ? 1 : kVectors;
+  int64_t rows = 0;
+  for (int v = 0; v < kVectors; v += kOwn) {
+    rows = UnpackAndMultiply<C, kLong, kOwn>(p, column + v * kLanes, next);
+  }
+  return rows;
+}
+
+}  // namespace
+}  // namespace bitfold
