@@ -9,7 +9,11 @@ from PIL import Image
 
 import bitfold
 from bitfold import models
+from bitfold._compat.partitioning import on_one_device
 from bitfold.models.checkpoint.hub import locate
+from bitfold.models.encoders import encoder
+from bitfold.ops.backends import cpu
+from bitfold.ops.backends.dispatch import current
 
 from ..checkpoints import edit_json, edit_tensors, write_checkpoint
 from ..encoder_checkpoints import add_pooling, random_images, write_encoder
@@ -235,6 +239,28 @@ def test_a_quantized_encoder_computes_its_dequantized_weights_and_reloads(family
 
 
 @pytest.mark.filterwarnings("ignore:1 of 3 texts were cut")
+@pytest.mark.parametrize("batch", [8, 11])
+def test_a_large_batch_goes_in_slices_with_the_same_results(sentence_folder, monkeypatch, batch):
+    if current().library != "cpu":
+        pytest.skip("only the CPU kernels gain by slices")
+    model, ids = models.quantize(sentence_folder, "int8"), np.arange(batch * 5).reshape(-1, 5) % 9
+    monkeypatch.setattr(encoder, "_SLICE_TOKENS", 20 / cpu.threads())
+    with on_one_device(True):
+        assert "scan" in str(jax.make_jaxpr(model.__call__)(ids))
+        expected = np.concatenate([model(row[None]) for row in ids])
+        np.testing.assert_allclose(model(ids), expected, atol=1e-6)
+
+
+def test_folded_batch_norms_follow_edits_and_have_gradients(resnet_folder):
+    model, pixels = models.load(resnet_folder), np.ones((1, 32, 32, 3), np.float32)
+    before = jax.jit(lambda x: model(x))(pixels)
+    np.testing.assert_allclose(model(pixels), before, atol=1e-5)
+    name = next(name for name in model.params if name.endswith("running_mean"))
+    assert jax.grad(lambda model: model(pixels).sum())(model).params[name].any()
+    model.params[name] = model.params[name] - 1
+    assert not np.allclose(model(pixels), before)
+
+
 def test_the_general_quantize_takes_an_encoder(sentence_folder, tmp_path):
     encoder = models.load(sentence_folder)
     packed = bitfold.quantize(encoder, "int8", *encoder.example)

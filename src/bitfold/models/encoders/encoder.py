@@ -1,8 +1,10 @@
 """Encoders: callable pytrees of weights, with their ways of preparing inputs."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -11,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bitfold._compat.partitioning import may_split
+from bitfold._compat.tracers import eagerly, is_traced
 from bitfold.errors import InputError
 from bitfold.io.paths import StrPath, expanded
 from bitfold.models import checks
@@ -21,10 +25,13 @@ from bitfold.models.families.protocol import ImageEncoderFamily, TextEncoderFami
 from bitfold.models.inputs.images import ImagePreprocessor
 from bitfold.models.inputs.texts import TextPreprocessor
 from bitfold.models.inputs.tokenizer import Tokenizer
-from bitfold.models.network import run
+from bitfold.models.network import is_packed, run
+from bitfold.ops.backends import cpu
+from bitfold.ops.backends.dispatch import current
 from bitfold.ops.lookup import narrowed
 
 Arguments = tuple[np.ndarray, ...]
+_SLICE_TOKENS, _SLICE_PIXELS = 512, 2**17  # For each thread.
 
 
 class Encoder(Model):
@@ -58,14 +65,18 @@ class Encoder(Model):
         yield from self.preprocess.calibration_batches(None if path is None else expanded(path))
 
     def _flat_params(self) -> tuple[Any, ...]:
-        """Returns the structure of `params`, and then its leaves.
+        """Returns the structure of the folded `params`, and then its leaves.
 
-        Flattening would take a tenth of a small encoder's call, so only an edit repeats it.
+        That work would take a tenth of a call, so only an edit repeats it.
         """
         entries = [*self.params, *self.params.values()]
         known, flat = vars(self).get("_flattened", ((), ()))
         if len(known) != len(entries) or not all(map(operator.is_, known, entries)):
-            leaves, structure = jax.tree.flatten(self.params)
+            is_known = not any(map(is_traced, jax.tree.leaves(entries)))
+            with eagerly() if is_known else contextlib.nullcontext():
+                leaves, structure = jax.tree.flatten(self.config.folded(self.params))
+            if not is_known:
+                return structure, *leaves
             vars(self)["_flattened"] = _, flat = entries, (structure, *leaves)
         return flat
 
@@ -129,7 +140,10 @@ class ImageEncoder(Encoder):
 
         Without a head the result is `[B, features]`: ViT's first state, or ResNet's mean one.
         """
-        pixels, sides = jnp.asarray(pixels), self.config.image
+        pixels, sides = (
+            pixels if isinstance(pixels, np.ndarray) else jnp.asarray(pixels),
+            self.config.image,
+        )
         expected = (*(sides or pixels.shape[1:3]), self.config.channels)
         is_float = jnp.issubdtype(pixels.dtype, jnp.floating)
         if pixels.ndim != 4 or pixels.shape[1:] != expected or 0 in pixels.shape or not is_float:
@@ -138,7 +152,7 @@ class ImageEncoder(Encoder):
                 f"pixels must be floats of shape [batch, {height}, {width}, {expected[-1]}], not "
                 f"{pixels.dtype}{list(pixels.shape)}. The model's preprocess makes them."
             )
-        network, pixels = type(self.config).forward, pixels.astype(jnp.float32)
+        network, pixels = type(self.config).forward, pixels.astype(jnp.float32, copy=False)
         return checks.finite(_forward(network, self.config, (pixels,), *self._flat_params()))
 
     @functools.cached_property
@@ -173,7 +187,25 @@ def _as_input(x: Any) -> Any:
 def _forward(
     network: Callable[..., Any], config: Any, inputs: Any, structure: Any, *leaves: Any
 ) -> jax.Array:
-    return run(functools.partial(network, config), structure.unflatten(leaves), *inputs)
+    params, batch = structure.unflatten(leaves), inputs[0].shape[0]
+    encode = functools.partial(run, functools.partial(network, config), params)
+    size = _slice_size(inputs[0].shape) if is_packed(params) else None
+    if not size or batch < 2 * size:
+        return encode(*inputs)
+    whole = batch // size * size
+    slices = [x[:whole].reshape(-1, size, *x.shape[1:]) for x in inputs]
+    y = jax.lax.collapse(jax.lax.map(lambda own: encode(*own), slices), 0, 2)
+    return y if whole == batch else jnp.concatenate([y, encode(*(x[whole:] for x in inputs))])
+
+
+def _slice_size(shape: tuple[int, ...]) -> int | None:
+    """Returns how many texts or images a CPU takes at a time, so that they stay in its caches."""
+    if current().library != "cpu" or may_split() or not all(isinstance(n, int) for n in shape):
+        return None
+    most = _SLICE_TOKENS if len(shape) == 2 else _SLICE_PIXELS
+    size = max(1, int(most * cpu.threads() / math.prod(shape[1:3])))
+    # A slice that divides the batch spares compiling the model for a remainder.
+    return next((n for n in range(size, size // 2, -1) if shape[0] % n == 0), size)
 
 
 def _encode_texts(

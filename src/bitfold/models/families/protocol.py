@@ -249,6 +249,10 @@ class EncoderFamily(Family):
         # The oldest checkpoints have TensorFlow's names for a norm's weights.
         return stored.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
+    def folded(self, params: Params) -> Params:
+        """Returns what the network reads, after any steps that depend on the weights alone."""
+        return params
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TextEncoderFamily(EncoderFamily):

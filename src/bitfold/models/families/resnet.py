@@ -71,16 +71,21 @@ class ResNet(ImageEncoderFamily):
         )
 
     def shapes(self) -> Shapes:
-        layers = [(self.prefix, self._stem())]
-        for prefix, block in self._blocks():
-            layers += [(prefix, layer) for layer in (block.shortcut, *block.layers) if layer]
         tensors: Shapes = {}
-        for prefix, (name, taps, inputs, outputs, _) in layers:
+        for prefix, (name, taps, inputs, outputs, _) in self._layers():
             tensors[f"{prefix}{name}.convolution.weight"] = (taps, taps, inputs, outputs)
             tensors |= {f"{prefix}{name}.normalization.{part}": (outputs,) for part in _STATISTICS}
         return tensors | with_biases(
             {_HEAD: (self.hidden_size, len(self.labels))} if self.labels else {}
         )
+
+    def folded(self, params: Params) -> Params:
+        norms = [f"{prefix}{layer.name}.normalization." for prefix, layer in self._layers()]
+        params = dict(params)
+        for norm in norms:
+            statistics = [params.pop(norm + part) for part in _STATISTICS]
+            params[f"{norm}scale"], params[f"{norm}shift"] = _affine(*statistics)
+        return params
 
     def forward(self, params: Params, pixels: jax.Array) -> jax.Array:
         x = _layer(self._stem(), scope(params, self.prefix), pixels)
@@ -92,6 +97,11 @@ class ResNet(ImageEncoderFamily):
 
     def _stem(self) -> _ConvNorm:
         return _ConvNorm(_STEM, 7, self.channels, self.stem_width, 2)
+
+    def _layers(self) -> Iterator[tuple[str, _ConvNorm]]:
+        yield self.prefix, self._stem()
+        for prefix, block in self._blocks():
+            yield from ((prefix, layer) for layer in (block.shortcut, *block.layers) if layer)
 
     def _blocks(self) -> Iterator[tuple[str, _Block]]:
         """Yields each block, with the prefix of its tensors."""
@@ -128,8 +138,13 @@ def _block(block: _Block, activation: str, params: Params, x: jax.Array) -> jax.
 
 def _layer(layer: _ConvNorm, params: Params, x: jax.Array) -> jax.Array:
     x = convolve(params, f"{layer.name}.convolution", x, (layer.stride,) * 2, padded=True)
-    scale, bias, mean, variance = (
-        params[f"{layer.name}.normalization.{part}"].reshape(1, 1, 1, -1) for part in _STATISTICS
-    )
-    scale *= jax.lax.rsqrt(variance + _EPSILON)
-    return x * scale + (bias - mean * scale)
+    scale, shift = (params[f"{layer.name}.normalization.{part}"] for part in ("scale", "shift"))
+    return x * scale.reshape(1, 1, 1, -1) + shift.reshape(1, 1, 1, -1)
+
+
+@jax.jit
+def _affine(
+    weight: jax.Array, bias: jax.Array, mean: jax.Array, variance: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    scale = weight * jax.lax.rsqrt(variance + _EPSILON)
+    return scale, bias - mean * scale
