@@ -270,4 +270,27 @@ void Matmul(const Kernels& kernels, const Activations& in, const std::vector<Spa
                 : MultiplyByColumns(arena, kernels, in, bounds, groups);
 }
 
+void MatmulChain(const Kernels& kernels, const Activations& in, const std::vector<Span>& spans,
+                 Rounding rounding) {
+  const int64_t slices = std::max<int64_t>(1, in.rows / (kOwnRows * Threads()));
+  const int64_t length = CeilDiv(CeilDiv(in.rows, slices), kRowMultiple) * kRowMultiple;
+  const int64_t columns = spans[0].count;
+  const Buffer memory(length * columns * sizeof(float));
+  float* hidden = reinterpret_cast<float*>(memory.data());
+  for (int64_t row = 0; row < in.rows; row += length) {
+    std::vector<Span> first = spans;
+    for (Span& span : first) {
+      span.y = &span == &first.back() ? span.y + row * span.count : hidden;
+      if (span.epilogue.residual) span.epilogue.residual += row * span.count;
+    }
+    const std::vector<Span> second{first.back()};
+    first.pop_back();
+    if (first.size() > 1) first[1].epilogue.factor = hidden;
+    Activations slice = in;
+    slice.x += row * in.depth, slice.rows = std::min(length, in.rows - row);
+    Matmul(kernels, slice, first);
+    Matmul(kernels, {hidden, slice.rows, columns, 1, nullptr, rounding}, second);
+  }
+}
+
 }  // namespace bitfold

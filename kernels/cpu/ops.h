@@ -32,6 +32,12 @@ struct Activations {
 
 void Matmul(const Kernels& kernels, const Activations& in, const std::vector<Span>& spans);
 
+// The last span multiplies the result of the first, times that of any gate between them. That
+// result is rounded a slice of rows at a time, while it is in the cache. There are no windows or
+// runs.
+void MatmulChain(const Kernels& kernels, const Activations& in, const std::vector<Span>& spans,
+                 Rounding rounding);
+
 struct Depthwise {
   const float* x;  // [images, pixels, channels]
   float* y;        // [images, places, channels]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from bitfold import Format, pack
+from bitfold._compat.partitioning import on_one_device
 from bitfold.ops import fused, fused_attention
 from bitfold.ops.backends import cpu_products
 from bitfold.ops.backends.reference import MatmulOptions
@@ -54,6 +55,13 @@ CONVOLUTIONS = {
         (Window(21, 3, 1, 1, 1), Window(20, 3, 1, 1, 1)),
     ),
     "stem": ("int8", (2, 9, 11, 3), (Window(5, 7, 2, 1, 3), Window(6, 7, 2, 1, 3))),
+    "patches rounded in place": (
+        "int8/row/activations=int8/row",
+        (2, 9, 11, 64),
+        (Window(5, 3, 2, 1, 1), Window(11, 3, 1, 2, 2)),
+    ),
+    "patches with groups": ("int4/g64/activations=int8/row", (3, 8, 96), (Window(8, 3, 1, 1, 1),)),
+    "lines of patches": ("int8", (2, 4, 50, 5), (Window(4, 3, 1, 1, 1), Window(26, 4, 2, 2, 4))),
     "dilated and cropped": ("int3/asym", (3, 12, 9), (Window(7, 3, 1, 3, -1),)),
     "rotated": ("bell4/g128/rotated", (1, 4, 5, 19), (Window(4, 3, 1, 1, 1), Window(2, 3, 2))),
     "halves": ("nvfp4", (1, 4, 5, 32), (Window(4, 3, 1, 1, 1), Window(2, 3, 2))),
@@ -96,6 +104,21 @@ def test_a_gated_matmul_agrees(against_definition, rows, formats, first):
     close(*against_definition(lambda: fused.matmul(x, spans, epilogues, is_gated=True)[0]))
 
 
+@pytest.mark.parametrize("spelling", ["int8/row", "int3/row", "trellis5/row", "nf4/row"])
+def test_one_sum_for_a_whole_row_agrees_and_has_a_single_rows_bits(against_definition, spelling):
+    """The depth takes several rounds of unpacking, and the rows more than wait between them."""
+    span = Span(pack(normal(800, 80), spelling, activations="int8/row"), jnp.array([0]), 80)
+    x, residual, (scale, bias) = normal(299, 800), normal(299, 80), normal(2, 80)
+
+    def results(rows):
+        epilogue = Epilogue(scale, bias, residual[rows], Activation("clamp", -20, 30))
+        return fused.matmul(x[rows], (span,), [epilogue])[0]
+
+    (ours, alone), (theirs, _) = against_definition(lambda: [results(np.s_[:]), results([290])])
+    close(ours, theirs)
+    np.testing.assert_array_equal(alone[0], ours[290])
+
+
 NORM = Norm(0.01, True, scale_offset=1.0, scale=normal(131), bias=normal(131, seed=1))
 
 
@@ -106,6 +129,23 @@ def test_a_matmul_with_a_norm_and_a_wide_bias_agrees(against_definition, rows, d
     epilogues = [Epilogue(bias=bias), Epilogue(normal(49), bias, start=21)]
     x = normal(rows, 131).astype(dtype)
     close(*against_definition(lambda: np.hstack(fused.matmul(x, spans, epilogues, norm=NORM))))
+
+
+@pytest.mark.parametrize(("rows", "is_gated"), [(5, False), (1201, False), (1201, True)])
+def test_a_chain_has_the_bits_of_its_two_matmuls(path, rows, is_gated):
+    if path == "jax":
+        pytest.skip("XLA orders a sum by the shape of its array")
+    formats = ["int4", "int8/scaled"][: 1 + is_gated]
+    spans = [Span(pack(normal(131, 70), format), jnp.array([3]), 53) for format in formats]
+    epilogues = [whole_epilogue(rows, 53, "gelu"), Epilogue(bias=normal(53))][: len(spans)]
+    last = Span(pack(normal(53, 40), "int8/row", activations="int8/row"), jnp.array([0]), 40)
+    x, end = normal(rows, 131), whole_epilogue(rows, 40)
+    run = functools.partial(fused.matmul, x, is_gated=is_gated, norm=NORM)
+    expected = fused.matmul(run(spans, epilogues)[0], [last], [end])
+    for is_alone in (True, False):
+        with on_one_device(is_alone):
+            actual = run([*spans, last], [*epilogues, end], is_chained=True)
+        np.testing.assert_array_equal(actual, expected)
 
 
 def test_a_bias_that_ends_before_the_columns_do_is_refused():

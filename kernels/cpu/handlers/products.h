@@ -45,6 +45,7 @@ Norm ReadNorm(Plan& plan, Operands& operands, int64_t rows, int64_t depth) {
 // Operands: x, the runs' sizes if ragged, any norm's arrays, and for each span a weight, its first
 // columns unless they are 0, and its epilogue's arrays. With windows, the rows are the patches of x
 // [images, pixels, channels]. A gated call has two spans, and one result: the product of theirs.
+// A chain has one more, which multiplies what would be the result, and gives its own.
 ffi::Error MatmulHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
                          ffi::RemainingRets results, std::string_view target,
                          ffi::Span<const int32_t> fields) {
@@ -74,25 +75,38 @@ ffi::Error MatmulHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
     }
     Norm norm;
     if (has_norm) norm = ReadNorm(plan, operands, in.rows, in.depth), in.norm = &norm;
-    Require(!is_gated || (in.batch == 1 && !is_ragged && results.size() == 1),
-            "a gated product has one batch entry and one result");
-    std::vector<Span> spans(results.size() + is_gated);
-    for (size_t i = 0; i < spans.size(); ++i) {
-      Span& span = spans[i];
-      span.weight = ReadWeight(plan, operands, in.depth);
+    const int64_t hidden = plan.Int();  // The columns between a chain's products.
+    const Rounding chained = hidden ? ReadRounding(plan) : rounding;
+    Require(!(is_gated || hidden) || (in.batch == 1 && !is_ragged && results.size() == 1),
+            "a gated or chained product has one batch entry and one result");
+    Require(hidden == 0 || (hidden > 0 && !in.windows), "a chain is not valid");
+    const auto read_span = [&](int64_t depth, int64_t count, float* y) {
+      Span span{ReadWeight(plan, operands, depth), nullptr, count, y, {}};
+      if (span.weight.gains) Prefetch(span.weight.gains, depth * sizeof(uint16_t));
       if (plan.Int()) {
         span.first = operands.Next<int32_t>(DataType::S32, {in.batch}, "first must be [batch]");
       }
-      auto result = results.get<AnyBuffer>(is_gated ? 0 : i);
+      Require(count <= span.weight.tiles * kTile, "a result does not fit the weight");
+      const int64_t shape[] = {dims[0], entry_rows, count};
+      span.epilogue = ReadEpilogue(plan, operands, {shape, 3}, FloatsOf);
+      return span;
+    };
+    const auto span_of_result = [&](size_t index, int64_t depth) {
+      auto result = results.get<AnyBuffer>(index);
       Require(result.has_value() && (*result)->dimensions().size() == 3, "a result must be 3-D");
-      span.count = (*result)->dimensions()[2];
-      span.y = Data<float>(**result);
-      Require(HasShape(**result, DataType::F32, {dims[0], entry_rows, span.count}) &&
-                  span.count <= span.weight.tiles * kTile,
-              "a result does not fit the activations and the weight");
-      span.epilogue = ReadEpilogue(plan, operands, (*result)->dimensions(), FloatsOf);
+      const int64_t count = (*result)->dimensions()[2];
+      Require(HasShape(**result, DataType::F32, {dims[0], entry_rows, count}),
+              "a result does not fit the activations");
+      return read_span(depth, count, Data<float>(**result));
+    };
+    std::vector<Span> spans(results.size() + is_gated);
+    for (size_t i = 0; i < spans.size(); ++i) {
+      spans[i] = hidden ? read_span(in.depth, hidden, nullptr)
+                        : span_of_result(is_gated ? 0 : i, in.depth);
     }
+    if (hidden) spans.push_back(span_of_result(0, hidden));
     Require(operands.left() == 0, "too many operands");
+    if (hidden) return MatmulChain(kernels, in, spans, chained);
     if (is_gated) spans[1].epilogue.factor = spans[0].y;
     Matmul(kernels, in, spans);
   });

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from bitfold._compat.partitioning import may_split
 from bitfold.formats.qarray import QArray
@@ -36,6 +37,8 @@ from bitfold.ops.spans import Span, Spans
 from bitfold.ops.windows import Windows
 
 MAX_AXES = 3  # Of an image, as `Windows::kAxes` in kernels/cpu/windows.h.
+# A smaller result between two matmuls stays in the caches anyway.
+_FEWEST_CHAINED_ROWS, _FEWEST_CHAINED_RESULTS = 1024, 2**21
 
 
 def _in_steps(options: MatmulOptions, *operands: Any) -> list[jax.Array]:
@@ -70,6 +73,16 @@ def can_multiply(shape: Sequence[int], dtype: Any, span: Span, windows: Windows 
     return bool(FUSED_MATMUL.kernel(current(), options, x, None, (span,), Epilogue()))
 
 
+def can_chain(rows: int, span: Span) -> bool:
+    """Whether it pays to multiply the span's result by another span in the same call."""
+    if rows < _FEWEST_CHAINED_ROWS or rows * span.count < _FEWEST_CHAINED_RESULTS:
+        return False
+    mode = activation_mode(span.weight.format)
+    options = MatmulOptions(mode, chained_mode=mode)
+    x = jax.ShapeDtypeStruct((rows, span.weight.depth), jnp.float32)
+    return bool(FUSED_MATMUL.kernel(current(), options, x, None, (span,), Epilogue()))
+
+
 def can_depthwise(shape: Sequence[int], dtype: Any, w: QArray | None, windows: Windows) -> bool:
     x = jax.ShapeDtypeStruct(shape, dtype)
     return bool(DEPTHWISE.kernel(current(), windows, x, w, Epilogue()))
@@ -88,15 +101,17 @@ def matmul(
     channels_first: bool = False,
     is_gated: bool = False,
     norm: Norm | None = None,
+    is_chained: bool = False,
 ) -> list[jax.Array]:
     """Multiplies the `patch_rows` of `x` `[batch, *space, C]` by each span, which has one entry.
 
     Each result is `[batch * places, count]`, after its epilogue. With no windows, `x` is just rows,
     and may first pass through a `norm`. If a matmul of two spans `is_gated`, its one result is the
-    product of theirs.
+    product of theirs. If it `is_chained`, a last span multiplies the one result of the others,
+    which is never stored whole.
     """
-    mode = activation_mode(spans[0].weight.format)
-    options = MatmulOptions(mode, windows, channels_first, is_gated)
+    mode, last = (activation_mode(span.weight.format) for span in (spans[0], spans[-1]))
+    options = MatmulOptions(mode, windows, channels_first, is_gated, last if is_chained else None)
     return _run(
         FUSED_MATMUL, _matmul_on_mesh, current(), options, x, norm, tuple(spans), *epilogues
     )

@@ -4,6 +4,7 @@ Each function takes the operation, and then its arguments.
 """
 
 import collections
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -39,6 +40,9 @@ def matmul(
     *epilogues: Epilogue,
 ) -> list[jax.Array]:
     """A device that holds whole columns makes the fused call. Any other runs the steps apart."""
+    if options.chained_mode:
+        step = functools.partial(matmul, normalize, run)
+        return reference.in_turn(step, options, x, norm, spans, *epilogues)
     if options.is_gated and len({(s.whole, s.weight.pitch) for s in spans}) > 1:
         spans = tuple(span.replace(whole=False) for span in spans)  # So that both are as wide.
     layouts = [Layout.of(span.weight, index, None) for index, span in enumerate(spans)]

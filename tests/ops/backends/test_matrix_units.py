@@ -50,9 +50,10 @@ def test_every_format_has_the_arithmetic_of_the_vector_kernels(agrees, format):
     agrees(lambda: [matmul(x, each) for each in modes])
 
 
-def test_a_row_may_be_longer_than_a_stretch(agrees):
-    w = pack(normal(4200, 20), "int8/row", activations="int8/row")
-    agrees(lambda: matmul(normal(17, 4200), w))
+@pytest.mark.parametrize("depth", [4200, 33000])
+def test_a_long_row_may_be_one_stretch_or_many(agrees, depth):
+    w = pack(normal(depth, 20), "int8/row", activations="int8/row")
+    agrees(lambda: matmul(normal(17, depth), w))
 
 
 def test_runs_of_any_length_share_a_call(agrees):

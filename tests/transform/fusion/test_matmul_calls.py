@@ -11,6 +11,7 @@ import pytest
 from jax import lax
 
 import bitfold
+from bitfold._compat.partitioning import on_one_device
 from bitfold.ops.backends.native import kernel_calls
 
 WIDTH = 64
@@ -92,6 +93,42 @@ def counted(f, *args):
 def test_a_dense_layer_is_four_matmul_calls_and_nothing_else(block, shape, formats):
     f = functools.partial(block, NORMS["one plus scale"])
     assert operations(f, layer(formats), rows(*shape)) == ["matmul"] * 4
+
+
+def mlp(p, x, also=lambda hidden: ()):
+    hidden = jax.nn.gelu(x @ p["up"])
+    return x + hidden @ p["down"], *also(hidden)
+
+
+def transposed_mlp(p, x):
+    return jnp.einsum("hbt,hd->btd", jax.nn.relu(jnp.einsum("btd,dh->hbt", x, p["up"])), p["down"])
+
+
+CHAINS = {  # With the number of calls.
+    "plain": (mlp, 1),
+    "gated": (functools.partial(separate, NORMS["scale"]), 3),
+    "split": (functools.partial(joined, NORMS["scale"]), 3),
+    "also returned": (functools.partial(mlp, also=lambda hidden: [hidden]), 2),
+    "also summed": (functools.partial(mlp, also=lambda hidden: [hidden.sum()]), 2),
+    "transposed": (transposed_mlp, 2),
+}
+
+
+@pytest.mark.parametrize("case", CHAINS)
+def test_a_large_hidden_layer_that_one_matmul_reads_stays_in_its_call(case):
+    (f, expected), p, x = CHAINS[case], layer(MIXED), rows(2200, 10)
+    with on_one_device(True):
+        (large, calls), (small, _) = (counted(bitfold.intercept(f), p, own) for own in (x, x[-2:]))
+    assert calls == {"matmul": expected}
+    jax.tree.map(
+        lambda a, b: np.testing.assert_array_equal(a[-2:], b) if a.ndim else 0, large, small
+    )
+
+
+def test_a_chain_has_the_gradient_of_its_steps():
+    gradient = jax.grad(lambda x: bitfold.intercept(mlp)(layer(), x)[0].sum())
+    x = rows(22000)
+    np.testing.assert_allclose(gradient(x)[:9], gradient(x[:9]), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", NORMS)

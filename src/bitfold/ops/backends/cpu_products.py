@@ -43,7 +43,8 @@ def fused_matmul(
     shapes = [(len(images), places, span.count) for span in spans]
     space = x.shape[1:-1]
     ys = _multiply(instruction_set, options, shapes, images, None, norm, spans, epilogues, space)
-    return [y.reshape(-1, y.shape[2]).astype(s.dtype) for y, s in zip(ys, spans, strict=False)]
+    lasts = spans[-len(ys) :]
+    return [y.reshape(-1, y.shape[2]).astype(s.dtype) for y, s in zip(ys, lasts, strict=True)]
 
 
 def fused_matmul_obstacle(
@@ -66,14 +67,17 @@ def _multiply(
     space: Sequence[int] = (),
 ) -> list[jax.Array]:
     """`space` is the size of an image of `x`."""
+    is_chained = options.chained_mode is not None
     plan = Plan(MODES.index(options.mode), options.is_gated, options.channels_first)
     plan.add_windows(options.windows, space)
     plan.add_optional(sizes)
     plan.add_optional_norm(widen(norm))
+    plan.fields += [spans[0].count, MODES.index(options.chained_mode)] if is_chained else [0]
     for span, epilogue, shape in zip(spans, epilogues, shapes, strict=True):
         plan.add_span(span)
         plan.add_epilogue(widen(epilogue), shape)
-    return _call("matmul", instruction_set, plan, shapes[:1] if options.is_gated else shapes, x)
+    results = shapes[-1:] if options.is_gated or is_chained else shapes
+    return _call("matmul", instruction_set, plan, results, x)
 
 
 def depthwise(

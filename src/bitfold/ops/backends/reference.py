@@ -61,6 +61,8 @@ class MatmulOptions(NamedTuple):
     windows: Windows = ()
     channels_first: bool = False
     is_gated: bool = False  # There are two spans, and the one result is the product of theirs.
+    # If it is given, a last span multiplies the one result of the others, which this mode rounds.
+    chained_mode: str | None = None
 
 
 def matmul(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
@@ -99,11 +101,28 @@ def fused_matmul(
     *epilogues: Epilogue,
     multiply: Callable[..., list[jax.Array]] = matmul,
 ) -> list[jax.Array]:
+    if options.chained_mode:
+        step = functools.partial(fused_matmul, multiply=multiply)
+        return in_turn(step, options, x, norm, spans, *epilogues)
     x = norm(x) if norm else x.astype(jnp.float32)
     rows = patch_rows(x, options.windows, options.channels_first)
     wide = tuple(span.replace(dtype=np.dtype(np.float32)) for span in spans)
     sums = multiply(options.mode, rows[None], None, wide)
     return finished([y[0] for y in sums], spans, epilogues, options.is_gated)
+
+
+def in_turn(
+    step: Callable[..., list[jax.Array]],
+    options: MatmulOptions,
+    x: jax.Array,
+    norm: Norm | None,
+    spans: Spans,
+    *epilogues: Epilogue,
+) -> list[jax.Array]:
+    """Runs a chain as two fused matmuls."""
+    assert options.chained_mode
+    (hidden,) = step(options._replace(chained_mode=None), x, norm, spans[:-1], *epilogues[:-1])
+    return step(MatmulOptions(options.chained_mode), hidden, None, spans[-1:], epilogues[-1])
 
 
 def finished(

@@ -58,12 +58,20 @@ def run_dots(regions: Regions, x: jax.Array | NormMatch, dots: Sequence[Dot]) ->
             return False
         gate, matches = _gate(siblings), [sibling.match for sibling in siblings]
         nodes = [node for each in (norm, *matches) if each for node in each.nodes]
-        if gate and (region := regions.find([*nodes, gate])):
+        ends = [match.nodes[-1] for match in matches]
+        chained = (
+            _chained(regions, siblings[0], gate or ends[0]) if gate or len(ends) == 1 else None
+        )
+        whole = [*nodes, gate] if gate else nodes
+        if chained and (region := regions.find([*whole, *chained[1].match.nodes])):
+            _run(regions, region, x, dots, siblings, gate, chained)
+            return True
+        if gate and (region := regions.find(whole)):
             _run(regions, region, x, dots, siblings, gate)
             return True
         is_more = norm or any(match.parts for match in matches)
-        if is_more and (region := regions.find(nodes, [match.nodes[-1] for match in matches])):
-            _run(regions, region, x, dots, siblings, None)
+        if is_more and (region := regions.find(nodes, ends)):
+            _run(regions, region, x, dots, siblings)
             return True
     return False
 
@@ -136,23 +144,48 @@ def _gate(siblings: Sequence[_Sibling]) -> Node | None:
     return None if ((first.start or 0) - (second.start or 0)) % TILE else find_gate(first, second)
 
 
+def _chained(regions: Regions, first: _Sibling, end: Node) -> tuple[Dot, _Sibling] | None:
+    """Returns the dot that alone reads a product's `end`, if the same call should run it."""
+    rows, columns = first.match.matrix.shape
+    node = end.readers[0] if len(end.readers) == 1 else None
+    if not node or node.op != "dot" or not node.eqn or node.eqn is not node.owner:
+        return None
+    side = node.inputs.index(end)
+    roles, orders = factor(node.eqn, side), (m.options.get("order", ()) for m in first.match.moves)
+    reads_rows = not roles.batch and roles.summed == (len(end.shape) - 1,)
+    reads_rows &= end.shape[-1] == columns and all(list(o) == sorted(o) for o in orders)
+    if not reads_rows or end.dtype != jnp.float32 or not fused.can_chain(rows, first.product.span):
+        return None
+    dots = [
+        (e, s, meshes.as_seen_here(w)) for e, s, w in regions.host.weighted_dots(node.eqn, side)
+    ]
+    siblings = _plan(regions, dots) if len(dots) == 1 else None
+    if not siblings or len(siblings) > 1 or not siblings[0].product.is_in_order:
+        return None
+    return dots[0], siblings[0]
+
+
 def _run(
     regions: Regions,
     region: Region,
     x: jax.Array | NormMatch,
     dots: Sequence[Dot],
     siblings: Sequence[_Sibling],
-    gate: Node | None,
+    gate: Node | None = None,
+    chained: tuple[Dot, _Sibling] | None = None,
 ) -> None:
     regions.claim(region)
-    for eqn, side, view in dots:
+    for eqn, side, view in [*dots, chained[0]] if chained else dots:
         regions.host.weights.record(view, product_use("matmul", view.group(*factor(eqn, side))))
     get, before = regions.getter(), [x.description] if isinstance(x, NormMatch) else []
-    if gate:
-        values, gates = sorted(siblings, key=lambda each: len(each.match.parts))
-        (y,) = _multiply(x, dots[0], [values, gates], get, is_gated=True)
-        name = " + ".join([*before, "gated matmul", *gates.match.parts])
-        return regions.finish(region, {gate: gates.match.result(y)}, name)
+    if gate or chained:
+        call = sorted(siblings, key=lambda each: len(each.match.parts))  # A gate comes second.
+        steps = [*before, "gated matmul" if gate else "matmul", *call[-1].match.parts]
+        if chained:
+            call, steps = [*call, chained[1]], [*steps, "matmul", *chained[1].match.parts]
+        (y,) = _multiply(x, dots[0], call, get, is_gated=bool(gate), is_chained=bool(chained))
+        end = gate if gate and not chained else call[-1].match.nodes[-1]
+        return regions.finish(region, {end: call[-1].match.result(y)}, " + ".join(steps))
     ends = {}
     for key in dict.fromkeys(sibling.product.feed_key for sibling in siblings):
         call = [sibling for sibling in siblings if sibling.product.feed_key == key]
@@ -171,6 +204,7 @@ def _multiply(
     call: Sequence[_Sibling],
     get: Getter,
     is_gated: bool = False,
+    is_chained: bool = False,
 ) -> list[jax.Array]:
     if isinstance(x, NormMatch):
         rows, norm = x.operands(get)
@@ -178,10 +212,9 @@ def _multiply(
         batch, summed, free = factor(dot[0], 1 - dot[1])
         x = merge(lax.stop_gradient(jnp.asarray(meshes.as_seen_here(x))), batch, free, summed)
         rows, norm = call[0].product.feed(x)[0], None
-    ends = [call[-1 if is_gated else i].match.nodes[-1] for i in range(len(call))]
-    spans = tuple(s.product.span.replace(dtype=e.dtype) for s, e in zip(call, ends, strict=True))
+    spans = tuple(each.product.span.replace(dtype=each.match.nodes[-1].dtype) for each in call)
     epilogues = [sibling.match.epilogue(get) for sibling in call]
-    return fused.matmul(rows, spans, epilogues, is_gated=is_gated, norm=norm)
+    return fused.matmul(rows, spans, epilogues, is_gated=is_gated, norm=norm, is_chained=is_chained)
 
 
 def _is_quick(eqn: Equation) -> bool:
