@@ -71,9 +71,16 @@ def test_half_precision_costs_one_rounding_of_the_weights_and_the_result(rows, d
     assert_close(np.float32(y), np.float32(expected), 2 * float(jnp.finfo(dtype).eps))
 
 
-def test_a_cpu_sums_one_row_in_parts(monkeypatch):
-    monkeypatch.setattr(xla_products, "_CACHED_WEIGHTS", 3 * 16 * 41)
-    w, x = weight("int3", (41, 100)), normal(1, 1, 41)
+@pytest.mark.parametrize(
+    "format",
+    [
+        *("int4", "int3/asym", "nl4/g64", "trellis3/row", "trellis4/row/rotated"),
+        *map(slow, ("int5/g64/affine", "int6/row", "int7", "bell4", "trellis2", "trellis5/g128")),
+    ],
+)
+def test_a_cpu_sums_one_row_in_parts(monkeypatch, format):
+    monkeypatch.setattr(xla_products, "_CACHED_WEIGHTS", 3 * 16 * 141)
+    w, x = weight(format, (141, 100)), normal(1, 1, 141)
     y = xla_products.one_row_on_cpu(x, Span(w, np.zeros(1, np.int32), 100, whole=True))
     assert_close(y, x @ w.dequantize())
 

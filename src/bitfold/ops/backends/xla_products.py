@@ -20,6 +20,7 @@ from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.qarray import QArray, arrays_of, narrow
 from bitfold.formats.tiles import decode_tiles
 from bitfold.ops.activations import half_dtype
+from bitfold.ops.backends import xla_quads
 from bitfold.ops.backends.xla_sums import sum_in_place
 from bitfold.ops.chunking import map_runs
 from bitfold.ops.spans import Span, Spans, flat_columns, in_stored_basis
@@ -86,9 +87,10 @@ def product(mode: str, sizes: jax.Array | None, x: jax.Array, span: Span) -> jax
 
 
 def sums_quickly_on_cpu(span: Span) -> bool:
-    """Whether each code is in one bit plane. XLA does not vectorize joining several planes."""
+    """Whether XLA vectorizes the unpacking: of codes in one bit plane, or of quads."""
     level_set = LEVEL_SETS[span.weight.format.grid]
-    return level_set.bits in (2, 4, 8) and not level_set.is_trellis
+    is_one_plane = level_set.bits in (2, 4, 8) and not level_set.is_trellis
+    return is_one_plane or xla_quads.gains(span.weight.format)
 
 
 def one_row_on_cpu(x: jax.Array, span: Span) -> jax.Array:
@@ -161,7 +163,11 @@ def _summed_in_parts(x: jax.Array, tiles: Arrays, span: Span) -> jax.Array:
 
     def part(first: jax.Array) -> jax.Array:
         own = jax.tree.map(lambda each: lax.dynamic_slice_in_dim(each, first, size), tiles)
-        terms = _terms(x, own, span)
+        if xla_quads.gains(span.weight.format):  # An export's count of rows may be symbolic.
+            sums = xla_quads.block_sums(x[0], own, span.weight.format)
+            terms = jnp.broadcast_to(sums, (x.shape[0], *sums.shape))
+        else:
+            terms = _terms(x, own, span)
         # Sum by a matmul: on a CPU, XLA does not vectorize a reduction fused with the unpacking.
         ones = lax.optimization_barrier(jnp.ones_like(terms[..., 0]))
         return jnp.einsum("mtk,mtkn->mtn", ones, terms)
