@@ -1,7 +1,6 @@
 """`bitfold embed`: a vector for each text, in bounded memory."""
 
 import itertools
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Annotated
@@ -37,7 +36,7 @@ def embed(
     vectors = _embed(model, read_texts(expanded(text)) if text else piped_lines())
     if out is None:
         for vector in itertools.chain.from_iterable(vectors):
-            write(json.dumps([float(str(x)) for x in vector]))  # With float32's few digits.
+            write(f"[{', '.join(map(str, vector))}]")  # JSON, with float32's few digits.
         return
     if out.suffix != ".npy":
         raise InputError(f"--out is {out}. Name a .npy file, or leave it out for JSON Lines.")
