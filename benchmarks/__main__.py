@@ -14,6 +14,7 @@ from benchmarks import (
     equal_quality,
     exchange,
     families,
+    features,
     language_models,
     matmuls,
     own_models,
@@ -33,7 +34,7 @@ PARTS = ("models", "widths", "matmul", "mlp", "resources", "recipes", "quality",
 PARTS += ("own-models", "encoders", "encoder-quality", "qat", "surrogates", "learned-widths")
 PARTS += ("step", "tune", "nearest", "kmeans", "vq-vae", "blocks", "exchange", "paths", "threads")
 PARTS += ("losses", "formats", "sizes", "families", "family-quality", "serving", "export")
-PARTS += ("serial", "equal-quality")
+PARTS += ("serial", "equal-quality", "features")
 
 
 def main() -> None:
@@ -120,6 +121,8 @@ def main() -> None:
             families.compare_perplexity(args.text, work)
         if "transfer" in args.only and text and args.data:
             quality.transfer(text, args.data, work)
+        if "features" in args.only and args.data:
+            features.compare(args.data, work, args.rounds)
         if "own-models" in args.only:
             own_models.compare(args.rounds)
         if "encoders" in args.only and args.data:
