@@ -25,6 +25,7 @@ namespace bitfold {
 
 extern const Kernels avx512vnni, avx512, avxvnni, avx2, neon, portable;
 extern const MatrixUnit amx, amx_loops, i8mm;
+void MultiplyWithVbmi(const Product& product, int64_t begin, int64_t end);
 
 namespace {
 
@@ -114,6 +115,7 @@ void AddFasterThanPortable(Targets& targets) {
 #endif
   if (has_avx512) add(avx512);
   if (has_avx512vnni) add(avx512vnni);
+  if (has_avx512vnni && all(later, bit_AVX512VBMI)) targets.usable[0].multiply = MultiplyWithVbmi;
 #if defined(BITFOLD_RECENT_SETS)
   if (!has_amx || !IsWanted("amx")) return;
   if (const char* reason = all(saved, 3 << 17) ? AskForTiles() : "it does not save its registers") {
