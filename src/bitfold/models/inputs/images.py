@@ -4,6 +4,7 @@ import dataclasses
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence, Sized
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from bitfold.errors import InputError, UsageError
 from bitfold.models.inputs.samples import invent_images, sample_images
 from bitfold.models.metadata import files
 from bitfold.models.metadata.settings import Settings
+from bitfold.ops.backends.cpu import threads
 
 # What transformers' image processors assume. 2 and 3 are Pillow's bilinear and bicubic filters.
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -70,7 +72,11 @@ class ImagePreprocessor:
         if isinstance(images, str) or not isinstance(images, Sized) or not len(images):
             raise UsageError('Expected a list of one or more images, such as ["cat.jpg"].')
         mode = "RGB" if len(self.mean) == 3 else "L"
-        arrays = [self._fit(_open(image, mode)) for image in images]
+        # A photograph takes longer to decode than to classify. A PIL image is not thread-safe.
+        are_files = len(images) > 1 and all(isinstance(x, str | os.PathLike) for x in images)
+        with ThreadPoolExecutor(threads() or 1) as pool:
+            apply = pool.map if are_files else map
+            arrays = list(apply(lambda image: self._fit(_open(image, mode)), images))
         if len({array.shape for array in arrays}) > 1:
             raise InputError(f"{files.PREPROCESSOR} leaves sizes unequal. Pass images of one size.")
         pixels = np.stack(arrays).astype(np.float32) * np.float32(self.scale)
@@ -140,6 +146,8 @@ def _open(image: Any, mode: str) -> Any:
         )
     with open(image, "rb") as file:
         try:
-            return ImageOps.exif_transpose(Image.open(file)).convert(mode)
+            ImageOps.exif_transpose(opened := Image.open(file), in_place=True)
+            opened.load()
+            return opened if opened.mode == mode else opened.convert(mode)  # That would copy it.
         except (OSError, SyntaxError, Image.DecompressionBombError):
             raise InputError(f"{image} is damaged, huge or not an image. Leave it out.") from None
