@@ -97,7 +97,7 @@ class _Interpreter:
                 return
             has_weight = any(isinstance(operand, View | Joined) for operand in operands)
             if not has_weight and self._fuser and sums.is_short_sum(eqn):
-                return self._finish(eqn, [sums.short_sum(*operands, eqn.options["axes"])])
+                return self._finish(eqn, [sums.short_sum(eqn, operands[0])])
             stepwise = self._stepwise_inputs(eqn)
             if not has_weight and not stepwise and not self._is_worth_entering(eqn):
                 return self._finish(eqn, eqn.bind(*operands))

@@ -47,7 +47,7 @@ def block_sums(x: jax.Array, tiles: Arrays, format: Format) -> jax.Array:
     origin = _OFFSET if level_set.table else 2 ** (format.bits - 1)
     origins = by_block(tiles["zeros"]) if format.zero_point else origin
 
-    def add_quad(sums: jax.Array, quad: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+    def add_quad(sums: jax.Array, quad: tuple[Any, jax.Array]) -> tuple[jax.Array, None]:
         index, inputs = quad
         paths = (_quad(each, index, 1) << format.bits - 1 for each in earlier)
         levels = _levels(level_set, _quad(words, index, format.bits), *paths)

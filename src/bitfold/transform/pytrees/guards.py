@@ -7,7 +7,7 @@ import gc
 import itertools
 import operator
 import types
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
@@ -50,7 +50,8 @@ class Guard:
         """Whether `flat`, which is the model's, can only change if a reference does."""
         reached = set(map(id, itertools.chain(self._nodes, self._ends)))
         # An unhashable leaf is compared by its value, which may lie in a buffer.
-        static = {leaf[0] for leaf in flat.skeleton.leaves if leaf and not leaf[0].__hash__}
+        kinds = {kind for kind, _ in filter(None, flat.skeleton.leaves)}
+        static = {kind for kind in kinds if not issubclass(kind, Hashable)}
         return (
             reached.issuperset(map(id, flat.arrays))
             and static.isdisjoint(map(type, self._ends))

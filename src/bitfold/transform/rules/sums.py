@@ -7,6 +7,7 @@ convolution, and over its state.
 
 import functools
 import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -40,7 +41,9 @@ def holds_short_sums(eqn: Equation) -> bool:
     return is_entered and any(is_short_sum(each) or holds_short_sums(each) for each in inner)
 
 
-def short_sum(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+def short_sum(eqn: Equation, x: Any) -> jax.Array:
+    axes = eqn.options["axes"]
+
     def in_loop(x: jax.Array) -> jax.Array:
         # XLA looks for an addition, and does not recognize this one.
         return lax.reduce(x, np.float32(0), lambda total, term: total - -term, axes)
