@@ -5,7 +5,7 @@
 // many tiles of pairs.
 #pragma once
 
-#include "cache.h"
+#include "attend_ahead.h"
 #include "pairs.h"
 
 namespace bitfold {
@@ -45,11 +45,12 @@ BITFOLD_INLINE I32 AddProduct(I32 sum, int32_t pair, F32 pairs) {
 // For i below `outputs`, rounded up, adds factors[i * i_step + j * j_step] * terms[j] over j to
 // `start(i, vector)`, and calls `finish(i, vector, sum)`.
 template <int kVectors, typename Factor, typename Start, typename Finish>
-BITFOLD_INLINE void Combine(const Factor* factors, int64_t i_step, int64_t j_step,
+BITFOLD_INLINE void Combine(Ahead& ahead, const Factor* factors, int64_t i_step, int64_t j_step,
                             const Across* terms, int64_t count, int64_t outputs, Start start,
                             Finish finish) {
   constexpr int kSums = kOutputsAtOnce * kVectors;
   for (int64_t first = 0; first < outputs; first += kOutputsAtOnce) {
+    ahead.Step();
     decltype(start(0, 0)) sums[kSums];
     BITFOLD_UNROLL
     for (int n = 0; n < kSums; ++n) sums[n] = start(first + n / kVectors, n % kVectors);
@@ -95,10 +96,10 @@ class FloatProducts {
   void PrepareQueries(Across*, Across&) const {}
 
   template <int kVectors>
-  __attribute__((noinline)) void Score(const Across* q, const Across&, Keys keys,
-                                       Across* scores) const {
+  __attribute__((noinline)) void Score(const Across* q, const Across&, Keys keys, Across* scores,
+                                       Ahead& ahead) const {
     Combine<kVectors>(
-        keys_ + keys.begin * width_, width_, 1, q, size_, keys.end - keys.begin,
+        ahead, keys_ + keys.begin * width_, width_, 1, q, size_, keys.end - keys.begin,
         [](int64_t, int) { return F32{}; },
         [=](int64_t i, int v, F32 sum) { scores[i].vectors[v] = sum; });
   }
@@ -108,9 +109,9 @@ class FloatProducts {
   // Sets `out` to `out * decay` plus the weighted values. It may overwrite the weights.
   template <int kVectors>
   __attribute__((noinline)) void AddValues(Across* weights, Keys keys, const Across& decay,
-                                           Across* out) const {
+                                           Across* out, Ahead& ahead) const {
     Combine<kVectors>(
-        values_ + keys.begin * width_, 1, width_, weights, keys.end - keys.begin, size_,
+        ahead, values_ + keys.begin * width_, 1, width_, weights, keys.end - keys.begin, size_,
         [&](int64_t i, int v) { return out[i].vectors[v] * decay.vectors[v]; },
         [=](int64_t i, int v, F32 sum) { out[i].vectors[v] = sum; });
   }
@@ -210,11 +211,11 @@ class Int16Products {
 
   template <int kVectors>
   __attribute__((noinline)) void Score(const Across* q, const Across& query_steps, Keys keys,
-                                       Across* scores) const {
+                                       Across* scores, Ahead& ahead) const {
     const float* key_steps = key_steps_ + keys.begin;
     Combine<kVectors>(
-        keys_ + keys.begin * width_ / 2, width_ / 2, 1, q, (size_ + 1) / 2, keys.end - keys.begin,
-        [](int64_t, int) { return I32{}; },
+        ahead, keys_ + keys.begin * width_ / 2, width_ / 2, 1, q, (size_ + 1) / 2,
+        keys.end - keys.begin, [](int64_t, int) { return I32{}; },
         [&](int64_t i, int v, I32 sum) {
           scores[i].vectors[v] = ToFloat(sum) * key_steps[i] * query_steps.vectors[v];
         });
@@ -224,7 +225,7 @@ class Int16Products {
 
   template <int kVectors>
   __attribute__((noinline)) void AddValues(Across* weights, Keys keys, const Across& decay,
-                                           Across* out) const {
+                                           Across* out, Ahead& ahead) const {
     const int count = keys.end - keys.begin;
     F32 total[kVectors] = {};
     for (int i = 0; i < count; ++i) {
@@ -234,7 +235,7 @@ class Int16Products {
     }
     const Across steps = RoundInPlace<kVectors>(weights, count, total);
     Combine<kVectors>(
-        values_ + keys.begin / 2 * width_, 1, width_, weights, (count + 1) / 2, size_,
+        ahead, values_ + keys.begin / 2 * width_, 1, width_, weights, (count + 1) / 2, size_,
         [](int64_t, int) { return I32{}; },
         [&](int64_t i, int v, I32 sum) {
           F32& own = out[i].vectors[v];

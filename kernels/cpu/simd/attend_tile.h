@@ -10,8 +10,6 @@ namespace {
 
 constexpr float kNegligible = 104;  // A score this far below the largest has a weight of 0.
 
-// A bit for each of the first keys of a run.
-BITFOLD_INLINE uint64_t Ones(int count) { return count < 64 ? (uint64_t(1) << count) - 1 : ~0ull; }
 BITFOLD_INLINE uint64_t Ones(Keys keys) { return Ones(keys.end) & ~Ones(keys.begin); }
 
 // The keys from the first to the last of some bits, which must not all be 0.
@@ -82,18 +80,20 @@ class QueryTile {
   }
 
   // Folds in the run that it has looked at, which the products must hold.
-  void Fold(int64_t key) {
+  void Fold(int64_t key, Ahead& ahead) {
     if (!needed_) return;
     const Keys keys = Spanned(needed_);
     Across weights[Products::kRun];
-    WithVectors(
-        [&](auto vectors) { products_.template Score<vectors()>(q_, q_steps_, keys, weights); });
+    ahead.StartTile(offsets_, pairs_);
+    WithVectors([&](auto vectors) {
+      products_.template Score<vectors()>(q_, q_steps_, keys, weights, ahead);
+    });
     for (int i = 0; i < a_.edit_count; ++i) Edit(a_.edits[i], key, keys, weights);
     Mask(seen_, a_.masked_score, keys, weights);
     WithVectors([&](auto vectors) {
       const Across decay = Soften<vectors()>(keys.end - keys.begin, weights);
       if (a_.kept.data) Mask(a_.kept, 0, key, keys, weights);
-      products_.template AddValues<vectors()>(weights, keys, decay, out_);
+      products_.template AddValues<vectors()>(weights, keys, decay, out_, ahead);
     });
   }
 

@@ -5,7 +5,6 @@
 #include <new>
 
 #include "attend_tile.h"
-#include "prefetch.h"
 
 namespace bitfold {
 namespace {
@@ -17,42 +16,24 @@ using RoundedProducts = Int16Products;
 using RoundedProducts = FloatProducts;
 #endif
 
-// Where a run's keys lie, and those of the next.
-template <int kRun>
-struct RunSlots {
-  static constexpr int kPages = kRun / kPage;
-
-  RunSlots(const Attention& a, int64_t batch, int64_t key, int64_t key_head) {
-    for (int i = 0; i < 2 * kPages; ++i) of_page[i] = SlotOf(a, batch, key + i * kPage, key_head);
-    for (int i = 0; i < kPages; ++i) present |= of_page[i] < 0 ? 0 : Ones(kPage) << i * kPage;
-  }
-
-  int64_t of_page[2 * kPages];
-  uint64_t present = 0;  // A bit for each key whose page exists.
-};
+constexpr int kFewestRoundedKeys = 24;
 
 // Gives the products those of a run's keys and values that are `wanted`, and zeros for the others.
 template <typename T, typename Products>
-__attribute__((noinline)) void ReadRun(const Attention& a, const RunSlots<Products::kRun>& slots,
-                                       uint64_t wanted, Products& products) {
+__attribute__((noinline)) void ReadRun(const Attention& a, const RunSlots& slots, uint64_t wanted,
+                                       Products& products) {
   alignas(64) static constexpr T kZeros[kMaxHead] = {};
   alignas(64) T padded[kOutputsAtOnce][kMaxHead];
-  const int64_t size = a.size, step = SlotStep(a), bytes = size * sizeof(T);
+  const int64_t size = a.size, step = slots.step(), bytes = size * sizeof(T);
   const auto find = [&](int first, const void* cache,
                         const float* scales) __attribute__((always_inline)) {
-    const int64_t* page = slots.of_page + first / kPage;
-    const int64_t slot = *page + first % kPage * step, ahead = (page[slots.kPages] - *page) * bytes;
+    const int64_t slot = slots[first];
     Rows<T> rows;
     BITFOLD_UNROLL
     for (int i = 0; i < kOutputsAtOnce; ++i) {
       const bool is_wanted = wanted >> first >> i & 1;
       rows.of[i] = is_wanted ? static_cast<const T*>(cache) + (slot + i * step) * size : kZeros;
       if (sizeof(T) == 1) rows.scales[i] = is_wanted ? scales[slot + i * step] : 0;
-    }
-    // The next run's rows lie too far apart for the hardware to foresee.
-    for (int64_t at = 0; at < bytes; at += kCacheLine) {
-      BITFOLD_UNROLL
-      for (const T* row : rows.of) Prefetcher(row, ahead + at, 0).Step<kCacheLine>();
     }
     for (int i = 0; size % kLanes && i < kOutputsAtOnce; ++i) {
       __builtin_memset(padded[i] + WholeVectors(size) - kLanes, 0, kLanes * sizeof(T));
@@ -85,17 +66,20 @@ void AttendTilesWith(const Attention& a, int64_t batch, int64_t key_head, Interv
     new (tiles + i) QueryTile(a, batch, key_head, (range.begin + i) * kQueryTile, products, memory);
     keys = {Min(keys.begin, tiles[i].keys().begin), Max(keys.end, tiles[i].keys().end)};
   }
+  // Runs begin at fixed keys, so the order of a pair's sums does not depend on the other pairs.
+  keys.begin -= keys.begin % kRun;
   for (bool is_done = false; !is_done;) {
-    // Runs begin at fixed keys, so the order of a pair's sums does not depend on the other pairs.
-    for (int64_t key = keys.begin / kRun * kRun; key < keys.end; key += kRun) {
-      const RunSlots<kRun> slots(a, batch, key, key_head);
+    for (int64_t key = keys.begin; key < keys.end; key += kRun) {
+      const RunSlots slots(a, batch, key_head, key, kRun);
       uint64_t needed = 0;
-      for (int64_t i = 0; i < count; ++i) needed |= tiles[i].Look(key, slots.present);
+      for (int64_t i = 0; i < count; ++i) needed |= tiles[i].Look(key, slots.present());
       if (!needed) continue;
       // A key that no pair sees is not read, since a weight of 0 would not cancel a NaN.
       WithCacheType(a.type,
                     [&](auto element) { ReadRun<decltype(element)>(a, slots, needed, products); });
-      for (int64_t i = 0; i < count; ++i) tiles[i].Fold(key);
+      const int steps = (Spanned(needed).end + a.size + kOutputsAtOnce - 1) / kOutputsAtOnce;
+      Ahead ahead(a, batch, key_head, keys, key, kRun, count, steps);
+      for (int64_t i = 0; i < count; ++i) tiles[i].Fold(key, ahead);
     }
     is_done = true;
     for (int64_t i = 0; i < count; ++i) is_done &= tiles[i].Finish();
@@ -109,7 +93,10 @@ int64_t AttentionBytes(int64_t size, int64_t tiles) {
 
 void AttendTiles(const Attention& a, int64_t batch, int64_t key_head, Interval tiles,
                  char* scratch) {
-  const auto attend = a.rounds ? AttendTilesWith<RoundedProducts> : AttendTilesWith<FloatProducts>;
+  // Few keys do not repay rounding the queries. With pages, a token's result must not depend on
+  // that.
+  const bool rounds = a.rounds && (a.table || a.keys >= kFewestRoundedKeys);
+  const auto attend = rounds ? AttendTilesWith<RoundedProducts> : AttendTilesWith<FloatProducts>;
   attend(a, batch, key_head, tiles, scratch);
 }
 
