@@ -21,6 +21,8 @@ from bitfold.models.families.transformer_encoder import ModuleNames, Transformer
 from bitfold.models.metadata.files import CONFIG
 from bitfold.models.metadata.settings import Settings
 
+_BY_ROWS = ".by_rows"
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Bert(TransformerEncoder, TextEncoderFamily):
@@ -59,6 +61,14 @@ class Bert(TransformerEncoder, TextEncoderFamily):
         body = self._embedding_shapes() | norm | self._stack_shapes()
         return body | with_biases(head) if self.labels else body
 
+    def folded(self, params: Params) -> Params:
+        """Lays a float table of positions out by rows, which XLA gathers several times faster."""
+        name = f"{self.prefix}embeddings.position_embeddings.weight"
+        if not isinstance(params[name], jax.Array):
+            return params
+        others = {key: w for key, w in params.items() if key != name}
+        return others | {name + _BY_ROWS: params[name].T}
+
     def hidden_states(
         self, params: Params, ids: jax.Array, mask: jax.Array, segments: jax.Array
     ) -> jax.Array:
@@ -71,7 +81,10 @@ class Bert(TransformerEncoder, TextEncoderFamily):
     def _embed(
         self, params: Params, ids: jax.Array, mask: jax.Array, segments: jax.Array
     ) -> jax.Array:
-        tables = [params[name] for name in self._embedding_shapes()]
+        tables = [
+            params[name] if name in params else params[name + _BY_ROWS].T
+            for name in self._embedding_shapes()
+        ]
         first, *others = map(embed, tables, (ids, self._positions(ids, mask), segments))
         return layer_norm(
             params, f"{self.prefix}embeddings.LayerNorm", sum(others, first), self.epsilon
