@@ -63,25 +63,34 @@ __attribute__((noinline)) void MultiplyWhole(const Product& p, Interval rows, In
   upcoming = next;
 }
 
-// Takes some rows through `count` blocks from `block`. Their sums wait in `partial` for the rest.
-template <bool kLong, typename P, int kRows>
-__attribute__((noinline)) void MultiplyUnpacked(const Product& p, int64_t row, int64_t column,
-                                                P panel, int64_t block, int64_t count,
-                                                NextPanel& next,
-                                                F32 (&partial)[kRows][P::kVectors]) {
-  const Weight& w = *p.weight;
+// Takes one pass through some `blocks`. Its results wait in `partial` for any later blocks.
+template <bool kLong, int kRows, typename P>
+__attribute__((noinline)) void MultiplyUnpacked(const Product& p, int64_t row, Interval blocks,
+                                                int64_t column, P panel, NextPanel& next,
+                                                F32* partial) {
   constexpr int kVectors = P::kVectors;
+  const bool is_last = blocks.end == p.weight->blocks;
   F32 y[kRows][kVectors];
   BITFOLD_UNROLL
   for (int i = 0; i < kRows * kVectors; ++i) {
-    y[i / kVectors][i % kVectors] = block ? partial[i / kVectors][i % kVectors] : F32{};
+    y[i / kVectors][i % kVectors] = blocks.begin ? partial[i] : F32{};
   }
-  if (block + count == w.blocks) PrefetchResults<kRows, kVectors>(p, row + kRows, column);
-  AddBlocks<kLong>(p, panel, RoundedRow(p, row) + block, count, next, y);
-  if (block + count == w.blocks) return StoreResults(p, row, column, y, w.unit);
+  if (is_last) PrefetchResults<kRows, kVectors>(p, row + kRows, column);
+  AddBlocks<kLong>(p, panel, RoundedRow(p, row) + blocks.begin, blocks.end - blocks.begin, next, y);
+  if (is_last) return StoreResults(p, row, column, y, p.weight->unit);
   BITFOLD_UNROLL
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    partial[i / kVectors][i % kVectors] = y[i / kVectors][i % kVectors];
+  for (int i = 0; i < kRows * kVectors; ++i) partial[i] = y[i / kVectors][i % kVectors];
+}
+
+// Takes whole passes of `rows` through some unpacked `blocks`.
+template <bool kLong, int kRows, typename P>
+BITFOLD_INLINE void MultiplyPasses(const Product& p, Interval rows, Interval blocks, int64_t column,
+                                   P panel, NextPanel& next, F32* partial) {
+  if (kLong && p.stretch == kWholeStretch) {
+    return MultiplyWhole<kRows>(p, rows, blocks, column, panel, next, partial);
+  }
+  for (int64_t row = rows.begin; row < rows.end; row += kRows, partial += kRows * P::kVectors) {
+    MultiplyUnpacked<kLong, kRows>(p, row, blocks, column, panel, next, partial);
   }
 }
 
@@ -89,35 +98,34 @@ __attribute__((noinline)) void MultiplyUnpacked(const Product& p, int64_t row, i
 template <typename C, bool kLong, int kVectors>
 int64_t UnpackAndMultiply(const Product& p, int64_t column, NextPanel& next) {
   using Unpacked = UnpackedPanel<C::kDotBits, kVectors>;
-  constexpr int kRows = kVectors == 1 ? kRowsOfOneVector : DotSum<C::kDotBits>::kMaxRows,
-                kMaxPasses = 288 / kRows;
+  constexpr int kRows = kVectors == 1 ? kRowsOfOneVector : DotSum<C::kDotBits>::kMaxRows;
   constexpr int kWhole = kLong ? kUnpackedStretch / kBlock : 1;  // No stretch may be cut.
   constexpr int kMaxBlocks = 48 / kVectors / OperandOf<C::kDotBits>::kParts / kWhole * kWhole;
-  typename Unpacked::Block blocks[kMaxBlocks];
-  F32 partial[kMaxPasses][kRows][kVectors];
+  constexpr int kMostRows = 288;
+  typename Unpacked::Block unpacked[kMaxBlocks];
+  F32 partial[kMostRows * kVectors];
   const Weight& w = *p.weight;
-  int64_t row = 0;
-  for (int passes; (passes = Min<int64_t>(kMaxPasses, (p.rows - row) / kRows));
-       row += passes * kRows) {
+  const int64_t rows = p.rows < kRows ? 0 : p.rows / 2 * 2;
+  for (int64_t row = 0; row < rows; row += kMostRows) {
+    const int64_t end = Min<int64_t>(row + kMostRows, rows), last = end - (end - row) % kRows;
+    F32* const of_last = partial + (last - row) * kVectors;
     Panel<C, kVectors> packed(w, column);
     for (int64_t block = 0; block < w.blocks; block += kMaxBlocks) {
-      const int count = Min<int64_t>(kMaxBlocks, w.blocks - block);
-      for (int i = 0; i < count; ++i) blocks[i].Take(packed);
-      if (kLong && p.stretch == kWholeStretch) {
-        MultiplyWhole<kRows>(p, {row, row + passes * kRows}, {block, block + count}, column,
-                             Unpacked{blocks}, next, &partial[0][0][0]);
-        continue;
-      }
-      for (int pass = 0; pass < passes; ++pass) {
-        MultiplyUnpacked<kLong>(p, row + pass * kRows, column, Unpacked{blocks}, block, count, next,
-                                partial[pass]);
+      const Interval blocks{block, Min(block + kMaxBlocks, w.blocks)};
+      const Unpacked panel{unpacked};
+      for (int i = 0; i < blocks.end - block; ++i) unpacked[i].Take(packed);
+      MultiplyPasses<kLong, kRows>(p, {row, last}, blocks, column, panel, next, partial);
+      if (kRows > 4 && end - last == 4) {
+        MultiplyPasses<kLong, 4>(p, {last, end}, blocks, column, panel, next, of_last);
+      } else if (end > last) {
+        MultiplyPasses<kLong, 2>(p, {last, end}, blocks, column, panel, next, of_last);
       }
     }
   }
-  return row;
+  return rows;
 }
 
-// Takes the rows that fill whole passes, and returns their number.
+// Returns how many rows it has done: none of a few, and else all but an odd one.
 template <typename C, bool kLong, int kVectors>
 int64_t MultiplyManyRows(const Product& p, int64_t column, NextPanel& next) {
   // If a result needs two sums, 16 registers are best spent on one vector of columns.
