@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src import util
 from jax.experimental.buffer_callback import buffer_callback
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
@@ -30,6 +31,11 @@ def call_on_host(function: Callable[..., None], *operands: Any) -> None:
         has_side_effect=True,
         vmap_method="sequential",
     )(*operands)
+
+
+def clearable_cache(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `functools.lru_cache`, but as large as JAX's own, and emptied by `jax.clear_caches`."""
+    return util.cache(trace_context_in_key=False)(function)
 
 
 def untuned_jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:

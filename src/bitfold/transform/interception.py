@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from bitfold._compat import nnx
+from bitfold._compat.runtime import clearable_cache
 from bitfold._compat.tracers import fusing, rounding
 from bitfold.caller import warn
 from bitfold.ops.backends.dispatch import activation_mode
@@ -29,7 +30,6 @@ from bitfold.transform.rules.calls import restore_unchanged
 from bitfold.transform.views.weights import Weights
 
 _FUSED, _UNFUSED = Report(()), Report((), fuse=False)
-_MAX_PROGRAMS = 2048
 _ONE_ARRAY = Skeleton(jax.tree.structure((0, {})), (None,))  # A result with no changes beside it.
 # What a call does to its own static objects, such as counting its calls, is no reason to trace it
 # again. This gives the snapshots from before such a call, by those from after it.
@@ -145,7 +145,7 @@ def _program(call: Skeleton, report: Report | None, structure: Any) -> Callable[
     return _jitted(call, report, structure)
 
 
-@functools.lru_cache(_MAX_PROGRAMS)
+@clearable_cache
 def _jitted(call: Skeleton, report: Report | None, structure: Any) -> Callable[..., Any]:
     # JAX would hash static arguments, and flatten each QArray, at every call.
     def intercepted(*leaves: Any) -> Any:

@@ -168,3 +168,16 @@ def test_a_copy_is_independent_and_nothing_outlives_a_model():
     del qmodel
     gc.collect()
     assert codes() is None
+
+
+@pytest.mark.slow  # Later tests would compile again.
+def test_clearing_the_caches_of_jax_frees_static_arguments():
+    class Setting:
+        times = 2
+
+    bitfold.intercept(lambda w, s: X @ w * s.times)(bitfold.pack(W, "int8"), setting := Setting())
+    reference = weakref.ref(setting)
+    del setting
+    jax.clear_caches()
+    gc.collect()
+    assert reference() is None
