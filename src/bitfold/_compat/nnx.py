@@ -35,6 +35,13 @@ def is_state(node: Any) -> bool:
     return _is_instance(node, "Cache", "BatchStat", "Intermediate", "Perturbation", "RngState")
 
 
+def is_bookkeeping(node: Any) -> bool:
+    """Whether this is one of Flax's own records in a module, which no result depends on alone."""
+    kind = type(node)
+    is_record = kind.__name__ in ("HashableMapping", "PytreeState", "TraceState")
+    return is_record and kind.__module__.startswith("flax.")
+
+
 def as_parameters(tree: Any) -> Any:
     """Makes a `Param` of each leaf, so that NNX's optimizers and transformations train it."""
     return jax.tree.map(sys.modules["flax.nnx"].Param, tree)

@@ -74,6 +74,7 @@ EDITS = {
     "variable": lambda net: net.b.set_value(jnp.zeros(16)),
     "packed weight": lambda net: net.w.set_value(bitfold.pack(2 * W, "int8")),
     "attribute": lambda net: setattr(net, "shift", 3),
+    "static to data": lambda net: setattr(net, "shift", nnx.data(jnp.ones(16))),
     "equal value": lambda net: setattr(net.config, "scale", True),
     "moved item": lambda net: net.config.minus.append(net.config.plus.pop()),
     "key": lambda net: net.config.options.update(off=net.config.options.pop("on")),

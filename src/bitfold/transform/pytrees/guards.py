@@ -81,7 +81,7 @@ def _reach(model: Any) -> tuple[list[Any], list[Any]]:
 
 def _is_node(value: Any) -> bool:
     kind: Any = type(value)
-    if is_array(value):
+    if is_array(value) or nnx.is_bookkeeping(value):
         return isinstance(value, Hooked)
     is_branch = jax.tree_util.is_tree_node(kind) and value is not None
     return is_branch or isinstance(value, _HOLDERS) or is_configuration(kind)
