@@ -174,10 +174,20 @@ def test_a_near_miss_is_left_alone(replayed, seed):
     np.testing.assert_allclose(actual, jax.jit(f)(*args), rtol=1e-4, atol=1e-5)
 
 
+def transposed_softmax(s):
+    """Its result is taken for weights whose queries are the scores' keys."""
+    s += normal(40, 40)
+    e = jnp.exp(s.swapaxes(2, 3) - s.max(2)[..., None])
+    return e / e.sum(3, keepdims=True)
+
+
 Q, K, V = (normal(2, 40, 4, 16, seed=seed) for seed in range(3))
 SEEN = np.arange(40) < np.array([[33], [0]])
 MASK = SEEN[:, None, None]
 LIBRARY_CALLS = {
+    "no mask": lambda: jax.nn.dot_product_attention(Q, K, V),
+    "grouped with no mask": lambda: jax.nn.dot_product_attention(Q, K[:, :, :2], V[:, :, :2]),
+    "transposed amid the softmax": lambda: by_einsum(Q, K, V, transposed_softmax),
     "causal": lambda: jax.nn.dot_product_attention(Q, K, V, is_causal=True),
     "grouped window": lambda: jax.nn.dot_product_attention(
         Q, K[:, :, :2], V[:, :, :2], local_window_size=(3, 2)

@@ -135,7 +135,8 @@ def find_attention(scores: Node) -> AttentionMatch | None:
     along = compact_shape(follow(row, _moves(after)))
     if not math.prod(along) == along[key_axis] == shape[softmax.axis]:
         return None
-    pair = [follow(_over_result(scores, side), _moves(before + after)) for side in (0, 1)]
+    later = [*softmax.moves, *_moves(after)]
+    pair = [follow(_over_result(scores, side), _moves(before) + later) for side in (0, 1)]
     q, k = sorted(pair, key=lambda x: compact_shape(x)[key_axis])
     v = _over_weights(dot, 1 - side)
     if compact_shape(q)[key_axis] > 1:
@@ -148,7 +149,7 @@ def find_attention(scores: Node) -> AttentionMatch | None:
     edits = [
         edit
         for place, step in enumerate(before)
-        for edit in _as_edits(step, _moves(before[place:] + after))
+        for edit in _as_edits(step, _moves(before[place:]) + later)
     ]
     if softmax.mask:
         edits.append(_Edit("keep", follow(softmax.mask, _moves(after)), -math.inf))

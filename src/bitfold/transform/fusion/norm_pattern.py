@@ -56,7 +56,8 @@ def find_norm(total: Node) -> NormMatch | None:
     runs = list(itertools.takewhile(_has_no_product, descendants(total)))
     for after, x in itertools.product(reversed(runs), _inputs(total.inputs[0])):
         nodes = after[-1].shape == x.shape and _between(x, [total, *after])
-        if nodes and (function := row_function(x, nodes)) and (match := _as_norm(function)):
+        function = row_function(x, nodes) if nodes else None
+        if function and function.order == sorted(function.order) and (match := _as_norm(function)):
             return match
     return None
 
@@ -117,7 +118,7 @@ def _between(x: Node, known: Sequence[Node]) -> list[Node] | None:
 
 
 def _as_norm(function: RowFunction) -> NormMatch | None:
-    x, nodes, axis, others = function
+    x, nodes, axis, others, _ = function
     features, roots = x.shape[-1], list({root for root, _ in others.values()})
     is_by_feature = all(
         root.is_float and root.size == features and axes[-1:] != (None,) and axes

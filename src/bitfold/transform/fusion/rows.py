@@ -34,12 +34,14 @@ class RowFunction(NamedTuple):
 
     Attributes:
       others: What they read besides `x` and scalars, each with its `origin`, in the axes of `x`.
+      order: The result's axes are those of `x` in this order.
     """
 
     x: Node
     nodes: Sequence[Node]
     axis: int
     others: Mapping[Node, tuple[Node, AxisMap]]
+    order: list[int]
 
     def term(self, symbols: Mapping[Node, Term]) -> Term:
         """Returns the last node's term, given a symbol for the node behind each of `others`."""
@@ -81,5 +83,7 @@ def row_function(x: Node, nodes: Sequence[Node]) -> RowFunction | None:
     last = nodes[-1]
     if len(reduced) != 1 or (axis := reduced.pop()) is None:
         return None
-    is_whole = axes[last] == whole and last.shape == x.shape and last.is_float
-    return RowFunction(x, nodes, axis, others) if is_whole else None
+    ones = (dim for dim, own in enumerate(whole) if own is None)
+    order = [next(ones, -1) if dim is None else dim for dim in axes[last]]
+    is_whole = sorted(order) == [*range(len(whole))] and last.size == x.size and last.is_float
+    return RowFunction(x, nodes, axis, others, order) if is_whole else None

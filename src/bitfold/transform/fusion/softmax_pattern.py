@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bitfold.transform.fusion.compact import broadcast
+from bitfold.transform.fusion.compact import broadcast, follow, transposed
 from bitfold.transform.fusion.graph import Node
 from bitfold.transform.fusion.rows import descendants, row_function
 from bitfold.transform.fusion.terms import Term, X, call, where
@@ -17,8 +17,9 @@ class Softmax(NamedTuple):
     """Where its boolean `mask` is false, a score counts as -infinity."""
 
     nodes: Sequence[Node]
-    axis: int
-    mask: Node | None  # Shaped as the scores.
+    moves: Sequence[Node]  # From the scores to the result, since `vmap` may transpose between them.
+    axis: int  # Of the result.
+    mask: Node | None  # Shaped as the result.
 
 
 def find_softmax(scores: Node) -> Softmax | None:
@@ -29,7 +30,10 @@ def find_softmax(scores: Node) -> Softmax | None:
             mask = next(iter(function.others), None)
             symbols = {root: _MASK for root, _ in function.others.values() if root.dtype == bool}
             if bool(symbols) == bool(mask) and function.term(symbols) in _spellings(bool(mask)):
-                return Softmax(nodes, function.axis, mask and broadcast(mask, scores.shape))
+                order = function.order
+                moves = [] if order == sorted(order) else [transposed(scores, order)]
+                mask = mask and follow(broadcast(mask, scores.shape), moves)
+                return Softmax(nodes, moves, order.index(function.axis), mask)
     return None
 
 
