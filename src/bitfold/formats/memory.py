@@ -36,6 +36,13 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     return _allocate(math.prod(shape) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
 
 
+def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """As `empty`, for a short-lived array, which would keep a whole shared mapping alive."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    data = np.empty(size + _ALIGNMENT, np.uint8)
+    return data[-data.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
 def _allocate(size: int) -> np.ndarray:
     global _unused
     if size > _SHARED // 2:

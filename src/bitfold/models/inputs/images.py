@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from bitfold.errors import InputError, UsageError
+from bitfold.formats.memory import aligned
 from bitfold.models.inputs.samples import invent_images, sample_images
 from bitfold.models.metadata import files
 from bitfold.models.metadata.settings import Settings
@@ -79,8 +80,11 @@ class ImagePreprocessor:
             arrays = list(apply(lambda image: self._fit(_open(image, mode)), images))
         if len({array.shape for array in arrays}) > 1:
             raise InputError(f"{files.PREPROCESSOR} leaves sizes unequal. Pass images of one size.")
-        pixels = np.stack(arrays).astype(np.float32) * np.float32(self.scale)
-        return (pixels - np.array(self.mean, np.float32)) / np.array(self.deviation, np.float32)
+        pixels = np.stack(arrays, out=aligned((len(arrays), *arrays[0].shape), np.float32))
+        pixels *= np.float32(self.scale)
+        pixels -= np.array(self.mean, np.float32)
+        pixels /= np.array(self.deviation, np.float32)
+        return pixels
 
     def calibration_batches(self, path: Path | None) -> Iterator[tuple[np.ndarray]]:
         limit = _CALIBRATION_IMAGES

@@ -19,7 +19,7 @@ from bitfold._compat.tracers import varying_axes
 from bitfold.ops.backends.dispatch import current, with_definition
 
 _MIN_ELEMENTS = 2**12  # XLA keeps smaller sums to itself.
-_MAX_TERMS, _MAX_ELEMENTS = 16, 2**15  # YNNPACK is faster only beyond both.
+_MAX_TERMS, _MAX_ELEMENTS = 16, 2**17  # YNNPACK is faster only beyond both.
 
 
 def is_short_sum(eqn: Equation) -> bool:
