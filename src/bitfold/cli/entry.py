@@ -88,6 +88,7 @@ def _with_setup(command: Callable[..., None], owns_process: bool) -> Callable[..
 def _import_library() -> None:
     """Modules last as long as the process, so collecting them, now or at exit, only costs time."""
     gc.disable()
+    importlib.import_module("bitfold._public")
     importlib.import_module("bitfold.models")
     gc.freeze()
     gc.enable()

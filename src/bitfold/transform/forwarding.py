@@ -27,6 +27,9 @@ class Wrapper(abc.ABC):
 
     @model.setter
     def model(self, model: Any) -> None:
+        self._bitfold_hold(model)
+
+    def _bitfold_hold(self, model: Any) -> None:
         self._bitfold_model = model
 
     @abc.abstractmethod

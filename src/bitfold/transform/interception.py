@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import jax
@@ -106,7 +107,8 @@ class _KnownModel:
     def __init__(self, model: Any, guard: Guard, flat: Flat, report: Report) -> None:
         self.guard, self._model, self._flat, self._report = guard, model, flat, report
         self._leaves = jax.tree.leaves(flat.arrays)
-        self._programs: dict[Hashable, Callable[..., Any]] = {}
+        # `_jitted` decides how long a program lives, with the static arguments in its key.
+        self._programs: MutableMapping[Hashable, Any] = weakref.WeakValueDictionary()
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         key: Hashable

@@ -180,11 +180,11 @@ def test_texts_and_pairs_are_tokenized_as_by_transformers(folder, lowercase):
     reference = transformers.AutoTokenizer.from_pretrained(folder)
     from_pieces = models.load(folder)
     reference.save_pretrained(folder)
-    for encoder in (from_pieces, models.load(folder)):
+    for each in (from_pieces, models.load(folder)):
         for texts in (TEXTS, [(TEXTS[1], TEXTS[2]), (TEXTS[0], "")]):
             expected = reference(texts, padding=True, truncation=True, max_length=24)
             names = "input_ids", "attention_mask", "token_type_ids"
-            np.testing.assert_array_equal(encoder.preprocess(texts), [expected[n] for n in names])
+            np.testing.assert_array_equal(each.preprocess(texts), [expected[n] for n in names])
 
 
 @pytest.mark.parametrize(

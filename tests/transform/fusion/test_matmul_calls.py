@@ -100,6 +100,11 @@ def mlp(p, x, also=lambda hidden: ()):
     return x + hidden @ p["down"], *also(hidden)
 
 
+def reshaped_mlp(p, x):
+    hidden = (x.reshape(-1, WIDTH) @ p["up"]).reshape(*x.shape[:-1], -1)
+    return jax.nn.relu(hidden) @ p["down"]
+
+
 def transposed_mlp(p, x):
     return jnp.einsum("hbt,hd->btd", jax.nn.relu(jnp.einsum("btd,dh->hbt", x, p["up"])), p["down"])
 
@@ -110,6 +115,7 @@ CHAINS = {  # With the number of calls.
     "split": (functools.partial(joined, NORMS["scale"]), 3),
     "also returned": (functools.partial(mlp, also=lambda hidden: [hidden]), 2),
     "also summed": (functools.partial(mlp, also=lambda hidden: [hidden.sum()]), 2),
+    "reshaped": (reshaped_mlp, 1),
     "transposed": (transposed_mlp, 2),
 }
 

@@ -93,10 +93,12 @@ def test_an_edit_is_seen_by_the_model_and_its_methods(edit):
     np.testing.assert_allclose(qmodel.act(X), expected + 1)
 
 
-def test_a_replaced_model_is_the_one_that_runs():
+def test_a_replaced_model_is_freed_and_the_new_one_runs():
     qmodel, other = (bitfold.quantize(kind(), "int8", X) for kind in (Net, Other))
     settled(qmodel, X), settled(lambda: qmodel.act(X))
-    qmodel.model = other.model
+    codes, qmodel.model = weakref.ref(qmodel.model.w.get_value().codes), other.model
+    gc.collect()
+    assert codes() is None
     np.testing.assert_array_equal([qmodel(X), qmodel.act(X)], [other(X), other.act(X)])
 
 
@@ -176,9 +178,10 @@ def test_clearing_the_caches_of_jax_frees_static_arguments():
     class Setting:
         times = 2
 
-    bitfold.intercept(lambda w, s: X @ w * s.times)(bitfold.pack(W, "int8"), setting := Setting())
+    model = functools.partial(lambda w, x, s: x @ w * s.times, W)
+    settled(qmodel := bitfold.quantize(model, "int8", X, Setting()), X, setting := Setting())
     reference = weakref.ref(setting)
     del setting
     jax.clear_caches()
     gc.collect()
-    assert reference() is None
+    assert reference() is None and qmodel(X, Setting()).shape == (16,)

@@ -3,7 +3,9 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.sharding import NamedSharding, PartitionSpec
 
+from bitfold._compat.partitioning import may_split
 from bitfold.ops.backends.dispatch import current
 
 
@@ -25,4 +27,13 @@ def test_a_sum_keeps_its_value_and_its_gradient(bench, run, shape, axes, is_shor
     twin = bench.dequantized(qmodel)
     bench.close(*(jax.grad(lambda x, m=m: jnp.sin(m(x)).sum())(x) for m in (qmodel, twin)), 1e-3)
     is_respelled = "reduce_sum" not in str(jax.make_jaxpr(lambda x: qmodel(x))(x))
-    assert is_respelled == (is_short and current().library == "cpu")
+    assert is_respelled == (is_short and current().library == "cpu" and not may_split())
+
+
+@pytest.mark.devices
+def test_xla_may_split_a_sum_whose_type_shows_no_sharding(bench):
+    x, params = bench.normal(128, 64), {"w": bench.normal(64, 5)}
+    qmodel = bench.function(lambda p, x: x.sum(0) @ p["w"], params, x, matmul=1)
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("data",))
+    split = jax.jit(lambda x: qmodel(x), in_shardings=NamedSharding(mesh, PartitionSpec("data")))
+    bench.close(split(x), qmodel(x), 1e-3)

@@ -151,7 +151,8 @@ def _chained(regions: Regions, first: _Sibling, end: Node) -> tuple[Dot, _Siblin
     if not node or node.op != "dot" or not node.eqn or node.eqn is not node.owner:
         return None
     side = node.inputs.index(end)
-    roles, orders = factor(node.eqn, side), (m.options.get("order", ()) for m in first.match.moves)
+    roles = factor(node.eqn, side)
+    orders = (move.options["order"] for move in first.match.moves if move.op == "transpose")
     reads_rows = not roles.batch and roles.summed == (len(end.shape) - 1,)
     reads_rows &= end.shape[-1] == columns and all(list(o) == sorted(o) for o in orders)
     if not reads_rows or end.dtype != jnp.float32 or not fused.can_chain(rows, first.product.span):

@@ -15,6 +15,7 @@ from jax import lax
 
 from bitfold import meshes
 from bitfold._compat.jaxprs import Equation, type_of
+from bitfold._compat.partitioning import may_split
 from bitfold._compat.tracers import varying_axes
 from bitfold.ops.backends.dispatch import current, with_definition
 
@@ -26,9 +27,9 @@ def is_short_sum(eqn: Equation) -> bool:
     if eqn.op != "sum" or "axes" not in eqn.options or current().library != "cpu":
         return False
     x = type_of(eqn.inputs[0])
-    if x.dtype != np.float32 or meshes.sharding_of(x) or varying_axes(x):
-        return False
-    if not all(isinstance(size, int) for size in x.shape):
+    if may_split() or meshes.sharding_of(x) or varying_axes(x):
+        return False  # Only a sum that XLA recognizes can span devices.
+    if x.dtype != np.float32 or not all(isinstance(size, int) for size in x.shape):
         return False
     terms = math.prod(x.shape[axis] for axis in eqn.options["axes"])
     return x.size >= _MIN_ELEMENTS and (terms <= _MAX_TERMS or x.size <= _MAX_ELEMENTS)

@@ -28,8 +28,11 @@ class Quantized(Wrapper):
     __slots__ = ("_bitfold_caller", "_bitfold_methods", "_bitfold_model", "_bitfold_report")
 
     def __init__(self, model: Any, report: Report) -> None:
-        self.model = model
-        self._bitfold_report, self._bitfold_caller = report, Caller(report)
+        self._bitfold_report, self.model = report, model
+
+    def _bitfold_hold(self, model: Any) -> None:
+        """What is known from calls of an earlier model would keep its weights alive."""
+        self._bitfold_model, self._bitfold_caller = model, Caller(self._bitfold_report)
         self._bitfold_methods: dict[Any, Quantized] = {}  # Kept for the sake of their callers.
 
     def _bitfold_call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -45,9 +48,8 @@ class Quantized(Wrapper):
 
     def _bitfold_part(self, part: Any) -> Any:
         is_own_method = inspect.ismethod(part) and part.__self__ is self._bitfold_model
-        known = self._bitfold_methods.get(part.__func__) if is_own_method else None
-        if known is not None and known._bitfold_model.args[0] is part.__self__:
-            return known
+        if is_own_method and part.__func__ in self._bitfold_methods:
+            return self._bitfold_methods[part.__func__]
         if isinstance(part, Packed) or nnx.is_variable(part):
             return part
         tree = as_pytree(part)
@@ -58,8 +60,12 @@ class Quantized(Wrapper):
             self._bitfold_methods[part.__func__] = wrapped
         return wrapped
 
-    def __reduce__(self) -> Any:  # A copy starts with no record of earlier calls.
-        return Quantized, (self._bitfold_model, self._bitfold_report)
+    def __getstate__(self) -> Any:  # A copy starts with no record of earlier calls.
+        return None, {name: getattr(self, name) for name in ("_bitfold_model", "_bitfold_report")}
+
+    def __setstate__(self, state: Any) -> None:
+        _, slots = state
+        Quantized.__init__(self, slots["_bitfold_model"], slots["_bitfold_report"])
 
     def __repr__(self) -> str:
         bits = self._bitfold_report.bits_per_weight
