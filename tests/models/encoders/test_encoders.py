@@ -238,7 +238,6 @@ def test_a_quantized_encoder_computes_its_dequantized_weights_and_reloads(family
     np.testing.assert_array_equal(again(*next(again.calibration_batches())), packed(*inputs))
 
 
-@pytest.mark.filterwarnings("ignore:1 of 3 texts were cut")
 @pytest.mark.parametrize("batch", [8, 11])
 def test_a_large_batch_goes_in_slices_with_the_same_results(sentence_folder, monkeypatch, batch):
     if current().library != "cpu":
@@ -261,6 +260,15 @@ def test_folded_batch_norms_follow_edits_and_have_gradients(resnet_folder):
     assert not np.allclose(model(pixels), before)
 
 
+@pytest.mark.devices
+def test_a_call_under_a_mesh_does_not_tie_later_calls_to_it(sentence_folder):
+    model, ids = models.load(sentence_folder), np.arange(5)[None]
+    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        expected = model(ids)
+    np.testing.assert_allclose(model(jax.device_put(ids, jax.devices()[1])), expected, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:1 of 3 texts were cut")
 def test_the_general_quantize_takes_an_encoder(sentence_folder, tmp_path):
     encoder = models.load(sentence_folder)
     packed = bitfold.quantize(encoder, "int8", *encoder.example)

@@ -73,6 +73,7 @@ class Encoder(Model):
         known, flat = vars(self).get("_flattened", ((), ()))
         if len(known) != len(entries) or not all(map(operator.is_, known, entries)):
             is_known = not any(map(is_traced, jax.tree.leaves(entries)))
+            is_known &= jax.sharding.get_abstract_mesh().empty  # Results would stay on that mesh.
             with eagerly() if is_known else contextlib.nullcontext():
                 leaves, structure = jax.tree.flatten(self.config.folded(self.params))
             if not is_known:
