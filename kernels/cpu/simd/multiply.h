@@ -41,9 +41,13 @@ void MultiplyRounded(const Product& p, int64_t column) {
     row = MultiplyManyRows<C, kLong, kVectors>(p, column, next);
   } else if (kLong && C::kBits == 8 && p.stretch == kWholeStretch && p.rows >= kMaxRows) {
     if constexpr (kLong && C::kBits == 8) {  // Bytes need no unpacking.
-      row = p.rows / kMaxRows * kMaxRows;
+      // Two passes of four rows are faster than one of six and one of two.
+      const int64_t sixes = p.rows / 6 * 6 - (p.rows % 6 / 2 == 1 ? 6 : 0);
       const Panel<C, kVectors> panel(*p.weight, column);
-      MultiplyWhole<kMaxRows>(p, {0, row}, {0, p.weight->blocks}, column, panel, next, nullptr);
+      const Interval blocks{0, p.weight->blocks};
+      row = p.rows / 2 * 2;
+      MultiplyWhole<6>(p, {0, sixes}, blocks, column, panel, next, nullptr);
+      if (sixes < row) MultiplyWhole<4>(p, {sixes, row}, blocks, column, panel, next, nullptr);
     }
   } else {
     row = MultiplyPacked<C, kLong, kMaxRows, kVectors>(p, row, p.rows, column, next);

@@ -35,23 +35,36 @@ BITFOLD_INLINE float Factor(const Norm& norm, float mean, float power) {
   return is_nan ? __builtin_nanf("") : 0;
 }
 
+// Each step takes several rows, since one row's steps would wait for each other.
 void NormalizeRows(const Norm& norm, int64_t begin, int64_t end) {
+  constexpr int kAtOnce = 4;
   const int64_t depth = norm.depth;
   const float *scales = norm.scale, *biases = norm.bias, offset = norm.scale_offset;
-  for (int64_t row = begin; row < end; ++row) {
-    const float* x = norm.x + row * depth;
-    float* y = norm.y + row * depth;
-    const float mean = norm.centers ? MeanOf(x, depth, [](F32 values, int) { return values; }) : 0;
-    const float power = MeanOf(x, depth, [mean](F32 values, int count) {
-      const F32 centered = LaneNumbers(LaneIndices{}) < count ? values - mean : F32{};
-      return centered * centered;
-    });
-    const float factor = Factor(norm, mean, power);
-    for (int64_t at = 0; at < depth; at += kLanes) {
-      const F32 normal = (LoadFirst(x + at, depth - at) - mean) * factor;
-      const F32 scale = offset + (scales ? LoadFirst(scales + at, depth - at) : F32{});
-      const F32 bias = biases ? LoadFirst(biases + at, depth - at) : F32{};
-      StoreFirst(y + at, depth - at, normal * scale + bias);
+  for (; begin < end; begin += kAtOnce) {
+    const int rows = Min<int64_t>(kAtOnce, end - begin);
+    const float* x = norm.x + begin * depth;
+    float *y = norm.y + begin * depth, means[kAtOnce] = {}, factors[kAtOnce];
+    for (int r = 0; norm.centers && r < rows; ++r) {
+      means[r] = MeanOf(x + r * depth, depth, [](F32 values, int) { return values; });
+    }
+    for (int r = 0; r < rows; ++r) {
+      const float power = MeanOf(x + r * depth, depth, [mean = means[r]](F32 values, int count) {
+        const F32 centered = LaneNumbers(LaneIndices{}) < count ? values - mean : F32{};
+        return centered * centered;
+      });
+      factors[r] = Factor(norm, means[r], power);
+    }
+    for (int r = 0; r < rows; ++r, x += depth, y += depth) {
+      const float mean = means[r], factor = factors[r];
+      const auto finish = [&](int64_t at, int64_t count) __attribute__((always_inline)) {
+        const F32 normal = (LoadFirst(x + at, count) - mean) * factor;
+        const F32 scale = offset + (scales ? LoadFirst(scales + at, count) : F32{});
+        const F32 bias = biases ? LoadFirst(biases + at, count) : F32{};
+        StoreFirst(y + at, count, normal * scale + bias);
+      };
+      int64_t at = 0;
+      for (; at + kLanes <= depth; at += kLanes) finish(at, kLanes);
+      if (at < depth) finish(at, depth - at);
     }
   }
 }

@@ -70,11 +70,13 @@ class PanelResults {
       : p_(p), column_(column), stride_(p.count) {
     const Epilogue& e = p.epilogue;
     const int64_t at = column - p.first;
-    const bool clamps = e.activation.kind == Activation::kClamp;
+    const Activation::Kind kind = e.activation.kind;
+    is_gelu_ = kind == Activation::kGelu && !e.residual;
     is_simple_ = 0 <= at && at + kVectors * kLanes <= p.count && !e.factor && !e.earlier_count &&
-                 p.weight->unit == 1 && (clamps || e.activation.kind == Activation::kNone);
-    low_ = clamps ? e.activation.a : -__builtin_inff();
-    high_ = clamps ? e.activation.b : __builtin_inff();
+                 p.weight->unit == 1 &&
+                 (kind == Activation::kNone || kind == Activation::kClamp || is_gelu_);
+    low_ = kind == Activation::kClamp ? e.activation.a : -__builtin_inff();
+    high_ = kind == Activation::kClamp ? e.activation.b : __builtin_inff();
     y_ = is_simple_ ? p.y + at : nullptr;
     residual_ = is_simple_ && e.residual ? e.residual + at : nullptr;
     for (int v = 0; v < kVectors; ++v) {
@@ -86,22 +88,23 @@ class PanelResults {
   template <int kRows>
   BITFOLD_INLINE void Finish(int64_t row, const F32 (&y)[kRows][kVectors]) const {
     if (!is_simple_) return StoreResults(p_, row, column_, y, p_.weight->unit);
-    const auto store = [&](auto add_residual) __attribute__((always_inline)) {
+    const auto store = [&](auto finish) __attribute__((always_inline)) {
       BITFOLD_UNROLL
       for (int i = 0; i < kRows * kVectors; ++i) {
         const int r = i / kVectors, v = i % kVectors;
         const int64_t at = (row + r) * stride_ + v * kLanes;
-        Store(y_ + at, Clamp(add_residual(y[r][v] * scale_[v] + bias_[v], at), low_, high_));
+        Store(y_ + at, finish(y[r][v] * scale_[v] + bias_[v], at));
       }
     };
-    if (!residual_) return store([](F32 x, int64_t) { return x; });
-    store([&](F32 x, int64_t at) { return x + Load<F32>(residual_ + at); });
+    if (is_gelu_) return store([](F32 x, int64_t) { return Gelu(x); });
+    if (!residual_) return store([&](F32 x, int64_t) { return Clamp(x, low_, high_); });
+    store([&](F32 x, int64_t at) { return Clamp(x + Load<F32>(residual_ + at), low_, high_); });
   }
 
  private:
   const Product& p_;
   const int64_t column_, stride_;
-  bool is_simple_;
+  bool is_simple_, is_gelu_;
   float low_, high_, *y_;
   const float* residual_;
   F32 scale_[kVectors], bias_[kVectors];
