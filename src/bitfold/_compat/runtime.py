@@ -7,11 +7,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import util
+from jax._src import core, util
 from jax.experimental.buffer_callback import buffer_callback
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+# XLA's CPU compiler spreads even small loops over its threads, which then wait for the kernels'.
+SERIAL = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 def call_on_host(function: Callable[..., None], *operands: Any) -> None:
@@ -45,6 +47,11 @@ def untuned_jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     might choose another on the next run. With these options it calls cuBLAS.
     """
     return jax.jit(compiler_options=UNTUNED, **options)
+
+
+def is_outermost() -> bool:
+    """Whether no transformation is tracing, so that a program may have its own compiler options."""
+    return core.trace_state_clean()
 
 
 def has_fused_attention(keys: jax.Array) -> bool:

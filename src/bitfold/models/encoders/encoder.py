@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold._compat.partitioning import may_split
+from bitfold._compat.runtime import SERIAL, is_outermost
 from bitfold._compat.tracers import eagerly, is_traced
 from bitfold.errors import InputError
 from bitfold.io.paths import StrPath, expanded
@@ -32,6 +33,7 @@ from bitfold.ops.lookup import narrowed
 
 Arguments = tuple[np.ndarray, ...]
 _SLICE_TOKENS, _SLICE_PIXELS = 512, 2**17  # For each thread.
+_MOST_SERIAL_STATES = 2**17
 
 
 class Encoder(Model):
@@ -113,8 +115,8 @@ class TextEncoder(Encoder):
         checks.check_range(ids, self.config.vocabulary, "The input", mask)
         if self.config.segments:
             checks.check_range(segments, self.config.segments, "The input", mask, kind="segment")
-        inputs = ids, mask, segments
-        return checks.finite(_forward(_encode_texts, self.config, inputs, *self._flat_params()))
+        inputs, forward = (ids, mask, segments), _forward_for(self, ids.shape)
+        return checks.finite(forward(_encode_texts, self.config, inputs, *self._flat_params()))
 
     @functools.cached_property
     def preprocess(self) -> TextPreprocessor:
@@ -141,10 +143,8 @@ class ImageEncoder(Encoder):
 
         Without a head the result is `[B, features]`: ViT's first state, or ResNet's mean one.
         """
-        pixels, sides = (
-            pixels if isinstance(pixels, np.ndarray) else jnp.asarray(pixels),
-            self.config.image,
-        )
+        pixels = pixels if isinstance(pixels, np.ndarray) else jnp.asarray(pixels)
+        sides = self.config.image
         expected = (*(sides or pixels.shape[1:3]), self.config.channels)
         is_float = jnp.issubdtype(pixels.dtype, jnp.floating)
         if pixels.ndim != 4 or pixels.shape[1:] != expected or 0 in pixels.shape or not is_float:
@@ -175,7 +175,13 @@ class ImageEncoder(Encoder):
 def compile_for(model: TextEncoder, shape: tuple[int, int]) -> None:
     """Compiles a call on `preprocess`'s arrays of this shape. Running it could take minutes."""
     inputs = tuple(np.zeros(shape, part.dtype) for part in model.example)
-    _forward.lower(_encode_texts, model.config, inputs, *model._flat_params()).compile()
+    forward = _forward_for(model, shape)
+    forward.lower(_encode_texts, model.config, inputs, *model._flat_params()).compile()
+
+
+def _forward_for(model: TextEncoder, shape: tuple[int, ...]) -> Any:
+    is_small = is_outermost() and math.prod(shape) * model.config.hidden_size <= _MOST_SERIAL_STATES
+    return _serial_forward if is_small else _forward
 
 
 def _as_input(x: Any) -> Any:
@@ -184,8 +190,7 @@ def _as_input(x: Any) -> Any:
     return x if isinstance(x, np.ndarray) and x.dtype.itemsize <= 4 else jnp.asarray(x)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 3))
-def _forward(
+def _encode(
     network: Callable[..., Any], config: Any, inputs: Any, structure: Any, *leaves: Any
 ) -> jax.Array:
     params, batch = structure.unflatten(leaves), inputs[0].shape[0]
@@ -197,6 +202,10 @@ def _forward(
     slices = [x[:whole].reshape(-1, size, *x.shape[1:]) for x in inputs]
     y = jax.lax.collapse(jax.lax.map(lambda own: encode(*own), slices), 0, 2)
     return y if whole == batch else jnp.concatenate([y, encode(*(x[whole:] for x in inputs))])
+
+
+_forward = jax.jit(_encode, static_argnums=(0, 1, 3))
+_serial_forward = jax.jit(_encode, static_argnums=(0, 1, 3), compiler_options=SERIAL)
 
 
 def _slice_size(shape: tuple[int, ...]) -> int | None:
