@@ -16,7 +16,13 @@ def in_loop(function, x):
 @pytest.mark.parametrize("run", [lambda function, x: function(x), in_loop])
 @pytest.mark.parametrize(
     ("shape", "axes", "is_short"),
-    [((2500, 2), 0, True), ((700, 3, 4), (1, 2), True), ((2, 40), 1, False), ((70, 99), 0, False)],
+    [
+        ((2500, 2), 0, True),
+        ((700, 3, 4), (1, 2), True),
+        ((2, 40), 1, False),
+        ((70, 99), 0, True),
+        ((300, 99), 0, False),
+    ],
 )
 def test_a_sum_keeps_its_value_and_its_gradient(bench, run, shape, axes, is_short):
     def apply(p, x):
