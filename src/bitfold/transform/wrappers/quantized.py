@@ -28,7 +28,8 @@ class Quantized(Wrapper):
     __slots__ = ("_bitfold_caller", "_bitfold_methods", "_bitfold_model", "_bitfold_report")
 
     def __init__(self, model: Any, report: Report) -> None:
-        self._bitfold_report, self.model = report, model
+        self._bitfold_report = report
+        self.model = model
 
     def _bitfold_hold(self, model: Any) -> None:
         """What is known from calls of an earlier model would keep its weights alive."""
