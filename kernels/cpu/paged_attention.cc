@@ -40,7 +40,7 @@ struct Partials {
   PartialSoftmax* softmaxes;  // [parts, heads]
 };
 
-// A calling thread keeps this between calls, so that a step allocates nothing.
+// A calling thread keeps this between calls, so that decoding allocates nothing.
 struct Workspace {
   std::vector<int32_t> key_ranges;  // [tokens, 2]
   std::vector<Task> tasks;
@@ -182,7 +182,7 @@ class Step {
     a.key_range = &workspace_.key_ranges[2 * token];
     a.batch = 1, a.queries = tokens, a.keys = KeysOf(token + tokens - 1).end;
     a.heads = s_.heads, a.key_heads = s_.key_heads, a.size = s_.size;
-    a.scale = s_.scale, a.rounds = s_.rounds, a.sinks = s_.sinks,
+    a.scale = s_.scale, a.rounds = s_.rounds, a.sinks = s_.sinks;
     a.masked_score = -__builtin_inff();
     return a;
   }

@@ -58,8 +58,8 @@ def test_kernels_compute_the_definition(
         options["mask"] = rng.random((3, heads, queries, keys)) < 0.7
         options["sinks"] = np.append(-np.inf, rng.normal(2, 2, heads - 1))
     if dtype == jnp.int8:
-        k, v = k * 20, v * 20
-        options["key_scale"], options["value_scale"] = rng.random((2, *k.shape[:3]), "f") / 20
+        k, v, scales = k * 20, v * 20, rng.uniform(-0.05, 0.05, (2, *k.shape[:3]))
+        options["key_scale"], options["value_scale"] = np.float32(scales)
     k, v = k.astype(dtype), v.astype(dtype)
     assert_close(*against_definition(lambda: attention(q, k, v, **options)))
 

@@ -259,10 +259,13 @@ class Int16Products {
       for (int i = 0; i < kOutputsAtOnce; ++i) sizes[i] = Larger(Abs(rows.At(i, at)), sizes[i]);
     }
     const F32 largest = LargestOfEach<kOutputsAtOnce>(sizes);
-    F32 own = largest * (1 / code) + largest * 0;
-    if (sizeof(T) == 1) own *= LoadFirst(rows.scales, kOutputsAtOnce);
+    F32 own = largest * (1 / code) + largest * 0, inverses = InverseStep(largest, code);
+    if (sizeof(T) == 1) {  // The codes take a scale's sign, since `AddValues` sums steps as sizes.
+      const F32 scales = LoadFirst(rows.scales, kOutputsAtOnce);
+      own *= Abs(scales), inverses = scales < 0 ? -inverses : inverses;
+    }
     __builtin_memcpy(steps, &own, kOutputsAtOnce * sizeof(float));
-    return InverseStep(largest, code);
+    return inverses;
   }
 
   // Rounds `count` terms into half as many pairs, and returns their steps.

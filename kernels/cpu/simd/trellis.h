@@ -83,7 +83,7 @@ class TrellisDecoder {
   BITFOLD_INLINE void TakeLevels(const Weight& w) {
     BITFOLD_UNROLL
     for (int i = 0; i < kTables; ++i) {
-      const U8 levels = U8(LoadLevels < kBits<4 ? 16 : 2 << kBits>(w.trellis_levels + 16 * i));
+      const U8 levels = U8(LoadLevels<kLevelCount>(w.trellis_levels + 16 * i));
       tables_[i] = U32(levels + uint8_t(1 << (kTrellisLevelBits<kBits> - 1)));
     }
   }
@@ -123,6 +123,7 @@ class TrellisDecoder {
   }
 
  private:
+  static constexpr int kLevelCount = kBits < 4 ? 16 : 2 << kBits;
   static constexpr int kTables = kBits < kIndexBits ? 1 : 2;
   U32 tables_[kTables] = {};
 };
