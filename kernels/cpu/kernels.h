@@ -12,10 +12,9 @@
 
 namespace bitfold {
 
-constexpr int kMaxParts = 16;  // Into which one query's keys are cut.
-constexpr int kMaxEdits = 12;  // Of attention's scores.
-constexpr int kUnpackedStretch =
-    256;  // The longest but the next, so that none is cut by unpacking.
+constexpr int kMaxParts = 16;             // Into which one query's keys are cut.
+constexpr int kMaxEdits = 12;             // Of attention's scores.
+constexpr int kUnpackedStretch = 256;     // The longest short of a row. Unpacking never cuts one.
 constexpr int kWholeStretch = 1 << 15;    // Stands for all of a row. A longer sum could overflow.
 constexpr int kMaxSearchDepth = 1 << 16;  // Beyond it, the screen's error could overflow.
 constexpr int kWidestStrip = 64;          // Columns of the delta rule's state that run together.

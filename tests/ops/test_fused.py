@@ -119,6 +119,23 @@ def test_one_sum_for_a_whole_row_agrees_and_has_a_single_rows_bits(against_defin
     np.testing.assert_array_equal(alone[0], ours[290])
 
 
+@pytest.mark.parametrize("rows", [1, 6, 8, 10])
+def test_a_whole_rows_gelu_does_not_depend_on_the_other_rows(path, rows):
+    if path == "jax":
+        pytest.skip("XLA orders a sum by the shape of its array")
+    span = Span(pack(normal(800, 80), "int8/row", activations="int8/row"), jnp.array([0]), 80)
+    x, epilogue = normal(21, 800) / 20, Epilogue(*normal(2, 80), None, Activation("gelu"))
+    few, many = (fused.matmul(own, (span,), [epilogue])[0] for own in (x[:rows], x))
+    np.testing.assert_array_equal(few, many[:rows])
+
+
+def test_the_longest_whole_row_does_not_overflow(path):
+    signs, ones = np.float32([1, -1] * 16), np.ones(2**15, np.float32)
+    span = Span(pack(np.outer(ones, signs), "int8/row", activations="int8/row"), jnp.array([0]), 32)
+    (y,) = fused.matmul(np.outer(signs, ones), (span,), [Epilogue()])
+    close(y, np.outer(signs, signs) * 2**15)
+
+
 NORM = Norm(0.01, True, scale_offset=1.0, scale=normal(131), bias=normal(131, seed=1))
 
 
