@@ -65,7 +65,10 @@ void AttendByKeys(const Kernels& kernels, const Attention& a) {
 
 void Attend(const Kernels& kernels, const Attention& a) {
   const bool few = a.queries == 1 || 3 * a.queries * (a.heads / a.key_heads) < kernels.query_tile;
-  (few && a.size % kernels.lanes == 0 ? AttendByKeys : AttendByTile)(kernels, a);
+  // A short text must be rounded as it would be with more padding.
+  const bool is_rounded_text = a.rounds && a.queries == a.keys;
+  const bool is_by_keys = few && !is_rounded_text && a.size % kernels.lanes == 0;
+  (is_by_keys ? AttendByKeys : AttendByTile)(kernels, a);
 }
 
 }  // namespace bitfold

@@ -144,6 +144,15 @@ def test_rounded_sums_do_not_overflow(path, size, factor):
     np.testing.assert_allclose(y, q * np.tanh(1) * factor, rtol=2e-3)
 
 
+@pytest.mark.parametrize("length", [1, 4, 16, 70])
+def test_rounding_does_not_depend_on_a_texts_padding(path, length):
+    padded = operands(1, 128, 128, 2, 2, size=32)
+    with rounding(True):
+        alone = attention(*(x[:, :length] for x in padded))
+        among = attention(*padded, np.arange(128) < length)
+    np.testing.assert_allclose(alone, among[:, :length], rtol=0, atol=2e-6)
+
+
 def test_rounding_bears_outliers_about_as_well_as_float16(path):
     q, k, v = operands(queries=64, keys=200, size=64)
     q[..., 3], k[..., 3], v[:, 0] = q[..., 3] + 4, k[..., 3] + 400, v[:, 0] * 100

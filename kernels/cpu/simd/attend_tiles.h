@@ -16,8 +16,6 @@ using RoundedProducts = Int16Products;
 using RoundedProducts = FloatProducts;
 #endif
 
-constexpr int kFewestRoundedKeys = 24;
-
 // Gives the products those of a run's keys and values that are `wanted`, and zeros for the others.
 template <typename T, typename Products>
 __attribute__((noinline)) void ReadRun(const Attention& a, const RunSlots& slots, uint64_t wanted,
@@ -93,10 +91,7 @@ int64_t AttentionBytes(int64_t size, int64_t tiles) {
 
 void AttendTiles(const Attention& a, int64_t batch, int64_t key_head, Interval tiles,
                  char* scratch) {
-  // Few keys do not repay rounding the queries. With pages, a token's result must not depend on
-  // that.
-  const bool rounds = a.rounds && (a.table || a.keys >= kFewestRoundedKeys);
-  const auto attend = rounds ? AttendTilesWith<RoundedProducts> : AttendTilesWith<FloatProducts>;
+  const auto attend = a.rounds ? AttendTilesWith<RoundedProducts> : AttendTilesWith<FloatProducts>;
   attend(a, batch, key_head, tiles, scratch);
 }
 
