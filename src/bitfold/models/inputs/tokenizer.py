@@ -12,6 +12,7 @@ from tokenizers.decoders import DecodeStream
 from bitfold.errors import InputError, UsageError
 from bitfold.models.inputs import tokenizer_files
 from bitfold.models.inputs.chat import Disguises, Message, render_chat, template_variables
+from bitfold.models.inputs.reply_formats import HERMES, ReplyFormat, find_format
 from bitfold.models.metadata import files
 from bitfold.models.metadata.settings import Settings
 
@@ -219,6 +220,17 @@ class TextDecoder:
 
 def special_spellings(tokenizer: Tokenizer) -> dict[int, str]:
     return {id: token.content for id, token in tokenizer._special_tokens.items()}
+
+
+def reply_format(tokenizer: Tokenizer) -> ReplyFormat:
+    return find_format(tokenizer.chat_template or "", special_spellings(tokenizer).values())
+
+
+def opened_thinking(tokenizer: Tokenizer, prompt: Iterable[int]) -> tuple[str, str] | None:
+    """Returns the marks of the thinking that the end of `prompt` opens, as some templates do."""
+    end = tokenizer._backend.decode([*map(int, prompt)][-32:], skip_special_tokens=False).rstrip()
+    known = reply_format(tokenizer).thinking, HERMES.thinking
+    return next((marks for marks in known if end.endswith(marks[0].rstrip())), None)
 
 
 def token_text(tokenizer: Tokenizer, id: int) -> str:
