@@ -252,7 +252,7 @@ def test_mistakes_with_students_say_what_to_do():
             mistake()
 
 
-def test_lora_has_the_values_and_gradients_of_the_merged_weights(tmp_path):
+def test_lora_has_the_values_and_gradients_of_the_merged_weights():
     qmodel = quantize(EVERYTHING, "int4", IDS, activations="float")
     factors = qat.lora_factors(jax.random.key(0), qmodel, 2, lambda path: path != "frozen")
     factors = jax.tree.map(lambda x: x + 0.03 * normal(*x.shape), factors)
@@ -268,8 +268,21 @@ def test_lora_has_the_values_and_gradients_of_the_merged_weights(tmp_path):
     found, expected = jax.jit(ours)(factors, qmodel), jax.jit(jax.value_and_grad(merged))(factors)
     for a, b in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
         np.testing.assert_allclose(a, b, atol=1e-4 * jnp.abs(b).max())
-    with pytest.raises(TypeError, match="Save them apart"):
-        bitfold.save(tmp_path / "model", qat.with_lora(qmodel, factors))
+
+
+def test_a_model_with_lora_factors_is_saved_whole_and_merges(tmp_path):
+    qmodel = quantize(EVERYTHING, "int4", IDS, activations="float")
+    factors = qat.lora_factors(jax.random.key(0), qmodel, 2, lambda path: path != "frozen")
+    adapted = qat.with_lora(qmodel, jax.tree.map(lambda x: x + 0.03 * normal(*x.shape), factors))
+    bitfold.save(tmp_path / "model", adapted)
+    loaded, expected = bitfold.load(tmp_path / "model", EVERYTHING), adapted(IDS)
+    np.testing.assert_array_equal(loaded(IDS), expected)
+    assert bitfold.report(loaded) == bitfold.report(adapted)
+
+    merged = qat.merge_lora(loaded)
+    formats = {row.path: row.format.grid for row in bitfold.report(merged).weights}
+    assert formats == dict.fromkeys(SHAPES, "int8") | {"frozen": "int4"}
+    assert abs(merged(IDS) - expected).max() < 0.2 * abs(qmodel(IDS) - expected).max()
 
 
 def test_lora_keeps_no_float_weights_for_the_backward_pass():

@@ -36,14 +36,14 @@ def widen_k_quants(target: str, weights: Mapping[str, Any]) -> dict[str, Any]:
     lacking = _Q6_K if target == GGUF else set()
     if target == COMPRESSED_TENSORS and present & _AFFINE:
         lacking = _AFFINE | _Q6_K  # vLLM joins a layer's matrices, so they need one format.
-    widened = {name: _as_int8(weights[name]) for name in formats if formats[name] in lacking}
+    widened = {name: as_int8(weights[name]) for name in formats if formats[name] in lacking}
     if widened:
         kinds = " or ".join(sorted(present & lacking))
         warn(f"The export has no {kinds}, so {len(widened)} of the weights go out in int8.")
     return {**weights, **widened}
 
 
-def _as_int8(w: QArray) -> QArray:
+def as_int8(w: QArray) -> QArray:
     strips = (int8_strip(strip.dequantize(np.float32)) for strip in split_strips(w))
     return join_strips(Format.parse("int8"), w.shape, strips)
 

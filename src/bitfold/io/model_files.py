@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from bitfold._compat import nnx
 from bitfold.errors import InputError
 from bitfold.formats import shards
-from bitfold.formats.qarray import QArray
 from bitfold.io.paths import StrPath
 from bitfold.io.tensors import read_tensors, write_tensors
+from bitfold.transform.hooks.hooked import Packed
+from bitfold.transform.hooks.low_rank import LowRank
 from bitfold.transform.pytrees.keras_models import keras_model_in
 from bitfold.transform.pytrees.settings import restore_flags, settings, with_saved_keywords
 from bitfold.transform.pytrees.trees import as_pytree, by_path, first_occurrences, flatten
@@ -25,7 +26,7 @@ _CONSTANT = "<constant>"  # Prefixes the arrays that Keras layers hold outside t
 
 
 def save(path: StrPath, model: Any) -> None:
-    """Writes a quantized model's arrays and report to one safetensors file, atomically."""
+    """Writes a quantized model's arrays, LoRA factors and report to one file, atomically."""
     summary = report(model)
     # Formats are left out of the rows, since the packed arrays carry them.
     rows = [{**vars(weight), "format": None} for weight in summary.weights]
@@ -84,13 +85,20 @@ def load(path: StrPath, like: Any) -> Quantized:
         raise InputError(f"{path} has an array {min(extra)} that the model lacks. {advice}")
     loaded = [arrays[name] for name in names]
     firsts = first_occurrences(loaded)  # Tied weights stay tied.
-    placed = {first: shards.put_like(loaded[first], expected[first]) for first in set(firsts)}
+    placed = {first: _put_like(loaded[first], expected[first]) for first in set(firsts)}
     model = skeleton.build([placed[first] for first in firsts])
     if keras_model := keras_model_in(model):
         keras_model.restore_constants(constants)
     restore_flags(model, original, saved)
     _check_settings(path, saved, settings(model))
     return Quantized(with_saved_keywords(model, saved), summary)
+
+
+def _put_like(array: Any, like: Any) -> Any:
+    like = like.weight if isinstance(like, LowRank) else like
+    if isinstance(array, LowRank):
+        return LowRank.of(shards.put_like(array.weight, like), *array.factors())
+    return shards.put_like(array, like)
 
 
 def _check_settings(path: StrPath, saved: Mapping[str, str], given: Mapping[str, str]) -> None:
@@ -110,14 +118,14 @@ def _restore(tensors: dict[str, Any], contents: Mapping[str, Any]) -> tuple[dict
     for name, tensor in tensors.items():
         if name in contents["keys"]:
             tensors[name] = jax.random.wrap_key_data(tensor, impl=contents["keys"][name])
-        elif not isinstance(tensor, QArray):
+        elif not isinstance(tensor, Packed):
             tensors[name] = jnp.asarray(tensor)
     tensors |= {alias: tensors[name] for alias, name in contents["aliases"].items()}
 
     def weight(row: Mapping[str, Any]) -> Weight:
         values = {field.name: row[field.name] for field in dataclasses.fields(Weight)}
         values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
-        if isinstance(array := tensors.get(row["path"]), QArray):
+        if isinstance(array := tensors.get(row["path"]), Packed):
             values |= {"format": array.format, "bytes": array.nbytes}
         return Weight(**values)
 

@@ -4,6 +4,8 @@ The header's metadata has one key, `bitfold`, so that equal contents give equal 
 JSON: the format `version`, the caller's `metadata`, and an entry under `tensors` for each name. A
 packed weight's arrays are stored as `<name>:<part>`. `crc32` has a checksum for each stored array.
 Files from before there were checksums lack it.
+
+Version 2 adds LoRA factors, as two more parts of a packed weight. A file without them is version 1.
 """
 
 import errno
@@ -26,8 +28,10 @@ from bitfold.io.atomic import atomic_file
 from bitfold.io.mapped import MappedFiles
 from bitfold.io.paths import StrPath, expanded
 from bitfold.transform.hooks.hooked import refuse_hooks
+from bitfold.transform.hooks.low_rank import LowRank
 
-VERSION = 1
+VERSION = 2
+_FACTORS = "lora_a", "lora_b"
 
 
 def write_tensors(
@@ -38,12 +42,12 @@ def write_tensors(
     An existing file is replaced only if bitfold wrote it.
     If they span processes, all must call this, and the first one writes.
     """
-    refuse_hooks(list(tensors.values()), "Save them apart from the quantized model.")
+    refuse_hooks([w for w in tensors.values() if not isinstance(w, LowRank)])
     arrays: dict[str, np.ndarray] = {}
     entries: dict[str, dict[str, Any]] = {}
     for name, tensor in tensors.items():
-        if isinstance(tensor, QArray):
-            parts, description = to_stored(tensor)
+        if isinstance(tensor, QArray | LowRank):
+            parts, description = _to_parts(name, tensor)
             entries[name] = {"packed": description, "parts": list(parts)}
             stored = {f"{name}:{part}": array for part, array in parts.items()}
         else:
@@ -54,7 +58,8 @@ def write_tensors(
             raise InputError(f"Two tensors would be stored as {min(clash)}. Rename one of them.")
         # safetensors writes an array's memory as it lies, whatever its strides.
         arrays.update({key: np.asarray(array, order="C") for key, array in stored.items()})
-    header = {"version": VERSION, "metadata": dict(metadata or {}), "tensors": entries}
+    version = VERSION if any(isinstance(w, LowRank) for w in tensors.values()) else 1
+    header = {"version": version, "metadata": dict(metadata or {}), "tensors": entries}
     header["crc32"] = {key: _checksum(array) for key, array in arrays.items()}
 
     def write() -> None:
@@ -102,6 +107,15 @@ def read_metadata(path: Path) -> dict[str, str] | None:
         return None
 
 
+def _to_parts(name: str, w: QArray | LowRank) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    if isinstance(w, QArray):
+        return to_stored(w)
+    (parts, description), factors = to_stored(w.weight), [*map(meshes.to_host, w.factors())]
+    if not all(np.isfinite(x).all() for x in factors):
+        raise InputError(f"The LoRA factors of {name} are not finite. Lower the learning rate.")
+    return parts | dict(zip(_FACTORS, factors, strict=True)), description
+
+
 def _read_header(path: StrPath, file: Any) -> dict[str, Any]:
     text = (file.metadata() or {}).get("bitfold")
     if text is None:
@@ -123,7 +137,7 @@ def _read_header(path: StrPath, file: Any) -> dict[str, Any]:
 
 def _read_tensor(
     path: StrPath, file: Any, name: str, entry: Any, checksums: Any
-) -> np.ndarray | QArray:
+) -> np.ndarray | QArray | LowRank:
     def read(key: str) -> np.ndarray:
         array = file.get_tensor(key)
         if checksums is not None and checksums[key] != _checksum(array):
@@ -133,7 +147,9 @@ def _read_tensor(
     try:
         if "packed" in entry:
             parts = {part: read(f"{name}:{part}") for part in entry["parts"]}
-            return from_stored(parts, entry["packed"])
+            factors = [parts.pop(part) for part in _FACTORS if part in parts]
+            w = from_stored(parts, entry["packed"])
+            return LowRank.of(w, *factors) if factors else w
         array, dtype = read(name), jnp.dtype(entry["dtype"])
         return array.view(dtype) if _is_narrow(dtype) else array
     except (KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:

@@ -9,6 +9,7 @@ from bitfold.models.checkpoint.export import (
     export_stablehlo,
 )
 from bitfold.models.checkpoint.folders import load, save
+from bitfold.models.checkpoint.lora import load_lora, save_lora
 from bitfold.models.compress.recipes import quantize
 from bitfold.models.compress.tuning import tune
 from bitfold.models.encoders.encoder import Encoder, ImageEncoder, TextEncoder
@@ -52,8 +53,10 @@ __all__ = [
     "generate",
     "generate_batch",
     "load",
+    "load_lora",
     "quantize",
     "save",
+    "save_lora",
     "shard",
     "stream",
     "time_decode",

@@ -64,6 +64,14 @@ class Model(abc.ABC):
     def bits_per_weight(self) -> float:
         return 8 * self.weight_bytes / sum(math.prod(w.shape) for w in self.params.values())
 
+    @property
+    def _unpacked_matrices(self) -> set[str]:
+        """Names the weights that quantizing would pack, if it has not been done."""
+        if any(isinstance(w, QArray) and w.ndim == 2 for w in self.params.values()):
+            return set()
+        targets = Plan(self, None, self.example, {}).targets
+        return {name for name in targets if name not in self.config.float_matrices}
+
     def __repr__(self) -> str:
         return (
             f"{type(self).__name__}({self.config.family}, {self.config.layers} layers, "

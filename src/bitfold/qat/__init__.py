@@ -1,6 +1,6 @@
 """Quantization-aware training: of unedited models, of layers written for it, and of LoRA."""
 
-from bitfold.qat.lora import lora_factors, with_lora
+from bitfold.qat.lora import lora_factors, merge_lora, with_lora
 from bitfold.qat.pruning import pruning_masks
 from bitfold.qat.quantizers import LSQ, DuQ, StepRange, Uniform
 from bitfold.qat.ranges import find_range
@@ -20,6 +20,7 @@ __all__ = [
     "dense",
     "find_range",
     "lora_factors",
+    "merge_lora",
     "penalize_size",
     "pruning_masks",
     "round",

@@ -1,4 +1,4 @@
-"""LoRA: trainable low-rank factors over packed weights, whose codes stay as they are."""
+"""LoRA: trainable low-rank factors over a model's weights, which stay as they are."""
 
 import dataclasses
 import math
@@ -7,37 +7,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from bitfold.errors import InputError
-from bitfold.formats.qarray import QArray, from_matrices
-from bitfold.ops.spans import Span, dot_columns
-from bitfold.transform.hooks.hooked import Hooked, refuse_hooks, take_span
+from bitfold.formats.format import Format
+from bitfold.formats.packing import pack
+from bitfold.formats.qarray import QArray, narrow
+from bitfold.transform.hooks.hooked import refuse_hooks
+from bitfold.transform.hooks.low_rank import LowRank
 from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places
+from bitfold.transform.reports import Weight
 from bitfold.transform.wrappers.quantized import Quantized, report, unwrapped
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class LowRank(Hooked):
-    """The packed weight plus a product of two thin factors."""
-
-    down: jax.Array  # [matrices, rank, depth]
-    up: jax.Array  # [flat columns, rank]
-    addition = "LoRA factors"
-
-    def after_product(
-        self, y: jax.Array, x: jax.Array, span: Span, sizes: jax.Array | None
-    ) -> jax.Array:
-        thin = dot_columns(x.astype(jnp.float32), self.down[span.starts() // self.pitch], sizes)
-        return y + dot_columns(thin, take_span(self.up, span), sizes)
-
-    def after_lookup(self, columns: jax.Array, ids: jax.Array) -> jax.Array:
-        down = self.down[0] if len(self.down) == 1 else self.down[ids // self.pitch]
-        return columns + jnp.einsum("...r,...rd->...d", self.up[ids], down)
-
-    def after_dequantize(self, values: jax.Array) -> jax.Array:
-        up = self.up.reshape(len(self.down), self.pitch, -1)[:, : self.columns]
-        return values + from_matrices(up @ self.down, self.weight)
+_MIN_KEPT = 0.9  # The share of a fine-tune that a merge must keep.
 
 
 def lora_factors(
@@ -46,41 +28,119 @@ def lora_factors(
     """Returns LoRA factors (Hu et al., 2021) for `with_lora`, which at first change nothing.
 
     Each packed weight, or each whose path passes `where`, has `path.a` `[*stack, inputs, rank]`,
-    which is random, and `path.b` `[*stack, rank, outputs]`, which is zero.
+    which is random, and `path.b` `[*stack, rank, outputs]`, which is zero. In a float model from
+    `models.load`, so has each matrix that quantizing would pack.
     """
     if not isinstance(rank, int) or rank < 1:
         raise InputError(f"The rank must be a positive integer, not {rank!r}.")
+    refuse_hooks(list((weights := _weights(model)).values()))
+    floats = getattr(unwrapped(model), "_unpacked_matrices", ())
+    matrices = {path: w for path, w in weights.items() if isinstance(w, QArray) or path in floats}
     factors = {}
-    for index, (path, w) in enumerate(_packed(model).items()):
+    for index, (path, w) in enumerate(matrices.items()):
         if where is None or where(path):
-            a = jax.random.normal(jax.random.fold_in(key, index), (*w.stack, w.depth, rank))
-            factors[f"{path}.a"] = a / math.sqrt(w.depth)
-            factors[f"{path}.b"] = jnp.zeros((*w.stack, rank, w.columns))
+            stack, depth, columns = _sizes(w)
+            a = jax.random.normal(jax.random.fold_in(key, index), (*stack, depth, rank))
+            factors[f"{path}.a"] = a / math.sqrt(depth)
+            factors[f"{path}.b"] = jnp.zeros((*stack, rank, columns))
     if not factors:
         raise InputError("No packed weight was chosen. Quantize the model, and check `where`.")
     return factors
 
 
 def with_lora(model: Any, factors: Mapping[str, jax.Array], scale: float = 1.0) -> Any:
-    """Returns a copy of a quantized model in which each weight acts as `w + scale * a @ b`.
+    """Returns a copy of a model in which each weight acts as `w + scale * a @ b`.
 
-    Differentiate by `factors`. The packed weights are never held in float, in either pass.
+    Differentiate by `factors`. A packed weight keeps its factors beside it, and is never held in
+    float, in either pass. A float weight has their product added to it.
     """
-    packed, adapted = _packed(model), {}
+    pairs, weights = paired(model, factors), _weights(model)
+    return _replace(model, {p: _adapt(weights[p], a, scale * b) for p, (a, b) in pairs.items()})
+
+
+def merge_lora(model: Any, format: str | Format | None = "int8") -> Any:
+    """Returns a copy of a model from `with_lora` whose factors are merged into their weights.
+
+    Those weights are packed in `format`, or with None stay in float. A fine-tune changes a weight
+    by less than a 4-bit step, so rounding to the weight's own format again would undo it. A
+    `format` that keeps under 90% of the change is refused.
+    """
+    adapted = {path: w for path, w in _weights(model).items() if isinstance(w, LowRank)}
+    if format is None:
+        return _replace(model, {path: w.dequantize() for path, w in adapted.items()})
+    merged, sums = {}, np.zeros(2)
+    for path, w in adapted.items():
+        target = Format.parse(format)
+        if target.activations == "auto" and not w.format.fixed_bits:
+            target = Format.parse(target, w.format.activations)
+        packed = pack(w.dequantize(np.float32), target, w.axes)
+        merged[path] = dataclasses.replace(packed, dtype=w.dtype)
+        sums += _change_kept(w, packed)
+    kept, whole = sums
+    if kept < _MIN_KEPT * whole:
+        raise InputError(
+            f"Merging into {format} would round away {min(1 - kept / whole, 1):.0%} of the "
+            "fine-tune. Merge into more bits, or into float with qat.merge_lora(model, None), or "
+            "ship the LoRA adapter beside its base model."
+        )
+    return _replace(model, merged)
+
+
+def paired(model: Any, factors: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Returns `a` and `b` by their weight's path, if they fit that weight."""
+    weights, pairs = _weights(model), {}
+    refuse_hooks(list(weights.values()))
     for path in dict.fromkeys(name[:-2] for name in factors):
-        w, a, b = packed.get(path), factors.get(f"{path}.a"), factors.get(f"{path}.b")
-        if w is None or a is None or b is None:
-            raise InputError(f"{path} is not a packed weight with two factors. Use lora_factors().")
-        rank = a.shape[-1]
-        if (a.shape, b.shape) != ((*w.stack, w.depth, rank), (*w.stack, rank, w.columns)):
-            raise InputError(f"Factors {a.shape} and {b.shape} do not fit {path}, {w.shape}.")
-        a, b = (jnp.asarray(x, jnp.float32).reshape(-1, *x.shape[-2:]).mT for x in (a, scale * b))
-        up = jnp.pad(b, [(0, 0), (0, w.pitch - w.columns), (0, 0)]).reshape(-1, rank)
-        adapted[path] = LowRank(w, down=a, up=up)
-    inner = _inner(model)
-    skeleton, arrays, _ = flatten(inner)
-    result = skeleton.build([adapted.get(p, x) for p, x in zip(_paths(model), arrays, strict=True)])
-    return Quantized(result, report(model)) if isinstance(model, Quantized) else result
+        w, a, b = weights.get(path), factors.get(f"{path}.a"), factors.get(f"{path}.b")
+        if w is None or w.ndim < 2 or a is None or b is None:
+            raise InputError(f"{path} is not a matrix with two factors. Use lora_factors().")
+        (stack, depth, columns), rank = _sizes(w), a.shape[-1]
+        if (a.shape, b.shape) != ((*stack, depth, rank), (*stack, rank, columns)):
+            raise InputError(
+                f"Factors {a.shape} and {b.shape} do not fit {path}, {w.shape}. Use the model that "
+                "they were trained on."
+            )
+        pairs[path] = a, b
+    return pairs
+
+
+def _sizes(w: Any) -> tuple[tuple[int, ...], int, int]:
+    """Returns the stack, inputs and outputs. A float weight is laid out as in `bitfold.models`."""
+    if isinstance(w, QArray):
+        return w.stack, w.depth, w.columns
+    stack = w.shape[:1] if w.ndim == 3 else ()  # Experts are stacked. Four axes are a kernel's.
+    return stack, math.prod(w.shape[len(stack) : -1]), w.shape[-1]
+
+
+def _adapt(w: Any, a: jax.Array, b: jax.Array) -> Any:
+    if isinstance(w, QArray):
+        return LowRank.of(w, a, b)
+    return narrow(w + jnp.matmul(a, b, precision="highest").reshape(w.shape), w.dtype)
+
+
+@jax.jit
+def _change_kept(w: LowRank, merged: QArray) -> jax.Array:
+    """Projects the change that a merge made, and the factors' own, on the factors' change."""
+    change = w.after_dequantize(jnp.zeros(w.shape, jnp.float32))
+    made = merged.dequantize(np.float32) - w.weight.dequantize(np.float32)
+    return jnp.stack([(made * change).sum(), (change * change).sum()])
+
+
+def _replace(model: Any, new: Mapping[str, Any]) -> Any:
+    """Returns a copy with these weights, by path."""
+    skeleton, arrays, _ = flatten(_inner(model))
+    result = skeleton.build([new.get(p, x) for p, x in zip(_paths(model), arrays, strict=True)])
+    if not isinstance(model, Quantized):
+        return result
+
+    def described(row: Weight) -> Weight:
+        if (w := new.get(row.path)) is None:
+            return row
+        return dataclasses.replace(row, format=getattr(w, "format", None), bytes=w.nbytes)
+
+    summary = report(model)
+    rows = tuple(map(described, summary.weights))
+    return Quantized(result, dataclasses.replace(summary, weights=rows))
 
 
 def _inner(model: Any) -> Any:
@@ -96,7 +156,5 @@ def _paths(model: Any) -> list[str]:
     return [paths[first] for first in first_occurrences(flatten(_inner(model)).arrays)]
 
 
-def _packed(model: Any) -> dict[str, QArray]:
-    arrays = flatten(_inner(model)).arrays
-    refuse_hooks(arrays)
-    return {p: w for p, w in zip(_paths(model), arrays, strict=True) if isinstance(w, QArray)}
+def _weights(model: Any) -> dict[str, Any]:
+    return dict(zip(_paths(model), flatten(_inner(model)).arrays, strict=True))

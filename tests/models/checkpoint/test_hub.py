@@ -136,7 +136,7 @@ def test_offline_a_classifier_needs_no_pooling(hub, tmp_path):
 @pytest.mark.parametrize(
     ("removed", "added", "message"),
     [
-        ("", "adapter_config.json", "PEFT adapter.*merge_and_unload"),
+        ("", "adapter_config.json", "PEFT adapter.*--lora"),
         ("config.json model.safetensors", "adapter_config.json", "PEFT adapter"),
         ("config.json model.safetensors", "model_index.json", "diffusers pipeline"),
         ("model.safetensors", "pytorch_model.bin", "pickles.*save_pretrained"),

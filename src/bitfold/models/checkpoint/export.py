@@ -1,6 +1,7 @@
 """Exports a model for other runtimes.
 
 An export replaces an existing file only with `overwrite`, and never a file that it reads.
+GGUF and compressed-tensors get LoRA factors merged into their weights, as by `qat.merge_lora`.
 """
 
 import dataclasses
@@ -11,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from bitfold import meshes
+from bitfold.caller import warn
 from bitfold.errors import InputError, UsageError
+from bitfold.formats.qarray import QArray
 from bitfold.io import program_export
-from bitfold.io.export_targets import COMPRESSED_TENSORS, GGUF, widen_k_quants
+from bitfold.io.export_targets import COMPRESSED_TENSORS, GGUF, as_int8, widen_k_quants
 from bitfold.io.paths import expanded, resolved
 from bitfold.models.base import Model
 from bitfold.models.checkpoint.exchange import compressed_export
@@ -24,7 +27,9 @@ from bitfold.models.encoders.encoder import ImageEncoder
 from bitfold.models.language_model import AnyModel, LanguageModel, refuse_student, unwrap
 from bitfold.models.metadata import files
 from bitfold.ptq.progress import Progress
+from bitfold.qat.lora import merge_lora
 from bitfold.transform.hooks.hooked import refuse_hooks
+from bitfold.transform.hooks.low_rank import LowRank
 from bitfold.transform.wrappers.quantized import unwrapped
 
 
@@ -113,14 +118,27 @@ def _source(model: StrPath, destination: StrPath) -> Path:
 def _language_model(destination: StrPath, model: AnyModel | StrPath) -> LanguageModel:
     if isinstance(model, str | os.PathLike):
         model = Checkpoint(_source(model, destination)).model
-    refuse_hooks(lm := unwrap(model), "Export the model without them.")
-    return lm
+    return unwrap(model)
 
 
 def _write_tensors(target: str, lm: LanguageModel, write: Callable[[LanguageModel], None]) -> None:
-    whole = _gathered(lm)
+    whole = _merged(target, _gathered(lm))
+    refuse_hooks(whole, "Export the model without them.")
     whole = dataclasses.replace(whole, params=widen_k_quants(target, whole.params))
     meshes.write_once(lambda: write(whole), lm.params)
+
+
+def _merged(target: str, lm: LanguageModel) -> LanguageModel:
+    """Merges any LoRA factors. The matrices that vLLM joins with an adapted one take its format."""
+    adapted = {name for name, w in lm.params.items() if isinstance(w, LowRank)}
+    if not adapted:
+        return lm
+    groups = compressed_export.fused(lm.config) if target == COMPRESSED_TENSORS else []
+    others = {name for group in groups if adapted.intersection(group) for name in group} - adapted
+    widened = {n: as_int8(w) for n in others if isinstance(w := lm.params[n], QArray)}
+    merged = merge_lora(dataclasses.replace(lm, params=lm.params | widened))
+    warn(f"To keep the LoRA fine-tune, {len(adapted | widened.keys())} weights go out in int8.")
+    return merged
 
 
 def _write_program(

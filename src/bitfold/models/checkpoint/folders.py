@@ -9,8 +9,7 @@ from pathlib import Path
 import jax
 
 from bitfold import meshes
-from bitfold.errors import InputError, UsageError
-from bitfold.formats.qarray import QArray
+from bitfold.errors import UsageError
 from bitfold.io.atomic import atomic_folder, contents
 from bitfold.io.paths import StrPath, expanded
 from bitfold.io.tensors import read_metadata, write_tensors
@@ -21,6 +20,7 @@ from bitfold.models.encoders.encoder import ImageEncoder, TextEncoder
 from bitfold.models.language_model import FROM_PYTORCH, AnyModel, LanguageModel, refuse_student
 from bitfold.models.metadata import files
 from bitfold.models.network import is_packed
+from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.wrappers.quantized import Quantized, unwrapped
 
 
@@ -33,13 +33,13 @@ def load(model: StrPath) -> LanguageModel | TextEncoder | ImageEncoder:
     checkpoint = Checkpoint(locate(model))
     params = {}
     for name, w in checkpoint.model.params.items():
-        params[name] = w if isinstance(w, QArray) else jax.device_put(to_float32(name, w))
+        params[name] = w if isinstance(w, Packed) else jax.device_put(to_float32(name, w))
         checkpoint.release()
     return dataclasses.replace(checkpoint.model, params=params)
 
 
 def save(folder: StrPath, lm: AnyModel, *, overwrite: bool = False) -> None:
-    """Writes a quantized model, with its config and tokenizer, as a folder that stands alone.
+    """Writes a model, with its config, tokenizer and LoRA factors, as a folder that stands alone.
 
     The model appears whole or not at all. `overwrite` replaces a model that bitfold saved there,
     and leaves the folder's other files alone.
@@ -51,12 +51,11 @@ def save(folder: StrPath, lm: AnyModel, *, overwrite: bool = False) -> None:
             f"{FROM_PYTORCH}"
         )
     lm = keeping_report(lm) if isinstance(lm, Quantized) else lm
-    if not is_packed(lm.params):
-        raise InputError("This model has no quantized weights. Quantize it before saving it.")
     check_loadable(lm)
     folder = expanded(folder)
     recorded = {key: json.dumps(dict(getattr(lm, key))) for key in ("errors", "notes")}
     recorded["files"] = " ".join(sorted(lm.side_files))
+    recorded |= {} if is_packed(lm.params) else {"float": ""}  # It can still be quantized.
     params = {name: meshes.gathered(w) for name, w in lm.params.items()}
 
     def write() -> None:

@@ -6,6 +6,7 @@ is whole once each file that its model could have is either there or known not t
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 from pathlib import Path
@@ -67,6 +68,25 @@ def locate(model: StrPath) -> Path:
     if not match:
         raise FileNotFoundError(f"There is no folder {path}. Give a folder or a hub name.")
     return _from_hub(name)
+
+
+def locate_adapter(adapter: StrPath) -> Path:
+    """Returns the folder of a PEFT adapter. A string that names no path is a hub name."""
+    folder = expanded(adapter)
+    if isinstance(adapter, str) and _HUB_NAME.fullmatch(adapter) and not folder.exists():
+        if (config := _fetch(adapter, files.ADAPTER_CONFIG)) is None:
+            raise FileNotFoundError(f"{adapter} is not a folder, or an adapter on the hub.")
+        folder = config.parent
+        for file in (files.ADAPTER_WEIGHTS, *files.OF_LANGUAGE_MODELS):
+            if not _absence_marker(folder, file).exists() and not _fetch(adapter, file):
+                _mark_absent(folder, file)
+    for file in (files.ADAPTER_CONFIG, files.ADAPTER_WEIGHTS):
+        if not (folder / file).is_file():
+            raise FileNotFoundError(
+                f"{adapter} is not a folder with {file}. Give one that save_lora or PEFT's "
+                "save_pretrained wrote. A pickle (adapter_model.bin) can run code, and is not read."
+            )
+    return folder
 
 
 def _from_hub(name: str) -> Path:
@@ -164,9 +184,8 @@ def _download(name: str) -> Path:
         return (folder / file).is_file()
 
     while unknown := _unknown_files(name, folder):  # Some files call for others.
-        for marker in (_absence_marker(folder, file) for file in unknown if not fetch(file)):
-            marker.parent.mkdir(parents=True, exist_ok=True)
-            marker.touch()
+        for file in itertools.filterfalse(fetch, unknown):
+            _mark_absent(folder, file)
     if (folder / files.ADAPTER_CONFIG).is_file():  # What cannot run is refused before its weights.
         check_readable(folder)
     read_config(files.read_side_files(folder))
@@ -262,6 +281,11 @@ def _needed_offline(folder: Path, unknown: list[str]) -> list[str]:
 def _absence_marker(folder: Path, file: str) -> Path:
     """The hub's library keeps such markers too, but not for a mirror that names no commit."""
     return folder.parents[1] / ".bitfold_absent" / folder.name / file
+
+
+def _mark_absent(folder: Path, file: str) -> None:
+    (marker := _absence_marker(folder, file)).parent.mkdir(parents=True, exist_ok=True)
+    marker.touch()
 
 
 def _reason(error: Exception) -> str:

@@ -12,7 +12,7 @@ from bitfold.errors import InputError
 from bitfold.formats.qarray import QArray
 from bitfold.io.joined import JoinedArray
 from bitfold.io.mapped import DTYPES, FLOATS, MappedFiles
-from bitfold.io.tensors import read_tensors
+from bitfold.io.tensors import read_metadata, read_tensors
 from bitfold.models.base import Model
 from bitfold.models.checkpoint.exchange.imported import Imported
 from bitfold.models.checkpoint.exchange.linears import SECTION, LinearLayout
@@ -70,7 +70,7 @@ class Checkpoint:
         check_readable(folder)
         side_files = files.read_side_files(folder)
         if (packed := folder / files.PACKED_WEIGHTS).is_file():
-            if self._float_only:
+            if self._float_only and "float" not in (read_metadata(packed) or {}):
                 raise InputError(f"{folder} {_QUANTIZED}")
             return _open_own(packed, side_files)
         config, whole = read_config(side_files), Settings.parse(side_files, files.CONFIG)
@@ -189,8 +189,7 @@ def _assemble(
     for name, shape in config.shapes().items():
         tensor = tensors.get(name)
         is_flipped = config.is_transposed(name) and not as_used and not isinstance(tensor, QArray)
-        axes = _FROM_TORCH.get(len(shape)) if is_flipped else None
-        params[name] = _checked(name, tensor, shape, axes)
+        params[name] = checked_tensor(name, tensor, shape, is_flipped)
     if isinstance(config, DecoderFamily):  # An encoder may come with a head for pretraining.
         _check_unused(tensors, params, config.head_name)
         return LanguageModel(config, params, Tokenizer(side_files))
@@ -200,8 +199,9 @@ def _assemble(
     return ImageEncoder(config, params, tuple(side_files.items()))
 
 
-def _checked(name: str, tensor: Any, shape: tuple[int, ...], axes: tuple[int, ...] | None) -> Any:
-    """Returns `tensor`, transposed by any `axes`, if it then has `shape`."""
+def checked_tensor(name: str, tensor: Any, shape: tuple[int, ...], is_flipped: bool) -> Any:
+    """Returns `tensor` in the model's layout, if it then has `shape`."""
+    axes = _FROM_TORCH.get(len(shape)) if is_flipped else None
     if tensor is None:
         raise _mismatch(f"The checkpoint has no tensor {name}, which its config calls for")
     if isinstance(tensor, str) or tensor.dtype not in FLOATS.values():

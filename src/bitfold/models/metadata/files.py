@@ -36,10 +36,11 @@ SHARD_INDEX = "model.safetensors.index.json"
 PACKED_WEIGHTS = "bitfold.safetensors"
 WEIGHTS = PACKED_WEIGHTS, FLOAT_WEIGHTS, SHARD_INDEX
 ADAPTER_CONFIG = "adapter_config.json"  # With PEFT installed, transformers applies the adapter.
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
-_OF_TOKENIZERS = TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS
-OF_LANGUAGE_MODELS = GENERATION_CONFIG, CHAT_TEMPLATE, *_OF_TOKENIZERS
-OF_TEXT_ENCODERS = MODULES, WORD_PIECES, *_OF_TOKENIZERS
+OF_TOKENIZERS = TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS
+OF_LANGUAGE_MODELS = GENERATION_CONFIG, CHAT_TEMPLATE, *OF_TOKENIZERS
+OF_TEXT_ENCODERS = MODULES, WORD_PIECES, *OF_TOKENIZERS
 OF_SENTENCE_MODELS = POOLING, NORMALIZE, SENTENCE_CONFIG, SENTENCE_MODEL
 # Everything but the weights. These travel unchanged into a quantized folder.
 SIDE_FILES = sorted(
@@ -55,9 +56,9 @@ _PICKLES = (
 _ONNX = "is an ONNX export. Give the transformers checkpoint that it was exported from."
 _UNREADABLE = {
     ADAPTER_CONFIG: (
-        f"holds a PEFT adapter ({ADAPTER_CONFIG}), which bitfold does not apply. Merge it into its "
-        "base model with PEFT's merge_and_unload(), and save the model and its tokenizer to a new "
-        "folder with save_pretrained. For the base model alone, give a folder without the adapter."
+        f"holds a PEFT adapter ({ADAPTER_CONFIG}), which is not a whole model. Give its base "
+        "model, from a folder without the adapter, and apply the adapter with --lora or "
+        "bitfold.models.load_lora."
     ),
     "model_index.json": (
         "is a diffusers pipeline, which bitfold.models does not run. Give a JAX port of its "
