@@ -134,7 +134,7 @@ def test_offsets_point_into_the_text(server):
         model="tiny", prompt="a 🦩<|end|> cat", max_tokens=0, echo=True, logprobs=0
     ).choices
     starts = dict(zip(choice.logprobs.tokens, choice.logprobs.text_offset, strict=True))
-    whole = [token for token in starts if "\N{REPLACEMENT CHARACTER}" not in token]
+    whole = [token for token in starts if not token.startswith("bytes:")]
     assert "<|end|>" in whole and all(choice.text.startswith(each, starts[each]) for each in whole)
 
 

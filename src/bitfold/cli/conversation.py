@@ -2,20 +2,20 @@
 
 import contextlib
 import itertools
+import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from bitfold.cli.console import note, piped_lines, write
 from bitfold.errors import InputError
+from bitfold.models.generation import replies
 from bitfold.models.generation.completions import Request
 from bitfold.models.generation.engine import Engine
-from bitfold.models.generation.replies import ReplyReader
 from bitfold.models.language_model import ContextError, LanguageModel
 
 
 def converse(lm: LanguageModel, memory: float, system: str | None = None, **options: Any) -> None:
-    """Answers go to stdout, and thinking to stderr."""
     if lm.tokenizer.chat_template is None:
         raise InputError("This model has no chat template. Continue a text with bitfold generate.")
     engine = Engine.serving(lm, 1, memory, **Request(lm, [], **options).settings)
@@ -31,25 +31,33 @@ def converse(lm: LanguageModel, memory: float, system: str | None = None, **opti
             note(str(error))
             messages.pop()
             continue
-        reader, answer = ReplyReader.of(job, lm.tokenizer, has_tools=False), ""
-        has_thought = False
-        for _ in engine.run([job]):
-            for kind, text, _name in reader.read("".join(job.take().pieces), job.is_over):
-                if kind == "thinking":
-                    note(text, end="")
-                    has_thought = True
-                    continue
-                if has_thought and not answer:
-                    note("\n")
-                write(text, end="")
-                answer += text
-        write("")
-        messages.append({"role": "assistant", "content": answer})
+        show_reply(replies.delta(job.take().pieces) for _ in engine.run([job]))
+        assert job.transcript
+        messages.append(replies.message(job.transcript.pieces))
         if job.ended_by == "max_tokens":
             note("The answer was cut at --max-tokens.")
         if job.ended_by == "context":
             note(f"Stopped: the context of {engine.context} tokens is full.")
             return
+
+
+def show_reply(deltas: Iterable[Mapping[str, Any]]) -> None:
+    """Thinking goes to stderr. The answer goes to stdout, as does a line of JSON for each call."""
+    is_thinking, calls, has_answer = False, [], False
+    for delta in deltas:
+        if "reasoning_content" in delta:
+            note(delta["reasoning_content"], end="")
+            is_thinking = True
+        if "content" in delta:
+            note("\n\n" * is_thinking, end="")
+            write(delta["content"], end="")
+            is_thinking, has_answer = False, True
+        calls += delta.get("tool_calls", ())
+    note("\n" * is_thinking, end="")
+    if has_answer or not calls:
+        write("")
+    for call in calls:
+        write(json.dumps(call["function"], ensure_ascii=False))
 
 
 def _lines() -> Iterator[str]:

@@ -1,13 +1,13 @@
 """Formats a job's output as one of a response's `choices`, whole or in streamed pieces."""
 
 import functools
-import secrets
+import json
 from collections.abc import Sequence
 from typing import Any
 
+from bitfold.models.generation import replies
 from bitfold.models.generation.jobs import Job, Logprobs, Update
-from bitfold.models.generation.replies import ReplyReader
-from bitfold.models.inputs.tokenizer import TextDecoder, Tokenizer, special_spellings, token_text
+from bitfold.models.inputs.tokenizer import TextDecoder, Tokenizer, special_spellings, token_bytes
 
 Fields = dict[str, Any]
 
@@ -19,13 +19,13 @@ class TextChoice:
 
     def __init__(self, job: Job, tokenizer: Tokenizer, echo: str | None) -> None:
         self.job, self._tokenizer, self._echo, self._offset = job, tokenizer, echo, 0
-        self._text = functools.cache(functools.partial(token_text, tokenizer))
+        self._bytes = functools.cache(functools.partial(token_bytes, tokenizer))
         self._decoder = TextDecoder(tokenizer, job.prompt.tolist() if echo is None else ())
         if echo is not None and job.top is not None:
             job.prompt_logprobs = []
 
     def piece(self, update: Update) -> Fields:
-        job, text = self.job, (self._echo or "") + "".join(update.pieces)
+        job, text = self.job, (self._echo or "") + replies.joined(update.pieces)
         scored: list[Logprobs | None] = [*update.logprobs]
         if self._echo is not None and job.prompt_logprobs is not None:
             scored = [None, *job.prompt_logprobs, *scored]  # Nothing predicts the first token.
@@ -50,6 +50,13 @@ class TextChoice:
             "text_offset": offsets,
         }
 
+    def _text(self, id: int) -> str:
+        """As in OpenAI's API, a token that holds part of a character is spelled by its bytes."""
+        try:
+            return self._bytes(id).decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._bytes(id))
+
     def _likeliest(self, scored: Logprobs) -> dict[str, float]:
         """Always includes the chosen token. Of tokens with equal text, the likeliest is kept."""
         likeliest: dict[str, float] = {}
@@ -63,26 +70,18 @@ class ChatChoice:
 
     id_prefix, whole_kind, piece_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, job: Job, tokenizer: Tokenizer, has_tools: bool) -> None:
-        self.job, self._text = job, functools.cache(functools.partial(token_text, tokenizer))
-        self._reader = ReplyReader.of(job, tokenizer, has_tools)
+    def __init__(self, job: Job, tokenizer: Tokenizer) -> None:
+        self.job, self._bytes = job, functools.cache(functools.partial(token_bytes, tokenizer))
         self._calls, self._has_begun = 0, False
 
     def piece(self, update: Update) -> Fields:
-        delta: Fields = {} if self._has_begun else {"role": "assistant", "content": ""}
+        fields = (replies.delta if self._has_begun else replies.message)(update.pieces)
         self._has_begun = True
-        for kind, text, name in self._reader.read("".join(update.pieces), update.is_last):
-            if kind == "call":
-                call = {"index": self._calls, "id": f"call_{secrets.token_hex(12)}"}
-                call |= {"type": "function", "function": {"name": name, "arguments": text}}
-                delta.setdefault("tool_calls", []).append(call)
-                self._calls += 1
-            else:
-                field = "content" if kind == "answer" else "reasoning_content"
-                delta[field] = delta.get(field, "") + text
+        if "tool_calls" in fields:
+            fields["tool_calls"] = list(map(self._call, fields["tool_calls"]))
         reason = _finish_reason(self.job, update)
         return {
-            "delta": delta,
+            "delta": fields,
             "logprobs": None if self.job.top is None else self._logprobs(update),
             "finish_reason": "tool_calls" if self._calls and reason == "stop" else reason,
         }
@@ -95,6 +94,11 @@ class ChatChoice:
             message["content"] = message["content"] or None
         return {"message": message} | choice
 
+    def _call(self, call: Fields) -> Fields:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        index, self._calls = self._calls, self._calls + 1
+        return {"index": index} | call | {"function": call["function"] | {"arguments": arguments}}
+
     def _logprobs(self, update: Update) -> Fields:
         has_stop_token = update.is_last and len(self.job.logprobs) > len(self.job.ids)
         content = [
@@ -105,9 +109,8 @@ class ChatChoice:
         return {"content": content, "refusal": None}
 
     def _token(self, id: int, logprob: float) -> Fields:
-        text = self._text(id)
-        is_whole = "\N{REPLACEMENT CHARACTER}" not in text
-        return {"token": text, "logprob": logprob, "bytes": [*text.encode()] if is_whole else None}
+        text = self._bytes(id).decode(errors="backslashreplace")
+        return {"token": text, "logprob": logprob, "bytes": [*self._bytes(id)]}
 
 
 def _finish_reason(job: Job, update: Update) -> str | None:

@@ -87,7 +87,7 @@ class TextService:
             prompts = [[{"role": "system", "content": self._system}, *each] for each in prompts]
         template_options = options.pop("template_options", {}) | query.chat_template_kwargs
         jobs = Request(self._lm, prompts, template_options=template_options, **options).jobs
-        return [ChatChoice(job, self._lm.tokenizer, bool(options["tools"])) for job in jobs]
+        return [ChatChoice(job, self._lm.tokenizer) for job in jobs]
 
     def _text_choices(self, query: TextQuery, prompts: list[Any]) -> Answers:
         options = self._defaults | query.options() | {"template_options": None}

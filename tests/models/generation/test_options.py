@@ -1,19 +1,14 @@
-"""Stop strings, penalties, logprobs, the template's options, and reading a reply."""
-
-import itertools
+"""Stop strings, penalties, logprobs, and the template's options."""
 
 import jax
 import numpy as np
 import pytest
 
 from bitfold import models
-from bitfold.models.generation.replies import ReplyReader
 
 from ..checkpoints import TEMPLATE, edit_json, random_ids
 
 PROMPT = random_ids(7).tolist()
-CALL = '<tool_call>\n{"name": "add", "arguments": {"é": 1}}\n</tool_call>'
-NOT_JSON = '<tool_call>{"name": "add", "arguments": "one"}</tool_call>'
 
 
 def test_a_stop_string_ends_the_text_even_across_tokens(lm):
@@ -131,30 +126,3 @@ def test_tools_and_options_reach_the_template_and_make_no_special_token(folder):
 def test_an_option_that_cannot_be_honoured_is_refused(lm, options, message):
     with pytest.raises(ValueError, match=message):
         models.stream(lm, "cat", **options)
-
-
-@pytest.mark.parametrize("size", [1, 4, 1000])
-@pytest.mark.parametrize(
-    ("text", "is_thinking", "expected"),
-    [
-        (" a <b> <think> <tool ", False, [("answer", " a <b> <think> <tool ")]),
-        ("\n<think>\nHm.\n</think>\n\nYes", False, [("thinking", "Hm."), ("answer", "Yes")]),
-        (f"{CALL}</think> Yes", True, [("thinking", CALL), ("answer", "Yes")]),
-        ("<think>Cut </thi", False, [("thinking", "Cut </thi")]),
-        (f"So\n{CALL}\n{CALL}\n", False, [("answer", "So"), ("call", '{"é": 1}' * 2)]),
-        ("<tool_call>{oops}</tool_call>", False, [("answer", "<tool_call>{oops}</tool_call>")]),
-        (
-            "Use <tool_call>a</tool_call> tag",
-            False,
-            [("answer", "Use <tool_call>a</tool_call> tag")],
-        ),
-        (CALL.replace("é", "</tool_call>"), False, [("call", '{"</tool_call>": 1}')]),
-        (NOT_JSON, False, [("answer", NOT_JSON)]),
-        (CALL[:20], False, [("answer", CALL[:20])]),
-    ],
-)
-def test_a_reply_reads_the_same_however_it_is_cut(text, is_thinking, expected, size):
-    reader = ReplyReader(is_thinking, has_tools=True)
-    passages = [p for i in range(0, len(text), size) for p in reader.read(text[i : i + size])]
-    runs = itertools.groupby([*passages, *reader.read("", True)], lambda each: each.kind)
-    assert [(kind, "".join(each.text for each in run)) for kind, run in runs] == expected

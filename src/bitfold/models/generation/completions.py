@@ -9,6 +9,7 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 
 from bitfold.errors import InputError, UsageError
+from bitfold.models.generation import replies
 from bitfold.models.generation.engine import RESPONSIVE, Engine
 from bitfold.models.generation.jobs import Ending, Job, Logprobs
 from bitfold.models.generation.transcripts import Transcript
@@ -56,12 +57,17 @@ class Options(TypedDict, total=False):
 
 @dataclasses.dataclass(frozen=True)
 class Completion:
-    """The new text and its tokens, without the stop token, and what ended it."""
+    """The new text and its tokens, without the stop token, and what ended it.
+
+    `text` is all that the model wrote. `message` has its parts, ready to append to a chat: the
+    answer as `content`, and any `reasoning_content` and `tool_calls`.
+    """
 
     text: str
     ids: list[int]
     ended_by: Ending
     logprobs: list[Logprobs] | None = None  # One for each of `ids`, if they were asked for.
+    message: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
 
 class Stream:
@@ -75,9 +81,13 @@ class Stream:
         return self
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        return next(self._pieces).text
 
-    def _run(self, engine: Engine, job: Job) -> Iterator[str]:
+    def deltas(self) -> Iterator[dict[str, Any]]:
+        """Iterates instead over additions to `message`, such as `{"content": "Hel"}`."""
+        return filter(None, (replies.delta([piece]) for piece in self._pieces))
+
+    def _run(self, engine: Engine, job: Job) -> Iterator[replies.Piece]:
         for _ in engine.run([job]):
             yield from job.take().pieces
         self.completion = _completion(job)
@@ -99,7 +109,7 @@ def generate(lm: AnyModel, prompt: Prompt, **options: Unpack[Options]) -> Comple
         repetition_penalty: above 1, it shrinks the logits of the tokens in the prompt and the text.
         presence_penalty, frequency_penalty: subtracted from a generated token's logit, once and
             for each occurrence respectively.
-        stop: strings that end the text, and are left out of it.
+        stop: strings that end the answer, and are left out of it. Thinking and calls may hold them.
         logprobs: report each token's log probability, and those of this many likeliest tokens.
         tools, template_options: for the chat template, such as `{"enable_thinking": False}`.
         model_defaults: take the defaults of these options from generation_config.json.
@@ -128,7 +138,8 @@ def generate_batch(
 def _completion(job: Job) -> Completion:
     assert job.ended_by and job.transcript
     logprobs = None if job.top is None else job.logprobs[: len(job.ids)]
-    return Completion("".join(job.transcript.pieces), job.ids, job.ended_by, logprobs)
+    text, message = replies.joined(job.transcript.pieces), replies.message(job.transcript.pieces)
+    return Completion(text, job.ids, job.ended_by, logprobs, message)
 
 
 def stream(lm: AnyModel, prompt: Prompt, **options: Unpack[Options]) -> Stream:
@@ -151,7 +162,8 @@ class Request:
             stop_ids = lm.tokenizer.named_ids("eos_token")
             stop += _listed(settings.get("stop_strings", (str, list), []))
         sampling = Sampling.of(**{n: options[n] for n in Sampling._fields if n in options})
-        ids, seed = [_encode(lm, prompt, options) for prompt in prompts], options.get("seed")
+        encoded, seed = [_encode(lm, prompt, options) for prompt in prompts], options.get("seed")
+        reader = functools.partial(replies.ReplyReader.of, lm.tokenizer, tools=options.get("tools"))
         self.jobs = [
             Job(
                 prompt,
@@ -159,9 +171,11 @@ class Request:
                 sampling,
                 seed=None if seed is None else seed + index,
                 top=options.get("logprobs"),
-                transcript=Transcript(lm.tokenizer, prompt, stop),
+                transcript=Transcript(
+                    lm.tokenizer, prompt, stop, reader(prompt) if is_chat else None
+                ),
             )
-            for index, prompt in enumerate(ids)
+            for index, (prompt, is_chat) in enumerate(encoded)
         ]
         self.settings: dict[str, Any] = {"stops": stop_ids, "bans": _bans(lm, settings)}
         self.settings |= {name: options[name] for name in ("cache", "drafts") if name in options}
@@ -212,13 +226,15 @@ def _listed(strings: str | Sequence[str]) -> list[str]:
     return [strings] if isinstance(strings, str) else list(strings)
 
 
-def _encode(lm: LanguageModel, prompt: Any, options: Mapping[str, Any]) -> np.ndarray:
+def _encode(lm: LanguageModel, prompt: Any, options: Mapping[str, Any]) -> tuple[np.ndarray, bool]:
+    """Returns a prompt's ids, and whether they are of a chat."""
     raw, tools, template_options = map(options.get, ("raw", "tools", "template_options"))
     if isinstance(prompt, str) and prompt and not raw and lm.tokenizer.chat_template is not None:
         prompt = [{"role": "user", "content": prompt}]
+    is_chat = len(prompt) > 0 and isinstance(prompt, Sequence) and isinstance(prompt[0], Mapping)
     if len(prompt) == 0:
         ids = prompt
-    elif isinstance(prompt, Sequence) and isinstance(prompt[0], Mapping):
+    elif is_chat:
         ids = lm.tokenizer.encode_chat(prompt, tools=tools, template_options=template_options)
     elif tools or template_options:
         raise InputError("tools and template_options are for a prompt in a chat template.")
@@ -234,4 +250,4 @@ def _encode(lm: LanguageModel, prompt: Any, options: Mapping[str, Any]) -> np.nd
     if len(ids) == 0:
         raise InputError("The prompt is empty. Give some text to continue.")
     lm.check_length(len(ids) + 1, "The prompt, with one new token,")
-    return lm.check_ids(ids, "The prompt")
+    return lm.check_ids(ids, "The prompt"), is_chat

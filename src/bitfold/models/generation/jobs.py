@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from bitfold.errors import InputError
+from bitfold.models.generation.replies import Piece
 from bitfold.models.generation.transcripts import Transcript
 from bitfold.ops.sampling import Sampling
 
@@ -29,7 +30,7 @@ class Logprobs:
 class Update(NamedTuple):
     """A job's output since the last call of `take`."""
 
-    pieces: list[str]
+    pieces: list[Piece]
     logprobs: list[Logprobs]
     is_last: bool
 
@@ -123,6 +124,7 @@ class Job:
     def end(self, cause: Ending) -> None:
         if self.transcript:
             self.transcript.close()
+            cause = "stop" if self.transcript.is_stopped else cause
         self.ended_by = cause
 
     def take(self) -> Update:

@@ -51,11 +51,6 @@ class Calls:
     only_first: tuple[str, ...] = ()
     before_id: str = ""
 
-    @property
-    def is_json(self) -> bool:
-        """Whether a whole call, with its name, is a JSON object."""
-        return self.open.endswith(_NAME)
-
     def write(self, calls: Iterable[Mapping[str, Any]]) -> str:
         """Returns the text of calls, each of which has a `name` and `arguments`."""
         written = (
@@ -90,6 +85,7 @@ class ReplyFormat:
     Attributes:
       signs: A chat template that holds one of these is of this format.
       thinking: The marks that open and close the thinking.
+      padding: The whitespace that the model puts after and before those marks.
       after_thinking: What the model writes between its thinking and the rest.
       answer: What must open the answer.
       other_answers: What else may open it.
@@ -103,6 +99,7 @@ class ReplyFormat:
     signs: tuple[str, ...]
     calls: Calls
     thinking: tuple[str, str] = ("<think>", "</think>")
+    padding: str = ""
     after_thinking: str = ""
     answer: str = ""
     other_answers: tuple[str, ...] = ()
@@ -181,6 +178,7 @@ HERMES = ReplyFormat(  # Qwen2.5, Qwen3, SmolLM3, Granite 4 and many fine-tunes.
         ends=("</tool_call>",),
         separator="\n",
     ),
+    padding="\n",
 )
 MISTRAL = ReplyFormat(  # Since Mistral Small 3.2.
     signs=("[ARGS]", "[THINK]"),
@@ -202,6 +200,7 @@ GRANITE_3_2 = ReplyFormat(
     signs=("Here is my thought process:",),
     calls=GRANITE_3.calls,
     thinking=("Here is my thought process:", "Here is my response:"),
+    padding="\n",
 )
 LLAMA_3 = ReplyFormat(
     signs=("ipython",),

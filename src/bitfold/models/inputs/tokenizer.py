@@ -10,11 +10,16 @@ import tokenizers
 from tokenizers.decoders import DecodeStream
 
 from bitfold.errors import InputError, UsageError
-from bitfold.models.inputs import tokenizer_files
+from bitfold.models.inputs import history, tokenizer_files
 from bitfold.models.inputs.chat import Disguises, Message, render_chat, template_variables
 from bitfold.models.inputs.reply_formats import HERMES, ReplyFormat, find_format
 from bitfold.models.metadata import files
 from bitfold.models.metadata.settings import Settings
+
+# Byte-level BPE spells a printable byte as in Latin-1, and the others from U+0100 on, in order.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE}
+_BYTES |= {chr(0x100 + i): byte for i, byte in enumerate(sorted({*range(0x100)} - {*_PRINTABLE}))}
 
 
 class Tokenizer:
@@ -74,15 +79,21 @@ class Tokenizer:
         stay text, so that a message cannot end its own turn. The same goes for `tools` and
         `template_options`, such as `enable_thinking`. One that the template lacks is refused.
         The template also writes any start token, which is added only if the family requires one.
+        An assistant's `reasoning_content` and `tool_calls` are adapted to what the template reads.
         """
         if self.chat_template is None:
             raise InputError("This model has no chat template. Give the prompt as plain text.")
         if not all(map(_is_message, messages)):
             raise UsageError('Each message must be like {"role": "user", "content": "Hello"}.')
+        form, template = reply_format(self), self.chat_template
+        messages = history.adapted(messages, form)
+        if tools and form.tools_in_system:
+            messages, tools = history.with_tools(messages, tools), None
         variables = template_variables(tools, template_options)
         (given, *safe), has_spellings = self._disguises.hide([variables, *messages])
         given = self.named_tokens | dict(zip(variables, given.values(), strict=True))
-        text = _checked(render_chat(self.chat_template, safe, given, list(variables)))
+        safe = [history.written_out(message, form, template) for message in safe]
+        text = _checked(render_chat(template, safe, given, list(variables)))
         # The text is encoded whole, since a part's ids can depend on what comes before it.
         backend, true_ids = self._disguised_backend if has_spellings else (self._backend, {})
         text = self._disguises.swap(text) if has_spellings else text
@@ -202,14 +213,16 @@ class TextDecoder:
             piece = self._stream.step(self._backend, id)
         except Exception:  # With byte fallback, an invalid byte spoils text that was shown already.
             piece = self.rest()
-            self._restart(follows_text=True)
         if piece:
             self._pending.clear()
         return piece or ""
 
     def rest(self) -> str:
-        """Returns what is held back at the end: U+FFFD for an unfinished character."""
-        return self._tokenizer.decode(self._pending)
+        """Takes what is held back: U+FFFD for an unfinished character."""
+        if text := self._tokenizer.decode(self._pending):
+            self._pending.clear()
+            self._restart(follows_text=True)
+        return text
 
     def _restart(self, follows_text: bool) -> None:
         # Earlier text decides only whether a leading space is kept, so any letter stands for it.
@@ -233,12 +246,21 @@ def opened_thinking(tokenizer: Tokenizer, prompt: Iterable[int]) -> tuple[str, s
     return next((marks for marks in known if end.endswith(marks[0].rstrip())), None)
 
 
-def token_text(tokenizer: Tokenizer, id: int) -> str:
-    """Returns a token's text as it is within a sentence, or a special token's spelling."""
+def token_bytes(tokenizer: Tokenizer, id: int) -> bytes:
+    """Returns a token's UTF-8 as it is within a sentence, which may be part of a character.
+
+    That of a special token is its spelling.
+    """
     if id in tokenizer._special_tokens:
-        return tokenizer._special_tokens[id].content
+        return tokenizer._special_tokens[id].content.encode()
     decoder = TextDecoder(tokenizer, tokenizer._backend.encode("a", add_special_tokens=False).ids)
-    return decoder.add(id) or decoder.rest()
+    text, token = decoder.add(id) or decoder.rest(), tokenizer._backend.id_to_token(id)
+    if "\N{REPLACEMENT CHARACTER}" in text:
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", token):
+            return bytes.fromhex(byte[1])
+        if _BYTES.keys() >= set(token):
+            return bytes(map(_BYTES.__getitem__, token))
+    return text.encode()
 
 
 def start_ids(tokenizer: Tokenizer) -> list[int]:
