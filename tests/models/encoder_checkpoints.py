@@ -54,6 +54,11 @@ def write_encoder(folder, family, auto="AutoModel", **settings):
     return model.requires_grad_(False)
 
 
+def write_reranker(folder, family, **settings):
+    auto = "AutoModelForSequenceClassification"
+    return write_encoder(folder, family, auto, id2label={0: "LABEL_0"}, **settings)
+
+
 def add_pooling(folder, steps=("Pooling", "Normalize"), **pooling):
     """Makes a sentence-transformers folder."""
     modules = [{"type": f"sentence_transformers.models.{step}"} for step in ("Transformer", *steps)]
@@ -73,6 +78,12 @@ def sentence_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sentences")
     write_encoder(folder, "bert")
     add_pooling(folder, pooling_mode_mean_tokens=True, pooling_mode_cls_token=False)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def reranker_folder(tmp_path_factory):
+    write_reranker(folder := tmp_path_factory.mktemp("reranker"), "bert")
     return folder
 
 

@@ -1,2 +1,2 @@
 from ..models.checkpoints import folder, int4_folder, llama_folder  # noqa: F401
-from ..models.encoder_checkpoints import sentence_folder  # noqa: F401
+from ..models.encoder_checkpoints import reranker_folder, sentence_folder  # noqa: F401

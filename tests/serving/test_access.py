@@ -24,7 +24,7 @@ def ask(sentence_folder):
         async def send(message):
             sent.append(message)
 
-        asyncio.run(Api(encoder, "tiny", access=access).app(scope, None, send))
+        asyncio.run(Api({"tiny": encoder}, access=access).app(scope, None, send))
         return sent[0]["status"], Headers(raw=sent[0]["headers"])
 
     return ask

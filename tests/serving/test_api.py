@@ -22,12 +22,12 @@ from bitfold import models
 from bitfold.models.generation.engine import Engine
 from bitfold.models.generation.jobs import Job
 from bitfold.models.inputs.tokenizer import Tokenizer
-from bitfold.serving import encoding, schemas, vector_service
+from bitfold.serving import encoder_services, encoding, schemas
 from bitfold.serving.choices import ChatChoice, TextChoice
 
 from ..models.checkpoints import TEMPLATE, edit_json, random_ids, write_checkpoint
 from ..models.families.test_decoders import VARIANTS
-from .servers import connect, running, wait_for
+from .servers import connect, running, wait_for, watch_the_loop
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 MESSAGES = [{"role": "system", "content": "the cat sat " * 9}, {"role": "user", "content": "dog"}]
@@ -75,23 +75,9 @@ def test_prefixes_are_shared_only_where_all_three_identifiers_are_equal(server):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_event_loop_neither_parses_tokenizes_nor_encodes(server, stream, monkeypatch):
-    on_the_loop = {}
-
-    def watch(owner, name):
-        function = getattr(owner, name)
-
-        def watched(*args, **kwargs):
-            on_the_loop.setdefault((owner, name), False)
-            with contextlib.suppress(RuntimeError):
-                on_the_loop[owner, name] |= bool(asyncio.get_running_loop())
-            return function(*args, **kwargs)
-
-        monkeypatch.setattr(owner, name, watched)
-
     steps = [(schemas.ChatQuery, "parse"), (Tokenizer, "encode"), (Tokenizer, "encode_chat")]
     steps += [(TextChoice, "_logprobs"), (ChatChoice, "_logprobs"), (encoding.json, "JSONEncoder")]
-    for step in steps:
-        watch(*step)
+    on_the_loop = watch_the_loop(monkeypatch, steps)
     echo = {"prompt": "cat", "echo": True, "logprobs": 20, "max_tokens": 2}
     greedy = {"stream": stream, "temperature": 0}  # A sample could stop before its first token.
     for path, body in ((TEXT, echo), (CHAT, ASKED | {"logprobs": True})):
@@ -174,18 +160,18 @@ def test_thinking_and_tool_calls_come_back_parsed_and_can_be_sent_again(folder, 
 
 
 def test_embeddings_are_those_of_embed_and_are_written_off_the_loop(sentence_folder, monkeypatch):
-    def written(*args, write=vector_service._written):
+    def written(*args, write=encoder_services._written):
         with pytest.raises(RuntimeError, match="no running event loop"):
             asyncio.get_running_loop()
         return write(*args)
 
-    monkeypatch.setattr(vector_service, "_written", written)
+    monkeypatch.setattr(encoder_services, "_written", written)
     encoder, texts = models.load(sentence_folder), ["the cat", "a dog sat on the mat"]
     with running(encoder) as server:
         for options in ({}, {"encoding_format": "float"}):
             answer = server.client.embeddings.create(model="tiny", input=texts, **options)
             vectors = [each.embedding for each in answer.data]
-            np.testing.assert_array_equal(vectors, [models.embed(encoder, [t])[0] for t in texts])
+            np.testing.assert_array_equal(vectors, models.embed(encoder, texts))
         assert answer.usage.prompt_tokens == encoder.preprocess(texts).mask.sum()
         for body in ({"input": "cat " * 999}, {"input": ""}, {"input": "a", "dimensions": 2}):
             assert server.ask("/v1/embeddings", body)[0] == 400
@@ -202,13 +188,16 @@ def test_embeddings_are_those_of_embed_and_are_written_off_the_loop(sentence_fol
         (CHAT, ASKED | {"model": "other"}, 404, "model_not_found"),
         (CHAT, ASKED | {"temperature": float("nan")}, 400, "temperature"),
         (CHAT, ASKED | {"max_tokens": "5"}, 400, "max_tokens"),
-        (CHAT, ASKED | {"reasoning_effort": "low"}, 400, "reasoning_effort is not supported"),
-        (CHAT, ASKED | {"logit_bias": {"5": 1}}, 400, "logit_bias is not supported"),
+        (CHAT, ASKED | {"reasoning_effort": "some"}, 400, "reasoning_effort"),
+        (CHAT, ASKED | {"audio": {"format": "wav"}}, 400, "audio is not supported"),
+        (CHAT, ASKED | {"modalities": ["audio"]}, 400, "modalities"),
+        (CHAT, ASKED | {"logit_bias": {"cat": 1}}, 400, "logit_bias"),
+        (CHAT, ASKED | {"logit_bias": {"5": 101}}, 400, "logit_bias"),
         (CHAT, ASKED | {"stream_options": {}}, 400, "needs stream"),
         (CHAT, ASKED | {"stop": ["a"] * 17}, 400, "at most 16"),
         (CHAT, ASKED | {"messages": [{"role": "user"}]}, 400, "needs content"),
         (CHAT, ASKED | {"tool_choice": "required"}, 400, "tool_choice"),
-        (CHAT, ASKED | {"response_format": {"type": "json_object"}}, 400, "response_format"),
+        (CHAT, ASKED | {"response_format": {"type": "yaml"}}, 400, "response_format"),
         (CHAT, ASKED | {"top_logprobs": 2}, 400, "top_logprobs"),
         (CHAT, ASKED | {"chat_template_kwargs": {"enable_thinking": False}}, 400, "enable_think"),
         (CHAT, ASKED | {"messages": [IMAGE]}, 400, "messages.0.content.0"),
@@ -253,9 +242,7 @@ def test_a_request_joins_the_batch_of_one_that_is_running(server, lm, monkeypatc
     expected = [models.generate(lm, text, raw=True, **options).text for text in ("cat", "a dog")]
     monkeypatch.setattr(Engine, "_run", run_in_company)
     with contextlib.closing(server.send(TEXT, {"prompt": "cat"} | options)) as connection:
-        wait_for(
-            lambda: any(each.job.ids for each in server.api.text.worker.engine.scheduler.running)
-        )
+        wait_for(lambda: any(each.job.ids for each in server.worker.engine.scheduler.running))
         second = server.ask(TEXT, {"prompt": "a dog"} | options)[1]
         answers = json.load(connection.getresponse()), second
     assert [each["choices"][0]["text"] for each in answers] == expected and sizes[0] == 2
@@ -285,7 +272,7 @@ def test_after_its_warm_up_a_server_compiles_nothing(family, tmp_path):
 
 def test_a_full_queue_refuses_and_clients_that_leave_free_their_places(server, monkeypatch):
     monkeypatch.setattr(Engine, "_run", lambda *_: None)  # No prompt ever ends.
-    worker = server.api.text.worker
+    worker = server.worker
     clients = [server.send(CHAT, ASKED | {"stream": bool(i % 2)}) for i in range(4)]
     wait_for(lambda: worker.load == 4)
     with pytest.raises(openai.RateLimitError, match="queue is full"):
@@ -359,7 +346,7 @@ def test_mixed_requests_get_their_own_answers_and_leave_nothing_behind(lm):
         with concurrent.futures.ThreadPoolExecutor(6) as pool:
             list(pool.map(request, seeds))
         # A handler holds its job for a moment after the client has its answer, or has left.
-        wait_for(lambda: not server.api.text.worker.engine.is_busy and live_jobs() <= 8)
+        wait_for(lambda: not server.worker.engine.is_busy and live_jobs() <= 8)
         return sum(x.nbytes for x in jax.live_arrays())
 
     with running(lm) as server:

@@ -13,7 +13,7 @@ from bitfold.models.checkpoint.lora import load_lora, save_lora
 from bitfold.models.compress.recipes import quantize
 from bitfold.models.compress.tuning import tune
 from bitfold.models.encoders.encoder import Encoder, ImageEncoder, TextEncoder
-from bitfold.models.encoders.tasks import classify, embed
+from bitfold.models.encoders.tasks import classify, embed, rerank
 from bitfold.models.evaluation.quality import Evaluation, evaluate
 from bitfold.models.evaluation.speed import Speed, bench, time_decode, time_prefill
 from bitfold.models.generation.completions import (
@@ -55,6 +55,7 @@ __all__ = [
     "load",
     "load_lora",
     "quantize",
+    "rerank",
     "save",
     "save_lora",
     "shard",

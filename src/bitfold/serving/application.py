@@ -1,8 +1,8 @@
 """The routes of the API, and the server that listens for them."""
 
+import functools
 import socket
-import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import uvicorn
@@ -15,99 +15,114 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from bitfold import models
-from bitfold.errors import InputError
-from bitfold.models.metadata import files
+from bitfold.serving import responses
 from bitfold.serving.access import Access
+from bitfold.serving.encoder_services import EmbeddingService, RerankService
 from bitfold.serving.refusals import ApiError
-from bitfold.serving.schemas import ChatQuery, EmbeddingQuery, Query, TextQuery
+from bitfold.serving.response_schemas import STATELESS, ResponseQuery
+from bitfold.serving.schemas import ChatQuery, EmbeddingQuery, Query, RerankQuery, TextQuery
+from bitfold.serving.served_models import ServedModel, Service
 from bitfold.serving.text_service import TextService
-from bitfold.serving.vector_service import VectorService
+from bitfold.serving.worker import Worker
 
 _MIN_BODY_LIMIT, _BODY_BYTES_PER_TOKEN = 1 << 20, 32
 _SHUTDOWN_SECONDS = 5
 
+# For each path: its request, the service that it needs, and what answers it with that service.
+_Answer = Callable[[Any, Any, HttpRequest], Awaitable[Response]]
+_ENDPOINTS: dict[str, tuple[type[Query], type[Service], _Answer]] = {
+    "/v1/chat/completions": (ChatQuery, TextService, TextService.answer),
+    "/v1/completions": (TextQuery, TextService, TextService.answer),
+    "/v1/responses": (ResponseQuery, TextService, responses.answer),
+    "/v1/embeddings": (EmbeddingQuery, EmbeddingService, EmbeddingService.answer),
+    "/v1/rerank": (RerankQuery, RerankService, RerankService.answer),
+    "/v2/rerank": (RerankQuery, RerankService, RerankService.answer),  # Cohere's newer clients.
+}
+
 
 class Api:
-    """Serves one model under `name`. `app` is its ASGI application."""
+    """Serves models under their names. `app` is its ASGI application.
+
+    Each model has a `queue`. Each language model has `slots`, the `defaults`, and an equal share
+    of `memory`.
+    """
 
     def __init__(
         self,
-        model: models.Model,
-        name: str,
+        named: Mapping[str, models.Model],
         access: Access | None = None,
         slots: int = 16,
         queue: int = 64,
         memory: float = 4e9,
         **defaults: Any,
     ) -> None:
-        if not isinstance(model, models.LanguageModel | models.TextEncoder):
-            raise InputError("This is an image model. Only text models can be served.")
-        if isinstance(model, models.TextEncoder) and model.labels:
-            raise InputError(
-                "This is a classifier. Only models that embed or generate can be served."
-            )
-        self.name, self.access, self._created = name, access or Access(), int(time.time())
-        self.text: TextService | None = None
-        self.vectors: VectorService | None = None
-        if isinstance(model, models.TextEncoder) or files.MODULES in model.side_files:
-            self.vectors, self.context = VectorService(model, queue), model.config.context
-        if isinstance(model, models.LanguageModel):
-            self.text = TextService(model, slots, queue, memory, defaults)
-            self.context = self.text.worker.engine.context
-        self._body_limit = max(_MIN_BODY_LIMIT, _BODY_BYTES_PER_TOKEN * self.context)
+        share = memory / max(1, sum(isinstance(m, models.LanguageModel) for m in named.values()))
+        self.access, self.models = access or Access(), dict[str, ServedModel]()
+        try:
+            for name, model in named.items():
+                self.models[name] = ServedModel(name, model, slots, queue, share, defaults)
+        except BaseException:
+            self.close()
+            raise
+        context = max(each.context for each in self.models.values())
+        self._body_limit = max(_MIN_BODY_LIMIT, _BODY_BYTES_PER_TOKEN * context)
         routes = [
             Route("/health", self._health),
-            Route("/v1/models", self._models),
-            Route("/v1/models/{model:path}", self._model),
-            Route("/v1/chat/completions", self._endpoint(ChatQuery, self.text), methods=["POST"]),
-            Route("/v1/completions", self._endpoint(TextQuery, self.text), methods=["POST"]),
-            Route("/v1/embeddings", self._endpoint(EmbeddingQuery, self.vectors), methods=["POST"]),
+            Route("/v1/models", self._list_models),
+            Route("/v1/models/{model:path}", self._describe_model),
+            *(
+                Route(path, functools.partial(self._answer, path), methods=["POST"])
+                for path in _ENDPOINTS
+            ),
+            Route("/v1/responses/{rest:path}", _stateless, methods=["GET", "POST", "DELETE"]),
         ]
         errors = ApiError, HTTPException, ClientDisconnect, Exception
         app = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, _refusal))
         self.app = self.access.guard(app)
 
+    @property
+    def workers(self) -> list[Worker]:
+        services = (each.service(TextService) for each in self.models.values())
+        return [service.worker for service in services if service]
+
     def warm_up(self, progress: Callable[[int, int], None] = lambda done, total: None) -> None:
         """Compiles every program that a request can need. It must precede the first request."""
-        calls = self.text.worker.engine.warm_ups() if self.text else []
-        calls += self.vectors.warm_ups() if self.vectors else []
+        calls = [call for each in self.models.values() for call in each.warm_ups()]
         progress(0, len(calls))
         for done, call in enumerate(calls, 1):
             call()
             progress(done, len(calls))
 
     def close(self) -> None:
-        if self.text:
-            self.text.worker.close()
+        for worker in self.workers:
+            worker.close()
 
     async def _health(self, _: HttpRequest) -> Response:
-        if self.text:
-            self.text.worker.check()
+        for worker in self.workers:
+            worker.check()
         return JSONResponse({"status": "ok"})
 
-    async def _models(self, _: HttpRequest) -> Response:
-        return JSONResponse({"object": "list", "data": [self._described(self.name)]})
+    async def _list_models(self, _: HttpRequest) -> Response:
+        data = [each.describe() for each in self.models.values()]
+        return JSONResponse({"object": "list", "data": data})
 
-    async def _model(self, http: HttpRequest) -> Response:
-        return JSONResponse(self._described(http.path_params["model"]))
+    async def _describe_model(self, http: HttpRequest) -> Response:
+        return JSONResponse(self._find(http.path_params["model"]).describe())
 
-    def _endpoint(
-        self, schema: type[Query], service: Any
-    ) -> Callable[[HttpRequest], Awaitable[Response]]:
-        async def endpoint(http: HttpRequest) -> Response:
-            if service is None:
-                raise ApiError(400, f"{self.name} is not a model for {http.url.path}.", "model")
-            query = await run_in_threadpool(schema.parse, await self._body(http))
-            self._described(query.model)
-            return await service.answer(query, http)
+    async def _answer(self, path: str, http: HttpRequest) -> Response:
+        schema, kind, answer = _ENDPOINTS[path]
+        query = await run_in_threadpool(schema.parse, await self._body(http))
+        if (service := self._find(query.model).service(kind)) is None:
+            others = " or ".join(name for name, each in self.models.items() if each.service(kind))
+            advice = f"Use {others}." if others else "This server has none."
+            raise ApiError(400, f"{query.model} is not a model for {path}. {advice}", "model")
+        return await answer(service, query, http)
 
-        return endpoint
-
-    def _described(self, name: str) -> dict[str, Any]:
-        if name != self.name:
-            message = f"This server has the model {self.name!r}, not {name!r}."
+    def _find(self, name: str) -> ServedModel:
+        if name not in self.models:
+            message = f"This server has {', '.join(map(repr, self.models))}, not {name!r}."
             raise ApiError(404, message, "model", "model_not_found")
-        return {"id": name, "object": "model", "created": self._created, "owned_by": "bitfold"}
+        return self.models[name]
 
     async def _body(self, http: HttpRequest) -> bytes:
         body, size = bytearray(), int(http.headers.get("content-length", 0))
@@ -118,6 +133,10 @@ class Api:
             body += chunk
             size = len(body)
         raise ApiError(413, f"The body is over {self._body_limit} bytes.", code="body_too_large")
+
+
+async def _stateless(http: HttpRequest) -> Response:
+    raise ApiError(404, f"{http.method} {http.url.path} is not supported. {STATELESS}")
 
 
 async def _refusal(http: HttpRequest, error: Exception) -> Response:

@@ -1,9 +1,10 @@
 """Writes the JSON of responses. It can be large, so these are called off the event loop."""
 
 import json
+from collections.abc import AsyncIterator
 from typing import Any
 
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 
 def to_json(value: Any) -> str:
@@ -13,3 +14,8 @@ def to_json(value: Any) -> str:
 
 def json_response(value: Any) -> Response:
     return Response(to_json(value), media_type="application/json")
+
+
+def event_stream(events: AsyncIterator[str]) -> Response:
+    headers = {"Cache-Control": "no-cache"}
+    return StreamingResponse(events, headers=headers, media_type="text/event-stream")

@@ -4,12 +4,12 @@ import asyncio
 import functools
 import secrets
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 
 from bitfold.errors import InputError
 from bitfold.models.generation.completions import Request, with_defaults
@@ -17,7 +17,7 @@ from bitfold.models.generation.engine import Engine
 from bitfold.models.generation.jobs import Update
 from bitfold.models.language_model import ContextError, LanguageModel
 from bitfold.serving.choices import ChatChoice, Fields, TextChoice
-from bitfold.serving.encoding import json_response, to_json
+from bitfold.serving.encoding import event_stream, json_response, to_json
 from bitfold.serving.refusals import ApiError
 from bitfold.serving.schemas import ChatQuery, TextQuery
 from bitfold.serving.worker import Worker
@@ -33,26 +33,33 @@ class TextService:
         self, lm: LanguageModel, slots: int, queue: int, memory: float, defaults: dict[str, Any]
     ) -> None:
         options = with_defaults(lm, defaults, temperature=1.0, max_tokens=lm.config.context)
-        self._lm, self._system, self._defaults = lm, options.pop("system", None), options
+        self.lm, self._system, self._defaults = lm, options.pop("system", None), options
         # This also refuses bad defaults before any request.
         settings = Request(lm, ["Hello"], **{"drafts": True} | options).settings
         self.worker = Worker(Engine.serving(lm, slots, memory, **settings), queue)
+        self.context = self.worker.engine.context
         self._watchers: set[asyncio.Task[None]] = set()
 
-    async def answer(self, query: ChatQuery | TextQuery, http: HttpRequest) -> Response:
+    def warm_ups(self) -> list[Callable[[], object]]:
+        return self.worker.engine.warm_ups()
+
+    async def start(
+        self, query: ChatQuery | TextQuery, http: HttpRequest, field: str
+    ) -> tuple[Answers, Updates]:
+        """Starts a job for each choice. A refusal of the prompt's length names `field`."""
         self.worker.check(1)
-        choices = await run_in_threadpool(self._prepare, query)
-        updates, first = self._start(choices, http), choices[0]
+        choices = await run_in_threadpool(self._prepare, query, field)
+        return choices, self._submit(choices, http)
+
+    async def answer(self, query: ChatQuery | TextQuery, http: HttpRequest) -> Response:
+        field = "messages" if isinstance(query, ChatQuery) else "prompt"
+        choices, updates = await self.start(query, http, field)
+        first = choices[0]
         head = {"id": f"{first.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time())}
         head |= {"model": query.model, "object": first.piece_kind}
         if query.stream:
-            events = _events(query, head, choices, updates)
-            headers = {"Cache-Control": "no-cache"}
-            return StreamingResponse(events, headers=headers, media_type="text/event-stream")
-        totals = [Update([], [], True) for _ in choices]
-        async for index, update in updates:
-            totals[index].pieces.extend(update.pieces)
-            totals[index].logprobs.extend(update.logprobs)
+            return event_stream(_events(query, head, choices, updates))
+        totals = await collect(updates, len(choices))
 
         def respond() -> Response:
             wholes = [{"index": i} | choices[i].whole(total) for i, total in enumerate(totals)]
@@ -61,8 +68,7 @@ class TextService:
 
         return await run_in_threadpool(respond)
 
-    def _prepare(self, query: ChatQuery | TextQuery) -> Answers:
-        field = "messages" if isinstance(query, ChatQuery) else "prompt"
+    def _prepare(self, query: ChatQuery | TextQuery, field: str) -> Answers:
         try:
             given = query.prompts()
             self.worker.check(len(given) * query.n)
@@ -79,26 +85,27 @@ class TextService:
         return choices
 
     def _chat_choices(self, query: ChatQuery, prompts: list[Any]) -> Answers:
-        options = self._defaults | query.options()
+        options, template = self._defaults | query.options(), self.lm.tokenizer.chat_template or ""
         has_calls = any(turn.tool_calls for turn in query.messages)
-        if has_calls and "tool" not in (self._lm.tokenizer.chat_template or ""):
+        if has_calls and "tool" not in template:
             raise InputError("This model's chat template does not use tool_calls.")
         if self._system and prompts[0][0]["role"] != "system":
             prompts = [[{"role": "system", "content": self._system}, *each] for each in prompts]
-        template_options = options.pop("template_options", {}) | query.chat_template_kwargs
-        jobs = Request(self._lm, prompts, template_options=template_options, **options).jobs
-        return [ChatChoice(job, self._lm.tokenizer) for job in jobs]
+        template_options = options.pop("template_options", {})
+        template_options = template_options | query.template_options(template)
+        jobs = Request(self.lm, prompts, template_options=template_options, **options).jobs
+        return [ChatChoice(job, self.lm.tokenizer) for job in jobs]
 
     def _text_choices(self, query: TextQuery, prompts: list[Any]) -> Answers:
         options = self._defaults | query.options() | {"template_options": None}
-        tokenizer, choices = self._lm.tokenizer, []
-        for prompt, job in zip(prompts, Request(self._lm, prompts, **options).jobs, strict=True):
+        tokenizer, choices = self.lm.tokenizer, []
+        for prompt, job in zip(prompts, Request(self.lm, prompts, **options).jobs, strict=True):
             job.max_tokens = query.max_tokens  # It may be 0, to score the prompt alone.
             text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
             choices.append(TextChoice(job, tokenizer, text if query.echo else None))
         return choices
 
-    def _start(self, choices: Answers, http: HttpRequest) -> Updates:
+    def _submit(self, choices: Answers, http: HttpRequest) -> Updates:
         """Submits the jobs, which are cancelled when the client disconnects."""
         loop = asyncio.get_running_loop()
         queue: asyncio.Queue[tuple[int, Update]] = asyncio.Queue()
@@ -126,6 +133,15 @@ class TextService:
         self._watchers.add(watcher)  # The loop keeps only a weak reference.
         watcher.add_done_callback(self._watchers.discard)
         return updates()
+
+
+async def collect(updates: Updates, choices: int) -> list[Update]:
+    """Waits for the jobs to end, and returns all of each one's output."""
+    totals = [Update([], [], True) for _ in range(choices)]
+    async for index, update in updates:
+        totals[index].pieces.extend(update.pieces)
+        totals[index].logprobs.extend(update.logprobs)
+    return totals
 
 
 async def _events(

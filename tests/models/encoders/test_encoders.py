@@ -380,20 +380,6 @@ def test_a_prompt_is_left_out_whole_where_no_token_ends_a_text(tmp_path):
     assert not empty.any()
 
 
-def test_batches_stay_within_a_budget_of_tokens(sentence_folder):
-    preprocess = dataclasses.replace(models.load(sentence_folder).preprocess, max_tokens=20_000)
-
-    def shapes(*words):
-        rows, _ = preprocess.encode_all(["cat " * count for count in words])
-        batches = list(preprocess.batches(rows))
-        assert sorted(index for indices, _ in batches for index in indices) == [*range(len(words))]
-        return [tokens.ids.shape for _, tokens in batches]
-
-    assert shapes(8160, *[1] * 31) == [(32, 16), (1, 8192)]
-    assert shapes(9000, 9000, *[1000] * 9) == [(8, 1024), (1, 1024), (1, 16384), (1, 16384)]
-    assert shapes(1, 20, 100) == [(4, 128)]  # A few short texts compile one program.
-
-
 def test_embed_keeps_the_order_and_counts_the_texts_that_it_cuts(sentence_folder):
     encoder, texts = models.load(sentence_folder), ["cat " * 23, "dog", "cat " * 22]
     expected = np.tile(encoder(*encoder.preprocess([*texts, ""]))[:3], (12, 1))

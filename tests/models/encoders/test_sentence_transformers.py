@@ -1,4 +1,4 @@
-"""Each setting of a sentence-transformers folder gives that library's embeddings."""
+"""Each setting of a sentence-transformers folder gives that library's embeddings and scores."""
 
 import json
 
@@ -9,7 +9,7 @@ import tokenizers
 from bitfold import models
 
 from ..checkpoints import edit_json, write_checkpoint
-from ..encoder_checkpoints import write_encoder
+from ..encoder_checkpoints import write_encoder, write_reranker
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*texts were cut")]
 
@@ -69,3 +69,48 @@ def test_a_saved_folder_embeds_as_in_the_library(family, template, case, tmp_pat
     # One at a time, since with left padding the library's results depend on the batch.
     expected = SentenceTransformer(folder).encode(TEXTS, batch_size=1)
     np.testing.assert_allclose(models.embed(models.load(folder), TEXTS), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("activation", [None, "Identity", "Tanh"])
+@pytest.mark.parametrize(
+    ("family", "tokenizer"),
+    [
+        ("bert", {}),
+        ("bert", {"truncation_side": "left"}),
+        ("bert", {"model_input_names": ["input_ids", "attention_mask"]}),
+        ("bert", {"tokenizer_class": "PreTrainedTokenizerFast"}),
+        ("distilbert", {}),
+        ("modernbert", {"tokenizer_class": "PreTrainedTokenizerFast"}),
+    ],
+)
+@pytest.mark.filterwarnings("error:.*bitfold does not apply")
+def test_a_saved_cross_encoder_scores_as_in_the_library(family, tokenizer, activation, tmp_path):
+    import torch
+    import transformers
+    from sentence_transformers import CrossEncoder
+
+    write_reranker(network := tmp_path / "network", family)
+    transformers.BertTokenizer.from_pretrained(network).save_pretrained(network)
+    edit_json(network / "tokenizer_config.json", **tokenizer)
+    folder = str(network)
+    if activation:
+        settings = PROMPT | {"activation_fn": getattr(torch.nn, activation)(), "max_length": 20}
+        CrossEncoder(folder, **settings).save(folder := str(tmp_path / "saved"))
+    model, reference = models.load(folder), CrossEncoder(folder)
+    for query in TEXTS[::3]:
+        expected = reference.predict([(query, each) for each in [*TEXTS, ""]])
+        np.testing.assert_allclose(models.rerank(model, query, [*TEXTS, ""]), expected, atol=2e-5)
+
+
+def test_a_real_reranker_scores_as_in_the_library_and_keeps_its_ranking_when_quantized():
+    from sentence_transformers import CrossEncoder
+
+    name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "How many people live in Berlin?"
+    documents = ["Berlin has 3.5 million inhabitants.", "Berlin is known for its museums.", *TEXTS]
+    documents.append("Many people live in Paris. " * 200)
+    pairs, model = [(query, each) for each in documents], models.load(name)
+    expected = CrossEncoder(name).predict(pairs)
+    np.testing.assert_allclose(models.rerank(model, query, documents), expected, atol=1e-3)
+    np.testing.assert_allclose(model(*model.preprocess(pairs)[:2])[:, 0], expected, atol=1e-3)
+    scores = models.rerank(models.quantize(name, "int8"), query, documents)
+    np.testing.assert_allclose(scores, expected, atol=0.3)

@@ -47,16 +47,17 @@ def embed(
 
 def _embed(model: str, texts: Iterator[str]) -> "Iterator[np.ndarray]":
     from bitfold import models
-    from bitfold.models.encoders.tasks import as_embedder, run_on_texts
+    from bitfold.models.encoders.batching import run_batches
+    from bitfold.models.encoders.tasks import as_embedder
 
     if isinstance(loaded := models.load(model), models.ImageEncoder):
         raise InputError(f"{model} reads images, not text. Use bitfold.models.embed in Python.")
     encoder, total, cut = as_embedder(loaded), 0, 0
     assert isinstance(encoder, models.TextEncoder)
     while piece := list(itertools.islice(texts, _TEXTS_AT_ONCE)):
-        vectors, count = run_on_texts(encoder, piece)
+        rows, count = encoder.preprocess.encode_all(piece)
         total, cut = total + len(piece), cut + count
-        yield vectors
+        yield run_batches(encoder, rows)
     if cut:
         note(encoder.preprocess.describe_cut(cut, total))
 

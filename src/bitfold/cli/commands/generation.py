@@ -86,7 +86,10 @@ def chat(
 @flags.with_shared_flags
 def serve(
     context: typer.Context,
-    model: ModelArgument,
+    model: Annotated[
+        list[str],
+        typer.Argument(metavar="MODEL", help="Folders, GGUF files or Hugging Face hub names."),
+    ],
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 is any free one.")] = 8080,
     api_key: Annotated[
@@ -102,7 +105,9 @@ def serve(
             metavar="ORIGIN", help="Lets this web origin call the API (CORS). Repeatable."
         ),
     ] = None,
-    name: Annotated[str | None, typer.Option(help="The model's name, if not MODEL.")] = None,
+    name: Annotated[
+        list[str] | None, typer.Option(help="A name in place of MODEL. Give one for each MODEL.")
+    ] = None,
     slots: Annotated[int, typer.Option(min=1, max=MAX_SLOTS, help="The maximum batch size.")] = 16,
     queue: Annotated[int, typer.Option(min=0, help="How many more sequences may wait.")] = 64,
     memory: flags.Memory = 4.0,
@@ -110,9 +115,8 @@ def serve(
     drafts: flags.Drafts = True,
     **_: Any,
 ) -> None:
-    """Serve a model through OpenAI's API."""
+    """Serve models through OpenAI's API, to chat, embed and rerank."""
     from bitfold import models
-    from bitfold.models.language_model import unwrap
 
     if not all(map(importlib.util.find_spec, ("pydantic", "starlette", "uvicorn"))):
         raise MissingPackageError(
@@ -123,14 +127,22 @@ def serve(
     from bitfold.serving.application import Api, Server
 
     access = Access(api_key, allow_origin or (), is_open)
-    access.check_address(host)  # Before the model takes its time to load.
-    defaults, loaded = flags.given_options(context), models.load(model)
-    if defaults.keys() - {"drafts"}:
-        unwrap(loaded)  # These flags need a language model.
-    api = Api(loaded, name or model, access, slots, queue, memory * 1e9, **defaults)
+    access.check_address(host)  # Before the models take their time to load.
+    names = name or model
+    if len(names) != len(model) or len(set(names)) != len(names):
+        raise InputError("Each MODEL needs a name of its own. Give one --name for each, in order.")
+    defaults, loaded = flags.given_options(context), [models.load(each) for each in model]
+    generates = any(isinstance(each, models.LanguageModel) for each in loaded)
+    if not generates and (unused := defaults.keys() - {"drafts"}):
+        raise InputError(f"The {min(unused)} setting needs a language model. Leave it out.")
+    named = dict(zip(names, loaded, strict=True))
+    api = Api(named, access, slots, queue, memory * 1e9, **defaults)
     with contextlib.closing(api):
         server = Server(api, host, port)
         with progress_bar("Compiling") as progress:
             api.warm_up(progress)
-        note(f"Serving {api.name} at {server.url}/v1, with a context of {api.context} tokens.")
+        for each in api.models.values():
+            note(
+                f"Serving {each.name} at {server.url}/v1, with a context of {each.context} tokens."
+            )
         server.listen()

@@ -95,11 +95,13 @@ class TextEncoder(Encoder):
         """Returns logits `[B, labels]`, embeddings `[B, features]`, or states `[B, T, features]`.
 
         The first needs a classification head, and the second a sentence-transformers folder. The
-        arguments are `[B, T]`, with `mask` false or 0 on padding, whose results are 0.
+        arguments are `[B, T]`, with `mask` false or 0 on padding, whose results are 0. Without
+        `segments`, a model with a head finds a pair's second text by its separator tokens.
         """
         ids = _as_input(ids)
         mask = np.ones(ids.shape, bool) if mask is None else _as_input(mask)
-        segments = np.zeros(ids.shape, np.int32) if segments is None else _as_input(segments)
+        are_given = segments is not None
+        segments = _as_input(segments) if are_given else np.zeros(ids.shape, np.int32)
         is_integer = ids.dtype.kind in "iu" and segments.dtype.kind in "iu"
         is_aligned = ids.shape == mask.shape == segments.shape
         if ids.ndim != 2 or 0 in ids.shape or not is_integer or not is_aligned:
@@ -113,6 +115,8 @@ class TextEncoder(Encoder):
                 f"{self.config.context}. Shorten it."
             )
         checks.check_range(ids, self.config.vocabulary, "The input", mask)
+        if not are_given and (separator := self._separator) is not None:
+            segments = _second_texts((ids == separator) & mask.astype(bool))
         if self.config.segments:
             checks.check_range(segments, self.config.segments, "The input", mask, kind="segment")
         inputs, forward = (ids, mask, segments), _forward_for(self, ids.shape)
@@ -121,6 +125,14 @@ class TextEncoder(Encoder):
     @functools.cached_property
     def preprocess(self) -> TextPreprocessor:
         return TextPreprocessor.read(self.tokenizer, self.config.context)
+
+    @property
+    def _separator(self) -> int | None:
+        """Only a head reads pairs. Some embedders take one text that has a separator inside."""
+        if self.labels and self.config.segments > 1:
+            with contextlib.suppress(FileNotFoundError):  # A folder need not have a tokenizer.
+                return self.preprocess.separator
+        return None
 
     @property
     def example(self) -> Arguments:
@@ -182,6 +194,12 @@ def compile_for(model: TextEncoder, shape: tuple[int, int]) -> None:
 def _forward_for(model: TextEncoder, shape: tuple[int, ...]) -> Any:
     is_small = is_outermost() and math.prod(shape) * model.config.hidden_size <= _MOST_SERIAL_STATES
     return _serial_forward if is_small else _forward
+
+
+def _second_texts(is_separator: Any) -> Any:
+    """Returns 1 for the tokens after a row's first separator, up to its last."""
+    before = is_separator.cumsum(axis=1) - is_separator.astype(np.int32)
+    return ((before > 0) & (before < is_separator.sum(axis=1, keepdims=True))).astype(np.int32)
 
 
 def _as_input(x: Any) -> Any:

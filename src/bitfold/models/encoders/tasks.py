@@ -1,4 +1,4 @@
-"""Embeds or classifies any number of texts or images."""
+"""Embeds, classifies or reranks any number of inputs."""
 
 import dataclasses
 import os
@@ -11,9 +11,11 @@ from bitfold.caller import warn
 from bitfold.errors import InputError, UsageError
 from bitfold.formats.layout import next_power_of_two
 from bitfold.models.base import Model
+from bitfold.models.encoders.batching import run_batches
 from bitfold.models.encoders.decoder_states import DecoderStates
 from bitfold.models.encoders.encoder import Encoder, ImageEncoder, TextEncoder
 from bitfold.models.encoders.pooling import with_pooling
+from bitfold.models.encoders.reranking import Reranker, is_reranker
 from bitfold.models.inputs.texts import Text
 from bitfold.models.language_model import LanguageModel
 from bitfold.transform.wrappers.quantized import Quantized, unwrapped
@@ -39,7 +41,7 @@ def as_embedder(encoder: Model | Quantized) -> Encoder:
         encoder = TextEncoder(states, params, lm.tokenizer)
     model = _unwrap(encoder)
     if model.labels:
-        raise InputError("This model has a classification head. Use classify, or call the model.")
+        raise InputError(f"This model has a classification head. {_advice(model)}")
     if isinstance(model, TextEncoder) and not model.config.pooling:
         config = dataclasses.replace(model.config, pooling=("mean",))
         model = dataclasses.replace(model, config=config)
@@ -50,18 +52,35 @@ def classify(encoder: Model | Quantized, inputs: Iterable[Any]) -> list[str]:
     """Returns the likeliest label of each text, pair of texts, or image."""
     model = _unwrap(encoder)
     if len(model.labels) < 2:
-        raise InputError("This model has no labels to choose among. Use embed, or call the model.")
+        raise InputError(f"This model has no labels to choose among. {_advice(model)}")
     return [model.labels[id] for id in _run_in_batches(model, inputs).argmax(axis=1)]
 
 
-def run_on_texts(model: TextEncoder, texts: Sequence[Text]) -> tuple[np.ndarray, int]:
-    """Returns the model's output for each text, in order, and how many texts were truncated."""
-    preprocess, order, results = model.preprocess, [], []
-    rows, cut = preprocess.encode_all(texts)
-    for indices, tokens in preprocess.batches(rows):
-        order += indices
-        results.append(np.asarray(model(*tokens))[: len(indices)])
-    return np.concatenate(results)[np.argsort(order)], cut
+def rerank(model: Model | Quantized, query: str, documents: Iterable[str]) -> np.ndarray:
+    """Returns a cross-encoder's score for each document, in their order. Higher is more relevant.
+
+    A score is the sigmoid of the model's logit, unless its folder names another activation. A
+    pair over the model's length limit is truncated, the longer text first, and a warning counts
+    such pairs.
+    """
+    reranker = Reranker(_unwrap(model))
+    texts = [] if isinstance(documents, str) else [query, *documents]
+    if not texts or not all(isinstance(text, str) for text in texts):
+        raise UsageError("rerank takes a text as the query, and a list of texts as the documents.")
+    return reranker(_encoded(reranker.model, [(query, document) for document in texts[1:]]))
+
+
+def _advice(model: Encoder) -> str:
+    task = "rerank" if is_reranker(model) else "classify" if model.labels else "embed"
+    is_regression = task == "classify" and len(model.labels) == 1
+    return "Call the model." if is_regression else f"Use {task}, or call the model."
+
+
+def _encoded(model: TextEncoder, texts: Sequence[Text]) -> list[np.ndarray]:
+    rows, cut = model.preprocess.encode_all(texts)
+    if cut:
+        warn(f"{model.preprocess.describe_cut(cut, len(texts))} Split them to use all of each.")
+    return rows
 
 
 def _unwrap(encoder: Model | Quantized) -> Encoder:
@@ -75,12 +94,7 @@ def _run_in_batches(model: Encoder, inputs: Iterable[Any]) -> np.ndarray:
     if isinstance(inputs, str | os.PathLike) or not (inputs := list(inputs)):
         raise UsageError("Expected a list of one or more texts or images.")
     if isinstance(model, TextEncoder):
-        outputs, cut = run_on_texts(model, inputs)
-        if cut:
-            warn(
-                f"{model.preprocess.describe_cut(cut, len(inputs))} Split them to use all of each."
-            )
-        return outputs
+        return run_batches(model, _encoded(model, inputs))
     assert isinstance(model, ImageEncoder)
     preprocess, results = model.preprocess, []
     for start in range(0, len(inputs), _IMAGES_AT_ONCE):

@@ -1,6 +1,7 @@
 """Texts to padded batches of token ids, and the texts that calibrate a model."""
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,8 +20,9 @@ from bitfold.models.metadata.settings import Settings
 Text = str | tuple[str, str]
 
 _MIN_LENGTH = 16
-_MAX_BATCH_TEXTS, _MAX_BATCH_TOKENS = 32, 8192  # Padding included. A longer text runs alone.
 _CALIBRATION_BATCHES, _CALIBRATION_TOKENS = 32, 512
+# The classes of transformers that give a model no token types, though their tokenizer.json may.
+_UNTYPED = "DistilBert", "PreTrainedTokenizer", "TokenizersBackend"
 
 
 class Tokens(NamedTuple):
@@ -37,6 +39,7 @@ class TextPreprocessor:
     max_tokens: int
     lowercase: bool
     prompt: str = ""
+    has_segments: bool = True
 
     @classmethod
     def read(cls, tokenizer: Tokenizer, context: int) -> Self:
@@ -56,7 +59,10 @@ class TextPreprocessor:
         settings.refuse_unknown(
             "backend document_length module_output_name query_length transformer_task unpad_inputs"
         )
-        return cls(tokenizer, max_tokens, lowercase, _default_prompt(tokenizer.files))
+        is_typed = not of_tokenizer.get("tokenizer_class", str, "").startswith(_UNTYPED)
+        inputs = of_tokenizer.get("model_input_names", list, ["token_type_ids"] * is_typed)
+        prompt = _default_prompt(tokenizer.files)
+        return cls(tokenizer, max_tokens, lowercase, prompt, "token_type_ids" in inputs)
 
     def __call__(self, texts: Sequence[Text], length: int | None = None) -> Tokens:
         """Tokenizes texts, or pairs of them, and truncates or pads each to `length` tokens.
@@ -75,7 +81,8 @@ class TextPreprocessor:
             parts = [self.prompt + parts[0], *parts[1:]]
         if self.lowercase:
             parts = [self._lower(part) if isinstance(part, str) else part for part in parts]
-        return np.array(self.tokenizer.encode_segments(*parts, limit=limit), np.int32).T
+        ids, segments = self.tokenizer.encode_segments(*parts, limit=limit)
+        return np.array([ids, segments if self.has_segments else [0] * len(ids)], np.int32).T
 
     def encode_all(self, texts: Sequence[Text]) -> tuple[list[np.ndarray], int]:
         """Encodes each text, and counts those that were truncated to `max_tokens`."""
@@ -85,25 +92,14 @@ class TextPreprocessor:
             rows[index] = self.encode(texts[index], self.max_tokens)
         return rows, len(cut)
 
+    @functools.cached_property
+    def separator(self) -> int | None:
+        """The token that ends each text of a pair, if the two are different segments."""
+        pair = self.encode(("", ""), self.max_tokens)
+        return int(pair[-1, 0]) if pair[:, 1].any() else None
+
     def describe_cut(self, cut: int, total: int) -> str:
         return f"{cut} of {total} texts were cut to the model's limit of {self.max_tokens} tokens."
-
-    def batches(self, rows: Sequence[np.ndarray]) -> Iterator[tuple[list[int], Tokens]]:
-        """Groups encoded texts by length, within a token budget. Yields their indices and tokens.
-
-        A batch repeats texts to fill a power of two of rows, so that few shapes are compiled.
-        """
-        groups: list[list[int]] = []
-        for index in sorted(range(len(rows)), key=lambda index: len(rows[index])):
-            room = min(_MAX_BATCH_TEXTS, _MAX_BATCH_TOKENS // self.bucket(len(rows[index])))
-            if not groups or next_power_of_two(len(groups[-1]) + 1) > room:
-                groups.append([])
-            groups[-1].append(index)
-        for group in groups:
-            yield (
-                group,
-                self.pad([rows[i] for i in np.resize(group, next_power_of_two(len(group)))]),
-            )
 
     def calibration_batches(self, path: Path | None) -> Iterator[Tokens]:
         limit = _CALIBRATION_BATCHES * _CALIBRATION_TOKENS // _MIN_LENGTH
@@ -140,8 +136,8 @@ def _default_prompt(side_files: Mapping[str, bytes]) -> str:
     """Returns what a sentence-transformers folder puts before every text."""
     model = Settings.parse(side_files if files.MODULES in side_files else {}, files.SENTENCE_MODEL)
     model.warn_of_unknown(
-        "__version__ default_prompt_name model_type prompts requirements similarity_fn_name "
-        "truncate_dim"
+        "__version__ activation_fn default_prompt_name keep_in_fp32_modules model_type prompts "
+        "requirements similarity_fn_name truncate_dim"
     )
     if not model.has("default_prompt_name"):
         return ""

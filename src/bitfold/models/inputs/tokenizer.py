@@ -61,8 +61,17 @@ class Tokenizer:
             side = settings.choice("truncation_side", ("left", "right"), "right")
             backend.enable_truncation(limit, direction=side)
             self._truncating_backends[limit] = backend
-        texts = _checked(text) if pair is None else (_checked(text), _checked(pair))
-        encoding = _encode(self._truncating_backends[limit], texts, special=True)
+        backend = self._truncating_backends[limit]
+        if pair is None:
+            encoding = _encode(backend, _checked(text), special=True)
+        else:
+            # The library joins every piece cut from one text with every piece of the other. So
+            # they are shortened first, in a way that keeps the longer one the longer.
+            parts = [_encode(self._backend, _checked(each), special=False) for each in (text, pair)]
+            longest, side = max(map(len, parts)), backend.truncation["direction"]
+            for part in parts:
+                part.truncate(limit + (len(part) == longest), direction=side)
+            encoding = backend.post_process(*parts)
         return encoding.ids[:limit], encoding.type_ids[:limit]
 
     def encode_chat(
