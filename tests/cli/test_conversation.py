@@ -4,8 +4,11 @@ import io
 import sys
 
 from bitfold import models
+from bitfold.cli import main
+from bitfold.cli.conversation import show_reply
 
-from ..models.checkpoints import edit_json
+from ..models.checkpoints import TEMPLATE, edit_json
+from ..models.reciting import recite
 from .test_commands import shell  # noqa: F401
 
 # ruff: noqa: F811
@@ -22,6 +25,21 @@ def test_a_chat_remembers_its_turns(shell, int4_folder, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"cat\n\ndog\n")))
     flags = "--system", "the mat", "--max-tokens", 4, "--frequency-penalty", 1
     assert shell.text("chat", int4_folder, *flags) == expected
+
+
+def test_a_chat_shows_thinking_apart_and_sends_it_back(folder, monkeypatch, capsys):
+    edit_json(folder / "tokenizer_config.json", chat_template="{# </think> #}" + TEMPLATE)
+    tokenizer, reply = models.load(folder).tokenizer, "<think>\nHm.\n</think>\nYes"
+    prompts = recite(monkeypatch, [*tokenizer.encode(reply), 1])
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"cat\ndog\n")))
+    assert main(["chat", str(folder)]) == 0
+    out, err = capsys.readouterr()
+    assert out == "Yes\n" * 2 and err.count("Hm.\n") == 2 and reply in tokenizer.decode(prompts[-1])
+
+
+def test_each_call_is_shown_as_a_line_of_json(capsys):
+    show_reply([{"tool_calls": [{"function": {"name": "f", "arguments": {}}}]}] * 2)
+    assert capsys.readouterr().out == '{"name": "f", "arguments": {}}\n' * 2
 
 
 def test_the_flags_of_generate_are_its_options(shell, int4_folder, tmp_path):

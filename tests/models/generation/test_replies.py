@@ -243,3 +243,9 @@ def test_a_completion_and_a_stream_have_the_text_and_its_parts(folder, monkeypat
     assert "".join(each.get("content", "") for each in prose) == "So"
     assert last == {"tool_calls": stream.completion.message["tool_calls"]}
     assert models.generate(lm, "cat", raw=True, stop="\n\n").message["content"] == "<think>\na"
+
+
+def test_an_unfinished_character_stays_before_the_mark_that_follows_it():
+    tokenizer = chat_tokenizer(*FAMILIES["gemma"])
+    ids = [*tokenizer.encode("<|channel>thought\n🦩")[:-1], *tokenizer.encode("<channel|>🦩")]
+    assert parts(replies.message(transcribe(tokenizer, ids)))[:2] == ("\ufffd", "🦩")

@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 
 from bitfold import models
-from bitfold.models.inputs.tokenizer import TextDecoder, start_ids
+from bitfold.models.inputs.tokenizer import TextDecoder, start_ids, token_bytes
 
 from ..checkpoints import TEMPLATE, TEXT, byte_level_tokenizer, edit_json, sentencepiece_tokenizer
 
@@ -286,3 +286,11 @@ def test_fix_mistral_regex_applies_where_it_does_in_transformers(family, count, 
     )
     assert len(ids) == count
     assert ids == transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path).encode("aB")
+
+
+@pytest.mark.parametrize("spec", [byte_level_tokenizer, sentencepiece_tokenizer])
+def test_the_bytes_of_tokens_add_up_to_their_text(spec):
+    tokenizer = tokenizer_of(spec())
+    text = " the café 🦩 \N{REPLACEMENT CHARACTER}" + "".join(map(chr, range(0x80, 0xC0)))
+    ids = tokenizer.encode(text, special=False)
+    assert b"".join(token_bytes(tokenizer, id) for id in ids) == text.encode()

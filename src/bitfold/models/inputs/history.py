@@ -16,6 +16,13 @@ def adapted(messages: Sequence[Message], form: ReplyFormat) -> list[Message]:
     return list(_one_call_each(turns)) if form.calls.separator is None else [*turns]
 
 
+def described(tool: Message) -> Message:
+    """Adds an empty description, which OpenAI's API lets a tool lack, but some templates do not."""
+    if not isinstance(tool, Mapping) or not isinstance(function := tool.get("function"), Mapping):
+        return tool
+    return {**tool, "function": {**function, "description": function.get("description") or ""}}
+
+
 def with_tools(messages: Sequence[Message], tools: Sequence[Message]) -> list[Message]:
     """Puts the tools into the system message, as JSON."""
     has_system = bool(messages) and messages[0].get("role") == "system"

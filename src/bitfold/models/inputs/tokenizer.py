@@ -96,6 +96,8 @@ class Tokenizer:
             raise UsageError('Each message must be like {"role": "user", "content": "Hello"}.')
         form, template = reply_format(self), self.chat_template
         messages = history.adapted(messages, form)
+        if tools and ".description" in template:
+            tools = list(map(history.described, tools))
         if tools and form.tools_in_system:
             messages, tools = history.with_tools(messages, tools), None
         variables = template_variables(tools, template_options)

@@ -72,6 +72,7 @@ _STOP_KEYS = {
     "fim_sep": "<|file_sep|> <|plamo:file_separator|>",
 }
 # Gemma 4's special tokens that llama.cpp must print, for its parser of thoughts and tool calls.
+# They are read back as special, so that a message cannot spell them.
 _PRINTED = """
     <|channel> <channel|> <|tool_call> <tool_call|> <|tool_response> <tool_response|> <|"|>
 """
@@ -194,7 +195,7 @@ def read_vocabulary(header: Settings) -> tuple[dict[str, bytes], dict[str, Any]]
         [
             tokenizers.AddedToken(
                 token,
-                special=kind != TokenType.USER_DEFINED,
+                special=kind != TokenType.USER_DEFINED or token in _PRINTED.split(),
                 normalized=False,
                 rstrip=strips and token not in _NEVER_STRIPPING,
             )
