@@ -24,6 +24,7 @@ from benchmarks.measure import Table, race, warm
 from bitfold import models, qat
 
 _EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 _CLASSIFIERS = "microsoft/resnet-50", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _FLOAT = "float32 JAX, jitted"
 _ENCODE = """
@@ -43,7 +44,7 @@ class Case(NamedTuple):
 
 
 def compare(data: Path, work: Path, rounds: int) -> None:
-    others = (cases(data, work) for cases in (embedding, classifying, language))
+    others = (cases(data, work) for cases in (embedding, reranking, classifying, language))
     show(itertools.chain(calls(), decoding(), *others), rounds)
 
 
@@ -83,11 +84,9 @@ def embedding(data: Path, work: Path) -> Iterator[Case]:
     folder = checkpoints.quantized(_EMBEDDER, checkpoints.DEFAULT, work)
     model, peer = models.load(folder), sentence_transformers.SentenceTransformer(_EMBEDDER)
     (sentences,) = encoders.columns(data / "stsb-dev.tsv", "sentence1")
-    lines = (data / "wikitext2-test.txt").read_text().splitlines()
-    paragraphs = [line for line in lines if 100 < len(line) < 900][:64]
     inputs = {"1 sentence": sentences[:1], "300 sentences": sentences[::5]}
     with serving.served(folder, work / "programs") as server:
-        for label, texts in (inputs | {"64 paragraphs": paragraphs}).items():
+        for label, texts in (inputs | {"64 paragraphs": _paragraphs(data, 64)}).items():
             theirs = "sentence-transformers", functools.partial(peer.encode, list(texts))
             yield Case("`embed`", label, functools.partial(models.embed, model, texts), *theirs)
             body = {"input": texts, "encoding_format": "base64", "temperature": None}
@@ -98,6 +97,27 @@ def embedding(data: Path, work: Path) -> Iterator[Case]:
         (path := work / f"{count}-sentences.txt").write_text("\n".join(sentences[:count]))
         ours, theirs = _command("embed", folder, "--text", path), _python(_ENCODE, _EMBEDDER, path)
         yield Case("`bitfold embed`", _count(count, "line"), ours, "sentence-transformers", theirs)
+
+
+def reranking(data: Path, work: Path) -> Iterator[Case]:
+    import sentence_transformers
+
+    folder = checkpoints.quantized(_RERANKER, checkpoints.DEFAULT, work)
+    model, peer = models.load(folder), sentence_transformers.CrossEncoder(_RERANKER)
+    query = "Which actor had a role in a television series?"
+    with serving.served(folder, work / "programs") as server:
+        for documents in (_paragraphs(data, count) for count in (3, 100)):
+            label, pairs = (
+                _count(len(documents), "paragraph"),
+                [(query, each) for each in documents],
+            )
+            theirs = "sentence-transformers", functools.partial(peer.predict, pairs)
+            ours = functools.partial(models.rerank, model, query, documents)
+            yield Case("`rerank`", label, ours, *theirs)
+            body = {"query": query, "documents": documents, "temperature": None}
+            ask = functools.partial(server.ask, "rerank", **body)
+            assert len(ask()["results"]) == len(documents)
+            yield Case("`/v1/rerank`", label, ask, *theirs)
 
 
 def classifying(data: Path, work: Path) -> Iterator[Case]:
@@ -134,6 +154,11 @@ def language(data: Path, work: Path) -> Iterator[Case]:
 def _own(feature: str, label: str, model: Any, x: jax.Array) -> Case:
     qmodel = bitfold.quantize(model, "int4", jax.ShapeDtypeStruct(x.shape, x.dtype))
     return Case(feature, label, lambda: qmodel(x), _FLOAT, lambda: _call(model, x))
+
+
+def _paragraphs(data: Path, count: int) -> list[str]:
+    lines = (data / "wikitext2-test.txt").read_text().splitlines()
+    return [line for line in lines if 100 < len(line) < 900][:count]
 
 
 def _count(count: int, noun: str) -> str:

@@ -27,6 +27,7 @@ from bitfold.serving.choices import ChatChoice, TextChoice
 
 from ..models.checkpoints import TEMPLATE, edit_json, random_ids, write_checkpoint
 from ..models.families.test_decoders import VARIANTS
+from ..models.reciting import recite
 from .servers import connect, running, wait_for, watch_the_loop
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -135,15 +136,7 @@ def test_thinking_and_tool_calls_come_back_parsed_and_can_be_sent_again(folder, 
     edit_json(folder / "tokenizer_config.json", chat_template=template)
     lm = models.load(folder)
     text = 'Hm.</think>\n<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
-    script, prompts = [*lm.tokenizer.encode(text), 1], []
-
-    def recite(engine, work, shape):  # No tiny model writes this.
-        [sequence] = work
-        prompts.append(lm.tokenizer.decode(sequence.job.prompt))
-        for token in script:
-            engine._accept(sequence, token, None)
-
-    monkeypatch.setattr(Engine, "_run", recite)
+    prompts = recite(monkeypatch, [*lm.tokenizer.encode(text), 1])
     tools = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
     with running(lm) as server:
         chat = server.client.chat.completions
@@ -156,7 +149,8 @@ def test_thinking_and_tool_calls_come_back_parsed_and_can_be_sent_again(folder, 
         with chat.stream(model="tiny", messages=turns, tools=tools) as stream:
             [again] = stream.get_final_completion().choices[0].message.tool_calls
     assert again.function.arguments == call.function.arguments
-    assert prompts[1].startswith(json.dumps(tools)) and "'arguments': {'a': 1}" in prompts[1]
+    prompt = lm.tokenizer.decode(prompts[1])
+    assert prompt.startswith(json.dumps(tools)) and "'arguments': {'a': 1}" in prompt
 
 
 def test_embeddings_are_those_of_embed_and_are_written_off_the_loop(sentence_folder, monkeypatch):

@@ -13,6 +13,7 @@ from bitfold.models.generation.engine import Engine
 from bitfold.serving import response_schemas, responses
 
 from ..models.checkpoints import TEMPLATE, edit_json
+from ..models.reciting import recite
 from .servers import running, watch_the_loop
 
 PATH = "/v1/responses"
@@ -36,26 +37,6 @@ def lm(int4_folder, tmp_path_factory):
 def server(lm):
     with running(lm, slots=2) as server:
         yield server
-
-
-@pytest.fixture
-def recite(lm, monkeypatch):
-    """Makes the model write a text, a few tokens at a time. Returns the prompts that it gets."""
-
-    def recite(text):
-        script, prompts = [*lm.tokenizer.encode(text), 1], []
-
-        def run(engine, work, shape):
-            [sequence] = work
-            if not (done := len(sequence.job.ids)):
-                prompts.append(lm.tokenizer.decode(sequence.job.prompt))
-            for token in script[done : done + 3]:
-                engine._accept(sequence, token, None)
-
-        monkeypatch.setattr(Engine, "_run", run)
-        return prompts
-
-    return recite
 
 
 def streamed(server, **asked):
@@ -90,8 +71,9 @@ def test_a_response_whole_or_streamed_is_what_generate_gives(server, lm):
     assert without_ids(last.response) == without_ids(whole)
 
 
-def test_reasoning_text_and_calls_are_items_that_go_back_as_one_turn(server, lm, recite):
-    prompts = recite(f"<think>\nHm.\n</think>\nSo.\n{CALL % 1}\n{CALL % 2}")
+def test_reasoning_text_and_calls_are_items_that_go_back_as_one_turn(server, lm, monkeypatch):
+    script = lm.tokenizer.encode(f"<think>\nHm.\n</think>\nSo.\n{CALL % 1}\n{CALL % 2}")
+    prompts = recite(monkeypatch, [*script, 1])
     asked = {"model": "tiny", "input": [{"role": "user", "content": "dog"}], "tools": TOOLS}
     whole = Response.model_validate(server.client.responses.create(**asked).to_dict())
     reasoning, _, *calls = whole.output
@@ -126,7 +108,7 @@ def test_reasoning_text_and_calls_are_items_that_go_back_as_one_turn(server, lm,
     server.client.chat.completions.create(
         model="tiny", messages=[*asked["input"], reply, *turns], tools=tools
     )
-    assert prompts[-2] == prompts[-1] and "Hm." in prompts[-1]
+    assert prompts[-2] == prompts[-1] and "Hm." in lm.tokenizer.decode(prompts[-1])
 
 
 def test_only_system_messages_and_the_items_of_one_reply_are_joined():
@@ -140,8 +122,8 @@ def test_only_system_messages_and_the_items_of_one_reply_are_joined():
     assert [each["content"] for each in messages] == ["a\n\nb", "c", "d", "e", "f"]
 
 
-def test_an_empty_answer_is_still_a_message(server, recite):
-    recite("")
+def test_an_empty_answer_is_still_a_message(server, monkeypatch):
+    recite(monkeypatch, [1])
     [message] = server.client.responses.create(**ASKED).output
     assert (message.status, message.content[0].text) == ("completed", "")
 

@@ -88,8 +88,7 @@ class _Writer:
                 yield self._add(text)
         for call in piece["delta"].get("tool_calls", ()):
             function = call["function"]
-            if "id" in call:
-                yield from self._open("function_call", call_id=call["id"], name=function["name"])
+            yield from self._open("function_call", call_id=call["id"], name=function["name"])
             yield self._add(function["arguments"])
         if piece["finish_reason"] == "length":
             yield from self._close("incomplete")

@@ -11,7 +11,6 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from bitfold.errors import InputError
 from bitfold.models.generation.completions import Request, with_defaults
 from bitfold.models.generation.engine import Engine
 from bitfold.models.generation.jobs import Update
@@ -86,9 +85,6 @@ class TextService:
 
     def _chat_choices(self, query: ChatQuery, prompts: list[Any]) -> Answers:
         options, template = self._defaults | query.options(), self.lm.tokenizer.chat_template or ""
-        has_calls = any(turn.tool_calls for turn in query.messages)
-        if has_calls and "tool" not in template:
-            raise InputError("This model's chat template does not use tool_calls.")
         if self._system and prompts[0][0]["role"] != "system":
             prompts = [[{"role": "system", "content": self._system}, *each] for each in prompts]
         template_options = options.pop("template_options", {})

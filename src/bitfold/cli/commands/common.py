@@ -11,6 +11,10 @@ import bitfold
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A folder, a GGUF file or a Hugging Face hub name.")
 ]
+LoraOption = Annotated[
+    str | None,
+    typer.Option(metavar="ADAPTER", help="A LoRA adapter to apply: a PEFT folder or its hub name."),
+]
 CalibrationOption = Annotated[
     Path | None,
     typer.Option(
@@ -26,6 +30,11 @@ Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace bitfold's model in DIR.")]
 Replace = Annotated[bool, typer.Option("--overwrite", help="Replace PATH if it exists.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+
+
+def load(model: str, lora: str | None) -> "bitfold.models.Model":
+    loaded = bitfold.models.load(model)
+    return loaded if lora is None else bitfold.models.load_lora(loaded, lora)
 
 
 def footprint(lm: "bitfold.models.Model") -> dict[str, object]:

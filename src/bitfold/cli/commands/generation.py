@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from bitfold.cli import generation_flags as flags
-from bitfold.cli.commands.common import Json, ModelArgument
-from bitfold.cli.console import note, piped_lines, show, write
+from bitfold.cli.commands.common import Json, LoraOption, ModelArgument, load
+from bitfold.cli.console import note, piped_lines, show
 from bitfold.defaults import MAX_SLOTS
 from bitfold.errors import InputError, MissingPackageError
 from bitfold.progress_bars import progress_bar
@@ -34,11 +34,13 @@ def generate(
         int | None, typer.Option(min=0, metavar="N", help="Adds logprobs and the top N to --json.")
     ] = None,
     drafts: flags.Drafts = False,
+    lora: LoraOption = None,
     as_json: Json = False,
     **_: Any,
 ) -> None:
     """Answer a chat prompt, or continue a text."""
     from bitfold import models
+    from bitfold.cli.conversation import show_reply
     from bitfold.models.language_model import unwrap
 
     if prompt == "-":
@@ -49,15 +51,18 @@ def generate(
         raise InputError("--logprobs are shown only with --json. Add that.")
     if system is not None and raw:
         raise InputError("--system needs the chat template, which --raw skips. Give only one.")
-    lm = unwrap(models.load(model))
+    lm = unwrap(load(model, lora))
     messages = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
-    pieces = models.stream(lm, prompt if system is None else messages, **options)
-    for piece in pieces:
-        if not as_json:
-            write(piece, end="")
-    assert pieces.completion is not None
-    show(as_json, dataclasses.asdict(pieces.completion), "")
-    if pieces.completion.ended_by == "context":
+    given = prompt if system is None else messages
+    if as_json:
+        completion = models.generate(lm, given, **options)
+        show(as_json, dataclasses.asdict(completion), "")
+    else:
+        stream = models.stream(lm, given, **options)
+        show_reply(stream.deltas())
+        assert stream.completion is not None
+        completion = stream.completion
+    if completion.ended_by == "context":
         note(f"Stopped: the model's context of {lm.config.context} tokens is full.")
 
 
@@ -70,15 +75,15 @@ def chat(
     seed: flags.Seed = None,
     memory: flags.Memory = 4.0,
     drafts: flags.Drafts = True,
+    lora: LoraOption = None,
     **_: Any,
 ) -> None:
     """Talk with a model, a line at a time."""
-    from bitfold import models
     from bitfold.cli.conversation import converse
     from bitfold.models.generation.completions import with_defaults
     from bitfold.models.language_model import unwrap
 
-    options, lm = flags.given_options(context), unwrap(models.load(model))
+    options, lm = flags.given_options(context), unwrap(load(model, lora))
     options = with_defaults(lm, options, max_tokens=lm.config.context, drafts=drafts)
     converse(lm, memory * 1e9, **options)
 
@@ -113,9 +118,13 @@ def serve(
     memory: flags.Memory = 4.0,
     temperature: flags.Temperature = 1.0,
     drafts: flags.Drafts = True,
+    lora: LoraOption = None,
     **_: Any,
 ) -> None:
-    """Serve models through OpenAI's API, to chat, embed and rerank."""
+    """Serve models through OpenAI's API, to chat, embed and rerank.
+
+    --lora applies to the first MODEL.
+    """
     from bitfold import models
 
     if not all(map(importlib.util.find_spec, ("pydantic", "starlette", "uvicorn"))):
@@ -131,7 +140,8 @@ def serve(
     names = name or model
     if len(names) != len(model) or len(set(names)) != len(names):
         raise InputError("Each MODEL needs a name of its own. Give one --name for each, in order.")
-    defaults, loaded = flags.given_options(context), [models.load(each) for each in model]
+    defaults = flags.given_options(context)
+    loaded = [load(model[0], lora), *map(models.load, model[1:])]
     generates = any(isinstance(each, models.LanguageModel) for each in loaded)
     if not generates and (unused := defaults.keys() - {"drafts"}):
         raise InputError(f"The {min(unused)} setting needs a language model. Leave it out.")
