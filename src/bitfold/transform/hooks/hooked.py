@@ -67,12 +67,14 @@ def refuse_hooks(model: Any, remedy: str = "Pass the quantized model without the
             raise UsageError(f"This model has {leaf.addition}. {remedy}")
 
 
-def take_span(columns: jax.Array, span: Span) -> jax.Array:
-    """Returns `[batch, count, ...]` of an array with an entry for each flat id."""
-    starts = span.starts()
-    if len(starts) == 1:  # A gather's derivative is much slower than a slice's.
-        return jax.lax.dynamic_slice_in_dim(columns, starts[0], span.count)[None]
-    return jax.vmap(lambda start: jax.lax.dynamic_slice_in_dim(columns, start, span.count))(starts)
+def take_span(columns: jax.Array, span: Span, axis: int = 0) -> jax.Array:
+    """Cuts an `axis` that has an entry for each flat id to `count`, and adds a leading `batch`."""
+
+    def take(start: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_slice_in_dim(columns, start, span.count, axis)
+
+    # A gather's derivative is much slower than a slice's.
+    return take(starts[0])[None] if len(starts := span.starts()) == 1 else jax.vmap(take)(starts)
 
 
 @jax.custom_jvp

@@ -11,6 +11,8 @@ from bitfold.formats.qarray import QArray, from_matrices
 from bitfold.ops.spans import Span, dot_columns
 from bitfold.transform.hooks.hooked import Hooked, take_span
 
+_MAX_UNROLLED_ROWS, _MAX_UNROLLED_RANK = 8, 16
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -18,7 +20,7 @@ class LowRank(Hooked):
     """The packed weight plus a product of two thin factors."""
 
     down: jax.Array  # [matrices, rank, depth]
-    up: jax.Array  # [flat columns, rank]
+    up: jax.Array  # [rank, flat columns]
     addition = "LoRA factors"
 
     @staticmethod
@@ -32,17 +34,22 @@ class LowRank(Hooked):
     def factors(self) -> tuple[jax.Array, jax.Array]:
         """Returns what `of` took."""
         down = self.down.reshape(*self.stack, -1, self.depth)
-        return down.mT, self.up.reshape(*self.stack, self.pitch, -1)[..., : self.columns, :].mT
+        up = self.up.reshape(-1, *self.stack, self.pitch)[..., : self.columns]
+        return down.mT, jnp.moveaxis(up, 0, -2)
 
     def after_product(
         self, y: jax.Array, x: jax.Array, span: Span, sizes: jax.Array | None
     ) -> jax.Array:
         thin = dot_columns(x.astype(jnp.float32), self.down[span.starts() // self.pitch], sizes)
-        return y + dot_columns(thin, take_span(self.up, span), sizes)
+        up = take_span(self.up, span, axis=1)
+        if sizes is not None or not _is_few(x.shape[1], len(self.up)):
+            return y + dot_columns(thin, up.mT, sizes)
+        # Spelled out, the product joins the loop of the steps that follow, such as an MLP's gate.
+        return sum((thin[:, :, r, None] * up[:, None, r] for r in range(len(self.up))), y)
 
     def after_lookup(self, columns: jax.Array, ids: jax.Array) -> jax.Array:
         down = self.down[0] if len(self.down) == 1 else self.down[ids // self.pitch]
-        return columns + jnp.einsum("...r,...rd->...d", self.up[ids], down)
+        return columns + jnp.einsum("r...,...rd->...d", self.up[:, ids], down)
 
     def after_dequantize(self, values: jax.Array) -> jax.Array:
         a, b = self.factors()
@@ -51,6 +58,11 @@ class LowRank(Hooked):
 
 @jax.jit(static_argnums=2)
 def _laid_out(a: jax.Array, b: jax.Array, pitch: int) -> tuple[jax.Array, jax.Array]:
-    down, up = (x.astype(jnp.float32).reshape(-1, *x.shape[-2:]).mT for x in (a, b))
-    up = jnp.pad(up, [(0, 0), (0, pitch - up.shape[1]), (0, 0)])
-    return down, up.reshape(-1, up.shape[2])
+    a, b = (x.astype(jnp.float32).reshape(-1, *x.shape[-2:]) for x in (a, b))
+    up = jnp.pad(b, [(0, 0), (0, 0), (0, pitch - b.shape[2])]).swapaxes(0, 1)
+    return a.mT, up.reshape(len(up), -1)
+
+
+def _is_few(rows: Any, rank: int) -> bool:
+    """In an export, the rows may be left open."""
+    return isinstance(rows, int) and rows <= _MAX_UNROLLED_ROWS and rank <= _MAX_UNROLLED_RANK
