@@ -35,9 +35,9 @@ def used(sentence_folder, monkeypatch):
 
 def test_a_long_text_runs_alone_and_a_few_short_ones_in_one_small_batch(used):
     assert used(5) == [(1, 16)]
-    assert used(5, 9, 3) == [(4, 16)]
+    assert used(5, 9, 3) == [(8, 16)]
     assert used(32_768, 3, 600) == [(1, 32_768), (1, 768), (1, 16)]
-    assert used(8160, *[3] * 31) == [(1, 8192), (16, 16), (16, 16)]
+    assert used(8160, *[3] * 31) == [(1, 8192), (32, 16)]
 
 
 @pytest.mark.parametrize("typical", [20, 70, 300])
@@ -45,4 +45,4 @@ def test_padding_is_under_a_quarter_and_only_a_lone_text_exceeds_the_budget(used
     lengths = np.random.default_rng(0).lognormal(np.log(typical), 0.5, 200).astype(int)
     shapes = used(*lengths)
     assert lengths.sum() > 0.75 * sum(map(math.prod, shapes))
-    assert all(texts == 1 or texts * tokens <= 256 for texts, tokens in shapes)
+    assert all(texts == 1 or texts * tokens <= 512 for texts, tokens in shapes)

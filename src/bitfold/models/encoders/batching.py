@@ -16,7 +16,7 @@ from bitfold.ops.backends.dispatch import current
 Shape = tuple[int, int]  # Texts, and tokens for each.
 
 # The tokens in a full batch. A few hundred keep a CPU busy, and an accelerator needs thousands.
-_TOKENS_PER_THREAD, _MIN_CPU_TOKENS, _ACCELERATOR_TOKENS = 128, 256, 8192
+_TOKENS_PER_THREAD, _MIN_CPU_TOKENS, _ACCELERATOR_TOKENS = 256, 512, 8192
 # Lengths between the powers of two. On an accelerator, padding costs less than their compilation.
 _CPU_LENGTHS = 24, 48, 96, 192, 384, 768
 _QUARTER_BATCH_LENGTHS = 16, 32, 64
