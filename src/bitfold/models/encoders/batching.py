@@ -50,10 +50,9 @@ def _plan(lengths: Sequence[int], shapes: Sequence[Shape]) -> Iterator[tuple[int
 
     Shorter texts fill up a batch of longer ones, so only the last batch has spare rows.
     """
-    start = 0
+    start, shapes = 0, sorted(shapes, key=lambda shape: (shape[1], -shape[0]))
     while (left := len(lengths) - start) > 0:
-        fitting = [(texts, tokens) for texts, tokens in shapes if tokens >= lengths[start]]
-        full = min(fitting, key=lambda shape: (shape[1], -shape[0]))
-        shape = min([full, *(each for each in fitting if left <= each[0] < full[0])], key=math.prod)
+        full, *others = (shape for shape in shapes if shape[1] >= lengths[start])
+        shape = min([full, *(each for each in others if left <= each[0])], key=math.prod)
         yield start, shape
         start += shape[0]
