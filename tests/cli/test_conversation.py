@@ -52,6 +52,13 @@ def test_the_flags_of_generate_are_its_options(shell, int4_folder, tmp_path):
     assert result["ids"] == [each["id"] for each in result["logprobs"]] == expected.ids
 
 
+def test_generate_follows_the_schema_in_a_file(shell, int4_folder, tmp_path):
+    (schema := tmp_path / "schema.json").write_text('{"enum": [["café"]]}', "utf-16")
+    assert shell.json("generate", int4_folder, "cat", "--schema", schema)["text"] == '["café"]'
+    schema.write_text('{"uniqueItems": true}')
+    assert "uniqueItems" in shell.error("generate", int4_folder, "cat", "--schema", schema)
+
+
 def test_a_flag_that_would_do_nothing_is_refused(shell, int4_folder, tmp_path):
     (tools := tmp_path / "tools.json").write_text('[{"name": "add"}]')
     for flags, words in {

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -14,6 +15,9 @@ from bitfold.io.paths import expanded
 Temperature = Annotated[float, typer.Option(min=0, help="0 is greedy.")]
 Seed = Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")]
 Drafts = Annotated[bool, typer.Option(help="Prompt-lookup speculative decoding.")]
+Schema = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A JSON Schema that the answer must fit.")
+]
 Memory = Annotated[float, typer.Option(metavar="GB", min=0, max=1e6, help="The KV cache budget.")]
 
 
@@ -75,9 +79,10 @@ def given_options(context: typer.Context) -> dict[str, Any]:
         if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE"
     }
     options = {name: flags[name] for name in ("system", *Options.__annotations__) if name in flags}
-    if "tools" in flags:
-        path = expanded(flags["tools"])
-        options["tools"] = parse_json(read_small(path), path, list)
+    for name, kind in ("tools", list), ("schema", dict):
+        if name in flags:
+            path = expanded(flags[name])
+            options[name] = parse_json(read_small(path), path, kind)
     if "template_option" in flags:
         options["template_options"] = dict(map(_assignment, flags["template_option"]))
     return options

@@ -1,8 +1,9 @@
-"""Picks the next token from logits: penalties, bans, a mask, sampling and logprobs, as one op."""
+"""Picks the next token from logits: biases, penalties, bans, a mask, sampling and logprobs."""
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,7 @@ from bitfold.ops.backends import cpu, native
 from bitfold.ops.backends.dispatch import Op, cpu_kernel, cuda_kernel, current
 
 NOT_FINITE, NONE_ALLOWED = -2, -3  # In place of a token.
+MAX_BIASES = 1024  # For a row.
 
 _LARGEST = float(np.finfo(np.float32).max)
 _RUN = 256  # `kRun` in kernels/sampling_call.h.
@@ -102,6 +104,29 @@ def _can_occur(word: Sequence[Any]) -> bool:
     return len(word) > 0 and all(is_id)
 
 
+class Biases(NamedTuple):
+    """What is added to some of each row's logits, before the penalties. Zeros pad both."""
+
+    ids: Any  # int32 [R, MAX_BIASES]
+    values: Any  # float32 [R, MAX_BIASES]
+
+    @classmethod
+    def of(cls, biases: Mapping[int, float], vocabulary: int) -> "Biases":
+        """Checks the biases of one row."""
+        if not isinstance(biases, Mapping):
+            raise UsageError("logit_bias is a dict from token ids to numbers.")
+        if len(biases) > MAX_BIASES:
+            raise InputError(f"logit_bias takes up to {MAX_BIASES} tokens, not {len(biases)}.")
+        row = cls(np.zeros(MAX_BIASES, np.int32), np.zeros(MAX_BIASES, np.float32))
+        for place, (id, value) in enumerate(biases.items()):
+            if not isinstance(id, numbers.Integral) or not 0 <= int(id) < vocabulary:
+                raise InputError(f"logit_bias takes token ids below {vocabulary}, not {id!r}.")
+            if not -100 <= value <= 100:
+                raise InputError(f"logit_bias takes values from -100 to 100, not {value}.")
+            row.ids[place], row.values[place] = id, value
+        return row
+
+
 class Rows(NamedTuple):
     """What each of `R` rows of logits asks for. Several rows may belong to one sequence."""
 
@@ -115,14 +140,21 @@ class Rows(NamedTuple):
 
 
 class Picked(NamedTuple):
-    """Logprobs are the model's own, before penalties, the mask and the temperature."""
+    """Logprobs are the model's own, before biases, penalties, the mask and the temperature."""
 
     tokens: jax.Array  # int32 [R]: a token, `NOT_FINITE` or `NONE_ALLOWED`. Padding gets 0.
     ids: jax.Array  # int32 [R, top]: the likeliest tokens, best first.
     logprobs: jax.Array  # float32 [R, 1 + top]: of the picked token, then of `ids`.
 
 
-def pick(logits: jax.Array, rows: Rows, history: jax.Array, bans: Bans, top: int) -> Picked:
+def pick(
+    logits: jax.Array,
+    rows: Rows,
+    history: jax.Array,
+    bans: Bans,
+    top: int,
+    biases: Biases | None = None,
+) -> Picked:
     """Picks a token for each row of float32 `logits [R, V]`, given int32 `history [S, C]`.
 
     A draw selects a token by the inverse CDF, in the vocabulary's order. Ties go to the lowest id.
@@ -133,8 +165,26 @@ def pick(logits: jax.Array, rows: Rows, history: jax.Array, bans: Bans, top: int
     """
     if not 0 <= top <= logits.shape[1]:
         raise UsageError(f"top must be from 0 to the vocabulary's {logits.shape[1]}, not {top}.")
-    run = functools.partial(PICK, current(), top)
-    return meshes.automatically(run, PartitionSpec(), logits, rows, history, bans)
+    run = functools.partial(_pick, top)
+    return meshes.automatically(run, PartitionSpec(), logits, rows, history, bans, biases)
+
+
+def _pick(
+    top: int, logits: jax.Array, rows: Rows, history: jax.Array, bans: Bans, biases: Biases | None
+) -> Picked:
+    def only_biased_pick(biases: Biases) -> jax.Array:
+        """Returns a mask that forces the token, whose logprobs can then be the model's own."""
+        biased = jnp.asarray(logits).at[np.arange(len(logits))[:, None], biases.ids]
+        unscored = rows._replace(wants_logprobs=np.zeros(len(logits), bool))
+        tokens = PICK(current(), 0, biased.add(biases.values), unscored, history, bans).tokens
+        word, bit = jnp.divmod(tokens[:, None], 32)
+        words = np.arange(rows.allowed.shape[1], dtype=np.int32)[None]
+        return jnp.where(word == words, np.uint32(1) << bit.astype(np.uint32), 0)
+
+    if biases is not None:
+        allowed = lax.cond(biases.values.any(), only_biased_pick, lambda _: rows.allowed, biases)
+        rows = rows._replace(allowed=allowed)
+    return PICK(current(), top, logits, rows, history, bans)
 
 
 def _on_cpu(instruction_set: str, top: int, logits: jax.Array, *others: Any) -> Picked:

@@ -30,6 +30,7 @@ def generate(
     tools: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A JSON list of tools.")
     ] = None,
+    schema: flags.Schema = None,
     logprobs: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="Adds logprobs and the top N to --json.")
     ] = None,

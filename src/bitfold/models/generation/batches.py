@@ -8,7 +8,7 @@ import numpy as np
 from bitfold.formats.layout import ceil_div
 from bitfold.models.generation.programs import Batch, Outputs
 from bitfold.models.generation.scheduler import Scheduler, Sequence
-from bitfold.ops.sampling import Rows, Sampling
+from bitfold.ops.sampling import MAX_BIASES, Biases, Rows, Sampling
 
 
 class Shape(NamedTuple):
@@ -28,6 +28,7 @@ class Work(NamedTuple):
 
     tokens: list[int]
     steps: int = 1
+    masks: tuple[np.ndarray, ...] = ()  # Under a constraint, those after each token of a draft.
 
 
 def lay_out(
@@ -53,7 +54,7 @@ def lay_out(
         positions[idle.slot * shape.width] = idle.computed
 
     owned, place, output = {}, 0, 0
-    for sequence, (ids, own_steps) in work.items():
+    for sequence, (ids, own_steps, masks) in work.items():
         job, start, end = sequence.job, sequence.computed, sequence.computed + len(ids)
         place = sequence.slot * shape.width if by_slot else place
         part = slice(place, place + len(ids))
@@ -68,6 +69,8 @@ def lay_out(
         for output, position in zip(owned[sequence], predicting, strict=True):
             outputs.places[output], outputs.steps[output] = place + position - start, own_steps
             _fill_row(rows, output, sequence, position + 1, own_steps)
+        for row, mask in zip(owned[sequence][1:], masks, strict=False):
+            rows.allowed[row] = mask
         place, output = part.stop, owned[sequence].stop
 
     grid, firsts = (shape.rows, shape.width), slice(None, None, shape.width)
@@ -76,6 +79,15 @@ def lay_out(
         tokens, slots, positions[firsts], lengths[firsts], scheduler.tables, prefill_lengths
     )
     return batch, outputs, owned
+
+
+def lay_out_biases(owned: Mapping[Sequence, range], shape: Shape) -> Biases:
+    size = shape.outputs, MAX_BIASES
+    biases = Biases(np.zeros(size, np.int32), np.zeros(size, np.float32))
+    for sequence, outputs in owned.items():
+        if sequence.job.biases:
+            biases.ids[outputs], biases.values[outputs] = sequence.job.biases
+    return biases
 
 
 def _fill_row(rows: Rows, row: int, sequence: Sequence, length: int, steps: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 
 from bitfold.errors import InputError, UsageError
-from bitfold.models.generation import replies
+from bitfold.models.generation import grammars, replies
 from bitfold.models.generation.engine import RESPONSIVE, Engine
 from bitfold.models.generation.jobs import Ending, Job, Logprobs
 from bitfold.models.generation.transcripts import Transcript
@@ -17,7 +17,7 @@ from bitfold.models.inputs.chat import Message
 from bitfold.models.language_model import AnyModel, LanguageModel, unwrap
 from bitfold.models.metadata import files
 from bitfold.models.metadata.settings import Settings
-from bitfold.ops.sampling import Bans, Sampling
+from bitfold.ops.sampling import Bans, Biases, Sampling
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
@@ -49,7 +49,11 @@ class Options(TypedDict, total=False):
     frequency_penalty: float
     stop: str | Sequence[str]
     logprobs: int | None
+    logit_bias: Mapping[int, float] | None
+    schema: Mapping[str, Any] | type | None
     tools: Sequence[Message] | None
+    tool_choice: str | Mapping[str, Any]
+    parallel_tool_calls: bool
     template_options: Mapping[str, Any] | None
     model_defaults: bool
     drafts: bool
@@ -111,7 +115,10 @@ def generate(lm: AnyModel, prompt: Prompt, **options: Unpack[Options]) -> Comple
             for each occurrence respectively.
         stop: strings that end the answer, and are left out of it. Thinking and calls may hold them.
         logprobs: report each token's log probability, and those of this many likeliest tokens.
+        logit_bias: numbers from -100 to 100 that are added to logits, by token id.
+        schema: a JSON Schema or a Pydantic model. The answer is then JSON that fits it.
         tools, template_options: for the chat template, such as `{"enable_thinking": False}`.
+        tool_choice, parallel_tool_calls: as in OpenAI's API, and so is a tool's `strict`.
         model_defaults: take the defaults of these options from generation_config.json.
         drafts: use prompt-lookup speculative decoding, which is faster where text is repeated.
     """
@@ -162,8 +169,12 @@ class Request:
             stop_ids = lm.tokenizer.named_ids("eos_token")
             stop += _listed(settings.get("stop_strings", (str, list), []))
         sampling = Sampling.of(**{n: options[n] for n in Sampling._fields if n in options})
+        bias = options.get("logit_bias")
+        biases = Biases.of(bias, lm.config.vocabulary) if bias else None
+        demands, options["tools"] = grammars.Demands.of(options), grammars.template_tools(options)
         encoded, seed = [_encode(lm, prompt, options) for prompt in prompts], options.get("seed")
-        reader = functools.partial(replies.ReplyReader.of, lm.tokenizer, tools=options.get("tools"))
+        reader = functools.partial(replies.ReplyReader.of, lm.tokenizer, tools=options["tools"])
+        constraints = demands.constraints(lm, stop_ids, encoded) if demands else None
         self.jobs = [
             Job(
                 prompt,
@@ -174,6 +185,8 @@ class Request:
                 transcript=Transcript(
                     lm.tokenizer, prompt, stop, reader(prompt) if is_chat else None
                 ),
+                biases=biases,
+                constraint=constraints[index] if constraints else None,
             )
             for index, (prompt, is_chat) in enumerate(encoded)
         ]

@@ -2,6 +2,7 @@
 
 import itertools
 
+from bitfold.models.generation.constraints import Constraint
 from bitfold.models.generation.jobs import Job
 
 DRAFT_STEP = 4  # The tokens in a step that verifies a draft.
@@ -15,6 +16,7 @@ class Drafter:
     def __init__(self, job: Job) -> None:
         self.job, self._failures, self._resumes_at = job, 0, 0
         self._succeeded_at = -_MAX_MATCH
+        self._is_forced = False
         self._text = ""  # A character for each token, since strings are searched quickly.
 
     @property
@@ -23,7 +25,20 @@ class Drafter:
         return self.job.length < self._succeeded_at + _MAX_MATCH
 
     def propose(self) -> list[int]:
-        """Returns `DRAFT_STEP - 1` tokens, or none."""
+        """Returns `DRAFT_STEP - 1` tokens, or none. Those that a grammar forces come first."""
+        self._is_forced = bool(forced := forced_draft(self.job.constraint))
+        return forced or self._look_up()
+
+    def record(self, accepted: int) -> None:
+        if self._is_forced:  # That says nothing of whether the text repeats.
+            return
+        if accepted > 1:
+            self._failures, self._succeeded_at = 0, self.job.length
+        elif not accepted:
+            self._resumes_at = self.job.length + min(2**self._failures, _MAX_PAUSE)
+            self._failures += 1
+
+    def _look_up(self) -> list[int]:
         if self.job.length < self._resumes_at:
             return []
         text = self._text or "".join(map(chr, self.job.prompt.tolist()))
@@ -35,9 +50,8 @@ class Drafter:
                 return [ord(next(following)) for _ in range(DRAFT_STEP - 1)]
         return []
 
-    def record(self, accepted: int) -> None:
-        if accepted > 1:
-            self._failures, self._succeeded_at = 0, self.job.length
-        elif not accepted:
-            self._resumes_at = self.job.length + min(2**self._failures, _MAX_PAUSE)
-            self._failures += 1
+
+def forced_draft(constraint: Constraint | None) -> list[int]:
+    """Returns a whole draft of tokens that a grammar leaves no choice about, or none."""
+    forced = constraint.forced[: DRAFT_STEP - 1] if constraint else []
+    return forced if len(forced) == DRAFT_STEP - 1 else []

@@ -14,15 +14,17 @@ from bitfold.defaults import MAX_SLOTS
 from bitfold.errors import InputError
 from bitfold.formats.layout import ceil_div, next_power_of_two
 from bitfold.models.checks import NOT_FINITE
-from bitfold.models.generation import programs
-from bitfold.models.generation.batches import Shape, Work, lay_out
+from bitfold.models.generation import programs, vocabularies
+from bitfold.models.generation.batches import Shape, Work, lay_out, lay_out_biases
 from bitfold.models.generation.cache_types import cache_dtypes
-from bitfold.models.generation.drafts import DRAFT_STEP, Drafter
+from bitfold.models.generation.constraints import Constraint, Masker
+from bitfold.models.generation.drafts import DRAFT_STEP, Drafter, forced_draft
 from bitfold.models.generation.jobs import Job, Logprobs
 from bitfold.models.generation.memory import Memory
 from bitfold.models.generation.scheduler import MAX_STEPS, Scheduler, Sequence
 from bitfold.models.language_model import ContextError, LanguageModel
 from bitfold.ops import sampling
+from bitfold.ops.backends import callbacks
 from bitfold.ops.backends.dispatch import current
 from bitfold.ops.sampling import Bans, Picked
 
@@ -75,6 +77,9 @@ class Engine:
         # A recurrent state cannot roll back a rejected draft.
         self._drafts = drafts and not self._is_recurrent
         self._drafter: Drafter | None = None
+        # Elsewhere, a masked job's step ends the run. On a mesh, every device would call back.
+        self._calls_back = current().library == "cpu" and not meshes.mesh_of(lm.params)
+        self._calls_back = self._calls_back and callbacks.is_built()
         self._max_steps = MAX_STEPS if top <= _USUAL_TOP else 1  # Or the results would be large.
         self._steps, self._is_decoding_due = min(steps, self._max_steps), False
         self._seconds, self._steps_in_time = seconds, 1 if seconds else MAX_STEPS
@@ -131,6 +136,7 @@ class Engine:
 
         def others() -> None:
             programs.rope_variant(self._lm.config, 1)
+            vocabularies.prepare(self._lm.tokenizer, self._vocabulary, frozenset(self._stops))
             self._memory.write_history(0, [0])
             self._memory.restore(0, None)
             if self._memory.limits.snapshots:
@@ -143,7 +149,7 @@ class Engine:
     def idle_arguments(self, tokens: int) -> tuple[Any, ...]:
         """Returns `programs.step`'s, after the weights, for a step with room for so many tokens."""
         shape = _fitting([*self._decoding_shapes, *self._prefill_shapes], tokens)
-        batch, outputs, _ = lay_out(self.scheduler, {}, shape, self._max_steps, self._vocabulary)
+        batch, outputs, _ = self._lay_out({}, shape)
         return self._memory.arrays, batch, outputs, self._rules
 
     def step(self) -> None:
@@ -152,7 +158,7 @@ class Engine:
         try:
             self._set_slots()
             work, shapes = self._plan()
-            counts = {each: len(ids) + steps - 1 for each, (ids, steps) in work.items()}
+            counts = {each: len(ids) + steps - 1 for each, (ids, steps, _) in work.items()}
             if work := {each: work[each] for each in self.scheduler.allocate(counts)}:
                 self._run(work, _fitting(shapes, sum(len(each.tokens) for each in work.values())))
         except Exception as error:  # The memory may have been donated to the step that failed.
@@ -193,6 +199,8 @@ class Engine:
         """Returns each sequence's work, and the shapes that may hold it."""
         decoding = [each for each in self.scheduler.running if each.is_decoding]
         prefilling = self.scheduler.prefill_order()
+        awake = [each for each in decoding if not self._must_rest(each.job.constraint)]
+        decoding = awake if awake or prefilling else decoding
         if not prefilling or (decoding and self._is_decoding_due):
             self._is_decoding_due = False
             return self._plan_decoding(decoding), self._decoding_shapes
@@ -216,10 +224,15 @@ class Engine:
 
     def _plan_decoding(self, decoding: list[Sequence]) -> dict[Sequence, Work]:
         steps, switches = min(self._steps, self._steps_in_time), self._lm.config.rereads_after
-        # No run passes a length at which RoPE changes, and each mask is for one token.
+        # No run passes a length at which RoPE changes, and a mask that no masker renews is for
+        # one token.
         ahead = [switch - each.computed for switch in switches for each in decoding]
-        ahead += [1 for each in decoding if each.job.allowed is not None]
         reach = min([MAX_STEPS, *(n for n in ahead if n > 0)])
+        masked = [each.job for each in decoding if each.job.allowed is not None]
+        if not all(job.constraint for job in masked):
+            reach = 1
+        elif masked and not self._calls_back:
+            steps = 1
         if self.scheduler.waiting or any(each.job.has_stop_strings for each in decoding):
             steps = min(steps, _SHORT_RUN)
         if self._drafts and len(decoding) == 1:  # It speculates only at batch size 1.
@@ -227,23 +240,61 @@ class Engine:
             if self._drafter is None or self._drafter.job is not only.job:
                 self._drafter = Drafter(only.job)
             if min(reach, only.remaining) >= DRAFT_STEP and (draft := self._drafter.propose()):
-                return {only: Work([only.job.ids[-1], *draft])}
+                masks = only.job.constraint.preview(draft) if only.job.constraint else []
+                if draft := draft[: len(masks)] if only.job.constraint else draft:
+                    return {only: Work([only.job.ids[-1], *draft], masks=tuple(masks))}
             steps = min(steps, DRAFT_STEP if self._drafter.is_warm else _SHORT_RUN)
         return {s: Work(s.job.ids[-1:], min(steps, reach, s.remaining)) for s in decoding}
 
+    def _must_rest(self, constraint: Constraint | None) -> bool:
+        """In a server, a job with slow masks sits out some steps, so as not to slow the others."""
+        is_shared = self._serves and len(self.scheduler.running) > 1
+        return is_shared and constraint is not None and constraint.is_resting
+
+    def _lay_out(
+        self, work: Mapping[Sequence, Work], shape: Shape
+    ) -> tuple[programs.Batch, programs.Outputs, dict[Sequence, range]]:
+        """A server's steps all have biases and a masker, so that no request needs a compilation."""
+        batch, outputs, owned = lay_out(
+            self.scheduler, work, shape, self._max_steps, self._vocabulary
+        )
+        if self._serves or any(each.job.biases for each in work):
+            outputs = outputs._replace(biases=lay_out_biases(owned, shape))
+        if self._calls_back and (self._serves or any(each.job.constraint for each in work)):
+            outputs = outputs._replace(masker=callbacks.NO_CALLBACK)
+        return batch, outputs, owned
+
+    def _call(
+        self, work: Mapping[Sequence, Work], shape: Shape
+    ) -> tuple[Picked, dict[Sequence, range], dict[Sequence, int]]:
+        """Runs the program. Returns its tokens, and each sequence's outputs and number of steps."""
+        batch, outputs, owned = self._lay_out(work, shape)
+        looping = (each for each in work if work[each].steps > 1)
+        constraints = {owned[s].start: s.job.constraint for s in looping if s.job.constraint}
+        speculates = self._drafts and len(work) == 1
+
+        def pauses(constraint: Constraint) -> bool:
+            return self._must_rest(constraint) or (speculates and bool(forced_draft(constraint)))
+
+        with callbacks.registered(masker := Masker(constraints, pauses)) as key:
+            outputs = outputs._replace(masker=key) if constraints else outputs
+            self._memory.arrays, picked = programs.step(
+                self._lm.config, self._lm.params, self._memory.arrays, batch, outputs, self._rules
+            )
+            picked = jax.tree.map(meshes.to_host, picked)
+        steps = {s: masker.left_after.get(owned[s].start, work[s].steps) for s in work}
+        return picked, owned, steps
+
     def _run(self, work: Mapping[Sequence, Work], shape: Shape) -> None:
         config, memory, scheduler = self._lm.config, self._memory, self.scheduler
-        batch, outputs, owned = lay_out(scheduler, work, shape, self._max_steps, self._vocabulary)
         start = time.perf_counter()
-        memory.arrays, picked = programs.step(
-            config, self._lm.params, memory.arrays, batch, outputs, self._rules
-        )
-        picked = jax.tree.map(meshes.to_host, picked)
+        picked, owned, taken = self._call(work, shape)
         if self._seconds and work and all(each.is_decoding for each in work):
-            each_step = (time.perf_counter() - start) / max(each.steps for each in work.values())
+            each_step = (time.perf_counter() - start) / max(taken.values())
             self._steps_in_time = math.ceil(self._seconds / each_step)
-        for sequence, (ids, steps) in work.items():
-            job, computed = sequence.job, sequence.computed + len(ids) + steps - 1
+        for sequence, steps in taken.items():
+            job, ids = sequence.job, work[sequence].tokens
+            computed = sequence.computed + len(ids) + steps - 1
             try:
                 self._read(sequence, ids[sequence.pending :], steps, owned[sequence], picked)
             except Exception as error:
@@ -272,6 +323,8 @@ class Engine:
                 break
         if draft and self._drafter:
             self._drafter.record(len(job.ids) - before - 1)
+        if job.constraint and not job.is_over:
+            job.allowed = job.constraint.follow(job.ids)
 
     def _accept(self, sequence: Sequence, token: int, logprobs: Logprobs | None) -> None:
         job = sequence.job

@@ -8,16 +8,17 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from bitfold.errors import InputError
+from bitfold.models.generation.constraints import Constraint
 from bitfold.models.generation.replies import Piece
 from bitfold.models.generation.transcripts import Transcript
-from bitfold.ops.sampling import Sampling
+from bitfold.ops.sampling import Biases, Sampling
 
 Ending = Literal["stop", "max_tokens", "context"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Logprobs:
-    """A token's log probability under the model itself, before any penalty or temperature.
+    """A token's log probability under the model itself, before any bias, penalty or mask.
 
     `top` has the ids and log probabilities of the likeliest tokens in its place, best first.
     """
@@ -44,6 +45,7 @@ class Job:
       prompt_logprobs: If set to a list, it receives one for each prompt token but the first.
       allowed: If set, the tokens that may come next, as the bits of uint32 words, lowest first. The
         engine reads it again before each token.
+      constraint: If set, the engine keeps `allowed` at what its grammar allows.
       scope: Jobs share cached prefixes only if their scopes are equal.
       cached_tokens: How many prompt tokens came from the prefix cache.
     """
@@ -57,6 +59,8 @@ class Job:
         seed: int | None = None,
         top: int | None = None,
         transcript: Transcript | None = None,
+        biases: Biases | None = None,
+        constraint: Constraint | None = None,
     ) -> None:
         if seed is not None and seed < 0:
             raise InputError(f"The seed must be 0 or more, not {seed}.")
@@ -64,7 +68,8 @@ class Job:
             raise InputError(f"logprobs must be 0 or more, not {top}.")
         self.prompt, self.max_tokens, self.sampling = prompt, max_tokens, sampling
         self.top, self.transcript = top, transcript
-        self.allowed: np.ndarray | None = None
+        self.biases, self.constraint = biases, constraint
+        self.allowed: np.ndarray | None = constraint.allowed if constraint else None
         self.ids: list[int] = []
         self.logprobs: list[Logprobs] = []
         self.prompt_logprobs: list[Logprobs] | None = None

@@ -16,8 +16,9 @@ from bitfold.models.families.building_blocks import Params
 from bitfold.models.families.kv_cache import KvCache
 from bitfold.models.families.protocol import DecoderFamily, Positions
 from bitfold.models.generation.memory import Arrays, map_caches
+from bitfold.ops.backends.callbacks import call_back
 from bitfold.ops.backends.pages import Placement
-from bitfold.ops.sampling import Bans, Picked, Rows, pick
+from bitfold.ops.sampling import Bans, Biases, Picked, Rows, pick
 
 _SKIP_PADDING: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
 
@@ -60,6 +61,8 @@ class Outputs(NamedTuple):
     places: Any  # [outputs]: in the flattened batch. With an output for each token, all in order.
     rows: Rows  # Its `draws` are [steps, outputs].
     steps: Any  # [outputs]: how many tokens each may pick in a run of decoding steps.
+    biases: Biases | None = None
+    masker: Any = None  # The key of a `constraints.Masker`; see `call_back`.
 
 
 @jax.tree_util.register_dataclass
@@ -84,7 +87,9 @@ def step(
     """Adds the batch to the memory, and returns the picked tokens `[steps, outputs]`.
 
     If each row is one token and has an output, the picked tokens are the next step's batch. That
-    goes on until every row has taken its steps, or met a stop token.
+    goes on until every row has taken its steps, or met a stop token. A masker is called between
+    the steps, with the tokens of the rows that go on and -1 for the others. It changes their masks,
+    and a row whose mask it empties stops too.
     """
 
     def predict(params: Params, own: Arrays, batch: Batch, places: Any) -> tuple[Arrays, jax.Array]:
@@ -95,7 +100,7 @@ def step(
 
     def once(own: Arrays, batch: Batch, rows: Rows) -> tuple[Arrays, Picked]:
         own, logits = network.run(predict, params, own, batch, outputs.places)
-        return own, pick(logits, rows, own.history, rules.bans, rules.top)
+        return own, pick(logits, rows, own.history, rules.bans, rules.top, outputs.biases)
 
     own, draws, count = _take_rows(memory, batch), outputs.rows.draws, len(outputs.places)
     if batch.tokens.shape != (count, 1):
@@ -103,7 +108,7 @@ def step(
         return _put_rows(memory, batch, own), jax.tree.map(lambda x: x[None], picked)
 
     def advance(loop: Any) -> Any:
-        index, own, tokens, is_live, results = loop
+        index, own, tokens, is_live, allowed, results = loop
         now = batch._replace(
             tokens=tokens[:, None],
             slots=jnp.where(is_live[:, None], batch.slots, -1),
@@ -114,22 +119,27 @@ def step(
             draws=draws[index],
             sequences=jnp.where(is_live, outputs.rows.sequences, -1),
             lengths=outputs.rows.lengths + index,
+            allowed=allowed,
         )
         own, picked = once(own, now, rows)
         tokens = jnp.maximum(picked.tokens, 0)
         is_live &= (index + 1 < outputs.steps) & (picked.tokens >= 0) & ~rules.stops[tokens]
+        if outputs.masker is not None:
+            allowed = call_back(outputs.masker, jnp.where(is_live, tokens, -1), allowed)
+            is_live &= allowed.any(axis=1)
         # A scatter would take another launch on a GPU, to check the index.
         record = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
         results = jax.tree.map(record, results, picked)
-        return index + 1, own, tokens, is_live, results
+        return index + 1, own, tokens, is_live, allowed, results
 
     results = Picked(
         jnp.zeros(draws.shape, jnp.int32),
         jnp.zeros((*draws.shape, rules.top), jnp.int32),
         jnp.zeros((*draws.shape, 1 + rules.top), jnp.float32),
     )
-    start = jnp.int32(0), own, batch.tokens[:, 0], jnp.ones(count, bool), results
-    _, own, _, _, results = jax.lax.while_loop(lambda loop: loop[3].any(), advance, start)
+    is_live = jnp.ones(count, bool)
+    start = jnp.int32(0), own, batch.tokens[:, 0], is_live, outputs.rows.allowed, results
+    _, own, *_, results = jax.lax.while_loop(lambda loop: loop[3].any(), advance, start)
     return _put_rows(memory, batch, own), results
 
 

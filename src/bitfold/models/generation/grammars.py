@@ -1,0 +1,201 @@
+"""The grammar of a reply: any thinking, and then an answer that fits a schema, or tool calls."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+from bitfold.errors import InputError, UsageError
+from bitfold.models.generation import schemas
+from bitfold.models.generation.arguments import Arguments
+from bitfold.models.generation.constraints import Constraint
+from bitfold.models.generation.lark import ANY_TEXT, Lark, text
+from bitfold.models.generation.schemas import Schema
+from bitfold.models.generation.vocabularies import vocabulary
+from bitfold.models.inputs.chat import Message
+from bitfold.models.inputs.reply_formats import Calls, ReplyFormat
+from bitfold.models.inputs.tokenizer import (
+    Tokenizer,
+    opened_thinking,
+    reply_format,
+    special_spellings,
+    token_bytes,
+)
+from bitfold.models.language_model import LanguageModel
+
+_GAP = r"/[ \n]{1,4}/?"  # After the thinking. It is short, so that a model cannot loop on it.
+_NAME = r"[\w.:/-]+"  # A tool's name is written bare, so it must not look like a mark.
+_ANY_OBJECT = {"type": "object"}
+
+
+class Tool(NamedTuple):
+    name: str
+    parameters: Schema
+    is_strict: bool
+
+
+class Opening(NamedTuple):
+    """Where a prompt leaves off."""
+
+    is_chat: bool
+    thinking: tuple[str, str] | None  # The marks still to come. The first is "" if it is open.
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, prompt: Sequence[int], is_chat: bool) -> Self:
+        if opened := opened_thinking(tokenizer, prompt):
+            return cls(is_chat, ("", opened[1]))
+        if not is_chat:
+            return cls(False, None)
+        marks = reply_format(tokenizer).thinking
+        # A template turns the thinking off by closing it.
+        end = b"".join(token_bytes(tokenizer, int(id)) for id in prompt[-16:]).rstrip()
+        is_closed = end.endswith(marks[1].encode())
+        may_think = marks[1] in (tokenizer.chat_template or "") and not is_closed
+        return cls(True, marks if may_think else None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Demands:
+    """What a reply must be. Without a `schema`, an answer is any text."""
+
+    schema: Schema | None
+    tools: list[Tool]  # Those that it may call.
+    must_call: bool
+    is_parallel: bool
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Self | None:
+        """Reads the options of `generate`. Returns None if they leave the reply free."""
+        schema, choice = options.get("schema"), options.get("tool_choice", "auto")
+        given = [] if choice == "none" else options.get("tools") or []
+        must_call, is_parallel = choice not in ("auto", "none"), options.get("parallel_tool_calls")
+        binds = must_call or any(_function(each).get("strict") for each in given)
+        if schema is None and not binds and not (given and is_parallel is False):
+            return None
+        schema = None if schema is None else schemas.read_schema(schema)
+        tools = _chosen(list(map(_read_tool, given)), choice)
+        schemas.check_size([schema or {}, *(tool.parameters for tool in tools)])
+        if schema is not None:
+            schemas.check("The schema", schema)
+        return cls(schema, tools, must_call, is_parallel is not False and isinstance(choice, str))
+
+    def constraints(
+        self, lm: LanguageModel, stops: Iterable[int], prompts: Iterable[tuple[Any, bool]]
+    ) -> list[Constraint]:
+        """Returns one for each prompt, given its ids and whether it is in the chat template."""
+        tokens = vocabulary(lm.tokenizer, lm.config.vocabulary, frozenset(stops))
+        openings = [Opening.of(lm.tokenizer, *prompt) for prompt in prompts]
+        first = {o: Constraint(tokens, self._grammar(lm.tokenizer, o)) for o in set(openings)}
+        return [first[opening].copy() for opening in openings]
+
+    def _grammar(self, tokenizer: Tokenizer, opening: Opening) -> str:
+        lark = Lark({spelling: id for id, spelling in special_spellings(tokenizer).items()})
+        format = reply_format(tokenizer)
+        if opening.is_chat:
+            body = lark.either(self._bodies(lark, format, opening))
+        else:
+            body = lark.rule(schemas.json_rule(self.schema or {}))
+        if not opening.thinking:
+            return lark.finish(body)
+        start, end = opening.thinking
+        thinking = f"{lark.mark(start)} {lark.until(ANY_TEXT, end)}"
+        thinking += f" {lark.mark(format.after_thinking) or _GAP}"
+        return lark.finish(f"({thinking}){'?' if start else ''} {body}")
+
+    def _bodies(self, lark: Lark, format: ReplyFormat, opening: Opening) -> list[str]:
+        """Returns the forms that a reply may take after its thinking."""
+        calls, answer = format.calls, lark.mark(format.answer)
+        mark, bodies = calls.marks[0], []
+        if self.tools:
+            after_mark = self._calls(lark, calls)
+            # The model may be used to writing one of the other marks first, as Llama 3 is.
+            leads = [each for each in calls.marks[1:] if lark.is_token(each)]
+            bodies += [f"{lark.mark(lead + mark)} {after_mark}" for lead in ["", *leads]]
+        if self.must_call:
+            return bodies
+        if self.schema is not None:
+            return [*bodies, f"{answer} {lark.rule(schemas.json_rule(self.schema))}"]
+        starts = [*calls.only_first, *(opening.thinking or ())[:1]]
+        prose = " & ".join([ANY_TEXT, *(rf"~(/\s*/ {text(s)} {ANY_TEXT})" for s in starts if s)])
+        if format.answer or mark in calls.only_first:
+            return [*bodies, f"{answer} {lark.terminal(prose)}"]
+        return [*bodies, lark.without(prose, mark), f"{lark.until(prose, mark)} {after_mark}"]
+
+    def _calls(self, lark: Lark, calls: Calls) -> str:
+        """Returns the calls of a reply, from the end of their first mark."""
+
+        def mark(string: str) -> str:
+            """Cut as JSON is, lest the greedy lexer take an answer that starts alike for a call."""
+            return " ".join(map(lark.mark, re.split(r'("\w[^"]*")', string)))
+
+        opening = calls.open.removesuffix('"')
+        heads = (calls.open[len(opening) :] + tool.name + calls.after_name for tool in self.tools)
+        named = (
+            f"{mark(head)} {_arguments(lark, calls, tool)}"
+            for head, tool in zip(heads, self.tools, strict=True)
+        )
+        call, more = f"{lark.either(named)} {lark.mark(calls.close)}", ""
+        if self.is_parallel and calls.separator is not None:
+            more = f"({mark(calls.separator + opening)} {call})*"
+        rest = mark((calls.before + opening).removeprefix(calls.marks[0]))
+        return lark.rule(f"{rest} {call} {more} {lark.mark(calls.after)}")
+
+
+def template_tools(options: Mapping[str, Any]) -> Sequence[Message] | None:
+    """Returns the tools that the model is shown, without `strict`, which is meant for us."""
+
+    def shown(tool: Any) -> Any:
+        if "strict" not in (function := _function(tool)):
+            return tool
+        rest = {key: value for key, value in function.items() if key != "strict"}
+        return rest if function is tool else {**tool, "function": rest}
+
+    tools = None if options.get("tool_choice") == "none" else options.get("tools")
+    return list(map(shown, tools)) if isinstance(tools, list | tuple) else tools
+
+
+def _function(tool: Any) -> Mapping[str, Any]:
+    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+    return function if isinstance(function, Mapping) else {}
+
+
+def _read_tool(tool: Any) -> Tool:
+    function = _function(tool)
+    if not isinstance(name := function.get("name"), str) or not re.fullmatch(_NAME, name):
+        raise InputError(f"A tool's name takes letters, digits and _.:/-, unlike {name!r:.100}.")
+    parameters = schemas.read_schema(function.get("parameters") or {"properties": {}})
+    return Tool(name, schemas.closed(parameters | _ANY_OBJECT), bool(function.get("strict")))
+
+
+def _chosen(tools: list[Tool], choice: Any) -> list[Tool]:
+    if choice in ("auto", "none"):
+        return tools
+    if choice != "required":
+        if (name := _function(choice).get("name")) is None:
+            raise UsageError(
+                'tool_choice is "auto", "none", "required" or '
+                '{"type": "function", "function": {"name": NAME}}.'
+            )
+        if not (tools := [tool for tool in tools if tool.name == name]):
+            raise InputError(f"tool_choice names {name!r:.100}, which is not among the tools.")
+    if not tools:
+        raise InputError('tool_choice is "required", but there are no tools. Give some.')
+    return tools
+
+
+def _arguments(lark: Lark, calls: Calls, tool: Tool) -> str:
+    """A tool that is not strict is held to as much of its schema as can be enforced."""
+    subject = f"The schema of the tool {tool.name}"
+
+    def rule(schema: Schema) -> str:
+        schemas.check(subject, schema, tool.is_strict)
+        if calls.pairs:
+            return Arguments(lark, calls.pairs, subject, schema, tool.is_strict).rule()
+        return lark.rule(schemas.json_rule(schema, tool.is_strict))
+
+    if tool.is_strict:
+        return rule(tool.parameters)
+    with contextlib.suppress(InputError):
+        return rule(tool.parameters)
+    return rule(_ANY_OBJECT)
