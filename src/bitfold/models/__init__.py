@@ -10,6 +10,7 @@ from bitfold.models.checkpoint.export import (
 )
 from bitfold.models.checkpoint.folders import load, save
 from bitfold.models.checkpoint.lora import load_lora, save_lora
+from bitfold.models.compress.lora_training import train_lora
 from bitfold.models.compress.recipes import quantize
 from bitfold.models.compress.tuning import tune
 from bitfold.models.encoders.encoder import Encoder, ImageEncoder, TextEncoder
@@ -62,5 +63,6 @@ __all__ = [
     "stream",
     "time_decode",
     "time_prefill",
+    "train_lora",
     "tune",
 ]

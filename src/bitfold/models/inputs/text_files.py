@@ -30,6 +30,18 @@ def read_texts(path: Path) -> Iterator[str]:
     return (line.removesuffix("\n") for line in _lines(path))
 
 
+def read_records(path: Path) -> Iterator[Any]:
+    """Yields each record of JSON Lines whole, and each text of any other file as a "text"."""
+    if _PARSERS.get(_suffix(path)) is not _json_texts:
+        yield from ({"text": text} for text in read_texts(path))
+        return
+    for number, line in enumerate(_lines(path), start=1):
+        try:
+            yield from [] if line.isspace() else [json.loads(line)]
+        except (ValueError, RecursionError):
+            raise InputError(f"Line {number} of {path} is not valid JSON. {_ADVICE}") from None
+
+
 def read_pieces(path: Path, size: int) -> Iterator[str]:
     """Yields a file as running text, `size` characters at a time. Each record ends a line."""
     records = (text.removesuffix("\n") + "\n" for text in read_texts(path))
