@@ -21,7 +21,7 @@ from bitfold.serving.schemas import (
 STATELESS = "This server stores no responses. Send the whole conversation as input."
 _STATEFUL = "background", "context_management", "conversation", "previous_response_id", "prompt"
 
-Turn = dict[str, Any]
+Turn = dict[str, Any]  # A chat message, or a part of one.
 
 
 class _Part(Strict):
@@ -72,18 +72,17 @@ class _Call(_Item):
 
     def as_turn(self) -> Turn:
         call = {"id": self.call_id, "function": {"name": self.name, "arguments": self.arguments}}
-        return {"role": "assistant", "tool_calls": [call]}
+        return {"role": "assistant", "tool_calls": call}
 
 
 class _CallOutput(_Item):
     type: Literal["function_call_output"]
     call_id: str
     output: str | Items[_Part]
-    name: str | None = None
+    name: Ignored = None  # The call has it.
 
     def as_turn(self) -> Turn:
-        content = _text(self.output)
-        return {"role": "tool", "tool_call_id": self.call_id, "name": self.name, "content": content}
+        return {"role": "tool", "tool_call_id": self.call_id, "content": _text(self.output)}
 
 
 def _with_type(item: Any) -> Any:
@@ -190,27 +189,27 @@ class ResponseQuery(GenerationQuery):
         turns = [{"role": "system", "content": self.instructions}] if self.instructions else []
         if isinstance(self.input, str):
             return [*turns, {"role": "user", "content": self.input}]
-        for turn in filter(None, (item.as_turn() for item in self.input)):
-            if not (turns and _join(turns[-1], turn)):
-                turns.append(turn)
+        turns += filter(None, (item.as_turn() for item in self.input))
         if not turns:
             raise ApiError(400, "input has no message. Add one.", "input")
-        return turns
+        return _joined(turns)
 
 
-def _join(last: Turn, turn: Turn) -> bool:
-    """Adds `turn` to `last` if a chat has them as one message, and says whether it did.
+def _joined(turns: list[Turn]) -> list[Turn]:
+    """Joins a reply's reasoning, text and calls, which a chat has as one message.
 
-    A reply's reasoning, text and calls are separate items, and many templates allow only one
-    system message.
+    It also joins adjacent system messages, since many templates allow only one.
     """
-    roles = {last["role"], turn["role"]}
-    is_new_reply = last.keys() & turn.keys() > {"role"} and "tool_calls" not in last
-    if not (roles <= {"system", "developer"} or (roles == {"assistant"} and not is_new_reply)):
-        return False
-    for field in turn.keys() - {"role"}:
-        if field not in last:
-            last[field] = turn[field]
-        else:
-            last[field] += turn[field] if field == "tool_calls" else "\n\n" + turn[field]
-    return True
+    groups: list[tuple[str, dict[str, list[Any]]]] = []  # A role, and the values of each field.
+    for turn in turns:
+        role = turn.pop("role").replace("developer", "system")
+        last_role, fields = groups[-1] if groups else ("", {})
+        is_same_reply = role == "assistant" and ("tool_calls" in fields or not turn.keys() & fields)
+        if role != last_role or not (role == "system" or is_same_reply):
+            groups.append((role, fields := {}))
+        for name, value in turn.items():
+            fields.setdefault(name, []).append(value)
+    return [
+        {"role": role} | {n: x if n == "tool_calls" else "\n\n".join(x) for n, x in fields.items()}
+        for role, fields in groups
+    ]

@@ -66,7 +66,7 @@ class Query(Strict):
 
 
 def _names_a_type(part: str) -> bool:
-    return "[" in part or part in ("str", "int", "constrained-str") or part.startswith("_")
+    return "[" in part or part in ("str", "int", "constrained-str")
 
 
 class EmbeddingQuery(Query):

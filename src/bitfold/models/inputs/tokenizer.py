@@ -67,11 +67,13 @@ class Tokenizer:
         else:
             # The library joins every piece cut from one text with every piece of the other. So
             # they are shortened first, in a way that keeps the longer one the longer.
-            parts = [_encode(self._backend, _checked(each), special=False) for each in (text, pair)]
-            longest, side = max(map(len, parts)), backend.truncation["direction"]
-            for part in parts:
-                part.truncate(limit + (len(part) == longest), direction=side)
-            encoding = backend.post_process(*parts)
+            first, second = (_encode(self._backend, _checked(x), False) for x in (text, pair))
+            longest = max(len(first), len(second))
+            assert backend.truncation
+            for part in (first, second):
+                length = limit + (len(part) == longest)
+                part.truncate(length, direction=backend.truncation["direction"])
+            encoding = backend.post_process(first, second)
         return encoding.ids[:limit], encoding.type_ids[:limit]
 
     def encode_chat(
