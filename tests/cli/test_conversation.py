@@ -29,7 +29,7 @@ def test_a_chat_remembers_its_turns(shell, int4_folder, monkeypatch):
 
 def test_a_chat_shows_thinking_apart_and_sends_it_back(folder, monkeypatch, capsys):
     edit_json(folder / "tokenizer_config.json", chat_template="{# </think> #}" + TEMPLATE)
-    tokenizer, reply = models.load(folder).tokenizer, "<think>\nHm.\n</think>\nYes"
+    tokenizer, reply = models.load(folder).tokenizer, "<think>\nHm.\n</think>\n\nYes"
     prompts = recite(monkeypatch, [*tokenizer.encode(reply), 1])
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"cat\ndog\n")))
     assert main(["chat", str(folder)]) == 0

@@ -7,6 +7,7 @@ import json
 import os
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 
 from bitfold import models
@@ -98,10 +99,24 @@ def test_a_model_sees_each_of_several_calls_and_their_results(name):
     assert "Mild." in spelled(tokenizer, tokenizer.encode_chat(chat, tools=TOOLS))
 
 
+def test_smollm3_is_shown_the_very_tokens_that_it_wrote():
+    names = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+    paths = {n: huggingface_hub.hf_hub_download("HuggingFaceTB/SmolLM3-3B", n) for n in names}
+    tokenizer = models.Tokenizer({name: Path(path).read_bytes() for name, path in paths.items()})
+    call = json.dumps({"name": "get_weather", "arguments": {"city": "Paris"}})
+    text = f"<think>\nHm.\n</think>\n\n<tool_call>\n{call}\n</tool_call>"
+    prompt, written = tokenizer.encode_chat([QUESTION], tools=TOOLS), tokenizer.encode(text)
+    message = replies.message(transcribe(tokenizer, written, TOOLS, prompt))
+    ids = tokenizer.encode_chat(answered(message), tools=TOOLS)
+    assert ids[: len(prompt + written)] == prompt + written
+
+
 def test_granite_calls_a_tool_and_uses_its_result():
     lm = models.quantize("ibm-granite/granite-3.1-1b-a400m-instruct", "int8")
-    first = models.generate(lm, [QUESTION], tools=TOOLS).message
+    function = TOOLS[0]["function"] | {"description": "Gets the current weather in a city."}
+    tools = [{"type": "function", "function": function}]
+    first = models.generate(lm, [QUESTION], tools=tools).message
     [(name, arguments)] = parts(first)[2]
     assert (name, arguments["city"]) == ("get_weather", "Paris")
     result = {"role": "tool", "content": json.dumps({"celsius": 17})}
-    assert "17" in models.generate(lm, [QUESTION, first, result], tools=TOOLS).message["content"]
+    assert "17" in models.generate(lm, [QUESTION, first, result], tools=tools).message["content"]

@@ -32,7 +32,7 @@ def as_the_template_gets(sign, messages, tools=None):
         (
             "<tool_call> </think>",
             "",
-            f"<think>\na\n</think>\nb\n<tool_call>\n{OBJECT}\n</tool_call>",
+            f"<think>\na\n</think>\n\nb\n<tool_call>\n{OBJECT}\n</tool_call>",
         ),
         ("<|start_of_role|>", "<|tool_call|>", f"<|tool_call|>[{OBJECT}, {OBJECT}]"),
         ("<|start_of_role|> </think>", "", "<think>a</think><response>b</response>"),

@@ -84,6 +84,7 @@ class ReplyReader:
         }
         forms = [HERMES.calls, form.calls] if tools else []
         self._calls = {self._mark(mark): each for each in forms for mark in each.marks}
+        self._call_marks = [m for m, each in self._calls.items() if m not in each.only_first]
         self._text, self._at, self._is_last = "", 0, False
         self._pieces: list[Piece] = []
         self._space: list[str] = []  # What follows it decides which kind it is of.
@@ -94,7 +95,7 @@ class ReplyReader:
     def of(
         cls, tokenizer: Tokenizer, prompt: Iterable[int], tools: Sequence[Mapping[str, Any]] | None
     ) -> Self:
-        """Special tokens show, lest the text of an unknown format run together, but for these."""
+        """Special tokens show in the text, so that an unknown format's parts stay apart."""
         silent = {tokenizer.named_tokens.get(f"{name}_token") for name in ("bos", "eos", "pad")}
         specials = {id: s for id, s in special_spellings(tokenizer).items() if s not in silent}
         return cls(reply_format(tokenizer), tools, specials, opened_thinking(tokenizer, prompt))
@@ -153,8 +154,8 @@ class ReplyReader:
             yield
 
     def _answer(self, end: str = "") -> _Step:
-        marks = [mark for mark in self._thoughts if mark.startswith(SPECIAL)]
-        marks += [mark for mark, form in self._calls.items() if mark not in form.only_first]
+        """Within an answer, only a special token opens thinking."""
+        marks = [mark for mark in self._thoughts if mark.startswith(SPECIAL)] + self._call_marks
         return self._prose("answer", [*marks, end] if end else marks)
 
     def _prose(self, kind: Kind, marks: Collection[str]) -> _Step:
@@ -173,18 +174,18 @@ class ReplyReader:
         """Reads up to the end of the calls that `mark` opens. Malformed ones stay in the answer."""
         form, parts = self._calls[mark], list[str]()
         ends, quotes = list(map(self._mark, form.ends)), self._quotes(form)
-        others = [each for each, its in self._calls.items() if each not in its.only_first]
-        while (end := (yield from self._until([*ends, *others, *quotes], parts.append))) in quotes:
+        marks = [*ends, *self._call_marks, *quotes]
+        while (end := (yield from self._until(marks, parts.append))) in quotes:
             parts.append(end)
             yield from self._string(quotes[end], parts.append)
         body, closing = "".join(parts), end if end in ends else ""
         quote = self._mark(form.pairs.quote) if form.pairs else ""
         calls, rest = parse_calls(body, mark, form, self._schemas, quote)
+        # Other text may follow calls only where no mark ends them. Quotes would be lost from it.
         if not calls or (rest.strip() and (closing or quote)):
             self._say("answer", mark + body + closing)
             return (yield from self._answer()) if closing else end
-        written = (mark + body + closing).replace(SPECIAL, "")
-        rest = "" if closing else rest
+        written, rest = (mark + body + closing).replace(SPECIAL, ""), "" if closing else rest
         self._put("calls", written.removesuffix(rest), calls)
         self._follows_mark = True
         self._say("answer", rest)

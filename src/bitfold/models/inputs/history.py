@@ -41,10 +41,10 @@ def written_out(message: Message, form: ReplyFormat, template: str) -> Message:
     thinking, calls = message.get("reasoning_content"), message.get("tool_calls")
     opening, closing = form.thinking
     # A template that has no word of thinking is of a model that never saw any.
-    if thinking and "reasoning_content" not in template and closing in template:
+    if isinstance(thinking, str) and "reasoning_content" not in template and closing in template:
         if text and form.other_answers:
             text = form.other_answers[0] + text + form.answer_end
-        text = f"{opening}{form.padding}{thinking}{form.padding}{closing}{form.padding}{text}"
+        text = form.padding.join([opening, thinking, closing, "", text])
     if calls and "tool_calls" not in template:
         text += "\n" * bool(message["content"]) + form.calls.write(map(_function, calls))
     return {**message, "content": text}

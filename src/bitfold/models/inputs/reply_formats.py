@@ -85,7 +85,7 @@ class ReplyFormat:
     Attributes:
       signs: A chat template that holds one of these is of this format.
       thinking: The marks that open and close the thinking.
-      padding: The whitespace that the model puts after and before those marks.
+      padding: What the model puts on each side of the thinking, and twice after the marks.
       after_thinking: What the model writes between its thinking and the rest.
       answer: What must open the answer.
       other_answers: What else may open it.

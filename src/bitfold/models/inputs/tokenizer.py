@@ -18,8 +18,9 @@ from bitfold.models.metadata.settings import Settings
 
 # Byte-level BPE spells a printable byte as in Latin-1, and the others from U+0100 on, in order.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE}
-_BYTES |= {chr(0x100 + i): byte for i, byte in enumerate(sorted({*range(0x100)} - {*_PRINTABLE}))}
+_UNPRINTABLE = [byte for byte in range(0x100) if byte not in _PRINTABLE]
+BYTE_LEVEL = {chr(byte): byte for byte in _PRINTABLE}
+BYTE_LEVEL |= {chr(0x100 + index): byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
 class Tokenizer:
@@ -271,8 +272,8 @@ def token_bytes(tokenizer: Tokenizer, id: int) -> bytes:
     if "\N{REPLACEMENT CHARACTER}" in text:
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", token):
             return bytes.fromhex(byte[1])
-        if _BYTES.keys() >= set(token):
-            return bytes(map(_BYTES.__getitem__, token))
+        if BYTE_LEVEL.keys() >= set(token):
+            return bytes(map(BYTE_LEVEL.__getitem__, token))
     return text.encode()
 
 

@@ -13,6 +13,7 @@ from bitfold import models
 
 from ...checkpoints import TEXT, edit_json, random_ids, sentencepiece_tokenizer, write_checkpoint
 from ...families.test_decoders import VARIANTS
+from ...reciting import GEMMA_TOKENS, chat_tokenizer
 from .foreign import UP, rewrite_gguf
 
 IDS = random_ids(1, 37)
@@ -76,6 +77,15 @@ def test_the_tokenizer_and_the_template_come_back(folder, is_piecewise):
     chat = [{"role": "user", "content": "the cat <|end|>"}]
     assert theirs.encode_chat(chat) == ours.encode_chat(chat)
     assert theirs.named_ids("eos_token") == [1, 7]
+
+
+def test_a_message_cannot_spell_the_marks_that_llama_cpp_prints(folder):
+    spec = chat_tokenizer("", GEMMA_TOKENS).files["tokenizer.json"]
+    (folder / "tokenizer.json").write_bytes(spec)
+    models.export_gguf(folder / "m.gguf", folder)
+    ours, theirs = models.load(folder).tokenizer, models.load(folder / "m.gguf").tokenizer
+    chat = [{"role": "user", "content": GEMMA_TOKENS}]
+    assert theirs.encode_chat(chat) == ours.encode_chat(chat)
 
 
 def test_added_tokens_and_a_closing_mark_come_back_and_a_turn_ends(folder):
