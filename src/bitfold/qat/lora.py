@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.errors import InputError
-from bitfold.formats.format import Format
-from bitfold.formats.packing import pack
-from bitfold.formats.qarray import QArray, narrow
+from bitfold.formats.format import Format, group_size
+from bitfold.formats.packing import as_matrices, pack
+from bitfold.formats.qarray import QArray, from_matrices, narrow
 from bitfold.transform.hooks.hooked import refuse_hooks
 from bitfold.transform.hooks.low_rank import LowRank
 from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places
@@ -62,8 +62,9 @@ def merge_lora(model: Any, format: str | Format | None = "int8") -> Any:
     """Returns a copy of a model from `with_lora` whose factors are merged into their weights.
 
     Those weights are packed in `format`, or with None stay in float. A fine-tune changes a weight
-    by less than a 4-bit step, so rounding to the weight's own format again would undo it. A
-    `format` that keeps under 90% of the change is refused.
+    by far less than a step of its format, so rounding to nearest would undo it. int8 is therefore
+    rounded stochastically, from a fixed seed. A `format` that keeps under 90% of the change is
+    refused.
     """
     adapted = {path: w for path, w in _weights(model).items() if isinstance(w, LowRank)}
     if format is None:
@@ -73,7 +74,8 @@ def merge_lora(model: Any, format: str | Format | None = "int8") -> Any:
         target = Format.parse(format)
         if target.activations == "auto" and not w.format.fixed_bits:
             target = Format.parse(target, w.format.activations)
-        packed = pack(w.dequantize(np.float32), target, w.axes)
+        values = _dithered(w, target) if target.grid == "int8" else w.dequantize(np.float32)
+        packed = pack(values, target, w.axes)
         merged[path] = dataclasses.replace(packed, dtype=w.dtype)
         sums += _change_kept(w, packed)
     kept, whole = sums
@@ -116,6 +118,21 @@ def _adapt(w: Any, a: jax.Array, b: jax.Array) -> Any:
     if isinstance(w, QArray):
         return LowRank.of(w, a, b)
     return narrow(w + jnp.matmul(a, b, precision="highest").reshape(w.shape), w.dtype)
+
+
+@jax.jit(static_argnums=1)
+def _dithered(w: LowRank, format: Format) -> jax.Array:
+    """Adds uniform noise of one step, so that rounding keeps the smallest change on average.
+
+    The base weights lie on few levels, so their rounding errors would not do that for it. With
+    fewer than 8 bits, the noise would cost more than the change is worth.
+    """
+    matrices, group = as_matrices(w.dequantize(np.float32), w.axes), group_size(format, w.depth)
+    padded = jnp.pad(jnp.abs(matrices), [(0, 0), (0, 0), (0, -w.depth % group)])
+    largest = padded.reshape(*matrices.shape[:2], -1, group).max(-1)
+    steps = jnp.repeat(largest / 127, group, -1)[..., : w.depth]
+    noise = jax.random.uniform(jax.random.key(0), matrices.shape, jnp.float32, -0.5, 0.5)
+    return from_matrices(matrices + steps * noise, w.weight)
 
 
 @jax.jit

@@ -229,10 +229,17 @@ def share_kept(merged, adapted, base):
     return (made * meant).sum() / (meant * meant).sum()
 
 
-def test_a_merge_keeps_the_fine_tune_or_says_that_it_cannot(int4):
-    adapted = qat.with_lora(int4, trained(int4, lambda path: "q_proj" in path, size=0.01))
-    assert share_kept(qat.merge_lora(adapted), adapted, int4) == pytest.approx(1, abs=0.05)
+@pytest.mark.parametrize("format", ["int4", "int8"])
+def test_a_merge_keeps_a_change_that_is_smaller_than_its_steps(llama_folder, format):
+    base = models.quantize(llama_folder, format)
+    # It changes a weight by a fifth of an int8 step.
+    adapted = qat.with_lora(base, trained(base, lambda path: "q_proj" in path, size=0.002))
+    assert share_kept(qat.merge_lora(adapted), adapted, base) == pytest.approx(1, abs=0.08)
     assert_same_weights(qat.merge_lora(adapted, None), adapted)
+
+
+def test_a_merge_that_would_round_the_fine_tune_away_is_refused(int4):
+    adapted = qat.with_lora(int4, trained(int4, lambda path: "q_proj" in path, size=0.01))
     with pytest.raises(InputError, match=r"int4 would round away \d+%"):
         qat.merge_lora(adapted, "int4")
 

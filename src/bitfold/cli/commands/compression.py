@@ -12,12 +12,14 @@ import bitfold
 from bitfold.cli.commands.common import (
     CalibrationOption,
     Json,
+    LoraOption,
     ModelArgument,
     Out,
     Overwrite,
     Replace,
     footprint,
     footprint_text,
+    load,
 )
 from bitfold.cli.console import show
 from bitfold.defaults import BITS_PER_WEIGHT
@@ -106,13 +108,19 @@ def export(
             help="Write a GGUF file even if llama.cpp would tokenize, stop or attend differently.",
         ),
     ] = False,
+    lora: LoraOption = None,
     as_json: Json = False,
 ) -> None:
     """Write a model for llama.cpp, transformers and vLLM, TensorFlow, or JAX alone."""
     from bitfold import models
-    from bitfold.models.checkpoint.hub import locate
+    from bitfold.models.checkpoint.export import locate_source
+    from bitfold.models.checkpoint.hub import locate_adapter
 
-    source, out = locate(model), expanded(out)
+    out = expanded(out)
+    source: Path | models.Model = locate_source(model, out)
+    if lora is not None:
+        locate_source(locate_adapter(lora), out)  # Neither may be written over.
+        source = load(model, lora)
     with progress_bar("Exporting") as progress:
         match format:
             case "gguf":

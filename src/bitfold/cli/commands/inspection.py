@@ -12,7 +12,14 @@ import typer
 from rich import filesize
 
 import bitfold
-from bitfold.cli.commands.common import Json, ModelArgument, footprint, footprint_text
+from bitfold.cli.commands.common import (
+    Json,
+    LoraOption,
+    ModelArgument,
+    footprint,
+    footprint_text,
+    load,
+)
 from bitfold.cli.console import note, show
 from bitfold.io.paths import expanded
 from bitfold.printing import table
@@ -29,6 +36,7 @@ def evaluate(
     ] = None,
     chunks: Annotated[int, typer.Option(min=1, help="How many chunks to score.")] = 16,
     context: Annotated[int, typer.Option(min=4, help="The tokens in a chunk.")] = 512,
+    lora: LoraOption = None,
     as_json: Json = False,
 ) -> None:
     """Measure perplexity, and divergence from a reference."""
@@ -36,7 +44,7 @@ def evaluate(
     from bitfold.models.evaluation.quality import read_text
 
     content = read_text(expanded(text), chunks, context)
-    lm, original = models.load(model), None if reference is None else models.load(reference)
+    lm, original = load(model, lora), None if reference is None else models.load(reference)
     with progress_bar("Scoring") as progress:
         scores = models.evaluate(
             lm, content, original, chunks=chunks, context=context, progress=progress
@@ -58,12 +66,13 @@ def bench(
     model: ModelArgument,
     prompt_tokens: Annotated[int, typer.Option(min=1, help="The tokens to prefill.")] = 256,
     new_tokens: Annotated[int, typer.Option(min=1, help="The tokens to decode.")] = 64,
+    lora: LoraOption = None,
     as_json: Json = False,
 ) -> None:
     """Measure prefill and decoding speed, each from an empty cache."""
     from bitfold import models
 
-    lm = models.load(model)
+    lm = load(model, lora)
     with progress_bar("Timing") as progress:
         speed = models.bench(lm, prompt_tokens, new_tokens, progress=progress)
     peak = _peak_memory()
@@ -81,15 +90,18 @@ def inspect(model: ModelArgument, as_json: Json = False) -> None:
     from bitfold.models.checkpoint.hub import locate
     from bitfold.models.checkpoint.opening import Checkpoint
     from bitfold.ops.matmul import kernel_for
+    from bitfold.transform.hooks.hooked import Packed
+    from bitfold.transform.hooks.low_rank import LowRank
 
     lm = Checkpoint(locate(model)).model
     weights, rows = [], [("tensor", "inputs x outputs", "format", "size", "error", "kernel")]
     errors = dict(lm.errors)
     for name, w in lm.params.items():
-        packed, error = isinstance(w, bitfold.QArray), errors.get(name)
+        packed, error = isinstance(w, Packed), errors.get(name)
         format, kernel = (
             (weight_spelling(w.format), kernel_for(w.format)) if packed else (w.dtype.name, "")
         )
+        format += f" + LoRA of rank {w.rank}" if isinstance(w, LowRank) else ""
         weights.append(
             {"name": name, "shape": w.shape, "format": format, "bytes": w.nbytes, "error": error}
         )

@@ -99,10 +99,11 @@ def export_savedmodel(
     _write_program(program_export.export_savedmodel, folder, model, overwrite)
 
 
-def _source(model: StrPath, destination: StrPath) -> Path:
+def locate_source(model: StrPath, destination: StrPath) -> Path:
     """Finds a model, and refuses a destination that is the model or one of its files."""
     if (source := locate(model)).is_dir():
         names = *files.SIDE_FILES, *files.weight_files(source), files.SHARD_INDEX
+        names += files.ADAPTER_CONFIG, files.ADAPTER_WEIGHTS
     else:  # A GGUF file may be the first of several parts.
         stem = re.escape(re.sub(r"-\d{5}-of-\d{5}\.gguf$", "", source.name))
         parts = (file.name for file in source.parent.glob("*-of-*.gguf"))
@@ -117,7 +118,7 @@ def _source(model: StrPath, destination: StrPath) -> Path:
 
 def _language_model(destination: StrPath, model: AnyModel | StrPath) -> LanguageModel:
     if isinstance(model, str | os.PathLike):
-        model = Checkpoint(_source(model, destination)).model
+        model = Checkpoint(locate_source(model, destination)).model
     return unwrap(model)
 
 
@@ -145,7 +146,9 @@ def _write_program(
     write: Callable[..., None], path: StrPath, model: AnyModel | StrPath, overwrite: bool
 ) -> None:
     refuse_student(model)
-    loaded: Any = load(_source(model, path)) if isinstance(model, str | os.PathLike) else model
+    loaded: Any = (
+        load(locate_source(model, path)) if isinstance(model, str | os.PathLike) else model
+    )
     own = unwrapped(loaded)
     if not isinstance(own, Model):
         raise UsageError(

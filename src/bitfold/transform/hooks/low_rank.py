@@ -31,6 +31,10 @@ class LowRank(Hooked):
             raise InputError(f"Factors {a.shape} and {b.shape} do not fit a weight {w.shape}.")
         return LowRank(w, *_laid_out(a, b, w.pitch))
 
+    @property
+    def rank(self) -> int:
+        return len(self.up)
+
     def factors(self) -> tuple[jax.Array, jax.Array]:
         """Returns what `of` took."""
         down = self.down.reshape(*self.stack, -1, self.depth)
@@ -42,10 +46,10 @@ class LowRank(Hooked):
     ) -> jax.Array:
         thin = dot_columns(x.astype(jnp.float32), self.down[span.starts() // self.pitch], sizes)
         up = take_span(self.up, span, axis=1)
-        if sizes is not None or not _is_few(x.shape[1], len(self.up)):
+        if sizes is not None or not _is_few(x.shape[1], self.rank):
             return y + dot_columns(thin, up.mT, sizes)
         # Spelled out, the product joins the loop of the steps that follow, such as an MLP's gate.
-        return sum((thin[:, :, r, None] * up[:, None, r] for r in range(len(self.up))), y)
+        return sum((thin[:, :, r, None] * up[:, None, r] for r in range(self.rank)), y)
 
     def after_lookup(self, columns: jax.Array, ids: jax.Array) -> jax.Array:
         down = self.down[0] if len(self.down) == 1 else self.down[ids // self.pitch]
