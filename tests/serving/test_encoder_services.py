@@ -94,7 +94,7 @@ def test_reranking_gives_the_scores_of_rerank_best_first(server, reranker):
     ("body", "words"),
     [
         ({"top_n": 0}, "top_n"),
-        ({"documents": [{"image": "a.png"}]}, "documents.0"),
+        ({"documents": [{"image": "a.png"}]}, "documents.0.text"),
         ({"documents": ["a"] * 2049}, "at most 2048"),
         ({"documents": ["\ud800"]}, "invalid_request_error"),
         ({"query": "cat " * 400}, "context_length_exceeded"),

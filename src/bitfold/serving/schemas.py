@@ -66,7 +66,8 @@ class Query(Strict):
 
 
 def _names_a_type(part: str) -> bool:
-    return "[" in part or part in ("str", "int", "constrained-str")
+    """pydantic puts the member of a union into an error's path."""
+    return "[" in part or part in ("str", "int", "constrained-str", "_Document", "_NamedTool")
 
 
 class EmbeddingQuery(Query):
