@@ -19,6 +19,28 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     },
     ffi::Ffi::Bind().RemainingRets().Attr<std::string_view>("target"));
 
+// Lets a running program call Python: see ops/backends/callbacks.py. `values` becomes the result.
+using Callback = void (*)(int32_t key, const void* input, size_t input_bytes, void* values,
+                          size_t value_bytes);
+static std::atomic<Callback> callback;
+extern "C" void bitfold_set_callback(Callback function) { callback = function; }
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    bitfold_call_back,
+    [](ffi::BufferR0<ffi::S32> key, ffi::AnyBuffer input, ffi::AnyBuffer,
+       ffi::Result<ffi::AnyBuffer> values) {
+      if (const Callback function = callback; function && *key.typed_data()) {
+        function(*key.typed_data(), input.untyped_data(), input.size_bytes(),
+                 values->untyped_data(), values->size_bytes());
+      }
+      return ffi::Error::Success();
+    },
+    ffi::Ffi::Bind()
+        .Arg<ffi::BufferR0<ffi::S32>>()
+        .Arg<ffi::AnyBuffer>()
+        .Arg<ffi::AnyBuffer>()
+        .Ret<ffi::AnyBuffer>());
+
 extern "C" const char* bitfold_targets() {
   static const std::string names = [] {
     std::string joined;
