@@ -302,4 +302,26 @@ void RunTasks(int64_t tasks, TaskRange run, const void* context) {
   if (is_timed) job_ticks += (Clock::now() - start).count();
 }
 
+namespace {
+
+#if defined(__SANITIZE_ADDRESS__)
+constexpr int64_t kMostKeptBytes = -1;  // The sanitizer sees only overruns of whole allocations.
+#else
+constexpr int64_t kMostKeptBytes = 2 << 20;  // For each thread. More would not stay in its cache.
+#endif
+std::atomic<Scratch::Memory*> kept_memory{nullptr};
+
+}  // namespace
+
+Scratch::Scratch(int64_t bytes) {
+  if (bytes <= kMostKeptBytes) memory_.reset(kept_memory.exchange(nullptr));
+  if (memory_ && memory_->stride >= bytes && memory_->threads == Threads()) return;
+  const int64_t stride = WholeLines(bytes);
+  memory_.reset(new Memory{stride, Threads(), Buffer(stride * Threads())});
+}
+
+Scratch::~Scratch() {
+  if (memory_->stride <= kMostKeptBytes) delete kept_memory.exchange(memory_.release());
+}
+
 }  // namespace bitfold

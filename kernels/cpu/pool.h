@@ -31,15 +31,22 @@ class Buffer {
 };
 
 // Some memory for each thread of a job. It is allocated beforehand, since a task must not throw.
+// The next job gets the same memory, so each thread finds its part in its own cache.
 class Scratch {
  public:
-  explicit Scratch(int64_t bytes) : stride_(WholeLines(bytes)), memory_(stride_ * Threads()) {}
+  explicit Scratch(int64_t bytes);
+  ~Scratch();
 
-  char* Own() const { return stride_ ? memory_.data() + stride_ * ThreadIndex() : nullptr; }
+  char* Own() const { return memory_->buffer.data() + memory_->stride * ThreadIndex(); }
+
+  struct Memory {
+    int64_t stride;
+    int threads;
+    Buffer buffer;
+  };
 
  private:
-  int64_t stride_;
-  Buffer memory_;
+  std::unique_ptr<Memory> memory_;
 };
 
 using TaskRange = void (*)(const void* context, int64_t begin, int64_t end);

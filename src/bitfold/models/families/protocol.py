@@ -243,7 +243,8 @@ class DecoderFamily(Family):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EncoderFamily(Family):
-    labels: tuple[str, ...] = ()  # Empty without a classification head. Loading fills them in.
+    # Empty without a classification head. Loading fills them in. A thousand are slow to hash.
+    labels: tuple[str, ...] = dataclasses.field(default=(), hash=False)
 
     def tensor_name(self, stored: str) -> str:
         # The oldest checkpoints have TensorFlow's names for a norm's weights.
