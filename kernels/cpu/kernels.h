@@ -52,6 +52,8 @@ struct Product {
   Epilogue epilogue;  // Its arrays start at the same row.
   int64_t rows, first, count;
   int stretch;
+  // If so, `x` is [taps, rows] and points to each pixel's blocks, which are one stretch.
+  bool is_listed = false;
 };
 
 // Instructions that multiply small matrices of bytes. They give the same results as vectors do.
@@ -159,6 +161,7 @@ struct Kernels {
   int query_tile;       // The (query, head) pairs in a tile of `attend_tiles`.
   int longest_stretch;  // That `multiply` takes.
   int search_rows;      // That `search` takes at once.
+  bool lists_pixels;    // Whether `multiply` takes a product that `is_listed`.
 
   // Multiplies one row by float16 gains. `out` may be `x`.
   void (*scale_row)(const float* x, const uint16_t* gains, int64_t depth, float* out);
@@ -201,9 +204,6 @@ struct Kernels {
   // Writes to `logits` [tokens, experts] some tokens' sums over a part of the depth.
   void (*score_experts)(const Router& router, Interval tokens, Interval depth, float* logits);
 
-  // As `round_rows` with one scale for each, from `pixels` [rows, taps] that have whole blocks.
-  void (*round_patches)(const float* const* pixels, int64_t rows, int64_t taps, int64_t channels,
-                        Rounding rounding, int stretch, RoundedBlock* out);
   // Copies `count` runs of `length` floats, which start some steps apart.
   void (*copy_runs)(const float* from, int64_t from_step, float* to, int64_t to_step, int64_t count,
                     int64_t length);

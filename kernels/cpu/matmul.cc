@@ -15,6 +15,8 @@ constexpr int64_t kRowMultiple = 12;           // Of every vector kernel's row c
 constexpr int64_t kRowBytesInCache = 256'000;  // Activations that stay in L2 as weights stream by.
 constexpr int64_t kSerialBlocks = 256;         // Less work than this is not worth sharing.
 constexpr int64_t kOwnRows = 192;              // In a task of MultiplyByRows, at most.
+constexpr int64_t kFewestRows = 24;            // In a chunk that is cut only to keep threads busy.
+constexpr int64_t kLightBytes = 640'000;       // Of weights that each thread can afford to read.
 constexpr int64_t kResultsInCache = 8192;      // That wait in L1 for their gate.
 
 // Where each batch entry's rows start, and where the last one's end.
@@ -32,15 +34,17 @@ int64_t FirstColumn(const Span& span, int64_t entry) {
   return std::clamp<int64_t>(span.first[entry], 0, span.weight.tiles * kTile - span.count);
 }
 
-bool IsGate(const Span& span) { return span.epilogue.factor; }
-
-// Cuts `count` rows into `parts` or more equal chunks that fit the cache, and returns their length.
-int64_t ChunkLength(const Rows& rows, int64_t count, int64_t parts) {
+// Cuts `count` rows into `parts` or more equal chunks that fit the cache, as many for each of some
+// `threads`, and returns their length.
+int64_t ChunkLength(const Rows& rows, int64_t count, int64_t parts, int64_t threads = 1) {
   const MatrixUnit* unit = rows.UnitFor(count);
   const int64_t multiple = unit ? 2 * unit->group_rows : kRowMultiple;
   const int64_t in_cache = unit ? unit->cache_bytes : kRowBytesInCache;
-  const int64_t chunks = std::max(parts, CeilDiv(count * rows.row_bytes(), in_cache));
-  return std::max<int64_t>(1, CeilDiv(CeilDiv(count, chunks), multiple)) * multiple;
+  const int64_t fewest = std::max(parts, CeilDiv(count * rows.row_bytes(), in_cache));
+  const int64_t chunks = CeilDiv(fewest, threads) * threads;
+  const int64_t least = CeilDiv(count, chunks), length = CeilDiv(least, multiple) * multiple;
+  // With few chunks, a short last one would leave its thread idle.
+  return unit || (length - least) * chunks * 32 <= count ? length : least + least % 2;
 }
 
 // Consecutive spans that can share their activations.
@@ -66,16 +70,16 @@ ArenaVector<Group> GroupSpans(Arena& arena, const Kernels& kernels, const Activa
 // A chunk of rows times a span, in tasks of `kTaskTiles` that count from 0.
 class TiledProduct {
  public:
-  // `written` is from `Rows::Write`.
-  TiledProduct(const Span& span, const Rows& rows, const Chunk& chunk, const char* written)
-      : product_{&span.weight,  written,       span.y + chunk.row * span.count,
-                 span.epilogue, chunk.count,   FirstColumn(span, chunk.entry),
-                 span.count,    rows.stretch()},
+  // `written` is from `Rows::Write`. If the span has no `y`, the chunk's results go to `unstored`.
+  TiledProduct(const Span& span, const Rows& rows, const Chunk& chunk, const char* written,
+               float* unstored = nullptr)
+      : product_{&span.weight,  written,        span.y ? span.y + chunk.row * span.count : unstored,
+                 span.epilogue, chunk.count,    FirstColumn(span, chunk.entry),
+                 span.count,    rows.stretch(), rows.is_listed()},
         unit_(rows.UnitFor(chunk.count)),
         tiles_{product_.first / kTile, CeilDiv(product_.first + span.count, kTile)} {
-    for (const float** array : {&product_.epilogue.residual, &product_.epilogue.factor}) {
-      if (*array) *array += chunk.row * span.count;
-    }
+    if (span.epilogue.residual) product_.epilogue.residual += chunk.row * span.count;
+    if (span.is_gate) product_.epilogue.factor = product_.y;
   }
 
   const Weight& weight() const { return *product_.weight; }
@@ -141,28 +145,64 @@ int64_t ScratchBytes(const ArenaVector<Group>& groups) {
   return bytes;
 }
 
+// A matmul's activations, as its spans read them.
+struct Stage {
+  const Activations& in;
+  ArenaVector<Group> groups;
+
+  // Whether threads share out the rows. Each then reads all weights, and no other's activations.
+  bool HasManyRows() const {
+    if (in.batch != 1 || in.sizes || in.rows < kFewestRows * Threads()) return false;
+    int64_t weight_bytes = 0;
+    for (const Span* span = groups.front().begin; span < groups.back().end; ++span) {
+      weight_bytes += span->count * in.depth * span->weight.bits / 8;
+    }
+    const bool is_light = weight_bytes <= kLightBytes && !groups[0].rows.UnitFor(in.rows);
+    return is_light || in.rows >= kOwnRows * Threads();
+  }
+  void RoundImages() const {
+    for (const Group& group : groups) {
+      if (in.x && group.rows.has_pixels()) group.rows.RoundImages();
+    }
+  }
+};
+
 // For many rows: a task writes a chunk of them and takes it through all columns, so they stay in
-// its thread's cache, and a convolution's patches never exist all at once.
-void MultiplyByRows(const Kernels& kernels, const Activations& in,
-                    const ArenaVector<Group>& groups) {
-  const int64_t parts = CeilDiv(in.rows, kOwnRows * Threads()) * Threads();
-  int64_t length = in.rows, chunk_bytes = 0;
-  for (const Group& group : groups)
-    length = std::min(length, ChunkLength(group.rows, in.rows, parts));
-  for (const Group& group : groups)
+// its thread's cache, and a convolution's patches never exist all at once. The task takes the
+// results through any later stages, and rounds the last ones if they are pixels of a `reader`.
+void MultiplyByRows(const Kernels& kernels, const Stage* first, const Stage* last,
+                    const Rows* reader = nullptr) {
+  const int64_t rows = first->in.rows, parts = CeilDiv(rows, kOwnRows * Threads()) * Threads();
+  const auto for_groups = [&](auto f) {
+    for (const Stage* stage = first; stage <= last; ++stage) {
+      for (const Group& group : stage->groups) f(group, stage != first);
+    }
+  };
+  int64_t length = rows, chunk_bytes = 0, result_bytes = 0, spare_bytes = 0;
+  for_groups([&](const Group& group, bool) {
+    length = std::min(length, ChunkLength(group.rows, rows, parts, Threads()));
+  });
+  for_groups([&](const Group& group, bool) {
+    const int64_t unstored = group.begin->y ? 0 : length * group.begin->count;
     chunk_bytes = std::max(chunk_bytes, group.rows.ChunkBytes(length));
-  const Scratch scratch(chunk_bytes + ScratchBytes(groups));
-  ParallelFor(CeilDiv(in.rows, length), [&](int64_t begin, int64_t end) {
-    char *written = scratch.Own(), *spare = written + chunk_bytes;
-    for (int64_t row = begin * length; row < std::min(end * length, in.rows); row += length) {
-      const Chunk chunk{0, row, std::min(length, in.rows - row)};
-      for (const Group& group : groups) {
-        group.rows.Write(chunk, {0, chunk.count}, FirstColumn(*group.begin, 0), written, spare);
+    result_bytes = std::max(result_bytes, WholeLines(unstored * sizeof(float)));
+    spare_bytes = std::max(spare_bytes, group.rows.ScratchBytes());
+  });
+  const Scratch scratch(chunk_bytes + result_bytes + spare_bytes);
+  ParallelFor(CeilDiv(rows, length), [&](int64_t begin, int64_t end) {
+    char *written = scratch.Own(), *spare = written + chunk_bytes + result_bytes;
+    float* unstored = reinterpret_cast<float*>(written + chunk_bytes);
+    for (int64_t row = begin * length; row < std::min(end * length, rows); row += length) {
+      const int64_t count = std::min(length, rows - row);
+      for_groups([&](const Group& group, bool is_later) {
+        const Chunk chunk{0, row, count, is_later ? unstored : nullptr};
+        group.rows.Write(chunk, {0, count}, FirstColumn(*group.begin, 0), written, spare);
         for (const Span* span = group.begin; span < group.end; ++span) {
-          const TiledProduct product(*span, group.rows, chunk, written);
+          const TiledProduct product(*span, group.rows, chunk, written, unstored);
           product.Run(kernels, 0, product.tasks(), spare);
         }
-      }
+      });
+      if (reader) reader->RoundPixels(unstored, {row, row + count});
     }
   });
 }
@@ -175,7 +215,6 @@ struct Operand {
 };
 
 ArenaVector<Operand> CutRows(const ArenaVector<int64_t>& bounds, const ArenaVector<Group>& groups) {
-  constexpr int64_t kFewestRows = 24;  // In a chunk that is cut only to keep threads busy.
   int64_t column_tasks = 0, offset = 0, tasks = 0;
   for (const Group& group : groups) column_tasks += CeilDiv(group.begin->count, kTaskTiles * kTile);
   const int64_t slice = CeilDiv(bounds.back(), 4 * Threads());
@@ -233,7 +272,7 @@ void MultiplyByColumns(Arena& arena, const Kernels& kernels, const Activations& 
     for (const Span* span = operand.group->begin; span < operand.group->end; ++span) {
       const TiledProduct product(*span, operand.group->rows, operand.chunk,
                                  written + operand.offset);
-      if (IsGate(*span)) {
+      if (span->is_gate) {
         pieces.back().gate = product;
       } else {
         pieces.push_back({product, {}, tasks, tasks + product.tasks()});
@@ -251,6 +290,15 @@ void MultiplyByColumns(Arena& arena, const Kernels& kernels, const Activations& 
   });
 }
 
+void Multiply(Arena& arena, const Kernels& kernels, const Stage& stage,
+              const ArenaVector<int64_t>& bounds) {
+  const Span &first = *stage.groups.front().begin, &last = stage.groups.back().end[-1];
+  // A task of columns could not finish a gate whose tiles hold other results than its values' do.
+  const bool askew = last.is_gate && (FirstColumn(first, 0) - FirstColumn(last, 0)) % kTile;
+  stage.HasManyRows() || askew ? MultiplyByRows(kernels, &stage, &stage)
+                               : MultiplyByColumns(arena, kernels, stage.in, bounds, stage.groups);
+}
+
 }  // namespace
 
 void Matmul(const Kernels& kernels, const Activations& in, const std::vector<Span>& spans) {
@@ -260,36 +308,39 @@ void Matmul(const Kernels& kernels, const Activations& in, const std::vector<Spa
     std::fill(span.y + bounds.back() * span.count, span.y + in.rows * span.count, 0.0f);
   }
   if (bounds.back() == 0) return;
-  const ArenaVector<Group> groups = GroupSpans(arena, kernels, in, spans);
-  if (groups.empty()) return;
-  const bool many = in.batch == 1 && !in.sizes && in.rows >= kOwnRows * Threads();
-  // A task of columns could not finish a gate whose tiles hold other results than its values' do.
-  const bool askew =
-      IsGate(spans.back()) && (FirstColumn(spans[0], 0) - FirstColumn(spans[1], 0)) % kTile;
-  many || askew ? MultiplyByRows(kernels, in, groups)
-                : MultiplyByColumns(arena, kernels, in, bounds, groups);
+  const Stage stage{in, GroupSpans(arena, kernels, in, spans)};
+  if (stage.groups.empty()) return;
+  stage.RoundImages();
+  Multiply(arena, kernels, stage, bounds);
 }
 
-void MatmulChain(const Kernels& kernels, const Activations& in, const std::vector<Span>& spans,
-                 Rounding rounding) {
-  const int64_t slices = std::max<int64_t>(1, in.rows / (kOwnRows * Threads()));
-  const int64_t length = CeilDiv(CeilDiv(in.rows, slices), kRowMultiple) * kRowMultiple;
-  const int64_t columns = spans[0].count;
-  const Buffer memory(length * columns * sizeof(float));
-  float* hidden = reinterpret_cast<float*>(memory.data());
-  for (int64_t row = 0; row < in.rows; row += length) {
-    std::vector<Span> first = spans;
-    for (Span& span : first) {
-      span.y = &span == &first.back() ? span.y + row * span.count : hidden;
-      if (span.epilogue.residual) span.epilogue.residual += row * span.count;
+void MatmulChain(const Kernels& kernels, std::vector<Link>& links) {
+  if (links.back().in.rows * links.back().spans[0].count == 0) return;
+  Arena arena;
+  std::vector<Stage> stages;
+  stages.reserve(links.size());
+  // Stages are made late and cleared early, so that they reuse the memory of each other's pixels.
+  const auto prepare = [&](size_t end) {
+    for (size_t i = stages.size(); i < std::min(end, links.size()); ++i) {
+      stages.push_back({links[i].in, GroupSpans(arena, kernels, links[i].in, links[i].spans)});
     }
-    const std::vector<Span> second{first.back()};
-    first.pop_back();
-    if (first.size() > 1) first[1].epilogue.factor = hidden;
-    Activations slice = in;
-    slice.x += row * in.depth, slice.rows = std::min(length, in.rows - row);
-    Matmul(kernels, slice, first);
-    Matmul(kernels, {hidden, slice.rows, columns, 1, nullptr, rounding}, second);
+  };
+  prepare(1);
+  for (size_t first = 0, end; first < links.size(); first = end) {
+    const bool is_by_rows = stages[first].HasManyRows();
+    for (end = first + 1; is_by_rows && end < links.size() && !links[end].in.windows;) ++end;
+    prepare(end + 1);
+    const Rows* reader = end < links.size() ? &stages[end].groups[0].rows : nullptr;
+    if (reader && !(is_by_rows && reader->has_pixels())) {
+      auto& [in, spans] = links[end - 1];
+      auto* y = reinterpret_cast<float*>(arena.Take(in.rows * spans[0].count * sizeof(float)));
+      for (Span& span : spans) span.y = y;
+      links[end].in.x = y, reader = nullptr;
+    }
+    stages[first].RoundImages();
+    is_by_rows ? MultiplyByRows(kernels, &stages[first], &stages[end - 1], reader)
+               : Multiply(arena, kernels, stages[first], RunBounds(arena, links[first].in));
+    stages[first].groups.clear();
   }
 }
 

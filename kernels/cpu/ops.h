@@ -10,13 +10,14 @@
 namespace bitfold {
 
 // For each batch entry, `count` columns of a weight from `first[entry]`, and their results. Of two
-// spans, the second may be a gate: its `y` and its epilogue's factor are the first one's `y`.
+// spans, the second may be a gate, which multiplies the first one's results where they are.
 struct Span {
   Weight weight;
   const int32_t* first;  // Null stands for zeros.
   int64_t count;
   float* y;  // [rows, count]
   Epilogue epilogue;
+  bool is_gate = false;
 };
 
 struct Activations {
@@ -32,11 +33,14 @@ struct Activations {
 
 void Matmul(const Kernels& kernels, const Activations& in, const std::vector<Span>& spans);
 
-// The last span multiplies the result of the first, times that of any gate between them. That
-// result is rounded a slice of rows at a time, while it is in the cache. There are no windows or
-// runs.
-void MatmulChain(const Kernels& kernels, const Activations& in, const std::vector<Span>& spans,
-                 Rounding rounding);
+struct Link {
+  Activations in;
+  std::vector<Span> spans;
+};
+
+// Each link multiplies the one result of the link before it, which is not stored as floats if it
+// has many rows. So only the first has an `x`, and only the last a `y`. None has runs.
+void MatmulChain(const Kernels& kernels, std::vector<Link>& links);
 
 struct Depthwise {
   const float* x;  // [images, pixels, channels]

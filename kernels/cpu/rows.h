@@ -7,12 +7,10 @@
 
 namespace bitfold {
 
-// The longest stretch over which neither side's scale changes, or 0 for float arithmetic.
-int Stretch(const Kernels& kernels, const Weight& w, Rounding rounding);
-
 // Consecutive rows of one batch entry, which are written, and multiplied, together.
 struct Chunk {
   int64_t entry, row, count;
+  const float* x = nullptr;  // The rows themselves, if they are not among the activations.
 };
 
 // Rows, each padded to whole blocks, as they suit one weight.
@@ -22,17 +20,22 @@ class Rows {
 
   bool AlsoSuit(const Weight& other) const;
   int stretch() const { return stretch_; }
+  bool is_listed() const { return is_listed_; }
   // The matrix unit that multiplies a chunk of so many rows, if one does.
   const MatrixUnit* UnitFor(int64_t count) const {
     return unit_ && count >= unit_->fewest_rows ? unit_ : nullptr;
   }
-  int64_t row_bytes() const {
-    return blocks_ * (stretch_ ? sizeof(RoundedBlock) : sizeof(float[kBlock]));
-  }
+  int64_t row_bytes() const;
   // The most that a chunk of up to `count` rows takes.
   int64_t ChunkBytes(int64_t count) const;
   // What a thread needs to write rows, or to multiply them.
   int64_t ScratchBytes() const;
+
+  // If patches consist of rounded pixels, all of those must be rounded before any row is written:
+  // some at a time, from `x`, or at once from the activations.
+  bool has_pixels() const { return bool(pixels_); }
+  void RoundPixels(const float* x, Interval pixels) const;
+  void RoundImages() const;
 
   // Writes some rows of a chunk into its memory `out`, for the matrix that has this column.
   // A matrix unit's groups must not be cut.
@@ -40,8 +43,9 @@ class Rows {
 
  private:
   int64_t StagingBytes() const;
-  void RoundPixels();
-  void WriteInOrder(int64_t begin, int64_t end, int64_t column, char* out, char* scratch) const;
+  void WriteInOrder(const Chunk& chunk, Interval part, int64_t column, char* out,
+                    char* scratch) const;
+  void ListPixels(const Chunk& chunk, Interval part, const RoundedBlock** out) const;
   void CopyPatches(Place& place, int64_t count, float* out, float* spare) const;
   void WriteFloats(const float* x, float* out, char* scratch) const;
 
@@ -50,9 +54,10 @@ class Rows {
   const Weight& w_;
   const int64_t blocks_, batch_;  // The second counts the rows that are rounded together.
   const int stretch_;
+  const bool is_listed_;
   const MatrixUnit* const unit_;
-  std::unique_ptr<RoundedBlock[]> pixels_;  // If a pixel is rounded alike in all its patches.
-  std::vector<float> padding_;              // A pixel of zeros, if patches are rounded in place.
+  int64_t pixel_count_ = 0;
+  std::unique_ptr<RoundedBlock[]> pixels_;  // One more, of zeros, stands for padding.
 };
 
 }  // namespace bitfold

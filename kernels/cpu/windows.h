@@ -36,7 +36,9 @@ class Place {
     image_ = index;
   }
 
-  void Advance() {
+  // The steps must not pass the end of a line.
+  void Advance(int64_t steps = 1) {
+    at_[Windows::kAxes - 1] += steps - 1;
     for (int axis = Windows::kAxes - 1; axis >= 0; --axis) {
       if (++at_[axis] < axes_[axis].places) return;
       at_[axis] = 0;

@@ -55,11 +55,18 @@ CONVOLUTIONS = {
         (Window(21, 3, 1, 1, 1), Window(20, 3, 1, 1, 1)),
     ),
     "stem": ("int8", (2, 9, 11, 3), (Window(5, 7, 2, 1, 3), Window(6, 7, 2, 1, 3))),
-    "patches rounded in place": (
+    "pixels read in place": (
         "int8/row/activations=int8/row",
         (2, 9, 11, 64),
         (Window(5, 3, 2, 1, 1), Window(11, 3, 1, 2, 2)),
     ),
+    "pixels of three blocks": (
+        "int8/row/activations=int8/row",
+        (1, 7, 1, 96),
+        (Window(7, 3, 1, 1, 1), Window(1, 3, 1, 1, 1)),
+    ),
+    "long pixels": ("int4/row/activations=int8/row", (1, 13, 512), (Window(13, 2),)),
+    "float8": ("fp8/activations=int8/row", (1, 6, 64), (Window(5, 2),)),
     "patches with groups": ("int4/g64/activations=int8/row", (3, 8, 96), (Window(8, 3, 1, 1, 1),)),
     "lines of patches": ("int8", (2, 4, 50, 5), (Window(4, 3, 1, 1, 1), Window(26, 4, 2, 2, 4))),
     "dilated and cropped": ("int3/asym", (3, 12, 9), (Window(7, 3, 1, 3, -1),)),
@@ -119,7 +126,7 @@ def test_one_sum_for_a_whole_row_agrees_and_has_a_single_rows_bits(against_defin
     np.testing.assert_array_equal(alone[0], ours[290])
 
 
-@pytest.mark.parametrize("rows", [1, 6, 8, 10])
+@pytest.mark.parametrize("rows", [1, 5, 6, 7, 8, 9, 10, 13])
 def test_a_whole_rows_gelu_does_not_depend_on_the_other_rows(path, rows):
     if path == "jax":
         pytest.skip("XLA orders a sum by the shape of its array")
@@ -161,8 +168,46 @@ def test_a_chain_has_the_bits_of_its_two_matmuls(path, rows, is_gated):
     expected = fused.matmul(run(spans, epilogues)[0], [last], [end])
     for is_alone in (True, False):
         with on_one_device(is_alone):
-            actual = run([*spans, last], [*epilogues, end], is_chained=True)
+            actual = run(spans, epilogues, chained=[fused.Link(last, end)])
         np.testing.assert_array_equal(actual, expected)
+
+
+ROW = "int8/row/activations=int8/row"
+# The side of the images, and each layer's format, columns, taps and stride.
+CHAINS = {
+    "bottleneck": (21, [(ROW, 64, 1, 1), (ROW, 32, 3, 1), (ROW, 37, 1, 1)]),
+    "strides": (41, [("int4", 32, 3, 2), (ROW, 96, 3, 1), ("int4", 32, 2, 2), (ROW, 5, 3, 1)]),
+    "readers of floats": (15, [(ROW, 32, 3, 1), ("int4/scaled", 19, 3, 1), (ROW, 64, 3, 1)]),
+    "few rows": (2, [(ROW, 64, 3, 1), (ROW, 32, 3, 1), (ROW, 32, 1, 1)]),
+}
+
+
+@pytest.mark.parametrize("case", CHAINS)
+def test_a_chain_of_convolutions_has_the_bits_of_its_links(path, case):
+    side, layers = CHAINS[case]
+    x = expected = normal(2, side, side, 24)
+    links = []
+    for spelling, columns, taps, stride in layers:
+        side = -(-side // stride)
+        w = pack(normal(taps * taps * expected.shape[-1], columns), Format.parse(spelling))
+        span, epilogue = Span(w, jnp.array([0]), columns), whole_epilogue(2 * side**2, columns)
+        windows = (Window(side, taps, stride, 1, taps // 2),) * 2
+        links.append(fused.Link(span, epilogue, windows))
+        (y,) = fused.matmul(expected, [span], [epilogue], windows)
+        expected = y.reshape(2, side, side, columns)
+    (span, epilogue, windows, _), *links = links
+    for is_alone in (True, False):
+        with on_one_device(is_alone):
+            (actual,) = fused.matmul(x, [span], [epilogue], windows, chained=links)
+        close(actual, y, 1e-2 if path == "jax" else 0)  # XLA's last bits can flip a code.
+
+
+def test_a_large_pixel_does_not_round_its_neighbours_away(path):
+    x, w = normal(1, 2, 64), normal(128, 32)
+    x[0, 0] *= 1e4
+    w[:64] = 0
+    span = Span(pack(w, Format.parse(ROW)), jnp.array([0]), 32)
+    close(fused.matmul(x, [span], [Epilogue()], (Window(1, 2),))[0], x.reshape(1, -1) @ w, 0.03)
 
 
 def test_a_bias_that_ends_before_the_columns_do_is_refused():

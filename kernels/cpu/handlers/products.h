@@ -8,6 +8,8 @@
 namespace bitfold {
 namespace {
 
+constexpr size_t kMaxLinks = 4;  // `MAX_LINKS` in bitfold/ops/fused.py.
+
 Plan Prefetched(ffi::Span<const int32_t> fields) {
   Prefetch(fields.begin(), fields.size() * sizeof(int32_t));
   return Plan(fields);
@@ -18,18 +20,20 @@ const float* FloatsOf(const AnyBuffer& buffer, int64_t skipped) {
   return Data<float>(buffer) + skipped;
 }
 
-// Reads a convolution of `x` [images, pixels, channels]. Each axis has the 6 fields of a `Window`.
-Windows ReadWindows(Plan& plan, size_t axes, ffi::Span<const int64_t> dims) {
+// Reads a convolution of whole images, which have `pixels` in all. Each axis has the 6 fields of a
+// `Window`.
+Windows ReadWindows(Plan& plan, size_t axes, int64_t pixels, int64_t channels) {
   Require(axes <= Windows::kAxes, "a convolution has too many axes");
-  Windows windows{{}, dims[2]};
-  double pixels = 1, places = 1, taps = 1;
+  Windows windows{{}, channels};
+  double size = 1, places = 1, taps = 1;
   for (size_t axis = 0; axis < axes; ++axis) {
     const int32_t* f = plan.Take(6).begin();
     Require(std::all_of(f, f + 5, [](int32_t n) { return n > 0; }), "a window is not valid");
     windows.axes[Windows::kAxes - axes + axis] = {f[0], f[1], f[2], f[3], f[4], f[5]};
-    pixels *= f[0], places *= f[1], taps *= f[2];
+    size *= f[0], places *= f[1], taps *= f[2];
   }
-  Require(pixels == dims[1] && dims[2] > 0 && std::max(places, taps * dims[2]) <= INT32_MAX,
+  Require(channels > 0 && std::max({size, places, taps * channels}) <= INT32_MAX &&
+              pixels % windows.pixels() == 0 && pixels / size * places <= INT32_MAX,
           "the windows do not fit the images");
   return windows;
 }
@@ -42,31 +46,79 @@ Norm ReadNorm(Plan& plan, Operands& operands, int64_t rows, int64_t depth) {
   return norm;
 }
 
-// Operands: x, the runs' sizes if ragged, any norm's arrays, and for each span a weight, its first
-// columns unless they are 0, and its epilogue's arrays. With windows, the rows are the patches of x
-// [images, pixels, channels]. A gated call has two spans, and one result: the product of theirs.
-// A chain has one more, which multiplies what would be the result, and gives its own.
+// Reads how the rows of a matmul come from `x` [rows, depth]. With windows, they are its patches.
+Activations ReadRows(Plan& plan, const float* x, int64_t rows, int64_t depth, Windows& windows) {
+  Activations in{x, rows, depth, 1, nullptr, ReadRounding(plan)};
+  in.channels_first = plan.Int();
+  if (const size_t axes = plan.Int()) {
+    in.windows = &(windows = ReadWindows(plan, axes, rows, depth));
+    in.rows = rows / windows.pixels() * windows.places(), in.depth = windows.taps() * depth;
+  }
+  return in;
+}
+
+// Its operands: a weight, its first columns unless they are 0, and its epilogue's arrays. The rows
+// of its result have so many `entries`.
+Span ReadSpan(Plan& plan, Operands& operands, const Activations& in, int64_t entries) {
+  const int64_t count = plan.Int(), shape[] = {entries, entries ? in.rows / entries : 0, count};
+  Span span{ReadWeight(plan, operands, in.depth), nullptr, count, nullptr, {}};
+  if (span.weight.gains) Prefetch(span.weight.gains, in.depth * sizeof(uint16_t));
+  if (plan.Int()) {
+    span.first = operands.Next<int32_t>(DataType::S32, {in.batch}, "first must be [batch]");
+  }
+  Require(0 <= count && count <= span.weight.tiles * kTile, "a result does not fit the weight");
+  span.epilogue = ReadEpilogue(plan, operands, {shape, 3}, FloatsOf);
+  return span;
+}
+
+float* ResultOf(const Span& span, const Activations& in, int64_t entries,
+                ffi::RemainingRets results, size_t index) {
+  auto result = results.get<AnyBuffer>(index);
+  Require(result.has_value() && (*result)->dimensions().size() == 3, "a result must be 3-D");
+  const auto dims = (*result)->dimensions();
+  Require(HasShape(**result, DataType::F32, {entries, dims[1], span.count}) &&
+              entries * dims[1] == in.rows,
+          "a result does not fit the activations");
+  return Data<float>(**result);
+}
+
+// Reads the links that follow a chain's first. Each has rows and one span.
+void RunChain(const Kernels& kernels, Plan& plan, Operands& operands, Link first, size_t later,
+              ffi::RemainingRets results) {
+  Windows windows[kMaxLinks];
+  Require(later < kMaxLinks, "a chain is too long");
+  std::vector<Link> links{std::move(first)};
+  for (size_t i = 0; i < later; ++i) {
+    const auto& [before, spans] = links.back();
+    const Activations in = ReadRows(plan, nullptr, before.rows, spans[0].count, windows[i]);
+    links.push_back({in, {ReadSpan(plan, operands, in, 1)}});
+  }
+  Require(operands.left() == 0, "too many operands");
+  auto& [in, spans] = links.back();
+  spans[0].y = ResultOf(spans[0], in, 1, results, 0);
+  MatmulChain(kernels, links);
+}
+
+// Operands: x [entries, rows, depth], the runs' sizes if ragged, any norm's arrays, and those of
+// each span. A gated call has two spans, and one result: the product of theirs. In a chain, later
+// links multiply what would be the result.
 ffi::Error MatmulHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
                          ffi::RemainingRets results, std::string_view target,
                          ffi::Span<const int32_t> fields) {
   return Handle(kMatmul, target, [&](const Kernels& kernels) {
     Plan plan = Prefetched(fields);
     Operands operands(args);
-    const Rounding rounding = ReadRounding(plan);
-    const bool is_gated = plan.Int();
     const auto dims = x.dimensions();
-    Activations in{x.typed_data(), dims[0] * dims[1], dims[2], dims[0], nullptr, rounding};
-    in.channels_first = plan.Int();
-    Windows patches;
-    int64_t entry_rows = dims[1];
-    if (const size_t axes = plan.Int()) {
-      patches = ReadWindows(plan, axes, dims);
-      entry_rows = patches.places();
-      in.rows = dims[0] * entry_rows, in.depth = patches.taps() * dims[2], in.batch = 1;
-      in.windows = &patches;
-    }
+    const bool is_gated = plan.Int();
+    const size_t later = plan.Int();
+    Windows windows;
+    Activations in = ReadRows(plan, x.typed_data(), dims[0] * dims[1], dims[2], windows);
     const bool is_ragged = plan.Int(), has_norm = plan.Int();
-    Require(!in.windows || (!is_ragged && !has_norm), "a convolution takes no runs and no norm");
+    const bool has_one_entry = dims[0] == 1 && !is_ragged;
+    Require(!in.windows || (has_one_entry && !has_norm), "a convolution takes no runs and no norm");
+    Require(!(is_gated || later) || (has_one_entry && results.size() == 1),
+            "a gated or chained product has one batch entry and one result");
+    in.batch = dims[0];
     if (is_ragged) {
       const AnyBuffer sizes = operands.Next();
       Require(sizes.element_type() == DataType::S32, "sizes must be int32");
@@ -75,39 +127,17 @@ ffi::Error MatmulHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
     }
     Norm norm;
     if (has_norm) norm = ReadNorm(plan, operands, in.rows, in.depth), in.norm = &norm;
-    const int64_t hidden = plan.Int();  // The columns between a chain's products.
-    const Rounding chained = hidden ? ReadRounding(plan) : rounding;
-    Require(!(is_gated || hidden) || (in.batch == 1 && !is_ragged && results.size() == 1),
-            "a gated or chained product has one batch entry and one result");
-    Require(hidden == 0 || (hidden > 0 && !in.windows), "a chain is not valid");
-    const auto read_span = [&](int64_t depth, int64_t count, float* y) {
-      Span span{ReadWeight(plan, operands, depth), nullptr, count, y, {}};
-      if (span.weight.gains) Prefetch(span.weight.gains, depth * sizeof(uint16_t));
-      if (plan.Int()) {
-        span.first = operands.Next<int32_t>(DataType::S32, {in.batch}, "first must be [batch]");
-      }
-      Require(count <= span.weight.tiles * kTile, "a result does not fit the weight");
-      const int64_t shape[] = {dims[0], entry_rows, count};
-      span.epilogue = ReadEpilogue(plan, operands, {shape, 3}, FloatsOf);
-      return span;
-    };
-    const auto span_of_result = [&](size_t index, int64_t depth) {
-      auto result = results.get<AnyBuffer>(index);
-      Require(result.has_value() && (*result)->dimensions().size() == 3, "a result must be 3-D");
-      const int64_t count = (*result)->dimensions()[2];
-      Require(HasShape(**result, DataType::F32, {dims[0], entry_rows, count}),
-              "a result does not fit the activations");
-      return read_span(depth, count, Data<float>(**result));
-    };
     std::vector<Span> spans(results.size() + is_gated);
     for (size_t i = 0; i < spans.size(); ++i) {
-      spans[i] = hidden ? read_span(in.depth, hidden, nullptr)
-                        : span_of_result(is_gated ? 0 : i, in.depth);
+      spans[i] = ReadSpan(plan, operands, in, dims[0]);
+      if (!later) spans[i].y = ResultOf(spans[i], in, dims[0], results, is_gated ? 0 : i);
     }
-    if (hidden) spans.push_back(span_of_result(0, hidden));
+    if (is_gated) {
+      Require(spans[0].count == spans[1].count, "a gate does not fit its values");
+      spans[1].is_gate = true;
+    }
+    if (later) return RunChain(kernels, plan, operands, {in, std::move(spans)}, later, results);
     Require(operands.left() == 0, "too many operands");
-    if (hidden) return MatmulChain(kernels, in, spans, chained);
-    if (is_gated) spans[1].epilogue.factor = spans[0].y;
     Matmul(kernels, in, spans);
   });
 }
@@ -123,7 +153,9 @@ ffi::Error DepthwiseHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
     const auto dims = x.dimensions();
     const bool is_packed = plan.Int();
     const size_t axes = plan.Int();
-    Depthwise job{x.typed_data(), y->typed_data(), dims[0], ReadWindows(plan, axes, dims), {}};
+    const Windows windows = ReadWindows(plan, axes, dims[1], dims[2]);
+    Require(windows.pixels() == dims[1], "the windows do not fit the images");
+    Depthwise job{x.typed_data(), y->typed_data(), dims[0], windows, {}};
     const int64_t taps = job.windows.taps(), shape[] = {dims[0], job.windows.places(), dims[2]};
     Require(std::equal(shape, shape + 3, y->dimensions().begin()), "the result does not fit");
     const auto run = [&](const auto& weight) {

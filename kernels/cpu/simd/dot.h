@@ -23,6 +23,9 @@ constexpr bool kUnpackingPays = false;
 constexpr int kLongestStretch = kBlock;
 #endif
 
+// Elsewhere the products take so long that copying their patches costs little.
+constexpr bool kListsPixels = !kUnpackingPays && kLongestStretch == kWholeStretch;
+
 template <int kCount>
 struct Operand {
   static constexpr int kParts = kCount;

@@ -37,7 +37,7 @@ __attribute__((noinline)) void MultiplyWhole(const Product& p, Interval rows, In
     const RoundedBlock* x = first + blocks.begin;
     do {
       next.Step();
-      AddQuads<8>(panel, x, stride, 0, sums);
+      AddQuads<8>(panel, [=](int r) { return x + r * stride; }, 0, sums);
       panel.NextBlock();
       BITFOLD_UNROLL
       for (int i = 0; i < kSums; ++i) {

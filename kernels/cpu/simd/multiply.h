@@ -2,6 +2,7 @@
 // runs down the depth.
 #pragma once
 
+#include "listed.h"
 #include "many_rows.h"
 
 namespace bitfold {
@@ -32,6 +33,23 @@ __attribute__((noinline)) void MultiplyRow(const Product& p, int64_t row, int64_
   }
 }
 
+template <int kCount>
+using Count = std::integral_constant<int, kCount>;
+
+// Cuts rows into passes of 4 to 6, since fewer would wait on each product's latency. Calls `f` with
+// the rows of a pass as a type, and with those of all such passes. Returns how many rows they have.
+template <typename F>
+BITFOLD_INLINE int64_t ForPasses(int64_t rows, F f) {
+  if (rows < 4) return 0;
+  rows -= rows == 7;
+  const int64_t missing = -rows + (rows + 5) / 6 * 6, fours = missing / 2, fives = missing % 2;
+  const int64_t sixes_end = rows - 4 * fours - 5 * fives, fives_end = rows - 4 * fours;
+  if (sixes_end) f(Count<6>{}, Interval{0, sixes_end});
+  if (fives) f(Count<5>{}, Interval{sixes_end, fives_end});
+  if (fours) f(Count<4>{}, Interval{fives_end, rows});
+  return rows;
+}
+
 template <typename C, bool kLong, int kVectors>
 void MultiplyRounded(const Product& p, int64_t column) {
   constexpr int kMaxRows = DotSum<C::kDotBits>::kMaxRows;
@@ -41,13 +59,10 @@ void MultiplyRounded(const Product& p, int64_t column) {
     row = MultiplyManyRows<C, kLong, kVectors>(p, column, next);
   } else if (kLong && C::kBits == 8 && p.stretch == kWholeStretch && p.rows >= kMaxRows) {
     if constexpr (kLong && C::kBits == 8) {  // Bytes need no unpacking.
-      // Two passes of four rows are faster than one of six and one of two.
-      const int64_t sixes = p.rows / 6 * 6 - (p.rows % 6 / 2 == 1 ? 6 : 0);
       const Panel<C, kVectors> panel(*p.weight, column);
-      const Interval blocks{0, p.weight->blocks};
-      row = p.rows / 2 * 2;
-      MultiplyWhole<6>(p, {0, sixes}, blocks, column, panel, next, nullptr);
-      if (sixes < row) MultiplyWhole<4>(p, {sixes, row}, blocks, column, panel, next, nullptr);
+      row = ForPasses(p.rows, [&](auto count, Interval rows) {
+        MultiplyWhole<count>(p, rows, {0, p.weight->blocks}, column, panel, next, nullptr);
+      });
     }
   } else {
     row = MultiplyPacked<C, kLong, kMaxRows, kVectors>(p, row, p.rows, column, next);
@@ -107,10 +122,10 @@ template <typename F>
 BITFOLD_INLINE void ForPanels(int64_t begin, int64_t end, F f) {
   int64_t column = begin * kTile;
   for (; column + 2 * kLanes <= end * kTile; column += 2 * kLanes) {
-    f(column, std::integral_constant<int, 2>{});
+    f(column, Count<2>{});
   }
   if constexpr (kLanes == kTile) {
-    if (column < end * kTile) f(column, std::integral_constant<int, 1>{});
+    if (column < end * kTile) f(column, Count<1>{});
   }
 }
 
@@ -143,8 +158,23 @@ void MultiplyTiles(const Product& p, int64_t begin, int64_t end) {
   MultiplyRoundedTiles<C, false>(p, begin, end);
 }
 
+void MultiplyListedTiles(const Product& p, int64_t begin, int64_t end) {
+  if constexpr (kListsPixels) {
+    ForPanels(begin, end, [&](int64_t column, auto vectors) {
+      const Panel<Codes<8, Levels::kIntegers>, vectors> panel(*p.weight, column);
+      auto next = NextPanel::After(*p.weight, column, (p.rows + 5) / 6, p.stretch / kBlock);
+      const auto multiply = [&](auto count, Interval rows) {
+        MultiplyListed<count>(p, rows, column, panel, next);
+      };
+      const int64_t done = ForPasses(p.rows, multiply);
+      if (done < p.rows) multiply(Count<1>{}, {done, p.rows});
+    });
+  }
+}
+
 void Multiply(const Product& p, int64_t begin, int64_t end) {
   const Weight& w = *p.weight;
+  if (p.is_listed) return MultiplyListedTiles(p, begin, end);
   if (w.level_type == Levels::kE4M3)
     return MultiplyFloatTiles<Codes<8, Levels::kE4M3>>(p, begin, end);
   WithCodes(w, [&](auto codes) { MultiplyTiles<decltype(codes)>(p, begin, end); });

@@ -157,11 +157,13 @@ struct NextPanel {
   static constexpr int kBytesPerBit = 2 * kLanes * 4;
   Prefetcher codes, scales;
 
-  static NextPanel After(const Weight& w, int64_t column, int64_t passes) {
+  // A pass takes a step for every so many `blocks`.
+  static NextPanel After(const Weight& w, int64_t column, int64_t passes, int64_t blocks = 1) {
     const int64_t next = column + (2 * kLanes > kTile ? 2 * kLanes : kTile);
-    const int64_t scale_step = 2 * kLanes * w.scale_bytes * w.groups / w.blocks;
-    return {{w.codes, next * w.blocks * w.bits * 4, (kBytesPerBit * w.bits + passes - 1) / passes},
-            {w.scales, next * w.groups * w.scale_bytes, (scale_step + passes - 1) / passes}};
+    const auto step = [=](int64_t bytes) { return (blocks * bytes + passes - 1) / passes; };
+    return {{w.codes, next * w.blocks * w.bits * 4, step(kBytesPerBit * w.bits)},
+            {w.scales, next * w.groups * w.scale_bytes,
+             step(2 * kLanes * w.scale_bytes * w.groups / w.blocks)}};
   }
   BITFOLD_INLINE void Step() { codes.Step(), scales.Step<kCacheLine>(); }
 };

@@ -63,18 +63,6 @@ struct Adjacent {
   }
 };
 
-// Reads the blocks of a patch in turn. Each of its pixels has whole blocks.
-struct OfPixels {
-  const float* const* pixel;
-  int64_t channels, at;
-
-  BITFOLD_INLINE Block Next() {
-    if (at == channels) ++pixel, at = 0;
-    at += kBlock;
-    return Block::At(*pixel + at - kBlock);
-  }
-};
-
 // The extremes of each lane, found as integers, among which NaN is the most extreme.
 struct Extremes {
   I32 positive{};
@@ -183,12 +171,6 @@ void RoundRows(const float* x, int64_t rows, int64_t depth, Rounding rounding, i
     }
     RoundRuns(count, 1, Rounding::kByBlock, stretch, [&](int run) { return readers[run]; }, out);
   }
-}
-
-void RoundPatches(const float* const* pixels, int64_t rows, int64_t taps, int64_t channels,
-                  Rounding rounding, int stretch, RoundedBlock* out) {
-  const auto reader_of = [=](int64_t row) { return OfPixels{pixels + row * taps, channels, 0}; };
-  RoundEachRow(rows, taps * channels / kBlock, rounding, stretch, reader_of, out);
 }
 
 }  // namespace

@@ -18,9 +18,9 @@ constexpr int QuadAt(int step) {
   return kQuads == 8 ? (step & 1) << 2 | (step & 2) | step >> 2 : step;
 }
 
-// Adds to `sums` the products of quads [first, first + kQuads) of one block.
-template <int kQuads, typename P, int kRows, typename Sum>
-BITFOLD_INLINE void AddQuads(const P& panel, const RoundedBlock* x, int64_t stride, int first,
+// Adds to `sums` the products of quads [first, first + kQuads) of each row's `block_of(row)`.
+template <int kQuads, typename P, int kRows, typename Sum, typename BlockOf>
+BITFOLD_INLINE void AddQuads(const P& panel, BlockOf block_of, int first,
                              Sum (&sums)[kRows][P::kVectors]) {
   constexpr int kVectors = P::kVectors, kAtOnce = Sum::kQuadsAtOnce;
   BITFOLD_UNROLL
@@ -34,7 +34,7 @@ BITFOLD_INLINE void AddQuads(const P& panel, const RoundedBlock* x, int64_t stri
     BITFOLD_UNROLL
     for (int i = 0; i < kRows * kAtOnce * kVectors; ++i) {
       const int r = i / kVectors / kAtOnce, q = i / kVectors % kAtOnce, v = i % kVectors;
-      const int8_t* quad = x[r * stride].codes + 4 * (first + QuadAt<kQuads>(step + q));
+      const int8_t* quad = block_of(r)->codes + 4 * (first + QuadAt<kQuads>(step + q));
       sums[r][v].Add(codes[q][v], Splat(Load<int32_t>(quad)), first + step + q);
     }
   }
@@ -63,7 +63,7 @@ BITFOLD_INLINE void AddBlocks(const Product& p, P panel, const RoundedBlock* x, 
       }
       for (const RoundedBlock* last = x + Min<int64_t>(stretch, end - x) - 1;;
            ++x, panel.NextBlock()) {
-        AddQuads<kQuads>(panel, x, stride, part * kQuads, sums);
+        AddQuads<kQuads>(panel, [=](int r) { return x + r * stride; }, part * kQuads, sums);
         if (!kLong || x == last) break;
         next.Step();
         BITFOLD_UNROLL

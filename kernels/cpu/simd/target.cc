@@ -25,6 +25,7 @@ extern const Kernels BITFOLD_TARGET = {
     kQueryTile,
     kLongestStretch,
     kSearchRows,
+    kListsPixels,
     ScaleRow,
     RotateRow,
     ScaleAndRotateRow,
@@ -44,7 +45,6 @@ extern const Kernels BITFOLD_TARGET = {
     RunDeltaHead,
     &kSamplingKernels,
     ScoreExperts,
-    RoundPatches,
     CopyRuns,
 };
 

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from bitfold._compat.partitioning import may_split
 from bitfold.formats.qarray import QArray
 from bitfold.ops import sharded_fused
+from bitfold.ops.activations import rounds_pixels
 from bitfold.ops.attention import ATTENTION
 from bitfold.ops.backends import cpu_products, cuda_products, reference
 from bitfold.ops.backends.dispatch import (
@@ -34,18 +35,36 @@ from bitfold.ops.epilogue import Epilogue
 from bitfold.ops.matmul import span_matmul
 from bitfold.ops.norms import Norm
 from bitfold.ops.spans import Span, Spans
-from bitfold.ops.windows import Windows
+from bitfold.ops.windows import Windows, is_identity
 
 MAX_AXES = 3  # Of an image, as `Windows::kAxes` in kernels/cpu/windows.h.
+MAX_LINKS = 4  # Of a chain, as `kMaxLinks` in kernels/cpu/handlers/products.h.
 # A smaller result between two matmuls stays in the caches anyway.
 _FEWEST_CHAINED_ROWS, _FEWEST_CHAINED_RESULTS = 1024, 2**21
+_FEWEST_CHAINED_PIXELS = 384
+
+
+class Link(NamedTuple):
+    """A matmul, or with `windows` a convolution, that multiplies the result of the one before."""
+
+    span: Span
+    epilogue: Epilogue
+    windows: Windows = ()
+    channels_first: bool = False
 
 
 def _in_steps(options: MatmulOptions, *operands: Any) -> list[jax.Array]:
     """As the reference, around the fastest plain matmul."""
-    return reference.fused_matmul(
-        options, *operands, multiply=lambda _, x, __, spans: span_matmul(x, *spans)
-    )
+
+    def multiply(mode: str, x: jax.Array, _: None, spans: Spans) -> list[jax.Array]:
+        return span_matmul(x, *(map(_unrounded, spans) if mode == "float" else spans))
+
+    return reference.fused_matmul(options, *operands, multiply=multiply)
+
+
+def _unrounded(span: Span) -> Span:
+    format = dataclasses.replace(span.weight.format, activations="float")
+    return span.replace(weight=dataclasses.replace(span.weight, format=format))
 
 
 FUSED_MATMUL = Op(
@@ -68,7 +87,7 @@ def has_kernels() -> bool:
 
 
 def can_multiply(shape: Sequence[int], dtype: Any, span: Span, windows: Windows = ()) -> bool:
-    options = MatmulOptions(activation_mode(span.weight.format), windows)
+    options = _options(span, windows)
     x = jax.ShapeDtypeStruct(shape, dtype)
     return bool(FUSED_MATMUL.kernel(current(), options, x, None, (span,), Epilogue()))
 
@@ -77,10 +96,20 @@ def can_chain(rows: int, span: Span) -> bool:
     """Whether it pays to multiply the span's result by another span in the same call."""
     if rows < _FEWEST_CHAINED_ROWS or rows * span.count < _FEWEST_CHAINED_RESULTS:
         return False
-    mode = activation_mode(span.weight.format)
-    options = MatmulOptions(mode, chained_mode=mode)
+    options = _options(span)
     x = jax.ShapeDtypeStruct((rows, span.weight.depth), jnp.float32)
-    return bool(FUSED_MATMUL.kernel(current(), options, x, None, (span,), Epilogue()))
+    chain = options._replace(chained=(options,))
+    return bool(FUSED_MATMUL.kernel(current(), chain, x, None, (span,), Epilogue()))
+
+
+def can_chain_convolution(
+    shape: Sequence[int], span: Span, windows: Windows, channels_first: bool
+) -> bool:
+    """Whether a convolution gains by running in the call of the one that gives its images."""
+    mode = activation_mode(span.weight.format)
+    takes_int8 = rounds_pixels(mode, windows, shape[-1], channels_first, span.weight)
+    is_large = math.prod(shape[:-1]) >= _FEWEST_CHAINED_PIXELS
+    return is_large and (takes_int8 or is_identity(windows, shape[1:-1]))
 
 
 def can_depthwise(shape: Sequence[int], dtype: Any, w: QArray | None, windows: Windows) -> bool:
@@ -101,20 +130,24 @@ def matmul(
     channels_first: bool = False,
     is_gated: bool = False,
     norm: Norm | None = None,
-    is_chained: bool = False,
+    chained: Sequence[Link] = (),
 ) -> list[jax.Array]:
     """Multiplies the `patch_rows` of `x` `[batch, *space, C]` by each span, which has one entry.
 
     Each result is `[batch * places, count]`, after its epilogue. With no windows, `x` is just rows,
     and may first pass through a `norm`. If a matmul of two spans `is_gated`, its one result is the
-    product of theirs. If it `is_chained`, a last span multiplies the one result of the others,
-    which is never stored whole.
+    product of theirs. That one result passes through any `chained` links, and is never stored whole
+    as floats.
     """
-    mode, last = (activation_mode(span.weight.format) for span in (spans[0], spans[-1]))
-    options = MatmulOptions(mode, windows, channels_first, is_gated, last if is_chained else None)
-    return _run(
-        FUSED_MATMUL, _matmul_on_mesh, current(), options, x, norm, tuple(spans), *epilogues
-    )
+    links = tuple(_options(link.span, link.windows, link.channels_first) for link in chained)
+    options = _options(spans[0], windows, channels_first)._replace(is_gated=is_gated, chained=links)
+    spans = *spans, *(link.span for link in chained)
+    epilogues = *epilogues, *(link.epilogue for link in chained)
+    return _run(FUSED_MATMUL, _matmul_on_mesh, current(), options, x, norm, spans, *epilogues)
+
+
+def _options(span: Span, windows: Windows = (), channels_first: bool = False) -> MatmulOptions:
+    return MatmulOptions(activation_mode(span.weight.format), windows, channels_first)
 
 
 def depthwise(

@@ -40,7 +40,7 @@ def matmul(
     *epilogues: Epilogue,
 ) -> list[jax.Array]:
     """A device that holds whole columns makes the fused call. Any other runs the steps apart."""
-    if options.chained_mode:
+    if options.chained:
         step = functools.partial(matmul, normalize, run)
         return reference.in_turn(step, options, x, norm, spans, *epilogues)
     if options.is_gated and len({(s.whole, s.weight.pitch) for s in spans}) > 1:

@@ -81,3 +81,8 @@ def _grid(axes: Sequence[ArrayLike]) -> np.ndarray:
 
 def is_pointwise(windows: Sequence[Window]) -> bool:
     return all(window.taps == 1 for window in windows)
+
+
+def is_identity(windows: Sequence[Window], sizes: Sequence[int]) -> bool:
+    """Whether the patches of images of these sizes are just their pixels."""
+    return all(window == Window(size, 1) for window, size in zip(windows, sizes, strict=True))

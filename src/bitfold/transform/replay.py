@@ -10,14 +10,12 @@ from jax.errors import InconclusiveDimensionOperation
 
 from bitfold._compat.jaxprs import Equation, Program, Var, is_literal, literal_value, type_of
 from bitfold.transform.fusion.fuser import Fuser, can_fuse, holds_fusions
-from bitfold.transform.fusion.graph import readers_of
 from bitfold.transform.fusion.regions import Dot
 from bitfold.transform.fusion.siblings import MAX_FUSED, DotIndex, is_cheap
 from bitfold.transform.hooks.training import TrainingWeight
-from bitfold.transform.rules import calls, control_flow, products, rearrange, sums
+from bitfold.transform.rules import calls, control_flow, products, rearrange
 from bitfold.transform.rules.convolution import convolution
 from bitfold.transform.rules.products import Joined
-from bitfold.transform.rules.scan_inputs import stepwise_inputs
 from bitfold.transform.rules.shard_map import shard_map
 from bitfold.transform.views.view import Unsupported, Value, View, stored_axes
 from bitfold.transform.views.weights import Weights, conform
@@ -84,7 +82,7 @@ class _Interpreter:
     def _get(self, var: Var) -> Value:
         return literal_value(var) if is_literal(var) else self.values[var]
 
-    def _finish(self, eqn: Equation, results: Sequence[Value]) -> None:
+    def finish(self, eqn: Equation, results: Sequence[Value]) -> None:
         self.done.add(eqn)
         self.values.update(zip(eqn.outputs, results, strict=False))  # A fusion sets its own.
 
@@ -96,31 +94,22 @@ class _Interpreter:
             if self._fuser and self._fuser.run(eqn, operands):
                 return
             has_weight = any(isinstance(operand, View | Joined) for operand in operands)
-            if not has_weight and self._fuser and sums.is_short_sum(eqn):
-                return self._finish(eqn, [sums.short_sum(eqn, operands[0])])
-            stepwise = self._stepwise_inputs(eqn)
-            if not has_weight and not stepwise and not self._is_worth_entering(eqn):
-                return self._finish(eqn, eqn.bind(*operands))
+            stepwise = self._fuser.stepwise_inputs(eqn) if self._fuser else {}
+            if not (has_weight or stepwise or self._is_worth_entering(eqn)):
+                return self.finish(eqn, eqn.bind(*operands))
             try:
                 given = [stepwise.get(place, x) for place, x in enumerate(operands)]
-                return self._finish(eqn, self._apply_rule(eqn, given))
+                return self.finish(eqn, self._apply_rule(eqn, given))
             except Unsupported as refusal:
                 reason = str(refusal)
             arrays = [
                 self.weights.as_array(operand, var, eqn.name, reason)
                 for operand, var in zip(operands, eqn.inputs, strict=True)
             ]
-            self._finish(eqn, eqn.bind(*arrays))
-
-    def _stepwise_inputs(self, eqn: Equation) -> dict[int, Any]:
-        if self._fuser is None or eqn.op != "scan":
-            return {}
-        readers = readers_of(self.eqns, self.program.outputs)
-        return stepwise_inputs(eqn, self.eqns, self.values, readers)
+            self.finish(eqn, eqn.bind(*arrays))
 
     def _is_worth_entering(self, eqn: Equation) -> bool:
-        can_gain = self._fuser is not None and eqn.op in _CALLS
-        return can_gain and (holds_fusions(eqn) or sums.holds_short_sums(eqn))
+        return self._fuser is not None and eqn.op in _CALLS and holds_fusions(eqn)
 
     def _apply_rule(self, eqn: Equation, operands: Sequence[Value]) -> list[Value]:
         if eqn.op in ("dot", "convolution", "gather") and 0 in type_of(eqn.outputs[0]).shape:
@@ -169,18 +158,21 @@ class _Interpreter:
             return []
         ours, *theirs = products.dot(self.weights, x, dots)
         for (other, _, _), result in zip(dots[1:], theirs, strict=True):
-            self._finish(other, [result])
+            self.finish(other, [result])
         return [ours]
 
     def weighted_dots(self, eqn: Equation, side: int) -> Iterator[Dot]:
         """Yields the dots left that multiply operand `side` of `eqn` by a weight, as it does."""
         for other, weight_side in self.dots.sharing_input(eqn, side):
-            var = other.inputs[weight_side]
-            early = self.dots.prerequisites([var], self.values, is_cheap)
-            if other in self.done or early is None:
-                continue
-            for prerequisite in early:
-                self.run_eqn(prerequisite)
-            view = self._get(var)
+            view = None if other in self.done else self.value_ahead(other.inputs[weight_side])
             if isinstance(view, View) and not products.sums_picks(other, weight_side, view):
                 yield other, weight_side, view
+
+    def value_ahead(self, var: Var) -> Value | None:
+        """Returns a later equation's operand, if cheap equations can give it now."""
+        early = self.dots.prerequisites([var], self.values, is_cheap)
+        if early is None or not self.done.isdisjoint(early):
+            return None
+        for prerequisite in early:
+            self.run_eqn(prerequisite)
+        return self._get(var)

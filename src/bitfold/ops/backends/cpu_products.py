@@ -14,7 +14,7 @@ from bitfold.ops.backends.reference import MatmulOptions
 from bitfold.ops.epilogue import Epilogue
 from bitfold.ops.norms import Norm
 from bitfold.ops.spans import Spans
-from bitfold.ops.windows import Window, Windows
+from bitfold.ops.windows import Windows, is_identity
 
 
 def matmul(
@@ -23,9 +23,8 @@ def matmul(
     if mode == "half":  # A CPU gains nothing by it, so it has no kernel of its own.
         pairs = ((as_half(x, sizes, span), span.without_channel_scales()) for span in spans)
         return [matmul(instruction_set, "float", own, sizes, (span,))[0] for own, span in pairs]
-    shapes = [(*x.shape[:2], span.count) for span in spans]
     epilogues = [Epilogue()] * len(spans)
-    ys = _multiply(instruction_set, MatmulOptions(mode), shapes, x, sizes, None, spans, epilogues)
+    ys = _multiply(instruction_set, MatmulOptions(mode), x, sizes, None, spans, epilogues)
     return [y.astype(span.dtype) for y, span in zip(ys, spans, strict=True)]
 
 
@@ -37,14 +36,9 @@ def fused_matmul(
     spans: Spans,
     *epilogues: Epilogue,
 ) -> list[jax.Array]:
-    if all(w == Window(size, 1) for w, size in zip(options.windows, x.shape[1:], strict=False)):
-        x, options = x.reshape(-1, x.shape[-1]), options._replace(windows=())
-    images, places = _as_images(x, options.windows)
-    shapes = [(len(images), places, span.count) for span in spans]
-    space = x.shape[1:-1]
-    ys = _multiply(instruction_set, options, shapes, images, None, norm, spans, epilogues, space)
-    lasts = spans[-len(ys) :]
-    return [y.reshape(-1, y.shape[2]).astype(s.dtype) for y, s in zip(ys, lasts, strict=True)]
+    rows, space = x.reshape(1, -1, x.shape[-1]), x.shape[1:-1]
+    ys = _multiply(instruction_set, options, rows, None, norm, spans, epilogues, space)
+    return [y[0].astype(span.dtype) for y, span in zip(ys, spans[-len(ys) :], strict=True)]
 
 
 def fused_matmul_obstacle(
@@ -58,7 +52,6 @@ def fused_matmul_obstacle(
 def _multiply(
     instruction_set: str,
     options: MatmulOptions,
-    shapes: Sequence[tuple[int, ...]],
     x: jax.Array,
     sizes: jax.Array | None,
     norm: Norm | None,
@@ -66,18 +59,35 @@ def _multiply(
     epilogues: Sequence[Epilogue],
     space: Sequence[int] = (),
 ) -> list[jax.Array]:
-    """`space` is the size of an image of `x`."""
-    is_chained = options.chained_mode is not None
-    plan = Plan(MODES.index(options.mode), options.is_gated, options.channels_first)
-    plan.add_windows(options.windows, space)
-    plan.add_optional(sizes)
-    plan.add_optional_norm(widen(norm))
-    plan.fields += [spans[0].count, MODES.index(options.chained_mode)] if is_chained else [0]
-    for span, epilogue, shape in zip(spans, epilogues, shapes, strict=True):
+    """`x` is `[entries, rows, depth]`. With windows, its rows are images of the size `space`."""
+    (entries, rows, _), own = x.shape, len(spans) - len(options.chained)
+    plan, shapes = Plan(options.is_gated, len(options.chained)), []
+    for index, (span, epilogue) in enumerate(zip(spans, epilogues, strict=True)):
+        if index == 0 or index >= own:
+            link = options.chained[index - own] if index else options
+            rows, space = _add_rows(plan, link, rows, space)
+        if index == 0:
+            plan.add_optional(sizes)
+            plan.add_optional_norm(widen(norm))
+        shapes.append((entries, rows, span.count))
+        plan.fields.append(span.count)
         plan.add_span(span)
-        plan.add_epilogue(widen(epilogue), shape)
-    results = shapes[-1:] if options.is_gated or is_chained else shapes
+        plan.add_epilogue(widen(epilogue), shapes[-1])
+    results = shapes[-1:] if options.is_gated or options.chained else shapes
     return _call("matmul", instruction_set, plan, results, x)
+
+
+def _add_rows(
+    plan: Plan, options: MatmulOptions, pixels: int, space: Sequence[int]
+) -> tuple[int, Sequence[int]]:
+    """Returns how many rows a matmul makes of some pixels, and the size of its result's images."""
+    plan.fields += MODES.index(options.mode), options.channels_first
+    if is_identity(options.windows, space):
+        plan.add_windows((), ())
+        return pixels, space
+    plan.add_windows(options.windows, space)
+    places = [window.places for window in options.windows]
+    return pixels // math.prod(space) * math.prod(places), places
 
 
 def depthwise(
@@ -87,8 +97,8 @@ def depthwise(
     w: QArray | jax.Array | None,
     epilogue: Epilogue,
 ) -> jax.Array:
-    images, places = _as_images(x, windows)
-    shape = len(images), places, x.shape[-1]
+    images = x.reshape(len(x), -1, x.shape[-1])
+    shape = len(x), math.prod(window.places for window in windows), x.shape[-1]
     plan = Plan(isinstance(w, QArray))
     plan.add_windows(windows, x.shape[1:-1])
     if isinstance(w, QArray):
@@ -116,10 +126,3 @@ def _call(
 ) -> list[jax.Array]:
     operands = jax.tree.leaves((widen(x), plan.operands))
     return cpu.call(op, instruction_set, shapes, *operands, plan=plan.attribute)
-
-
-def _as_images(x: jax.Array, windows: Windows) -> tuple[jax.Array, int]:
-    """Returns `[images, pixels, channels]`, and the number of places in an image."""
-    if not windows:
-        return x[None], len(x)
-    return x.reshape(len(x), -1, x.shape[-1]), math.prod(window.places for window in windows)

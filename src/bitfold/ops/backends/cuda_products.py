@@ -56,7 +56,7 @@ def matmul_obstacle(_: Any, mode: str, x: jax.Array, sizes: Any, spans: Spans) -
 def fused_matmul_obstacle(
     backend: Any, options: MatmulOptions, x: jax.Array, norm: Any, spans: Spans, *_: Epilogue
 ) -> str | None:
-    if options.windows or options.chained_mode:
+    if options.windows or options.chained:
         return "there is no CUDA kernel for convolutions or chains"
     if options.mode not in _DYNAMIC:
         return f"{options.mode} activations are rounded outside the kernel"

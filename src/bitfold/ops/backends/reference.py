@@ -14,7 +14,7 @@ from bitfold.formats.channels import from_stored_basis
 from bitfold.formats.layout import BLOCK, split_last
 from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.qarray import QArray
-from bitfold.ops.activations import as_half, round_activations
+from bitfold.ops.activations import as_half, round_activations, rounds_pixels
 from bitfold.ops.chunking import map_rows
 from bitfold.ops.epilogue import Epilogue
 from bitfold.ops.masks import bernoulli
@@ -61,8 +61,8 @@ class MatmulOptions(NamedTuple):
     windows: Windows = ()
     channels_first: bool = False
     is_gated: bool = False  # There are two spans, and the one result is the product of theirs.
-    # If it is given, a last span multiplies the one result of the others, which this mode rounds.
-    chained_mode: str | None = None
+    # Each further link of a chain multiplies the one result before it by one of the last spans.
+    chained: tuple["MatmulOptions", ...] = ()
 
 
 def matmul(mode: str, x: jax.Array, sizes: jax.Array | None, spans: Spans) -> list[jax.Array]:
@@ -101,13 +101,16 @@ def fused_matmul(
     *epilogues: Epilogue,
     multiply: Callable[..., list[jax.Array]] = matmul,
 ) -> list[jax.Array]:
-    if options.chained_mode:
+    if options.chained:
         step = functools.partial(fused_matmul, multiply=multiply)
         return in_turn(step, options, x, norm, spans, *epilogues)
     x = norm(x) if norm else x.astype(jnp.float32)
-    rows = patch_rows(x, options.windows, options.channels_first)
+    mode, windows, channels_first = options[:3]
+    if rounds_pixels(mode, windows, x.shape[-1], channels_first, spans[0].weight):
+        mode, x = "float", jnp.multiply(*round_activations(x, mode))
+    rows = patch_rows(x, windows, channels_first)
     wide = tuple(span.replace(dtype=np.dtype(np.float32)) for span in spans)
-    sums = multiply(options.mode, rows[None], None, wide)
+    sums = multiply(mode, rows[None], None, wide)
     return finished([y[0] for y in sums], spans, epilogues, options.is_gated)
 
 
@@ -119,10 +122,13 @@ def in_turn(
     spans: Spans,
     *epilogues: Epilogue,
 ) -> list[jax.Array]:
-    """Runs a chain as two fused matmuls."""
-    assert options.chained_mode
-    (hidden,) = step(options._replace(chained_mode=None), x, norm, spans[:-1], *epilogues[:-1])
-    return step(MatmulOptions(options.chained_mode), hidden, None, spans[-1:], epilogues[-1])
+    """Runs a chain as one fused matmul for each link."""
+    own, windows = len(spans) - len(options.chained), options.windows
+    (y,) = step(options._replace(chained=()), x, norm, spans[:own], *epilogues[:own])
+    for link, span, epilogue in zip(options.chained, spans[own:], epilogues[own:], strict=True):
+        x = y.reshape(-1, *(window.places for window in windows), y.shape[1])
+        (y,), windows = step(link, x, None, (span,), epilogue), link.windows
+    return [y]
 
 
 def finished(

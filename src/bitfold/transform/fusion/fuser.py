@@ -10,14 +10,15 @@ from bitfold._compat.jaxprs import Equation, Program, type_of
 from bitfold._compat.tracers import fusing
 from bitfold.ops import fused
 from bitfold.transform.fusion.attention_pattern import AttentionMatch, find_attention
-from bitfold.transform.fusion.epilogue_pattern import bare_product, find_epilogue
 from bitfold.transform.fusion.graph import Graph, Node, nested
-from bitfold.transform.fusion.kernel_calls import convolution_call, max_pool_call
 from bitfold.transform.fusion.matmul_calls import run_dots, run_norm_with_dots
 from bitfold.transform.fusion.norm_pattern import NormMatch, find_norm
 from bitfold.transform.fusion.regions import Dot, Host, Regions
+from bitfold.transform.fusion.windowed_calls import run_windowed
+from bitfold.transform.rules import sums
 from bitfold.transform.rules.calls import Replay
 from bitfold.transform.rules.products import Joined
+from bitfold.transform.rules.scan_inputs import stepwise_inputs
 from bitfold.transform.views.view import Value, View
 
 _FINDERS: dict[str | None, Callable[[Node], Any]] = {"dot": find_attention, "sum": find_norm}
@@ -34,7 +35,9 @@ def can_fuse(program: Program, eqns: Sequence[Equation]) -> bool:
 def holds_fusions(call: Equation) -> bool:
     """Whether a call or a loop that is given no weight is still worth entering."""
     inner = list(nested(call))
-    if any(eqn.op == "max_pool" or _is_grouped(eqn) for eqn in inner):
+    if any(eqn.op == "max_pool" or _is_grouped(eqn) for eqn in inner) or sums.holds_short_sums(
+        call
+    ):
         return True
     if sum(eqn.op == "dot" for eqn in inner) < 2:
         return False
@@ -52,13 +55,24 @@ class Fuser:
         self._host, self._regions = host, Regions(host, replay)
 
     def run(self, eqn: Equation, operands: Sequence[Value]) -> bool:
-        """Runs attention, a norm, a convolution or a pooling, if one starts here."""
+        """Runs attention, a norm, a convolution, a pooling or a short sum, if one starts here."""
         if eqn.op in ("convolution", "max_pool"):
             with self._regions.axes(automatic=True):
-                return self._windowed(eqn, meshes.as_seen_here(operands))
+                node = self._regions.graph[eqn.outputs[0]]
+                return run_windowed(self._regions, node, meshes.as_seen_here(operands))
         if any(isinstance(operand, View | Joined) for operand in operands):
             return False
-        return any(map(self._run_match, self._matches.get(eqn, ())))
+        if any(map(self._run_match, self._matches.get(eqn, ()))):
+            return True
+        if is_short := sums.is_short_sum(eqn):
+            self._host.finish(eqn, [sums.short_sum(eqn, operands[0])])
+        return is_short
+
+    def stepwise_inputs(self, eqn: Equation) -> dict[int, Any]:
+        """Returns the operands that a scan should compute a step at a time, by their places."""
+        if eqn.op != "scan":
+            return {}
+        return stepwise_inputs(eqn, self._host.eqns, self._host.values, self._host.dots.readers)
 
     def run_dots(self, x: Value, dots: Sequence[Dot]) -> bool:
         """Runs dots that share `x`, if the kernel can do more than multiply."""
@@ -95,28 +109,6 @@ class Fuser:
             y = match.run(regions.getter())
             regions.finish(region, {match.nodes[-1]: y}, match.description)
         return True
-
-    def _windowed(self, eqn: Equation, operands: Sequence[Value]) -> bool:
-        regions = self._regions
-        node = regions.graph[eqn.outputs[0]]
-        if isinstance(operands[0], View) or not all(
-            x.is_float and x.size for x in (node, *node.inputs)
-        ):
-            return False
-        if eqn.op == "max_pool":
-            call = max_pool_call(node)
-        else:
-            call = convolution_call(self._host.weights, node, operands[1])
-        if not call:
-            return False
-        bare = bare_product(node, call.rows, [call.channels])
-        for match in [bare] if eqn.op == "max_pool" else find_epilogue(bare):
-            if region := regions.find(match.nodes):
-                regions.claim(region)
-                y = match.result(call.run(get := regions.getter(), match.epilogue(get)))
-                regions.finish(region, {match.nodes[-1]: y}, " + ".join([call.name, *match.parts]))
-                return True
-        return False
 
 
 def _is_grouped(eqn: Equation) -> bool:

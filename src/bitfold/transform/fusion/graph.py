@@ -47,6 +47,10 @@ class Node:
         return math.prod(self.shape)
 
     @property
+    def only_reader(self) -> "Node | None":
+        return self.readers[0] if len(self.readers) == 1 else None
+
+    @property
     def is_elementwise(self) -> bool:
         return self.eqn is not None and self.eqn.in_numpy is not None
 

@@ -23,12 +23,20 @@ from bitfold.transform.views.weights import Weights
 
 
 class WindowedCall(NamedTuple):
-    """`rows` and `channels` are the result's axes. `run` gives `[rows, channels]`."""
+    """`rows` and `channels` are the result's axes.
+
+    Attributes:
+      run: Takes a `Getter`, an epilogue and any links of a chain, and gives `[rows, channels]`.
+      link: Takes an epilogue, and gives this call as a link. Without it, a call takes no links.
+      chains_from: The images that the call reads, if it gains by being a link.
+    """
 
     name: str
     rows: Sequence[int]
     channels: int
-    run: Callable[[Getter, Epilogue], jax.Array]
+    run: Callable[..., jax.Array]
+    link: Callable[[Epilogue], fused.Link] | None = None
+    chains_from: Node | None = None
 
 
 def convolution_call(weights: Weights, node: Node, w: Value) -> WindowedCall | None:
@@ -43,22 +51,19 @@ def convolution_call(weights: Weights, node: Node, w: Value) -> WindowedCall | N
         map(Window, places, sizes, options["strides"], options["kernel_dilation"], before)
     )
     rows, channels = [numbers.out_spec[0], *numbers.out_spec[2:]], numbers.out_spec[1]
-    shape = [node.inputs[0].shape[dim] for dim in (batch, *space, features)]
-    dtype = node.inputs[0].dtype
-
-    def images(get: Getter) -> tuple[jax.Array, Windows]:
-        order, gaps = [batch, *space, features], options["input_dilation"]
-        return _images(node.inputs[0], get, order, windows, gaps, fill=0)
+    order, gaps = [batch, *space, features], options["input_dilation"]
+    source, windows = _unpadded(node.inputs[0], order, windows, gaps, fill=0)
+    shape, dtype = [source.shape[dim] for dim in order], source.dtype
 
     if groups > 1 and groups == w.shape[outputs] == node.inputs[0].shape[features]:
         if not fused.can_depthwise(shape, dtype, None, windows):
             return None
 
         def depthwise(get: Getter, epilogue: Epilogue) -> jax.Array:
-            x, own = images(get)
-            fits = functools.partial(fused.can_depthwise, x.shape, dtype, windows=own)
+            x = _images(get(source), order, gaps)
+            fits = functools.partial(fused.can_depthwise, x.shape, dtype, windows=windows)
             weight = _depthwise_weight(weights, w, [*taps, inputs], outputs, fits)
-            return fused.depthwise(x, weight, epilogue, own)
+            return fused.depthwise(x, weight, epilogue, windows)
 
         return WindowedCall("depthwise convolution", rows, channels, depthwise)
 
@@ -71,12 +76,16 @@ def convolution_call(weights: Weights, node: Node, w: Value) -> WindowedCall | N
     else:
         return None
 
-    def convolve(get: Getter, epilogue: Epilogue) -> jax.Array:
+    def link(epilogue: Epilogue) -> fused.Link:
         weights.record(w, product_use("convolution", matrix))
-        x, own = images(get)
-        return fused.matmul(x, (span,), [epilogue], own, channels_first)[0]
+        return fused.Link(span, epilogue, windows, channels_first)
 
-    return WindowedCall("convolution", rows, channels, convolve)
+    def convolve(get: Getter, epilogue: Epilogue, *links: fused.Link) -> jax.Array:
+        x, own = _images(get(source), order, gaps), link(epilogue)
+        return fused.matmul(x, [own.span], [epilogue], windows, channels_first, chained=links)[0]
+
+    gains = max(gaps) == 1 and fused.can_chain_convolution(shape, span, windows, channels_first)
+    return WindowedCall("convolution", rows, channels, convolve, link, source if gains else None)
 
 
 def max_pool_call(node: Node) -> WindowedCall | None:
@@ -95,16 +104,17 @@ def max_pool_call(node: Node) -> WindowedCall | None:
         return None
 
     def pool(get: Getter, epilogue: Epilogue) -> jax.Array:
-        x, own = _images(node.inputs[0], get, order, windows, [1] * len(space), fill=-math.inf)
-        return fused.depthwise(x, None, epilogue, own)
+        gaps = [1] * len(space)
+        source, own = _unpadded(node.inputs[0], order, windows, gaps, fill=-math.inf)
+        return fused.depthwise(_images(get(source), order, gaps), None, epilogue, own)
 
     return WindowedCall("max pooling", [*plain[:-1], *space], plain[-1], pool)
 
 
-def _images(
-    x: Node, get: Getter, order: Sequence[int], windows: Windows, gaps: Sequence[int], fill: float
-) -> tuple[jax.Array, Windows]:
-    """Returns `[batch, *space, channels]`. The model's own padding joins that of the windows."""
+def _unpadded(
+    x: Node, order: Sequence[int], windows: Windows, gaps: Sequence[int], fill: float
+) -> tuple[Node, Windows]:
+    """Moves the model's own padding of `x` into the windows."""
     space = order[-1 - len(windows) : -1]
     if x.op == "pad" and x.inputs[1].scalar == fill and max(gaps) == 1 and x.inputs[0].size:
         margins = x.options["margins"]
@@ -114,12 +124,17 @@ def _images(
             pairs = zip(windows, space, strict=True)
             windows = tuple(w._replace(padding=w.padding + margins[dim][0]) for w, dim in pairs)
             x = x.inputs[0]
-    images = get(x).transpose(order)
-    images = images.reshape(-1, *images.shape[-1 - len(windows) :])
+    return x, windows
+
+
+def _images(x: jax.Array, order: Sequence[int], gaps: Sequence[int]) -> jax.Array:
+    """Returns `[batch, *space, channels]`."""
+    images = x.transpose(order)
+    images = images.reshape(-1, *images.shape[-1 - len(gaps) :])
     if max(gaps) > 1:
         holes = [(0, 0, gap - 1) for gap in (1, *gaps, 1)]
         images = lax.pad(images, jnp.zeros_like(images, shape=()), holes)
-    return images, windows
+    return images
 
 
 def _depthwise_weight(

@@ -11,6 +11,7 @@ from bitfold import meshes
 from bitfold._compat.jaxprs import Equation
 from bitfold.formats.layout import TILE
 from bitfold.ops import fused
+from bitfold.ops.spans import Span
 from bitfold.transform.fusion.compact import Getter
 from bitfold.transform.fusion.epilogue_pattern import (
     EpilogueMatch,
@@ -34,6 +35,10 @@ class _Sibling(NamedTuple):
 
     product: packed.KernelCall
     match: EpilogueMatch
+
+    @property
+    def span(self) -> Span:
+        return self.product.span.replace(dtype=self.match.nodes[-1].dtype)
 
 
 def run_norm_with_dots(regions: Regions, match: NormMatch) -> bool:
@@ -63,17 +68,13 @@ def run_dots(regions: Regions, x: jax.Array | NormMatch, dots: Sequence[Dot]) ->
             _chained(regions, siblings[0], gate or ends[0]) if gate or len(ends) == 1 else None
         )
         whole = [*nodes, gate] if gate else nodes
-        if chained and (region := regions.find([*whole, *chained[1].match.nodes])):
+        if not (chained and (region := regions.find([*whole, *chained[1].match.nodes]))):
+            chained, region = None, regions.find(whole) if gate else None
+        if not region and (norm or any(match.parts for match in matches)):
+            gate, region = None, regions.find(nodes, ends)
+        if region:
             _run(regions, region, x, dots, siblings, gate, chained)
-            return True
-        if gate and (region := regions.find(whole)):
-            _run(regions, region, x, dots, siblings, gate)
-            return True
-        is_more = norm or any(match.parts for match in matches)
-        if is_more and (region := regions.find(nodes, ends)):
-            _run(regions, region, x, dots, siblings)
-            return True
-    return False
+    return bool(region)
 
 
 def _plan(regions: Regions, dots: Sequence[Dot]) -> list[_Sibling] | None:
@@ -147,7 +148,7 @@ def _gate(siblings: Sequence[_Sibling]) -> Node | None:
 def _chained(regions: Regions, first: _Sibling, end: Node) -> tuple[Dot, _Sibling] | None:
     """Returns the dot that alone reads a product's `end`, if the same call should run it."""
     rows, columns = first.match.matrix.shape
-    node = end.readers[0] if len(end.readers) == 1 else None
+    node = end.only_reader
     if not node or node.op != "dot" or not node.eqn or node.eqn is not node.owner:
         return None
     side = node.inputs.index(end)
@@ -172,8 +173,8 @@ def _run(
     x: jax.Array | NormMatch,
     dots: Sequence[Dot],
     siblings: Sequence[_Sibling],
-    gate: Node | None = None,
-    chained: tuple[Dot, _Sibling] | None = None,
+    gate: Node | None,
+    chained: tuple[Dot, _Sibling] | None,
 ) -> None:
     regions.claim(region)
     for eqn, side, view in [*dots, chained[0]] if chained else dots:
@@ -182,11 +183,13 @@ def _run(
     if gate or chained:
         call = sorted(siblings, key=lambda each: len(each.match.parts))  # A gate comes second.
         steps = [*before, "gated matmul" if gate else "matmul", *call[-1].match.parts]
+        last, links = chained[1] if chained else call[-1], []
         if chained:
-            call, steps = [*call, chained[1]], [*steps, "matmul", *chained[1].match.parts]
-        (y,) = _multiply(x, dots[0], call, get, is_gated=bool(gate), is_chained=bool(chained))
-        end = gate if gate and not chained else call[-1].match.nodes[-1]
-        return regions.finish(region, {end: call[-1].match.result(y)}, " + ".join(steps))
+            steps += "matmul", *last.match.parts
+            links.append(fused.Link(last.span, last.match.epilogue(get)))
+        (y,) = _multiply(x, dots[0], call, get, is_gated=bool(gate), chained=links)
+        end = gate if gate and not chained else last.match.nodes[-1]
+        return regions.finish(region, {end: last.match.result(y)}, " + ".join(steps))
     ends = {}
     for key in dict.fromkeys(sibling.product.feed_key for sibling in siblings):
         call = [sibling for sibling in siblings if sibling.product.feed_key == key]
@@ -205,7 +208,7 @@ def _multiply(
     call: Sequence[_Sibling],
     get: Getter,
     is_gated: bool = False,
-    is_chained: bool = False,
+    chained: Sequence[fused.Link] = (),
 ) -> list[jax.Array]:
     if isinstance(x, NormMatch):
         rows, norm = x.operands(get)
@@ -213,9 +216,9 @@ def _multiply(
         batch, summed, free = factor(dot[0], 1 - dot[1])
         x = merge(lax.stop_gradient(jnp.asarray(meshes.as_seen_here(x))), batch, free, summed)
         rows, norm = call[0].product.feed(x)[0], None
-    spans = tuple(each.product.span.replace(dtype=each.match.nodes[-1].dtype) for each in call)
+    spans = tuple(sibling.span for sibling in call)
     epilogues = [sibling.match.epilogue(get) for sibling in call]
-    return fused.matmul(rows, spans, epilogues, is_gated=is_gated, norm=norm, is_chained=is_chained)
+    return fused.matmul(rows, spans, epilogues, is_gated=is_gated, norm=norm, chained=chained)
 
 
 def _is_quick(eqn: Equation) -> bool:

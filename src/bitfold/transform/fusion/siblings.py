@@ -22,7 +22,7 @@ class DotIndex:
 
     def __init__(self, eqns: Sequence[Equation], outputs: Sequence[Var]) -> None:
         self._producers = {var: eqn for eqn in eqns for var in eqn.outputs}
-        self._readers = readers_of(eqns, outputs)
+        self.readers = readers_of(eqns, outputs)
         self._originals: dict[Var, Var] = {}
         self._dots: dict[Hashable, list[tuple[Equation, int]]] = collections.defaultdict(list)
         seen: dict[Hashable, Var] = {}
@@ -43,7 +43,7 @@ class DotIndex:
 
     def only_reader(self, var: Var) -> Equation | None:
         """The equation that reads `var`, if it does so once and nothing else needs it."""
-        readers = self._readers[var]
+        readers = self.readers[var]
         return readers[0] if len(readers) == 1 else None
 
     def prerequisites(

@@ -26,7 +26,7 @@ class Step(NamedTuple):
 def simple_steps(value: Node, may_overflow: bool = True) -> Iterator[Step]:
     """Values that cannot overflow may pass through float16."""
     source = value.dtype
-    while len(value.readers) == 1 and (node := value.readers[0]) and (step := _step(value, node)):
+    while (node := value.only_reader) and (step := _step(value, node)):
         is_harmless = node.dtype == jnp.float16 and not may_overflow
         if node.op == "cast" and node.cast_matters(source) and not is_harmless:
             return
