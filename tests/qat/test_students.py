@@ -279,6 +279,8 @@ def test_a_model_with_lora_factors_is_saved_whole_and_merges(tmp_path):
     np.testing.assert_array_equal(loaded(IDS), expected)
     assert bitfold.report(loaded) == bitfold.report(adapted)
 
+    with pytest.warns(UserWarning, match="round the fine-tune away"):
+        bitfold.dequantize(loaded)
     merged = qat.merge_lora(loaded)
     formats = {row.path: row.format.grid for row in bitfold.report(merged).weights}
     assert formats == dict.fromkeys(SHAPES, "int8") | {"frozen": "int4"}

@@ -19,6 +19,7 @@ from bitfold.ops.lookup import take_columns
 from bitfold.ops.matmul import ragged_matmul, span_matmul
 from bitfold.ops.spans import Span
 from bitfold.transform.hooks.hooked import Hooked, Packed, without_hooks
+from bitfold.transform.hooks.low_rank import LowRank
 from bitfold.transform.hooks.observed import Observed
 from bitfold.transform.hooks.training import TrainingWeight
 from bitfold.transform.views.uses import product_use
@@ -53,12 +54,14 @@ def multiply(
             results[index] = jnp.matmul(x.astype(np.float32), read(weight, _as_float32(view)))
         else:
             product = KernelCall.plan(weight, view)
-            calls[index if isinstance(weight, Hooked) else product.feed_key][index] = product
+            # Other hooks may change the activation, which a call's products share.
+            can_share = isinstance(weight, QArray | LowRank)
+            calls[product.feed_key if can_share else index][index] = product
     for products in calls.values():
         first, *_ = products.values()
         fed, spans = first.feed(x), [product.span for product in products.values()]
-        if isinstance(first.weight, Hooked):
-            sums = [_with_hooks(first.weight, fed, spans[0], None)]
+        if any(isinstance(product.weight, Hooked) for product in products.values()):
+            sums = _with_hooks([product.weight for product in products.values()], fed, spans, None)
         else:
             sums = span_matmul(fed, *(span.replace(dtype=np.dtype(dtype)) for span in spans))
         for (index, product), y in zip(products.items(), sums, strict=True):
@@ -71,7 +74,7 @@ def multiply_ragged(x: jax.Array, weight: Packed, view: View, sizes: jax.Array) 
     if not product_use("experts", view).miss(weight.axes):
         product = KernelCall.plan(weight, view)
         if not product.outer:
-            y = _with_hooks(weight, product.feed(x[None]), product.span, sizes)
+            (y,) = _with_hooks([weight], product.feed(x[None]), [product.span], sizes)
             return product.finish(x[None], y)[0]
     return lax.ragged_dot(x.astype(np.float32), read(weight, _as_float32(view)), sizes)
 
@@ -103,10 +106,15 @@ def rounded_input(x: jax.Array, weight: TrainingWeight, view: View) -> jax.Array
     return weight.rounded_input(x.reshape(1, 1, -1), span, None).reshape(x.shape).astype(x.dtype)
 
 
-def _with_hooks(weight: Packed, x: jax.Array, span: Span, sizes: jax.Array | None) -> jax.Array:
-    x = weight.before_product(x, span, sizes) if isinstance(weight, Hooked) else x
-    y = span_matmul(x, span)[0] if sizes is None else ragged_matmul(x[0], span, sizes)[None]
-    return weight.after_product(y, x, span, sizes) if isinstance(weight, Hooked) else y
+def _with_hooks(
+    weights: Sequence[Packed], x: jax.Array, spans: Sequence[Span], sizes: jax.Array | None
+) -> list[jax.Array]:
+    x = weights[0].before_product(x, spans[0], sizes) if isinstance(weights[0], Hooked) else x
+    ys = span_matmul(x, *spans) if sizes is None else [ragged_matmul(x[0], spans[0], sizes)[None]]
+    return [
+        weight.after_product(y, x, span, sizes) if isinstance(weight, Hooked) else y
+        for weight, span, y in zip(weights, spans, ys, strict=True)
+    ]
 
 
 @dataclasses.dataclass(frozen=True)

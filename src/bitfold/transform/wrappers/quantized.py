@@ -9,9 +9,11 @@ import jax
 from jax.tree_util import Partial
 
 from bitfold._compat import nnx
+from bitfold.caller import warn
 from bitfold.errors import UsageError
 from bitfold.transform.forwarding import Wrapper
 from bitfold.transform.hooks.hooked import Packed
+from bitfold.transform.hooks.low_rank import LowRank
 from bitfold.transform.interception import Caller, call
 from bitfold.transform.pytrees.keras_models import KerasModel
 from bitfold.transform.pytrees.trees import as_pytree, flatten, map_arrays
@@ -113,6 +115,11 @@ def dequantize(model: Any) -> Any:
             "A student's weights are float. For their rounded values, quantize it first."
         )
     tree = as_pytree(unwrapped(model))
+    if any(isinstance(w, LowRank) for w in flatten(tree).arrays):
+        warn(
+            "This merges LoRA factors into weights that were rounded already. Quantizing them "
+            "to their format would round the fine-tune away. Use qat.merge_lora, which checks."
+        )
     result = map_arrays(lambda _, w: w.dequantize() if isinstance(w, Packed) else w, tree)
     return result.as_keras() if isinstance(result, KerasModel) else result
 
