@@ -6,7 +6,9 @@ nav:
       - your-model.md
       - frameworks.md
       - language-models.md
+      - replies.md
       - serving.md
+      - lora.md
       - encoders.md
       - calibration.md
       - exchange.md

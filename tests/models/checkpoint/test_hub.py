@@ -1,11 +1,12 @@
 import shutil
 
 import huggingface_hub
+import jax
 import numpy as np
 import pytest
 from huggingface_hub import constants
 
-from bitfold import models
+from bitfold import models, qat
 from bitfold.models.checkpoint.hub import locate
 
 from ...hub import COMMIT, NAME, serving
@@ -221,3 +222,15 @@ def test_a_missing_path_is_not_looked_for_on_the_hub(hub, name):
     with pytest.raises(FileNotFoundError, match="no folder"):
         models.load(name)
     assert hub.requests == []
+
+
+def test_an_adapter_is_downloaded_by_name_and_then_opens_offline(hub, lm, tmp_path):
+    factors = qat.lora_factors(jax.random.key(0), lm, 2, lambda name: "0.mlp.up" in name)
+    factors = {name: x + 0.1 for name, x in factors.items()}
+    with pytest.raises(FileNotFoundError, match="an adapter on the hub"):
+        models.load_lora(lm, "owner/other")
+    models.save_lora(folder := tmp_path / "adapter", lm, factors)
+    hub.folder, expected = folder, qat.with_lora(lm, factors)(IDS)
+    np.testing.assert_array_equal(models.load_lora(lm, NAME)(IDS), expected)
+    hub.go_offline()
+    np.testing.assert_array_equal(models.load_lora(lm, NAME)(IDS), expected)
