@@ -17,7 +17,15 @@ from .models.encoder_checkpoints import sentence_folder  # noqa: F401
 
 ROOT = pathlib.Path(__file__).parent.parent
 # These download models, or train some.
-SLOW = "calibration", "encoders", "language-models", "replies", "training", "vector-quantization"
+SLOW = (
+    "calibration",
+    "encoders",
+    "language-models",
+    "lora",
+    "replies",
+    "training",
+    "vector-quantization",
+)
 MARKS = {f"{name}.md": pytest.mark.slow for name in SLOW} | {"sharding.md": pytest.mark.devices}
 PAGES = [
     pytest.param(page, id=page.name, marks=MARKS.get(page.name, []))

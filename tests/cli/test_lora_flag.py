@@ -1,4 +1,4 @@
-"""`--lora` in the commands that generate."""
+"""`--lora` in the commands."""
 
 import io
 import sys
@@ -9,6 +9,7 @@ import pytest
 from bitfold import models, qat
 from bitfold.serving.application import Api, Server
 
+from ..models.checkpoints import TEXT
 from .test_commands import shell  # noqa: F401
 
 # ruff: noqa: F811
@@ -47,3 +48,21 @@ def test_serve_applies_the_adapter_to_its_first_model(shell, int4_folder, adapte
     base = models.load(int4_folder)
     expected = {"tuned": models.load_lora(base, adapter), "base": base}
     assert logits == {name: lm([[5, 6]]).tolist() for name, lm in expected.items()}
+
+
+def test_eval_and_export_apply_the_adapter_and_inspect_shows_it(
+    shell, int4_folder, adapter, tmp_path
+):
+    adapted = models.load_lora(models.load(int4_folder), adapter)
+    (text := tmp_path / "text").write_text(TEXT, "utf-8")
+    flags = "--text", text, "--chunks", 1, "--context", 16, "--lora", adapter
+    expected = models.evaluate(adapted, TEXT, chunks=1, context=16).perplexity
+    assert shell.json("eval", int4_folder, *flags)["perplexity"] == pytest.approx(expected)
+
+    export = "export", int4_folder, "--lora", adapter, "--format", "gguf", "--overwrite", "--out"
+    assert "a part of it" in shell.error(*export, adapter / "adapter_model.safetensors")
+    shell.text(*export, tmp_path / "m.gguf")
+    models.save(tmp_path / "whole", adapted)
+    for path, format in ("m.gguf", "int8"), ("whole", "int4 + LoRA of rank 2"):
+        weights = shell.json("inspect", tmp_path / path)["weights"]
+        assert [w["format"] for w in weights if "0.mlp.down" in w["name"]] == [format]
