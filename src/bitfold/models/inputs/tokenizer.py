@@ -269,7 +269,7 @@ def token_bytes(tokenizer: Tokenizer, id: int) -> bytes:
         return tokenizer._special_tokens[id].content.encode()
     decoder = TextDecoder(tokenizer, tokenizer._backend.encode("a", add_special_tokens=False).ids)
     text, token = decoder.add(id) or decoder.rest(), tokenizer._backend.id_to_token(id)
-    if "\N{REPLACEMENT CHARACTER}" in text:
+    if token and "\N{REPLACEMENT CHARACTER}" in text:
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", token):
             return bytes.fromhex(byte[1])
         if BYTE_LEVEL.keys() >= set(token):
