@@ -119,6 +119,14 @@ def test_a_draft_is_cut_where_the_grammar_forbids_it(int4):
     np.testing.assert_array_equal(constraint.follow(draft[:2]), masks[1])
 
 
+def test_a_draft_that_leads_to_a_failure_is_dropped(int4):
+    schema = {"type": "string", "pattern": "^(a|bc{100000})$"}
+    constraint = job(int4, "a", schema=schema).constraint
+    quote, a, b = (int4.tokenizer.encode(text)[0] for text in '"ab')
+    assert len(constraint.preview([quote, b])) == 1
+    assert constraint.follow([quote, a, quote])[0] == 1 << 1  # Only the stop token is left.
+
+
 def test_a_preempted_job_keeps_its_place_in_the_grammar(int4, monkeypatch):
     options = SAMPLED | {"schema": {"type": "string", "minLength": 300}}
     memory = 1.01 * sequence_bytes(int4, 256, "float16")
@@ -170,6 +178,14 @@ def test_a_callback_changes_its_values_and_its_error_reaches_the_caller():
     assert call(key, x, x).tolist() == call(callbacks.NO_CALLBACK, x, x).tolist() == [0, 1, 2]
     with pytest.raises(ZeroDivisionError), callbacks.registered(lambda *_: 1 / 0) as key:
         call(key, x, x).block_until_ready()
+
+
+@pytest.mark.devices
+def test_a_sharded_model_takes_a_constraint_and_a_bias(int4):
+    split = models.shard(int4, jax.make_mesh((2,), ("model",), devices=jax.devices()[:2]))
+    [letter] = int4.tokenizer.encode("x")
+    answer = models.generate(split, "a cat", logit_bias={letter: 100}, **SAMPLED)
+    assert Pet.model_validate_json(answer.text, strict=True).nickname == "x" * 12
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import types
 from typing import Annotated, Literal
 
@@ -18,7 +19,9 @@ from bitfold.models.generation.grammars import Demands
 from bitfold.models.inputs.tokenizer import reply_format
 
 from ..checkpoints import byte_level_tokenizer, sentencepiece_tokenizer
-from ..reciting import chat_tokenizer, parts, transcribe
+from ..reciting import chat_tokenizer, parts, spelled, transcribe
+from .test_real_replies import QUESTION, TEMPLATES, answered, calling, tokenizer_for
+from .test_real_replies import TOOLS as WEATHER
 from .test_replies import FAMILIES
 
 # What models write, and what a value must not be mistaken for.
@@ -153,6 +156,22 @@ def test_a_schema_binds_the_answer_and_not_the_thinking_or_a_call(family):
     assert reply.takes(answer) and reply.takes(reply.thought("Not {JSON}") + answer)
     assert reply.takes(reply.written(("order_nothing", {})))
     assert not reply.takes(reply.thought()) and not reply.takes(reply.form.answer + "Hello")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [n for n in TEMPLATES if not re.search("Nemo|2506|gpt-oss", n)])
+def test_a_call_as_a_familys_own_template_writes_it_is_allowed(name):
+    """The templates left out give a past call an id, or another header than a new one has."""
+    tokenizer, (_, _, end, thinks) = tokenizer_for(name), TEMPLATES[name]
+    options = {"enable_thinking": True} if "gemma" in name else None
+    turn = calling({}) | {"reasoning_content": "Maybe 7" * thinks}
+    prompt, whole = (
+        spelled(tokenizer, tokenizer.encode_chat(chat, tools=WEATHER, template_options=options))
+        for chat in ([QUESTION], answered(turn))
+    )
+    reply = Reply(tokenizer, prompt, tools=WEATHER, tool_choice="required")
+    written = whole.removeprefix(prompt).partition(end)[0]
+    assert reply.takes(written), written
 
 
 def test_the_prompt_may_open_or_close_the_thinking():

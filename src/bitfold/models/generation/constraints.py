@@ -68,18 +68,17 @@ class Constraint:
     def preview(self, draft: Sequence[int]) -> list[np.ndarray]:
         """Returns the mask after each token of a draft, as far as the draft is allowed."""
         masks: list[np.ndarray] = []
-        before = self.allowed, self.forced
+        before = self.allowed, self.forced, self._count
         for token in draft:
             if token in self._stops or not self.allowed[token // 32] >> token % 32 & 1:
                 break
             self.add(token)
-            if self.failure:  # The step gives the job one token, and then `follow` raises.
-                self.allowed, self.forced = before
-                return []
+            if self.failure:
+                break
             masks.append(self.allowed)
-        self._matcher.rollback(len(masks))
-        self._count -= len(masks)
-        self.allowed, self.forced = before
+        self._matcher.rollback(self._count - before[2])
+        self.allowed, self.forced, self._count = before
+        self.failure = self._matcher.get_error()  # llguidance's own errors cannot be rolled back.
         return masks
 
     def _look_ahead(self) -> None:

@@ -77,7 +77,7 @@ class Engine:
         # A recurrent state cannot roll back a rejected draft.
         self._drafts = drafts and not self._is_recurrent
         self._drafter: Drafter | None = None
-        # Elsewhere, a masked job's step ends the run. On a mesh, every device would call back.
+        # Otherwise each step with a constraint is a run. On a mesh, every device would call back.
         self._calls_back = current().library == "cpu" and not meshes.mesh_of(lm.params)
         self._calls_back = self._calls_back and callbacks.is_built()
         self._max_steps = MAX_STEPS if top <= _USUAL_TOP else 1  # Or the results would be large.
@@ -224,14 +224,11 @@ class Engine:
 
     def _plan_decoding(self, decoding: list[Sequence]) -> dict[Sequence, Work]:
         steps, switches = min(self._steps, self._steps_in_time), self._lm.config.rereads_after
-        # No run passes a length at which RoPE changes, and a mask that no masker renews is for
-        # one token.
+        # No run passes a length at which RoPE changes, and a bare mask is for one token.
         ahead = [switch - each.computed for switch in switches for each in decoding]
+        ahead += [1 for s in decoding if s.job.allowed is not None and not s.job.constraint]
         reach = min([MAX_STEPS, *(n for n in ahead if n > 0)])
-        masked = [each.job for each in decoding if each.job.allowed is not None]
-        if not all(job.constraint for job in masked):
-            reach = 1
-        elif masked and not self._calls_back:
+        if not self._calls_back and any(each.job.constraint for each in decoding):
             steps = 1
         if self.scheduler.waiting or any(each.job.has_stop_strings for each in decoding):
             steps = min(steps, _SHORT_RUN)
@@ -239,10 +236,8 @@ class Engine:
             [only] = decoding
             if self._drafter is None or self._drafter.job is not only.job:
                 self._drafter = Drafter(only.job)
-            if min(reach, only.remaining) >= DRAFT_STEP and (draft := self._drafter.propose()):
-                masks = only.job.constraint.preview(draft) if only.job.constraint else []
-                if draft := draft[: len(masks)] if only.job.constraint else draft:
-                    return {only: Work([only.job.ids[-1], *draft], masks=tuple(masks))}
+            if min(reach, only.remaining) >= DRAFT_STEP and (work := _drafted(self._drafter)):
+                return {only: work}
             steps = min(steps, DRAFT_STEP if self._drafter.is_warm else _SHORT_RUN)
         return {s: Work(s.job.ids[-1:], min(steps, reach, s.remaining)) for s in decoding}
 
@@ -347,6 +342,15 @@ class Engine:
                 job.append(token)
         if not (job.is_over or sequence.remaining):
             job.end("max_tokens" if len(job.ids) == job.max_tokens else "context")
+
+
+def _drafted(drafter: Drafter) -> Work | None:
+    """Returns the work of verifying a draft, as far as the job's grammar allows it."""
+    job, draft, masks = drafter.job, drafter.propose(), []
+    if job.constraint:
+        masks = job.constraint.preview(draft)
+        draft = draft[: len(masks)]
+    return Work([job.ids[-1], *draft], masks=tuple(masks)) if draft else None
 
 
 def _fitting(shapes: list[Shape], tokens: int) -> Shape:

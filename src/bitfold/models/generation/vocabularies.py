@@ -9,21 +9,16 @@ from typing import Any
 import llguidance
 
 from bitfold.errors import InputError
-from bitfold.models.inputs.tokenizer import Tokenizer, describe, special_spellings
+from bitfold.models.inputs.tokenizer import BYTE_LEVEL, Tokenizer, describe, special_spellings
 from bitfold.models.inputs.tokenizer_files import SPACE
 
-# Byte-level BPE writes these bytes as themselves, and the others as the characters from U+0100 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
-}
 # Text is encoded after this, which no token joins, so that it gets no prefix space.
 _LEAD = "\0"
 
 
 @functools.lru_cache(maxsize=8)
 def vocabulary(tokenizer: Tokenizer, size: int, stops: frozenset[int]) -> llguidance.LLTokenizer:
-    """Returns the vocabulary for `size` logits. Building it holds the GIL, for up to a second."""
+    """Returns the vocabulary for `size` logits. Building it holds the GIL, for seconds at most."""
     if not (ends := sorted(id for id in stops if 0 <= id < size)):
         raise InputError("A constrained reply needs a stop token to end it. Give stop_ids.")
     source = _Source(tokenizer, size, ends)
@@ -84,7 +79,7 @@ def _decoder(description: dict[str, Any] | None) -> Callable[[str], bytes]:
 
 def _byte_level(piece: str) -> bytes:
     try:
-        return bytes(map(_BYTE_OF.__getitem__, piece))
+        return bytes(map(BYTE_LEVEL.__getitem__, piece))
     except KeyError:  # An added token, which the decoder too leaves as it is.
         return piece.encode()
 
