@@ -23,9 +23,7 @@ from ..checkpoints import write_checkpoint
 from ..families.test_decoders import VARIANTS
 from .test_engine import TEXT, alone, job, run, serving
 
-needs_kernels = pytest.mark.skipif(
-    current().library != "cpu" or not callbacks.is_built(), reason="it needs the CPU kernels"
-)
+needs_kernels = pytest.mark.skipif(current().library != "cpu", reason="it needs the CPU kernels")
 
 
 class Pet(pydantic.BaseModel):
@@ -120,7 +118,7 @@ def test_a_draft_is_cut_where_the_grammar_forbids_it(int4):
 
 
 def test_a_draft_that_leads_to_a_failure_is_dropped(int4):
-    schema = {"type": "string", "pattern": "^(a|bc{100000})$"}
+    schema = {"type": "string", "pattern": "^(a|bc{11000})$"}
     constraint = job(int4, "a", schema=schema).constraint
     quote, a, b = (int4.tokenizer.encode(text)[0] for text in '"ab')
     assert len(constraint.preview([quote, b])) == 1

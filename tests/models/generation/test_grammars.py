@@ -16,6 +16,7 @@ from bitfold import models
 from bitfold.errors import InputError, UsageError
 from bitfold.models.generation import replies
 from bitfold.models.generation.grammars import Demands
+from bitfold.models.inputs.reply_formats import HERMES
 from bitfold.models.inputs.tokenizer import reply_format
 
 from ..checkpoints import byte_level_tokenizer, sentencepiece_tokenizer
@@ -131,6 +132,10 @@ def test_strict_tools_leave_the_choice_and_the_thinking_free(family):
     assert reply.takes(answer) and reply.takes(good) and not reply.takes(bad)
     assert reply.takes(reply.thought("a { <tool_call>") + answer)
     assert reply.takes(reply.thought() + good) and not reply.takes(reply.thought() + bad)
+    for arguments in ORDER, {}:  # Hermes's calls are read from every model.
+        hermes = HERMES.calls.write([{"name": "order", "arguments": arguments}])
+        is_allowed = bool(arguments) and family != "qwen"  # Its own calls have the same mark.
+        assert reply.takes(f"{reply.form.answer}So:\n{hermes}") == is_allowed
     if family not in ("harmony", "llama"):  # These write either an answer or a call.
         assert reply.takes(f"So:\n{good}") and not reply.takes(f"So:\n{bad}")
 

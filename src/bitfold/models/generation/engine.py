@@ -79,7 +79,6 @@ class Engine:
         self._drafter: Drafter | None = None
         # Otherwise each step with a constraint is a run. On a mesh, every device would call back.
         self._calls_back = current().library == "cpu" and not meshes.mesh_of(lm.params)
-        self._calls_back = self._calls_back and callbacks.is_built()
         self._max_steps = MAX_STEPS if top <= _USUAL_TOP else 1  # Or the results would be large.
         self._steps, self._is_decoding_due = min(steps, self._max_steps), False
         self._seconds, self._steps_in_time = seconds, 1 if seconds else MAX_STEPS

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -14,7 +15,7 @@ from bitfold.models.generation.lark import ANY_TEXT, Lark, text
 from bitfold.models.generation.schemas import Schema
 from bitfold.models.generation.vocabularies import vocabulary
 from bitfold.models.inputs.chat import Message
-from bitfold.models.inputs.reply_formats import Calls, ReplyFormat
+from bitfold.models.inputs.reply_formats import HERMES, Calls, ReplyFormat
 from bitfold.models.inputs.tokenizer import (
     Tokenizer,
     opened_thinking,
@@ -105,22 +106,27 @@ class Demands:
 
     def _bodies(self, lark: Lark, format: ReplyFormat, opening: Opening) -> list[str]:
         """Returns the forms that a reply may take after its thinking."""
-        calls, answer = format.calls, lark.mark(format.answer)
-        mark, bodies = calls.marks[0], []
-        if self.tools:
-            after_mark = self._calls(lark, calls)
-            # The model may be used to writing one of the other marks first, as Llama 3 is.
-            leads = [each for each in calls.marks[1:] if lark.is_token(each)]
-            bodies += [f"{lark.mark(lead + mark)} {after_mark}" for lead in ["", *leads]]
+        # The reader of replies takes Hermes's calls from any model, so those are constrained too.
+        forms = {each.marks[0]: each for each in (HERMES.calls, format.calls) if self.tools}
+        after = {mark: self._calls(lark, calls) for mark, calls in forms.items()}
+        # A model may be used to writing another of its marks first, as Llama 3 is.
+        bodies = [
+            f"{lark.mark(lead + mark)} {after[mark]}"
+            for mark, calls in forms.items()
+            for lead in ["", *filter(lark.is_token, calls.marks[1:])]
+        ]
         if self.must_call:
             return bodies
+        answer = lark.mark(format.answer)
         if self.schema is not None:
             return [*bodies, f"{answer} {lark.rule(schemas.json_rule(self.schema))}"]
-        starts = [*calls.only_first, *(opening.thinking or ())[:1]]
-        prose = " & ".join([ANY_TEXT, *(rf"~(/\s*/ {text(s)} {ANY_TEXT})" for s in starts if s)])
-        if format.answer or mark in calls.only_first:
-            return [*bodies, f"{answer} {lark.terminal(prose)}"]
-        return [*bodies, lark.without(prose, mark), f"{lark.until(prose, mark)} {after_mark}"]
+        only_first = format.calls.only_first
+        starts = filter(None, [*only_first, *(opening.thinking or ())[:1]])
+        prose = " & ".join([ANY_TEXT, *(rf"~(/\s*/ {text(each)} {ANY_TEXT})" for each in starts)])
+        marks = [mark for mark in forms if mark not in only_first]
+        prose = functools.reduce(lark.without, marks, prose)
+        endings = [prose, *(f"{lark.until(prose, mark)} {after[mark]}" for mark in marks)]
+        return [*bodies, f"{answer} {lark.either(endings)}"]
 
     def _calls(self, lark: Lark, calls: Calls) -> str:
         """Returns the calls of a reply, from the end of their first mark."""

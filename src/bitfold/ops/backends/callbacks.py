@@ -25,10 +25,6 @@ _keys = itertools.cycle(range(1, 2**16))
 _callbacks: dict[int, tuple[Callback, list[BaseException]]] = {}
 
 
-def is_built() -> bool:
-    return hasattr(cpu._library(), _TARGET)
-
-
 def call_back(key: jax.Array, x: jax.Array, values: jax.Array) -> jax.Array:
     """Returns `values` as the function that is registered under `key` leaves them."""
     _connect()
