@@ -15,7 +15,7 @@ from bitfold.models.generation.lark import ANY_TEXT, Lark, text
 from bitfold.models.generation.schemas import Schema, json_rule
 from bitfold.models.inputs.reply_formats import Pairs
 
-_TYPES = {
+_TYPES: dict[str, list[type]] = {
     "string": [str],
     "integer": [int],
     "number": [int, float],

@@ -27,6 +27,9 @@ class Constraint:
       forced: The next tokens, as far as the grammar leaves no choice.
     """
 
+    allowed: np.ndarray
+    forced: list[int]
+
     def __init__(self, vocabulary: llguidance.LLTokenizer, grammar: str) -> None:
         self._matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=LIMITS)
         self._words, self._stops = ceil_div(vocabulary.vocab_size, 32), vocabulary.eos_tokens
