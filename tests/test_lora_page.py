@@ -6,7 +6,6 @@ import re
 import numpy as np
 import pytest
 
-import bitfold
 from bitfold import models
 from bitfold.cli import main
 
@@ -32,19 +31,18 @@ def test_what_smollm2_learned_survives(tmp_path, monkeypatch, capsys):
         messages = [{"role": "user", "content": question}]
         reply = server.client.chat.completions.create(model="tiny", messages=messages)
         assert reply.choices[0].message.content == facts[question]
-    assert (
-        main(["export", "smol-int4", "--lora", "vesk", "--format", "gguf", "--out", "vesk.gguf"])
-        == 0
-    )
+    (export,) = re.findall(r"^\$ bitfold (export .*)", text, re.M)
+    assert main(export.split()) == 0
     for model in ["smol-int4", "--lora", "vesk"], ["vesk.gguf"]:
         capsys.readouterr()
         assert main(["generate", model[0], question, *model[1:]]) == 0
         assert capsys.readouterr().out == facts[question] + "\n"
 
     # PEFT gets the weights that the adapter was trained over, and does not round activations.
-    base, floats = base_model("HuggingFaceTB/SmolLM2-135M-Instruct"), bitfold.dequantize(lm)
+    base = base_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     for name, weight in base.named_parameters():
-        weight.data = torch.tensor(np.array(floats.params[name]).T)
+        if weight.ndim == 2:
+            weight.data = torch.tensor(np.array(lm.params[name].dequantize(np.float32)).T)
     ids = np.array([lm.tokenizer.encode_chat(messages)])
     theirs = their_logits(base, "vesk", ids)
     exact = models.quantize("HuggingFaceTB/SmolLM2-135M-Instruct", "int4", activations="float")

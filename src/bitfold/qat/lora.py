@@ -12,7 +12,7 @@ import numpy as np
 from bitfold.errors import InputError
 from bitfold.formats.format import Format, group_size
 from bitfold.formats.packing import as_matrices, pack
-from bitfold.formats.qarray import QArray, from_matrices, narrow
+from bitfold.formats.qarray import QArray, from_matrices, widen
 from bitfold.transform.hooks.hooked import refuse_hooks
 from bitfold.transform.hooks.low_rank import LowRank
 from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places
@@ -52,7 +52,8 @@ def with_lora(model: Any, factors: Mapping[str, jax.Array], scale: float = 1.0) 
     """Returns a copy of a model in which each weight acts as `w + scale * a @ b`.
 
     Differentiate by `factors`. A packed weight keeps its factors beside it, and is never held in
-    float, in either pass. A float weight has their product added to it.
+    float, in either pass. A float weight has their product added to it, in float32, since half
+    precision would round much of it away.
     """
     pairs, weights = paired(model, factors), _weights(model)
     return _replace(model, {p: _adapt(weights[p], a, scale * b) for p, (a, b) in pairs.items()})
@@ -61,14 +62,14 @@ def with_lora(model: Any, factors: Mapping[str, jax.Array], scale: float = 1.0) 
 def merge_lora(model: Any, format: str | Format | None = "int8") -> Any:
     """Returns a copy of a model from `with_lora` whose factors are merged into their weights.
 
-    Those weights are packed in `format`, or with None stay in float. A fine-tune changes a weight
+    Those weights are packed in `format`, or with None are float32. A fine-tune changes a weight
     by far less than a step of its format, so rounding to nearest would undo it. int8 is therefore
     rounded stochastically, from a fixed seed. A `format` that keeps under 90% of the change is
     refused.
     """
     adapted = {path: w for path, w in _weights(model).items() if isinstance(w, LowRank)}
     if format is None:
-        return _replace(model, {path: w.dequantize() for path, w in adapted.items()})
+        return _replace(model, {path: w.dequantize(np.float32) for path, w in adapted.items()})
     merged, sums = {}, np.zeros(2)
     for path, w in adapted.items():
         target = Format.parse(format)
@@ -117,7 +118,7 @@ def _sizes(w: Any) -> tuple[tuple[int, ...], int, int]:
 def _adapt(w: Any, a: jax.Array, b: jax.Array) -> Any:
     if isinstance(w, QArray):
         return LowRank.of(w, a, b)
-    return narrow(w + jnp.matmul(a, b, precision="highest").reshape(w.shape), w.dtype)
+    return widen(w) + jnp.matmul(a, b, precision="highest").reshape(w.shape)
 
 
 @jax.jit(static_argnums=1)

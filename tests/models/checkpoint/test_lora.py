@@ -238,6 +238,14 @@ def test_a_merge_keeps_a_change_that_is_smaller_than_its_steps(llama_folder, for
     assert_same_weights(qat.merge_lora(adapted, None), adapted)
 
 
+def test_half_precision_does_not_round_a_change_away():
+    floats = {"w": jax.numpy.ones((32, 16), "bfloat16")}
+    factors = {"w.a": np.full((32, 1), 1e-2), "w.b": np.full((1, 16), 1e-2)}
+    packed = qat.with_lora({"w": bitfold.pack(floats["w"], "int4")}, factors)
+    for merged in qat.with_lora(floats, factors), qat.merge_lora(packed, None):
+        np.testing.assert_allclose(merged["w"], 1.0001, atol=1e-6)
+
+
 def test_a_merge_that_would_round_the_fine_tune_away_is_refused(int4):
     adapted = qat.with_lora(int4, trained(int4, lambda path: "q_proj" in path, size=0.01))
     with pytest.raises(InputError, match=r"int4 would round away \d+%"):

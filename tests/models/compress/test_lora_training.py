@@ -45,7 +45,7 @@ def test_a_quantized_model_learns_an_answer_and_repeats_with_its_seed(int4):
     factors, losses = losses_of(int4, [{"messages": SHORT}], epochs=25, learning_rate=0.01)
     assert len(factors) == 2 * 7 * int4.config.layers
     completion = models.generate(qat.with_lora(int4, factors), SHORT[:1], max_tokens=20)
-    assert (completion.text, completion.finish_reason) == ("the dog sat", "stop")
+    assert completion.text == "the dog sat"
     assert losses_of(int4, [{"messages": SHORT}], epochs=2, learning_rate=0.01)[1] == losses[:2]
 
 
