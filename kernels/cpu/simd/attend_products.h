@@ -133,24 +133,6 @@ class FloatProducts {
 // The larger of two sizes, or NaN if either is.
 BITFOLD_INLINE F32 Larger(F32 a, F32 b) { return F32(Max(I32(a), I32(b))); }
 
-// Returns in lane i the largest lane of `sizes[i]`, which it overwrites.
-template <int kCount, int kDistance = kLanes / 2>
-BITFOLD_INLINE F32 LargestOfEach(F32* sizes) {
-  if constexpr (kDistance == 0) {
-    return sizes[0];
-  } else if constexpr (kDistance >= kCount) {
-    const F32 parts = LargestOfEach<kCount, kDistance / 2>(sizes);
-    return Larger(parts, SwapLanes<kDistance>(parts, LaneIndices{}));
-  } else {
-    BITFOLD_UNROLL
-    for (int i = 0; i < kDistance; ++i) {
-      Exchange<kDistance>(sizes[i], sizes[i + kDistance], LaneIndices{});
-      sizes[i] = Larger(sizes[i], sizes[i + kDistance]);
-    }
-    return LargestOfEach<kCount, kDistance / 2>(sizes);
-  }
-}
-
 // Each key and each value has a step of its own. So has a pair's query, and so have its weights for
 // a run: the sum of their sizes sets a step at which no sum of products overflows. So no result
 // depends on another pair, or on a key that the pair does not see. The errors are about those of
@@ -258,7 +240,8 @@ class Int16Products {
       BITFOLD_UNROLL
       for (int i = 0; i < kOutputsAtOnce; ++i) sizes[i] = Larger(Abs(rows.At(i, at)), sizes[i]);
     }
-    const F32 largest = LargestOfEach<kOutputsAtOnce>(sizes);
+    const F32 largest =
+        ReduceEach<kOutputsAtOnce>(sizes, [](F32 a, F32 b) { return Larger(a, b); });
     F32 own = largest * (1 / code) + largest * 0, inverses = InverseStep(largest, code);
     if (sizeof(T) == 1) {  // The codes take a scale's sign, since `AddValues` sums steps as sizes.
       const F32 scales = LoadFirst(rows.scales, kOutputsAtOnce);

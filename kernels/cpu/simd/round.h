@@ -7,19 +7,6 @@
 namespace bitfold {
 namespace {
 
-// Lane i of the result combines all lanes of `x[i]`. It overwrites `x`.
-template <int kDistance = kLanes / 2, typename Combine>
-BITFOLD_INLINE I32 ReduceEach(I32 (&x)[kLanes], Combine combine) {
-  BITFOLD_UNROLL
-  for (int i = 0; i < kDistance; ++i) {
-    F32 a = F32(x[i]), b = F32(x[i + kDistance]);
-    Exchange<kDistance>(a, b, LaneIndices{});
-    x[i] = combine(I32(a), I32(b));
-  }
-  if constexpr (kDistance > 1) ReduceEach<kDistance / 2>(x, combine);
-  return x[0];
-}
-
 constexpr int kBlockVectors = kBlock / kLanes;
 
 struct Block {

@@ -115,6 +115,25 @@ BITFOLD_INLINE void Exchange(F32& a, F32& b, std::integer_sequence<int, kLane...
   a = low;
 }
 
+// Lane i of the result combines all lanes of `x[i]`, for i below `kCount`. It overwrites `x`.
+template <int kCount = kLanes, int kDistance = kLanes / 2, typename V, typename Combine>
+BITFOLD_INLINE V ReduceEach(V* x, Combine combine) {
+  if constexpr (kDistance == 0) {
+    return x[0];
+  } else if constexpr (kDistance >= kCount) {
+    const V parts = ReduceEach<kCount, kDistance / 2>(x, combine);
+    return combine(parts, SwapLanes<kDistance>(parts, LaneIndices{}));
+  } else {
+    BITFOLD_UNROLL
+    for (int i = 0; i < kDistance; ++i) {
+      F32 a = F32(x[i]), b = F32(x[i + kDistance]);
+      Exchange<kDistance>(a, b, LaneIndices{});
+      x[i] = combine(V(a), V(b));
+    }
+    return ReduceEach<kCount, kDistance / 2>(x, combine);
+  }
+}
+
 template <int kDistance = kLanes / 2>
 BITFOLD_INLINE void Transpose(F32 (&rows)[kLanes]) {
   BITFOLD_UNROLL
