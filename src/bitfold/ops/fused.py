@@ -41,7 +41,6 @@ MAX_AXES = 3  # Of an image, as `Windows::kAxes` in kernels/cpu/windows.h.
 MAX_LINKS = 4  # Of a chain, as `kMaxLinks` in kernels/cpu/handlers/products.h.
 # A smaller result between two matmuls stays in the caches anyway.
 _FEWEST_CHAINED_ROWS, _FEWEST_CHAINED_RESULTS = 1024, 2**21
-_FEWEST_CHAINED_PIXELS = 384
 
 
 class Link(NamedTuple):
@@ -108,8 +107,7 @@ def can_chain_convolution(
     """Whether a convolution gains by running in the call of the one that gives its images."""
     mode = activation_mode(span.weight.format)
     takes_int8 = rounds_pixels(mode, windows, shape[-1], channels_first, span.weight)
-    is_large = math.prod(shape[:-1]) >= _FEWEST_CHAINED_PIXELS
-    return is_large and (takes_int8 or is_identity(windows, shape[1:-1]))
+    return takes_int8 or is_identity(windows, shape[1:-1])
 
 
 def can_depthwise(shape: Sequence[int], dtype: Any, w: QArray | None, windows: Windows) -> bool:
