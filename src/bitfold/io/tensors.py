@@ -28,7 +28,7 @@ from bitfold.io.atomic import atomic_file
 from bitfold.io.mapped import MappedFiles
 from bitfold.io.paths import StrPath, expanded
 from bitfold.transform.hooks.hooked import refuse_hooks
-from bitfold.transform.hooks.low_rank import LowRank
+from bitfold.transform.hooks.low_rank import LowRank, check_finite
 
 VERSION = 2
 _FACTORS = "lora_a", "lora_b"
@@ -111,8 +111,7 @@ def _to_parts(name: str, w: QArray | LowRank) -> tuple[dict[str, np.ndarray], di
     if isinstance(w, QArray):
         return to_stored(w)
     (parts, description), factors = to_stored(w.weight), [*map(meshes.to_host, w.factors())]
-    if not all(np.isfinite(x).all() for x in factors):
-        raise InputError(f"The LoRA factors of {name} are not finite. Lower the learning rate.")
+    check_finite(name, factors)
     return parts | dict(zip(_FACTORS, factors, strict=True)), description
 
 

@@ -13,7 +13,7 @@ from bitfold import models, qat
 from bitfold.errors import InputError, UsageError
 from bitfold.io.tensors import read_tensors
 
-from ..checkpoints import edit_json, random_ids
+from ..checkpoints import edit_json, edit_tensors, random_ids
 
 IDS = random_ids(1, 9)
 Q = "model.layers.0.self_attn.q_proj"
@@ -120,7 +120,7 @@ def test_an_adapter_has_pefts_names_and_loads_again(int4, adapted, factors, adap
 @pytest.mark.parametrize(
     ("settings", "of_q", "of_others"),
     [
-        ({"lora_alpha": 2}, 0.5, 0.5),
+        ({"lora_alpha": 2, "use_dora": False, "a_future_flag": False}, 0.5, 0.5),
         ({"use_rslora": True}, 4, 4),
         ({"alpha_pattern": {"proj": 1, r"0\.self_attn.q_proj": 12}}, 3, 2),
         ({"r": 16, "rank_pattern": {r".*_proj": 4, "embed_tokens|lm_head": 4}}, 2, 2),
@@ -138,6 +138,36 @@ def test_an_adapter_of_the_head_alone_unties_it(int4, adapted, adapter, tmp_path
     found, table = weights(models.load(tmp_path / "whole")), int4.config.embedding
     np.testing.assert_array_equal(found[table], weights(int4)[table])
     np.testing.assert_allclose(found["lm_head.weight"], weights(adapted)[table], atol=1e-6)
+
+
+def test_a_tied_table_under_the_heads_name_has_the_same_adapter(lm, adapter, factors, folder):
+    table = lm.config.embedding
+    edit_tensors(folder, lambda own: own.update({"lm_head.weight": own.pop(table)}))
+    other, expected = models.load(folder), models.load_lora(lm, adapter)
+    assert_same_weights(models.load_lora(other, adapter), expected)
+    renamed = {name.replace(table, "lm_head.weight"): x for name, x in factors.items()}
+    models.save_lora(adapter, other, renamed, 2.0, overwrite=True)
+    assert_same_weights(models.load_lora(lm, adapter), expected)
+
+
+@pytest.mark.parametrize("start", ["model.language_model.", "language_model.model."])
+def test_a_multimodal_models_adapter_applies_to_its_text_model(int4, adapted, adapter, start):
+    def edit(tensors):
+        for key in list(tensors):
+            tensors[key.replace(f"{ROOT}model.", ROOT + start)] = tensors.pop(key)
+        tensors[f"{ROOT}model.vision_tower.layers.0.mlp.up_proj.lora_A.weight"] = np.ones((4, 8))
+
+    edit_adapter(adapter, edit)
+    with pytest.warns(UserWarning, match="does not run.*vision_tower"):
+        assert_same_weights(models.load_lora(int4, adapter), adapted)
+
+
+@pytest.mark.devices
+def test_a_sharded_model_takes_an_adapter_and_is_saved_with_it(int4, adapted, adapter, tmp_path):
+    sharded = models.load_lora(models.shard(int4, jax.make_mesh((2,), ("model",))), adapter)
+    np.testing.assert_allclose(sharded(IDS), adapted(IDS), atol=0.05)
+    models.save(tmp_path / "whole", sharded)
+    assert_same_weights(models.load(tmp_path / "whole"), adapted)
 
 
 def test_whole_tensors_and_the_chat_template_of_an_adapter_replace_the_models(int4, adapter):
@@ -220,6 +250,13 @@ def test_saving_spares_other_files_and_refuses_a_diverged_run(int4, int4_folder,
     with pytest.raises(InputError, match=r"q_proj.* not finite"):
         models.save(own, qat.with_lora(int4, diverged), overwrite=True)
     assert read_tensors(own / "bitfold.safetensors")[0].keys() == int4.params.keys()
+
+
+@pytest.mark.slow
+def test_an_exported_program_has_the_factors(adapted, int4, tmp_path):
+    models.export_stablehlo(tmp_path / "program", adapted)
+    logits = jax.export.deserialize(bytearray((tmp_path / "program").read_bytes())).call(IDS)
+    assert abs(logits - adapted(IDS)).mean() < 0.1 * abs(logits - int4(IDS)).mean()
 
 
 def share_kept(merged, adapted, base):

@@ -29,6 +29,7 @@ from bitfold.models.metadata import files
 from bitfold.models.metadata.settings import Settings
 from bitfold.qat.lora import paired, with_lora
 from bitfold.transform.hooks.hooked import refuse_hooks
+from bitfold.transform.hooks.low_rank import check_finite
 from bitfold.transform.wrappers.quantized import Quantized, unwrapped
 
 
@@ -41,6 +42,7 @@ def load_lora(model: AnyModel, adapter: StrPath) -> Any:
     """
     model, folder = _checkpoint_model(model), locate_adapter(adapter)
     refuse_hooks(model, "Load an adapter into the model without them.")
+    model = _with_usual_table(model) if isinstance(model, LanguageModel) else model
     values = files.read_json(folder / files.ADAPTER_CONFIG)
     config = AdapterConfig(Settings(values, files.ADAPTER_CONFIG))
     found = peft_adapters.from_peft(model, config, _read_tensors(folder / files.ADAPTER_WEIGHTS))
@@ -74,10 +76,9 @@ def save_lora(
     be new or empty, unless `overwrite` is set, which replaces the adapter in it.
     """
     model, folder = _checkpoint_model(model), expanded(folder)
-    pairs = {
-        name: tuple(to_float32(f"A factor of {name}", meshes.to_host(x)) for x in pair)
-        for name, pair in paired(model, factors).items()
-    }
+    pairs = jax.tree.map(lambda x: meshes.to_host(x).astype(np.float32), paired(model, factors))
+    for name, pair in pairs.items():
+        check_finite(name, pair)
     if not pairs or not 0 < scale < np.inf:
         raise InputError("An adapter needs factors, and a positive scale. Use lora_factors().")
     values, tensors = peft_adapters.to_peft(model, pairs, float(scale))
@@ -115,10 +116,19 @@ def _read_tensors(path: Path) -> dict[str, np.ndarray]:
     return {name: to_float32(name, tensor) for name, tensor in tensors.items()}
 
 
+def _with_usual_table(lm: LanguageModel) -> LanguageModel:
+    """Renames a tied table that its checkpoint holds under the head's name."""
+    table, usual = lm.config.embedding, lm.config.prefix + lm.config.embedding_name
+    if table == usual:
+        return lm
+    params = {usual if name == table else name: w for name, w in lm.params.items()}
+    return dataclasses.replace(lm, config=lm.config.bind(params), params=params)
+
+
 def _with_own_head(lm: LanguageModel, adapter: Adapter) -> LanguageModel:
     """Unties the head if the adapter treats it and the table apart, or else drops its tensors."""
     table, head = lm.config.embedding, lm.config.head_name
-    if not lm.config.tied or table == head:
+    if not lm.config.tied:
         return lm
     ours, theirs = ([own.get(name) for own in adapter] for name in (table, head))
     leaves = map(jax.tree.leaves, (ours, theirs))

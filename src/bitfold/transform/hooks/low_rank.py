@@ -1,10 +1,12 @@
 """A packed weight with LoRA factors."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from bitfold.errors import InputError
 from bitfold.formats.qarray import QArray, from_matrices
@@ -58,6 +60,11 @@ class LowRank(Hooked):
     def after_dequantize(self, values: jax.Array) -> jax.Array:
         a, b = self.factors()
         return values + from_matrices(jnp.matmul(b.mT, a.mT, precision="highest"), self.weight)
+
+
+def check_finite(name: str, factors: Iterable[np.ndarray]) -> None:
+    if not all(np.isfinite(x).all() for x in factors):
+        raise InputError(f"The LoRA factors of {name} are not finite. Lower the learning rate.")
 
 
 @jax.jit(static_argnums=2)

@@ -26,10 +26,11 @@ _STACKS = [
 ]  # In the order that PEFT wraps them.
 # These concern training, bookkeeping, or which tensors the file has.
 _HARMLESS = """
-    auto_mapping base_model_name_or_path bias ensure_weight_tying eva_config exclude_modules
-    fan_in_fan_out inference_mode layers_pattern layers_to_transform lora_dropout megatron_core
-    modules_to_save modules_to_tie peft_version qalora_group_size revision runtime_config
-    target_modules target_modules_to_tie task_type
+    astra_config auto_mapping base_model_name_or_path bias corda_config ensure_weight_tying
+    eva_config exclude_modules fan_in_fan_out inference_mode layers_pattern layers_to_transform
+    loftq_config lora_dropout lora_ga_config megatron_core modules_to_save modules_to_tie
+    peft_version qalora_group_size revision runtime_config target_modules target_modules_to_tie
+    task_type
 """
 # The other initializations, such as PiSSA, change the base model's weights too.
 _PLAIN_INITIALIZATIONS = True, False, "gaussian", "eva", "orthogonal", "mica", "nora"
@@ -59,8 +60,8 @@ class AdapterConfig:
         )
         self._is_stabilized = settings.get("use_rslora", bool, False)
         self._parameters = list(map(str, settings.get("target_parameters", list, [])))
-        for key in settings.values:  # Each variant of LoRA has a flag, such as use_dora.
-            settings.require_unread(**{key: False} if key.startswith(("use_", "lora_bias")) else {})
+        # Each variant of LoRA has a key, such as use_dora, and PEFT writes them all.
+        settings.ignore(" ".join(key for key, value in settings.values.items() if value is False))
         settings.refuse_unknown(_HARMLESS)
 
     def is_parameter(self, name: str) -> bool:
@@ -150,7 +151,7 @@ def to_peft(
             theirs, rank = torch_name(model, use), a.shape[-1]
             module, _, leaf = theirs.rpartition(".")
             keys = "lora_A.weight", "lora_B.weight"
-            if use in config.embeddings:
+            if use in _tables(model):
                 keys, pair = ("lora_embedding_A", "lora_embedding_B"), (b, a)
             elif leaf in _STACKS:
                 is_wrapped = name.endswith(GATE_UP) and name.replace(GATE_UP, DOWN) in factors
@@ -190,5 +191,10 @@ def _uses(model: Model, name: str) -> list[str]:
         and config.tied
         and name in (config.head, config.head_name)
     ):
-        return [config.embedding, config.head_name]
+        return [config.prefix + config.embedding_name, config.head_name]
     return [name]
+
+
+def _tables(model: Model) -> set[str]:
+    """A checkpoint may hold a tied table under the head's name."""
+    return {_uses(model, name)[0] for name in model.config.embeddings}
