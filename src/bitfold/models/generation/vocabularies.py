@@ -14,6 +14,7 @@ from bitfold.models.inputs.tokenizer_files import SPACE
 
 # Text is encoded after this, which no token joins, so that it gets no prefix space.
 _LEAD = "\0"
+_MAX_CHARACTER = 4  # Bytes.
 
 
 @functools.lru_cache(maxsize=8)
@@ -21,9 +22,8 @@ def vocabulary(tokenizer: Tokenizer, size: int, stops: frozenset[int]) -> llguid
     """Returns the vocabulary for `size` logits. Building it holds the GIL, for seconds at most."""
     if not (ends := sorted(id for id in stops if 0 <= id < size)):
         raise InputError("A constrained reply needs a stop token to end it. Give stop_ids.")
-    source = _Source(tokenizer, size, ends)
-    source.built = llguidance.LLTokenizer(llguidance.TokenizerWrapper(source), eos_token=ends)
-    return source.built
+    source = llguidance.TokenizerWrapper(_Source(tokenizer, size, ends))
+    return llguidance.LLTokenizer(source, eos_token=ends)
 
 
 def prepare(tokenizer: Tokenizer, size: int, stops: frozenset[int]) -> None:
@@ -39,8 +39,6 @@ class _Source:
     schema as that token, and fails on any text that the normalizer changes.
     """
 
-    built: llguidance.LLTokenizer
-
     def __init__(self, tokenizer: Tokenizer, size: int, stops: list[int]) -> None:
         description = describe(tokenizer)
         to_bytes, pieces = _decoder(description["decoder"]), description["model"]["vocab"]
@@ -54,14 +52,20 @@ class _Source:
         self.eos_token_id, self.bos_token_id = stops[0], None
         self._encode = functools.partial(tokenizer.encode, special=False)
         self._lead = len(self._encode(_LEAD))
-        self._text = {id: known[id] for id in known.keys() - self.special_token_ids if id < size}
+        special = set(self.special_token_ids)
+        self._text = {id: each for id, each in enumerate(self.tokens) if each and id not in special}
+        self._short = {each: id for id, each in self._text.items() if len(each) <= _MAX_CHARACTER}
 
     def __call__(self, text: str) -> list[int]:
         """Returns ordinary tokens that spell exactly `text`: the tokenizer's own, if they do."""
         ids = self._encode(_LEAD + text)[self._lead :]
         if b"".join(self._text.get(id, b"\xff") for id in ids) == text.encode():
             return ids
-        return self.built.greedy_tokenize(text)
+        return [id for character in text for id in self._spell(character.encode())]
+
+    def _spell(self, character: bytes) -> list[int]:
+        parts = [character] if character in self._short else [bytes([each]) for each in character]
+        return [self._short[part] for part in parts if part in self._short]
 
 
 def _decoder(description: dict[str, Any] | None) -> Callable[[str], bytes]:
