@@ -48,7 +48,7 @@ def lora_factors(
     return factors
 
 
-def with_lora(model: Any, factors: Mapping[str, jax.Array], scale: float = 1.0) -> Any:
+def with_lora(model: Any, factors: Mapping[str, Any], scale: float = 1.0) -> Any:
     """Returns a copy of a model in which each weight acts as `w + scale * a @ b`.
 
     Differentiate by `factors`. A packed weight keeps its factors beside it, and is never held in

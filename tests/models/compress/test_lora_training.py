@@ -78,7 +78,7 @@ def test_other_families_and_their_tables_train_as_their_whole_models_would(varia
 
     value, gradients = jax.value_and_grad(loss)(qat.lora_factors(jax.random.key(0), lm))
     factors, losses = losses_of(lm, [{"text": text}], epochs=1, where=bool)
-    assert losses == pytest.approx([value], rel=1e-3)
+    assert losses == pytest.approx([float(value)], rel=1e-3)
     for name, gradient in gradients.items():  # Adam's first step has the gradient's signs.
         is_clear = abs(gradient) > 1e-2 * abs(gradient).max()
         assert (np.sign(factors[name]) == -np.sign(gradient))[is_clear].all(), name

@@ -130,10 +130,8 @@ def _with_own_head(lm: LanguageModel, adapter: Adapter) -> LanguageModel:
     table, head = lm.config.embedding, lm.config.head_name
     if not lm.config.tied:
         return lm
-    ours, theirs = ([own.get(name) for own in adapter] for name in (table, head))
-    leaves = map(jax.tree.leaves, (ours, theirs))
-    is_alike = jax.tree.structure(ours) == jax.tree.structure(theirs)
-    if is_alike and all(map(np.array_equal, *leaves)):
+    ours, theirs = (jax.tree.leaves([own.get(name) for own in adapter]) for name in (table, head))
+    if len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs)):
         for own in adapter:
             own.pop(head, None)
         return lm

@@ -57,8 +57,9 @@ def train_lora(
     if min(epochs, batch_size) < 1 or not 0 < learning_rate < math.inf:
         raise InputError("epochs, batch_size and learning_rate must each be positive.")
     lm = unwrap(lm)
-    is_path = isinstance(examples, str | os.PathLike)
-    data = list(_encode(lm, read_records(expanded(examples)) if is_path else examples))
+    if isinstance(examples, str | os.PathLike):
+        examples = read_records(expanded(examples))
+    data = list(_encode(lm, examples))
     if not data:
         raise InputError("There are no examples. Give texts, or conversations with answers.")
     tables = {*lm.config.embeddings, *lm.config.vocabulary_matrices}

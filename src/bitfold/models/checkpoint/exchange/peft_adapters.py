@@ -143,7 +143,8 @@ def to_peft(
     model: Model, factors: Mapping[str, Pair], scale: float
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """Returns the values of adapter_config.json, and the tensors."""
-    config, tensors = model.config, {}
+    config = model.config
+    tensors: dict[str, np.ndarray] = {}
     ranks: dict[str, int] = {}  # By target.
     parameters = []
     for name, (a, b) in factors.items():
