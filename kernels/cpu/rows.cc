@@ -11,10 +11,13 @@ constexpr int64_t kMostAtOnce = 16;  // Rows that are rounded together.
 
 namespace {
 
-// As `rounds_pixels` in bitfold/ops/activations.py.
+// As `rounds_pixels` in bitfold/ops/activations.py. Fixed steps give the same codes either way.
 bool RoundsPixels(const Activations& in, const Weight& w) {
-  const Windows* windows = in.windows;
-  return windows && windows->taps() > 1 && windows->channels % kBlock == 0 && !in.channels_first &&
+  if (!in.windows) return false;
+  double step = 1;  // With fewer taps than this, no patch reads some of the pixels.
+  for (const Window& axis : in.windows->axes) step *= axis.stride;
+  const bool has_blocks = in.windows->channels % kBlock == 0 && !in.channels_first;
+  return in.windows->taps() >= std::max(2.0, step) && has_blocks &&
          in.rounding != Rounding::kNone && w.level_type != Levels::kE4M3 && !w.gains;
 }
 

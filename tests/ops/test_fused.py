@@ -66,6 +66,7 @@ CONVOLUTIONS = {
         (Window(7, 3, 1, 1, 1), Window(1, 3, 1, 1, 1)),
     ),
     "long pixels": ("int4/row/activations=int8/row", (1, 13, 512), (Window(13, 2),)),
+    "skipped pixels": ("int8/row/activations=int8/row", (2, 14, 32), (Window(5, 2, 3),)),
     "float8": ("fp8/activations=int8/row", (1, 6, 64), (Window(5, 2),)),
     "patches with groups": ("int4/g64/activations=int8/row", (3, 8, 96), (Window(8, 3, 1, 1, 1),)),
     "lines of patches": ("int8", (2, 4, 50, 5), (Window(4, 3, 1, 1, 1), Window(26, 4, 2, 2, 4))),

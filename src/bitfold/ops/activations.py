@@ -1,5 +1,7 @@
 """Rounds activations to int8, as the kernels do."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ from bitfold.formats.layout import BLOCK, split_last
 from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.qarray import QArray
 from bitfold.ops.spans import Span, in_stored_basis
-from bitfold.ops.windows import Windows, is_pointwise
+from bitfold.ops.windows import Windows
 
 # In the order of `Rounding` in kernels/steps.h.
 MODES = ("float", "int8", "int8/row", "fixed")
@@ -44,9 +46,10 @@ def rounds_pixels(
     mode: str, windows: Windows, channels: int, channels_first: bool, w: QArray
 ) -> bool:
     """Whether a convolution's kernel rounds each pixel once, as a row, and not each patch."""
-    has_blocks = not is_pointwise(windows) and channels % BLOCK == 0 and not channels_first
+    taps, step = math.prod(w.taps for w in windows), math.prod(w.stride for w in windows)
+    has_blocks = channels % BLOCK == 0 and not channels_first
     is_plain = w.gains is None and not LEVEL_SETS[w.format.grid].is_float8
-    return mode in ("int8", "int8/row") and has_blocks and is_plain
+    return mode in ("int8", "int8/row") and taps >= max(2, step) and has_blocks and is_plain
 
 
 def as_half(x: jax.Array, sizes: jax.Array | None, span: Span) -> jax.Array:

@@ -28,6 +28,21 @@ def mapped(function: Callable[..., Any], batched: Any) -> Callable[..., Any]:
     return jax.vmap(function, jax.tree.map(lambda has: 0 if has else None, tuple(batched)))
 
 
+def looped(function: Callable[..., Any], batched: Any) -> Callable[..., Any]:
+    """As `mapped`, with one call for each entry."""
+
+    def run(*operands: Any) -> Any:
+        leaves, tree = jax.tree.flatten(operands)
+        varying = {i: leaves[i] for i, has in enumerate(jax.tree.leaves(batched)) if has}
+
+        def entry(own: dict[int, jax.Array]) -> Any:
+            return function(*tree.unflatten(own.get(i, leaf) for i, leaf in enumerate(leaves)))
+
+        return jax.lax.map(entry, varying)
+
+    return run
+
+
 def over_sequences(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Makes `vmap` of a kernel one call with more sequences. Every array's first axis is those."""
     call = jax.custom_batching.custom_vmap(kernel)

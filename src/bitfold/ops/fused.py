@@ -30,7 +30,7 @@ from bitfold.ops.backends.dispatch import (
     xla,
 )
 from bitfold.ops.backends.reference import MatmulOptions
-from bitfold.ops.batching import any_batched, batch_all, mapped, merge_leading
+from bitfold.ops.batching import any_batched, batch_all, looped, mapped, merge_leading
 from bitfold.ops.epilogue import Epilogue
 from bitfold.ops.matmul import span_matmul
 from bitfold.ops.norms import Norm
@@ -134,8 +134,7 @@ def matmul(
 
     Each result is `[batch * places, count]`, after its epilogue. With no windows, `x` is just rows,
     and may first pass through a `norm`. If a matmul of two spans `is_gated`, its one result is the
-    product of theirs. That one result passes through any `chained` links, and is never stored whole
-    as floats.
+    product of theirs. That one result passes through any `chained` links.
     """
     links = tuple(_options(link.span, link.windows, link.channels_first) for link in chained)
     options = _options(spans[0], windows, channels_first)._replace(is_gated=is_gated, chained=links)
@@ -171,8 +170,8 @@ def _run(
     in_steps = functools.partial(op, backend._replace(library=None), options)
     if not op.kernel(backend, options, *operands):
         return in_steps(*operands)
-    run = functools.partial(op, backend)
-    run = functools.partial(on_mesh, run) if may_split() else run
+    run, is_split = functools.partial(op, backend), may_split()
+    run = functools.partial(on_mesh, run) if is_split else run
     call = jax.custom_batching.custom_vmap(lambda *operands: run(options, *operands))
 
     @call.def_vmap
@@ -187,11 +186,14 @@ def _run(
             dataclasses.replace(has, residual=None) if isinstance(has, Epilogue) else has
             for has in batched[1:]
         ]
-        if size == 0 or not batched[0] or any_batched(by_column):
-            results = mapped(in_steps, batched)(x, *others)
-        else:
+        has_images = x.ndim - batched[0] > 2  # Each then has rows enough for a call of its own.
+        if size and batched[0] and not any_batched(by_column):
             rows = call(merge_leading(x), *map(joined, others, batched[1:]))
             results = jax.tree.map(lambda y: y.reshape(size, -1, y.shape[1]), rows)
+        elif has_images and not is_split:
+            results = looped(call, batched)(x, *others)
+        else:
+            results = mapped(in_steps, batched)(x, *others)
         return results, jax.tree.map(lambda _: True, results)
 
     return call(*operands)

@@ -89,6 +89,16 @@ def test_a_chain_can_be_mapped_and_differentiated(bench):
     bench.close(actual, jax.grad(lambda x: bitfold.intercept(f, fuse=False)(p, x).sum())(x[0]))
 
 
+@pytest.mark.parametrize("images", [None, 0])
+def test_an_ensemble_of_chains_has_the_bits_of_its_members(bench, images):
+    f, x = bitfold.intercept(NETS["bottleneck"][0]), bench.normal(2, 1, 9, 8, WIDTH)
+    members = weights(bench), weights(bench)
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *members)
+    with on_one_device(True):
+        actual = jax.vmap(f, (0, images))(stacked, x[1] if images is None else x)
+        np.testing.assert_array_equal(actual[1], f(members[1], x[1]))
+
+
 def test_flax_layers_form_a_chain(bench):
     norm = functools.partial(nn.BatchNorm, use_running_average=True)
     net = nn.Sequential([nn.Conv(WIDTH, (3, 3)), norm(), nn.relu, nn.Conv(WIDTH, (3, 3)), norm()])

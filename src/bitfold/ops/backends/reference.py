@@ -106,7 +106,8 @@ def fused_matmul(
         return in_turn(step, options, x, norm, spans, *epilogues)
     x = norm(x) if norm else x.astype(jnp.float32)
     mode, windows, channels_first = options[:3]
-    if rounds_pixels(mode, windows, x.shape[-1], channels_first, spans[0].weight):
+    by_pixel = rounds_pixels(mode, windows, x.shape[-1], channels_first, spans[0].weight)
+    if by_pixel and mode == "int8/row":  # A pixel's blocks are a patch's too, but its row is not.
         mode, x = "float", jnp.multiply(*round_activations(x, mode))
     rows = patch_rows(x, windows, channels_first)
     wide = tuple(span.replace(dtype=np.dtype(np.float32)) for span in spans)

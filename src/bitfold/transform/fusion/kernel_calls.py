@@ -84,8 +84,8 @@ def convolution_call(weights: Weights, node: Node, w: Value) -> WindowedCall | N
         x, own = _images(get(source), order, gaps), link(epilogue)
         return fused.matmul(x, [own.span], [epilogue], windows, channels_first, chained=links)[0]
 
-    gains = max(gaps) == 1 and fused.can_chain_convolution(shape, span, windows, channels_first)
-    return WindowedCall("convolution", rows, channels, convolve, link, source if gains else None)
+    joins = max(gaps) == 1 and fused.can_chain_convolution(shape, span, windows, channels_first)
+    return WindowedCall("convolution", rows, channels, convolve, link, source if joins else None)
 
 
 def max_pool_call(node: Node) -> WindowedCall | None:
