@@ -109,10 +109,10 @@ ffi::Error MatmulHandler(ffi::BufferR3<ffi::F32> x, ffi::RemainingArgs args,
     Plan plan = Prefetched(fields);
     Operands operands(args);
     const auto dims = x.dimensions();
-    const bool is_gated = plan.Int();
-    const size_t later = plan.Int();
     Windows windows;
     Activations in = ReadRows(plan, x.typed_data(), dims[0] * dims[1], dims[2], windows);
+    const bool is_gated = plan.Int();
+    const size_t later = plan.Int();
     const bool is_ragged = plan.Int(), has_norm = plan.Int();
     const bool has_one_entry = dims[0] == 1 && !is_ragged;
     Require(!in.windows || (has_one_entry && !has_norm), "a convolution takes no runs and no norm");

@@ -155,6 +155,7 @@ class Server(uvicorn.Server):
         super().__init__(
             uvicorn.Config(
                 api.app,
+                log_config=None,  # Its own would close the process's log handlers.
                 log_level="warning",
                 lifespan="off",
                 ws="none",

@@ -61,12 +61,13 @@ def _multiply(
 ) -> list[jax.Array]:
     """`x` is `[entries, rows, depth]`. With windows, its rows are images of the size `space`."""
     (entries, rows, _), own = x.shape, len(spans) - len(options.chained)
-    plan, shapes = Plan(options.is_gated, len(options.chained)), []
+    plan, shapes = Plan(), []  # It starts with the mode, which `audit` reads.
     for index, (span, epilogue) in enumerate(zip(spans, epilogues, strict=True)):
         if index == 0 or index >= own:
             link = options.chained[index - own] if index else options
             rows, space = _add_rows(plan, link, rows, space)
         if index == 0:
+            plan.fields += options.is_gated, len(options.chained)
             plan.add_optional(sizes)
             plan.add_optional_norm(widen(norm))
         shapes.append((entries, rows, span.count))
