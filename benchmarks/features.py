@@ -106,11 +106,9 @@ def reranking(data: Path, work: Path) -> Iterator[Case]:
     model, peer = models.load(folder), sentence_transformers.CrossEncoder(_RERANKER)
     query = "Which actor had a role in a television series?"
     with serving.served(folder, work / "programs") as server:
-        for documents in (_paragraphs(data, count) for count in (3, 100)):
-            label, pairs = (
-                _count(len(documents), "paragraph"),
-                [(query, each) for each in documents],
-            )
+        for documents in (_paragraphs(data, count) for count in (5, 200)):
+            label = _count(len(documents), "paragraph")
+            pairs = [(query, each) for each in documents]
             theirs = "sentence-transformers", functools.partial(peer.predict, pairs)
             ours = functools.partial(models.rerank, model, query, documents)
             yield Case("`rerank`", label, ours, *theirs)

@@ -97,7 +97,7 @@ def unwrap(lm: AnyModel) -> LanguageModel:
     if isinstance(model, Model):
         raise UsageError(
             f"This needs a language model, and {model.config.family} is an encoder. "
-            "Run it with bitfold.models.embed or classify."
+            "Run it with bitfold.models.embed, rerank or classify."
         )
     raise UsageError(
         f"Expected a language model, not {type(model).__name__}. Use bitfold.models.load. "

@@ -12,6 +12,7 @@ from bitfold.errors import InputError, UsageError
 from bitfold.formats import shards
 from bitfold.transform.forwarding import Wrapper
 from bitfold.transform.hooks.hooked import Hooked
+from bitfold.transform.hooks.low_rank import LowRank
 from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places
 
 T = TypeVar("T")
@@ -60,7 +61,9 @@ def put(array: Any, sharding: NamedSharding) -> Any:
         return shards.put(array, sharding)
     weight, whole = shards.put(array.weight, sharding), sharding.update(spec=PartitionSpec())
     if weight.pitch != array.pitch:  # The hook's arrays do not have the new padding.
-        raise InputError(f"It has {array.addition}. Shard the quantized model before adding them.")
+        if not isinstance(array, LowRank):
+            raise InputError(f"It has {array.addition}. Shard the model before adding them.")
+        array = LowRank.of(weight, *map(meshes.gathered, array.factors()))
     additions = dataclasses.replace(array, weight=None)  # type: ignore[arg-type]
     additions = jax.tree.map(lambda x: meshes.put(x, whole), additions)
     return dataclasses.replace(additions, weight=weight)

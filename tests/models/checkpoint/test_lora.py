@@ -170,6 +170,14 @@ def test_a_sharded_model_takes_an_adapter_and_is_saved_with_it(int4, adapted, ad
     assert_same_weights(models.load(tmp_path / "whole"), adapted)
 
 
+@pytest.mark.devices
+def test_an_adapted_model_is_sharded_though_that_pads_its_weights(adapted):
+    sharded = models.shard(adapted, jax.make_mesh((2,), ("model",)))
+    table = adapted.config.embedding
+    assert sharded.params[table].pitch > adapted.params[table].pitch
+    np.testing.assert_allclose(sharded(IDS), adapted(IDS), atol=0.05)
+
+
 def test_whole_tensors_and_the_chat_template_of_an_adapter_replace_the_models(int4, adapter):
     norm, head = np.full(96, 2, np.float32), np.full((333, 96), 0.5, np.float32)
 
@@ -244,6 +252,10 @@ def test_saving_spares_other_files_and_refuses_a_diverged_run(int4, int4_folder,
     own = shutil.copytree(int4_folder, adapter.parent / "model")
     with pytest.raises(FileExistsError, match="holds a model"):
         models.save_lora(own, int4, factors, overwrite=True)
+    (template := adapter / "chat_template.jinja").write_text("An earlier adapter's.")
+    with pytest.raises(FileExistsError, match=r"chat_template\.jinja"):
+        models.save_lora(adapter, int4, factors, overwrite=True)
+    template.unlink()
     diverged = factors | {f"{Q}.weight.b": factors[f"{Q}.weight.b"] * np.nan}
     with pytest.raises(InputError, match=r"q_proj.* not finite"):
         models.save_lora(adapter, int4, diverged, overwrite=True)

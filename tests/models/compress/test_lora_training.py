@@ -55,6 +55,9 @@ def test_a_quantized_model_learns_an_answer_and_repeats_with_its_seed(int4):
         ([], "no examples"),
         ([{"text": "a"}, {"prompt": "a"}], 'Example 2 .*"messages"'),
         ([{"messages": SHORT[:1]}], "Example 1 .* no answer"),
+        ([{"messages": [SHORT[0], SHORT[1] | {"weight": 0}]}], "Example 1 .* no answer"),
+        ([{"messages": [SHORT[0], SHORT[1] | {"weight": 0.5}]}], "Example 1 .* weight 0.5"),
+        ([{"messages": [SHORT[0], SHORT[1] | {"content": 7}]}], "Example 1 .* Each message"),
         ([{"text": "cat " * 3000}], "Example 1 .* context holds 2048"),
     ],
 )

@@ -107,6 +107,8 @@ def test_each_task_names_the_one_that_suits_the_model(reranker_folder, sentence_
         (lambda: models.rerank(models.load(sentence_folder), QUERY, DOCUMENTS), "no reranker"),
         (lambda: models.rerank(reranker, QUERY, "a dog"), "a list of texts"),
         (lambda: models.rerank(reranker, QUERY, [None]), "a list of texts"),
+        (lambda: models.rerank(reranker, QUERY, None), "a list of texts"),
+        (lambda: models.rerank(reranker, QUERY, {"id": "a dog"}), "a list of texts"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             call()

@@ -89,11 +89,23 @@ def save_lora(
         if (folder / files.CONFIG).exists():
             raise FileExistsError(f"{folder} holds a model. Give the adapter a folder of its own.")
         with atomic_folder(folder, overwrite) as draft:
+            _refuse_leftovers(folder, model)
             (draft / files.ADAPTER_CONFIG).write_text(json.dumps(values, indent=2), "utf-8")
             data = safetensors.numpy.save(tensors, {"format": "pt"})
             (draft / files.ADAPTER_WEIGHTS).write_bytes(data)
 
     meshes.write_once(write, (model, factors))
+
+
+def _refuse_leftovers(folder: Path, model: Model) -> None:
+    """An earlier adapter's chat template, say, would be loaded with the new one."""
+    found = files.read_side_files(folder) if folder.is_dir() else {}
+    for name in files.OF_LANGUAGE_MODELS:
+        if name in found and found[name] != model.side_files.get(name):
+            raise FileExistsError(
+                f"{folder / name} is not this model's, and would be loaded with the new adapter. "
+                "Move that file away, or choose another folder."
+            )
 
 
 def _checkpoint_model(model: AnyModel) -> Model:
@@ -136,9 +148,8 @@ def _with_own_head(lm: LanguageModel, adapter: Adapter) -> LanguageModel:
             own.pop(head, None)
         return lm
     config = dataclasses.replace(lm.config, head=head, tied=False)
-    copy = jax.tree.map(
-        lambda x: x.copy(), lm.params[table]
-    )  # The same arrays would count as tied.
+    # The same arrays would count as tied.
+    copy = jax.tree.map(lambda x: x.copy(), lm.params[table])
     return dataclasses.replace(lm, config=config, params=lm.params | {head: copy})
 
 

@@ -2,9 +2,10 @@
 
 import functools
 import math
+import numbers
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from bitfold.errors import InputError
 from bitfold.formats.layout import next_power_of_two
 from bitfold.io.paths import StrPath, expanded
 from bitfold.models import network
+from bitfold.models.compress.lora_examples import Example, encode_examples
 from bitfold.models.families.building_blocks import Params, scope
 from bitfold.models.families.protocol import DecoderFamily
 from bitfold.models.inputs.text_files import read_records
@@ -23,11 +25,6 @@ from bitfold.progress_bars import progress_bar
 from bitfold.qat.lora import lora_factors, with_lora
 
 _MIN_WIDTH = 64  # Tokens in a row of a batch. Each width is a program to compile.
-
-
-class _Example(NamedTuple):
-    ids: list[int]
-    learned: int  # How many of the last tokens count in the loss.
 
 
 def train_lora(
@@ -54,12 +51,14 @@ def train_lora(
         seed: Decides the first factors, and the order of the examples.
         on_step: Is called with the steps done and the last one's loss, in nats for each token.
     """
-    if min(epochs, batch_size) < 1 or not 0 < learning_rate < math.inf:
-        raise InputError("epochs, batch_size and learning_rate must each be positive.")
+    if not all(isinstance(n, numbers.Integral) and n > 0 for n in (epochs, batch_size)):
+        raise InputError("epochs and batch_size must each be a positive integer.")
+    if not 0 < learning_rate < math.inf:
+        raise InputError(f"learning_rate must be positive, not {learning_rate}.")
     lm = unwrap(lm)
     if isinstance(examples, str | os.PathLike):
         examples = read_records(expanded(examples))
-    data = list(_encode(lm, examples))
+    data = list(encode_examples(lm, examples))
     if not data:
         raise InputError("There are no examples. Give texts, or conversations with answers.")
     tables = {*lm.config.embeddings, *lm.config.vocabulary_matrices}
@@ -79,50 +78,8 @@ def train_lora(
     return factors
 
 
-def _encode(lm: LanguageModel, records: Iterable[Any]) -> Iterator[_Example]:
-    for number, record in enumerate(records, start=1):
-        try:
-            for example in _examples_of(lm, record):
-                lm.check_length(len(example.ids), "It")
-                lm.check_ids(example.ids, "It")
-                yield example
-        except InputError as error:
-            raise InputError(f"Example {number} cannot be learned. {error}") from None
-
-
-def _examples_of(lm: LanguageModel, record: Any) -> Iterator[_Example]:
-    tokenizer = lm.tokenizer
-    match record:
-        case {"messages": [*messages]} if all(isinstance(each, Mapping) for each in messages):
-            turns = [i for i, each in enumerate(messages) if i and each.get("role") == "assistant"]
-            if not turns:
-                raise InputError("It has no answer from the assistant. Add one.")
-            encode = functools.partial(tokenizer.encode_chat, tools=record.get("tools"))
-            for turn in turns:
-                yield _answer(lm, encode(messages[:turn]), encode(messages[: turn + 1]))
-        case {"text": str(text)}:
-            if text.strip():
-                start = tokenizer.encode("")
-                ids = start + tokenizer.encode(text, special=False)
-                ids += tokenizer.named_ids("eos_token")[:1]
-                yield _Example(ids, len(ids) - 1)
-        case _:
-            raise InputError('Give a record with a list of "messages", or with a "text".')
-
-
-def _answer(lm: LanguageModel, prompt: list[int], whole: list[int]) -> _Example:
-    """Finds the last turn of a conversation: from where the prompt ends to a stop token."""
-    # Where the two differ earlier, a token spans the end of the prompt.
-    start = next((i for i, id in enumerate(prompt) if whole[i : i + 1] != [id]), len(prompt))
-    stops = lm.tokenizer.named_ids("eos_token")
-    for end in range(start, len(whole)):
-        if whole[end] in stops:
-            return _Example(whole[: end + 1], end + 1 - start)
-    raise InputError('The chat template does not end its answer with a stop token. Give a "text".')
-
-
 def _batches(
-    data: list[_Example], size: int, epochs: int, seed: int
+    data: list[Example], size: int, epochs: int, seed: int
 ) -> Iterator[tuple[np.ndarray, ...]]:
     """Yields ids, the places whose logits count, and the targets there, which are -1 on padding."""
     rng, most_learned = np.random.default_rng(seed), max(each.learned for each in data)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,7 +64,8 @@ def rerank(model: Model | Quantized, query: str, documents: Iterable[str]) -> np
     such pairs.
     """
     reranker = Reranker(_unwrap(model))
-    texts = [] if isinstance(documents, str) else [query, *documents]
+    is_list = isinstance(documents, Iterable) and not isinstance(documents, str | Mapping)
+    texts = [query, *documents] if is_list else []
     if not texts or not all(isinstance(text, str) for text in texts):
         raise UsageError("rerank takes a text as the query, and a list of texts as the documents.")
     return reranker(_encoded(reranker.model, [(query, document) for document in texts[1:]]))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import bitfold
 from bitfold import models, qat
 from bitfold.errors import InputError
 
@@ -133,6 +134,23 @@ def test_an_adapter_fits_weights_that_are_stored_in_another_basis(kind, llama_fo
     theirs = their_logits(base_model(llama_folder), adapter)
     error, change = (abs(m(IDS) - theirs).mean() for m in (models.load_lora(lm, adapter), lm))
     assert error < 0.1 * change
+
+
+@pytest.mark.parametrize("variant", [*DECODERS, *ENCODERS])
+def test_packed_weights_take_an_adapter_as_their_float_values_do(variant, tmp_path):
+    folder, x = tmp_path / "base", IDS + 2
+    if variant in ("vit", "resnet"):
+        write_encoder(folder, variant, "AutoModelForImageClassification")
+        x = np.random.default_rng(0).normal(size=(2, 24, 32, 3)).astype("f4")
+    elif variant in ENCODERS:
+        write_encoder(folder, variant, "AutoModelForSequenceClassification")
+    else:
+        write_checkpoint(folder, variant.partition("-")[0], **VARIANTS[variant])
+    packed = models.quantize(folder, "int4", activations="float")
+    models.save_lora(adapter := tmp_path / "adapter", packed, trained(packed, size=0.1))
+    models.save(tmp_path / "whole", models.load_lora(packed, adapter))
+    expected = models.load_lora(bitfold.dequantize(packed), adapter)(x)
+    assert_agree(models.load(tmp_path / "whole")(x), expected, packed(x))
 
 
 @pytest.mark.parametrize("settings", [{"use_dora": True}, {"init_lora_weights": "olora"}], ids=str)

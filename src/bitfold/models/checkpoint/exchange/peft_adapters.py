@@ -21,9 +21,8 @@ Pair = tuple[np.ndarray, np.ndarray]  # `a` and `b`, as `qat.with_lora` takes th
 
 _ROOT = "base_model.model."
 _FACTOR = re.compile(r"(.+?)((?:\.base_layer)*)\.lora_(embedding_)?([AB])(?:\.weight)?")
-_STACKS = [
-    name.rpartition(".")[2] for name in (GATE_UP, DOWN)
-]  # In the order that PEFT wraps them.
+# In the order that PEFT wraps them.
+_STACKS = [name.rpartition(".")[2] for name in (GATE_UP, DOWN)]
 # These concern training, bookkeeping, or which tensors the file has.
 _HARMLESS = """
     astra_config auto_mapping base_model_name_or_path bias corda_config ensure_weight_tying
