@@ -48,7 +48,8 @@ def speed(names: Sequence[str], work: Path, rounds: int) -> None:
             for timer, size in ((models.time_decode, 64), (models.time_prefill, 128))
         )
         for label in _ADAPTERS:
-            table.add([name, label, *(f"{t[''] / t[label]:.2f}" for t in (decoding, prefill))])
+            ratios = (f"{times[''] / times[label]:.2f}" for times in (decoding, prefill))
+            table.add([checkpoints.short_name(name), label, *ratios])
 
 
 def _adapted(lm: Any, rank: int, parts: Sequence[str]) -> Any:
@@ -65,7 +66,9 @@ def merges(name: str, work: Path, recipe: str = "int4") -> None:
     first, *others = np.diff(ends)
     print(f"\nThe first step of training took {first:.1f} s, and others {np.median(others):.2f} s.")
     columns = "Model", "MB", f"Facts of {len(_FACTS)}", "Perplexity of the answers"
-    table = Table(f"What survives of a fine-tune of {name} ({recipe})", *columns)
+    table = Table(
+        f"What survives of a fine-tune of {checkpoints.short_name(name)} ({recipe})", *columns
+    )
     for label, model in _shipped(name, lm, factors, work):
         answers = models.generate_batch(model, list(_FACTS), temperature=0, max_tokens=24)
         known = sum(

@@ -80,12 +80,16 @@ def locate_adapter(adapter: StrPath) -> Path:
         for file in (files.ADAPTER_WEIGHTS, *files.OF_LANGUAGE_MODELS):
             if not _absence_marker(folder, file).exists() and not _fetch(adapter, file):
                 _mark_absent(folder, file)
-    for file in (files.ADAPTER_CONFIG, files.ADAPTER_WEIGHTS):
-        if not (folder / file).is_file():
-            raise FileNotFoundError(
-                f"{adapter} is not a folder with {file}. Give one that save_lora or PEFT's "
-                "save_pretrained wrote. A pickle (adapter_model.bin) can run code, and is not read."
-            )
+    if not (folder / files.ADAPTER_CONFIG).is_file():
+        raise FileNotFoundError(
+            f"{folder} is not a folder with {files.ADAPTER_CONFIG}. Give one that save_lora or "
+            "PEFT's save_pretrained wrote."
+        )
+    if not (folder / files.ADAPTER_WEIGHTS).is_file():
+        raise FileNotFoundError(
+            f"{adapter} has no {files.ADAPTER_WEIGHTS}. A pickle (adapter_model.bin) can run code, "
+            "and is not read. Save the adapter again with PEFT's safe_serialization=True."
+        )
     return folder
 
 
