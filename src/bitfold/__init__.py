@@ -47,6 +47,7 @@ __all__ = [
     "matmul",
     "pack",
     "quantize",
+    "quantize_linen",
     "report",
     "rtn",
     "save",

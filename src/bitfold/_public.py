@@ -21,7 +21,7 @@ from bitfold.ops.vocabulary_loss import cross_entropy
 from bitfold.ptq.budget import Budget
 from bitfold.ptq.gptq import gptq
 from bitfold.ptq.methods import Method, awq, rtn
-from bitfold.ptq.quantization import quantize
+from bitfold.ptq.quantization import quantize, quantize_linen
 from bitfold.qat import trainable
 from bitfold.sharding import shard
 from bitfold.transform.interception import intercept

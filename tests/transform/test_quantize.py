@@ -48,9 +48,6 @@ class Autoencoder:
     def gram(self):
         return self.encoder.T @ jnp.ones(64)
 
-    def settle(self, x):
-        return self(x) if x.sum() > 0 else -self(x)
-
     def stream(self, x):
         for scale in (1, 2):
             yield self(x, scale)
@@ -169,13 +166,6 @@ def test_attributes_properties_and_generators_are_forwarded(bench, model, x):
     assert not hasattr(q, "missing")
     bench.close(q.gram, bench.dequantized(q).gram)
     bench.close(list(q.stream(x)), [q(x), q(x, scale=2)])
-
-
-def test_python_control_flow_on_values_is_explained_and_the_advice_works(bench, model, x):
-    q = quantize(model, "int4", x)
-    with pytest.raises(TypeError, match=r"Model.method\(qmodel"):
-        q.settle(x)
-    bench.close(Autoencoder.settle(q, abs(x)), q(abs(x)))
 
 
 def test_the_wrapper_survives_pickling_copying_and_tree_functions(bench, model, x):

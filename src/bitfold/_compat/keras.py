@@ -4,15 +4,20 @@ Keras is never imported here. If the user has not imported it, no model can be o
 """
 
 import collections
+import functools
 import sys
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+
 from bitfold.errors import UsageError
 
 # What `compile`, `fit` and `predict` leave on a model. Each refers to its original variables.
-_TRAINING_STATE = ("optimizer", "train_function", "test_function", "predict_function", "_jax_state")
+_TRAINING_STATE = ("optimizer", "_compile_config", "_jax_state")
+_OPEN_SIZE = 64  # Stands for a length or a side that a model's inputs leave open.
 # Public attributes of a layer that have no effect on its outputs.
 _BOOKKEEPING = {
     *("built", "call_signature_parameters", "name", "output_names", "seed", "supports_jit"),
@@ -111,15 +116,31 @@ def call_with(layer: Any, values: Iterable[Any], function: Callable[[Any], Any])
     return result
 
 
-def predict_arguments(layer: Any) -> dict[str, Any]:
-    """Returns the keyword arguments with which Keras's `predict` calls this model."""
-    for name in ("predict", "predict_on_batch", "predict_step"):
-        if hasattr(layer, name) and is_users(getattr(layer, name)):
-            raise UsageError(
-                f"{type(layer).__name__} overrides {name}, which cannot run on packed weights. "
-                "Call the quantized model directly."
-            )
-    return {"training": False} if layer._call_has_training_arg else {}
+def is_computation(layer: Any, name: str) -> bool:
+    """Whether this is a method that may read weights, and not one of Keras's own utilities."""
+    if not isinstance(method := getattr(layer, name), types.MethodType):
+        return False
+    is_keras = name in _keras_methods() and not is_users(method)
+    return name == "call" or (method.__self__ is layer and not is_keras)
+
+
+@functools.cache
+def _keras_methods() -> frozenset[str]:
+    keras = sys.modules["keras"]
+    return frozenset([*dir(keras.Model), *dir(keras.Sequential), *dir(keras.Function)])
+
+
+def example_input(layer: Any) -> Any:
+    """Returns the shapes and dtypes of a Functional model's inputs, or else None."""
+    functional = getattr(layer, "_functional", layer)  # A Sequential model holds one.
+    if (inputs := getattr(functional, "_inputs_struct", None)) is None:
+        return None
+
+    def abstract(x: Any) -> jax.ShapeDtypeStruct:
+        shape = [size or (_OPEN_SIZE if axis else 1) for axis, size in enumerate(x.shape)]
+        return jax.ShapeDtypeStruct(shape, x.dtype)
+
+    return sys.modules["keras"].tree.map_structure(abstract, inputs)
 
 
 def sublayers(layer: Any) -> dict[str, Any]:
@@ -144,18 +165,6 @@ def finalize(model: Any, value_of: Callable[[Any], Any]) -> None:
                 store: dict[str, Any] = {}
                 layer.save_own_variables(store)
                 layer.load_own_variables(store)
-
-
-def with_own_loop(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> Any:
-    """Returns a Keras model without weights, whose `predict` calls `function(x, **kwargs)`."""
-
-    class Driver(sys.modules["keras"].Model):  # type: ignore[misc]
-        def call(self, inputs: Any) -> Any:
-            return function(inputs, **kwargs)
-
-    driver = Driver()
-    driver.built, driver.run_eagerly = True, True  # Under its own jit, weights would be constants.
-    return driver
 
 
 def copied(layer: Any, values: Mapping[int, Any] | None = None) -> Any:
@@ -187,7 +196,8 @@ def copied(layer: Any, values: Mapping[int, Any] | None = None) -> Any:
         own, fields = copies[id(x)], dict(getattr(x, "__dict__", {}))
         if is_layer(x):
             fields.pop("build", None)  # A wrapper of the original's method.
-            fields |= dict.fromkeys(fields.keys() & _TRAINING_STATE)
+            jitted = (name for name in fields if _is_jitted_step(x, name))
+            fields |= dict.fromkeys([*jitted, *fields.keys() & _TRAINING_STATE])
             fields |= dict.fromkeys(fields.keys() & {"compiled"}, False)
         getattr(own, "__dict__", {}).update({name: copy(a) for name, a in fields.items()})
         if base is collections.defaultdict:
@@ -200,7 +210,7 @@ def copied(layer: Any, values: Mapping[int, Any] | None = None) -> Any:
 
     for variable in layer.variables:
         own = copies[id(variable)]
-        own._value, own._initializer = values and values[id(variable)], _refuse
+        own._value, own._initializer = values and values[id(variable)], _placeholder
     for own in filter(is_layer, copies.values()):
         if nodes := vars(own).get("_nodes"):  # Their names hold the ids of their operations.
             parts = (name.partition("_") for name in nodes)
@@ -208,7 +218,14 @@ def copied(layer: Any, values: Mapping[int, Any] | None = None) -> Any:
     return result
 
 
-def _refuse(*_: Any, **__: Any) -> Any:
+def _is_jitted_step(layer: Any, name: str) -> bool:
+    return name.endswith("_function") and hasattr(type(layer), f"make_{name}")
+
+
+def _placeholder(shape: Sequence[int], dtype: Any) -> jax.Array:
+    """Gives a variable that has no value one for Keras to infer shapes with, and no other."""
+    if sys.modules[_GLOBALS].get_global_attribute("symbolic_scope"):
+        return jnp.zeros(shape, dtype)
     raise UsageError(
         "This layer's weights are packed. Call the quantized model, or use bitfold.dequantize."
     )

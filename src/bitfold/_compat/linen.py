@@ -1,8 +1,24 @@
-"""Explains a packed parameter to a Flax Linen module, which would only report a wrong shape."""
+"""What Flax Linen needs: its modules are frozen, and check the shapes of their parameters."""
 
 import sys
+from typing import Any
 
 _MAX_FRAMES = 10  # Between `Scope.param` and the constructor of a parameter that it unboxes.
+
+
+def is_module(node: Any) -> bool:
+    return isinstance(node, getattr(sys.modules.get("flax.linen"), "Module", ()))
+
+
+def with_attributes(module: Any, **attributes: Any) -> Any:
+    """Returns a copy of a module, in a subclass that has these attributes."""
+    kind = type(module)
+    subclass = type(kind)(kind.__name__, (kind,), {"__module__": kind.__module__})
+    for name, value in attributes.items():  # Linen would wrap a method of the class's body.
+        setattr(subclass, name, value)
+    copy = object.__new__(subclass)
+    vars(copy).update(vars(module))
+    return copy
 
 
 def is_checking_parameter() -> bool:

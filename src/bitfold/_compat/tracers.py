@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 
+from bitfold._compat.runtime import is_outermost
+
 # While true, programs are traced for another runtime, which has no kernels. JAX's caches see it.
 exporting = jax.make_user_context(False)
 # While false, the replay gives each equation a call of its own.
@@ -17,6 +19,11 @@ rounding = jax.make_user_context(False)
 
 def is_traced(x: Any) -> bool:
     return isinstance(x, jax.core.Tracer)
+
+
+def is_staging() -> bool:
+    """Whether operations are recorded, as under `jit`. Under `vmap` or `grad` alone they run."""
+    return not is_outermost() and is_traced(jax.lax.neg(0))
 
 
 def eagerly() -> contextlib.AbstractContextManager[None]:

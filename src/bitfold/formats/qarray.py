@@ -57,7 +57,8 @@ class QArray:
     def _refuse(self, *_: Any) -> NoReturn:
         raise UsageError(
             "A packed weight reached code that was written for float arrays. Call the model that "
-            "quantize() returned, or wrap the function, as in bitfold.intercept(net.apply)."
+            "quantize() returned, or wrap the function, as in bitfold.intercept(net.apply). If a "
+            "library calls a Linen module for you, give it the pair from bitfold.quantize_linen."
         )
 
     __getitem__ = __jax_array__ = __matmul__ = __rmatmul__ = _refuse

@@ -1,9 +1,11 @@
 """`bitfold.quantize`: checks its arguments, traces the model, and runs the pipeline."""
 
+import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from bitfold._compat import linen
 from bitfold._compat.tracers import fusing
 from bitfold.caller import warn
 from bitfold.diagnosis.comparison import check_outputs, has_real_values
@@ -17,6 +19,7 @@ from bitfold.ptq.methods import Method
 from bitfold.ptq.pipeline import FormatRule, Recipe, allocate_bits, choose_formats, quantize_plan
 from bitfold.ptq.progress import StepCounter
 from bitfold.transform.planning import Plan
+from bitfold.transform.wrappers.linen import intercepting, parameters
 from bitfold.transform.wrappers.quantized import Quantized, report
 from bitfold.transform.wrappers.student import Student, convert
 
@@ -43,7 +46,8 @@ def quantize(
             or None to leave it in float; or a `Budget`, which needs a `method`.
         *args, **kwargs: Example inputs. Their shapes and dtypes are enough. If they hold real
             values, both models run on them once: a large error gives a warning, and outputs that
-            are no longer finite an error. Calibration passes `kwargs` with every batch.
+            are no longer finite an error. Calibration passes `kwargs` with every batch. A Keras
+            Functional model needs no example.
         method: `gptq`, `awq` or `rtn` of calibration batches. Without it no data is used.
         call: Traced as `call(model, *args, **kwargs)`, for when calling the model misses weights.
         activations: How the kernels round activations, in place of the format's own setting.
@@ -88,6 +92,32 @@ def quantize(
     if report(qmodel).errors and not plan.has_effects and has_real_values((args, kwargs)):
         check_outputs(qmodel, plan.model({}), Example(plan.call, args, kwargs))
     return qmodel
+
+
+def quantize_linen(
+    module: Any, params: Any, format: str | Format | FormatRule | Budget, *args: Any, **kwargs: Any
+) -> tuple[Any, Any]:
+    """Returns a `(module, params)` pair for a library that calls `module.apply` by itself.
+
+    The module is of a subclass of the original's type, and its `apply` runs on the packed weights,
+    inside the library's own `jit` and loops too.
+
+    Args:
+        module: A Flax Linen module.
+        params: Its variables, as from `init`, or only their `"params"` collection. The result is
+            nested in the same way.
+        format: As in `quantize`.
+        *args, **kwargs: Example inputs of `apply`, and the options of `quantize`.
+    """
+    if not linen.is_module(module):
+        raise UsageError(f"Expected a Linen module, not a {type(module).__name__}. Use quantize().")
+    is_whole = isinstance(params, Mapping) and "params" in params
+    model = functools.partial(module.apply, params if is_whole else {"params": params})
+    qmodel = quantize(model, format, *args, **kwargs)
+    (packed,) = qmodel.model.args
+    return intercepting(module, report(qmodel)), parameters(
+        packed if is_whole else packed["params"]
+    )
 
 
 def _warn_of_closures(plan: Plan) -> None:

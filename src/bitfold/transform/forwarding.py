@@ -4,11 +4,22 @@ import abc
 import functools
 import inspect
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
+import jax
+from jax.tree_util import Partial
+
 from bitfold._compat import nnx
+from bitfold.caller import warn
+from bitfold.errors import UsageError
+from bitfold.transform.hooks.hooked import Packed
+from bitfold.transform.pytrees.keras_models import KerasModel
+
+
+class UntraceableError(UsageError):
+    """A call needs the value of an array in Python."""
 
 
 class Wrapper(abc.ABC):
@@ -45,20 +56,29 @@ class Wrapper(abc.ABC):
         return {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        result = self._bitfold_call(self._bitfold_model, args, kwargs)
-        # A method may return its own module, as those of a builder do.
-        return self._bitfold_part(result) if isinstance(result, nnx.object_types()) else result
+        try:
+            result = self._bitfold_call(self._bitfold_model, args, kwargs)
+        except UntraceableError:
+            if (method := _in_python(self)) is None:
+                raise
+        else:
+            # A method may return its own module, as those of a builder do.
+            return self._bitfold_part(result) if isinstance(result, nnx.object_types()) else result
+        return method(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("__", "_bitfold_")) or name == "model":
             raise AttributeError(name)
         member: Any = getattr(type(self._bitfold_model), name, None)
-        if inspect.isgeneratorfunction(member) or hasattr(member, "drives_calls"):
+        if inspect.isgeneratorfunction(member):
             return functools.partial(member, self)  # It cannot be traced, but its calls can.
         if nnx.only_sets_attributes(self._bitfold_model, name):
             return getattr(self._bitfold_model, name)
         try:
-            return self._bitfold_part(getattr(self._bitfold_model, name))
+            part = getattr(self._bitfold_model, name)
+            if inspect.ismethod(part) and hasattr(part, "drives_calls"):
+                return functools.partial(part.__func__, self)
+            return self._bitfold_part(part)
         except (AttributeError, TypeError):
             if not isinstance(member, property):
                 raise
@@ -70,7 +90,9 @@ class Wrapper(abc.ABC):
             object.__setattr__(self, name, value)
         else:
             own = value._bitfold_model if isinstance(value, Wrapper) else value
-            setattr(self._bitfold_model, name, own)
+            setattr(model := self._bitfold_model, name, own)
+            if model is not self._bitfold_model:  # A student builds its model for each use.
+                self._bitfold_hold(model)
 
     def __getitem__(self, key: Any) -> Any:
         return self._bitfold_part(self._bitfold_model[key])
@@ -86,6 +108,80 @@ class Wrapper(abc.ABC):
 
     def __dir__(self) -> list[str]:
         return sorted({"model", *dir(self._bitfold_model)})
+
+
+class _Self(Wrapper):
+    """The `self` of a method that runs in Python. Each call that it makes is traced separately."""
+
+    __slots__ = ("_bitfold_floats", "_bitfold_kind", "_bitfold_owner")
+
+    def __init__(self, owner: Wrapper, floats: dict[int, Any], kind: type | None = None) -> None:
+        self._bitfold_owner, self._bitfold_floats, self._bitfold_kind = owner, floats, kind
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # `super()` checks it.
+        return self._bitfold_kind or _Self
+
+    @property
+    def _bitfold_model(self) -> Any:
+        return self._bitfold_owner._bitfold_model
+
+    def _bitfold_call(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return self._bitfold_owner._bitfold_call(function, args, kwargs)
+
+    def _bitfold_part(self, part: Any) -> Any:
+        if nnx.is_variable(part) and isinstance(weight := nnx.values(part), Packed):
+            return jax.tree.map(self._bitfold_float, part, is_leaf=lambda node: node is weight)
+        part = self._bitfold_owner._bitfold_part(part)
+        if isinstance(part, Wrapper):
+            return _Self(part, self._bitfold_floats)
+        return self._bitfold_float(part) if isinstance(part, Packed) else part
+
+    def _bitfold_stand_ins(self) -> Mapping[int, Any]:
+        return self._bitfold_owner._bitfold_stand_ins()
+
+    def _bitfold_float(self, weight: Packed) -> jax.Array:
+        if id(weight) not in self._bitfold_floats:
+            warn(
+                f"A method that branches in Python dequantizes a weight {weight.shape} at every "
+                "call, since it reads the weight itself. Move that step into a method of its own."
+            )
+            self._bitfold_floats[id(weight)] = weight, weight.dequantize()
+        return self._bitfold_floats[id(weight)][1]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("get", "items", "values") and isinstance(self._bitfold_model, Mapping):
+            return getattr({key: self[key] for key in self._bitfold_model}, name)
+        return Wrapper.__getattr__(self, name)
+
+
+jax.tree_util.register_pytree_node(
+    _Self, lambda proxy: ([proxy._bitfold_owner], None), lambda _, children: children[0]
+)
+
+
+def _in_python(wrapper: Wrapper) -> Callable[..., Any] | None:
+    """Returns the method that calling `wrapper` runs, bound to a `_Self`, if there is one."""
+    model = wrapper._bitfold_model
+    if isinstance(model, KerasModel):
+        function, owner, kind = model.unbound()
+    elif isinstance(model, Partial) and len(model.args) == 1 and not model.keywords:
+        function, (owner,), kind = model.func, model.args, type(model.args[0])
+        is_own = any(function in vars(base).values() for base in kind.__mro__)
+        if not is_own or kind is KerasModel:
+            return None
+    else:
+        function, owner, kind = type(model).__call__, model, type(model)
+    if not inspect.isfunction(function):
+        return None
+    if isinstance(wrapper, _Self):
+        wrapper = wrapper._bitfold_owner
+    if not isinstance(
+        owner := wrapper if owner is model else wrapper._bitfold_part(owner), Wrapper
+    ):
+        return functools.partial(function, owner)
+    uses_super = "__class__" in inspect.unwrap(function).__code__.co_freevars
+    return functools.partial(function, _Self(owner, {}, kind if uses_super else None))
 
 
 def _is_method_of(kind: type, frame: FrameType) -> bool:

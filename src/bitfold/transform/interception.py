@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from typing import Any
@@ -10,15 +11,16 @@ import jax
 
 from bitfold._compat import nnx
 from bitfold._compat.runtime import clearable_cache
-from bitfold._compat.tracers import fusing, rounding
+from bitfold._compat.tracers import fusing, is_staging, rounding
 from bitfold.caller import warn
 from bitfold.ops.backends.dispatch import activation_mode
-from bitfold.transform import tracing
-from bitfold.transform.forwarding import Wrapper
+from bitfold.transform import floats, recompiles, tracing
+from bitfold.transform.forwarding import UntraceableError, Wrapper
 from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.hooks.observed import Observed
 from bitfold.transform.pytrees.guards import Guard
 from bitfold.transform.pytrees.trees import (
+    OPEN_FLOAT,
     Flat,
     Skeleton,
     are_plain_arrays,
@@ -35,14 +37,22 @@ _ONE_ARRAY = Skeleton(jax.tree.structure((0, {})), (None,))  # A result with no 
 # What a call does to its own static objects, such as counting its calls, is no reason to trace it
 # again. This gives the snapshots from before such a call, by those from after it.
 _before_own_edits: dict[Any, Any] = {}
+_MAX_STATIC_FLOATS = 256  # The programs that one call keeps, for values of floats it cannot trace.
+
+
+class _Traces(threading.local):
+    count = 0
+
+
+_traces = _Traces()
 
 
 def intercept(function: Callable[..., Any], *, fuse: bool = True) -> Callable[..., Any]:
     """Makes a function that was written for float arrays accept `QArray`s in any of its arguments.
 
     Matmuls, convolutions and lookups run on the packed weights. Any other use dequantizes them,
-    with a warning. The result is jitted, with every argument that is not an array static. `fuse` is
-    as in `quantize`.
+    with a warning. The result is jitted. Arrays are traced, and Python floats too if the function
+    allows it. Other arguments are static. `fuse` is as in `quantize`.
     """
     tree = as_pytree(function)
 
@@ -77,7 +87,10 @@ def call(
     skeleton, arrays, objects = flatten((function, args, kwargs))
     stand_ins = stand_ins or {}
     leaves, structure = jax.tree.flatten([stand_ins.get(id(a), a) for a in arrays])
-    return _finish(_program(skeleton, report, structure)(*leaves), arrays, objects, stand_ins)
+    skeleton, values = _opened(skeleton)
+    program = _program(skeleton, report, structure)
+    outcome = _run(program, leaves, values, (function, args, kwargs))
+    return _finish(outcome, arrays, objects, stand_ins)
 
 
 class Caller:
@@ -107,22 +120,80 @@ class _KnownModel:
     def __init__(self, model: Any, guard: Guard, flat: Flat, report: Report) -> None:
         self.guard, self._model, self._flat, self._report = guard, model, flat, report
         self._leaves = jax.tree.leaves(flat.arrays)
-        # `_jitted` decides how long a program lives, with the static arguments in its key.
+        # `_cached_program` decides how long a program lives, with the static arguments in its key.
         self._programs: MutableMapping[Hashable, Any] = weakref.WeakValueDictionary()
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         key: Hashable
+        values: Sequence[float] = ()
         if not kwargs and are_plain_arrays(args):
             key, arrays, leaves, objects = len(args), args, args, self._flat.objects
         else:
             skeleton, arrays, objects = flatten((args, kwargs), known=self._flat.objects)
             leaves, structure = jax.tree.flatten(arrays)
+            skeleton, values = floats.opened(skeleton)
             key = skeleton, structure
         if (program := self._programs.get(key)) is None:
             whole = flatten((self._model, args, kwargs))
-            program = _program(whole.skeleton, self._report, jax.tree.structure(whole.arrays))
+            skeleton, _ = _opened(whole.skeleton)
+            program = _program(skeleton, self._report, jax.tree.structure(whole.arrays))
             self._programs[key] = program
-        return _finish(program(*self._leaves, *leaves), [*self._flat.arrays, *arrays], objects, {})
+        outcome = _run(program, [*self._leaves, *leaves], values, (self._model, args, kwargs))
+        return _finish(outcome, [*self._flat.arrays, *arrays], objects, {})
+
+
+class _FloatPrograms:
+    """The programs of a call with open floats. Those that it cannot trace choose among them."""
+
+    def __init__(self, call: Skeleton, report: Report | None, structure: Any) -> None:
+        self._call, self._structure = call, structure
+        self._is_traced: list[bool] | None = None
+        self._program = functools.lru_cache(_MAX_STATIC_FLOATS)(
+            lambda static: _jitted(call.with_floats(static), report, structure)
+        )
+
+    def __call__(self, leaves: Sequence[Any], values: Sequence[float]) -> Any:
+        if is_staging():  # The floats are constants of the enclosing program.
+            return self._program(tuple(values))(*leaves)
+        if (before := self._is_traced) is not None:
+            try:
+                return self._run(before, leaves, values)
+            except Exception:  # With other shapes, the model may need a value.
+                if not any(before):
+                    raise
+        found = floats.traceable(self._call, self._structure.unflatten(leaves), values)
+        self._is_traced = found
+        try:
+            return self._run(found, leaves, values)
+        except Exception as error:
+            if not isinstance(error, UntraceableError):  # Bad inputs say nothing about the floats.
+                self._is_traced = before
+            raise
+
+    def traced(self, values: Sequence[float]) -> list[float]:
+        pairs = zip(values, self._is_traced or (), strict=False)
+        return [x for x, is_traced in pairs if is_traced and floats.fits_float32(x)]
+
+    def _run(
+        self, is_traced: Sequence[bool], leaves: Sequence[Any], values: Sequence[float]
+    ) -> Any:
+        pairs = zip(values, is_traced, strict=True)
+        static = tuple([None if own and floats.fits_float32(x) else x for x, own in pairs])
+        return self._program(static)(*leaves, *self.traced(values))
+
+
+def _opened(call: Skeleton) -> tuple[Skeleton, list[float]]:
+    """Opens the floats of a call's arguments. The function's own are its settings."""
+    return floats.opened(call, call.structure.children()[0].num_leaves)
+
+
+def _run(program: Any, leaves: Sequence[Any], values: Sequence[float], call: Any) -> Any:
+    before = _traces.count
+    outcome = program(leaves, values) if values else program(*leaves)
+    if _traces.count != before and not is_staging():
+        function, args, kwargs = call
+        recompiles.record(function, args, kwargs, program.traced(values) if values else ())
+    return outcome
 
 
 def _finish(
@@ -141,17 +212,34 @@ def _finish(
 
 
 def _program(call: Skeleton, report: Report | None, structure: Any) -> Callable[..., Any]:
-    """Returns a jitted function of the leaves of the call's arrays, which have this structure."""
+    """Returns what `_run` takes, for a call whose arrays have this structure."""
     if _before_own_edits and (earlier := _before_own_edits.get(call.snapshots)):
         call = dataclasses.replace(call, snapshots=earlier)
-    return _jitted(call, report, structure)
+    return _cached_program(call, report, structure)
 
 
 @clearable_cache
+def _cached_program(call: Skeleton, report: Report | None, structure: Any) -> Callable[..., Any]:
+    has_floats = any(leaf is OPEN_FLOAT for leaf in call.leaves)
+    return (_FloatPrograms if has_floats else _jitted)(call, report, structure)
+
+
 def _jitted(call: Skeleton, report: Report | None, structure: Any) -> Callable[..., Any]:
+    """Returns a function of the leaves, and then of the values of the floats that are open."""
+    refusals: dict[Hashable, str] = {}  # A method that runs in Python is not traced at every call.
+
     # JAX would hash static arguments, and flatten each QArray, at every call.
-    def intercepted(*leaves: Any) -> Any:
-        skeleton, results = outcome = _replayed(call, report, structure.unflatten(leaves))
+    def intercepted(*inputs: Any) -> Any:
+        if refusals and (refusal := refusals.get(tuple(map(jax.typeof, inputs)))):
+            raise UntraceableError(refusal)
+        count = structure.num_leaves
+        try:
+            outcome = _replayed(call, report, structure.unflatten(inputs[:count]), inputs[count:])
+        except UntraceableError as error:
+            refusals[tuple(map(jax.typeof, inputs))] = str(error)
+            raise
+        _traces.count += 1
+        skeleton, results = outcome
         is_one_array = skeleton == _ONE_ARRAY and isinstance(results[0], jax.Array)
         return results[0] if is_one_array else outcome
 
@@ -159,14 +247,14 @@ def _jitted(call: Skeleton, report: Report | None, structure: Any) -> Callable[.
 
 
 def _replayed(
-    call: Skeleton, report: Report | None, arrays: Sequence[Any]
+    call: Skeleton, report: Report | None, arrays: Sequence[Any], values: Sequence[Any]
 ) -> tuple[Skeleton, list[Any]]:
     packed = {index: array for index, array in enumerate(arrays) if isinstance(array, Packed)}
     weights = Weights(packed)
     fuses = fusing.value and (report is None or report.fuse)
     modes = {activation_mode(weight.format) for weight in packed.values()}
     with fusing(fuses), rounding(fuses and bool(modes) and "float" not in modes):
-        outcome = tracing.run(call, arrays, weights, {index: index for index in packed})
+        outcome = tracing.run(call, arrays, weights, {index: index for index in packed}, values)
     if call.snapshots and (now := flatten(call.build(arrays)).skeleton.snapshots) != call.snapshots:
         _before_own_edits[now] = call.snapshots
 

@@ -20,7 +20,7 @@ from bitfold.formats.qarray import QArray
 from bitfold.transform import tracing
 from bitfold.transform.closures import closed_over
 from bitfold.transform.hooks.hooked import Packed
-from bitfold.transform.pytrees.keras_models import keras_model_in
+from bitfold.transform.pytrees.keras_models import KerasModel, keras_model_in
 from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, places, unshared
 from bitfold.transform.reports import Report, Weight
 from bitfold.transform.views.uses import OVERWRITE, Use, choose_axes
@@ -80,6 +80,8 @@ class Plan:
     ) -> None:
         model = as_pytree(model)
         _check_model(model, call)
+        if isinstance(model, KerasModel) and not (call or args):
+            args = () if (example := model.example_input()) is None else (example,)
         self.call = as_pytree(call or operator.call)
         self._skeleton, self._arrays, _ = flatten(model)
         arrays, where = self._arrays, places(model)
@@ -201,7 +203,7 @@ def _refuse_foreign(model: Any) -> None:
                 f"bitfold quantizes JAX models, and cannot trace {found[0]}. For a Hugging Face "
                 "model, pass its hub name or the folder from save_pretrained() to "
                 f"bitfold.models.quantize. Convert any other to a JAX function, as {found[1]} "
-                "does, and pass partial(f, params)."
+                "does, and pass partial(f, params). See the manual's page PyTorch and ONNX."
             )
 
 

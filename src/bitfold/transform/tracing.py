@@ -1,7 +1,7 @@
 """Traces a call with abstract float weights, and replays it with stand-ins for them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -9,6 +9,7 @@ from bitfold._compat import nnx
 from bitfold._compat.jaxprs import Program
 from bitfold._compat.tracers import replaying, varying_axes
 from bitfold.errors import UsageError
+from bitfold.transform.forwarding import UntraceableError
 from bitfold.transform.hooks.observed import Observed
 from bitfold.transform.pytrees.trees import Skeleton, flatten
 from bitfold.transform.replay import replay
@@ -19,23 +20,24 @@ from bitfold.transform.views.weights import AbstractWeight, Leaf, Weights
 
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
 
 
-def run(
-    call: Skeleton, arrays: Sequence[Any], weights: Weights, sources: Mapping[int, int]
-) -> tuple[Skeleton, list[Any]]:
-    """Runs a flattened `(function, args, kwargs)`, with array `i` taken from `sources[i]`, if set.
+class Traced(NamedTuple):
+    program: Program  # Its inputs are the arrays, and then the floats.
+    structure: Any  # Of `(skeleton, arrays)` of `(result, changes to NNX objects)`.
+    overwritten: set[int]  # The arrays that were in variables which the call assigns.
 
-    Returns `(result, changes to NNX objects)`, flattened. A weight that is returned as it came is
-    an `Unchanged` there.
-    """
-    assigned: set[int] = set()
 
-    def flat_call(*arrays: Any) -> tuple[Skeleton, list[Any]]:
-        function, args, kwargs = tree = call.build(arrays)
+def trace(call: Skeleton, arrays: Sequence[Any], floats: Sequence[Any] = ()) -> Traced:
+    """Traces a flattened `(function, args, kwargs)`. `floats` are the values of its open ones."""
+    overwritten: set[int] = set()
+
+    def flat_call(arrays: Sequence[Any], floats: Sequence[Any]) -> tuple[Skeleton, list[Any]]:
+        function, args, kwargs = tree = call.with_floats(floats).build(arrays)
         objects = flatten(tree).objects
         watch, before = nnx.Watch(objects), _contents((args, kwargs))
         passed = jax.tree.leaves((args, kwargs))
@@ -49,27 +51,46 @@ def run(
                 "would not see. Change a copy, and return it if the caller needs it."
             )
         changes = watch.changes()
-        overwritten = set(map(id, watch.overwritten(changes)))
-        assigned.update(source for i, source in sources.items() if id(arrays[i]) in overwritten)
+        old = set(map(id, watch.overwritten(changes)))
+        overwritten.update(index for index, array in enumerate(arrays) if id(array) in old)
         return flatten((result, changes), known=objects)[:2]
 
-    views = {source: View.whole(source, leaf) for source, leaf in weights.leaves.items()}
-    operands, abstract = list(arrays), list(arrays)
-    for index, source in sources.items():
-        operands[index], abstract[index] = views[source], _float_type(weights.leaves[source])
     try:
         with replaying(True):
-            jaxpr, shapes = jax.make_jaxpr(flat_call, return_shape=True)(*abstract)
-    except _NEEDS_VALUES as error:
-        raise UsageError(
-            f"The call needs an array's value in Python ({type(error).__name__}), so it cannot be "
-            "traced. If it is a method that only drives others, call it as "
-            "`Model.method(qmodel, ...)`, and each inner call is intercepted."
+            jaxpr, shapes = jax.make_jaxpr(flat_call, return_shape=True)(arrays, floats)
+    except Exception as error:
+        if (cause := _needs_values(error)) is None:
+            raise
+        raise UntraceableError(
+            f"The call needs an array's value in Python ({type(cause).__name__}), so it cannot be "
+            "traced. Keep that step outside: a loop of your own, or a method of a quantized "
+            "module, may branch between the calls that it makes. In quantize(), `call=` can name "
+            "those calls."
         ) from error
+    return Traced(Program(jaxpr), jax.tree.structure(shapes), overwritten)
+
+
+def run(
+    call: Skeleton,
+    arrays: Sequence[Any],
+    weights: Weights,
+    sources: Mapping[int, int],
+    floats: Sequence[Any] = (),
+) -> tuple[Skeleton, list[Any]]:
+    """Runs a flattened `(function, args, kwargs)`, with array `i` taken from `sources[i]`, if set.
+
+    Returns `(result, changes to NNX objects)`, flattened. A weight that is returned as it came is
+    an `Unchanged` there.
+    """
+    views = {source: View.whole(source, leaf) for source, leaf in weights.leaves.items()}
+    operands, abstract = [*arrays, *floats], list(arrays)
+    for index, source in sources.items():
+        operands[index], abstract[index] = views[source], float_type(weights.leaves[source])
+    program, structure, overwritten = trace(call, abstract, floats)
 
     # Unused products still show how to pack a weight, and what its inputs are like.
-    is_studied = any(isinstance(w, AbstractWeight | Observed) for w in weights.leaves.values())
-    program = Program(jaxpr) if is_studied else Program(jaxpr).pruned()
+    if not any(isinstance(w, AbstractWeight | Observed) for w in weights.leaves.values()):
+        program = program.pruned()
     weights.programs.append(program)
     results = [
         Unchanged(result.source)
@@ -78,9 +99,17 @@ def run(
         for result, var in zip(replay(weights, program, operands), program.outputs, strict=True)
     ]
     # NNX's transformations assign every variable, mostly the value that it had.
+    assigned = {sources[index] for index in overwritten & sources.keys()}
     assigned -= {result.operand for result in results if isinstance(result, Unchanged)}
     weights.uses += [(source, OVERWRITE) for source in sorted(assigned)]
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    return structure.unflatten(results)
+
+
+def _needs_values(error: BaseException | None) -> BaseException | None:
+    """Finds JAX's error behind one that a library has raised in its place, as Keras does."""
+    while error and not isinstance(error, _NEEDS_VALUES):
+        error = error.__cause__ or error.__context__
+    return error
 
 
 def _contents(tree: Any) -> list[Any]:
@@ -99,7 +128,7 @@ def _check_visible(tree: Any, verb: str) -> None:
             )
 
 
-def _float_type(leaf: Leaf) -> jax.ShapeDtypeStruct:
+def float_type(leaf: Leaf) -> jax.ShapeDtypeStruct:
     if any(varying_axes(jax.typeof(part)) for part in jax.tree.leaves(leaf)):
         # Keeps the type that `shard_map` checks.
         return jax.eval_shape(lambda w: w.dequantize(), leaf)

@@ -210,13 +210,14 @@ def test_its_layers_run_alone_and_predict_is_in_inference_mode():
     assert error(qmodel.predict(x, verbose=0), expected) < 0.03
 
 
-def test_a_predict_step_of_the_users_is_not_skipped_in_silence():
+def test_a_predict_step_of_the_users_is_run():
     class Custom(keras.Sequential):
         def predict_step(self, state, data):
-            return -data, state[1]
+            y, state = super().predict_step(state, data)
+            return -y, state
 
-    with pytest.raises(TypeError, match="overrides predict_step"):
-        pack(Custom([keras.Input((192,)), layers.Dense(32)]), ROWS).predict(ROWS)
+    qmodel = pack(Custom([keras.Input((192,)), layers.Dense(32)]), ROWS)
+    np.testing.assert_array_equal(qmodel.predict_on_batch(ROWS), -qmodel(ROWS))
 
 
 class Cached(layers.Layer):

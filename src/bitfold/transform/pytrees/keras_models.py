@@ -6,6 +6,7 @@ import functools
 import inspect
 import operator
 import re
+import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,14 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold._compat import keras
+from bitfold._compat import keras, keras_loops
 from bitfold._compat.tracers import is_traced
-from bitfold.errors import InputError
+from bitfold.errors import InputError, UsageError
 from bitfold.formats.qarray import QArray
 
 # These would read or write the variables of the weightless copy.
-_UNSUPPORTED = {"adapt", "compile", "evaluate", "export", "fit", "get_weights", "load_weights"}
-_UNSUPPORTED |= {"save", "save_weights", "set_weights", "test_on_batch", "train_on_batch"}
+_UNSUPPORTED = re.compile(r"adapt|fit|train_on_batch|[gs]et_weights|(export|load|save)(_\w+)?")
 
 
 def drives_calls(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,35 +52,53 @@ class KerasModel:
         return keras.call_with(self._layer, self.arrays.values(), call)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        if name.startswith("__") or name in self.__slots__:
             raise AttributeError(name)
-        if name in _UNSUPPORTED:
+        part = getattr(self._layer, name)
+        if inspect.ismethod(part) and not keras.is_users(part) and _UNSUPPORTED.fullmatch(name):
             raise AttributeError(
                 f"A quantized Keras model has no {name}. Use bitfold.save, or bitfold.dequantize "
                 "for a Keras model."
             )
-        part = getattr(self._layer, name)
-        if name == "call" or (inspect.ismethod(part) and keras.is_users(part)):
+        if keras_loops.is_loop(self._layer, name):
+            return types.MethodType(_loop(name), self)
+        if keras.is_computation(self._layer, name):
             return KerasModel(self.arrays, self._layer, name)
         return _map_layers(functools.partial(_sublayer, self._items()), part)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__slots__:
+            return object.__setattr__(self, name, value)
+        # Other models share the old layer, and compiled programs know it by its identity.
+        setattr(layer := keras.copied(self._layer), name, value)
+        if [v.path for v in layer.variables] != [v.path for v in self._layer.variables]:
+            raise UsageError(f"Setting {name} would change the weights. Set it before quantizing.")
+        self._layer = layer
+
+    @drives_calls
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        (layer := keras.copied(_held(self)._layer)).compile(*args, **kwargs)
+        self._layer = keras.copied(layer)  # Without the optimizer, which would allocate its state.
+
+    def unbound(self) -> tuple[Callable[..., Any], "KerasModel", type]:
+        """Returns the Python function that a call runs, its `self`, and the class of that."""
+        kind, name = type(self._layer), "call" if self._method == "__call__" else self._method
+        return getattr(kind, name), KerasModel(self.arrays, self._layer), kind
+
+    def example_input(self) -> Any:
+        return keras.example_input(self._layer)
+
+    def _step(self, /, *args: Any, **kwargs: Any) -> Any:
+        def run(layer: Any) -> Any:
+            return keras_loops.step(layer, *args, **kwargs)
+
+        return keras.call_with(self._layer, self.arrays.values(), run)
 
     @drives_calls
     def get_layer(self, name: str | None = None, index: int | None = None) -> Any:
         if index is None and name not in (names := [layer.name for layer in self.layers]):
             raise InputError(f"There is no layer {name!r}. The layers are {names}.")
         return self.layers[names.index(name) if index is None else index]
-
-    @drives_calls
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
-        return keras.with_own_loop(self, self._predict_arguments).predict(*args, **kwargs)
-
-    @drives_calls
-    def predict_on_batch(self, x: Any) -> Any:
-        return keras.with_own_loop(self, self._predict_arguments).predict_on_batch(x)
-
-    @property
-    def _predict_arguments(self) -> dict[str, Any]:
-        return keras.predict_arguments(self._layer)
 
     def as_keras(self) -> Any:
         """Returns a Keras model that holds copies of these arrays, which it may then donate."""
@@ -161,6 +179,20 @@ def keras_model_in(tree: Any) -> KerasModel | None:
     return tree if isinstance(tree, KerasModel) else None
 
 
+def _held(model: Any) -> KerasModel:
+    """Returns the model itself, in a method that `drives_calls`."""
+    return model if isinstance(model, KerasModel) else model._bitfold_model
+
+
+def _loop(name: str) -> Callable[..., Any]:
+    @drives_calls
+    def loop(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        driver = keras_loops.driver(_held(model)._layer, model._step)
+        return getattr(driver, name)(*args, **kwargs)
+
+    return loop
+
+
 def _by_unique_path(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     arrays, counts = {}, collections.Counter[str]()
     for path, array in items:
@@ -169,7 +201,9 @@ def _by_unique_path(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return arrays
 
 
-def _sublayer(items: Mapping[int, tuple[str, Any]], layer: Any) -> KerasModel:
+def _sublayer(items: Mapping[int, tuple[str, Any]], layer: Any) -> Any:
+    if not layer.variables:  # Such as a tokenizer.
+        return layer
     return KerasModel(_by_unique_path(items[id(variable)] for variable in layer.variables), layer)
 
 

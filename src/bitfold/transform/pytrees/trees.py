@@ -20,6 +20,7 @@ from bitfold.transform.pytrees.keras_models import KerasModel
 from bitfold.transform.pytrees.snapshots import is_configuration, is_editable, snapshot
 
 _ARRAYS = (jax.Array, QArray, Hooked, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Ref)
+OPEN_FLOAT = float, ...  # A skeleton's leaf for a float whose value each call gives.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +47,12 @@ class Skeleton:
     leaves: tuple[tuple[type, Any] | None, ...]
     snapshots: tuple[Hashable, ...] = ()  # Of the static objects that can be edited in place.
     masked: tuple[int, ...] = ()  # The arrays that have a Keras mask. The masks follow all others.
+
+    def with_floats(self, values: Sequence[Any]) -> "Skeleton":
+        """Fills its open floats in order. Where the value is None, the float stays open."""
+        supply = (OPEN_FLOAT if value is None else (float, value) for value in values)
+        leaves = tuple(next(supply) if leaf is OPEN_FLOAT else leaf for leaf in self.leaves)
+        return dataclasses.replace(self, leaves=leaves)
 
     def build(self, arrays: Sequence[Any], known: Sequence[Any] = ()) -> Any:
         """The tree with these arrays in it. `known` is the counterpart of `flatten`'s."""

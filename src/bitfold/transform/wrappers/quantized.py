@@ -18,6 +18,7 @@ from bitfold.transform.interception import Caller, call
 from bitfold.transform.pytrees.keras_models import KerasModel
 from bitfold.transform.pytrees.trees import as_pytree, flatten, map_arrays
 from bitfold.transform.reports import Report
+from bitfold.transform.wrappers.linen import packed_weights
 
 
 class Quantized(Wrapper):
@@ -78,7 +79,7 @@ class Quantized(Wrapper):
 def report(model: Any) -> Report:
     """Names every weight of a model, with its format, bytes and uses.
 
-    The model is from `bitfold.quantize`, `bitfold.load`, `models.quantize` or `models.load`. A
+    The model is from `quantize`, `quantize_linen`, `load`, `models.quantize` or `models.load`. A
     weight's note says why it stayed float, or why one of its uses misses the kernel.
     """
     return describe(model)
@@ -87,7 +88,8 @@ def report(model: Any) -> Report:
 @functools.singledispatch
 def describe(model: Any) -> Report:
     """Other kinds of model register their own way to make a report."""
-    if not isinstance(model, Quantized):
+    is_linen = isinstance(getattr(type(model), "_bitfold_report", None), Report)
+    if not (is_linen or isinstance(model, Quantized)):
         raise UsageError(
             f"Expected a model from quantize() or load(), not a {type(model).__name__}."
         )
@@ -114,7 +116,7 @@ def dequantize(model: Any) -> Any:
         raise UsageError(
             "A student's weights are float. For their rounded values, quantize it first."
         )
-    tree = as_pytree(unwrapped(model))
+    tree = packed_weights(model) if isinstance(model, Mapping) else as_pytree(unwrapped(model))
     if any(isinstance(w, LowRank) for w in flatten(tree).arrays):
         warn(
             "This merges LoRA factors into weights that were rounded already. Quantizing them "
