@@ -198,7 +198,8 @@ def copied(layer: Any, values: Mapping[int, Any] | None = None) -> Any:
             fields.pop("build", None)  # A wrapper of the original's method.
             jitted = (name for name in fields if _is_jitted_step(x, name))
             fields |= dict.fromkeys([*jitted, *fields.keys() & _TRAINING_STATE])
-            fields |= dict.fromkeys(fields.keys() & {"compiled"}, False)
+            if values and "compiled" in fields:  # Without values it is evaluated, never trained.
+                fields["compiled"] = False
         getattr(own, "__dict__", {}).update({name: copy(a) for name, a in fields.items()})
         if base is collections.defaultdict:
             own.default_factory = x.default_factory

@@ -27,7 +27,7 @@ def driver(layer: Any, run: Callable[..., Any]) -> Any:
     model = object.__new__(_without_variables(type(layer)))
     own = vars(model)
     # Under the loop's own jit, the weights would be constants.
-    own.update(vars(layer), compiled=layer._loss_tracker is not None, _run_eagerly=True)
+    own.update(vars(layer), _run_eagerly=True)
     for name in _steps(type(layer)):
         adapt = _stateless if name in _STATELESS else functools.partial(_stateful, layer)
         own[name] = functools.partial(adapt, run, name)

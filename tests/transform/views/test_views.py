@@ -12,6 +12,12 @@ from bitfold import intercept, pack, quantize, report
 
 # The function, the shapes of the weight and the input, and the axes to pack along.
 PRODUCTS = {
+    "whole window": (
+        lambda w, x: x @ lax.dynamic_slice(w, (0, 0), w.shape),
+        (40, 21),
+        (3, 40),
+        (0,),
+    ),
     "matmul": (lambda w, x: x @ w, (40, 21), (3, 40), (0,)),
     "vector": (lambda w, x: x @ w, (40, 21), (40,), (0,)),
     "on the left": (lambda w, x: w @ x, (21, 40), (40, 3), (1,)),
@@ -73,6 +79,7 @@ LOOKUPS = {
     "transposed": lambda w, ids: w.T[:, ids],
     "narrow ids": lambda w, ids: w[ids.astype(jnp.uint8)],
     "window": lambda w, ids: 2 * lax.dynamic_slice_in_dim(w, ids[0, 1], 4),
+    "whole window": lambda w, ids: 2 * lax.dynamic_slice(w, (0, 0), w.shape),
 }
 
 

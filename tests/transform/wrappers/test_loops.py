@@ -152,8 +152,8 @@ def test_keras_evaluates_as_it_was_compiled_before_or_after(bench):
     qmodel, options = pack(model), {"batch_size": 3, "verbose": 0, "sample_weight": y + 1.0}
     expected = model.evaluate(X, y, **options)
     close(bench.counted(qmodel.evaluate, X, y, matmul=2, **options), expected, rtol=0.01)
-    qmodel.compile(loss="mse")
-    close(qmodel.test_on_batch(X, X), np.mean((qmodel(X) - X) ** 2))
+    qmodel.compile(loss="mse", metrics=["mae"])
+    close(qmodel.test_on_batch(X, X)[0], np.mean((qmodel(X) - X) ** 2))
     close(model.evaluate(X, y, **options), expected)
 
 

@@ -71,8 +71,10 @@ def _select(which: jax.Array, first: Value, *others: Value) -> list[View]:
 
 
 def _dynamic_slice(view: View, *starts: Any, sizes: Sequence[int]) -> list[View]:
+    # A table of positions is sliced whole for the longest input, which is still a lookup.
+    is_whole_table = len(sizes) == 2 and tuple(sizes) == view.shape
     for dim, (start, size) in enumerate(zip(starts, sizes, strict=True)):
-        if last := view.shape[dim] - size:
+        if (last := view.shape[dim] - size) or (is_whole_table and dim == 0):
             view = view.window(dim, _clamp(start, last), size)
     return [view]
 
