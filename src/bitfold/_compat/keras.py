@@ -17,7 +17,9 @@ from bitfold.errors import UsageError
 
 # What `compile`, `fit` and `predict` leave on a model. Each refers to its original variables.
 _TRAINING_STATE = ("optimizer", "_compile_config", "_jax_state")
-_OPEN_SIZE = 64  # Stands for a length or a side that a model's inputs leave open.
+# To try for a length or a side that a model's inputs leave open. Tables of positions set an upper
+# limit, and convolutions a lower one.
+_OPEN_SIZES = (64, 8, 256)
 # Public attributes of a layer that have no effect on its outputs.
 _BOOKKEEPING = {
     *("built", "call_signature_parameters", "name", "output_names", "seed", "supports_jit"),
@@ -130,17 +132,18 @@ def _keras_methods() -> frozenset[str]:
     return frozenset([*dir(keras.Model), *dir(keras.Sequential), *dir(keras.Function)])
 
 
-def example_input(layer: Any) -> Any:
-    """Returns the shapes and dtypes of a Functional model's inputs, or else None."""
+def example_inputs(layer: Any) -> list[Any]:
+    """Returns shapes and dtypes that fit a Functional model's inputs. Other models have none."""
     functional = getattr(layer, "_functional", layer)  # A Sequential model holds one.
     if (inputs := getattr(functional, "_inputs_struct", None)) is None:
-        return None
+        return []
 
-    def abstract(x: Any) -> jax.ShapeDtypeStruct:
-        shape = [size or (_OPEN_SIZE if axis else 1) for axis, size in enumerate(x.shape)]
+    def abstract(open_size: int, x: Any) -> jax.ShapeDtypeStruct:
+        shape = [size or (open_size if axis else 1) for axis, size in enumerate(x.shape)]
         return jax.ShapeDtypeStruct(shape, x.dtype)
 
-    return sys.modules["keras"].tree.map_structure(abstract, inputs)
+    tree = sys.modules["keras"].tree
+    return [tree.map_structure(functools.partial(abstract, n), inputs) for n in _OPEN_SIZES]
 
 
 def sublayers(layer: Any) -> dict[str, Any]:

@@ -80,8 +80,8 @@ class Plan:
     ) -> None:
         model = as_pytree(model)
         _check_model(model, call)
-        if isinstance(model, KerasModel) and not (call or args):
-            args = () if (example := model.example_input()) is None else (example,)
+        if isinstance(model, KerasModel) and not (call or args or kwargs):
+            args = (model.example_input(),)
         self.call = as_pytree(call or operator.call)
         self._skeleton, self._arrays, _ = flatten(model)
         arrays, where = self._arrays, places(model)

@@ -211,3 +211,17 @@ def test_a_keras_librarys_loop_runs_with_the_sampler_that_is_compiled(bench):
     close(bench.counted(qmodel.retry, X, matmul=2), twin(X))
     with pytest.raises(TypeError, match="would change the weights"):
         qmodel.extra = classifier()
+
+
+def test_a_functional_model_needs_no_example_though_its_length_is_open():
+    class Positions(keras.Layer):
+        def call(self, x):
+            return x + jnp.arange(12.0)[: x.shape[1], None]
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    model = keras.Sequential([keras.Input((None, 32)), keras.layers.Dense(32), Positions()])
+    assert len(bitfold.report(pack(model)).errors) == 1
+    with pytest.raises(TypeError, match="Pass an example"):
+        pack(model.layers[0])

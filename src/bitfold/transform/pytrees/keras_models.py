@@ -86,7 +86,19 @@ class KerasModel:
         return getattr(kind, name), KerasModel(self.arrays, self._layer), kind
 
     def example_input(self) -> Any:
-        return keras.example_input(self._layer)
+        """Returns an abstract input that the model accepts."""
+        failure = None
+        for example in keras.example_inputs(self._layer):
+            try:
+                jax.eval_shape(operator.call, self, example)
+            except Exception as error:  # Layers refuse a size in any way.
+                failure = failure or error
+            else:
+                return example
+        raise UsageError(
+            f"The inputs of {self._layer.name} cannot be inferred. Pass an example, as in "
+            "quantize(model, 'int4', x)."
+        ) from failure
 
     def _step(self, /, *args: Any, **kwargs: Any) -> Any:
         def run(layer: Any) -> Any:
