@@ -118,6 +118,11 @@ def call_with(layer: Any, values: Iterable[Any], function: Callable[[Any], Any])
     return result
 
 
+def is_preprocessor(layer: Any) -> bool:
+    """Whether a layer has no weights and takes raw data, as a tokenizer does."""
+    return layer._allow_non_tensor_positional_args and not layer.variables
+
+
 def is_computation(layer: Any, name: str) -> bool:
     """Whether this is a method that may read weights, and not one of Keras's own utilities."""
     if not isinstance(method := getattr(layer, name), types.MethodType):

@@ -10,13 +10,17 @@ def is_module(node: Any) -> bool:
     return isinstance(node, getattr(sys.modules.get("flax.linen"), "Module", ()))
 
 
-def with_attributes(module: Any, **attributes: Any) -> Any:
-    """Returns a copy of a module, in a subclass that has these attributes."""
-    kind = type(module)
-    subclass = type(kind)(kind.__name__, (kind,), {"__module__": kind.__module__})
+def subclass(kind: type, **attributes: Any) -> type:
+    """Returns a subclass of a module's class, of the same name, that has these attributes."""
+    result = type(kind.__name__, (kind,), {"__module__": kind.__module__})
     for name, value in attributes.items():  # Linen would wrap a method of the class's body.
-        setattr(subclass, name, value)
-    copy = object.__new__(subclass)
+        setattr(result, name, value)
+    return result
+
+
+def with_type(module: Any, kind: Any) -> Any:
+    """Returns a copy of a module, in another class that has the same fields."""
+    copy = object.__new__(kind)
     vars(copy).update(vars(module))
     return copy
 

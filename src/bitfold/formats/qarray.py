@@ -58,7 +58,8 @@ class QArray:
         raise UsageError(
             "A packed weight reached code that was written for float arrays. Call the model that "
             "quantize() returned, or wrap the function, as in bitfold.intercept(net.apply). If a "
-            "library calls a Linen module for you, give it the pair from bitfold.quantize_linen."
+            "library calls a Linen module's apply, give it both results of bitfold.quantize_linen, "
+            "of the outermost module."
         )
 
     __getitem__ = __jax_array__ = __matmul__ = __rmatmul__ = _refuse

@@ -20,6 +20,7 @@ from bitfold.transform.pytrees.keras_models import keras_model_in
 from bitfold.transform.pytrees.settings import restore_flags, settings, with_saved_keywords
 from bitfold.transform.pytrees.trees import as_pytree, by_path, first_occurrences, flatten
 from bitfold.transform.reports import Report, Weight
+from bitfold.transform.wrappers import linen
 from bitfold.transform.wrappers.quantized import Quantized, report, unwrapped
 
 _CONSTANT = "<constant>"  # Prefixes the arrays that Keras layers hold outside their variables.
@@ -30,7 +31,7 @@ def save(path: StrPath, model: Any) -> None:
     summary = report(model)
     # Formats are left out of the rows, since the packed arrays carry them.
     rows = [{**vars(weight), "format": None} for weight in summary.weights]
-    model = unwrapped(model)
+    model = as_pytree(linen.joined(*model)) if linen.is_pair(model) else unwrapped(model)
     names, arrays = zip(*by_path(model).items(), strict=True)
     tensors: dict[str, Any] = {}
     aliases, keys = {}, {}
@@ -48,7 +49,7 @@ def save(path: StrPath, model: Any) -> None:
     write_tensors(path, tensors, {"model": json.dumps(contents)})
 
 
-def load(path: StrPath, like: Any) -> Quantized:
+def load(path: StrPath, like: Any) -> Any:
     """Reads a model that `save` wrote.
 
     The file holds no code, so `like` gives the structure. It is the float model or its quantized
@@ -56,8 +57,9 @@ def load(path: StrPath, like: Any) -> Quantized:
     and their shardings, which the result takes. Flags, such as those that `eval()` sets, are
     restored from the file. If any other setting of `like` differs from the saved model's, loading
     is refused. `like` itself is not changed.
+
+    Returns a `Quantized`, or for a Linen `(module, params)` a pair like that of `quantize_linen`.
     """
-    original = as_pytree(unwrapped(like))
     tensors, metadata = read_tensors(path)
     if "model" not in metadata:
         raise InputError(f"{path} holds tensors, but no model that save() wrote.")
@@ -69,6 +71,9 @@ def load(path: StrPath, like: Any) -> Quantized:
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} has a damaged header ({error!r}). Save it again.") from None
 
+    # A tuple that was quantized as one pytree, with `call=`, has paths of its own.
+    pair = like if linen.is_pair(like) and by_path(like).keys() != arrays.keys() else None
+    original = as_pytree(linen.joined(*pair) if pair else unwrapped(like))
     skeleton, leaves, _ = flatten(original)
     like = skeleton.build(leaves)  # A copy, which may be changed.
     nnx.expose_tracers(flatten(like).objects)
@@ -91,6 +96,8 @@ def load(path: StrPath, like: Any) -> Quantized:
         keras_model.restore_constants(constants)
     restore_flags(model, original, saved)
     _check_settings(path, saved, settings(model))
+    if pair:
+        return linen.split(model, summary, pair)
     return Quantized(with_saved_keywords(model, saved), summary)
 
 

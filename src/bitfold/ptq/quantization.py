@@ -1,11 +1,9 @@
 """`bitfold.quantize`: checks its arguments, traces the model, and runs the pipeline."""
 
-import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from bitfold._compat import linen
 from bitfold._compat.tracers import fusing
 from bitfold.caller import warn
 from bitfold.diagnosis.comparison import check_outputs, has_real_values
@@ -19,7 +17,7 @@ from bitfold.ptq.methods import Method
 from bitfold.ptq.pipeline import FormatRule, Recipe, allocate_bits, choose_formats, quantize_plan
 from bitfold.ptq.progress import StepCounter
 from bitfold.transform.planning import Plan
-from bitfold.transform.wrappers.linen import intercepting, parameters
+from bitfold.transform.wrappers import linen
 from bitfold.transform.wrappers.quantized import Quantized, report
 from bitfold.transform.wrappers.student import Student, convert
 
@@ -86,7 +84,7 @@ def quantize(
     else:
         with progress_bar("Calibrating") as progress, fusing(fuse):
             steps = StepCounter(progress)
-            source = WholeModelStatistics(plan, method, args, kwargs, steps)
+            source = WholeModelStatistics(plan, method, plan.args, kwargs, steps)
             scales = not getattr(model, "_keeps_plain_formats", False)
             (qmodel,) = quantize_plan(plan, [recipe], name, source, steps, scales_outliers=scales)
     if report(qmodel).errors and not plan.has_effects and has_real_values((args, kwargs)):
@@ -100,7 +98,7 @@ def quantize_linen(
     """Returns a `(module, params)` pair for a library that calls `module.apply` by itself.
 
     The module is of a subclass of the original's type, and its `apply` runs on the packed weights,
-    inside the library's own `jit` and loops too.
+    inside the library's own `jit` and loops too. `save` and `load` take the pair as a tuple.
 
     Args:
         module: A Flax Linen module.
@@ -109,15 +107,13 @@ def quantize_linen(
         format: As in `quantize`.
         *args, **kwargs: Example inputs of `apply`, and the options of `quantize`.
     """
-    if not linen.is_module(module):
-        raise UsageError(f"Expected a Linen module, not a {type(module).__name__}. Use quantize().")
-    is_whole = isinstance(params, Mapping) and "params" in params
-    model = functools.partial(module.apply, params if is_whole else {"params": params})
-    qmodel = quantize(model, format, *args, **kwargs)
-    (packed,) = qmodel.model.args
-    return intercepting(module, report(qmodel)), parameters(
-        packed if is_whole else packed["params"]
-    )
+    if not linen.is_pair((module, params)):
+        raise UsageError(
+            f"Expected a Linen module and a dict of its parameters, not a {type(module).__name__} "
+            f"and a {type(params).__name__}. For any other model, use quantize()."
+        )
+    qmodel = quantize(linen.joined(module, params), format, *args, **kwargs)
+    return linen.split(qmodel.model, report(qmodel), like=(module, params))
 
 
 def _warn_of_closures(plan: Plan) -> None:

@@ -64,6 +64,7 @@ class Plan:
     """A model's weights, by path, as one traced call uses them.
 
     Attributes:
+      args: the example's positional arguments, given or inferred.
       weights: every float weight. One that is shared appears under its first path.
       targets: those that can be packed.
       closed_over: a row for each matrix that the call uses and the model's pytree lacks.
@@ -82,7 +83,7 @@ class Plan:
         _check_model(model, call)
         if isinstance(model, KerasModel) and not (call or args or kwargs):
             args = (model.example_input(),)
-        self.call = as_pytree(call or operator.call)
+        self.call, self.args = as_pytree(call or operator.call), tuple(args)
         self._skeleton, self._arrays, _ = flatten(model)
         arrays, where = self._arrays, places(model)
         self._firsts = first_occurrences(arrays)

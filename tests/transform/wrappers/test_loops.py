@@ -134,8 +134,28 @@ def test_a_linen_pair_is_inspected_jitted_and_looped_by_a_library(bench):
     bench.close(model.apply(bitfold.dequantize(whole), ids), model.apply(variables, ids), 0.03)
     with pytest.raises(TypeError, match="quantize_linen"):
         model.apply(whole, ids)
+    with pytest.raises(TypeError, match="method="):
+        module.bind(whole)
     with pytest.raises(TypeError, match="Expected a Linen module"):
         bitfold.quantize_linen(model.apply, variables, "int8", ids)
+
+
+def test_a_linen_pair_is_saved_and_loaded_as_a_pair_or_as_one_model(tmp_path):
+    model, ids, path = Decoder(), jnp.arange(5), tmp_path / "pair"
+    variables = model.init(jax.random.key(0), ids)
+    shapes = jax.eval_shape(lambda: variables["params"])
+    pair = bitfold.quantize_linen(model, variables["params"], "int8", ids)
+    expected = pair[0].apply({"params": pair[1]}, ids)
+    bitfold.save(path, pair)
+    for like in (model, shapes), pair:
+        module, params = bitfold.load(path, like)
+        np.testing.assert_array_equal(module.apply({"params": params}, ids), expected)
+    whole = bitfold.load(path, functools.partial(model.apply, variables))
+    np.testing.assert_array_equal(whole(ids), expected)
+    with pytest.raises(ValueError, match="shape"):
+        bitfold.load(path, (model, jax.eval_shape(Decoder(64).init, jax.random.key(0), ids)))
+    bitfold.save(path, pack((model, variables), ids, call=lambda m, x: m[0].apply(m[1], x)))
+    assert isinstance(bitfold.load(path, (model, variables)), bitfold.Quantized)
 
 
 def classifier():
@@ -211,6 +231,8 @@ def test_a_keras_librarys_loop_runs_with_the_sampler_that_is_compiled(bench):
     close(bench.counted(qmodel.retry, X, matmul=2), twin(X))
     with pytest.raises(TypeError, match="would change the weights"):
         qmodel.extra = classifier()
+    with pytest.raises(TypeError, match="before quantizing"):
+        qmodel.dense.use_bias = False
 
 
 def test_a_functional_model_needs_no_example_though_its_length_is_open():
@@ -225,3 +247,10 @@ def test_a_functional_model_needs_no_example_though_its_length_is_open():
     assert len(bitfold.report(pack(model)).errors) == 1
     with pytest.raises(TypeError, match="Pass an example"):
         pack(model.layers[0])
+
+
+def test_a_functional_model_is_calibrated_on_dicts_with_no_example():
+    x = keras.Input((32,), name="x")
+    model = keras.Model({"x": x}, keras.layers.Dense(32)(x))
+    qmodel = bitfold.quantize(model, "int8", method=bitfold.rtn([{"x": X}]))
+    np.testing.assert_allclose(qmodel({"x": X}), model({"x": X}), atol=0.1)

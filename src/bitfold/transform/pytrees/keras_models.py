@@ -37,10 +37,10 @@ class KerasModel:
     runs `_method` of it.
     """
 
-    __slots__ = ("_layer", "_method", "arrays")
+    __slots__ = ("_is_part", "_layer", "_method", "arrays")
 
     def __init__(self, arrays: dict[str, Any], layer: Any, method: str = "__call__") -> None:
-        self.arrays, self._layer, self._method = arrays, layer, method
+        self.arrays, self._layer, self._method, self._is_part = arrays, layer, method, False
 
     @staticmethod
     def of(layer: Any) -> "KerasModel":
@@ -69,6 +69,8 @@ class KerasModel:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__slots__:
             return object.__setattr__(self, name, value)
+        if self._is_part:
+            raise UsageError(f"A layer's {name} cannot be changed. Set it before quantizing.")
         # Other models share the old layer, and compiled programs know it by its identity.
         setattr(layer := keras.copied(self._layer), name, value)
         if [v.path for v in layer.variables] != [v.path for v in self._layer.variables]:
@@ -214,9 +216,11 @@ def _by_unique_path(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _sublayer(items: Mapping[int, tuple[str, Any]], layer: Any) -> Any:
-    if not layer.variables:  # Such as a tokenizer.
+    if keras.is_preprocessor(layer):
         return layer
-    return KerasModel(_by_unique_path(items[id(variable)] for variable in layer.variables), layer)
+    part = KerasModel(_by_unique_path(items[id(variable)] for variable in layer.variables), layer)
+    part._is_part = True
+    return part
 
 
 def _map_layers(function: Callable[[Any], Any], value: Any) -> Any:

@@ -18,7 +18,7 @@ from bitfold.transform.interception import Caller, call
 from bitfold.transform.pytrees.keras_models import KerasModel
 from bitfold.transform.pytrees.trees import as_pytree, flatten, map_arrays
 from bitfold.transform.reports import Report
-from bitfold.transform.wrappers.linen import packed_weights
+from bitfold.transform.wrappers import linen
 
 
 class Quantized(Wrapper):
@@ -88,8 +88,9 @@ def report(model: Any) -> Report:
 @functools.singledispatch
 def describe(model: Any) -> Report:
     """Other kinds of model register their own way to make a report."""
-    is_linen = isinstance(getattr(type(model), "_bitfold_report", None), Report)
-    if not (is_linen or isinstance(model, Quantized)):
+    if (summary := linen.report_of(model[0] if linen.is_pair(model) else model)) is not None:
+        return summary
+    if not isinstance(model, Quantized):
         raise UsageError(
             f"Expected a model from quantize() or load(), not a {type(model).__name__}."
         )
@@ -116,7 +117,8 @@ def dequantize(model: Any) -> Any:
         raise UsageError(
             "A student's weights are float. For their rounded values, quantize it first."
         )
-    tree = packed_weights(model) if isinstance(model, Mapping) else as_pytree(unwrapped(model))
+    is_params = isinstance(model, Mapping) or linen.is_pair(model)
+    tree = as_pytree(linen.packed_weights(model) if is_params else unwrapped(model))
     if any(isinstance(w, LowRank) for w in flatten(tree).arrays):
         warn(
             "This merges LoRA factors into weights that were rounded already. Quantizing them "
