@@ -19,7 +19,7 @@ from bitfold.errors import UsageError
 _TRAINING_STATE = ("optimizer", "_compile_config", "_jax_state")
 # To try for a length or a side that a model's inputs leave open. Tables of positions set an upper
 # limit, and convolutions a lower one.
-_OPEN_SIZES = (64, 8, 256)
+_OPEN_SIZES = (64, 8, 4096)
 # Public attributes of a layer that have no effect on its outputs.
 _BOOKKEEPING = {
     *("built", "call_signature_parameters", "name", "output_names", "seed", "supports_jit"),
@@ -145,9 +145,11 @@ def example_inputs(layer: Any) -> list[Any]:
 
     def abstract(open_size: int, x: Any) -> jax.ShapeDtypeStruct:
         shape = [size or (open_size if axis else 1) for axis, size in enumerate(x.shape)]
-        return jax.ShapeDtypeStruct(shape, x.dtype)
+        return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(x.dtype))
 
     tree = sys.modules["keras"].tree
+    if any(x.dtype == "string" for x in tree.flatten(inputs)):
+        return []
     return [tree.map_structure(functools.partial(abstract, n), inputs) for n in _OPEN_SIZES]
 
 

@@ -252,5 +252,6 @@ def test_a_functional_model_needs_no_example_though_its_length_is_open():
 def test_a_functional_model_is_calibrated_on_dicts_with_no_example():
     x = keras.Input((32,), name="x")
     model = keras.Model({"x": x}, keras.layers.Dense(32)(x))
-    qmodel = bitfold.quantize(model, "int8", method=bitfold.rtn([{"x": X}]))
+    batch = {"x": np.random.default_rng(0).normal(size=(256, 32)).astype(np.float32)}
+    qmodel = bitfold.quantize(model, "int8", method=bitfold.rtn([batch]))
     np.testing.assert_allclose(qmodel({"x": X}), model({"x": X}), atol=0.1)
