@@ -19,12 +19,11 @@ from bitfold import models
 from bitfold.io.gguf.reading import read_gguf
 from bitfold.models.checkpoint.exchange.gguf_vocabulary import read_vocabulary
 from bitfold.models.generation.completions import Request
+from bitfold.models.generation.constraints.grammars import Demands
+from bitfold.models.generation.constraints.vocabularies import vocabulary
 from bitfold.models.generation.engine import Engine
-from bitfold.models.generation.grammars import Demands
-from bitfold.models.generation.vocabularies import vocabulary
 from bitfold.models.metadata.settings import Settings
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLES, MAX_TOKENS, NEIGHBOURS = 20, 200, 3
 ESSAY = "Write a long essay about rivers."
 SAMPLED = {"temperature": 1, "seed": 0}
@@ -111,10 +110,10 @@ TASKS = {
 
 def compare(work: Path, rounds: int, vocabularies: Sequence[Path] = ()) -> None:
     """`vocabularies` are GGUF files, such as models/ggml-vocab-qwen2.gguf in llama.cpp's source."""
-    lm = models.load(checkpoints.quantized(MODEL, "int4", work))
+    lm = models.load(checkpoints.quantized(checkpoints.SMALL, "int4", work))
     answers = validate(lm)
     compare_speed(lm, rounds)
-    tokenizers = {checkpoints.short_name(MODEL): lm.tokenizer}
+    tokenizers = {checkpoints.short_name(checkpoints.SMALL): lm.tokenizer}
     time_masks(tokenizers | {path.stem: _tokenizer(path) for path in vocabularies}, answers)
 
 
@@ -213,11 +212,10 @@ def time_masks(tokenizers: dict[str, models.Tokenizer], answers: dict[type, list
     table = Table("Masks", "Vocabulary", *columns)
     tools = [{"name": "f", "parameters": Person, "strict": True}]
     for name, tokenizer in tokenizers.items():
-        config, stops = (
-            types.SimpleNamespace(vocabulary=tokenizer.size),
-            tokenizer.named_ids("eos_token"),
-        )
+        config = types.SimpleNamespace(vocabulary=tokenizer.size)
+        stops = tokenizer.named_ids("eos_token")
         lm = types.SimpleNamespace(tokenizer=tokenizer, config=config)
+        vocabulary.cache_clear()
         start = time.perf_counter()
         vocabulary(tokenizer, tokenizer.size, frozenset(stops))
         preparing = time.perf_counter() - start

@@ -66,7 +66,8 @@ class Served:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         with contextlib.closing(self.send("chat/completions", **body)) as connection:
             lines = connection.getresponse().read().split(b"\n\n")[:-2]
-        *pieces, last = (json.loads(line.removeprefix(b"data: ")) for line in lines)
+        events = (line.removeprefix(b"data: ") for line in lines if not line.startswith(b":"))
+        *pieces, last = map(json.loads, events)
         text = "".join(each["choices"][0]["delta"].get("content", "") for each in pieces)
         return text, last["usage"]["completion_tokens"]
 

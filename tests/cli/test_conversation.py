@@ -55,7 +55,13 @@ def test_the_flags_of_generate_are_its_options(shell, int4_folder, tmp_path):
 def test_generate_follows_the_schema_in_a_file(shell, int4_folder, tmp_path):
     (schema := tmp_path / "schema.json").write_text('{"enum": [["café"]]}', "utf-16")
     assert shell.json("generate", int4_folder, "cat", "--schema", schema)["text"] == '["café"]'
-    schema.write_text('{"uniqueItems": true}')
+    assert (
+        "was cut"
+        in shell.run("generate", int4_folder, "a", "--schema", schema, "--max-tokens", 1)[2]
+    )
+    schema.write_bytes(b'\xef\xbb\xbf{\r\n"type": "string",\r\n}')
+    assert "Correct the file" in shell.error("generate", int4_folder, "cat", "--schema", schema)
+    schema.write_bytes(b'\xef\xbb\xbf{\r\n"uniqueItems": true\r\n}')
     assert "uniqueItems" in shell.error("generate", int4_folder, "cat", "--schema", schema)
 
 

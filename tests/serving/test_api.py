@@ -113,7 +113,9 @@ def test_echo_scores_the_prompt_as_the_model_does(server, lm, new):
     first, *scores = choice.logprobs.token_logprobs
     assert first is None and len(scores) == 69 + new
     assert np.abs(scores[:69] - expected).mean() < 0.03  # The cache is in float16.
-    assert choice.text.startswith(lm.tokenizer.decode(ids))
+    assert choice.text == lm.tokenizer.decode(
+        ids + models.generate(lm, ids, max_tokens=1).ids[:new]
+    )
 
 
 def test_offsets_point_into_the_text(server):
@@ -300,10 +302,10 @@ def test_sigterm_ends_the_answers_and_then_the_command(int4_folder, tmp_path):
             body = {"model": "tiny", "prompt": "cat", "n": 60, "max_tokens": 2000, "stream": True}
             (connection := connect(url)).request("POST", TEXT, json.dumps(body | {"seed": 0}))
             response = connection.getresponse()
-            assert response.readline().startswith(b"data: ")
+            assert any(line.startswith(b"data: ") for line in response)
             process.send_signal(signal.SIGTERM)
-            *_, error, done = filter(None, response.read().splitlines())
-            assert b"shutting down" in error and done == b"data: [DONE]"
+            *_, error, done = (x for x in response if x.startswith(b"data: "))
+            assert b"shutting down" in error and done == b"data: [DONE]\n"
             assert (process.wait(60), process.stderr.read()) == (143, "")
         finally:
             process.kill()

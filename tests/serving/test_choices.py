@@ -44,3 +44,17 @@ def test_logprobs_have_each_tokens_own_bytes(folder, spec):
     partial = [each for each in tokens if len(each.bytes) == 1 and each.bytes[0] >= 0x80]
     assert partial and all(each.token == f"\\x{each.bytes[0]:x}" for each in partial)
     assert echoed["logprobs"]["tokens"][-4:] == [f"bytes:\\x{byte:x}" for byte in "🦩".encode()]
+
+
+@pytest.mark.parametrize("spec", [byte_level_tokenizer, sentencepiece_tokenizer])
+def test_a_character_that_the_prompts_ids_begin_comes_whole(folder, spec, monkeypatch):
+    (folder / "tokenizer.json").write_text(spec(), "utf-8")
+    edit_json(folder / "tokenizer_config.json", eos_token=None)
+    lm = models.load(folder)
+    ids, cut = lm.tokenizer.encode("the 🦩 cat"), len(lm.tokenizer.encode("the 🦩")) - 2
+    recite(monkeypatch, ids[cut:])
+    assert models.generate(lm, ids[:cut], max_tokens=len(ids) - cut).text == "🦩 cat"
+    assert models.generate(lm, ids[:cut], max_tokens=1).text == "\ufffd"
+    with running(lm) as server:
+        body = {"prompt": ids[:cut], "max_tokens": len(ids) - cut, "echo": True}
+        assert server.ask("/v1/completions", body)[1]["choices"][0]["text"] == "the 🦩 cat"

@@ -1,12 +1,16 @@
 """The fields that agent libraries send: ignored, given to the template, or enforced."""
 
+import contextlib
 import json
 import shutil
+import threading
 
 import pydantic
 import pytest
 
 from bitfold import models
+from bitfold.models.generation.engine import Engine
+from bitfold.serving import encoding
 
 from ..models.checkpoints import TEMPLATE, edit_json
 from ..models.reciting import recite
@@ -57,7 +61,11 @@ def test_fields_that_ask_nothing_of_the_model_change_nothing(server):
 
 @pytest.mark.parametrize(
     ("variable", "expected"),
-    [("reasoning_effort", "high none mine"), ("enable_thinking", "True False mine")],
+    [
+        ("reasoning_effort", "high none mine"),
+        ("enable_thinking", "True False mine"),
+        ("thinking", "True False mine"),
+    ],
 )
 def test_the_effort_reaches_a_template_in_its_own_terms(
     int4_folder, tmp_path, variable, expected, monkeypatch
@@ -70,6 +78,24 @@ def test_the_effort_reaches_a_template_in_its_own_terms(
         server.ask(CHAT, ASKED | {"reasoning_effort": "high"} | own)
         server.ask(CHAT, ASKED)
     assert [lm.tokenizer.decode(ids).split()[0] for ids in prompts] == [*expected.split(), "usual"]
+
+
+def test_a_template_that_only_mentions_a_variable_is_not_given_it(
+    int4_folder, tmp_path, monkeypatch
+):
+    recite(monkeypatch, [1])
+    with running(with_template(int4_folder, tmp_path / "model", "{# enable_thinking #}")) as server:
+        assert server.ask(CHAT, ASKED | {"reasoning_effort": "high"})[0] == 200
+
+
+def test_a_stream_with_nothing_to_send_is_kept_alive(server, monkeypatch):
+    may_run, run = threading.Event(), Engine._run
+    monkeypatch.setattr(Engine, "_run", lambda *args: may_run.wait(60) and run(*args))
+    monkeypatch.setattr(encoding, "_QUIET_SECONDS", 0.01)
+    with contextlib.closing(server.send(CHAT, ASKED | {"stream": True, "max_tokens": 2})) as sent:
+        first = (response := sent.getresponse()).readline()
+        may_run.set()
+        assert first == b": keep-alive\n" and response.read().endswith(b"data: [DONE]\n\n")
 
 
 def test_logit_bias_applies_in_every_kind_of_completion(server, lm):
@@ -98,6 +124,9 @@ def test_json_mode_starts_an_object_and_a_schema_that_cannot_be_enforced_is_refu
     asked["response_format"] = {"type": "json_schema", "json_schema": schema}
     status, answer = server.ask(CHAT, asked)
     assert status == 400 and "uniqueItems" in answer["error"]["message"]
+    schema["schema"] = {"type": "string", "pattern": "^[ab]{3}c{100000}$"}  # It fails midway.
+    status, answer = server.ask(CHAT, asked)
+    assert status == 400 and "cannot be enforced" in answer["error"]["message"]
 
 
 @pytest.mark.parametrize("name", [None, "a", "b"])

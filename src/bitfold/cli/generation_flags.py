@@ -82,7 +82,7 @@ def given_options(context: typer.Context) -> dict[str, Any]:
     for name, kind in ("tools", list), ("schema", dict):
         if name in flags:
             path = expanded(flags[name])
-            options[name] = parse_json(read_small(path), path, kind)
+            options[name] = parse_json(read_small(path), path, kind, remedy="Correct")
     if "template_option" in flags:
         options["template_options"] = dict(map(_assignment, flags["template_option"]))
     return options

@@ -3,13 +3,11 @@
 import functools
 import json
 from collections.abc import Sequence
-from typing import Any
 
 from bitfold.models.generation import replies
 from bitfold.models.generation.jobs import Job, Logprobs, Update
+from bitfold.models.generation.tool_calls import Fields
 from bitfold.models.inputs.tokenizer import TextDecoder, Tokenizer, special_spellings, token_bytes
-
-Fields = dict[str, Any]
 
 
 class TextChoice:
@@ -25,7 +23,18 @@ class TextChoice:
             job.prompt_logprobs = []
 
     def piece(self, update: Update) -> Fields:
-        job, text = self.job, (self._echo or "") + replies.joined(update.pieces)
+        job = self.job
+        if (
+            self._echo
+            and job.ids
+            and TextDecoder(self._tokenizer, job.prompt).continues(job.ids[0])
+        ):
+            # The new text has that character, so the echo keeps what decodes alike either way.
+            pairs = zip(
+                self._echo, self._tokenizer.decode([*job.prompt, *job.ids[:3]]), strict=False
+            )
+            self._echo = self._echo[: next((i for i, (a, b) in enumerate(pairs) if a != b), None)]
+        text = (self._echo or "") + replies.joined(update.pieces)
         scored: list[Logprobs | None] = [*update.logprobs]
         if self._echo is not None and job.prompt_logprobs is not None:
             scored = [None, *job.prompt_logprobs, *scored]  # Nothing predicts the first token.

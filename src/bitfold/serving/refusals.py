@@ -6,6 +6,7 @@ from typing import Any
 from starlette.responses import Response
 
 from bitfold.errors import BitfoldError
+from bitfold.models.generation.constraints.masks import SchemaError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -26,6 +27,8 @@ class ApiError(Exception):
         """Makes any other error a 500. Its text may hold paths or another client's data."""
         if isinstance(error, ApiError):
             return error
+        if isinstance(error, SchemaError):  # A client would try again after a 500.
+            return cls(400, str(error))
         cause = error if isinstance(error, BitfoldError) else "The server's log has the cause."
         return cls(500, f"The request failed ({type(error).__name__}). {cause}")
 

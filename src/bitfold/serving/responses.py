@@ -10,8 +10,9 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from bitfold.models.generation.jobs import Update
+from bitfold.models.generation.tool_calls import Fields
 from bitfold.models.inputs.tokenizer import Tokenizer
-from bitfold.serving.choices import ChatChoice, Fields
+from bitfold.serving.choices import ChatChoice
 from bitfold.serving.encoding import event_stream, json_response, to_json
 from bitfold.serving.refusals import ApiError
 from bitfold.serving.response_schemas import ResponseQuery

@@ -5,6 +5,7 @@ Reranking is Cohere's and Jina's.
 """
 
 import json
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic
@@ -184,7 +185,7 @@ class _Turn(Strict):
     parsed: Ignored = None
 
     def for_template(self) -> dict[str, Any]:
-        """Chat templates take text as one string, and a call's arguments as an object."""
+        """Chat templates take text as one string."""
         if self.role != "assistant" and "content" not in self.model_fields_set:
             raise ApiError(400, f"A {self.role} message needs content.", "messages")
         message = self.model_dump(exclude_none=True)
@@ -192,11 +193,6 @@ class _Turn(Strict):
             message["role"] = "system"
         if not isinstance(self.content, str):
             message["content"] = "\n".join(part.text for part in self.content)
-        for call in message.get("tool_calls", ()):
-            try:
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
-            except ValueError:
-                raise ApiError(400, "A tool call's arguments are not JSON.", "messages") from None
         return message
 
 
@@ -275,8 +271,10 @@ class ChatQuery(GenerationQuery):
             options["schema"] = {"type": "object"}
         return options
 
-    def template_options(self, template: str) -> dict[str, Any]:
-        """Returns `chat_template_kwargs`, and the effort in the terms that `template` knows."""
-        effort = self.reasoning_effort
-        terms = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-        return {n: value for n, value in terms.items() if n in template} | self.chat_template_kwargs
+    def template_options(self, known: Collection[str]) -> dict[str, Any]:
+        """Returns `chat_template_kwargs`, and the effort as those variables that are `known`."""
+        effort, terms = self.reasoning_effort, dict[str, Any]()
+        if effort:
+            switch = "enable_thinking" if "enable_thinking" in known else "thinking"
+            terms = {"reasoning_effort": effort, switch: effort != "none"}
+        return {n: value for n, value in terms.items() if n in known} | self.chat_template_kwargs

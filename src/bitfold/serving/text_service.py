@@ -14,8 +14,10 @@ from starlette.responses import Response
 from bitfold.models.generation.completions import Request, with_defaults
 from bitfold.models.generation.engine import Engine
 from bitfold.models.generation.jobs import Update
+from bitfold.models.generation.tool_calls import Fields
+from bitfold.models.inputs.tokenizer import template_options
 from bitfold.models.language_model import ContextError, LanguageModel
-from bitfold.serving.choices import ChatChoice, Fields, TextChoice
+from bitfold.serving.choices import ChatChoice, TextChoice
 from bitfold.serving.encoding import event_stream, json_response, to_json
 from bitfold.serving.refusals import ApiError
 from bitfold.serving.schemas import ChatQuery, TextQuery
@@ -84,12 +86,12 @@ class TextService:
         return choices
 
     def _chat_choices(self, query: ChatQuery, prompts: list[Any]) -> Answers:
-        options, template = self._defaults | query.options(), self.lm.tokenizer.chat_template or ""
+        options = self._defaults | query.options()
         if self._system and prompts[0][0]["role"] != "system":
             prompts = [[{"role": "system", "content": self._system}, *each] for each in prompts]
-        template_options = options.pop("template_options", {})
-        template_options = template_options | query.template_options(template)
-        jobs = Request(self.lm, prompts, template_options=template_options, **options).jobs
+        given = query.template_options(template_options(self.lm.tokenizer))
+        options["template_options"] = options.get("template_options", {}) | given
+        jobs = Request(self.lm, prompts, **options).jobs
         return [ChatChoice(job, self.lm.tokenizer) for job in jobs]
 
     def _text_choices(self, query: TextQuery, prompts: list[Any]) -> Answers:

@@ -81,7 +81,7 @@ class Worker:
             updates = [(job, job.take(), listener) for job, listener in self._listeners.items()]
             self._listeners = {job: each for job, update, each in updates if not update.is_last}
         for job, update, listener in updates:
-            if job.error and job.error is not self._closed:
+            if job.error and job.error is not self._closed and ApiError.of(job.error).status >= 500:
                 _log.error("A request failed.", exc_info=job.error)
             if any(update):
                 listener(update)

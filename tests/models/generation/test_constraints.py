@@ -12,7 +12,7 @@ from pydantic import Field
 
 from bitfold import models
 from bitfold.errors import InputError
-from bitfold.models.generation import constraints
+from bitfold.models.generation.constraints import masks
 from bitfold.models.generation.engine import Engine
 from bitfold.models.generation.memory import sequence_bytes
 from bitfold.models.generation.scheduler import Scheduler
@@ -79,14 +79,14 @@ def check_company(lm, monkeypatch, **settings):
 
 @needs_kernels
 def test_masks_are_made_within_a_run_and_bind_only_their_job(int4, monkeypatch):
-    monkeypatch.setattr(constraints.Constraint, "is_resting", False)
+    monkeypatch.setattr(masks.Constraint, "is_resting", False)
     assert check_company(int4, monkeypatch) > 5
 
 
 @needs_kernels
 def test_a_job_with_slow_masks_sits_out_while_another_runs(int4, monkeypatch):
     clock = types.SimpleNamespace(monotonic=lambda: 0, thread_time=iter(range(9999)).__next__)
-    monkeypatch.setattr(constraints, "time", clock)  # Each mask takes a second.
+    monkeypatch.setattr(masks, "time", clock)  # Each mask takes a second.
     slow, free = job(int4, TEXT[:9], 200, **SAMPLED), job(int4, TEXT[:20], 60)
     for _ in serving(int4, steps=16, stops=[1]).run([slow, free]):
         assert free.is_over or len(slow.ids) <= len('{"species": "')  # So far, all is forced.
@@ -101,7 +101,7 @@ def test_forced_tokens_and_copied_text_are_drafts_that_change_nothing(
     expected, engine = stepwise(int4, prompt), serving(int4, stops=[1], drafts=True)
     engine._calls_back &= calls_back
     previews, steps = (
-        spy(monkeypatch, constraints.Constraint, "preview"),
+        spy(monkeypatch, masks.Constraint, "preview"),
         spy(monkeypatch, Engine, "_run"),
     )
     assert run(engine, job(int4, prompt, 200, **SAMPLED)) == [expected]
@@ -112,9 +112,9 @@ def test_a_draft_is_cut_where_the_grammar_forbids_it(int4):
     constraint = job(int4, "a", schema={"type": "array", "items": {"type": "integer"}}).constraint
     before = constraint.allowed
     draft = [id for text in "[7x" for id in int4.tokenizer.encode(text)]
-    masks = constraint.preview(draft)
-    assert len(masks) == 2 and constraint.follow([]) is before
-    np.testing.assert_array_equal(constraint.follow(draft[:2]), masks[1])
+    allowed = constraint.preview(draft)
+    assert len(allowed) == 2 and constraint.follow([]) is before
+    np.testing.assert_array_equal(constraint.follow(draft[:2]), allowed[1])
 
 
 def test_a_draft_that_leads_to_a_failure_is_dropped(int4):
@@ -129,7 +129,7 @@ def test_a_preempted_job_keeps_its_place_in_the_grammar(int4, monkeypatch):
     options = SAMPLED | {"schema": {"type": "string", "minLength": 300}}
     memory = 1.01 * sequence_bytes(int4, 256, "float16")
     engine, removed = serving(int4, stops=[1], memory=memory), spy(monkeypatch, Scheduler, "remove")
-    monkeypatch.setattr(constraints.Constraint, "is_resting", False)
+    monkeypatch.setattr(masks.Constraint, "is_resting", False)
     lengths, jobs = [], [job(int4, TEXT[i : i + 9], 150, **options) for i in range(2)]
     for _ in engine.run(jobs):
         lengths += [len(each.job.ids) for [each] in removed[len(lengths) :]]
@@ -190,7 +190,7 @@ def test_a_sharded_model_takes_a_constraint_and_a_bias(int4):
 def test_a_recurrent_model_takes_a_constraint(tmp_path, monkeypatch):
     lm = models.load(write_checkpoint(tmp_path, "qwen3_5_text", **VARIANTS["qwen3_5_text"]))
     rests = iter(np.random.default_rng(0).random(9999) < 0.2)
-    monkeypatch.setattr(constraints.Constraint, "is_resting", property(lambda _: next(rests)))
+    monkeypatch.setattr(masks.Constraint, "is_resting", property(lambda _: next(rests)))
     check_company(lm, monkeypatch, drafts=True)
 
 

@@ -15,7 +15,8 @@ from pydantic import Field
 from bitfold import models
 from bitfold.errors import InputError, UsageError
 from bitfold.models.generation import replies
-from bitfold.models.generation.grammars import Demands
+from bitfold.models.generation.constraints.grammars import Demands
+from bitfold.models.generation.constraints.tools import for_template
 from bitfold.models.inputs.reply_formats import HERMES
 from bitfold.models.inputs.tokenizer import reply_format
 
@@ -140,6 +141,13 @@ def test_strict_tools_leave_the_choice_and_the_thinking_free(family):
         assert reply.takes(f"So:\n{good}") and not reply.takes(f"So:\n{bad}")
 
 
+def test_granite_may_write_its_list_after_the_mark_that_it_is_used_to():
+    reply = Reply("granite", tools=TOOLS, tool_choice="required")
+    for arguments in ORDER, {}:
+        call = json.dumps({"name": "order", "arguments": arguments})
+        assert reply.takes(f"<tool_call>[{call}]") == bool(arguments)
+
+
 @pytest.mark.parametrize("family", ["hermes", "qwen", "gemma", "nemo", "mistral"])
 def test_parallel_calls_can_be_forbidden_and_a_name_means_one_call(family):
     calls = ("order", ORDER), ("order_nothing", {})
@@ -251,9 +259,12 @@ def nested(depth):
         ({"type": "integer", "minimum": 3, "maximum": 2}, "Unsatisfiable"),
         ({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}, "no end"),
         ({"type": "string", "pattern": "^a{100000000}$"}, "10,000 bytes"),
+        ({"properties": []}, "properties must be an object. Simplify"),
         ({"const": float("nan")}, "not valid JSON"),
         ({"description": "a" * 250_000}, "limit is 250,000"),
         ({"$defs": {f"{i}": {"$ref": f"#/$defs/{i + 1}"} for i in range(5000)}}, "limit is 1,500"),
+        ({"name": "a", "schema": {"type": "integer"}}, "wrapped"),
+        ({"type": "json_schema", "json_schema": {"schema": {}}}, "wrapped"),
         (nested(200), "recursion limit"),
         (nested(5000), "not valid JSON"),
     ],
@@ -282,12 +293,28 @@ def test_only_a_strict_tool_is_refused_for_its_schema(family, value, words):
     assert reply.takes(reply.written(("f", {"x": "a" if family == "qwen" else []})))
 
 
+def test_a_schema_that_would_take_minutes_to_compile_is_refused_and_the_next_is_not():
+    words = ("".join(random.Random(i).choices("abcdefghijklmnop", k=10)) for i in range(250))
+    slow = {"type": "string", "allOf": [{"pattern": word} for word in words]}
+    tools = [tool("f", {"properties": {"x": slow}}, strict=False)]
+    with pytest.raises(InputError, match="over 2 seconds"):
+        Demands.of({"tools": tools, "tool_choice": "required"})
+    assert Demands.of({"schema": Order})
+
+
+def test_a_template_is_shown_a_pydantic_model_as_its_schema_and_no_strict():
+    shown = for_template(tool("f", Order))["function"]
+    assert shown == {"name": "f", "parameters": Order.model_json_schema()}
+
+
 def test_a_choice_that_cannot_be_met_is_refused():
     for error, words, options in [
         (InputError, "no tools", {"tool_choice": "required"}),
         (InputError, "'g'", {"tools": TOOLS, "tool_choice": {"function": {"name": "g"}}}),
         (UsageError, '"auto", "none"', {"tools": TOOLS, "tool_choice": "any"}),
         (InputError, "name takes", {"tools": [tool('a"b')]}),
+        (UsageError, "tools is a list", {"tools": TOOLS[0]}),
+        (UsageError, "tools is a list", {"tools": [print]}),
         (UsageError, "not str", {"schema": "{}"}),
     ]:
         with pytest.raises(error, match=words):

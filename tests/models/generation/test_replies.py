@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 
 import pytest
 
@@ -63,10 +64,11 @@ REPLIES = [
     ("hermes", "\n<think>\nHm.\n</think>\n\nYes", "Hm.", "Yes", []),
     ("hermes", "<think>Cut </thi", "Cut </thi", "", []),
     ("hermes", f"<think>{CALL}</think> Yes", CALL, "Yes", []),
-    ("hermes", f"So\n{CALL}\n{CALL}\nDone.", "", "SoDone.", [F, F]),
+    ("hermes", f"So\n{CALL}\n{CALL}\nDone.", "", "So\nDone.", [F, F]),
     ("hermes", f"<tool_call>{OBJECT}<tool_call>{OBJECT}", "", "", [F, F]),
     ("hermes", f"<tool_call>x</tool_call> {CALL}", "", "<tool_call>x</tool_call>", [F]),
-    ("hermes", CALL.replace("1", "[NaN, -Infinity, 1e999]"), "", "", [("f", {"n": [None] * 3})]),
+    ("hermes", CALL.replace("1", "[NaN, -Infinity]"), "", "", [("f", {"n": [None] * 2})]),
+    ("hermes", CALL.replace("1", "-1e999"), "", "", [("f", {"n": -sys.float_info.max})]),
     ("hermes", CALL.replace("1", '"a\nb"'), "", "", [("f", {"n": "a\nb"})]),
     ("hermes", '<tool_call>{"arguments": "{\\"n\\": 1}", "name": "f"}</tool_call>', "", "", [F]),
     ("qwen", f"<think>a</think>\n\nSo\n\n{xml(n=1)}\n{xml()}", "a", "So", [F, ("f", {})]),
@@ -92,6 +94,7 @@ REPLIES = [
     ),
     ("gemma", "<|channel>thought\nMaybe 7<channel|>42", "Maybe 7", "42", []),
     ("gemma", "So<|channel>thought\nMaybe 7<channel|>", "Maybe 7", "So", []),
+    ("gemma", "So<|channel>thought\nMaybe 7<channel|> no", "Maybe 7", "So no", []),
     (
         "gemma",
         '<|tool_call>call:f{s:<|"|>milk,pin:0<|"|>, a b:{c:[None,true]}}<tool_call|>',

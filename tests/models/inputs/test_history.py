@@ -105,3 +105,18 @@ def test_tools_go_where_and_as_the_template_reads_them():
 def test_a_malformed_call_in_a_chat_is_refused(bad, error):
     with pytest.raises(error, match="tool call"):
         as_the_template_gets("", [{"role": "assistant", "tool_calls": [bad]}])
+
+
+def test_a_tool_and_a_result_get_the_fields_that_a_template_needs():
+    template = "[TOOL_CALLS]{{ tools[0].function.parameters.type }} {{ messages[0].tool_call_id }}"
+    tokenizer, tools = chat_tokenizer(template), [{"type": "function", "function": {"name": "f"}}]
+    ids = tokenizer.encode_chat([{"role": "tool", "content": "3"}], tools=tools)
+    assert spelled(tokenizer, ids) == "[TOOL_CALLS]object 000000000"
+
+
+def test_a_chat_with_tools_takes_the_template_named_for_that():
+    named = {"default": "plain", "tool_use": "{{ tools[0].name }}"}
+    tokenizer = chat_tokenizer([{"name": name, "template": text} for name, text in named.items()])
+    chat = [{"role": "user", "content": "a"}]
+    assert spelled(tokenizer, tokenizer.encode_chat(chat)) == "plain"
+    assert spelled(tokenizer, tokenizer.encode_chat(chat, tools=[{"name": "f"}])) == "f"

@@ -63,6 +63,11 @@ def generate(
         show_reply(stream.deltas())
         assert stream.completion is not None
         completion = stream.completion
+    # A cut text shows that it is, but JSON would just be invalid, and an answer missing.
+    if completion.ended_by == "max_tokens" and (
+        schema or tools or not completion.message["content"]
+    ):
+        note("The answer was cut at --max-tokens.")
     if completion.ended_by == "context":
         note(f"Stopped: the model's context of {lm.config.context} tokens is full.")
 

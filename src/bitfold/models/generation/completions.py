@@ -9,7 +9,9 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 
 from bitfold.errors import InputError, UsageError
-from bitfold.models.generation import grammars, replies
+from bitfold.models.generation import replies
+from bitfold.models.generation.constraints.grammars import Demands
+from bitfold.models.generation.constraints.tools import for_template, offered
 from bitfold.models.generation.engine import RESPONSIVE, Engine
 from bitfold.models.generation.jobs import Ending, Job, Logprobs
 from bitfold.models.generation.transcripts import Transcript
@@ -171,7 +173,7 @@ class Request:
         sampling = Sampling.of(**{n: options[n] for n in Sampling._fields if n in options})
         bias = options.get("logit_bias")
         biases = Biases.of(bias, lm.config.vocabulary) if bias else None
-        demands, options["tools"] = grammars.Demands.of(options), grammars.template_tools(options)
+        demands, options["tools"] = Demands.of(options), list(map(for_template, offered(options)))
         encoded, seed = [_encode(lm, prompt, options) for prompt in prompts], options.get("seed")
         reader = functools.partial(replies.ReplyReader.of, lm.tokenizer, tools=options["tools"])
         constraints = demands.constraints(lm, stop_ids, encoded) if demands else None

@@ -2,7 +2,7 @@
 
 import itertools
 
-from bitfold.models.generation.constraints import Constraint
+from bitfold.models.generation.constraints.masks import Constraint
 from bitfold.models.generation.jobs import Job
 
 DRAFT_STEP = 4  # The tokens in a step that verifies a draft.

@@ -14,10 +14,11 @@ from bitfold.defaults import MAX_SLOTS
 from bitfold.errors import InputError
 from bitfold.formats.layout import ceil_div, next_power_of_two
 from bitfold.models.checks import NOT_FINITE
-from bitfold.models.generation import programs, vocabularies
+from bitfold.models.generation import programs
 from bitfold.models.generation.batches import Shape, Work, lay_out, lay_out_biases
 from bitfold.models.generation.cache_types import cache_dtypes
-from bitfold.models.generation.constraints import Constraint, Masker
+from bitfold.models.generation.constraints import vocabularies
+from bitfold.models.generation.constraints.masks import Constraint, Masker
 from bitfold.models.generation.drafts import DRAFT_STEP, Drafter, forced_draft
 from bitfold.models.generation.jobs import Job, Logprobs
 from bitfold.models.generation.memory import Memory

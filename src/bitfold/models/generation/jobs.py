@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from bitfold.errors import InputError
-from bitfold.models.generation.constraints import Constraint
+from bitfold.models.generation.constraints.masks import Constraint
 from bitfold.models.generation.replies import Piece
 from bitfold.models.generation.transcripts import Transcript
 from bitfold.ops.sampling import Biases, Sampling

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Generator, Iterable, Mapping, 
 from typing import Any, Literal, NamedTuple, Self
 
 from bitfold.models.generation.tool_calls import SPECIAL, Fields, parse_calls
+from bitfold.models.inputs.history import function_of
 from bitfold.models.inputs.reply_formats import HERMES, Calls, ReplyFormat
 from bitfold.models.inputs.tokenizer import (
     Tokenizer,
@@ -74,10 +75,7 @@ class ReplyReader:
         """`opened` has the marks of any thinking that the prompt has begun."""
         self.spelled = {id: SPECIAL + spelling for id, spelling in specials.items()}
         self._form, self._specials = form, set(specials.values())
-        functions = [
-            tool.get("function", tool) for tool in tools or () if isinstance(tool, Mapping)
-        ]
-        self._schemas = {each.get("name"): each.get("parameters") for each in functions}
+        self._schemas = {f.get("name"): f.get("parameters") for f in map(function_of, tools or ())}
         self._thoughts = {
             self._mark(opening.rstrip()): self._mark(closing)
             for opening, closing in (HERMES.thinking, form.thinking)
@@ -88,7 +86,7 @@ class ReplyReader:
         self._text, self._at, self._is_last = "", 0, False
         self._pieces: list[Piece] = []
         self._space: list[str] = []  # What follows it decides which kind it is of.
-        self._follows_mark = opened is not None
+        self._follows_mark, self._has_answer = opened is not None, False
         self._steps = self._reply(self._mark(opened[1]) if opened else "")
 
     @classmethod
@@ -224,9 +222,13 @@ class ReplyReader:
             yield
 
     def _say(self, kind: Kind, text: str) -> None:
-        """Adds prose, but for whitespace that follows a mark or may yet precede one."""
+        """Adds prose, but for whitespace that follows a mark or may yet precede one.
+
+        Where an answer goes on after a mark, the whitespace keeps its words apart.
+        """
         if self._follows_mark and (rest := text.lstrip()):
-            self._put("markup", text.removesuffix(rest))
+            is_resumed = kind == "answer" and self._has_answer
+            self._put(kind if is_resumed else "markup", text.removesuffix(rest))
             self._follows_mark, text = False, rest
         if core := text.rstrip():
             self._put(kind, core)
@@ -240,6 +242,7 @@ class ReplyReader:
     def _put(self, kind: Kind, text: str = "", calls: Sequence[Fields] = ()) -> None:
         if text := ("".join(self._space) + text).replace(SPECIAL, ""):
             self._pieces.append(Piece(kind, text, calls))
+            self._has_answer |= kind == "answer"
         self._space.clear()
 
 

@@ -1,12 +1,13 @@
 """Parses the text of tool calls into names and arguments that are valid JSON."""
 
 import json
-import math
 import re
 import secrets
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from bitfold.models.generation.constraints.schemas import resolve
 from bitfold.models.inputs.reply_formats import Calls, Pairs
 
 Fields = dict[str, Any]
@@ -23,12 +24,13 @@ _TYPES = {bool: "boolean", int: "number", float: "number", list: "array", dict: 
 _TYPES |= {str: "string", type(None): "null"}
 
 
-def _finite(text: str) -> float | None:
-    """JSON has no NaN or infinity, so they become null, as in JavaScript."""
-    return number if math.isfinite(number := float(text)) else None
+def _finite(text: str) -> float:
+    """A number past a float's range stays a number, as a strict tool's schema may demand."""
+    return min(max(float(text), -sys.float_info.max), sys.float_info.max)
 
 
-_JSON = json.JSONDecoder(parse_float=_finite, parse_constant=_finite, strict=False)
+# JSON has no NaN or Infinity, so they become null, as in JavaScript.
+_JSON = json.JSONDecoder(parse_float=_finite, parse_constant=lambda _: None, strict=False)
 
 
 def parse_calls(
@@ -159,10 +161,7 @@ def _alternatives(schema: Any, root: Any) -> Iterator[Fields]:
         for key in ("anyOf", "oneOf", "allOf"):
             waiting += _listed(each.get(key, []))
         if "$ref" in each:
-            target = root
-            for key in str(each["$ref"]).split("/")[1:]:
-                target = target.get(key) if isinstance(target, dict) else None
-            waiting.append(target)
+            waiting.append(resolve(each["$ref"], root))
 
 
 def _listed(value: Any) -> list[Any]:

@@ -1,25 +1,18 @@
 """Renders chat templates within limits, and keeps what messages say apart from special tokens."""
 
-import atexit
-import contextlib
-import json
+import functools
 import re
 import secrets
-import subprocess
-import sys
-import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from bitfold.errors import InputError, UsageError
+from bitfold.models.inputs.confinement import SECONDS, Confined
 
 Message = Mapping[str, Any]
 
-_SECONDS, _MEMORY, _GROWTH = 2, 512 << 20, 1_000_000  # Of processor time, bytes and characters.
-
-_lock = threading.Lock()
-_worker: subprocess.Popen[bytes] | None = None
+_worker = Confined(Path(__file__).with_name("template_worker.py"))
 
 
 class Disguises:
@@ -80,48 +73,25 @@ def render_chat(
 
     The template must read the variables `needed`.
     """
-    variables = {"messages": messages, "add_generation_prompt": True, "tools": None}
+    if unused := [name for name in needed if name not in variables_of(template)]:
+        raise InputError(f"This model's chat template does not use {unused[0]}. Leave it out.")
+    values = {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None}
+    return _ask(template, values | dict(given))
+
+
+@functools.lru_cache(maxsize=8)
+def variables_of(template: str) -> frozenset[str]:
+    """Returns the names that a template reads from its caller."""
+    return frozenset(_ask(template, None))
+
+
+def _ask(template: str, values: Mapping[str, Any] | None) -> Any:
     try:
-        request = json.dumps([template, {**variables, "documents": None, **given}, needed])
+        answer = _worker.ask([template, values]) or {"error": f"it ran for over {SECONDS} seconds"}
     except TypeError as error:
         raise UsageError(f"A message may hold only what JSON can ({error}).") from None
-    with _lock:
-        reply = _ask(request.encode())
-    answer = json.loads(reply) if reply else {"error": f"it ran for over {_SECONDS} seconds"}
-    if "unused" in answer:
-        raise InputError(
-            f"This model's chat template does not use {answer['unused']}. Leave it out."
-        )
     if "error" in answer:
         raise InputError(
             f"The chat template failed: {answer['error']}. Change the chat, or use a raw prompt."
         )
-    return answer["text"]
-
-
-def _ask(request: bytes) -> bytes:
-    """Returns the worker's reply, or nothing if the worker ended instead."""
-    global _worker
-    if _worker is None or _worker.poll() is not None:
-        script = Path(__file__).with_name("template_worker.py")
-        command = [sys.executable, "-P", str(script), *map(str, (_SECONDS, _MEMORY, _GROWTH))]
-        _worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-    assert _worker.stdin and _worker.stdout
-    reply = b""
-    try:
-        _worker.stdin.write(request + b"\n")
-        _worker.stdin.flush()
-        reply = _worker.stdout.readline()
-    finally:
-        if not reply:  # After an interruption, its answer would be taken for the next one.
-            _stop()
-    return reply
-
-
-@atexit.register
-def _stop() -> None:
-    global _worker
-    if _worker is not None:
-        with contextlib.suppress(BrokenPipeError), _worker:
-            _worker.kill()
-        _worker = None
+    return answer["result"]

@@ -10,24 +10,32 @@ from bitfold.models.inputs.chat import Message
 from bitfold.models.inputs.reply_formats import ReplyFormat
 
 
+def function_of(item: Any) -> Message:
+    """Returns the fields of a tool or a call, which may stand under "function" or by themselves."""
+    function = item.get("function", item) if isinstance(item, Mapping) else None
+    return function if isinstance(function, Mapping) else {}
+
+
 def adapted(messages: Sequence[Message], form: ReplyFormat) -> list[Message]:
     """Returns messages in OpenAI's shape with the fields that the templates of `form` read."""
     turns = [_adapted(message, form) for message in messages]
     return list(_one_call_each(turns)) if form.calls.separator is None else [*turns]
 
 
-def described(tool: Message) -> Message:
-    """Adds an empty description, which OpenAI's API lets a tool lack, but some templates do not."""
+def completed(tool: Message, template: str) -> Message:
+    """Adds the fields that OpenAI's API lets a tool lack, if `template` reads them."""
     if not isinstance(tool, Mapping) or not isinstance(function := tool.get("function"), Mapping):
         return tool
-    return {**tool, "function": {**function, "description": function.get("description") or ""}}
+    empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    added = {key: each for key, each in empty.items() if f".{key}" in template}
+    return {**tool, "function": {**function, **{k: function.get(k) or added[k] for k in added}}}
 
 
 def with_tools(messages: Sequence[Message], tools: Sequence[Message]) -> list[Message]:
     """Puts the tools into the system message, as JSON."""
     has_system = bool(messages) and messages[0].get("role") == "system"
     system = messages[0] if has_system else {"role": "system", "content": ""}
-    listed = json.dumps([tool.get("function", tool) for tool in tools], ensure_ascii=False)
+    listed = json.dumps(list(map(function_of, tools)), ensure_ascii=False)
     return [{**system, "tools": listed}, *messages[has_system:]]
 
 
@@ -46,14 +54,14 @@ def written_out(message: Message, form: ReplyFormat, template: str) -> Message:
             text = form.other_answers[0] + text + form.answer_end
         text = form.padding.join([opening, thinking, closing, "", text])
     if calls and "tool_calls" not in template:
-        text += "\n" * bool(message["content"]) + form.calls.write(map(_function, calls))
+        text += "\n" * bool(message["content"]) + form.calls.write(map(function_of, calls))
     return {**message, "content": text}
 
 
 def _adapted(message: Message, form: ReplyFormat) -> dict[str, Any]:
     turn = dict(message)
-    if form.id_length and "tool_call_id" in turn:
-        turn["tool_call_id"] = _id(turn["tool_call_id"], form.id_length)
+    if form.id_length and turn.get("role") == "tool":
+        turn["tool_call_id"] = _id(turn.get("tool_call_id", ""), form.id_length)
     if turn.get("role") != "assistant":
         return turn
     # Templates test whether a key is present, and add strings to the content.
@@ -68,23 +76,18 @@ def _adapted(message: Message, form: ReplyFormat) -> dict[str, Any]:
 
 
 def _call(call: Any, form: ReplyFormat) -> dict[str, Any]:
-    function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or "name" not in function:
+    if "name" not in (function := function_of(call)):
         raise UsageError('A tool call must be like {"function": {"name": "f", "arguments": {}}}.')
     arguments = function.get("arguments") or {}
     try:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except ValueError:
+    except (ValueError, RecursionError):
         arguments = None
     if not isinstance(arguments, Mapping):
         raise InputError("The arguments of a tool call must be a JSON object.")
     function = {**function, "arguments": arguments}
     call = {**call, "function": function} if "function" in call else function
     return call | ({"id": _id(call.get("id", ""), form.id_length)} if form.id_length else {})
-
-
-def _function(call: Message) -> Message:
-    return call.get("function", call)
 
 
 def _id(id: Any, length: int) -> str:

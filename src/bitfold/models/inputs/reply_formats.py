@@ -84,6 +84,7 @@ class ReplyFormat:
 
     Attributes:
       signs: A chat template that holds one of these is of this format.
+      habit: Calls that the models write after Hermes's mark, though their template does not.
       thinking: The marks that open and close the thinking.
       padding: What the model puts on each side of the thinking, and twice after the marks.
       after_thinking: What the model writes between its thinking and the rest.
@@ -98,6 +99,7 @@ class ReplyFormat:
 
     signs: tuple[str, ...]
     calls: Calls
+    habit: Calls | None = None
     thinking: tuple[str, str] = ("<think>", "</think>")
     padding: str = ""
     after_thinking: str = ""
@@ -193,12 +195,14 @@ PHI_4 = ReplyFormat(
 GRANITE_3 = ReplyFormat(
     signs=("<|start_of_role|>",),
     calls=_json_list("<|tool_call|>"),
+    habit=_json_list("<tool_call>"),
     other_answers=("<response>",),
     answer_end="</response>",
 )
 GRANITE_3_2 = ReplyFormat(
     signs=("Here is my thought process:",),
     calls=GRANITE_3.calls,
+    habit=GRANITE_3.habit,
     thinking=("Here is my thought process:", "Here is my response:"),
     padding="\n",
 )

@@ -1,23 +1,22 @@
-"""Renders chat templates in the environment that transformers gives them, as a process of its own.
+"""Renders chat templates in the environment that transformers gives them, for `Confined`.
 
 A template is a program that came with a download. Jinja's sandbox keeps it away from Python, and
-this process's limits from the time and memory of the one that asked. It reads a JSON request from
-each line, and answers with one. It imports nothing of bitfold's, so that it starts quickly.
+this process's limits from the time and memory of the one that asked.
 """
 
 import datetime
 import functools
 import json
 import resource
-import signal
-import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jinja2.ext
 import jinja2.meta
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
+
+_GROWTH = 1_000_000  # Characters.
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -46,31 +45,17 @@ def _compile(template: str) -> jinja2.Template:
     return environment.from_string(template)
 
 
-@functools.lru_cache(maxsize=8)
-def _variables_of(template: str) -> set[str]:
-    return jinja2.meta.find_undeclared_variables(_compile(template).environment.parse(template))
-
-
-def _serve(seconds: int, memory: int, growth: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the process that asked.
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    if sys.platform == "linux":  # macOS refuses the limit.
-        resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
-    for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, seconds)  # It ends the process, even in native code.
-        try:
-            template, variables, needed = json.loads(line)
-            answer = {"text": _compile(template).render(variables)}
-            if len(answer["text"]) > 2 * len(line) + growth:
-                answer = {"error": f"it adds over {growth} characters to the messages"}
-            if unused := [name for name in needed if name not in _variables_of(template)]:
-                answer = {"unused": unused[0]}
-        except MemoryError:
-            answer = {"error": f"it needs over {memory >> 20} MiB"}
-        except Exception as error:  # A template can fail in any way.
-            answer = {"error": str(error)[:500]}
-        print(json.dumps(answer), flush=True)
-
-
-if __name__ == "__main__":
-    _serve(*map(int, sys.argv[1:]))
+def answer(line: str) -> dict[str, Any]:
+    """Returns a template's text, or without values the names of the variables that it reads."""
+    try:
+        template, values = json.loads(line)
+        if values is None:
+            tree = _compile(template).environment.parse(template)
+            return {"result": [*jinja2.meta.find_undeclared_variables(tree)]}
+        if len(text := _compile(template).render(values)) > 2 * len(line) + _GROWTH:
+            return {"error": f"it adds over {_GROWTH} characters to the messages"}
+        return {"result": text}
+    except MemoryError:
+        return {"error": f"it needs over {resource.getrlimit(resource.RLIMIT_DATA)[0] >> 20} MiB"}
+    except Exception as error:  # A template can fail in any way.
+        return {"error": str(error)[:500]}

@@ -1,5 +1,6 @@
 """Text to token ids and back, by a model folder's tokenizer files."""
 
+import codecs
 import functools
 import json
 import re
@@ -11,11 +12,18 @@ from tokenizers.decoders import DecodeStream
 
 from bitfold.errors import InputError, UsageError
 from bitfold.models.inputs import history, tokenizer_files
-from bitfold.models.inputs.chat import Disguises, Message, render_chat, template_variables
+from bitfold.models.inputs.chat import (
+    Disguises,
+    Message,
+    render_chat,
+    template_variables,
+    variables_of,
+)
 from bitfold.models.inputs.reply_formats import HERMES, ReplyFormat, find_format
 from bitfold.models.metadata import files
 from bitfold.models.metadata.settings import Settings
 
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 # Byte-level BPE spells a printable byte as in Latin-1, and the others from U+0100 on, in order.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = [byte for byte in range(0x100) if byte not in _PRINTABLE]
@@ -97,10 +105,9 @@ class Tokenizer:
             raise InputError("This model has no chat template. Give the prompt as plain text.")
         if not all(map(_is_message, messages)):
             raise UsageError('Each message must be like {"role": "user", "content": "Hello"}.')
-        form, template = reply_format(self), self.chat_template
+        form, template = reply_format(self), self._tool_template if tools else self.chat_template
         messages = history.adapted(messages, form)
-        if tools and ".description" in template:
-            tools = list(map(history.described, tools))
+        tools = [history.completed(tool, template) for tool in tools or ()]
         if tools and form.tools_in_system:
             messages, tools = history.with_tools(messages, tools), None
         variables = template_variables(tools, template_options)
@@ -124,20 +131,12 @@ class Tokenizer:
 
     @functools.cached_property
     def chat_template(self) -> str | None:
-        if files.CHAT_TEMPLATE in self.files:
-            return files.decode(self.files, files.CHAT_TEMPLATE)
-        template = Settings.parse(self.files, files.TOKENIZER_CONFIG).values.get("chat_template")
-        if isinstance(template, list):
-            entries = (entry for entry in template if isinstance(entry, dict))
-            template = {entry.get("name"): entry.get("template") for entry in entries}
-        if isinstance(template, dict):
-            if "default" not in template:
-                raise InputError(
-                    'tokenizer_config.json has no chat template named "default". '
-                    "Add one, or generate from a raw prompt."
-                )
-            template = template["default"]
-        return template or None
+        if "default" not in self._templates:
+            raise InputError(
+                'tokenizer_config.json has no chat template named "default". '
+                "Add one, or generate from a raw prompt."
+            )
+        return self._templates["default"] or None
 
     @functools.cached_property
     def named_tokens(self) -> dict[str, str]:
@@ -153,6 +152,21 @@ class Tokenizer:
             ids = Settings.parse(self.files, file).values.get(f"{name}_id")
             found += ids if isinstance(ids, list) else [ids]
         return list(dict.fromkeys(id for id in found if isinstance(id, int) and id >= 0))
+
+    @functools.cached_property
+    def _templates(self) -> dict[Any, Any]:
+        if files.CHAT_TEMPLATE in self.files:
+            return {"default": files.decode(self.files, files.CHAT_TEMPLATE)}
+        template = Settings.parse(self.files, files.TOKENIZER_CONFIG).values.get("chat_template")
+        if isinstance(template, list):
+            entries = (entry for entry in template if isinstance(entry, dict))
+            return {entry.get("name"): entry.get("template") for entry in entries}
+        return template if isinstance(template, dict) else {"default": template}
+
+    @property
+    def _tool_template(self) -> str:
+        """The template for a chat with tools, as transformers chooses it."""
+        return self._templates.get("tool_use") or self.chat_template or ""
 
     @property
     def _has_vocabulary(self) -> bool:
@@ -213,15 +227,31 @@ class Tokenizer:
 
 
 class TextDecoder:
-    """Turns the tokens that follow `after` into text, one at a time."""
+    """Turns the tokens that follow `after` into text, one at a time.
+
+    If they go on with a character that `after` began, the text starts with that character.
+    """
 
     def __init__(self, tokenizer: Tokenizer, after: Iterable[int] = ()) -> None:
-        self._tokenizer, self._backend = tokenizer, tokenizer._backend
+        self._tokenizer, self._backend, after = tokenizer, tokenizer._backend, list(after)
         self._pending: list[int] = []
         self._restart(any(id not in tokenizer._special_tokens for id in after))
+        # DecodeStream knows only tokens, and one may hold both whole characters and a part.
+        self._utf8, self._begun = codecs.getincrementaldecoder("utf-8")("replace"), b""
+        if tokenizer.decode(last := after[-3:]).endswith(_REPLACEMENT):
+            self._utf8.decode(b"".join(token_bytes(tokenizer, int(id)) for id in last))
+            self._begun = self._utf8.getstate()[0]
+            self._utf8.reset()
+
+    def continues(self, id: int) -> bool:
+        """Whether a first token goes on with a character that `after` began."""
+        return bool(self._begun) and b"\x80" <= token_bytes(self._tokenizer, id) < b"\xc0"
 
     def add(self, id: int) -> str:
         """Returns the whole characters that are new, if any."""
+        begun, self._begun = self._begun * self.continues(id), b""
+        if (begun or self._utf8.getstate()[0]) and id not in self._tokenizer._special_tokens:
+            return self._utf8.decode(begun + token_bytes(self._tokenizer, id))
         self._pending.append(id)
         try:
             piece = self._stream.step(self._backend, id)
@@ -236,7 +266,7 @@ class TextDecoder:
         if text := self._tokenizer.decode(self._pending):
             self._pending.clear()
             self._restart(follows_text=True)
-        return text
+        return self._utf8.decode(b"", final=True) + text
 
     def _restart(self, follows_text: bool) -> None:
         # Earlier text decides only whether a leading space is kept, so any letter stands for it.
@@ -250,7 +280,12 @@ def special_spellings(tokenizer: Tokenizer) -> dict[int, str]:
 
 
 def reply_format(tokenizer: Tokenizer) -> ReplyFormat:
-    return find_format(tokenizer.chat_template or "", special_spellings(tokenizer).values())
+    return find_format(tokenizer._tool_template, special_spellings(tokenizer).values())
+
+
+def template_options(tokenizer: Tokenizer) -> frozenset[str]:
+    """Returns the variables that the chat template reads, with tools or without."""
+    return variables_of(tokenizer.chat_template or "") & variables_of(tokenizer._tool_template)
 
 
 def opened_thinking(tokenizer: Tokenizer, prompt: Iterable[int]) -> tuple[str, str] | None:
@@ -269,7 +304,7 @@ def token_bytes(tokenizer: Tokenizer, id: int) -> bytes:
         return tokenizer._special_tokens[id].content.encode()
     decoder = TextDecoder(tokenizer, tokenizer._backend.encode("a", add_special_tokens=False).ids)
     text, token = decoder.add(id) or decoder.rest(), tokenizer._backend.id_to_token(id)
-    if token and "\N{REPLACEMENT CHARACTER}" in text:
+    if token and _REPLACEMENT in text:
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", token):
             return bytes.fromhex(byte[1])
         if BYTE_LEVEL.keys() >= set(token):

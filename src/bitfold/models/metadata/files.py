@@ -71,15 +71,15 @@ _UNREADABLE = {
 }
 
 
-def parse_json(data: bytes, name: str | Path, kind: type = dict) -> Any:
+def parse_json(data: bytes, name: str | Path, kind: type = dict, remedy: str = "Restore") -> Any:
     """Returns the JSON object, or list, in `data`, the contents of the file `name`."""
     try:
         value = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{name} is not valid JSON ({error}). Restore the file.") from None
+        raise InputError(f"{name} is not valid JSON ({error}). {remedy} the file.") from None
     if not isinstance(value, kind):
         noun = "object" if kind is dict else "list"
-        raise InputError(f"{name} does not hold a JSON {noun}. Restore the file.")
+        raise InputError(f"{name} does not hold a JSON {noun}. {remedy} the file.")
     return value
 
 

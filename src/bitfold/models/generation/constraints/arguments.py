@@ -1,18 +1,15 @@
 """The grammar of a tool's arguments, for the formats that write them as pairs and not as JSON."""
 
-import functools
 import json
-import operator
 import re
-import urllib.parse
 from collections.abc import Iterable
 from typing import Any
 
 import llguidance
 
-from bitfold.models.generation.constraints import refusal
-from bitfold.models.generation.lark import ANY_TEXT, Lark, text
-from bitfold.models.generation.schemas import Schema, json_rule
+from bitfold.models.generation.constraints.lark import ANY_TEXT, Lark, text
+from bitfold.models.generation.constraints.masks import refusal
+from bitfold.models.generation.constraints.schemas import Schema, json_rule, resolve
 from bitfold.models.inputs.reply_formats import Pairs
 
 _TYPES: dict[str, list[type]] = {
@@ -166,12 +163,9 @@ class Arguments:
         return first
 
     def _resolve(self, reference: str) -> Any:
-        start, *path = urllib.parse.unquote(reference).split("/")
-        keys = [key.replace("~1", "/").replace("~0", "~") for key in path]
-        try:
-            return functools.reduce(operator.getitem, [start, *keys], {"#": self._root})
-        except (LookupError, TypeError):
-            raise refusal(self._subject, f"this model's calls cannot use {reference}") from None
+        if (target := resolve(reference, self._root)) is None:
+            raise refusal(self._subject, f"this model's calls cannot use {reference}")
+        return target
 
     def _standalone(self, schema: Schema) -> Schema:
         """Returns a part of the schema with the whole inside it, if it refers to that."""

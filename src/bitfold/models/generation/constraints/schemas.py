@@ -1,13 +1,18 @@
 """Reads the JSON Schemas that users give, and checks that llguidance can enforce them."""
 
+import functools
 import json
-from collections.abc import Iterable, Mapping
+import operator
+import urllib.parse
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import llguidance
 
 from bitfold.errors import InputError, UsageError
-from bitfold.models.generation.constraints import LIMITS, refusal
+from bitfold.models.generation.constraints.masks import LIMITS, refusal
+from bitfold.models.inputs.confinement import MEMORY, SECONDS, Confined
 
 Schema = dict[str, Any]
 
@@ -18,6 +23,8 @@ MAX_OBJECTS = 1500
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Beside these, a property may be declared somewhere other than in `properties`.
 _OPENING = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"}
+
+_worker = Confined(Path(__file__).with_name("schema_worker.py"))
 
 
 def read_schema(schema: Any) -> Schema:
@@ -31,6 +38,10 @@ def read_schema(schema: Any) -> Schema:
             "A schema is a JSON Schema as a dict, or the class of a Pydantic model, "
             f"not {type(schema).__name__}."
         )
+    # No keyword of JSON Schema is in such a wrapper, so it would let any value through.
+    inner = next((key for key in ("schema", "json_schema") if key in schema), None)
+    if inner and schema.keys() <= {inner, "name", "description", "strict", "type"}:
+        raise InputError('The schema is wrapped as for OpenAI\'s API. Give only its "schema".')
     return dict(schema)
 
 
@@ -43,7 +54,18 @@ def closed(schema: Schema) -> Schema:
     return {"additionalProperties": False} | schema if is_whole else schema
 
 
-def check_size(schemas: Iterable[Schema]) -> None:
+def resolve(reference: Any, root: Any) -> Any:
+    """Returns the part of the schema `root` that a `$ref` points to, or None."""
+    start, *path = urllib.parse.unquote(str(reference)).split("/")
+    keys = [key.replace("~1", "/").replace("~0", "~") for key in path]
+    try:
+        return functools.reduce(operator.getitem, [start, *keys], {"#": root})
+    except (LookupError, TypeError):
+        return None
+
+
+def check_size(schemas: Sequence[Schema]) -> None:
+    """Refuses a request's schemas if they are too large, or too slow to compile."""
     try:
         texts = [json.dumps(each, ensure_ascii=False, allow_nan=False) for each in schemas]
     except (TypeError, ValueError, RecursionError) as error:
@@ -56,6 +78,11 @@ def check_size(schemas: Iterable[Schema]) -> None:
     if (count := max(text.count('{"') for text in texts)) > MAX_OBJECTS:
         raise InputError(
             f"A schema holds {count:,} JSON objects, and the limit is {MAX_OBJECTS:,}. Simplify it."
+        )
+    if not _worker.ask([f"start: {json_rule(each, is_strict=False)}" for each in schemas]):
+        raise InputError(
+            f"The schemas need over {SECONDS} seconds or {MEMORY >> 20} MiB to compile. "
+            "Simplify them, starting with their patterns."
         )
 
 

@@ -14,8 +14,13 @@ from bitfold.formats.layout import ceil_div
 
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # Its defaults bound the time of a mask.
 _MAX_FORCED = 10_000  # Bytes in a row, which are encoded at once.
+_DETAILS = r"<non-verbose/>|<backtrace>|\n *\d+ \| "  # The last is a line of our own grammar.
 _SHARE = 0.07  # Of a shared engine's time, for one job's masks.
 _CREDIT = 0.3  # The seconds over which that share is averaged.
+
+
+class SchemaError(InputError):
+    """A schema cannot be enforced, which may show only when a reply reaches that part of it."""
 
 
 class Constraint:
@@ -123,9 +128,9 @@ class Masker:
                     masks[row] = constraint.allowed
 
 
-def refusal(subject: str, cause: str) -> InputError:
+def refusal(subject: str, cause: str) -> SchemaError:
     """llguidance's `cause` names the keyword or the pattern, and may go on for many lines."""
-    brief = " ".join(re.split("<non-verbose/>|<backtrace>", cause)[0].split()).rstrip(".")
+    brief = " ".join(re.split(_DETAILS, cause)[0].split()).rstrip(".")
     brief = brief.rpartition("failed to compile JSON schema: ")[2]
     brief = brief if len(brief) <= 400 else f"{brief[:200]} ... {brief[-200:]}"
-    return InputError(f"{subject} cannot be enforced: {brief}. Simplify it.")
+    return SchemaError(f"{subject} cannot be enforced: {brief}. Simplify it.")

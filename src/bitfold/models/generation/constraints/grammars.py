@@ -7,14 +7,15 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from bitfold.errors import InputError, UsageError
-from bitfold.models.generation import schemas
-from bitfold.models.generation.arguments import Arguments
-from bitfold.models.generation.constraints import Constraint
-from bitfold.models.generation.lark import ANY_TEXT, Lark, text
-from bitfold.models.generation.schemas import Schema
-from bitfold.models.generation.vocabularies import vocabulary
-from bitfold.models.inputs.chat import Message
+from bitfold.errors import InputError
+from bitfold.models.generation.constraints import schemas
+from bitfold.models.generation.constraints.arguments import Arguments
+from bitfold.models.generation.constraints.lark import ANY_TEXT, Lark, text
+from bitfold.models.generation.constraints.masks import Constraint
+from bitfold.models.generation.constraints.schemas import Schema
+from bitfold.models.generation.constraints.tools import Tool, chosen, offered
+from bitfold.models.generation.constraints.vocabularies import vocabulary
+from bitfold.models.inputs.history import function_of
 from bitfold.models.inputs.reply_formats import HERMES, Calls, ReplyFormat
 from bitfold.models.inputs.tokenizer import (
     Tokenizer,
@@ -26,14 +27,6 @@ from bitfold.models.inputs.tokenizer import (
 from bitfold.models.language_model import LanguageModel
 
 _GAP = r"/[ \n]{1,4}/?"  # After the thinking. It is short, so that a model cannot loop on it.
-_NAME = r"[\w.:/-]+"  # A tool's name is written bare, so it must not look like a mark.
-_ANY_OBJECT = {"type": "object"}
-
-
-class Tool(NamedTuple):
-    name: str
-    parameters: Schema
-    is_strict: bool
 
 
 class Opening(NamedTuple):
@@ -69,13 +62,13 @@ class Demands:
     def of(cls, options: Mapping[str, Any]) -> Self | None:
         """Reads the options of `generate`. Returns None if they leave the reply free."""
         schema, choice = options.get("schema"), options.get("tool_choice", "auto")
-        given = [] if choice == "none" else options.get("tools") or []
+        given = offered(options)
         must_call, is_parallel = choice not in ("auto", "none"), options.get("parallel_tool_calls")
-        binds = must_call or any(_function(each).get("strict") for each in given)
+        binds = must_call or any(function_of(each).get("strict") for each in given)
         if schema is None and not binds and not (given and is_parallel is False):
             return None
         schema = None if schema is None else schemas.read_schema(schema)
-        tools = _chosen(list(map(_read_tool, given)), choice)
+        tools = chosen(list(map(Tool.of, given)), choice)
         schemas.check_size([schema or {}, *(tool.parameters for tool in tools)])
         if schema is not None:
             schemas.check("The schema", schema)
@@ -109,6 +102,8 @@ class Demands:
         # The reader of replies takes Hermes's calls from any model, so those are constrained too.
         forms = {each.marks[0]: each for each in (HERMES.calls, format.calls) if self.tools}
         after = {mark: self._calls(lark, calls) for mark, calls in forms.items()}
+        if self.tools and (habit := format.habit):
+            after[habit.marks[0]] = lark.either([after[habit.marks[0]], self._calls(lark, habit)])
         # A model may be used to writing another of its marks first, as Llama 3 is.
         bodies = [
             f"{lark.mark(lead + mark)} {after[mark]}"
@@ -148,48 +143,6 @@ class Demands:
         return lark.rule(f"{rest} {call} {more} {lark.mark(calls.after)}")
 
 
-def template_tools(options: Mapping[str, Any]) -> Sequence[Message] | None:
-    """Returns the tools that the model is shown, without `strict`, which is meant for us."""
-
-    def shown(tool: Any) -> Any:
-        if "strict" not in (function := _function(tool)):
-            return tool
-        rest = {key: value for key, value in function.items() if key != "strict"}
-        return rest if function is tool else {**tool, "function": rest}
-
-    tools = None if options.get("tool_choice") == "none" else options.get("tools")
-    return list(map(shown, tools)) if isinstance(tools, list | tuple) else tools
-
-
-def _function(tool: Any) -> Mapping[str, Any]:
-    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
-    return function if isinstance(function, Mapping) else {}
-
-
-def _read_tool(tool: Any) -> Tool:
-    function = _function(tool)
-    if not isinstance(name := function.get("name"), str) or not re.fullmatch(_NAME, name):
-        raise InputError(f"A tool's name takes letters, digits and _.:/-, unlike {name!r:.100}.")
-    parameters = schemas.read_schema(function.get("parameters") or {"properties": {}})
-    return Tool(name, schemas.closed(parameters | _ANY_OBJECT), bool(function.get("strict")))
-
-
-def _chosen(tools: list[Tool], choice: Any) -> list[Tool]:
-    if choice in ("auto", "none"):
-        return tools
-    if choice != "required":
-        if (name := _function(choice).get("name")) is None:
-            raise UsageError(
-                'tool_choice is "auto", "none", "required" or '
-                '{"type": "function", "function": {"name": NAME}}.'
-            )
-        if not (tools := [tool for tool in tools if tool.name == name]):
-            raise InputError(f"tool_choice names {name!r:.100}, which is not among the tools.")
-    if not tools:
-        raise InputError('tool_choice is "required", but there are no tools. Give some.')
-    return tools
-
-
 def _arguments(lark: Lark, calls: Calls, tool: Tool) -> str:
     """A tool that is not strict is held to as much of its schema as can be enforced."""
     subject = f"The schema of the tool {tool.name}"
@@ -204,4 +157,4 @@ def _arguments(lark: Lark, calls: Calls, tool: Tool) -> str:
         return rule(tool.parameters)
     with contextlib.suppress(InputError):
         return rule(tool.parameters)
-    return rule(_ANY_OBJECT)
+    return rule({"type": "object"})
