@@ -174,8 +174,11 @@ def _decode(
 
     If there are neighbours, their tokens are timed for as long as the request runs.
     """
-    [job] = Request(lm, [prompt], max_tokens=max_tokens, schema=schema, **SAMPLED).jobs
-    others = Request(lm, [ESSAY] * neighbours, **SAMPLED).jobs
+    # A free request must not end early: the mean of the neighbours' tokens would then lag.
+    endless = SAMPLED | {"logit_bias": dict.fromkeys(lm.tokenizer.named_ids("eos_token"), -100)}
+    options = SAMPLED | {"schema": schema} if schema else endless
+    [job] = Request(lm, [prompt], max_tokens=max_tokens, **options).jobs
+    others = Request(lm, [ESSAY] * neighbours, **endless).jobs
     steps = engine.run([*others, job])
 
     def count(jobs: list) -> float:
