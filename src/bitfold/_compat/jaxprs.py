@@ -74,6 +74,37 @@ class Program:
         own = [eqn._equation for eqn in eqns]
         return Program(SimpleNamespace(constvars=(), invars=inputs, outvars=outputs, eqns=own))
 
+    def inlined(self, chosen: Callable[["Equation"], bool]) -> "Program":
+        """Replaces the chosen `jit`s by their bodies. The result can be read but not `run`."""
+        eqns, constants = [], self.constants()
+
+        def add(program: Program, names: dict[Var, Var], call: Any) -> list[Var]:
+            def get(var: Var) -> Var:
+                return var if is_literal(var) else names.get(var, var)
+
+            if call:  # One body may be called many times, so each copy gets variables of its own.
+                names |= {var: type(var)(var.aval) for var in program.constants()}
+                constants.update({names[var]: x for var, x in program.constants().items()})
+            for eqn in program.eqns():
+                own, inputs = eqn._equation, list(map(get, eqn.inputs))
+                if call:
+                    stack = call.source_info.name_stack + own.source_info.name_stack
+                    outputs = [type(var)(var.aval) for var in eqn.outputs]
+                    source = own.source_info.replace(name_stack=stack)
+                    own = own.replace(outvars=outputs, source_info=source)
+                if eqn.op == "jit" and _is_plain_call(own) and chosen(eqn):
+                    body = eqn.options["body"]
+                    outputs = add(body, dict(zip(body.inputs, inputs, strict=True)), own)
+                else:
+                    outputs = own.outvars
+                    eqns.append(own if inputs == own.invars else own.replace(invars=inputs))
+                names.update(zip(eqn.outputs, outputs, strict=True))
+            return list(map(get, program.outputs))
+
+        outputs = add(self, {}, None)
+        parts = {"constvars": list(constants), "consts": list(constants.values()), "eqns": eqns}
+        return Program(SimpleNamespace(invars=self.inputs, outvars=outputs, **parts))
+
     def pruned(self) -> "Program":
         """Drops the equations whose results are not used, at any depth."""
         live, _ = partial_eval.dce_jaxpr(self._open, True, instantiate=True)
@@ -214,6 +245,15 @@ def is_literal(var: Var) -> bool:
 
 def literal_value(var: Var) -> Any:
     return var.val
+
+
+def _is_plain_call(equation: Any) -> bool:
+    """Whether a `jit` does nothing but run its body."""
+    params = equation.params
+    shardings = *params.get("in_shardings", ()), *params.get("out_shardings", ())
+    is_placed = any(isinstance(each, jax.sharding.Sharding) for each in shardings)
+    has_settings = equation.ctx.compute_type or equation.ctx.xla_metadata
+    return not (is_placed or has_settings or equation.effects)
 
 
 def _jaxprs_in(values: Iterable[Any]) -> Iterator[Any]:
@@ -373,6 +413,8 @@ _OPS: dict[str, tuple[str | None, Callable[..., dict[str, Any]]]] = {
     "iota": ("iota", _take(dim="dimension")),
     "pad": ("pad", _take(margins="padding_config")),
     "reduce_max": ("max", _reduction),
+    "reduce_and": ("all", _reduction),
+    "reduce_or": ("any", _reduction),
     "reduce_sum": ("sum", _reduction),
     "reduce_window_max": ("max_pool", _POOL),
     "ffi_call": ("foreign", _foreign),

@@ -10,6 +10,7 @@ from jax.errors import InconclusiveDimensionOperation
 
 from bitfold._compat.jaxprs import Equation, Program, Var, is_literal, literal_value, type_of
 from bitfold.transform.fusion.fuser import Fuser, can_fuse, holds_fusions
+from bitfold.transform.fusion.graph import wraps_one_operation
 from bitfold.transform.fusion.regions import Dot
 from bitfold.transform.fusion.siblings import MAX_FUSED, DotIndex, is_cheap
 from bitfold.transform.hooks.training import TrainingWeight
@@ -27,7 +28,7 @@ def replay(weights: Weights, program: Program, operands: Sequence[Value]) -> lis
     An equation with no view among its operands runs as it was traced. One that no rule can serve
     runs on the float values of its views, and `weights` records why.
     """
-    return _Interpreter(weights, program, operands).run()
+    return _Interpreter(weights, program.inlined(wraps_one_operation), operands).run()
 
 
 def _stop_gradient(weights: Weights, eqn: Equation, view: View) -> list[Value]:

@@ -270,7 +270,7 @@ FRAMES = {
         lambda s: jax.nn.softmax(s.reshape(8, 512, 512).reshape(-1, 1, 512)).reshape(s.shape),
     ),
     "transposed between": (
-        False,
+        True,
         lambda s: jax.nn.softmax(s.reshape(-1, 512).T, axis=0).T.reshape(s.shape),
     ),
 }

@@ -85,3 +85,6 @@ def _clamps(x: Term, low: float, high: float) -> Iterator[Term]:
             yield where(is_low, low, x)
         yield where(is_high, high, where(is_low, low, x))
         yield where(is_low, low, where(is_high, high, x))
+        raised, lowered = where(is_low, low, x), where(is_high, high, x)
+        yield where(call(less, high, raised), high, raised)
+        yield where(call(less, lowered, low), low, lowered)

@@ -12,6 +12,7 @@ from jax import lax
 
 from bitfold.formats.layout import ceil_div
 from bitfold.ops import fused_attention
+from bitfold.ops.backends import reference
 from bitfold.ops.scores import MAX_EDITS, ScoreEdit
 from bitfold.transform.fusion.compact import (
     AxisSlice,
@@ -20,9 +21,11 @@ from bitfold.transform.fusion.compact import (
     compact,
     compact_shape,
     follow,
+    memory_order,
     origin,
     reshaped,
     transposed,
+    unmerged,
 )
 from bitfold.transform.fusion.graph import Node
 from bitfold.transform.fusion.softmax_pattern import find_softmax
@@ -46,15 +49,21 @@ class _Edit(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class AttentionMatch:
-    """`q`, `k` and `v` have the axes of the weights that meet the values, and one of features."""
+    """`q`, `k` and `v` have the axes of the weights that meet the values, and one of features.
+
+    If the model has merged the batch and the heads into one axis of those, here they are apart.
+    `axes` sorts them, as `_sorted_axes` does.
+    """
 
     nodes: Sequence[Node]
     q: Node
     k: Node
     v: Node
     key_axis: int
+    axes: tuple[list[int], list[int], list[int], list[int]]
     edits: Sequence[_Edit]
     zeroes_dropped_rows: bool  # A select gives 0 for a row that it drops whole, even if it was NaN.
+    has_safe_softmax: bool
     dtype: Any  # Of the kernel's operands.
 
     @property
@@ -65,15 +74,16 @@ class AttentionMatch:
 
     def run(self, get: Getter) -> jax.Array:
         """Returns the value of the last node."""
-        batch, queries, key_heads, group = axes = _sorted_axes(
-            self.q, self.k, self.v, self.key_axis
-        )
+        batch, queries, key_heads, group = axes = self.axes
         sizes = [math.prod(self.q.shape[dim] for dim in dims) for dims in axes]
         keys, rank = [self.key_axis], len(self.q.shape) - 1
         q = _grouped(self.q, get, [batch, queries, key_heads + group, [rank]])
         k, v = (_grouped(x, get, [batch, keys, key_heads, [rank]]) for x in (self.k, self.v))
         width = max(q.shape[3], v.shape[3])
         q, k, v = (_widened(x.astype(self.dtype), width) for x in (q, k, v))
+
+        if self.has_safe_softmax:  # XLA would lay out a second copy of each for the `cond`.
+            q, k, v = lax.optimization_barrier((q, k, v))
 
         def edits_for(block: AxisSlice | None) -> list[ScoreEdit]:
             def operand(node: Node) -> jax.Array:
@@ -85,6 +95,8 @@ class AttentionMatch:
 
         def attend(q: jax.Array, edits: Sequence[ScoreEdit]) -> jax.Array:
             y, kept = fused_attention.attend(q, k, v, edits), edits[-1].operand if edits else None
+            if self.has_safe_softmax:
+                y = _with_empty_rows_zeroed(y, q, k, v, edits)
             if self.zeroes_dropped_rows and kept is not None:
                 y = jnp.where(kept.any(-1).swapaxes(1, 2)[..., None], y, 0)
             return y
@@ -102,12 +114,14 @@ class AttentionMatch:
         dot, weights = self.nodes[-1], self.nodes[-2]
         assert dot.eqn
         roles = factor(dot.eqn, side := dot.inputs.index(weights))
-        features = len(weights.shape)
-        wanted = [*roles.batch, *([features, *roles.free] if side else [*roles.free, features])]
-        order = [*(dim for dim in wanted if dim not in (*order, features)), *order]
-        y = y.reshape([*(weights.shape[dim] for dim in order), -1])
-        y = y.transpose([[*order, features].index(dim) for dim in wanted])
-        return y.reshape(dot.shape).astype(dot.dtype)
+        # The features take the place of the keys, which the dot sums away.
+        order = [*order, self.key_axis]
+        sizes = [*(self.q.shape[dim] for dim in order[:-1]), y.shape[-1]]
+        ones = sorted({*range(len(self.q.shape) - 1)} - {*order})
+        y = y.reshape(sizes + [1] * len(ones)).transpose(np.argsort(order + ones))
+        y = y.reshape([-1 if dim in roles.summed else n for dim, n in enumerate(weights.shape)])
+        own = [*roles.summed, *roles.free] if side else [*roles.free, *roles.summed]
+        return y.transpose([*roles.batch, *own]).reshape(dot.shape).astype(dot.dtype)
 
 
 def find_attention(scores: Node) -> AttentionMatch | None:
@@ -126,11 +140,13 @@ def find_attention(scores: Node) -> AttentionMatch | None:
     if not (dot and dot.eqn and dot.op == "dot" and dot.is_float and dot.size):
         return None
     side = dot.inputs.index(weights)
-    if dot.inputs[1 - side] is weights or len(summed := factor(dot.eqn, side).summed) != 1:
+    if dot.inputs[1 - side] is weights or len(factor(dot.eqn, side).summed) != 1:
         return None
 
     # The softmax must run along the axis that the second product sums, and along no other.
-    shape, (key_axis,) = softmax.nodes[-1].shape, summed
+    apart, key_axis = _batch_apart(dot, side)
+    after.append(Step("move", apart))
+    shape = softmax.nodes[-1].shape
     row = broadcast(Node((shape[softmax.axis],), None), shape, [softmax.axis])
     along = compact_shape(follow(row, _moves(after)))
     if not math.prod(along) == along[key_axis] == shape[softmax.axis]:
@@ -138,7 +154,7 @@ def find_attention(scores: Node) -> AttentionMatch | None:
     later = [*softmax.moves, *_moves(after)]
     pair = [follow(_over_result(scores, side), _moves(before) + later) for side in (0, 1)]
     q, k = sorted(pair, key=lambda x: compact_shape(x)[key_axis])
-    v = _over_weights(dot, 1 - side)
+    v = follow(_over_weights(dot, 1 - side), [apart])
     if compact_shape(q)[key_axis] > 1:
         return None
     # The kernel saves the scores, which must outweigh the copies that it needs.
@@ -159,9 +175,9 @@ def find_attention(scores: Node) -> AttentionMatch | None:
         edits.append(_Edit("drop", mask, constant=step.kind == "hide"))
     # Products of upcast halves are exact. But a model that sums its values in float32 wants that.
     types = {dot.dtype, v.dtype, *(origin(x)[0].dtype for x in scores.inputs)}
-    queries = math.prod(q.shape[dim] for dim in _sorted_axes(q, k, v, key_axis)[1])
+    axes = _sorted_axes(q, k, v, key_axis)
     dtype = fused_attention.operand_dtype(
-        queries,
+        math.prod(q.shape[dim] for dim in axes[1]),
         shape[softmax.axis],
         max(q.shape[-1], v.shape[-1]),
         dot.dtype if len(types) == 1 else jnp.float32,
@@ -169,9 +185,23 @@ def find_attention(scores: Node) -> AttentionMatch | None:
     )
     if dtype is None or len(edits) > MAX_EDITS:
         return None
-    nodes = [scores, *(s.node for s in before), *softmax.nodes, *(s.node for s in after), dot]
+    nodes = [scores, *(s.node for s in before), *softmax.nodes, *(s.node for s in after[:-1]), dot]
     has_select = any(step.kind != "mul" for step in drops)
-    return AttentionMatch(nodes, q, k, v, key_axis, edits, has_select, dtype)
+    return AttentionMatch(nodes, q, k, v, key_axis, axes, edits, has_select, softmax.is_safe, dtype)
+
+
+def _batch_apart(dot: Node, side: int) -> tuple[Node, int]:
+    """Splits the weights' batch axes as the values' were before a merge, as for PyTorch's `bmm`.
+
+    Returns that reshape, and its axis of keys. Merged, the heads would have to be copied.
+    """
+    assert dot.eqn
+    weights, ours, theirs = dot.inputs[side], factor(dot.eqn, side), factor(dot.eqn, 1 - side)
+    sizes, before = [[size] for size in weights.shape], unmerged(dot.inputs[1 - side])
+    for dim, other in zip(ours.batch, theirs.batch, strict=True):
+        sizes[dim] = before[other]
+    key_axis = sum(map(len, sizes[: ours.summed[0]]))
+    return reshaped(weights, [size for run in sizes for size in run]), key_axis
 
 
 def _sorted_axes(
@@ -184,7 +214,7 @@ def _sorted_axes(
     """
     shape, shared = q.shape[:-1], _shared_shape(k, v) > 1
     dims = [dim for dim, size in enumerate(shape) if size > 1 and dim != key_axis]
-    by_queries, by_keys = _memory_order(q), _memory_order(k)
+    by_queries, by_keys = memory_order(q), memory_order(k)
     own = sorted((dim for dim in dims if not shared[dim]), key=by_queries.__getitem__)
     queries = sorted(own, key=shape.__getitem__)[-1:]
     has_more_keys = not queries or shape[queries[0]] < shape[key_axis]
@@ -195,11 +225,6 @@ def _sorted_axes(
     return batch, queries, key_heads, [dim for dim in own if dim not in queries]
 
 
-def _memory_order(x: Node) -> list[int]:
-    """Returns the place of each axis in the array behind `x`, and 0 for a broadcast one."""
-    return [place or 0 for place in origin(x)[1]]
-
-
 def _shared_shape(k: Node, v: Node) -> np.ndarray:
     """Returns the shape to which the kernel needs both keys and values written out."""
     return np.maximum(compact_shape(k), compact_shape(v))
@@ -208,7 +233,7 @@ def _shared_shape(k: Node, v: Node) -> np.ndarray:
 def _written_size(q: Node, k: Node, v: Node) -> int:
     """Counts the elements of the kernel's operands, and twice those that must be transposed."""
     *rows, width = _shared_shape(k, v).tolist()
-    copies = sum(1 if order[-1] == max(order) else 2 for order in map(_memory_order, (k, v)))
+    copies = sum(1 if order[-1] == max(order) else 2 for order in map(memory_order, (k, v)))
     return (math.prod(compact_shape(q)[:-1]) + copies * math.prod(rows)) * width
 
 
@@ -299,6 +324,28 @@ def _grouped(
             sizes |= {dim: node.shape[dim] for dim in dims}
     x = jnp.broadcast_to(x, list(sizes.values()))
     return x.reshape([math.prod(sizes[dim] for dim in dims) for dims in groups])
+
+
+def _with_empty_rows_zeroed(
+    y: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, edits: Sequence[ScoreEdit]
+) -> jax.Array:
+    """The kernel gives NaN for a row of -infinity. Only the scores tell that from another NaN."""
+
+    def by_definition() -> jax.Array:
+        all_keys = jnp.broadcast_to(np.int32([0, k.shape[1]]), (*q.shape[:2], 2))
+        operands = reference.AttentionOperands(q, k, v, all_keys, edits=tuple(edits))
+        return reference.attention(reference.AttentionOptions(empty=0), operands).astype(y.dtype)
+
+    return lax.cond(_has_nan(y), by_definition, lambda: y)
+
+
+@jax.custom_batching.custom_vmap
+def _has_nan(x: jax.Array) -> jax.Array:
+    """Has one answer for a whole `vmap`, under which a `cond` would otherwise run both branches."""
+    return jnp.isnan(x.sum(dtype=jnp.float32))
+
+
+_has_nan.def_vmap(lambda size, batched, x: (_has_nan(x), False))
 
 
 def _widened(x: jax.Array, width: int) -> jax.Array:

@@ -45,11 +45,11 @@ def compact(
         root, axes = origin(node)
         if root is not node:  # One transpose for all moves: XLA would not cancel a longer chain.
             x = walk(root, None if axis is None else axes[axis])
-            order = [dim for dim in axes if dim is not None]
+            # It also places the axes of size 1, since XLA cancels no transposes across a reshape.
+            ones = iter(sorted({*range(x.ndim)} - {*axes}))
+            placed = [next(ones, None) if dim is None else dim for dim in axes]
             shape = [1 if dim is None else x.shape[dim] for dim in axes]
-            if order != sorted(order):
-                x = x.transpose(order + sorted({*range(x.ndim)} - {*order}))
-            x = x.reshape(shape)
+            x = x.transpose([*(dim for dim in placed if dim is not None), *ones]).reshape(shape)
             return x if isinstance(x, np.ndarray) else x.astype(node.dtype)
         if node.op == "reshape":
             return reshape(node, axis)
@@ -92,19 +92,74 @@ def compact_shape(node: Node) -> tuple[int, ...]:
 
 
 def origin(node: Node) -> tuple[Node, AxisMap]:
-    """Looks through broadcasts, transposes and casts that change no value.
+    """Looks through broadcasts, transposes, merges that are undone, and casts that change no value.
 
     Returns the node behind them, and which of its axes each of this node's is, if any.
     """
-    is_cast = node.op == "cast" and (
-        node.inputs[0].dtype in (bool, node.dtype)
-        or (node.dtype == jnp.float32 and node.inputs[0].is_float)
-    )
-    places = source_axes(node) if not is_cast else range(len(node.shape))
-    if places is None:
-        return node, full_axes(node)
-    root, axes = origin(node.inputs[0])
-    return root, tuple(None if place is None else axes[place] for place in places)
+    found, source = (node, full_axes(node)), node
+    runs = [[] if dim is None else [dim] for dim in full_axes(node)]
+    while (earlier := _runs_of_input(source, runs, node.shape)) is not None:
+        source, runs = source.inputs[0], earlier
+        if all(len(run) < 2 for run in runs):
+            places = {run[0]: place for place, run in enumerate(runs) if run}
+            found = source, tuple(map(places.get, range(len(node.shape))))
+    return found
+
+
+def memory_order(node: Node) -> list[int]:
+    """Returns the place of each axis in the array behind a node, and 0 for a broadcast one.
+
+    A constant factor on the way costs no copy, since a product's kernel applies it.
+    """
+    source, runs = node, [[] if dim is None else [dim] for dim in full_axes(node)]
+    while True:
+        varying = [x for x in source.inputs if not x.is_scalar]
+        if source.op in ("mul", "div") and [x.shape for x in varying] == [source.shape]:
+            (source,) = varying
+        elif (earlier := _runs_of_input(source, runs, node.shape)) is not None:
+            source, runs = source.inputs[0], earlier
+        else:
+            places = {dim: place for place, dim in enumerate(itertools.chain(*runs), 1)}
+            return [places.get(dim, 0) for dim in range(len(node.shape))]
+
+
+def _runs_of_input(
+    node: Node, runs: list[list[int]], sizes: Sequence[int]
+) -> list[list[int]] | None:
+    """Each of a node's axes is a run of axes that have these `sizes`. Returns its input's runs."""
+    if node.op == "cast":
+        given = node.inputs[0]
+        is_exact = given.dtype in (bool, node.dtype) or (
+            node.dtype == jnp.float32 and given.is_float
+        )
+        return runs if is_exact else None
+    if node.op == "transpose":
+        return [runs[dim] for dim in np.argsort(node.options["order"])]
+    if node.op == "broadcast":
+        pairs = zip(node.options["places"], node.inputs[0].shape, strict=True)
+        return [runs[place] if size > 1 else [] for place, size in pairs]
+    if node.op != "reshape":
+        return None
+    dims, regrouped = [dim for run in runs for dim in run], []
+    for size in node.inputs[0].shape:
+        run: list[int] = []
+        while dims and math.prod(sizes[dim] for dim in run) < size:
+            run.append(dims.pop(0))
+        if math.prod(sizes[dim] for dim in run) != size:
+            return None
+        regrouped.append(run)
+    return regrouped
+
+
+def unmerged(node: Node) -> list[list[int]]:
+    """Returns, for each axis, the sizes of those that reshapes have just merged into it."""
+    source, sizes = node, [[size] for size in node.shape]
+    while source.op == "reshape" and source.size:
+        source = source.inputs[0]
+        for old, new in _groups(source.shape, node.shape):
+            if len(new) == 1 and len(old) > len(sizes[new[0]]):
+                sizes[new[0]] = [source.shape[dim] for dim in old]
+    return sizes
 
 
 def full_axes(node: Node) -> AxisMap:

@@ -56,13 +56,14 @@ class Fuser:
 
     def run(self, eqn: Equation, operands: Sequence[Value]) -> bool:
         """Runs attention, a norm, a convolution, a pooling or a short sum, if one starts here."""
+        matches = self._matches.get(eqn, ())  # Found before any fusion seals a part of the graph.
         if eqn.op in ("convolution", "max_pool"):
             with self._regions.axes(automatic=True):
                 node = self._regions.graph[eqn.outputs[0]]
                 return run_windowed(self._regions, node, meshes.as_seen_here(operands))
         if any(isinstance(operand, View | Joined) for operand in operands):
             return False
-        if any(map(self._run_match, self._matches.get(eqn, ()))):
+        if any(map(self._run_match, matches)):
             return True
         if is_short := sums.is_short_sum(eqn):
             self._host.finish(eqn, [sums.short_sum(eqn, operands[0])])

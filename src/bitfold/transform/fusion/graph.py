@@ -14,9 +14,11 @@ import numpy as np
 
 from bitfold._compat.jaxprs import Equation, Program, Var, is_literal, literal_value, type_of
 from bitfold._compat.tracers import is_traced
+from bitfold.transform.rules import rearrange
 
 _MAX_OPENED = 48  # Equations in a call that is opened.
 MOVES = ("transpose", "reshape")
+REDUCTIONS = ("all", "any", "max", "sum")
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -199,6 +201,18 @@ def readers_of(
         for var in itertools.filterfalse(is_literal, variables):
             readers[var].append(reader)
     return readers
+
+
+def wraps_one_operation(call: Equation) -> bool:
+    """Whether a call is one product or pooling, with any scale and bias, or only rearranges arrays.
+
+    Converters jit each operation. Kept as a call, it would hide its product from the steps around.
+    """
+    if not _is_opened(call):
+        return False
+    steps = [eqn.op for eqn in nested(call) if eqn.op != "jit" and eqn.op not in rearrange.RULES]
+    main = [op for op in steps if op not in ("add", "mul", "pad")]
+    return not steps or main in (["dot"], ["convolution"], ["max_pool"])
 
 
 def _is_opened(eqn: Equation) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from bitfold.transform.fusion.compact import AxisMap, full_axes, origin, source_axes
-from bitfold.transform.fusion.graph import Node
+from bitfold.transform.fusion.graph import REDUCTIONS, Node
 from bitfold.transform.fusion.terms import Term, X, terms_of
 
 _MAX_NODES = 40
@@ -57,7 +57,7 @@ def row_function(x: Node, nodes: Sequence[Node]) -> RowFunction | None:
     others: dict[Node, tuple[Node, AxisMap]] = {}
     for node in nodes:
         given = [axes[operand] for operand in node.inputs if operand in axes]
-        if node.op in ("max", "sum") and len(node.options.get("axes", ())) == 1:
+        if node.op in REDUCTIONS and len(node.options.get("axes", ())) == 1:
             (dim,) = node.options["axes"]
             reduced.add(given[0][dim])
             axes[node] = (*given[0][:dim], *given[0][dim + 1 :])

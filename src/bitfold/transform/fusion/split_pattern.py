@@ -27,7 +27,7 @@ def find_parts(product: EpilogueMatch) -> list[EpilogueMatch]:
 
 def _parts(whole: EpilogueMatch) -> Iterator[EpilogueMatch]:
     for node in whole.nodes[-1].readers:
-        if node and node.op in _CUTS:
+        if node and node.op in _CUTS and node.size:
             yield _part(whole, node)
         elif node and node.op in MOVES:
             nodes, moves = (*whole.nodes, node), (*whole.moves, node)

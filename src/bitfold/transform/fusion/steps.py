@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from bitfold.transform.fusion.compact import broadcast
 from bitfold.transform.fusion.graph import MOVES, Node
 
+_NEUTRAL: dict[str | None, int] = {"add": 0, "sub": 0, "mul": 1, "div": 1}
+
 
 class Step(NamedTuple):
     """`node` is the value after the step. `operand` has that shape too.
@@ -47,6 +49,8 @@ def _step(value: Node, node: Node) -> Step | None:
     if node.shape != value.shape:
         return None
     if node.op in ("add", "mul") or (node.op in ("sub", "div") and node.inputs[0] is value):
+        if others[0].scalar == _NEUTRAL[node.op]:  # Converters spell out a default factor or mask.
+            return Step("cast", node)
         return Step(str(node.op), node, broadcast(others[0], node.shape))
     if node.op == "select" and others[0].dtype == bool and (fill := others[1].scalar) is not None:
         kind = "keep" if node.inputs[2] is value else "hide"

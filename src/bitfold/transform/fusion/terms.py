@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from bitfold.transform.fusion.graph import Node
+from bitfold.transform.fusion.graph import REDUCTIONS, Node
 
 _MAX_COEFFICIENT = 2.0**20  # Past it, a factor may be there to overflow or to flush a value.
 _MIN_TOLERANCE = 4e-6  # People type about six digits of a constant.
@@ -145,7 +145,7 @@ def terms_of(
 def _term(node: Node, operands: Sequence[Term], source: np.dtype, factors: Sequence[float]) -> Term:
     assert node.eqn
     name, first, last = node.eqn.name, operands[0], node.inputs[-1].scalar
-    if node.op in ("max", "sum"):
+    if node.op in REDUCTIONS:
         return call(name, first)
     if node.op == "cast":
         return call(f"as {node.dtype}", first) if node.cast_matters(source) else first

@@ -54,9 +54,10 @@ def _slice(
     return [view]
 
 
-def _split(view: View, *, dim: int, sizes: Sequence[int]) -> list[View]:
-    starts = itertools.accumulate(sizes, initial=0)
-    return [view.window(dim, int(at), int(size)) for at, size in zip(starts, sizes, strict=False)]
+def _split(view: View, *, dim: int, sizes: Sequence[int]) -> list[Value]:
+    empty = jax.ShapeDtypeStruct((*view.shape[:dim], 0, *view.shape[dim + 1 :]), view.dtype)
+    parts = zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)
+    return [view.window(dim, int(at), int(n)) if n else jnp.zeros_like(empty) for at, n in parts]
 
 
 def _unstack(view: View, *, dim: int) -> list[View]:
