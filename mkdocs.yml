@@ -5,6 +5,7 @@ nav:
   - Everyday use:
       - your-model.md
       - frameworks.md
+      - pytorch-and-onnx.md
       - language-models.md
       - replies.md
       - serving.md

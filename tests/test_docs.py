@@ -22,6 +22,7 @@ SLOW = (
     "encoders",
     "language-models",
     "lora",
+    "pytorch-and-onnx",
     "replies",
     "training",
     "vector-quantization",
