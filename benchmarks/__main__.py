@@ -10,12 +10,14 @@ from benchmarks import (
     chart,
     checkpoints,
     codes,
+    constraints,
     encoders,
     equal_quality,
     exchange,
     families,
     features,
     language_models,
+    lora,
     matmuls,
     own_models,
     paths,
@@ -34,7 +36,7 @@ PARTS = ("models", "widths", "matmul", "mlp", "resources", "recipes", "quality",
 PARTS += ("own-models", "encoders", "encoder-quality", "qat", "surrogates", "learned-widths")
 PARTS += ("step", "tune", "nearest", "kmeans", "vq-vae", "blocks", "exchange", "paths", "threads")
 PARTS += ("losses", "formats", "sizes", "families", "family-quality", "serving", "export")
-PARTS += ("serial", "equal-quality", "features")
+PARTS += ("serial", "equal-quality", "features", "constraints", "lora")
 
 
 def main() -> None:
@@ -75,10 +77,15 @@ def main() -> None:
         machine = f"{threads()} threads, {kernels()}"
         packages = ["jax", "brevitas", "faiss-cpu", "llama-cpp-python", "nncf", "onnxruntime"]
         packages += ["openvino", "torch"]
+        installed = {
+            each.name.replace("_", "-"): each for each in importlib.metadata.distributions()
+        }
         print(
             f"{machine}; reads {limits.bytes_per_s / 1e9:.0f} GB/s; "
             f"int8 peak {limits.int8_ops_per_s / 1e9:.0f} Gop/s;",
-            ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages),
+            ", ".join(
+                f"{name} {installed[name].version}" for name in packages if name in installed
+            ),
         )
         if "models" in args.only:
             results = language_models.compare(
@@ -109,6 +116,11 @@ def main() -> None:
             resources.measure(args.models, work, args.rounds)
         if "serving" in args.only:
             serving.compare(work, args.rounds)
+        if "constraints" in args.only:
+            constraints.compare(work, args.rounds)
+        if "lora" in args.only:
+            lora.speed(args.models[:2], work, args.rounds)
+            lora.merges(args.models[0], work)
         if "recipes" in args.only:
             resources.recipes(args.models[0], work)
         if "quality" in args.only and text:

@@ -22,12 +22,12 @@ SLOW = (
     "encoders",
     "language-models",
     "lora",
-    "pytorch-and-onnx",
     "replies",
     "training",
     "vector-quantization",
 )
 MARKS = {f"{name}.md": pytest.mark.slow for name in SLOW} | {"sharding.md": pytest.mark.devices}
+MARKS["pytorch-and-onnx.md"] = [pytest.mark.slow, pytest.mark.libraries]
 PAGES = [
     pytest.param(page, id=page.name, marks=MARKS.get(page.name, []))
     for page in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]

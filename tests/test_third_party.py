@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.third_party import SUITE, error_of
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.libraries]
 
 
 @pytest.mark.filterwarnings("error:.*(dequantizes|compil)")
