@@ -16,7 +16,7 @@ _STATELESS = ("predict_step", "test_step")
 
 def is_loop(layer: Any, name: str) -> bool:
     step = "test" if name == "evaluate" else name.removesuffix("_on_batch")
-    return f"{step}_step" in _steps(type(layer))
+    return f"{step}_step" in _steps(layer.__class__)
 
 
 def driver(layer: Any, run: Callable[..., Any]) -> Any:
@@ -24,11 +24,11 @@ def driver(layer: Any, run: Callable[..., Any]) -> Any:
 
     It shares the model's metrics, sampler and preprocessor.
     """
-    model = object.__new__(_without_variables(type(layer)))
+    model: Any = object.__new__(_without_variables(layer.__class__))
     own = vars(model)
     # Under the loop's own jit, the weights would be constants.
     own.update(vars(layer), _run_eagerly=True)
-    for name in _steps(type(layer)):
+    for name in _steps(layer.__class__):
         adapt = _stateless if name in _STATELESS else functools.partial(_stateful, layer)
         own[name] = functools.partial(adapt, run, name)
     return model

@@ -36,7 +36,8 @@ def looped(function: Callable[..., Any], batched: Any) -> Callable[..., Any]:
         varying = {i: leaves[i] for i, has in enumerate(jax.tree.leaves(batched)) if has}
 
         def entry(own: dict[int, jax.Array]) -> Any:
-            return function(*tree.unflatten(own.get(i, leaf) for i, leaf in enumerate(leaves)))
+            merged = (own.get(i, leaf) for i, leaf in enumerate(leaves))
+            return function(*jax.tree.unflatten(tree, merged))
 
         return jax.lax.map(entry, varying)
 

@@ -176,12 +176,11 @@ def _in_python(wrapper: Wrapper) -> Callable[..., Any] | None:
         return None
     if isinstance(wrapper, _Self):
         wrapper = wrapper._bitfold_owner
-    if not isinstance(
-        owner := wrapper if owner is model else wrapper._bitfold_part(owner), Wrapper
-    ):
-        return functools.partial(function, owner)
+    part = wrapper if owner is model else wrapper._bitfold_part(owner)
+    if not isinstance(part, Wrapper):
+        return functools.partial(function, part)
     uses_super = "__class__" in inspect.unwrap(function).__code__.co_freevars
-    return functools.partial(function, _Self(owner, {}, kind if uses_super else None))
+    return functools.partial(function, _Self(part, {}, kind if uses_super else None))
 
 
 def _is_method_of(kind: type, frame: FrameType) -> bool:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import reprlib
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -33,7 +33,7 @@ class _History:
     has_warned: bool = False
 
 
-_histories: dict[Hashable, _History] = {}  # Each lasts as long as its model's first packed weight.
+_histories: dict[Any, _History] = {}  # Each lasts as long as its model's first packed weight.
 
 
 def record(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], traced: Any) -> None:
@@ -44,10 +44,8 @@ def record(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], traced
     codes, inner = jax.tree.leaves(weight)[0], getattr(function, "func", function)
     if is_traced(codes):
         return
-    key, parts = (
-        (id(codes), getattr(inner, "__code__", type(inner))),
-        _parts(function, args, kwargs, traced),
-    )
+    key = id(codes), getattr(inner, "__code__", type(inner))
+    parts = _parts(function, args, kwargs, traced)
     if (history := _histories.get(key)) is None:
         _histories[key] = _History(parts)
         weakref.finalize(codes, _histories.pop, key, None)

@@ -75,7 +75,8 @@ class ReplyReader:
         """`opened` has the marks of any thinking that the prompt has begun."""
         self.spelled = {id: SPECIAL + spelling for id, spelling in specials.items()}
         self._form, self._specials = form, set(specials.values())
-        self._schemas = {f.get("name"): f.get("parameters") for f in map(function_of, tools or ())}
+        functions = map(function_of, tools or ())
+        self._schemas = {f.get("name", ""): f.get("parameters") for f in functions}
         self._thoughts = {
             self._mark(opening.rstrip()): self._mark(closing)
             for opening, closing in (HERMES.thinking, form.thinking)

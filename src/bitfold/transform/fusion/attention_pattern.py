@@ -332,7 +332,7 @@ def _with_empty_rows_zeroed(
     """The kernel gives NaN for a row of -infinity. Only the scores tell that from another NaN."""
 
     def by_definition() -> jax.Array:
-        all_keys = jnp.broadcast_to(np.int32([0, k.shape[1]]), (*q.shape[:2], 2))
+        all_keys = jnp.broadcast_to(np.array([0, k.shape[1]], np.int32), (*q.shape[:2], 2))
         operands = reference.AttentionOperands(q, k, v, all_keys, edits=tuple(edits))
         return reference.attention(reference.AttentionOptions(empty=0), operands).astype(y.dtype)
 

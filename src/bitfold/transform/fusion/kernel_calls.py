@@ -82,7 +82,7 @@ def convolution_call(weights: Weights, node: Node, w: Value) -> WindowedCall | N
 
     def convolve(get: Getter, epilogue: Epilogue, *links: fused.Link) -> jax.Array:
         x, own = _images(get(source), order, gaps), link(epilogue)
-        return fused.matmul(x, [own.span], [epilogue], windows, channels_first, chained=links)[0]
+        return fused.matmul(x, (own.span,), [epilogue], windows, channels_first, chained=links)[0]
 
     joins = max(gaps) == 1 and fused.can_chain_convolution(shape, span, windows, channels_first)
     return WindowedCall("convolution", rows, channels, convolve, link, source if joins else None)

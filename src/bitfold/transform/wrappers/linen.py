@@ -73,7 +73,7 @@ def packed_weights(variables: Any) -> Any:
     leaves, structure = jax.tree.flatten(variables, is_parameter)
     if not any(map(is_parameter, leaves)):
         return variables  # Rebuilding would untie its QArrays.
-    return structure.unflatten(x.weight if is_parameter(x) else x for x in leaves)
+    return jax.tree.unflatten(structure, (x.weight if is_parameter(x) else x for x in leaves))
 
 
 def _original(module: Any) -> Any:
