@@ -2,6 +2,7 @@ import gc
 import os
 import pathlib
 import random
+import sys
 
 import jax
 import numpy as np
@@ -35,6 +36,13 @@ def _free_compiled_programs():
     maps = pathlib.Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
         jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def _forget_compilations():
+    """Tests share packed weights, and together would look like one call that keeps compiling."""
+    if recompiles := sys.modules.get("bitfold.transform.recompiles"):
+        recompiles._histories.clear()
 
 
 def pytest_runtest_setup(item):

@@ -113,7 +113,8 @@ OTHERS = {
 # Those that make a model, which the last test calls, and those that compute with no activations.
 REST = """
     quantize trainable awq gptq rtn save load shard qat.trainable qat.with_lora qat.lora_factors
-    qat.merge_lora compare dequantize Audit Cause Comparison Method Report Student Weight
+    qat.merge_lora quantize_linen
+    compare dequantize Audit Cause Comparison Method Report Student Weight
     Budget Format QArray Quantized audit report export_savedmodel export_stablehlo
     qat.Scheme qat.constrain qat.penalize_size qat.size_penalty qat.sizes vq.Result vq.Usage
     sharding.partition_spec sharding.shard nn.calibrate nn.deploy nn.prune layers sharding vq

@@ -252,7 +252,7 @@ def _is_plain_call(equation: Any) -> bool:
     params = equation.params
     shardings = *params.get("in_shardings", ()), *params.get("out_shardings", ())
     is_placed = any(isinstance(each, jax.sharding.Sharding) for each in shardings)
-    has_settings = equation.ctx.compute_type or equation.ctx.xla_metadata
+    has_settings = equation.ctx.xla_metadata or getattr(equation.ctx, "compute_type", None)
     return not (is_placed or has_settings or equation.effects)
 
 

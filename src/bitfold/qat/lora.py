@@ -19,6 +19,7 @@ from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatte
 from bitfold.transform.reports import Weight
 from bitfold.transform.wrappers.quantized import Quantized, report, unwrapped
 
+_MAX_BIAS = 0.03  # A share of the change. Below it, dithering would only double the noise.
 _MIN_KEPT = 0.9  # The share of a fine-tune that a merge must keep.
 
 
@@ -62,8 +63,8 @@ def with_lora(model: Any, factors: Mapping[str, Any], scale: float = 1.0) -> Any
 def merge_lora(model: Any, format: str | Format | None = "int8") -> Any:
     """Returns a copy of a model from `with_lora` whose factors are merged into their weights.
 
-    Those weights are packed in `format`, or with None are float32. A fine-tune changes a weight
-    by far less than a step of its format, so rounding to nearest would undo it. int8 is therefore
+    Those weights are packed in `format`, or with None are float32. A fine-tune may change a weight
+    by far less than a step of its format. Where rounding to nearest would undo that, int8 is
     rounded stochastically, from a fixed seed. A `format` that keeps under 90% of the change is
     refused.
     """
@@ -75,8 +76,10 @@ def merge_lora(model: Any, format: str | Format | None = "int8") -> Any:
         target = Format.parse(format)
         if target.activations == "auto" and not w.format.fixed_bits:
             target = Format.parse(target, w.format.activations)
-        values = _dithered(w, target) if target.grid == "int8" else w.dequantize(np.float32)
-        packed = pack(values, target, w.axes)
+        packed = pack(w.dequantize(np.float32), target, w.axes)
+        kept, whole = np.asarray(_change_kept(w, packed))
+        if target.grid == "int8" and abs(kept - whole) > _MAX_BIAS * whole:
+            packed = pack(_dithered(w, target), target, w.axes)
         merged[path] = dataclasses.replace(packed, dtype=w.dtype)
         sums += _change_kept(w, packed)
     kept, whole = sums

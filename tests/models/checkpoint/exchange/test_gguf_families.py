@@ -11,6 +11,7 @@ from gguf import GGMLQuantizationType as Type
 
 import bitfold
 from bitfold import models
+from bitfold.models.inputs.tokenizer import special_spellings
 
 from ...checkpoints import TEXT, edit_json
 from ...families.test_decoders import YARN
@@ -210,7 +211,8 @@ def test_gemma_4_has_the_start_stops_and_token_types_of_llama_cpp(tmp_path):
     tokenizer = models.load(rewrite_gguf(folder / "a.gguf", folder / "b.gguf", keys)).tokenizer
     assert {*tokenizer.named_ids("eos_token")} == {1, 7, 8, eos, turn, response}
     assert tokenizer.encode("<eos>") == [0, eos]
-    assert tokenizer.decode([eos, quote, response]) == '<|"|>'
+    assert {eos, quote, response} <= special_spellings(tokenizer).keys()
+    assert quote not in tokenizer.encode('<|"|>', special=False)
 
 
 def test_a_code_model_stops_where_its_file_ends(folder):
