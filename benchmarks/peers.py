@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-import llama_cpp
 import numpy as np
 import onnx
 import onnxruntime
@@ -21,6 +20,8 @@ class LlamaCpp:
     """Times llama.cpp as `llama-bench` does: `llama_decode` alone, with no sampling."""
 
     def __init__(self, gguf: Path, threads: int, context: int, flash_attention: bool) -> None:
+        import llama_cpp  # It takes minutes to install, and most parts do without it.
+
         self._llama = llama_cpp.Llama(
             str(gguf),
             n_ctx=context,
@@ -53,6 +54,8 @@ class LlamaCpp:
 
     def _fill(self, tokens: int) -> None:
         """Cuts or extends the cache to this many tokens."""
+        import llama_cpp
+
         if tokens < self._filled and not llama_cpp.llama_memory_seq_rm(self._memory, 0, tokens, -1):
             llama_cpp.llama_memory_clear(self._memory, True)  # A recurrent state cannot be cut.
             self._filled = 0

@@ -15,8 +15,6 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-import llama_cpp
-
 from benchmarks import checkpoints
 from benchmarks.measure import Table, race
 from bitfold import models
@@ -106,6 +104,8 @@ class LlamaCppBatch:
     """Decodes several sequences as `llama-batched-bench` does: no prompts, sampling or server."""
 
     def __init__(self, gguf: Path, flash_attention: bool) -> None:
+        import llama_cpp
+
         self._owner = llama_cpp.Llama(str(gguf), n_ctx=32, verbose=False)
         settings = llama_cpp.llama_context_default_params()
         settings.n_ctx, settings.n_seq_max = 256 * CLIENTS, CLIENTS
@@ -115,6 +115,8 @@ class LlamaCppBatch:
         self._batch = llama_cpp.llama_batch_init(CLIENTS, 0, 1)
 
     def token_time(self) -> float:
+        import llama_cpp
+
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
         batch, start = self._batch, time.perf_counter()
         batch.n_tokens = CLIENTS
