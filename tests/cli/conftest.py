@@ -1,2 +1,3 @@
 from ..models.checkpoints import folder, gpt2_folder, int4_folder, llama_folder  # noqa: F401
 from ..models.encoder_checkpoints import resnet_folder, sentence_folder  # noqa: F401
+from ..models.speech_checkpoints import whisper, whisper_folder  # noqa: F401

@@ -13,6 +13,7 @@ from bitfold.models.checkpoint.lora import load_lora, save_lora
 from bitfold.models.compress.lora_training import train_lora
 from bitfold.models.compress.recipes import quantize
 from bitfold.models.compress.tuning import tune
+from bitfold.models.encoder_decoder import EncoderDecoder
 from bitfold.models.encoders.encoder import Encoder, ImageEncoder, TextEncoder
 from bitfold.models.encoders.tasks import classify, embed, rerank
 from bitfold.models.evaluation.quality import Evaluation, evaluate
@@ -28,20 +29,24 @@ from bitfold.models.generation.jobs import Logprobs
 from bitfold.models.inputs.texts import Tokens
 from bitfold.models.inputs.tokenizer import Tokenizer
 from bitfold.models.language_model import LanguageModel, shard
+from bitfold.models.speech.transcription import Segment, Transcription, transcribe
 
 __all__ = [
     "Completion",
     "Encoder",
+    "EncoderDecoder",
     "Evaluation",
     "ImageEncoder",
     "LanguageModel",
     "Logprobs",
     "Model",
+    "Segment",
     "Speed",
     "Stream",
     "TextEncoder",
     "Tokenizer",
     "Tokens",
+    "Transcription",
     "bench",
     "classify",
     "embed",
@@ -64,5 +69,6 @@ __all__ = [
     "time_decode",
     "time_prefill",
     "train_lora",
+    "transcribe",
     "tune",
 ]

@@ -15,7 +15,7 @@ from bitfold.errors import InputError, UsageError
 from bitfold.models import checks, network
 from bitfold.models.base import Model
 from bitfold.models.families.building_blocks import Params
-from bitfold.models.families.protocol import DecoderFamily
+from bitfold.models.families.protocol import DecoderFamily, EncoderDecoderFamily
 from bitfold.models.inputs.tokenizer import Tokenizer
 from bitfold.ops.lookup import as_ids
 from bitfold.ops.matmul import product_spec
@@ -47,6 +47,9 @@ class LanguageModel(Model):
     tokenizer: Tokenizer
 
     def __call__(self, ids: Any) -> jax.Array:
+        return checks.finite(_logits(self.config, self.params, self._checked_batch(ids)))
+
+    def _checked_batch(self, ids: Any) -> jax.Array:
         ids = ids if isinstance(ids, np.ndarray | jax.Array) else as_ids(ids)
         if ids.ndim != 2 or 0 in ids.shape or not jnp.issubdtype(ids.dtype, jnp.integer):
             raise InputError(
@@ -55,7 +58,7 @@ class LanguageModel(Model):
             )
         self.check_length(ids.shape[1], "The input")
         checks.check_range(ids, self.config.vocabulary, "The input")
-        return checks.finite(_logits(self.config, self.params, as_ids(ids)))
+        return as_ids(ids)
 
     @property
     def example(self) -> tuple[np.ndarray, ...]:
@@ -90,6 +93,17 @@ def refuse_student(model: Any) -> None:
 
 
 def unwrap(lm: AnyModel) -> LanguageModel:
+    """As `unwrap_any`, for what only a model without an encoder can do."""
+    if isinstance(config := (lm := unwrap_any(lm)).config, EncoderDecoderFamily):
+        task = "transcribe" if config.source_features else "generate"
+        raise InputError(
+            f"This needs a decoder alone, and {config.family} is an encoder-decoder. "
+            f"Run it with {task}."
+        )
+    return lm
+
+
+def unwrap_any(lm: AnyModel) -> LanguageModel:
     """Accepts what `bitfold.quantize` makes of a language model, as well as the model itself."""
     refuse_student(lm)
     if isinstance(model := unwrapped(lm), LanguageModel):
@@ -111,7 +125,7 @@ def shard(lm: AnyModel, mesh: Mesh, axis: str | None = None) -> LanguageModel:
     Embedding tables are split by vocabulary, output projections by their inputs, and other matrices
     by their outputs. One that does not divide that way is split the other way.
     """
-    lm = unwrap(lm)
+    lm = unwrap_any(lm)
     outputs = tuple(each.output + end for each in lm.config.sublayers for end in ("", ".weight"))
     return tensor_parallel(lm, mesh, axis, row_parallel=outputs)
 

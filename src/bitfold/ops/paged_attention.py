@@ -61,8 +61,9 @@ def paged_attention(
     """Writes one step's keys and values into their pages, and then attends over the pages.
 
     Returns float32 `[T, N, H]` and the pages, which are updated in place if they are donated. A
-    sequence's tokens must be adjacent, with consecutive positions. Padding writes nothing and gives
-    0. A page that does not exist is neither written nor seen. It has no derivative.
+    sequence's tokens must be adjacent, with consecutive positions or, if they only read, equal
+    ones. Padding writes nothing and gives 0. A page that does not exist is neither written nor
+    seen. It has no derivative.
 
     Args:
       q: `[T, N, H]`.

@@ -2,7 +2,7 @@
 
 import functools
 import socket
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from typing import Any
 
 import uvicorn
@@ -21,7 +21,8 @@ from bitfold.serving.encoder_services import EmbeddingService, RerankService
 from bitfold.serving.refusals import ApiError
 from bitfold.serving.response_schemas import STATELESS, ResponseQuery
 from bitfold.serving.schemas import ChatQuery, EmbeddingQuery, Query, RerankQuery, TextQuery
-from bitfold.serving.served_models import ServedModel, Service
+from bitfold.serving.served_models import ServedModel, Service, generates_text
+from bitfold.serving.speech_service import MAX_UPLOAD, SpeechQuery, SpeechService
 from bitfold.serving.text_service import TextService
 from bitfold.serving.worker import Worker
 
@@ -38,6 +39,7 @@ _ENDPOINTS: dict[str, tuple[type[Query], type[Service], _Answer]] = {
     "/v1/rerank": (RerankQuery, RerankService, RerankService.answer),
     "/v2/rerank": (RerankQuery, RerankService, RerankService.answer),  # Cohere's newer clients.
 }
+_SPEECH_TASKS = {"/v1/audio/transcriptions": "transcribe", "/v1/audio/translations": "translate"}
 
 
 class Api:
@@ -56,7 +58,7 @@ class Api:
         memory: float = 4e9,
         **defaults: Any,
     ) -> None:
-        share = memory / max(1, sum(isinstance(m, models.LanguageModel) for m in named.values()))
+        share = memory / max(1, sum(map(generates_text, named.values())))
         self.access, self.models = access or Access(), dict[str, ServedModel]()
         try:
             for name, model in named.items():
@@ -74,6 +76,7 @@ class Api:
                 Route(path, functools.partial(self._answer, path), methods=["POST"])
                 for path in _ENDPOINTS
             ),
+            *(Route(path, self._listen, methods=["POST"]) for path in _SPEECH_TASKS),
             Route("/v1/responses/{rest:path}", _stateless, methods=["GET", "POST", "DELETE"]),
         ]
         errors = ApiError, HTTPException, ClientDisconnect, Exception
@@ -111,12 +114,23 @@ class Api:
 
     async def _answer(self, path: str, http: HttpRequest) -> Response:
         schema, kind, answer = _ENDPOINTS[path]
-        query = await run_in_threadpool(schema.parse, await self._body(http))
-        if (service := self._find(query.model).service(kind)) is None:
+        body = b"".join([chunk async for chunk in _body(http, self._body_limit)])
+        query = await run_in_threadpool(schema.parse, body)
+        return await answer(self._service(query.model, kind, path), query, http)
+
+    async def _listen(self, http: HttpRequest) -> Response:
+        listens = any(each.service(SpeechService) for each in self.models.values())
+        body, path = _body(http, MAX_UPLOAD if listens else self._body_limit), http.scope["path"]
+        async with SpeechQuery.read(http.headers, body) as query:
+            service = self._service(query.model, SpeechService, path)
+            return await service.answer(query, http, _SPEECH_TASKS[path])
+
+    def _service(self, name: str, kind: type[Service], path: str) -> Any:
+        if (service := self._find(name).service(kind)) is None:
             others = " or ".join(name for name, each in self.models.items() if each.service(kind))
             advice = f"Use {others}." if others else "This server has none."
-            raise ApiError(400, f"{query.model} is not a model for {path}. {advice}", "model")
-        return await answer(service, query, http)
+            raise ApiError(400, f"{name} is not a model for {path}. {advice}", "model")
+        return service
 
     def _find(self, name: str) -> ServedModel:
         if name not in self.models:
@@ -124,15 +138,15 @@ class Api:
             raise ApiError(404, message, "model", "model_not_found")
         return self.models[name]
 
-    async def _body(self, http: HttpRequest) -> bytes:
-        body, size = bytearray(), int(http.headers.get("content-length", 0))
-        chunks = http.stream()
-        while size <= self._body_limit:
-            if (chunk := await anext(chunks, None)) is None:
-                return bytes(body)
-            body += chunk
-            size = len(body)
-        raise ApiError(413, f"The body is over {self._body_limit} bytes.", code="body_too_large")
+
+async def _body(http: HttpRequest, limit: int) -> AsyncGenerator[bytes]:
+    size, chunks = 0, http.stream()
+    while max(size, int(http.headers.get("content-length", 0))) <= limit:
+        if (chunk := await anext(chunks, None)) is None:
+            return
+        size += len(chunk)
+        yield chunk
+    raise ApiError(413, f"The body is over {limit} bytes.", code="body_too_large")
 
 
 async def _stateless(http: HttpRequest) -> Response:

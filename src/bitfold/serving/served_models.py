@@ -8,10 +8,16 @@ from bitfold import models
 from bitfold.errors import InputError
 from bitfold.models.encoders.reranking import is_reranker
 from bitfold.models.metadata import files
+from bitfold.models.speech.transcription import is_speech_model, listener
 from bitfold.serving.encoder_services import EmbeddingService, RerankService
+from bitfold.serving.speech_service import SpeechService
 from bitfold.serving.text_service import TextService
 
-Service = TextService | EmbeddingService | RerankService
+Service = TextService | EmbeddingService | RerankService | SpeechService
+
+
+def generates_text(model: models.Model) -> bool:
+    return isinstance(model, models.LanguageModel) and not is_speech_model(model)
 
 
 class ServedModel:
@@ -28,12 +34,16 @@ class ServedModel:
     ) -> None:
         self.name, self._created = name, int(time.time())
         self.services: list[Service] = []
-        if isinstance(model, models.LanguageModel):
+        if is_speech_model(model):
+            self.services.append(SpeechService(listener(model), queue))
+        elif isinstance(model, models.LanguageModel):
             if files.MODULES in model.side_files:
                 self.services.append(EmbeddingService(model, queue))
             self.services.append(TextService(model, slots, queue, memory, defaults))
         elif not isinstance(model, models.TextEncoder):
-            raise InputError(f"{name} is an image model. Only text models can be served.")
+            raise InputError(
+                f"{name} is an image model. Only those of text or speech can be served."
+            )
         elif is_reranker(model):
             self.services.append(RerankService(model, queue))
         elif not model.labels:

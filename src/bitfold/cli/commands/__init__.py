@@ -13,6 +13,7 @@ from bitfold.cli.commands import (
     generation,
     inspection,
     plotting,
+    transcription,
 )
 
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -24,6 +25,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "chat": generation.chat,
     "serve": generation.serve,
     "embed": embedding.embed,
+    "transcribe": transcription.transcribe,
     "bench": inspection.bench,
     "inspect": inspection.inspect,
     "audit": inspection.audit,

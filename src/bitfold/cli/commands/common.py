@@ -19,7 +19,7 @@ CalibrationOption = Annotated[
     Path | None,
     typer.Option(
         metavar="FILE",
-        help="Text, JSON Lines or CSV to calibrate on, or a folder of images for an image model.",
+        help="Text, JSON Lines or CSV to calibrate on, or a folder of images or recordings.",
     ),
 ]
 TextOption = Annotated[

@@ -127,19 +127,22 @@ def serve(
     lora: LoraOption = None,
     **_: Any,
 ) -> None:
-    """Serve models through OpenAI's API, to chat, embed and rerank.
+    """Serve models through OpenAI's API, to chat, embed, rerank and transcribe.
 
     --lora applies to the first MODEL.
     """
     from bitfold import models
 
-    if not all(map(importlib.util.find_spec, ("pydantic", "starlette", "uvicorn"))):
+    if not all(
+        map(importlib.util.find_spec, ("pydantic", "python_multipart", "starlette", "uvicorn"))
+    ):
         raise MissingPackageError(
             "The server needs more packages. In bitfold's source folder, run "
             'pip install ".[serve]".'
         )
     from bitfold.serving.access import Access
     from bitfold.serving.application import Api, Server
+    from bitfold.serving.served_models import generates_text
 
     access = Access(api_key, allow_origin or (), is_open)
     access.check_address(host)  # Before the models take their time to load.
@@ -148,7 +151,7 @@ def serve(
         raise InputError("Each MODEL needs a name of its own. Give one --name for each, in order.")
     defaults = flags.given_options(context)
     loaded = [load(model[0], lora), *map(models.load, model[1:])]
-    generates = any(isinstance(each, models.LanguageModel) for each in loaded)
+    generates = any(map(generates_text, loaded))
     if not generates and (unused := defaults.keys() - {"drafts"}):
         raise InputError(f"The {min(unused)} setting needs a language model. Leave it out.")
     named = dict(zip(names, loaded, strict=True))

@@ -17,6 +17,7 @@ from bitfold.models.checkpoint.exchange.linears import SECTION
 from bitfold.models.checkpoint.opening import check_readable, read_config
 from bitfold.models.families.protocol import (
     DecoderFamily,
+    EncoderDecoderFamily,
     Family,
     ImageEncoderFamily,
     TextEncoderFamily,
@@ -34,6 +35,7 @@ _AUXILIARY = re.compile("mmproj|imatrix|mtp-|eagle3-|dflash-|dspark-")
 _PART = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.gguf")
 _SIDE_FILES = {
     DecoderFamily: (*files.OF_LANGUAGE_MODELS, files.MODULES),
+    EncoderDecoderFamily: (files.PREPROCESSOR,),
     TextEncoderFamily: files.OF_TEXT_ENCODERS,
     ImageEncoderFamily: (files.PREPROCESSOR,),
 }

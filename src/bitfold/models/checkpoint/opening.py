@@ -17,12 +17,14 @@ from bitfold.models.base import Model
 from bitfold.models.checkpoint.exchange.imported import Imported
 from bitfold.models.checkpoint.exchange.linears import SECTION, LinearLayout
 from bitfold.models.checkpoint.exchange.quantization_config import parse_layout, parse_sidecar
+from bitfold.models.encoder_decoder import EncoderDecoder
 from bitfold.models.encoders.decoder_states import DecoderStates
 from bitfold.models.encoders.encoder import ImageEncoder, TextEncoder
 from bitfold.models.encoders.pooling import with_pooling
 from bitfold.models.families.building_blocks import Params
 from bitfold.models.families.protocol import (
     DecoderFamily,
+    EncoderDecoderFamily,
     Family,
     ImageEncoderFamily,
     TextEncoderFamily,
@@ -192,6 +194,8 @@ def _assemble(
         params[name] = checked_tensor(name, tensor, shape, is_flipped)
     if isinstance(config, DecoderFamily):  # An encoder may come with a head for pretraining.
         _check_unused(tensors, params, config.head_name)
+        if isinstance(config, EncoderDecoderFamily):
+            return EncoderDecoder(config, params, Tokenizer(side_files))
         return LanguageModel(config, params, Tokenizer(side_files))
     if isinstance(config, TextEncoderFamily):
         return TextEncoder(config, params, Tokenizer(side_files))

@@ -21,14 +21,16 @@ from bitfold.models.checkpoint.hub import locate
 from bitfold.models.checkpoint.opening import Checkpoint, to_float32
 from bitfold.models.compress import corpus, target_recipes
 from bitfold.models.compress.layerwise import layerwise_statistics, widest_input
+from bitfold.models.encoder_decoder import EncoderDecoder
 from bitfold.models.encoders.decoder_states import DecoderStates
 from bitfold.models.encoders.encoder import Encoder, ImageEncoder, TextEncoder
 from bitfold.models.families.building_blocks import Params
 from bitfold.models.families.protocol import DecoderFamily
 from bitfold.models.language_model import LanguageModel
 from bitfold.models.metadata import files
+from bitfold.models.speech import calibration as speech_calibration
 from bitfold.ptq.budget import Budget, Choices
-from bitfold.ptq.calibration import WholeModelStatistics
+from bitfold.ptq.calibration import WholeModelStatistics, stand_in
 from bitfold.ptq.methods import METHODS, Method, format_for
 from bitfold.ptq.pipeline import (
     TOO_LITTLE,
@@ -46,6 +48,7 @@ DEFAULT_BUDGET = Budget(BITS_PER_WEIGHT)
 _ENOUGH_SAMPLES = 64
 # An image model's covariances shrink by these shares, since its calibration images are few.
 _SHRINKAGE_OF_PHOTOGRAPHS, _SHRINKAGE_OF_INVENTIONS = 0.2, 1.0
+_SHRINKAGE_OF_SOURCES = 0.05, 0.2
 
 
 def quantize(
@@ -67,7 +70,7 @@ def quantize(
             float. The function decides for embedding tables too.
         method: "rtn", "awq" or "gptq". By default "gptq" for a budget, and otherwise "rtn", which
             then uses no data unless it is given `calibration`.
-        calibration: A file of text, JSON Lines or CSV, or for an image model a folder of images.
+        calibration: A file of text, JSON Lines or CSV, or a folder of images or of recordings.
             By default a language model writes its own text, and an encoder gets invented inputs.
         target: "gguf" or "compressed-tensors". A budget keeps to the formats of that export, and
             what it could not hold is refused before any work.
@@ -178,8 +181,10 @@ def _recipe(
         if isinstance(rule, Budget):
             return allocate_bits(plan, rule, activations, _kept_in_float(model))
         return _choices(model, plan, rule, method, activations)
-    if not isinstance(model, LanguageModel):
-        raise InputError(f"Only language models are exported as {target}. Give no target.")
+    if not isinstance(model, LanguageModel) or isinstance(model, EncoderDecoder):
+        raise InputError(
+            f"Only language models without an encoder are exported as {target}. Give no target."
+        )
     target_recipes.check_model(target, model)
     if isinstance(rule, Budget):
         return target_recipes.allocate(target, rule, model, plan, activations)
@@ -196,7 +201,7 @@ def _choices(
     if not isinstance(rule, Format):
         return choices
     config, int8 = model.config, Format("int8", activations=rule.activations)
-    int8 = format_for(method, int8) if isinstance(model, Encoder) else int8
+    int8 = format_for(method, int8) if isinstance(model, Encoder | EncoderDecoder) else int8
     special: dict[str, Format | str] = dict.fromkeys(config.embeddings, "a small embedding table")
     special |= dict.fromkeys(config.vocabulary_matrices, int8)
     special |= _kept_in_float(model)
@@ -218,6 +223,13 @@ def _statistics(
         shrinkage = shrinkage if isinstance(model, ImageEncoder) else 0.0
         on_samples = Method(method, batches, None, model.gives_logits, shrinkage, is_ample)
         yield WholeModelStatistics(plan, on_samples, model.example, {}, steps)
+        return
+    if isinstance(model, EncoderDecoder):
+        packed = plan.model({path: stand_in(path, each) for path, each in plan.targets.items()})
+        pairs, masks = zip(*speech_calibration.batches(packed, data), strict=True)
+        del packed
+        on_pairs = Method(method, pairs, masks, True, _SHRINKAGE_OF_SOURCES[data is None], True)
+        yield WholeModelStatistics(plan, on_pairs, model.example, {}, steps)
         return
     ids = None if data is None else corpus.from_file(model, data)
     with layerwise_statistics(plan, model.config, ids, steps) as source:

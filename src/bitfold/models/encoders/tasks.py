@@ -17,7 +17,7 @@ from bitfold.models.encoders.encoder import Encoder, ImageEncoder, TextEncoder
 from bitfold.models.encoders.pooling import with_pooling
 from bitfold.models.encoders.reranking import Reranker, is_reranker
 from bitfold.models.inputs.texts import Text
-from bitfold.models.language_model import LanguageModel
+from bitfold.models.language_model import LanguageModel, unwrap
 from bitfold.transform.wrappers.quantized import Quantized, unwrapped
 
 _IMAGES_AT_ONCE = 4
@@ -35,7 +35,8 @@ def embed(encoder: Model | Quantized, inputs: Iterable[Any]) -> np.ndarray:
 
 def as_embedder(encoder: Model | Quantized) -> Encoder:
     """Returns an encoder whose call gives one vector for each input."""
-    if isinstance(lm := unwrapped(encoder), LanguageModel):
+    if isinstance(unwrapped(encoder), LanguageModel):
+        lm = unwrap(encoder)
         states = with_pooling(DecoderStates.of(lm.config), lm.side_files)
         params = {name: lm.params[name] for name in states.shapes()}
         encoder = TextEncoder(states, params, lm.tokenizer)

@@ -4,6 +4,7 @@ from bitfold.models.families.building_blocks import embed, layer_norm, linear, r
 from bitfold.models.families.kv_cache import attend, empty_kv_cache
 from bitfold.models.families.protocol import (
     DecoderFamily,
+    EncoderDecoderFamily,
     Family,
     ImageEncoderFamily,
     Positions,
@@ -16,6 +17,7 @@ from bitfold.models.metadata.settings import Settings
 
 __all__ = [
     "DecoderFamily",
+    "EncoderDecoderFamily",
     "Family",
     "ImageEncoderFamily",
     "Positions",

@@ -11,11 +11,8 @@ from bitfold.models.families.building_blocks import (
     Params,
     Shapes,
     embed,
-    layer_norm,
-    linear,
-    with_biases,
 )
-from bitfold.models.families.parts import Attention, GatedMlp, RmsNorm
+from bitfold.models.families.parts import Attention, LayerNorm, UngatedMlp
 from bitfold.models.families.protocol import Positions, Sublayer
 from bitfold.models.families.transformer_decoder import TransformerDecoder, read_tied
 from bitfold.models.metadata.files import CONFIG
@@ -23,22 +20,6 @@ from bitfold.models.metadata.settings import Settings
 
 _POSITIONS = "wpe.weight"
 _ATTENTION, _MLP = Sublayer(("attn.c_attn",), "attn.c_proj"), Sublayer(("mlp.c_fc",), "mlp.c_proj")
-
-
-class LayerNorm(RmsNorm):
-    def shapes(self, size: int, *names: str) -> Shapes:
-        return with_biases(dict.fromkeys(names, (size,)))
-
-    def __call__(self, params: Params, name: str, x: jax.Array) -> jax.Array:
-        return layer_norm(params, name, x, self.epsilon)
-
-
-class UngatedMlp(GatedMlp):
-    def shapes(self, hidden: int) -> Shapes:
-        return with_biases({"mlp.c_fc": (hidden, self.size), "mlp.c_proj": (self.size, hidden)})
-
-    def inner(self, params: Params, h: jax.Array) -> jax.Array:
-        return ACTIVATIONS[self.activation](linear(params, "mlp.c_fc", h))
 
 
 class Gpt2(TransformerDecoder):

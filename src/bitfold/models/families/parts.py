@@ -9,7 +9,15 @@ import jax
 import jax.numpy as jnp
 
 from bitfold.errors import InputError
-from bitfold.models.families.building_blocks import ACTIVATIONS, Params, Shapes, linear, unit_rms
+from bitfold.models.families.building_blocks import (
+    ACTIVATIONS,
+    Params,
+    Shapes,
+    layer_norm,
+    linear,
+    unit_rms,
+    with_biases,
+)
 from bitfold.models.families.kv_cache import HeadNorms, KvCache, attend, empty_kv_cache
 from bitfold.models.families.protocol import Positions, Sublayer
 from bitfold.models.families.rope import Rope
@@ -36,6 +44,14 @@ class RmsNorm:
     def __call__(self, params: Params, name: str, x: jax.Array) -> jax.Array:
         unit, weight = unit_rms(x, self.epsilon), params[f"{name}.weight"]
         return unit * jnp.broadcast_to(1 + weight if self.adds_one else weight, x.shape)
+
+
+class LayerNorm(RmsNorm):
+    def shapes(self, size: int, *names: str) -> Shapes:
+        return with_biases(dict.fromkeys(names, (size,)))
+
+    def __call__(self, params: Params, name: str, x: jax.Array) -> jax.Array:
+        return layer_norm(params, name, x, self.epsilon)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -168,6 +184,17 @@ class GatedMlp(_Projections):
         """Returns what the output projection multiplies."""
         gate, up = self._inputs(params, h, [self.size] * 2)
         return ACTIVATIONS[self.activation](gate) * up
+
+
+class UngatedMlp(GatedMlp):
+    """Both of its projections have a bias."""
+
+    def shapes(self, hidden: int) -> Shapes:
+        (up,), down = self.names
+        return with_biases({up: (hidden, self.size), down: (self.size, hidden)})
+
+    def inner(self, params: Params, h: jax.Array) -> jax.Array:
+        return ACTIVATIONS[self.activation](linear(params, self.names.inputs[0], h))
 
 
 def read_activation(settings: Settings) -> str:

@@ -20,7 +20,7 @@ from bitfold.models.metadata.settings import Settings
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Family(abc.ABC):
-    """What decoders and encoders have in common. Subclass one of its three kinds.
+    """What decoders and encoders have in common. Subclass one of its four kinds.
 
     Attributes:
       layers: The number of blocks.
@@ -105,6 +105,7 @@ class Positions(NamedTuple):
       lengths: int32 `[B]`: of each sequence so far, or while a prompt is read, of all of it.
       shared: What the family's `precompute` made of those.
       inputs: This layer's part of the family's `layer_inputs`.
+      source: In an encoder-decoder, what cross-attention reads, by `source.attend(q, scale)`.
     """
 
     ids: jax.Array
@@ -112,6 +113,7 @@ class Positions(NamedTuple):
     lengths: jax.Array
     shared: Any = None
     inputs: Any = None
+    source: Any = None
 
     @classmethod
     def of(cls, x: jax.Array) -> "Positions":
@@ -239,6 +241,39 @@ class DecoderFamily(Family):
         elif self.tied and embedding not in tensors:
             embedding = head
         return dataclasses.replace(config, embedding=embedding, head=head, tied=embedding == head)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EncoderDecoderFamily(DecoderFamily):
+    """A decoder whose blocks also attend to an encoded source, through `Positions.source`.
+
+    Attributes:
+      source_context: The most positions of an encoded source.
+      source_features: 0 if a source is tokens. Otherwise a source is a `window` of frames of so
+        many floats.
+      source_stride: The frames for each position.
+    """
+
+    source_context: int
+    source_features: int = 0
+    source_stride: ClassVar[int] = 1
+
+    @abc.abstractmethod
+    def encode(self, params: Params, source: jax.Array, mask: jax.Array | None) -> jax.Array:
+        """Returns `[B, S, features]` for frames, or for ids whose `mask` is false on padding."""
+
+    @abc.abstractmethod
+    def source_keys(self, params: Params, encoded: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns a layer's keys and values `[B, S, heads, H]`. `params` are those of `block`."""
+
+    @property
+    @abc.abstractmethod
+    def source_heads(self) -> tuple[int, int]:
+        """The number of those heads, and their size."""
+
+    @property
+    def window(self) -> tuple[int, int]:
+        return self.source_context * self.source_stride, self.source_features
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

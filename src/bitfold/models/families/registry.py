@@ -9,6 +9,7 @@ from bitfold.errors import InputError, UsageError
 from bitfold.models.families.building_blocks import Params
 from bitfold.models.families.protocol import (
     DecoderFamily,
+    EncoderDecoderFamily,
     EncoderFamily,
     Family,
     ImageEncoderFamily,
@@ -37,6 +38,7 @@ _FAMILIES: dict[str, str | type[Family]] = {
     "gemma4_unified_text": "gemma4:Gemma4Unified",
     "gpt_oss": "gpt_oss:GptOss",
     "gpt2": "gpt2:Gpt2",
+    "whisper": "whisper:Whisper",
     "bert": "bert:Bert",
     "distilbert": "bert:DistilBert",
     "roberta": "roberta:Roberta",
@@ -81,8 +83,9 @@ _BODIES = ("Model", "ForMaskedLM", "ForPreTraining", "ForMaskedImageModeling")
 def register(model_type: str, family: type[Family]) -> None:
     """Makes `bitfold.models` read the folders whose config.json has this `model_type`.
 
-    `family` subclasses `DecoderFamily`, `TextEncoderFamily` or `ImageEncoderFamily`, as a frozen
-    dataclass. It replaces any family that had the name, for the rest of this process.
+    `family` subclasses `DecoderFamily`, `EncoderDecoderFamily`, `TextEncoderFamily` or
+    `ImageEncoderFamily`, as a frozen dataclass. It replaces any family that had the name, for the
+    rest of this process.
     """
     kinds = DecoderFamily, TextEncoderFamily, ImageEncoderFamily
     if not isinstance(model_type, str) or not (
@@ -146,6 +149,9 @@ def parse_config(settings: Settings) -> Family:
     family = find_family(model_type)
     settings.require("is_causal", issubclass(family, DecoderFamily))
     config = dataclasses.replace(family.read(settings), family=model_type)
+    if isinstance(config, EncoderDecoderFamily):
+        settings.require("is_encoder_decoder", True)
+        settings.ignore("forced_decoder_ids")  # Older generation settings.
     _refuse_unapplied(settings, config)
     if isinstance(config, EncoderFamily):
         config = dataclasses.replace(config, labels=read_labels(settings))

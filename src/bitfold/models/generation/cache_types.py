@@ -10,6 +10,7 @@ from bitfold import meshes
 from bitfold.caller import warn
 from bitfold.errors import InputError
 from bitfold.models import network
+from bitfold.models.families.protocol import EncoderDecoderFamily
 from bitfold.models.generation.memory import Memory, is_cache
 from bitfold.models.generation.programs import Batch, forward
 from bitfold.models.language_model import LanguageModel
@@ -30,6 +31,8 @@ def cache_dtypes(lm: LanguageModel, cache: str | None) -> list[str]:
         raise InputError(f"Unknown cache type {cache!r}. Use {', '.join(CACHE_DTYPES)}.")
     if cache != "int8":
         return [cache] * lm.config.layers
+    if isinstance(lm.config, EncoderDecoderFamily):
+        raise InputError("An encoder-decoder has no int8 cache. Use another type.")
     if lm not in _int8_layouts:
         _int8_layouts[lm] = _try_int8(lm)
     if wide := sum(dtype != "int8" for dtype in _int8_layouts[lm]):

@@ -14,7 +14,8 @@ from bitfold.defaults import MAX_SLOTS
 from bitfold.errors import InputError
 from bitfold.formats.layout import ceil_div, next_power_of_two
 from bitfold.models.checks import NOT_FINITE
-from bitfold.models.generation import programs
+from bitfold.models.families.protocol import EncoderDecoderFamily
+from bitfold.models.generation import programs, sources
 from bitfold.models.generation.batches import Shape, Work, lay_out, lay_out_biases
 from bitfold.models.generation.cache_types import cache_dtypes
 from bitfold.models.generation.constraints import vocabularies
@@ -50,6 +51,8 @@ class Engine:
       steps: The most decoding steps in one call of `step`.
       seconds: If set, a call takes only as many of those as lasted this long the last time.
       top: The most logprobs that a job may ask for.
+      source_context: The most positions of an encoder-decoder's source, if not the model's.
+      narrow: As in `programs.Rules`.
     """
 
     def __init__(
@@ -66,9 +69,13 @@ class Engine:
         bans: Bans | None = None,
         cache: str | None = None,
         drafts: bool = False,
+        source_context: int | None = None,
+        narrow: Any = None,
     ) -> None:
         self._lm, self._serves, self._dtypes = lm, memory is not None, cache_dtypes(lm, cache)
-        self._memory = Memory(lm, self._dtypes, slots, context, memory, self._serves)
+        self._memory = Memory(
+            lm, self._dtypes, slots, context, memory, self._serves, source_context
+        )
         self.scheduler = Scheduler(limits := self._memory.limits)
         self.slots, self.context = slots, limits.context
         self._is_recurrent = limits.snapshots is not None
@@ -85,7 +92,7 @@ class Engine:
         self._seconds, self._steps_in_time = seconds, 1 if seconds else MAX_STEPS
         self._stops, self._vocabulary = set(stops), lm.config.vocabulary
         is_stop = np.isin(np.arange(self._vocabulary), list(stops))
-        rules = programs.Rules(is_stop, bans or Bans.of(), min(top, self._vocabulary))
+        rules = programs.Rules(is_stop, bans or Bans.of(), min(top, self._vocabulary), narrow)
         self._rules = jax.device_put(rules)
         self._decoding_shapes, self._prefill_shapes = self._shapes()
 
@@ -99,6 +106,11 @@ class Engine:
         top = max(job.top or 0 for job in jobs)
         top = next_power_of_two(top) if top > _USUAL_TOP else top and _USUAL_TOP
         slots = slots or min(next_power_of_two(len(jobs)), MAX_SLOTS)
+        if isinstance(config := lm.config, EncoderDecoderFamily):
+            longest = max(
+                _MIN_CONTEXT, *(len(job.source) for job in jobs if job.source is not None)
+            )
+            settings["source_context"] = sources.padded_length(config, longest)
         return cls(lm, slots, context, top=top, **settings)
 
     @classmethod
@@ -114,6 +126,12 @@ class Engine:
             raise ContextError(
                 f"The prompt has {len(job.prompt)} tokens, and within the memory limit the context "
                 f"holds {self.context}. Shorten it, or allow more memory."
+            )
+        room = self._memory.source_context
+        if job.source is not None and job.source.ndim == 1 and len(job.source) > room:
+            raise ContextError(
+                f"The prompt has {len(job.source)} tokens, and within the memory limit the encoder "
+                f"reads {room}. Shorten it, or allow more memory."
             )
 
     def add(self, job: Job) -> None:
@@ -194,6 +212,16 @@ class Engine:
                 self._memory.restore(each.slot, self.scheduler.restores.pop(each.slot))
                 if self._rules.bans.prefixes.size or each.job.sampling.has_penalty:
                     self._memory.write_history(each.slot, each.job.tokens(0, each.end))
+                if each.job.source is not None:
+                    self._encode(each.job.source, each.slot)
+
+    def _encode(self, source: np.ndarray, slot: int) -> None:
+        config, arrays = self._lm.config, self._memory.arrays
+        assert isinstance(config, EncoderDecoderFamily)
+        where = np.int32(len(source) // config.source_stride), np.int32(slot)
+        padded = sources.padded(config, source)
+        encoded = programs.encode(config, self._lm.params, arrays.sources, padded, *where)
+        self._memory.arrays = arrays._replace(sources=encoded)
 
     def _plan(self) -> tuple[dict[Sequence, Work], list[Shape]]:
         """Returns each sequence's work, and the shapes that may hold it."""

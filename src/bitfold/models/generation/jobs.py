@@ -46,6 +46,7 @@ class Job:
       allowed: If set, the tokens that may come next, as the bits of uint32 words, lowest first. The
         engine reads it again before each token.
       constraint: If set, the engine keeps `allowed` at what its grammar allows.
+      source: What an encoder-decoder reads: token ids, or a window of frames.
       scope: Jobs share cached prefixes only if their scopes are equal.
       cached_tokens: How many prompt tokens came from the prefix cache.
     """
@@ -61,6 +62,7 @@ class Job:
         transcript: Transcript | None = None,
         biases: Biases | None = None,
         constraint: Constraint | None = None,
+        source: np.ndarray | None = None,
     ) -> None:
         if seed is not None and seed < 0:
             raise InputError(f"The seed must be 0 or more, not {seed}.")
@@ -68,7 +70,7 @@ class Job:
             raise InputError(f"logprobs must be 0 or more, not {top}.")
         self.prompt, self.max_tokens, self.sampling = prompt, max_tokens, sampling
         self.top, self.transcript = top, transcript
-        self.biases, self.constraint = biases, constraint
+        self.biases, self.constraint, self.source = biases, constraint, source
         self.allowed: np.ndarray | None = constraint.allowed if constraint else None
         self.ids: list[int] = []
         self.logprobs: list[Logprobs] = []

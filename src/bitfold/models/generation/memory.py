@@ -15,10 +15,12 @@ from jax.sharding import PartitionSpec
 
 from bitfold import meshes
 from bitfold.errors import InputError
-from bitfold.formats.layout import ceil_div
+from bitfold.formats.layout import ceil_div, next_power_of_two
 from bitfold.models.families.building_blocks import scope
 from bitfold.models.families.kv_cache import KvCache
+from bitfold.models.families.protocol import EncoderDecoderFamily
 from bitfold.models.generation.scheduler import NO_WINDOW, Limits, max_pages
+from bitfold.models.generation.sources import Sources
 from bitfold.models.language_model import LanguageModel
 from bitfold.models.network import State
 from bitfold.ops.allocation import uninitialized
@@ -38,6 +40,7 @@ class Arrays(NamedTuple):
 
     layers: State  # A `KvCache` has a pool of pages, and any other array a row for each slot.
     history: Any  # int32 [slots, context]: the tokens, for penalties and bad words.
+    sources: Sources | None = None
 
     @property
     def states(self) -> list[Any]:
@@ -56,6 +59,7 @@ class Memory:
     """Room for `slots` sequences of up to `context` tokens, as far as `size` bytes allow.
 
     `dtypes` has each layer's for its keys and values. On a CPU, memory is taken only as it is used.
+    An encoder-decoder's slots each hold a source of up to `source_context` positions.
     """
 
     def __init__(
@@ -66,6 +70,7 @@ class Memory:
         context: int,
         size: float | None = None,
         caches_prefixes: bool = False,
+        source_context: int | None = None,
     ) -> None:
         size = _device_bytes(lm) if size is None else size
         layers = _initial_layers(lm, dtypes, context)
@@ -76,7 +81,8 @@ class Memory:
                 break
             layers, context = shorter, context // 2
         self._lm, self._layers, self._initial = lm, layers, _split(layers)[1]
-        self.limits = _divide(layers, slots, context, size, caches_prefixes)
+        self._sources, self.source_context = _sources(lm, dtypes, slots, source_context, size / 2)
+        self.limits = _divide(layers, slots, context, size, _bytes(self._sources), caches_prefixes)
         self.clear()
 
     def clear(self) -> None:
@@ -87,7 +93,8 @@ class Memory:
             return _stacked(limits.pages[node.window] if is_cache(node) else limits.slots, node)
 
         history = jax.ShapeDtypeStruct((limits.slots, limits.context), np.int32)
-        arrays = Arrays(jax.tree.map(shapes, self._layers, is_leaf=is_cache), history)
+        layers = jax.tree.map(shapes, self._layers, is_leaf=is_cache)
+        arrays = Arrays(layers, history, self._sources)
         snapshots = _stacked(limits.snapshots, self._initial) if limits.snapshots else []
         self.arrays, self._snapshots = _allocate(self._lm, (arrays, snapshots))
 
@@ -154,13 +161,29 @@ def _initial_layers(lm: LanguageModel, dtypes: Sequence[str], context: int) -> S
     return map_caches(marked, layers)
 
 
-def _divide(layers: State, slots: int, context: int, size: float, caches_prefixes: bool) -> Limits:
-    """Shares `size` bytes among slots, snapshots and the pools of pages."""
+def _sources(
+    lm: LanguageModel, dtypes: Sequence[str], slots: int, wanted: int | None, size: float
+) -> tuple[Sources | None, int]:
+    """Returns the shapes of any sources, and their length. A text's shrinks to fit `size`."""
+    if not isinstance(config := lm.config, EncoderDecoderFamily):
+        return None, 0
+    length = wanted or config.source_context
+    while True:
+        shapes = Sources.shapes(config, dtypes, slots, length)
+        if _bytes(shapes) <= size or config.source_features or length <= PAGE:
+            return shapes, length
+        length = next_power_of_two(length) // 2
+
+
+def _divide(
+    layers: State, slots: int, context: int, size: float, taken: int, caches_prefixes: bool
+) -> Limits:
+    """Shares `size` bytes, less those `taken`, among slots, snapshots and the pools of pages."""
     caches, states = _split(layers)
     page_bytes = collections.Counter[int]({} if caches else {NO_WINDOW: 0})
     for cache in caches:
         page_bytes[cache.window] += _bytes(cache)
-    left, snapshots = size - slots * _bytes(states), 0
+    left, snapshots = size - taken - slots * _bytes(states), 0
     if states and caches_prefixes:
         snapshots = int(np.clip(_SNAPSHOT_SHARE * left // _bytes(states), 0, _MAX_SNAPSHOTS))
         left -= snapshots * _bytes(states)

@@ -14,8 +14,9 @@ from bitfold import meshes
 from bitfold.models import network
 from bitfold.models.families.building_blocks import Params
 from bitfold.models.families.kv_cache import KvCache
-from bitfold.models.families.protocol import DecoderFamily, Positions
+from bitfold.models.families.protocol import DecoderFamily, EncoderDecoderFamily, Positions
 from bitfold.models.generation.memory import Arrays, map_caches
+from bitfold.models.generation.sources import Sources
 from bitfold.ops.backends.callbacks import call_back
 from bitfold.ops.backends.pages import Placement
 from bitfold.ops.sampling import Bans, Biases, Picked, Rows, pick
@@ -73,6 +74,8 @@ class Rules:
     stops: Any  # bool [vocabulary]
     bans: Bans
     top: int = dataclasses.field(metadata={"static": True})  # Of the logprobs.
+    # A callable pytree that returns the rows' masks, given the logits, the rows and the history.
+    narrow: Any = None
 
 
 @program
@@ -100,6 +103,8 @@ def step(
 
     def once(own: Arrays, batch: Batch, rows: Rows) -> tuple[Arrays, Picked]:
         own, logits = network.run(predict, params, own, batch, outputs.places)
+        if rules.narrow is not None:
+            rows = rows._replace(allowed=rules.narrow(logits, rows, own.history))
         return own, pick(logits, rows, own.history, rules.bans, rules.top, outputs.biases)
 
     own, draws, count = _take_rows(memory, batch), outputs.rows.draws, len(outputs.places)
@@ -153,16 +158,23 @@ def _forward(
         return dataclasses.replace(cache, placement=own)
 
     before, mask = map_caches(placed, memory.layers), batch.slots >= 0
+    sources = memory.sources and memory.sources.as_read_by(batch.slots)
     hidden, after = network.hidden_states(
-        config, params, batch.tokens, batch.starts, before, mask, batch.lengths
+        config, params, batch.tokens, batch.starts, before, mask, batch.lengths, sources
     )
     positions = batch.starts[:, None] + jnp.arange(mask.shape[1], dtype=jnp.int32)[None]
     history = memory.history.at[batch.slots, positions].set(batch.tokens, **_SKIP_PADDING)
     layers = map_caches(functools.partial(dataclasses.replace, placement=None), after)
-    return Arrays(layers, history), hidden
+    return Arrays(layers, history, memory.sources), hidden
 
 
 forward = program(_forward)
+
+
+@program
+def encode(config: EncoderDecoderFamily, params: Params, memory: Sources, *source: Any) -> Sources:
+    """Takes the other arguments of `Sources.with_source`."""
+    return memory.with_source(config, params, *source)
 
 
 def _take_rows(memory: Arrays, batch: Batch) -> Arrays:

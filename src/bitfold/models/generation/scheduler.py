@@ -101,9 +101,11 @@ class Scheduler:
         self._snapshots = Pool(self.limits.snapshots or 0)
 
     def add(self, job: Job, namespace: Hashable | None) -> None:
-        """Queues a job, first if it has begun. Only jobs of one `namespace` share prefixes."""
+        """Queues a job, first if it has begun. Prefixes match within a `namespace` and a source."""
         keys: list[Hashable] = []
         digest = hashlib.sha256()
+        if namespace is not None and job.source is not None:
+            namespace = namespace, hashlib.sha256(job.source.tobytes()).digest()
         for index in range(0 if namespace is None else len(job.prompt) // PAGE):
             digest.update(job.prompt[index * PAGE :][:PAGE].tobytes())
             keys.append((namespace, digest.digest()))

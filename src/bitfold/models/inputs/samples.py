@@ -1,6 +1,6 @@
 """Texts and images to calibrate on: the user's own, or synthetic ones from a seed."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -38,12 +38,18 @@ def sample_lines(path: Path, limit: int) -> list[str]:
 
 
 def sample_images(folder: Path, limit: int) -> list[Path]:
+    return sample_files(folder, limit, _IMAGE_SUFFIXES, "images", "JPEG or PNG")
+
+
+def sample_files(
+    folder: Path, limit: int, suffixes: Collection[str], kind: str, examples: str
+) -> list[Path]:
     if not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is not a folder. Give a folder of images.")
-    found = (path for path in folder.rglob("[!.]*") if path.suffix.lower() in _IMAGE_SUFFIXES)
-    if images := spread(sorted(filter(Path.is_file, found)), limit):
-        return images
-    raise InputError(f"{folder} holds no images. Give a folder of JPEG or PNG files.")
+        raise NotADirectoryError(f"{folder} is not a folder. Give a folder of {kind}.")
+    found = (path for path in folder.rglob("[!.]*") if path.suffix.lower() in suffixes)
+    if paths := spread(sorted(filter(Path.is_file, found)), limit):
+        return paths
+    raise InputError(f"{folder} holds no {kind}. Give a folder of {examples} files.")
 
 
 def invent_texts(tokenizer: Tokenizer, count: int) -> list[str]:
