@@ -25,6 +25,7 @@ struct PagedAttention {
   const float *cos, *sin;                // [tokens, pairs]
   const float *query_norm, *key_norm;    // Null, or [size].
   const float* sinks;                    // Null, or [heads].
+  const float* bias;  // Null, or [tokens, heads, table_width * kPage]. Only a CPU takes one.
   int64_t tokens, heads, key_heads, size, pairs, pages, sequence_count, table_width, window;
   float scale, epsilon;
   bool rounds;  // Whether a CPU may round the products of a prompt's tokens to 16 bits.

@@ -38,8 +38,9 @@ void ReadPool(const AnyBuffer& pool, Operands& operands, ffi::RemainingRets resu
 }
 
 // Operands after the pool: its scales if it is int8, the sequences, the prompts' lengths, the
-// positions, and then those that `optional` marks: k, v, cosines, sines, the two norms and sinks.
-// `copy(to, from, bytes)` is called if the caller has not aliased the new pool with the old.
+// positions, and then those that `optional` marks: k, v, cosines, sines, the two norms, sinks
+// and a bias. `copy(to, from, bytes)` is called if the caller has not aliased the new pool with the
+// old.
 template <typename Copy>
 PagedAttention ReadPagedAttention(ffi::BufferR3<ffi::F32> q, ffi::BufferR2<ffi::S32> table,
                                   AnyBuffer pool, ffi::RemainingArgs args,
@@ -50,7 +51,7 @@ PagedAttention ReadPagedAttention(ffi::BufferR3<ffi::F32> q, ffi::BufferR2<ffi::
   const auto dims = q.dimensions(), pool_dims = pool.dimensions();
   Require(pool_dims.size() == 5 && pool_dims[1] > 0 && dims[1] % pool_dims[1] == 0 &&
               pool_dims[2] == 2 && pool_dims[3] == kPage && pool_dims[4] == dims[2] &&
-              out.dimensions() == dims && optional.size() == 7,
+              out.dimensions() == dims && optional.size() == 8,
           otherwise);
   PagedAttention step{};
   step.tokens = dims[0], step.heads = dims[1], step.size = dims[2];
@@ -76,6 +77,7 @@ PagedAttention ReadPagedAttention(ffi::BufferR3<ffi::F32> q, ffi::BufferR2<ffi::
   for (auto* x : {&step.cos, &step.sin}) *x = next({step.tokens, step.pairs});
   for (auto* x : {&step.query_norm, &step.key_norm}) *x = next({step.size});
   step.sinks = next({step.heads});
+  step.bias = next({step.tokens, step.heads, step.table_width * kPage});
   const bool writes = new_pool.size() > 0;
   Require(operands.left() == 0 && writes == bool(step.k) && writes == bool(step.v) &&
               (step.pairs == 0 || (step.cos && step.sin)),

@@ -184,6 +184,10 @@ class Step {
     a.heads = s_.heads, a.key_heads = s_.key_heads, a.size = s_.size;
     a.scale = s_.scale, a.rounds = s_.rounds, a.sinks = s_.sinks;
     a.masked_score = -__builtin_inff();
+    if (const int64_t keys = s_.table_width * kPage; s_.bias) {
+      const OverScores bias{s_.bias + token * s_.heads * keys, 0, keys, s_.heads * keys};
+      a.edits[a.edit_count++] = {ScoreEdit::kAdd, 0, bias};
+    }
     return a;
   }
 

@@ -29,9 +29,11 @@ _SHAPES = {
     | {"num_hidden_layers": 4, "local_attention": 6}
     | dict.fromkeys([f"{name}_token_id" for name in ("pad", "bos", "eos", "cls", "sep")], 0),
     "vit": _BLOCKS | {"image_size": [24, 32], "patch_size": 8},
+    "dinov2": {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3}
+    | {"image_size": 40, "patch_size": 8, "mlp_ratio": 2},
     "resnet": {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [2, 1]},
 }
-_SIZES = {"vit": {"height": 24, "width": 32}, "resnet": 28}
+_SIZES = {"vit": {"height": 24, "width": 32}, "dinov2": 230, "resnet": 28}
 
 
 def write_encoder(folder, family, auto="AutoModel", **settings):

@@ -38,6 +38,12 @@ class Conversations:
         self.rotation = (np.cos(angles), np.sin(angles)) if pairs else None
         self.norms = HeadNorms(*(1 + normal((2, size)) / 4), 1e-3) if extras else None
         self.sinks = normal(heads[0]) if extras else None
+        self.width, self.bias = max(lengths) // PAGE + 9, None
+
+    def biased(self):
+        shape = *self.qkv[0].shape[:3], self.width * PAGE
+        self.bias = np.random.default_rng(1).standard_normal(shape, np.float32)
+        return self
 
     def steps(self, rng, tokens):
         """Yields the sequence and the position of each token, for random steps with padding."""
@@ -54,7 +60,7 @@ class Conversations:
 
     def run(self, seed, tokens=48):
         """Returns each token's result, the pages and their table, after random steps."""
-        rng, width = np.random.default_rng(seed), max(self.lengths) // PAGE + 9
+        rng, width = np.random.default_rng(seed), self.width
         count = len(self.lengths) * width
         table = rng.permutation(count).reshape(-1, width).astype(np.int32)
         pages = garbage(count, self.kv_heads, self.size, self.dtype)
@@ -72,6 +78,7 @@ class Conversations:
                 Placement(shown, sequences, np.array(self.prompts)),
                 positions,
                 sinks=self.sinks,
+                bias=None if self.bias is None else self.bias[sequences, at],
                 rotation=jax.tree.map(lambda x, at=at: x[at], self.rotation),
                 **options,
             )
@@ -98,7 +105,8 @@ class Conversations:
         position = np.arange(q.shape[2])
         back = position[:, None] - position
         seen = (back >= 0) & (back < (self.window or np.inf))
-        weights = np.exp(q @ k.swapaxes(2, 3) * self.size**-0.5) * seen
+        bias = 0 if self.bias is None else self.bias.swapaxes(1, 2)[..., : len(position)]
+        weights = np.exp(q @ k.swapaxes(2, 3) * self.size**-0.5 + bias) * seen
         sinks = 0 if self.sinks is None else np.exp(self.sinks)[:, None, None]
         y = (weights @ v / (weights.sum(-1, keepdims=True) + sinks)).swapaxes(1, 2)
         return y * (position < np.array(self.lengths)[:, None])[..., None, None]
@@ -110,6 +118,7 @@ CASES = {
     "int8": Conversations((140, 33), (65, 33), (4, 2), 80, "int8", 100, 40, extras=True),
     "no groups": Conversations((100, 64), (0, 64), (2, 2), 16, "float32", window=1),
     "odd size": Conversations((70, 34), (20, 30), (3, 1), 19, "int8", window=33, pairs=9),
+    "biased": Conversations((170, 40), (60, 1), (4, 2), 32, "float16", window=150).biased(),
     "widest": Conversations((70,), (35,), (1, 1), 512, "float32", pairs=256),
 }
 
@@ -133,7 +142,7 @@ def test_the_norms_offset_is_added_to_their_weights(path):
     np.testing.assert_array_equal(case.run(0, 12)[0], expected)
 
 
-@pytest.mark.parametrize("case", ["llama", "extras", "int8", "no groups"])
+@pytest.mark.parametrize("case", ["llama", "extras", "int8", "no groups", "biased"])
 @pytest.mark.parametrize("name", ["reference", "jax"])
 def test_plain_jax_agrees_with_attention_that_has_no_cache(monkeypatch, name, case):
     monkeypatch.setenv("BITFOLD_KERNELS", name)
@@ -174,6 +183,16 @@ def test_a_long_result_is_the_same_alone_and_among_many(path):
     together, _ = one_sequence(pages, range(count), x, positions, reads=True)
     alone, _ = one_sequence(pages, range(count), x[-1:], positions[-1:], reads=True)
     np.testing.assert_allclose(alone, together[-1:], 0, 1e-6 * (path in ("jax", "cuda")))
+
+
+@pytest.mark.parametrize("prompt", [0, 99])
+def test_tokens_that_only_read_may_share_a_position(path, prompt):
+    rng = np.random.default_rng(0)
+    pages = Pages(rng.standard_normal((3, 2, 2, PAGE, 16), np.float32))
+    x = rng.standard_normal((7, 4, 16), np.float32)
+    together, _ = one_sequence(pages, range(3), x, [70] * 7, prompt, reads=True)
+    alone = [one_sequence(pages, range(3), own[None], [70], reads=True)[0] for own in x]
+    np.testing.assert_allclose(together, np.concatenate(alone), atol=1e-5)
 
 
 @pytest.mark.parametrize("prompt", [0, 99])
@@ -270,6 +289,7 @@ def test_a_large_bfloat16_pool_warns_on_a_cpu_without_kernels(monkeypatch):
     [
         {"window": 0},
         {"sinks": np.ones(3)},
+        {"bias": np.ones((1, 2, PAGE - 1))},
         {"rotation": (np.ones((1, 9)),) * 2},
         {"norms": HeadNorms(np.ones(8), None, 0)},
         {"positions": [0, 1]},

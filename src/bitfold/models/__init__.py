@@ -15,7 +15,8 @@ from bitfold.models.compress.recipes import quantize
 from bitfold.models.compress.tuning import tune
 from bitfold.models.encoder_decoder import EncoderDecoder
 from bitfold.models.encoders.encoder import Encoder, ImageEncoder, TextEncoder
-from bitfold.models.encoders.tasks import classify, embed, rerank
+from bitfold.models.encoders.spans import Span
+from bitfold.models.encoders.tasks import answer, classify, embed, rerank, tag
 from bitfold.models.evaluation.quality import Evaluation, evaluate
 from bitfold.models.evaluation.speed import Speed, bench, time_decode, time_prefill
 from bitfold.models.generation.completions import (
@@ -41,12 +42,14 @@ __all__ = [
     "Logprobs",
     "Model",
     "Segment",
+    "Span",
     "Speed",
     "Stream",
     "TextEncoder",
     "Tokenizer",
     "Tokens",
     "Transcription",
+    "answer",
     "bench",
     "classify",
     "embed",
@@ -66,6 +69,7 @@ __all__ = [
     "save_lora",
     "shard",
     "stream",
+    "tag",
     "time_decode",
     "time_prefill",
     "train_lora",

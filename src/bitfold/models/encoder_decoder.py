@@ -14,6 +14,7 @@ from bitfold.models import checks, network
 from bitfold.models.families.building_blocks import Params
 from bitfold.models.families.protocol import EncoderDecoderFamily
 from bitfold.models.language_model import ContextError, LanguageModel
+from bitfold.models.metadata.files import CONFIG
 from bitfold.ops.lookup import as_ids
 from bitfold.ops.matmul import product_spec
 
@@ -43,6 +44,17 @@ class EncoderDecoder(LanguageModel):
     def example(self) -> tuple[np.ndarray, ...]:
         (ids,), config = super().example, self.config
         return ids, np.zeros((1, *config.window), np.float32) if config.source_features else ids
+
+    @functools.cached_property
+    def opening(self) -> np.ndarray:
+        """The tokens that the decoder starts from, with any that must come first."""
+        start = self.tokenizer.named_ids("decoder_start_token") or self.tokenizer.named_ids(
+            "pad_token"
+        )
+        if not start:
+            raise InputError(f"The model's {CONFIG} has no decoder_start_token_id. Add it.")
+        forced = self.tokenizer.named_ids("forced_bos_token")[:1]
+        return self.check_ids([start[0], *forced], "The decoder's start")
 
     def check_source_length(self, tokens: int, what: str) -> None:
         if tokens > self.config.source_context:
@@ -84,3 +96,12 @@ def _logits(
 
     spec = product_spec(ids[..., None], params[config.head])
     return meshes.automatically(run, spec, params, ids, source, mask)
+
+
+def prompt_and_source(lm: LanguageModel, ids: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    """Returns those of a `Job` that answers these tokens. Any encoder is what reads them."""
+    if isinstance(lm, EncoderDecoder):
+        lm.check_source_length(len(ids), "The prompt")
+        return lm.opening, lm.check_ids(ids, "The prompt")
+    lm.check_length(len(ids) + 1, "The prompt, with one new token,")
+    return lm.check_ids(ids, "The prompt"), None

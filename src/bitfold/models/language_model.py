@@ -93,12 +93,19 @@ def refuse_student(model: Any) -> None:
 
 
 def unwrap(lm: AnyModel) -> LanguageModel:
-    """As `unwrap_any`, for what only a model without an encoder can do."""
-    if isinstance(config := (lm := unwrap_any(lm)).config, EncoderDecoderFamily):
-        task = "transcribe" if config.source_features else "generate"
+    """As `unwrap_any`, for what only a model of text can do."""
+    config = (lm := unwrap_any(lm)).config
+    if isinstance(config, EncoderDecoderFamily) and config.source_features:
+        raise InputError(f"{config.family} is a model of speech. Run it with transcribe.")
+    return lm
+
+
+def unwrap_decoder(lm: AnyModel) -> LanguageModel:
+    """As `unwrap`, for what only a model without an encoder can do."""
+    if isinstance(config := (lm := unwrap(lm)).config, EncoderDecoderFamily):
         raise InputError(
             f"This needs a decoder alone, and {config.family} is an encoder-decoder. "
-            f"Run it with {task}."
+            "Run it with generate."
         )
     return lm
 
@@ -111,7 +118,7 @@ def unwrap_any(lm: AnyModel) -> LanguageModel:
     if isinstance(model, Model):
         raise UsageError(
             f"This needs a language model, and {model.config.family} is an encoder. "
-            "Run it with bitfold.models.embed, rerank or classify."
+            "Run it with bitfold.models.embed, rerank, classify, tag or answer."
         )
     raise UsageError(
         f"Expected a language model, not {type(model).__name__}. Use bitfold.models.load. "

@@ -25,6 +25,7 @@ from bitfold.ops.backends.dispatch import (
 )
 from bitfold.ops.backends.pages import (
     CACHE_DTYPES,
+    PAGE,
     HeadNorms,
     PagedOperands,
     PagedOptions,
@@ -57,6 +58,7 @@ def paged_attention(
     sinks: jax.Array | None = None,
     rotation: tuple[jax.Array, jax.Array] | None = None,
     norms: HeadNorms | None = None,
+    bias: jax.Array | None = None,
 ) -> tuple[jax.Array, Pages]:
     """Writes one step's keys and values into their pages, and then attends over the pages.
 
@@ -73,9 +75,10 @@ def paged_attention(
       rotation: RoPE's cosines and sines, each `[T, R]`. Feature `i < R` of a query or key pairs
         with feature `i + R`, and any features from `2 * R` on stay as they are.
       norms: They come before the rotation.
+      bias: `[T, N, P * PAGE]`, by a key's position. It is added to the scaled scores.
     """
     *weights, epsilon, offset = norms or (None, None, 0.0, 0.0)
-    floats = q, k, v, *(rotation or (None, None)), *weights, sinks
+    floats = q, k, v, *(rotation or (None, None)), *weights, sinks, bias
     operands = PagedOperands(
         pages,
         *jax.tree.map(lambda x: jnp.asarray(x, jnp.int32), (placement, positions)),
@@ -106,7 +109,7 @@ def _check(operands: PagedOperands, window: int | None) -> None:
 
 
 def _fits(operands: PagedOperands) -> bool:
-    pages, placement, positions, q, k, v, cos, sin, *norms, sinks = operands
+    pages, placement, positions, q, k, v, cos, sin, *norms, sinks, bias = operands
     table, sequences, prompt_lengths = placement
     if any(x.ndim != rank or not x.size for x, rank in [(q, 3), (pages.data, 5), (table, 2)]):
         return False
@@ -127,6 +130,7 @@ def _fits(operands: PagedOperands) -> bool:
         and have((tokens, pairs), cos, sin)
         and have((size,), *norms)
         and have((heads,), sinks)
+        and have((tokens, heads, table.shape[1] * PAGE), bias)
     )
 
 
@@ -156,7 +160,8 @@ def _on_shards(
 
 def _labels(operands: PagedOperands) -> Any:
     by_head, pool = PartitionSpec(None, "head"), PartitionSpec(None, "pool")
-    split = {"pages": pool, "sinks": PartitionSpec("head")} | dict.fromkeys("qkv", by_head)
+    split = {"pages": pool, "sinks": PartitionSpec("head")}
+    split |= dict.fromkeys([*"qkv", "bias"], by_head)
     specs = [
         jax.tree.map(lambda _, name=name: split.get(name, PartitionSpec()), x)
         for name, x in operands._asdict().items()

@@ -11,6 +11,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
+from bitfold.models.encoder_decoder import EncoderDecoder
 from bitfold.models.generation.completions import Request, with_defaults
 from bitfold.models.generation.engine import Engine
 from bitfold.models.generation.jobs import Update
@@ -97,6 +98,10 @@ class TextService:
     def _text_choices(self, query: TextQuery, prompts: list[Any]) -> Answers:
         options = self._defaults | query.options() | {"template_options": None}
         tokenizer, choices = self.lm.tokenizer, []
+        if query.echo and isinstance(self.lm, EncoderDecoder):
+            raise ApiError(
+                400, "An encoder-decoder does not continue its prompt. Leave out echo.", "echo"
+            )
         for prompt, job in zip(prompts, Request(self.lm, prompts, **options).jobs, strict=True):
             job.max_tokens = query.max_tokens  # It may be 0, to score the prompt alone.
             text = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
@@ -165,7 +170,7 @@ async def _events(
 
 def _usage(choices: Answers, n: int) -> Fields:
     prompts = [choice.job for choice in choices[::n]]
-    prompt_tokens = sum(len(job.prompt) for job in prompts)
+    prompt_tokens = sum(len(job.given) for job in prompts)
     new_tokens = sum(len(choice.job.ids) for choice in choices)
     return {
         "prompt_tokens": prompt_tokens,

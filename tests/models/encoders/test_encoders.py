@@ -12,6 +12,7 @@ from bitfold import models
 from bitfold._compat.partitioning import on_one_device
 from bitfold.models.checkpoint.hub import locate
 from bitfold.models.encoders import encoder
+from bitfold.models.inputs.samples import invent_images
 from bitfold.ops.backends import cpu
 from bitfold.ops.backends.dispatch import current
 
@@ -483,3 +484,45 @@ def test_normalizing_another_output_is_refused(sentence_folder, tmp_path):
     (folder / "2_Normalize/config.json").write_text('{"module_input_name": "token_embeddings"}')
     with pytest.raises(ValueError, match=r"2_Normalize.*module_input_name"):
         models.load(folder)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("auto", ["AutoModel", "AutoModelForImageClassification"])
+def test_dinov2_agrees_with_transformers_on_images_of_any_size(auto, tmp_path):
+    reference, model = write_encoder(tmp_path, "dinov2", auto), models.load(tmp_path)
+    packed = models.quantize(tmp_path, "int8")
+    for size in (40, 40), (27, 72):
+        pixels = np.random.default_rng(0).standard_normal((2, *size, 3), np.float32)
+        expected = run(reference, pixels.transpose(0, 3, 1, 2))[0 if model.labels else 1]
+        np.testing.assert_allclose(model(pixels), expected, atol=1e-4)
+    np.testing.assert_allclose(packed(pixels), expected, atol=0.1)
+    with pytest.raises(ValueError, match="must hold a patch"):
+        model(pixels[:, :7])
+
+
+@pytest.mark.slow
+def test_real_dinov2_agrees_with_transformers():
+    import transformers
+
+    name, images = "facebook/dinov2-small", list(invent_images(2))
+    images[1] = images[1][:190]
+    processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
+    reference = transformers.AutoModel.from_pretrained(name).requires_grad_(False)
+    expected = reference(**processor(images, return_tensors="pt")).pooler_output.numpy()
+    np.testing.assert_allclose(models.embed(models.load(name), images), expected, atol=2e-3)
+    found = models.embed(models.quantize(name, "int8"), images)
+    assert np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(expected)
+
+
+@pytest.mark.slow
+def test_real_modernbert_agrees_with_transformers():
+    import transformers
+
+    name, text = "answerdotai/ModernBERT-base", " ".join(TEXTS * 3)
+    ids = transformers.AutoTokenizer.from_pretrained(name)([text]).input_ids
+    reference = transformers.AutoModel.from_pretrained(name).requires_grad_(False)
+    expected, model = run(reference, np.array(ids)).last_hidden_state.numpy(), models.load(name)
+    assert model.preprocess([text], len(ids[0])).ids.tolist() == ids and len(ids[0]) > 256
+    np.testing.assert_allclose(model(ids), expected, atol=5e-3)
+    found = models.quantize(name, "int8")(ids)
+    assert np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(expected)

@@ -49,7 +49,9 @@ def test_arrays_of_any_rate_and_type_give_the_same_samples():
 def test_a_file_that_was_cut_short_is_refused(tmp_path, suffix, share):
     path = write_sound(tmp_path / f"cut{suffix}", chord(RATE))
     path.write_bytes((data := path.read_bytes())[: int(share * len(data))])
-    with pytest.raises(InputError, match=rf"cut\{suffix} (is empty|is damaged|ends after|holds no)"):
+    with pytest.raises(
+        InputError, match=rf"cut\{suffix} (is empty|is damaged|ends after|holds no)"
+    ):
         samples_of(path)
 
 

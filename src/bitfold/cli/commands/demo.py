@@ -28,11 +28,11 @@ def demo(
     from bitfold.models.checkpoint.hub import locate
     from bitfold.models.compress.recipes import DEFAULT_BUDGET, open_float
     from bitfold.models.evaluation.quality import sampled_text
-    from bitfold.models.language_model import unwrap
+    from bitfold.models.language_model import unwrap_decoder
 
     folder = locate(model)
-    stored_bytes = unwrap(open_float(folder).model).weight_bytes
-    original = unwrap(models.load(folder))
+    stored_bytes = unwrap_decoder(open_float(folder).model).weight_bytes
+    original = unwrap_decoder(models.load(folder))
     text = sampled_text(original)
     prompt = _QUESTION if original.tokenizer.chat_template else _STORY
     result: dict[str, Any] = {"prompt": prompt}
@@ -40,7 +40,7 @@ def demo(
     def compare(name: str, format: bitfold.Format | bitfold.Budget, how: str) -> None:
         note(f"Quantizing {model} {how}.")
         with progress_bar("Quantizing") as progress:
-            packed = unwrap(models.quantize(folder, format, progress=progress))
+            packed = unwrap_decoder(models.quantize(folder, format, progress=progress))
         with progress_bar("Scoring") as progress:
             scores = models.evaluate(packed, reference=original, progress=progress, **text)
         with progress_bar("Timing") as progress:

@@ -49,7 +49,7 @@ def tune(
     from bitfold.io.tensors import read_metadata
     from bitfold.models.checkpoint.folders import check_destination
     from bitfold.models.evaluation.quality import sampled_text
-    from bitfold.models.language_model import unwrap
+    from bitfold.models.language_model import unwrap_decoder
 
     if minutes is not None and steps is not None:
         raise InputError("--minutes and --steps both say when to stop. Give only one.")
@@ -57,7 +57,7 @@ def tune(
     check_destination(out, overwrite)
     if out.exists() and expanded(model).exists() and out.samefile(expanded(model)):
         raise InputError(f"{out} is the model itself, and tuning may not improve it. Name another.")
-    lm, original = unwrap(models.load(model)), unwrap(models.load(reference))
+    lm, original = unwrap_decoder(models.load(model)), unwrap_decoder(models.load(reference))
     lm.tokenizer.encode("")  # The last scores need one.
     check_room(out, 2 * lm.weight_bytes)  # The work so far lies beside the result.
     state = resolved(out).with_name(f"{resolved(out).name}.tuning")

@@ -87,9 +87,9 @@ def chat(
     """Talk with a model, a line at a time."""
     from bitfold.cli.conversation import converse
     from bitfold.models.generation.completions import with_defaults
-    from bitfold.models.language_model import unwrap
+    from bitfold.models.language_model import unwrap_decoder
 
-    options, lm = flags.given_options(context), unwrap(load(model, lora))
+    options, lm = flags.given_options(context), unwrap_decoder(load(model, lora))
     options = with_defaults(lm, options, max_tokens=lm.config.context, drafts=drafts)
     converse(lm, memory * 1e9, **options)
 

@@ -61,10 +61,12 @@ def _measure(
     from bitfold import models
     from bitfold.models.compress.recipes import open_float, quantize_each
     from bitfold.models.evaluation.quality import read_text, sampled_text
-    from bitfold.models.language_model import unwrap
+    from bitfold.models.language_model import unwrap_decoder
 
-    unwrap(open_float(model).model)  # An encoder or a quantized model is refused before loading.
-    original = unwrap(models.load(model))
+    unwrap_decoder(
+        open_float(model).model
+    )  # An encoder or a quantized model is refused before loading.
+    original = unwrap_decoder(models.load(model))
     scored: dict[str, Any] = {"context": min(512, original.config.context)}
     if text is None:
         scored = sampled_text(original)

@@ -24,7 +24,7 @@ from bitfold.models.checkpoint.folders import StrPath, load
 from bitfold.models.checkpoint.hub import locate
 from bitfold.models.checkpoint.opening import Checkpoint
 from bitfold.models.encoders.encoder import ImageEncoder
-from bitfold.models.language_model import AnyModel, LanguageModel, refuse_student, unwrap
+from bitfold.models.language_model import AnyModel, LanguageModel, refuse_student, unwrap_decoder
 from bitfold.models.metadata import files
 from bitfold.ptq.progress import Progress
 from bitfold.qat.lora import merge_lora
@@ -119,7 +119,7 @@ def locate_source(model: StrPath, destination: StrPath) -> Path:
 def _language_model(destination: StrPath, model: AnyModel | StrPath) -> LanguageModel:
     if isinstance(model, str | os.PathLike):
         model = Checkpoint(locate_source(model, destination)).model
-    return unwrap(model)
+    return unwrap_decoder(model)
 
 
 def _write_tensors(target: str, lm: LanguageModel, write: Callable[[LanguageModel], None]) -> None:

@@ -19,7 +19,7 @@ from bitfold.models.compress.lora_examples import Example, encode_examples
 from bitfold.models.families.building_blocks import Params, scope
 from bitfold.models.families.protocol import DecoderFamily
 from bitfold.models.inputs.text_files import read_records
-from bitfold.models.language_model import AnyModel, LanguageModel, unwrap
+from bitfold.models.language_model import AnyModel, LanguageModel, unwrap_decoder
 from bitfold.ops.losses import summarize
 from bitfold.progress_bars import progress_bar
 from bitfold.qat.lora import lora_factors, with_lora
@@ -55,7 +55,7 @@ def train_lora(
         raise InputError("epochs and batch_size must each be a positive integer.")
     if not 0 < learning_rate < math.inf:
         raise InputError(f"learning_rate must be positive, not {learning_rate}.")
-    lm = unwrap(lm)
+    lm = unwrap_decoder(lm)
     if isinstance(examples, str | os.PathLike):
         examples = read_records(expanded(examples))
     data = list(encode_examples(lm, examples))

@@ -19,7 +19,7 @@ from bitfold.io.paths import StrPath, expanded
 from bitfold.models.base import Model, keeping_report
 from bitfold.models.checkpoint.hub import locate
 from bitfold.models.checkpoint.opening import Checkpoint, to_float32
-from bitfold.models.compress import corpus, target_recipes
+from bitfold.models.compress import corpus, target_recipes, text_pairs
 from bitfold.models.compress.layerwise import layerwise_statistics, widest_input
 from bitfold.models.encoder_decoder import EncoderDecoder
 from bitfold.models.encoders.decoder_states import DecoderStates
@@ -226,7 +226,8 @@ def _statistics(
         return
     if isinstance(model, EncoderDecoder):
         packed = plan.model({path: stand_in(path, each) for path, each in plan.targets.items()})
-        pairs, masks = zip(*speech_calibration.batches(packed, data), strict=True)
+        maker = speech_calibration if model.config.source_features else text_pairs
+        pairs, masks = zip(*maker.batches(packed, data), strict=True)
         del packed
         on_pairs = Method(method, pairs, masks, True, _SHRINKAGE_OF_SOURCES[data is None], True)
         yield WholeModelStatistics(plan, on_pairs, model.example, {}, steps)

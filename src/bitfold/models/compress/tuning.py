@@ -21,7 +21,7 @@ from bitfold.models.compress.refitting import can_refit, refit
 from bitfold.models.compress.rescaling import ScaleFactors
 from bitfold.models.evaluation.quality import evaluate
 from bitfold.models.families.building_blocks import Params
-from bitfold.models.language_model import AnyModel, LanguageModel, unwrap
+from bitfold.models.language_model import AnyModel, LanguageModel, unwrap_decoder
 from bitfold.ptq.quantization import quantize
 from bitfold.ptq.threads import serial_blas
 from bitfold.transform.hooks.hooked import refuse_hooks
@@ -88,7 +88,7 @@ def tune(
         state: A file that keeps the work so far. If it exists, the work resumes from it.
         progress: Is called with a stage's name, its share done, and in the last a batch's KL.
     """
-    lm, original = unwrap(lm), unwrap(original)
+    lm, original = unwrap_decoder(lm), unwrap_decoder(original)
     _check_pair(lm, original)
     length = f"{minutes:g} minutes" if steps is None else f"{steps} steps"
     if not (0 < minutes < math.inf if steps is None else steps >= 1):

@@ -36,13 +36,18 @@ def batch_shapes(preprocess: TextPreprocessor) -> list[Shape]:
 
 def run_batches(model: TextEncoder, rows: Sequence[np.ndarray]) -> np.ndarray:
     """Returns the model's output for each encoded text, in order."""
-    order, results = sorted(range(len(rows)), key=lambda index: -len(rows[index])), []
-    lengths = [len(rows[index]) for index in order]
+    return np.stack(outputs_of(model, rows))
+
+
+def outputs_of(model: TextEncoder, rows: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """As `run_batches`, for outputs whose shape may depend on the padding."""
+    order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
+    lengths, results = [len(rows[index]) for index in order], list[np.ndarray]()
     for start, (texts, tokens) in _plan(lengths, batch_shapes(model.preprocess)):
         group = order[start : start + texts]
         batch = model.preprocess.pad([rows[index] for index in np.resize(group, texts)], tokens)
-        results.append(np.asarray(model(*batch))[: len(group)])
-    return np.concatenate(results)[np.argsort(order)]
+        results.extend(np.asarray(model(*batch))[: len(group)])
+    return [results[place] for place in np.argsort(order)]
 
 
 def _plan(lengths: Sequence[int], shapes: Sequence[Shape]) -> Iterator[tuple[int, Shape]]:

@@ -51,7 +51,7 @@ class Encoder(Model):
 
     @property
     def gives_logits(self) -> bool:
-        return bool(self.labels)
+        return bool(self.labels) and self.config.task != "answer"  # Its softmax is over tokens.
 
     @property
     def tables(self) -> tuple[str, ...]:
@@ -94,9 +94,10 @@ class TextEncoder(Encoder):
     def __call__(self, ids: Any, mask: Any = None, segments: Any = None) -> jax.Array:
         """Returns logits `[B, labels]`, embeddings `[B, features]`, or states `[B, T, features]`.
 
-        The first needs a classification head, and the second a sentence-transformers folder. The
-        arguments are `[B, T]`, with `mask` false or 0 on padding, whose results are 0. Without
-        `segments`, a model with a head finds a pair's second text by its separator tokens.
+        The first needs a classification head, and the second a sentence-transformers folder. A head
+        that tags or answers gives `[B, T, labels]`. The arguments are `[B, T]`, with `mask` false
+        or 0 on padding, whose results are 0. Without `segments`, a model with a head finds a pair's
+        second text by its separator tokens.
         """
         ids = _as_input(ids)
         mask = np.ones(ids.shape, bool) if mask is None else _as_input(mask)
@@ -153,7 +154,7 @@ class ImageEncoder(Encoder):
     def __call__(self, pixels: Any) -> jax.Array:
         """Maps floats `[B, height, width, channels]` to logits `[B, labels]`.
 
-        Without a head the result is `[B, features]`: ViT's first state, or ResNet's mean one.
+        Without a head the result is `[B, features]`: the class token's, or ResNet's mean ones.
         """
         pixels = pixels if isinstance(pixels, np.ndarray) else jnp.asarray(pixels)
         sides = self.config.image
@@ -245,6 +246,8 @@ def _encode_texts(
     x = config.hidden_states(params, ids, mask, segments)
     x = jnp.where((outside & mask).any(axis=1)[:, None, None], jnp.nan, x)
     x = jnp.where(mask[..., None], x, 0)
+    if config.task != "classify":
+        return jnp.where(mask[..., None], config.classify_tokens(params, x), 0)
     if config.labels:
         y = jnp.where(mask.any(axis=1, keepdims=True), config.classify(params, x), 0)
     elif config.pooling:

@@ -19,7 +19,8 @@ _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 def is_reranker(model: Model) -> bool:
-    return isinstance(model, TextEncoder) and len(model.labels) == 1
+    is_text = isinstance(model, TextEncoder)
+    return is_text and model.config.task == "classify" and len(model.config.labels) == 1
 
 
 class Reranker:

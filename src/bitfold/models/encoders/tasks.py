@@ -1,4 +1,4 @@
-"""Embeds, classifies or reranks any number of inputs."""
+"""What encoders are used for, on any number of inputs."""
 
 import dataclasses
 import os
@@ -11,13 +11,15 @@ from bitfold.caller import warn
 from bitfold.errors import InputError, UsageError
 from bitfold.formats.layout import next_power_of_two
 from bitfold.models.base import Model
+from bitfold.models.encoders import spans
 from bitfold.models.encoders.batching import run_batches
 from bitfold.models.encoders.decoder_states import DecoderStates
 from bitfold.models.encoders.encoder import Encoder, ImageEncoder, TextEncoder
 from bitfold.models.encoders.pooling import with_pooling
 from bitfold.models.encoders.reranking import Reranker, is_reranker
+from bitfold.models.encoders.spans import Span
 from bitfold.models.inputs.texts import Text
-from bitfold.models.language_model import LanguageModel, unwrap
+from bitfold.models.language_model import LanguageModel, unwrap_decoder
 from bitfold.transform.wrappers.quantized import Quantized, unwrapped
 
 _IMAGES_AT_ONCE = 4
@@ -36,7 +38,7 @@ def embed(encoder: Model | Quantized, inputs: Iterable[Any]) -> np.ndarray:
 def as_embedder(encoder: Model | Quantized) -> Encoder:
     """Returns an encoder whose call gives one vector for each input."""
     if isinstance(unwrapped(encoder), LanguageModel):
-        lm = unwrap(encoder)
+        lm = unwrap_decoder(encoder)
         states = with_pooling(DecoderStates.of(lm.config), lm.side_files)
         params = {name: lm.params[name] for name in states.shapes()}
         encoder = TextEncoder(states, params, lm.tokenizer)
@@ -52,8 +54,10 @@ def as_embedder(encoder: Model | Quantized) -> Encoder:
 def classify(encoder: Model | Quantized, inputs: Iterable[Any]) -> list[str]:
     """Returns the likeliest label of each text, pair of texts, or image."""
     model = _unwrap(encoder)
-    if len(model.labels) < 2:
-        raise InputError(f"This model has no labels to choose among. {_advice(model)}")
+    if len(model.labels) < 2 or model.config.task != "classify":
+        raise InputError(
+            f"This model has no labels to choose among for a whole input. {_advice(model)}"
+        )
     return [model.labels[id] for id in _run_in_batches(model, inputs).argmax(axis=1)]
 
 
@@ -72,8 +76,37 @@ def rerank(model: Model | Quantized, query: str, documents: Iterable[str]) -> np
     return reranker(_encoded(reranker.model, [(query, document) for document in texts[1:]]))
 
 
+def tag(model: Model | Quantized, texts: Iterable[str]) -> list[list[Span]]:
+    """Returns the labelled spans of each text, such as its named entities.
+
+    A word has the label of its first token. Neighbours with one label join, unless a prefix such as
+    `B-` parts them, and the label `O` is left out. A long text is read in windows that overlap.
+    """
+    encoder = _with_task(model, "tag")
+    if isinstance(texts, str):
+        raise UsageError('tag takes a list of texts, such as ["Ada lives in London."].')
+    return spans.tagged(encoder, list(texts))
+
+
+def answer(model: Model | Quantized, question: str, text: str) -> Span:
+    """Returns the span of `text`, of up to 30 tokens, that is likeliest to answer the question.
+
+    A long text is read in windows that overlap. If the text has no answer, the score is low.
+    """
+    encoder = _with_task(model, "answer")
+    if not (isinstance(question, str) and isinstance(text, str)):
+        raise UsageError("answer takes a question and a text, both as strings.")
+    return spans.answer(encoder, question, text)
+
+
+def _with_task(model: Model | Quantized, task: str) -> TextEncoder:
+    if not isinstance(encoder := _unwrap(model), TextEncoder) or encoder.config.task != task:
+        raise InputError(f"This model has no head to {task} with. {_advice(encoder)}")
+    return encoder
+
+
 def _advice(model: Encoder) -> str:
-    task = "rerank" if is_reranker(model) else "classify" if model.labels else "embed"
+    task = "rerank" if is_reranker(model) else model.config.task if model.labels else "embed"
     is_regression = task == "classify" and len(model.labels) == 1
     return "Call the model." if is_regression else f"Use {task}, or call the model."
 

@@ -12,8 +12,9 @@ import numpy as np
 from bitfold.errors import InputError
 from bitfold.meshes import to_host
 from bitfold.models import network
+from bitfold.models.encoder_decoder import EncoderDecoder
 from bitfold.models.families.building_blocks import Params
-from bitfold.models.families.protocol import DecoderFamily
+from bitfold.models.families.protocol import DecoderFamily, EncoderDecoderFamily
 from bitfold.models.generation.completions import generate_batch
 from bitfold.models.generation.programs import program
 from bitfold.models.inputs import text_files
@@ -65,8 +66,8 @@ def evaluate(
 
     The text is tokenized as one string, and cut into `chunks` chunks of `context` tokens, or as
     many as it has. If the model starts its texts with a token, that replaces each chunk's first.
-    The predictions made in the second half of a chunk count. `progress` is called with the chunks
-    done and their total.
+    The predictions made in the second half of a chunk count. An encoder-decoder's source is the
+    first half. `progress` is called with the chunks done and their total.
     """
     if chunks < 1 or context < 4:
         raise InputError(
@@ -80,7 +81,7 @@ def evaluate(
     configs, scores = tuple(model.config for model in models), []
     heads = [model.params[model.config.head] for model in models]
     for done, chunk in enumerate(ids, start=1):
-        hidden = [_hidden(model.config, model.params, chunk) for model in models]
+        hidden = [_scored_states(model, chunk) for model in models]
         rows = _score(configs, heads, jax.tree.map(to_host, hidden), chunk)
         scores.append(to_host(rows).astype(np.float64))
         if progress:
@@ -150,9 +151,28 @@ def _first_tokens(tokenizer: Tokenizer, text: str, count: int) -> list[int]:
         characters *= 2
 
 
+def _scored_states(model: LanguageModel, ids: np.ndarray) -> jax.Array:
+    """Returns the states whose predictions count."""
+    if not isinstance(model, EncoderDecoder):
+        return _hidden(model.config, model.params, ids)
+    half, ending = len(ids) // 2, model.tokenizer.named_ids("eos_token")[:1]
+    source = model.check_ids([*ids[:half], *ending], "The text")
+    return _hidden_after(model.config, model.params, source, model.opening, ids[half:-1])
+
+
+@program
+def _hidden_after(
+    config: EncoderDecoderFamily, params: Params, source: Any, opening: Any, ids: Any
+) -> jax.Array:
+    sources, ids = (
+        network.whole_sources(config, params, source[None], None),
+        jnp.append(opening, ids),
+    )
+    return network.hidden_states(config, params, ids[None], sources=sources)[0][0, len(opening) :]
+
+
 @program
 def _hidden(config: DecoderFamily, params: Params, ids: jax.Array) -> jax.Array:
-    """Returns the states whose predictions count."""
     return network.hidden_states(config, params, ids[None])[0][0, len(ids) // 2 : -1]
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from bitfold.errors import InputError
+from bitfold.models.encoder_decoder import prompt_and_source
 from bitfold.models.generation.engine import Engine
 from bitfold.models.generation.jobs import Job
 from bitfold.models.language_model import AnyModel, LanguageModel, unwrap
@@ -72,7 +73,8 @@ def _time(lm: LanguageModel, prompt_tokens: int, new_tokens: int, cache: str | N
     """Returns the seconds to the first new token, and from there to the last."""
     lm.check_length(prompt_tokens + new_tokens, "The benchmark")
     prompt = np.random.default_rng(0).integers(lm.config.vocabulary, size=prompt_tokens)
-    job, seconds = Job(prompt.astype(np.int32), new_tokens, Sampling.of()), []
+    prompt, source = prompt_and_source(lm, prompt)
+    job, seconds = Job(prompt, new_tokens, Sampling.of(), source=source), []
     (engine := Engine.for_jobs(lm, [job], cache=cache)).add(job)
     for tokens in (1, new_tokens):
         start = time.perf_counter()

@@ -58,6 +58,8 @@ class Bert(TransformerEncoder, TextEncoderFamily):
             self._pooler: (hidden, hidden),
             self._classifier: (hidden, len(self.labels)),
         }
+        if self.task != "classify":
+            head = {self.token_head: (hidden, len(self.labels))}
         body = self._embedding_shapes() | norm | self._stack_shapes()
         return body | with_biases(head) if self.labels else body
 

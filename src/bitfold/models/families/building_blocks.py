@@ -92,3 +92,17 @@ def layer_norm(params: Params, name: str, x: jax.Array, epsilon: float) -> jax.A
 def positions_of(x: jax.Array) -> jax.Array:
     """Returns the positions `[B, T]` of whole sequences `[B, T, ...]`."""
     return jax.lax.broadcasted_iota(jnp.int32, x.shape[:2], 1)
+
+
+def relative_bias(table: jax.Array, positions: jax.Array, keys: int, axis: int = 0) -> jax.Array:
+    """Returns the bias `[heads, keys]` of the query at each of `positions`, stacked along `axis`.
+
+    `table` is `[heads, 2 * reach + 1]`, for keys from `reach` or more behind to as many ahead.
+    """
+    reach = table.shape[1] // 2
+    line = jnp.pad(table, [(0, 0), (keys, keys)], mode="edge")
+
+    def of_query(position: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_slice_in_dim(line, keys + reach - position, keys, axis=1)
+
+    return jax.vmap(of_query, out_axes=axis)(positions)

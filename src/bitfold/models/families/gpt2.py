@@ -48,6 +48,7 @@ class Gpt2(TransformerDecoder):
         scales = (scale / (index + 1) if by_layer else scale for index in range(layers))
         activation = settings.choice("activation_function", ACTIVATIONS, "gelu_new")
         size = settings.size("n_inner", 4 * hidden)
+        mlp = UngatedMlp(size=size, activation=activation, names=_MLP, biased=_MLP.projections)
         return cls(
             layers=layers,
             hidden_size=hidden,
@@ -55,7 +56,7 @@ class Gpt2(TransformerDecoder):
             context=settings.size("n_positions", 1024),
             tied=read_tied(settings, True),
             attention=tuple(dataclasses.replace(attention, scale=each) for each in scales),
-            mlp=(UngatedMlp(size=size, activation=activation, names=_MLP),) * layers,
+            mlp=(mlp,) * layers,
             norm=LayerNorm(settings.number("layer_norm_epsilon", 1e-5)),
         )
 

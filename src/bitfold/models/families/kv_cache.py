@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 from bitfold._compat.tracers import replaying
 from bitfold.errors import InputError
-from bitfold.models.families.building_blocks import unit_rms
+from bitfold.models.families.building_blocks import relative_bias, unit_rms
 from bitfold.models.families.rope import Rope, Rotation
 from bitfold.ops.attention import attention
 from bitfold.ops.backends.dispatch import current
-from bitfold.ops.backends.pages import HeadNorms, Pages, Placement, page_shapes, with_offset
+from bitfold.ops.backends.pages import PAGE, HeadNorms, Pages, Placement, page_shapes, with_offset
 from bitfold.ops.paged_attention import paged_attention
 
 
@@ -52,6 +52,7 @@ def attend(
     sinks: jax.Array | None = None,
     rotation: Rotation | None = None,
     norms: HeadNorms | None = None,
+    relative_biases: jax.Array | None = None,
 ) -> tuple[jax.Array, KvCache | None]:
     """Writes `k` and `v` at `positions`, and returns the `[B, T, heads * H]` result and the cache.
 
@@ -64,6 +65,7 @@ def attend(
       sinks: As in `bitfold.attention`.
       rotation, norms: Queries and keys go through the norms, and then `Rope.apply`. With a cache,
         the attention kernel does both.
+      relative_biases: A table for `relative_bias`. It takes no window or sinks.
     """
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     if cache is None:
@@ -72,6 +74,12 @@ def attend(
         k = _prepared(k, rotation, norms, norms and norms.keys)
         if replaying.value and current().is_accelerator:
             k, v = k.astype(jnp.bfloat16), v.astype(jnp.bfloat16)  # As a packed model's cache is.
+        if relative_biases is not None:
+            bias = relative_bias(relative_biases, positions[0], q.shape[1], axis=1)[None]
+            y = jax.nn.dot_product_attention(
+                q, k.astype(q.dtype), v.astype(q.dtype), bias, scale=scale, is_causal=True
+            )
+            return y.reshape(*q.shape[:2], -1), None
         seen = jnp.stack([positions + 1 - window, positions + 1], axis=-1) if window else None
         y = attention(q, k, v, causal=not window, scale=scale, key_range=seen, sinks=sinks)
         return y.reshape(*q.shape[:2], -1), None
@@ -90,6 +98,8 @@ def attend(
         return by_token(signed[1, :, :, 0])
 
     queries, keys, values = jax.tree.map(lambda x: by_token(x).astype(jnp.float32), (q, k, v))
+    capacity = cache.placement.table.shape[1] * PAGE
+    bias = jax.tree.map(lambda x: relative_bias(x, by_token(positions), capacity), relative_biases)
     y, pages = paged_attention(
         queries,
         keys,
@@ -102,6 +112,7 @@ def attend(
         sinks=sinks,
         rotation=jax.tree.map(angles, rotation),
         norms=norms,
+        bias=bias,
     )
     return y.reshape(*q.shape[:2], -1).astype(q.dtype), dataclasses.replace(cache, pages=pages)
 

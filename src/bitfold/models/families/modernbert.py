@@ -122,9 +122,11 @@ class ModernBert(TextEncoderFamily):
         if self.head_pooling == "mean":  # Padding's states are 0.
             count = states.any(axis=2, keepdims=True).sum(axis=1, keepdims=True)
             pooled = states.sum(axis=1, keepdims=True) / jnp.maximum(count, 1)
-        pooled = ACTIVATIONS[self.head_activation](linear(params, "head.dense", pooled))
-        pooled = layer_norm(params, "head.norm", pooled, self.epsilon)
-        return linear(params, "classifier", pooled)[:, 0]
+        return self.classify_tokens(params, pooled)[:, 0]
+
+    def classify_tokens(self, params: Params, states: jax.Array) -> jax.Array:
+        x = ACTIVATIONS[self.head_activation](linear(params, "head.dense", states))
+        return linear(params, "classifier", layer_norm(params, "head.norm", x, self.epsilon))
 
     @functools.partial(jax.jit, static_argnums=(0, 1))  # So that a kind of layer is traced once.
     def _block(

@@ -88,6 +88,7 @@ class Attention(_Projections):
     window: int | None = None  # The number of keys that a query sees, if not all.
     head_norm: RmsNorm | None = None  # Of each head's query and key, before RoPE.
     has_sinks: bool = False
+    is_relative: bool = False  # Whether the layer's `Positions.inputs` are relative biases.
     names: Sublayer = ATTENTION
 
     @classmethod
@@ -159,6 +160,7 @@ class Attention(_Projections):
             sinks=params.get(SINKS),
             rotation=positions.shared,
             norms=norms,
+            relative_biases=positions.inputs if self.is_relative else None,
         )
 
 
@@ -187,11 +189,8 @@ class GatedMlp(_Projections):
 
 
 class UngatedMlp(GatedMlp):
-    """Both of its projections have a bias."""
-
     def shapes(self, hidden: int) -> Shapes:
-        (up,), down = self.names
-        return with_biases({up: (hidden, self.size), down: (self.size, hidden)})
+        return self._matrices(hidden, [self.size], self.size)
 
     def inner(self, params: Params, h: jax.Array) -> jax.Array:
         return ACTIVATIONS[self.activation](linear(params, self.names.inputs[0], h))
@@ -208,4 +207,4 @@ def read_head_size(settings: Settings) -> int:
 
 def read_biased(settings: Settings, key: str, names: Sublayer) -> tuple[str, ...]:
     """Names all of a sublayer's projections if `key` is true, and else none."""
-    return (*names.inputs, names.output) if settings.get(key, bool, False) else ()
+    return names.projections if settings.get(key, bool, False) else ()

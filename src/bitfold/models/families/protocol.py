@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.errors import InputError
-from bitfold.models.families.building_blocks import Params, Shapes, embed, positions_of
+from bitfold.models.families.building_blocks import Params, Shapes, embed, linear, positions_of
 from bitfold.models.metadata.settings import Settings
 
 
@@ -128,6 +128,10 @@ class Sublayer(NamedTuple):
     inputs: tuple[str, ...]  # Those that read the hidden states.
     output: str  # The one whose result joins the residual stream.
 
+    @property
+    def projections(self) -> tuple[str, ...]:
+        return *self.inputs, self.output
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecoderFamily(Family):
@@ -173,7 +177,10 @@ class DecoderFamily(Family):
         return embed(params[self.embedding], ids)
 
     def layer_inputs(self, params: Params, ids: jax.Array, x: Any) -> list[Any]:
-        """Returns each layer's `Positions.inputs`, floats `[B, T, ...]`, given `embed`'s `x`."""
+        """Returns each layer's `Positions.inputs`, given `embed`'s `x`.
+
+        They are floats, which in a model without an encoder must be `[B, T, ...]`.
+        """
         return [None] * self.layers
 
     @abc.abstractmethod
@@ -236,7 +243,7 @@ class DecoderFamily(Family):
         """Also ties the head to the embedding table, if transformers would."""
         config = super().bind(tensors)
         embedding, head = config.prefix + self.embedding_name, self.head_name
-        if self.tied and (head not in tensors or _are_equal(tensors.get(embedding), tensors[head])):
+        if self.tied and (head not in tensors or are_equal(tensors.get(embedding), tensors[head])):
             head = embedding
         elif self.tied and embedding not in tensors:
             embedding = head
@@ -280,6 +287,8 @@ class EncoderDecoderFamily(DecoderFamily):
 class EncoderFamily(Family):
     # Empty without a classification head. Loading fills them in. A thousand are slow to hash.
     labels: tuple[str, ...] = dataclasses.field(default=(), hash=False)
+    # The task of its head: "classify" for a whole input, or "tag" or "answer" for each token.
+    task: str = "classify"
 
     def tensor_name(self, stored: str) -> str:
         # The oldest checkpoints have TensorFlow's names for a norm's weights.
@@ -320,6 +329,14 @@ class TextEncoderFamily(EncoderFamily):
         """Returns logits `[B, labels]` for hidden states. Only a model with `labels` needs it."""
         raise InputError(f"The {self.family} family has no classification head. Use a bare model.")
 
+    def classify_tokens(self, params: Params, states: jax.Array) -> jax.Array:
+        """Returns logits `[B, T, labels]`, for a model whose `task` is "tag" or "answer"."""
+        return linear(params, self.token_head, states)
+
+    @property
+    def token_head(self) -> str:
+        return "qa_outputs" if self.task == "answer" else "classifier"
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ImageEncoderFamily(EncoderFamily):
@@ -328,8 +345,8 @@ class ImageEncoderFamily(EncoderFamily):
     Attributes:
       channels: Of an image.
       image: Its height and width, or None if any will do.
-      image_processor: The kind that transformers assumes if the folder names none: "ViT", "DeiT"
-        or "ConvNext".
+      image_processor: The kind that transformers assumes if the folder names none: "ViT", "DeiT",
+        "Bit" or "ConvNext".
     """
 
     channels: int = 3
@@ -341,7 +358,7 @@ class ImageEncoderFamily(EncoderFamily):
         """Maps `[B, height, width, channels]` to `[B, labels]`, or else to `[B, hidden_size]`."""
 
 
-def _are_equal(a: Any, b: Any) -> bool:
+def are_equal(a: Any, b: Any) -> bool:
     if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.shape == b.shape):
         return False
     return a.ndim == 2 and all(map(np.array_equal, a, b))  # By rows, to take little memory.

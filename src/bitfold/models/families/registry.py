@@ -39,6 +39,8 @@ _FAMILIES: dict[str, str | type[Family]] = {
     "gpt_oss": "gpt_oss:GptOss",
     "gpt2": "gpt2:Gpt2",
     "whisper": "whisper:Whisper",
+    "t5": "t5:T5",
+    "bart": "bart:Bart",
     "bert": "bert:Bert",
     "distilbert": "bert:DistilBert",
     "roberta": "roberta:Roberta",
@@ -46,6 +48,7 @@ _FAMILIES: dict[str, str | type[Family]] = {
     "mpnet": "roberta:MpNet",
     "modernbert": "modernbert:ModernBert",
     "vit": "vit:Vit",
+    "dinov2": "dinov2:Dinov2",
     "resnet": "resnet:ResNet",
 }
 
@@ -76,7 +79,12 @@ _HARMLESS_IN_ENCODERS = """
 # The keys of a multimodal config.json that concern its language model.
 _OF_THE_WHOLE = "bos_token_id eos_token_id pad_token_id quantization_config tie_word_embeddings"
 # The endings of transformers' class names. A head for pretraining is dropped, as by `AutoModel`.
-_CLASSIFIERS = ("ForSequenceClassification", "ForImageClassification")
+_TASKS = {
+    "ForSequenceClassification": "classify",
+    "ForImageClassification": "classify",
+    "ForTokenClassification": "tag",
+    "ForQuestionAnswering": "answer",
+}
 _BODIES = ("Model", "ForMaskedLM", "ForPreTraining", "ForMaskedImageModeling")
 
 
@@ -151,15 +159,26 @@ def parse_config(settings: Settings) -> Family:
     config = dataclasses.replace(family.read(settings), family=model_type)
     if isinstance(config, EncoderDecoderFamily):
         settings.require("is_encoder_decoder", True)
+        _refuse_other_heads(settings)
         settings.ignore("forced_decoder_ids")  # Older generation settings.
     _refuse_unapplied(settings, config)
     if isinstance(config, EncoderFamily):
-        config = dataclasses.replace(config, labels=read_labels(settings))
+        labels, task = read_labels(settings), read_task(settings) or "classify"
+        config = dataclasses.replace(config, labels=labels, task=task)
         settings.warn_of_unknown(_HARMLESS + _HARMLESS_IN_ENCODERS)
     else:
         unused = {"rope_interleaved": False, "use_mrope": False, "use_sliding_window": False}
         settings.warn_of_unknown(_HARMLESS + _HARMLESS_IN_DECODERS, **unused, n_special=0)
     return config
+
+
+def _refuse_other_heads(settings: Settings) -> None:
+    for name in map(str, settings.get("architectures", list, [])):
+        if name.endswith(("Classification", "QuestionAnswering", "EncoderModel", "CausalLM")):
+            raise InputError(
+                f"{files.CONFIG} describes a {name}. Of an encoder-decoder, only the model "
+                "ForConditionalGeneration is supported."
+            )
 
 
 def _refuse_unapplied(settings: Settings, config: Family) -> None:
@@ -181,15 +200,20 @@ def _refuse_unapplied(settings: Settings, config: Family) -> None:
     )
 
 
-def read_labels(settings: Settings) -> tuple[str, ...]:
+def read_task(settings: Settings) -> str | None:
+    """Returns that of an encoder's head, if it has one."""
     architecture = str(next(iter(settings.get("architectures", list, [])), "Model"))
-    if architecture.endswith(_BODIES):
-        return ()
-    if not architecture.endswith(_CLASSIFIERS):
+    if not architecture.endswith((*_BODIES, *_TASKS)):
         raise InputError(
-            f"{files.CONFIG} describes a {architecture}, whose head is not supported. "
-            "Supported: sequence classification, image classification, or no head."
+            f"{files.CONFIG} describes a {architecture}, whose head is not supported. Supported: "
+            "sequence, token and image classification, question answering, or no head."
         )
+    return next((task for end, task in _TASKS.items() if architecture.endswith(end)), None)
+
+
+def read_labels(settings: Settings) -> tuple[str, ...]:
+    if (task := read_task(settings)) in (None, "answer"):
+        return ("start", "end") if task else ()
     names = Settings(settings.get("id2label", dict, {}) or {"0": "LABEL_0", "1": "LABEL_1"})
     if names.values.keys() != set(map(str, range(len(names.values)))):
         raise InputError(f"{files.CONFIG} needs an id2label that counts from 0. Correct it.")

@@ -14,11 +14,16 @@ class WholeSource(NamedTuple):
     keys: jax.Array  # [B, S, heads, H], like the values.
     values: jax.Array
     mask: jax.Array | None  # bool [B, S], false on padding.
+    bias: jax.Array | None = None  # [1, heads, T, S], for the scores.
 
     def attend(self, q: jax.Array, scale: float | None = None) -> jax.Array:
         """Returns `[B, T, heads * H]` for queries `[B, T, heads, H]`."""
         mask = None if self.mask is None else self.mask[:, None, None]
-        return attention(q, self.keys, self.values, mask, scale=scale).reshape(*q.shape[:2], -1)
+        if self.bias is None:
+            y = attention(q, self.keys, self.values, mask, scale=scale)
+        else:  # The replay finds this one too, and gives it to the kernel.
+            y = jax.nn.dot_product_attention(q, *self[:2], self.bias, mask, scale=scale)
+        return y.reshape(*q.shape[:2], -1)
 
 
 class PagedSource(NamedTuple):

@@ -30,6 +30,7 @@ class ModuleNames(NamedTuple):
     up: str
     down: str
     mlp_norm: str
+    gains: tuple[str, ...] = ()  # The tensors, if any, that scale the results of the two sublayers.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,6 +50,7 @@ class TransformerEncoder(EncoderFamily):
             | {names.attention_norm: (hidden,), names.up: (hidden, inner)}
             | {names.down: (inner, hidden), names.mlp_norm: (hidden,)}
         )
+        block |= dict.fromkeys(names.gains, (hidden,))
         for name in () if self.qkv_bias else names.qkv:
             del block[f"{name}.bias"]
         return {layer + name: block[name] for layer in self._layer_prefixes() for name in block}
@@ -78,6 +80,9 @@ class TransformerEncoder(EncoderFamily):
     ) -> jax.Array:
         names = self.names
 
+        def scaled(y: jax.Array, sublayer: int) -> jax.Array:
+            return y * params[names.gains[sublayer]][None, None] if names.gains else y
+
         def attend(x: jax.Array) -> jax.Array:
             q, k, v = (
                 linear(params, n, x).reshape(*x.shape[:2], self.heads, -1) for n in names.qkv
@@ -86,11 +91,11 @@ class TransformerEncoder(EncoderFamily):
                 y = attention(q, k, v, mask)
             else:  # The replay finds this one too, and gives it to the kernel.
                 y = jax.nn.dot_product_attention(q, k, v, bias, mask)
-            return linear(params, names.output, y.reshape(x.shape))
+            return scaled(linear(params, names.output, y.reshape(x.shape)), 0)
 
         def mlp(x: jax.Array) -> jax.Array:
             hidden = ACTIVATIONS[self.activation](linear(params, names.up, x))
-            return linear(params, names.down, hidden)
+            return scaled(linear(params, names.down, hidden), 1)
 
         for sublayer, norm in ((attend, names.attention_norm), (mlp, names.mlp_norm)):
             if self.is_pre_norm:

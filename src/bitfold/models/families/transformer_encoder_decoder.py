@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -10,7 +11,7 @@ import jax
 from bitfold.errors import InputError
 from bitfold.models.families.building_blocks import ACTIVATIONS, Params, Shapes, linear, scope
 from bitfold.models.families.parts import Attention, LayerNorm, UngatedMlp
-from bitfold.models.families.protocol import EncoderDecoderFamily, Positions, Sublayer
+from bitfold.models.families.protocol import EncoderDecoderFamily, Positions, Sublayer, are_equal
 from bitfold.models.families.sources import Source, WholeSource
 from bitfold.models.families.transformer_decoder import TransformerDecoder, read_tied
 from bitfold.models.metadata.files import CONFIG
@@ -26,9 +27,9 @@ _MLP = Sublayer(("fc1",), "fc2")
 class SourceAttention(Attention):
     """Attention to all of a source: an encoder's own, or a decoder's cross-attention."""
 
-    def keys_of(self, params: Params, states: jax.Array, mask: jax.Array | None) -> WholeSource:
+    def keys_of(self, params: Params, states: jax.Array) -> tuple[jax.Array, jax.Array]:
         keys, values = (self._by_head(linear(params, n, states)) for n in self.names.inputs[1:])
-        return WholeSource(keys, values, mask)
+        return keys, values
 
     def to_source(self, params: Params, h: jax.Array, source: Source) -> jax.Array:
         q = self._by_head(linear(params, self.names.inputs[0], h))
@@ -41,6 +42,7 @@ class TransformerEncoderDecoder(TransformerDecoder, EncoderDecoderFamily):
 
     Attributes:
       block_norms: The norms of self-attention, of cross-attention and of the MLP.
+      encoder_norms: Those of an encoder's block.
       is_pre_norm: Whether a norm comes before its sublayer, and not after the residual.
     """
 
@@ -51,6 +53,7 @@ class TransformerEncoderDecoder(TransformerDecoder, EncoderDecoderFamily):
     layers_name = "decoder.layers"
     sublayers = _SELF, _CROSS, _MLP
     block_norms: ClassVar = "self_attn_layer_norm", "encoder_attn_layer_norm", "final_layer_norm"
+    encoder_norms: ClassVar = block_norms[::2]
     is_pre_norm: ClassVar[bool]
 
     @classmethod
@@ -75,7 +78,7 @@ class TransformerEncoderDecoder(TransformerDecoder, EncoderDecoderFamily):
 
         def mlp(side: str) -> UngatedMlp:
             size = settings.size(f"{side}_ffn_dim")
-            return UngatedMlp(size=size, activation=activation, names=_MLP)
+            return UngatedMlp(size=size, activation=activation, names=_MLP, biased=_MLP.projections)
 
         settings.ignore("init_std num_hidden_layers")  # The second repeats encoder_layers.
         return cls(
@@ -95,37 +98,51 @@ class TransformerEncoderDecoder(TransformerDecoder, EncoderDecoderFamily):
 
     def stack_shapes(self) -> Shapes:
         """Returns the shapes of the encoder's layers and the decoder's."""
-        hidden, (first, _, last) = self.hidden_size, self.block_norms
-        own = self.norm.shapes(hidden, first, last)
+        hidden = self.hidden_size
+        own = self.norm.shapes(hidden, *self.encoder_norms)
         own |= self.encoder_attention.shapes(hidden) | self.encoder_mlp.shapes(hidden)
-        encoder = {
-            f"encoder.layers.{index}.{name}": shape
-            for index in range(self.encoder_layers)
-            for name, shape in own.items()
-        }
+        encoder = {layer + name: own[name] for layer in self._encoder_prefixes() for name in own}
         norms = self.norm.shapes(hidden, *self.block_norms)
         return encoder | self.layer_shapes(norms | self.cross_attention.shapes(hidden))
 
-    def encoder_stack(self, params: Params, x: jax.Array, mask: jax.Array | None) -> jax.Array:
-        for index in range(self.encoder_layers):
-            x = self._encoder_block(scope(params, f"{self.prefix}encoder.layers.{index}."), x, mask)
+    def encoder_stack(
+        self, params: Params, x: jax.Array, mask: jax.Array | None, bias: jax.Array | None = None
+    ) -> jax.Array:
+        """`mask` and `bias` are those of a `WholeSource`."""
+        for layer in self._encoder_prefixes():
+            x = self._encoder_block(scope(params, self.prefix + layer), x, mask, bias)
         return x
 
+    def _encoder_prefixes(self) -> list[str]:
+        name = self.layers_name.replace("decoder", "encoder")
+        return [f"{name}.{index}." for index in range(self.encoder_layers)]
+
     @functools.partial(jax.jit, static_argnums=0)  # So that it is traced once, not once a layer.
-    def _encoder_block(self, params: Params, x: jax.Array, mask: jax.Array | None) -> jax.Array:
+    def _encoder_block(self, params: Params, x: jax.Array, *of_scores: Any) -> jax.Array:
         def attend(h: jax.Array) -> jax.Array:
             part = self.encoder_attention
-            return part.to_source(params, h, part.keys_of(params, h, mask))
+            return part.to_source(params, h, WholeSource(*part.keys_of(params, h), *of_scores))
 
-        x = self._residual(params, self.block_norms[0], attend, x)
-        return self._residual(params, self.block_norms[2], lambda h: self.encoder_mlp(params, h), x)
+        first, second = self.encoder_norms
+        x = self._residual(params, first, attend, x)
+        return self._residual(params, second, lambda h: self.encoder_mlp(params, h), x)
+
+    def with_one_table(self, tensors: Params) -> Params:
+        """Drops the stacks' own names for a shared embedding table, which older files repeat."""
+        result = dict(tensors)
+        for name in tensors:
+            if found := re.fullmatch(r"(.*)(en|de)coder\.embed_tokens\.weight", name):
+                shared = result.setdefault(found[1] + self.embedding_name, tensors[name])
+                if shared is tensors[name] or are_equal(shared, tensors[name]):
+                    del result[name]
+        return result
 
     @property
     def source_heads(self) -> tuple[int, int]:
         return self.cross_attention.kv_heads, self.cross_attention.head_size
 
     def source_keys(self, params: Params, encoded: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return self.cross_attention.keys_of(params, encoded, None)[:2]
+        return self.cross_attention.keys_of(params, encoded)
 
     def block(
         self, index: int, params: Params, x: jax.Array, state: Any, positions: Positions

@@ -9,6 +9,7 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 
 from bitfold.errors import InputError, UsageError
+from bitfold.models.encoder_decoder import prompt_and_source
 from bitfold.models.generation import replies
 from bitfold.models.generation.constraints.grammars import Demands
 from bitfold.models.generation.constraints.tools import for_template, offered
@@ -102,6 +103,8 @@ class Stream:
 def generate(lm: AnyModel, prompt: Prompt, **options: Unpack[Options]) -> Completion:
     """Continues `prompt`: a text, a list of chat messages, or token ids.
 
+    An encoder-decoder reads the prompt with its encoder, and writes an answer to it.
+
     Args:
         max_tokens: the limit on new tokens (256). A full context also ends the text.
         temperature: 0, the default, is greedy.
@@ -174,7 +177,9 @@ class Request:
         bias = options.get("logit_bias")
         biases = Biases.of(bias, lm.config.vocabulary) if bias else None
         demands, options["tools"] = Demands.of(options), list(map(for_template, offered(options)))
-        encoded, seed = [_encode(lm, prompt, options) for prompt in prompts], options.get("seed")
+        tokenized, seed = [_encode(lm, prompt, options) for prompt in prompts], options.get("seed")
+        inputs = [prompt_and_source(lm, ids) for ids, _ in tokenized]
+        encoded = [(own[0], is_chat) for own, (_, is_chat) in zip(inputs, tokenized, strict=True)]
         reader = functools.partial(replies.ReplyReader.of, lm.tokenizer, tools=options["tools"])
         constraints = demands.constraints(lm, stop_ids, encoded) if demands else None
         self.jobs = [
@@ -189,6 +194,7 @@ class Request:
                 ),
                 biases=biases,
                 constraint=constraints[index] if constraints else None,
+                source=inputs[index][1],
             )
             for index, (prompt, is_chat) in enumerate(encoded)
         ]
@@ -241,7 +247,7 @@ def _listed(strings: str | Sequence[str]) -> list[str]:
     return [strings] if isinstance(strings, str) else list(strings)
 
 
-def _encode(lm: LanguageModel, prompt: Any, options: Mapping[str, Any]) -> tuple[np.ndarray, bool]:
+def _encode(lm: LanguageModel, prompt: Any, options: Mapping[str, Any]) -> tuple[Any, bool]:
     """Returns a prompt's ids, and whether they are of a chat."""
     raw, tools, template_options = map(options.get, ("raw", "tools", "template_options"))
     if isinstance(prompt, str) and prompt and not raw and lm.tokenizer.chat_template is not None:
@@ -264,5 +270,4 @@ def _encode(lm: LanguageModel, prompt: Any, options: Mapping[str, Any]) -> tuple
         )
     if len(ids) == 0:
         raise InputError("The prompt is empty. Give some text to continue.")
-    lm.check_length(len(ids) + 1, "The prompt, with one new token,")
-    return lm.check_ids(ids, "The prompt"), is_chat
+    return ids, is_chat

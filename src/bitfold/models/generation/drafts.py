@@ -41,8 +41,8 @@ class Drafter:
     def _look_up(self) -> list[int]:
         if self.job.length < self._resumes_at:
             return []
-        text = self._text or "".join(map(chr, self.job.prompt.tolist()))
-        text += "".join(map(chr, self.job.ids[len(text) - len(self.job.prompt) :]))
+        text = self._text or "".join(map(chr, self.job.given.tolist()))
+        text += "".join(map(chr, self.job.ids[len(text) - len(self.job.given) :]))
         self._text, shortest = text, min(_MIN_MATCH + self._failures, _MAX_MATCH)
         for size in range(_MAX_MATCH, shortest - 1, -1):
             if (place := text.rfind(text[-size:], 0, -1)) >= 0:

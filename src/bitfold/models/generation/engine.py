@@ -162,7 +162,8 @@ class Engine:
                 self._memory.restore(0, 0)
 
         shapes = dict.fromkeys([*self._decoding_shapes, *self._prefill_shapes, self._scored_shape])
-        return [others, *(functools.partial(self._run, {}, shape) for shape in shapes)]
+        encodings = [functools.partial(self._encode, x, 0) for x in self._source_examples()]
+        return [others, *encodings, *(functools.partial(self._run, {}, shape) for shape in shapes)]
 
     def idle_arguments(self, tokens: int) -> tuple[Any, ...]:
         """Returns `programs.step`'s, after the weights, for a step with room for so many tokens."""
@@ -222,6 +223,13 @@ class Engine:
         padded = sources.padded(config, source)
         encoded = programs.encode(config, self._lm.params, arrays.sources, padded, *where)
         self._memory.arrays = arrays._replace(sources=encoded)
+
+    def _source_examples(self) -> list[np.ndarray]:
+        """Returns a text of each length that is compiled."""
+        if not isinstance(config := self._lm.config, EncoderDecoderFamily):
+            return []
+        lengths = {sources.padded_length(config, n) for n in range(self._memory.source_context)}
+        return [np.zeros(length, np.int32) for length in sorted(lengths)]
 
     def _plan(self) -> tuple[dict[Sequence, Work], list[Shape]]:
         """Returns each sequence's work, and the shapes that may hold it."""

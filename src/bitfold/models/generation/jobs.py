@@ -88,6 +88,11 @@ class Job:
         return len(self.prompt) + len(self.ids)
 
     @property
+    def given(self) -> np.ndarray:
+        """The tokens that the user gave: a text source if there is one, and else the prompt."""
+        return self.source if self.source is not None and self.source.ndim == 1 else self.prompt
+
+    @property
     def is_over(self) -> bool:
         return self._is_cancelled or self.ended_by is not None or self.error is not None
 

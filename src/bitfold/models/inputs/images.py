@@ -21,6 +21,14 @@ from bitfold.ops.backends.cpu import threads
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "ViT": {"size": 224, "resample": 2},
     "DeiT": {"size": 256, "resample": 3, "do_center_crop": True, "crop_size": 224},
+    "Bit": {
+        "size": {"shortest_edge": 224},
+        "resample": 3,
+        "do_center_crop": True,
+        "crop_size": 224,
+        "image_mean": [0.48145466, 0.4578275, 0.40821073],
+        "image_std": [0.26862954, 0.26130258, 0.27577711],
+    },
     "ConvNext": {"size": 384, "resample": 3, "crop_pct": 0.875},
 }
 # These name the processor or its output's type, or belong to a step that is turned off.
@@ -117,7 +125,7 @@ def _geometry(
         edges = Settings(size, settings.file)
         side = edges.size("shortest_edge")
         edges.refuse_unknown("")
-    elif kind == "ConvNext":
+    elif kind == "ConvNext" or (kind == "Bit" and isinstance(size, int)):
         side = settings.size("size")
     else:
         return settings.extent("size"), crop

@@ -275,6 +275,16 @@ class TextDecoder:
         self._stream = DecodeStream(context, skip_special_tokens=True)
 
 
+def pieces_of(tokenizer: Tokenizer, text: str) -> tokenizers.Encoding:
+    """Returns a text's ordinary tokens, with their words and their places in it."""
+    return _encode(tokenizer._literal_backend, _checked(text), special=False)
+
+
+def framed(tokenizer: Tokenizer, *texts: tokenizers.Encoding) -> tokenizers.Encoding:
+    """Puts the special tokens around one text or a pair."""
+    return tokenizer._backend.post_process(*texts)
+
+
 def special_spellings(tokenizer: Tokenizer) -> dict[int, str]:
     return {id: token.content for id, token in tokenizer._special_tokens.items()}
 

@@ -53,6 +53,8 @@ def on_cuda(options: PagedOptions, operands: PagedOperands) -> tuple[jax.Array, 
 
 
 def cuda_obstacle(backend: Any, options: PagedOptions, operands: PagedOperands) -> str | None:
+    if operands.bias is not None:
+        return "a bias of the scores has no CUDA kernel"
     if operands.q.shape[1] > _TILE_ROWS * operands.pages.data.shape[1]:
         return f"over {_TILE_ROWS} query heads for each key head have no CUDA kernel"
     return cpu.attention_obstacle(backend, options, operands)

@@ -13,18 +13,20 @@ from bitfold.ops.backends.pages import (
     with_offset,
 )
 from bitfold.ops.backends.reference import AttentionOperands, AttentionOptions
+from bitfold.ops.scores import ScoreEdit
 
 
 def paged_attention(options: PagedOptions, operands: PagedOperands) -> tuple[jax.Array, Pages]:
     q, pages = prepare(options, operands)
 
     def attend(token: tuple[jax.Array, ...]) -> jax.Array:
-        q, key_range, row = (x[None] for x in token)
-        plain = gather(pages, row, q[None], key_range[None], operands.sinks)
+        q, key_range, row, bias = jax.tree.map(lambda x: x[None], token)
+        bias = None if bias is None else bias[None]
+        plain = gather(pages, row, q[None], key_range[None], operands.sinks, bias)
         return reference.attention(AttentionOptions(options.scale), plain)[0, 0]
 
     rows = operands.placement.table[operands.placement.sequences]
-    return jax.lax.map(attend, (q, key_ranges(options, operands), rows)), pages
+    return jax.lax.map(attend, (q, key_ranges(options, operands), rows, operands.bias)), pages
 
 
 def prepare(options: PagedOptions, operands: PagedOperands) -> tuple[jax.Array, Pages]:
@@ -75,14 +77,23 @@ def key_ranges(options: PagedOptions, operands: PagedOperands) -> jax.Array:
 
 
 def gather(
-    pages: Pages, table: jax.Array, q: jax.Array, key_range: jax.Array, sinks: jax.Array | None
+    pages: Pages,
+    table: jax.Array,
+    q: jax.Array,
+    key_range: jax.Array,
+    sinks: jax.Array | None,
+    bias: jax.Array | None,
 ) -> AttentionOperands:
-    """Returns the operands of plain attention over the pages that `table` `[batch, n]` lists."""
+    """Returns the operands of plain attention over the pages that `table` `[batch, n]` lists.
+
+    `bias` is `[batch, queries, heads, n * PAGE]`.
+    """
     by_key = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), read_page(pages, table))
     (k, key_scale), (v, value_scale) = by_key
     exists = jnp.repeat(_is_below(table, len(pages.data)), PAGE, axis=1)[:, None, None]
     sinks = None if sinks is None else jnp.broadcast_to(sinks, (len(q), len(sinks)))
-    return AttentionOperands(q, k, v, key_range, exists, key_scale, value_scale, sinks)
+    edits = () if bias is None else (ScoreEdit("add", operand=bias.swapaxes(1, 2)),)
+    return AttentionOperands(q, k, v, key_range, exists, key_scale, value_scale, sinks, edits)
 
 
 def _is_below(index: jax.Array, count: int) -> jax.Array:

@@ -66,6 +66,7 @@ class PagedOperands(NamedTuple):
     query_norm: jax.Array | None
     key_norm: jax.Array | None
     sinks: jax.Array | None
+    bias: jax.Array | None
 
 
 def with_offset(weight: Any, offset: float) -> Any:

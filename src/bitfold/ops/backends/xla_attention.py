@@ -84,7 +84,7 @@ def no_keys(operands: AttentionOperands) -> RunningSums:
 def add_keys(
     scale: float, operands: AttentionOperands, count: int, block: Any, state: RunningSums
 ) -> RunningSums:
-    """Folds one block of `count` keys into the sums."""
+    """Folds one block of `count` keys into the sums. Any edits are biases."""
     q, k, v, key_range, mask, key_scale, value_scale, *_ = operands
     (batch, keys, key_heads, _), first = k.shape, jnp.minimum(block * count, k.shape[1] - count)
     places = first + jnp.arange(count, dtype=jnp.int32)[None]
@@ -107,7 +107,9 @@ def add_keys(
     if mask is not None:
         seen &= by_key_head(take(mask, 3), key_heads)
     scores = _scores(by_key_head(q.swapaxes(1, 2), key_heads), take_vectors(k))
-    scores = jnp.where(seen, scale * scores * by_key(key_scale), -jnp.inf)
+    biases = (take(edit.operand, 3) for edit in operands.edits if edit.operand is not None)
+    scores = sum((by_key_head(x, key_heads) for x in biases), scale * scores * by_key(key_scale))
+    scores = jnp.where(seen, scores, -jnp.inf)
     best = jnp.maximum(state.best, scores.max(-1, keepdims=True))
     weights, decay = jnp.exp(scores - best), jnp.exp(state.best - best)
     y = _weighted(jnp.where(seen, weights * by_key(value_scale), 0), take_vectors(v), seen)

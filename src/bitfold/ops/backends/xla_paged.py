@@ -61,6 +61,7 @@ def _in_blocks(
         return x.reshape(tiles, size, *x.shape[1:])
 
     q, ranges, rows = to_tiles(q), to_tiles(ranges), to_tiles(sequences)[:, :1]
+    bias = jax.tree.map(to_tiles, operands.bias)
     first = ranges[:, :1, 0] // PAGE  # The first page that each tile sees.
     # From the start of that page, a tile's keys span its window and its other tokens.
     most_keys = min((PAGE - 1) + options.window + (size - 1), table.shape[1] * PAGE)
@@ -70,7 +71,11 @@ def _in_blocks(
     def operands_of(turn: jax.Array | int) -> AttentionOperands:
         start = first + turn * block
         listed = table.at[rows, start + jnp.arange(block, dtype=jnp.int32)[None]].get(mode="clip")
-        return gather(pages, listed, q, ranges - start[..., None] * PAGE, operands.sinks)
+        keys = start * PAGE + jnp.arange(block * PAGE, dtype=jnp.int32)[None]
+        own = jax.tree.map(
+            lambda x: jnp.take_along_axis(x, keys[:, None, None], axis=3, mode="clip"), bias
+        )
+        return gather(pages, listed, q, ranges - start[..., None] * PAGE, operands.sinks, own)
 
     def add_block(turn: jax.Array | int, sums: RunningSums) -> RunningSums:
         return xla_attention.add_keys(options.scale, operands_of(turn), block * PAGE, 0, sums)
