@@ -22,5 +22,5 @@ def test_each_prompt_gets_its_own_answer_whole_and_streamed(t5_folder):
         assert "".join(piece.choices[0].text for piece in pieces) == expected[1]
         with pytest.raises(openai.BadRequestError, match="Leave out echo"):
             create(prompt="a", echo=True, **options)
-        with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+        with pytest.raises(openai.BadRequestError, match="reads at most 2048"):
             create(prompt=[5] * 3000, **options)

@@ -321,7 +321,7 @@ def test_calibration_images_have_one_shape(resnet_folder, tmp_path, count, batch
 @pytest.mark.parametrize(
     ("file", "settings", "message"),
     [
-        ("config.json", {"architectures": ["BertForTokenClassification"]}, "head is not supported"),
+        ("config.json", {"architectures": ["BertForMultipleChoice"]}, "head is not supported"),
         ("config.json", {"architectures": ["BertForSequenceClassification"]}, "no tensor classif"),
         ("config.json", {"position_embedding_type": "relative_key"}, "'relative_key'"),
         ("config.json", {"is_decoder": True}, "is_decoder"),

@@ -88,7 +88,7 @@ def test_bad_inputs_are_named(tmp_path, sentence_folder):
         models.answer(model, "cat " * 30, "dog")
     with pytest.raises(UsageError, match="list of texts"):
         models.tag(headed(tmp_path / "tag", "tag")[1], "cat")
-    with pytest.raises(InputError, match="no head to tag with. Use embed"):
+    with pytest.raises(InputError, match=r"no head to tag with\. Use embed"):
         models.tag(models.load(sentence_folder), ["cat"])
 
 
