@@ -25,6 +25,8 @@ from benchmarks import (
     resources,
     serial_share,
     serving,
+    speech,
+    text_to_text,
     training,
 )
 from benchmarks.limits import measure_limits
@@ -36,7 +38,7 @@ PARTS = ("models", "widths", "matmul", "mlp", "resources", "recipes", "quality",
 PARTS += ("own-models", "encoders", "encoder-quality", "qat", "surrogates", "learned-widths")
 PARTS += ("step", "tune", "nearest", "kmeans", "vq-vae", "blocks", "exchange", "paths", "threads")
 PARTS += ("losses", "formats", "sizes", "families", "family-quality", "serving", "export")
-PARTS += ("serial", "equal-quality", "features", "constraints", "lora")
+PARTS += ("serial", "equal-quality", "features", "constraints", "lora", "speech", "text-to-text")
 
 
 def main() -> None:
@@ -44,6 +46,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--models", nargs="+", default=checkpoints.MODELS, help="names or folders")
     parser.add_argument("--encoders", nargs="+", choices=encoders.TASKS, default=[*encoders.TASKS])
+    parser.add_argument("--whispers", nargs="+", default=speech.MODELS, help="names or folders")
     parser.add_argument("--rounds", type=int, default=7, help="timed runs of each contender")
     parser.add_argument(
         "--long",
@@ -76,7 +79,7 @@ def main() -> None:
         limits = measure_limits(threads(), work)
         machine = f"{threads()} threads, {kernels()}"
         packages = ["jax", "brevitas", "faiss-cpu", "llama-cpp-python", "nncf", "onnxruntime"]
-        packages += ["openvino", "torch"]
+        packages += ["openvino", "torch", "ctranslate2", "faster-whisper"]
         installed = {
             each.name.replace("_", "-"): each for each in importlib.metadata.distributions()
         }
@@ -135,6 +138,11 @@ def main() -> None:
             quality.transfer(text, args.data, work)
         if "features" in args.only and args.data:
             features.compare(args.data, work, args.rounds)
+        if "speech" in args.only and args.data:
+            speech.compare(args.whispers, args.data, work, min(args.rounds, 2))
+            speech.memory(args.whispers[0], args.data, work)
+        if "text-to-text" in args.only and text:
+            text_to_text.compare(text, work, min(args.rounds, 3))
         if "own-models" in args.only:
             own_models.compare(args.rounds)
         if "encoders" in args.only and args.data:

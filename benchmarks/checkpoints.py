@@ -97,6 +97,18 @@ def exported(folder: Path) -> Path:
     return gguf
 
 
+def for_ctranslate2(model: str, work: Path) -> str:
+    """Returns the folder of the model in CTranslate2's int8."""
+    import ctranslate2
+
+    if not (folder := _folder(model, "ctranslate2", work)).exists():
+        converter = ctranslate2.converters.TransformersConverter(
+            model, copy_files=["tokenizer.json"]
+        )
+        converter.convert(str(folder), quantization="int8")
+    return str(folder)
+
+
 def _folder(model: str, recipe: str, work: Path) -> Path:
     return work / f"{short_name(model)} {recipe}".replace(" ", "-").replace("/", "-")
 

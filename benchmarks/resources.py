@@ -32,7 +32,7 @@ def recipes(name: str, work: Path) -> None:
         with tempfile.TemporaryDirectory() as out:
             command = ["quantize", checkpoints.source(name, work), "--out", out, *options.split()]
             start = time.perf_counter()
-            peak = _peak_bytes([sys.executable, "-m", "bitfold.cli", *command])
+            peak = peak_bytes([sys.executable, "-m", "bitfold.cli", *command])
             seconds = time.perf_counter() - start
         table.add(
             [f"`{options}`" if options else "The default", f"{seconds:.0f}", f"{peak / 1e9:.1f}"]
@@ -55,7 +55,7 @@ def measure(names: list[str], work: Path, rounds: int) -> None:
         imports = timed(lambda: subprocess.run([sys.executable, "-c", "import jax"], check=True))
         starts = race({"ours": functools.partial(_first_output, command), "jax": imports}, rounds)
         with tempfile.TemporaryDirectory() as cache:
-            peaks = [_peak_bytes(command, XDG_CACHE_HOME=cache) for _ in range(2)]
+            peaks = [peak_bytes(command, XDG_CACHE_HOME=cache) for _ in range(2)]
 
         lm = models.load(folder)
         decode = functools.partial(models.time_decode, lm, 128)
@@ -74,7 +74,7 @@ def measure(names: list[str], work: Path, rounds: int) -> None:
         )
 
 
-def _peak_bytes(command: list[str], **variables: str) -> int:
+def peak_bytes(command: list[str], **variables: str) -> int:
     measured = [sys.executable, "-c", _PEAK, *command]
     return int(subprocess.check_output(measured, env=os.environ | variables))
 

@@ -6,7 +6,14 @@ import tokenizers
 from .checkpoints import TEXT
 
 VOCABULARY = 300
-_T5 = {"d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 2, "num_decoder_layers": 2, "num_heads": 4}
+_T5 = {
+    "d_model": 64,
+    "d_kv": 16,
+    "d_ff": 96,
+    "num_layers": 2,
+    "num_decoder_layers": 2,
+    "num_heads": 4,
+}
 _T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 20}
 _T5 |= {"decoder_start_token_id": 1, "pad_token_id": 1, "eos_token_id": 2, "n_positions": 96}
 _SIZES = {"layers": 2, "attention_heads": 4, "ffn_dim": 96}

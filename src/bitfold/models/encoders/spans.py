@@ -94,7 +94,8 @@ def _overlap(model: TextEncoder) -> int:
 def _windows(
     model: TextEncoder, text: tokenizers.Encoding, question: tokenizers.Encoding | None = None
 ) -> list[_Window]:
-    whole = framed(model.tokenizer, *([] if question is None else [question]), text)
+    first, second = (text, None) if question is None else (question, text)
+    whole = framed(model.tokenizer, first, second)
     rows = np.array([whole.ids, whole.type_ids], np.int32).T
     rows[:, 1] *= model.preprocess.has_segments
     stop = len(rows) - [*whole.special_tokens_mask[::-1], 0].index(0)
@@ -133,7 +134,8 @@ def _joined(text: str, words: Iterator[_Word]) -> Iterator[Span]:
         groups[-1][1].append(word)
         is_open = prefix in "BI"
     for name, own in groups:
-        span = _span(text, own[0].start, own[-1].end, name, np.mean([word.score for word in own]))
+        score = sum(word.score for word in own) / len(own)
+        span = _span(text, own[0].start, own[-1].end, name, score)
         if name != "O" and span.text:
             yield span
 

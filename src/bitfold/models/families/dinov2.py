@@ -35,7 +35,8 @@ class Dinov2(Vit):
             "apply_layernorm drop_path_rate layerscale_value reshape_hidden_states use_mask_token"
         )
         inner = int(settings.size("hidden_size") * settings.number("mlp_ratio", 4))
-        stack = read_stack(settings, inner="hidden_size") | {"intermediate_size": inner}
+        stack = read_stack(settings, inner="hidden_size")
+        stack["intermediate_size"] = inner
         return cls(
             **stack,
             epsilon=settings.number("layer_norm_eps", 1e-6),

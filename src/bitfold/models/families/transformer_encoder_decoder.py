@@ -22,6 +22,7 @@ _SELF, _CROSS = (
     for module in ("self_attn", "encoder_attn")
 )
 _MLP = Sublayer(("fc1",), "fc2")
+_NORMS = "self_attn_layer_norm", "encoder_attn_layer_norm", "final_layer_norm"
 
 
 class SourceAttention(Attention):
@@ -51,9 +52,9 @@ class TransformerEncoderDecoder(TransformerDecoder, EncoderDecoderFamily):
     encoder_attention: SourceAttention
     encoder_mlp: Any
     layers_name = "decoder.layers"
-    sublayers = _SELF, _CROSS, _MLP
-    block_norms: ClassVar = "self_attn_layer_norm", "encoder_attn_layer_norm", "final_layer_norm"
-    encoder_norms: ClassVar = block_norms[::2]
+    sublayers: ClassVar[tuple[Sublayer, ...]] = _SELF, _CROSS, _MLP
+    block_norms: ClassVar[tuple[str, ...]] = _NORMS
+    encoder_norms: ClassVar[tuple[str, ...]] = _NORMS[::2]
     is_pre_norm: ClassVar[bool]
 
     @classmethod
@@ -155,8 +156,10 @@ class TransformerEncoderDecoder(TransformerDecoder, EncoderDecoderFamily):
         def to_source(h: jax.Array) -> jax.Array:
             return self.cross_attention.to_source(params, h, positions.source)
 
-        sublayers = to_self, to_source, functools.partial(self.mlp[index], params)
-        for norm, sublayer in zip(self.block_norms, sublayers, strict=True):
+        def mlp(h: jax.Array) -> jax.Array:
+            return self.mlp[index](params, h)
+
+        for norm, sublayer in zip(self.block_norms, (to_self, to_source, mlp), strict=True):
             x = self._residual(params, norm, sublayer, x)
         return x, state
 

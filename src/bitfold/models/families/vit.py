@@ -50,7 +50,7 @@ class Vit(TransformerEncoder, ImageEncoderFamily):
 
     def shapes(self) -> Shapes:
         hidden, embeddings = self.hidden_size, f"{self.prefix}embeddings."
-        classifier = {"classifier": (self._classified_size, len(self.labels))}
+        classifier: Shapes = {"classifier": (self._classified_size, len(self.labels))}
         return {
             f"{embeddings}cls_token": (1, 1, hidden),
             f"{embeddings}position_embeddings": (1, 1 + math.prod(self._grid), hidden),

@@ -55,7 +55,7 @@ class Sources(NamedTuple):
         return type(self)(caches, self.lengths.at[slot].set(length))
 
     def _placed(self, slots: jax.Array, prompt_length: Any) -> list[KvCache]:
-        table = np.arange(len(self.caches[0].pages.data), dtype=np.int32)
+        table = jnp.arange(len(self.caches[0].pages.data), dtype=jnp.int32)
         prompt_lengths = jnp.full_like(self.lengths, prompt_length)
         placement = Placement(table.reshape(len(self.lengths), -1), slots.ravel(), prompt_lengths)
         return [dataclasses.replace(cache, placement=placement) for cache in self.caches]

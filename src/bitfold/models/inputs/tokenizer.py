@@ -280,9 +280,11 @@ def pieces_of(tokenizer: Tokenizer, text: str) -> tokenizers.Encoding:
     return _encode(tokenizer._literal_backend, _checked(text), special=False)
 
 
-def framed(tokenizer: Tokenizer, *texts: tokenizers.Encoding) -> tokenizers.Encoding:
+def framed(
+    tokenizer: Tokenizer, first: tokenizers.Encoding, second: tokenizers.Encoding | None = None
+) -> tokenizers.Encoding:
     """Puts the special tokens around one text or a pair."""
-    return tokenizer._backend.post_process(*texts)
+    return tokenizer._backend.post_process(first, second)
 
 
 def special_spellings(tokenizer: Tokenizer) -> dict[int, str]:

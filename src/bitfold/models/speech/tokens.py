@@ -76,7 +76,10 @@ class Tokens(NamedTuple):
         forced = [pair[-1] for pair in listed("forced_decoder_ids") if isinstance(pair, list)]
         language = next((name for name, id in languages.items() if id in forced), "")
         tokens = cls(
-            *(ids[name] for name in marks),  # type: ignore[misc]
+            end=ids["endoftext"],
+            start=ids["startoftranscript"],
+            previous=ids["startofprev"],
+            no_timestamps=ids["notimestamps"],
             languages=languages,
             tasks={name: ids[name] for name in tasks if is_multi},
             usual_language=settings.get("language", str, language) or None,
