@@ -85,9 +85,12 @@ class WholeModelStatistics:
                 if any(map(recorder.lacks_gradients, observed.values())):
                     _run(skeleton, recorder.without_gradients(arrays))
         found: dict[str, StackStatistics] = {p: recorder.take(w) for p, w in observed.items()}
-        for stack in found.values() if method.shrinkage else ():
+        for path, stack in found.items():
             for statistics in stack.values():
-                statistics.shrink(method.shrinkage)
+                if method.shrinkage:
+                    statistics.shrink(method.shrinkage)
+                if path in method.emphasis:
+                    statistics.inputs = statistics.inputs * method.emphasis[path]
         return found
 
 

@@ -1,7 +1,7 @@
 """The ways of rounding weights with calibration data."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from bitfold.formats.format import Format
@@ -19,6 +19,8 @@ class Method:
     logits: bool
     shrinkage: float = 0.0  # Of the Hessians, toward the identity; see `Statistics.shrink`.
     is_ample: bool = False  # Skips the warning of few rows, as for a classifier's head.
+    # By path, how many times more a weight's errors cost on real data than on these batches.
+    emphasis: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
 
 def rtn(

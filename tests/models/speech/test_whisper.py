@@ -172,3 +172,8 @@ def test_what_needs_a_decoder_alone_says_so(whisper, whisper_folder, llama_folde
         models.transcribe(models.load(llama_folder), speech(1))
     with pytest.raises(InputError, match=r"floats \[batch, 100, 20\]"):
         whisper([[START]], np.zeros((1, 20, 100), np.float32))
+
+
+def test_speech_gets_more_bits_by_default(whisper, llama_folder):
+    assert default_budget(whisper) == bitfold.Budget(5.5)
+    assert default_budget(models.load(llama_folder)) == bitfold.Budget(4.7)

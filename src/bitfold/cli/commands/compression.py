@@ -22,7 +22,7 @@ from bitfold.cli.commands.common import (
     load,
 )
 from bitfold.cli.console import show
-from bitfold.defaults import BITS_PER_WEIGHT
+from bitfold.defaults import BITS_PER_WEIGHT, SPEECH_BITS_PER_WEIGHT
 from bitfold.errors import InputError
 from bitfold.io.paths import expanded
 from bitfold.io.scratch import check_room
@@ -45,7 +45,7 @@ def quantize(
         typer.Option(
             metavar="B",
             help="A size from 2.1 to 8.5, within which each weight's format is chosen. Without "
-            f"--to, the default is {BITS_PER_WEIGHT}.",
+            f"--to, the default is {BITS_PER_WEIGHT}, or {SPEECH_BITS_PER_WEIGHT} for a speech model.",
         ),
     ] = None,
     method: Annotated[
@@ -64,17 +64,18 @@ def quantize(
     from bitfold import models
     from bitfold.models.checkpoint.folders import check_destination
     from bitfold.models.checkpoint.hub import locate
-    from bitfold.models.compress.recipes import open_float
+    from bitfold.models.compress.recipes import default_budget, open_float
     from bitfold.ops.matmul import warn_if_slow
 
     if to is not None and bits_per_weight is not None:
         raise InputError("--to fixes the format and --bits-per-weight chooses it. Give only one.")
-    budget = bitfold.Budget(BITS_PER_WEIGHT if bits_per_weight is None else bits_per_weight)
+    budget = None if bits_per_weight is None else bitfold.Budget(bits_per_weight)
     format = budget if to is None else bitfold.Format.parse(to)
     out = expanded(out)
     check_destination(out, overwrite)
     source = locate(model)
     original = open_float(source).model
+    format = format or default_budget(original)
     check_destination(out, overwrite, original.side_files)
     if not isinstance(original, models.ImageEncoder):
         original.tokenizer.encode("")  # Without one, the folder would be of no use to the commands.

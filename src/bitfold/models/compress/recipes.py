@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from bitfold.caller import warn
-from bitfold.defaults import BITS_PER_WEIGHT
+from bitfold.defaults import BITS_PER_WEIGHT, SPEECH_BITS_PER_WEIGHT
 from bitfold.errors import InputError
 from bitfold.formats.format import Format, refuse_fixed_activations
 from bitfold.formats.qarray import QArray
@@ -29,6 +29,7 @@ from bitfold.models.families.protocol import DecoderFamily
 from bitfold.models.language_model import LanguageModel
 from bitfold.models.metadata import files
 from bitfold.models.speech import calibration as speech_calibration
+from bitfold.models.speech.transcription import is_speech_model
 from bitfold.ptq.budget import Budget, Choices
 from bitfold.ptq.calibration import WholeModelStatistics, stand_in
 from bitfold.ptq.methods import METHODS, Method, format_for
@@ -44,16 +45,15 @@ from bitfold.ptq.pipeline import (
 from bitfold.ptq.progress import Progress, StepCounter
 from bitfold.transform.planning import Plan
 
-DEFAULT_BUDGET = Budget(BITS_PER_WEIGHT)
 _ENOUGH_SAMPLES = 64
 # An image model's covariances shrink by these shares, since its calibration images are few.
 _SHRINKAGE_OF_PHOTOGRAPHS, _SHRINKAGE_OF_INVENTIONS = 0.2, 1.0
-_SHRINKAGE_OF_SOURCES = 0.05, 0.2
+_SHRINKAGE_OF_SOURCES = 0.05, 0.2  # An encoder-decoder's, for given and for invented ones.
 
 
 def quantize(
     model: StrPath,
-    format: str | Format | FormatRule | Budget = DEFAULT_BUDGET,
+    format: str | Format | FormatRule | Budget | None = None,
     *,
     method: str | None = None,
     calibration: StrPath | None = None,
@@ -67,7 +67,8 @@ def quantize(
         model: Its path or hub name. For a model that is loaded already, use `bitfold.quantize`.
         format: A `Budget`; or one format for all matrices, with the vocabulary in int8; or a
             function of a tensor's name and array that returns a format, or None to leave it in
-            float. The function decides for embedding tables too.
+            float. The function decides for embedding tables too. The default is a budget of 4.7
+            bits a weight, or of 5.5 for a speech model.
         method: "rtn", "awq" or "gptq". By default "gptq" for a budget, and otherwise "rtn", which
             then uses no data unless it is given `calibration`.
         calibration: A file of text, JSON Lines or CSV, or a folder of images or of recordings.
@@ -85,7 +86,7 @@ def quantize(
 
 def quantize_each(
     model: StrPath,
-    formats: Sequence[str | Format | FormatRule | Budget],
+    formats: Sequence[str | Format | FormatRule | Budget | None],
     method: str | None = None,
     calibration: StrPath | None = None,
     target: str | None = None,
@@ -93,14 +94,16 @@ def quantize_each(
     progress: Progress | None = None,
 ) -> list[Any]:
     """As `quantize` for each of `formats`, from one calibration."""
-    rules = [
-        f if isinstance(f, Budget) or callable(f) else Format.parse(f, activations) for f in formats
+    given = [
+        f if f is None or isinstance(f, Budget) or callable(f) else Format.parse(f, activations)
+        for f in formats
     ]
-    has_budget = any(isinstance(rule, Budget) for rule in rules)
+    has_budget = any(isinstance(rule, Budget | None) for rule in given)
     method = ("gptq" if has_budget else "rtn") if method is None else method
     if method not in METHODS:
         raise InputError(f"Unknown method {method!r}. Use one of {', '.join(METHODS)}.")
     checkpoint = open_float(model)
+    rules = [default_budget(checkpoint.model) if rule is None else rule for rule in given]
     original = _with_packed_experts(checkpoint.model, rules, activations)
     plan, steps = _CheckpointPlan(original), StepCounter(progress, checkpoint.release)
     recipes = [_recipe(original, plan, rule, method, target, activations) for rule in rules]
@@ -110,6 +113,10 @@ def quantize_each(
     calibrating = _statistics(original, plan, method, data, steps)
     with calibrating if needs_data else contextlib.nullcontext() as source:
         return list(map(keeping_report, quantize_plan(plan, recipes, method, source, steps)))
+
+
+def default_budget(model: Model) -> Budget:
+    return Budget(SPEECH_BITS_PER_WEIGHT if is_speech_model(model) else BITS_PER_WEIGHT)
 
 
 def open_float(model: StrPath) -> Checkpoint:
@@ -226,10 +233,13 @@ def _statistics(
         return
     if isinstance(model, EncoderDecoder):
         packed = plan.model({path: stand_in(path, each) for path, each in plan.targets.items()})
-        maker = speech_calibration if model.config.source_features else text_pairs
+        maker = speech_calibration if is_speech_model(model) else text_pairs
         pairs, masks = zip(*maker.batches(packed, data), strict=True)
         del packed
-        on_pairs = Method(method, pairs, masks, True, _SHRINKAGE_OF_SOURCES[data is None], True)
+        shrinkage = _SHRINKAGE_OF_SOURCES[data is None]
+        is_babble = maker is speech_calibration and data is None
+        emphasis = speech_calibration.emphasis(plan.targets) if is_babble else {}
+        on_pairs = Method(method, pairs, masks, True, shrinkage, True, emphasis)
         yield WholeModelStatistics(plan, on_pairs, model.example, {}, steps)
         return
     ids = None if data is None else corpus.from_file(model, data)

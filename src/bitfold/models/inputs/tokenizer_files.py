@@ -37,11 +37,11 @@ _FLAGS = "content", "single_word", "lstrip", "rstrip", "normalized", "special"
 # transformers 5 drops add_bos_token and add_eos_token where there is a tokenizer.json.
 _HARMLESS = """
     *_token *_special_tokens *_file backend chat_template clean_up_tokenization_spaces
-    do_basic_tokenize do_lower_case errors fast from_slow is_local legacy local_files_only max_len
-    max_length model_input_names model_max_length name_or_path never_split pad_to_multiple_of
-    pad_token_type_id padding_side processor_class response_* return_attention_mask
-    sp_model_kwargs stride strip_accents tokenize_chinese_chars trim_offsets truncation_side
-    truncation_strategy use_default_system_prompt use_fast vocab_size
+    do_basic_tokenize do_lower_case errors extra_ids fast from_slow is_local legacy local_files_only
+    max_len max_length model_input_names model_max_length name_or_path never_split
+    pad_to_multiple_of pad_token_type_id padding_side processor_class response_*
+    return_attention_mask sp_model_kwargs stride strip_accents tokenize_chinese_chars trim_offsets
+    truncation_side truncation_strategy use_default_system_prompt use_fast vocab_size
 """
 
 

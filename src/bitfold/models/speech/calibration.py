@@ -1,7 +1,7 @@
 """What a speech model is calibrated on: windows of sound, and the words that it hears in them."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +41,14 @@ def batches(
         assert job.source is not None
         ids = np.resize(np.array(job.tokens(0, count), np.int32), (1, count))
         yield (ids, job.source[None]), np.arange(count)[None] < job.length
+
+
+def emphasis(paths: Iterable[str]) -> dict[str, float]:
+    """The decoder hardly listens to invented speech, so the encoder and cross-attention seem cheap.
+
+    On real speech, any factor from 4 to 50 halves whisper-tiny's KL divergence.
+    """
+    return {path: 8.0 for path in paths if "encoder" in path}
 
 
 def _joined(folder: Path, lengths: list[int]) -> Iterator[np.ndarray]:
