@@ -11,6 +11,7 @@ nav:
       - serving.md
       - lora.md
       - encoders.md
+      - speech.md
       - calibration.md
       - exchange.md
   - Going further:

@@ -23,6 +23,7 @@ SLOW = (
     "language-models",
     "lora",
     "replies",
+    "speech",
     "training",
     "vector-quantization",
 )

@@ -11,6 +11,7 @@ import transformers
 import bitfold
 from bitfold import models
 from bitfold.errors import InputError
+from bitfold.models.compress.recipes import default_budget
 from bitfold.models.inputs.spectrograms import LogMel
 from bitfold.models.speech import tokens as special
 from bitfold.models.speech.transcription import SLOTS, Transcriber

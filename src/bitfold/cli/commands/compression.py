@@ -45,7 +45,7 @@ def quantize(
         typer.Option(
             metavar="B",
             help="A size from 2.1 to 8.5, within which each weight's format is chosen. Without "
-            f"--to, the default is {BITS_PER_WEIGHT}, or {SPEECH_BITS_PER_WEIGHT} for a speech model.",
+            f"--to, the default is {BITS_PER_WEIGHT}, or {SPEECH_BITS_PER_WEIGHT} for speech.",
         ),
     ] = None,
     method: Annotated[

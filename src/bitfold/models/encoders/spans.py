@@ -94,8 +94,8 @@ def _overlap(model: TextEncoder) -> int:
 def _windows(
     model: TextEncoder, text: tokenizers.Encoding, question: tokenizers.Encoding | None = None
 ) -> list[_Window]:
-    first, second = (text, None) if question is None else (question, text)
-    whole = framed(model.tokenizer, first, second)
+    tokenizer = model.tokenizer
+    whole = framed(tokenizer, text) if question is None else framed(tokenizer, question, text)
     rows = np.array([whole.ids, whole.type_ids], np.int32).T
     rows[:, 1] *= model.preprocess.has_segments
     stop = len(rows) - [*whole.special_tokens_mask[::-1], 0].index(0)
