@@ -44,6 +44,7 @@ def in_a_loop(w, x, t):
     [
         lambda w, x, t: (x + jnp.sin(jnp.array([t * 10])[:, None] * jnp.arange(32))) @ w,
         lambda w, x, t: jnp.where(x > t, x @ w, t).astype(jnp.bfloat16).astype(float) * 0 + t,
+        lambda w, x, t: x @ w * (1 - t) ** 0.5,
         in_a_loop,
     ],
 )
@@ -94,6 +95,7 @@ def test_a_models_own_floats_do_not_stop_the_others_from_being_traced():
         (lambda w, x, t: x @ w * (2 * t if isinstance(t, float) else t), (0.0, 1.5)),
         (lambda w, x, t: x @ w * (t if isinstance(t, jax.Array) else jnp.int32(t)), (2.0, 1.5)),
         (lambda w, x, t: jnp.tanh(x @ w) if np.isscalar(t) and type(t) is float else x @ w, (1.0,)),
+        (lambda w, x, t: x @ w * (t if isinstance(t, float) else 1.0), (0.5, 1.5)),
         (lambda w, x, t: x @ w * ((1 - t) * 1e7), (1 - 1e-7, 1 - 2e-7)),
         (lambda w, x, t: x @ w * (1e-30 / t * 1e-20 if t else 1), (1.0, 1e-50)),
         (lambda w, x, t: x @ w * (t * 1e25 * 1e25), (1e-50,)),
@@ -144,6 +146,21 @@ def test_a_call_that_keeps_compiling_says_why_once(arguments, cause):
         for i in range(4, 9):
             qmodel(*arguments(i))
     assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_the_methods_of_an_equinox_module_are_counted_apart():
+    class Codec(eqx.Module):
+        w: jax.Array
+
+        def encode(self, x):
+            return x @ self.w
+
+        def decode(self, x):
+            return -x @ self.w
+
+    qmodel = quantize(Codec(W), "int8", 0 * X, call=Codec.encode)
+    for rows in range(1, 5):
+        qmodel.decode(qmodel.encode(W[:rows]))
 
 
 def test_a_function_that_is_made_anew_for_each_call_is_named():

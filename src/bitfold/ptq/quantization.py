@@ -64,7 +64,7 @@ def quantize(
     if not isinstance(method, Method | None):
         raise UsageError(
             f"method must be bitfold.gptq(batches), awq(batches) or rtn(batches), not {method!r}. "
-            "If it is the model's own argument, bind it with functools.partial."
+            "If it is the model's own argument, bind it with functools.partial or inside call=."
         )
     if isinstance(format, Budget) and method is None:
         raise InputError(

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from bitfold._compat.jaxprs import Program, Var, is_literal, literal_value, type_of
-from bitfold._compat.tracers import eagerly
+from bitfold._compat.tracers import eagerly, is_traced
 from bitfold.transform import tracing
 from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.pytrees.trees import OPEN_FLOAT, Skeleton
@@ -53,8 +53,7 @@ def traceable(call: Skeleton, arrays: Sequence[Any], values: Sequence[float]) ->
     candidates = [i for i in range(len(values)) if i not in settings]
 
     def agrees(traced: Sequence[int]) -> bool:
-        # A whole number would hide a cast to an integer.
-        probes = [x + 0.3 * (i in traced and x.is_integer()) for i, x in enumerate(values)]
+        probes = [_fractional(x) if i in traced else x for i, x in enumerate(values)]
         partly = call.with_floats([None if i in traced else x for i, x in enumerate(probes)])
         try:
             with warnings.catch_warnings(action="ignore"), eagerly():
@@ -69,6 +68,11 @@ def traceable(call: Skeleton, arrays: Sequence[Any], values: Sequence[float]) ->
         for index in candidates if 1 < len(candidates) <= _MAX_SEARCHED else ():
             traced += [index] if agrees([*traced, index]) else []
     return [index in traced for index in range(len(values))]
+
+
+def _fractional(value: float) -> float:
+    """A whole number would hide a cast to an integer. 0 and 1 stay in [0, 1], as a rate must."""
+    return value + (-0.3 if value > 0 else 0.3) if value.is_integer() else value
 
 
 def _settings(call: Skeleton, arrays: Sequence[Any]) -> set[int]:
@@ -100,7 +104,7 @@ def _agree(call: Skeleton, arrays: Sequence[Any], values: Sequence[float]) -> bo
         if [kind for kind, _ in ours] != [kind for kind, _ in theirs]:
             return None
         pairs = ((a, b) for (_, a), (_, b) in zip(ours, theirs, strict=True) if a and b)
-        return [(a.value, b.value) for a, b in pairs if a.is_from_floats]
+        return [(a.value, b.value) for a, b in pairs if a.is_from_floats or _are_unequal(a, b)]
 
     pairs = jax.jit(operands)(values)  # XLA computes only what is compared.
     return pairs is not None and all(_is_close(*pair) for pair in pairs)
@@ -135,6 +139,12 @@ def _outline(program: Program, inputs: Sequence[_Known | None]) -> Iterator[tupl
         else:
             yield from described(eqn.name, eqn.inputs)
     yield from described("return", program.outputs)
+
+
+def _are_unequal(*constants: _Known) -> bool:
+    """Whether two numbers that are written in the programs differ."""
+    a, b = (each.value for each in constants)
+    return not (is_traced(a) or is_traced(b) or np.ndim(a)) and bool(a != b)
 
 
 def _is_close(actual: Any, expected: Any) -> bool:

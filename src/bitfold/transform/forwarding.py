@@ -1,10 +1,12 @@
 """Forwards a model's calls, attributes and items, so that each call can be intercepted."""
 
 import abc
+import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -16,6 +18,9 @@ from bitfold.caller import warn
 from bitfold.errors import UsageError
 from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.pytrees.keras_models import KerasModel
+
+# These must take a `_Self` for the pytree that it is.
+_FRAMEWORKS = ("bitfold", "equinox", "flax", "jax", "keras")
 
 
 class UntraceableError(UsageError):
@@ -69,9 +74,11 @@ class Wrapper(abc.ABC):
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("__", "_bitfold_")) or name == "model":
             raise AttributeError(name)
+        kind = type(_subject(self._bitfold_model))
+        if inspect.isgeneratorfunction(generator := getattr(kind, name, None)):
+            owner = self._bitfold_owner if isinstance(self, _Self) else self
+            return functools.partial(generator, _Self(owner, _Run(kind)))  # Its calls are traced.
         member: Any = getattr(type(self._bitfold_model), name, None)
-        if inspect.isgeneratorfunction(member):
-            return functools.partial(member, self)  # It cannot be traced, but its calls can.
         if nnx.only_sets_attributes(self._bitfold_model, name):
             return getattr(self._bitfold_model, name)
         try:
@@ -110,17 +117,33 @@ class Wrapper(abc.ABC):
         return sorted({"model", *dir(self._bitfold_model)})
 
 
+@dataclasses.dataclass
+class _Run:
+    """One call of a method of `kind` in Python, and what it has been given for each part, by id."""
+
+    kind: type
+    floats: dict[int, Any] = dataclasses.field(default_factory=dict)
+    parts: MutableMapping[int, Any] = dataclasses.field(default_factory=weakref.WeakValueDictionary)
+
+
 class _Self(Wrapper):
     """The `self` of a method that runs in Python. Each call that it makes is traced separately."""
 
-    __slots__ = ("_bitfold_floats", "_bitfold_kind", "_bitfold_owner")
+    __slots__ = ("_bitfold_owner", "_bitfold_run", "_bitfold_subject")
 
-    def __init__(self, owner: Wrapper, floats: dict[int, Any], kind: type | None = None) -> None:
-        self._bitfold_owner, self._bitfold_floats, self._bitfold_kind = owner, floats, kind
+    def __init__(self, owner: Wrapper, run: _Run) -> None:
+        self._bitfold_owner, self._bitfold_run = owner, run
+        self._bitfold_subject = _subject(owner._bitfold_model)
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # `super()` checks it.
-        return self._bitfold_kind or _Self
+    def __class__(self) -> type:
+        """To `super()` and `isinstance` in the model's code, this is the part that it wraps."""
+        caller = sys._getframe(1)
+        while caller.f_back and caller.f_code.co_name == "__instancecheck__":
+            caller = caller.f_back
+        is_framework = caller.f_globals.get("__name__", "").partition(".")[0] in _FRAMEWORKS
+        is_shown = not is_framework or _is_method_of(self._bitfold_run.kind, caller)
+        return type(self._bitfold_subject) if is_shown else _Self
 
     @property
     def _bitfold_model(self) -> Any:
@@ -133,21 +156,22 @@ class _Self(Wrapper):
         if nnx.is_variable(part) and isinstance(weight := nnx.values(part), Packed):
             return jax.tree.map(self._bitfold_float, part, is_leaf=lambda node: node is weight)
         part = self._bitfold_owner._bitfold_part(part)
-        if isinstance(part, Wrapper):
-            return _Self(part, self._bitfold_floats)
+        if isinstance(part, Wrapper):  # The method may ask `layer is self.layers[-1]`.
+            proxy = _Self(part, self._bitfold_run)
+            return self._bitfold_run.parts.setdefault(id(proxy._bitfold_subject), proxy)
         return self._bitfold_float(part) if isinstance(part, Packed) else part
 
     def _bitfold_stand_ins(self) -> Mapping[int, Any]:
         return self._bitfold_owner._bitfold_stand_ins()
 
     def _bitfold_float(self, weight: Packed) -> jax.Array:
-        if id(weight) not in self._bitfold_floats:
+        if id(weight) not in (floats := self._bitfold_run.floats):
             warn(
                 f"A method that branches in Python dequantizes a weight {weight.shape} at every "
                 "call, since it reads the weight itself. Move that step into a method of its own."
             )
-            self._bitfold_floats[id(weight)] = weight, weight.dequantize()
-        return self._bitfold_floats[id(weight)][1]
+            floats[id(weight)] = weight, weight.dequantize()
+        return floats[id(weight)][1]
 
     def __getattr__(self, name: str) -> Any:
         if name in ("get", "items", "values") and isinstance(self._bitfold_model, Mapping):
@@ -160,6 +184,11 @@ jax.tree_util.register_pytree_node(
 )
 
 
+def _subject(model: Any) -> Any:
+    """Returns the user's own kind of object, for a model or a part of one."""
+    return model.weightless() if isinstance(model, KerasModel) else model
+
+
 def _in_python(wrapper: Wrapper) -> Callable[..., Any] | None:
     """Returns the method that calling `wrapper` runs, bound to a `_Self`, if there is one."""
     model = wrapper._bitfold_model
@@ -170,6 +199,8 @@ def _in_python(wrapper: Wrapper) -> Callable[..., Any] | None:
         is_own = any(function in vars(base).values() for base in kind.__mro__)
         if not is_own or kind is KerasModel:
             return None
+    elif hasattr(model, "__func__"):  # A bound method that is a pytree itself, as Equinox's are.
+        function, owner, kind = model.__func__, model.__self__, type(model.__self__)
     else:
         function, owner, kind = type(model).__call__, model, type(model)
     if not inspect.isfunction(function):
@@ -179,8 +210,7 @@ def _in_python(wrapper: Wrapper) -> Callable[..., Any] | None:
     part = wrapper if owner is model else wrapper._bitfold_part(owner)
     if not isinstance(part, Wrapper):
         return functools.partial(function, part)
-    uses_super = "__class__" in inspect.unwrap(function).__code__.co_freevars
-    return functools.partial(function, _Self(part, {}, kind if uses_super else None))
+    return functools.partial(function, _Self(part, _Run(kind)))
 
 
 def _is_method_of(kind: type, frame: FrameType) -> bool:

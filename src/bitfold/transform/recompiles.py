@@ -44,6 +44,7 @@ def record(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], traced
     codes, inner = jax.tree.leaves(weight)[0], getattr(function, "func", function)
     if is_traced(codes):
         return
+    inner = getattr(inner, "__func__", inner)
     key = id(codes), getattr(inner, "__code__", type(inner))
     parts = _parts(function, args, kwargs, traced)
     if (history := _histories.get(key)) is None:

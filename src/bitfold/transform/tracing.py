@@ -1,9 +1,12 @@
 """Traces a call with abstract float weights, and replays it with stand-ins for them."""
 
-from collections.abc import Mapping, Sequence
+import random
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from bitfold._compat import nnx
 from bitfold._compat.jaxprs import Program
@@ -24,6 +27,9 @@ _NEEDS_VALUES = (
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
+# Formatting a tracer, or waiting for it, raises errors of no special type.
+_NEEDS_VALUES_TEXT = re.compile(r"Tracer\.__format__|method is not available on traced array")
+_STREAMS = Iterator, random.Random, np.random.Generator, np.random.RandomState
 
 
 class Traced(NamedTuple):
@@ -41,6 +47,7 @@ def trace(call: Skeleton, arrays: Sequence[Any], floats: Sequence[Any] = ()) -> 
         objects = flatten(tree).objects
         watch, before = nnx.Watch(objects), _contents((args, kwargs))
         passed = jax.tree.leaves((args, kwargs))
+        _check_no_streams(passed)
         _check_visible(passed, "is passed")
         result = function(*args, **kwargs)
         _check_visible(passed, "leaves")
@@ -107,13 +114,23 @@ def run(
 
 def _needs_values(error: BaseException | None) -> BaseException | None:
     """Finds JAX's error behind one that a library has raised in its place, as Keras does."""
-    while error and not isinstance(error, _NEEDS_VALUES):
+    while error and not (isinstance(error, _NEEDS_VALUES) or _NEEDS_VALUES_TEXT.search(str(error))):
         error = error.__cause__ or error.__context__
     return error
 
 
 def _contents(tree: Any) -> list[Any]:
     return jax.tree.leaves(tree, is_leaf=lambda node: not isinstance(node, tuple | list | dict))
+
+
+def _check_no_streams(leaves: Sequence[Any]) -> None:
+    """Each trace would take values from one, and each later call would repeat them."""
+    for leaf in leaves:
+        if isinstance(leaf, _STREAMS):
+            raise UntraceableError(
+                f"The call is passed a {type(leaf).__name__}, whose next values would be fixed "
+                "when it is traced. Draw them first, and pass them as arrays."
+            )
 
 
 def _check_visible(tree: Any, verb: str) -> None:

@@ -86,6 +86,84 @@ def test_a_model_whose_call_branches_is_quantized_through_its_parts(bench):
     assert len(entries) == 1  # It is not traced again.
 
 
+class Inspector(Base):
+    def sort(self, x):
+        return (
+            sort_layers(self.blocks, nnx.Linear, x),
+            isinstance(self, Base),
+            nnx.jit(run)(self, x),
+        )
+
+    def stream(self, x):
+        yield from sort_layers(self.blocks, nnx.Linear, x)
+
+    def score(self, batches):
+        return [float(self(x).sum()) for x in batches]
+
+    def jitter(self, x, rng):
+        return self(x + rng.normal())
+
+    def show(self, x, look):
+        look(y := self(x).sum())
+        return y
+
+
+def run(model, x):
+    return model(x)
+
+
+def sort_layers(layers, kind, x):
+    return [(isinstance(each, kind), each is layers[-1]) for each in layers if each(x).any()]
+
+
+def test_such_a_method_sees_the_types_and_identities_of_its_parts():
+    class Stack(keras.Sequential):
+        def sort(self, x):
+            return sort_layers(self.layers, keras.layers.Dense, x)
+
+        def stream(self, x):
+            yield from self.sort(x)
+
+    expected, qmodel = [(True, False), (True, True)], pack(Inspector(), 0 * X)
+    *found, y = qmodel.sort(X)
+    assert found == [expected, True] and list(qmodel.stream(X)) == expected
+    close(y, qmodel(X))
+    stack = Stack([keras.Input((32,)), keras.layers.Dense(32), keras.layers.Dense(32)])
+    assert pack(stack).sort(X) == list(pack(stack).stream(X)) == expected
+
+
+@pytest.mark.filterwarnings("ignore:Python iterable type:DeprecationWarning")
+def test_tracing_takes_nothing_from_an_iterator_or_a_random_generator():
+    qmodel = pack(Inspector(), 0 * X)
+    twin = bitfold.dequantize(qmodel)
+    close(qmodel.score(iter([X, 2 * X])), twin.score([X, 2 * X]))
+    ours, theirs = np.random.default_rng(0), np.random.default_rng(0)
+    for _ in range(2):
+        close(qmodel.jitter(X, ours), twin.jitter(X, theirs))
+    with pytest.raises(TypeError, match="Draw them first"):
+        bitfold.intercept(lambda w, xs: next(xs) @ w)(bitfold.pack(X.T @ X, "int8"), iter([X]))
+
+
+@pytest.mark.parametrize("look", ["{:.2f}".format, lambda y: y.block_until_ready()])
+def test_a_method_may_format_an_array_or_wait_for_it(look):
+    qmodel = pack(Inspector(), 0 * X)
+    close(qmodel.show(X, look), qmodel(X).sum())
+
+
+def test_an_equinox_modules_method_may_branch(bench):
+    class Repeater(eqx.nn.Sequential):
+        def repeat(self, x):
+            while abs(x).max() > 0.5:
+                x = self.layers[0](x) / 100
+            return super().__call__(self.once(x))
+
+        def once(self, x):
+            return self(x)
+
+    qmodel = pack(Repeater([eqx.nn.Linear(32, 32, key=jax.random.key(0))]), 0 * X[0])
+    close(bench.counted(qmodel.repeat, X[0], matmul=3), bitfold.dequantize(qmodel).repeat(X[0]))
+
+
 def test_a_students_method_may_branch():
     student = bitfold.trainable(Base(), "int4", X, activations="float")
     close(student.settle(X), bitfold.quantize(student).settle(X))

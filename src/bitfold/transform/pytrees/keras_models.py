@@ -87,6 +87,10 @@ class KerasModel:
         kind, name = type(self._layer), "call" if self._method == "__call__" else self._method
         return getattr(kind, name), KerasModel(self.arrays, self._layer), kind
 
+    def weightless(self) -> Any:
+        """Returns the Keras layer that this stands for, or its method, without the weights."""
+        return self._layer if self._method == "__call__" else getattr(self._layer, self._method)
+
     def example_input(self) -> Any:
         """Returns an abstract input that the model accepts."""
         failure = None
