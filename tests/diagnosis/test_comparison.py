@@ -127,6 +127,8 @@ def test_mistakes_name_their_cause():
     qmodel = bitfold.quantize(model, "int8", x)
     with pytest.raises(TypeError, match="quantized model first"):
         bitfold.compare(model, qmodel, x)
+    with pytest.raises(TypeError, match="tuple cannot be called"):
+        bitfold.compare((qmodel,), (model,), x)
     with pytest.raises(TypeError, match="no floats"):
         bitfold.compare(qmodel, model, x, call=lambda m, x: m(x).argmax())
     with pytest.raises(ValueError, match="differ in shape"):

@@ -91,6 +91,10 @@ def compare(
     """
     if any(isinstance(x, Packed) for x in flatten(model).arrays):
         raise UsageError("Give the quantized model first, and its float original second.")
+    if call is None and not callable(qmodel):
+        raise UsageError(
+            f"A {type(qmodel).__name__} cannot be called. Say how to run it, with call=."
+        )
     if operator.index(causes) < 0:
         raise InputError(f"causes is {causes}. Give how many weights to name, or 0.")
     example, model = Example(call or operator.call, args, kwargs), as_pytree(model)
