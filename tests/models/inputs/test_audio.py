@@ -55,6 +55,14 @@ def test_a_file_that_was_cut_short_is_refused(tmp_path, suffix, share):
         samples_of(path)
 
 
+def test_an_mp3_may_hold_a_little_that_is_no_sound(tmp_path):
+    data = write_sound(tmp_path / "a.mp3", chord(48_000), 48_000).read_bytes()
+    for more, seconds in (bytes(2000), 3), (b"LYRICSBEGIN la la LYRICS200", 3), (data, 6):
+        assert len(decode(io.BytesIO(data + more), "It")) / RATE == pytest.approx(seconds, abs=0.1)
+    with pytest.raises(InputError, match="is damaged"):
+        decode(io.BytesIO(data + bytes(len(data))), "It")
+
+
 def test_a_wav_from_a_pipe_needs_no_length(tmp_path):
     data = bytearray(write_sound(tmp_path / "a.wav", chord(RATE)).read_bytes())
     for unknown in (b"\xff\xff\xff\xff", b"\x00\xf0\xff\x7f", bytes(4)):

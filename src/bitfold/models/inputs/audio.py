@@ -18,6 +18,7 @@ _CONTAINERS = "aac,aiff,amr,asf,au,avi,caf,flac,matroska,mov,mp3,mpegts,ogg,w64,
 _RATES = range(1_000, 768_001)
 _MAX_CHANNELS = 8
 _UNKNOWN_SIZE = 0x7FFF_0000  # A program that writes a WAV file to a pipe states this or more.
+_MAX_JUNK = 2**13  # Bytes of an MP3 file: half a second at 128 kbit/s.
 _PIECE = 2**16  # Samples that are resampled at once.
 
 
@@ -50,7 +51,7 @@ def decode(file: IO[bytes], name: str, hours: float = MAX_HOURS) -> np.ndarray:
             if not container.streams.audio:
                 raise InputError(f"{name} has no sound track.")
             stream = container.streams.audio[0]
-            samples = _resampled(container.decode(stream), hours, name)
+            samples = _resampled(_decoded(container, stream), hours, name)
             declared = _declared_seconds(container, stream)
     except (av.FFmpegError, OSError) as error:
         raise InputError(
@@ -62,6 +63,17 @@ def decode(file: IO[bytes], name: str, hours: float = MAX_HOURS) -> np.ndarray:
     if not samples.size or not np.isfinite([samples.min(), samples.max()]).all():
         raise InputError(f"{name} holds no samples, or some that are not finite.")
     return samples
+
+
+def _decoded(container: Any, stream: Any) -> Iterator[Any]:
+    """An intact MP3 file may have tags or padding among its frames, which players skip."""
+    junk = 0
+    for packet in container.demux(stream):
+        try:
+            yield from packet.decode()
+        except _av().InvalidDataError:
+            if container.format.name != "mp3" or (junk := junk + packet.size) > _MAX_JUNK:
+                raise
 
 
 def _declared_seconds(container: Any, stream: Any) -> float:
