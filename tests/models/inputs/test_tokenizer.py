@@ -169,6 +169,19 @@ def test_add_prefix_space_is_applied_as_transformers_does(kind, tmp_path):
     assert ours.decode(ours.encode("cat")) == " cat"
 
 
+def test_t5_has_no_token_for_a_space_at_the_end_of_a_text(tmp_path):
+    import transformers
+
+    pieces = ["<pad>", "</s>", "<unk>", "▁", "▁a", "<extra_id_0>"]
+    transformers.T5Tokenizer([(p, -1.0) for p in pieces], extra_ids=1).save_pretrained(tmp_path)
+    backend = tokenizers.Tokenizer.from_file(path := str(tmp_path / "tokenizer.json"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()  # As in Flan-T5's file.
+    backend.save(path)
+    tokenizer = models.Tokenizer({file.name: file.read_bytes() for file in tmp_path.iterdir()})
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path)(text := "a <extra_id_0> a ")
+    assert tokenizer.encode(text) == expected.input_ids == [4, 5, 4, 1]
+
+
 def test_the_start_token_is_added_once():
     tokenizer = tokenizer_of(
         sentencepiece_tokenizer(), bos_token="<s>", chat_template="{{ bos_token }}the cat"

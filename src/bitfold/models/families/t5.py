@@ -52,6 +52,7 @@ class T5(TransformerEncoderDecoder):
     reach: int  # All greater distances share the last bucket.
     scales_output: bool
     base_prefix, layers_name, embedding_name = "", "decoder.block", "shared.weight"
+    _default_tokenizer = "T5Tokenizer"
     sublayers = _SELF, _CROSS, _mlp_names(2, True), _mlp_names(1, True)
     block_norms = tuple(f"layer.{index}.layer_norm" for index in range(3))
     encoder_norms, is_pre_norm, fits_float16 = block_norms[:2], True, False

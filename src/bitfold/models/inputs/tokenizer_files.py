@@ -58,6 +58,9 @@ def build(side_files: Mapping[str, bytes]) -> tokenizers.Tokenizer:
         backend = _word_pieces(pieces, settings, named)
     elif kind == "Llama" and getattr(backend.model, "byte_fallback", False):
         _mark_spaces(backend, settings)
+    elif kind == "T5" and isinstance(backend.model, tokenizers.models.Unigram):
+        steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(SPACE)]
+        backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
     elif kind in _ADDS_SPACE:
         _set_prefix_space(backend, kind, settings.get("add_prefix_space", bool, _ADDS_SPACE[kind]))
     if settings.get("fix_mistral_regex", bool, False) and _is_old_tekken(backend, side_files):
