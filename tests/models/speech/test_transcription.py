@@ -16,9 +16,12 @@ from ..speech_checkpoints import DE, EN, END, NO_SPEECH, PREVIOUS, RATE, TRANSCR
 
 @pytest.fixture
 def script(whisper, monkeypatch):
-    """Gives each job the next reply: texts, and timestamps in ticks. Returns a list of the jobs."""
+    """Gives each job the next reply: texts, and timestamps in ticks. Returns a list of the jobs.
 
-    def start(*replies, language=EN):
+    The first jobs have the languages in `doubts`, and are sure of nothing.
+    """
+
+    def start(*replies, language=EN, doubts=()):
         jobs, left = [], itertools.chain(replies, itertools.repeat(replies[-1]))
 
         def run(engine, work, shape):
@@ -31,6 +34,8 @@ def script(whisper, monkeypatch):
                         whisper.tokenizer.encode(part) if isinstance(part, str) else [ZERO + part]
                     )
                 logprob, likeliest = (-2, NO_SPEECH) if parts[0] is None else (-0.1, language)
+                if len(jobs) <= len(doubts):
+                    logprob, ids[0] = -2, doubts[len(jobs) - 1]
                 for id in [*ids, END]:
                     engine._accept(sequence, id, Logprobs(id, logprob, [(likeliest, -0.1)]))
 
@@ -71,6 +76,19 @@ def test_silence_gives_no_words_and_no_language(whisper, script):
     nothing = models.Transcription("", None, [], 2.5)
     assert models.transcribe(whisper, np.zeros(40_000)) == nothing and not jobs
     assert models.transcribe(whisper, speech(2.5)) == nothing and len(jobs) == 3
+
+
+def test_doubted_words_in_a_steady_noise_are_dropped(whisper, script):
+    script([0, " the", 40], doubts=[DE] * 3)
+    hiss = np.random.default_rng(0).normal(0, 0.01, RATE)
+    texts = [models.transcribe(whisper, x).text for x in (speech(1), hiss, hiss[: RATE // 3])]
+    assert texts == ["the", "", "the"]
+
+
+@pytest.mark.parametrize(("doubts", "seconds", "found"), [(3, 5, "en"), (4, 5, "de"), (1, 1, "de")])
+def test_a_doubtful_start_does_not_decide_the_language(whisper, script, doubts, seconds, found):
+    script([0, " the", 30], doubts=[DE] * doubts)
+    assert models.transcribe(whisper, speech(seconds)).language == found
 
 
 def test_a_long_recording_is_batched_in_order_and_in_one_language(whisper, script):

@@ -23,6 +23,7 @@ from bitfold.transform.wrappers.quantized import unwrapped
 
 SLOTS = 8  # Windows that are decoded together.
 _WARMER = 0.2  # The rise in temperature with which a window that loops is tried again.
+_SURE, _MAX_GUESSES = 0.5, 4  # Noise and music get some language too, but a less likely one.
 
 _front_ends = weakref.WeakKeyDictionary[Tokenizer, tuple[Tokens, LogMel]]()
 
@@ -61,7 +62,7 @@ def transcribe(
 
     Args:
         audio: A file, or samples `[n]` or `[n, channels]` as floats from -1 to 1 or as int16.
-        language: Its code or English name. By default it is detected, once.
+        language: Its code or English name. By default it is detected near the start.
         task: "transcribe", or "translate" for English text. By default it is the model's own.
         timestamps: Without them, a segment is a whole window of up to 30 seconds.
         prompt: Text whose spellings and style the model should follow.
@@ -120,6 +121,7 @@ class Transcriber:
             before = [tokens.previous, *ids[1 - model.config.context // 2 :]]
         self._prompt = model.check_ids([*before, tokens.start], "The prompt")
         self._spans: list[Span] = []
+        self._guesses: list[tuple[float, str]] = []  # Languages, after their log probabilities.
         self._loops: dict[int, tuple[float, list[int]]] = {}  # The best try, by a window's start.
         self._length, self._temperature, self.window_size = 0, 0.0, self._features.samples
 
@@ -167,7 +169,11 @@ class Transcriber:
             for span, text in zip(spans, texts, strict=True)
             if text.strip()
         ]
-        return Transcription("".join(texts).strip(), self._language, segments, self._length / RATE)
+        language = self._language or self._likeliest_language()
+        return Transcription("".join(texts).strip(), language, segments, self._length / RATE)
+
+    def _likeliest_language(self) -> str | None:
+        return max(self._guesses)[1] if self._guesses else None
 
     def _finish(self, job: WindowJob, window: Window) -> list[Window]:
         """Keeps a job's segments, and returns what is left to do of its window."""
@@ -176,8 +182,6 @@ class Transcriber:
             raise job.error
         if job.lacks_speech(tokens):
             return []
-        if not self._language:
-            self._language = {id: code for code, id in tokens.languages.items()}[job.ids[0]]
         ids = job.ids[tokens.header :]
         text = self._model.tokenizer.decode(id for id in ids if id < tokens.end)
         own = windows.repetition(text), ids
@@ -185,6 +189,11 @@ class Transcriber:
         if repetition > 1 and (warmer := round(window.temperature + _WARMER, 1)) <= 1:
             self._loops[window.start] = best
             return [window._replace(temperature=warmer)]
+        if not self._language:
+            code = {id: code for code, id in tokens.languages.items()}[job.ids[0]]
+            self._guesses.append((logprob := job.logprobs[0].logprob, code))
+            if logprob > np.log(_SURE) or len(self._guesses) == _MAX_GUESSES:
+                self._language = self._likeliest_language()
         spans, reached = windows.read_spans(ids, window, tokens)
         self._spans += spans
         return (

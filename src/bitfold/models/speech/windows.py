@@ -50,10 +50,10 @@ def is_soundless(samples: np.ndarray) -> bool:
 
 
 def _is_steady(samples: np.ndarray) -> bool:
-    """Syllables change the loudness by far more than hiss or hum does."""
+    """Syllables change the loudness by far more than hiss or hum does. A single one may not."""
     steps = np.diff(samples)  # Rumble would vary by chance.
     energy = np.square(steps[: len(steps) // _SYLLABLE * _SYLLABLE]).reshape(-1, _SYLLABLE).sum(1)
-    return bool(energy.max() < 1.5 * np.median(energy))
+    return len(samples) >= RATE and bool(energy.max() < 1.5 * np.median(energy))
 
 
 class WindowJob(Job):
@@ -71,11 +71,12 @@ class WindowJob(Job):
         self.allowed = self._later.pop(0) if self._later else None
 
     def lacks_speech(self, tokens: Tokens) -> bool:
-        """Whether the model says so at its first token, and its doubt or a steady sound agrees."""
+        """Whether two of three agree: the model's first token, its doubt, and a steady sound."""
         [(likeliest, logprob)] = self.logprobs[0].top
         scores = [each.logprob for each in self.logprobs[tokens.header + 1 :]]
         says_so = likeliest == tokens.no_speech and logprob > np.log(_NO_SPEECH)
-        return says_so and (sum(scores) < _LOW_LOGPROB * len(scores) or _is_steady(self._sound))
+        doubts = sum(scores) < _LOW_LOGPROB * len(scores)
+        return sum([says_so, doubts, _is_steady(self._sound)]) >= 2
 
 
 def repetition(text: str) -> float:
