@@ -124,6 +124,7 @@ def test_what_cannot_run_is_refused(t5_folder, tmp_path):
     for call in (
         lambda: models.embed(model, ["Hello"]),
         lambda: models.export_gguf(tmp_path / "file.gguf", t5_folder),
+        lambda: models.export_stablehlo(tmp_path / "file.hlo", t5_folder),
     ):
         with pytest.raises(InputError, match="needs a decoder alone"):
             call()

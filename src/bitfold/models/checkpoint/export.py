@@ -154,6 +154,8 @@ def _write_program(
         raise UsageError(
             f"A {type(own).__name__} needs example inputs. Use bitfold.{write.__name__}."
         )
+    if isinstance(own, LanguageModel):
+        unwrap_decoder(own)
     options: dict[str, Any] = {"overwrite": overwrite}
     if not isinstance(own, ImageEncoder):
         options |= {"shapes": "batch, tokens", "constraints": [f"tokens <= {own.config.context}"]}
