@@ -91,7 +91,7 @@ def tag(model: Model | Quantized, texts: Iterable[str]) -> list[list[Span]]:
 def answer(model: Model | Quantized, question: str, text: str) -> Span:
     """Returns the span of `text`, of up to 30 tokens, that is likeliest to answer the question.
 
-    A long text is read in windows that overlap. If the text has no answer, the score is low.
+    A long text is read in windows that overlap. Without an answer, the score is usually low.
     """
     encoder = _with_task(model, "answer")
     if not (isinstance(question, str) and isinstance(text, str)):
