@@ -38,6 +38,13 @@ def test_any_file_gives_the_same_samples(tmp_path, name, rate, codec, gains):
     assert np.std(actual[: len(expected)] - expected) < 0.1 * np.std(expected)
 
 
+@pytest.mark.parametrize(("name", "codec"), [("a.mpg", "mp2"), ("a.flv", "aac"), ("a.ac3", "ac3")])
+def test_the_containers_of_older_videos_are_read(tmp_path, name, codec):
+    samples = samples_of(write_sound(tmp_path / name, chord(44_100), 44_100, codec))
+    assert len(samples) == pytest.approx(3 * RATE, rel=0.02)
+    assert samples.std() == pytest.approx(chord(RATE).std(), rel=0.05)
+
+
 def test_arrays_of_any_rate_and_type_give_the_same_samples():
     stereo = np.multiply.outer(chord(44_100), [0.5, 1.5])
     for x in (stereo, (stereo * 2**15).astype(np.int16), stereo.mean(axis=1).tolist()):

@@ -14,7 +14,7 @@ from bitfold.io.paths import expanded
 RATE = 16_000
 MAX_HOURS = 24
 # FFmpeg's names. Its playlists are left out, since they would open other files and addresses.
-_CONTAINERS = "aac,aiff,amr,asf,au,avi,caf,flac,matroska,mov,mp3,mpegts,ogg,w64,wav"
+_CONTAINERS = "aac,ac3,aiff,amr,asf,au,avi,caf,flac,flv,matroska,mov,mp3,mpeg,mpegts,ogg,w64,wav"
 _RATES = range(1_000, 768_001)
 _MAX_CHANNELS = 8
 _UNKNOWN_SIZE = 0x7FFF_0000  # A program that writes a WAV file to a pipe states this or more.

@@ -116,7 +116,9 @@ class Transcriber:
         language = language or tokens.usual_language or (None if tokens.languages else "en")
         self._language = language and tokens.language_code(language)
         before: list[int] = []
-        if prompt.strip():  # As in OpenAI's Whisper, its end takes up to half of the context.
+        if (
+            prompt and prompt.strip()
+        ):  # As in OpenAI's Whisper, its end takes up to half of the context.
             ids = model.tokenizer.encode(f" {prompt.strip()}", special=False)
             before = [tokens.previous, *ids[1 - model.config.context // 2 :]]
         self._prompt = model.check_ids([*before, tokens.start], "The prompt")
