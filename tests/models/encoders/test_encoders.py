@@ -518,7 +518,26 @@ def test_real_dinov2_agrees_with_transformers():
 def test_real_modernbert_agrees_with_transformers():
     import transformers
 
-    name, text = "answerdotai/ModernBERT-base", " ".join(TEXTS * 3)
+    # On a text that repeats, the model magnifies any rounding: transformers' bfloat16 is 20% off.
+    name = "answerdotai/ModernBERT-base"
+    text = """
+        The harbour town woke slowly that winter. Fishermen mended their nets beside the old customs
+        house, while gulls argued over scraps on the quay. At the bakery, Marta had been working
+        since four, and the smell of rye bread drifted up the narrow street toward the school. Her
+        brother drove the only bus, which left for the railway station twice a day unless snow
+        closed the pass. Nobody could remember a year with so little ice in the bay. Some blamed
+        the new power plant farther along the coast; others said that their grandparents had told
+        of warm spells just as strange. In February a survey ship arrived with six scientists, who
+        lowered instruments into the water and spent their evenings comparing charts at the inn.
+        They found that a current from the south had shifted by almost forty kilometres, bringing
+        mackerel and jellyfish where cod used to spawn. The council met to discuss what this meant
+        for the cannery, its largest employer. After three hours of debate, the members agreed to
+        buy different equipment, apply for a regional grant, and invite the researchers back in
+        autumn. Children, meanwhile, were mostly disappointed that they could not skate, and built
+        a raft from empty barrels instead. It sank within minutes, close enough to shore that
+        everyone waded home laughing, wet to the waist and late for supper.
+    """
+    text = " ".join(text.split())
     ids = transformers.AutoTokenizer.from_pretrained(name)([text]).input_ids
     reference = transformers.AutoModel.from_pretrained(name).requires_grad_(False)
     expected, model = run(reference, np.array(ids)).last_hidden_state.numpy(), models.load(name)

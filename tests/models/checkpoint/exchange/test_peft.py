@@ -1,5 +1,6 @@
 """Adapters pass between bitfold and PEFT, for every family, and give the same outputs."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -149,7 +150,13 @@ def test_packed_weights_take_an_adapter_as_their_float_values_do(variant, tmp_pa
     packed = models.quantize(folder, "int4", activations="float")
     models.save_lora(adapter := tmp_path / "adapter", packed, trained(packed, size=0.1))
     models.save(tmp_path / "whole", models.load_lora(packed, adapter))
-    expected = models.load_lora(bitfold.dequantize(packed), adapter)(x)
+    # `bitfold.dequantize` would round the values to the checkpoint's dtype, and the kernels do not.
+    exact = jax.tree.map(
+        lambda w: w.dequantize(np.float32) if isinstance(w, bitfold.QArray) else w,
+        packed,
+        is_leaf=lambda w: isinstance(w, bitfold.QArray),
+    )
+    expected = models.load_lora(exact, adapter)(x)
     assert_agree(models.load(tmp_path / "whole")(x), expected, packed(x))
 
 
