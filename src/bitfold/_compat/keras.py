@@ -205,7 +205,7 @@ def copied(layer: Any, values: Mapping[int, Any] | None = None) -> Any:
         x, base = unfilled.pop()
         own, fields = copies[id(x)], dict(getattr(x, "__dict__", {}))
         if is_layer(x):
-            fields.pop("build", None)  # A wrapper of the original's method.
+            fields = {name: a for name, a in fields.items() if not _is_wrapper(name, a)}
             jitted = (name for name in fields if _is_jitted_step(x, name))
             fields |= dict.fromkeys([*jitted, *fields.keys() & _TRAINING_STATE])
             if values and "compiled" in fields:  # Without values it is evaluated, never trained.
@@ -227,6 +227,11 @@ def copied(layer: Any, values: Mapping[int, Any] | None = None) -> Any:
             parts = (name.partition("_") for name in nodes)
             vars(own)["_nodes"] = {f"{id(copies[int(old)])}_{rest}" for old, _, rest in parts}
     return result
+
+
+def _is_wrapper(name: str, value: Any) -> bool:
+    """Keras wraps `build`, and before 3.16 `quantize`, in closures that hold the original."""
+    return name in ("build", "quantize") and hasattr(value, "__wrapped__")
 
 
 def _is_jitted_step(layer: Any, name: str) -> bool:

@@ -43,3 +43,13 @@ def test_xla_may_split_a_sum_whose_type_shows_no_sharding(bench):
     mesh = jax.sharding.Mesh(jax.devices()[:2], ("data",))
     split = jax.jit(lambda x: qmodel(x), in_shardings=NamedSharding(mesh, PartitionSpec("data")))
     bench.close(split(x), qmodel(x), 1e-3)
+
+
+def test_a_sum_whose_terms_others_read_is_left_to_xla(bench):
+    def apply(p, x):
+        y = jnp.sin(terms * (x @ p["w"])[0]) + 2
+        return y / y.sum(0, keepdims=True)
+
+    x, terms = bench.normal(32), bench.normal(70, 99)
+    qmodel = bench.function(apply, {"w": bench.normal(32, 5)}, x, matmul=1)
+    assert "reduce_sum" in str(jax.make_jaxpr(lambda x: qmodel(x))(x))

@@ -242,7 +242,7 @@ def classifier():
 
 
 def test_keras_evaluates_as_it_was_compiled_before_or_after(bench):
-    model, y = classifier(), np.arange(6)
+    model, y = classifier(), np.arange(6, dtype=np.int32)
     with pytest.raises(ValueError, match="compile"):
         pack(model).evaluate(X, y)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)

@@ -26,7 +26,7 @@ def demo(
     """Show size, quality and speed in float, in plain int4, and with the default recipe."""
     from bitfold import models
     from bitfold.models.checkpoint.hub import locate
-    from bitfold.models.compress.recipes import open_float
+    from bitfold.models.compress.recipes import DEFAULT_BUDGET, open_float
     from bitfold.models.evaluation.quality import sampled_text
     from bitfold.models.language_model import unwrap_decoder
 
@@ -37,7 +37,7 @@ def demo(
     prompt = _QUESTION if original.tokenizer.chat_template else _STORY
     result: dict[str, Any] = {"prompt": prompt}
 
-    def compare(name: str, format: bitfold.Format | None, how: str) -> None:
+    def compare(name: str, format: bitfold.Format | bitfold.Budget, how: str) -> None:
         note(f"Quantizing {model} {how}.")
         with progress_bar("Quantizing") as progress:
             packed = unwrap_decoder(models.quantize(folder, format, progress=progress))
@@ -54,7 +54,7 @@ def demo(
 
     compare("int4", bitfold.Format("int4"), "to plain int4, which needs no data")
     if not quick:
-        compare("default", None, "by the default recipe, which takes some minutes")
+        compare("default", DEFAULT_BUDGET, "by the default recipe, which takes some minutes")
     if as_json:
         show(as_json, result, "")
 

@@ -45,6 +45,7 @@ from bitfold.ptq.pipeline import (
 from bitfold.ptq.progress import Progress, StepCounter
 from bitfold.transform.planning import Plan
 
+DEFAULT_BUDGET = Budget(BITS_PER_WEIGHT)
 _ENOUGH_SAMPLES = 64
 # An image model's covariances shrink by these shares, since its calibration images are few.
 _SHRINKAGE_OF_PHOTOGRAPHS, _SHRINKAGE_OF_INVENTIONS = 0.2, 1.0
@@ -53,7 +54,7 @@ _SHRINKAGE_OF_SOURCES = 0.05, 0.2  # An encoder-decoder's, for given and for inv
 
 def quantize(
     model: StrPath,
-    format: str | Format | FormatRule | Budget | None = None,
+    format: str | Format | FormatRule | Budget = DEFAULT_BUDGET,
     *,
     method: str | None = None,
     calibration: StrPath | None = None,
@@ -67,8 +68,8 @@ def quantize(
         model: Its path or hub name. For a model that is loaded already, use `bitfold.quantize`.
         format: A `Budget`; or one format for all matrices, with the vocabulary in int8; or a
             function of a tensor's name and array that returns a format, or None to leave it in
-            float. The function decides for embedding tables too. The default is a budget of 4.7
-            bits a weight, or of 5.5 for a speech model.
+            float. The function decides for embedding tables too. If none is given, a speech model
+            gets 5.5 bits a weight.
         method: "rtn", "awq" or "gptq". By default "gptq" for a budget, and otherwise "rtn", which
             then uses no data unless it is given `calibration`.
         calibration: A file of text, JSON Lines or CSV, or a folder of images or of recordings.
@@ -86,7 +87,7 @@ def quantize(
 
 def quantize_each(
     model: StrPath,
-    formats: Sequence[str | Format | FormatRule | Budget | None],
+    formats: Sequence[str | Format | FormatRule | Budget],
     method: str | None = None,
     calibration: StrPath | None = None,
     target: str | None = None,
@@ -94,16 +95,15 @@ def quantize_each(
     progress: Progress | None = None,
 ) -> list[Any]:
     """As `quantize` for each of `formats`, from one calibration."""
-    given = [
-        f if f is None or isinstance(f, Budget) or callable(f) else Format.parse(f, activations)
-        for f in formats
+    rules = [
+        f if isinstance(f, Budget) or callable(f) else Format.parse(f, activations) for f in formats
     ]
-    has_budget = any(isinstance(rule, Budget | None) for rule in given)
+    has_budget = any(isinstance(rule, Budget) for rule in rules)
     method = ("gptq" if has_budget else "rtn") if method is None else method
     if method not in METHODS:
         raise InputError(f"Unknown method {method!r}. Use one of {', '.join(METHODS)}.")
     checkpoint = open_float(model)
-    rules = [default_budget(checkpoint.model) if rule is None else rule for rule in given]
+    rules = [default_budget(checkpoint.model) if f is DEFAULT_BUDGET else f for f in rules]
     original = _with_packed_experts(checkpoint.model, rules, activations)
     plan, steps = _CheckpointPlan(original), StepCounter(progress, checkpoint.release)
     recipes = [_recipe(original, plan, rule, method, target, activations) for rule in rules]
@@ -116,7 +116,7 @@ def quantize_each(
 
 
 def default_budget(model: Model) -> Budget:
-    return Budget(SPEECH_BITS_PER_WEIGHT if is_speech_model(model) else BITS_PER_WEIGHT)
+    return Budget(SPEECH_BITS_PER_WEIGHT) if is_speech_model(model) else DEFAULT_BUDGET
 
 
 def open_float(model: StrPath) -> Checkpoint:

@@ -65,7 +65,8 @@ class Fuser:
             return False
         if any(map(self._run_match, matches)):
             return True
-        if is_short := sums.is_short_sum(eqn):
+        # Terms that others read too, as in a softmax, are no part of the sum's loop.
+        if is_short := sums.is_short_sum(eqn) and self._host.dots.readers[eqn.inputs[0]] == [eqn]:
             self._host.finish(eqn, [sums.short_sum(eqn, operands[0])])
         return is_short
 
