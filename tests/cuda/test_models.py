@@ -12,6 +12,7 @@ from bitfold.models.generation.jobs import Job
 from bitfold.ops.sampling import Sampling
 
 from ..models.checkpoints import TEXT, random_ids, reference_logits, write_checkpoint
+from ..models.encoder_decoder_checkpoints import write_encoder_decoder
 from ..models.families.test_decoders import VARIANTS
 from ..ops.test_matmul import assert_close, normal
 
@@ -133,3 +134,17 @@ def test_the_engine_is_as_close_to_transformers_as_the_definitions(
     ours = np.mean([abs(logprob - original[place]) for place, logprob in found.items()])
     rounding = np.mean([abs(defined[place] - original[place]) for place in found])
     assert ours < 2 * rounding < 0.3
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Attention runs slowly")  # T5's decoder adds a bias.
+@pytest.mark.parametrize("kind", ["bart", "flan"])
+def test_an_encoder_decoder_reads_its_sources(against_definition, kind, tmp_path):
+    write_encoder_decoder(tmp_path, kind)
+    model, prompts = models.load(tmp_path), [list(range(5, 45)), [7, 8, 9]]
+
+    def logprobs():
+        answers = models.generate_batch(model, prompts, max_tokens=4, logprobs=0, stop_ids=())
+        return [[each.logprob for each in answer.logprobs] for answer in answers]
+
+    np.testing.assert_allclose(*against_definition(logprobs), atol=1e-3)

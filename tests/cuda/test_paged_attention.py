@@ -8,9 +8,8 @@ from bitfold.ops.backends.pages import PAGE, Pages, Placement
 from bitfold.ops.paged_attention import paged_attention
 
 from ..ops import test_paged_attention as shared
-from ..ops.test_paged_attention import TOLERANCES, Conversations, garbage, one_sequence
+from ..ops.test_paged_attention import CASES, TOLERANCES, Conversations, garbage, one_sequence
 
-test_definition = shared.test_kernels_agree_with_the_definition_and_write_the_same_slots
 test_missing_pages = shared.test_a_page_that_does_not_exist_is_neither_written_nor_seen
 test_offset = shared.test_the_norms_offset_is_added_to_their_weights
 test_padding = shared.test_a_token_outside_the_table_is_padding
@@ -19,6 +18,17 @@ test_overflow = shared.test_a_key_that_overflows_gives_nan
 test_reading = shared.test_a_later_layer_may_only_read_and_may_be_replayed
 test_scratch = shared.test_scratch_follows_neither_the_pool_nor_the_table
 test_alone = shared.test_a_long_result_is_the_same_alone_and_among_many
+
+
+@pytest.mark.parametrize("case", [name for name, case in CASES.items() if case.bias is None])
+def test_definition(against_definition, case):
+    shared.test_kernels_agree_with_the_definition_and_write_the_same_slots(against_definition, case)
+
+
+def test_a_bias_steps_down_with_a_warning(path):
+    case = Conversations((40,), (9,), (2, 1), 16, "float32").biased()
+    with pytest.warns(UserWarning, match="a bias of the scores has no CUDA kernel"):
+        np.testing.assert_allclose(case.run(0)[0], case.expected(), atol=TOLERANCES["float32"])
 
 
 def step_after(runs, heads, size, dtype, **options):
