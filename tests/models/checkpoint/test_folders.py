@@ -90,7 +90,7 @@ def test_json_files_may_have_a_byte_order_mark_and_windows_line_ends(folder, lm)
     ("settings", "message"),
     [
         ({"tie_word_embeddings": False}, "no tensor lm_head.weight"),
-        ({"model_type": "t5"}, "'t5', which is not supported"),
+        ({"model_type": "xlnet"}, "'xlnet', which is not supported"),
         ({"rope_parameters": {"rope_type": "axial"}}, "'axial', which is not supported"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "xielu"}, "hidden_act"),

@@ -205,8 +205,8 @@ def test_a_missing_tag_or_part_is_refused(gguf_hub):
 
 
 def test_an_unsupported_hub_model_is_refused_before_its_weights_download(hub):
-    edit_json(hub.folder / "config.json", model_type="t5")
-    with pytest.raises(ValueError, match="t5"):
+    edit_json(hub.folder / "config.json", model_type="xlnet")
+    with pytest.raises(ValueError, match="xlnet"):
         models.load(NAME)
     assert not hub.cached("model.safetensors")
 
