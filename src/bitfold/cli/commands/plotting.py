@@ -63,9 +63,8 @@ def _measure(
     from bitfold.models.evaluation.quality import read_text, sampled_text
     from bitfold.models.language_model import unwrap_decoder
 
-    unwrap_decoder(
-        open_float(model).model
-    )  # An encoder or a quantized model is refused before loading.
+    # An encoder or a quantized model is refused before loading.
+    unwrap_decoder(open_float(model).model)
     original = unwrap_decoder(models.load(model))
     scored: dict[str, Any] = {"context": min(512, original.config.context)}
     if text is None:

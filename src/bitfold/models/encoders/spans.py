@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 import tokenizers
-from scipy.special import log_softmax, softmax
 
 from bitfold.errors import InputError
 from bitfold.models.encoders.batching import outputs_of
@@ -60,6 +59,8 @@ def tagged(model: TextEncoder, texts: Sequence[str]) -> list[list[Span]]:
 
 
 def answer(model: TextEncoder, question: str, text: str) -> Span:
+    from scipy.special import log_softmax  # Slow to import.
+
     tokens, asked = (pieces_of(model.tokenizer, each) for each in (text, question))
     if not (len(tokens) and len(asked)):
         raise InputError(f"The {'text' if len(asked) else 'question'} is empty. Give some words.")
@@ -114,6 +115,8 @@ def _windows(
 def _words(
     tokens: tokenizers.Encoding, logits: np.ndarray, labels: Sequence[str]
 ) -> Iterator[_Word]:
+    from scipy.special import softmax  # Slow to import.
+
     words, offsets = tokens.word_ids, tokens.offsets
     for _, places in itertools.groupby(range(len(words)), words.__getitem__):
         first, *rest = places

@@ -164,10 +164,8 @@ def _scored_states(model: LanguageModel, ids: np.ndarray) -> jax.Array:
 def _hidden_after(
     config: EncoderDecoderFamily, params: Params, source: Any, opening: Any, ids: Any
 ) -> jax.Array:
-    sources, ids = (
-        network.whole_sources(config, params, source[None], None),
-        jnp.append(opening, ids),
-    )
+    sources = network.whole_sources(config, params, source[None], None)
+    ids = jnp.append(opening, ids)
     return network.hidden_states(config, params, ids[None], sources=sources)[0][0, len(opening) :]
 
 
