@@ -52,8 +52,12 @@ extern "C" const char* bitfold_targets() {
 
 // Python calls this directly, from callbacks that cannot run a program. False means out of memory.
 extern "C" bool bitfold_add_outer_products(const char* target, const float* x, int64_t rows,
-                                           int64_t channels, float* sums) {
-  return Guard([&] { AddOuterProducts(*TargetNamed(target), x, rows, channels, sums); }).success();
+                                           int64_t channels, float* sums, bool is_last) {
+  const auto add = [&] {
+    AddOuterProducts(*TargetNamed(target), x, rows, channels, sums);
+    if (is_last) CopyUpperTriangleDown(*TargetNamed(target), sums, channels);
+  };
+  return Guard(add).success();
 }
 
 extern "C" const char* bitfold_notice() { return FoundTargets().notice.c_str(); }

@@ -74,10 +74,11 @@ struct CodeSearch {
 
 void Nearest(const Kernels& kernels, const CodeSearch& search);
 
-// Adds to the symmetric `sums` [channels, channels] each row of `x` times itself. It runs on the
-// caller's thread, and rounds each channel to int8 in blocks of rows.
+// Adds to the upper triangle of `sums` [channels, channels] each row of `x` times itself. It runs
+// on the caller's thread, and rounds each channel to int8.
 void AddOuterProducts(const Kernels& kernels, const float* x, int64_t rows, int64_t channels,
                       float* sums);
+void CopyUpperTriangleDown(const Kernels& kernels, float* matrix, int64_t size);
 
 // As `_round_to_trellis` in bitfold/ptq/gptq.py. The columns are whole tiles.
 struct TrellisRounding {

@@ -188,11 +188,6 @@ def assemble(
     )
 
 
-def as_embedding(w: QArray) -> QArray:
-    """Marks a matrix as an embedding table `[features, vocabulary]`."""
-    return w if w._is_embedding else dataclasses.replace(w, _is_embedding=True)
-
-
 def levels_and_scales(
     arrays: Arrays, format: Format, earlier: Sequence[jax.Array] = ()
 ) -> tuple[jax.Array, jax.Array]:

@@ -22,8 +22,9 @@ _STATES = 4
 # The granular error: mean squared error divided by the squared spacing of the levels. It is lower
 # for the outer levels, where the best path nearly always takes the nearest one.
 _INNER_GRAIN, _OUTER_GRAIN = 0.26, 1 / 12
-# Candidate scales, relative to the one that puts a group's largest weight on the outermost level.
-_CANDIDATES = np.geomspace(1.8, 0.35, 28, dtype=np.float32)
+# The scales that are searched, relative to the one that puts a group's largest weight on the
+# outermost level, and how often that range is halved.
+_LEAST_SHARE, _MOST_SHARE, _BISECTIONS = 0.35, 1.8, 5
 
 _Survivors = list[tuple[jax.Array, jax.Array]]  # Per state: cost and path for each start state.
 
@@ -58,13 +59,18 @@ def search_scales(groups: jax.Array, importance: jax.Array, level_set: LevelSet)
     largest = jnp.abs(groups).max(0, keepdims=True)
     sizes = jnp.abs(groups) * reciprocal(largest)
 
-    def error_of(share: jax.Array) -> jax.Array:
-        within = jnp.minimum(sizes / share, 1)
-        errors = share**2 * (inner + (outer - inner) * within**4) + (sizes - share * within) ** 2
-        return (importance * errors).sum(0, keepdims=True)
+    def halve(_: int, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        """Keeps the half that `share**2 * (inner + (outer - inner) * within**4) + clipped**2`
+        falls toward."""
+        low, high = bounds
+        ratios = sizes / (share := jnp.sqrt(low * high))
+        slopes = jnp.where(ratios < 1, inner - (outer - inner) * ratios**4, outer + 1 - ratios)
+        rises = (importance * slopes).sum(0, keepdims=True) > 0
+        return jnp.where(rises, low, share), jnp.where(rises, share, high)
 
-    best = jax.lax.map(error_of, _CANDIDATES).argmin(0)
-    return largest * jnp.asarray(_CANDIDATES)[best] / float(reach)
+    bounds = jnp.full_like(largest, _LEAST_SHARE), jnp.full_like(largest, _MOST_SHARE)
+    low, high = jax.lax.fori_loop(0, _BISECTIONS, halve, bounds)
+    return largest * jnp.sqrt(low * high) / float(reach)
 
 
 def best_path(x: jax.Array, costs: jax.Array, level_set: LevelSet) -> tuple[jax.Array, jax.Array]:

@@ -9,7 +9,8 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from bitfold.formats.qarray import QArray, as_embedding
+from bitfold.formats.qarray import QArray
+from bitfold.formats.tiers import as_embedding
 from bitfold.models.families.building_blocks import Params
 from bitfold.transform.planning import Plan
 from bitfold.transform.reports import Report, Weight

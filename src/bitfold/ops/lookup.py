@@ -14,6 +14,7 @@ from bitfold import meshes
 from bitfold._compat.partitioning import may_split
 from bitfold.errors import InputError, UsageError
 from bitfold.formats.qarray import QArray, narrow
+from bitfold.formats.tiers import Tiered, map_tiers
 from bitfold.ops import sharded
 from bitfold.ops.backends import cpu, native, reference
 from bitfold.ops.backends.dispatch import Backend, Op, cpu_kernel, cuda_kernel, current
@@ -70,6 +71,8 @@ def transposed(matrix: Any) -> Any:
     """Transposes a float or packed matrix. For a packed one, only its metadata changes."""
     if not isinstance(matrix, QArray):
         return matrix.T
+    if isinstance(matrix, Tiered):
+        return map_tiers(transposed, matrix)
     dims, axes = matrix._dims[::-1], (1 - matrix.axes[0],)
     return dataclasses.replace(matrix, _dims=dims, _axes=axes, _is_embedding=False)
 
@@ -148,8 +151,19 @@ def take_columns(
 
     `whole` and `along` are the sharding hints of a `Span`, and need `ids` `[entries, columns]`.
     """
+    if isinstance(w, Tiered):
+        return _take_from_tiers(jax.lax.stop_gradient(w), jnp.asarray(ids, jnp.int32))
     w = jax.lax.stop_gradient(dataclasses.replace(w, input_grid=None))
     return _take(current(), w, jnp.asarray(ids, jnp.int32), whole, along)
+
+
+def _take_from_tiers(w: Tiered, ids: jax.Array) -> jax.Array:
+    columns = jnp.zeros((*ids.shape, w.depth), jnp.float32)
+    for first, tier, mean in w.parts():
+        is_own = (first <= ids) & (ids < first + tier.columns)
+        own = take_columns(tier, jnp.where(is_own, ids - first, -1))
+        columns = jnp.where(is_own[..., None], own + jnp.broadcast_to(mean, own.shape), columns)
+    return columns
 
 
 @jax.jit(static_argnums=(0, 3, 4))

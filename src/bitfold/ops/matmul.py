@@ -17,6 +17,7 @@ from bitfold.formats.format import Format
 from bitfold.formats.layout import TILE, ceil_div, next_power_of_two
 from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.qarray import QArray
+from bitfold.formats.tiers import Tiered
 from bitfold.ops import sharded
 from bitfold.ops.activations import fixed_codes
 from bitfold.ops.backends import cpu_products, cuda_products, native, reference, xla_products
@@ -249,7 +250,33 @@ def _by_lookups(dtype: np.dtype, sizes: jax.Array | None, x: jax.Array, span: Sp
     return y[..., : span.count].astype(span.dtype)
 
 
-_product = jax.jit(_differentiable, static_argnums=0)  # Equal layers are traced only once.
+@jax.jit(static_argnums=0)  # Equal layers are traced only once.
+def _product(
+    backend: Backend, x: jax.Array, sizes: jax.Array | None, spans: Spans
+) -> list[jax.Array]:
+    if not any(isinstance(span.weight, Tiered) for span in spans):
+        return _differentiable(backend, x, sizes, spans)
+    return [
+        _by_tiers(backend, x, sizes, span, span.weight)
+        if isinstance(span.weight, Tiered)
+        else _differentiable(backend, x, sizes, (span,))[0]
+        for span in spans
+    ]
+
+
+def _by_tiers(
+    backend: Backend, x: jax.Array, sizes: jax.Array | None, span: Span, w: Tiered
+) -> jax.Array:
+    if sizes is not None or not span.whole:
+        warn_slow("A product with part of a tiered matrix", "that part is unpacked for it")
+        ids = span.starts()[:, None] + jnp.arange(span.count, dtype=jnp.int32)[None]
+        return dot_columns(x.astype(jnp.float32), take_columns(w, ids), sizes).astype(span.dtype)
+    tiers = tuple(Span(tier, span.first, tier.columns, whole=True) for tier in w.tiers)
+    ys = _differentiable(backend, x, None, tiers)
+    # Not slices of one product: JAX 0.10 on a CPU miscompiles those inside a concatenation.
+    shifts = (jnp.dot(x, mean, precision="highest") for mean in jax.lax.stop_gradient(w.means))
+    ys = [(y + shift[..., None]).astype(span.dtype) for y, shift in zip(ys, shifts, strict=True)]
+    return jnp.concatenate(ys, axis=-1)
 
 
 def _batched(

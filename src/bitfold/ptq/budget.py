@@ -2,16 +2,18 @@
 
 import dataclasses
 import heapq
+import itertools
 import math
 import numbers
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bitfold.errors import InputError
 from bitfold.formats.format import Format
-from bitfold.formats.packing import packed_bytes
+from bitfold.formats.packing import matrix_sizes, packed_bytes
+from bitfold.ptq.tiering import Tier
 from bitfold.transform.planning import Plan
 
 MIN_BITS, MAX_BITS = 2.1, 8.5
@@ -41,8 +43,17 @@ PLAIN_ERRORS = {
 }
 
 Candidates = Mapping[Format, float]  # The formats to choose from, smallest first, and their errors.
-Choices = Mapping[str, Format | str]  # By path: a weight's format, or why it stays in float.
+# By path: a weight's format or tiers, or why it stays in float.
+Choices = Mapping[str, Format | tuple[Tier, ...] | str]
 Group = tuple[str, ...]  # The paths of weights that must share a format.
+_Options = list[tuple[int, Format | None]]  # Each one's bytes, smallest first. None is float.
+
+
+class Sensitivity(NamedTuple):
+    """The loss that a weight adds for each unit of relative squared error, or 0 if it is unknown."""
+
+    whole: float
+    tiers: Sequence[tuple[int, float]] = ()  # If it may have tiers: their columns, and the same.
 
 
 def candidates_of(errors: Mapping[str, float], suffix: str, activations: str | None) -> Candidates:
@@ -90,14 +101,14 @@ class BitAllocation:
         self.channels = next(iter(candidates)).channels
         self._errors: dict[Format | None, float] = {None: 0.0}
         self._errors |= candidates.items()
-        self._fixed = dict(fixed or {})
+        self._targets, self._fixed = plan.targets, dict(fixed or {})
         self.paths = [p for p in plan.targets if not isinstance(self._fixed.get(p), str)]
         free = [path for path in plan.targets if path not in self._fixed]
         group_of = {path: group for group in groups for path in group}
-        self._options: dict[Group, list[tuple[int, Format | None]]] = {}
+        self._options: dict[Group, _Options] = {}
         for group in dict.fromkeys(group_of.get(path, (path,)) for path in free):
             own = [plan.targets[path] for path in group]
-            options: list[tuple[int, Format | None]] = [
+            options: _Options = [
                 (sum(packed_bytes(w.shape, format, axes) for w, axes in own), format)
                 for format in candidates
             ]
@@ -110,34 +121,57 @@ class BitAllocation:
         counted = plan.weights.keys() - (self._fixed.keys() & self.paths)
         self._spare = budget.spare_bytes({path: plan.weights[path] for path in counted}, least)
 
-    def choose(self, sensitivities: Mapping[str, float]) -> Choices:
-        """Starts from the smallest formats, and keeps taking the step that gains most for a byte.
-
-        A weight whose sensitivity is 0, for unknown, is taken to be typical for its size.
-        """
-        costs = {group: sum(sensitivities[path] for path in group) for group in self._options}
-        sizes = {group: options[0][0] for group, options in self._options.items()}
-        known = [value / sizes[group] for group, value in costs.items() if value > 0]
+    def choose(self, sensitivities: Mapping[str, Sensitivity]) -> Choices:
+        """A weight whose sensitivity is unknown is taken to be typical for its size."""
+        options, spare = dict(self._options), self._spare
+        costs = {group: sum(sensitivities[path].whole for path in group) for group in options}
+        known = [cost / options[group][0][0] for group, cost in costs.items() if cost > 0]
         typical = float(np.median(known)) if known else 1.0
-        chosen, spare = dict.fromkeys(self._options, 0), self._spare
-        steps: list[tuple[float, Group, int, int]] = []
+        items: dict[Any, tuple[float, _Options]] = {}
+        for group, own in options.items():
+            tiers = sensitivities[group[0]].tiers
+            parts = [(cost, self._tier_options(group[0], columns)) for columns, cost in tiers]
+            # Each tier has a mean and channel scales, which the smallest budgets cannot afford.
+            if parts and (extra := sum(each[0][0] for _, each in parts) - own[0][0]) <= spare:
+                spare -= extra
+                items |= {(group, place): part for place, part in enumerate(parts)}
+            else:
+                items[group] = costs[group] or typical * own[0][0], own
+        formats = dict(zip(items, self._share_out([*items.values()], spare), strict=True))
 
-        def offer(group: Group) -> None:
-            (size, format), *larger = self._options[group][chosen[group] :]
-            sensitivity = costs[group] or typical * sizes[group]
-            for place, (new_size, new) in enumerate(larger, chosen[group] + 1):
+        def choice(group: Group) -> Any:
+            if group in formats:
+                return formats[group] or "no smaller when packed"
+            tiers = enumerate(sensitivities[group[0]].tiers)
+            runs = itertools.groupby(tiers, lambda tier: formats[group, tier[0]])
+            return tuple(Tier(sum(n for _, (n, _) in run), format) for format, run in runs)
+
+        return {path: choice(group) for group in options for path in group} | self._fixed
+
+    def _tier_options(self, path: str, columns: int) -> _Options:
+        weight, axes = self._targets[path]
+        depth = matrix_sizes(weight.shape, axes)[2]
+        return [(packed_bytes((depth, columns), f) + 4 * depth, f) for f in self._errors if f]
+
+    def _share_out(self, items: Sequence[tuple[float, _Options]], spare: int) -> list[Any]:
+        """Starts from the smallest formats, and keeps taking the step that gains most for a byte."""
+        chosen = [0] * len(items)
+        steps: list[tuple[float, int, int, int]] = []
+
+        def offer(item: int) -> None:
+            sensitivity, options = items[item]
+            (size, format), *larger = options[chosen[item] :]
+            for place, (new_size, new) in enumerate(larger, chosen[item] + 1):
                 if (gain := sensitivity * (self._errors[format] - self._errors[new])) > 0:
                     priority = -gain / max(new_size - size, 1)
-                    heapq.heappush(steps, (priority, group, chosen[group], place))
+                    heapq.heappush(steps, (priority, item, chosen[item], place))
 
-        for group in chosen:
-            offer(group)
+        for item in range(len(items)):
+            offer(item)
         while steps:
-            _, group, old, new = heapq.heappop(steps)
-            extra = self._options[group][new][0] - self._options[group][old][0]
-            if chosen[group] == old and extra <= spare:
-                chosen[group], spare = new, spare - extra
-                offer(group)
-        formats = {group: self._options[group][place][1] for group, place in chosen.items()}
-        choices = {p: f or "no smaller when packed" for group, f in formats.items() for p in group}
-        return choices | self._fixed
+            _, item, old, new = heapq.heappop(steps)
+            extra = items[item][1][new][0] - items[item][1][old][0]
+            if chosen[item] == old and extra <= spare:
+                chosen[item], spare = new, spare - extra
+                offer(item)
+        return [options[place][1] for (_, options), place in zip(items, chosen, strict=True)]

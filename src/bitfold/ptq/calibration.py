@@ -17,25 +17,17 @@ from bitfold.caller import warn
 from bitfold.errors import InputError, UsageError
 from bitfold.formats.format import Format
 from bitfold.formats.layout import BLOCK
-from bitfold.formats.packing import pack
 from bitfold.formats.qarray import QArray
 from bitfold.ptq.device_sums import recorder_for, sums_in, with_sums
 from bitfold.ptq.methods import Method
 from bitfold.ptq.pipeline import Sweep
 from bitfold.ptq.progress import StepCounter
+from bitfold.ptq.stand_in import STAND_IN, stand_in
 from bitfold.ptq.statistics import StackStatistics
 from bitfold.transform import interception
 from bitfold.transform.hooks.observed import Observed, observing
-from bitfold.transform.planning import Plan, Target, naming
+from bitfold.transform.planning import Plan, Target
 from bitfold.transform.pytrees.trees import Skeleton, flatten
-
-# Calibration runs on a copy in this format, which is small, fast and close to the float model.
-STAND_IN = Format("int6")
-
-
-def stand_in(path: str, target: Target) -> QArray:
-    with naming(path):
-        return pack(target.weight, STAND_IN, target.axes)
 
 
 def _careful_stand_in(path: str, target: Target) -> QArray:

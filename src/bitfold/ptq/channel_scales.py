@@ -19,6 +19,7 @@ from bitfold.transform.planning import Target
 
 _SAMPLE = 128  # Columns on which candidates are compared.
 _POWERS = (0, 0.1, 0.2, 0.25, 0.3, 0.4, 0.5)
+_INPUT_POWER = 0.6
 _HARMLESS_ERROR = 0.015  # Of a product, relative.
 _WIDEST_RATIO = 256.0  # Between a channel's scale and the typical one.
 
@@ -39,7 +40,8 @@ def choose_channel_scales(
     weights = channel_energy(columns, statistics) if energy is None else energy
     if format.channels == "rotated":
         # Rotation spreads errors evenly, so they cost sum(inputs * g**2) * sum(weights / g**2).
-        return _power(weights / inputs, 0.25) * signs(format, len(inputs))
+        # That is least at `g = (weights / inputs) ** 0.25`. GPTQ cancels errors in large inputs.
+        return _power(weights / inputs**_INPUT_POWER, 0.25) * signs(format, len(inputs))
     candidates = [_power(ratio, p) for ratio in (1 / inputs, weights / inputs) for p in _POWERS]
     sample = np.asarray(columns[:: -(-len(columns) // _SAMPLE)], np.float32)
     hessian = jnp.asarray(statistics.inputs / diagonal_of(statistics.inputs).max())

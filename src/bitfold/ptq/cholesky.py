@@ -12,7 +12,7 @@ from bitfold.ptq.statistics import Statistics
 _DAMPINGS = (0.01, 0.1, 1.0)  # Shares of the mean diagonal, tried until the factoring works.
 # A sampled Hessian's off-diagonal entries are noisy, so it is shrunk toward its diagonal by these
 # factors. The inputs' factor is multiplied by features / rows.
-_INPUT_SHRINKAGE, _OUTPUT_SHRINKAGE = 3.0, 0.7
+_INPUT_SHRINKAGE, _OUTPUT_SHRINKAGE = 5.0, 0.7
 
 
 class Cholesky(NamedTuple):
@@ -25,7 +25,7 @@ class Cholesky(NamedTuple):
 
 def factor_inputs(hessian: Matrix, statistics: Statistics, share: float = 1) -> Cholesky | None:
     """Factors the inputs' Hessian. `statistics` are from this `share` of the calibration data."""
-    return _factor(hessian, share * min(1.0, _INPUT_SHRINKAGE * len(hessian) / statistics.rows))
+    return _factor(hessian, _input_shrinkage(statistics, share))
 
 
 def factor_outputs(statistics: Statistics, together: int = 1) -> list[Cholesky] | None:
@@ -40,11 +40,15 @@ def predicted_cost(hessian: Matrix, statistics: Statistics, share: float) -> flo
     """Returns what GPTQ leaves of `trace(hessian)`, the cost of unit errors in a column."""
     if (inputs := factor_inputs(hessian, statistics, share)) is None:
         return float(diagonal_of(hessian).sum())
-    cost = float(inputs.pivots.sum())
+    cost = float(inputs.pivots.sum()) / (1 + _input_shrinkage(statistics, share))
     if outputs := factor_outputs(statistics):
         pivots = sum(float(factors.pivots.sum()) for factors in outputs)
         cost *= min(1, pivots / float(statistics.columns.sum()) / (1 + _OUTPUT_SHRINKAGE))
     return cost
+
+
+def _input_shrinkage(statistics: Statistics, share: float) -> float:
+    return min(1.0, share * _INPUT_SHRINKAGE * len(statistics.inputs) / statistics.rows)
 
 
 def _factor(hessian: Matrix, shrinkage: float, together: int = 1) -> Cholesky | None:

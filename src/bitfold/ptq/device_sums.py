@@ -20,7 +20,8 @@ from jax import lax
 from bitfold.formats.qarray import QArray
 from bitfold.ops.spans import Span
 from bitfold.ptq.placement import has_room
-from bitfold.ptq.statistics import Recorder, Statistics, output_blocks, statistics_bytes
+from bitfold.ptq.recorder import Recorder
+from bitfold.ptq.statistics import Statistics, output_blocks, spread_of, statistics_bytes
 from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.hooks.observed import Observed
 from bitfold.transform.planning import Target
@@ -32,6 +33,7 @@ class Sums(NamedTuple):
     """As `Statistics`, in float32. For a stack, each array has a first axis for its matrices."""
 
     rows: jax.Array
+    spread: jax.Array
     lookups: jax.Array  # How many columns were looked up. If any were, `outputs` are unknown.
     inputs: jax.Array
     columns: jax.Array
@@ -54,7 +56,7 @@ class _Sizes(NamedTuple):
 
         blocks, size = output_blocks(self.columns)
         inputs, outputs = zeros(self.depth, self.depth), (zeros(size, size),) * blocks
-        return Sums(zeros(), zeros(), inputs, zeros(self.columns), outputs)
+        return Sums(zeros(), zeros(), zeros(), inputs, zeros(self.columns), outputs)
 
 
 @jax.tree_util.register_dataclass
@@ -120,10 +122,10 @@ class DeviceRecorder(Recorder):
         self._watched: set[int] | None = None
         self._summed: dict[int, list[int]] = {}  # A callback must not wait for the device.
 
-    def observe(self, weight: QArray) -> Packed:
+    def observe(self, weight: QArray, transposed: QArray | None = None) -> Packed:
         if not isinstance(observed := super().observe(weight), Observed):
             return observed
-        return Summed(weight, observed.key, self)
+        return Summed(weight, observed.key, self, transposed=transposed)
 
     def add(self, weights: Any, sums: Sequence[Any]) -> None:
         pairs = zip(_summed_in(weights), sums, strict=True)
@@ -166,11 +168,10 @@ class DeviceRecorder(Recorder):
 
 
 def _statistics(sums: Sums) -> Statistics:
-    statistics = Statistics(1, 1, has_gradients=True)
-    statistics.rows, statistics.inputs = int(sums.rows), sums.inputs
-    statistics.columns = np.array(sums.columns)
-    statistics.outputs = None if sums.lookups else list(sums.outputs) or None
-    return statistics
+    outputs = None if sums.lookups else list(sums.outputs) or None
+    return Statistics(
+        int(sums.rows), sums.inputs, np.array(sums.columns), outputs, True, float(sums.spread)
+    )
 
 
 def _is_summed(node: Any) -> bool:
@@ -206,7 +207,7 @@ _summed.defvjp(
 def _product_sums(
     sizes: _Sizes, starts: jax.Array, runs: jax.Array | None, x: jax.Array, gradient: jax.Array
 ) -> Sums:
-    """As `Statistics.add_product`, for each entry of a span: a batch entry, or a run of rows."""
+    """As `Tally.add_product`, for each entry of a span: a batch entry, or a run of rows."""
     x, gradient = x.astype(jnp.float32), gradient.astype(jnp.float32)
     if runs is None:
         entries: Any = x, gradient, None
@@ -233,45 +234,49 @@ def _product_sums(
 
 
 def _of_product(sizes: _Sizes, start: jax.Array, x: jax.Array, gradient: jax.Array) -> Sums:
-    gradient, energy = _live(gradient)
-    weights = jnp.sqrt(energy)
-    weights *= energy.sum() / weights.sum()
-    x = jnp.where(energy[:, None] > 0, x * jnp.sqrt(weights)[:, None], 0)
+    of_x = jnp.linalg.norm(x, axis=1, keepdims=True)
+    gradient, of_gradient = _live(jnp.where(of_x != 0, gradient, 0))
+    live, roots = of_gradient > 0, jnp.sqrt(of_gradient / of_x)
+    x, gradient = jnp.where(live, x * roots, 0), jnp.where(live, gradient / roots, 0)
     blocks, size = output_blocks(sizes.columns)
     if gradient.shape[1] < sizes.columns:
         whole = jnp.zeros((len(x), sizes.columns), jnp.float32)
         gradient = lax.dynamic_update_slice_in_dim(whole, gradient, start, axis=1)
     padded = jnp.pad(gradient, ((0, 0), (0, max(0, blocks * size - sizes.columns))))
     outputs = tuple(_gram(padded[:, block * size : (block + 1) * size]) for block in range(blocks))
-    return Sums(_count(x), jnp.float32(0), _gram(x), jnp.square(gradient).sum(0), outputs)
+    return Sums(
+        *_count(of_gradient), jnp.float32(0), _gram(x), jnp.square(gradient).sum(0), outputs
+    )
 
 
 @jax.jit(static_argnums=0)
 def _lookup_sums(sizes: _Sizes, ids: jax.Array, gradient: jax.Array) -> Sums:
-    """As `Statistics.add_lookup`, for each matrix."""
+    """As `Tally.add_lookup`, for each matrix."""
     matrices, ids = jnp.divmod(ids.ravel(), sizes.pitch)
     gradient = gradient.astype(jnp.float32).reshape(-1, sizes.depth)
 
     def of_matrix(matrix: jax.Array | int) -> Sums:
         is_own = (matrices == matrix) & (ids < sizes.columns)
-        own, energy = _live(jnp.where(is_own[:, None], gradient, 0))
+        own, size = _live(jnp.where(is_own[:, None], gradient, 0))
         # A scatter would add in an order that varies from run to run.
-        columns = jnp.where(jnp.arange(sizes.columns)[:, None] == ids[None], energy[None], 0).sum(1)
-        outputs = sizes._replace(matrices=None).zeros().outputs
-        return Sums(_count(own), _count(own), _gram(own), columns, outputs)
+        columns = jnp.where(jnp.arange(sizes.columns)[:, None] == ids[None], size.T, 0).sum(1)
+        outputs, (rows, spread) = sizes._replace(matrices=None).zeros().outputs, _count(size)
+        inputs = _gram(jnp.where(size > 0, own * lax.rsqrt(size), 0))
+        return Sums(rows, spread, rows, inputs, columns, outputs)
 
     return lax.map(of_matrix, jnp.arange(sizes.matrices)) if sizes.matrices else of_matrix(0)
 
 
 def _live(gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Zeroes the rows that are not finite, as a norm's gradient is at 0. Gives their energy too."""
-    energy = jnp.square(gradient).sum(1)
-    is_live = (energy > 0) & jnp.isfinite(energy)
-    return jnp.where(is_live[:, None], gradient, 0), jnp.where(is_live, energy, 0)
+    """Zeroes the rows that are not finite, as a norm's gradient is at 0. Gives their sizes too."""
+    sizes = jnp.linalg.norm(gradient, axis=1, keepdims=True)
+    is_live = (sizes > 0) & jnp.isfinite(sizes)
+    return jnp.where(is_live, gradient, 0), jnp.where(is_live, sizes, 0)
 
 
-def _count(x: jax.Array) -> jax.Array:
-    return (x != 0).any(1).sum(dtype=jnp.float32)
+def _count(sizes: jax.Array) -> tuple[jax.Array, jax.Array]:
+    rows = (sizes > 0).sum(dtype=jnp.float32)
+    return rows, spread_of(sizes, rows)
 
 
 def _gram(x: jax.Array) -> jax.Array:

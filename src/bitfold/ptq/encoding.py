@@ -28,7 +28,10 @@ from bitfold.formats.packing import (
     pack,
 )
 from bitfold.formats.qarray import QArray, assemble
+from bitfold.formats.tiers import Tiered
 from bitfold.ops.lookup import take_columns
+from bitfold.ptq import tiering
+from bitfold.ptq.budget import Sensitivity
 from bitfold.ptq.channel_scales import channel_energy, choose_channel_scales, importance
 from bitfold.ptq.cholesky import factor_inputs, predicted_cost
 from bitfold.ptq.gptq import Feedback
@@ -50,6 +53,7 @@ from bitfold.ptq.statistics import (
     statistics_bytes,
 )
 from bitfold.ptq.threads import for_each
+from bitfold.ptq.tiering import Tier
 from bitfold.transform.planning import Outcome, Target, naming
 
 T = TypeVar("T")
@@ -63,7 +67,7 @@ _HESSIAN_COPIES, _PIECE_COPIES = 4, 6
 
 def encode_all(
     targets: Mapping[str, Target],
-    formats: Mapping[str, Format],
+    formats: Mapping[str, Format | tuple[Tier, ...]],
     method: str,
     found: Mapping[str, StackStatistics | None],
     steps: StepCounter | None = None,
@@ -82,7 +86,7 @@ def sensitivities(
     found: Mapping[str, StackStatistics],
     share: float = 1.0,
     channels: str = "rotated",
-) -> dict[str, float]:
+) -> dict[str, Sensitivity]:
     """Predicts the loss that such `channels` add, for each unit of relative squared error.
 
     `found` comes from this `share` of the data that the weights will be encoded with.
@@ -90,11 +94,20 @@ def sensitivities(
     # Statistics without gradients are in other units, so they are ignored if others have gradients.
     best = any(s.has_gradients for own in found.values() for s in own.values())
 
-    def one(path: str, stack: StackStatistics) -> float:
-        own = {i: s for i, s in stack.items() if s.has_gradients == best}
-        total = _sensitivity(targets[path], Format(channels=channels), method, own, share)
-        return total * len(stack) / max(len(own), 1)
+    def one(path: str, stack: StackStatistics) -> Sensitivity:
+        own = {i: s for i, s in stack.items() if s.has_gradients == best and s.is_finite()}
+        matrices = as_matrices(np.asarray(targets[path].weight), targets[path].axes)
+        whole = sum(of_matrix(matrices[index], statistics) for index, statistics in own.items())
+        whole *= len(stack) / max(len(own), 1)
+        # Other tools hold plain formats, and no tiers.
+        if not (whole and channels == "rotated" and tiering.can_have_tiers(targets[path])):
+            return Sensitivity(whole)
+        tiers = tiering.split(matrices[0], own[0], tiering.tier_sizes(own[0]))
+        return Sensitivity(
+            whole, [(len(w), of_matrix(w, statistics)) for w, _, statistics in tiers]
+        )
 
+    of_matrix = functools.partial(_sensitivity, Format(channels=channels), method, share)
     return _for_each_weight(one, targets, found)
 
 
@@ -129,13 +142,16 @@ def _working_bytes(target: Target, found: StackStatistics) -> int:
 def encode(
     path: str,
     target: Target,
-    format: Format,
+    format: Format | tuple[Tier, ...],
     method: str = "rtn",
     found: StackStatistics | None = None,
 ) -> Outcome:
     """Packs a weight by the method of this name, or with no statistics by plain rounding."""
     with naming(path):
-        if found:
+        if not isinstance(format, Format):
+            assert found, "Tiers are chosen from statistics."
+            packed, notes = _pack_tiers(target, format, method, found[0])
+        elif found:
             packed, notes = _pack(target, format, method, found)
         else:
             packed = pack(target.weight, format, target.axes)
@@ -144,23 +160,29 @@ def encode(
 
 
 def _sensitivity(
-    target: Target, format: Format, method: str, found: StackStatistics, share: float
+    format: Format, method: str, share: float, columns: np.ndarray, statistics: Statistics
 ) -> float:
-    total = 0.0
-    matrices = as_matrices(np.asarray(target.weight), target.axes)
-    for index, statistics in found.items():
-        if not statistics.is_finite():
-            continue  # `encode` refuses it by name.
-        energy = channel_energy(matrices[index], statistics)
-        channel_scales = choose_channel_scales(matrices[index], statistics, format, energy)
-        hessian = _stored_hessian(statistics, channel_scales, format)
-        squares = 1 if channel_scales is None else np.square(channel_scales, dtype="f4")
-        if method == "gptq":
-            cost = predicted_cost(hessian, statistics, share)
-        else:
-            cost = float(diagonal_of(hessian).sum())
-        total += (energy / squares).mean() * cost / 2
-    return total
+    energy = channel_energy(columns, statistics)
+    channel_scales = choose_channel_scales(columns, statistics, format, energy)
+    hessian = _stored_hessian(statistics, channel_scales, format)
+    squares = 1 if channel_scales is None else np.square(channel_scales, dtype="f4")
+    if method == "gptq":
+        cost = predicted_cost(hessian, statistics, share)
+    else:
+        cost = float(diagonal_of(hessian).sum())
+    return float((energy / squares).mean() * cost * statistics.unit / 2)
+
+
+def _pack_tiers(
+    target: Target, tiers: tuple[Tier, ...], method: str, statistics: Statistics
+) -> tuple[QArray, list[str]]:
+    (matrix,), (axis,) = as_matrices(np.asarray(target.weight), target.axes), target.axes
+    parts, results = tiering.split(matrix, statistics, [tier.columns for tier in tiers]), []
+    for (columns, mean, own), tier in zip(parts, tiers, strict=True):
+        part = Target(np.moveaxis(columns, 1, axis), target.axes)
+        results.append((mean, *_pack(part, tier.format, method, {0: own})))
+    means, packed, notes = zip(*results, strict=True)
+    return Tiered(packed, jnp.asarray(np.stack(means))), [*dict.fromkeys(itertools.chain(*notes))]
 
 
 def _pack(

@@ -11,7 +11,14 @@ from typing import Any, Protocol
 from bitfold.caller import warn
 from bitfold.formats.format import Format, refuse_fixed_activations, weight_spelling
 from bitfold.formats.packing import packed_bytes
-from bitfold.ptq.budget import ROTATED_ERRORS, BitAllocation, Budget, Choices, candidates_of
+from bitfold.ptq.budget import (
+    ROTATED_ERRORS,
+    BitAllocation,
+    Budget,
+    Choices,
+    Sensitivity,
+    candidates_of,
+)
 from bitfold.ptq.channel_scales import suited_to_outliers
 from bitfold.ptq.encoding import encode_all, sensitivities
 from bitfold.ptq.methods import format_for
@@ -95,10 +102,12 @@ def quantize_plan(
         choices, sweep = _choices_and_statistics(plan, recipes, paths, method, source, steps)
         for statistics in steps.count(sweep):
             for chosen, own in zip(choices, outcomes, strict=True):
-                formats = {p: f for p in statistics if isinstance(f := chosen[p], Format)}
+                formats = {p: f for p in statistics if not isinstance(f := chosen[p], str)}
                 if scales_outliers:
                     formats = {
                         p: suited_to_outliers(f, plan.targets[p], statistics[p])
+                        if isinstance(f, Format)
+                        else f
                         for p, f in formats.items()
                     }
                 own |= encode_all(plan.targets, formats, method, statistics, by_weight)
@@ -133,7 +142,7 @@ def _choices_and_statistics(
 ) -> tuple[list[Choices], Iterable[dict[str, Any]]]:
     """Settles each budget's formats, and returns each weight's statistics (None without data)."""
     budget = next((recipe for recipe in recipes if isinstance(recipe, BitAllocation)), None)
-    costs: dict[str, float] = {}
+    costs: dict[str, Sensitivity] = {}
     sweep: Iterable[dict[str, Any]]
     if source is None:
         starts = range(0, len(paths), _WEIGHTS_A_STEP)

@@ -11,7 +11,7 @@ import numpy as np
 from bitfold.errors import InputError
 from bitfold.formats.format import lowest_codes
 from bitfold.formats.qarray import QArray
-from bitfold.ptq.statistics import runs
+from bitfold.ptq.recorder import runs
 from bitfold.qat.step_sizes import Start
 from bitfold.transform import interception
 from bitfold.transform.hooks.observed import Observed, observing

@@ -24,12 +24,13 @@ from bitfold.models.compress import corpus
 from bitfold.models.compress.stand_ins import StandIns
 from bitfold.models.families.building_blocks import Params, embed, scope
 from bitfold.models.families.protocol import DecoderFamily
+from bitfold.ops.backends.dispatch import current
 from bitfold.ops.losses import soft_capped
 from bitfold.ops.sampling import Sampling, sample
-from bitfold.ptq.calibration import STAND_IN
 from bitfold.ptq.device_sums import recorder_for, sums_in, with_sums
 from bitfold.ptq.pipeline import Sweep
 from bitfold.ptq.progress import StepCounter
+from bitfold.ptq.stand_in import STAND_IN, transposed
 from bitfold.ptq.statistics import StackStatistics
 from bitfold.ptq.threads import for_each
 from bitfold.transform.interception import intercept
@@ -128,7 +129,7 @@ class _Statistics:
         of_inputs: list[Any] = [None] * config.layers
         for index in reversed(range(config.layers)):
             prefix = config.layer_prefix(index)
-            lanes = self._observe(self._stand_ins.layer(index))
+            lanes = self._observe(self._stand_ins.layer(index), _has_cpu_kernels())
             own, x = [scope(lane, prefix) for lane in lanes], self._kept(index, count)
             gradient, of_inputs[index] = zip(
                 *self._back(self._layer(index), own, x, nothing, gradient), strict=True
@@ -145,11 +146,12 @@ class _Statistics:
     def _layer(self, index: int) -> _BoundFunction:
         return _block, self._config, self._firsts[index]
 
-    def _observe(self, params: Params) -> list[Params]:
+    def _observe(self, params: Params, transposes: bool = False) -> list[Params]:
         """Gives each lane its own sums, so that no result depends on which thread is faster."""
-        observe = self._recorder.observe
+        own = [name for name in params if name in self._paths]
+        backs = {name: transposed(params[name]) for name in own if transposes}
         return [
-            {name: observe(w) if name in self._paths else w for name, w in params.items()}
+            params | {name: self._recorder.observe(params[name], backs.get(name)) for name in own}
             for _ in range(self._recorder.lanes)
         ]
 
@@ -186,6 +188,11 @@ class _Statistics:
 
         with (self._folder / str(index)).open("rb") as file:
             return jax.tree.map(read, [self._shapes[index]] * count)
+
+
+def _has_cpu_kernels() -> bool:
+    """They multiply gradients in int8 several times as fast as XLA does in float32."""
+    return current().platform == "cpu" and bool(current().library)
 
 
 def _embed(config: DecoderFamily, params: Params, ids: jax.Array) -> tuple[Any, list[Any]]:

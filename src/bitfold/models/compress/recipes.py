@@ -31,7 +31,7 @@ from bitfold.models.metadata import files
 from bitfold.models.speech import calibration as speech_calibration
 from bitfold.models.speech.transcription import is_speech_model
 from bitfold.ptq.budget import Budget, Choices
-from bitfold.ptq.calibration import WholeModelStatistics, stand_in
+from bitfold.ptq.calibration import WholeModelStatistics
 from bitfold.ptq.methods import METHODS, Method, format_for
 from bitfold.ptq.pipeline import (
     TOO_LITTLE,
@@ -43,6 +43,7 @@ from bitfold.ptq.pipeline import (
     quantize_plan,
 )
 from bitfold.ptq.progress import Progress, StepCounter
+from bitfold.ptq.stand_in import stand_in
 from bitfold.transform.planning import Plan
 
 DEFAULT_BUDGET = Budget(BITS_PER_WEIGHT)

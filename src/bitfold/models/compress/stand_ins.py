@@ -10,8 +10,8 @@ import jax
 from bitfold.io.tensors import read_tensors, write_tensors
 from bitfold.models import network
 from bitfold.models.families.building_blocks import Params
-from bitfold.ptq.calibration import stand_in
 from bitfold.ptq.progress import StepCounter
+from bitfold.ptq.stand_in import stand_in
 from bitfold.transform.planning import Plan
 
 

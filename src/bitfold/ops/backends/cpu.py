@@ -133,15 +133,17 @@ def round_to_trellis(instruction_set: str, level_set: LevelSet, *operands: jax.A
     return tuple(call("trellis", instruction_set, types, *operands, levels=level_set.levels))
 
 
-def add_outer_products(instruction_set: str, sums: np.ndarray, x: np.ndarray) -> None:
+def add_outer_products(
+    instruction_set: str, sums: np.ndarray, x: np.ndarray, is_last: bool
+) -> None:
     if not _library().bitfold_add_outer_products(
-        instruction_set.encode(), np.ascontiguousarray(x, np.float32), *x.shape, sums
+        instruction_set.encode(), np.ascontiguousarray(x, np.float32), *x.shape, sums, is_last
     ):
         raise MemoryError("bitfold: out of memory")
 
 
-def outer_products_obstacle(_: Any, sums: np.ndarray, x: np.ndarray) -> str | None:
-    return "so few channels do not repay rounding" if x.shape[1] < _MIN_CHANNELS else None
+def outer_products_obstacle(_: Any, sums: np.ndarray, *others: Any) -> str | None:
+    return "so few channels do not repay rounding" if len(sums) < _MIN_CHANNELS else None
 
 
 @functools.cache
@@ -155,7 +157,8 @@ def _library() -> ctypes.CDLL:
     library.bitfold_targets.restype = library.bitfold_notice.restype = ctypes.c_char_p
     library.bitfold_time_jobs.restype = ctypes.c_double
     matrix, size = np.ctypeslib.ndpointer(np.float32, 2, flags="C"), ctypes.c_int64
-    library.bitfold_add_outer_products.argtypes = ctypes.c_char_p, matrix, size, size, matrix
+    arguments = ctypes.c_char_p, matrix, size, size, matrix, ctypes.c_bool
+    library.bitfold_add_outer_products.argtypes = arguments
     library.bitfold_add_outer_products.restype = ctypes.c_bool
     if count:
         library.bitfold_set_threads(int(count))

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 from bitfold import meshes
 from bitfold._compat.runtime import call_on_host
 from bitfold.formats.qarray import QArray
+from bitfold.ops.matmul import ragged_matmul, span_matmul
 from bitfold.ops.spans import Span
 from bitfold.transform.hooks.hooked import Hooked
 
@@ -40,15 +41,24 @@ class Observed(Hooked):
 
     key: jax.Array  # A float, so that there is something to differentiate by.
     observer: Observer = dataclasses.field(metadata={"static": True})
+    # If given, the gradients of whole products' inputs come from a kernel's product with this:
+    # the weight's matrices, packed along their columns.
+    transposed: QArray | None = dataclasses.field(default=None, kw_only=True)
 
     @staticmethod
-    def of(weight: QArray, observer: Observer, key: int) -> "Observed":
-        return Observed(weight, key=jnp.float32(key), observer=observer)
+    def of(
+        weight: QArray, observer: Observer, key: int, transposed: QArray | None = None
+    ) -> "Observed":
+        return Observed(weight, jnp.float32(key), observer, transposed=transposed)
 
     def after_product(
         self, y: jax.Array, x: jax.Array, span: Span, sizes: jax.Array | None
     ) -> jax.Array:
         x = x.astype(jnp.float32)
+        if self.transposed is not None and span.whole:
+            first = span.starts() // self.pitch * self.transposed.pitch
+            back = Span(self.transposed, first, self.depth, True, span.along)
+            y = _with_transposed(jax.lax.stop_gradient(y), x, back, sizes)
         if sizes is None:
             return _observe(self.observer.product, y, (self.key, span.first, None, x))
         return _observe(self.observer.product, y[0], (self.key, span.first, sizes, x[0]))[None]
@@ -97,3 +107,18 @@ def _backward(report: Any, operands: tuple[Any, ...], gradient: jax.Array) -> tu
 
 
 _observe.defvjp(lambda report, y, operands: (y, operands), _backward)
+
+
+@jax.custom_vjp
+def _with_transposed(y: jax.Array, x: jax.Array, back: Span, sizes: jax.Array | None) -> jax.Array:
+    return y
+
+
+def _times_transposed(operands: tuple[Span, jax.Array | None], gradient: jax.Array) -> Any:
+    back, sizes = operands
+    if sizes is None:
+        return None, span_matmul(gradient, back)[0], None, None
+    return None, ragged_matmul(gradient[0], back, sizes)[None], None, None
+
+
+_with_transposed.defvjp(lambda y, x, *operands: (y, operands), _times_transposed)

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 
 from bitfold.formats.layout import TILE
 from bitfold.formats.qarray import QArray, column_axes
+from bitfold.formats.tiers import Tiered
 from bitfold.ops.backends.dispatch import activation_mode
 from bitfold.ops.lookup import take_columns
 from bitfold.ops.matmul import ragged_matmul, span_matmul
@@ -81,7 +82,7 @@ def multiply_ragged(x: jax.Array, weight: Packed, view: View, sizes: jax.Array) 
 
 def direct_product(weight: object, view: View) -> "KernelCall | None":
     """Plans the product with a `[1, K, N]` view, if `fused.matmul` gives it just as it is."""
-    if not isinstance(weight, QArray):
+    if not isinstance(weight, QArray) or isinstance(weight, Tiered):
         return None
     if view.dims[0] or view.in_range is not None or product_use("matmul", view).miss(weight.axes):
         return None
@@ -136,7 +137,7 @@ class KernelCall:
     def plan(weight: Packed, view: View) -> "KernelCall":
         strides = _column_strides(weight)
         # Matrices with their own channel scales, input steps or hooks cannot share a window.
-        is_plain = isinstance(weight, QArray) and weight.gains is None and weight.input_grid is None
+        is_plain = type(weight) is QArray and weight.gains is None and weight.input_grid is None
         apart = range(PICKS, 0 if is_plain else len(weight.stack))
         steps = {
             place: piece.stride * strides[piece.axis]
