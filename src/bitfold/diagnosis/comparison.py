@@ -18,7 +18,9 @@ from bitfold.caller import warn
 from bitfold.diagnosis.causes import Cause, find_causes
 from bitfold.diagnosis.outputs import Example, paired, relative_error
 from bitfold.errors import InputError, UsageError
+from bitfold.formats.format import Format
 from bitfold.formats.qarray import QArray
+from bitfold.formats.tiers import map_tiers
 from bitfold.printing import table
 from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.pytrees.trees import as_pytree, first_occurrences, flatten, map_arrays
@@ -151,7 +153,9 @@ def _with_float_activations(qmodel: Quantized) -> Quantized:
     def unrounded(_: str, w: Any) -> Any:
         if not isinstance(w, QArray) or w.format.fixed_bits:
             return w
-        return dataclasses.replace(w, format=dataclasses.replace(w.format, activations="float"))
+        return map_tiers(
+            lambda t: dataclasses.replace(t, format=Format.parse(t.format, "float")), w
+        )
 
     return Quantized(map_arrays(unrounded, qmodel.model), report(qmodel))
 

@@ -30,27 +30,27 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def pad_last(x: jax.Array, multiple: int) -> jax.Array:
-    """Pads the last axis with zeros, to a multiple of so many."""
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % multiple)])
+def pad_last(x: Any, multiple: int) -> Any:
+    """Pads the last axis of a NumPy or JAX array with zeros, to a multiple of so many."""
+    return _library(x).pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % multiple)])
 
 
-def split_last(x: jax.Array, size: int) -> jax.Array:
+def split_last(x: Any, size: int) -> Any:
     """Reshapes `[..., n]` to `[..., ceil(n / size), size]`, padding with zeros."""
     *lead, n = x.shape
     return pad_last(x, size).reshape(*lead, ceil_div(n, size), size)
 
 
-def to_words(codes: jax.Array, bits: int) -> jax.Array:
-    """Packs uint8 codes `[..., depth]` into uint32 words `[..., blocks * bits]`."""
-    blocks = split_last(codes, BLOCK)
-    quads = jax.lax.bitcast_convert_type(split_last(blocks, 4), jnp.uint32)
+def to_words(codes: Any, bits: int) -> Any:
+    """Packs NumPy's or JAX's uint8 codes `[..., depth]` into uint32 words `[..., blocks * bits]`."""
+    blocks = split_last(np.ascontiguousarray(codes) if _library(codes) is np else codes, BLOCK)
+    quads = blocks.view(np.uint32)
     words = []
     for low, width in planes(bits):
         fields = (quads >> low) & _byte_mask(width)
         for word in range(width):
             words.append(sum(fields[..., q] << (q - word) for q in range(word, 8, width)))
-    return jnp.stack(words, -1).reshape(*codes.shape[:-1], blocks.shape[-2] * bits)
+    return _library(codes).stack(words, -1).reshape(*codes.shape[:-1], blocks.shape[-2] * bits)
 
 
 def from_words(words: jax.Array, bits: int, depth: int) -> jax.Array:
@@ -72,8 +72,9 @@ def interleave(columns: Any) -> Any:
     """Turns a NumPy or JAX array `[..., columns, n]` into `[..., tiles, n, TILE]`."""
     *stack, count, n = columns.shape
     if count % TILE:
-        pad = np.pad if isinstance(columns, np.ndarray) else jnp.pad
-        columns = pad(columns, [(0, 0)] * len(stack) + [(0, -count % TILE), (0, 0)])
+        columns = _library(columns).pad(
+            columns, [(0, 0)] * len(stack) + [(0, -count % TILE), (0, 0)]
+        )
     return columns.reshape(*stack, ceil_div(count, TILE), TILE, n).swapaxes(-1, -2)
 
 
@@ -90,6 +91,10 @@ def planes(bits: int) -> Iterator[tuple[int, int]]:
         if bits & width:
             yield low, width
             low += width
+
+
+def _library(x: Any) -> Any:
+    return np if isinstance(x, np.ndarray) else jnp
 
 
 def _byte_mask(width: int) -> np.uint32:

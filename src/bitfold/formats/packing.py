@@ -1,5 +1,6 @@
 """Turns float arrays into QArrays."""
 
+import dataclasses
 import math
 import sys
 import threading
@@ -47,7 +48,13 @@ def pack(
     Weights that are not finite, or too large for the format's scales, raise a ValueError. Under
     `jit`, a non-finite weight makes its group NaN, and one that is too large fails the call.
     """
-    format = Format.parse(format, activations)
+    return pack_with(encode_columns, array, Format.parse(format, activations), axis)
+
+
+def pack_with(
+    encoder: Callable[..., Arrays], array: Any, format: Format, axis: int | Sequence[int]
+) -> QArray:
+    """As `pack`, with this in place of `encode_columns`."""
     if hasattr(array, "dequantize"):
         raise UsageError("This array is packed already. Pack the original, or its dequantize().")
     traced = is_traced(array)
@@ -64,7 +71,7 @@ def pack(
     channel_scales = None if format.channels == "plain" else signs(format, depth)
 
     def encode(flat: Any) -> Arrays:
-        return encode_columns(flat, channel_scales, np.ones(1, np.float32), format)
+        return encoder(flat, channel_scales, np.ones(1, np.float32), format)
 
     is_trellis = LEVEL_SETS[format.grid].is_trellis
     if is_trellis and stack and columns % TILE:  # Each matrix starts a ring.
@@ -159,16 +166,18 @@ def _as_groups(
     return split_last(columns, size).reshape(-1, size).T, jnp.atleast_2d(importance)
 
 
-def _trellis_scales(columns: jax.Array, importance: jax.Array, format: Format) -> jax.Array:
-    level_set = LEVEL_SETS[format.grid]
-    scales = trellis.search_scales(*_as_groups(columns, importance, format), level_set)
-    return level_set.encode_scales(scales.reshape(len(columns), -1))
+def _trellis_scales(
+    columns: jax.Array, importance: jax.Array, grain: Any, format: Format
+) -> jax.Array:
+    scales = trellis.search_scales(*_as_groups(columns, importance, format), grain)
+    return LEVEL_SETS[format.grid].encode_scales(scales.reshape(len(columns), -1))
 
 
 def _round_to_trellis(columns: jax.Array, importance: jax.Array, format: Format) -> Arrays:
     level_set, depth = LEVEL_SETS[format.grid], columns.shape[1]
     size = group_size(format, depth)
-    scales = level_set.decode_scales(_trellis_scales(columns, importance, format))
+    scales = _trellis_scales(columns, importance, trellis.grain_of(level_set), format)
+    scales = level_set.decode_scales(scales)
     steps = jnp.repeat(scales, size, axis=1)[:, :depth]
     x = columns * reciprocal(steps)
     codes, levels = trellis.best_path(x, jnp.square(steps), level_set)
@@ -180,15 +189,26 @@ def _round_to_trellis(columns: jax.Array, importance: jax.Array, format: Format)
     return {"codes": codes.astype(jnp.uint8), "scales": scales, "zeros": None}
 
 
-@untuned_jit(static_argnums=3)
 def choose_scales(
     columns: jax.Array, channel_scales: jax.Array | None, importance: jax.Array, format: Format
 ) -> Arrays:
     """As `encode_columns`, for a caller that chooses the codes itself."""
-    if not LEVEL_SETS[format.grid].is_trellis:
+    if not (level_set := LEVEL_SETS[format.grid]).is_trellis:
+        return _choose_scales(columns, channel_scales, importance, None, format)
+    any_width = dataclasses.replace(format, grid="trellis4")
+    return _choose_scales(
+        columns, channel_scales, importance, trellis.grain_of(level_set), any_width
+    )
+
+
+@untuned_jit(static_argnums=4)
+def _choose_scales(
+    columns: jax.Array, channel_scales: Any, importance: jax.Array, grain: Any, format: Format
+) -> Arrays:
+    if grain is None:
         return encode_columns(columns, channel_scales, importance, format) | {"codes": None}
     stored = to_stored_basis(columns.astype(jnp.float32), channel_scales, format)
-    return {"scales": _trellis_scales(stored, importance, format), "zeros": None}
+    return {"scales": _trellis_scales(stored, importance, grain, format), "zeros": None}
 
 
 @jax.jit(static_argnums=3)

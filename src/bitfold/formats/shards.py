@@ -18,6 +18,7 @@ from bitfold.formats.channels import ROTATED_BLOCK
 from bitfold.formats.format import group_size
 from bitfold.formats.layout import BLOCK
 from bitfold.formats.qarray import QArray, arrays_of, column_axes
+from bitfold.formats.tiers import Tiered, tiers_of
 from bitfold.meshes import Axes
 
 
@@ -57,6 +58,9 @@ def put(w: Any, sharding: NamedSharding | None) -> Any:
         return w
     if not isinstance(w, QArray):
         return meshes.put(w, sharding)
+    if isinstance(w, Tiered):
+        means = meshes.put(w.means, sharding.update(spec=PartitionSpec()))
+        return Tiered([put(tier, sharding) for tier in w.tiers], means)
     if len(sharding.spec) > w.ndim:
         raise InputError(f"{sharding.spec} has more entries than {w} has dimensions.")
     stack, columns, depth = parts_of(w, meshes.axes_by_dim(sharding.spec, w.ndim))
@@ -72,7 +76,7 @@ def put_like(w: Any, like: Any) -> Any:
     if (sharding := meshes.sharding_of(like)) is None:
         return w
     if isinstance(like, QArray) and isinstance(w, QArray):  # Tiles may split where floats cannot.
-        *stack, columns, depth, _ = meshes.axes_of(like.codes)
+        *stack, columns, depth, _ = meshes.axes_of(tiers_of(like)[0].codes)
         own = dict(enumerate(stack)) | {column_axes(like)[0]: columns, like.axes[0]: depth}
         sharding = sharding.update(spec=PartitionSpec(*map(own.get, range(like.ndim))))
     if isinstance(sharding.mesh, AbstractMesh):  # As from `jax.eval_shape`.
@@ -84,6 +88,9 @@ def put_like(w: Any, like: Any) -> Any:
 
 def specs_without_padding(w: QArray, sharding: NamedSharding) -> Any:
     """Returns a spec for each leaf, replicating the parts that `sharding` does not divide."""
+    if isinstance(w, Tiered):
+        whole: Any = PartitionSpec()
+        return Tiered([specs_without_padding(tier, sharding) for tier in w.tiers], whole)
     stack, columns, depth = parts_of(w, meshes.axes_by_dim(sharding.spec, w.ndim))
     columns, depth = (
         () if units % meshes.count_shards(sharding.mesh, axes) else axes

@@ -1,6 +1,7 @@
 """A QArray as files hold it: plain arrays, column after column, and a description."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,13 +16,14 @@ from bitfold.formats.layout import deinterleave
 from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.packing import matrix_sizes
 from bitfold.formats.qarray import QArray, arrays_of, assemble
+from bitfold.formats.tiers import Tiered, tiers_of
 from bitfold.meshes import to_host
 
 
 def check_dtypes(w: QArray, name: str = "A packed weight") -> None:
     """Refuses a weight whose parts were cast, as by `jax.tree.map` over a model's float leaves."""
-    for part, leaf in arrays_of(w).items():
-        dtype = np.dtype(array_specs(w.format)[part].dtype)
+    for tier, part, leaf in ((t, *each) for t in tiers_of(w) for each in arrays_of(t).items()):
+        dtype = np.dtype(array_specs(tier.format)[part].dtype)
         if leaf.dtype != dtype and jnp.issubdtype(leaf.dtype, jnp.floating):
             raise UsageError(
                 f"{name} has {part} that were cast from {dtype} to {leaf.dtype}. Cast the model "
@@ -31,6 +33,10 @@ def check_dtypes(w: QArray, name: str = "A packed weight") -> None:
 
 def to_stored(w: QArray) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """Returns the leaves by name, and a description in JSON."""
+    if isinstance(w, Tiered):
+        stored, descriptions = zip(*map(to_stored, w.tiers), strict=True)
+        named = {f"{i}.{name}": x for i, own in enumerate(stored) for name, x in own.items()}
+        return named | {"means": to_host(w.means).astype("f4")}, {"tiers": descriptions}
     check_dtypes(w)
     arrays = {name: to_host(array) for name, array in arrays_of(w).items()}
     for name in arrays_of(w, per_column=True):
@@ -46,6 +52,8 @@ def to_stored(w: QArray) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
 
 def from_stored(arrays: Mapping[str, np.ndarray], description: Mapping[str, Any]) -> QArray:
     """Undoes `to_stored`, and raises a ValueError if the arrays do not fit their description."""
+    if "tiers" in description:
+        return _tiered_from_stored(arrays, description["tiers"])
     try:
         format = Format(**description["format"])
         shape, axes = tuple(description["shape"]), tuple(description["axes"])
@@ -79,6 +87,24 @@ def from_stored(arrays: Mapping[str, np.ndarray], description: Mapping[str, Any]
         if (step <= 0).any() or not np.isin(lowest, lowest_codes(format.fixed_bits)).all():
             raise InputError(f"No {format.activations} activations have the stored steps.")
     return assemble(dict(arrays), format, shape, axes, dtype)
+
+
+def _tiered_from_stored(arrays: Mapping[str, np.ndarray], descriptions: Any) -> Tiered:
+    def tier(index: int, description: Mapping[str, Any]) -> QArray:
+        prefix = f"{index}."
+        own = {
+            name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)
+        }
+        return from_stored(own, description)
+
+    tiers, means = [*itertools.starmap(tier, enumerate(descriptions))], arrays["means"]
+    kinds = {(type(w), w.ndim, w.axes, w.depth, w.dtype, w.format.activations) for w in tiers}
+    if len(kinds) != 1 or (first := tiers[0]).ndim != 2 or first.axes not in ((0,), (1,)):
+        raise InputError("The tiers of a packed array are not parts of one matrix.")
+    shape = len(tiers), first.depth
+    if means.shape != shape or means.dtype != np.float32 or not np.isfinite(means).all():
+        raise InputError(f"The means of a packed array's tiers are not finite float32 {shape}.")
+    return Tiered(tiers, jnp.asarray(means))
 
 
 def to_codes(w: QArray) -> tuple[Any, Any, Any]:

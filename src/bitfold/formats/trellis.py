@@ -11,6 +11,8 @@ the best path of them around the ring. Its state is the last two. An odd width k
 of their own, and counting from either end lets a kernel look up half of the levels and mirror them.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -47,15 +49,21 @@ def earlier_codes(codes: jax.Array) -> list[jax.Array]:
     return [_as_columns(jnp.roll(rings, steps, axis=-2), codes.shape[-2]) for steps in (1, 2)]
 
 
-def search_scales(groups: jax.Array, importance: jax.Array, level_set: LevelSet) -> jax.Array:
+def grain_of(level_set: LevelSet) -> np.ndarray:
+    """Returns what `search_scales` needs of the levels. As data, it lets widths share a program."""
+    levels, count = level_set.levels, len(level_set.levels)
+    reach = (levels[-1] - levels[0]) / 2
+    inner, outer = np.diff(levels)[count // 4 : -count // 4].mean(), levels[-1] - levels[-2]
+    errors = _INNER_GRAIN * (inner / reach) ** 2, _OUTER_GRAIN * (outer / reach) ** 2
+    return np.array([*errors, reach], np.float32)
+
+
+def search_scales(groups: jax.Array, importance: jax.Array, grain: Any) -> jax.Array:
     """Returns scales `[1, count]` for `[size, count]`, minimizing the expected error.
 
     The error is the granular one, from the spacing of the levels, plus the clipping error.
     """
-    levels, count = level_set.levels, len(level_set.levels)
-    reach = (levels[-1] - levels[0]) / 2
-    inner, outer = np.diff(levels)[count // 4 : -count // 4].mean(), levels[-1] - levels[-2]
-    inner, outer = _INNER_GRAIN * (inner / reach) ** 2, _OUTER_GRAIN * (outer / reach) ** 2
+    inner, outer, reach = grain
     largest = jnp.abs(groups).max(0, keepdims=True)
     sizes = jnp.abs(groups) * reciprocal(largest)
 
@@ -70,7 +78,7 @@ def search_scales(groups: jax.Array, importance: jax.Array, level_set: LevelSet)
 
     bounds = jnp.full_like(largest, _LEAST_SHARE), jnp.full_like(largest, _MOST_SHARE)
     low, high = jax.lax.fori_loop(0, _BISECTIONS, halve, bounds)
-    return largest * jnp.sqrt(low * high) / float(reach)
+    return largest * jnp.sqrt(low * high) / reach
 
 
 def best_path(x: jax.Array, costs: jax.Array, level_set: LevelSet) -> tuple[jax.Array, jax.Array]:

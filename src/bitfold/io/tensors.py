@@ -5,7 +5,8 @@ JSON: the format `version`, the caller's `metadata`, and an entry under `tensors
 packed weight's arrays are stored as `<name>:<part>`. `crc32` has a checksum for each stored array.
 Files from before there were checksums lack it.
 
-Version 2 adds LoRA factors, as two more parts of a packed weight. A file without them is version 1.
+Version 2 adds LoRA factors, as two more parts of a packed weight, and tiers, whose parts are
+`<index>.<part>` and `means`. A file without either is version 1.
 """
 
 import errno
@@ -24,6 +25,7 @@ from bitfold import meshes
 from bitfold.errors import InputError
 from bitfold.formats.qarray import QArray
 from bitfold.formats.stored import from_stored, to_stored
+from bitfold.formats.tiers import Tiered
 from bitfold.io.atomic import atomic_file
 from bitfold.io.mapped import MappedFiles
 from bitfold.io.paths import StrPath, expanded
@@ -58,7 +60,7 @@ def write_tensors(
             raise InputError(f"Two tensors would be stored as {min(clash)}. Rename one of them.")
         # safetensors writes an array's memory as it lies, whatever its strides.
         arrays.update({key: np.asarray(array, order="C") for key, array in stored.items()})
-    version = VERSION if any(isinstance(w, LowRank) for w in tensors.values()) else 1
+    version = VERSION if any(isinstance(w, LowRank | Tiered) for w in tensors.values()) else 1
     header = {"version": version, "metadata": dict(metadata or {}), "tensors": entries}
     header["crc32"] = {key: _checksum(array) for key, array in arrays.items()}
 

@@ -1,6 +1,7 @@
 """Dot-product attention that reads only the keys each query may see."""
 
 import functools
+import itertools
 from typing import Any
 
 import jax
@@ -25,6 +26,7 @@ ATTENTION = Op(
     xla(xla_attention.in_blocks, xla_attention.blocks_obstacle, on=ACCELERATORS),
     reference=reference.attention,
 )
+_CAUSAL_PARTS, _MIN_PART = 3, 64
 
 
 def attention(
@@ -171,9 +173,27 @@ def _differentiable(
 def _differentiable_jvp(
     backend: Backend, options: AttentionOptions, primals: Any, tangents: Any
 ) -> Any:
-    y, tangent = jax.jvp(functools.partial(reference.attention, options), primals, tangents)
+    y, tangent = jax.jvp(functools.partial(_to_differentiate, backend, options), primals, tangents)
     has_kernel = ATTENTION.kernel(backend, options, *primals)
     return _differentiable(backend, options, *primals) if has_kernel else y, tangent
+
+
+def _to_differentiate(
+    backend: Backend, options: AttentionOptions, operands: AttentionOperands
+) -> jax.Array:
+    """As the reference. On a CPU, a part of the queries leaves out the keys that follow it."""
+    queries, is_plain = operands.q.shape[1], not jax.tree.leaves((operands[4:7], operands.edits))
+    is_long = isinstance(queries, int) and queries >= _CAUSAL_PARTS * _MIN_PART
+    if not (options.pattern == "causal" and backend.platform == "cpu" and is_plain and is_long):
+        return reference.attention(options, operands)
+
+    def part(start: int, stop: int) -> jax.Array:
+        q, key_range = (x[:, start:stop] for x in (operands.q, operands.key_range))
+        k, v = operands.k[:, :stop], operands.v[:, :stop]
+        return reference.attention(options, operands._replace(q=q, k=k, v=v, key_range=key_range))
+
+    ends = [queries * i // _CAUSAL_PARTS for i in range(_CAUSAL_PARTS + 1)]
+    return jnp.concatenate([part(*each) for each in itertools.pairwise(ends)], axis=1)
 
 
 _attend = jax.jit(_differentiable, static_argnums=(0, 1))

@@ -41,10 +41,15 @@ def predicted_cost(hessian: Matrix, statistics: Statistics, share: float) -> flo
     if (inputs := factor_inputs(hessian, statistics, share)) is None:
         return float(diagonal_of(hessian).sum())
     cost = float(inputs.pivots.sum()) / (1 + _input_shrinkage(statistics, share))
-    if outputs := factor_outputs(statistics):
-        pivots = sum(float(factors.pivots.sum()) for factors in outputs)
-        cost *= min(1, pivots / float(statistics.columns.sum()) / (1 + _OUTPUT_SHRINKAGE))
-    return cost
+    return (
+        cost * share_left(outputs, statistics) if (outputs := factor_outputs(statistics)) else cost
+    )
+
+
+def share_left(outputs: list[Cholesky], statistics: Statistics) -> float:
+    """Returns the share of a loss that is left if columns make up for one another's errors."""
+    pivots = sum(float(factors.pivots.sum()) for factors in outputs)
+    return min(1, pivots / float(statistics.columns.sum()) / (1 + _OUTPUT_SHRINKAGE))
 
 
 def _input_shrinkage(statistics: Statistics, share: float) -> float:

@@ -54,7 +54,7 @@ class _Sizes(NamedTuple):
         def zeros(*shape: int) -> jax.Array:
             return jnp.zeros((self.matrices, *shape) if self.matrices else shape, jnp.float32)
 
-        blocks, size = output_blocks(self.columns)
+        blocks, size = output_blocks(self.columns, self.depth)
         inputs, outputs = zeros(self.depth, self.depth), (zeros(size, size),) * blocks
         return Sums(zeros(), zeros(), zeros(), inputs, zeros(self.columns), outputs)
 
@@ -238,7 +238,7 @@ def _of_product(sizes: _Sizes, start: jax.Array, x: jax.Array, gradient: jax.Arr
     gradient, of_gradient = _live(jnp.where(of_x != 0, gradient, 0))
     live, roots = of_gradient > 0, jnp.sqrt(of_gradient / of_x)
     x, gradient = jnp.where(live, x * roots, 0), jnp.where(live, gradient / roots, 0)
-    blocks, size = output_blocks(sizes.columns)
+    blocks, size = output_blocks(sizes.columns, sizes.depth)
     if gradient.shape[1] < sizes.columns:
         whole = jnp.zeros((len(x), sizes.columns), jnp.float32)
         gradient = lax.dynamic_update_slice_in_dim(whole, gradient, start, axis=1)

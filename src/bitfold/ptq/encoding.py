@@ -102,10 +102,9 @@ def sensitivities(
         # Other tools hold plain formats, and no tiers.
         if not (whole and channels == "rotated" and tiering.can_have_tiers(targets[path])):
             return Sensitivity(whole)
-        tiers = tiering.split(matrices[0], own[0], tiering.tier_sizes(own[0]))
-        return Sensitivity(
-            whole, [(len(w), of_matrix(w, statistics)) for w, _, statistics in tiers]
-        )
+        sizes = tiering.tier_sizes(own[0])
+        costs = tiering.for_each_tier(lambda _, *tier: of_matrix(*tier), matrices[0], own[0], sizes)
+        return Sensitivity(whole, list(zip(sizes, costs[0], strict=True)))
 
     of_matrix = functools.partial(_sensitivity, Format(channels=channels), method, share)
     return _for_each_weight(one, targets, found)
@@ -123,12 +122,13 @@ def _for_each_weight(
     # Any weights may be in work together, so the largest must fit side by side.
     totals = itertools.accumulate(sorted(fitting.values(), reverse=True))
     lanes = max(1, bisect.bisect(list(totals), spare_bytes())) if fitting else None
-    return for_each(
+    results = for_each(
         lambda path: function(path, (own := found[path]) and moved(own, path in fitting)),
-        found,
+        sorted(found, key=lambda path: -sizes.get(path, 0)),  # So that threads end together.
         steps,
         lanes,
     )
+    return {path: results[path] for path in found}
 
 
 def _working_bytes(target: Target, found: StackStatistics) -> int:
@@ -177,12 +177,16 @@ def _pack_tiers(
     target: Target, tiers: tuple[Tier, ...], method: str, statistics: Statistics
 ) -> tuple[QArray, list[str]]:
     (matrix,), (axis,) = as_matrices(np.asarray(target.weight), target.axes), target.axes
-    parts, results = tiering.split(matrix, statistics, [tier.columns for tier in tiers]), []
-    for (columns, mean, own), tier in zip(parts, tiers, strict=True):
+
+    def one(index: int, columns: np.ndarray, own: Statistics) -> tuple[QArray, list[str]]:
         part = Target(np.moveaxis(columns, 1, axis), target.axes)
-        results.append((mean, *_pack(part, tier.format, method, {0: own})))
-    means, packed, notes = zip(*results, strict=True)
-    return Tiered(packed, jnp.asarray(np.stack(means))), [*dict.fromkeys(itertools.chain(*notes))]
+        return _pack(part, tiers[index].format, method, {0: own})
+
+    results, means = tiering.for_each_tier(
+        one, matrix, statistics, [tier.columns for tier in tiers]
+    )
+    packed, notes = zip(*results, strict=True)
+    return Tiered(packed, jnp.asarray(means)), [*dict.fromkeys(itertools.chain(*notes))]
 
 
 def _pack(
@@ -275,7 +279,9 @@ def _relative_error(target: Target, packed: QArray, found: StackStatistics) -> f
             sums += np.asarray(_costs(both, found[index].inputs))[:, indices == index].sum(1)
             continue
         own = both[:, indices == index]
-        sums += (own * (own @ found[index].inputs if found else own)).sum(axis=(1, 2), dtype="f8")
+        flat = own.reshape(-1, own.shape[2])  # NumPy multiplies a stack slowly.
+        costs = flat * (flat @ found[index].inputs if found else flat)
+        sums += costs.reshape(2, -1).sum(1, dtype="f8")
     return float(np.sqrt(max(sums[0], 0) / sums[1])) if sums[1] > 0 else 0.0
 
 

@@ -21,13 +21,15 @@ from bitfold.formats.format import Format, group_size
 from bitfold.formats.layout import TILE, ceil_div, next_power_of_two, to_words
 from bitfold.formats.levels import LEVEL_SETS
 from bitfold.ptq.channel_scales import importance
-from bitfold.ptq.cholesky import Cholesky, factor_outputs
+from bitfold.ptq.cholesky import Cholesky, factor_outputs, share_left
 from bitfold.ptq.feedback import ROWS, row_rounder
 from bitfold.ptq.methods import Method
 from bitfold.ptq.placement import DEVICE_PIECE, is_on_device
 from bitfold.ptq.statistics import Statistics
 
-_OUTPUT_STEPS = 8  # A block of columns is rounded in this many parts.
+# A block of columns is rounded in so many parts: in more where they can cancel this share of one
+# another's errors, as those of queries and keys do.
+_FEW_STEPS, _MANY_STEPS, _MUCH_CANCELLED = 6, 16, 0.25
 _UNCOUPLED_BLOCK = 512  # Columns that are rounded together if their Hessian is unknown.
 _HOST_PIECE = 2**22  # Weights.
 
@@ -63,7 +65,9 @@ class Feedback:
         columns = len(statistics.columns)
         block = min(ceil_div(columns, together) * together, _UNCOUPLED_BLOCK)
         self._block = block = len(self._outputs[0].order) if self._outputs else block
-        self._step = ceil_div(block, _OUTPUT_STEPS * together) * together
+        is_coupled = self._outputs and share_left(self._outputs, statistics) < 1 - _MUCH_CANCELLED
+        steps = _MANY_STEPS if is_coupled else _FEW_STEPS
+        self._step = ceil_div(block, steps * together) * together
         # The trellis search weighs columns by importance, damped because the statistics are noisy.
         self._importance = np.pad(importance(statistics.columns) ** 0.5, (0, -columns % block))
 
@@ -84,7 +88,9 @@ class Feedback:
             count = min(step, len(columns) - start)
             piece = (_padded(x[start : start + count], block) for x in (columns, scales, origins))
             codes = (self._on_device if on_device else self._on_host)(start, channel_scales, *piece)
-            words.append(np.asarray(_to_words(codes, format.bits))[:count])
+            words.append(
+                np.asarray((_to_words if on_device else to_words)(codes, format.bits))[:count]
+            )
         return np.concatenate(words)
 
     def _blocks(self, first: int, count: int) -> tuple[np.ndarray, list[Any]]:
@@ -107,12 +113,13 @@ class Feedback:
         """Returns uint8 codes for a piece, which starts at the column `first`."""
         inputs, format, size = self._inputs, self._format, self._block
         groups = inputs.order // group_size(format, columns.shape[1])
-        stored = np.asarray(_to_stored_basis(columns.astype("f4"), channel_scales, format))
-        weights = stored.T[inputs.order]
+        basis = Format(channels=format.channels)
+        stored = np.asarray(_to_stored_basis(columns.astype("f4"), channel_scales, basis))
+        weights = stored.take(inputs.order, axis=1)
         codes, unsorted = np.empty(columns.shape, np.uint8), np.argsort(inputs.order)
 
         def round_some(which: np.ndarray, target: np.ndarray) -> np.ndarray:
-            steps, middles = (part[which].T[groups].astype("f4") for part in (scales, origins))
+            steps, middles = (part[which].T.astype("f4")[groups] for part in (scales, origins))
             importance = self._importance[first + which]
             found, rounded = _channels_on_host(
                 self._round_rows, inputs.upper, target, steps, middles, importance
@@ -122,17 +129,17 @@ class Feedback:
 
         order, uppers = self._blocks(first, len(columns))
         if not uppers:
-            round_some(order.ravel(), weights)
+            round_some(order.ravel(), np.ascontiguousarray(weights.T))
             return codes
-        errors = np.zeros((len(uppers), len(weights), size), np.float32)
+        errors = np.zeros((len(uppers), len(groups), size), np.float32)
         for start in range(0, size, self._step):
             now = slice(start, start + self._step)
             # A step rounds its columns together, so they cannot compensate for one another.
             feeds = [upper[:start, now] @ np.linalg.inv(upper[now, now]) for upper in uppers]
             shifts = [error[:, :start] @ feed for error, feed in zip(errors, feeds, strict=True)]
-            own = weights[:, order[:, now].ravel()]
+            own = np.ascontiguousarray(weights[order[:, now].ravel()].T)
             error = own - round_some(order[:, now].ravel(), own + np.hstack(shifts))
-            errors[:, :, now] = error.reshape(len(weights), len(uppers), -1).swapaxes(0, 1)
+            errors[:, :, now] = error.reshape(len(groups), len(uppers), -1).swapaxes(0, 1)
         return codes
 
     def _on_device(
@@ -177,6 +184,8 @@ def _channels_on_host(
     importance = np.pad(importance, (0, width - count))
 
     def padded(x: np.ndarray, width: int) -> np.ndarray:
+        if x.shape == (ROWS, width):
+            return x
         whole = np.zeros((ROWS, width), np.float32)
         whole[: len(x), : x.shape[1]] = x
         return whole

@@ -23,20 +23,23 @@ class Gram:
 
     def __init__(self, channels: int) -> None:
         self._sums = np.zeros((channels, channels), np.float32)
-        self._waiting = [self._sums[:0]]
+        self._rows, self._waiting = np.empty((_ROWS_AT_ONCE, channels), np.float32), 0
 
     def add(self, x: np.ndarray, weights: np.ndarray, first: int = 0) -> None:
-        """Adds rows of the channels from `first` on. It keeps no reference to `x`."""
-        x = x * np.sqrt(weights)[:, None]
-        rest = len(self._sums) - first - x.shape[1]
-        self._waiting.append(np.pad(x, [(0, 0), (first, rest)]) if first or rest else x)
-        if sum(map(len, self._waiting)) >= _ROWS_AT_ONCE:
-            self._add_waiting(is_last=False)
+        """Adds rows of the channels from `first` on."""
+        roots, stop = np.sqrt(weights)[:, None], first + x.shape[1]
+        while len(x):
+            room = self._rows[self._waiting : self._waiting + len(x)]
+            room[:, :first] = room[:, stop:] = 0
+            np.multiply(x[: len(room)], roots[: len(room)], out=room[:, first:stop])
+            x, roots, self._waiting = x[len(room) :], roots[len(room) :], self._waiting + len(room)
+            if self._waiting == _ROWS_AT_ONCE:
+                self._add_waiting(is_last=False)
 
     def total(self) -> np.ndarray:
         self._add_waiting(is_last=True)
         return self._sums
 
     def _add_waiting(self, is_last: bool) -> None:
-        x, self._waiting = np.concatenate(self._waiting), [self._sums[:0]]
-        _ADD_OUTER_PRODUCTS(current(), self._sums, x, is_last)
+        _ADD_OUTER_PRODUCTS(current(), self._sums, self._rows[: self._waiting], is_last)
+        self._waiting = 0

@@ -22,8 +22,9 @@ class Tally:
     def __init__(self, columns: int, in_features: int, has_gradients: bool) -> None:
         self.rows, self.has_gradients, self._spread = 0, has_gradients, 0.0
         self._inputs = Gram(in_features)
+        # What the diagonal of the outputs lacks.
         self._columns = np.full(columns, not has_gradients, np.float32)
-        blocks, self._block = output_blocks(columns) if has_gradients else (0, 0)
+        blocks, self._block = output_blocks(columns, in_features) if has_gradients else (0, 0)
         self._outputs = [Gram(self._block) for _ in range(blocks)]
 
     def add_inputs(self, x: np.ndarray) -> None:
@@ -39,7 +40,8 @@ class Tally:
         self._count(of_gradient)
         self._inputs.add(x, of_gradient / of_x)
         weights, stop = of_x / of_gradient, start + gradient.shape[1]
-        self._columns[start:stop] += weights @ np.square(gradient)
+        if not self._outputs:
+            self._columns[start:stop] += weights @ np.square(gradient)
         for block, first in zip(self._outputs, itertools.count(0, self._block)):
             low, high = max(start, first), min(stop, first + self._block)
             if low < high:
@@ -51,18 +53,19 @@ class Tally:
         self._count(sizes)
         self._inputs.add(gradient, 1 / sizes)
         np.add.at(self._columns, ids, sizes)
-        self._outputs = []
 
     def _count(self, sizes: np.ndarray) -> None:
         self.rows += len(sizes)
         self._spread += float(spread_of(sizes, len(sizes)))
 
     def statistics(self) -> Statistics:
-        outputs = [block.total() for block in self._outputs] or None
+        outputs, columns = [block.total() for block in self._outputs], self._columns
+        # Lookups do not say how columns' errors combine.
+        known = outputs if outputs and not columns.any() else None
+        if outputs:
+            columns = columns + np.concatenate([*map(np.diag, outputs)])[: len(columns)]
         inputs = self._inputs.total()
-        return Statistics(
-            self.rows, inputs, self._columns, outputs, self.has_gradients, self._spread
-        )
+        return Statistics(self.rows, inputs, columns, known, self.has_gradients, self._spread)
 
 
 class Recorder:
@@ -128,7 +131,7 @@ class Recorder:
                 for matrix in range(start // pitch, ceil_div(stop, pitch)):
                     low, high = max(start, matrix * pitch), min(stop, matrix * pitch + columns)
                     part = outputs[:, low - start : max(low, high) - start]
-                    if _is_live(_sizes(part)).any():
+                    if _is_live(_sizes(part[:1])).any() or _is_live(_sizes(part)).any():
                         self._at(key, matrix, True).add_product(x[rows], part, low % pitch)
 
     def lookup(self, key: Any, ids: Any, gradient: Any) -> None:

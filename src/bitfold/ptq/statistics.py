@@ -26,7 +26,9 @@ from bitfold.ptq.placement import Matrix, diagonal_of, is_on_device, to_accelera
 from bitfold.transform.planning import Target
 
 MAX_INPUTS = 2**15  # With so many input features, a matrix's statistics take 4 GB.
-_WIDEST_BLOCK = 1024  # Columns whose errors may make up for one another's.
+# Columns whose errors may make up for one another's. The neurons of an MLP, whose matrices have over
+# twice as many outputs as inputs, hardly do.
+_WIDEST_BLOCK, _WIDEST_BLOCK_OF_NEURONS = 1024, 256
 _INPUTS_TO_A_BORROWED_ROW = 4
 _MAX_COUPLED = 30_000  # Wider matrices are vocabularies, whose columns are too rarely seen.
 
@@ -159,7 +161,7 @@ def _with_raised_diagonal(hessian: Matrix, amount: float) -> Matrix:
 
 def statistics_bytes(target: Target) -> int:
     stack, columns, in_features = matrix_sizes(target.weight.shape, target.axes)
-    blocks, size = output_blocks(columns)
+    blocks, size = output_blocks(columns, in_features)
     return 4 * math.prod(stack) * (in_features**2 + blocks * size**2)
 
 
@@ -168,8 +170,10 @@ def _typical(energy: np.ndarray) -> float:
     return float(np.minimum(energy, np.percentile(energy, 98)).mean())
 
 
-def output_blocks(columns: int) -> tuple[int, int]:
+def output_blocks(columns: int, in_features: int) -> tuple[int, int]:
     if columns > _MAX_COUPLED:
         return 0, 0
-    blocks = ceil_div(columns, _WIDEST_BLOCK)
+    blocks = ceil_div(
+        columns, _WIDEST_BLOCK_OF_NEURONS if columns > 2 * in_features else _WIDEST_BLOCK
+    )
     return blocks, ceil_div(columns, blocks * TILE) * TILE

@@ -5,17 +5,20 @@ Tokenizers number their tokens roughly by frequency, so the tokens keep their or
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from bitfold.formats.format import Format
 from bitfold.formats.layout import TILE, ceil_div
 from bitfold.formats.strips import strip_slices
+from bitfold.ptq.placement import is_on_device
 from bitfold.ptq.statistics import Statistics
+from bitfold.ptq.threads import for_each
 from bitfold.transform.planning import Target
 
+T = TypeVar("T")
 _MIN_COLUMNS = 20_000  # In a narrower matrix, more kernel calls would cost more than they gain.
 _CUTS = 384  # So many places are tried for a tier's end.
 _MAX_TIERS = 8
@@ -56,28 +59,38 @@ def tier_sizes(statistics: Statistics) -> list[int]:
     return np.diff(ends[sorted({0, *chosen})]).tolist()
 
 
-def split(
-    matrix: np.ndarray, statistics: Statistics, sizes: list[int]
-) -> Iterator[tuple[np.ndarray, np.ndarray, Statistics]]:
-    """Yields each tier of `[columns, depth]` less its mean column, that mean, and its statistics.
+def for_each_tier(
+    function: Callable[[int, np.ndarray, Statistics], T],
+    matrix: np.ndarray,
+    statistics: Statistics,
+    sizes: Sequence[int],
+) -> tuple[list[T], np.ndarray]:
+    """Returns a function of each tier of a matrix `[columns, depth]`, and the tiers' mean columns.
 
-    The mean may be half of a vocabulary's energy, and rounding errors grow with that.
+    The function takes a tier's index, its columns less their mean, and their statistics. The mean
+    may be half of a vocabulary's energy, and rounding errors grow with that.
     """
-    importance = _importance(statistics)
-    for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
+    importance, ends = _importance(statistics), [0, *itertools.accumulate(sizes)]
+
+    def one(index: int) -> tuple[T, np.ndarray]:
+        columns, own = (x[ends[index] : ends[index + 1]] for x in (matrix, importance))
         # Which of a tier's tokens calibration happened to see is largely chance.
-        own = importance[start:stop] + importance[start:stop].mean()
-        columns, strips = matrix[start:stop], strip_slices(stop - start, matrix.shape[1])
-        shares = (own / own.sum()).astype(np.float32)
+        own = ((own + own.mean()) / 2).astype(np.float32)
+        strips, centred = strip_slices(*columns.shape), np.empty(columns.shape, columns.dtype)
+        shares = own / own.sum()
         mean = sum(shares[strip] @ columns[strip].astype(np.float32) for strip in strips)
-        centred = np.empty(columns.shape, columns.dtype)
         for strip in strips:
             centred[strip] = columns[strip].astype(np.float32) - mean
-        total = np.float32(importance[start:stop].sum() * statistics.columns.sum(dtype="f8"))
-        yield centred, mean, dataclasses.replace(statistics, columns=total * shares, outputs=None)
+        of_tier = dataclasses.replace(statistics, columns=own, outputs=None)
+        return function(index, centred, of_tier), mean
+
+    # An accelerator has been checked for room for only one.
+    most = 1 if is_on_device(statistics.inputs) else None
+    found = for_each(one, sorted(range(len(sizes)), key=lambda i: -sizes[i]), most=most)
+    results, means = zip(*(found[index] for index in range(len(sizes))), strict=True)
+    return list(results), np.stack(means)
 
 
 def _importance(statistics: Statistics) -> np.ndarray:
-    """Returns each column's share."""
-    shares = statistics.columns / statistics.columns.sum(dtype=np.float64)
-    return (1 - _EVEN_SHARE) * shares + _EVEN_SHARE / len(shares)
+    columns = statistics.columns.astype(np.float64)
+    return (1 - _EVEN_SHARE) * columns + _EVEN_SHARE * columns.mean()

@@ -10,6 +10,7 @@ import numpy as np
 from bitfold.formats.layout import interleave
 from bitfold.formats.levels import LEVEL_SETS
 from bitfold.formats.qarray import QArray, from_matrices
+from bitfold.formats.tiers import Tiered
 from bitfold.ops.spans import Span
 from bitfold.transform.hooks.hooked import Hooked, take_span, without_hooks
 
@@ -27,6 +28,10 @@ class Rescaled(Hooked):
         """Returns the factors that `w` can store. A stack, such as one of experts, gets none."""
         if w.stack:
             return {}
+        if isinstance(w, Tiered):
+            return (
+                {"inputs": jnp.ones(w.depth)} if all(t.gains is not None for t in w.tiers) else {}
+            )
         factors = {} if w.gains is None else {"inputs": jnp.ones(w.depth)}
         if LEVEL_SETS[w.format.grid].scale_type == np.float16:
             factors["outputs"] = jnp.ones(w.columns)
@@ -34,6 +39,9 @@ class Rescaled(Hooked):
 
     def folded(self) -> QArray:
         w, encode = without_hooks(self), LEVEL_SETS["int8"].encode_scales
+        if isinstance(w, Tiered):
+            tiers = [Rescaled(tier, self.inputs).folded() for tier in w.tiers]
+            return w if self.inputs is None else Tiered(tiers, w.means * self.inputs[None])
         if self.inputs is not None and w.gains is not None:
             w = dataclasses.replace(w, gains=encode(w.gains * self.inputs[None]))
         if self.outputs is not None:

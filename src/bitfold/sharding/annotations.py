@@ -49,7 +49,7 @@ def constrain(
         dims[dim] = axes if dim in free else dims[dim]
     if isinstance(array, Packed):
         spec = PartitionSpec(*meshes.without(dims, [mesh.manual_axes]))
-        target = mesh if is_traced(array.codes) else jax.sharding.get_mesh()
+        target = mesh if is_traced(jax.tree.leaves(array)[0]) else jax.sharding.get_mesh()
         return put(x, jax.NamedSharding(target, spec))
     return _constrain(array, tuple(dims), tuple(free))
 

@@ -86,11 +86,11 @@ def bench(
 
 def inspect(model: ModelArgument, as_json: Json = False) -> None:
     """List a model's tensors, with their formats, sizes and relative errors."""
-    from bitfold.formats.format import weight_spelling
+    from bitfold.formats.tiers import spelling
     from bitfold.models.checkpoint.hub import locate
     from bitfold.models.checkpoint.opening import Checkpoint
     from bitfold.ops.matmul import kernel_for
-    from bitfold.transform.hooks.hooked import Packed
+    from bitfold.transform.hooks.hooked import Packed, without_hooks
     from bitfold.transform.hooks.low_rank import LowRank
 
     lm = Checkpoint(locate(model)).model
@@ -99,7 +99,7 @@ def inspect(model: ModelArgument, as_json: Json = False) -> None:
     for name, w in lm.params.items():
         packed, error = isinstance(w, Packed), errors.get(name)
         format, kernel = (
-            (weight_spelling(w.format), kernel_for(w.format)) if packed else (w.dtype.name, "")
+            (spelling(without_hooks(w)), kernel_for(w.format)) if packed else (w.dtype.name, "")
         )
         format += f" + LoRA of rank {w.rank}" if isinstance(w, LowRank) else ""
         weights.append(

@@ -38,14 +38,13 @@ def sequence_length(config: DecoderFamily) -> int:
     return min(_LENGTH, config.context)
 
 
-def sampled(lm: LanguageModel, seed: int = 0) -> Iterator[np.ndarray]:
+def sampled(lm: LanguageModel, seed: int = 0, longest: int = _LENGTH) -> Iterator[np.ndarray]:
     """Yields `SEQUENCES` sequences of the model's own text."""
     config, prompts = lm.config, _prompts(lm, seed)
-    length = sequence_length(config)
-    cache_bytes = sequence_bytes(lm, _LENGTH, "float32")
-    # On an accelerator, a step takes about as long for all sequences as for one.
-    room, most = (spare / 2, SEQUENCES) if (spare := spare_bytes()) else (_MAX_CACHE_BYTES, 24)
-    batch = max(n for n in (2, 4, 8, 12, 16, 24, most) if n == 2 or n * cache_bytes <= room)
+    length = min(longest, sequence_length(config))
+    cache_bytes = sequence_bytes(lm, longest, "float16")
+    room = spare / 2 if (spare := spare_bytes()) else _MAX_CACHE_BYTES
+    batch = max(n for n in (2, 4, 8, 12, 16, 24, SEQUENCES) if n == 2 or n * cache_bytes <= room)
     jobs = [
         Job(np.array(ids[: length - 1], np.int32), length - 1, Sampling.of(1.0), seed=own_seed)
         for own_seed, ids in enumerate(prompts, seed * SEQUENCES)

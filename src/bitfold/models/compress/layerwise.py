@@ -5,9 +5,10 @@ of random probes of the predictions back through the layers, last to first.
 """
 
 import contextlib
+import functools
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,8 @@ from bitfold.models.compress.stand_ins import StandIns
 from bitfold.models.families.building_blocks import Params, embed, scope
 from bitfold.models.families.protocol import DecoderFamily
 from bitfold.ops.backends.dispatch import current
+from bitfold.ops.chunking import map_rows
 from bitfold.ops.losses import soft_capped
-from bitfold.ops.sampling import Sampling, sample
 from bitfold.ptq.device_sums import recorder_for, sums_in, with_sums
 from bitfold.ptq.pipeline import Sweep
 from bitfold.ptq.progress import StepCounter
@@ -37,7 +38,10 @@ from bitfold.transform.interception import intercept
 from bitfold.transform.planning import Plan
 
 _SURVEYED = 16  # Sequences.
+_SHORT_LENGTH, _ROWS_AN_INPUT = 192, 3
 _PAIRS = 4  # So many pairs of tokens are drawn at each position, to probe its prediction.
+_RUN = 256  # Tokens.
+_POSITIONS_AT_ONCE = 32  # So that their logits stay in the cache.
 
 # A function and its first arguments. It then takes params, states and ids.
 _BoundFunction = tuple[Any, ...]
@@ -49,12 +53,18 @@ def widest_input(config: DecoderFamily) -> int:
     return max(shape[-2] for shape in config.shapes().values() if len(shape) > 1)
 
 
+def _own_length(config: DecoderFamily) -> int:
+    """A narrow model learns nearly as much from shorter sequences."""
+    is_enough = corpus.SEQUENCES * _SHORT_LENGTH >= _ROWS_AN_INPUT * widest_input(config)
+    return min(_SHORT_LENGTH if is_enough else config.context, corpus.sequence_length(config))
+
+
 @contextlib.contextmanager
 def layerwise_statistics(
     plan: Plan, config: DecoderFamily, ids: np.ndarray | None, steps: StepCounter
 ) -> Iterator["_Statistics"]:
     """Calibrates on sequences `ids` `[B, T]`, or without them on text that the model writes."""
-    tokens = corpus.SEQUENCES * corpus.sequence_length(config) if ids is None else ids.size
+    tokens = corpus.SEQUENCES * _own_length(config) if ids is None else ids.size
     states = 2 * (config.layers + 1) * tokens * config.block_input_size
     stand_ins = sum(packed_bytes(w.shape, STAND_IN, axes) for w, axes in plan.targets.values())
     with temporary_folder(states + stand_ins) as folder:
@@ -86,7 +96,8 @@ class _Statistics:
         self._paths = set(paths)
         self._stand_ins = StandIns(self._plan, self._paths, self._folder, counter)
         if ids is None:
-            ids = np.stack(list(counter.count(corpus.sampled(self._stand_ins.whole_model()))))
+            text = corpus.sampled(self._stand_ins.whole_model(), longest=_own_length(config))
+            ids = np.stack(list(counter.count(text)))
         parts = ([p for p in names if p in self._paths] for names in self._stand_ins.parts)
         *layers, others = ([self._plan.targets[path] for path in part] for part in parts)
         self._recorder = recorder_for([*layer, *others] for layer in layers)
@@ -105,7 +116,9 @@ class _Statistics:
             pairs = [(x, own[index]) for x, own in zip(states, inputs, strict=True)]
             self._keep(index, pairs)
             own = scope(self._stand_ins.layer(index), config.layer_prefix(index))
-            states = tuple(_forward(self._layer(index), own, pair, None) for pair in pairs)
+            states = self._map(
+                functools.partial(_forward, self._layer(index), own, ids=None), pairs
+            )
         self._keep(config.layers, states)
         draws = np.random.default_rng(0).random((*ids.shape, 2 * _PAIRS), np.float32)
         sequences = (
@@ -113,9 +126,8 @@ class _Statistics:
             for batch in jax.device_get(states)
             for row in range(self._batch)
         )
-        rows = zip(sequences, draws, strict=True)
-        drawn = np.stack([_draw(config, outer, x, own[None]) for x, own in rows])
-        self._drawn = np.split(drawn, len(self._ids))
+        drawn = self._map(functools.partial(_draw, config, outer), [*sequences], draws[:, None])
+        self._drawn = np.split(np.stack(drawn), len(self._ids))
 
     def sweep(self, paths: Sequence[str], is_survey: bool = False) -> Sweep:
         """Yields the statistics of one layer's weights at a time, and last those of the others."""
@@ -160,26 +172,35 @@ class _Statistics:
         return {name: self._recorder.take(*(lane[name] for lane in lanes)) for name in names}
 
     def _back(self, bound: _BoundFunction, lanes: list[Params], *arguments: _Batches) -> _Batches:
-        """Returns the gradient of a function's input. Each lane takes a part of the batches."""
+        """Returns the gradient of a function's input."""
+
+        def run(lane: Params, *batch: Any) -> Any:
+            gradient, sums = jax.block_until_ready(_backward(bound, lane, *batch))
+            self._recorder.add(lane, sums)
+            return gradient
+
+        count = len(arguments[0])
+        share = ceil_div(count, len(lanes))
+        return self._map(run, [lanes[place // share] for place in range(count)], *arguments)
+
+    def _map(self, function: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
+        """As `map`. Each lane takes an equal run of the batches."""
         batches = list(zip(*arguments, strict=True))
-        share = ceil_div(len(batches), len(lanes))
+        share = ceil_div(len(batches), self._recorder.lanes)
 
-        def run(lane: int) -> _Batches:
-            gradients = []
-            for batch in batches[lane * share : (lane + 1) * share]:
-                gradient, sums = jax.block_until_ready(_backward(bound, lanes[lane], *batch))
-                self._recorder.add(lanes[lane], sums)
-                gradients.append(gradient)
-                del sums  # The next batch's need the room.
+        def run(first: int) -> _Batches:
+            results = [jax.block_until_ready(function(*each)) for each in batches[first:][:share]]
             jax.effects_barrier()
-            return gradients
+            return results
 
-        return list(itertools.chain(*for_each(run, range(len(lanes))).values()))
+        return tuple(itertools.chain(*for_each(run, range(0, len(batches), share)).values()))
 
     def _keep(self, index: int, batches: _Batches) -> None:
         self._shapes[index] = jax.tree.map(jax.typeof, batches[0])
         with (self._folder / str(index)).open("wb") as file:
-            file.writelines(x.astype(jnp.bfloat16).tobytes() for x in jax.tree.leaves(batches))
+            file.writelines(
+                np.asarray(x).astype(jnp.bfloat16).tobytes() for x in jax.tree.leaves(batches)
+            )
 
     def _kept(self, index: int, count: int) -> _Batches:
         def read(like: Any) -> jax.Array:
@@ -225,8 +246,30 @@ def _backward(bound: _BoundFunction, params: Params, x: Any, ids: Any, gradient:
 def _draw(config: DecoderFamily, params: Params, x: Any, draws: jax.Array) -> jax.Array:
     """Samples a token for each of `draws` `[1, T, n]`, from the predictions at the states `x`."""
     hidden = config.final_norm(params, x)[0]
-    logits, sampling = network.logits(config, params, hidden), Sampling.of(temperature=1.0)
-    return jax.vmap(lambda draws: sample(logits, sampling, draws), 1, 1)(draws[0])
+
+    def of_rows(rows: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return _sample(network.logits(config, params, rows[0]), rows[1])
+
+    return map_rows(of_rows, (hidden, draws[0]), _POSITIONS_AT_ONCE)
+
+
+def _sample(logits: jax.Array, draws: jax.Array) -> jax.Array:
+    """Draws a run of tokens, and then one of those, so that a row's draws share one pass over it."""
+    filled = jnp.pad(logits, [(0, 0), (0, -logits.shape[1] % _RUN)], constant_values=-jnp.inf)
+    runs = filled.reshape(len(logits), -1, _RUN) - logits.max(1)[:, None, None]
+    run, rest = _invert(jnp.exp(runs).sum(2)[:, None], draws)
+    token, _ = _invert(jnp.exp(jnp.take_along_axis(runs, run[..., None], 1)), rest)
+    return jnp.minimum(run * _RUN + token, logits.shape[1] - 1)
+
+
+def _invert(masses: jax.Array, draws: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the entry of the last axis that each draw from 0 to 1 falls in, and where in it."""
+    ends = masses.cumsum(-1)
+    points = draws[..., None] * ends[..., -1:]
+    is_past = ends[..., :-1] <= points
+    start = jnp.where(is_past, ends[..., :-1], 0).max(-1, initial=0)
+    stop = jnp.where(ends > points, ends, ends[..., -1:]).min(-1)
+    return is_past.sum(-1, dtype=jnp.int32), (points[..., 0] - start) / (stop - start)
 
 
 def _probe(config: DecoderFamily, params: Params, x: Any, drawn: jax.Array) -> jax.Array:

@@ -12,6 +12,7 @@ from bitfold._compat.jaxprs import Equation, Program, type_of
 from bitfold.caller import warn
 from bitfold.formats import shards
 from bitfold.formats.qarray import QArray, column_axes
+from bitfold.formats.tiers import Tiered
 from bitfold.transform.rules.calls import Replay, Unchanged, mark_unchanged
 from bitfold.transform.views.view import Piece, Value, View, simplify
 from bitfold.transform.views.weights import Leaf, Weights
@@ -80,7 +81,8 @@ def _split(w: Leaf, view: View, spec: PartitionSpec, mesh: Any) -> Any:
             stored[dim[0].axis] = axes
     stack, columns, depth = shards.parts_of(w, stored)
     is_exact = (
-        sum(map(len, stored)) == sum(map(len, meshes.axes_by_dim(spec, 0)))
+        not isinstance(w, Tiered)
+        and sum(map(len, stored)) == sum(map(len, meshes.axes_by_dim(spec, 0)))
         and (columns, depth) == (stored[column_axes(w)[0]], stored[w.axes[0]])
         and (not columns or w.columns == w.pitch)
         and w.codes.shape[-3] % meshes.count_shards(mesh, columns) == 0
@@ -90,6 +92,6 @@ def _split(w: Leaf, view: View, spec: PartitionSpec, mesh: Any) -> Any:
         return shards.leaf_specs(w, stack, columns, depth)
     warn(
         f"shard_map gives every device all of {w}, since {spec} does not cut it between tiles of "
-        "16 columns or between groups."
+        "16 columns or between groups, or its columns differ in format."
     )
     return None
