@@ -67,7 +67,7 @@ if not TYPE_CHECKING:  # A type checker would accept any name.
 
     def __getattr__(name: str) -> Any:
         """Imports the library on first use, so that the command's help does not wait for JAX."""
-        if name in (*__all__, "qat"):
+        if name in (*__all__, "qat", "models", "nn", "testing"):
             # Threads wait for one module. Python fails if they import a package's parts at once.
             names = vars(importlib.import_module("bitfold._public"))
             if name in names:

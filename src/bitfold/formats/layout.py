@@ -42,7 +42,7 @@ def split_last(x: Any, size: int) -> Any:
 
 
 def to_words(codes: Any, bits: int) -> Any:
-    """Packs NumPy's or JAX's uint8 codes `[..., depth]` into uint32 words `[..., blocks * bits]`."""
+    """Packs uint8 codes `[..., depth]` into uint32 words `[..., blocks * bits]`, also in NumPy."""
     blocks = split_last(np.ascontiguousarray(codes) if _library(codes) is np else codes, BLOCK)
     quads = blocks.view(np.uint32)
     words = []

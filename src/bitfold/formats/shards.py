@@ -88,9 +88,6 @@ def put_like(w: Any, like: Any) -> Any:
 
 def specs_without_padding(w: QArray, sharding: NamedSharding) -> Any:
     """Returns a spec for each leaf, replicating the parts that `sharding` does not divide."""
-    if isinstance(w, Tiered):
-        whole: Any = PartitionSpec()
-        return Tiered([specs_without_padding(tier, sharding) for tier in w.tiers], whole)
     stack, columns, depth = parts_of(w, meshes.axes_by_dim(sharding.spec, w.ndim))
     columns, depth = (
         () if units % meshes.count_shards(sharding.mesh, axes) else axes

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from bitfold.io.paths import resolved
+
 _PATTERN = ".bitfold-*.partial"
 _LOCK = ".lock"  # A folder's process holds this lock until it ends, however it ends.
 # In a scratch folder: the files being written, and those that they replace.
@@ -55,6 +57,14 @@ def check_room(path: Path, size: int, advice: str = "Free some, or choose anothe
     if total and free < size:  # Some network file systems give no figures.
         needs = f"{size / 1e6:.1f} MB are needed, and {free / 1e6:.1f} are free"
         raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)}: {needs}. {advice}", str(path))
+
+
+def work_beside(out: Path, kind: str) -> Path:
+    """Returns where a long job keeps its work so far, from which a later run resumes."""
+    path = resolved(out).with_name(f"{resolved(out).name}.{kind}")
+    if os.access(next(filter(Path.exists, path.parents)), os.W_OK):  # Not around a mount point.
+        return path
+    return Path(tempfile.gettempdir(), f"bitfold-{os.getuid()}-{path.name}")
 
 
 def is_scratch(path: Path) -> bool:

@@ -17,6 +17,7 @@ from bitfold.ptq.tiering import Tier
 from bitfold.transform.planning import Plan
 
 MIN_BITS, MAX_BITS = 2.1, 8.5
+_CURVATURE = 4  # The loss grows faster than the squared error, which shows at 2 bits.
 # The formats to choose from, and their mean squared errors on standard normal weights. Rotated
 # weights are close to normal, so wide groups lose less than more scales would cost.
 ROTATED_ERRORS = {
@@ -50,7 +51,7 @@ _Options = list[tuple[int, Format | None]]  # Each one's bytes, smallest first. 
 
 
 class Sensitivity(NamedTuple):
-    """The loss that a weight adds for each unit of relative squared error, or 0 if it is unknown."""
+    """The loss that a weight adds for each unit of relative squared error. 0 is unknown."""
 
     whole: float
     tiers: Sequence[tuple[int, float]] = ()  # If it may have tiers: their columns, and the same.
@@ -100,7 +101,7 @@ class BitAllocation:
     ) -> None:
         self.channels = next(iter(candidates)).channels
         self._errors: dict[Format | None, float] = {None: 0.0}
-        self._errors |= candidates.items()
+        self._errors |= {f: error * (1 + _CURVATURE * error) for f, error in candidates.items()}
         self._targets, self._fixed = plan.targets, dict(fixed or {})
         self.paths = [p for p in plan.targets if not isinstance(self._fixed.get(p), str)]
         free = [path for path in plan.targets if path not in self._fixed]
@@ -154,7 +155,7 @@ class BitAllocation:
         return [(packed_bytes((depth, columns), f) + 4 * depth, f) for f in self._errors if f]
 
     def _share_out(self, items: Sequence[tuple[float, _Options]], spare: int) -> list[Any]:
-        """Starts from the smallest formats, and keeps taking the step that gains most for a byte."""
+        """From the smallest formats on, keeps taking the step that gains most for a byte."""
         chosen = [0] * len(items)
         steps: list[tuple[float, int, int, int]] = []
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -40,7 +40,6 @@ def _careful_stand_in(path: str, target: Target) -> QArray:
 class WholeModelStatistics:
     """The `StatisticsSource` of a method's batches, which are arguments like the example call's."""
 
-    steps = 1
     survey_share: float | None = None
 
     def __init__(
@@ -56,7 +55,9 @@ class WholeModelStatistics:
         self._plan, self._method, self._args, self._kwargs = plan, method, args, kwargs
         self.warns_of_few_rows = not method.is_ample
 
-    def sweep(self, paths: Sequence[str], is_survey: bool = False) -> Sweep:
+    def sweep(
+        self, paths: Sequence[str], is_survey: bool = False, done: Collection[str] = ()
+    ) -> Sweep:
         yield self._gather(paths)  # The stand-ins are freed before the weights are encoded.
 
     def _gather(self, paths: Sequence[str]) -> dict[str, StackStatistics]:

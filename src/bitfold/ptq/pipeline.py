@@ -5,7 +5,7 @@ statistics: the whole model at once, or a layer at a time.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from bitfold.caller import warn
@@ -21,6 +21,7 @@ from bitfold.ptq.budget import (
 )
 from bitfold.ptq.channel_scales import suited_to_outliers
 from bitfold.ptq.encoding import encode_all, sensitivities
+from bitfold.ptq.journal import Journal
 from bitfold.ptq.methods import format_for
 from bitfold.ptq.progress import StepCounter
 from bitfold.ptq.statistics import StackStatistics, statistics_bytes
@@ -44,17 +45,20 @@ class StatisticsSource(Protocol):
     """Runs calibration data through a plan's model.
 
     Attributes:
-      steps: How many times a sweep yields.
       survey_share: The share of the data that a survey reads. None if it can be read only once.
       warns_of_few_rows: Whether a weight that saw little data deserves a warning.
     """
 
-    steps: int
     survey_share: float | None
     warns_of_few_rows: bool
 
-    def sweep(self, paths: Sequence[str], is_survey: bool = False) -> Sweep:
-        """Yields the statistics of the targets at `paths`, some at a time and each once."""
+    def sweep(
+        self, paths: Sequence[str], is_survey: bool = False, done: Collection[str] = ()
+    ) -> Sweep:
+        """Yields the statistics of the targets at `paths`, some at a time and each once.
+
+        It may leave out those that are `done`. It expects its steps at once, before it is iterated.
+        """
 
 
 def allocate_bits(
@@ -88,30 +92,33 @@ def quantize_plan(
     source: StatisticsSource | None,
     steps: StepCounter,
     scales_outliers: bool = False,
+    journal: Journal | None = None,
 ) -> list[Quantized]:
     """Returns the model by each recipe, from one calibration. A budget needs a `source`.
 
     With `scales_outliers`, a plain format becomes `/scaled` where the activations need that.
+    A `journal` is that of a single recipe.
     """
     paths = list(dict.fromkeys(path for recipe in recipes for path in _paths_to_pack(recipe)))
-    outcomes: list[dict[str, Outcome]] = [{} for _ in recipes]
+    journal = journal or Journal()
+    outcomes = [dict(journal.outcomes) for _ in recipes]
+    steps.expect(sum(p not in journal.outcomes for each in recipes for p in _paths_to_pack(each)))
     with serial_blas() if source else contextlib.nullcontext():
-        # If all weights are encoded in one step, each of them is counted too.
-        by_weight = steps if source and source.steps == 1 else None
-        steps.expect(sum(len(_paths_to_pack(recipe)) for recipe in recipes) if by_weight else 0)
-        choices, sweep = _choices_and_statistics(plan, recipes, paths, method, source, steps)
-        for statistics in steps.count(sweep):
+        choices, sweep = _choices_and_statistics(plan, recipes, paths, method, source, journal)
+        for statistics in sweep:
             for chosen, own in zip(choices, outcomes, strict=True):
                 formats = {p: f for p in statistics if not isinstance(f := chosen[p], str)}
-                if scales_outliers:
-                    formats = {
-                        p: suited_to_outliers(f, plan.targets[p], statistics[p])
-                        if isinstance(f, Format)
-                        else f
-                        for p, f in formats.items()
-                    }
-                own |= encode_all(plan.targets, formats, method, statistics, by_weight)
+                formats = {p: f for p, f in formats.items() if p not in own}
+                for path, format in formats.items():
+                    if scales_outliers and isinstance(format, Format):
+                        formats[path] = suited_to_outliers(
+                            format, plan.targets[path], statistics[path]
+                        )
+                own |= encode_all(plan.targets, formats, method, statistics, steps)
+            journal.record({}, outcomes[0])
             statistics.clear()
+            steps.tidy()
+    steps.finish()
     notes = [f"{path}: {outcome.note}" for path, outcome in outcomes[0].items() if outcome.note]
     if notes and source and source.warns_of_few_rows:
         others = f" ({len(notes) - 1} more have such notes)" if len(notes) > 1 else ""
@@ -138,27 +145,27 @@ def _choices_and_statistics(
     paths: Sequence[str],
     method: str,
     source: StatisticsSource | None,
-    steps: StepCounter,
+    journal: Journal,
 ) -> tuple[list[Choices], Iterable[dict[str, Any]]]:
     """Settles each budget's formats, and returns each weight's statistics (None without data)."""
     budget = next((recipe for recipe in recipes if isinstance(recipe, BitAllocation)), None)
-    costs: dict[str, Sensitivity] = {}
     sweep: Iterable[dict[str, Any]]
     if source is None:
         starts = range(0, len(paths), _WEIGHTS_A_STEP)
         sweep = (dict.fromkeys(paths[start : start + _WEIGHTS_A_STEP]) for start in starts)
-        steps.expect(len(starts))
     else:
-        sweep = source.sweep(paths)
-        steps.expect(source.steps * (2 if budget else 1))
-    if source and budget:
+        sweep = source.sweep(paths, done=set(journal.outcomes))
+    if source and budget and journal.costs.keys() != set(paths):
+
+        def costs(statistics: dict[str, Any], share: float) -> dict[str, Sensitivity]:
+            return sensitivities(plan.targets, method, statistics, share, budget.channels)
+
         held_bytes = sum(statistics_bytes(plan.targets[path]) for path in paths)
         if (share := source.survey_share) and held_bytes > _MAX_HELD_BYTES:
-            for statistics in steps.count(source.sweep(paths, is_survey=True)):
-                costs |= sensitivities(plan.targets, method, statistics, share, budget.channels)
+            for statistics in source.sweep(paths, is_survey=True, done=set(journal.costs)):
+                journal.record(costs(statistics, share), {})
                 statistics.clear()
         else:
-            sweep = list(steps.count(sweep))
-            for statistics in sweep:
-                costs |= sensitivities(plan.targets, method, statistics, 1, budget.channels)
-    return [r.choose(costs) if isinstance(r, BitAllocation) else r for r in recipes], sweep
+            sweep = list(sweep)
+            journal.record({p: cost for each in sweep for p, cost in costs(each, 1).items()}, {})
+    return [r.choose(journal.costs) if isinstance(r, BitAllocation) else r for r in recipes], sweep

@@ -1,6 +1,7 @@
 """Counts the steps of long work."""
 
 from collections.abc import Callable, Iterable, Iterator
+from fractions import Fraction
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -8,21 +9,29 @@ Progress = Callable[[int, int], None]  # Takes the steps done and their total.
 
 
 class StepCounter:
-    """After each item of the loops that it counts, calls `tidy` and then `progress`."""
+    """Calls `tidy` and then `progress` as work advances. A step is as long as encoding a weight."""
 
     def __init__(
         self, progress: Progress | None = None, tidy: Callable[[], None] = lambda: None
     ) -> None:
-        self._progress, self._tidy, self._done, self._total = progress, tidy, 0, 0
+        self._progress, self.tidy = progress, tidy
+        self._done = self._total = Fraction()
 
-    def expect(self, steps: int) -> None:
+    def expect(self, steps: Fraction | int) -> None:
         self._total += steps
 
-    def count(self, items: Iterable[T], tidies: bool = True) -> Iterator[T]:
+    def count(
+        self, items: Iterable[T], each: Fraction | int = 1, tidies: bool = True
+    ) -> Iterator[T]:
         for item in items:
             yield item
             if tidies:
-                self._tidy()
-            self._done += 1
+                self.tidy()
+            self._done += each
             if self._progress:
-                self._progress(self._done, max(self._done, self._total))
+                self._progress(int(self._done), int(max(self._done, self._total, Fraction(1))))
+
+    def finish(self) -> None:
+        """Counts any steps that turned out not to be needed."""
+        if self._done < self._total:
+            list(self.count([None], self._total - self._done))

@@ -42,7 +42,7 @@ def transposed(w: QArray) -> QArray:
 
 @jax.jit(static_argnums=3)
 def _encode_roughly(columns: jax.Array, channel_scales: Any, _: Any, format: Format) -> Arrays:
-    """As `encode_columns` for integers, with no search for scales. So many bits gain little by it."""
+    """As `encode_columns` for integers, without the search for scales, which gains little here."""
     level_set, middle, depth = LEVEL_SETS[format.grid], 2 ** (format.bits - 1), columns.shape[1]
     stored = to_stored_basis(columns.astype(jnp.float32), channel_scales, format)
     groups = split_last(stored, group_size(format, depth))

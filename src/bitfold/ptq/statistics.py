@@ -26,8 +26,8 @@ from bitfold.ptq.placement import Matrix, diagonal_of, is_on_device, to_accelera
 from bitfold.transform.planning import Target
 
 MAX_INPUTS = 2**15  # With so many input features, a matrix's statistics take 4 GB.
-# Columns whose errors may make up for one another's. The neurons of an MLP, whose matrices have over
-# twice as many outputs as inputs, hardly do.
+# Columns whose errors may make up for one another's. The neurons of an MLP, whose matrices have
+# over twice as many outputs as inputs, hardly do.
 _WIDEST_BLOCK, _WIDEST_BLOCK_OF_NEURONS = 1024, 256
 _INPUTS_TO_A_BORROWED_ROW = 4
 _MAX_COUPLED = 30_000  # Wider matrices are vocabularies, whose columns are too rarely seen.

@@ -24,8 +24,8 @@ _CUTS = 384  # So many places are tried for a tier's end.
 _MAX_TIERS = 8
 _MIN_GAIN = 0.02  # Each further tier must lower the matrix's loss by this share.
 # Calibration sees few languages and topics, so this share of all importance is spread evenly. It
-# keeps any token within about 1.5 bits of the width that a matrix without tiers would have.
-_EVEN_SHARE = 0.1
+# keeps any token within about 2 bits of the width that a matrix without tiers would have.
+_EVEN_SHARE = 0.05
 
 
 class Tier(NamedTuple):

@@ -15,6 +15,7 @@ from bitfold.formats import shards
 from bitfold.formats.format import Format
 from bitfold.formats.packing import pack
 from bitfold.formats.qarray import QArray
+from bitfold.formats.tiers import Tiered
 from bitfold.ops.backends.dispatch import activation_mode
 from bitfold.ptq.budget import Budget, Choices
 from bitfold.ptq.pipeline import FormatRule, choose_formats
@@ -100,7 +101,7 @@ def trainable(
             Weights on uneven grids, such as nl4, pass theirs straight through.
         call: As for `quantize`.
     """
-    model, starts = _unpacked(model)
+    model, starts = _unpacked(model, keeps_tiers=format is None)
     if format is None and not starts:
         raise UsageError("A float model needs a format, as in trainable(model, 'int4', x).")
     jax.eval_shape(rounding, jnp.zeros(1))  # A rule that lacks a key should fail now.
@@ -137,13 +138,18 @@ def trainable(
     return Student(unshared(plan.model(masters | frozen)), learned, report(plan.finish(outcomes)))
 
 
-def _unpacked(model: Any) -> tuple[Any, dict[str, QArray]]:
-    """Returns the model in float, and the weights that were packed, by their first paths."""
+def _unpacked(model: Any, keeps_tiers: bool) -> tuple[Any, dict[str, QArray]]:
+    """Returns the model in float, and the weights that were packed, by their first paths.
+
+    Training has one format for a matrix, so one with tiers can keep them only by staying packed.
+    """
     if isinstance(model, Student):
         raise UsageError("This model is a student already. Pass its .model, or quantize(student).")
     packed: dict[str, QArray] = {}
 
     def unpack(path: str, w: Any) -> Any:
+        if isinstance(w, Tiered):
+            return w if keeps_tiers else w.dequantize("f4")
         return packed.setdefault(path, w).dequantize() if isinstance(w, QArray) else w
 
     refuse_hooks(model := as_pytree(unwrapped(model)))

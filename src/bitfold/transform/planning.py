@@ -17,6 +17,7 @@ from bitfold._compat.tracers import fusing, is_traced
 from bitfold.errors import InputError, UsageError
 from bitfold.formats import shards
 from bitfold.formats.qarray import QArray
+from bitfold.formats.tiers import Tiered, spelling
 from bitfold.transform import tracing
 from bitfold.transform.closures import closed_over
 from bitfold.transform.hooks.hooked import Packed
@@ -263,7 +264,7 @@ def _describe(
     paths: Sequence[str], leaf: Any, uses: Sequence[Use], outcome: Outcome, is_used: bool
 ) -> Weight:
     format, axes = (leaf.format, leaf.axes) if isinstance(leaf, Packed) else (None, ())
-    notes = [outcome.note]
+    notes = [outcome.note, spelling(leaf) if isinstance(leaf, Tiered) else ""]
     misses = dict.fromkeys(filter(None, (use.miss(axes) for use in uses)))
     if format and is_used and misses:
         notes.insert(0, "dequantized: " + "; ".join(misses))

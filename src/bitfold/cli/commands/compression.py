@@ -3,7 +3,7 @@
 import os
 import time
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from rich import filesize
@@ -21,11 +21,11 @@ from bitfold.cli.commands.common import (
     footprint_text,
     load,
 )
-from bitfold.cli.console import show
+from bitfold.cli.console import note, show
 from bitfold.defaults import BITS_PER_WEIGHT, SPEECH_BITS_PER_WEIGHT
 from bitfold.errors import InputError
 from bitfold.io.paths import expanded
-from bitfold.io.scratch import check_room
+from bitfold.io.scratch import check_room, work_beside
 from bitfold.progress_bars import progress_bar
 
 
@@ -60,10 +60,11 @@ def quantize(
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
-    """Quantize a float model into a folder that stands alone."""
+    """Quantize a float model into a folder that stands alone. It resumes if interrupted."""
     from bitfold import models
     from bitfold.models.checkpoint.folders import check_destination
     from bitfold.models.checkpoint.hub import locate
+    from bitfold.models.compress import resuming
     from bitfold.models.compress.recipes import default_budget, open_float
     from bitfold.ops.matmul import warn_if_slow
 
@@ -84,11 +85,18 @@ def quantize(
     if isinstance(format, bitfold.Format):  # Warns of a slow format now, not when the model runs.
         warn_if_slow(format)
     start = time.perf_counter()
-    with progress_bar("Quantizing") as progress:
-        lm = models.quantize(
-            source, format, method=method, calibration=calibration, target=target, progress=progress
-        )
-        models.save(out, lm, overwrite=overwrite)
+    if resuming.has_work(state := work_beside(out, "quantizing")):
+        note(f"Resuming from {state}, if that is the work of the same command.")
+    options: dict[str, Any] = {"method": method, "calibration": calibration, "target": target}
+    try:
+        with progress_bar("Quantizing", logs=note) as progress:
+            lm = models.quantize(source, format, **options, progress=progress, state=state)
+            models.save(out, lm, overwrite=overwrite)
+    except (KeyboardInterrupt, SystemExit):
+        if resuming.has_work(state):
+            note("Interrupted. The same command resumes the work.")
+        raise
+    resuming.discard(state)
     seconds = time.perf_counter() - start
     result = footprint(lm) | {"seconds": seconds, "path": str(out)}
     show(as_json, result, f"Wrote {out} in {seconds:.1f} s: {footprint_text(lm)}")

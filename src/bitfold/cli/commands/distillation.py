@@ -1,10 +1,7 @@
 """`bitfold tune`: tunes a quantized language model into a folder, saying how it goes."""
 
 import dataclasses
-import os
 import statistics
-import tempfile
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,8 +10,8 @@ from bitfold.cli.commands.common import Json, ModelArgument, Out, Overwrite, Tex
 from bitfold.cli.console import note, show
 from bitfold.cli.heap import keeping_freed_memory
 from bitfold.errors import InputError
-from bitfold.io.paths import expanded, resolved
-from bitfold.io.scratch import check_room
+from bitfold.io.paths import expanded
+from bitfold.io.scratch import check_room, work_beside
 
 _NOTES = 10
 
@@ -60,9 +57,7 @@ def tune(
     lm, original = unwrap_decoder(models.load(model)), unwrap_decoder(models.load(reference))
     lm.tokenizer.encode("")  # The last scores need one.
     check_room(out, 2 * lm.weight_bytes)  # The work so far lies beside the result.
-    state = resolved(out).with_name(f"{resolved(out).name}.tuning")
-    if not os.access(next(filter(Path.exists, state.parents)), os.W_OK):  # As around a mount point.
-        state = Path(tempfile.gettempdir(), f"bitfold-{os.getuid()}-{state.name}")
+    state = work_beside(out, "tuning")
     if state.is_file() and read_metadata(state):
         note(f"Resuming from {state}.")
     try:

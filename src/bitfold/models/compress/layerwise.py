@@ -8,7 +8,8 @@ import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +22,13 @@ from bitfold.formats.layout import ceil_div
 from bitfold.formats.packing import packed_bytes
 from bitfold.io.scratch import temporary_folder
 from bitfold.models import network
-from bitfold.models.compress import corpus
+from bitfold.models.compress import corpus, probes
 from bitfold.models.compress.stand_ins import StandIns
-from bitfold.models.families.building_blocks import Params, embed, scope
+from bitfold.models.families.building_blocks import Params, scope
 from bitfold.models.families.protocol import DecoderFamily
 from bitfold.ops.backends.dispatch import current
-from bitfold.ops.chunking import map_rows
-from bitfold.ops.losses import soft_capped
 from bitfold.ptq.device_sums import recorder_for, sums_in, with_sums
+from bitfold.ptq.journal import Journal
 from bitfold.ptq.pipeline import Sweep
 from bitfold.ptq.progress import StepCounter
 from bitfold.ptq.stand_in import STAND_IN, transposed
@@ -39,9 +39,8 @@ from bitfold.transform.planning import Plan
 
 _SURVEYED = 16  # Sequences.
 _SHORT_LENGTH, _ROWS_AN_INPUT = 192, 3
-_PAIRS = 4  # So many pairs of tokens are drawn at each position, to probe its prediction.
-_RUN = 256  # Tokens.
-_POSITIONS_AT_ONCE = 32  # So that their logits stay in the cache.
+# The time of each stage for a weight, beside that of encoding it. It serves to tell the time left.
+_STAND_INS, _TEXT, _FORWARD, _SWEEP = (Fraction(tenths, 10) for tenths in (1, 4, 4, 15))
 
 # A function and its first arguments. It then takes params, states and ids.
 _BoundFunction = tuple[Any, ...]
@@ -55,20 +54,24 @@ def widest_input(config: DecoderFamily) -> int:
 
 def _own_length(config: DecoderFamily) -> int:
     """A narrow model learns nearly as much from shorter sequences."""
-    is_enough = corpus.SEQUENCES * _SHORT_LENGTH >= _ROWS_AN_INPUT * widest_input(config)
+    is_enough = _ROWS_AN_INPUT * widest_input(config) <= corpus.SEQUENCES * _SHORT_LENGTH
     return min(_SHORT_LENGTH if is_enough else config.context, corpus.sequence_length(config))
 
 
 @contextlib.contextmanager
 def layerwise_statistics(
-    plan: Plan, config: DecoderFamily, ids: np.ndarray | None, steps: StepCounter
+    plan: Plan,
+    config: DecoderFamily,
+    ids: np.ndarray | None,
+    steps: StepCounter,
+    journal: Journal | None = None,
 ) -> Iterator["_Statistics"]:
     """Calibrates on sequences `ids` `[B, T]`, or without them on text that the model writes."""
     tokens = corpus.SEQUENCES * _own_length(config) if ids is None else ids.size
     states = 2 * (config.layers + 1) * tokens * config.block_input_size
     stand_ins = sum(packed_bytes(w.shape, STAND_IN, axes) for w, axes in plan.targets.values())
     with temporary_folder(states + stand_ins) as folder:
-        yield _Statistics(plan, config, ids, folder, steps)
+        yield _Statistics(plan, config, ids, folder, steps, (journal or Journal()).notes)
 
 
 class _Statistics:
@@ -81,23 +84,47 @@ class _Statistics:
         ids: np.ndarray | None,
         folder: Path,
         counter: StepCounter,
+        notes: dict[str, Any],
     ) -> None:
         self._plan, self._config, self._folder, self._counter = plan, config, folder, counter
-        self._text, self._sequences = ids, corpus.SEQUENCES if ids is None else len(ids)
+        self._text, self._notes = notes.get("text", ids), notes
+        self._sequences = corpus.SEQUENCES if ids is None else len(ids)
+        self._paths: set[str] = set()
         self._firsts = network.first_of_each_kind(config)
         self._shapes: dict[int, Any] = {}  # Of a batch of each layer's inputs, once they are kept.
-        self.steps, self.warns_of_few_rows = config.layers + 1, True
+        self.warns_of_few_rows = True
         self.survey_share: float | None = min(1, _SURVEYED / self._sequences)
 
-    def _prepare(self, paths: Sequence[str]) -> None:
+    def sweep(
+        self, paths: Sequence[str], is_survey: bool = False, done: Collection[str] = ()
+    ) -> Sweep:
+        """Yields the statistics of one layer's weights at a time, and last those of the others."""
+        if not (left := set(paths).difference(done)):
+            return iter(())
+        if not self._paths:
+            self._paths = set(paths)
+            self._counter.expect(
+                len(paths) * (_STAND_INS + _TEXT * (self._text is None) + _FORWARD)
+            )
+        # An earlier run's place will do if no weight that it has passed is still wanted.
+        name, layers = "survey" if is_survey else "sweep", self._config.layers
+        first = int(self._notes.get(f"{name} layer", layers))
+        passed = tuple(map(self._config.layer_prefix, range(first, layers)))
+        first = layers if any(path.startswith(passed) for path in left) else first
+        sequences = min(_SURVEYED, self._sequences) if is_survey else self._sequences
+        each = _SWEEP * Fraction(len(paths) * sequences, self._sequences * (layers + 1))
+        self._counter.expect(each * (first + 1))
+        return self._counter.count(self._sweep(name, sequences, first), each)
+
+    def _prepare(self) -> None:
         """Packs the stand-ins, samples any text, and runs the forward pass."""
-        config, counter, ids = self._config, self._counter, self._text
-        counter.expect(len(paths) + self._sequences * (ids is None) + config.layers)
-        self._paths = set(paths)
-        self._stand_ins = StandIns(self._plan, self._paths, self._folder, counter)
+        config, counter, ids, weights = self._config, self._counter, self._text, len(self._paths)
+        count = functools.partial(counter.count, each=_STAND_INS)
+        self._stand_ins = StandIns(self._plan, self._paths, self._folder, count)
         if ids is None:
             text = corpus.sampled(self._stand_ins.whole_model(), longest=_own_length(config))
-            ids = np.stack(list(counter.count(text)))
+            text = counter.count(text, _TEXT * weights / self._sequences)
+            ids = self._notes["text"] = np.stack(list(text))
         parts = ([p for p in names if p in self._paths] for names in self._stand_ins.parts)
         *layers, others = ([self._plan.targets[path] for path in part] for part in parts)
         self._recorder = recorder_for([*layer, *others] for layer in layers)
@@ -112,7 +139,7 @@ class _Statistics:
         embedded = [_forward((_embed, config), outer, None, batch) for batch in self._ids]
         states, inputs = zip(*embedded, strict=True)
         del embedded
-        for index in counter.count(range(config.layers)):
+        for index in counter.count(range(config.layers), _FORWARD * weights / config.layers):
             pairs = [(x, own[index]) for x, own in zip(states, inputs, strict=True)]
             self._keep(index, pairs)
             own = scope(self._stand_ins.layer(index), config.layer_prefix(index))
@@ -120,26 +147,31 @@ class _Statistics:
                 functools.partial(_forward, self._layer(index), own, ids=None), pairs
             )
         self._keep(config.layers, states)
-        draws = np.random.default_rng(0).random((*ids.shape, 2 * _PAIRS), np.float32)
+        draws = np.random.default_rng(0).random((*ids.shape, 2 * probes.PAIRS), np.float32)
         sequences = (
             jax.tree.map(operator.itemgetter(np.s_[row : row + 1]), batch)
             for batch in jax.device_get(states)
             for row in range(self._batch)
         )
-        drawn = self._map(functools.partial(_draw, config, outer), [*sequences], draws[:, None])
+        drawn = self._map(
+            functools.partial(probes.draw, config, outer), [*sequences], draws[:, None]
+        )
         self._drawn = np.split(np.stack(drawn), len(self._ids))
 
-    def sweep(self, paths: Sequence[str], is_survey: bool = False) -> Sweep:
-        """Yields the statistics of one layer's weights at a time, and last those of the others."""
+    def _sweep(self, name: str, sequences: int, first: int) -> Sweep:
+        """Starts with the layer before `first`, from the notes of this `name`."""
         if not self._shapes:
-            self._prepare(paths)
-        config = self._config
-        count = (min(_SURVEYED, self._sequences) if is_survey else self._sequences) // self._batch
+            self._prepare()
+        config, count = self._config, sequences // self._batch
         outer, nothing = self._observe(self._stand_ins.layer(config.layers)), [None] * count
         x = self._kept(config.layers, count)
-        gradient = self._back((_probe, config), outer, x, self._drawn[:count], nothing)
+        gradient = self._back((probes.probe, config), outer, x, self._drawn[:count], nothing)
         of_inputs: list[Any] = [None] * config.layers
-        for index in reversed(range(config.layers)):
+        if first < config.layers:
+            later = [(self._shapes[index][1],) * count for index in range(first, config.layers)]
+            structure = jax.tree.structure(((self._shapes[first][0],) * count, later))
+            gradient, of_inputs[first:] = structure.unflatten(self._notes[name])
+        for index in reversed(range(first)):
             prefix = config.layer_prefix(index)
             lanes = self._observe(self._stand_ins.layer(index), _has_cpu_kernels())
             own, x = [scope(lane, prefix) for lane in lanes], self._kept(index, count)
@@ -147,12 +179,14 @@ class _Statistics:
                 *self._back(self._layer(index), own, x, nothing, gradient), strict=True
             )
             found = self._take(lanes)
+            leaves = jax.tree.leaves((gradient, of_inputs[index:]))
+            self._notes |= {f"{name} layer": np.int32(index), name: leaves}
             del lanes, own, x  # The caller is about to need the room.
             yield found
         gradient = [(own, others) for own, *others in zip(gradient, *of_inputs, strict=True)]
         self._back((_embed, config), outer, nothing, self._ids[:count], gradient)
         found = self._take(outer)
-        del outer, gradient, of_inputs
+        del outer, gradient, of_inputs, self._notes[name], self._notes[f"{name} layer"]
         yield found
 
     def _layer(self, index: int) -> _BoundFunction:
@@ -240,46 +274,3 @@ def _backward(bound: _BoundFunction, params: Params, x: Any, ids: Any, gradient:
     y, backward = jax.vjp(lambda params, x: _apply(bound, params, x, ids), with_sums(params), x)
     of_params, of_x = backward(jnp.ones_like(y) if gradient is None else gradient)
     return of_x, sums_in(of_params)
-
-
-@untuned_jit(static_argnums=0)
-def _draw(config: DecoderFamily, params: Params, x: Any, draws: jax.Array) -> jax.Array:
-    """Samples a token for each of `draws` `[1, T, n]`, from the predictions at the states `x`."""
-    hidden = config.final_norm(params, x)[0]
-
-    def of_rows(rows: tuple[jax.Array, jax.Array]) -> jax.Array:
-        return _sample(network.logits(config, params, rows[0]), rows[1])
-
-    return map_rows(of_rows, (hidden, draws[0]), _POSITIONS_AT_ONCE)
-
-
-def _sample(logits: jax.Array, draws: jax.Array) -> jax.Array:
-    """Draws a run of tokens, and then one of those, so that a row's draws share one pass over it."""
-    filled = jnp.pad(logits, [(0, 0), (0, -logits.shape[1] % _RUN)], constant_values=-jnp.inf)
-    runs = filled.reshape(len(logits), -1, _RUN) - logits.max(1)[:, None, None]
-    run, rest = _invert(jnp.exp(runs).sum(2)[:, None], draws)
-    token, _ = _invert(jnp.exp(jnp.take_along_axis(runs, run[..., None], 1)), rest)
-    return jnp.minimum(run * _RUN + token, logits.shape[1] - 1)
-
-
-def _invert(masses: jax.Array, draws: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the entry of the last axis that each draw from 0 to 1 falls in, and where in it."""
-    ends = masses.cumsum(-1)
-    points = draws[..., None] * ends[..., -1:]
-    is_past = ends[..., :-1] <= points
-    start = jnp.where(is_past, ends[..., :-1], 0).max(-1, initial=0)
-    stop = jnp.where(ends > points, ends, ends[..., -1:]).min(-1)
-    return is_past.sum(-1, dtype=jnp.int32), (points[..., 0] - start) / (stop - start)
-
-
-def _probe(config: DecoderFamily, params: Params, x: Any, drawn: jax.Array) -> jax.Array:
-    """Sums differences between the logits of pairs of sampled tokens.
-
-    The gradient of such a sum has the Hessian of the KL divergence as its covariance, and needs
-    only those tokens' columns of the head.
-    """
-    hidden = config.final_norm(params, x)
-    logits = jnp.einsum("btw,btnw->btn", hidden, embed(params[config.head], drawn))
-    logits = soft_capped(logits, config.soft_cap)
-    (first, second), (ours, theirs) = jnp.split(drawn, 2, -1), jnp.split(logits, 2, -1)
-    return jnp.where(first != second, ours - theirs, 0).sum() / (2 * _PAIRS) ** 0.5

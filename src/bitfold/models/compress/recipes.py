@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from bitfold import __version__
 from bitfold.caller import warn
 from bitfold.defaults import BITS_PER_WEIGHT, SPEECH_BITS_PER_WEIGHT
 from bitfold.errors import InputError
@@ -19,7 +21,7 @@ from bitfold.io.paths import StrPath, expanded
 from bitfold.models.base import Model, keeping_report
 from bitfold.models.checkpoint.hub import locate
 from bitfold.models.checkpoint.opening import Checkpoint, to_float32
-from bitfold.models.compress import corpus, target_recipes, text_pairs
+from bitfold.models.compress import corpus, resuming, target_recipes, text_pairs
 from bitfold.models.compress.layerwise import layerwise_statistics, widest_input
 from bitfold.models.encoder_decoder import EncoderDecoder
 from bitfold.models.encoders.decoder_states import DecoderStates
@@ -30,8 +32,10 @@ from bitfold.models.language_model import LanguageModel
 from bitfold.models.metadata import files
 from bitfold.models.speech import calibration as speech_calibration
 from bitfold.models.speech.transcription import is_speech_model
+from bitfold.ops.backends.dispatch import current
 from bitfold.ptq.budget import Budget, Choices
 from bitfold.ptq.calibration import WholeModelStatistics
+from bitfold.ptq.journal import Journal
 from bitfold.ptq.methods import METHODS, Method, format_for
 from bitfold.ptq.pipeline import (
     TOO_LITTLE,
@@ -62,6 +66,7 @@ def quantize(
     target: str | None = None,
     activations: str | None = None,
     progress: Progress | None = None,
+    state: StrPath | None = None,
 ) -> LanguageModel | TextEncoder | ImageEncoder:
     """Quantizes a folder, GGUF file or hub model. A language model is never held whole in float.
 
@@ -78,10 +83,12 @@ def quantize(
         target: "gguf" or "compressed-tensors". A budget keeps to the formats of that export, and
             what it could not hold is refused before any work.
         activations: How the kernels round activations, in place of the formats' own setting.
-        progress: Is called with the steps done and their total.
+        progress: Is called with the steps done and their total. Steps take about equally long.
+        state: A folder that keeps the work so far, every 30 seconds and on an interrupt. The same
+            call resumes from it, and any other starts anew. Delete it once the result is saved.
     """
     (quantized,) = quantize_each(
-        model, [format], method, calibration, target, activations, progress
+        model, [format], method, calibration, target, activations, progress, state
     )
     return quantized
 
@@ -94,6 +101,7 @@ def quantize_each(
     target: str | None = None,
     activations: str | None = None,
     progress: Progress | None = None,
+    state: StrPath | None = None,
 ) -> list[Any]:
     """As `quantize` for each of `formats`, from one calibration."""
     rules = [
@@ -111,9 +119,25 @@ def quantize_each(
 
     data = None if calibration is None else expanded(calibration)
     needs_data = has_budget or method != "rtn" or data is not None
-    calibrating = _statistics(original, plan, method, data, steps)
-    with calibrating if needs_data else contextlib.nullcontext() as source:
-        return list(map(keeping_report, quantize_plan(plan, recipes, method, source, steps)))
+    with contextlib.ExitStack() as stack:
+        journal = source = None
+        if state is not None:
+            job = _job(locate(model), data, rules, recipes, method, target, activations)
+            journal = stack.enter_context(resuming.journal_in(expanded(state), job))
+        if needs_data:
+            source = stack.enter_context(_statistics(original, plan, method, data, steps, journal))
+        qmodels = quantize_plan(plan, recipes, method, source, steps, journal=journal)
+    return list(map(keeping_report, qmodels))
+
+
+def _job(model: Path, data: Path | None, rules: Any, recipes: Any, *options: Any) -> str:
+    """Returns a digest of all that the result depends on. Files count by their sizes and times."""
+    roots = [path for path in (model, data) if path]
+    paths = [p for root in roots for p in (root, *sorted(root.glob("*"))) if p.is_file()]
+    inputs = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    formats = [r if isinstance(r, Budget) else own for r, own in zip(rules, recipes, strict=True)]
+    facts = __version__, current(), inputs, formats, options
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 def default_budget(model: Model) -> Budget:
@@ -222,7 +246,12 @@ def _kept_in_float(model: Model) -> dict[str, Format | str]:
 
 @contextlib.contextmanager
 def _statistics(
-    model: LanguageModel | Encoder, plan: Plan, method: str, data: Path | None, steps: StepCounter
+    model: LanguageModel | Encoder,
+    plan: Plan,
+    method: str,
+    data: Path | None,
+    steps: StepCounter,
+    journal: Journal | None,
 ) -> Iterator[StatisticsSource]:
     if isinstance(model, Encoder):
         batches = list(model.calibration_batches(data))
@@ -244,7 +273,7 @@ def _statistics(
         yield WholeModelStatistics(plan, on_pairs, model.example, {}, steps)
         return
     ids = None if data is None else corpus.from_file(model, data)
-    with layerwise_statistics(plan, model.config, ids, steps) as source:
+    with layerwise_statistics(plan, model.config, ids, steps, journal) as source:
         if ids is not None and ids.size < (wanted := 2 * widest_input(model.config)):
             source.warns_of_few_rows = False  # One warning replaces those of each weight.
             warn(

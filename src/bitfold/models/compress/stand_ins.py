@@ -1,7 +1,7 @@
 """The packed copy of a language model that calibration runs. It waits on disk, in layers."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,6 @@ import jax
 from bitfold.io.tensors import read_tensors, write_tensors
 from bitfold.models import network
 from bitfold.models.families.building_blocks import Params
-from bitfold.ptq.progress import StepCounter
 from bitfold.ptq.stand_in import stand_in
 from bitfold.transform.planning import Plan
 
@@ -23,7 +22,7 @@ class StandIns:
     """
 
     def __init__(
-        self, plan: Plan, paths: Collection[str], folder: Path, steps: StepCounter
+        self, plan: Plan, paths: Collection[str], folder: Path, count: Callable[..., Iterator[str]]
     ) -> None:
         shapes = {path: jax.ShapeDtypeStruct(plan.weights[path].shape, "float32") for path in paths}
         self._model, self._folder = plan.model(shapes), folder
@@ -32,7 +31,7 @@ class StandIns:
         self.parts = [[name for name in params if name.startswith(each)] for each in prefixes]
         self.parts.append(list(network.outside_layers(config, params)))
         for index, names in enumerate(self.parts):
-            own = steps.count(name for name in names if name in paths)
+            own = count(name for name in names if name in paths)
             packed = {path: stand_in(path, plan.targets[path]) for path in own}
             write_tensors(folder / f"weights-{index}", packed)
 

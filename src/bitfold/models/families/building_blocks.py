@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from bitfold.ops.attention import attention
 from bitfold.ops.lookup import lookup
 
 Params = dict[str, Any]
@@ -47,6 +48,16 @@ def embed(table: jax.Array, ids: jax.Array) -> jax.Array:
     A table lies like any other matrix, so a tied one serves as the head with no transposed copy.
     """
     return lookup(table.astype(jnp.float32).T, ids)
+
+
+def full_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, bias: Any, mask: Any, scale: float | None = None
+) -> jax.Array:
+    """Attention that is not causal. `bias` and `mask` may be None."""
+    if bias is None:
+        return attention(q, k, v, mask, scale=scale)
+    # The replay finds this one too, and gives it to the kernel.
+    return jax.nn.dot_product_attention(q, k, v, bias, mask, scale=scale)
 
 
 def linear(params: Params, name: str, x: jax.Array) -> jax.Array:

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from bitfold.models.families.building_blocks import full_attention
 from bitfold.models.families.kv_cache import KvCache, attend
-from bitfold.ops.attention import attention
 
 
 class WholeSource(NamedTuple):
@@ -19,10 +19,7 @@ class WholeSource(NamedTuple):
     def attend(self, q: jax.Array, scale: float | None = None) -> jax.Array:
         """Returns `[B, T, heads * H]` for queries `[B, T, heads, H]`."""
         mask = None if self.mask is None else self.mask[:, None, None]
-        if self.bias is None:
-            y = attention(q, self.keys, self.values, mask, scale=scale)
-        else:  # The replay finds this one too, and gives it to the kernel.
-            y = jax.nn.dot_product_attention(q, *self[:2], self.bias, mask, scale=scale)
+        y = full_attention(q, self.keys, self.values, self.bias, mask, scale)
         return y.reshape(*q.shape[:2], -1)
 
 

@@ -11,6 +11,7 @@ from bitfold.models.families.building_blocks import (
     ACTIVATIONS,
     Params,
     Shapes,
+    full_attention,
     layer_norm,
     linear,
     scope,
@@ -19,7 +20,6 @@ from bitfold.models.families.building_blocks import (
 from bitfold.models.families.protocol import EncoderFamily
 from bitfold.models.metadata.files import CONFIG
 from bitfold.models.metadata.settings import Settings
-from bitfold.ops.attention import attention
 
 
 class ModuleNames(NamedTuple):
@@ -87,10 +87,7 @@ class TransformerEncoder(EncoderFamily):
             q, k, v = (
                 linear(params, n, x).reshape(*x.shape[:2], self.heads, -1) for n in names.qkv
             )
-            if bias is None:
-                y = attention(q, k, v, mask)
-            else:  # The replay finds this one too, and gives it to the kernel.
-                y = jax.nn.dot_product_attention(q, k, v, bias, mask)
+            y = full_attention(q, k, v, bias, mask)
             return scaled(linear(params, names.output, y.reshape(x.shape)), 0)
 
         def mlp(x: jax.Array) -> jax.Array:

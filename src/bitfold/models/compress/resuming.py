@@ -1,0 +1,101 @@
+"""Keeps the journal of `models.quantize` in a folder, so that an interrupted run can resume."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from bitfold.errors import InputError
+from bitfold.io.tensors import read_metadata, read_tensors, write_tensors
+from bitfold.ptq.budget import Sensitivity
+from bitfold.ptq.journal import Journal
+from bitfold.transform.planning import Outcome
+
+_SAVE_SECONDS = 30
+_PLACE, _WEIGHTS = "place.safetensors", "weights-{}.safetensors"
+_KEY = "quantizing"  # In each file's metadata.
+
+
+class _SavedJournal(Journal):
+    """New weights are saved in a further file. The costs and notes then replace the last ones."""
+
+    def __init__(self, folder: Path, job: str) -> None:
+        super().__init__()
+        self._folder, self._job, self._saved_at = folder, job, time.monotonic()
+        self._files = 0
+        try:
+            self._read()
+        except (InputError, FileNotFoundError):  # All of it can be computed again.
+            super().__init__()
+            self._files = 0
+            discard(folder)
+        self._settled, self._saved = dict(self.notes), set(self.outcomes)
+
+    def record(self, costs: Mapping[str, Sensitivity], outcomes: Mapping[str, Outcome]) -> None:
+        super().record(costs, outcomes)
+        self._settled = dict(self.notes)
+        if time.monotonic() > self._saved_at + _SAVE_SECONDS:
+            self.save()
+
+    def save(self) -> None:
+        if new := {path: o for path, o in self.outcomes.items() if path not in self._saved}:
+            packed, others = ({p: o[part] for p, o in new.items()} for part in (0, slice(1, None)))
+            self._write(_WEIGHTS.format(self._files), packed, others)
+            self._files, self._saved = self._files + 1, self._saved | new.keys()
+        notes = self._settled | {n: x for n, x in self.notes.items() if n == "text"}
+        if self.costs or self.outcomes or notes:
+            tensors = {
+                f"{n}/{i}": x for n in notes for i, x in enumerate(jax.tree.leaves(notes[n]))
+            }
+            lengths = {n: len(x) if isinstance(x, list) else None for n, x in notes.items()}
+            self._write(_PLACE, tensors, [self._files, self.costs, lengths])
+        self._saved_at = time.monotonic()
+
+    def _write(self, name: str, tensors: Mapping[str, Any], values: Any) -> None:
+        write_tensors(self._folder / name, tensors, {_KEY: json.dumps([self._job, values])})
+
+    def _read(self) -> None:
+        def read(name: str) -> tuple[dict[str, Any], Any]:
+            tensors, metadata = read_tensors(self._folder / name)
+            job, values = json.loads(metadata.get(_KEY, "[null, null]"))
+            if job != self._job:
+                raise InputError("It is the work of another job.")
+            return tensors, values
+
+        tensors, (self._files, costs, lengths) = read(_PLACE)
+        self.costs = {path: Sensitivity(*cost) for path, cost in costs.items()}
+        for name, length in lengths.items():
+            arrays = [tensors[f"{name}/{index}"] for index in range(length or 1)]
+            self.notes[name] = arrays if length else arrays[0]
+        for packed, others in (read(_WEIGHTS.format(index)) for index in range(self._files)):
+            self.outcomes |= {path: Outcome(w, *others[path]) for path, w in packed.items()}
+
+
+@contextlib.contextmanager
+def journal_in(folder: Path, job: str) -> Iterator[Journal]:
+    """Yields the journal that `folder` holds of this job, or else a new one that replaces any."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file. Give a folder to keep the work in.")
+    journal = _SavedJournal(folder, job)
+    try:
+        yield journal
+    except (KeyboardInterrupt, SystemExit):
+        journal.save()
+        raise
+
+
+def has_work(folder: Path) -> bool:
+    return (folder / _PLACE).is_file()
+
+
+def discard(folder: Path) -> None:
+    """Removes a journal's files, and the folder if it has no others."""
+    for path in (*folder.glob(_PLACE), *folder.glob(_WEIGHTS.format("*"))):
+        if _KEY in (read_metadata(path) or {}):
+            path.unlink()
+    with contextlib.suppress(OSError):
+        folder.rmdir()
