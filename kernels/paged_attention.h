@@ -9,15 +9,17 @@ namespace bitfold {
 constexpr int kMaxHead = 512;  // Attention keeps whole heads on the stack, or in registers.
 constexpr int kPage = 32;      // Keys that attention takes at once, and in a page.
 
-enum class CacheType { kF32, kF16, kBf16, kInt8 };
+enum class CacheType { kF32, kF16, kBf16, kInt8, kInt4 };
 
 // As bitfold/ops/paged_attention.py defines it.
 struct PagedAttention {
   const float* q;      // [tokens, heads, size], like `out`.
   const float *k, *v;  // [tokens, key_heads, size], or null if the pool is only read.
   float* out;
-  void* pool;     // [pages, key_heads, 2, kPage, size]
-  float* scales;  // [pages, key_heads, 2, kPage], for an int8 pool.
+  void* pool;  // [pages, key_heads, 2, kPage, size]
+  // Only a pool of codes has these: see cache_codes.h.
+  float *scales, *shares;  // [pages, key_heads, 2, kPage]
+  uint16_t* centres;       // bfloat16 [pages, key_heads, 2, size]
   CacheType type;
   const int32_t* table;                  // [sequence_count, table_width]
   const int32_t* prompt_lengths;         // [sequence_count]

@@ -14,7 +14,7 @@ inline CacheType ToCacheType(DataType type) {
   return CacheType::kF32;
 }
 
-// Reads the pool and any scales. If the step writes, they become the `results`.
+// Reads the pool, and any arrays that codes need. If the step writes, they become the `results`.
 template <typename Copy>
 void ReadPool(const AnyBuffer& pool, Operands& operands, ffi::RemainingRets results,
               const Copy& copy, PagedAttention& step) {
@@ -27,17 +27,26 @@ void ReadPool(const AnyBuffer& pool, Operands& operands, ffi::RemainingRets resu
     if (data != old.untyped_data()) copy(data, old.untyped_data(), old.size_bytes());
     return data;
   };
-  step.type = ToCacheType(pool.element_type());
+  const bool is_int4 = pool.element_type() == DataType::U8;
+  step.type = is_int4 ? CacheType::kInt4 : ToCacheType(pool.element_type());
+  Require(is_int4 ? pool.dimensions()[4] * 2 == step.size && step.size % 8 == 0
+                  : pool.dimensions()[4] == step.size,
+          "the pool's heads do not fit");
   step.pool = writable(0, pool);
-  if (step.type != CacheType::kInt8) return;
-  const AnyBuffer scales = operands.Next();
-  Require(scales.element_type() == DataType::F32 &&
-              int64_t(scales.element_count()) == step.pages * step.key_heads * 2 * kPage,
-          "scales must be float32 [pages, key heads, 2, page]");
-  step.scales = static_cast<float*>(writable(1, scales));
+  if (step.type != CacheType::kInt8 && !is_int4) return;
+  const auto next = [&](size_t index, DataType type, int64_t length) {
+    const AnyBuffer array = operands.Next();
+    Require(array.element_type() == type &&
+                int64_t(array.element_count()) == step.pages * step.key_heads * 2 * length,
+            "the scales, shares or centres do not fit the pool");
+    return writable(index, array);
+  };
+  step.scales = static_cast<float*>(next(1, DataType::F32, kPage));
+  step.shares = static_cast<float*>(next(2, DataType::F32, kPage));
+  step.centres = static_cast<uint16_t*>(next(3, DataType::U16, step.size));
 }
 
-// Operands after the pool: its scales if it is int8, the sequences, the prompts' lengths, the
+// Operands after the pool: any scales, shares and centres, the sequences, the prompts' lengths, the
 // positions, and then those that `optional` marks: k, v, cosines, sines, the two norms, sinks
 // and a bias. `copy(to, from, bytes)` is called if the caller has not aliased the new pool with the
 // old.
@@ -50,8 +59,8 @@ PagedAttention ReadPagedAttention(ffi::BufferR3<ffi::F32> q, ffi::BufferR2<ffi::
   const char* otherwise = "paged attention's operands do not fit";
   const auto dims = q.dimensions(), pool_dims = pool.dimensions();
   Require(pool_dims.size() == 5 && pool_dims[1] > 0 && dims[1] % pool_dims[1] == 0 &&
-              pool_dims[2] == 2 && pool_dims[3] == kPage && pool_dims[4] == dims[2] &&
-              out.dimensions() == dims && optional.size() == 8,
+              pool_dims[2] == 2 && pool_dims[3] == kPage && out.dimensions() == dims &&
+              optional.size() == 8,
           otherwise);
   PagedAttention step{};
   step.tokens = dims[0], step.heads = dims[1], step.size = dims[2];

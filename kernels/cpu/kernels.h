@@ -110,6 +110,9 @@ struct Attention {
   // then point into one pool: [pages, key_heads, 2, kPage, size].
   const int32_t* table;
   int64_t pages;
+  // Null, or those of a pool of codes. The keys' come first, as they do in the pool.
+  const float* shares;
+  const uint16_t* centres;
 };
 
 // As bitfold/ops/delta_rule.py defines it.
@@ -194,6 +197,8 @@ struct Kernels {
   // Puts a token's queries, normed and rotated, where its result will go. Writes its keys and
   // values at `slot` of the pool, unless that is negative.
   void (*prepare_token)(const PagedAttention& step, int64_t token, int64_t slot);
+  // Undoes, in place, the rotation that heads get for a pool of codes.
+  void (*unrotate_heads)(float* x, int64_t heads, int64_t size);
   // Fills one tile of `book` from `count` codes that lie `stride` floats apart.
   void (*prepare_codes)(const Codebook& book, const float* codes, int64_t stride, int64_t count,
                         int64_t tile);

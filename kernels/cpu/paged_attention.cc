@@ -57,14 +57,30 @@ class Step {
     FindKeyRanges();
     ReservePartials(PlanTasks());
     const int64_t floats = s_.tokens * (s_.heads + 2 * s_.key_heads) * s_.size;
-    ParallelIf(floats > kSerialFloats, s_.tokens, [&](int64_t begin, int64_t end) {
-      for (int64_t token = begin; token < end; ++token) Prepare(token);
+    const auto for_tokens = [&](auto f) {
+      ParallelIf(floats > kSerialFloats, s_.tokens, [&](int64_t begin, int64_t end) {
+        for (int64_t token = begin; token < end; ++token) f(token);
+      });
+    };
+    // A page's first token writes the centres that its others need.
+    const auto leads = [&](int64_t token) {
+      return s_.centres && s_.positions[token] % kPage == 0;
+    };
+    for (int64_t token = 0; token < s_.tokens; ++token) {
+      if (leads(token)) Prepare(token);
+    }
+    for_tokens([&](int64_t token) {
+      if (!leads(token)) Prepare(token);
     });
     const std::vector<Task>& tasks = workspace_.tasks;
     const double work = 1.0 * all_keys_ * s_.heads * s_.size;
     const Scratch scratch(tile_bytes_);
     ParallelIf(work > kSerialWork, tasks.size(), [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) Attend(tasks[i], scratch.Own());
+    });
+    if (!s_.centres) return;
+    for_tokens([&](int64_t token) {
+      kernels_.unrotate_heads(s_.out + token * s_.heads * s_.size, s_.heads, s_.size);
     });
   }
 
@@ -176,8 +192,12 @@ class Step {
     Attention a{};
     a.q = a.out = s_.out + token * s_.heads * s_.size;
     a.k = s_.pool, a.type = s_.type, a.table = TableOf(token), a.pages = s_.pages;
-    const int element = s_.type == CacheType::kF32 ? 4 : s_.type == CacheType::kInt8 ? 1 : 2;
-    a.v = static_cast<const char*>(s_.pool) + kPage * s_.size * element;
+    const int bits = s_.type == CacheType::kF32    ? 32
+                     : !s_.centres                 ? 16
+                     : s_.type == CacheType::kInt8 ? 8
+                                                   : 4;
+    a.v = static_cast<const char*>(s_.pool) + kPage * s_.size * bits / 8;
+    a.shares = s_.shares, a.centres = s_.centres;
     if (s_.scales) a.key_scale = s_.scales, a.value_scale = s_.scales + kPage;
     a.key_range = &workspace_.key_ranges[2 * token];
     a.batch = 1, a.queries = tokens, a.keys = KeysOf(token + tokens - 1).end;

@@ -7,6 +7,7 @@
 #include <cfloat>
 #include <cmath>
 
+#include "../cache_codes.h"
 #include "paged_step.h"
 #include "vectors.h"
 
@@ -18,14 +19,17 @@ constexpr int kLaneFeatures = 8;
 // How the elements of a cache become operands of the tensor cores. No bit of them is lost.
 template <CacheType kType>
 struct Cached {
-  static constexpr int kBytes = kType == CacheType::kF32 ? 4 : kType == CacheType::kInt8 ? 1 : 2;
+  static constexpr bool kHasCodes = kType == CacheType::kInt8 || kType == CacheType::kInt4;
+  static constexpr int kBits = kType == CacheType::kF32    ? 32
+                               : !kHasCodes                ? 16
+                               : kType == CacheType::kInt8 ? 8
+                                                           : 4;
   static constexpr int kTerms = kType == CacheType::kF32 ? kFloat32Terms : 1;
   static constexpr Float kHalf = kType == CacheType::kF16 ? Float::kFloat16 : Float::kBfloat16;
-  static constexpr bool kHasScales = kType == CacheType::kInt8;
 
   // A lane's features, as they are stored.
   struct Raw {
-    Vector<uint32_t, kBytes == 1 ? 2 : 4> parts[kBytes == 4 ? 2 : 1];
+    Vector<uint32_t, kHasCodes ? kBits / 4 : 4> parts[kBits == 32 ? 2 : 1];
   };
 
   // Four pairs, each the sum of its terms.
@@ -45,17 +49,30 @@ struct Cached {
     return *reinterpret_cast<const Raw*>(from);
   }
 
+  // The first or the last four codes' levels, as int8.
+  static BITFOLD_DEVICE uint32_t FourLevels(const Raw& raw, int half) {
+    if constexpr (kBits == 8) {
+      return raw.parts[0].at[half];
+    } else {
+      constexpr uint32_t kLow = uint32_t(kNibbleSizes), kHigh = kNibbleSizes >> 32;
+      const uint32_t codes = raw.parts[0].at[0] >> 16 * half, places = codes & 0x7777;
+      // No size is 0, so negating the bytes needs no carry between them.
+      const uint32_t negative = Permute(~kLow + 0x01010101, ~kHigh + 0x01010101, places ^ 0x7777);
+      return Permute(negative, Permute(kLow, kHigh, places), 0x3210 | (codes & 0x8888) >> 1);
+    }
+  }
+
   static BITFOLD_DEVICE Pairs Convert(const Raw& raw) {
     Pairs pairs;
     BITFOLD_UNROLL
     for (int i = 0; i < 4; ++i) {
-      if constexpr (kBytes == 4) {
+      if constexpr (kBits == 32) {
         const uint32_t* words = raw.parts[i / 2].at + i % 2 * 2;
         pairs.Set(i, FromBits(words[0]), FromBits(words[1]));
-      } else if constexpr (kBytes == 1) {
+      } else if constexpr (kHasCodes) {
         // 0x4300 is 128, so this is 128 and the low seven bits, less 256 if the code is negative
         // and else 128.
-        const uint32_t codes = Permute(raw.parts[0].at[i / 2], 0x43, i % 2 ? 0x4342 : 0x4140);
+        const uint32_t codes = Permute(FourLevels(raw, i / 2), 0x43, i % 2 ? 0x4342 : 0x4140);
         pairs.terms[0][i] = SubtractPairs<kHalf>(codes & 0xFF7FFF7F, codes & 0xFF80FF80);
       } else {
         pairs.terms[0][i] = raw.parts[0].at[i];
@@ -113,7 +130,8 @@ class Flash {
   }
 
   // Adds `kSteps * kStepKeys` keys from position `first` on. Given a position, `keys` has the
-  // address of a key's feature (`Key`) or of one in the slice of a value (`Value`), and the scales.
+  // address of a key's feature (`Key`) or of one in the slice of a value (`Value`), and all else
+  // `InPool`.
   template <int kSteps, typename Keys>
   BITFOLD_DEVICE void Add(const Keys& keys, int first) {
     const int g = Lane() / 4, t = Lane() % 4;
@@ -131,16 +149,18 @@ class Flash {
         for (int load = 0; load < kValueLoads; ++load) {
           values[load][eight][i] = Cache::Read(keys.Value(key, (8 * load + g) * kLaneFeatures));
         }
-        key_scales[eight][i] = Cache::kHasScales ? keys.Scales(key)[0] : 1;
-        value_scales[eight][i] = Cache::kHasScales ? keys.Scales(key)[kPage] : 1;
+        key_scales[eight][i] = Cache::kHasCodes ? keys.InPool().Scales(key)[0] : 1;
+        value_scales[eight][i] = Cache::kHasCodes ? keys.InPool().Scales(key)[kPage] : 1;
       }
     }
 
-    float scores[2 * kSteps][4] = {};
+    float scores[2 * kSteps][4] = {}, of_centre[4] = {};
     int start = 0;
     do {
       if (s_.size > kSlice) ReadQueries(start);
       AddScores(scores, keys, first + g, start + t * kLaneFeatures);
+      if constexpr (Cache::kHasCodes)
+        AddCentreScores(of_centre, keys.InPool(), start + t * kLaneFeatures);
     } while ((start += kSlice) < s_.size);
 
     BITFOLD_UNROLL
@@ -148,11 +168,22 @@ class Flash {
       BITFOLD_UNROLL
       for (int i = 0; i < 4; ++i) {
         const uint32_t age = rows_[i / 2].position - own_key(eight, i);
-        const float score = scores[eight][i] * key_scales[eight][i % 2];
+        float score = scores[eight][i] * key_scales[eight][i % 2];
+        if (Cache::kHasCodes) score += of_centre[i] * keys.InPool().Shares(own_key(eight, i))[0];
         scores[eight][i] = age < uint32_t(s_.window) ? score : -INFINITY;
       }
     }
     ToWeights(scores);
+
+    if constexpr (Cache::kHasCodes) {
+      float shares[2] = {};
+      BITFOLD_UNROLL
+      for (int i = 0; i < 8 * kSteps; ++i) {
+        const float share = keys.InPool().Shares(own_key(i / 4, i))[kPage];
+        shares[i % 4 / 2] += scores[i / 4][i % 4] * share;
+      }
+      AddCentreValues(shares, keys.InPool());
+    }
 
     BITFOLD_UNROLL
     for (int step = 0; step < kSteps; ++step) {
@@ -228,6 +259,38 @@ class Flash {
           }
           Cache::Multiply(scores[eight], queries_[load][i], b);
         }
+      }
+    }
+  }
+
+  // As `AddScores`, with the keys' centre in the place of all eight keys.
+  template <typename Page>
+  BITFOLD_DEVICE void AddCentreScores(float (&scores)[4], const Page& page, int feature) const {
+    BITFOLD_UNROLL
+    for (int load = 0; load < kKeyLoads; ++load) {
+      const auto pairs = page.KeyCentre(feature + 4 * load * kLaneFeatures);
+      BITFOLD_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        Cache::Multiply(scores, queries_[load][i], {{pairs.at[2 * i], pairs.at[2 * i + 1]}});
+      }
+    }
+  }
+
+  // Adds the values' centre to both rows, given its weight over this lane's keys.
+  template <typename Page>
+  BITFOLD_DEVICE void AddCentreValues(float (&weights)[2], const Page& page) {
+    BITFOLD_UNROLL
+    for (float& weight : weights)
+      weight += FromPartner(weight, 1), weight += FromPartner(weight, 2);
+    BITFOLD_UNROLL
+    for (int part = 0; part < 2 * kValueLoads; ++part) {
+      const int load = part / 2, column = part % 2;
+      const auto pairs = page.ValueCentre((8 * load + 2 * (Lane() % 4) + column) * kLaneFeatures);
+      BITFOLD_UNROLL
+      for (int i = 0; i < kLaneFeatures; ++i) {
+        const float value = FromBits(i % 2 ? pairs.at[i / 2] & 0xFFFF0000 : pairs.at[i / 2] << 16);
+        sums_[load][i][column] += weights[0] * value;
+        sums_[load][i][2 + column] += weights[1] * value;
       }
     }
   }

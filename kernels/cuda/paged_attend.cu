@@ -243,7 +243,7 @@ void AttendIn(const PagedStep& s, Stream stream) {
   plan.splits = std::clamp<int64_t>(for_length, plan.filling_splits, s.max_splits);
   plan.stage_bytes = StagedPage<kType, kSlice>::Bytes(plan.slices);
   plan.stages = 2 * plan.stage_bytes <= limits.shared_bytes ? 2 : 1;
-  plan.is_aligned = s.size % kLaneFeatures == 0 && s.size * Cached<kType>::kBytes % 16 == 0;
+  plan.is_aligned = s.size % kLaneFeatures == 0 && s.size * Cached<kType>::kBits % 128 == 0;
   const int bytes =
       std::max<int>(plan.stages * plan.stage_bytes, kTileRows * sizeof(Record<kSlice>));
   Launch(AttendTiles<kType, kSlice>, {tasks * plan.splits, kThreads, bytes}, stream, s, plan);
@@ -269,6 +269,8 @@ void Attend(const PagedStep& s, Stream stream) {
       return AttendTo<CacheType::kBf16>(s, stream);
     case CacheType::kInt8:
       return AttendTo<CacheType::kInt8>(s, stream);
+    case CacheType::kInt4:
+      return AttendTo<CacheType::kInt4>(s, stream);
   }
 }
 

@@ -13,7 +13,7 @@ struct KeyRange {
 // nearest one that some row does see. Likewise, features past a head's end repeat its last.
 template <CacheType kType>
 class PoolPage {
-  static constexpr int kBytes = Cached<kType>::kBytes;
+  static constexpr int kBits = Cached<kType>::kBits;
 
  public:
   // The slice of the values starts at feature `slice_start`.
@@ -21,29 +21,54 @@ class PoolPage {
                           int slice_start)
       : seen_(seen), size_(s.size), slice_start_(slice_start) {
     const int64_t slot = (page * s.key_heads + key_head) * 2 * kPage;
-    keys_ = static_cast<const uint8_t*>(s.pool) + slot * size_ * kBytes;
-    scales_ = Cached<kType>::kHasScales ? s.scales + slot : nullptr;
+    keys_ = static_cast<const uint8_t*>(s.pool) + slot * size_ * kBits / 8;
+    if (Cached<kType>::kHasCodes) {
+      scales_ = s.scales + slot, shares_ = s.shares + slot;
+      centres_ = s.centres + slot / kPage * size_;
+    }
   }
 
   // The address of `count` features.
   BITFOLD_DEVICE const uint8_t* Key(int position, int feature, int count = kLaneFeatures) const {
-    return keys_ + (Slot(position) * size_ + Least(feature, size_ - count)) * kBytes;
+    return keys_ + (Slot(position) * size_ + Least(feature, size_ - count)) * kBits / 8;
   }
 
   BITFOLD_DEVICE const uint8_t* Value(int position, int feature, int count = kLaneFeatures) const {
-    return Key(position, slice_start_ + feature, count) + kPage * size_ * kBytes;
+    return Key(position, slice_start_ + feature, count) + kPage * size_ * kBits / 8;
   }
 
-  // The key's scale. The value's is `kPage` further.
+  BITFOLD_DEVICE const PoolPage& InPool() const { return *this; }
+
+  // The key's scale and share. The value's are `kPage` further.
   BITFOLD_DEVICE const float* Scales(int position) const { return scales_ + Slot(position); }
+  BITFOLD_DEVICE const float* Shares(int position) const { return shares_ + Slot(position); }
+
+  // Each gives a lane's features, as pairs of bfloat16.
+  BITFOLD_DEVICE Vector<uint32_t, 4> KeyCentre(int feature) const { return Centre(0, feature); }
+  BITFOLD_DEVICE Vector<uint32_t, 4> ValueCentre(int feature) const {
+    return Centre(size_, slice_start_ + feature);
+  }
 
  private:
+  BITFOLD_DEVICE Vector<uint32_t, 4> Centre(int start, int feature) const {
+    const uint16_t* from = centres_ + start;
+    if (size_ % kLaneFeatures == 0)
+      return Load<uint32_t, 4>(from + Least(feature, size_ - kLaneFeatures));
+    Vector<uint32_t, 4> pairs = {};
+    BITFOLD_UNROLL
+    for (int i = 0; i < kLaneFeatures; ++i) {
+      pairs.at[i / 2] |= uint32_t(from[Least(feature + i, size_ - 1)]) << i % 2 * 16;
+    }
+    return pairs;
+  }
+
   BITFOLD_DEVICE int Slot(int position) const {
     return uint32_t(position < seen_.first ? seen_.first : Least(position, seen_.last)) % kPage;
   }
 
   const uint8_t* keys_;
-  const float* scales_;
+  const float *scales_ = nullptr, *shares_ = nullptr;
+  const uint16_t* centres_ = nullptr;
   KeyRange seen_;
   int size_, slice_start_;
 };
@@ -51,14 +76,14 @@ class PoolPage {
 // Whole keys, and one slice of the values. The gaps between rows keep loads from sharing banks.
 template <CacheType kType, int kSlice>
 class StagedPage {
-  static constexpr int kBytes = Cached<kType>::kBytes;
-  static constexpr int kKeyGap = kBytes == 4 ? 16 : 32 * kBytes;
-  static constexpr int kValueStride = kSlice * kBytes + 16;
+  static constexpr int kBits = Cached<kType>::kBits;
+  static constexpr int kKeyGap = kBits == 32 ? 16 : 4 * kBits;
+  static constexpr int kValueStride = kSlice * kBits / 8 + 16;
 
  public:
   // Keys have `slices * kSlice` features.
   static int Bytes(int slices) {
-    return kPage * (slices * kSlice * kBytes + kKeyGap + kValueStride);
+    return kPage * (slices * kSlice * kBits / 8 + kKeyGap + kValueStride);
   }
 
   // `source` is the page that starts at position `first`.
@@ -70,24 +95,25 @@ class StagedPage {
   template <int kThreads>
   BITFOLD_DEVICE void Fill(bool is_aligned) const {
     if (is_aligned) {
-      CopyRows<kThreads, 16 / kBytes>(
+      CopyRows<kThreads, 128 / kBits>(
           [](uint8_t* to, const uint8_t* from) { StartCopy(to, from); });
     } else {
-      CopyRows<kThreads, 1>([](uint8_t* to, const uint8_t* from) {
+      constexpr int kBytes = (kBits + 7) / 8;
+      CopyRows<kThreads, 8 * kBytes / kBits>([](uint8_t* to, const uint8_t* from) {
         *reinterpret_cast<Vector<uint8_t, kBytes>*>(to) = Load<uint8_t, kBytes>(from);
       });
     }
   }
 
   BITFOLD_DEVICE uint8_t* Key(int position, int feature) const {
-    return memory_ + (position - first_) * (features_ * kBytes + kKeyGap) + feature * kBytes;
+    return memory_ + (position - first_) * (features_ * kBits / 8 + kKeyGap) + feature * kBits / 8;
   }
 
   BITFOLD_DEVICE uint8_t* Value(int position, int feature) const {
     return Key(first_ + kPage, feature) + (position - first_) * kValueStride;
   }
 
-  BITFOLD_DEVICE const float* Scales(int position) const { return source_.Scales(position); }
+  BITFOLD_DEVICE const PoolPage<kType>& InPool() const { return source_; }
 
  private:
   template <int kThreads, int kCount, typename Copy>

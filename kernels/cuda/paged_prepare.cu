@@ -2,21 +2,12 @@
 // and RoPE, and into the cache or the rounded queries. The first thread block makes the tiles.
 #include <cmath>
 
-#include "paged_step.h"
-#include "vectors.h"
+#include "heads.h"
 
 namespace bitfold::cuda {
 namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarp;
-
-// A lane holds every 32nd feature of a head. Those past the head's size are 0.
-template <int kCount>
-struct Head {
-  float at[kCount];
-};
-
-BITFOLD_DEVICE int Feature(int index) { return index * kWarp + Lane(); }
 
 BITFOLD_DEVICE bool IsPlaced(const PagedStep& s, int sequence, int position) {
   return 0 <= sequence && sequence < s.sequence_count && 0 <= position &&
@@ -61,7 +52,13 @@ BITFOLD_DEVICE void MakeTiles(const PagedStep& s) {
   for (int index = count + ThreadIndex(); index < tokens; index += kThreads) s.tiles[index] = {};
 }
 
-// Applies the norm, if there are `weights`, and then rotates the first `pairs`.
+template <int kCount>
+BITFOLD_DEVICE Head<kCount> ForPool(const PagedStep& s, Head<kCount> head) {
+  if (s.centres) FlipSigns(head), MixBlocks(head, s.size);
+  return head;
+}
+
+// Applies the norm, if there are `weights`, RoPE to the first `pairs`, and any pool's rotation.
 template <int kCount>
 BITFOLD_DEVICE Head<kCount> ReadHead(const PagedStep& s, int token, const float* x,
                                      const float* weights, int pairs) {
@@ -81,24 +78,13 @@ BITFOLD_DEVICE Head<kCount> ReadHead(const PagedStep& s, int token, const float*
     head.at[i] = a * a_weight * cos + b * b_weight * (own < pairs ? -sin : sin);
     squares += a * a;
   }
-  if (!weights) return head;
+  if (!weights) return ForPool(s, head);
   // Squares that overflow would give zeros, which later steps could not tell from a result.
   const float power = WarpSum(squares) / size;
   const float factor = power < INFINITY ? 1 / sqrtf(power + s.epsilon) : NAN;
   BITFOLD_UNROLL
   for (int i = 0; i < kCount; ++i) head.at[i] *= factor;
-  return head;
-}
-
-// The step of int8 codes for a head, or NaN if the head is not finite.
-template <int kCount>
-BITFOLD_DEVICE float ScaleOfCodes(const Head<kCount>& head) {
-  float largest = 0, zeros = 0;
-  BITFOLD_UNROLL
-  for (float value : head.at) largest = fmaxf(largest, fabsf(value)), zeros += value * 0;
-  BITFOLD_UNROLL
-  for (int mask = 1; mask < kWarp; mask *= 2) largest = fmaxf(largest, FromPartner(largest, mask));
-  return largest / 127 + WarpSum(zeros);
+  return ForPool(s, head);
 }
 
 BITFOLD_DEVICE Float HalfOf(CacheType type) {
@@ -106,25 +92,33 @@ BITFOLD_DEVICE Float HalfOf(CacheType type) {
 }
 
 template <int kCount>
-BITFOLD_DEVICE void WriteToCache(const PagedStep& s, const Head<kCount>& head, int64_t slot) {
-  float scale = 0;
-  if (s.type == CacheType::kInt8) {
-    scale = ScaleOfCodes(head);
-    if (Lane() == 0) s.scales[slot] = scale;
-  }
+BITFOLD_DEVICE void WriteFloats(const PagedStep& s, const Head<kCount>& head, int64_t slot) {
+  const Float type = s.type == CacheType::kF32 ? Float::kFloat32 : HalfOf(s.type);
   BITFOLD_UNROLL
   for (int i = 0; i < kCount; ++i) {
-    if (Feature(i) >= s.size) break;
-    const int64_t at = slot * s.size + Feature(i);
-    if (s.type == CacheType::kF32) {
-      static_cast<float*>(s.pool)[at] = head.at[i];
-    } else if (s.type == CacheType::kInt8) {
-      const float code = scale > 0 ? rintf(head.at[i] / scale) : 0;
-      static_cast<int8_t*>(s.pool)[at] = int(fminf(fmaxf(code, -127), 127));
-    } else {
-      static_cast<uint16_t*>(s.pool)[at] = ToHalf(HalfOf(s.type), head.at[i]);
-    }
+    if (Feature(i) < s.size) StoreFloat(s.pool, type, slot * s.size + Feature(i), head.at[i]);
   }
+}
+
+// Returns the centre of a slot's page. If this step has the page's first token, its warp may not
+// have stored that yet, so `read(token)` gives it.
+template <int kCount, typename Read>
+BITFOLD_DEVICE Head<kCount> CentreOf(const PagedStep& s, int token, int64_t slot,
+                                     const Read& read) {
+  const int first = token - slot % kPage;
+  const bool is_new = first >= 0 && s.sequences[first] == s.sequences[token] &&
+                      s.positions[first] == s.positions[token] - slot % kPage;
+  uint16_t* stored = s.centres + slot / kPage * s.size;
+  Head<kCount> centre = is_new ? read(first) : Head<kCount>{};
+  BITFOLD_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    if (Feature(i) >= s.size) continue;
+    uint16_t bits = is_new ? ToHalf(Float::kBfloat16, centre.at[i]) : stored[Feature(i)];
+    bits = (bits & 0x7F80) == 0x7F80 ? 0 : bits;  // What is not finite.
+    if (first == token) stored[Feature(i)] = bits;
+    centre.at[i] = ToFloat(Float::kBfloat16, bits);
+  }
+  return centre;
 }
 
 template <int kCount>
@@ -156,7 +150,11 @@ PrepareHeads(BITFOLD_ARGUMENT PagedStep s, int parts) {
   const int sequence = s.sequences[token], position = s.positions[token];
   const float* x = (is_query ? s.q : is_key ? s.k : s.v) + row * s.size;
   const float* weights = is_query ? s.query_norm : is_key ? s.key_norm : nullptr;
-  const auto head = ReadHead<kCount>(s, token, x, weights, is_query || is_key ? s.pairs : 0);
+  const auto read = [&](int other) {
+    const float* own = x + int64_t(other - token) * s.key_heads * s.size;
+    return ReadHead<kCount>(s, other, own, weights, is_query || is_key ? s.pairs : 0);
+  };
+  const auto head = read(token);
   if (!IsPlaced(s, sequence, position)) {
     for (int i = 0; is_query && Feature(i) < s.size; ++i) s.out[row * s.size + Feature(i)] = 0;
   } else if (is_query) {
@@ -164,7 +162,25 @@ PrepareHeads(BITFOLD_ARGUMENT PagedStep s, int parts) {
   } else {
     const int page = s.table[sequence * s.table_width + position / kPage];
     if (page < 0 || page >= s.pages) return;
-    WriteToCache(s, head, (page * s.key_heads * 2 + cached) * kPage + position % kPage);
+    const int64_t slot = (page * s.key_heads * 2 + cached) * kPage + position % kPage;
+    if (!s.centres) return WriteFloats(s, head, slot);
+    WriteCodes(s, head, CentreOf<kCount>(s, token, slot, read), slot);
+  }
+}
+
+template <int kCount>
+BITFOLD_KERNEL(kThreads, 1)
+UnrotateHeads(BITFOLD_ARGUMENT PagedStep s) {
+  const int64_t row = int64_t(BlockIndex()) * kWarps + Warp();
+  if (row >= s.tokens * s.heads) return;
+  float* out = s.out + row * s.size;
+  Head<kCount> head;
+  BITFOLD_UNROLL
+  for (int i = 0; i < kCount; ++i) head.at[i] = Feature(i) < s.size ? out[Feature(i)] : 0;
+  MixBlocks(head, s.size), FlipSigns(head);
+  BITFOLD_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    if (Feature(i) < s.size) out[Feature(i)] = head.at[i];
   }
 }
 
@@ -176,6 +192,12 @@ void Prepare(const PagedStep& s, Stream stream) {
   const auto kernel =
       s.padded <= kMaxSlice ? PrepareHeads<kMaxSlice / kWarp> : PrepareHeads<kMaxHead / kWarp>;
   Launch(kernel, grid, stream, s, parts);
+}
+
+void Unrotate(const PagedStep& s, Stream stream) {
+  const auto kernel =
+      s.padded <= kMaxSlice ? UnrotateHeads<kMaxSlice / kWarp> : UnrotateHeads<kMaxHead / kWarp>;
+  Launch(kernel, {CeilDiv(s.tokens * s.heads, kWarps), kThreads, 0}, stream, s);
 }
 
 }  // namespace bitfold::cuda

@@ -1,5 +1,6 @@
 // Paged attention on a GPU is two launches. The first writes the cache, rounds the queries and
-// deals the tokens into tiles. The second attends, on the tensor cores.
+// deals the tokens into tiles. The second attends, on the tensor cores. For a pool of codes, a
+// third undoes the rotation of the results.
 #pragma once
 
 #include "../paged_attention.h"
@@ -35,5 +36,6 @@ struct PagedStep : PagedAttention {
 
 void Prepare(const PagedStep& step, Stream stream);
 void Attend(const PagedStep& step, Stream stream);
+void Unrotate(const PagedStep& step, Stream stream);
 
 }  // namespace bitfold::cuda

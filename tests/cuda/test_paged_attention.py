@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from bitfold.ops.backends import native
+from bitfold.ops.backends import cache_codes, native
 from bitfold.ops.backends.pages import PAGE, Pages, Placement
 from bitfold.ops.paged_attention import paged_attention
 
@@ -15,6 +15,8 @@ test_offset = shared.test_the_norms_offset_is_added_to_their_weights
 test_padding = shared.test_a_token_outside_the_table_is_padding
 test_rounding = shared.test_every_size_of_float_is_rounded_to_nearest
 test_overflow = shared.test_a_key_that_overflows_gives_nan
+test_codes = shared.test_codes_lose_little_of_what_sets_vectors_apart
+test_constants = shared.test_codes_hold_zeros_and_constants
 test_reading = shared.test_a_later_layer_may_only_read_and_may_be_replayed
 test_scratch = shared.test_scratch_follows_neither_the_pool_nor_the_table
 test_alone = shared.test_a_long_result_is_the_same_alone_and_among_many
@@ -43,7 +45,10 @@ def step_after(runs, heads, size, dtype, **options):
         values = rng.standard_normal(pages.data[slots].shape)
         if pages.scale is not None:
             pages.scale[slots] = rng.uniform(0.01, 0.02, values.shape[:-1])
-            values = rng.integers(-128, 128, values.shape)
+            pages.share[slots] = rng.uniform(-1, 1, values.shape[:-1])
+            centres = rng.standard_normal(pages.centre[slots[0]].shape) / 2
+            pages.centre[slots[0]] = cache_codes.as_centre(centres)
+            values = rng.integers(-128, 128, values.shape).astype(pages.data.dtype)
         pages.data[slots] = values
     sequences = np.repeat(range(len(runs)), [count for _, count in runs])
     positions = np.concatenate([first + np.arange(count) for first, count in runs])
@@ -66,6 +71,8 @@ def assert_agrees(results, dtype):
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("size", [8, 64, 72, 80, 96, 100, 128, 256, 512])
 def test_every_head_size_and_cache_on_the_smallest_card(against_definition, emulator, size, dtype):
+    if dtype == "int4" and size % 8:
+        size += 4
     if emulator:
         emulator.emulate_limits(20, 99 << 10)
     step = step_after([(290, 1), (58, 9)], (2, 1), size, dtype)

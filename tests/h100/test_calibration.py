@@ -16,8 +16,8 @@ from bitfold.models.families.building_blocks import scope
 from bitfold.models.families.llama import Llama
 from bitfold.models.metadata.settings import Settings
 from bitfold.ptq import cholesky, device_sums, encoding, gptq
-from bitfold.ptq.stand_in import STAND_IN
 from bitfold.ptq.feedback import row_rounder
+from bitfold.ptq.stand_in import STAND_IN
 from bitfold.ptq.statistics import output_blocks, statistics_bytes
 from bitfold.transform.planning import Target
 

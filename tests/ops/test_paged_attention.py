@@ -9,19 +9,21 @@ import pytest
 import bitfold
 from bitfold._compat.tracers import rounding
 from bitfold.errors import InputError
+from bitfold.ops.backends import cache_codes
 from bitfold.ops.backends.pages import PAGE, HeadNorms, Pages, Placement, page_shapes, read_page
 from bitfold.ops.paged_attention import paged_attention
 
 from .conftest import TARGETS
 
 # A value may round the other way, and XLA multiplies a bfloat16 cache in bfloat16.
-TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 3e-2, "int8": 2e-2}
+TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 3e-2, "int8": 2e-2, "int4": 2e-2}
 
 
 def garbage(count, kv_heads, size, dtype):
     shapes = page_shapes(count, kv_heads, size, dtype)
+    fills = {"int8": 99, "uint8": 99, "uint16": 0xFFFF}
     return jax.tree.map(
-        lambda x: np.full(x.shape, 99 if x.dtype.kind == "i" else np.nan, x.dtype), shapes
+        lambda x: np.full(x.shape, fills.get(x.dtype.name, np.nan), x.dtype), shapes
     )
 
 
@@ -118,6 +120,8 @@ CASES = {
     "int8": Conversations((140, 33), (65, 33), (4, 2), 80, "int8", 100, 40, extras=True),
     "no groups": Conversations((100, 64), (0, 64), (2, 2), 16, "float32", window=1),
     "odd size": Conversations((70, 34), (20, 30), (3, 1), 19, "int8", window=33, pairs=9),
+    "int4": Conversations((140, 33), (65, 3), (6, 2), 64, "int4", 100, 32, extras=True),
+    "int4 in eights": Conversations((70, 34), (20, 30), (2, 1), 24, "int4", pairs=9),
     "biased": Conversations((170, 40), (60, 1), (4, 2), 32, "float16", window=150).biased(),
     "widest": Conversations((70,), (35,), (1, 1), 512, "float32", pairs=256),
 }
@@ -128,8 +132,8 @@ def test_kernels_agree_with_the_definition_and_write_the_same_slots(against_defi
     (y, pages, _), (expected, expected_pages, _) = against_definition(lambda: CASES[case].run(0))
     tolerance = TOLERANCES[CASES[case].dtype]
     np.testing.assert_allclose(y, expected, atol=tolerance)
-    for found, wanted in zip(*map(jax.tree.leaves, (pages, expected_pages)), strict=True):
-        atol = 1 if found.dtype == np.int8 else 1e-5
+    atol = 1e-5 if pages.centre is None else 2 * tolerance  # A step of int8.
+    for found, wanted in zip(*(read_page(p, ...) for p in (pages, expected_pages)), strict=True):
         np.testing.assert_allclose(np.float32(found), np.float32(wanted), tolerance, atol)
 
 
@@ -223,14 +227,42 @@ def test_every_size_of_float_is_rounded_to_nearest(path, dtype):
         x = np.where(abs(x) < 1e-37, 0, x).reshape(PAGE, -1, 128)  # XLA flushes subnormals.
         expected = x.astype(dtype).astype(np.float32)
     _, pages = one_sequence(garbage(1, x.shape[1], 128, dtype), [0], x, range(PAGE))
-    for data, scale in read_page(jax.device_get(pages), 0):
+    for data in read_page(jax.device_get(pages), 0):
         np.testing.assert_array_equal(data.astype(np.float32), expected)
-        assert scale is None
+
+
+@pytest.mark.parametrize(("dtype", "error"), [("int8", 0.008), ("int4", 0.1)])
+@pytest.mark.parametrize("size", [64, 96, 256])
+@pytest.mark.parametrize("outlier", [0, 400])
+def test_codes_lose_little_of_what_sets_vectors_apart(path, dtype, error, size, outlier):
+    x = np.random.default_rng(0).standard_normal((PAGE, 2, size), np.float32)
+    x[..., 5] += outlier
+    x[..., 9] *= 1 + outlier / 100
+    _, pages = one_sequence(garbage(1, 2, size, dtype), [0], x, range(PAGE))
+    # Beside an outlier, what is rounded is the difference of two vectors.
+    allowed = error * x.std(0).dot(x.std(0).T).trace() ** 0.5 * PAGE**0.5 * (1.5 if outlier else 1)
+    for found in read_page(pages, 0):
+        assert np.linalg.norm(cache_codes.unrotated(found) - x) < allowed
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+def test_codes_hold_zeros_and_constants(path, dtype):
+    x = np.zeros((PAGE, 2, 64), np.float32)
+    x[3:, 1] = 7
+    y, _ = one_sequence(garbage(1, 2, 64, dtype), [0], x, range(PAGE), window=1)
+    np.testing.assert_allclose(y, x, atol=0.01)
+
+
+def test_an_int4_cache_names_heads_that_it_cannot_hold():
+    with pytest.raises(InputError, match="multiple of 8, not 20"):
+        page_shapes(1, 1, 20, "int4")
 
 
 @pytest.mark.parametrize(
     ("dtype", "value", "norms"),
     [
+        ("int4", np.nan, None),
+        ("int4", np.inf, None),
         ("int8", np.nan, None),
         ("int8", np.inf, None),
         ("float32", 1e30, HeadNorms(*[np.ones(16)] * 2, 0)),

@@ -46,6 +46,37 @@ __attribute__((noinline)) void ReadRun(const Attention& a, const RunSlots& slots
   }
 }
 
+// As `ReadRun`, for a pool of codes.
+template <typename T, typename Products>
+__attribute__((noinline)) void DecodeRun(const Attention& a, const RunSlots& slots, uint64_t wanted,
+                                         Products& products) {
+  alignas(64) float decoded[kOutputsAtOnce][kMaxHead];
+  const int64_t size = a.size;
+  const auto decode = [&](int first, int64_t slot) __attribute__((always_inline)) {
+    Rows<float> rows;
+    const int own = wanted >> first & Ones(kOutputsAtOnce);
+    for (int64_t at = 0; at < size; at += kLanes) {
+      const F32 centre = own ? LoadFirstCached(CentreOf(a, slot) + at, size - at) : F32{};
+      BITFOLD_UNROLL
+      for (int i = 0; i < kOutputsAtOnce; ++i) {
+        Store(decoded[i] + at, F32{});
+        if (!(own >> i & 1)) continue;
+        const T* codes = After(static_cast<const T*>(a.k), (slot + i) * size + at);
+        const F32 levels = LoadFirstCached(codes, size - at);
+        StoreFirst(decoded[i] + at, size - at,
+                   a.key_scale[slot + i] * levels + a.shares[slot + i] * centre);
+      }
+    }
+    for (int i = 0; i < kOutputsAtOnce; ++i) rows.of[i] = decoded[i];
+    return rows;
+  };
+  const Keys keys = Spanned(wanted);
+  for (int first = keys.begin; first < keys.end; first += kOutputsAtOnce) {
+    products.SetKeys(first, decode(first, slots[first]));
+    products.SetValues(first, decode(first, slots[first] + kPage));
+  }
+}
+
 template <typename Products>
 constexpr int64_t TileBytes(int64_t size) {
   return sizeof(QueryTile<Products>) + 2 * WholeVectors(size) * sizeof(Across);
@@ -73,8 +104,13 @@ void AttendTilesWith(const Attention& a, int64_t batch, int64_t key_head, Interv
       for (int64_t i = 0; i < count; ++i) needed |= tiles[i].Look(key, slots.present());
       if (!needed) continue;
       // A key that no pair sees is not read, since a weight of 0 would not cancel a NaN.
-      WithCacheType(a.type,
-                    [&](auto element) { ReadRun<decltype(element)>(a, slots, needed, products); });
+      WithCacheType(a.type, [&](auto element) {
+        using T = decltype(element);
+        if constexpr (sizeof(T) == 1) {
+          if (a.centres) return DecodeRun<T>(a, slots, needed, products);
+        }
+        if constexpr (kBitsOf<T> >= 8) ReadRun<T>(a, slots, needed, products);
+      });
       const int steps = (Spanned(needed).end + a.size + kOutputsAtOnce - 1) / kOutputsAtOnce;
       Ahead ahead(a, batch, key_head, keys, key, kRun, count, steps);
       for (int64_t i = 0; i < count; ++i) tiles[i].Fold(key, ahead);

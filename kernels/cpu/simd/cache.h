@@ -1,6 +1,7 @@
 // Finds, reads and writes keys and values, in whichever type they are kept.
 #pragma once
 
+#include "../../cache_codes.h"
 #include "functions.h"
 
 namespace bitfold {
@@ -16,7 +17,53 @@ struct Half {
 struct Bfloat {
   uint16_t bits;
 };
+struct Nibbles {  // Two 4-bit codes, the first lowest.
+  uint8_t bits;
+};
 
+template <typename T>
+constexpr int kBitsOf = 8 * sizeof(T);
+template <>
+constexpr int kBitsOf<Nibbles> = 4;
+template <>
+constexpr int kBitsOf<const Nibbles> = 4;
+
+// The address so many elements further on.
+template <typename T>
+BITFOLD_INLINE T* After(T* from, int64_t elements) {
+  return from + (kBitsOf<T> == 4 ? elements >> 1 : elements);
+}
+
+constexpr struct NibbleLevels {
+  float of[16] = {};
+  int8_t bytes[16] = {};
+  constexpr NibbleLevels() {
+    for (int i = 0; i < kNibbleSizeCount; ++i) {
+      of[8 + i] = bytes[8 + i] = kNibbleSizes >> 8 * i & 0xff;
+      of[7 - i] = bytes[7 - i] = -bytes[8 + i];
+    }
+  }
+} kNibbleLevels;
+
+// Reads only the lowest four bits of each lane.
+BITFOLD_INLINE F32 LevelsOf(I32 codes) {
+  if constexpr (kLanes == 16) return LookUpFloats(kNibbleLevels.of, codes);
+  return ToFloat(I32(LookUpBytes(LoadTable(kNibbleLevels.bytes), U32(codes) & 15) << 24) >> 24);
+}
+
+template <int... kLane>
+BITFOLD_INLINE F32 LoadNibbles(const Nibbles* from, std::integer_sequence<int, kLane...>) {
+  I32 words;
+  if constexpr (kLanes == 4) {
+    words = Splat(int32_t(Load<uint16_t>(from)));
+  } else {
+    words = I32{kLane...} < 8 ? Splat(Load<int32_t>(from))
+                              : Splat(Load<int32_t>(from + kLanes / 2 - 4));
+  }
+  return LevelsOf(words >> I32{(kLane % 8 * 4)...});
+}
+
+BITFOLD_INLINE F32 LoadCached(const Nibbles* from) { return LoadNibbles(from, LaneIndices{}); }
 BITFOLD_INLINE F32 LoadCached(const float* from) { return Load<F32>(from); }
 BITFOLD_INLINE F32 LoadCached(const Half* from) { return LoadHalves(&from->bits); }
 BITFOLD_INLINE F32 LoadCached(const Bfloat* from) {
@@ -55,6 +102,28 @@ BITFOLD_INLINE void StoreCached(Half* to, F32 x) {
 #endif
 }
 
+// As `LoadFirst` and `StoreFirst`. A nibble past the count reads as some level, not as 0.
+template <typename T>
+BITFOLD_INLINE F32 LoadFirstCached(const T* from, int64_t count) {
+  if (count >= kLanes) return LoadCached(from);
+  T first[kLanes] = {};
+  __builtin_memcpy(first, from, count * kBitsOf<T> / 8);
+  return LoadCached(first);
+}
+
+template <typename T>
+BITFOLD_INLINE void StoreFirstCached(T* to, int64_t count, F32 x) {
+  if (count >= kLanes) return StoreCached(to, x);
+  T all[kLanes];
+  StoreCached(all, x);
+  __builtin_memcpy(to, all, count * sizeof(T));
+}
+
+// The centre of the keys of a slot's page. That of its values follows.
+BITFOLD_INLINE const Bfloat* CentreOf(const Attention& a, int64_t slot) {
+  return reinterpret_cast<const Bfloat*>(a.centres) + slot / kPage * a.size;
+}
+
 // The index of a key among the cache's vectors and scales, or -1 if its page does not exist.
 BITFOLD_INLINE int64_t SlotOf(const Attention& a, int64_t batch, int64_t key, int64_t key_head) {
   if (!a.table) return (batch * a.keys + key) * a.key_heads + key_head;
@@ -78,6 +147,8 @@ void WithCacheType(CacheType type, F f) {
       return f(Bfloat{});
     case CacheType::kInt8:
       return f(int8_t{});
+    case CacheType::kInt4:
+      return f(Nibbles{});
   }
 }
 

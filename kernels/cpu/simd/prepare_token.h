@@ -1,7 +1,7 @@
 // What paged attention does to a token before it attends: norms of heads, RoPE and the cache write.
 #pragma once
 
-#include "cache.h"
+#include "cache_codes.h"
 
 namespace bitfold {
 namespace {
@@ -41,31 +41,17 @@ void PrepareHead(const PagedAttention& step, int64_t token, const float* x, cons
   }
 }
 
-// The step of int8 codes for a vector, or NaN if the vector is not finite.
-BITFOLD_INLINE float ScaleOfCodes(const float* x, int64_t size) {
-  F32 largest{}, zeros{};
-  for (int64_t at = 0; at < size; at += kLanes) {
-    const F32 values = LoadFirst(x + at, size - at);
-    largest = Max(Abs(values), largest), zeros += values * 0;
-  }
-  return MaxOfLanes(largest)[0] / 127 + SumOfLanes(zeros);
-}
-
 template <typename T>
 void WriteVector(const PagedAttention& step, const float* x, int64_t slot) {
   const int64_t size = step.size;
-  float scale = 0;
-  if constexpr (sizeof(T) == 1) scale = step.scales[slot] = ScaleOfCodes(x, size);
-  T* to = static_cast<T*>(step.pool) + slot * size;
-  for (int64_t at = 0; at < size; at += kLanes) {
-    F32 values = LoadFirst(x + at, size - at);
-    if (scale > 0) values /= scale;
-    if (at + kLanes <= size) {
-      StoreCached(to + at, values);
-    } else {
-      T rest[kLanes];
-      StoreCached(rest, values);
-      __builtin_memcpy(to + at, rest, (size - at) * sizeof(T));
+  if constexpr (sizeof(T) == 1) {
+    Head rotated;
+    RotateHead(x, size, rotated.at);
+    WriteCodes<T>(step, rotated, slot);
+  } else {
+    T* to = static_cast<T*>(step.pool) + slot * size;
+    for (int64_t at = 0; at < size; at += kLanes) {
+      StoreFirstCached(to + at, size - at, LoadFirst(x + at, size - at));
     }
   }
 }
@@ -84,6 +70,7 @@ void PrepareToken(const PagedAttention& step, int64_t token, int64_t slot) {
   for (int64_t head = 0; head < step.heads; ++head) {
     const int64_t at = (token * step.heads + head) * step.size;
     PrepareHead(step, token, step.q + at, step.query_norm, step.out + at);
+    if (step.centres) RotateHead(step.out + at, step.size, step.out + at);
   }
 }
 

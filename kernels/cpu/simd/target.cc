@@ -40,6 +40,7 @@ extern const Kernels BITFOLD_TARGET = {
     AttendKeys,
     MergeParts,
     PrepareToken,
+    UnrotateHeads,
     PrepareCodes,
     Search,
     RunDeltaHead,

@@ -296,7 +296,7 @@ BITFOLD_INLINE U32 LookUpBytes(U32 table, U32 indices) {
 #endif
 }
 
-// Replaces each lane, which must be below 16, by that entry of `table`.
+// Replaces each lane by that entry of `table`. It must be below 16, except with AVX-512.
 BITFOLD_INLINE F32 LookUpFloats(const float* table, I32 indices) {
 #if defined(__AVX512F__)
   return _mm512_permutexvar_ps(__m512i(indices), Load<F32>(table));

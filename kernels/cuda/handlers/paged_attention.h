@@ -43,10 +43,11 @@ ffi::Error PagedAttentionHandler(Stream stream, ffi::BufferR3<ffi::F32> q,
             "the scratch memory does not fit the queries");
     s.queries = Data<uint16_t>(*queries), s.tiles = Data<TokenTile>(*tiles);
     s.arrivals = Data<int32_t>(*arrivals), s.partials = Data<float>(*partials);
-    Require(AreAligned({s.pool, s.queries, s.tiles, s.partials}),
+    Require(AreAligned({s.pool, s.centres, s.queries, s.tiles, s.partials}),
             "an operand is not aligned to 16 bytes");
     Prepare(s, stream);
     Attend(s, stream);
+    if (s.centres) Unrotate(s, stream);
   });
 }
 

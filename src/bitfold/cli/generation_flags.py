@@ -55,7 +55,7 @@ class _SharedFlags:
     cache: Annotated[
         str | None,
         typer.Option(
-            metavar="TYPE", help="The KV cache's type: float32, float16, bfloat16 or int8."
+            metavar="TYPE", help="The KV cache's type: float32, float16, bfloat16, int8 or int4."
         ),
     ] = None
 

@@ -15,7 +15,6 @@ from bitfold._compat.tracers import rounding
 from bitfold.errors import InputError, UsageError
 from bitfold.ops.backends import cpu, cudnn, reference, xla_attention
 from bitfold.ops.backends.dispatch import ACCELERATORS, Backend, Op, cpu_kernel, current, xla
-from bitfold.ops.backends.pages import CACHE_DTYPES
 from bitfold.ops.backends.reference import AttentionOperands, AttentionOptions
 from bitfold.ops.batching import over_sequences
 from bitfold.ops.scores import ScoreEdit
@@ -26,6 +25,7 @@ ATTENTION = Op(
     xla(xla_attention.in_blocks, xla_attention.blocks_obstacle, on=ACCELERATORS),
     reference=reference.attention,
 )
+_KEY_DTYPES = "float32", "float16", "bfloat16", "int8"
 _CAUSAL_PARTS, _MIN_PART = 3, 64
 
 
@@ -76,7 +76,7 @@ def attention(
         )
     _check(q, k, v, key_scale, value_scale)
     (batch, queries, heads, size), keys = q.shape, k.shape[1]
-    if k.dtype != v.dtype or k.dtype not in CACHE_DTYPES:
+    if k.dtype != v.dtype or k.dtype not in _KEY_DTYPES:
         k, v = k.astype(jnp.float32), v.astype(jnp.float32)
     if key_scale is not None and value_scale is not None:
         key_scale, value_scale = key_scale.astype(jnp.float32), value_scale.astype(jnp.float32)

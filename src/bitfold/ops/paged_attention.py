@@ -65,7 +65,7 @@ def paged_attention(
     Returns float32 `[T, N, H]` and the pages, which are updated in place if they are donated. A
     sequence's tokens must be adjacent, with consecutive positions or, if they only read, equal
     ones. Padding writes nothing and gives 0. A page that does not exist is neither written nor
-    seen. It has no derivative.
+    seen. A page of codes must be written from its first slot on. It has no derivative.
 
     Args:
       q: `[T, N, H]`.
@@ -101,8 +101,8 @@ def paged_attention(
 def _check(operands: PagedOperands, window: int | None) -> None:
     if window is not None and window < 1:
         raise InputError(f"A window must hold at least 1 token, not {window}.")
-    if (dtype := operands.pages.data.dtype) not in CACHE_DTYPES:
-        raise InputError(f"Pages must be float32, float16, bfloat16 or int8, not {dtype}.")
+    if (dtype := operands.pages.dtype) not in CACHE_DTYPES:
+        raise InputError(f"Pages must be one of {', '.join(CACHE_DTYPES)}, not {dtype}.")
     if not _fits(operands):
         shapes = jax.tree.map(lambda x: list(x.shape), operands)
         raise InputError(f"The shapes of paged attention's operands do not fit: {shapes}.")
@@ -119,7 +119,7 @@ def _fits(operands: PagedOperands) -> bool:
     def have(shape: tuple[int, ...], *arrays: Any) -> bool:
         return all(x is None or x.shape == shape for x in arrays)
 
-    pool = page_shapes(count, kv_heads, size, pages.data.dtype)
+    pool = page_shapes(count, kv_heads, size, pages.dtype)
     return (
         heads % kv_heads == 0
         and jax.tree.map(np.shape, pages) == jax.tree.map(np.shape, pool)

@@ -46,13 +46,13 @@ def test_narrow_caches_stay_close(lm, cache, bound):
         assert regret(lm, prompt, completion.ids).max() < bound
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("part", ["k_proj.bias", "v_proj.bias"])
 def test_an_int8_cache_survives_an_outlier(part, tmp_path):
     name = f"model.layers.1.self_attn.{part}"
     edit_tensors(write_checkpoint(tmp_path, "qwen2"), lambda t: t[name][3::16].fill(400))
     lm = models.load(tmp_path)
-    with pytest.warns(UserWarning, match="In 1 of 2 layers"):
-        ids = models.generate(lm, PROMPTS[1], max_tokens=200, stop_ids=(), cache="int8").ids
+    ids = models.generate(lm, PROMPTS[1], max_tokens=200, stop_ids=(), cache="int8").ids
     assert np.mean(regret(lm, PROMPTS[1], ids) == 0) >= 0.9
 
 
@@ -138,7 +138,7 @@ def test_text_goes_through_the_chat_template_unless_raw(lm):
         ("cat", {"top_p": 0}, "top_p"),
         ("cat", {"top_k": 0}, "top_k"),
         ("cat", {"seed": -1}, "seed"),
-        ("cat", {"cache": "int4"}, "cache"),
+        ("cat", {"cache": "int3"}, "cache"),
     ],
 )
 def test_a_bad_request_is_refused_before_streaming_starts(lm, prompt, options, message):

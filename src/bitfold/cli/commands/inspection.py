@@ -36,6 +36,10 @@ def evaluate(
     ] = None,
     chunks: Annotated[int, typer.Option(min=1, help="How many chunks to score.")] = 16,
     context: Annotated[int, typer.Option(min=4, help="The tokens in a chunk.")] = 512,
+    cache: Annotated[
+        str | None,
+        typer.Option(metavar="TYPE", help="Round keys and values as this KV cache does."),
+    ] = None,
     lora: LoraOption = None,
     as_json: Json = False,
 ) -> None:
@@ -47,7 +51,7 @@ def evaluate(
     lm, original = load(model, lora), None if reference is None else models.load(reference)
     with progress_bar("Scoring") as progress:
         scores = models.evaluate(
-            lm, content, original, chunks=chunks, context=context, progress=progress
+            lm, content, original, chunks=chunks, context=context, cache=cache, progress=progress
         )
     if scores.chunks < chunks:
         note(f"The text fills only {scores.chunks} of the {chunks} chunks.")

@@ -10,16 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.errors import InputError
+from bitfold.formats.layout import ceil_div
 from bitfold.meshes import to_host
 from bitfold.models import network
 from bitfold.models.encoder_decoder import EncoderDecoder
 from bitfold.models.families.building_blocks import Params
+from bitfold.models.families.kv_cache import KvCache
 from bitfold.models.families.protocol import DecoderFamily, EncoderDecoderFamily
 from bitfold.models.generation.completions import generate_batch
+from bitfold.models.generation.memory import cache_dtype, map_caches
 from bitfold.models.generation.programs import program
 from bitfold.models.inputs import text_files
 from bitfold.models.inputs.tokenizer import Tokenizer, start_ids
 from bitfold.models.language_model import AnyModel, LanguageModel, unwrap
+from bitfold.ops.backends.pages import PAGE, Placement
 from bitfold.ops.losses import summarize
 
 _OPENINGS = (
@@ -60,6 +64,7 @@ def evaluate(
     *,
     chunks: int = 16,
     context: int = 512,
+    cache: str | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Evaluation:
     """Scores `lm` on a text, or on token ids.
@@ -67,13 +72,17 @@ def evaluate(
     The text is tokenized as one string, and cut into `chunks` chunks of `context` tokens, or as
     many as it has. If the model starts its texts with a token, that replaces each chunk's first.
     The predictions made in the second half of a chunk count. An encoder-decoder's source is the
-    first half. `progress` is called with the chunks done and their total.
+    first half. With a `cache` type, such as "int4", the keys and values of `lm` are rounded as they
+    would be in generation. `progress` is called with the chunks done and their total.
     """
     if chunks < 1 or context < 4:
         raise InputError(
             f"Evaluation needs at least 1 chunk of 4 tokens, not {chunks} of {context}."
         )
     models = [unwrap(model) for model in (lm, reference) if model is not None]
+    cache = cache and cache_dtype(models[0], cache)
+    if cache and isinstance(models[0], EncoderDecoder):
+        raise InputError("An encoder-decoder is scored without a cache. Give none.")
     for model in models:
         model.check_length(context, "Each chunk")
     ids = _chunks_of(models, text, chunks, context)
@@ -81,7 +90,7 @@ def evaluate(
     configs, scores = tuple(model.config for model in models), []
     heads = [model.params[model.config.head] for model in models]
     for done, chunk in enumerate(ids, start=1):
-        hidden = [_scored_states(model, chunk) for model in models]
+        hidden = [*map(_scored_states, models, (chunk, chunk), (cache, None))]
         rows = _score(configs, heads, jax.tree.map(to_host, hidden), chunk)
         scores.append(to_host(rows).astype(np.float64))
         if progress:
@@ -151,8 +160,10 @@ def _first_tokens(tokenizer: Tokenizer, text: str, count: int) -> list[int]:
         characters *= 2
 
 
-def _scored_states(model: LanguageModel, ids: np.ndarray) -> jax.Array:
+def _scored_states(model: LanguageModel, ids: np.ndarray, cache: str | None) -> jax.Array:
     """Returns the states whose predictions count."""
+    if cache:
+        return _hidden_with_cache((model.config, cache), model.params, ids)
     if not isinstance(model, EncoderDecoder):
         return _hidden(model.config, model.params, ids)
     half, ending = len(ids) // 2, model.tokenizer.named_ids("eos_token")[:1]
@@ -172,6 +183,24 @@ def _hidden_after(
 @program
 def _hidden(config: DecoderFamily, params: Params, ids: jax.Array) -> jax.Array:
     return network.hidden_states(config, params, ids[None])[0][0, len(ids) // 2 : -1]
+
+
+@program
+def _hidden_with_cache(
+    settings: tuple[DecoderFamily, str], params: Params, ids: jax.Array
+) -> jax.Array:
+    (config, dtype), length, count = settings, len(ids), ceil_div(len(ids), PAGE)
+    table, zeros = jnp.arange(count, dtype=jnp.int32)[None], jnp.zeros(length, jnp.int32)
+
+    def whole(cache: KvCache) -> KvCache:
+        pages = jax.tree.map(lambda x: jnp.zeros((count, *x.shape[1:]), x.dtype), cache.pages)
+        return KvCache(pages, 0, Placement(table, zeros, zeros[:1] + length))
+
+    layers = [config.initial_state(i, count * PAGE, dtype) for i in range(config.layers)]
+    hidden, _ = network.hidden_states(
+        config, params, ids[None], zeros[:1], map_caches(whole, layers)
+    )
+    return hidden[0, length // 2 : -1]
 
 
 @program

@@ -17,12 +17,11 @@ from bitfold.models.checks import NOT_FINITE
 from bitfold.models.families.protocol import EncoderDecoderFamily
 from bitfold.models.generation import programs, sources
 from bitfold.models.generation.batches import Shape, Work, lay_out, lay_out_biases
-from bitfold.models.generation.cache_types import cache_dtypes
 from bitfold.models.generation.constraints import vocabularies
 from bitfold.models.generation.constraints.masks import Constraint, Masker
 from bitfold.models.generation.drafts import DRAFT_STEP, Drafter, forced_draft
 from bitfold.models.generation.jobs import Job, Logprobs
-from bitfold.models.generation.memory import Memory
+from bitfold.models.generation.memory import Memory, cache_dtype
 from bitfold.models.generation.scheduler import MAX_STEPS, Scheduler, Sequence
 from bitfold.models.language_model import ContextError, LanguageModel
 from bitfold.ops import sampling
@@ -72,10 +71,8 @@ class Engine:
         source_context: int | None = None,
         narrow: Any = None,
     ) -> None:
-        self._lm, self._serves, self._dtypes = lm, memory is not None, cache_dtypes(lm, cache)
-        self._memory = Memory(
-            lm, self._dtypes, slots, context, memory, self._serves, source_context
-        )
+        self._lm, self._serves, self._dtype = lm, memory is not None, cache_dtype(lm, cache)
+        self._memory = Memory(lm, self._dtype, slots, context, memory, self._serves, source_context)
         self.scheduler = Scheduler(limits := self._memory.limits)
         self.slots, self.context = slots, limits.context
         self._is_recurrent = limits.snapshots is not None
@@ -362,7 +359,7 @@ class Engine:
         if job.is_over:
             return
         if token == sampling.NOT_FINITE:
-            advice = ', or try cache="float32"' * (set(self._dtypes) != {"float32"})
+            advice = ', or try cache="float32"' * (set(self._dtype) != {"float32"})
             raise InputError(f"{NOT_FINITE}{advice}.")
         if token == sampling.NONE_ALLOWED:
             raise InputError("Every token is banned or masked. Allow at least one.")

@@ -22,10 +22,10 @@ from bitfold.models.families.protocol import EncoderDecoderFamily
 from bitfold.models.generation.scheduler import NO_WINDOW, Limits, max_pages
 from bitfold.models.generation.sources import Sources
 from bitfold.models.language_model import LanguageModel
-from bitfold.models.network import State
+from bitfold.models.network import State, is_packed
 from bitfold.ops.allocation import uninitialized
 from bitfold.ops.backends.dispatch import current
-from bitfold.ops.backends.pages import HEAD_AXIS, PAGE
+from bitfold.ops.backends.pages import CACHE_DTYPES, HEAD_AXIS, PAGE
 
 MAX_CHUNK = 256  # Tokens in a step.
 # For many rows an accelerator unpacks each weight once, and only so many repay that.
@@ -58,14 +58,14 @@ class Arrays(NamedTuple):
 class Memory:
     """Room for `slots` sequences of up to `context` tokens, as far as `size` bytes allow.
 
-    `dtypes` has each layer's for its keys and values. On a CPU, memory is taken only as it is used.
+    `dtype` is that of the keys and values. On a CPU, memory is taken only as it is used.
     An encoder-decoder's slots each hold a source of up to `source_context` positions.
     """
 
     def __init__(
         self,
         lm: LanguageModel,
-        dtypes: Sequence[str],
+        dtype: str,
         slots: int,
         context: int,
         size: float | None = None,
@@ -73,15 +73,15 @@ class Memory:
         source_context: int | None = None,
     ) -> None:
         size = _device_bytes(lm) if size is None else size
-        layers = _initial_layers(lm, dtypes, context)
+        layers = _initial_layers(lm, dtype, context)
         # A family may keep keys and values in arrays of its own, which grow with the context.
         while slots * _bytes(_split(layers)[1]) > size / 2 and context > PAGE:
-            shorter = _initial_layers(lm, dtypes, context // 2)
+            shorter = _initial_layers(lm, dtype, context // 2)
             if _bytes(_split(shorter)[1]) == _bytes(_split(layers)[1]):
                 break
             layers, context = shorter, context // 2
         self._lm, self._layers, self._initial = lm, layers, _split(layers)[1]
-        self._sources, self.source_context = _sources(lm, dtypes, slots, source_context, size / 2)
+        self._sources, self.source_context = _sources(lm, dtype, slots, source_context, size / 2)
         self.limits = _divide(layers, slots, context, size, _bytes(self._sources), caches_prefixes)
         self.clear()
 
@@ -113,9 +113,19 @@ class Memory:
         self.arrays = self.arrays._replace(history=_copy_row(self.arrays.history, slot, row, 0))
 
 
+def cache_dtype(lm: LanguageModel, cache: str | None) -> str:
+    """Returns the type of the keys and values, given the user's choice."""
+    if cache is None:
+        half = "bfloat16" if current().is_accelerator else "float16"
+        return half if is_packed(lm.params) else "float32"
+    if cache not in CACHE_DTYPES:
+        raise InputError(f"Unknown cache type {cache!r}. Use {', '.join(CACHE_DTYPES)}.")
+    return cache
+
+
 def sequence_bytes(lm: LanguageModel, tokens: int, dtype: str) -> int:
     """Returns the most memory that one sequence of so many tokens takes."""
-    caches, states = _split(_initial_layers(lm, [dtype] * lm.config.layers, tokens))
+    caches, states = _split(_initial_layers(lm, dtype, tokens))
     pages = (max_pages(each.window, tokens, _max_chunk()) * _bytes(each) for each in caches)
     return _bytes(states) + sum(pages)
 
@@ -151,25 +161,25 @@ def _bytes(tree: Any) -> int:
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def _initial_layers(lm: LanguageModel, dtypes: Sequence[str], context: int) -> State:
+def _initial_layers(lm: LanguageModel, dtype: str, context: int) -> State:
     capacity = (ceil_div(context, PAGE) + 1) * PAGE  # Padding may reach a page past the last.
 
     def marked(cache: KvCache) -> KvCache:
         return dataclasses.replace(cache, window=NO_WINDOW) if cache.window >= context else cache
 
-    layers = [lm.config.initial_state(i, capacity, dtype) for i, dtype in enumerate(dtypes)]
+    layers = [lm.config.initial_state(i, capacity, dtype) for i in range(lm.config.layers)]
     return map_caches(marked, layers)
 
 
 def _sources(
-    lm: LanguageModel, dtypes: Sequence[str], slots: int, wanted: int | None, size: float
+    lm: LanguageModel, dtype: str, slots: int, wanted: int | None, size: float
 ) -> tuple[Sources | None, int]:
     """Returns the shapes of any sources, and their length. A text's shrinks to fit `size`."""
     if not isinstance(config := lm.config, EncoderDecoderFamily):
         return None, 0
     length = wanted or config.source_context
     while True:
-        shapes = Sources.shapes(config, dtypes, slots, length)
+        shapes = Sources.shapes(config, dtype, slots, length)
         if _bytes(shapes) <= size or config.source_features or length <= PAGE:
             return shapes, length
         length = next_power_of_two(length) // 2

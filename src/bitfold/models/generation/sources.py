@@ -1,7 +1,6 @@
 """The sources of an encoder-decoder's sequences. Each slot has its own pages for their keys."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -22,11 +21,9 @@ class Sources(NamedTuple):
     lengths: Any  # int32 [slots]: the positions of each source.
 
     @classmethod
-    def shapes(
-        cls, config: EncoderDecoderFamily, dtypes: Sequence[str], slots: int, positions: int
-    ) -> Self:
+    def shapes(cls, config: EncoderDecoderFamily, dtype: str, slots: int, positions: int) -> Self:
         count = slots * ceil_div(positions, PAGE)
-        caches = [KvCache(page_shapes(count, *config.source_heads, each), 0) for each in dtypes]
+        caches = [KvCache(page_shapes(count, *config.source_heads, dtype), 0)] * config.layers
         return cls(caches, jax.ShapeDtypeStruct((slots,), np.int32))
 
     def as_read_by(self, slots: jax.Array) -> list[PagedSource]:

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from bitfold.ops.backends import reference
+from bitfold.ops.backends import cache_codes, reference
 from bitfold.ops.backends.pages import (
     PAGE,
     PagedOperands,
@@ -26,11 +26,16 @@ def paged_attention(options: PagedOptions, operands: PagedOperands) -> tuple[jax
         return reference.attention(AttentionOptions(options.scale), plain)[0, 0]
 
     rows = operands.placement.table[operands.placement.sequences]
-    return jax.lax.map(attend, (q, key_ranges(options, operands), rows, operands.bias)), pages
+    y = jax.lax.map(attend, (q, key_ranges(options, operands), rows, operands.bias))
+    return finish(y, pages)
+
+
+def finish(y: jax.Array, pages: Pages) -> tuple[jax.Array, Pages]:
+    return y if pages.centre is None else cache_codes.unrotated(y), pages
 
 
 def prepare(options: PagedOptions, operands: PagedOperands) -> tuple[jax.Array, Pages]:
-    """Returns the queries after their norm and RoPE, and the pages with the new keys and values."""
+    """Returns the queries, ready for their product with keys, and the pages with the new tokens."""
 
     def of_heads(x: jax.Array, weight: jax.Array | None) -> jax.Array:
         if weight is not None:
@@ -45,6 +50,7 @@ def prepare(options: PagedOptions, operands: PagedOperands) -> tuple[jax.Array, 
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
 
     q = of_heads(operands.q, operands.query_norm)
+    q = q if operands.pages.centre is None else cache_codes.rotated(q)
     if operands.k is None or operands.v is None:
         return q, operands.pages
     return q, _write(operands, jnp.stack([of_heads(operands.k, operands.key_norm), operands.v], 2))
@@ -61,11 +67,13 @@ def _write(operands: PagedOperands, x: jax.Array) -> Pages:
         slots = pool.at[page, :, :, positions % PAGE]
         return slots.set(new.astype(pool.dtype), mode="drop", wrap_negative_indices=False)
 
-    if pages.scale is None:
+    if pages.centre is None:
         return Pages(put(pages.data, x))
-    scale = jnp.max(jnp.abs(x), axis=-1) / 127
-    codes = jnp.round(x / jnp.where(scale > 0, scale, 1)[..., None])
-    return Pages(put(pages.data, codes), put(pages.scale, scale))
+    x, opened = cache_codes.rotated(x), jnp.where(positions % PAGE == 0, page, -1)
+    centres = jnp.asarray(pages.centre).at[opened]
+    centres = centres.set(cache_codes.as_centre(x), mode="drop", wrap_negative_indices=False)
+    encoded = cache_codes.encode(x, centres.at[page].get(mode="clip"), pages.data.dtype)
+    return Pages(*map(put, pages[:3], encoded), centres)  # type: ignore[call-arg]
 
 
 def key_ranges(options: PagedOptions, operands: PagedOperands) -> jax.Array:
@@ -88,12 +96,11 @@ def gather(
 
     `bias` is `[batch, queries, heads, n * PAGE]`.
     """
-    by_key = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), read_page(pages, table))
-    (k, key_scale), (v, value_scale) = by_key
+    k, v = (jax.lax.collapse(x, 1, 3) for x in read_page(pages, table))
     exists = jnp.repeat(_is_below(table, len(pages.data)), PAGE, axis=1)[:, None, None]
     sinks = None if sinks is None else jnp.broadcast_to(sinks, (len(q), len(sinks)))
     edits = () if bias is None else (ScoreEdit("add", operand=bias.swapaxes(1, 2)),)
-    return AttentionOperands(q, k, v, key_range, exists, key_scale, value_scale, sinks, edits)
+    return AttentionOperands(q, k, v, key_range, exists, sinks=sinks, edits=edits)
 
 
 def _is_below(index: jax.Array, count: int) -> jax.Array:

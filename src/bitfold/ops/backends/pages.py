@@ -6,18 +6,30 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from bitfold.errors import InputError
+from bitfold.ops.backends import cache_codes
+
 PAGE = 32  # Tokens in a page.
 HEAD_AXIS = 1  # The axis of key heads, in each leaf of `Pages`.
-CACHE_DTYPES = "float32", "float16", "bfloat16", "int8"
-
-Vectors = tuple[Any, Any]  # Floats or int8 codes `[..., kv_heads, H]`, and for codes their scales.
+CACHE_DTYPES = "float32", "float16", "bfloat16", "int8", "int4"
+_CODE_DTYPES = {"int8": "int8", "int4": "uint8"}  # A uint8 holds two codes, the first lowest.
+_INT4_FEATURES = 8  # Kernels read so many at once.
 
 
 class Pages(NamedTuple):
-    """One layer's pool of pages. Slots that no token has written may hold anything."""
+    """One layer's pool of pages. Slots that no token has written may hold anything.
+
+    Only a pool of codes has the last three arrays, which cache_codes.py explains.
+    """
 
     data: Any  # [pages, kv_heads, 2, PAGE, H]: a head's keys, and then its values.
-    scale: Any = None  # For int8, float32 [pages, kv_heads, 2, PAGE].
+    scale: Any = None  # float32 [pages, kv_heads, 2, PAGE], like the next.
+    share: Any = None
+    centre: Any = None  # The bits of bfloat16 [pages, kv_heads, 2, H]
+
+    @property
+    def dtype(self) -> str:
+        return "int4" if self.data.dtype == jnp.uint8 else self.data.dtype.name
 
 
 class Placement(NamedTuple):
@@ -76,20 +88,26 @@ def with_offset(weight: Any, offset: float) -> Any:
 
 def page_shapes(count: int, kv_heads: int, head_size: int, dtype: DTypeLike) -> Pages:
     """Returns the shapes and types of a pool of `count` pages."""
-    shape = (count, kv_heads, 2, PAGE)
-    scale = jax.ShapeDtypeStruct(shape, jnp.float32) if jnp.dtype(dtype) == jnp.int8 else None
-    return Pages(jax.ShapeDtypeStruct((*shape, head_size), dtype), scale)
+    halves, name = (count, kv_heads, 2), jnp.dtype(dtype).name
+    if name not in _CODE_DTYPES:
+        return Pages(jax.ShapeDtypeStruct((*halves, PAGE, head_size), dtype))
+    if name == "int4" and head_size % _INT4_FEATURES:
+        raise InputError(
+            f"An int4 cache needs heads whose size is a multiple of {_INT4_FEATURES}, not "
+            f"{head_size}. Use int8."
+        )
+    width = head_size // 2 if name == "int4" else head_size
+    data = jax.ShapeDtypeStruct((*halves, PAGE, width), _CODE_DTYPES[name])
+    factors = jax.ShapeDtypeStruct((*halves, PAGE), jnp.float32)
+    return Pages(data, factors, factors, jax.ShapeDtypeStruct((*halves, head_size), jnp.uint16))
 
 
-def read_page(pages: Pages, index: Any) -> tuple[Vectors, Vectors]:
-    """Returns a page's keys and its values, each `[PAGE, kv_heads, H]`, with any scales.
+def read_page(pages: Pages, index: Any) -> tuple[jax.Array, jax.Array]:
+    """Returns a page's keys and its values, each `[PAGE, kv_heads, H]`. Codes stay rotated.
 
-    The axes of an array of indices come first. The leaves may be NumPy's.
+    The axes of an array of indices come first.
     """
-    data, scale = pages.data[index], None if pages.scale is None else pages.scale[index]
-
-    def half(i: int) -> Vectors:
-        scales = None if scale is None else scale[..., i, :].swapaxes(-1, -2)
-        return data[..., i, :, :].swapaxes(-2, -3), scales
-
-    return half(0), half(1)
+    x, scale, share, centre = jax.tree.map(lambda leaf: leaf[index], pages)
+    if centre is not None:
+        x = cache_codes.decode(x, scale, share, centre[..., None, :])
+    return x[..., 0, :, :].swapaxes(-2, -3), x[..., 1, :, :].swapaxes(-2, -3)

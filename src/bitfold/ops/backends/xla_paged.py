@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from bitfold.ops.backends import xla_attention
-from bitfold.ops.backends.paged_reference import gather, key_ranges, prepare
+from bitfold.ops.backends.paged_reference import finish, gather, key_ranges, prepare
 from bitfold.ops.backends.pages import PAGE, PagedOperands, PagedOptions, Pages
 from bitfold.ops.backends.reference import AttentionOperands
 from bitfold.ops.backends.xla_attention import RunningSums
@@ -89,4 +89,4 @@ def _in_blocks(
     y = lax.collapse(sums.result(), 0, 2)
     if size > 1:
         y = y.at[places].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-    return y, pages
+    return finish(y, pages)
