@@ -197,8 +197,6 @@ struct Kernels {
   // Puts a token's queries, normed and rotated, where its result will go. Writes its keys and
   // values at `slot` of the pool, unless that is negative.
   void (*prepare_token)(const PagedAttention& step, int64_t token, int64_t slot);
-  // Undoes, in place, the rotation that heads get for a pool of codes.
-  void (*unrotate_heads)(float* x, int64_t heads, int64_t size);
   // Fills one tile of `book` from `count` codes that lie `stride` floats apart.
   void (*prepare_codes)(const Codebook& book, const float* codes, int64_t stride, int64_t count,
                         int64_t tile);

@@ -57,30 +57,21 @@ class Step {
     FindKeyRanges();
     ReservePartials(PlanTasks());
     const int64_t floats = s_.tokens * (s_.heads + 2 * s_.key_heads) * s_.size;
-    const auto for_tokens = [&](auto f) {
-      ParallelIf(floats > kSerialFloats, s_.tokens, [&](int64_t begin, int64_t end) {
-        for (int64_t token = begin; token < end; ++token) f(token);
-      });
+    // A page's first token writes the centres that its others need, so they share a task.
+    const auto follows = [&](int64_t token) {
+      return s_.centres && 0 < token && token < s_.tokens && s_.positions[token] % kPage != 0 &&
+             s_.sequences[token] == s_.sequences[token - 1];
     };
-    // A page's first token writes the centres that its others need.
-    const auto leads = [&](int64_t token) {
-      return s_.centres && s_.positions[token] % kPage == 0;
-    };
-    for (int64_t token = 0; token < s_.tokens; ++token) {
-      if (leads(token)) Prepare(token);
-    }
-    for_tokens([&](int64_t token) {
-      if (!leads(token)) Prepare(token);
+    ParallelIf(floats > kSerialFloats, s_.tokens, [&](int64_t begin, int64_t end) {
+      while (follows(begin)) ++begin;
+      while (follows(end)) ++end;
+      for (int64_t token = begin; token < end; ++token) Prepare(token);
     });
     const std::vector<Task>& tasks = workspace_.tasks;
     const double work = 1.0 * all_keys_ * s_.heads * s_.size;
     const Scratch scratch(tile_bytes_);
     ParallelIf(work > kSerialWork, tasks.size(), [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) Attend(tasks[i], scratch.Own());
-    });
-    if (!s_.centres) return;
-    for_tokens([&](int64_t token) {
-      kernels_.unrotate_heads(s_.out + token * s_.heads * s_.size, s_.heads, s_.size);
     });
   }
 

@@ -130,12 +130,13 @@ BITFOLD_DEVICE void WriteCodes(const PagedStep& s, const Head<kCount>& x,
     const float shared = Dot(y, centre);
     return 0 < power && power < INFINITY ? shared / power : 0;
   };
-  Head<kCount> rest = Subtract(x, share_in(x), centre);
+  float share = share_in(x);
+  Head<kCount> rest = Subtract(x, share, centre);
   const float scale =
       s.type == CacheType::kInt8
           ? RoundToBytes(rest, s.size, static_cast<int8_t*>(s.pool) + slot * s.size)
           : RoundToNibbles(rest, s.size, static_cast<uint8_t*>(s.pool) + slot * s.size / 2);
-  const float share = share_in(Subtract(x, scale, rest));
+  if (s.type == CacheType::kInt4) share = share_in(Subtract(x, scale, rest));
   if (Lane() == 0) s.scales[slot] = scale, s.shares[slot] = share;
 }
 

@@ -46,8 +46,8 @@ class Ahead {
         keys_(next_.present()),
         steps_(steps),
         keys_each_(Share(__builtin_popcountll(keys_), tiles * steps)) {
-    WithCacheType(a.type,
-                  [&](auto element) { key_bytes_ = a.size * kBitsOf<decltype(element)> / 8; });
+    WithCacheType(a.type, [&](auto element) { key_bytes_ = a.size * sizeof element; });
+    if (a.type == CacheType::kInt4) key_bytes_ /= 2;
   }
 
   // Takes the offset of each pair's query and result.

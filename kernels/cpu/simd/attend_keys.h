@@ -2,7 +2,8 @@
 // that share a key head are served by one pass over it.
 #pragma once
 
-#include "cache.h"
+#include "attend_codes.h"
+#include "cache_codes.h"
 #include "prefetch.h"
 
 namespace bitfold {
@@ -30,23 +31,20 @@ class KeyRun {
         next_slot_(next_slot),
         size_(a.size),
         stride_(SlotStep(a) * a.size),
-        keys_(After(static_cast<const T*>(a.k), slot * a.size)),
+        keys_(static_cast<const T*>(a.k) + slot * a.size),
         count_(count) {}
 
   // Folds the run into the heads' running softmaxes and sums.
   void Attend(int64_t batch, int64_t query, int64_t head, PartialSoftmax* softmaxes, float* sums) {
-    const float* q = a_.q + ((batch * a_.queries + query) * a_.heads + head) * a_.size;
-    if (IsCentred()) FetchFactors();
-    Score(q);
+    Score(a_.q + ((batch * a_.queries + query) * a_.heads + head) * a_.size);
     float decays[kHeads];
     hidden_ = a_.masked_score == kMasked ? ~0u : 0;
     for (int h = 0; h < kHeads; ++h) {
       float* row = weights_[h];
       ScaleBy(a_.key_scale, row);
-      if (IsCentred()) AddCentre(q + h * size_, row);
       for (int i = 0; i < a_.edit_count; ++i) Edit(a_.edits[i], batch, query, head + h, row);
       hidden_ &= ~Mask(a_.mask, a_.masked_score, batch, query, head + h, row);
-      decays[h] = Soften(row, softmaxes[h], of_centre_[h]);
+      decays[h] = Soften(row, softmaxes[h]);
       Mask(a_.kept, 0, batch, query, head + h, row);
     }
     constexpr int kWide = kRegisters / 8;
@@ -75,15 +73,15 @@ class KeyRun {
     } else {
       const T* keys[kKeys];
       BITFOLD_UNROLL
-      for (int i = 0; i < kKeys; ++i) keys[i] = After(keys_, Min(first + i, count_ - 1) * stride_);
+      for (int i = 0; i < kKeys; ++i) keys[i] = keys_ + Min(first + i, count_ - 1) * stride_;
       F32 sums[kHeads][kKeys] = {};
       int64_t at = 0;
       do {
-        next.StepExactly<kKeys * kLanes * kBitsOf<T> / 8, kIntoL2>();
+        next.StepExactly<kKeys * kLanes * sizeof(T), kIntoL2>();
         BITFOLD_UNROLL
         for (int n = 0; n < kHeads * kKeys; ++n) {
           const int h = n / kKeys, i = n % kKeys;
-          sums[h][i] += LoadCached(After(keys[i], at)) * Load<F32>(q + h * size_ + at);
+          sums[h][i] += LoadCached(keys[i] + at) * Load<F32>(q + h * size_ + at);
         }
       } while ((at += kLanes) < size_);
       BITFOLD_UNROLL
@@ -102,30 +100,7 @@ class KeyRun {
   }
 
   Prefetcher From(const void* cache) const {
-    return {cache, next_slot_ * size_ * kBitsOf<T> / 8, 0};
-  }
-
-  bool IsCentred() const { return sizeof(T) == 1 && a_.centres; }
-
-  // Fetches what the next run needs beside its codes.
-  BITFOLD_INLINE void FetchFactors() const {
-    constexpr int kBytes = 2 * kPage * sizeof(float);
-    const int64_t page = next_slot_ / kPage;
-    Prefetcher(a_.key_scale, page * kBytes / 2, 0).StepExactly<kBytes, kIntoL2>();
-    Prefetcher(a_.shares, page * kBytes / 2, 0).StepExactly<kBytes, kIntoL2>();
-    Prefetcher(a_.centres, page * size_ * sizeof(Bfloat), 2 * size_ * sizeof(Bfloat)).Step();
-  }
-
-  // Adds to a head's scores their keys' shares of the centre's.
-  BITFOLD_INLINE void AddCentre(const float* q, float* row) const {
-    const Bfloat* centre = CentreOf(a_, slot_);
-    F32 sum{};
-    for (int64_t at = 0; at < size_; at += kLanes)
-      sum += LoadCached(centre + at) * Load<F32>(q + at);
-    const float score = SumOfLanes(sum) * a_.scale;
-    for (int i = 0; i < count_; i += kLanes) {
-      Store(row + i, Load<F32>(row + i) + score * LoadFirst(a_.shares + slot_ + i, count_ - i));
-    }
+    return {cache, next_slot_ * size_ * int64_t(sizeof(T)), 0};
   }
 
   void ScaleBy(const float* scales, float* row) const {
@@ -161,18 +136,16 @@ class KeyRun {
   }
 
   // Turns one head's scores into weights, and returns the factor by which earlier ones shrink.
-  BITFOLD_INLINE float Soften(float* row, PartialSoftmax& softmax, float& of_centre) const {
+  BITFOLD_INLINE float Soften(float* row, PartialSoftmax& softmax) const {
     for (int i = count_; i % kLanes; ++i) row[i] = kMasked;
-    F32 max = Splat(softmax.max), sum{}, shares{};
+    F32 max = Splat(softmax.max), sum{};
     for (int i = 0; i < count_; i += kLanes) max = Max(Load<F32>(row + i), max);
     max = MaxOfLanes(max);
     for (int i = 0; i < count_; i += kLanes) {
       const F32 weights = Exp(Load<F32>(row + i) - max);
       Store(row + i, weights);
       sum += weights;
-      if (IsCentred()) shares += weights * LoadFirst(a_.shares + slot_ + kPage + i, count_ - i);
     }
-    if (IsCentred()) of_centre = SumOfLanes(shares);
     ScaleBy(a_.value_scale, row);
     const float decay = Exp(softmax.max - max)[0];
     softmax = {max[0], softmax.sum * decay + SumOfLanes(sum)};
@@ -189,20 +162,14 @@ class KeyRun {
     for (int i = 0; i < kHeads * kVectors; ++i) {
       totals[i / kVectors][i % kVectors] = Load<F32>(sum(i)) * decays[i / kVectors];
     }
-    BITFOLD_UNROLL
-    for (int i = 0; i < kHeads * kVectors; ++i) {
-      if (!IsCentred()) break;
-      const F32 centre = LoadCached(CentreOf(a_, slot_) + size_ + at + i % kVectors * kLanes);
-      totals[i / kVectors][i % kVectors] += centre * of_centre_[i / kVectors];
-    }
-    const T* value = After(static_cast<const T*>(a_.v), slot_ * a_.size + at);
-    for (int key = 0; key < count_; ++key, value = After(value, stride_)) {
-      next.StepExactly<kVectors * kLanes * kBitsOf<T> / 8, kIntoL2>();
+    const T* value = static_cast<const T*>(a_.v) + slot_ * a_.size + at;
+    for (int key = 0; key < count_; ++key) {
+      next.StepExactly<kVectors * kLanes * sizeof(T), kIntoL2>();
       if (hidden_ >> key & 1) continue;
       BITFOLD_UNROLL
       for (int i = 0; i < kHeads * kVectors; ++i) {
         const int h = i / kVectors, v = i % kVectors;
-        totals[h][v] += LoadCached(After(value, v * kLanes)) * weights_[h][key];
+        totals[h][v] += LoadCached(value + key * stride_ + v * kLanes) * weights_[h][key];
       }
     }
     BITFOLD_UNROLL
@@ -213,27 +180,19 @@ class KeyRun {
   const int64_t key_, slot_, next_slot_, size_, stride_;
   const T* const keys_;
   const int count_;
-  uint32_t hidden_;          // A bit for each key that no head sees, whose value may be NaN.
-  float of_centre_[kHeads];  // The weight of the values' centre.
+  uint32_t hidden_;  // A bit for each key that no head sees, whose value may be NaN.
   alignas(64) float weights_[kHeads][kPage];
 };
-
-// Where the vectors start that a run fetches ahead. Memory is fastest when it is read in order.
-BITFOLD_INLINE int64_t NextSlot(const Attention& a, int64_t batch, int64_t key, int64_t key_head,
-                                Interval key_heads) {
-  const int64_t next = (key / kPage + 1) * kPage;
-  // Without pages the heads of a key lie together, so each fetches its share of the next run.
-  if (!a.table) return SlotOf(a, batch, next, 0) + key_head * kPage;
-  if (key_head + 1 < key_heads.end) return SlotOf(a, batch, key, key_head + 1);
-  const int64_t slot = SlotOf(a, batch, next, key_heads.begin);
-  return slot >= 0 ? slot : SlotOf(a, batch, key, key_head);
-}
 
 void AttendKeys(const Attention& a, int64_t batch, int64_t query, Interval keys, Interval key_heads,
                 PartialSoftmax* softmaxes, float* sums) {
   const int64_t group = a.heads / a.key_heads, heads = (key_heads.end - key_heads.begin) * group;
   for (int64_t i = 0; i < heads; ++i) softmaxes[i] = {kLowestScore, 0};
   __builtin_memset(sums, 0, heads * a.size * sizeof(float));
+  if (a.centres) {
+    const auto attend = a.type == CacheType::kInt4 ? AttendCodes<Nibbles> : AttendCodes<int8_t>;
+    return attend(a, query, keys, key_heads, softmaxes, sums);
+  }
   WithCacheType(a.type, [&](auto element) {
     for (int64_t key = keys.begin, next; key < keys.end; key = next) {
       next = Min((key / kPage + 1) * kPage, keys.end);
@@ -275,6 +234,7 @@ void MergeParts(const Attention& a, int64_t batch, int64_t query, int64_t parts,
         sum += weights[i] * Load<F32>(sums + i * count * size + at);
       Store(out + at, total == 0 ? Splat(a.empty) : sum * (1 / total));
     }
+    if (a.centres) RotateHead<true>(out, size, out);
   }
 }
 

@@ -130,9 +130,6 @@ class FloatProducts {
   float *const keys_, *const values_;
 };
 
-// The larger of two sizes, or NaN if either is.
-BITFOLD_INLINE F32 Larger(F32 a, F32 b) { return F32(Max(I32(a), I32(b))); }
-
 // Each key and each value has a step of its own. So has a pair's query, and so have its weights for
 // a run: the sum of their sizes sets a step at which no sum of products overflows. So no result
 // depends on another pair, or on a key that the pair does not see. The errors are about those of

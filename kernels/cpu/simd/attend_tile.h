@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attend_products.h"
-#include "cache.h"
+#include "cache_codes.h"
 
 namespace bitfold {
 namespace {
@@ -122,6 +122,9 @@ class QueryTile {
           StoreFirst(results + offsets_[v * kLanes + i] + h, size - h, block[i]);
         }
       }
+    }
+    for (int pair = 0; a_.centres && pair < pairs_; ++pair) {
+      RotateHead<true>(results + offsets_[pair], size, results + offsets_[pair]);
     }
     return is_done_ = true;
   }

@@ -104,13 +104,14 @@ void AttendTilesWith(const Attention& a, int64_t batch, int64_t key_head, Interv
       for (int64_t i = 0; i < count; ++i) needed |= tiles[i].Look(key, slots.present());
       if (!needed) continue;
       // A key that no pair sees is not read, since a weight of 0 would not cancel a NaN.
-      WithCacheType(a.type, [&](auto element) {
-        using T = decltype(element);
-        if constexpr (sizeof(T) == 1) {
-          if (a.centres) return DecodeRun<T>(a, slots, needed, products);
-        }
-        if constexpr (kBitsOf<T> >= 8) ReadRun<T>(a, slots, needed, products);
-      });
+      if (a.type == CacheType::kInt4) {
+        DecodeRun<Nibbles>(a, slots, needed, products);
+      } else if (a.centres) {
+        DecodeRun<int8_t>(a, slots, needed, products);
+      } else {
+        WithCacheType(
+            a.type, [&](auto element) { ReadRun<decltype(element)>(a, slots, needed, products); });
+      }
       const int steps = (Spanned(needed).end + a.size + kOutputsAtOnce - 1) / kOutputsAtOnce;
       Ahead ahead(a, batch, key_head, keys, key, kRun, count, steps);
       for (int64_t i = 0; i < count; ++i) tiles[i].Fold(key, ahead);

@@ -132,10 +132,21 @@ BITFOLD_INLINE int64_t SlotOf(const Attention& a, int64_t batch, int64_t key, in
   return (page * a.key_heads + key_head) * 2 * kPage + key % kPage;
 }
 
+// Where the vectors start that a run fetches ahead. Memory is fastest when it is read in order.
+BITFOLD_INLINE int64_t NextSlot(const Attention& a, int64_t batch, int64_t key, int64_t key_head,
+                                Interval key_heads) {
+  const int64_t next = (key / kPage + 1) * kPage;
+  // Without pages the heads of a key lie together, so each fetches its share of the next run.
+  if (!a.table) return SlotOf(a, batch, next, 0) + key_head * kPage;
+  if (key_head + 1 < key_heads.end) return SlotOf(a, batch, key, key_head + 1);
+  const int64_t slot = SlotOf(a, batch, next, key_heads.begin);
+  return slot >= 0 ? slot : SlotOf(a, batch, key, key_head);
+}
+
 // From the slot of one key to that of the next, within a page.
 BITFOLD_INLINE int64_t SlotStep(const Attention& a) { return a.table ? 1 : a.key_heads; }
 
-// Calls `f` with a value of the cache's element type.
+// Calls `f` with a value of the cache's element type, or for 4-bit codes with a byte.
 template <typename F>
 void WithCacheType(CacheType type, F f) {
   switch (type) {
@@ -146,9 +157,8 @@ void WithCacheType(CacheType type, F f) {
     case CacheType::kBf16:
       return f(Bfloat{});
     case CacheType::kInt8:
-      return f(int8_t{});
     case CacheType::kInt4:
-      return f(Nibbles{});
+      return f(int8_t{});
   }
 }
 

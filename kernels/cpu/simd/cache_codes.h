@@ -23,7 +23,7 @@ constexpr struct RotationSigns {
 template <bool kUndoes = false>
 BITFOLD_INLINE void RotateHead(const float* x, int64_t size, float* out) {
   const int64_t block = size & -size;
-  const float unit = 1 / __builtin_sqrtf(block);
+  const float unit = (block & 0x555 ? 1 : 0.70710678f) / (1 << __builtin_ctz(block) / 2);
   const float* signs = kRotationSigns.of;
   if (block < kLanes) {
     for (int64_t i = 0; i < size; ++i) out[i] = x[i] * unit * (kUndoes ? 1 : signs[i]);
@@ -36,11 +36,17 @@ BITFOLD_INLINE void RotateHead(const float* x, int64_t size, float* out) {
     for (int64_t i = 0; kUndoes && i < size; ++i) out[i] *= signs[i];
     return;
   }
-  for (int64_t i = 0; i < size; i += kLanes) {
-    const F32 own = Load<F32>(x + i) * unit;
-    Store(out + i, MixLanes(kUndoes ? own : own * Load<F32>(signs + i), LaneIndices{}));
+  const auto read = [=](int64_t i) {
+    return Load<F32>(x + i) * (kUndoes ? Splat(1.0f) : Load<F32>(signs + i));
+  };
+  const int64_t mixed = block < kRotatedBlock ? kLanes : kRotatedBlock;
+  if (mixed == kRotatedBlock) {  // It scales by an eighth itself.
+    RotateBlocks(size, [=](int64_t i) { return read(i) * (8 * unit); }, out);
+  } else {
+    for (int64_t i = 0; i < size; i += kLanes)
+      Store(out + i, MixLanes(read(i) * unit, LaneIndices{}));
   }
-  for (int64_t step = kLanes; step < block; step *= 2) {
+  for (int64_t step = mixed; step < block; step *= 2) {
     for (int64_t i = 0; i < size; i = (i + step + kLanes) & ~step) {
       const F32 a = Load<F32>(out + i), b = Load<F32>(out + i + step);
       Store(out + i, a + b), Store(out + i + step, a - b);
@@ -91,8 +97,7 @@ BITFOLD_INLINE float RoundHead(Head& x, int64_t size, Nibbles* codes) {
     }
     return code;
   };
-  I32 lanes;
-  for (int i = 0; i < kLanes; ++i) lanes[i] = i;
+  const I32 lanes = LaneNumbers(LaneIndices{});
   const float power = DotOfHeads(x, x, size), rms = __builtin_sqrtf(power / size);
   float best = -1, fit = power, step = 0;
   BITFOLD_UNROLL
@@ -121,13 +126,13 @@ BITFOLD_INLINE float RoundHead(Head& x, int64_t size, Nibbles* codes) {
   return fit == 0 ? 0 : power / fit + 0 * power;
 }
 
-// Stores a head, which is rotated already, at a slot of the pool. The first of a page is its
-// centre.
+// Stores a head at a slot of the pool. The first of a page is its centre.
 template <typename T>
-BITFOLD_INLINE void WriteCodes(const PagedAttention& step, Head& x, int64_t slot) {
-  const int64_t size = step.size;
+BITFOLD_INLINE void WriteCodes(const PagedAttention& step, const float* head, int64_t size,
+                               int64_t slot) {
   Bfloat* const stored = reinterpret_cast<Bfloat*>(step.centres) + slot / kPage * size;
-  Head centre, rest;
+  Head x, centre, rest;
+  RotateHead(head, size, x.at);
   if (size % kLanes) __builtin_memset(x.at + size, 0, (kLanes - size % kLanes) * sizeof(float));
   for (int64_t i = 0; i < size; i += kLanes) {
     if (slot % kPage == 0) {
@@ -140,14 +145,11 @@ BITFOLD_INLINE void WriteCodes(const PagedAttention& step, Head& x, int64_t slot
   const auto share_in = [&](const Head& y) {
     return 0 < power && power < __builtin_inff() ? DotOfHeads(y, centre, size) / power : 0;
   };
-  SubtractHeads(x, share_in(x), centre, size, rest);
+  float share = share_in(x);
+  SubtractHeads(x, share, centre, size, rest);
   const float scale = RoundHead(rest, size, After(static_cast<T*>(step.pool), slot * size));
-  SubtractHeads(x, scale, rest, size, rest);
-  step.scales[slot] = scale, step.shares[slot] = share_in(rest);
-}
-
-void UnrotateHeads(float* x, int64_t heads, int64_t size) {
-  for (int64_t head = 0; head < heads; ++head, x += size) RotateHead<true>(x, size, x);
+  if (kBitsOf<T> == 4) SubtractHeads(x, scale, rest, size, rest), share = share_in(rest);
+  step.scales[slot] = scale, step.shares[slot] = share;
 }
 
 }  // namespace

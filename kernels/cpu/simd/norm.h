@@ -21,11 +21,6 @@ BITFOLD_INLINE float MeanOf(const float* x, int64_t depth, Term term) {
   return SumOfLanes((sums[0] + sums[1]) + (sums[2] + sums[3])) / depth;
 }
 
-template <int... kLane>
-constexpr I32 LaneNumbers(std::integer_sequence<int, kLane...>) {
-  return I32{kLane...};
-}
-
 // What the centered row is multiplied by.
 BITFOLD_INLINE float Factor(const Norm& norm, float mean, float power) {
   constexpr float kInfinity = __builtin_inff();

@@ -26,6 +26,9 @@ BITFOLD_INLINE I32 AddProducts(I32 sum, I32 a, I32 b) {
   return sum;
 }
 
+// The larger of two sizes, or NaN if either is.
+BITFOLD_INLINE F32 Larger(F32 a, F32 b) { return F32(Max(I32(a), I32(b))); }
+
 // Joins the low halves of two lanes.
 BITFOLD_INLINE I32 Paired(I32 low, I32 high) { return I32((U32(low) & 0xffff) | U32(high) << 16); }
 

@@ -45,9 +45,11 @@ template <typename T>
 void WriteVector(const PagedAttention& step, const float* x, int64_t slot) {
   const int64_t size = step.size;
   if constexpr (sizeof(T) == 1) {
-    Head rotated;
-    RotateHead(x, size, rotated.at);
-    WriteCodes<T>(step, rotated, slot);
+    if (step.type == CacheType::kInt4) return WriteCodes<Nibbles>(step, x, size, slot);
+    // With a size that the compiler knows, a head stays in registers.
+    if (size == 64) return WriteCodes<int8_t>(step, x, 64, slot);
+    if (size == 128) return WriteCodes<int8_t>(step, x, 128, slot);
+    WriteCodes<int8_t>(step, x, size, slot);
   } else {
     T* to = static_cast<T*>(step.pool) + slot * size;
     for (int64_t at = 0; at < size; at += kLanes) {

@@ -40,7 +40,6 @@ extern const Kernels BITFOLD_TARGET = {
     AttendKeys,
     MergeParts,
     PrepareToken,
-    UnrotateHeads,
     PrepareCodes,
     Search,
     RunDeltaHead,

@@ -68,6 +68,11 @@ BITFOLD_INLINE F32 Splat(float x) { return x - F32{}; }
 BITFOLD_INLINE I32 Splat(int32_t x) { return x - I32{}; }
 BITFOLD_INLINE F32 ToFloat(I32 x) { return __builtin_convertvector(x, F32); }
 
+template <int... kLane>
+constexpr I32 LaneNumbers(std::integer_sequence<int, kLane...>) {
+  return I32{kLane...};
+}
+
 // Picks lanes from `a` followed by `b`.
 template <int... kIndices, typename V>
 BITFOLD_INLINE V Shuffle(V a, V b) {

@@ -53,13 +53,14 @@ def encode(x: jax.Array, centre: jax.Array, dtype: Any) -> tuple[jax.Array, jax.
     def share_in(y: jax.Array) -> jax.Array:
         return jnp.where((power > 0) & (power < jnp.inf), _dot(y, centre) / power, 0)
 
-    rest = x - share_in(x) * centre
+    rest = x - (share := share_in(x)) * centre
     if dtype == jnp.int8:
         scale = jnp.abs(rest).max(-1, keepdims=True) / 127 + _dot(rest, 0 * rest)
         codes = jnp.round(rest / jnp.where(scale > 0, scale, 1)).astype(jnp.int8)
     else:
         codes, scale = _to_nibbles(rest)
-    return codes, scale[..., 0], share_in(x - scale * _levels(codes))[..., 0]
+        share = share_in(x - scale * _levels(codes))
+    return codes, scale[..., 0], share[..., 0]
 
 
 def decode(codes: jax.Array, scale: jax.Array, share: jax.Array, centre: jax.Array) -> jax.Array:
