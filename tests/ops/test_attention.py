@@ -249,3 +249,13 @@ def test_dropout_keeps_its_rate_and_its_mask_in_both_passes():
     dropped = 600 * (1 - 0.999 * np.asarray(y))
     np.testing.assert_allclose(dropped.mean(), 0.6, rtol=0.1)
     np.testing.assert_allclose(backward(y)[0].sum(), (y * y).sum(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("keys", [200, 150, 230])
+def test_the_gradient_of_a_long_causal_attention_is_that_of_a_mask(keys):
+    rng = np.random.default_rng(0)
+    x = [rng.standard_normal((1, n, 2, 8), np.float32) for n in (200, keys, keys)]
+    mask = np.tri(200, keys, dtype=bool)
+    ours = jax.grad(lambda x: jnp.sin(attention(*x, causal=True)).sum())(x)
+    masked = jax.grad(lambda x: jnp.sin(attention(*x, mask)).sum())(x)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), ours, masked)

@@ -148,8 +148,7 @@ def test_a_singular_hessian_gives_finite_weights_and_the_count_is_said():
 
 
 def test_statistics_that_cannot_be_factored_fall_back_to_rounding():
-    statistics = Statistics(64, 64, has_gradients=False)
-    statistics.rows, statistics.inputs = 10**6, 10 - 9 * np.eye(64, dtype=np.float32)
+    statistics = Statistics(10**6, 10 - 9 * np.eye(64, dtype="f4"), np.ones(64, "f4"))
     outcome = encode("w", Target(W[0], (0,)), bitfold.Format(), "gptq", {0: statistics})
     assert outcome.note == SINGULAR
     assert np.abs(outcome.packed.dequantize() - W[0]).max() < 0.05

@@ -15,6 +15,7 @@ from bitfold.ptq import cholesky, encoding, placement
 from bitfold.ptq import gptq as rounding
 from bitfold.ptq.calibration import WholeModelStatistics
 from bitfold.ptq.progress import StepCounter
+from bitfold.ptq.recorder import Tally
 from bitfold.ptq.statistics import Statistics, moved
 from bitfold.ptq.threads import for_each
 from bitfold.transform.hooks import observed
@@ -47,6 +48,7 @@ def assert_same_statistics(found, expected):
     assert found.keys() == expected.keys() != set()
     for ours, theirs in ((found[index], expected[index]) for index in found):
         assert (ours.rows, ours.has_gradients) == (theirs.rows, theirs.has_gradients)
+        assert ours.unit == pytest.approx(theirs.unit, rel=1e-3)
         sums = [(each.inputs, each.columns, each.outputs) for each in (ours, theirs)]
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4 * b.max()), *sums)
 
@@ -100,13 +102,13 @@ def test_a_weight_without_gradients_is_still_calibrated(accelerator, function):
 
 
 def statistics_of(columns, depth, has_gradients=True):
-    statistics = Statistics(columns, depth, has_gradients)
+    tally = Tally(columns, depth, has_gradients)
     x = normal(1200, 8) @ normal(8, depth) + normal(1200, depth)
     if has_gradients:
-        statistics.add_product(x, normal(1200, 5) @ normal(5, columns) + normal(1200, columns), 0)
+        tally.add_product(x, normal(1200, 5) @ normal(5, columns) + normal(1200, columns), 0)
     else:
-        statistics.add_inputs(x)
-    return statistics
+        tally.add_inputs(x)
+    return tally.statistics()
 
 
 @pytest.mark.parametrize(
@@ -135,8 +137,7 @@ def test_the_codes_are_the_hosts(accelerator, monkeypatch, format, columns, has_
 
 
 def test_a_hessian_is_damped_until_it_factors_or_else_given_up():
-    statistics = Statistics(8, 8, has_gradients=False)
-    statistics.rows = 10**6
+    statistics = Statistics(10**6, np.eye(8), np.ones(8))
     indefinite, hopeless = (each - (each - 1) * np.eye(8, dtype=np.float32) for each in (1.05, 10))
     ours, theirs = (
         cholesky.factor_inputs(h, statistics) for h in (jnp.array(indefinite), indefinite)

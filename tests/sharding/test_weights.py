@@ -10,6 +10,7 @@ from jax import P, lax
 
 import bitfold
 from bitfold import meshes, pack, shard
+from bitfold.formats.tiers import Tiered
 
 pytestmark = [pytest.mark.devices, pytest.mark.filterwarnings("error::UserWarning")]
 
@@ -184,3 +185,23 @@ def test_mistakes_name_the_weight(cluster):
         shard(model, {"v": P()}, cluster.mesh)
     with pytest.raises(ValueError, match="no mesh"):
         shard(model, P())
+
+
+@pytest.mark.parametrize(
+    "spec", [P(None, "model"), pytest.param(P("model"), marks=pytest.mark.slow)]
+)
+def test_a_tiered_table_splits_tier_by_tier(cluster, spec):
+    formats = {48: "int6/g64/rotated", 208: "trellis3/row/rotated"}
+    tiers = [pack(cluster.normal(512, columns), format) for columns, format in formats.items()]
+    w, ids = Tiered(tiers, jnp.asarray(cluster.normal(2, 512))), np.array([3, 47, 48, 255])
+
+    @jax.jit
+    def tied(w):
+        rows = bitfold.lookup(w, ids, vocabulary_axis=1)
+        return rows, bitfold.matmul(np.ones((2, 512), np.float32), w), w.dequantize()
+
+    split = shard(w, spec, cluster.mesh)
+    assert cluster.share(split) < 0.75
+    with cluster.active():
+        found = tied(split)
+    cluster.close(found, tied(w), 2e-2)

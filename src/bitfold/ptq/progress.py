@@ -1,5 +1,6 @@
 """Counts the steps of long work."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from typing import TypeVar
@@ -27,11 +28,14 @@ class StepCounter:
             yield item
             if tidies:
                 self.tidy()
-            self._done += each
-            if self._progress:
-                self._progress(int(self._done), int(max(self._done, self._total, Fraction(1))))
+            self._advance(self._done + each)
 
     def finish(self) -> None:
         """Counts any steps that turned out not to be needed."""
-        if self._done < self._total:
-            list(self.count([None], self._total - self._done))
+        self._advance(Fraction(math.ceil(max(self._done, self._total))))
+
+    def _advance(self, done: Fraction) -> None:
+        steps, self._done = range(int(self._done) + 1, int(done) + 1), done
+        if self._progress:
+            for step in steps:
+                self._progress(step, max(step, math.ceil(self._total)))

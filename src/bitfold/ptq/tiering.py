@@ -50,7 +50,8 @@ def tier_sizes(statistics: Statistics) -> list[int]:
     columns, totals = (x[None] - x[:, None] for x in (ends, sums))  # [from one end, to another]
     with np.errstate(all="ignore"):
         losses = np.where(columns > 0, columns / count * np.log(totals / columns), np.inf)
-    best, cuts = losses[0], []  # The least loss up to each end, and for it the previous end.
+    best = losses[0]  # The least loss up to each end.
+    cuts: list[np.ndarray] = []  # For each count of tiers and each end, the end before.
     while len(cuts) + 1 < _MAX_TIERS:
         longer = best[:, None] + losses + _MIN_GAIN
         cuts.append(np.where(longer.min(0) < losses[0], longer.argmin(0), 0))
@@ -78,7 +79,7 @@ def for_each_tier(
         own = ((own + own.mean()) / 2).astype(np.float32)
         strips, centred = strip_slices(*columns.shape), np.empty(columns.shape, columns.dtype)
         shares = own / own.sum()
-        mean = sum(shares[strip] @ columns[strip].astype(np.float32) for strip in strips)
+        mean = np.sum([shares[strip] @ columns[strip].astype(np.float32) for strip in strips], 0)
         for strip in strips:
             centred[strip] = columns[strip].astype(np.float32) - mean
         of_tier = dataclasses.replace(statistics, columns=own, outputs=None)

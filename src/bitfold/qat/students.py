@@ -166,7 +166,7 @@ def _choose(
         is_auto = format.activations == "auto"
         return Format.parse(format, activation_mode(format)) if is_auto else format
 
-    def for_training(path: str, choice: Format | str) -> Format | str:
+    def for_training(path: str, choice: Any) -> Format | str:
         if isinstance(choice, str):
             return choice
         has_no_input = choice.fixed_bits and path not in starts and not plan.is_multiplied(path)

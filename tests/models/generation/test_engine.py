@@ -156,10 +156,11 @@ def test_under_dynamic_rope_a_long_prompt_reuses_only_its_own_length(tmp_path, m
 
 
 @pytest.mark.slow
-def test_an_int8_cache_is_shared_and_reused(int4, monkeypatch):
-    check_prefixes(int4, [0, 64, 32, 32], "int8")
-    check_company(int4, "int8")
-    assert check_drafts(int4, monkeypatch, "int8", logprobs=0)
+@pytest.mark.parametrize("cache", ["int8", "int4"])
+def test_a_cache_of_codes_is_shared_and_reused(int4, monkeypatch, cache):
+    check_prefixes(int4, [0, 64, 32, 32], cache)
+    check_company(int4, cache)
+    assert check_drafts(int4, monkeypatch, cache, logprobs=0)
 
 
 @pytest.mark.slow

@@ -46,6 +46,14 @@ def test_narrow_caches_stay_close(lm, cache, bound):
         assert regret(lm, prompt, completion.ids).max() < bound
 
 
+def test_evaluate_scores_a_model_through_each_cache(lm):
+    def divergence(cache):
+        return models.evaluate(lm, random_ids(200).tolist(), lm, context=100, cache=cache).kl
+
+    exact, wide, narrow = map(divergence, ("float32", "int8", "int4"))
+    assert exact < 1e-6 < wide < narrow / 50 < 0.002
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("part", ["k_proj.bias", "v_proj.bias"])
 def test_an_int8_cache_survives_an_outlier(part, tmp_path):

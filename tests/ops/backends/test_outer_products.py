@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from bitfold.ptq.statistics import add_outer_products
+from bitfold.ptq.gram import Gram
 
 
 def summed(x):
-    sums = np.zeros((x.shape[1],) * 2, np.float32)
+    gram = Gram(x.shape[1])
     for part in np.split(x, [5]):
-        add_outer_products(sums, part)
-    return sums
+        gram.add(part / 2, np.full(len(part), 4, np.float32))
+    return gram.total()
 
 
 @pytest.mark.parametrize("rows", [5, 1100])
@@ -18,7 +18,7 @@ def test_each_entry_is_as_precise_as_its_own_channels_allow(path, rows):
     x[:, 7] = 0
     exact, sums = x.T.astype("f8") @ x.astype("f8"), summed(x)
     sizes = np.sqrt(np.diag(exact))
-    noise = (2 / 12 / rows) ** 0.5 * 2.5 / 127  # A block reaches about 2.5 deviations.
+    noise = (2 / 12 / rows) ** 0.5 * 3.2 / 127  # A run of rows reaches about 3.2 deviations.
     assert (abs(sums - exact) <= 6 * noise * np.outer(sizes, sizes)).all()
     np.testing.assert_array_equal(sums, sums.T)
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import importlib.metadata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from bitfold import __version__
 from bitfold.caller import warn
 from bitfold.defaults import BITS_PER_WEIGHT, SPEECH_BITS_PER_WEIGHT
 from bitfold.errors import InputError
@@ -136,7 +136,7 @@ def _job(model: Path, data: Path | None, rules: Any, recipes: Any, *options: Any
     paths = [p for root in roots for p in (root, *sorted(root.glob("*"))) if p.is_file()]
     inputs = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
     formats = [r if isinstance(r, Budget) else own for r, own in zip(rules, recipes, strict=True)]
-    facts = __version__, current(), inputs, formats, options
+    facts = importlib.metadata.version("bitfold"), current(), inputs, formats, options
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 

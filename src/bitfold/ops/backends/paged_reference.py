@@ -70,8 +70,9 @@ def _write(operands: PagedOperands, x: jax.Array) -> Pages:
     if pages.centre is None:
         return Pages(put(pages.data, x))
     x, opened = cache_codes.rotated(x), jnp.where(positions % PAGE == 0, page, -1)
-    centres = jnp.asarray(pages.centre).at[opened]
-    centres = centres.set(cache_codes.as_centre(x), mode="drop", wrap_negative_indices=False)
+    centres = pages.centre.at[opened].set(
+        cache_codes.as_centre(x), mode="drop", wrap_negative_indices=False
+    )
     encoded = cache_codes.encode(x, centres.at[page].get(mode="clip"), pages.data.dtype)
     return Pages(*map(put, pages[:3], encoded), centres)  # type: ignore[call-arg]
 
