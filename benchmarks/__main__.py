@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import (
     blocks,
+    caches,
     chart,
     checkpoints,
     codes,
@@ -39,6 +40,7 @@ PARTS += ("own-models", "encoders", "encoder-quality", "qat", "surrogates", "lea
 PARTS += ("step", "tune", "nearest", "kmeans", "vq-vae", "blocks", "exchange", "paths", "threads")
 PARTS += ("losses", "formats", "sizes", "families", "family-quality", "serving", "export")
 PARTS += ("serial", "equal-quality", "features", "constraints", "lora", "speech", "text-to-text")
+PARTS += ("caches", "cache-quality")
 
 
 def main() -> None:
@@ -101,6 +103,10 @@ def main() -> None:
             equal_quality.compare(args.models, args.programs, *texts, work, args.rounds)
         if "widths" in args.only:
             language_models.compare_widths(args.models[0], work, args.rounds)
+        if "caches" in args.only:
+            caches.speeds(work, args.rounds)
+        if "cache-quality" in args.only and text:
+            caches.divergences(text)
         if "matmul" in args.only:
             matmuls.compare(limits, args.rounds)
         if "formats" in args.only:

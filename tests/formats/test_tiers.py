@@ -91,3 +91,10 @@ def test_damaged_tiers_are_refused():
     description["tiers"][1]["dtype"] = "bfloat16"
     with pytest.raises(InputError, match="not parts of one matrix"):
         from_stored(arrays, description)
+
+
+def test_an_audit_finds_it_unpacked_and_a_stack_is_refused():
+    w = tiered()
+    assert "unpacked" in repr(bitfold.audit(lambda x, w: x @ w.dequantize(), X, w))
+    with pytest.raises(UsageError, match="cannot be stacked"):
+        bitfold.matmul(X, jax.tree.map(lambda x: jnp.stack([x, x]), w))

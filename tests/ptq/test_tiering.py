@@ -54,3 +54,17 @@ def test_a_few_huge_rows_do_not_hide_the_others():
     gradient[0, 0] *= 300  # Its square is 95% of all.
     raised, spectrum = statistics()
     assert raised < 1.3 * cost and spectrum[-1] < 0.15 * spectrum.sum()
+
+
+@pytest.mark.slow
+def test_a_wide_mlp_and_a_narrow_table_get_no_tiers():
+    def apply(w, ids):
+        return (w["table"][ids] @ w["mlp"])[:, :9] + w["biases"][ids].sum(1, keepdims=True)
+
+    shapes = {"table": (20_000, 64), "mlp": (64, 20_000), "biases": (20_000, 2)}
+    w = {name: RNG.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    *batches, ids = (RNG.zipf(1.2, (3, 512)) - 1) % 20_000
+    model, method = functools.partial(apply, w), bitfold.gptq(batches)
+    (found,) = bitfold.quantize(model, bitfold.Budget(7), ids, method=method).model.args
+    assert [name for name in w if isinstance(found[name], Tiered)] == ["table"]
+    assert found["biases"].nbytes == w["biases"].nbytes

@@ -44,4 +44,4 @@ def test_each_device_updates_its_pages_in_place(cluster, monkeypatch, divides, k
     assert not re.findall(moves, program.as_text())
     assert divides <= ("all-" not in program.as_text())
     assert cluster.share(found[1]) == (1 / cluster.shards if divides else 1)
-    cluster.close(found, jax.jit(decode)(pages, q, k, sinks))
+    cluster.close(found, jax.jit(lambda *a: decode(*a))(pages, q, k, sinks))

@@ -12,6 +12,7 @@ namespace {
 constexpr int kPageVectors = kPage / kLanes;
 constexpr int kMostHeads = 4;  // That meet a page together.
 constexpr float kLargestHalf = 32767;
+static_assert(int64_t(kLargestHalf) * 128 * kMaxHead <= INT32_MAX, "a score must fit an int32");
 
 BITFOLD_INLINE F32 SumEach(F32 (&x)[kMostHeads]) {
   return ReduceEach<kMostHeads>(x, [](F32 a, F32 b) { return a + b; });

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bitfold.formats.format import weight_spelling
+from bitfold.formats.tiers import Tiered
 from bitfold.transform.hooks.hooked import Packed
 from bitfold.transform.pytrees.trees import places
 
@@ -54,10 +55,22 @@ def of_arguments(function: Any, arguments: Sequence[tuple[str, Any]], arrays: An
             name = label if is_bare or tree is array else f"{label}.{path}".lstrip(".")
             nesting = 0 if is_bare else _PART_OF_A_MODEL if is_module else 1 + path.count(".")
             whole = _describe(name, nesting, array)
-            for index in range(len(jax.tree.leaves(array))):  # A QArray's codes come first.
-                part = dataclasses.replace(whole, packed=None, sizes=(0, 0)) if index else whole
+            for part in _of_leaves(whole, array):
                 origins.append(dataclasses.replace(part, leaves=frozenset([len(origins)])))
     return origins
+
+
+def _of_leaves(whole: Origin, array: Any) -> list[Origin]:
+    """A QArray's codes come first, and so do those of each of its tiers."""
+    parts = [dataclasses.replace(whole, packed=None, sizes=(0, 0))] * len(jax.tree.leaves(array))
+    if not isinstance(weight := getattr(array, "weight", array), Tiered):
+        return [whole, *parts[1:]]
+    place = 0
+    for tier in weight.tiers:
+        format, sizes = weight_spelling(tier.format), (tier.size, tier.size)
+        parts[place] = dataclasses.replace(whole, packed=format, sizes=sizes)
+        place += len(jax.tree.leaves(tier))
+    return parts
 
 
 def _describe(name: str, nesting: int, array: Any) -> Origin:

@@ -67,10 +67,12 @@ class Tiered(QArray):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._dims
+        return (*self.stack, *self._dims)
 
     @property
     def stack(self) -> tuple[int, ...]:
+        if self.tiers[0].stack:
+            raise UsageError("Matrices with tiers cannot be stacked. Map over them from outside.")
         return ()
 
     @property
@@ -99,7 +101,9 @@ class Tiered(QArray):
         return meshes.automatically(lambda w: _dequantize(w, dtype), spec, self)
 
     def __repr__(self) -> str:
-        return f"QArray({spelling(self)}, shape={self.shape}, axes={self.axes}, dtype={self.dtype})"
+        return (
+            f"QArray({spelling(self)}, shape={self._dims}, axes={self._axes}, dtype={self.dtype})"
+        )
 
 
 def tiers_of(w: QArray) -> tuple[QArray, ...]:
@@ -122,7 +126,7 @@ def spelling(w: QArray) -> str:
     """Spells the weights' format, or for tiers each one's, after its count of columns."""
     if not isinstance(w, Tiered):
         return weight_spelling(w.format)
-    across = 1 - w.axes[0]
+    across = 1 - w._axes[0]
     return " + ".join(f"{tier._dims[across]} x {weight_spelling(tier.format)}" for tier in w.tiers)
 
 

@@ -130,7 +130,8 @@ class BitAllocation:
         typical = float(np.median(known)) if known else 1.0
         items: dict[Any, tuple[float, _Options]] = {}
         for group, own in options.items():
-            tiers = sensitivities[group[0]].tiers
+            can_be_float = own[-1][1] is None  # Then some formats would make it larger.
+            tiers = () if can_be_float else sensitivities[group[0]].tiers
             parts = [(cost, self._tier_options(group[0], columns)) for columns, cost in tiers]
             # Each tier has a mean and channel scales, which the smallest budgets cannot afford.
             if parts and (extra := sum(each[0][0] for _, each in parts) - own[0][0]) <= spare:

@@ -125,7 +125,7 @@ class DeviceRecorder(Recorder):
     def observe(self, weight: QArray, transposed: QArray | None = None) -> Packed:
         if not isinstance(observed := super().observe(weight), Observed):
             return observed
-        return Summed(weight, observed.key, self, transposed=transposed)
+        return Summed(weight, observed.key, self)  # Its own products serve the backward pass.
 
     def add(self, weights: Any, sums: Sequence[Any]) -> None:
         pairs = zip(_summed_in(weights), sums, strict=True)

@@ -100,11 +100,16 @@ def sensitivities(
         whole = sum(of_matrix(matrices[index], statistics) for index, statistics in own.items())
         whole *= len(stack) / max(len(own), 1)
         # Other tools hold plain formats, and no tiers.
-        if not (whole and channels == "rotated" and tiering.can_have_tiers(targets[path])):
+        if not (
+            whole
+            and channels == "rotated"
+            and tiering.can_have_tiers(targets[path], next(iter(own.values())))
+        ):
             return Sensitivity(whole)
         sizes = tiering.tier_sizes(own[0])
         costs = tiering.for_each_tier(lambda _, *tier: of_matrix(*tier), matrices[0], own[0], sizes)
-        return Sensitivity(whole, list(zip(sizes, costs[0], strict=True)))
+        tiers = list(zip(sizes, costs[0], strict=True))
+        return Sensitivity(whole, tiers if tiering.is_worth_it(whole, tiers) else ())
 
     of_matrix = functools.partial(_sensitivity, Format(channels=channels), method, share)
     return _for_each_weight(one, targets, found)

@@ -22,7 +22,9 @@ T = TypeVar("T")
 _MIN_COLUMNS = 20_000  # In a narrower matrix, more kernel calls would cost more than they gain.
 _CUTS = 384  # So many places are tried for a tier's end.
 _MAX_TIERS = 8
-_MIN_GAIN = 0.02  # Each further tier must lower the matrix's loss by this share.
+# Each further tier must lower the matrix's loss by the first share. All together must do so by the
+# second, since no other step is fused with their product.
+_MIN_GAIN, _MIN_TOTAL_GAIN = 0.02, 0.2
 # Calibration sees few languages and topics, so this share of all importance is spread evenly. It
 # keeps any token within about 2 bits of the width that a matrix without tiers would have.
 _EVEN_SHARE = 0.05
@@ -33,9 +35,17 @@ class Tier(NamedTuple):
     format: Format
 
 
-def can_have_tiers(target: Target) -> bool:
-    weight, axes = target
-    return weight.ndim == 2 and len(axes) == 1 and weight.shape[1 - axes[0]] >= _MIN_COLUMNS
+def can_have_tiers(target: Target, statistics: Statistics) -> bool:
+    """Columns that make up for one another's errors, as a wide MLP's do, stay together."""
+    is_matrix = target.weight.ndim == 2 and len(target.axes) == 1
+    return is_matrix and len(statistics.columns) >= _MIN_COLUMNS and statistics.outputs is None
+
+
+def is_worth_it(whole: float, tiers: Sequence[tuple[int, float]]) -> bool:
+    """Takes the sensitivity of a matrix, and the columns and sensitivity of each of its tiers."""
+    columns, costs = np.array(tiers).T
+    shares = columns / columns.sum()
+    return bool(np.prod((costs / shares) ** shares) < (1 - _MIN_TOTAL_GAIN) * whole)
 
 
 def tier_sizes(statistics: Statistics) -> list[int]:

@@ -103,7 +103,10 @@ def trainable(
     """
     model, starts = _unpacked(model, keeps_tiers=format is None)
     if format is None and not starts:
-        raise UsageError("A float model needs a format, as in trainable(model, 'int4', x).")
+        raise UsageError(
+            "A float model needs a format, as in trainable(model, 'int4', x). "
+            "So does one whose packed weights all have tiers."
+        )
     jax.eval_shape(rounding, jnp.zeros(1))  # A rule that lacks a key should fail now.
     plan = Plan(model, call, args, kwargs)
     plan.targets |= {
@@ -149,7 +152,7 @@ def _unpacked(model: Any, keeps_tiers: bool) -> tuple[Any, dict[str, QArray]]:
 
     def unpack(path: str, w: Any) -> Any:
         if isinstance(w, Tiered):
-            return w if keeps_tiers else w.dequantize("f4")
+            return w if keeps_tiers else w.dequantize()
         return packed.setdefault(path, w).dequantize() if isinstance(w, QArray) else w
 
     refuse_hooks(model := as_pytree(unwrapped(model)))

@@ -1,3 +1,5 @@
+import os
+
 import jax
 import numpy as np
 import pytest
@@ -68,6 +70,20 @@ def test_only_the_same_job_is_resumed_and_only_its_files_are_removed(tmp_path):
     assert not resuming.has_work(state)
 
 
+def test_a_job_is_its_files_and_a_pipe_is_never_the_same(tmp_path):
+    def job(data):
+        return resuming.job_of(tmp_path, data, tmp_path / "state")
+
+    for name in ("images/cats/1.png", "others/cats/1.png", "state/place.safetensors", "log"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        before = job(None)
+        (tmp_path / name).write_text("x")
+        assert job(None) == before
+    assert job(tmp_path / "images") == job(tmp_path / "images") != job(tmp_path / "others")
+    os.mkfifo(tmp_path / "pipe")
+    assert job(tmp_path / "pipe") != job(tmp_path / "pipe")
+
+
 def test_a_run_that_is_killed_has_saved_its_work(llama_folder, tmp_path, monkeypatch):
     def progress(done, total):
         assert done < total - 2
@@ -75,6 +91,8 @@ def test_a_run_that_is_killed_has_saved_its_work(llama_folder, tmp_path, monkeyp
     monkeypatch.setattr(resuming, "_SAVE_SECONDS", -1)
     with pytest.raises(AssertionError):
         models.quantize(llama_folder, "int4", state=tmp_path, progress=progress)
+    with pytest.raises(FileNotFoundError):
+        models.quantize(llama_folder, "int4", state=tmp_path, calibration=tmp_path / "typo")
     found, steps = counted(llama_folder, "int4", state=tmp_path)
     assert_same(found, models.quantize(llama_folder, "int4"))
     assert steps <= 7

@@ -81,7 +81,8 @@ def quantize(
     if not isinstance(original, models.ImageEncoder):
         original.tokenizer.encode("")  # Without one, the folder would be of no use to the commands.
     bits = format.bits if isinstance(format, bitfold.Format) else format.bits_per_weight
-    check_room(out, int(original.weight_bytes * bits / original.bits_per_weight))
+    # The work so far lies beside the result.
+    check_room(out, int(2 * original.weight_bytes * bits / original.bits_per_weight))
     if isinstance(format, bitfold.Format):  # Warns of a slow format now, not when the model runs.
         warn_if_slow(format)
     start = time.perf_counter()

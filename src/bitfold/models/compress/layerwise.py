@@ -170,7 +170,10 @@ class _Statistics:
         if first < config.layers:
             later = [(self._shapes[index][1],) * count for index in range(first, config.layers)]
             structure = jax.tree.structure(((self._shapes[first][0],) * count, later))
-            gradient, of_inputs[first:] = jax.tree.unflatten(structure, self._notes[name])
+            if structure.num_leaves == len(self._notes[name]):
+                gradient, of_inputs[first:] = jax.tree.unflatten(structure, self._notes[name])
+            else:  # The batches were others, since an accelerator had more room or less.
+                first = config.layers
         for index in reversed(range(first)):
             prefix = config.layer_prefix(index)
             lanes = self._observe(self._stand_ins.layer(index), _has_cpu_kernels())

@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
-import importlib.metadata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -32,7 +30,6 @@ from bitfold.models.language_model import LanguageModel
 from bitfold.models.metadata import files
 from bitfold.models.speech import calibration as speech_calibration
 from bitfold.models.speech.transcription import is_speech_model
-from bitfold.ops.backends.dispatch import current
 from bitfold.ptq.budget import Budget, Choices
 from bitfold.ptq.calibration import WholeModelStatistics
 from bitfold.ptq.journal import Journal
@@ -85,7 +82,7 @@ def quantize(
         activations: How the kernels round activations, in place of the formats' own setting.
         progress: Is called with the steps done and their total. Steps take about equally long.
         state: A folder that keeps the work so far, every 30 seconds and on an interrupt. The same
-            call resumes from it, and any other starts anew. Delete it once the result is saved.
+            call resumes from it, and any other starts anew. A short run leaves it alone.
     """
     (quantized,) = quantize_each(
         model, [format], method, calibration, target, activations, progress, state
@@ -122,22 +119,15 @@ def quantize_each(
     with contextlib.ExitStack() as stack:
         journal = source = None
         if state is not None:
-            job = _job(locate(model), data, rules, recipes, method, target, activations)
+            pairs = zip(rules, recipes, strict=True)  # A function counts by its choices.
+            chosen = [rule if isinstance(rule, Budget) else own for rule, own in pairs]
+            settings = chosen, method, target, activations
+            job = resuming.job_of(locate(model), data, expanded(state), *settings)
             journal = stack.enter_context(resuming.journal_in(expanded(state), job))
         if needs_data:
             source = stack.enter_context(_statistics(original, plan, method, data, steps, journal))
         qmodels = quantize_plan(plan, recipes, method, source, steps, journal=journal)
     return list(map(keeping_report, qmodels))
-
-
-def _job(model: Path, data: Path | None, rules: Any, recipes: Any, *options: Any) -> str:
-    """Returns a digest of all that the result depends on. Files count by their sizes and times."""
-    roots = [path for path in (model, data) if path]
-    paths = [p for root in roots for p in (root, *sorted(root.glob("*"))) if p.is_file()]
-    inputs = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    formats = [r if isinstance(r, Budget) else own for r, own in zip(rules, recipes, strict=True)]
-    facts = importlib.metadata.version("bitfold"), current(), inputs, formats, options
-    return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 def default_budget(model: Model) -> Budget:

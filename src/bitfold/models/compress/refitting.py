@@ -126,11 +126,11 @@ def _solve(sums: Iterable[Sums], rows: int) -> tuple[np.ndarray, np.ndarray]:
 def _round(
     weights: Params, old: Params, found: dict[str, StackStatistics], inputs: np.ndarray
 ) -> Params:
-    """Packs weights as the `old` ones are. Those in float, or with trained activations, stay."""
+    """Packs weights as the `old` ones are. Those in float or tiers, or with fixed steps, stay."""
     formats = {
         name: w.format
         for name in weights
-        if isinstance(w := old[name], QArray) and not w.format.fixed_bits
+        if type(w := old[name]) is QArray and not w.format.fixed_bits
     }
     for statistics in (each for name in formats for each in found[name].values()):
         statistics.blend_inputs(inputs)

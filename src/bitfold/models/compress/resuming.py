@@ -1,7 +1,10 @@
 """Keeps the journal of `models.quantize` in a folder, so that an interrupted run can resume."""
 
 import contextlib
+import hashlib
+import importlib.metadata
 import json
+import secrets
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,12 +14,14 @@ import jax
 
 from bitfold.errors import InputError
 from bitfold.io.tensors import read_metadata, read_tensors, write_tensors
+from bitfold.ops.backends.dispatch import current
 from bitfold.ptq.budget import Sensitivity
 from bitfold.ptq.journal import Journal
 from bitfold.transform.planning import Outcome
 
 _SAVE_SECONDS = 30
 _PLACE, _WEIGHTS = "place.safetensors", "weights-{}.safetensors"
+_MODEL_SUFFIXES = ".safetensors", ".gguf", ".json"
 _KEY = "quantizing"  # In each file's metadata.
 
 
@@ -26,13 +31,12 @@ class _SavedJournal(Journal):
     def __init__(self, folder: Path, job: str) -> None:
         super().__init__()
         self._folder, self._job, self._saved_at = folder, job, time.monotonic()
-        self._files = 0
+        self._files, self._is_new = 0, False
         try:
             self._read()
         except (InputError, FileNotFoundError):  # All of it can be computed again.
             super().__init__()
-            self._files = 0
-            discard(folder)
+            self._files, self._is_new = 0, True
         self._settled, self._saved = dict(self.notes), set(self.outcomes)
 
     def record(self, costs: Mapping[str, Sensitivity], outcomes: Mapping[str, Outcome]) -> None:
@@ -46,6 +50,7 @@ class _SavedJournal(Journal):
             packed, others = ({p: o[part] for p, o in new.items()} for part in (0, slice(1, None)))
             self._write(_WEIGHTS.format(self._files), packed, others)
             self._files, self._saved = self._files + 1, self._saved | new.keys()
+        # The text holds as soon as it is written. Other notes may be ahead of the results.
         notes = self._settled | {n: x for n, x in self.notes.items() if n == "text"}
         if self.costs or self.outcomes or notes:
             tensors = {
@@ -56,6 +61,9 @@ class _SavedJournal(Journal):
         self._saved_at = time.monotonic()
 
     def _write(self, name: str, tensors: Mapping[str, Any], values: Any) -> None:
+        if self._is_new:  # Not sooner, so that a mistyped command costs no earlier work.
+            _remove_files(self._folder)
+            self._is_new = False
         write_tensors(self._folder / name, tensors, {_KEY: json.dumps([self._job, values])})
 
     def _read(self) -> None:
@@ -94,8 +102,31 @@ def has_work(folder: Path) -> bool:
 
 def discard(folder: Path) -> None:
     """Removes a journal's files, and the folder if it has no others."""
+    _remove_files(folder)
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def _remove_files(folder: Path) -> None:
     for path in (*folder.glob(_PLACE), *folder.glob(_WEIGHTS.format("*"))):
         if _KEY in (read_metadata(path) or {}):
             path.unlink()
-    with contextlib.suppress(OSError):
-        folder.rmdir()
+
+
+def job_of(model: Path, data: Path | None, state: Path, *settings: Any) -> str:
+    """Returns a digest of all that a result depends on. Files count by their places and times."""
+    files = [*(model.rglob("*") if model.is_dir() else model.parent.glob("*.gguf")), model]
+    files = [path for path in files if path.suffix in _MODEL_SUFFIXES or path == model]
+    files += [data, *data.rglob("*")] if data else []
+    own = [
+        path
+        for path in files
+        if path.is_file() and not path.resolve().is_relative_to(state.resolve())
+    ]
+    facts = sorted(
+        (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in own
+    )
+    is_pipe = data and not (data.is_file() or data.is_dir())  # Its next text may be any other.
+    version = importlib.metadata.version("bitfold")
+    described = repr((version, current(), facts, settings, is_pipe and secrets.token_hex()))
+    return hashlib.sha256(described.encode()).hexdigest()

@@ -359,7 +359,7 @@ class Engine:
         if job.is_over:
             return
         if token == sampling.NOT_FINITE:
-            advice = ', or try cache="float32"' * (set(self._dtype) != {"float32"})
+            advice = ', or try cache="float32"' * (self._dtype != "float32")
             raise InputError(f"{NOT_FINITE}{advice}.")
         if token == sampling.NONE_ALLOWED:
             raise InputError("Every token is banned or masked. Allow at least one.")

@@ -136,7 +136,7 @@ class KernelCall:
     @staticmethod
     def plan(weight: Packed, view: View) -> "KernelCall":
         strides = _column_strides(weight)
-        # Matrices with their own channel scales, input steps or hooks cannot share a window.
+        # Matrices with their own channel scales, input steps, tiers or hooks cannot share a window.
         is_plain = type(weight) is QArray and weight.gains is None and weight.input_grid is None
         apart = range(PICKS, 0 if is_plain else len(weight.stack))
         steps = {
