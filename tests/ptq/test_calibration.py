@@ -226,7 +226,7 @@ def test_a_single_logit_still_gives_gradients():
 
 
 def test_a_matrix_with_too_many_inputs_for_its_statistics_is_rounded_and_reported(monkeypatch):
-    for module in (bitfold.ptq.statistics, bitfold.ptq.encoding):
+    for module in (bitfold.ptq.recorder, bitfold.ptq.encoding):
         monkeypatch.setattr(module, "MAX_INPUTS", 63)
     with pytest.warns(UserWarning, match="not calibrated, since it has over"):
         assert error(quantize(linear, "int4", X, method=gptq([X])), linear) < 0.15
