@@ -89,6 +89,8 @@ class BitAllocation:
     Args:
         groups: The weights of each get one format.
         fixed: Choices that are already made. Those that are packed do not count toward the budget.
+        knows_frequencies: Whether the data shows which tokens are common. If not, a table gets one
+            width, and a tier only to hold its mean.
     """
 
     def __init__(
@@ -98,7 +100,9 @@ class BitAllocation:
         candidates: Candidates,
         groups: Iterable[Group] = (),
         fixed: Choices | None = None,
+        knows_frequencies: bool = True,
     ) -> None:
+        self._knows_frequencies = knows_frequencies
         self.channels = next(iter(candidates)).channels
         self._errors: dict[Format | None, float] = {None: 0.0}
         self._errors |= {f: error * (1 + _CURVATURE * error) for f, error in candidates.items()}
@@ -129,9 +133,13 @@ class BitAllocation:
         known = [cost / options[group][0][0] for group, cost in costs.items() if cost > 0]
         typical = float(np.median(known)) if known else 1.0
         items: dict[Any, tuple[float, _Options]] = {}
+        sizes: dict[Group, list[int]] = {}  # Of each one's tiers.
         for group, own in options.items():
             can_be_float = own[-1][1] is None  # Then some formats would make it larger.
             tiers = () if can_be_float else sensitivities[group[0]].tiers
+            if tiers and not self._knows_frequencies:
+                tiers = [(sum(n for n, _ in tiers), sum(cost for _, cost in tiers))]
+            sizes[group] = [columns for columns, _ in tiers]
             parts = [(cost, self._tier_options(group[0], columns)) for columns, cost in tiers]
             # Each tier has a mean and channel scales, which the smallest budgets cannot afford.
             if parts and (extra := sum(each[0][0] for _, each in parts) - own[0][0]) <= spare:
@@ -144,9 +152,8 @@ class BitAllocation:
         def choice(group: Group) -> Any:
             if group in formats:
                 return formats[group] or "no smaller when packed"
-            tiers = enumerate(sensitivities[group[0]].tiers)
-            runs = itertools.groupby(tiers, lambda tier: formats[group, tier[0]])
-            return tuple(Tier(sum(n for _, (n, _) in run), format) for format, run in runs)
+            runs = itertools.groupby(enumerate(sizes[group]), lambda tier: formats[group, tier[0]])
+            return tuple(Tier(sum(columns for _, columns in run), format) for format, run in runs)
 
         return {path: choice(group) for group in options for path in group} | self._fixed
 

@@ -62,10 +62,14 @@ class StatisticsSource(Protocol):
 
 
 def allocate_bits(
-    plan: Plan, budget: Budget, activations: str | None, fixed: Choices | None = None
+    plan: Plan,
+    budget: Budget,
+    activations: str | None,
+    fixed: Choices | None = None,
+    knows_frequencies: bool = True,
 ) -> BitAllocation:
     candidates = candidates_of(ROTATED_ERRORS, "/rotated", activations)
-    return BitAllocation(budget, plan, candidates, fixed=fixed)
+    return BitAllocation(budget, plan, candidates, fixed=fixed, knows_frequencies=knows_frequencies)
 
 
 def choose_formats(

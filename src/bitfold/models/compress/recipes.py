@@ -201,7 +201,9 @@ def _recipe(
 ) -> Recipe:
     if target is None:
         if isinstance(rule, Budget):
-            return allocate_bits(plan, rule, activations, _kept_in_float(model))
+            # Other models' inputs are invented, or few, and often in one of many languages.
+            is_decoder = not isinstance(model, Encoder | EncoderDecoder)
+            return allocate_bits(plan, rule, activations, _kept_in_float(model), is_decoder)
         return _choices(model, plan, rule, method, activations)
     if not isinstance(model, LanguageModel) or isinstance(model, EncoderDecoder):
         raise InputError(
