@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from bitfold import Budget, Format, gptq, models, quantize, report
-from bitfold.models.compress import refitting
+from bitfold.models.compress import corpus, refitting
 from bitfold.ptq import cholesky, encoding, placement
 from bitfold.ptq import gptq as rounding
 from bitfold.ptq.calibration import WholeModelStatistics
@@ -235,13 +235,17 @@ def test_a_checkpoints_layers_share_their_programs(without_the_host, compiled, t
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_the_default_recipe_is_as_good_as_the_hosts(request, tmp_path, family):
+def test_the_default_recipe_is_as_good_as_the_hosts(request, monkeypatch, tmp_path, family):
     settings = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
     folder = write_checkpoint(tmp_path, family, "bfloat16", **settings if "moe" in family else {})
     original = models.load(folder)
 
-    def divergence():
+    def of_seed(seed, sampled):
+        monkeypatch.setattr(corpus, "sampled", functools.partial(sampled, seed=seed))
         return models.evaluate(models.quantize(folder), TEXT, original, chunks=4, context=256).kl
+
+    def divergence(sampled=corpus.sampled):  # One rounding is up to 10% from the mean.
+        return np.mean([of_seed(seed, sampled) for seed in range(3)])
 
     expected = divergence()
     request.getfixturevalue("without_the_host")

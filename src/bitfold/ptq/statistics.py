@@ -66,7 +66,8 @@ class Statistics:
         return float(self.columns.sum(dtype="f8") / self.rows * np.exp(self.spread / self.rows / 2))
 
     def is_finite(self) -> bool:
-        return bool(np.isfinite(diagonal_of(self.inputs)).all())  # No other entry is larger.
+        diagonals = diagonal_of(self.inputs), self.columns  # No other entry is larger.
+        return all(np.isfinite(each).all() for each in diagonals)
 
     def merge(self, other: "Statistics") -> None:
         self.rows += other.rows

@@ -16,7 +16,8 @@ def interrupted(share, *args, **options):
         if done > share * total:
             raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(resuming, "_MIN_SECONDS", -1)
         models.quantize(*args, progress=progress, **options)
 
 

@@ -22,6 +22,7 @@ def pair(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tiering, "_MIN_COLUMNS", VOCABULARY)
         patch.setattr(tiering, "tier_sizes", lambda s: [64, len(s.columns) - 64])
+        patch.setattr(tiering, "is_worth_it", lambda *_: True)
         lm = models.quantize(folder, activations="float")
     assert isinstance(lm.params[TABLE], Tiered) and lm.bits_per_weight <= 4.7
     return lm, models.load(folder)

@@ -20,6 +20,7 @@ from bitfold.ptq.journal import Journal
 from bitfold.transform.planning import Outcome
 
 _SAVE_SECONDS = 30
+_MIN_SECONDS = 15  # A run that is interrupted sooner leaves no trace.
 _PLACE, _WEIGHTS = "place.safetensors", "weights-{}.safetensors"
 _MODEL_SUFFIXES = ".safetensors", ".gguf", ".json"
 _KEY = "quantizing"  # In each file's metadata.
@@ -88,11 +89,12 @@ def journal_in(folder: Path, job: str) -> Iterator[Journal]:
     """Yields the journal that `folder` holds of this job, or else a new one that replaces any."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file. Give a folder to keep the work in.")
-    journal = _SavedJournal(folder, job)
+    journal, start = _SavedJournal(folder, job), time.monotonic()
     try:
         yield journal
     except (KeyboardInterrupt, SystemExit):
-        journal.save()
+        if time.monotonic() > start + _MIN_SECONDS:
+            journal.save()
         raise
 
 
