@@ -149,7 +149,9 @@ class Task {
   // With two stages, the next page is copied while the warps multiply this one.
   BITFOLD_DEVICE void AddAllKeys(Rows& flash, bool has_rows) const {
     // As many as registers allow.
-    constexpr int kSteps = Cached<kType>::kTerms == 1 ? kPage / kStepKeys : 1;
+    constexpr bool kIsFull =
+        Cached<kType>::kTerms > 1 || (Cached<kType>::kHasCodes && kSlice > kMinSlice);
+    constexpr int kSteps = kIsFull ? 1 : kPage / kStepKeys;
     const auto staged = [&](int index, int page) {
       uint8_t* memory = Shared() + (index & (plan_.stages - 1)) * plan_.stage_bytes;
       return Staged(InPool(page), index * kPage, memory, plan_.slices);
