@@ -83,7 +83,7 @@ def test_factoring_fits_the_memory_that_is_set_aside(gpus, plain, depth):
     [("trellis4", 14336, 4096), ("int4", 8192, 8192), ("trellis3", 28672, 2048)],
 )
 def test_a_matrix_is_rounded_by_one_program_with_few_launches(gpus, kernels, grid, depth, columns):
-    (blocks, size), scales = output_blocks(columns), floats(columns, 1)
+    (blocks, size), scales = output_blocks(columns, depth), floats(columns, 1)
     program, total = compiled(
         gptq._piece_on_device,
         [ROTATED, size // 8],

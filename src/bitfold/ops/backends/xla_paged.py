@@ -25,10 +25,13 @@ def on_cpu(options: PagedOptions, operands: PagedOperands) -> tuple[jax.Array, P
 
 
 def on_accelerator(options: PagedOptions, operands: PagedOperands) -> tuple[jax.Array, Pages]:
-    """Blocks are long, since each turn of a loop may wait for the host."""
+    """Blocks are long, since each turn of a loop may wait for the host.
+
+    Codes are decoded to bfloat16, for the tensor cores.
+    """
     size = max(1, len(operands.q) // len(operands.placement.table))
     block = max(_MIN_BLOCK, _PAGES_AT_ONCE // _most_tiles(operands, size))
-    return _in_blocks(options, operands, size, block)
+    return _in_blocks(options, operands, size, block, narrows_codes=True)
 
 
 def _most_tiles(operands: PagedOperands, size: int) -> int:
@@ -48,7 +51,11 @@ def _deal(sequences: jax.Array, is_placed: jax.Array, size: int) -> jax.Array:
 
 
 def _in_blocks(
-    options: PagedOptions, operands: PagedOperands, size: int, block: int
+    options: PagedOptions,
+    operands: PagedOperands,
+    size: int,
+    block: int,
+    narrows_codes: bool = False,
 ) -> tuple[jax.Array, Pages]:
     q, pages = prepare(options, operands)
     (table, sequences, _), ranges = operands.placement, key_ranges(options, operands)
@@ -75,7 +82,10 @@ def _in_blocks(
         own = jax.tree.map(
             lambda x: jnp.take_along_axis(x, keys[:, None, None], axis=3, mode="clip"), bias
         )
-        return gather(pages, listed, q, ranges - start[..., None] * PAGE, operands.sinks, own)
+        found = gather(pages, listed, q, ranges - start[..., None] * PAGE, operands.sinks, own)
+        if narrows_codes and pages.centre is not None:
+            return found._replace(k=found.k.astype(jnp.bfloat16), v=found.v.astype(jnp.bfloat16))
+        return found
 
     def add_block(turn: jax.Array | int, sums: RunningSums) -> RunningSums:
         return xla_attention.add_keys(options.scale, operands_of(turn), block * PAGE, 0, sums)
