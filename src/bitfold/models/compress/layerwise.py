@@ -169,8 +169,8 @@ class _Statistics:
         of_inputs: list[Any] = [None] * config.layers
         if first < config.layers:
             later = [(self._shapes[index][1],) * count for index in range(first, config.layers)]
-            structure = jax.tree.structure(((self._shapes[first][0],) * count, later))
-            if structure.num_leaves == len(self._notes[name]):
+            structure = jax.tree.structure(shapes := ((self._shapes[first][0],) * count, later))
+            if len(jax.tree.leaves(shapes)) == len(self._notes[name]):
                 gradient, of_inputs[first:] = jax.tree.unflatten(structure, self._notes[name])
             else:  # The batches were others, since an accelerator had more room or less.
                 first = config.layers
