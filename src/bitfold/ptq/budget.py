@@ -128,7 +128,7 @@ class BitAllocation:
 
     def choose(self, sensitivities: Mapping[str, Sensitivity]) -> Choices:
         """A weight whose sensitivity is unknown is taken to be typical for its size."""
-        options, spare = dict(self._options), self._spare
+        options, spare = self._options, self._spare
         costs = {group: sum(sensitivities[path].whole for path in group) for group in options}
         known = [cost / options[group][0][0] for group, cost in costs.items() if cost > 0]
         typical = float(np.median(known)) if known else 1.0

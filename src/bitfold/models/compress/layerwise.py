@@ -176,7 +176,8 @@ class _Statistics:
                 first = config.layers
         for index in reversed(range(first)):
             prefix = config.layer_prefix(index)
-            lanes = self._observe(self._stand_ins.layer(index), _has_cpu_kernels())
+            # The CPU's kernels multiply gradients several times as fast as XLA does in float32.
+            lanes = self._observe(self._stand_ins.layer(index), current().library == "cpu")
             own, x = [scope(lane, prefix) for lane in lanes], self._kept(index, count)
             gradient, of_inputs[index] = zip(
                 *self._back(self._layer(index), own, x, nothing, gradient), strict=True
@@ -246,11 +247,6 @@ class _Statistics:
 
         with (self._folder / str(index)).open("rb") as file:
             return jax.tree.map(read, [self._shapes[index]] * count)
-
-
-def _has_cpu_kernels() -> bool:
-    """They multiply gradients in int8 several times as fast as XLA does in float32."""
-    return current().platform == "cpu" and bool(current().library)
 
 
 def _embed(config: DecoderFamily, params: Params, ids: jax.Array) -> tuple[Any, list[Any]]:

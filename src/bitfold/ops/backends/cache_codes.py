@@ -47,7 +47,7 @@ def as_centre(x: jax.Array) -> jax.Array:
 
 def encode(x: jax.Array, centre: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the codes, scales and shares of rotated vectors. uint8 holds two 4-bit codes."""
-    centre = centre.view(jnp.bfloat16).astype(jnp.float32)
+    centre = _widened(centre)
     power = _dot(centre, centre)
 
     def share_in(y: jax.Array) -> jax.Array:
@@ -64,9 +64,11 @@ def encode(x: jax.Array, centre: jax.Array, dtype: Any) -> tuple[jax.Array, jax.
 
 
 def decode(codes: jax.Array, scale: jax.Array, share: jax.Array, centre: jax.Array) -> jax.Array:
-    return scale[..., None] * _levels(codes) + share[..., None] * centre.view(jnp.bfloat16).astype(
-        jnp.float32
-    )
+    return scale[..., None] * _levels(codes) + share[..., None] * _widened(centre)
+
+
+def _widened(centre: jax.Array) -> jax.Array:
+    return centre.view(jnp.bfloat16).astype(jnp.float32)
 
 
 def _levels(codes: jax.Array) -> jax.Array:
